@@ -1,0 +1,51 @@
+# `make` builds build/lathe. `make run` and `make test` also do their own set-up.
+BUILD ?= build
+CFLAGS ?= -O2 -g
+SANITIZE ?=
+
+CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash
+COMMAND_PACKAGES := libcurl libcrypto libedit libevent libevent_pthreads
+package_flags = $(shell pkg-config $(1) $(2) 2>/dev/null)
+
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Werror
+SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+# No implicit fused multiply-adds: a sum's rounding must not depend on how it was inlined.
+C_FLAGS = -std=c11 -D_GNU_SOURCE -Iinclude -Isrc -pthread -fPIC -ffp-contract=off $(WARNINGS) \
+	$(patsubst -I%,-isystem %,$(call package_flags,--cflags-only-I,$(CORE_PACKAGES) $(COMMAND_PACKAGES)))
+CORE_LIBS = $(call package_flags,--libs,$(CORE_PACKAGES)) -pthread -lm -ldl
+COMMAND_LIBS = $(call package_flags,--libs,$(COMMAND_PACKAGES)) $(CORE_LIBS)
+
+sources_in = $(sort $(shell find $(1) -name '*.c'))
+objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+LIBRARY_SOURCES := $(call sources_in,$(addprefix src/,base quant formats text plan models backends/cpu engine))
+COMMAND_SOURCES := $(call sources_in,src/hub src/server src/cli)
+
+.PHONY: all clean
+.SECONDARY:
+all: $(BUILD)/lathe
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "  CC $<"
+	@$(CC) $(C_FLAGS) $(CFLAGS) $(SANITIZE_FLAGS) $(call instruction_flags,$<) -MMD -MP -c $< -o $@
+
+$(BUILD)/liblathe.a: $(call objects_of,$(LIBRARY_SOURCES))
+	@rm -f $@
+	@$(AR) rcs $@ $^
+
+$(BUILD)/lathe: $(call objects_of,$(COMMAND_SOURCES)) $(BUILD)/liblathe.a
+	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(COMMAND_LIBS)
+
+clean:
+	rm -rf $(BUILD)
+
+# A kernel file's name ends with the instruction set that it is compiled for.
+ifeq ($(findstring x86_64,$(shell $(CC) -dumpmachine)),x86_64)
+FLAGS_avx2 := -mavx2 -mfma -mf16c
+FLAGS_avxvnni := $(FLAGS_avx2) -mavxvnni
+FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+endif
+instruction_flags = $(FLAGS_$(lastword $(subst _, ,$(basename $(notdir $(1))))))
+
+include $(wildcard mk/*.mk)
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,253 @@
+/* lathe: runs large language models. This is the whole public API.
+ *
+ * - A call that can fail returns a status and, if `error` is not NULL, fills in one line that names
+ *   the cause. The library never prints and never exits.
+ * - Each object has one free function, which accepts NULL. Plain buffers go to lathe_free.
+ * - A struct that the caller fills starts with its own size, so later releases can add fields.
+ *   Zero asks for the default in every field, unless its comment says otherwise.
+ * - A model may be used from any number of threads. A stream belongs to one thread at a time.
+ */
+#ifndef LATHE_H
+#define LATHE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef enum lathe_status {
+    LATHE_OK = 0,
+    LATHE_ERROR_ARGUMENT,    /* the caller's input is wrong */
+    LATHE_ERROR_NOT_FOUND,   /* no such file or model */
+    LATHE_ERROR_IO,          /* the system or the network refused */
+    LATHE_ERROR_FORMAT,      /* a file is damaged or contradicts itself */
+    LATHE_ERROR_UNSUPPORTED, /* valid, but not something that lathe runs */
+    LATHE_ERROR_MEMORY,
+    LATHE_ERROR_CONTEXT, /* the prompt does not fit the context */
+    LATHE_ERROR_DEVICE,
+    LATHE_ERROR_BUSY, /* the queue is full: try again later */
+    LATHE_ERROR_CANCELLED,
+} lathe_status;
+
+typedef struct lathe_error {
+    lathe_status status;
+    char message[512];
+} lathe_error;
+
+const char *lathe_version(void);
+void lathe_free(void *buffer);
+
+/* ---- Text ---- */
+
+typedef int32_t lathe_token;
+typedef struct lathe_tokenizer lathe_tokenizer;
+
+enum {
+    /* Spellings such as <|im_end|> become control tokens. Without this they are plain text. */
+    LATHE_TOKENIZE_CONTROL = 1,
+    /* Add the tokens that the model expects around a text (BOS, EOS), unless already there. */
+    LATHE_TOKENIZE_FRAME = 2,
+};
+
+/* Reads only the tokenizer and chat template of a model file or folder. */
+lathe_status lathe_tokenizer_open(const char *path, lathe_tokenizer **tokenizer,
+                                  lathe_error *error);
+void lathe_tokenizer_free(lathe_tokenizer *tokenizer);
+
+lathe_status lathe_tokenize(const lathe_tokenizer *tokenizer, const char *text, size_t length,
+                            unsigned flags, lathe_token **tokens, size_t *count,
+                            lathe_error *error);
+/* The text is valid UTF-8 and ends with a zero byte. Control tokens are spelled out. */
+lathe_status lathe_detokenize(const lathe_tokenizer *tokenizer, const lathe_token *tokens,
+                              size_t count, char **text, size_t *length, lathe_error *error);
+/* One token's bytes, which may be part of a character. NULL if there is no such token. */
+const char *lathe_token_bytes(const lathe_tokenizer *tokenizer, lathe_token token, size_t *length);
+/* The Jinja source of the chat template, or NULL if the model has none. */
+const char *lathe_chat_template(const lathe_tokenizer *tokenizer);
+
+/* `variables` is a JSON object: "messages", and optionally "tools", "add_generation_prompt" and
+ * whatever else the template reads. `source` is a Jinja template, or NULL for the tokenizer's own.
+ * The tokenizer supplies bos_token and its kin; it may be NULL when `source` is given. */
+lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char *source,
+                                   const char *variables, char **text, size_t *length,
+                                   lathe_error *error);
+/* The prompt for a conversation, from the same `variables`; "add_generation_prompt" defaults to
+ * true. Only the template's own markup becomes control tokens, so a message cannot forge a turn. */
+lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                               lathe_token **tokens, size_t *count, lathe_error *error);
+/* The prompt that asks for the text between `prefix` and `suffix`, on models trained for it. */
+lathe_status lathe_infill_prompt(const lathe_tokenizer *tokenizer, const char *prefix,
+                                 const char *suffix, lathe_token **tokens, size_t *count,
+                                 lathe_error *error);
+
+/* ---- Models ---- */
+
+typedef struct lathe_model lathe_model;
+
+typedef struct lathe_model_options {
+    size_t size;
+    const char *device;        /* "auto", "cpu", "cuda", or "reference" for the plain float path */
+    const char *kv_type;       /* "f16" or "q8" */
+    const char *chat_template; /* Jinja source that replaces the model's own */
+    int32_t threads;
+    int32_t context;     /* most tokens in one sequence; the model's own, as memory allows */
+    int64_t kv_tokens;   /* size of the cache that all sequences share */
+    int32_t max_running; /* most sequences in one step */
+    int32_t max_waiting; /* most requests in the queue; more get LATHE_ERROR_BUSY */
+    /* Told of load phases and of choices made for the caller, one line at a time. */
+    void (*log)(void *log_context, bool is_warning, const char *line);
+    void *log_context;
+} lathe_model_options;
+
+/* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */
+lathe_status lathe_model_load(const char *path, const lathe_model_options *options,
+                              lathe_model **model, lathe_error *error);
+/* Free the model's streams first. */
+void lathe_model_free(lathe_model *model);
+const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model);
+
+typedef struct lathe_model_info {
+    const char *family;
+    const char *device;
+    int32_t vocabulary; /* logits in a row */
+    int32_t width;      /* floats in an embedding */
+    int32_t context;
+    int32_t threads;
+    int32_t block_tokens; /* the cache is shared in blocks of this many tokens */
+    int64_t kv_tokens;
+    uint64_t kv_bytes_per_token;
+    uint64_t weight_bytes;          /* held on the device */
+    uint64_t weight_bytes_per_step; /* read by one decoding step */
+} lathe_model_info;
+const lathe_model_info *lathe_model_describe(const lathe_model *model);
+
+typedef struct lathe_load {
+    size_t size;
+    int64_t running, waiting; /* sequences */
+    int64_t blocks_in_use;    /* held by sequences; not those kept only for prefix reuse */
+    int64_t blocks;
+    int64_t preemptions;
+} lathe_load;
+void lathe_model_load_now(const lathe_model *model, lathe_load *load);
+
+enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as they were fused */
+/* Describes a model as a JSON object, without reading its weights. */
+lathe_status lathe_inspect(const char *path, const lathe_model_options *options, unsigned flags,
+                           char **json, lathe_error *error);
+/* Runs `tokens` on options->device and on the reference path, position by position. The JSON
+ * report says whether they agree, or names the first position, layer and op that differ. */
+lathe_status lathe_verify(const char *path, const lathe_model_options *options,
+                          const lathe_token *tokens, size_t count, char **json, lathe_error *error);
+
+/* ---- Generation ---- */
+
+typedef struct lathe_logit_bias {
+    lathe_token token;
+    float bias;
+} lathe_logit_bias;
+
+/* Start from lathe_request_init, which fills in the model's own sampling settings. */
+typedef struct lathe_request {
+    size_t size;
+    const lathe_token *prompt;
+    size_t prompt_count;
+    int32_t max_tokens; /* negative: until a stop or the end of the context */
+    int32_t choices;    /* independent replies that share the prompt */
+
+    float temperature;     /* 0 is greedy */
+    int32_t top_k;         /* 0 is off */
+    float top_p;           /* 1 is off */
+    float min_p;           /* 0 is off */
+    float repeat_penalty;  /* 1 is off */
+    int32_t repeat_window; /* latest tokens, prompt included, that it covers; negative for all */
+    float presence_penalty, frequency_penalty; /* over the reply so far */
+    uint64_t seed;                             /* random after lathe_request_init */
+    const lathe_logit_bias *biases;
+    size_t bias_count;
+
+    const char *const *stops; /* the reply ends just before any of these */
+    size_t stop_count;
+    bool ignore_stop_tokens;
+    bool no_prefix_reuse;
+
+    bool logprobs;        /* of each generated token, before temperature, penalties and bias */
+    bool prompt_logprobs; /* of each prompt token after the first */
+    int32_t top_logprobs; /* likeliest tokens to list at each position, up to 20 */
+
+    /* Called on the engine's thread when an event becomes ready. It must not block or call lathe.
+     * It is never called after lathe_stream_free returns. */
+    void (*notify)(void *notify_context);
+    void *notify_context;
+} lathe_request;
+
+void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);
+
+typedef enum lathe_event_kind {
+    LATHE_EVENT_PROMPT_TOKEN, /* only with prompt_logprobs */
+    LATHE_EVENT_TOKEN,
+    LATHE_EVENT_CHOICE_END,
+    LATHE_EVENT_EMBEDDING,
+    LATHE_EVENT_END, /* the last event; `error` says whether the request failed */
+} lathe_event_kind;
+
+typedef enum lathe_finish {
+    LATHE_FINISH_STOP_TOKEN,
+    LATHE_FINISH_STOP_STRING,
+    LATHE_FINISH_LENGTH,  /* max_tokens */
+    LATHE_FINISH_CONTEXT, /* the context is full */
+} lathe_finish;
+
+typedef struct lathe_logprob {
+    lathe_token token;
+    float logprob;
+} lathe_logprob;
+
+typedef struct lathe_event {
+    lathe_event_kind kind;
+    int32_t choice;
+    /* TOKEN and CHOICE_END: new text of the reply. Whole UTF-8, zero-ended, often empty. */
+    const char *text;
+    size_t text_length;
+    lathe_token token;
+    float logprob;
+    const lathe_logprob *top; /* [top_count], likeliest first */
+    int32_t top_count;
+    lathe_finish finish;      /* CHOICE_END */
+    const char *stop_string;  /* CHOICE_END, when one matched */
+    const float *embedding;   /* EMBEDDING: [width], of unit length */
+    const lathe_error *error; /* END: NULL on success */
+    /* The request so far. */
+    int64_t prompt_tokens, cached_tokens, generated_tokens;
+    double queue_seconds, prompt_seconds, generation_seconds;
+} lathe_event;
+
+typedef struct lathe_stream lathe_stream;
+
+/* Copies the request and queues it. The model's own thread batches it with all the others.
+ * A stream that is not read pauses after a bounded number of events. */
+lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                            lathe_error *error);
+/* Queues the request's prompt for one EMBEDDING event: the final hidden state, pooled as the model
+ * asks. The sampling fields are not used. */
+lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                         lathe_error *error);
+/* The next event, valid until the next call; NULL if none came within the time (negative: wait for
+ * ever) or END was already returned. */
+const lathe_event *lathe_stream_next(lathe_stream *stream, int timeout_ms);
+/* Also cancels the request, if it is still running. */
+void lathe_stream_free(lathe_stream *stream);
+
+/* The lower call: runs `tokens` and writes the logits at positions first..count-1 to
+ * logits[count - first][vocabulary]. Earlier positions come from the prefix cache if they can. */
+lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,
+                          float *logits, lathe_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

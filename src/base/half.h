@@ -1,0 +1,39 @@
+/* 16-bit floats, as their bit patterns. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+static inline float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t float_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float float_from_bf16(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
+
+static inline float float_from_f16(uint16_t bits) {
+    uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
+    uint32_t rest = (uint32_t)(bits & 0x7fff) << 13;
+    if (rest >= 0x7c00U << 13) return float_from_bits(sign | 0x7f800000U | rest);
+    /* Scaling moves the exponent to its new bias, and normalises subnormals on the way. */
+    return float_from_bits(sign | float_bits(float_from_bits(rest) * 0x1p112F));
+}
+
+/* Rounds to nearest, ties to even. */
+static inline uint16_t f16_from_float(float value) {
+    uint32_t sign = float_bits(value) >> 16 & 0x8000;
+    uint32_t rest = float_bits(value) & 0x7fffffff;
+    if (rest > 0x7f800000U) return (uint16_t)(sign | 0x7e00);
+    if (rest >= float_bits(65520.0F)) return (uint16_t)(sign | 0x7c00);
+    if (rest < float_bits(0x1p-14F)) /* the last place of 0.5 is the step between subnormals */
+        return (uint16_t)(sign | (float_bits(float_from_bits(rest) + 0.5F) - float_bits(0.5F)));
+    rest += 0xfff + (rest >> 13 & 1);
+    return (uint16_t)(sign | (rest - (112U << 23)) >> 13);
+}

@@ -1,0 +1,62 @@
+/* A model as it lies on disk, whatever its format: tensors and metadata, not yet interpreted. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "lathe.h"
+#include "quant/quant.h"
+
+enum { TENSOR_MAX_RANK = 4 };
+
+typedef struct tensor {
+    const char *name;
+    block_type type;
+    /* Set, instead of `type`, for a type that lathe lacks: only using the tensor is an error. */
+    const char *unsupported_type;
+    int rank;
+    int64_t shape[TENSOR_MAX_RANK]; /* outermost first, as in PyTorch */
+    const uint8_t *data;            /* in a mapped file; checked to lie inside it */
+    size_t bytes;
+} tensor;
+
+typedef enum checkpoint_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } checkpoint_format;
+
+typedef struct checkpoint checkpoint;
+
+/* `path` is a GGUF file, any part of a split one, a Hugging Face folder, or a safetensors file in
+ * such a folder. A folder may lack weights, so that its tokenizer alone can be read. */
+lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error);
+void checkpoint_free(checkpoint *source);
+
+checkpoint_format checkpoint_format_of(const checkpoint *source);
+size_t checkpoint_tensor_count(const checkpoint *source);
+const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index);
+const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name); /* or NULL */
+
+/* Settings, as one JSON object that the checkpoint owns. For a folder it is config.json (NULL if
+ * absent). For GGUF it holds every key by its full dotted name, except the "tokenizer.ggml."
+ * arrays, which are too long for JSON objects: see checkpoint_array. */
+json_object *checkpoint_config(const checkpoint *source);
+
+typedef struct string_view {
+    const char *data; /* not zero-ended */
+    size_t length;
+} string_view;
+
+/* One of the pointers is set, by the array's element type. */
+typedef struct metadata_array {
+    size_t count;
+    const string_view *strings;
+    const int32_t *integers;
+    const float *floats;
+} metadata_array;
+
+/* A GGUF array under "tokenizer.ggml.", by its full name, or NULL. */
+const metadata_array *checkpoint_array(const checkpoint *source, const char *key);
+
+/* A file in the model's folder, without any byte-order mark; the caller frees the result. Both
+ * succeed and give NULL if there is no such file, or if the checkpoint is GGUF. */
+lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
+                                  size_t *length, lathe_error *error);
+lathe_status checkpoint_read_json(const checkpoint *source, const char *name, json_object **json,
+                                  lathe_error *error);

@@ -1,0 +1,70 @@
+/* A step: the one unit of work. Any number of sequences, each with one or many new tokens. */
+#pragma once
+
+#include "lathe.h"
+#include "plan/plan.h"
+
+/* Keys and values are cached in blocks of this many positions. One block id stands for the same
+ * positions in every layer. The engine hands out ids; the back end owns the storage. */
+enum { KV_BLOCK_TOKENS = 32, MAX_TOP_LOGPROBS = 20 };
+
+typedef struct step_sequence {
+    int32_t token_count;   /* its rows follow those of the sequence before it */
+    int32_t position;      /* of its first new token; all earlier ones are in the cache */
+    const int32_t *blocks; /* blocks[p / KV_BLOCK_TOKENS] holds position p, new ones included */
+} step_sequence;
+
+/* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias */
+typedef struct logit_adjustment {
+    lathe_token token;
+    float penalty;
+    float bias;
+} logit_adjustment;
+
+/* Applied in this order; plan/sampling.h is the definition. */
+typedef struct sampling {
+    const logit_adjustment *adjustments; /* at most one for a token */
+    int32_t adjustment_count;
+    const uint32_t *allowed; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
+    float temperature;       /* 0 is greedy: the lowest token among the largest logits */
+    int32_t top_k;           /* 0 is off */
+    float top_p;             /* 1 is off */
+    float min_p;             /* 0 is off */
+    uint64_t draw;           /* random bits: a hash of seed, choice and position */
+} sampling;
+
+/* What the step returns about one of its rows. */
+typedef struct step_output {
+    int32_t row;
+    bool sample;
+    sampling sampling;
+    /* Log-probabilities are those of the raw logits. */
+    bool want_logprob; /* of the sampled token or, without `sample`, of `target` */
+    lathe_token target;
+    int32_t top_count;
+    float *logits; /* [vocabulary] to fill, or NULL */
+    float *hidden; /* [width] to fill, or NULL */
+} step_output;
+
+typedef struct step_result {
+    bool not_finite; /* the row held NaN or no usable logit: the other fields mean nothing */
+    lathe_token token;
+    float logprob;
+    lathe_logprob top[MAX_TOP_LOGPROBS];
+} step_result;
+
+/* As an input token: whatever output `index` of the step before sampled. */
+static inline lathe_token token_from_last_step(int32_t index) { return -1 - index; }
+
+typedef struct step {
+    const lathe_token *tokens; /* [token_count] */
+    int32_t token_count;
+    const step_sequence *sequences;
+    int32_t sequence_count;
+    const step_output *outputs; /* in rising order of row; two may name one row; may be empty */
+    int32_t output_count;
+    /* If set, is shown each value that the back end computes whole, as rows[count][width], in the
+     * plan's order. Values that fusion never forms are skipped. For `verify`; may be slow. */
+    void (*trace)(void *context, value_id value, const float *rows, int32_t count);
+    void *trace_context;
+} step;
