@@ -15,14 +15,14 @@ C_FLAGS = -std=c11 -D_GNU_SOURCE -Iinclude -Isrc -pthread -fPIC -ffp-contract=of
 CORE_LIBS = $(call package_flags,--libs,$(CORE_PACKAGES)) -pthread -lm -ldl
 COMMAND_LIBS = $(call package_flags,--libs,$(COMMAND_PACKAGES)) $(CORE_LIBS)
 
-sources_in = $(sort $(shell find $(1) -name '*.c'))
+sources_in = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 LIBRARY_SOURCES := $(call sources_in,$(addprefix src/,base quant formats text plan models backends/cpu engine))
 COMMAND_SOURCES := $(call sources_in,src/hub src/server src/cli)
 
 .PHONY: all clean
 .SECONDARY:
-all: $(BUILD)/lathe
+all: $(BUILD)/lathe $(BUILD)/liblathe.so
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
@@ -33,8 +33,12 @@ $(BUILD)/liblathe.a: $(call objects_of,$(LIBRARY_SOURCES))
 	@rm -f $@
 	@$(AR) rcs $@ $^
 
+$(BUILD)/liblathe.so: $(call objects_of,$(LIBRARY_SOURCES)) mk/exports.map
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared -Wl,--version-script=mk/exports.map -o $@ \
+		$(filter %.o,$^) $(CORE_LIBS)
+
 $(BUILD)/lathe: $(call objects_of,$(COMMAND_SOURCES)) $(BUILD)/liblathe.a
-	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(COMMAND_LIBS)
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(COMMAND_LIBS)
 
 clean:
 	rm -rf $(BUILD)

@@ -1,0 +1,55 @@
+"""Fixtures that the tests share."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("LATHE_BUILD", "build")
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def lathe():
+    """Runs the command and returns its result, having checked the exit status."""
+
+    def run(*arguments, stdin=b"", status=0, env=None):
+        result = subprocess.run(
+            [BUILD / "lathe", *map(str, arguments)],
+            input=stdin.encode() if isinstance(stdin, str) else stdin,
+            capture_output=True,
+            env=os.environ | (env or {}),
+            timeout=600,
+            check=False,
+        )
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a small trained model, fetched by the hub's own client."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside test data is not beside the project, in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs."""
+    if not os.environ.get("LLAMA_CPP_BIN"):
+        pytest.skip("llama.cpp is not installed: set LLAMA_CPP_BIN, or install micromamba")
+    return Path(os.environ["LLAMA_CPP_BIN"])
