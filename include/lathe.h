@@ -136,11 +136,36 @@ typedef struct lathe_load {
 void lathe_model_load_now(const lathe_model *model, lathe_load *load);
 
 enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as they were fused */
-/* Describes a model as a JSON object, without reading its weights. */
+/* Describes a model as a JSON object, without reading its weights:
+ *
+ *   {"format": "gguf" or "safetensors", "family": "qwen2",
+ *    "layers", "width", "heads", "kv_heads", "head_size", "feed_forward", "vocabulary",
+ *    "context",                  the model's own
+ *    "parameters", "weight_bytes",
+ *    "quantization": "Q4_K_M",   what the file calls its mix, or else its largest type
+ *    "types": [{"type", "tensors", "parameters", "bytes"}],        most bytes first
+ *    "kv_bytes_per_token",
+ *    "memory_bytes",             the weights and the cache of one full context
+ *    "sampling": {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"},
+ *    "pooling": "last", "mean" or "first",
+ *    "has_chat_template": true,
+ *    "metadata": {...},          config.json, or the GGUF keys but for the tokenizer's arrays
+ *    "tensors": [{"name", "type", "shape": [outermost first]}]}
+ *
+ * LATHE_INSPECT_PLAN adds "device" and "plan": [{"op": "linear", "layer" (-1 outside the layers),
+ * "width", "inputs": [op indexes], "weights": [{"name", "type", "shape"}], "kernel"}]. "kernel" is
+ * the index of the first op of the kernel that computes this one: equal entries were fused. */
 lathe_status lathe_inspect(const char *path, const lathe_model_options *options, unsigned flags,
                            char **json, lathe_error *error);
-/* Runs `tokens` on options->device and on the reference path, position by position. The JSON
- * report says whether they agree, or names the first position, layer and op that differ. */
+/* Runs `tokens` (a built-in text if `count` is 0) on options->device and on the reference path,
+ * position by position. A disagreement is not an error; the JSON report gives the verdict:
+ *
+ *   {"agree": true, "device": "cpu (avx2)", "positions", "values_compared",
+ *    "same_top_token",           positions at which both rank the same token first
+ *    "largest_error", "tolerance",                   relative, in one op's output at one position
+ *    "largest_logit_error", "logit_tolerance",       the same for the whole pass
+ *    "first_difference": null or {"position", "layer", "op": "rotary", "op_index", "error",
+ *                                 "tolerance", "phase": "prompt" or "decode"}} */
 lathe_status lathe_verify(const char *path, const lathe_model_options *options,
                           const lathe_token *tokens, size_t count, char **json, lathe_error *error);
 
