@@ -1,0 +1,34 @@
+/* What the rest of the library needs of a tokenizer, beyond the "Text" section of lathe.h. */
+#pragma once
+
+#include "base/buffer.h"
+#include "formats/checkpoint.h"
+#include "lathe.h"
+
+/* Keeps nothing of `source`. `template_override` is Jinja source, or NULL for the model's own.
+ * The result is immutable; free it with lathe_tokenizer_free. */
+lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
+                            lathe_tokenizer **out, lathe_error *error);
+
+/* One more than the highest id. A model may have more logits: those ids decode to nothing. */
+int32_t tokenizer_size(const lathe_tokenizer *tokenizer);
+
+/* Whether the token ends a reply. Any id may be asked about. */
+bool tokenizer_is_stop(const lathe_tokenizer *tokenizer, lathe_token token);
+
+/* Turns a reply into text, token by token. It owns nothing, and may be copied. */
+typedef struct text_decoder {
+    const lathe_tokenizer *tokenizer;
+    bool drop_leading_space;
+    uint8_t pending_count;
+    uint8_t pending[4]; /* the start of a character that the next token may complete */
+} text_decoder;
+
+/* SentencePiece puts a space before each text. The prompt tells whether the reply opens a new text,
+ * as in a chat, and loses that space, or continues the prompt and keeps it. */
+void text_decoder_start(text_decoder *decoder, const lathe_tokenizer *tokenizer,
+                        const lathe_token *prompt, size_t prompt_count);
+/* Appends whole characters only. Invalid bytes become U+FFFD; control tokens give no text. */
+void text_decoder_push(text_decoder *decoder, lathe_token token, buffer *text);
+/* At the end of a reply: an unfinished character becomes U+FFFD. */
+void text_decoder_flush(text_decoder *decoder, buffer *text);
