@@ -1,0 +1,96 @@
+/* What the subcommands share: options, messages, and finding and loading a model. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "base/buffer.h"
+#include "hub/hub.h"
+#include "lathe.h"
+
+enum { EXIT_USAGE = 2 }; /* beside EXIT_SUCCESS and EXIT_FAILURE */
+
+/* argv[0] is the subcommand's name. Each returns the exit status. */
+int command_bench(int argc, char **argv);
+int command_inspect(int argc, char **argv);
+int command_list(int argc, char **argv);
+int command_perplexity(int argc, char **argv);
+int command_pull(int argc, char **argv);
+int command_rm(int argc, char **argv);
+int command_run(int argc, char **argv);
+int command_serve(int argc, char **argv);
+int command_template(int argc, char **argv);
+int command_tokenize(int argc, char **argv);
+int command_verify(int argc, char **argv);
+
+/* ---- Options ---- */
+
+enum { CLI_LIST_LIMIT = 256 };
+
+/* The values of an option that may be repeated. They point into argv. */
+typedef struct cli_list {
+    const char *items[CLI_LIST_LIMIT];
+    size_t count;
+} cli_list;
+
+/* Set exactly one of the five targets. A target keeps its value when the option is absent. */
+typedef struct cli_option {
+    const char *name;       /* without the dashes; NULL ends a table */
+    const char *value_name; /* for the help; NULL for a flag */
+    const char *help;
+    char letter; /* the short form, if any */
+    bool *flag;
+    const char **text;
+    cli_list *list;
+    int64_t *integer;
+    double *number;
+    double minimum, maximum; /* of an integer or a number, inclusive */
+} cli_option;
+
+/* --device, --threads, --context, --kv-type and --chat-template. Starts as {0}. */
+typedef struct cli_model_flags {
+    const char *device, *kv_type, *chat_template_path;
+    int64_t threads, context;
+} cli_model_flags;
+
+typedef struct cli_syntax {
+    const char *operands; /* for the help, such as "MODEL [PROMPT]" */
+    const char *summary;
+    int fewest_operands, most_operands;
+    const cli_option *options;    /* may be NULL */
+    cli_model_flags *model_flags; /* NULL for a command that loads no model */
+} cli_syntax;
+
+typedef struct cli_arguments {
+    char **operands; /* [count], then NULL */
+    int count;
+    int exit_status; /* when cli_parse returns false */
+} cli_arguments;
+
+/* False when the command should end at once: it printed the help, or what is wrong. */
+bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *arguments);
+
+/* ---- Messages, on standard error ---- */
+
+void cli_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Prints the error's line and returns EXIT_FAILURE. */
+int cli_fail(const lathe_error *error);
+/* Prints the line, points to `lathe COMMAND --help`, and returns EXIT_USAGE. */
+int cli_usage_error(const char *command, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* ---- Input ---- */
+
+/* Reads a UTF-8 file, or standard input for NULL, without its byte order mark. On success
+ * text->data is not NULL. The caller frees `text` either way. */
+lathe_status cli_read_text(const char *path, buffer *text, lathe_error *error);
+
+/* ---- Models ---- */
+
+/* Fills `options` from the flags, with a log that goes to standard error. options->chat_template
+ * points into `chat_template`, which the caller frees either way. */
+lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options *options,
+                               buffer *chat_template, lathe_error *error);
+
+/* Finds MODEL as the user typed it: a file, a folder or a stored name. With `pull`, a name that is
+ * not stored is downloaded first, with a progress bar. */
+lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error);
