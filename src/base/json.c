@@ -1,0 +1,92 @@
+#include "base/json.h"
+
+#include <limits.h>
+#include <string.h>
+
+#include "base/error.h"
+
+static lathe_status fail_at(const char *text, size_t offset, const char *cause,
+                            lathe_error *error) {
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < offset; i++) {
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + 1;
+    }
+    return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON at line %zu, column %zu: %s", line, column,
+                cause);
+}
+
+lathe_status json_parse_text(const char *text, size_t length, json_object **out,
+                             lathe_error *error) {
+    *out = NULL;
+    if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        length -= 3;
+    }
+    if (length == 0) return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON: the text is empty");
+    if (length >= INT_MAX) return FAIL(error, LATHE_ERROR_FORMAT, "JSON text is limited to 2 GB");
+    json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
+    if (!tokener) return FAIL_MEMORY(error);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    json_object *value = json_tokener_parse_ex(tokener, text, (int)length);
+    size_t end = json_tokener_get_parse_end(tokener);
+    /* A zero byte tells json-c that no more is coming. */
+    if (json_tokener_get_error(tokener) == json_tokener_continue)
+        value = json_tokener_parse_ex(tokener, "", 1);
+    enum json_tokener_error outcome = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (outcome == json_tokener_success && end < length)
+        outcome = json_tokener_error_parse_unexpected;
+    if (outcome != json_tokener_success) {
+        json_object_put(value);
+        return fail_at(text, end < length ? end : length, json_tokener_error_desc(outcome), error);
+    }
+    *out = value;
+    return LATHE_OK;
+}
+
+json_object *json_get(const json_object *object, const char *key) {
+    return json_object_object_get(object, key);
+}
+
+static json_object *member_of_type(const json_object *object, const char *key, json_type type) {
+    json_object *member = json_get(object, key);
+    return json_object_is_type(member, type) ? member : NULL;
+}
+
+json_object *json_get_object(const json_object *object, const char *key) {
+    return member_of_type(object, key, json_type_object);
+}
+
+json_object *json_get_array(const json_object *object, const char *key) {
+    return member_of_type(object, key, json_type_array);
+}
+
+const char *json_get_string(const json_object *object, const char *key, const char *otherwise) {
+    json_object *member = member_of_type(object, key, json_type_string);
+    return member ? json_object_get_string(member) : otherwise;
+}
+
+int64_t json_get_integer(const json_object *object, const char *key, int64_t otherwise) {
+    json_object *member = member_of_type(object, key, json_type_int);
+    return member ? json_object_get_int64(member) : otherwise;
+}
+
+double json_get_number(const json_object *object, const char *key, double otherwise) {
+    json_object *member = json_get(object, key);
+    return json_is_number(member) ? json_object_get_double(member) : otherwise;
+}
+
+bool json_get_bool(const json_object *object, const char *key, bool otherwise) {
+    json_object *member = member_of_type(object, key, json_type_boolean);
+    return member ? json_object_get_boolean(member) : otherwise;
+}
+
+bool json_is_number(const json_object *value) {
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
+size_t json_length(const json_object *array) {
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}

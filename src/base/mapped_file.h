@@ -1,0 +1,16 @@
+/* Files mapped for reading. */
+#pragma once
+
+#include "lathe.h"
+
+typedef struct mapped_file {
+    const uint8_t *data; /* [size], not zero-ended; NULL for an empty file */
+    size_t size;
+} mapped_file;
+
+/* Fails with LATHE_ERROR_NOT_FOUND if there is no such file. Messages name the path. */
+lathe_status mapped_file_open(const char *path, mapped_file **out, lathe_error *error);
+void mapped_file_free(mapped_file *file);
+
+/* Whether these bytes lie inside a file that is mapped now. */
+bool mapped_file_holds(const void *bytes, size_t length);

@@ -1,0 +1,22 @@
+/* From a checkpoint to a plan, by the model's family. */
+#pragma once
+
+#include "formats/checkpoint.h"
+#include "plan/plan.h"
+
+/* How the hidden states of a text's tokens become its embedding. */
+typedef enum pooling { POOL_LAST, POOL_MEAN, POOL_FIRST } pooling;
+
+typedef struct model_traits {
+    const char *family; /* static */
+    int32_t vocabulary, width, layers, context, heads, kv_heads, head_size;
+    enum pooling pooling;
+    /* The sampling settings that the model's makers recommend, as in lathe_request. */
+    float temperature, top_p, min_p, repeat_penalty;
+    int32_t top_k;
+} model_traits;
+
+/* Checks every tensor against the configuration. The plan points into `source`, which must outlive
+ * it. Of the weights, only vectors (gains and biases) are read. */
+lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
+                               lathe_error *error);

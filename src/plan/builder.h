@@ -1,0 +1,38 @@
+/* Writing a plan, one op at a time.
+ *
+ * Each call appends an op and returns its value. Callers check sizes that come from a file before
+ * they get here; widths that do not fit together are a bug, and assert. After a failed allocation
+ * calls do nothing, and plan_finish reports it. */
+#pragma once
+
+#include "base/buffer.h"
+#include "lathe.h"
+#include "plan/plan.h"
+
+/* Starts as {0}. Ends with plan_finish or plan_abandon. */
+typedef struct plan_builder {
+    int32_t layer; /* set by the caller; labels the ops added next, but for embed and select */
+    int32_t cache_count;
+    bool selected;
+    bool failed;
+    buffer ops; /* op[] */
+    struct plan_storage *storage;
+} plan_builder;
+
+/* `count` zeroed floats that the plan will own, for gains, biases and frequencies; or NULL. */
+float *plan_new_floats(plan_builder *builder, int64_t count);
+
+value_id plan_embed(plan_builder *builder, weight table);
+value_id plan_norm(plan_builder *builder, value_id x, norm_op norm);
+value_id plan_linear(plan_builder *builder, value_id x, linear_op linear);
+value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary);
+/* Fills in attention.cache_index. */
+value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id v,
+                        attention_op attention);
+value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn);
+value_id plan_add(plan_builder *builder, value_id a, value_id b);
+value_id plan_select(plan_builder *builder, value_id x);
+
+/* The last op added gives the logits. Empties the builder, whether or not it succeeds. */
+lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error);
+void plan_abandon(plan_builder *builder);

@@ -1,0 +1,160 @@
+/* Plans and their builder, which share the list of owned vectors. */
+#include "plan/builder.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+struct plan_storage {
+    struct plan_storage *next;
+    _Alignas(max_align_t) float values[];
+};
+
+const char *op_kind_name(op_kind kind) {
+    static const char *const names[OP_KIND_COUNT] = {
+        [OP_EMBED] = "embed",   [OP_NORM] = "norm",           [OP_LINEAR] = "linear",
+        [OP_ROTARY] = "rotary", [OP_ATTENTION] = "attention", [OP_GATED_FFN] = "gated_ffn",
+        [OP_ADD] = "add",       [OP_SELECT] = "select",
+    };
+    return names[kind];
+}
+
+static void free_storage(struct plan_storage *storage) {
+    while (storage) {
+        struct plan_storage *next = storage->next;
+        free(storage);
+        storage = next;
+    }
+}
+
+void plan_free(plan *p) {
+    if (!p) return;
+    free_storage(p->storage);
+    free(p->ops);
+    free(p);
+}
+
+float *plan_new_floats(plan_builder *builder, int64_t count) {
+    assert(count >= 0 && count <= INT32_MAX);
+    struct plan_storage *added = calloc(1, sizeof *added + (size_t)count * sizeof(float));
+    if (!added) {
+        builder->failed = true;
+        return NULL;
+    }
+    added->next = builder->storage;
+    builder->storage = added;
+    return added->values;
+}
+
+static int32_t op_count(const plan_builder *builder) {
+    return (int32_t)(builder->ops.length / sizeof(op));
+}
+
+static int32_t width_of(const plan_builder *builder, value_id value) {
+    if (builder->failed) return 0;
+    assert(value >= 0 && value < op_count(builder));
+    return ((const op *)builder->ops.data)[value].width;
+}
+
+static void assert_width(const plan_builder *builder, value_id value, int64_t width) {
+    assert(builder->failed || width_of(builder, value) == width);
+    (void)builder, (void)value, (void)width;
+}
+
+static value_id append(plan_builder *builder, op added) {
+    value_id value = op_count(builder);
+    added.layer = added.kind == OP_EMBED || builder->selected ? -1 : builder->layer;
+    buffer_append(&builder->ops, &added, sizeof added);
+    builder->failed |= builder->ops.failed;
+    return value;
+}
+
+static op unary(op_kind kind, value_id input, int64_t width) {
+    return (op){.kind = kind, .width = (int32_t)width, .input_count = 1, .inputs = {input}};
+}
+
+value_id plan_embed(plan_builder *builder, weight table) {
+    return append(builder,
+                  (op){.kind = OP_EMBED, .width = (int32_t)table.columns, .embed = {table}});
+}
+
+value_id plan_norm(plan_builder *builder, value_id x, norm_op norm) {
+    op added = unary(OP_NORM, x, width_of(builder, x));
+    assert(added.width % norm.group == 0);
+    added.norm = norm;
+    return append(builder, added);
+}
+
+value_id plan_linear(plan_builder *builder, value_id x, linear_op linear) {
+    assert_width(builder, x, linear.matrix.columns);
+    op added = unary(OP_LINEAR, x, linear.matrix.rows);
+    added.linear = linear;
+    return append(builder, added);
+}
+
+value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary) {
+    op added = unary(OP_ROTARY, x, width_of(builder, x));
+    assert(rotary.head_size % 2 == 0 && added.width % rotary.head_size == 0);
+    added.rotary = rotary;
+    return append(builder, added);
+}
+
+value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id v,
+                        attention_op attention) {
+    assert(!builder->selected && attention.heads % attention.kv_heads == 0);
+    assert_width(builder, q, attention.heads * attention.head_size);
+    assert_width(builder, k, attention.kv_heads * attention.head_size);
+    assert_width(builder, v, attention.kv_heads * attention.head_size);
+    attention.cache_index = builder->cache_count++;
+    return append(builder, (op){.kind = OP_ATTENTION,
+                                .width = attention.heads * attention.head_size,
+                                .input_count = 3,
+                                .inputs = {q, k, v},
+                                .attention = attention});
+}
+
+value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
+    assert_width(builder, x, ffn.gate.columns);
+    assert_width(builder, x, ffn.up.columns);
+    assert(ffn.gate.rows == ffn.up.rows && ffn.down.columns == ffn.up.rows);
+    op added = unary(OP_GATED_FFN, x, ffn.down.rows);
+    added.gated_ffn = ffn;
+    return append(builder, added);
+}
+
+value_id plan_add(plan_builder *builder, value_id a, value_id b) {
+    int32_t width = width_of(builder, a);
+    assert_width(builder, b, width);
+    return append(builder,
+                  (op){.kind = OP_ADD, .width = width, .input_count = 2, .inputs = {a, b}});
+}
+
+value_id plan_select(plan_builder *builder, value_id x) {
+    assert(!builder->selected);
+    builder->selected = true;
+    return append(builder, unary(OP_SELECT, x, width_of(builder, x)));
+}
+
+lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error) {
+    assert(builder->selected);
+    *out = builder->failed ? NULL : malloc(sizeof **out);
+    if (!*out) {
+        plan_abandon(builder);
+        return FAIL_MEMORY(error);
+    }
+    **out = (plan){.ops = (op *)builder->ops.data,
+                   .op_count = op_count(builder),
+                   .cache_count = builder->cache_count,
+                   .hidden = hidden,
+                   .logits = op_count(builder) - 1,
+                   .storage = builder->storage};
+    *builder = (plan_builder){0};
+    return LATHE_OK;
+}
+
+void plan_abandon(plan_builder *builder) {
+    free_storage(builder->storage);
+    buffer_free(&builder->ops);
+    *builder = (plan_builder){0};
+}
