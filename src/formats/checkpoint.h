@@ -27,10 +27,12 @@ typedef struct checkpoint checkpoint;
  * such a folder. A folder may lack weights, so that its tokenizer alone can be read. */
 lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error);
 void checkpoint_free(checkpoint *source);
+/* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */
+lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error);
 
 checkpoint_format checkpoint_format_of(const checkpoint *source);
 size_t checkpoint_tensor_count(const checkpoint *source);
-const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index);
+const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index); /* in order of name */
 const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name); /* or NULL */
 
 /* Settings, as one JSON object that the checkpoint owns. For a folder it is config.json (NULL if

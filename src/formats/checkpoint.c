@@ -1,0 +1,257 @@
+#include "formats/checkpoint.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "formats/reader.h"
+
+/* ---- For the readers ---- */
+
+void *reader_allocate(checkpoint *source, size_t bytes) {
+    void **slot = buffer_extend(&source->allocations, sizeof *slot);
+    if (!slot) return NULL;
+    *slot = malloc(bytes ? bytes : 1);
+    return *slot;
+}
+
+char *reader_copy_string(checkpoint *source, const char *data, size_t length) {
+    char *copy = reader_allocate(source, length + 1);
+    if (!copy) return NULL;
+    memcpy(copy, data, length);
+    copy[length] = '\0';
+    return copy;
+}
+
+static bool starts_with(const mapped_file *file, const char *start) {
+    return file->size >= strlen(start) && memcmp(file->data, start, strlen(start)) == 0;
+}
+
+static lathe_status refuse_lfs_pointer(const mapped_file *file, const char *path,
+                                       lathe_error *error) {
+    if (!starts_with(file, "version https://git-lfs")) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_FORMAT,
+                "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+                path);
+}
+
+lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
+                        lathe_error *error) {
+    mapped_file **slot = buffer_extend(&source->files, sizeof(mapped_file *));
+    if (!slot) return FAIL_MEMORY(error);
+    TRY(mapped_file_open(path, slot, error));
+    *file = *slot;
+    if ((*file)->size == 0)
+        return FAIL(error, LATHE_ERROR_FORMAT, "%s is empty" DOWNLOAD_AGAIN, path);
+    if (starts_with(*file, "<!DOCTYPE") || starts_with(*file, "<!doctype") ||
+        starts_with(*file, "<html"))
+        return FAIL(error, LATHE_ERROR_FORMAT,
+                    "%s is a web page, not a model; download the file itself, or use `lathe pull`",
+                    path);
+    return refuse_lfs_pointer(*file, path, error);
+}
+
+bool reader_tensor_bytes(const tensor *t, int block_values, int block_bytes, size_t *bytes) {
+    const int64_t most_values = INT64_C(1) << 56;
+    int64_t values = 1;
+    for (int i = 0; i < t->rank; i++)
+        if (t->shape[i] < 0 || __builtin_mul_overflow(values, t->shape[i], &values)) return false;
+    if (values > most_values) return false;
+    *bytes = (size_t)(values / block_values) * (size_t)block_bytes;
+    return true;
+}
+
+lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error) {
+    buffer_append(&source->tensors, added, sizeof *added);
+    return source->tensors.failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
+
+static int compare_places(const void *a, const void *b) {
+    const tensor *first = a, *second = b;
+    if (first->data != second->data)
+        return (uintptr_t)first->data < (uintptr_t)second->data ? -1 : 1;
+    return (first->bytes > second->bytes) - (first->bytes < second->bytes);
+}
+
+lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error) {
+    tensor *tensors = (tensor *)source->tensors.data;
+    size_t count = checkpoint_tensor_count(source);
+    if (count == 0) return LATHE_OK;
+    qsort(tensors, count, sizeof *tensors, compare_places);
+    for (size_t i = 1; i < count; i++)
+        if ((uintptr_t)tensors[i].data - (uintptr_t)tensors[i - 1].data < tensors[i - 1].bytes)
+            return FAIL(error, LATHE_ERROR_FORMAT,
+                        "%s is corrupt: tensors %s and %s overlap" DOWNLOAD_AGAIN, path,
+                        tensors[i - 1].name, tensors[i].name);
+    qsort(tensors, count, sizeof *tensors, compare_names);
+    for (size_t i = 1; i < count; i++)
+        if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
+            return FAIL(error, LATHE_ERROR_FORMAT,
+                        "%s is corrupt: tensor %s appears twice" DOWNLOAD_AGAIN, path,
+                        tensors[i].name);
+    return LATHE_OK;
+}
+
+bool reader_parse_part_name(const char *path, part_name *part) {
+    static const char pattern[] = "-#####-of-#####";
+    const char *extension = strrchr(path, '.');
+    if (!extension || (size_t)(extension - path) < strlen(pattern)) return false;
+    const char *start = extension - strlen(pattern);
+    for (size_t i = 0; pattern[i]; i++)
+        if (pattern[i] == '#' ? start[i] < '0' || start[i] > '9' : start[i] != pattern[i])
+            return false;
+    *part = (part_name){.number = (int)strtol(start + 1, NULL, 10),
+                        .count = (int)strtol(extension - 5, NULL, 10),
+                        .stem_length = (int)(start - path),
+                        .extension = extension};
+    return true;
+}
+
+void reader_part_path(const char *path, const part_name *part, int number, char out[PATH_BYTES]) {
+    snprintf(out, PATH_BYTES, "%.*s-%05d-of-%05d%s", part->stem_length, path, number, part->count,
+             part->extension);
+}
+
+bool reader_ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYTES],
+                         lathe_error *error) {
+    const char *separator = reader_ends_with(folder, "/") ? "" : "/";
+    if (snprintf(out, PATH_BYTES, "%s%s%s", folder, separator, name) < PATH_BYTES) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT, "a path is longer than %d bytes: %s", PATH_BYTES - 1,
+                name);
+}
+
+/* ---- Opening ---- */
+
+static lathe_status read_path(checkpoint *source, const char *path, lathe_error *error) {
+    struct stat facts;
+    if (stat(path, &facts) != 0) {
+        if (errno == ENOENT || errno == ENOTDIR)
+            return FAIL(error, LATHE_ERROR_NOT_FOUND, "%s: no such file or folder", path);
+        return FAIL(error, LATHE_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
+    }
+    if (S_ISDIR(facts.st_mode)) return folder_read(source, path, NULL, error);
+    if (!reader_ends_with(path, ".safetensors")) return gguf_read(source, path, error);
+    const char *slash = strrchr(path, '/');
+    const char *folder = slash ? reader_copy_string(source, path, (size_t)(slash + 1 - path)) : ".";
+    if (!folder) return FAIL_MEMORY(error);
+    return folder_read(source, folder, slash ? slash + 1 : path, error);
+}
+
+lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error) {
+    *out = NULL;
+    checkpoint *source = calloc(1, sizeof *source);
+    if (!source) return FAIL_MEMORY(error);
+    lathe_status status = read_path(source, path, error);
+    if (status == LATHE_OK)
+        *out = source;
+    else
+        checkpoint_free(source);
+    return status;
+}
+
+void checkpoint_free(checkpoint *source) {
+    if (!source) return;
+    for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++)
+        mapped_file_free(((mapped_file **)source->files.data)[i]);
+    for (size_t i = 0; i < source->allocations.length / sizeof(void *); i++)
+        free(((void **)source->allocations.data)[i]);
+    json_object_put(source->config);
+    buffer_free(&source->tensors);
+    buffer_free(&source->arrays);
+    buffer_free(&source->files);
+    buffer_free(&source->allocations);
+    free(source);
+}
+
+/* ---- Looking things up ---- */
+
+checkpoint_format checkpoint_format_of(const checkpoint *source) { return source->format; }
+
+json_object *checkpoint_config(const checkpoint *source) { return source->config; }
+
+lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error) {
+    if (source->weights_error.status != LATHE_OK && error) *error = source->weights_error;
+    return source->weights_error.status;
+}
+
+size_t checkpoint_tensor_count(const checkpoint *source) {
+    return source->tensors.length / sizeof(tensor);
+}
+
+const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index) {
+    return (const tensor *)source->tensors.data + index;
+}
+
+const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name) {
+    size_t count = checkpoint_tensor_count(source);
+    tensor wanted = {.name = name};
+    return count ? bsearch(&wanted, source->tensors.data, count, sizeof wanted, compare_names)
+                 : NULL;
+}
+
+const metadata_array *checkpoint_array(const checkpoint *source, const char *key) {
+    const named_array *arrays = (const named_array *)source->arrays.data;
+    for (size_t i = 0; i < source->arrays.length / sizeof *arrays; i++)
+        if (strcmp(arrays[i].key, key) == 0) return &arrays[i].array;
+    return NULL;
+}
+
+/* ---- The folder's other files ---- */
+
+/* Leaves `*file` NULL if there is none. The caller frees it, even after a failure. */
+static lathe_status map_optional(const checkpoint *source, const char *name, char path[PATH_BYTES],
+                                 mapped_file **file, lathe_error *error) {
+    *file = NULL;
+    if (!source->folder) return LATHE_OK;
+    TRY(reader_join(source->folder, name, path, error));
+    lathe_error failure;
+    lathe_status status = mapped_file_open(path, file, &failure);
+    if (status == LATHE_ERROR_NOT_FOUND) return LATHE_OK;
+    if (status != LATHE_OK) return FAIL(error, status, "%s", failure.message);
+    return refuse_lfs_pointer(*file, path, error);
+}
+
+lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
+                                  size_t *length, lathe_error *error) {
+    char path[PATH_BYTES];
+    mapped_file *file;
+    buffer copy = {0};
+    lathe_status status = map_optional(source, name, path, &file, error);
+    if (status == LATHE_OK && file) {
+        size_t mark = starts_with(file, "\xef\xbb\xbf") ? 3 : 0;
+        buffer_append(&copy, mark ? file->data + mark : file->data, file->size - mark);
+        if (copy.failed) status = FAIL_MEMORY(error);
+    }
+    mapped_file_free(file);
+    *text = copy.data;
+    if (length) *length = copy.length;
+    return status;
+}
+
+lathe_status checkpoint_read_json(const checkpoint *source, const char *name, json_object **json,
+                                  lathe_error *error) {
+    char path[PATH_BYTES];
+    mapped_file *file;
+    *json = NULL;
+    lathe_status status = map_optional(source, name, path, &file, error);
+    if (status == LATHE_OK && file) {
+        status = json_parse_text((const char *)file->data, file->size, json, error);
+        if (status != LATHE_OK && error)
+            error_set(error, status, "%s: %s; correct it, or download it again", path,
+                      error->message);
+    }
+    mapped_file_free(file);
+    return status;
+}

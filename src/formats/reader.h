@@ -1,0 +1,60 @@
+/* What the readers of each format share. Private to this folder. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/mapped_file.h"
+#include "formats/checkpoint.h"
+
+#define DOWNLOAD_AGAIN "; download the model again"
+
+enum { PATH_BYTES = 4096 };
+
+typedef struct named_array {
+    const char *key;
+    metadata_array array;
+} named_array;
+
+struct checkpoint {
+    checkpoint_format format;
+    const char *folder; /* NULL for GGUF */
+    json_object *config;
+    lathe_error weights_error; /* why a folder has no tensors; LATHE_OK if it has */
+    buffer tensors;            /* tensor[], sorted by name once open */
+    buffer arrays;             /* named_array[] */
+    buffer files;              /* mapped_file *[] */
+    buffer allocations;        /* void *[] */
+};
+
+/* Memory that lasts as long as the checkpoint, or NULL. */
+void *reader_allocate(checkpoint *source, size_t bytes);
+char *reader_copy_string(checkpoint *source, const char *data, size_t length);
+
+/* Maps a file for as long as the checkpoint lasts. Refuses what failed downloads leave behind. */
+lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
+                        lathe_error *error);
+
+/* The size of a tensor whose rows are whole blocks. False if it is absurdly large. */
+bool reader_tensor_bytes(const tensor *t, int block_values, int block_bytes, size_t *bytes);
+lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error);
+/* Sorts the tensors, and refuses two with one name or with shared bytes. */
+lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error);
+
+/* A name such as model-00002-of-00005.gguf */
+typedef struct part_name {
+    int number, count;
+    int stem_length; /* of what comes before the first dash shown above */
+    const char *extension;
+} part_name;
+
+bool reader_parse_part_name(const char *path, part_name *part);
+/* `path` with another part's number. `path` is shorter than PATH_BYTES. */
+void reader_part_path(const char *path, const part_name *part, int number, char out[PATH_BYTES]);
+bool reader_ends_with(const char *text, const char *end);
+lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYTES],
+                         lathe_error *error);
+
+lathe_status gguf_read(checkpoint *source, const char *path, lathe_error *error);
+lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error *error);
+/* `weights` names one safetensors file to use, or is NULL to look for them. */
+lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,
+                         lathe_error *error);
