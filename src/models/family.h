@@ -11,6 +11,7 @@ typedef struct model_traits {
     const char *family; /* static */
     int32_t vocabulary, width, layers, context, heads, kv_heads, head_size;
     enum pooling pooling;
+    bool lacks_head; /* it was saved for embeddings alone, and its logits mean nothing */
     /* The sampling settings that the model's makers recommend, as in lathe_request. */
     float temperature, top_p, min_p, repeat_penalty;
     int32_t top_k;

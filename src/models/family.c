@@ -1,0 +1,85 @@
+#include "models/family.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "models/decoder.h"
+#include "models/usage.h"
+
+typedef struct family {
+    names architecture; /* config.json's model_type, and GGUF's general.architecture */
+    family_function *build;
+} family;
+
+static const family families[] = {
+    {{"llama", "llama"}, llama_build},
+    {{"mistral", NULL}, mistral_build},
+    {{"qwen2", "qwen2"}, qwen2_build},
+    {{"qwen3", "qwen3"}, qwen3_build},
+};
+
+static const family *find_family(loader *l) {
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const char *name = loader_name(l, families[i].architecture);
+        if (name && strcmp(name, l->architecture) == 0) return &families[i];
+    }
+    buffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        buffer_printf(&known, "%s%s", i ? ", " : "", families[i].architecture.hugging_face);
+    loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                "lathe does not run the model family \"%.80s\"; choose a model of one of these: %s",
+                l->architecture, known.failed ? "" : known.data);
+    buffer_free(&known);
+    return NULL;
+}
+
+static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
+    const json_object *config = checkpoint_config(l->source);
+    TRY(checkpoint_require_weights(l->source, error));
+    if (!config)
+        return FAIL(
+            error, LATHE_ERROR_NOT_FOUND,
+            "there is no config.json beside the weights; download the model's whole folder");
+    if (!l->architecture)
+        return FAIL(error, LATHE_ERROR_FORMAT, "%s, so its family is unknown; download it again",
+                    l->is_gguf ? "the GGUF file lacks general.architecture"
+                               : "the model's config.json lacks model_type");
+    if (strcmp(json_get_string(config, "general.type", ""), "adapter") == 0)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "this is an adapter, not a whole model; merge it into its base model first");
+    const json_object *quantisation = json_get_object(config, "quantization_config");
+    if (quantisation || json_get_object(config, "quantization"))
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "lathe does not read weights quantised by %s (quantization_config in "
+                    "config.json); use the original model or a GGUF copy",
+                    json_get_string(quantisation, "quant_method", "another tool"));
+    return LATHE_OK;
+}
+
+lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
+                               lathe_error *error) {
+    *out = NULL;
+    loader l = {.source = source, .error = error};
+    l.is_gguf = checkpoint_format_of(source) == FORMAT_GGUF;
+    const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
+    l.architecture = json_get_string(checkpoint_config(source), key, NULL);
+    TRY(check_checkpoint(&l, error));
+    const family *chosen = find_family(&l);
+    if (!chosen) return l.status;
+    l.used = calloc(checkpoint_tensor_count(source) + 1, sizeof *l.used);
+    if (!l.used) return FAIL_MEMORY(error);
+
+    *traits = (model_traits){.family = chosen->architecture.hugging_face};
+    decoder d = {.loader = &l, .traits = traits};
+    chosen->build(&d);
+    if (!l.builder.failed) loader_refuse_unused_tensors(&l);
+    usage_read_sampling(&l, traits);
+    usage_read_pooling(&l, traits);
+    free(l.used);
+    if (l.status == LATHE_OK) return plan_finish(&l.builder, d.hidden, out, error);
+    plan_abandon(&l.builder);
+    return l.status;
+}

@@ -1,0 +1,159 @@
+#include "models/loader.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/json.h"
+
+void loader_fail(loader *l, lathe_status status, const char *format, ...) {
+    if (l->status != LATHE_OK) return;
+    char message[sizeof l->error->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    l->status = FAIL(l->error, status, "%s", message);
+    l->builder.failed = true;
+}
+
+/* ---- Settings ---- */
+
+static const char *settings_place(const loader *l) {
+    return l->is_gguf ? "the GGUF metadata" : "config.json";
+}
+
+static const char *remedy(const loader *l) {
+    return l->is_gguf ? "download or convert the model again"
+                      : "correct config.json, or download the model again";
+}
+
+static const char *spell(json_object *value) {
+    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+setting loader_member(const json_object *object, const char *key) {
+    setting s = {.value = json_get(object, key)};
+    snprintf(s.key, sizeof s.key, "%s", key);
+    return s;
+}
+
+setting loader_setting(const loader *l, names name) {
+    setting s = {0};
+    if (!loader_name(l, name)) return s;
+    if (l->is_gguf)
+        snprintf(s.key, sizeof s.key, "%s.%s", l->architecture, name.gguf);
+    else
+        snprintf(s.key, sizeof s.key, "%s", name.hugging_face);
+    s.value = json_get(checkpoint_config(l->source), s.key);
+    return s;
+}
+
+static void fail_setting(loader *l, const setting *s, const char *expected) {
+    if (s->value)
+        loader_fail(l, LATHE_ERROR_FORMAT, "%s has %s = %.80s, which should be %s; %s",
+                    settings_place(l), s->key, spell(s->value), expected, remedy(l));
+    else
+        loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", settings_place(l), s->key, remedy(l));
+}
+
+int32_t loader_count(loader *l, setting s, int32_t otherwise) {
+    if (!s.value && otherwise != REQUIRED) return otherwise;
+    double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
+    if (value >= 1 && value <= INT32_MAX && value == floor(value)) return (int32_t)value;
+    fail_setting(l, &s, "a positive 32-bit integer");
+    return 1;
+}
+
+double loader_positive(loader *l, setting s, double otherwise) {
+    if (!s.value && otherwise != REQUIRED) return otherwise;
+    double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
+    if (value > 1e-30 && value < 1e30) return value;
+    fail_setting(l, &s, "a positive number");
+    return 1;
+}
+
+bool loader_flag(loader *l, setting s, bool otherwise) {
+    if (json_object_is_type(s.value, json_type_boolean)) return json_object_get_boolean(s.value);
+    if (s.value) fail_setting(l, &s, "true or false");
+    return otherwise;
+}
+
+const char *loader_text(loader *l, setting s, const char *otherwise) {
+    if (json_object_is_type(s.value, json_type_string)) return json_object_get_string(s.value);
+    if (s.value) fail_setting(l, &s, "a string");
+    return otherwise;
+}
+
+void loader_refuse(loader *l, setting s, const char *feature) {
+    loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                "the model has %s = %.80s, and lathe does not implement %s; choose another model",
+                s.key, spell(s.value), feature);
+}
+
+/* ---- Tensors ---- */
+
+typedef struct shape_text {
+    char text[24 * TENSOR_MAX_RANK];
+} shape_text;
+
+static shape_text spell_shape(const int64_t *shape, int rank) {
+    shape_text out = {""};
+    for (int i = 0; i < rank; i++) {
+        size_t length = strlen(out.text);
+        snprintf(out.text + length, sizeof out.text - length, "%s%" PRId64, i ? ", " : "",
+                 shape[i]);
+    }
+    return out;
+}
+
+static const tensor *take_tensor(loader *l, const char *name, const int64_t *shape, int rank) {
+    const tensor *t = checkpoint_find_tensor(l->source, name);
+    if (!t)
+        loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is missing; %s", name, remedy(l));
+    else if (t->unsupported_type)
+        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                    "tensor %s has type %s, which lathe does not read; use a copy of the model in "
+                    "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or 16-bit floats",
+                    name, t->unsupported_type);
+    else if (t->rank != rank || memcmp(t->shape, shape, (size_t)rank * sizeof *shape) != 0)
+        loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s has shape [%s], but %s implies [%s]; %s",
+                    name, spell_shape(t->shape, t->rank).text, settings_place(l),
+                    spell_shape(shape, rank).text, remedy(l));
+    if (!t || l->status != LATHE_OK) return NULL;
+    l->used[t - checkpoint_tensor_at(l->source, 0)] = true;
+    return t;
+}
+
+weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns) {
+    const tensor *t = take_tensor(l, name, (int64_t[]){rows, columns}, 2);
+    if (!t) return (weight){.rows = rows, .columns = columns};
+    return (weight){t->name, t->type, rows, columns, t->data};
+}
+
+const float *loader_vector(loader *l, const char *name, int64_t length) {
+    const tensor *t = take_tensor(l, name, &length, 1);
+    float *values = t ? plan_new_floats(&l->builder, length) : NULL;
+    if (!values) return NULL;
+    block_decode(t->type, t->data, values, length);
+    for (int64_t i = 0; i < length; i++)
+        if (!isfinite(values[i]))
+            loader_fail(l, LATHE_ERROR_FORMAT,
+                        "tensor %s holds NaN or infinity; download the model again", name);
+    return values;
+}
+
+void loader_refuse_unused_tensors(loader *l) {
+    for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++) {
+        const char *name = checkpoint_tensor_at(l->source, i)->name;
+        /* Old checkpoints saved rotary tables, which follow from the settings. */
+        if (l->used[i] || strstr(name, ".rotary_emb.")) continue;
+        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                    "tensor %s has no place in the %s model that %s describes; check that the "
+                    "files belong together, or choose another model",
+                    name, l->architecture, settings_place(l));
+    }
+}

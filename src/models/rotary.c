@@ -1,0 +1,166 @@
+#include "models/rotary.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/json.h"
+
+typedef struct rotary_reader {
+    loader *l;
+    const json_object *scaling; /* config.json's group of rotary settings, or NULL */
+    int32_t pairs;
+    double base;
+    float *frequencies; /* [pairs] */
+} rotary_reader;
+
+/* A setting that config.json keeps in its rotary group. */
+static setting grouped(const rotary_reader *r, names name) {
+    if (r->l->is_gguf || !name.hugging_face) return loader_setting(r->l, name);
+    return loader_member(r->scaling, name.hugging_face);
+}
+
+/* One that transformers 5 keeps in the group, and transformers 4 beside it. */
+static setting grouped_or_outer(const rotary_reader *r, names name) {
+    setting s = grouped(r, name);
+    return s.value ? s : loader_setting(r->l, name);
+}
+
+static double original_context(const rotary_reader *r, int32_t context) {
+    names name = {"original_max_position_embeddings", "rope.scaling.original_context_length"};
+    setting outer = loader_setting(r->l, name);
+    return loader_count(r->l, outer.value ? outer : grouped(r, name), context);
+}
+
+static double scaling_factor(const rotary_reader *r, double otherwise) {
+    setting s = grouped(r, (names){"factor", "rope.scaling.factor"});
+    if (r->l->is_gguf) {
+        if (!s.value) s = grouped(r, (names){NULL, "rope.scale_linear"});
+        if (json_object_get_double(s.value) == 0) return 1; /* GGUF's way to say "unscaled" */
+    }
+    return loader_positive(r->l, s, otherwise);
+}
+
+/* `share` runs from 0, which keeps the frequency, to 1, which divides it by the factor. */
+static void slow_down(const rotary_reader *r, int32_t pair, double factor, double share) {
+    share = fmin(fmax(share, 0), 1);
+    r->frequencies[pair] = (float)(r->frequencies[pair] * (1 - share + share / factor));
+}
+
+static void scale_linearly(const rotary_reader *r) {
+    double factor = scaling_factor(r, REQUIRED);
+    for (int32_t pair = 0; pair < r->pairs; pair++) slow_down(r, pair, factor, 1);
+}
+
+/* Pairs that turn often within the original context are kept, and those that turn seldom slowed. */
+static void scale_as_llama3(const rotary_reader *r, int32_t context) {
+    double factor = scaling_factor(r, REQUIRED);
+    double few = loader_positive(r->l, grouped(r, (names){"low_freq_factor", NULL}), REQUIRED);
+    double many = loader_positive(r->l, grouped(r, (names){"high_freq_factor", NULL}), REQUIRED);
+    double original = original_context(r, context);
+    for (int32_t pair = 0; pair < r->pairs; pair++) {
+        double turns = original * r->frequencies[pair] / (2 * M_PI);
+        slow_down(r, pair, factor, many > few ? (many - turns) / (many - few) : turns < few);
+    }
+}
+
+/* The pair, as a fraction, that turns this often within the original context. */
+static double pair_with_turns(const rotary_reader *r, double turns, double original) {
+    return r->pairs * log(original / (turns * 2 * M_PI)) / log(r->base);
+}
+
+static double yarn_gain(double factor, double strength) {
+    return factor <= 1 ? 1 : 0.1 * strength * log(factor) + 1;
+}
+
+static double yarn_magnitude(const rotary_reader *r, double factor) {
+    double strength = json_get_number(r->scaling, "mscale", 0);
+    double overall = json_get_number(r->scaling, "mscale_all_dim", 0);
+    double usual = strength > 0 && overall > 0
+                       ? yarn_gain(factor, strength) / yarn_gain(factor, overall)
+                       : yarn_gain(factor, 1);
+    setting multiplier = grouped(r, (names){NULL, "rope.scaling.yarn_log_multiplier"});
+    if (json_object_get_double(multiplier.value) != 0)
+        loader_refuse(r->l, multiplier, "this form of YaRN");
+    return loader_positive(r->l, grouped(r, (names){"attention_factor", NULL}), usual);
+}
+
+/* As Llama 3, but blended by pair instead of by turns. Returns the magnitude. */
+static double scale_as_yarn(const rotary_reader *r, int32_t *context) {
+    double original = original_context(r, *context);
+    double factor = scaling_factor(r, *context / original);
+    setting fast = grouped(r, (names){"beta_fast", "rope.scaling.yarn_beta_fast"});
+    setting slow = grouped(r, (names){"beta_slow", "rope.scaling.yarn_beta_slow"});
+    double first = pair_with_turns(r, loader_positive(r->l, fast, 32), original);
+    double last = pair_with_turns(r, loader_positive(r->l, slow, 1), original);
+    if (loader_flag(r->l, grouped(r, (names){"truncate", NULL}), true)) {
+        first = floor(first);
+        last = ceil(last);
+    }
+    first = fmax(first, 0);
+    last = fmin(last, 2 * r->pairs - 1);
+    double span = last == first ? 0.001 : last - first;
+    for (int32_t pair = 0; pair < r->pairs; pair++)
+        slow_down(r, pair, factor, (pair - first) / span);
+    *context = (int32_t)fmin(fmax(*context, original * factor), INT32_MAX);
+    return yarn_magnitude(r, factor);
+}
+
+/* Returns the magnitude. */
+static double apply_scaling(const rotary_reader *r, int32_t *context) {
+    setting type = grouped(r, (names){"rope_type", "rope.scaling.type"});
+    if (!type.value) type = grouped(r, (names){"type", NULL});
+    const char *name = loader_text(r->l, type, r->l->is_gguf ? "linear" : "default");
+    if (strcmp(name, "yarn") == 0) return scale_as_yarn(r, context);
+    if (strcmp(name, "linear") == 0)
+        scale_linearly(r);
+    else if (strcmp(name, "llama3") == 0 && !r->l->is_gguf)
+        scale_as_llama3(r, *context);
+    /* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
+    else if (strcmp(name, "default") != 0 && strcmp(name, "none") != 0 &&
+             strcmp(name, "dynamic") != 0)
+        loader_refuse(r->l, type, "that rotary scaling");
+    return 1;
+}
+
+/* GGUF carries Llama 3's scaling as a divisor for each pair. */
+static void apply_divisors(const rotary_reader *r) {
+    static const char name[] = "rope_freqs.weight";
+    if (!checkpoint_find_tensor(r->l->source, name)) return;
+    const float *divisors = loader_vector(r->l, name, r->pairs);
+    for (int32_t pair = 0; divisors && pair < r->pairs; pair++)
+        r->frequencies[pair] /= divisors[pair];
+}
+
+static void refuse_partial_rotation(const rotary_reader *r) {
+    setting share = grouped_or_outer(r, (names){"partial_rotary_factor", NULL});
+    setting columns = grouped(r, (names){NULL, "rope.dimension_count"});
+    if (loader_positive(r->l, share, 1) != 1) loader_refuse(r->l, share, "partial rotation");
+    if (loader_count(r->l, columns, 2 * r->pairs) != 2 * r->pairs)
+        loader_refuse(r->l, columns, "partial rotation");
+}
+
+static const json_object *find_group(loader *l) {
+    setting group = loader_setting(l, (names){"rope_scaling", NULL});
+    if (!group.value) group = loader_setting(l, (names){"rope_parameters", NULL});
+    if (group.value && (!json_object_is_type(group.value, json_type_object) ||
+                        json_get(group.value, "full_attention")))
+        loader_refuse(l, group, "rotary settings of that form");
+    return group.value;
+}
+
+rotary_op rotary_read(loader *l, int32_t head_size, int32_t *context) {
+    rotary_reader r = {.l = l, .scaling = find_group(l), .pairs = head_size / 2};
+    rotary_op rotary = {.head_size = head_size};
+    refuse_partial_rotation(&r);
+    r.base = loader_positive(l, grouped_or_outer(&r, (names){"rope_theta", "rope.freq_base"}), 1e4);
+    rotary.frequencies = r.frequencies = plan_new_floats(&l->builder, r.pairs);
+    if (!r.frequencies) return rotary;
+    /* Rounded to float where transformers rounds: far positions multiply any difference. */
+    for (int32_t pair = 0; pair < r.pairs; pair++)
+        r.frequencies[pair] = 1 / powf((float)r.base, (float)pair / (float)r.pairs);
+    double magnitude = apply_scaling(&r, context);
+    apply_divisors(&r);
+    magnitude *= loader_positive(l, grouped(&r, (names){NULL, "rope.scaling.attn_factor"}), 1);
+    rotary.magnitude = (float)magnitude;
+    return rotary;
+}

@@ -1,0 +1,102 @@
+#include "models/usage.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/json.h"
+
+/* A file in the model's folder, or NULL. The caller releases it. */
+static json_object *read_json(loader *l, const char *name) {
+    json_object *json = NULL;
+    if (l->status == LATHE_OK) l->status = checkpoint_read_json(l->source, name, &json, l->error);
+    return json;
+}
+
+/* ---- Sampling ---- */
+
+static double recommended(loader *l, const json_object *settings, names name, double least,
+                          double most, double otherwise) {
+    setting s = loader_member(settings, loader_name(l, name));
+    if (!s.value) return otherwise;
+    double value = json_object_get_double(s.value);
+    if (json_is_number(s.value) && value >= least && value <= most) return value;
+    loader_fail(l, LATHE_ERROR_FORMAT, "%s in %s should be a number from %g to %g; correct it",
+                s.key, l->is_gguf ? "the GGUF metadata" : "generation_config.json", least, most);
+    return otherwise;
+}
+
+void usage_read_sampling(loader *l, model_traits *traits) {
+    json_object *file = read_json(l, "generation_config.json");
+    const json_object *settings = file ? file : checkpoint_config(l->source);
+    names temperature = {"temperature", "general.sampling.temp"};
+    names top_k = {"top_k", "general.sampling.top_k"};
+    names top_p = {"top_p", "general.sampling.top_p"};
+    names min_p = {"min_p", "general.sampling.min_p"};
+    names penalty = {"repetition_penalty", "general.sampling.penalty_repeat"};
+    traits->temperature = (float)recommended(l, settings, temperature, 0, 1000, 0.7);
+    /* Some write -1 for "off". */
+    traits->top_k = (int32_t)max64((int64_t)recommended(l, settings, top_k, -1, 1e9, 40), 0);
+    traits->top_p = (float)recommended(l, settings, top_p, 0, 1, 0.95);
+    traits->min_p = (float)recommended(l, settings, min_p, 0, 1, 0);
+    traits->repeat_penalty = (float)recommended(l, settings, penalty, 0.001, 1000, 1);
+    if (!json_get_bool(file, "do_sample", true)) traits->temperature = 0;
+    json_object_put(file);
+}
+
+/* ---- Pooling ---- */
+
+static const struct {
+    pooling kind;
+    int64_t gguf_number;
+    const char *mode, *flag; /* the two spellings of sentence-transformers */
+} poolings[] = {
+    {POOL_LAST, 0, "lasttoken", "pooling_mode_lasttoken"}, /* GGUF's "none" */
+    {POOL_MEAN, 1, "mean", "pooling_mode_mean_tokens"},
+    {POOL_FIRST, 2, "cls", "pooling_mode_cls_token"},
+    {POOL_LAST, 3, "lasttoken", "pooling_mode_lasttoken"},
+};
+
+/* One setting that turns a pooling on. */
+static void choose_pooling(loader *l, setting s, model_traits *traits) {
+    bool is_number = json_object_is_type(s.value, json_type_int);
+    for (size_t i = 0; i < COUNT_OF(poolings); i++) {
+        if ((is_number && json_object_get_int64(s.value) == poolings[i].gguf_number) ||
+            strcmp(s.key, poolings[i].flag) == 0 ||
+            strcmp(json_object_get_string(s.value), poolings[i].mode) == 0) {
+            traits->pooling = poolings[i].kind;
+            return;
+        }
+    }
+    loader_refuse(l, s, "that pooling");
+}
+
+static void read_pooling_file(loader *l, json_object *file, model_traits *traits) {
+    static const char prefix[] = "pooling_mode";
+    int chosen = 0;
+    json_object_object_foreach(file, key, value) {
+        if (strncmp(key, prefix, strlen(prefix)) != 0 || !json_object_get_boolean(value)) continue;
+        choose_pooling(l, loader_member(file, key), traits);
+        if (chosen++) loader_refuse(l, loader_member(file, key), "several poolings at once");
+    }
+}
+
+/* sentence-transformers can put further layers after the pooling. */
+static void refuse_dense_modules(loader *l) {
+    json_object *modules = read_json(l, "modules.json");
+    for (size_t i = 0; i < json_length(modules); i++) {
+        json_object *module = json_object_array_get_idx(modules, i);
+        if (strstr(json_get_string(module, "type", ""), ".Dense"))
+            loader_refuse(l, loader_member(module, "type"), "layers after the pooling");
+    }
+    json_object_put(modules);
+}
+
+void usage_read_pooling(loader *l, model_traits *traits) {
+    traits->pooling = POOL_LAST;
+    setting type = loader_setting(l, (names){NULL, "pooling_type"});
+    if (type.value) choose_pooling(l, type, traits);
+    json_object *file = read_json(l, "1_Pooling/config.json");
+    if (json_object_is_type(file, json_type_object)) read_pooling_file(l, file, traits);
+    json_object_put(file);
+    refuse_dense_modules(l);
+}
