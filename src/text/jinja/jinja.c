@@ -1,0 +1,216 @@
+/* The entry points: JSON in, text and its origins out. */
+#include "text/jinja/jinja.h"
+
+#include "base/error.h"
+#include "text/jinja/interpreter.h"
+
+#include <inttypes.h>
+#include <json.h>
+#include <locale.h>
+#include <stdlib.h>
+
+struct jinja_template {
+    const node *first_statement;
+    allocation *memory;
+};
+
+/* Runs `work`, catching its failure. Numbers and dates must not follow the host's locale. */
+static lathe_status guarded(context *c, void (*work)(context *, void *), void *job) {
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return FAIL_MEMORY(c->error);
+    locale_t previous = uselocale(plain);
+    volatile bool succeeded = false;
+    if (setjmp(c->on_failure) == 0) {
+        work(c, job);
+        succeeded = true;
+    }
+    uselocale(previous);
+    freelocale(plain);
+    return succeeded ? LATHE_OK : c->failure_status;
+}
+
+static void free_context(context *c) {
+    jinja_free_allocations(c->newest);
+    buffer_free(&c->bytes);
+    buffer_free(&c->origins);
+}
+
+typedef struct compilation {
+    text source;
+    const node *first_statement;
+} compilation;
+
+static void compile(context *c, void *job) {
+    compilation *work = job;
+    if (work->source.length > JINJA_MAX_SOURCE_BYTES)
+        jinja_fail(c, "the template is longer than the limit of %d MiB",
+                   JINJA_MAX_SOURCE_BYTES >> 20);
+    work->first_statement = jinja_parse(c, jinja_tokenize(c, work->source));
+}
+
+lathe_status jinja_compile(const char *source, size_t length, jinja_template **compiled,
+                           lathe_error *error) {
+    *compiled = NULL;
+    jinja_template *result = calloc(1, sizeof *result);
+    if (!result) return FAIL_MEMORY(error);
+    context c = {.error = error,
+                 .failure_status = LATHE_ERROR_FORMAT,
+                 .line = 1,
+                 .max_depth = JINJA_MAX_SYNTAX_DEPTH};
+    compilation work = {.source = {.bytes = source, .length = length}};
+    lathe_status status = guarded(&c, compile, &work);
+    if (status == LATHE_OK) {
+        *result = (jinja_template){work.first_statement, c.newest};
+        c.newest = NULL;
+        *compiled = result;
+    } else {
+        free(result);
+    }
+    free_context(&c);
+    return status;
+}
+
+void jinja_free(jinja_template *compiled) {
+    if (!compiled) return;
+    jinja_free_allocations(compiled->memory);
+    free(compiled);
+}
+
+typedef struct rendering {
+    const jinja_template *compiled;
+    json_object *variables;
+    const char *const *trusted_names;
+    /* All the user's strings share one array of origins, as long as the longest. */
+    const uint8_t *user_origins; /* [user_origin_count] */
+    size_t user_origin_count;
+} rendering;
+
+static bool is_listed(const char *const *names, text name) {
+    for (; names && *names; names++)
+        if (text_is(name, *names)) return true;
+    return false;
+}
+
+static text string_of(json_object *json) {
+    return (text){.bytes = json_object_get_string(json),
+                  .length = (size_t)json_object_get_string_len(json)};
+}
+
+static bool is_standard_role(const char *key, json_object *json) {
+    static const char *const ROLES[] = {"system",      "user",     "assistant", "tool",
+                                        "developer",   "function", "ipython",   "model",
+                                        "observation", NULL};
+    return strcmp(key, "role") == 0 && json_object_is_type(json, json_type_string) &&
+           is_listed(ROLES, string_of(json));
+}
+
+static value import_string(context *c, rendering *work, text t, bool is_trusted) {
+    if (is_trusted) return value_string(t);
+    if (t.length > work->user_origin_count) {
+        size_t count = work->user_origin_count = 2 * t.length;
+        work->user_origins = memset(jinja_allocate(c, count, 1), ORIGIN_USER, count);
+    }
+    t.origins = work->user_origins;
+    return value_string(t);
+}
+
+static value import_integer(context *c, json_object *json) {
+    uint64_t magnitude = json_object_get_uint64(json);
+    if (magnitude <= INT64_MAX) return value_integer(json_object_get_int64(json));
+    size_t begin = jinja_begin(c);
+    jinja_printf(c, ORIGIN_TEMPLATE, "%" PRIu64, magnitude);
+    value large = value_float((double)magnitude);
+    large.digits = jinja_end(c, begin).bytes;
+    return large;
+}
+
+static value import(context *c, rendering *work, json_object *json, bool is_trusted);
+
+static value import_array(context *c, rendering *work, json_object *json, bool is_trusted) {
+    size_t count = json_object_array_length(json);
+    value *items = jinja_allocate(c, count, sizeof *items);
+    jinja_enter(c);
+    for (size_t i = 0; i < count; i++)
+        items[i] = import(c, work, json_object_array_get_idx(json, i), is_trusted);
+    jinja_leave(c);
+    return value_list(sequence_of(items, (int64_t)count));
+}
+
+static value import_object(context *c, rendering *work, json_object *json, bool is_trusted) {
+    dict *d = jinja_dict_new(c);
+    json_object_iter member;
+    jinja_enter(c);
+    json_object_object_foreachC(json, member) {
+        bool is_role = is_standard_role(member.key, member.val);
+        jinja_dict_add(c, d, import_string(c, work, text_of(member.key), is_trusted),
+                       import(c, work, member.val, is_trusted || is_role));
+    }
+    jinja_leave(c);
+    return value_dict(d);
+}
+
+static value import(context *c, rendering *work, json_object *json, bool is_trusted) {
+    switch (json_object_get_type(json)) {
+    case json_type_boolean: return value_boolean(json_object_get_boolean(json));
+    case json_type_int: return import_integer(c, json);
+    case json_type_double: return value_float(json_object_get_double(json));
+    case json_type_string: return import_string(c, work, string_of(json), is_trusted);
+    case json_type_array: return import_array(c, work, json, is_trusted);
+    case json_type_object: return import_object(c, work, json, is_trusted);
+    default: return value_none();
+    }
+}
+
+static void render(context *c, void *job) {
+    rendering *work = job;
+    scope *s = jinja_scope_new(c, NULL);
+    json_object_iter member;
+    json_object_object_foreachC(work->variables, member) {
+        text name = text_of(member.key);
+        jinja_define(c, s, name, import(c, work, member.val, is_listed(work->trusted_names, name)));
+    }
+    jinja_execute(c, work->compiled->first_statement, s);
+}
+
+/* Moves the context's text into `output`. */
+static lathe_status take_output(context *c, jinja_output *output) {
+    buffer spans = {0};
+    for (size_t at = 0; at < c->origins.length; at++) {
+        if (c->origins.data[at] != ORIGIN_USER) continue;
+        jinja_span span = {.start = at};
+        while (at < c->origins.length && c->origins.data[at] == ORIGIN_USER) at++;
+        span.end = at;
+        buffer_append(&spans, &span, sizeof span);
+    }
+    if (spans.failed || !buffer_extend(&c->bytes, 0)) {
+        buffer_free(&spans);
+        return FAIL_MEMORY(c->error);
+    }
+    *output = (jinja_output){c->bytes.data, c->bytes.length, (jinja_span *)spans.data,
+                             spans.length / sizeof(jinja_span)};
+    c->bytes = (buffer){0};
+    return LATHE_OK;
+}
+
+lathe_status jinja_render(const jinja_template *compiled, json_object *variables,
+                          const char *const *trusted_names, jinja_output *output,
+                          lathe_error *error) {
+    *output = (jinja_output){0};
+    if (!json_object_is_type(variables, json_type_object))
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "a template's variables must be a JSON object");
+    context c = {.error = error,
+                 .failure_status = LATHE_ERROR_ARGUMENT,
+                 .line = 1,
+                 .max_depth = JINJA_MAX_DEPTH};
+    rendering work = {.compiled = compiled, .variables = variables, .trusted_names = trusted_names};
+    lathe_status status = guarded(&c, render, &work);
+    if (status == LATHE_OK) status = take_output(&c, output);
+    free_context(&c);
+    return status;
+}
+
+void jinja_output_free(jinja_output *output) {
+    free(output->text);
+    free(output->user_spans);
+    *output = (jinja_output){0};
+}
