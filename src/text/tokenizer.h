@@ -6,7 +6,8 @@
 #include "lathe.h"
 
 /* Keeps nothing of `source`. `template_override` is Jinja source, or NULL for the model's own.
- * The result is immutable; free it with lathe_tokenizer_free. */
+ * The result is immutable; free it with lathe_tokenizer_free. A model that has no tokenizer at all
+ * gives LATHE_ERROR_NOT_FOUND. */
 lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
                             lathe_tokenizer **out, lathe_error *error);
 

@@ -1,0 +1,65 @@
+/* A conversation to its prompt, as text or as ids. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/chat_messages.h"
+#include "text/json_edit.h"
+#include "text/tokenizer_private.h"
+
+const char *lathe_chat_template(const lathe_tokenizer *tokenizer) {
+    return tokenizer ? tokenizer->chat.usual.source : NULL;
+}
+
+lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char *source,
+                                   const char *variables, char **text, size_t *length,
+                                   lathe_error *error) {
+    if (!text)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_template_render was given a NULL argument");
+    chat_rendering rendering;
+    jinja_output output = {0};
+    const chat_templates *chat = tokenizer ? &tokenizer->chat : NULL;
+    lathe_status status = chat_rendering_init(&rendering, chat, source, variables, error);
+    if (status == LATHE_OK) status = chat_render(&rendering, &output, error);
+    *text = output.text;
+    if (length) *length = output.length;
+    output.text = NULL;
+    jinja_output_free(&output);
+    chat_rendering_free(&rendering);
+    return status;
+}
+
+static lathe_status encode_prompt(const lathe_tokenizer *tokenizer, const jinja_output *prompt,
+                                  buffer *tokens, lathe_error *error) {
+    char *from_user = calloc(prompt->length + 1, 1);
+    if (!from_user) return FAIL_MEMORY(error);
+    for (size_t i = 0; i < prompt->user_span_count; i++) {
+        jinja_span span = prompt->user_spans[i];
+        memset(from_user + span.start, 1, span.end - span.start);
+    }
+    text_piece text = {.text = prompt->text, .length = prompt->length, .from_user = from_user};
+    lathe_status status = tokenizer_encode(tokenizer, text, LATHE_TOKENIZE_CONTROL, tokens, error);
+    free(from_user);
+    tokenizer_ensure_start(tokenizer, tokens);
+    return status;
+}
+
+lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                               lathe_token **tokens, size_t *count, lathe_error *error) {
+    if (!tokenizer || !tokens || !count)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_chat_prompt was given a NULL argument");
+    const char *opens_reply = "add_generation_prompt";
+    chat_rendering rendering;
+    jinja_output prompt = {0};
+    buffer ids = {0};
+    lathe_status status = chat_rendering_init(&rendering, &tokenizer->chat, NULL, variables, error);
+    if (status == LATHE_OK && !json_get(rendering.variables, opens_reply))
+        status =
+            json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
+    if (status == LATHE_OK) status = chat_render_messages(&rendering, &prompt, error);
+    if (status == LATHE_OK) status = encode_prompt(tokenizer, &prompt, &ids, error);
+    jinja_output_free(&prompt);
+    chat_rendering_free(&rendering);
+    return tokenizer_hand_over(status, &ids, tokens, count, error);
+}

@@ -1,0 +1,284 @@
+#include "text/chat_messages.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "text/json_edit.h"
+
+static json_object *item_at(json_object *array, size_t index) {
+    return json_object_array_get_idx(array, index);
+}
+
+static bool has_role(json_object *message, const char *role) {
+    return strcmp(json_get_string(message, "role", ""), role) == 0;
+}
+
+static bool is_instruction(json_object *message) {
+    return has_role(message, "system") || has_role(message, "developer");
+}
+
+static void append_member(buffer *text, json_object *object, const char *key) {
+    json_object *value = json_get(object, key);
+    if (json_object_is_type(value, json_type_string))
+        buffer_append(text, json_object_get_string(value),
+                      (size_t)json_object_get_string_len(value));
+}
+
+/* Empties `text`. */
+static lathe_status set_content(json_object *message, buffer *text, lathe_error *error) {
+    bool is_whole = buffer_extend(text, 0) && text->length <= INT_MAX;
+    json_object *content =
+        is_whole ? json_object_new_string_len(text->data, (int)text->length) : NULL;
+    buffer_free(text);
+    return json_edit_set(message, "content", content, error);
+}
+
+static lathe_status render_these(chat_rendering *rendering, json_object *messages,
+                                 jinja_output *output, lathe_error *error) {
+    TRY(json_edit_set(rendering->variables, "messages", json_object_get(messages), error));
+    return chat_render(rendering, output, error);
+}
+
+/* ---- Content in parts ---- */
+
+/* A template that reads parts itself decides what goes between two; any other gets a newline. */
+static lathe_status find_part_separator(chat_rendering *rendering, const char **separator,
+                                        lathe_error *error) {
+    json_object *trial = json_tokener_parse(
+        "[{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"" CHAT_MARKER "\"}, "
+        "{\"type\": \"text\", \"text\": \"" CHAT_MARKER "\"}]}]");
+    jinja_output output = {0};
+    lathe_status status = render_these(rendering, trial, &output, NULL);
+    *separator = status == LATHE_OK && strstr(output.text, CHAT_MARKER CHAT_MARKER) ? "" : "\n";
+    jinja_output_free(&output);
+    json_object_put(trial);
+    return status == LATHE_ERROR_MEMORY ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+static lathe_status join_parts(json_object *message, size_t index, const char *separator,
+                               lathe_error *error) {
+    json_object *parts = json_get(message, "content");
+    buffer text = {0};
+    for (size_t i = 0; i < json_length(parts); i++) {
+        json_object *part = item_at(parts, i);
+        if (!json_get_string(part, "text", NULL)) {
+            buffer_free(&text);
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "messages[%zu].content[%zu] (type \"%.40s\") has no text; lathe reads only "
+                        "text parts",
+                        index, i, json_get_string(part, "type", ""));
+        }
+        if (i > 0) buffer_append_string(&text, separator);
+        append_member(&text, part, "text");
+    }
+    return set_content(message, &text, error);
+}
+
+/* Leaves every content a string or null, and every role one that the template may know. */
+static lathe_status tidy_messages(chat_rendering *rendering, json_object *messages,
+                                  lathe_error *error) {
+    bool knows_developer =
+        strstr(rendering->source, "'developer'") || strstr(rendering->source, "\"developer\"");
+    const char *separator = NULL;
+    for (size_t i = 0; i < json_length(messages); i++) {
+        json_object *message = item_at(messages, i), *content = json_get(message, "content");
+        if (!json_get_string(message, "role", NULL))
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "messages[%zu] must be an object with a \"role\"", i);
+        if (has_role(message, "developer") && !knows_developer)
+            TRY(json_edit_set(message, "role", json_object_new_string("system"), error));
+        if (json_object_is_type(content, json_type_array)) {
+            if (!separator) TRY(find_part_separator(rendering, &separator, error));
+            TRY(join_parts(message, i, separator, error));
+        } else if (content && !json_object_is_type(content, json_type_string)) {
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "messages[%zu].content must be a string, a list of text parts, or null", i);
+        }
+    }
+    return LATHE_OK;
+}
+
+/* Sets `changed` if any message had no content. */
+static lathe_status fill_empty_content(json_object *messages, bool *changed, lathe_error *error) {
+    for (size_t i = 0; i < json_length(messages); i++) {
+        if (json_get(item_at(messages, i), "content")) continue;
+        TRY(json_edit_set(item_at(messages, i), "content", json_object_new_string(""), error));
+        *changed = true;
+    }
+    return LATHE_OK;
+}
+
+/* ---- Moving system messages ---- */
+
+/* In the order tried. Moving a late instruction to the front comes late, since it loses its place
+ * in the conversation and the cached prefix with it. */
+typedef enum arrangement {
+    AS_GIVEN,
+    LATE_INTO_USER_TURNS, /* the leading ones become one */
+    ALL_AT_THE_FRONT,
+    ALL_INTO_USER_TURNS, /* for a template with no system role */
+    ARRANGEMENT_COUNT,
+} arrangement;
+
+/* Appends the content as a paragraph of its own. */
+static void add_paragraph(buffer *text, json_object *message) {
+    if (text->length > 0) buffer_append_string(text, "\n\n");
+    append_member(text, message, "content");
+}
+
+/* Appends a message that holds `text`, and empties that. */
+static lathe_status add_message(json_object *messages, const char *role, buffer *text,
+                                lathe_error *error) {
+    json_object *message = json_object_new_object();
+    TRY(json_edit_append(messages, message, error));
+    TRY(json_edit_set(message, "role", json_object_new_string(role), error));
+    return set_content(message, text, error);
+}
+
+/* Instructions join the user's turn after them, or else the one before, or else become one. */
+static lathe_status fold_into_user_turns(json_object *messages, size_t first, json_object *out,
+                                         buffer *text, lathe_error *error) {
+    size_t count = json_length(messages);
+    for (size_t at = first; at < count;) {
+        size_t end = at + has_role(item_at(messages, at), "user"), instructions = end;
+        while (end < count && is_instruction(item_at(messages, end))) end++;
+        bool user_follows = end < count && has_role(item_at(messages, end), "user");
+        if (end == instructions || (instructions > at && user_follows)) {
+            TRY(json_edit_append(out, json_object_get(item_at(messages, at++)), error));
+            continue;
+        }
+        for (end += user_follows; at < end; at++) add_paragraph(text, item_at(messages, at));
+        TRY(add_message(out, "user", text, error));
+    }
+    return LATHE_OK;
+}
+
+static lathe_status arrange_into(json_object *messages, arrangement how, json_object *out,
+                                 buffer *text, lathe_error *error) {
+    size_t count = json_length(messages), leading = 0;
+    if (how == ALL_INTO_USER_TURNS) return fold_into_user_turns(messages, 0, out, text, error);
+    while (leading < count && is_instruction(item_at(messages, leading))) leading++;
+    for (size_t i = 0; i < (how == ALL_AT_THE_FRONT ? count : leading); i++)
+        if (is_instruction(item_at(messages, i))) add_paragraph(text, item_at(messages, i));
+    if (text->length > 0 || text->failed) TRY(add_message(out, "system", text, error));
+    if (how == LATE_INTO_USER_TURNS)
+        return fold_into_user_turns(messages, leading, out, text, error);
+    for (size_t i = leading; i < count; i++)
+        if (!is_instruction(item_at(messages, i)))
+            TRY(json_edit_append(out, json_object_get(item_at(messages, i)), error));
+    return LATHE_OK;
+}
+
+static lathe_status render_arranged(chat_rendering *rendering, json_object *messages,
+                                    arrangement how, jinja_output *output, lathe_error *error) {
+    if (how == AS_GIVEN) return render_these(rendering, messages, output, error);
+    json_object *arranged = json_object_new_array();
+    if (!arranged) return FAIL_MEMORY(error);
+    buffer text = {0};
+    lathe_status status = arrange_into(messages, how, arranged, &text, error);
+    if (status == LATHE_OK) status = render_these(rendering, arranged, output, error);
+    buffer_free(&text);
+    json_object_put(arranged);
+    return status;
+}
+
+/* ---- Seeing whether the template drops any ---- */
+
+/* The same conversation, with a numbered marker in place of each instruction. */
+typedef struct marked_messages {
+    json_object *messages;
+    size_t marker_count;
+} marked_messages;
+
+static lathe_status mark_instructions(json_object *messages, marked_messages *marked,
+                                      lathe_error *error) {
+    marked->messages = json_object_new_array();
+    if (!marked->messages) return FAIL_MEMORY(error);
+    for (size_t i = 0; i < json_length(messages); i++) {
+        json_object *message = item_at(messages, i);
+        if (!is_instruction(message)) {
+            TRY(json_edit_append(marked->messages, json_object_get(message), error));
+            continue;
+        }
+        buffer marker = {0};
+        buffer_printf(&marker, CHAT_MARKER "%zu.", marked->marker_count++);
+        lathe_status status =
+            add_message(marked->messages, json_get_string(message, "role", ""), &marker, error);
+        buffer_free(&marker);
+        TRY(status);
+    }
+    return LATHE_OK;
+}
+
+static lathe_status find_markers(const jinja_output *output, size_t count, lathe_error *error) {
+    bool *seen = calloc(count, sizeof *seen);
+    if (!seen) return FAIL_MEMORY(error);
+    const size_t length = strlen(CHAT_MARKER);
+    const char *at = output->text, *end = at + output->length;
+    while ((at = memmem(at, (size_t)(end - at), CHAT_MARKER, length))) {
+        at += length;
+        size_t number = strtoull(at, NULL, 10);
+        if (number < count) seen[number] = true;
+    }
+    bool has_all = !memchr(seen, false, count);
+    free(seen);
+    if (has_all) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT,
+                "the chat template leaves out a system message; put its text in a user message");
+}
+
+static lathe_status try_arrangement(chat_rendering *rendering, json_object *messages,
+                                    const marked_messages *marked, arrangement how,
+                                    jinja_output *output, lathe_error *error) {
+    if (marked->marker_count > 0) {
+        TRY(render_arranged(rendering, marked->messages, how, output, error));
+        lathe_status status = find_markers(output, marked->marker_count, error);
+        jinja_output_free(output);
+        TRY(status);
+    }
+    return render_arranged(rendering, messages, how, output, error);
+}
+
+/* Takes the first arrangement that loses nothing. If none does, the first failure is reported. */
+static lathe_status render_keeping_instructions(chat_rendering *rendering, json_object *messages,
+                                                jinja_output *output, lathe_error *error) {
+    marked_messages marked = {0};
+    lathe_status status = mark_instructions(messages, &marked, error);
+    if (status == LATHE_OK)
+        status = try_arrangement(rendering, messages, &marked, AS_GIVEN, output, error);
+    bool can_move = status == LATHE_ERROR_ARGUMENT && marked.marker_count > 0;
+    for (arrangement how = AS_GIVEN + 1; can_move && status != LATHE_OK && how < ARRANGEMENT_COUNT;
+         how++)
+        if (try_arrangement(rendering, messages, &marked, how, output, NULL) == LATHE_OK)
+            status = LATHE_OK;
+    json_object_put(marked.messages);
+    return status;
+}
+
+static lathe_status fit_and_render(chat_rendering *rendering, json_object *messages,
+                                   jinja_output *output, lathe_error *error) {
+    TRY(tidy_messages(rendering, messages, error));
+    lathe_status status = render_keeping_instructions(rendering, messages, output, error);
+    if (status != LATHE_ERROR_ARGUMENT) return status;
+    /* A turn with only function calls has null content. Some templates test for that, and others
+     * fail on it. */
+    bool changed = false;
+    TRY(fill_empty_content(messages, &changed, error));
+    return changed ? render_keeping_instructions(rendering, messages, output, error) : status;
+}
+
+lathe_status chat_render_messages(chat_rendering *rendering, jinja_output *output,
+                                  lathe_error *error) {
+    json_object *messages = json_get_array(rendering->variables, "messages");
+    if (json_length(messages) == 0)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "\"messages\" must be a list of at least one message");
+    json_object_get(messages); /* trial renderings replace the variable */
+    lathe_status status = fit_and_render(rendering, messages, output, error);
+    json_object_put(messages);
+    return status;
+}

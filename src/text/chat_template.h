@@ -1,0 +1,62 @@
+/* A model's chat templates, and the variables that it supplies to them. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "text/jinja/jinja.h"
+
+typedef enum named_token_kind {
+    NAMED_BOS,
+    NAMED_EOS,
+    NAMED_UNKNOWN,
+    NAMED_PADDING,
+    NAMED_SEPARATOR,
+    NAMED_CLASS,
+    NAMED_MASK,
+    NAMED_TOKEN_COUNT,
+} named_token_kind;
+
+/* "bos_token" and its kin, as templates and tokenizer_config.json call them. */
+extern const char *const NAMED_TOKEN_VARIABLES[NAMED_TOKEN_COUNT];
+
+typedef struct chat_template {
+    char *source;             /* NULL if there is no such template */
+    jinja_template *compiled; /* NULL if the source does not parse... */
+    lathe_error problem;      /* ...which is reported when a chat needs it, not at load */
+} chat_template;
+
+/* Starts as {0}. */
+typedef struct chat_templates {
+    chat_template usual, with_tools;
+    char *named_tokens[NAMED_TOKEN_COUNT]; /* spellings, or NULL */
+    char *reply_opener;                    /* what ends a chat prompt, or NULL if not known */
+} chat_templates;
+
+/* Copies and compiles `source`. NULL or an empty string leaves the template absent. */
+lathe_status chat_template_set(chat_template *template, const char *source, lathe_error *error);
+/* Replaces both templates. The user chose this one, so a syntax error is reported at once. */
+lathe_status chat_templates_override(chat_templates *chat, const char *source, lathe_error *error);
+lathe_status chat_templates_name_token(chat_templates *chat, named_token_kind name,
+                                       const char *spelling, lathe_error *error);
+lathe_status chat_templates_find_opener(chat_templates *chat, lathe_error *error);
+void chat_templates_free(chat_templates *chat);
+
+/* A template with its variables, ready to be rendered any number of times. */
+typedef struct chat_rendering {
+    const jinja_template *compiled;
+    const char *source;
+    json_object *variables;
+    const char *trusted_names[NAMED_TOKEN_COUNT + 1];
+    jinja_template *owned;
+} chat_rendering;
+
+/* `source` replaces the model's template; then `chat` may be NULL. `variables` is JSON text. Call
+ * chat_rendering_free whether or not this succeeds. */
+lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates *chat,
+                                 const char *source, const char *variables, lathe_error *error);
+lathe_status chat_render(const chat_rendering *rendering, jinja_output *output, lathe_error *error);
+void chat_rendering_free(chat_rendering *rendering);
+
+/* Stands for a message in a trial rendering: no filter changes digits, and no template has these.
+ */
+#define CHAT_MARKER "80417395526108"

@@ -1,0 +1,241 @@
+/* A tokenizer from GGUF metadata. The file names its pre-tokenizer but does not describe it. */
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "text/tokenizer_private.h"
+
+#define KEY(name) "tokenizer.ggml." name
+
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define WORD_OPENER "[^\\r\\n\\p{L}\\p{N}]?"
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define WORDS_PATTERN(digits) \
+    CONTRACTION "|" WORD_OPENER "\\p{L}+|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
+#define CASED_WORDS_PATTERN(ending, digits)                                                      \
+    WORD_OPENER UPPER "*" LOWER "+" ending "|" WORD_OPENER UPPER "+" LOWER "*" ending "|" digits \
+                      "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
+#define QWEN35_PATTERN          \
+    CONTRACTION "|" WORD_OPENER \
+                "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
+#define DEEPSEEK_V3_PATTERN                                                  \
+    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|" \
+    " ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES
+#define DEEPSEEK_V3_CJK "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+"
+#define DEEPSEEK_CODER_CJK "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
+
+enum { MAX_PATTERNS = 5 };
+enum { USES_NFC = 1, IGNORES_MERGES = 2, ADDS_BOS = 4 };
+
+typedef struct split_scheme {
+    const char *names; /* each between spaces */
+    unsigned traits;
+    const char *patterns[MAX_PATTERNS]; /* each splits the pieces that the last one left */
+} split_scheme;
+
+static const split_scheme SPLIT_SCHEMES[] = {
+    {" gpt-2 phi-2 jais exaone4 mellum trillion granite-docling ", 0, {GPT2_PATTERN}},
+    {" mpt olmo ", USES_NFC, {GPT2_PATTERN}},
+    {" smollm starcoder refact codeshell minerva-7b ", 0, {"\\p{N}", GPT2_PATTERN}},
+    {" qwen2 deepseek-r1-qwen ", USES_NFC, {WORDS_PATTERN("\\p{N}")}},
+    {" stablelm2 megrez hunyuan ", 0, {WORDS_PATTERN("\\p{N}")}},
+    {" qwen35 ", USES_NFC, {QWEN35_PATTERN}},
+    {" llama-bpe llama3 llama-v3 falcon3 lfm2 ",
+     IGNORES_MERGES | ADDS_BOS,
+     {WORDS_PATTERN("\\p{N}{1,3}")}},
+    {" dbrx smaug-bpe glm4 chatglm-bpe ", 0, {WORDS_PATTERN("\\p{N}{1,3}")}},
+    {" tekken pixtral ", IGNORES_MERGES | ADDS_BOS, {CASED_WORDS_PATTERN("", "\\p{N}")}},
+    {" gpt-4o llama4 ", 0, {CASED_WORDS_PATTERN(CONTRACTION "?", "\\p{N}{1,3}")}},
+    {" deepseek-v3 hunyuan-dense ", 0, {"\\p{N}{1,3}", DEEPSEEK_V3_CJK, DEEPSEEK_V3_PATTERN}},
+    {" deepseek-coder ",
+     0,
+     {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_CODER_CJK, "\\p{N}"}},
+    {" falcon ", 0, {"[\\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"}},
+    {" default ", 0, {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
+};
+
+static const split_scheme *find_scheme(const char *name) {
+    size_t length = strlen(name);
+    for (size_t i = 0; i < COUNT_OF(SPLIT_SCHEMES); i++)
+        for (const char *at = SPLIT_SCHEMES[i].names + 1; *at; at += strcspn(at, " ") + 1)
+            if (strcspn(at, " ") == length && memcmp(at, name, length) == 0)
+                return &SPLIT_SCHEMES[i];
+    return NULL;
+}
+
+/* ---- Tokens ---- */
+
+enum { GGUF_NORMAL = 1, GGUF_UNKNOWN, GGUF_CONTROL, GGUF_USER_DEFINED, GGUF_UNUSED, GGUF_BYTE };
+
+static token_kind kind_of(int32_t type, string_view spelling) {
+    if (type == GGUF_UNKNOWN || type == GGUF_CONTROL) return TOKEN_CONTROL;
+    if (type == GGUF_UNUSED) return TOKEN_UNUSED;
+    if (type == GGUF_BYTE) return TOKEN_BYTE;
+    if (tokenizer_looks_like_control(spelling.data, spelling.length)) return TOKEN_CONTROL;
+    return type == GGUF_USER_DEFINED ? TOKEN_ADDED : TOKEN_NORMAL;
+}
+
+static lathe_status fail_on_array(const char *key, lathe_error *error) {
+    return FAIL(error, LATHE_ERROR_FORMAT,
+                "%s is missing, or of the wrong type or length; download or convert the file again",
+                key);
+}
+
+static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                token_alphabet alphabet, lathe_error *error) {
+    const metadata_array *spellings = checkpoint_array(source, KEY("tokens"));
+    const metadata_array *types = checkpoint_array(source, KEY("token_type"));
+    if (!spellings || !spellings->strings) return fail_on_array(KEY("tokens"), error);
+    if (types && (!types->integers || types->count < spellings->count))
+        return fail_on_array(KEY("token_type"), error);
+    TRY(vocabulary_init(&tokenizer->words, spellings->count, alphabet, error));
+
+    /* Without types, only its spelling tells a byte token; any other falls back to normal. */
+    int32_t untyped = alphabet == ALPHABET_SENTENCEPIECE ? GGUF_BYTE : GGUF_NORMAL;
+    for (lathe_token token = 0; token < tokenizer->words.count; token++) {
+        string_view spelling = spellings->strings[token];
+        token_kind kind = kind_of(types ? types->integers[token] : untyped, spelling);
+        TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
+        if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
+        added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
+        TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length, error));
+    }
+    return LATHE_OK;
+}
+
+static lathe_token named_token(const lathe_tokenizer *tokenizer, json_object *config,
+                               const char *key, lathe_token otherwise) {
+    int64_t token = json_get_integer(config, key, otherwise);
+    return vocabulary_has(&tokenizer->words, token) ? (lathe_token)token : NO_TOKEN;
+}
+
+static void set_frame(token_frame *frame, bool is_wanted, lathe_token token) {
+    if (is_wanted && token != NO_TOKEN) *frame = (token_frame){{token}, 1};
+}
+
+static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, json_object *config,
+                                      bool adds_bos, lathe_error *error) {
+    bool is_sentencepiece = tokenizer->words.alphabet == ALPHABET_SENTENCEPIECE;
+    lathe_token unknown =
+        named_token(tokenizer, config, KEY("unknown_token_id"), is_sentencepiece ? 0 : NO_TOKEN);
+    lathe_token bos =
+        named_token(tokenizer, config, KEY("bos_token_id"), is_sentencepiece ? 1 : NO_TOKEN);
+    lathe_token eos =
+        named_token(tokenizer, config, KEY("eos_token_id"), is_sentencepiece ? 2 : NO_TOKEN);
+    tokenizer->model.unknown = is_sentencepiece ? unknown : NO_TOKEN;
+    set_frame(&tokenizer->before, json_get_bool(config, KEY("add_bos_token"), adds_bos), bos);
+    set_frame(&tokenizer->after, json_get_bool(config, KEY("add_eos_token"), false), eos);
+    tokenizer_mark_stop(tokenizer, eos);
+    tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eot_token_id"), NO_TOKEN));
+    tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eom_token_id"), NO_TOKEN));
+
+    lathe_token named[NAMED_TOKEN_COUNT] = {
+        [NAMED_BOS] = bos,
+        [NAMED_EOS] = eos,
+        [NAMED_UNKNOWN] = unknown,
+        [NAMED_PADDING] = named_token(tokenizer, config, KEY("padding_token_id"), NO_TOKEN),
+        [NAMED_SEPARATOR] = named_token(tokenizer, config, KEY("seperator_token_id"), NO_TOKEN),
+        [NAMED_CLASS] = named_token(tokenizer, config, KEY("cls_token_id"), NO_TOKEN),
+        [NAMED_MASK] = named_token(tokenizer, config, KEY("mask_token_id"), NO_TOKEN)};
+    for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
+        if (named[name] != NO_TOKEN)
+            TRY(chat_templates_name_token(&tokenizer->chat, name,
+                                          vocabulary_spelling(&tokenizer->words, named[name]),
+                                          error));
+    return LATHE_OK;
+}
+
+static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config) {
+    infill_markers markers = {named_token(tokenizer, config, KEY("fim_pre_token_id"), NO_TOKEN),
+                              named_token(tokenizer, config, KEY("fim_suf_token_id"), NO_TOKEN),
+                              named_token(tokenizer, config, KEY("fim_mid_token_id"), NO_TOKEN)};
+    if (markers.prefix != NO_TOKEN && markers.suffix != NO_TOKEN && markers.middle != NO_TOKEN)
+        tokenizer->infill = markers;
+}
+
+/* ---- The two kinds of model ---- */
+
+static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                lathe_error *error) {
+    const metadata_array *merges = checkpoint_array(source, KEY("merges"));
+    if (!merges || (merges->count > 0 && !merges->strings))
+        return fail_on_array(KEY("merges"), error);
+    for (size_t i = 0; i < merges->count; i++)
+        TRY(bpe_add_merge_line(&tokenizer->model, merges->strings[i].data,
+                               merges->strings[i].length, error));
+    return LATHE_OK;
+}
+
+static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                    lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    const char *name = json_get_string(config, KEY("pre"), NULL);
+    if (!name)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "
+                               "since May 2024, or use the model's Hugging Face folder");
+    const split_scheme *scheme = find_scheme(name);
+    if (!scheme)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the pre-tokenizer \"%.60s\" is not supported; use the model's Hugging Face "
+                    "folder, which describes it",
+                    name);
+
+    text_step nfc = {.kind = TEXT_STEP_UNICODE, .compose = true};
+    if (scheme->traits & USES_NFC) TRY(text_steps_add(&tokenizer->normalizer, nfc, NULL, error));
+    text_steps *steps = &tokenizer->pre_tokenizer;
+    for (int i = 0; i < MAX_PATTERNS && scheme->patterns[i]; i++)
+        TRY(text_steps_add_split(steps, scheme->patterns[i], SPLIT_ISOLATED, error));
+    TRY(text_steps_add(steps, (text_step){.kind = TEXT_STEP_SPELL_BYTES}, NULL, error));
+    tokenizer->model.ignore_merges = scheme->traits & IGNORES_MERGES;
+
+    TRY(read_tokens(tokenizer, source, ALPHABET_BYTE_LEVEL, error));
+    TRY(read_merges(tokenizer, source, error));
+    return read_named_tokens(tokenizer, config, scheme->traits & ADDS_BOS, error);
+}
+
+static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                       lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    tokenizer->has_leading_space = json_get_bool(config, KEY("add_space_prefix"), true);
+    if (tokenizer->has_leading_space)
+        TRY(text_steps_add(&tokenizer->normalizer, (text_step){.kind = TEXT_STEP_PREPEND},
+                           SENTENCEPIECE_SPACE, error));
+    TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
+
+    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
+    const metadata_array *scores = checkpoint_array(source, KEY("scores"));
+    if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
+        return fail_on_array(KEY("scores"), error);
+    bpe_add_scored_merges(&tokenizer->model, scores->floats);
+    tokenizer->model.fuse_unknown = true;
+    return read_named_tokens(tokenizer, config, true, error);
+}
+
+lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                 lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    const char *model = json_get_string(config, KEY("model"), "none");
+    if (strcmp(model, "gpt2") == 0)
+        TRY(read_byte_level(tokenizer, source, error));
+    else if (strcmp(model, "llama") == 0)
+        TRY(read_sentencepiece(tokenizer, source, error));
+    else if (strcmp(model, "none") == 0 || strcmp(model, "no_vocab") == 0)
+        return FAIL(
+            error, LATHE_ERROR_NOT_FOUND,
+            "the file holds no tokenizer; convert the model again with its tokenizer files");
+    else
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the tokenizer model \"%.60s\" is not supported; lathe reads \"gpt2\" and "
+                    "\"llama\"",
+                    model);
+    read_infill_markers(tokenizer, config);
+    TRY(chat_template_set(&tokenizer->chat.usual,
+                          json_get_string(config, "tokenizer.chat_template", NULL), error));
+    return chat_template_set(&tokenizer->chat.with_tools,
+                             json_get_string(config, "tokenizer.chat_template.tool_use", NULL),
+                             error);
+}

@@ -1,0 +1,69 @@
+/* The inside of a tokenizer, shared by the files of this folder.
+ *
+ *     text -> raw added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> BPE
+ *
+ * Both file formats are read into this one pipeline. */
+#pragma once
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+enum { FRAME_MAX_TOKENS = 8 };
+
+typedef struct token_frame {
+    lathe_token tokens[FRAME_MAX_TOKENS];
+    size_t count;
+} token_frame;
+
+/* The markers of fill-in-the-middle. `prefix` is NO_TOKEN if the model has none, and `middle` is
+ * NO_TOKEN for Mistral's layout, which gives the suffix first. */
+typedef struct infill_markers {
+    lathe_token prefix, suffix, middle;
+} infill_markers;
+
+struct lathe_tokenizer {
+    vocabulary words;
+    added_tokens raw_tokens;
+    text_steps normalizer;
+    added_tokens normalized_tokens;
+    text_steps pre_tokenizer;
+    bpe_model model;
+    token_frame before, after; /* BOS and EOS, where the model expects them */
+    bool has_leading_space;    /* SentencePiece's, which decoding removes */
+    infill_markers infill;
+    chat_templates chat;
+};
+
+/* ---- Loading: each fills in a zeroed tokenizer ---- */
+
+lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                 lathe_error *error);
+lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                   lathe_error *error);
+/* The pipeline that tokenizer.json describes. */
+lathe_status tokenizer_read_json(lathe_tokenizer *tokenizer, json_object *file, lathe_error *error);
+
+/* Whether a spelling has the form of a turn marker, such as <|im_end|>. Files often fail to mark
+ * these as special, which would let a message forge them. */
+bool tokenizer_looks_like_control(const char *spelling, size_t length);
+/* Ignores an id that is out of range. */
+void tokenizer_mark_stop(lathe_tokenizer *tokenizer, int64_t token);
+/* Call once the normaliser is complete. */
+lathe_status tokenizer_add_normalized(lathe_tokenizer *tokenizer, added_token entry,
+                                      const char *text, size_t length, lathe_error *error);
+
+/* ---- Encoding ---- */
+
+/* Beside LATHE_TOKENIZE_CONTROL: the text continues another, so nothing is put in front of it. */
+enum { TOKENIZE_CONTINUATION = 1 << 8 };
+
+/* Checks that the text is UTF-8, then appends its ids to `tokens`. Adds no BOS or EOS. */
+lathe_status tokenizer_encode(const lathe_tokenizer *tokenizer, text_piece text, unsigned flags,
+                              buffer *tokens, lathe_error *error);
+/* Puts BOS in front of `tokens`, unless it is there. */
+void tokenizer_ensure_start(const lathe_tokenizer *tokenizer, buffer *tokens);
+/* Ends a public call: hands `tokens` to the caller if `status` is LATHE_OK, or else frees them. */
+lathe_status tokenizer_hand_over(lathe_status status, buffer *tokens, lathe_token **out,
+                                 size_t *count, lathe_error *error);
