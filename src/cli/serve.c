@@ -1,0 +1,112 @@
+/* lathe serve: the HTTP server. */
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/error.h"
+#include "cli/cli.h"
+#include "server/model_pool.h"
+#include "server/server.h"
+
+typedef struct serve_flags {
+    const char *host, *api_key;
+    int64_t port, kv_tokens, max_running, max_waiting, max_loaded;
+    double keep_alive;
+    cli_list aliases, allowed_hosts, allowed_origins;
+    cli_model_flags model;
+} serve_flags;
+
+static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *arguments) {
+    const cli_option options[] = {
+        {"host", "H", "address to listen on (default 127.0.0.1)", .text = &flags->host},
+        {"port", "P", "port to listen on (default 8080; 0 takes a free one)",
+         .integer = &flags->port, .maximum = 65535},
+        {"api-key", "K", "key that requests must carry (default $LATHE_API_KEY)",
+         .text = &flags->api_key},
+        {"alias", "NAME", "name to serve a MODEL by; repeat it for each, in order",
+         .list = &flags->aliases},
+        {"allow-host", "H", "also answer to this Host name; may be repeated",
+         .list = &flags->allowed_hosts},
+        {"allow-origin", "O", "let web pages from this origin in; may be repeated",
+         .list = &flags->allowed_origins},
+        {"kv-tokens", "N", "size of the cache that a model's requests share",
+         .integer = &flags->kv_tokens, .minimum = 1, .maximum = 1e12},
+        {"max-running", "N", "most sequences in one step", .integer = &flags->max_running,
+         .minimum = 1, .maximum = 1024},
+        {"max-waiting", "N", "most requests in a model's queue; more get a 429 (default 512)",
+         .integer = &flags->max_waiting, .minimum = 1, .maximum = 1e6},
+        {"max-loaded", "N", "most models in memory at once (default 4)",
+         .integer = &flags->max_loaded, .minimum = 1, .maximum = MODEL_POOL_LIMIT},
+        {"keep-alive", "SECONDS", "unload a stored model idle this long (default 300; -1 never)",
+         .number = &flags->keep_alive, .minimum = -1, .maximum = 1e9},
+        {0},
+    };
+    const cli_syntax syntax = {
+        .operands = "[MODEL...]",
+        .summary =
+            "Serves each MODEL, and every stored one, to OpenAI, Ollama and Anthropic clients.",
+        .most_operands = MODEL_POOL_LIMIT,
+        .options = options,
+        .model_flags = &flags->model,
+    };
+    return cli_parse(&syntax, argc, argv, arguments);
+}
+
+static lathe_status find_served(const cli_arguments *arguments, const cli_list *aliases,
+                                hub_model *served, lathe_error *error) {
+    for (size_t i = 0; i < (size_t)arguments->count; i++) {
+        TRY(cli_find_model(arguments->operands[i], true, &served[i], error));
+        if (i < aliases->count) snprintf(served[i].name, HUB_NAME_SIZE, "%s", aliases->items[i]);
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (!strcasecmp(served[earlier].name, served[i].name))
+                return FAIL(error, LATHE_ERROR_ARGUMENT,
+                            "two models are called %s; give each its own --alias", served[i].name);
+    }
+    return LATHE_OK;
+}
+
+static lathe_status serve(const serve_flags *flags, const hub_model *served, size_t served_count,
+                          lathe_error *error) {
+    server_options options = {
+        .host = flags->host,
+        .port = (int)flags->port,
+        .api_key = flags->api_key,
+        .allowed_hosts = {flags->allowed_hosts.items, flags->allowed_hosts.count},
+        .allowed_origins = {flags->allowed_origins.items, flags->allowed_origins.count},
+        .served = served,
+        .served_count = served_count,
+        .max_loaded = (int)flags->max_loaded,
+        .keep_alive_seconds = flags->keep_alive,
+    };
+    buffer chat_template = {0};
+    lathe_status status = cli_model_options(&flags->model, &options.model, &chat_template, error);
+    options.model.kv_tokens = flags->kv_tokens;
+    options.model.max_running = (int32_t)flags->max_running;
+    options.model.max_waiting = (int32_t)flags->max_waiting;
+    if (status == LATHE_OK) status = server_run(&options, error);
+    buffer_free(&chat_template);
+    return status;
+}
+
+int command_serve(int argc, char **argv) {
+    serve_flags flags = {
+        .host = "127.0.0.1", .port = 8080, .max_waiting = 512, .max_loaded = 4, .keep_alive = 300};
+    const char *key = getenv("LATHE_API_KEY");
+    if (key && *key) flags.api_key = key;
+    cli_arguments arguments;
+    if (!parse(argc, argv, &flags, &arguments)) return arguments.exit_status;
+    /* An unset shell variable must not leave the server open. */
+    if (flags.api_key && !*flags.api_key) return cli_usage_error("serve", "--api-key is empty");
+    if (flags.aliases.count > (size_t)arguments.count)
+        return cli_usage_error("serve", "each --alias needs a MODEL to name");
+    for (size_t i = 0; i < flags.aliases.count; i++)
+        if (!*flags.aliases.items[i] || strlen(flags.aliases.items[i]) >= HUB_NAME_SIZE)
+            return cli_usage_error("serve", "--alias takes 1 to %d bytes", HUB_NAME_SIZE - 1);
+
+    hub_model served[MODEL_POOL_LIMIT] = {0};
+    lathe_error error;
+    lathe_status status = find_served(&arguments, &flags.aliases, served, &error);
+    if (status == LATHE_OK) status = serve(&flags, served, (size_t)arguments.count, &error);
+    for (int i = 0; i < arguments.count; i++) hub_model_free(&served[i]);
+    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+}

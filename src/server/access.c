@@ -1,0 +1,105 @@
+#include "server/access.h"
+
+#include <arpa/inet.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <string.h>
+#include <strings.h>
+
+enum { HOST_SIZE = 256 };
+
+static const char *header_of(struct evhttp_request *request, const char *name) {
+    return evhttp_find_header(evhttp_request_get_input_headers(request), name);
+}
+
+/* "name", "name:80" or "[::1]:80" to the name alone. Anything else gives an empty one. */
+static void strip_port(const char *authority, char host[HOST_SIZE]) {
+    host[0] = '\0';
+    bool bracketed = authority[0] == '[';
+    const char *start = authority + bracketed;
+    size_t length = strcspn(start, bracketed ? "]" : ":");
+    if (length >= HOST_SIZE || (bracketed && !start[length])) return;
+    const char *rest = start + length + bracketed;
+    if (*rest == ':') rest += 1 + strspn(rest + 1, "0123456789");
+    if (*rest) return;
+    memcpy(host, start, length);
+    host[length] = '\0';
+}
+
+static bool is_local(const char *host) {
+    struct in_addr address;
+    if (inet_pton(AF_INET, host, &address) == 1) return ntohl(address.s_addr) >> 24 == 127;
+    return !strcasecmp(host, "localhost") || !strcmp(host, "::1");
+}
+
+static bool is_listed(string_list list, const char *value) {
+    for (size_t i = 0; i < list.count; i++)
+        if (!strcmp(list.items[i], "*") || !strcasecmp(list.items[i], value)) return true;
+    return false;
+}
+
+static bool host_is_allowed(const service *s, const char *authority) {
+    string_list allowed = s->options->allowed_hosts;
+    /* A server on the network cannot know the names that lead to it, unless it is told. */
+    if (!s->on_loopback && !allowed.count) return true;
+    char host[HOST_SIZE];
+    strip_port(authority, host);
+    return is_local(host) || !strcasecmp(host, s->options->host) || is_listed(allowed, host) ||
+           is_listed(allowed, authority);
+}
+
+static bool origin_is_allowed(const service *s, const char *origin) {
+    if (is_listed(s->options->allowed_origins, origin)) return true;
+    char host[HOST_SIZE] = "";
+    if (!strncmp(origin, "http://", 7)) strip_port(origin + 7, host);
+    if (!strncmp(origin, "https://", 8)) strip_port(origin + 8, host);
+    return is_local(host);
+}
+
+bool access_check_site(const service *s, struct evhttp_request *request, problem *p) {
+    const char *host = header_of(request, "Host"), *origin = header_of(request, "Origin");
+    if (!host) host = "";
+    if (!host_is_allowed(s, host))
+        return problem_set(p, STATUS_FORBIDDEN, "Host",
+                           "\"%.200s\" is not allowed; the server's --allow-host can allow it",
+                           host);
+    if (!origin) return true;
+    if (!origin_is_allowed(s, origin))
+        return problem_set(p, STATUS_FORBIDDEN, "Origin",
+                           "\"%.200s\" is not allowed; the server's --allow-origin can allow it",
+                           origin);
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    evhttp_add_header(headers, "Access-Control-Allow-Origin", origin);
+    evhttp_add_header(headers, "Access-Control-Expose-Headers", "Retry-After, X-Ignored-Fields");
+    evhttp_add_header(headers, "Vary", "Origin");
+    return true;
+}
+
+void access_answer_preflight(struct evhttp_request *request) {
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    const char *wanted = header_of(request, "Access-Control-Request-Headers");
+    if (wanted) evhttp_add_header(headers, "Access-Control-Allow-Headers", wanted);
+    evhttp_add_header(headers, "Access-Control-Allow-Methods", "GET, HEAD, POST, DELETE");
+    evhttp_add_header(headers, "Access-Control-Max-Age", "600");
+}
+
+/* Compares digests, so that the time shows neither the key's length nor a matching start. */
+static bool is_key(const char *given, const char *key) {
+    unsigned char given_digest[SHA256_DIGEST_LENGTH], key_digest[SHA256_DIGEST_LENGTH];
+    return given && SHA256((const unsigned char *)given, strlen(given), given_digest) &&
+           SHA256((const unsigned char *)key, strlen(key), key_digest) &&
+           !CRYPTO_memcmp(given_digest, key_digest, sizeof key_digest);
+}
+
+bool access_check_key(const service *s, struct evhttp_request *request, problem *p) {
+    const char *key = s->options->api_key;
+    if (!key) return true;
+    const char *authorization = header_of(request, "Authorization");
+    if (authorization && !strncasecmp(authorization, "Bearer ", 7) &&
+        is_key(authorization + 7, key))
+        return true;
+    if (is_key(header_of(request, "x-api-key"), key)) return true;
+    p->code = "invalid_api_key";
+    return problem_set(p, STATUS_UNAUTHORIZED, NULL,
+                       "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"");
+}

@@ -1,0 +1,345 @@
+#include "server/exchange.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "server/metrics.h"
+#include "server/request_limits.h"
+
+enum {
+    UNSENT_BYTES_LIMIT = 64 << 10,    /* a handler waits while more than this is queued */
+    PIPELINED_BYTES_LIMIT = 64 << 10, /* of the client's next request, read ahead */
+    HANDLER_STACK_BYTES = 8 << 20,    /* templates recurse; some systems give threads little */
+};
+
+/* An exchange as the loop sees it. It is freed once the handler has returned and the reply has
+ * either been written or lost its connection. */
+typedef struct channel {
+    exchange x; /* first, so that the two pointers convert */
+    const dialect *dialect;
+    exchange_handler *handler;
+    char *path;
+    struct evbuffer *received; /* the request's body */
+    size_t received_bytes;
+    pthread_t thread;
+    struct event *wake; /* runs on_handler_news on the loop */
+
+    /* Only the loop's thread. */
+    struct channel *previous, *next;
+    struct evhttp_request *request; /* NULL once libevent is done with it */
+    bool headers_sent, joined;
+
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t changed;
+    buffer outgoing;     /* not yet handed to libevent */
+    size_t unsent_bytes; /* handed to libevent, and not yet written */
+    int status;          /* 0 until the handler has something to send */
+    bool chunked, finished, client_left, notified;
+} channel;
+
+/* ---- The handler's side ---- */
+
+bool exchange_is_wanted(exchange *x) {
+    channel *c = (channel *)x;
+    pthread_mutex_lock(&c->lock);
+    bool left = c->client_left;
+    pthread_mutex_unlock(&c->lock);
+    return !left || problem_set(&x->problem, STATUS_CLIENT_LEFT, NULL, "the client left");
+}
+
+void exchange_wait(exchange *x) {
+    channel *c = (channel *)x;
+    pthread_mutex_lock(&c->lock);
+    while (!c->notified && !c->client_left) pthread_cond_wait(&c->changed, &c->lock);
+    c->notified = false;
+    pthread_mutex_unlock(&c->lock);
+}
+
+void exchange_notify(void *context) {
+    channel *c = context;
+    pthread_mutex_lock(&c->lock);
+    c->notified = true;
+    pthread_mutex_unlock(&c->lock);
+    pthread_cond_signal(&c->changed);
+}
+
+static bool is_behind(const channel *c) {
+    return c->outgoing.length + c->unsent_bytes > UNSENT_BYTES_LIMIT;
+}
+
+static void hand_over(channel *c, int status, bool finished) {
+    pthread_mutex_lock(&c->lock);
+    while (!c->client_left && is_behind(c)) pthread_cond_wait(&c->changed, &c->lock);
+    if (c->outgoing.data) {
+        buffer_append(&c->outgoing, c->x.out.data, c->x.out.length);
+        buffer_free(&c->x.out);
+    } else if (!c->outgoing.failed) {
+        c->outgoing = c->x.out;
+    }
+    c->x.out = (buffer){0};
+    if (!c->status) c->status = status;
+    c->chunked = c->x.streaming;
+    c->finished = finished;
+    pthread_mutex_unlock(&c->lock);
+    event_active(c->wake, 0, 0);
+}
+
+bool exchange_flush(exchange *x) {
+    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->problem.status) return false;
+    x->streaming = true;
+    hand_over((channel *)x, STATUS_OK, false);
+    return exchange_is_wanted(x);
+}
+
+static bool parse_body(channel *c) {
+    problem *p = &c->x.problem;
+    if (!c->received_bytes) return true;
+    const char *text = (const char *)evbuffer_pullup(c->received, -1);
+    if (!text) return problem_out_of_memory(p);
+    lathe_error error;
+    lathe_status status = json_parse_text(text, c->received_bytes, &c->x.body.object, &error);
+    evbuffer_drain(c->received, c->received_bytes);
+    if (status != LATHE_OK) return problem_from_error(p, "body", &error);
+    return json_object_is_type(c->x.body.object, json_type_object) ||
+           problem_set(p, STATUS_BAD_REQUEST, "body", "must be a JSON object");
+}
+
+static void *run_handler(void *context) {
+    channel *c = context;
+    exchange *x = &c->x;
+    if (parse_body(c)) c->handler(x);
+    json_object_put(x->body.object);
+    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->problem.status) {
+        buffer_free(&x->out);
+        x->out = (buffer){0};
+        if (x->streaming) buffer_append_string(&x->out, c->dialect->before_late_problem);
+        c->dialect->write_problem(&x->out, &x->problem);
+        if (x->streaming) buffer_append_string(&x->out, c->dialect->after_late_problem);
+    }
+    if (x->problem.status >= STATUS_INTERNAL)
+        service_log(x->service->options, true, "%s failed: %s", x->path, x->problem.message);
+    int status = x->problem.status ? x->problem.status : STATUS_OK;
+    metrics_count_reply(x->service->metrics, status);
+    hand_over(c, status, true);
+    return NULL;
+}
+
+/* ---- The loop's side ---- */
+
+static void channel_free(channel *c) {
+    if (c->wake) event_free(c->wake);
+    if (c->received) evbuffer_free(c->received);
+    pthread_cond_destroy(&c->changed);
+    pthread_mutex_destroy(&c->lock);
+    buffer_free(&c->outgoing);
+    buffer_free(&c->x.ignored);
+    free(c->path);
+    free(c);
+}
+
+static void enlist(channel *c) {
+    service *s = c->x.service;
+    c->next = (channel *)s->exchanges;
+    if (c->next) c->next->previous = c;
+    s->exchanges = &c->x;
+    s->exchange_count++;
+    s->body_bytes += c->received_bytes;
+}
+
+static void retire_if_done(channel *c) {
+    if (!c->joined || c->request) return;
+    service *s = c->x.service;
+    if (c->next) c->next->previous = c->previous;
+    if (c->previous)
+        c->previous->next = c->next;
+    else
+        s->exchanges = (exchange *)c->next;
+    s->exchange_count--;
+    s->body_bytes -= c->received_bytes;
+    channel_free(c);
+    if (s->draining && !s->exchanges) event_base_loopexit(s->loop, NULL);
+}
+
+static void on_connection_closed(struct evhttp_connection *connection, void *context) {
+    (void)connection;
+    channel *c = context;
+    /* libevent detaches a request that has not been answered, and leaves it for us to free. */
+    if (!evhttp_request_get_connection(c->request)) evhttp_request_free(c->request);
+    c->request = NULL;
+    pthread_mutex_lock(&c->lock);
+    c->client_left = true;
+    pthread_mutex_unlock(&c->lock);
+    pthread_cond_signal(&c->changed);
+    retire_if_done(c);
+}
+
+/* Undoes watch_connection, ready for the client's next request. */
+static void on_reply_written(struct evhttp_request *request, void *context) {
+    channel *c = context;
+    struct evhttp_connection *connection = evhttp_request_get_connection(request);
+    evhttp_connection_set_closecb(connection, NULL, NULL);
+    evhttp_connection_set_timeout(connection, LIMIT_SILENT_SECONDS);
+    bufferevent_setwatermark(evhttp_connection_get_bufferevent(connection), EV_READ, 0, 0);
+    c->request = NULL;
+    retire_if_done(c);
+}
+
+static void watch_connection(channel *c) {
+    struct evhttp_connection *connection = evhttp_request_get_connection(c->request);
+    evhttp_connection_set_closecb(connection, on_connection_closed, c);
+    evhttp_request_set_on_complete_cb(c->request, on_reply_written, c);
+
+    /* Only reading shows that a client has left. libevent must not parse what is read, though, nor
+     * take the client's silence for a timeout. */
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(connection);
+    bufferevent_data_cb on_write;
+    bufferevent_event_cb on_event;
+    void *argument;
+    bufferevent_getcb(socket, NULL, &on_write, &on_event, &argument);
+    bufferevent_setcb(socket, NULL, on_write, on_event, argument);
+    bufferevent_setwatermark(socket, EV_READ, 0, PIPELINED_BYTES_LIMIT);
+    bufferevent_set_timeouts(socket, NULL, &(struct timeval){.tv_sec = LIMIT_SILENT_SECONDS});
+    bufferevent_enable(socket, EV_READ);
+
+    /* A token must not wait for the last one's acknowledgement. */
+    setsockopt(bufferevent_getfd(socket), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+}
+
+static void add_headers(const service *s, struct evhttp_request *request, int status,
+                        const char *type) {
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    if (type) evhttp_add_header(headers, "Content-Type", type);
+    evhttp_add_header(headers, "Cache-Control", "no-cache");
+    if (status == STATUS_BUSY) evhttp_add_header(headers, "Retry-After", "1");
+    if (status == STATUS_UNAUTHORIZED) evhttp_add_header(headers, "WWW-Authenticate", "Bearer");
+    if (s->draining) evhttp_add_header(headers, "Connection", "close");
+}
+
+static const char *reason_of(int status) {
+    return status == STATUS_BUSY ? "Too Many Requests" : NULL; /* libevent knows the others */
+}
+
+static void on_chunks_written(struct evhttp_connection *connection, void *context) {
+    (void)connection;
+    channel *c = context;
+    pthread_mutex_lock(&c->lock);
+    bool was_behind = is_behind(c);
+    c->unsent_bytes = 0;
+    pthread_mutex_unlock(&c->lock);
+    if (was_behind) pthread_cond_signal(&c->changed);
+}
+
+static void send_headers(channel *c, int status, bool chunked) {
+    add_headers(c->x.service, c->request, status,
+                chunked ? c->dialect->stream_type : "application/json");
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(c->request);
+    if (c->x.ignored.length) evhttp_add_header(headers, "X-Ignored-Fields", c->x.ignored.data);
+    if (!chunked) return;
+    evhttp_add_header(headers, "X-Accel-Buffering", "no"); /* or nginx would hold tokens back */
+    evhttp_send_reply_start(c->request, status, NULL);
+}
+
+/* May free the channel. */
+static void send_bytes(channel *c, const buffer *bytes, int status, bool chunked) {
+    struct evbuffer *content = bytes->failed ? NULL : evbuffer_new();
+    if (!content || (bytes->length && evbuffer_add(content, bytes->data, bytes->length))) {
+        evhttp_connection_free(evhttp_request_get_connection(c->request));
+    } else {
+        if (!c->headers_sent) send_headers(c, status, chunked);
+        c->headers_sent = true;
+        if (chunked) evhttp_send_reply_chunk_with_cb(c->request, content, on_chunks_written, c);
+        if (!chunked)
+            evhttp_send_reply(c->request, status, reason_of(status), content);
+        else if (c->joined)
+            evhttp_send_reply_end(c->request);
+    }
+    if (content) evbuffer_free(content);
+}
+
+static void on_handler_news(evutil_socket_t unused, short what, void *context) {
+    (void)unused, (void)what;
+    channel *c = context;
+    pthread_mutex_lock(&c->lock);
+    buffer bytes = c->outgoing;
+    c->outgoing = (buffer){0};
+    c->unsent_bytes += bytes.length;
+    int status = c->status;
+    bool chunked = c->chunked, finished = c->finished;
+    pthread_mutex_unlock(&c->lock);
+
+    if (finished) {
+        pthread_join(c->thread, NULL); /* it has nothing left to do but return */
+        event_del(c->wake);
+        c->joined = true;
+    }
+    if (c->request)
+        send_bytes(c, &bytes, status, chunked);
+    else
+        retire_if_done(c);
+    buffer_free(&bytes);
+}
+
+static bool start_thread(channel *c) {
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes)) return false;
+    pthread_attr_setstacksize(&attributes, HANDLER_STACK_BYTES);
+    bool started = !pthread_create(&c->thread, &attributes, run_handler, c);
+    pthread_attr_destroy(&attributes);
+    return started;
+}
+
+bool exchange_begin(service *s, struct evhttp_request *request, const char *path,
+                    const dialect *speaks, exchange_handler *handler) {
+    channel *c = malloc(sizeof *c);
+    if (!c) return false;
+    struct evbuffer *body = evhttp_request_get_input_buffer(request);
+    *c = (channel){
+        .x = {.service = s, .body.problem = &c->x.problem, .arrived = seconds_now()},
+        .dialect = speaks,
+        .handler = handler,
+        .path = strdup(path),
+        .received = evbuffer_new(),
+        .received_bytes = evbuffer_get_length(body),
+        .wake = event_new(s->loop, -1, 0, on_handler_news, c),
+        .request = request,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+    };
+    c->x.path = c->path;
+    if (!c->path || !c->received || !c->wake || evbuffer_add_buffer(c->received, body) ||
+        !start_thread(c)) {
+        channel_free(c);
+        return false;
+    }
+    enlist(c);
+    watch_connection(c);
+    return true;
+}
+
+void exchange_reply_now(service *s, struct evhttp_request *request, int status, const char *type,
+                        const buffer *content) {
+    struct evbuffer *out = evhttp_request_get_output_buffer(request);
+    bool has_body = content->length && evhttp_request_get_command(request) != EVHTTP_REQ_HEAD;
+    if (content->failed || (has_body && evbuffer_add(out, content->data, content->length)))
+        status = STATUS_UNAVAILABLE;
+    metrics_count_reply(s->metrics, status);
+    add_headers(s, request, status, type);
+    evhttp_send_reply(request, status, reason_of(status), NULL);
+}
+
+void exchange_abandon_all(service *s) {
+    for (channel *c = (channel *)s->exchanges, *next; c; c = next) {
+        next = c->next;
+        if (c->request) evhttp_connection_free(evhttp_request_get_connection(c->request));
+    }
+}

@@ -1,0 +1,56 @@
+/* One request and its reply. The handler runs on a thread of its own and may block; it never
+ * touches the socket, but hands bytes to the loop. */
+#pragma once
+
+#include "base/buffer.h"
+#include "server/fields.h"
+#include "server/service.h"
+
+struct evhttp_request;
+
+typedef struct dialect {
+    void (*write_problem)(buffer *out, const problem *p); /* as one JSON value */
+    const char *stream_type;                              /* Content-Type */
+    /* What surrounds a problem that arises once a stream has begun. */
+    const char *before_late_problem, *after_late_problem;
+} dialect;
+
+typedef struct exchange exchange;
+
+/* Reads x->body, then writes JSON to x->out or sets x->problem. A handler that streams calls
+ * exchange_flush along the way. */
+typedef void exchange_handler(exchange *x);
+
+/* The fields are the handler's. What it shares with the loop is private to exchange.c. */
+struct exchange {
+    service *service;
+    const char *path; /* of the URL, decoded */
+    fields body;
+    problem problem;
+    buffer out;
+    buffer ignored; /* names of fields that had no effect; the client gets them in a header */
+    double arrived; /* by seconds_now */
+    bool streaming; /* exchange_flush has been called */
+};
+
+/* ---- On the handler's thread ---- */
+
+/* Streams what is in x->out, and empties it. Waits while the client is far behind. */
+bool exchange_flush(exchange *x);
+/* False, with the problem set, once the client has left. */
+bool exchange_is_wanted(exchange *x);
+/* Sleeps until exchange_notify is called, or was since the last wait, or the client leaves. */
+void exchange_wait(exchange *x);
+/* From any thread. `context` is the exchange. */
+void exchange_notify(void *context);
+
+/* ---- On the loop's thread ---- */
+
+/* Takes the request over. On failure it is still the caller's. */
+bool exchange_begin(service *s, struct evhttp_request *request, const char *path,
+                    const dialect *speaks, exchange_handler *handler);
+/* Answers at once, with no exchange. */
+void exchange_reply_now(service *s, struct evhttp_request *request, int status, const char *type,
+                        const buffer *content);
+/* Closes the connection of every exchange in progress. */
+void exchange_abandon_all(service *s);

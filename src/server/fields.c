@@ -1,0 +1,140 @@
+#include "server/fields.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { UNREAD_LIST_LIMIT = 1024, UNREAD_KEY_LIMIT = 64 };
+
+bool field_fail(fields *f, const char *key, const char *format, ...) {
+    char name[2 * FIELD_NAME_SIZE], reason[512];
+    snprintf(name, sizeof name, "%s%s", f->path, key);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    return problem_set(f->problem, STATUS_BAD_REQUEST, name, "%s", reason);
+}
+
+static bool was_read(const fields *f, const char *key) {
+    for (size_t i = 0; i < f->read_count; i++)
+        if (!strcmp(f->read[i], key)) return true;
+    return false;
+}
+
+json_object *field_any(fields *f, const char *key) {
+    json_object *value = json_get(f->object, key);
+    if (value && f->read_count < FIELDS_READ_LIMIT && !was_read(f, key))
+        f->read[f->read_count++] = key;
+    return value;
+}
+
+json_object *field_of_type(fields *f, const char *key, json_type type) {
+    json_object *value = field_any(f, key);
+    if (!value || json_object_is_type(value, type)) return value;
+    field_fail(f, key, "must be of type %s, not %s", json_type_to_name(type),
+               json_type_to_name(json_object_get_type(value)));
+    return NULL;
+}
+
+void field_require(fields *f, const char *key) {
+    if (!field_any(f, key)) field_fail(f, key, "is required");
+}
+
+bool field_bool(fields *f, const char *key, bool otherwise) {
+    json_object *value = field_of_type(f, key, json_type_boolean);
+    return value ? json_object_get_boolean(value) : otherwise;
+}
+
+static double read_number(fields *f, const char *key, double minimum, double maximum, bool whole) {
+    json_object *value = field_any(f, key);
+    if (!value) return NAN;
+    double number = json_is_number(value) ? json_object_get_double(value) : NAN;
+    if (number >= minimum && number <= maximum && (!whole || number == floor(number)))
+        return number;
+    field_fail(f, key, "must be %s from %.10g to %.10g", whole ? "an integer" : "a number", minimum,
+               maximum);
+    return NAN;
+}
+
+double field_number(fields *f, const char *key, double minimum, double maximum) {
+    return read_number(f, key, minimum, maximum, false);
+}
+
+double field_integer(fields *f, const char *key, double minimum, double maximum) {
+    return read_number(f, key, minimum, maximum, true);
+}
+
+int field_count(fields *f, const char *key, int minimum, int maximum, int otherwise) {
+    double count = field_integer(f, key, minimum, maximum);
+    return isnan(count) ? otherwise : (int)count;
+}
+
+const char *field_string(fields *f, const char *key, const char *otherwise) {
+    json_object *value = field_of_type(f, key, json_type_string);
+    if (!value) return otherwise;
+    const char *string = json_object_get_string(value);
+    if (strlen(string) == (size_t)json_object_get_string_len(value)) return string;
+    field_fail(f, key, "must not hold a zero character");
+    return otherwise;
+}
+
+static fields nested(const fields *parent, const char *name, json_object *object) {
+    fields child = {.object = object, .problem = parent->problem};
+    snprintf(child.path, sizeof child.path, "%.60s%.60s.", parent->path, name);
+    return child;
+}
+
+fields field_object(fields *f, const char *key) {
+    return nested(f, key, field_of_type(f, key, json_type_object));
+}
+
+fields field_element(fields *f, const char *key, size_t index) {
+    char name[FIELD_NAME_SIZE];
+    snprintf(name, sizeof name, "%s[%zu]", key, index);
+    json_object *element = json_object_array_get_idx(field_any(f, key), index);
+    if (json_object_is_type(element, json_type_object)) return nested(f, name, element);
+    field_fail(f, name, "must be an object");
+    return nested(f, name, NULL);
+}
+
+bool field_asks(fields *f, const char *key) {
+    json_object *value = field_any(f, key);
+    switch (json_object_get_type(value)) {
+    case json_type_array: return json_length(value) > 0;
+    case json_type_object: return json_object_object_length(value) > 0;
+    default: return json_object_get_boolean(value);
+    }
+}
+
+void field_refuse(fields *f, const char *key, const char *feature) {
+    if (field_asks(f, key))
+        field_fail(f, key, "lathe does not support %s; leave this field out", feature);
+}
+
+const char *field_choice(fields *f, const char *key, const char *choices) {
+    if (!field_any(f, key)) return NULL;
+    const char *word = json_get_string(f->object, key, "");
+    for (const char *choice = choices; *choice; choice += strspn(choice, ", ")) {
+        size_t length = strcspn(choice, ",");
+        if (strlen(word) == length && !strncmp(word, choice, length)) return word;
+        choice += length;
+    }
+    field_fail(f, key, "%.64s is not supported; use one of: %s",
+               json_object_to_json_string(field_any(f, key)), choices);
+    return NULL;
+}
+
+void fields_list_unread(const fields *f, buffer *names) {
+    if (!f->object) return;
+    json_object_iter member;
+    json_object_object_foreachC(f->object, member) {
+        if (names->length > UNREAD_LIST_LIMIT) return;
+        if (!member.val || was_read(f, member.key)) continue;
+        buffer_printf(names, "%s%s", names->length ? ", " : "", f->path);
+        for (size_t i = 0; member.key[i] && i < UNREAD_KEY_LIMIT; i++)
+            buffer_append(names, isgraph((unsigned char)member.key[i]) ? &member.key[i] : "?", 1);
+    }
+}

@@ -1,0 +1,48 @@
+/* Reading a request's JSON. A field that is absent or null gives the default; one of the wrong type
+ * or out of range gives the default too, and sets the problem under the field's whole name. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/json.h"
+#include "server/problem.h"
+
+enum { FIELDS_READ_LIMIT = 64 };
+
+/* One JSON object. */
+typedef struct fields {
+    json_object *object; /* NULL reads as empty */
+    problem *problem;
+    char path[FIELD_NAME_SIZE];          /* "", or such as "messages[2]." */
+    const char *read[FIELDS_READ_LIMIT]; /* keys asked for, to tell the caller of the others */
+    size_t read_count;
+} fields;
+
+/* Sets the problem, a 400, and returns false. */
+bool field_fail(fields *f, const char *key, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+json_object *field_any(fields *f, const char *key);
+json_object *field_of_type(fields *f, const char *key, json_type type);
+void field_require(fields *f, const char *key);
+bool field_bool(fields *f, const char *key, bool otherwise);
+/* NAN when absent, since the default is often the model's. Bounds are inclusive. */
+double field_number(fields *f, const char *key, double minimum, double maximum);
+double field_integer(fields *f, const char *key, double minimum, double maximum);
+int field_count(fields *f, const char *key, int minimum, int maximum, int otherwise);
+/* A string with no zero byte in it. */
+const char *field_string(fields *f, const char *key, const char *otherwise);
+
+fields field_object(fields *f, const char *key);
+/* The object at `index` of the array at `key`. */
+fields field_element(fields *f, const char *key, size_t index);
+
+/* A field that is absent, false, zero or empty asks for nothing. */
+bool field_asks(fields *f, const char *key);
+/* Fails if the field asks for something. */
+void field_refuse(fields *f, const char *key, const char *feature);
+/* Fails unless the field is absent or one of the words in `choices`, which has "a, b" as its form.
+ * Returns the word, or NULL. */
+const char *field_choice(fields *f, const char *key, const char *choices);
+
+/* Appends the names of the fields that nobody read, in a form that is safe in a header. */
+void fields_list_unread(const fields *f, buffer *names);

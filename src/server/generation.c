@@ -1,0 +1,353 @@
+#include "server/generation.h"
+
+#include <math.h>
+#include <openssl/rand.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "server/metrics.h"
+#include "server/model_pool.h"
+
+/* ---- Submitting ---- */
+
+static bool check_prompts(generation *g) {
+    const job *j = g->job;
+    problem *p = &g->x->problem;
+    /* A reply needs room for a token. */
+    int context = lathe_model_describe(g->model)->context;
+    size_t room = (size_t)context - (!j->embed && j->max_tokens != 0), echoed = 0;
+    for (prompt *each = g->prompts; each < g->prompts + g->prompt_count; each++) {
+        size_t length = prompt_length(each);
+        if (!length) return problem_set(p, STATUS_BAD_REQUEST, j->input_field, "is empty");
+        if (length > room && j->truncate) {
+            prompt_truncate(each, g->model, room);
+            g->usage.truncated_tokens += (long long)(length - room);
+        } else if (length > room) {
+            lathe_error error;
+            error_set(
+                &error, LATHE_ERROR_CONTEXT,
+                "the prompt is too long: it has %zu tokens, and the maximum context length is "
+                "%d tokens, reply included; shorten it, or serve with a larger --context",
+                length, context);
+            return problem_from_error(p, j->input_field, &error);
+        }
+        if (j->echo) echoed += length * (size_t)j->choices;
+    }
+    return echoed <= LIMIT_ECHOED ||
+           problem_set(p, STATUS_BAD_REQUEST, "echo",
+                       "would repeat %zu tokens, and the limit is %d a request", echoed,
+                       LIMIT_ECHOED);
+}
+
+static bool check_against_model(generation *g) {
+    const job *j = g->job;
+    const lathe_model_info *info = lathe_model_describe(g->model);
+    if (j->dimensions > info->width)
+        return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "dimensions",
+                           "must be at most %d, the model's width", info->width);
+    const lathe_logit_bias *biases = (const lathe_logit_bias *)j->biases.data;
+    for (size_t i = 0; i < j->biases.length / sizeof *biases; i++)
+        if (biases[i].token >= info->vocabulary)
+            return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "logit_bias",
+                               "%d is not a token id from 0 to %d", biases[i].token,
+                               info->vocabulary - 1);
+    return check_prompts(g);
+}
+
+static double given_or(double given, double otherwise) { return isnan(given) ? otherwise : given; }
+
+static void apply_sampling(const job_sampling *s, lathe_request *r) {
+    r->temperature = (float)given_or(s->temperature, r->temperature);
+    r->top_k = (int32_t)given_or(s->top_k, r->top_k);
+    r->top_p = (float)given_or(s->top_p, r->top_p);
+    r->min_p = (float)given_or(s->min_p, r->min_p);
+    r->repeat_penalty = (float)given_or(s->repeat_penalty, r->repeat_penalty);
+    r->repeat_window = (int32_t)given_or(s->repeat_window, r->repeat_window);
+    r->presence_penalty = (float)given_or(s->presence_penalty, r->presence_penalty);
+    r->frequency_penalty = (float)given_or(s->frequency_penalty, r->frequency_penalty);
+}
+
+/* The model's own settings, then its manifest's, then the job's. */
+static lathe_request request_for(const generation *g, const prompt *input) {
+    const job *j = g->job;
+    lathe_request r;
+    lathe_request_init(g->model, &r, sizeof r);
+    hub_apply_parameters(&g->named.source, &r);
+    apply_sampling(&j->sampling, &r);
+    r.max_tokens = (int32_t)given_or(j->max_tokens, r.max_tokens);
+    if (j->has_seed) r.seed = j->seed;
+    if (j->stop_count) r.stops = j->stops, r.stop_count = j->stop_count;
+    r.prompt = prompt_tokens(input);
+    r.prompt_count = prompt_length(input);
+    r.choices = j->choices;
+    r.biases = (const lathe_logit_bias *)j->biases.data;
+    r.bias_count = j->biases.length / sizeof *r.biases;
+    r.ignore_stop_tokens = j->ignore_stop_tokens;
+    r.logprobs = j->logprobs;
+    r.prompt_logprobs = j->logprobs && j->echo;
+    r.top_logprobs = j->top_logprobs;
+    r.notify = exchange_notify;
+    r.notify_context = g->x;
+    return r;
+}
+
+static int64_t count_characters(const char *bytes, size_t length) {
+    int64_t count = 0;
+    for (size_t i = 0; i < length; i++) count += (bytes[i] & 0xc0) != 0x80;
+    return count;
+}
+
+static void add_score(const generation *g, reply *r, const lathe_event *event) {
+    scored_token score = {
+        .chosen = {event->token, event->logprob},
+        .offset = r->characters,
+        .top_count = (int)min64(event->top_count, LIMIT_TOP_LOGPROBS),
+    };
+    for (int i = 0; i < score.top_count; i++) score.top[i] = event->top[i];
+    buffer_append(&r->scores, &score, sizeof score);
+    size_t length;
+    const char *bytes = lathe_token_bytes(g->tokenizer, event->token, &length);
+    if (bytes) r->characters += count_characters(bytes, length);
+}
+
+static reply *replies_to(const generation *g, size_t prompt_index) {
+    return g->replies + prompt_index * (size_t)g->job->choices;
+}
+
+static bool echo_prompt(generation *g, size_t index) {
+    const prompt *input = &g->prompts[index];
+    char *decoded = NULL;
+    size_t length = (size_t)json_object_get_string_len(input->text);
+    lathe_error error;
+    if (!input->text && lathe_detokenize(g->tokenizer, prompt_tokens(input), prompt_length(input),
+                                         &decoded, &length, &error) != LATHE_OK)
+        return problem_from_error(&g->x->problem, g->job->input_field, &error);
+    lathe_event first = {.token = prompt_tokens(input)[0], .logprob = NAN};
+    for (reply *r = replies_to(g, index); r < replies_to(g, index + 1); r++) {
+        buffer_append(&r->text, decoded ? decoded : json_object_get_string(input->text), length);
+        if (g->job->logprobs) add_score(g, r, &first);
+    }
+    lathe_free(decoded);
+    return true;
+}
+
+static bool fill_window(generation *g) {
+    for (int i = 0; i < GENERATION_WINDOW && g->submitted < g->prompt_count; i++) {
+        if (g->running[i].stream) continue;
+        lathe_request request = request_for(g, &g->prompts[g->submitted]);
+        lathe_stream *stream;
+        lathe_error error;
+        lathe_status status =
+            (g->job->embed ? lathe_embed : lathe_generate)(g->model, &request, &stream, &error);
+        /* One of our own will end and free a place. */
+        if (status == LATHE_ERROR_BUSY && g->submitted > g->completed) return true;
+        if (status != LATHE_OK)
+            return problem_from_error(
+                &g->x->problem, status == LATHE_ERROR_CONTEXT ? g->job->input_field : NULL, &error);
+        g->running[i] = (running_prompt){.stream = stream, .index = g->submitted++};
+        if (g->job->echo && !echo_prompt(g, g->running[i].index)) return false;
+    }
+    return true;
+}
+
+/* ---- Events ---- */
+
+static void count_usage(generation *g, running_prompt *from, const lathe_event *event) {
+    usage now = {.prompt_tokens = event->prompt_tokens,
+                 .cached_tokens = event->cached_tokens,
+                 .generated_tokens = event->generated_tokens,
+                 .prompt_seconds = event->prompt_seconds,
+                 .generation_seconds = event->generation_seconds};
+    long long prompts = now.prompt_tokens - from->counted.prompt_tokens;
+    long long cached = now.cached_tokens - from->counted.cached_tokens;
+    long long generated = now.generated_tokens - from->counted.generated_tokens;
+    metrics_count_tokens(g->x->service->metrics, prompts, cached, generated);
+    g->usage.prompt_tokens += prompts;
+    g->usage.cached_tokens += cached;
+    g->usage.generated_tokens += generated;
+    g->usage.prompt_seconds += now.prompt_seconds - from->counted.prompt_seconds;
+    g->usage.generation_seconds += now.generation_seconds - from->counted.generation_seconds;
+    from->counted = now;
+}
+
+static void time_token(generation *g, reply *r) {
+    metrics *m = g->x->service->metrics;
+    double now = seconds_now();
+    if (!g->has_first_token) metrics_observe(m, TIMING_FIRST_TOKEN, now - g->x->arrived);
+    if (r->tokens.length) metrics_observe(m, TIMING_BETWEEN_TOKENS, now - r->last_token_time);
+    g->has_first_token = true;
+    r->last_token_time = now;
+}
+
+static void take_token(generation *g, reply *r, const lathe_event *event) {
+    time_token(g, r);
+    /* An echoed prompt's tokens may spell more than its text, such as a BOS. */
+    if (!r->tokens.length) r->characters = count_characters(r->text.data, r->text.length);
+    if (g->job->logprobs) add_score(g, r, event);
+    buffer_append(&r->tokens, &event->token, sizeof event->token);
+    if (event->text_length) buffer_append(&r->text, event->text, event->text_length);
+}
+
+/* The event's own copy dies with its stream. */
+static const char *find_stop(const generation *g, const char *matched) {
+    for (size_t i = 0; matched && i < g->job->stop_count; i++)
+        if (!strcmp(g->job->stops[i], matched)) return g->job->stops[i];
+    return NULL;
+}
+
+static void take_choice_end(const generation *g, reply *r, const lathe_event *event) {
+    if (event->text_length) buffer_append(&r->text, event->text, event->text_length);
+    r->ended = true;
+    r->finish = event->finish;
+    r->stop_string = find_stop(g, event->stop_string);
+}
+
+static void take_embedding(const generation *g, reply *r, const float *values) {
+    int count = g->job->dimensions ? g->job->dimensions : lathe_model_describe(g->model)->width;
+    float *kept = buffer_extend(&r->embedding, (size_t)count * sizeof *kept);
+    if (!kept) return;
+    double squares = 0;
+    for (int i = 0; i < count; i++) squares += (double)values[i] * values[i];
+    double scale = squares > 0 ? 1 / sqrt(squares) : 0;
+    for (int i = 0; i < count; i++) kept[i] = (float)(values[i] * scale);
+}
+
+static void take_end(generation *g, running_prompt *from, const lathe_event *event) {
+    metrics *m = g->x->service->metrics;
+    if (event->error) problem_from_error(&g->x->problem, NULL, event->error);
+    metrics_observe(m, TIMING_QUEUE, event->queue_seconds);
+    if (++g->completed == g->prompt_count)
+        metrics_observe(m, TIMING_REQUEST, seconds_now() - g->x->arrived);
+    lathe_stream_free(from->stream);
+    from->stream = NULL;
+}
+
+/* Returns the reply that has news from the event, if any. */
+static reply *take_event(generation *g, running_prompt *from, const lathe_event *event) {
+    count_usage(g, from, event);
+    reply *first = replies_to(g, from->index), *r = first + event->choice;
+    switch (event->kind) {
+    case LATHE_EVENT_PROMPT_TOKEN:
+        for (int i = 0; i < g->job->choices; i++) add_score(g, first + i, event);
+        return NULL;
+    case LATHE_EVENT_END: take_end(g, from, event); return NULL;
+    case LATHE_EVENT_TOKEN: take_token(g, r, event); break;
+    case LATHE_EVENT_CHOICE_END: take_choice_end(g, r, event); break;
+    case LATHE_EVENT_EMBEDDING: take_embedding(g, r, event->embedding); break;
+    }
+    if (r->text.failed || r->scores.failed || r->tokens.failed || r->embedding.failed)
+        problem_out_of_memory(&g->x->problem);
+    return r->text.length || r->scores.length || r->ended || !r->shown ? r : NULL;
+}
+
+/* Looks at each stream in turn, so that a fast one cannot starve the others. */
+static const lathe_event *poll_streams(generation *g, running_prompt **from) {
+    for (int i = 0; i < GENERATION_WINDOW; i++) {
+        *from = &g->running[g->next_slot++ % GENERATION_WINDOW];
+        const lathe_event *event = (*from)->stream ? lathe_stream_next((*from)->stream, 0) : NULL;
+        if (event) return event;
+    }
+    return NULL;
+}
+
+static reply *wait_for_news(generation *g) {
+    if (!g->submitted && !check_against_model(g)) return NULL;
+    while (g->completed < g->prompt_count && exchange_is_wanted(g->x) && fill_window(g)) {
+        running_prompt *from;
+        const lathe_event *event = poll_streams(g, &from);
+        reply *r = event ? take_event(g, from, event) : NULL;
+        if (g->x->problem.status) break;
+        if (r) return r;
+        if (!event) exchange_wait(g->x);
+    }
+    return NULL;
+}
+
+const reply *generation_next(generation *g) {
+    if (g->last_shown) {
+        g->last_shown->shown = true;
+        buffer_truncate(&g->last_shown->text, 0);
+        buffer_truncate(&g->last_shown->scores, 0);
+    }
+    g->last_shown = g->x->problem.status ? NULL : wait_for_news(g);
+    return g->last_shown;
+}
+
+bool generation_finish(generation *g) {
+    while (wait_for_news(g)) continue;
+    return !g->x->problem.status;
+}
+
+/* ---- Setting up ---- */
+
+static bool is_wanted(void *context) { return exchange_is_wanted(context); }
+
+static bool acquire_model(generation *g) {
+    exchange *x = g->x;
+    if (!catalog_find(x->service->options, g->job->model, &g->named, &x->problem)) return false;
+    lathe_error error;
+    double start = seconds_now();
+    if (model_pool_acquire(x->service->pool, &g->named, is_wanted, x, &g->model, &error) !=
+        LATHE_OK) {
+        error_prefix(&error, "cannot load %s", g->named.source.name);
+        return problem_from_error(&x->problem, "model", &error);
+    }
+    g->usage.load_seconds = seconds_now() - start;
+    g->tokenizer = lathe_model_tokenizer(g->model);
+    return true;
+}
+
+static bool build_prompts(generation *g) {
+    const job *j = g->job;
+    problem *p = &g->x->problem;
+    size_t count = job_message_count(j) ? 1 : job_prompt_count(j);
+    if (!count) return true;
+    g->prompts = calloc(count, sizeof *g->prompts);
+    g->replies = calloc(count * (size_t)j->choices, sizeof *g->replies);
+    if (!g->prompts || !g->replies) return problem_out_of_memory(p);
+    g->prompt_count = count;
+    g->reply_count = count * (size_t)j->choices;
+    for (size_t i = 0; i < g->reply_count; i++) g->replies[i].index = (int)i;
+
+    if (job_message_count(j))
+        return prompt_from_messages(g->prompts, j, g->model, g->named.source.system, p);
+    for (size_t i = 0; i < count; i++)
+        if (!prompt_from_input(&g->prompts[i], j, g->model, job_prompts(j)[i], p)) return false;
+    return true;
+}
+
+static bool choose_id(generation *g) {
+    unsigned char bytes[sizeof g->id / 2];
+    if (RAND_bytes(bytes, sizeof bytes) != 1)
+        return problem_set(&g->x->problem, STATUS_INTERNAL, NULL, "there are no random numbers");
+    for (size_t i = 0; i < sizeof bytes; i++) snprintf(g->id + 2 * i, 3, "%02x", bytes[i]);
+    return true;
+}
+
+static void generation_free(generation *g) {
+    for (int i = 0; i < GENERATION_WINDOW; i++) lathe_stream_free(g->running[i].stream);
+    if (g->model) model_pool_release(g->x->service->pool, g->model, g->job->keep_alive_seconds);
+    for (size_t i = 0; i < g->prompt_count; i++) buffer_free(&g->prompts[i].tokens);
+    for (size_t i = 0; i < g->reply_count; i++) {
+        buffer_free(&g->replies[i].text);
+        buffer_free(&g->replies[i].scores);
+        buffer_free(&g->replies[i].embedding);
+        buffer_free(&g->replies[i].tokens);
+    }
+    free(g->prompts);
+    free(g->replies);
+    catalog_model_free(&g->named);
+}
+
+void generation_run(exchange *x, job *j, void (*respond)(generation *g)) {
+    generation g = {.x = x, .job = j, .created = time(NULL)};
+    if (!x->problem.status) {
+        fields_list_unread(&x->body, &x->ignored);
+        if (choose_id(&g) && acquire_model(&g) && build_prompts(&g)) respond(&g);
+    }
+    generation_free(&g);
+    job_free(j);
+}

@@ -1,0 +1,88 @@
+/* Runs a job, and turns the engine's events into the one stream that every dialect reads. */
+#pragma once
+
+#include "server/catalog.h"
+#include "server/exchange.h"
+#include "server/prompt.h"
+
+typedef struct scored_token {
+    lathe_logprob chosen; /* its logprob is NAN for a prompt's first token */
+    int64_t offset;       /* characters of the reply before it */
+    int top_count;
+    lathe_logprob top[LIMIT_TOP_LOGPROBS];
+} scored_token;
+
+/* One choice for one prompt. Its parts hold what the dialect has not yet been shown: the news in a
+ * stream, or else everything. A new kind of output (reasoning, a function call) is a new part here,
+ * filled in by take_token, and so reaches streamed and whole replies alike. */
+typedef struct reply {
+    int index; /* the prompt's index times the job's choices, plus the choice */
+    /* The parts. */
+    buffer text;
+    buffer scores;    /* scored_token[], if the job asks for them */
+    buffer embedding; /* float[], of unit length */
+
+    buffer tokens; /* lathe_token[]: all that were generated */
+    bool shown;    /* generation_next has moved on from this reply at least once */
+    bool ended;
+    lathe_finish finish;
+    const char *stop_string; /* that ended it, or NULL */
+
+    int64_t characters;
+    double last_token_time;
+} reply;
+
+/* Over the prompts that have started. */
+typedef struct usage {
+    long long prompt_tokens, cached_tokens, generated_tokens, truncated_tokens;
+    double load_seconds, prompt_seconds, generation_seconds;
+} usage;
+
+/* A large batch enters the engine this many prompts at a time, so it cannot fill the queue. */
+enum { GENERATION_WINDOW = 32 };
+
+typedef struct running_prompt {
+    lathe_stream *stream; /* NULL in a free slot */
+    size_t index;
+    usage counted; /* its share of the generation's usage so far */
+} running_prompt;
+
+typedef struct generation {
+    exchange *x;
+    const job *job;
+    char id[25];       /* random, in hexadecimal */
+    long long created; /* seconds since 1970 */
+    catalog_model named;
+    lathe_model *model;
+    const lathe_tokenizer *tokenizer;
+    prompt *prompts; /* [prompt_count] */
+    size_t prompt_count;
+    reply *replies; /* [reply_count] */
+    size_t reply_count;
+    usage usage;
+
+    /* Private. */
+    running_prompt running[GENERATION_WINDOW];
+    size_t submitted, completed, next_slot;
+    reply *last_shown;
+    bool has_first_token;
+} generation;
+
+/* Unless the exchange has a problem: gets the model, builds the prompts and calls `respond`.
+ * Frees the job either way. The engine gets no work until `respond` asks for output. */
+void generation_run(exchange *x, job *j, void (*respond)(generation *g));
+
+/* Waits for the next reply that has news. NULL at the end, or with the exchange's problem set. */
+const reply *generation_next(generation *g);
+/* Waits for every reply to end. */
+bool generation_finish(generation *g);
+
+static inline bool reply_was_cut(const reply *r) {
+    return r->finish == LATHE_FINISH_LENGTH || r->finish == LATHE_FINISH_CONTEXT;
+}
+static inline size_t reply_score_count(const reply *r) {
+    return r->scores.length / sizeof(scored_token);
+}
+static inline const scored_token *reply_scores(const reply *r) {
+    return (const scored_token *)r->scores.data;
+}

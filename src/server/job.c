@@ -1,0 +1,135 @@
+#include "server/job.h"
+
+#include <math.h>
+#include <string.h>
+
+job job_begin(fields *body, const char *input_field) {
+    return (job){
+        .model = field_string(body, "model", NULL),
+        .keep_alive_seconds = NAN,
+        .input_field = input_field,
+        .max_tokens = NAN,
+        .choices = 1,
+        .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN},
+    };
+}
+
+void job_free(job *j) {
+    for (size_t i = 0; i < job_message_count(j); i++) buffer_free(&job_messages(j)[i].text);
+    buffer_free(&j->messages);
+    buffer_free(&j->prompts);
+    buffer_free(&j->biases);
+}
+
+static void append_json_string(buffer *text, json_object *string) {
+    if (string)
+        buffer_append(text, json_object_get_string(string),
+                      (size_t)json_object_get_string_len(string));
+}
+
+static void read_parts(fields *f, const char *key, buffer *text) {
+    for (size_t i = 0; i < json_length(field_any(f, key)) && !f->problem->status; i++) {
+        fields part = field_element(f, key, i);
+        field_require(&part, "type");
+        field_choice(&part, "type", "text");
+        field_require(&part, "text");
+        if (i) buffer_append_string(text, "\n");
+        append_json_string(text, field_of_type(&part, "text", json_type_string));
+    }
+}
+
+void job_read_message(job *j, const char *role, fields *f, const char *key) {
+    job_message message = {.role = role};
+    json_object *content = field_any(f, key);
+    if (json_object_is_type(content, json_type_string))
+        append_json_string(&message.text, content);
+    else if (json_object_is_type(content, json_type_array))
+        read_parts(f, key, &message.text);
+    else if (content)
+        field_fail(f, key, "must be a string or an array of text parts");
+    buffer_append(&j->messages, &message, sizeof message);
+    if (message.text.failed || j->messages.failed) problem_out_of_memory(f->problem);
+    if (j->messages.failed) buffer_free(&message.text);
+}
+
+void job_read_messages(job *j, fields *body) {
+    size_t count = json_length(field_of_type(body, "messages", json_type_array));
+    for (size_t i = 0; i < count && !body->problem->status; i++) {
+        fields message = field_element(body, "messages", i);
+        field_require(&message, "role");
+        const char *role =
+            field_choice(&message, "role", "system, developer, user, assistant, tool");
+        field_refuse(&message, "tool_calls", "function calls");
+        field_refuse(&message, "function_call", "function calls");
+        field_refuse(&message, "images", "images");
+        field_refuse(&message, "audio", "audio");
+        if (!role) return;
+        job_read_message(j, strcmp(role, "developer") ? role : "system", &message, "content");
+    }
+}
+
+void job_continue_assistant(job *j) {
+    size_t count = job_message_count(j);
+    j->continues_last = count > 1 && !strcmp(job_messages(j)[count - 1].role, "assistant");
+}
+
+void job_read_prompts(job *j, fields *body) {
+    field_require(body, j->input_field);
+    json_object *input = field_any(body, j->input_field);
+    size_t length = json_length(input);
+    bool is_batch = length && !json_is_number(json_object_array_get_idx(input, 0));
+    size_t count = is_batch ? length : 1;
+    if (count * (size_t)j->choices > LIMIT_REPLIES)
+        field_fail(body, j->input_field, "asks for %zu replies, and the limit is %d a request",
+                   count * (size_t)j->choices, LIMIT_REPLIES);
+    for (size_t i = 0; i < count && !body->problem->status; i++) {
+        json_object *prompt = is_batch ? json_object_array_get_idx(input, i) : input;
+        if (json_object_is_type(prompt, json_type_string) || json_length(prompt))
+            buffer_append(&j->prompts, (const void *)&prompt, sizeof(json_object *));
+        else
+            field_fail(body, j->input_field,
+                       "must be a string, token ids, or an array of either, and not empty");
+    }
+    if (j->prompts.failed) problem_out_of_memory(body->problem);
+}
+
+void job_read_sampling(job *j, fields *f) {
+    job_sampling *s = &j->sampling;
+    s->temperature = field_number(f, "temperature", 0, 100);
+    s->top_k = field_integer(f, "top_k", -1, INT32_MAX);
+    if (s->top_k < 0) s->top_k = 0;
+    s->top_p = field_number(f, "top_p", 0, 1);
+    if (s->top_p == 0) s->temperature = 0, s->top_p = 1; /* only the likeliest token is left */
+    s->min_p = field_number(f, "min_p", 0, 1);
+    s->presence_penalty = field_number(f, "presence_penalty", -2, 2);
+    s->frequency_penalty = field_number(f, "frequency_penalty", -2, 2);
+    s->repeat_window = field_integer(f, "repeat_last_n", -1, INT32_MAX);
+    s->repeat_penalty = field_number(f, "repeat_penalty", 0.01, 100);
+    if (isnan(s->repeat_penalty)) { /* vLLM's spelling, which covers the whole sequence */
+        s->repeat_penalty = field_number(f, "repetition_penalty", 0.01, 100);
+        if (!isnan(s->repeat_penalty) && isnan(s->repeat_window)) s->repeat_window = -1;
+    }
+    int64_t seed = -1; /* which asks Ollama and llama-server for a random one */
+    json_object *given = field_of_type(f, "seed", json_type_int);
+    if (given) seed = json_object_get_int64(given);
+    j->has_seed = seed != -1;
+    j->seed = seed < 0 ? (uint64_t)seed : json_object_get_uint64(given);
+}
+
+void job_read_stops(job *j, fields *f, const char *key) {
+    json_object *stops = field_any(f, key);
+    if (!stops) return;
+    bool is_array = json_object_is_type(stops, json_type_array);
+    size_t count = is_array ? json_length(stops) : 1;
+    for (size_t i = 0; i < count; i++) {
+        json_object *stop = is_array ? json_object_array_get_idx(stops, i) : stops;
+        size_t length = (size_t)json_object_get_string_len(stop);
+        if (count > LIMIT_STOPS || !json_object_is_type(stop, json_type_string) ||
+            length > LIMIT_STOP_BYTES || strlen(json_object_get_string(stop)) != length) {
+            field_fail(f, key, "must be at most %d strings of at most %d bytes, none of them zero",
+                       LIMIT_STOPS, LIMIT_STOP_BYTES);
+            return;
+        }
+        if (length) j->stops[j->stop_count++] = json_object_get_string(stop);
+    }
+}

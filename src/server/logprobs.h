@@ -1,0 +1,9 @@
+/* A reply's log-probabilities as JSON, in the two forms that the APIs use. */
+#pragma once
+
+#include "server/generation.h"
+
+/* An array with an object for each token: OpenAI's chat, and Ollama. */
+void logprobs_write_entries(const generation *g, const reply *r);
+/* An object of parallel arrays: OpenAI's completions. */
+void logprobs_write_columns(const generation *g, const reply *r);

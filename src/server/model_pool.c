@@ -1,0 +1,287 @@
+#include "server/model_pool.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "server/service.h"
+
+/* What a model needs beside its weights to be of use: scratch, and some cache. */
+static const uint64_t WORKING_BYTES = 256 << 20;
+
+typedef struct resident {
+    lathe_model *model; /* NULL in a free slot */
+    char *path;
+    char name[HUB_NAME_SIZE]; /* by which it was loaded */
+    int users;
+    double last_used, keep_alive;
+    bool leaving; /* takes no new users, so that a busy model cannot hold its place for ever */
+} resident;
+
+struct model_pool {
+    const server_options *options;
+    pthread_t sweeper;
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t changed;
+    resident residents[MODEL_POOL_LIMIT];
+    bool loading;  /* one at a time, so that each load sees what memory the last one left */
+    int unloading; /* models that have left `residents` but still hold their memory */
+    bool closing;
+};
+
+/* The static functions are called with the lock held. Those that wait or unload drop it. */
+
+static void wait_for_change(model_pool *pool, double at_most_seconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long long nanoseconds = until.tv_nsec + (long long)(at_most_seconds * 1e9);
+    until.tv_sec += nanoseconds / 1000000000;
+    until.tv_nsec = nanoseconds % 1000000000;
+    pthread_cond_timedwait(&pool->changed, &pool->lock, &until);
+}
+
+static resident *find(model_pool *pool, const char *path) {
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+        if (r->model && !strcmp(r->path, path)) return r;
+    return NULL;
+}
+
+static double seconds_left(const resident *r) {
+    if (r->leaving) return 0;
+    if (r->keep_alive < 0) return INFINITY;
+    return r->users ? r->keep_alive : r->last_used + r->keep_alive - seconds_now();
+}
+
+static void unload(model_pool *pool, resident *r) {
+    resident gone = *r;
+    *r = (resident){0};
+    pool->unloading++;
+    pthread_mutex_unlock(&pool->lock);
+    lathe_model_free(gone.model);
+    free(gone.path);
+    service_log(pool->options, false, "unloaded %s", gone.name);
+    pthread_mutex_lock(&pool->lock);
+    pool->unloading--;
+    pthread_cond_broadcast(&pool->changed);
+}
+
+static void *sweep(void *context) {
+    model_pool *pool = context;
+    pthread_mutex_lock(&pool->lock);
+    while (!pool->closing) {
+        resident *next = NULL;
+        for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+            if (r->model && !r->users && (!next || seconds_left(r) < seconds_left(next))) next = r;
+        double wait = next ? seconds_left(next) : INFINITY;
+        if (next && wait <= 0)
+            unload(pool, next);
+        else
+            wait_for_change(pool, fmin(wait, 3600));
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+/* One that is leaving already; else an idle one before a busy one; then the least recently used. */
+static bool leaves_before(const resident *a, const resident *b) {
+    if (a->leaving != b->leaving) return a->leaving;
+    if (!a->users != !b->users) return !a->users;
+    return a->last_used < b->last_used;
+}
+
+static resident *next_to_leave(model_pool *pool, int *loaded_count) {
+    resident *next = NULL;
+    *loaded_count = 0;
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++) {
+        if (!r->model) continue;
+        ++*loaded_count;
+        if (!next || leaves_before(r, next)) next = r;
+    }
+    return next;
+}
+
+/* A thread that wants a model, and how to ask whether it still does. */
+typedef struct waiter {
+    model_pool *pool;
+    bool (*is_wanted)(void *context);
+    void *context;
+} waiter;
+
+static lathe_status wait_turn(const waiter *w, lathe_error *error) {
+    wait_for_change(w->pool, 0.1);
+    if (!w->is_wanted || w->is_wanted(w->context)) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_CANCELLED, "the model is no longer wanted");
+}
+
+/* Unloads until at most `most_loaded` remain and `bytes` are free, or nothing is left. */
+static lathe_status make_room(const waiter *w, int most_loaded, uint64_t bytes,
+                              lathe_error *error) {
+    for (;;) {
+        while (w->pool->unloading) TRY(wait_turn(w, error));
+        int loaded;
+        resident *r = next_to_leave(w->pool, &loaded);
+        if (!r || (loaded <= most_loaded && memory_available() >= bytes)) return LATHE_OK;
+        r->leaving = true;
+        if (r->users)
+            TRY(wait_turn(w, error));
+        else
+            unload(w->pool, r);
+    }
+}
+
+static lathe_status measure(model_pool *pool, const char *path, uint64_t *bytes,
+                            lathe_error *error) {
+    pthread_mutex_unlock(&pool->lock);
+    json_object *report = catalog_inspect(path, error);
+    *bytes = (uint64_t)json_get_integer(report, "weight_bytes", 0) + WORKING_BYTES;
+    lathe_status status = report ? LATHE_OK : error->status;
+    json_object_put(report);
+    pthread_mutex_lock(&pool->lock);
+    return status;
+}
+
+static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *wanted,
+                                        resident **loaded, lathe_error *error) {
+    resident fresh = {
+        .path = strdup(wanted->source.path),
+        .keep_alive = wanted->is_served ? -1 : pool->options->keep_alive_seconds,
+    };
+    if (!fresh.path) return FAIL_MEMORY(error);
+    memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
+
+    pthread_mutex_unlock(&pool->lock);
+    lathe_status status = lathe_model_load(fresh.path, &pool->options->model, &fresh.model, error);
+    if (status == LATHE_OK) {
+        const lathe_model_info *info = lathe_model_describe(fresh.model);
+        service_log(pool->options, false,
+                    "loaded %s on %s: a context of %d tokens, and a shared cache of %lld",
+                    fresh.name, info->device, info->context, (long long)info->kv_tokens);
+    }
+    pthread_mutex_lock(&pool->lock);
+
+    if (status != LATHE_OK) {
+        free(fresh.path);
+        return status;
+    }
+    for (*loaded = pool->residents; (*loaded)->model;) ++*loaded;
+    **loaded = fresh;
+    return LATHE_OK;
+}
+
+static lathe_status load(const waiter *w, const catalog_model *wanted, resident **loaded,
+                         lathe_error *error) {
+    int others;
+    uint64_t bytes = 0;
+    if (next_to_leave(w->pool, &others)) TRY(measure(w->pool, wanted->source.path, &bytes, error));
+    TRY(make_room(w, w->pool->options->max_loaded - 1, bytes, error));
+    for (;;) {
+        lathe_status status = load_into_free_slot(w->pool, wanted, loaded, error);
+        /* Only a load can tell that a GPU is full. */
+        if (status != LATHE_ERROR_MEMORY || !next_to_leave(w->pool, &others)) return status;
+        TRY(make_room(w, others - 1, 0, error));
+    }
+}
+
+static lathe_status find_or_load(const waiter *w, const catalog_model *wanted, resident **found,
+                                 lathe_error *error) {
+    model_pool *pool = w->pool;
+    for (;;) {
+        *found = find(pool, wanted->source.path);
+        if (*found && !(*found)->leaving) return LATHE_OK;
+        if (!*found && !pool->loading) break;
+        TRY(wait_turn(w, error));
+    }
+    pool->loading = true;
+    lathe_status status = load(w, wanted, found, error);
+    pool->loading = false;
+    pthread_cond_broadcast(&pool->changed);
+    return status;
+}
+
+lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
+                                bool (*is_wanted)(void *context), void *context,
+                                lathe_model **model, lathe_error *error) {
+    pthread_mutex_lock(&pool->lock);
+    resident *r;
+    lathe_status status = find_or_load(&(waiter){pool, is_wanted, context}, wanted, &r, error);
+    if (status == LATHE_OK) {
+        r->users++;
+        r->last_used = seconds_now();
+        *model = r->model;
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return status;
+}
+
+void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds) {
+    pthread_mutex_lock(&pool->lock);
+    resident *r = pool->residents;
+    while (r->model != model) r++;
+    r->last_used = seconds_now();
+    if (!isnan(keep_alive_seconds)) r->keep_alive = keep_alive_seconds;
+    if (--r->users == 0) pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void model_pool_unload(model_pool *pool, const char *path) {
+    pthread_mutex_lock(&pool->lock);
+    resident *r = find(pool, path);
+    if (r && r->users)
+        r->leaving = true;
+    else if (r)
+        unload(pool, r);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]) {
+    size_t count = 0;
+    pthread_mutex_lock(&pool->lock);
+    for (const resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++) {
+        if (!r->model) continue;
+        const lathe_model_info *info = lathe_model_describe(r->model);
+        model_status *status = &statuses[count++];
+        *status = (model_status){
+            .users = r->users,
+            .seconds_left = seconds_left(r),
+            .bytes = info->weight_bytes,
+            .on_gpu = !strncmp(info->device, "cuda", 4),
+            .context = info->context,
+            .block_tokens = info->block_tokens,
+            .load.size = sizeof status->load,
+        };
+        memcpy(status->name, r->name, HUB_NAME_SIZE);
+        lathe_model_load_now(r->model, &status->load);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return count;
+}
+
+model_pool *model_pool_new(const server_options *options) {
+    model_pool *pool = malloc(sizeof *pool);
+    if (!pool) return NULL;
+    *pool = (model_pool){
+        .options = options, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    if (!pthread_create(&pool->sweeper, NULL, sweep, pool)) return pool;
+    free(pool);
+    return NULL;
+}
+
+void model_pool_free(model_pool *pool) {
+    if (!pool) return;
+    pthread_mutex_lock(&pool->lock);
+    pool->closing = true;
+    pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+    pthread_join(pool->sweeper, NULL);
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++) {
+        lathe_model_free(r->model);
+        free(r->path);
+    }
+    pthread_cond_destroy(&pool->changed);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}

@@ -1,0 +1,36 @@
+/* The models in memory. One is loaded on first use, and unloaded when it has been idle for its
+ * keep-alive time or when another needs the room. Names that share a file share a model.
+ * Any thread may call these; the pool's lock is never held across a load or an unload. */
+#pragma once
+
+#include "server/catalog.h"
+
+enum { MODEL_POOL_LIMIT = 64 };
+
+typedef struct model_pool model_pool;
+
+model_pool *model_pool_new(const server_options *options);
+/* Every model must have been released. */
+void model_pool_free(model_pool *pool);
+
+/* Blocks until the model is in memory, or `is_wanted` (which may be NULL) returns false. */
+lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
+                                bool (*is_wanted)(void *context), void *context,
+                                lathe_model **model, lathe_error *error);
+/* `keep_alive_seconds` is negative for ever, and NAN to keep the model's present time. */
+void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds);
+/* Unloads the model at `path`: before returning if it is idle, otherwise once it is. */
+void model_pool_unload(model_pool *pool, const char *path);
+
+typedef struct model_status {
+    char name[HUB_NAME_SIZE];
+    int users;
+    double seconds_left; /* until it is unloaded; may be infinite */
+    uint64_t bytes;
+    bool on_gpu;
+    int32_t context, block_tokens;
+    lathe_load load;
+} model_status;
+
+/* Returns how many are loaded. */
+size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]);

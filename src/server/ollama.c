@@ -1,0 +1,246 @@
+/* Ollama's API: chat, generate and embed. Its model routes are in ollama_models.c. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "server/dialects.h"
+#include "server/json_writer.h"
+#include "server/logprobs.h"
+#include "server/model_pool.h"
+
+static void write_problem(buffer *out, const problem *p) {
+    json_write(out, "{'error':%s}", p->message);
+}
+
+const dialect OLLAMA_DIALECT = {write_problem, "application/x-ndjson", "", "\n"};
+
+/* ---- Requests ---- */
+
+/* Go's notation, such as "1h30m" or "-1s", or a bare number of seconds. NAN for anything else. */
+static double parse_duration(const char *text) {
+    static const struct {
+        const char *name;
+        double seconds;
+    } UNITS[] = {{"ns", 1e-9}, {"us", 1e-6}, {"µs", 1e-6}, {"ms", 1e-3},
+                 {"s", 1},     {"m", 60},    {"h", 3600},  {"", 1}};
+    double total = 0, sign = *text == '-' ? -1 : 1;
+    text += *text == '-' || *text == '+';
+    do {
+        char *end;
+        double amount = strtod(text, &end);
+        if (end == text || end != text + strspn(text, "0123456789.")) return NAN;
+        size_t unit = 0;
+        while (strncmp(end, UNITS[unit].name, strlen(UNITS[unit].name)) != 0) unit++;
+        total += amount * UNITS[unit].seconds;
+        text = end + strlen(UNITS[unit].name);
+    } while (*text);
+    return sign * total;
+}
+
+static job begin_job(fields *body, const char *input_field) {
+    job j = job_begin(body, input_field);
+    json_object *keep_alive = field_any(body, "keep_alive");
+    if (!keep_alive) return j;
+    j.keep_alive_seconds = json_is_number(keep_alive)
+                               ? json_object_get_double(keep_alive)
+                               : parse_duration(json_get_string(body->object, "keep_alive", ""));
+    if (isnan(j.keep_alive_seconds))
+        field_fail(body, "keep_alive", "must be a number of seconds, or a duration such as \"5m\"");
+    return j;
+}
+
+static void read_options(job *j, exchange *x) {
+    fields options = field_object(&x->body, "options");
+    job_read_sampling(j, &options);
+    job_read_stops(j, &options, "stop");
+    j->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
+    if (j->max_tokens <= 0) j->max_tokens = -1; /* Ollama limits only by a positive number */
+    field_refuse(&options, "mirostat", "Mirostat sampling");
+    if (field_number(&options, "typical_p", 0, 1) < 1)
+        field_fail(&options, "typical_p", "lathe does not support typical sampling; use min_p");
+    fields_list_unread(&options, &x->ignored);
+}
+
+static job read_generation(exchange *x, const char *input_field) {
+    fields *body = &x->body;
+    job j = begin_job(body, input_field);
+    read_options(&j, x);
+    field_refuse(body, "format", "schemas or JSON mode");
+    field_refuse(body, "think", "a separate thinking field");
+    if (field_any(body, "think")) j.thinking = THINKING_OFF;
+    j.stream = field_bool(body, "stream", true);
+    j.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    j.logprobs = field_bool(body, "logprobs", false);
+    if (j.top_logprobs && !j.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    return j;
+}
+
+/* ---- Replies ---- */
+
+static long long nanoseconds(double seconds) { return (long long)(seconds * 1e9); }
+
+/* Leaves the object open. */
+static void start_object(buffer *out, const job *j, const char *name, const buffer *text) {
+    json_write(out, "{'model':%s,'created_at':", j->model && *j->model ? j->model : name);
+    json_write_time(out, time(NULL));
+    if (!strcmp(j->input_field, "messages"))
+        json_write(out, ",'message':{'role':'assistant','content':%.*s}", (int)text->length,
+                   text->data);
+    else
+        json_write(out, ",'response':%.*s", (int)text->length, text->data);
+}
+
+static void start_reply(const generation *g, const reply *r) {
+    start_object(&g->x->out, g->job, g->named.source.name, &r->text);
+    if (!reply_score_count(r)) return;
+    json_write(&g->x->out, ",'logprobs':");
+    logprobs_write_entries(g, r);
+}
+
+static void write_input_usage(const generation *g) {
+    json_write(&g->x->out, ",'total_duration':%lld,'load_duration':%lld,'prompt_eval_count':%lld",
+               nanoseconds(seconds_now() - g->x->arrived), nanoseconds(g->usage.load_seconds),
+               g->usage.prompt_tokens);
+}
+
+/* The whole exchange as token ids, which /api/generate takes back to go on from. */
+static void write_context(const generation *g) {
+    buffer tokens = {0};
+    buffer_append(&tokens, g->prompts->tokens.data, g->prompts->tokens.length);
+    if (g->replies->tokens.length)
+        buffer_append(&tokens, g->replies->tokens.data, g->replies->tokens.length);
+    json_write(&g->x->out, ",'context':");
+    json_write_tokens(&g->x->out, &tokens);
+    g->x->out.failed |= tokens.failed;
+    buffer_free(&tokens);
+}
+
+static void respond(generation *g) {
+    buffer *out = &g->x->out;
+    if (g->job->stream) {
+        for (const reply *r; (r = generation_next(g));) {
+            if (r->text.length || r->scores.length) {
+                start_reply(g, r);
+                json_write(out, ",'done':false}\n");
+            }
+            exchange_flush(g->x);
+        }
+    } else {
+        generation_finish(g);
+    }
+    if (g->x->problem.status) return;
+    const usage *u = &g->usage;
+    start_reply(g, g->replies);
+    json_write(out, ",'done':true,'done_reason':%s", reply_was_cut(g->replies) ? "length" : "stop");
+    if (!strcmp(g->job->input_field, "prompt") && job_message_count(g->job)) write_context(g);
+    write_input_usage(g);
+    json_write(out,
+               ",'prompt_eval_cached_count':%lld,'prompt_eval_duration':%lld,'eval_count':%lld,"
+               "'eval_duration':%lld}\n",
+               u->cached_tokens, nanoseconds(u->prompt_seconds), u->generated_tokens,
+               nanoseconds(u->generation_seconds));
+}
+
+static void write_residence(buffer *out, const job *j, const char *name, const char *change) {
+    start_object(out, j, name, &(buffer){0});
+    json_write(out, ",'done':true,'done_reason':%s}\n", change);
+}
+
+static void respond_loaded(generation *g) {
+    write_residence(&g->x->out, g->job, g->named.source.name, "load");
+}
+
+/* With no input, a request loads its model, or unloads it if keep_alive is zero. */
+static void run(exchange *x, job *j) {
+    bool has_input = job_message_count(j) || job_prompt_count(j);
+    if (has_input || j->keep_alive_seconds != 0 || x->problem.status) {
+        generation_run(x, j, has_input ? respond : respond_loaded);
+        return;
+    }
+    catalog_model model;
+    if (catalog_find(x->service->options, j->model, &model, &x->problem)) {
+        model_pool_unload(x->service->pool, model.source.path);
+        write_residence(&x->out, j, model.source.name, "unload");
+    }
+    catalog_model_free(&model);
+    job_free(j);
+}
+
+/* ---- Routes ---- */
+
+void ollama_chat(exchange *x) {
+    job j = read_generation(x, "messages");
+    field_refuse(&x->body, "tools", "function calls");
+    job_read_messages(&j, &x->body);
+    job_continue_assistant(&j);
+    run(x, &j);
+}
+
+static bool has_text(fields *body, const char *key) {
+    return json_object_get_string_len(field_of_type(body, key, json_type_string)) > 0;
+}
+
+void ollama_generate(exchange *x) {
+    fields *body = &x->body;
+    job j = read_generation(x, "prompt");
+    field_refuse(body, "images", "images");
+    field_refuse(body, "template", "Go templates (the server's --chat-template takes Jinja)");
+    if (has_text(body, "suffix")) j.suffix = field_string(body, "suffix", NULL);
+    bool raw = field_bool(body, "raw", false), has_prompt = has_text(body, "prompt");
+    if (j.suffix || (raw && has_prompt)) {
+        field_refuse(body, "system", "a system prompt with \"raw\" or \"suffix\"");
+        field_refuse(body, "context", "a context with \"raw\" or \"suffix\"");
+        job_read_prompts(&j, body);
+    } else if (has_prompt) {
+        j.history = field_of_type(body, "context", json_type_array);
+        if (!json_length(j.history)) j.history = NULL;
+        if (has_text(body, "system")) job_read_message(&j, "system", body, "system");
+        job_read_message(&j, "user", body, "prompt");
+    }
+    run(x, &j);
+}
+
+static void respond_embeddings(generation *g) {
+    if (!generation_finish(g)) return;
+    buffer *out = &g->x->out;
+    json_write(out, "{'model':%s,'embeddings':[", g->named.source.name);
+    for (size_t i = 0; i < g->reply_count; i++) {
+        json_write_comma(out);
+        json_write_floats(out, &g->replies[i].embedding);
+    }
+    json_write(out, "]");
+    write_input_usage(g);
+    if (g->usage.truncated_tokens)
+        json_write(out, ",'truncated_tokens':%lld", g->usage.truncated_tokens);
+    json_write(out, "}");
+}
+
+static job read_embedding(fields *body, const char *input_field) {
+    job j = begin_job(body, input_field);
+    j.embed = true;
+    j.truncate = field_bool(body, "truncate", false);
+    j.dimensions = field_count(body, "dimensions", 0, INT32_MAX, 0);
+    if (field_asks(body, input_field)) job_read_prompts(&j, body);
+    return j;
+}
+
+void ollama_embed(exchange *x) {
+    job j = read_embedding(&x->body, "input");
+    generation_run(x, &j, respond_embeddings);
+}
+
+static void respond_one_embedding(generation *g) {
+    if (!generation_finish(g)) return;
+    json_write(&g->x->out, "{'embedding':");
+    json_write_floats(&g->x->out, g->reply_count ? &g->replies->embedding : &(buffer){0});
+    json_write(&g->x->out, "}");
+}
+
+/* The older route, for one text. */
+void ollama_embeddings(exchange *x) {
+    field_of_type(&x->body, "prompt", json_type_string);
+    field_refuse(&x->body, "truncate", "cutting here, only in /api/embed");
+    job j = read_embedding(&x->body, "prompt");
+    generation_run(x, &j, respond_one_embedding);
+}

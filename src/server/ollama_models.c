@@ -1,0 +1,239 @@
+/* Ollama's API: the routes that list, describe, fetch and remove models. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "server/dialects.h"
+#include "server/json_writer.h"
+#include "server/model_pool.h"
+
+/* Clients compare this with the release of Ollama that brought each feature. */
+static const char API_VERSION[] = "0.12.11";
+static const double FOR_EVER_SECONDS = 100 * 365.25 * 86400;
+static const double PROGRESS_INTERVAL_SECONDS = 0.1;
+
+void ollama_version(exchange *x) {
+    json_write(&x->out, "{'version':%s,'lathe_version':%s}", API_VERSION, lathe_version());
+}
+
+/* Older clients say "name". */
+static const char *read_name(fields *body) {
+    const char *name = field_string(body, "model", "");
+    return *name ? name : field_string(body, "name", "");
+}
+
+/* ---- Listing ---- */
+
+/* `report` is NULL for a model that lathe cannot read. It is still listed, so it can be removed. */
+static void write_details(buffer *out, const json_object *report) {
+    double parameters = json_get_number(report, "parameters", 0);
+    char size[32];
+    if (parameters >= 1e9)
+        snprintf(size, sizeof size, "%.1fB", parameters / 1e9);
+    else
+        snprintf(size, sizeof size, "%.2fM", parameters / 1e6);
+    const char *family = json_get_string(report, "family", "");
+    json_write(out,
+               "'details':{'parent_model':'','format':%s,'family':%s,'families':[%s],"
+               "'parameter_size':%s,'quantization_level':%s}",
+               json_get_string(report, "format", ""), family, family, report ? size : "",
+               json_get_string(report, "quantization", ""));
+}
+
+/* Leaves the object open. */
+static void start_listed(exchange *x, const hub_entry *entry) {
+    catalog_model model;
+    json_object *report = NULL;
+    if (catalog_find(x->service->options, entry->name, &model, &(problem){0}))
+        report = catalog_inspect(model.source.path, NULL);
+    catalog_model_free(&model);
+    long long bytes = (long long)entry->bytes;
+    json_write_comma(&x->out);
+    json_write(&x->out, "{'name':%s,'model':%s,'digest':%s,'size':%lld,", entry->name, entry->name,
+               entry->digest, bytes ? bytes : json_get_integer(report, "weight_bytes", 0));
+    write_details(&x->out, report);
+    json_object_put(report);
+}
+
+void ollama_tags(exchange *x) {
+    hub_entry *entries;
+    size_t count;
+    if (!catalog_list(x->service->options, &entries, &count, &x->problem)) return;
+    json_write(&x->out, "{'models':[");
+    for (size_t i = 0; i < count; i++) {
+        start_listed(x, &entries[i]);
+        json_write(&x->out, ",'modified_at':");
+        json_write_time(&x->out, entries[i].modified);
+        json_write(&x->out, "}");
+    }
+    json_write(&x->out, "]}");
+    free(entries);
+}
+
+void ollama_ps(exchange *x) {
+    model_status loaded[MODEL_POOL_LIMIT];
+    size_t count = model_pool_list(x->service->pool, loaded);
+    json_write(&x->out, "{'models':[");
+    for (const model_status *model = loaded; model < loaded + count; model++) {
+        hub_entry entry = catalog_entry(x->service->options, model->name);
+        entry.bytes = model->bytes;
+        start_listed(x, &entry);
+        json_write(&x->out, ",'size_vram':%lld,'context_length':%d,'expires_at':",
+                   model->on_gpu ? (long long)model->bytes : 0, model->context);
+        json_write_time(&x->out, time(NULL) + (time_t)fmin(model->seconds_left, FOR_EVER_SECONDS));
+        json_write(&x->out, "}");
+    }
+    json_write(&x->out, "]}");
+}
+
+/* ---- Describing ---- */
+
+/* As a Modelfile spells them: a line for each value. */
+static void write_parameters(buffer *out, const char *manifest_json) {
+    json_object *parameters = NULL;
+    if (manifest_json) json_parse_text(manifest_json, strlen(manifest_json), &parameters, NULL);
+    buffer lines = {0};
+    json_object_iter member;
+    if (json_object_is_type(parameters, json_type_object)) {
+        json_object_object_foreachC(parameters, member) {
+            bool is_array = json_object_is_type(member.val, json_type_array);
+            for (size_t i = 0; i < (is_array ? json_length(member.val) : 1); i++) {
+                json_object *value =
+                    is_array ? json_object_array_get_idx(member.val, i) : member.val;
+                const char *text =
+                    json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+                buffer_printf(&lines, "%s%-30s %s", lines.length ? "\n" : "", member.key,
+                              text ? text : "");
+            }
+        }
+    }
+    json_write(out, ",'parameters':%.*s", (int)lines.length, lines.data);
+    out->failed |= lines.failed;
+    buffer_free(&lines);
+    json_object_put(parameters);
+}
+
+/* The file's own metadata, and for any format the GGUF keys that clients size prompts by. */
+static void write_model_info(buffer *out, const json_object *report) {
+    static const char *const KEYS[][2] = {
+        {"context_length", "context"}, {"embedding_length", "width"}, {"block_count", "layers"}};
+    json_object *metadata = json_get_object(report, "metadata");
+    const char *family = json_get_string(report, "family", "");
+    json_write(out, ",'model_info':{");
+    if (json_get(metadata, "general.architecture")) {
+        json_object_iter member;
+        json_object_object_foreachC(metadata, member) {
+            if (!strcmp(member.key, "general.parameter_count")) continue;
+            const char *value = json_object_to_json_string_ext(member.val, JSON_C_TO_STRING_PLAIN);
+            json_write(out, "%s:", member.key);
+            buffer_printf(out, "%s,", value ? value : "null");
+        }
+    } else {
+        json_write(out, "'general.architecture':%s,", family);
+        for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
+            char key[128];
+            snprintf(key, sizeof key, "%s.%s", family, KEYS[i][0]);
+            json_write(out, "%s:%lld,", key, (long long)json_get_integer(report, KEYS[i][1], 0));
+        }
+    }
+    json_write(out, "'general.parameter_count':%lld}",
+               (long long)json_get_integer(report, "parameters", 0));
+}
+
+static void write_abilities(buffer *out, const lathe_tokenizer *tokenizer) {
+    const char *source = lathe_chat_template(tokenizer);
+    lathe_token *tokens = NULL;
+    size_t count;
+    bool inserts = lathe_infill_prompt(tokenizer, "", "", &tokens, &count, NULL) == LATHE_OK;
+    lathe_free(tokens);
+    json_write(out, ",'template':%s,'capabilities':['completion'", source ? source : "");
+    json_write(out, inserts ? ",'insert']" : "]");
+}
+
+void ollama_show(exchange *x) {
+    const char *name = read_name(&x->body);
+    catalog_model model;
+    if (x->problem.status || !catalog_find(x->service->options, name, &model, &x->problem)) return;
+    lathe_error error;
+    lathe_tokenizer *tokenizer = NULL;
+    json_object *report = catalog_inspect(model.source.path, &error);
+    if (report && lathe_tokenizer_open(model.source.path, &tokenizer, &error) == LATHE_OK) {
+        json_write(&x->out, "{'modified_at':");
+        json_write_time(&x->out, catalog_entry(x->service->options, model.source.name).modified);
+        json_write(&x->out, ",'system':%s,", model.source.system ? model.source.system : "");
+        write_details(&x->out, report);
+        write_parameters(&x->out, model.source.parameters);
+        write_model_info(&x->out, report);
+        write_abilities(&x->out, tokenizer);
+        json_write(&x->out, "}");
+    } else {
+        problem_from_error(&x->problem, "model", &error);
+    }
+    lathe_tokenizer_free(tokenizer);
+    json_object_put(report);
+    catalog_model_free(&model);
+}
+
+/* ---- Pulling and removing ---- */
+
+typedef struct pull_report {
+    exchange *x;
+    bool stream;
+    double last_sent;
+} pull_report;
+
+static bool report_progress(void *context, const hub_progress *progress) {
+    pull_report *report = context;
+    exchange *x = report->x;
+    bool too_soon = seconds_now() - report->last_sent < PROGRESS_INTERVAL_SECONDS;
+    if (!report->stream || (too_soon && progress->stage != HUB_STAGE_FILE_DONE))
+        return exchange_is_wanted(x);
+    report->last_sent = seconds_now();
+    if (progress->stage == HUB_STAGE_MANIFEST) {
+        json_write(&x->out, "{'status':'pulling manifest'}\n");
+    } else {
+        char status[32], digest[HUB_DIGEST_SIZE + 8];
+        snprintf(status, sizeof status, "pulling %.12s", progress->digest);
+        snprintf(digest, sizeof digest, "sha256:%s", progress->digest);
+        json_write(&x->out, "{'status':%s,'digest':%s,'total':%lld,'completed':%lld}\n", status,
+                   digest, (long long)progress->total, (long long)progress->completed);
+    }
+    return exchange_flush(x);
+}
+
+static const char *require_name(fields *body) {
+    const char *name = read_name(body);
+    if (!*name) field_fail(body, "model", "is required");
+    return name;
+}
+
+void ollama_pull(exchange *x) {
+    const char *name = require_name(&x->body);
+    pull_report report = {.x = x, .stream = field_bool(&x->body, "stream", true)};
+    if (x->problem.status) return;
+    fields_list_unread(&x->body, &x->ignored);
+    lathe_error error;
+    if (hub_pull(name, report_progress, &report, &error) == LATHE_OK)
+        json_write(&x->out, "{'status':'success'}\n");
+    else
+        problem_from_error(&x->problem, "model", &error);
+}
+
+void ollama_delete(exchange *x) {
+    const char *name = require_name(&x->body);
+    if (x->problem.status) return;
+    /* A name that is not found may still be an unfinished download. */
+    catalog_model model;
+    bool found = catalog_find(x->service->options, name, &model, &(problem){0});
+    lathe_error error;
+    if (model.is_served)
+        field_fail(&x->body, "model", "%s is on the server's command line, so it stays", name);
+    else if (hub_remove(name, &error) != LATHE_OK)
+        problem_from_error(&x->problem, "model", &error);
+    else if (found)
+        model_pool_unload(x->service->pool, model.source.path);
+    json_write(&x->out, "{}");
+    catalog_model_free(&model);
+}

@@ -1,0 +1,265 @@
+/* OpenAI's API, with the additions that clients of vLLM and llama-server send. */
+#include <math.h>
+#include <openssl/evp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "server/dialects.h"
+#include "server/json_writer.h"
+#include "server/logprobs.h"
+
+static void write_problem(buffer *out, const problem *p) {
+    const char *type = p->status == STATUS_BUSY       ? "rate_limit_error"
+                       : p->status >= STATUS_INTERNAL ? "server_error"
+                                                      : "invalid_request_error";
+    json_write(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", p->message, type,
+               p->field[0] ? p->field : NULL, p->code);
+}
+
+const dialect OPENAI_DIALECT = {write_problem, "text/event-stream", "data: ", "\n\n"};
+
+/* ---- Requests ---- */
+
+static void read_logit_bias(job *j, fields *body) {
+    fields biases = field_object(body, "logit_bias");
+    if (!biases.object) return;
+    json_object_iter member;
+    json_object_object_foreachC(biases.object, member) {
+        char *end;
+        long token = strtol(member.key, &end, 10);
+        double bias = field_number(&biases, member.key, -100, 100);
+        if (end == member.key || *end || token < 0 || token > INT32_MAX)
+            field_fail(body, "logit_bias", "the key \"%.40s\" is not a token id", member.key);
+        else if (!isnan(bias))
+            buffer_append(&j->biases, &(lathe_logit_bias){(lathe_token)token, (float)bias},
+                          sizeof(lathe_logit_bias));
+    }
+    if (j->biases.failed) problem_out_of_memory(body->problem);
+}
+
+static void refuse_unsupported(fields *body) {
+    static const char *const SCHEMAS[] = {"json_schema",   "grammar",      "structured_outputs",
+                                          "guided_json",   "guided_regex", "guided_choice",
+                                          "guided_grammar"};
+    for (size_t i = 0; i < COUNT_OF(SCHEMAS); i++)
+        field_refuse(body, SCHEMAS[i], "schemas or grammars");
+    fields format = field_object(body, "response_format");
+    field_choice(&format, "type", "text");
+    field_refuse(body, "tools", "function calls");
+    field_refuse(body, "functions", "function calls");
+    field_choice(body, "tool_choice", "none, auto");
+    field_choice(body, "function_call", "none, auto");
+    field_refuse(body, "audio", "audio");
+    field_refuse(body, "moderation", "moderation");
+    field_refuse(body, "use_beam_search", "beam search");
+    field_refuse(body, "truncate_prompt_tokens", "cutting a prompt");
+    if (field_any(body, "web_search_options"))
+        field_fail(body, "web_search_options", "lathe does not search the web");
+    json_object *modalities = field_of_type(body, "modalities", json_type_array);
+    for (size_t i = 0; i < json_length(modalities); i++) {
+        const char *name = json_object_get_string(json_object_array_get_idx(modalities, i));
+        if (!name || strcmp(name, "text") != 0)
+            field_fail(body, "modalities", "only \"text\" is supported");
+    }
+}
+
+static job read_generation(fields *body, const char *input_field) {
+    job j = job_begin(body, input_field);
+    refuse_unsupported(body);
+    job_read_sampling(&j, body);
+    job_read_stops(&j, body, "stop");
+    read_logit_bias(&j, body);
+    j.max_tokens = field_integer(body, "max_tokens", -1, INT32_MAX);
+    j.choices = field_count(body, "n", 1, LIMIT_CHOICES, 1);
+    j.ignore_stop_tokens = field_bool(body, "ignore_eos", false);
+    j.stream = field_bool(body, "stream", false);
+    fields options = field_object(body, "stream_options");
+    j.stream_usage = field_bool(&options, "include_usage", false);
+    return j;
+}
+
+/* ---- Replies ---- */
+
+static bool is_chat(const generation *g) { return job_message_count(g->job) > 0; }
+
+/* Leaves the array of choices open. */
+static void start_object(const generation *g) {
+    const char *object = !is_chat(g)      ? "text_completion"
+                         : g->job->stream ? "chat.completion.chunk"
+                                          : "chat.completion";
+    if (g->job->stream) json_write(&g->x->out, "data: ");
+    buffer_printf(&g->x->out, "{\"id\":\"%s-%s\",", is_chat(g) ? "chatcmpl" : "cmpl", g->id);
+    json_write(&g->x->out, "'object':%s,'created':%lld,'model':%s,'choices':[", object, g->created,
+               g->named.source.name);
+}
+
+static void write_chat_content(const generation *g, const reply *r) {
+    buffer *out = &g->x->out;
+    json_write(out, "%s:{", g->job->stream ? "delta" : "message");
+    if (!r->shown) json_write(out, "'role':'assistant',");
+    json_write(out, "'content':%.*s},'logprobs':", (int)r->text.length, r->text.data);
+    if (!g->job->logprobs) {
+        json_write(out, "null");
+        return;
+    }
+    json_write(out, "{'content':");
+    logprobs_write_entries(g, r);
+    json_write(out, "}");
+}
+
+static void write_completion_content(const generation *g, const reply *r) {
+    json_write(&g->x->out, "'text':%.*s,'logprobs':", (int)r->text.length, r->text.data);
+    if (g->job->logprobs)
+        logprobs_write_columns(g, r);
+    else
+        json_write(&g->x->out, "null");
+}
+
+static void write_choice(const generation *g, const reply *r) {
+    buffer *out = &g->x->out;
+    json_write_comma(out);
+    json_write(out, "{'index':%d,", r->index);
+    (is_chat(g) ? write_chat_content : write_completion_content)(g, r);
+    if (r->ended)
+        json_write(out, ",'finish_reason':%s}", reply_was_cut(r) ? "length" : "stop");
+    else
+        json_write(out, ",'finish_reason':null}");
+}
+
+static void end_object_with_usage(const generation *g) {
+    const usage *u = &g->usage;
+    json_write(&g->x->out,
+               "],'usage':{'prompt_tokens':%lld,'completion_tokens':%lld,'total_tokens':%lld,"
+               "'prompt_tokens_details':{'cached_tokens':%lld}}}",
+               u->prompt_tokens, u->generated_tokens, u->prompt_tokens + u->generated_tokens,
+               u->cached_tokens);
+}
+
+static void respond_whole(generation *g) {
+    if (!generation_finish(g)) return;
+    start_object(g);
+    for (size_t i = 0; i < g->reply_count; i++) write_choice(g, &g->replies[i]);
+    end_object_with_usage(g);
+}
+
+static void respond_streamed(generation *g) {
+    buffer *out = &g->x->out;
+    for (const reply *r; (r = generation_next(g));) {
+        start_object(g);
+        write_choice(g, r);
+        json_write(out, g->job->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
+        exchange_flush(g->x);
+    }
+    if (g->job->stream_usage) {
+        start_object(g);
+        end_object_with_usage(g);
+        json_write(out, "\n\n");
+    }
+    json_write(out, "data: [DONE]\n\n");
+}
+
+/* ---- Routes ---- */
+
+void openai_chat(exchange *x) {
+    fields *body = &x->body;
+    job j = read_generation(body, "messages");
+    job_read_messages(&j, body);
+    if (!job_message_count(&j)) field_fail(body, "messages", "must hold at least one message");
+    if (field_bool(body, "continue_final_message", false)) job_continue_assistant(&j);
+    if (field_any(body, "max_completion_tokens"))
+        j.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
+    j.logprobs = field_bool(body, "logprobs", false);
+    j.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    if (j.top_logprobs && !j.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    j.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+    j.reasoning_effort = field_string(body, "reasoning_effort", NULL);
+    if (j.reasoning_effort && !strcmp(j.reasoning_effort, "none")) j.thinking = THINKING_OFF;
+    generation_run(x, &j, j.stream ? respond_streamed : respond_whole);
+}
+
+void openai_completions(exchange *x) {
+    fields *body = &x->body;
+    job j = read_generation(body, "prompt");
+    job_read_prompts(&j, body);
+    if (isnan(j.max_tokens)) j.max_tokens = 16; /* the specification's default */
+    if (field_count(body, "best_of", 1, INT32_MAX, j.choices) != j.choices)
+        field_fail(body, "best_of", "lathe does not rank replies; use \"n\" with \"logprobs\"");
+    j.echo = field_bool(body, "echo", false);
+    j.unframed = !field_bool(body, "add_special_tokens", true);
+    j.suffix = field_string(body, "suffix", NULL);
+    if (j.suffix && !*j.suffix) j.suffix = NULL;
+    if (j.suffix && j.echo) field_fail(body, "suffix", "cannot be used with \"echo\"");
+    j.logprobs = field_any(body, "logprobs") != NULL;
+    j.top_logprobs = field_count(body, "logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    generation_run(x, &j, j.stream ? respond_streamed : respond_whole);
+}
+
+/* Little-endian floats, which is what every machine that lathe runs on holds. */
+static void write_base64(buffer *out, const buffer *bytes) {
+    json_write(out, "'");
+    /* The encoder ends with a zero byte, for which a buffer always has room. */
+    unsigned char *text = buffer_extend(out, (bytes->length + 2) / 3 * 4);
+    if (text) EVP_EncodeBlock(text, (const unsigned char *)bytes->data, (int)bytes->length);
+    json_write(out, "'");
+}
+
+static void respond_embeddings(generation *g) {
+    if (!generation_finish(g)) return;
+    buffer *out = &g->x->out;
+    bool as_base64 = !strcmp(json_get_string(g->x->body.object, "encoding_format", ""), "base64");
+    json_write(out, "{'object':'list','model':%s,'data':[", g->named.source.name);
+    for (const reply *r = g->replies; r < g->replies + g->reply_count; r++) {
+        json_write_comma(out);
+        json_write(out, "{'object':'embedding','index':%d,'embedding':", r->index);
+        if (as_base64)
+            write_base64(out, &r->embedding);
+        else
+            json_write_floats(out, &r->embedding);
+        json_write(out, "}");
+    }
+    json_write(out, "],'usage':{'prompt_tokens':%lld,'total_tokens':%lld}}", g->usage.prompt_tokens,
+               g->usage.prompt_tokens);
+}
+
+void openai_embeddings(exchange *x) {
+    job j = job_begin(&x->body, "input");
+    j.embed = true;
+    job_read_prompts(&j, &x->body);
+    j.dimensions = field_count(&x->body, "dimensions", 1, INT32_MAX, 0);
+    field_choice(&x->body, "encoding_format", "float, base64");
+    field_refuse(&x->body, "truncate_prompt_tokens", "cutting a prompt");
+    generation_run(x, &j, respond_embeddings);
+}
+
+/* Anthropic's API lists models at the same address, so each carries its members too. */
+static void write_model(buffer *out, const hub_entry *model) {
+    json_write(out, "{'id':%s,'object':'model','created':%lld,'owned_by':'lathe',", model->name,
+               (long long)model->modified);
+    json_write(out,
+               "'type':'model','display_name':%s,'lifecycle':'active','created_at':", model->name);
+    json_write_time(out, model->modified);
+    json_write(out, "}");
+}
+
+void openai_models(exchange *x) {
+    hub_entry *models;
+    size_t count;
+    if (!catalog_list(x->service->options, &models, &count, &x->problem)) return;
+    json_write(&x->out, "{'object':'list','has_more':false,'data':[");
+    for (size_t i = 0; i < count; i++) {
+        json_write_comma(&x->out);
+        write_model(&x->out, &models[i]);
+    }
+    json_write(&x->out, "]}");
+    free(models);
+}
+
+void openai_model(exchange *x) {
+    catalog_model model;
+    const char *name = x->path + strlen("/v1/models/");
+    if (!catalog_find(x->service->options, name, &model, &x->problem)) return;
+    hub_entry entry = catalog_entry(x->service->options, model.source.name);
+    write_model(&x->out, &entry);
+    catalog_model_free(&model);
+}

@@ -1,0 +1,197 @@
+#include "server/prompt.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "server/json_writer.h"
+
+static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
+                       problem *p) {
+    int32_t vocabulary = lathe_model_describe(model)->vocabulary;
+    for (size_t i = 0; i < json_length(ids); i++) {
+        json_object *id = json_object_array_get_idx(ids, i);
+        lathe_token token = json_object_is_type(id, json_type_int) ? json_object_get_int(id) : -1;
+        if (token < 0 || token >= vocabulary)
+            return problem_set(p, STATUS_BAD_REQUEST, field,
+                               "item %zu is not a token id from 0 to %d", i, vocabulary - 1);
+        buffer_append(&out->tokens, &token, sizeof token);
+    }
+    return !out->tokens.failed || problem_out_of_memory(p);
+}
+
+/* Frees `tokens`. */
+static bool append_tokens(prompt *out, lathe_token *tokens, size_t first, size_t count,
+                          problem *p) {
+    if (count > first)
+        buffer_append(&out->tokens, tokens + first, (count - first) * sizeof *tokens);
+    lathe_free(tokens);
+    return !out->tokens.failed || problem_out_of_memory(p);
+}
+
+/* Whether the model wants `token` around every text, as its BOS or EOS. */
+static bool is_frame(const lathe_tokenizer *tokenizer, lathe_token token) {
+    lathe_token *frame;
+    size_t count;
+    if (lathe_tokenize(tokenizer, "", 0, LATHE_TOKENIZE_FRAME, &frame, &count, NULL) != LATHE_OK)
+        return false;
+    bool found = count && (frame[0] == token || frame[count - 1] == token);
+    lathe_free(frame);
+    return found;
+}
+
+void prompt_truncate(prompt *cut, const lathe_model *model, size_t length) {
+    lathe_token *tokens = prompt_tokens(cut), last = tokens[prompt_length(cut) - 1];
+    if (is_frame(lathe_model_tokenizer(model), last)) tokens[length - 1] = last;
+    buffer_truncate(&cut->tokens, length * sizeof *tokens);
+}
+
+bool prompt_from_input(prompt *out, const job *j, const lathe_model *model, json_object *input,
+                       problem *p) {
+    if (json_object_is_type(input, json_type_array)) {
+        if (j->suffix) return problem_set(p, STATUS_BAD_REQUEST, "suffix", "needs a text prompt");
+        return append_ids(out, model, input, j->input_field, p);
+    }
+    out->text = input;
+    const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
+    const char *text = json_object_get_string(input);
+    size_t length = (size_t)json_object_get_string_len(input), count;
+    if (j->suffix && strlen(text) != length)
+        return problem_set(p, STATUS_BAD_REQUEST, j->input_field,
+                           "must not hold a zero character when there is a suffix");
+    unsigned flags = LATHE_TOKENIZE_CONTROL | (j->unframed ? 0 : LATHE_TOKENIZE_FRAME);
+    lathe_token *tokens;
+    lathe_error error;
+    lathe_status status =
+        j->suffix ? lathe_infill_prompt(tokenizer, text, j->suffix, &tokens, &count, &error)
+                  : lathe_tokenize(tokenizer, text, length, flags, &tokens, &count, &error);
+    if (status != LATHE_OK)
+        return problem_from_error(p, j->suffix ? "suffix" : j->input_field, &error);
+    return append_tokens(out, tokens, 0, count, p);
+}
+
+/* ---- Conversations ---- */
+
+/* Some templates refuse a system message at the start, or after it, and some drop it in silence.
+ * Only rendering one tells. */
+static bool template_keeps_system(const lathe_tokenizer *tokenizer, bool late) {
+    buffer variables = {0};
+    json_write(&variables, "{'add_generation_prompt':true,'messages':[");
+    if (late)
+        json_write(&variables, "{'role':'user','content':'a'},{'role':'assistant','content':'b'},");
+    json_write(&variables, "{'role':'system','content':'SystemProbe'},");
+    json_write(&variables, "{'role':'user','content':'c'}]}");
+    char *text = NULL;
+    size_t length;
+    bool kept =
+        !variables.failed &&
+        lathe_template_render(tokenizer, NULL, variables.data, &text, &length, NULL) == LATHE_OK &&
+        strstr(text, "SystemProbe");
+    lathe_free(text);
+    buffer_free(&variables);
+    return kept;
+}
+
+/* Writes the messages for the template. A system message that it would not keep joins its
+ * neighbours on the user's side, in place, so that the turns before it stay in the prefix cache. */
+typedef struct conversation_writer {
+    const lathe_tokenizer *tokenizer;
+    buffer *out;
+    int keeps_system[2]; /* [late]: -1 until the template has been asked */
+    const char *role;    /* of the turn being gathered; NULL before the first */
+    buffer text;
+    bool holds_system; /* that turn has a system message in it */
+    bool late;         /* a message other than a system one has been seen */
+} conversation_writer;
+
+static void end_turn(conversation_writer *w) {
+    if (!w->role) return;
+    json_write_comma(w->out);
+    json_write(w->out, "{'role':%s,'content':%.*s}", w->role, (int)w->text.length, w->text.data);
+    buffer_truncate(&w->text, 0);
+}
+
+static void add_message(conversation_writer *w, const char *role, const char *text, size_t length) {
+    bool is_system = !strcmp(role, "system");
+    if (is_system) {
+        int *keeps = &w->keeps_system[w->late];
+        if (*keeps < 0) *keeps = template_keeps_system(w->tokenizer, w->late);
+        if (!*keeps) role = "user";
+    } else {
+        w->late = true;
+    }
+    if (w->role && !strcmp(role, w->role) && (is_system || w->holds_system)) {
+        buffer_append_string(&w->text, "\n\n");
+    } else {
+        end_turn(w);
+        w->holds_system = false;
+    }
+    w->role = role;
+    w->holds_system |= is_system;
+    if (length) buffer_append(&w->text, text, length);
+}
+
+static void write_messages(buffer *out, const job *j, const lathe_tokenizer *tokenizer,
+                           const char *default_system) {
+    conversation_writer w = {.tokenizer = tokenizer, .out = out, .keeps_system = {-1, -1}};
+    const job_message *messages = job_messages(j);
+    json_write(out, "'messages':[");
+    if (default_system && !j->history && strcmp(messages[0].role, "system") != 0)
+        add_message(&w, "system", default_system, strlen(default_system));
+    for (size_t i = 0; i < job_message_count(j) - j->continues_last; i++)
+        add_message(&w, messages[i].role, messages[i].text.data, messages[i].text.length);
+    end_turn(&w);
+    json_write(out, "]");
+    out->failed |= w.text.failed;
+    buffer_free(&w.text);
+}
+
+static void write_settings(buffer *out, const job *j) {
+    if (j->thinking != THINKING_DEFAULT)
+        json_write(out, j->thinking == THINKING_ON ? "'enable_thinking':true,"
+                                                   : "'enable_thinking':false,");
+    if (j->reasoning_effort) json_write(out, "'reasoning_effort':%s,", j->reasoning_effort);
+    if (!j->template_variables) return;
+    json_object_iter member;
+    json_object_object_foreachC(j->template_variables, member) {
+        const char *value = json_object_to_json_string(member.val);
+        json_write(out, "%s:", member.key);
+        if (value) buffer_printf(out, "%s,", value);
+        out->failed |= !value;
+    }
+}
+
+static bool append_turns(prompt *out, const job *j, const lathe_tokenizer *tokenizer,
+                         const char *default_system, problem *p) {
+    buffer variables = {0};
+    json_write(&variables, "{");
+    write_settings(&variables, j);
+    write_messages(&variables, j, tokenizer, default_system);
+    json_write(&variables, "}");
+    lathe_token *tokens;
+    size_t count;
+    lathe_error error;
+    lathe_status status =
+        variables.failed ? FAIL_MEMORY(&error)
+                         : lathe_chat_prompt(tokenizer, variables.data, &tokens, &count, &error);
+    buffer_free(&variables);
+    if (status != LATHE_OK) return problem_from_error(p, j->input_field, &error);
+    bool repeats_bos = prompt_length(out) && count && is_frame(tokenizer, tokens[0]);
+    return append_tokens(out, tokens, repeats_bos, count, p);
+}
+
+bool prompt_from_messages(prompt *out, const job *j, const lathe_model *model,
+                          const char *default_system, problem *p) {
+    const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
+    if (!append_ids(out, model, j->history, "context", p)) return false;
+    if (!append_turns(out, j, tokenizer, default_system, p)) return false;
+
+    const buffer *start = &job_messages(j)[job_message_count(j) - 1].text;
+    if (!j->continues_last || !start->length) return true;
+    lathe_token *tokens;
+    size_t count;
+    lathe_error error;
+    if (lathe_tokenize(tokenizer, start->data, start->length, 0, &tokens, &count, &error) !=
+        LATHE_OK)
+        return problem_from_error(p, j->input_field, &error);
+    return append_tokens(out, tokens, 0, count, p);
+}

@@ -1,0 +1,17 @@
+/* The limits that docs/http-api.md states. */
+#pragma once
+
+enum {
+    LIMIT_BODY_BYTES = 32 << 20,
+    LIMIT_ALL_BODY_BYTES = 256 << 20, /* of the requests in progress, together */
+    LIMIT_HEADER_BYTES = 64 << 10,
+    LIMIT_REQUESTS = 1024,      /* in progress */
+    LIMIT_SILENT_SECONDS = 300, /* that a client may neither send nor read */
+    LIMIT_DRAIN_SECONDS = 60,
+    LIMIT_CHOICES = 128,    /* of one prompt */
+    LIMIT_REPLIES = 4096,   /* prompts times choices, in one request */
+    LIMIT_ECHOED = 1 << 20, /* prompt tokens times choices, with "echo" */
+    LIMIT_STOPS = 64,
+    LIMIT_STOP_BYTES = 1024,
+    LIMIT_TOP_LOGPROBS = 20,
+};

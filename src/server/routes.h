@@ -1,0 +1,7 @@
+/* From a request's method and path to its handler, past the checks that every request gets. */
+#pragma once
+
+#include <event2/http.h>
+
+/* libevent's callback for every request. `context` is the service. */
+void routes_dispatch(struct evhttp_request *request, void *context);

@@ -1,0 +1,29 @@
+/* The HTTP server. One libevent loop owns every socket. Each request's handler is plain blocking
+ * code on a thread of its own (exchange.h), so a load, a pull or a huge prompt delays nobody else.
+ *
+ *   routes -> dialect (openai, ollama, anthropic) -> job -> prompts -> generation -> dialect
+ */
+#pragma once
+
+#include "hub/hub.h"
+#include "lathe.h"
+
+typedef struct string_list {
+    const char *const *items;
+    size_t count;
+} string_list;
+
+typedef struct server_options {
+    const char *host;
+    int port;            /* 0 takes any free one */
+    const char *api_key; /* NULL lets everyone in */
+    string_list allowed_hosts, allowed_origins;
+    const hub_model *served; /* [served_count]: named by the owner, and loaded at the start */
+    size_t served_count;
+    int max_loaded;            /* models in memory at once */
+    double keep_alive_seconds; /* until an idle stored model is unloaded; negative for never */
+    lathe_model_options model; /* its log takes the server's lines too */
+} server_options;
+
+/* Serves until SIGTERM or SIGINT, then lets running requests finish. */
+lathe_status server_run(const server_options *options, lathe_error *error);

@@ -1,0 +1,62 @@
+/* /tokenize and /detokenize. vLLM calls the text "prompt" and llama-server calls it "content";
+ * both spellings are read, and both are written. */
+#include "server/dialects.h"
+#include "server/json_writer.h"
+
+static void read_one_input(job *j, fields *body, json_type type) {
+    field_require(body, j->input_field);
+    json_object *input = field_of_type(body, j->input_field, type);
+    buffer_append(&j->prompts, (const void *)&input, sizeof(json_object *));
+    if (j->prompts.failed) problem_out_of_memory(body->problem);
+}
+
+static void respond_tokens(generation *g) {
+    json_write(&g->x->out,
+               "{'count':%lld,'max_model_len':%d,'tokens':", (long long)prompt_length(g->prompts),
+               lathe_model_describe(g->model)->context);
+    json_write_tokens(&g->x->out, &g->prompts->tokens);
+    json_write(&g->x->out, "}");
+}
+
+void tokens_tokenize(exchange *x) {
+    fields *body = &x->body;
+    job j = job_begin(body, "prompt");
+    if (field_any(body, "messages")) {
+        j.input_field = "messages";
+        field_refuse(body, "tools", "function calls");
+        j.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+        job_read_messages(&j, body);
+        if (!job_message_count(&j)) field_fail(body, "messages", "must hold at least one message");
+    } else if (field_any(body, "content")) {
+        j.input_field = "content";
+        j.unframed = !field_bool(body, "add_special", false);
+        read_one_input(&j, body, json_type_string);
+    } else {
+        j.unframed = !field_bool(body, "add_special_tokens", true);
+        read_one_input(&j, body, json_type_string);
+    }
+    generation_run(x, &j, respond_tokens);
+}
+
+static void respond_text(generation *g) {
+    char *text;
+    size_t length;
+    lathe_error error;
+    if (lathe_detokenize(g->tokenizer, prompt_tokens(g->prompts), prompt_length(g->prompts), &text,
+                         &length, &error) != LATHE_OK) {
+        problem_from_error(&g->x->problem, "tokens", &error);
+        return;
+    }
+    if (length <= LIMIT_BODY_BYTES)
+        json_write(&g->x->out, "{'prompt':%.*s,'content':%.*s}", (int)length, text, (int)length,
+                   text);
+    else
+        field_fail(&g->x->body, "tokens", "spell more than %d bytes; send fewer", LIMIT_BODY_BYTES);
+    lathe_free(text);
+}
+
+void tokens_detokenize(exchange *x) {
+    job j = job_begin(&x->body, "tokens");
+    read_one_input(&j, &x->body, json_type_array);
+    generation_run(x, &j, respond_text);
+}
