@@ -181,15 +181,15 @@ typedef struct lathe_request {
     size_t size;
     const lathe_token *prompt;
     size_t prompt_count;
-    int32_t max_tokens; /* negative: until a stop or the end of the context */
+    int32_t max_tokens; /* 0 only reads the prompt; negative: until a stop or a full context */
     int32_t choices;    /* independent replies that share the prompt */
 
     float temperature;     /* 0 is greedy */
     int32_t top_k;         /* 0 is off */
-    float top_p;           /* 1 is off */
+    float top_p;           /* 1 is off; 0 is greedy */
     float min_p;           /* 0 is off */
     float repeat_penalty;  /* 1 is off */
-    int32_t repeat_window; /* latest tokens, prompt included, that it covers; negative for all */
+    int32_t repeat_window; /* latest tokens that it covers, prompt included: 0 none, -1 all */
     float presence_penalty, frequency_penalty; /* over the reply so far */
     uint64_t seed;                             /* random after lathe_request_init */
     const lathe_logit_bias *biases;
@@ -238,6 +238,7 @@ typedef struct lathe_event {
     /* TOKEN and CHOICE_END: new text of the reply. Whole UTF-8, zero-ended, often empty. */
     const char *text;
     size_t text_length;
+    /* A stop token gets no TOKEN event: its CHOICE_END carries these four, and it is counted. */
     lathe_token token;
     float logprob;
     const lathe_logprob *top; /* [top_count], likeliest first */

@@ -1,0 +1,31 @@
+/* A model as read from disk, with the caller's options: all that precedes the choice of a device.
+ */
+#pragma once
+
+#include "models/family.h"
+#include "plan/backend.h"
+
+typedef struct blueprint {
+    lathe_model_options options; /* checked; its strings last only as long as the public call */
+    kv_type kv_type;
+    checkpoint *source;
+    plan *plan;
+    model_traits traits;
+} blueprint;
+
+/* `options` may be NULL. Call blueprint_close even if this fails. */
+lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_options *options,
+                            lathe_error *error);
+void blueprint_close(blueprint *b);
+
+/* The context that is wanted, before memory has its say. */
+static inline int32_t blueprint_context(const blueprint *b) {
+    return b->options.context ? b->options.context : b->traits.context;
+}
+
+uint64_t blueprint_weight_bytes(const blueprint *b);
+uint64_t blueprint_kv_bytes_per_token(const blueprint *b);
+
+/* One line to the caller's log, if there is one. */
+void blueprint_log(const blueprint *b, bool is_warning, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));

@@ -1,0 +1,145 @@
+#include "engine/device.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/common.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "engine/plugin.h"
+#include "plan/reference.h"
+
+/* The defaults for a kind of device. */
+typedef struct device_class {
+    int32_t step_tokens;
+    int32_t shared_chunk; /* bounds the gap that a prompt makes in other people's replies */
+    int32_t max_running;
+    int32_t contexts;    /* that the cache holds... */
+    int64_t fewest_kept; /* ...or this many tokens, if that is more */
+    bool cache_in_host_memory;
+} device_class;
+
+static const device_class HOST = {512, 64, 64, 4, 1 << 14, true};
+static const device_class GPU = {2048, 1024, 256, 16, 1 << 19, false};
+
+enum {
+    PROMPT_OUTPUTS = 64,       /* rows of a step kept for scoring prompts */
+    SMALLEST_CACHE = 4096,     /* tokens; short of memory, paging beats refusing to run */
+    SCRATCH_BYTES = 256 << 20, /* a generous guess at all but the weights and the cache */
+};
+
+/* Leaves a quarter of what is free to the rest of the machine. */
+static int64_t affordable_tokens(const blueprint *b) {
+    int64_t spare =
+        (int64_t)memory_available() - (int64_t)blueprint_weight_bytes(b) - SCRATCH_BYTES;
+    return max64(spare, 0) / 4 * 3 / max64((int64_t)blueprint_kv_bytes_per_token(b), 1);
+}
+
+static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class, int32_t context) {
+    int64_t affordable = class->cache_in_host_memory ? affordable_tokens(b) : INT64_MAX;
+    int64_t tokens = b->options.kv_tokens;
+    if (tokens == 0) {
+        tokens = max64((int64_t) class->contexts * context, class->fewest_kept);
+        tokens = min64(tokens, max64(affordable, SMALLEST_CACHE));
+        tokens = max64(tokens - tokens % KV_BLOCK_TOKENS, b->options.context);
+    }
+    if (tokens > affordable)
+        blueprint_log(b, true,
+                      "memory is short: it has room for the weights and %" PRId64
+                      " of the cache's %" PRId64 " tokens",
+                      affordable, tokens);
+    return tokens;
+}
+
+static scheduler_limits limits_for(const blueprint *b, const device_class *class) {
+    int32_t running = b->options.max_running ? b->options.max_running : class->max_running;
+    return (scheduler_limits){.max_sequences = running,
+                              .max_tokens = max64(class->step_tokens, 2 * running),
+                              .max_outputs = running + PROMPT_OUTPUTS,
+                              .shared_chunk = class->shared_chunk};
+}
+
+/* The back end may have had room for fewer blocks than were wanted. */
+static lathe_status settle_context(device *d, const blueprint *b, lathe_error *error) {
+    int64_t tokens = d->info.blocks * KV_BLOCK_TOKENS;
+    int64_t needed = max64(b->options.context, 1);
+    if (tokens < needed)
+        return FAIL(error, LATHE_ERROR_MEMORY,
+                    "%s has memory to cache only %" PRId64
+                    " tokens: use a smaller context or model",
+                    d->info.device, tokens);
+    if (tokens < b->options.kv_tokens)
+        blueprint_log(b, true, "%s has memory to cache only %" PRId64 " of the %" PRId64 " tokens",
+                      d->info.device, tokens, b->options.kv_tokens);
+    d->limits.blocks = (int32_t)d->info.blocks;
+    d->context = min64(d->context, tokens);
+    return LATHE_OK;
+}
+
+static lathe_status prepare(device *d, const blueprint *b, const backend *chosen,
+                            const device_class *class, lathe_error *error) {
+    int32_t context = blueprint_context(b);
+    int64_t cache_tokens = wanted_cache_tokens(b, class, context);
+    *d = (device){
+        .backend = chosen, .limits = limits_for(b, class), .context = min64(context, cache_tokens)};
+    runner_options options = {.threads = b->options.threads,
+                              .kv_type = b->kv_type,
+                              .max_tokens = d->limits.max_tokens,
+                              .max_sequences = d->limits.max_sequences,
+                              .max_outputs = d->limits.max_outputs,
+                              .context = d->context,
+                              .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS)};
+    double start = seconds_now();
+    runner *prepared = NULL;
+    TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));
+    d->runner = prepared;
+    lathe_status status = settle_context(d, b, error);
+    if (status != LATHE_OK) {
+        device_close(d);
+        return status;
+    }
+    blueprint_log(b, false, "prepared %.1f MB of weights on %s in %.2f s",
+                  (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
+    return LATHE_OK;
+}
+
+static lathe_status prepare_cuda(device *d, const blueprint *b, lathe_error *error) {
+    const backend *cuda = NULL;
+    TRY(plugin_load("LATHE_CUDA_PLUGIN", "liblathe-cuda.so", &cuda, error));
+    return prepare(d, b, cuda, &GPU, error);
+}
+
+static lathe_status prepare_best(device *d, const blueprint *b, lathe_error *error) {
+    lathe_error cuda_error = {0};
+    lathe_status status = prepare_cuda(d, b, &cuda_error);
+    if (status == LATHE_OK) return LATHE_OK;
+    if (status != LATHE_ERROR_NOT_FOUND)
+        blueprint_log(b, true, "using the CPU, as CUDA failed: %s", cuda_error.message);
+    return prepare(d, b, &cpu_backend, &HOST, error);
+}
+
+lathe_status device_open(device *d, const blueprint *b, const backend *forced, lathe_error *error) {
+    const char *name = b->options.device;
+    *d = (device){0};
+    if (forced) return prepare(d, b, forced, &HOST, error);
+    if (strcmp(name, "auto") == 0) return prepare_best(d, b, error);
+    if (strcmp(name, "cpu") == 0) return prepare(d, b, &cpu_backend, &HOST, error);
+    if (strcmp(name, "reference") == 0) return prepare(d, b, &reference_backend, &HOST, error);
+    if (strcmp(name, "cuda") != 0)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "device is \"%s\", but this build has only auto, cpu, cuda and reference",
+                    name);
+
+    lathe_error cause = {0};
+    lathe_status status = prepare_cuda(d, b, &cause);
+    if (status == LATHE_OK) return LATHE_OK;
+    /* To the caller, "not found" would be about the model. */
+    if (status == LATHE_ERROR_NOT_FOUND) status = LATHE_ERROR_DEVICE;
+    return FAIL(error, status, "cannot use the device cuda: %s", cause.message);
+}
+
+void device_close(device *d) {
+    if (d->runner) d->backend->free(d->runner);
+    d->runner = NULL;
+}

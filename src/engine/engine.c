@@ -1,0 +1,289 @@
+#include "engine/engine.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "engine/batch.h"
+#include "engine/deadline.h"
+#include "engine/stream.h"
+
+/* Requests sent in a burst should share their first step. So an idle engine starts once none has
+ * come for a moment, or the burst has gone on too long. */
+static const double BURST_GAP_SECONDS = 300e-6;
+static const double BURST_LIMIT_SECONDS = 5e-3;
+
+/* First in, first out. */
+typedef struct job_list {
+    job *first;
+    job **end;
+} job_list;
+
+struct engine {
+    engine_options options;
+    pthread_t thread;
+
+    /* Shared with callers. The lock is never held during a step. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool roused, stopping;
+    job_list inbox;
+    int64_t inbox_sequences;
+    int64_t unstarted;  /* jobs that have never run */
+    int32_t free_slots; /* in the step; 0 while any sequence is held up */
+    lathe_load load;    /* without the inbox */
+
+    /* The thread's own. */
+    job_list jobs;
+    scheduler scheduler;
+    batch batch;
+};
+
+static void list_clear(job_list *list) { *list = (job_list){NULL, &list->first}; }
+
+static void list_append(job_list *list, job *j) {
+    j->next = NULL;
+    *list->end = j;
+    list->end = &j->next;
+}
+
+/* ---- The engine's thread ---- */
+
+static void wait_for_burst(engine *e) {
+    double limit = seconds_now() + BURST_LIMIT_SECONDS;
+    for (int64_t seen = 0; seen < e->inbox_sequences && seconds_now() < limit;) {
+        seen = e->inbox_sequences;
+        double deadline = seconds_now() + BURST_GAP_SECONDS;
+        while (deadline_wait(&e->changed, &e->lock, deadline)) continue;
+    }
+}
+
+static void adopt(engine *e, job *j) {
+    if (j->request->no_prefix_reuse)
+        j->group.root = prefix_cache_new_root(&e->scheduler.cache.prefixes);
+    for (int32_t i = 0; i < j->request->choices; i++)
+        scheduler_add(&e->scheduler, &j->choices[i].sequence);
+    list_append(&e->jobs, j);
+}
+
+/* Takes in new jobs, first sleeping until there is news if `stalled`. False if it should stop. */
+static bool collect(engine *e, bool stalled) {
+    pthread_mutex_lock(&e->lock);
+    while (stalled && !e->roused) pthread_cond_wait(&e->changed, &e->lock);
+    if (stalled || !e->jobs.first) wait_for_burst(e);
+    job *arrived = e->inbox.first;
+    list_clear(&e->inbox);
+    e->load.waiting += e->inbox_sequences;
+    e->inbox_sequences = 0;
+    e->roused = false;
+    bool stopping = e->stopping;
+    pthread_mutex_unlock(&e->lock);
+
+    for (job *next = arrived; next;) {
+        job *j = next;
+        next = j->next;
+        adopt(e, j);
+    }
+    return !stopping;
+}
+
+static void publish_load(engine *e, int64_t left_queue) {
+    const scheduler *s = &e->scheduler;
+    pthread_mutex_lock(&e->lock);
+    e->unstarted -= left_queue;
+    e->free_slots = s->waiting.count > 0 ? 0 : s->limits.max_sequences - s->running.count;
+    e->load.running = s->running.count;
+    e->load.waiting = s->waiting.count;
+    e->load.blocks_in_use = s->cache.pool.held;
+    e->load.preemptions = s->preemptions;
+    pthread_mutex_unlock(&e->lock);
+}
+
+static void retire(engine *e, job *j) {
+    bool reusable = j->error.status != LATHE_ERROR_DEVICE;
+    for (int32_t i = 0; i < j->request->choices; i++)
+        scheduler_remove(&e->scheduler, &j->choices[i].sequence, reusable);
+    publish_load(e, j->started_at == 0); /* before END, so that its reader sees the blocks freed */
+    job_end(j);
+    job_free(j);
+}
+
+/* Retires the jobs that are over or unwanted, and pauses those that are not being read. */
+static void review_jobs(engine *e, bool cancel_all) {
+    job *next = e->jobs.first;
+    list_clear(&e->jobs);
+    while (next) {
+        job *j = next;
+        next = j->next;
+        if (!job_is_over(j) && (cancel_all || stream_is_abandoned(j->stream)))
+            error_set(&j->error, LATHE_ERROR_CANCELLED, "the request was cancelled");
+        if (job_is_over(j)) {
+            retire(e, j);
+        } else {
+            j->group.paused = stream_is_full(j->stream);
+            list_append(&e->jobs, j);
+        }
+    }
+}
+
+/* Returns how many jobs the scheduler has just admitted for the first time. */
+static int64_t mark_started(engine *e) {
+    int64_t count = 0;
+    for (sequence *s = e->scheduler.running.oldest; s; s = s->newer) {
+        job *j = choice_of(s)->job;
+        if (j->started_at > 0) continue;
+        j->started_at = seconds_now();
+        j->cached_tokens = s->computed;
+        count++;
+    }
+    return count;
+}
+
+static bool copy_blocks(engine *e) {
+    const scheduler *s = &e->scheduler;
+    bool copied = true;
+    for (const block_copy *copy = s->copies; copy < s->copies + s->copy_count; copy++) {
+        lathe_error error = {0};
+        if (e->options.backend->copy_block(e->options.runner, copy->from, copy->to, &error)) {
+            error_set(&choice_of(copy->owner)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
+            copied = false;
+        }
+    }
+    return copied;
+}
+
+static void run_step(engine *e) {
+    const backend *device = e->options.backend;
+    scheduler *s = &e->scheduler;
+    lathe_error error;
+    batch_build(&e->batch, s);
+    if (device->submit(e->options.runner, &e->batch.step, &error) == LATHE_OK &&
+        device->wait(e->options.runner, e->batch.results, &error) == LATHE_OK) {
+        batch_deliver(&e->batch, s);
+        return;
+    }
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
+        error_set(&choice_of(t->sequence)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
+}
+
+static void *run(void *argument) {
+    engine *e = argument;
+    for (bool stalled = true; collect(e, stalled);) {
+        review_jobs(e, false);
+        scheduler_choose(&e->scheduler);
+        publish_load(e, mark_started(e));
+        stalled = e->scheduler.turn_count == 0;
+        if (copy_blocks(e) && !stalled) run_step(e);
+    }
+    review_jobs(e, true);
+    return NULL;
+}
+
+/* ---- Callers' threads ---- */
+
+static void rouse_locked(engine *e) {
+    e->roused = true;
+    pthread_cond_signal(&e->changed);
+}
+
+static void rouse(void *context) {
+    engine *e = context;
+    pthread_mutex_lock(&e->lock);
+    rouse_locked(e);
+    pthread_mutex_unlock(&e->lock);
+}
+
+static void destroy(engine *e) {
+    scheduler_free(&e->scheduler);
+    batch_free(&e->batch);
+    pthread_cond_destroy(&e->changed);
+    pthread_mutex_destroy(&e->lock);
+    free(e);
+}
+
+/* Signals are for the caller's threads, whose waits they are meant to interrupt. */
+static int start_thread(engine *e) {
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    int code = pthread_create(&e->thread, NULL, run, e);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return code;
+}
+
+lathe_status engine_start(const engine_options *options, engine **out, lathe_error *error) {
+    engine *e = calloc(1, sizeof *e);
+    if (!e) return FAIL_MEMORY(error);
+    e->options = *options;
+    e->load.blocks = options->limits.blocks;
+    e->free_slots = options->limits.max_sequences;
+    pthread_mutex_init(&e->lock, NULL);
+    deadline_condition_init(&e->changed);
+    list_clear(&e->inbox);
+    list_clear(&e->jobs);
+    if (!scheduler_init(&e->scheduler, &options->limits) ||
+        !batch_init(&e->batch, &options->limits, &options->model)) {
+        destroy(e);
+        return FAIL_MEMORY(error);
+    }
+    int code = start_thread(e);
+    if (code != 0) {
+        destroy(e);
+        return FAIL(error, LATHE_ERROR_IO, "cannot start the engine's thread: %s", strerror(code));
+    }
+    *out = e;
+    return LATHE_OK;
+}
+
+void engine_free(engine *e) {
+    if (!e) return;
+    pthread_mutex_lock(&e->lock);
+    e->stopping = true;
+    rouse_locked(e);
+    pthread_mutex_unlock(&e->lock);
+    pthread_join(e->thread, NULL);
+    destroy(e);
+}
+
+static bool enqueue(engine *e, job *j) {
+    pthread_mutex_lock(&e->lock);
+    /* A job with a free slot ahead of it is not really waiting. */
+    bool has_room = e->unstarted - e->free_slots < e->options.max_waiting;
+    if (has_room) {
+        e->unstarted++;
+        e->inbox_sequences += j->request->choices;
+        list_append(&e->inbox, j);
+        rouse_locked(e);
+    }
+    pthread_mutex_unlock(&e->lock);
+    return has_room;
+}
+
+lathe_status engine_submit(engine *e, const job_order *order, lathe_stream **stream,
+                           lathe_error *error) {
+    job *j = job_create(&e->options.model, order);
+    lathe_stream *created =
+        j ? stream_create(&order->request, e->options.model.width, rouse, e) : NULL;
+    if (!created) {
+        job_free(j);
+        return FAIL_MEMORY(error);
+    }
+    j->stream = created;
+    *stream = created; /* first, as `notify` may look at it before this call returns */
+    if (enqueue(e, j)) return LATHE_OK;
+    *stream = NULL;
+    stream_destroy(created);
+    job_free(j);
+    return FAIL(error, LATHE_ERROR_BUSY, "the queue is full, with %d requests: try again later",
+                e->options.max_waiting);
+}
+
+lathe_load engine_load(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    lathe_load load = e->load;
+    load.waiting += e->inbox_sequences;
+    pthread_mutex_unlock(&e->lock);
+    return load;
+}

@@ -1,0 +1,25 @@
+/* The engine: a thread that runs all of a model's requests together, step by step. */
+#pragma once
+
+#include "engine/job.h"
+#include "engine/scheduler.h"
+#include "plan/backend.h"
+
+typedef struct engine engine;
+
+typedef struct engine_options {
+    const backend *backend;
+    runner *runner; /* outlives the engine, and is used only by its thread */
+    job_model model;
+    scheduler_limits limits;
+    int32_t max_waiting;
+} engine_options;
+
+lathe_status engine_start(const engine_options *options, engine **out, lathe_error *error);
+/* Waits for the step in progress. */
+void engine_free(engine *e);
+
+/* These two may be called from any thread. */
+lathe_status engine_submit(engine *e, const job_order *order, lathe_stream **stream,
+                           lathe_error *error);
+lathe_load engine_load(engine *e);

@@ -1,0 +1,73 @@
+/* The public calls that put work on a model's engine. */
+#include <unistd.h>
+
+#include "base/error.h"
+#include "engine/model.h"
+#include "engine/request.h"
+#include "engine/sized_struct.h"
+
+void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {
+    lathe_request defaults = request_defaults(&model->blueprint.traits);
+    /* It fails only for more than 256 bytes, or on kernels older than the C library allows. */
+    if (getentropy(&defaults.seed, sizeof defaults.seed) != 0) defaults.seed = 0;
+    sized_struct_write(request, size, &defaults, sizeof defaults);
+}
+
+static lathe_status read_request(const lathe_model *model, const lathe_request *given,
+                                 lathe_stream **stream, lathe_request *request,
+                                 lathe_error *error) {
+    if (stream) *stream = NULL;
+    if (!model || !given || !stream)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "model, request and stream must not be NULL");
+    *request = request_defaults(&model->blueprint.traits);
+    TRY(sized_struct_read(request, sizeof *request, given, "lathe_request", error));
+    return request_check_tokens("prompt", request->prompt, request->prompt_count,
+                                model->info.vocabulary, model->info.context, error);
+}
+
+lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                            lathe_error *error) {
+    job_order order = {.kind = JOB_GENERATE};
+    TRY(read_request(model, request, stream, &order.request, error));
+    TRY(request_check_sampling(&order.request, model->info.vocabulary, error));
+    return engine_submit(model->engine, &order, stream, error);
+}
+
+static lathe_request without_reply(const lathe_token *tokens, size_t count) {
+    return (lathe_request){
+        .prompt = tokens, .prompt_count = count, .choices = 1, .repeat_penalty = 1};
+}
+
+lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                         lathe_error *error) {
+    lathe_request given;
+    TRY(read_request(model, request, stream, &given, error));
+    job_order order = {.kind = JOB_EMBED,
+                       .request = without_reply(given.prompt, given.prompt_count)};
+    order.request.no_prefix_reuse = given.no_prefix_reuse;
+    order.request.notify = given.notify;
+    order.request.notify_context = given.notify_context;
+    return engine_submit(model->engine, &order, stream, error);
+}
+
+lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,
+                          float *logits, lathe_error *error) {
+    if (!model || !logits)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "model and logits must not be NULL");
+    TRY(request_check_tokens("tokens", tokens, count, model->info.vocabulary, model->info.context,
+                             error));
+    if (first >= count)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "first is %zu, but must be less than count, %zu",
+                    first, count);
+    job_order order = {.kind = JOB_LOGITS,
+                       .request = without_reply(tokens, count),
+                       .logits = logits,
+                       .first_logits = (int32_t)first};
+    lathe_stream *stream = NULL;
+    TRY(engine_submit(model->engine, &order, &stream, error));
+    const lathe_error *failure = lathe_stream_next(stream, -1)->error; /* END is its only event */
+    lathe_status status = failure ? failure->status : LATHE_OK;
+    if (failure && error) *error = *failure;
+    lathe_stream_free(stream);
+    return status;
+}

@@ -1,0 +1,193 @@
+/* lathe_inspect. */
+#include <stdlib.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "engine/device.h"
+#include "engine/report.h"
+#include "text/tokenizer.h"
+
+typedef struct type_total {
+    const char *name;
+    int64_t tensors, parameters, bytes;
+} type_total;
+
+static int most_bytes_first(const void *a, const void *b) {
+    int64_t difference = ((const type_total *)b)->bytes - ((const type_total *)a)->bytes;
+    return (difference > 0) - (difference < 0);
+}
+
+static void count_types(const checkpoint *source, type_total totals[TYPE_COUNT]) {
+    for (int type = 0; type < TYPE_COUNT; type++)
+        totals[type] = (type_total){.name = block_info_of(type)->name};
+    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
+        const tensor *t = checkpoint_tensor_at(source, i);
+        if (t->unsupported_type) continue; /* the plan was built, so it is not a weight */
+        const block_info *block = block_info_of(t->type);
+        totals[t->type].tensors++;
+        totals[t->type].parameters += (int64_t)t->bytes / block->block_bytes * block->block_values;
+        totals[t->type].bytes += (int64_t)t->bytes;
+    }
+    qsort(totals, TYPE_COUNT, sizeof *totals, most_bytes_first);
+}
+
+/* The values of GGUF's "general.file_type" that stand for a mix of types. */
+static const char *mix_name(const checkpoint *source, const char *otherwise) {
+    static const char *const NAMES[] = {
+        [2] = "Q4_0",    [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",    [9] = "Q5_1",
+        [14] = "Q4_K_S", [15] = "Q4_K_M", [16] = "Q5_K_S", [17] = "Q5_K_M", [18] = "Q6_K"};
+    uint64_t code = (uint64_t)json_get_integer(checkpoint_config(source), "general.file_type", -1);
+    return code < COUNT_OF(NAMES) && NAMES[code] ? NAMES[code] : otherwise;
+}
+
+static void add_types(report *r, json_object *root, const blueprint *b) {
+    type_total totals[TYPE_COUNT];
+    count_types(b->source, totals);
+    int64_t parameters = 0;
+    for (int i = 0; i < TYPE_COUNT; i++) parameters += totals[i].parameters;
+    report_integer(r, root, "parameters", parameters);
+    report_integer(r, root, "weight_bytes", (int64_t)blueprint_weight_bytes(b));
+    report_string(r, root, "quantization", mix_name(b->source, totals[0].name));
+    json_object *types = report_add(r, root, "types", json_object_new_array());
+    for (const type_total *total = totals; total < totals + TYPE_COUNT; total++) {
+        if (total->tensors == 0) continue;
+        json_object *entry = report_add(r, types, NULL, json_object_new_object());
+        report_string(r, entry, "type", total->name);
+        report_integer(r, entry, "tensors", total->tensors);
+        report_integer(r, entry, "parameters", total->parameters);
+        report_integer(r, entry, "bytes", total->bytes);
+    }
+}
+
+static void add_shapes(report *r, json_object *root, const blueprint *b) {
+    const model_traits *traits = &b->traits;
+    int64_t feed_forward = 0;
+    for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
+        if (o->kind == OP_GATED_FFN) feed_forward = max64(feed_forward, o->gated_ffn.up.rows);
+    bool is_gguf = checkpoint_format_of(b->source) == FORMAT_GGUF;
+    report_string(r, root, "format", is_gguf ? "gguf" : "safetensors");
+    report_string(r, root, "family", traits->family);
+    report_integer(r, root, "layers", traits->layers);
+    report_integer(r, root, "width", traits->width);
+    report_integer(r, root, "heads", traits->heads);
+    report_integer(r, root, "kv_heads", traits->kv_heads);
+    report_integer(r, root, "head_size", traits->head_size);
+    report_integer(r, root, "feed_forward", feed_forward);
+    report_integer(r, root, "vocabulary", traits->vocabulary);
+    report_integer(r, root, "context", traits->context);
+}
+
+static void add_memory(report *r, json_object *root, const blueprint *b) {
+    int64_t per_token = (int64_t)blueprint_kv_bytes_per_token(b);
+    int64_t context = blueprint_context(b);
+    report_integer(r, root, "kv_bytes_per_token", per_token);
+    report_integer(r, root, "memory_bytes",
+                   (int64_t)blueprint_weight_bytes(b) + per_token * context);
+}
+
+static void add_habits(report *r, json_object *root, const model_traits *traits) {
+    static const char *const POOLING_NAMES[] = {
+        [POOL_LAST] = "last", [POOL_MEAN] = "mean", [POOL_FIRST] = "first"};
+    json_object *settings = report_add(r, root, "sampling", json_object_new_object());
+    report_number(r, settings, "temperature", traits->temperature);
+    report_integer(r, settings, "top_k", traits->top_k);
+    report_number(r, settings, "top_p", traits->top_p);
+    report_number(r, settings, "min_p", traits->min_p);
+    report_number(r, settings, "repeat_penalty", traits->repeat_penalty);
+    report_string(r, root, "pooling", POOLING_NAMES[traits->pooling]);
+}
+
+/* A model whose tokenizer cannot be read is still worth describing. */
+static void add_template(report *r, json_object *root, const blueprint *b) {
+    lathe_tokenizer *tokenizer = NULL;
+    lathe_error error;
+    bool loaded = !tokenizer_load(b->source, b->options.chat_template, &tokenizer, &error);
+    if (!loaded) blueprint_log(b, true, "the model cannot run: %s", error.message);
+    report_add(r, root, "has_chat_template",
+               json_object_new_boolean(loaded && lathe_chat_template(tokenizer)));
+    if (loaded) lathe_tokenizer_free(tokenizer);
+}
+
+static void add_tensor(report *r, json_object *list, const char *name, const char *type,
+                       const int64_t *shape, int rank) {
+    json_object *entry = report_add(r, list, NULL, json_object_new_object());
+    report_string(r, entry, "name", name);
+    report_string(r, entry, "type", type);
+    json_object *sizes = report_add(r, entry, "shape", json_object_new_array());
+    for (int i = 0; i < rank; i++) report_integer(r, sizes, NULL, shape[i]);
+}
+
+static void add_file(report *r, json_object *root, const checkpoint *source) {
+    report_add(r, root, "metadata", json_object_get(checkpoint_config(source)));
+    json_object *tensors = report_add(r, root, "tensors", json_object_new_array());
+    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
+        const tensor *t = checkpoint_tensor_at(source, i);
+        const char *type = t->unsupported_type ? t->unsupported_type : block_info_of(t->type)->name;
+        add_tensor(r, tensors, t->name, type, t->shape, t->rank);
+    }
+}
+
+static void add_weight(report *r, json_object *list, const weight *w) {
+    add_tensor(r, list, w->name, block_info_of(w->type)->name, (int64_t[]){w->rows, w->columns}, 2);
+}
+
+static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
+    json_object *entry = report_add(r, list, NULL, json_object_new_object());
+    report_string(r, entry, "op", op_kind_name(o->kind));
+    report_integer(r, entry, "layer", o->layer);
+    report_integer(r, entry, "width", o->width);
+    json_object *inputs = report_add(r, entry, "inputs", json_object_new_array());
+    for (int32_t i = 0; i < o->input_count; i++) report_integer(r, inputs, NULL, o->inputs[i]);
+    json_object *weights = report_add(r, entry, "weights", json_object_new_array());
+    if (o->kind == OP_EMBED) add_weight(r, weights, &o->embed.table);
+    if (o->kind == OP_LINEAR) add_weight(r, weights, &o->linear.matrix);
+    if (o->kind == OP_GATED_FFN) {
+        add_weight(r, weights, &o->gated_ffn.gate);
+        add_weight(r, weights, &o->gated_ffn.up);
+        add_weight(r, weights, &o->gated_ffn.down);
+    }
+    report_integer(r, entry, "kernel", kernel);
+}
+
+static void add_plan(report *r, json_object *root, const plan *p, const device *d) {
+    value_id *kernel_of = calloc((size_t)p->op_count, sizeof *kernel_of);
+    if (!kernel_of) {
+        r->failed = true;
+        return;
+    }
+    d->backend->describe_fusion(d->runner, kernel_of);
+    report_string(r, root, "device", d->info.device);
+    json_object *ops = report_add(r, root, "plan", json_object_new_array());
+    for (value_id i = 0; i < p->op_count; i++) add_op(r, ops, &p->ops[i], kernel_of[i]);
+    free(kernel_of);
+}
+
+static lathe_status inspect(const blueprint *b, unsigned flags, char **json, lathe_error *error) {
+    device d = {0};
+    if (flags & LATHE_INSPECT_PLAN) TRY(device_open(&d, b, NULL, error));
+    report r = {0};
+    json_object *root = json_object_new_object();
+    add_shapes(&r, root, b);
+    add_types(&r, root, b);
+    add_memory(&r, root, b);
+    add_habits(&r, root, &b->traits);
+    add_template(&r, root, b);
+    add_file(&r, root, b->source);
+    if (d.runner) add_plan(&r, root, b->plan, &d);
+    device_close(&d);
+    return report_finish(&r, root, json, error);
+}
+
+lathe_status lathe_inspect(const char *path, const lathe_model_options *options, unsigned flags,
+                           char **json, lathe_error *error) {
+    if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
+    *json = NULL;
+    if (flags & ~(unsigned)LATHE_INSPECT_PLAN)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "flags is %#x, which sets an unknown bit", flags);
+    blueprint b;
+    lathe_status status = blueprint_open(&b, path, options, error);
+    if (status == LATHE_OK) status = inspect(&b, flags, json, error);
+    blueprint_close(&b);
+    return status;
+}

@@ -1,0 +1,257 @@
+#include "engine/job.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "engine/penalties.h"
+#include "engine/request.h"
+#include "engine/stop_strings.h"
+#include "engine/stream.h"
+
+/* ---- Creating ---- */
+
+static int32_t first_output(const job *j, int32_t choice_index, int32_t token_count) {
+    if (j->kind == JOB_LOGITS) return j->first_logits;
+    if (j->kind == JOB_EMBED) return j->model->pooling == POOL_MEAN ? 0 : token_count - 1;
+    return j->request->prompt_logprobs && choice_index == 0 ? 0 : token_count - 1;
+}
+
+static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
+    /* Attention is causal, so the first token's state does not depend on the others. */
+    bool first_only = j->kind == JOB_EMBED && j->model->pooling == POOL_FIRST;
+    int32_t count = first_only ? 1 : (int32_t)j->request->prompt_count;
+    int32_t adjustments = penalties_capacity(j->request, j->length_limit, j->model->vocabulary);
+    choice *c = &j->choices[index];
+    *c = (choice){.job = j, .index = index};
+    c->sequence = (sequence){
+        .group = &j->group,
+        .tokens = malloc((size_t)j->length_limit * sizeof(lathe_token)),
+        .token_count = count,
+        .outputs_from = first_output(j, index, count),
+        .blocks = malloc((size_t)divide_up(j->length_limit, KV_BLOCK_TOKENS) * sizeof(int32_t))};
+    c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
+    if (!c->sequence.tokens || !c->sequence.blocks || !c->adjustments) return false;
+    memcpy(c->sequence.tokens, prompt, (size_t)count * sizeof *prompt);
+    text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
+    return true;
+}
+
+job *job_create(const job_model *model, const job_order *order) {
+    const lathe_request *request = &order->request;
+    int64_t wanted = (int64_t)request->prompt_count + request->max_tokens;
+    job *j = malloc(sizeof *j);
+    if (!j) return NULL;
+    *j = (job){
+        .model = model,
+        .kind = order->kind,
+        .request = request_clone(request),
+        /* Without prefix reuse, choices still share their prompt, under a root of their own. */
+        .group.publish = !request->no_prefix_reuse || request->choices > 1,
+        .choices = calloc((size_t)request->choices, sizeof *j->choices),
+        .unfinished = request->choices,
+        .length_limit = request->max_tokens < 0 ? model->context : min64(wanted, model->context),
+        .logits = order->logits,
+        .first_logits = order->first_logits,
+        .embedding = order->kind == JOB_EMBED ? calloc((size_t)model->width, sizeof(float)) : NULL,
+        .queued_at = seconds_now()};
+    bool ready = j->request && j->choices && (j->embedding || j->kind != JOB_EMBED);
+    for (int32_t i = 0; ready && i < request->choices; i++)
+        ready = choice_init(j, i, request->prompt);
+    if (ready) return j;
+    job_free(j);
+    return NULL;
+}
+
+void job_free(job *j) {
+    if (!j) return;
+    for (int32_t i = 0; j->request && j->choices && i < j->request->choices; i++) {
+        choice *c = &j->choices[i];
+        free(c->sequence.tokens);
+        free(c->sequence.blocks);
+        free(c->adjustments);
+        buffer_free(&c->unsent);
+    }
+    free(j->choices);
+    free(j->embedding);
+    free(j->request);
+    free(j);
+}
+
+/* ---- Events ---- */
+
+static void add_progress(const job *j, lathe_event *event) {
+    double now = seconds_now();
+    double started_at = j->started_at > 0 ? j->started_at : now;
+    double prompt_done_at = j->prompt_done_at > 0 ? j->prompt_done_at : now;
+    event->prompt_tokens = (int64_t)j->request->prompt_count;
+    event->cached_tokens = j->cached_tokens;
+    event->generated_tokens = j->generated_tokens;
+    event->queue_seconds = started_at - j->queued_at;
+    event->prompt_seconds = prompt_done_at - started_at;
+    event->generation_seconds = now - prompt_done_at;
+}
+
+static void emit(const choice *c, lathe_event *event) {
+    job *j = c->job;
+    event->choice = c->index;
+    add_progress(j, event);
+    if (c->unsent.failed || !stream_push(j->stream, event)) (void)FAIL_MEMORY(&j->error);
+}
+
+void job_end(job *j) {
+    lathe_event event = {.kind = LATHE_EVENT_END, .error = j->error.status ? &j->error : NULL};
+    add_progress(j, &event);
+    stream_end(j->stream, &event);
+    j->stream = NULL;
+}
+
+static lathe_event token_event(lathe_event_kind kind, lathe_token token, const step_output *output,
+                               const step_result *result) {
+    return (lathe_event){.kind = kind,
+                         .token = token,
+                         .logprob = output->want_logprob ? result->logprob : 0,
+                         .top = output->top_count > 0 ? result->top : NULL,
+                         .top_count = output->top_count};
+}
+
+/* Sends the event with the text that is sure to be part of the reply. Returns any stop string that
+ * follows that text. */
+static const char *emit_with_text(choice *c, lathe_event *event) {
+    const lathe_request *request = c->job->request;
+    buffer *unsent = &c->unsent;
+    stop_scan scan =
+        stop_strings_scan(unsent->data, unsent->length, request->stops, request->stop_count);
+    event->text = unsent->data;
+    event->text_length = scan.safe;
+    emit(c, event);
+    size_t held = scan.stop ? 0 : unsent->length - scan.safe;
+    if (held > 0) memmove(unsent->data, unsent->data + scan.safe, held);
+    buffer_truncate(unsent, held);
+    return scan.stop;
+}
+
+static void finish(choice *c) {
+    c->finished = true;
+    c->job->unfinished--;
+}
+
+static void end_reply(choice *c, lathe_event *event, lathe_finish reason) {
+    if (reason != LATHE_FINISH_STOP_STRING) text_decoder_flush(&c->decoder, &c->unsent);
+    event->kind = LATHE_EVENT_CHOICE_END;
+    event->finish = reason;
+    event->text = c->unsent.data;
+    event->text_length = c->unsent.length;
+    emit(c, event);
+    finish(c);
+}
+
+static void end_if_full(choice *c) {
+    const job *j = c->job;
+    if (c->sequence.token_count < j->length_limit) return;
+    bool as_asked = j->length_limit - (int32_t)j->request->prompt_count == j->request->max_tokens;
+    end_reply(c, &(lathe_event){0}, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT);
+}
+
+/* ---- Rows ---- */
+
+static sampling sampling_at(choice *c, int32_t position, int32_t *token_slots) {
+    const lathe_request *request = c->job->request;
+    const int32_t place[] = {c->index, position};
+    return (sampling){.adjustments = c->adjustments,
+                      .adjustment_count = penalties_collect(
+                          request, c->sequence.tokens, position + 1, token_slots, c->adjustments),
+                      .temperature = request->temperature,
+                      .top_k = request->top_k,
+                      .top_p = request->top_p,
+                      .min_p = request->min_p,
+                      .draw = XXH3_64bits_withSeed(place, sizeof place, request->seed)};
+}
+
+step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) {
+    const job *j = c->job;
+    const lathe_request *request = j->request;
+    if (j->kind == JOB_EMBED) return (step_output){.hidden = scratch->hidden};
+    if (j->kind == JOB_LOGITS)
+        return (step_output){.logits = j->logits + (int64_t)(position - j->first_logits) *
+                                                       j->model->vocabulary};
+
+    int32_t top_count = min64(request->top_logprobs, j->model->vocabulary);
+    if (position + 1 < c->sequence.token_count)
+        return (step_output){.want_logprob = true,
+                             .target = c->sequence.tokens[position + 1],
+                             .top_count = top_count};
+    if (position + 1 == j->length_limit) return (step_output){0}; /* no room for a reply */
+    return (step_output){.sample = true,
+                         .sampling = sampling_at(c, position, scratch->token_slots),
+                         .want_logprob = request->logprobs,
+                         .top_count = request->logprobs ? top_count : 0};
+}
+
+static void receive_sample(choice *c, const step_output *output, const step_result *result) {
+    job *j = c->job;
+    lathe_event event = token_event(LATHE_EVENT_TOKEN, result->token, output, result);
+    j->generated_tokens++;
+    if (!j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, result->token)) {
+        end_reply(c, &event, LATHE_FINISH_STOP_TOKEN);
+        return;
+    }
+    c->sequence.tokens[c->sequence.token_count++] = result->token;
+    text_decoder_push(&c->decoder, result->token, &c->unsent);
+    const char *stop = emit_with_text(c, &event);
+    if (stop)
+        end_reply(c, &(lathe_event){.stop_string = stop}, LATHE_FINISH_STOP_STRING);
+    else
+        end_if_full(c);
+}
+
+static void fail_not_finite(job *j, int32_t position) {
+    error_set(&j->error, LATHE_ERROR_DEVICE,
+              "the model gave NaN, or no token was allowed, at position %d: check the file and the "
+              "device with `lathe verify`",
+              position);
+}
+
+/* The sum has the mean's direction, which is all that survives scaling to unit length. */
+static void pool(choice *c, int32_t position, const float *hidden) {
+    job *j = c->job;
+    int32_t width = j->model->width;
+    for (int32_t i = 0; i < width; i++) j->embedding[i] += hidden[i];
+    if (position + 1 < c->sequence.token_count) return;
+
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++) squares += (double)j->embedding[i] * j->embedding[i];
+    if (!isfinite(squares)) {
+        fail_not_finite(j, position);
+        return;
+    }
+    double scale = squares > 0 ? 1 / sqrt(squares) : 0;
+    for (int32_t i = 0; i < width; i++) j->embedding[i] = (float)(j->embedding[i] * scale);
+    emit(c, &(lathe_event){.kind = LATHE_EVENT_EMBEDDING, .embedding = j->embedding});
+    finish(c);
+}
+
+void choice_receive(choice *c, int32_t position, const step_output *output,
+                    const step_result *result) {
+    job *j = c->job;
+    bool is_last = position + 1 == c->sequence.token_count;
+    if (is_last && j->prompt_done_at == 0) j->prompt_done_at = seconds_now();
+
+    if (result->not_finite) {
+        fail_not_finite(j, position);
+    } else if (j->kind == JOB_EMBED) {
+        pool(c, position, output->hidden);
+    } else if (j->kind == JOB_LOGITS) {
+        if (is_last) finish(c);
+    } else if (!is_last) {
+        lathe_event event = token_event(LATHE_EVENT_PROMPT_TOKEN, output->target, output, result);
+        emit(c, &event);
+    } else if (output->sample) {
+        receive_sample(c, output, result);
+    } else {
+        end_if_full(c);
+    }
+}

@@ -1,0 +1,76 @@
+/* A job: one request inside the engine. It says what it wants from each row of a step, and turns
+ * the results into events. After it is queued, only the engine's thread touches it. */
+#pragma once
+
+#include "engine/sequence.h"
+#include "models/family.h"
+#include "text/tokenizer.h"
+
+/* What jobs need to know of their model. */
+typedef struct job_model {
+    const lathe_tokenizer *tokenizer;
+    int32_t vocabulary, width, context;
+    enum pooling pooling;
+} job_model;
+
+typedef enum job_kind { JOB_GENERATE, JOB_EMBED, JOB_LOGITS } job_kind;
+
+typedef struct job_order {
+    job_kind kind;
+    lathe_request request; /* already checked */
+    float *logits;         /* JOB_LOGITS: [prompt_count - first_logits][vocabulary] */
+    int32_t first_logits;
+} job_order;
+
+typedef struct choice {
+    sequence sequence; /* first, so that the scheduler's pointer is also the choice's */
+    struct job *job;
+    int32_t index;
+    bool finished;
+    logit_adjustment *adjustments;
+    text_decoder decoder;
+    buffer unsent; /* text that may yet turn out to be a stop string */
+} choice;
+
+typedef struct job {
+    struct job *next; /* in the engine's lists */
+    const job_model *model;
+    job_kind kind;
+    lathe_request *request;
+    lathe_stream *stream;
+    sequence_group group;
+    choice *choices; /* [request->choices] */
+    int32_t unfinished;
+    int32_t length_limit; /* of a sequence, prompt included */
+
+    float *logits;
+    int32_t first_logits;
+    float *embedding; /* [width]: the sum of the hidden states pooled so far */
+
+    lathe_error error;
+    int32_t cached_tokens;
+    int64_t generated_tokens;
+    double queued_at, started_at, prompt_done_at; /* 0 until then */
+} job;
+
+static inline choice *choice_of(sequence *s) { return (choice *)s; }
+static inline bool job_is_over(const job *j) { return j->unfinished == 0 || j->error.status; }
+
+/* The job has no stream yet. NULL if memory ran out. */
+job *job_create(const job_model *model, const job_order *order);
+void job_free(job *j);
+
+/* Scratch that all the rows of a step share. */
+typedef struct row_scratch {
+    int32_t *token_slots; /* [vocabulary] zeros */
+    float *hidden;        /* [width], this row's own */
+} row_scratch;
+
+/* What the choice wants from the row at `position`. The caller sets `row`. */
+step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch);
+/* Takes that row's result. May add a token, finish the choice or fail the job. */
+void choice_receive(choice *c, int32_t position, const step_output *output,
+                    const step_result *result);
+
+/* Sends the END event, and lets go of the stream. */
+void job_end(job *j);

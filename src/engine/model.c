@@ -1,0 +1,131 @@
+#include "engine/model.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "engine/sized_struct.h"
+
+enum { DEFAULT_MAX_WAITING = 1024 };
+
+typedef struct tokenizer_task {
+    lathe_model *model;
+    lathe_status status;
+    lathe_error error;
+    double seconds;
+} tokenizer_task;
+
+static void *load_tokenizer(void *argument) {
+    tokenizer_task *task = argument;
+    const blueprint *b = &task->model->blueprint;
+    double start = seconds_now();
+    task->status =
+        tokenizer_load(b->source, b->options.chat_template, &task->model->tokenizer, &task->error);
+    task->seconds = seconds_now() - start;
+    return NULL;
+}
+
+/* Neither needs the other, and both take a while, so they load side by side. */
+static lathe_status load_tokenizer_and_device(lathe_model *model, const backend *forced,
+                                              lathe_error *error) {
+    tokenizer_task task = {.model = model};
+    pthread_t thread;
+    int code = pthread_create(&thread, NULL, load_tokenizer, &task);
+    if (code != 0) return FAIL(error, LATHE_ERROR_IO, "cannot start a thread: %s", strerror(code));
+    lathe_status status = device_open(&model->device, &model->blueprint, forced, error);
+    pthread_join(thread, NULL);
+    if (status != LATHE_OK) return status;
+    if (task.status != LATHE_OK) return FAIL(error, task.status, "%s", task.error.message);
+    blueprint_log(&model->blueprint, false, "meanwhile loaded the tokenizer in %.2f s",
+                  task.seconds);
+    return LATHE_OK;
+}
+
+static lathe_model_info describe(const model_traits *traits, const device *d) {
+    return (lathe_model_info){.family = traits->family,
+                              .device = d->info.device,
+                              .vocabulary = traits->vocabulary,
+                              .width = traits->width,
+                              .context = d->context,
+                              .threads = d->info.threads,
+                              .block_tokens = KV_BLOCK_TOKENS,
+                              .kv_tokens = d->info.blocks * KV_BLOCK_TOKENS,
+                              .kv_bytes_per_token = d->info.block_bytes / KV_BLOCK_TOKENS,
+                              .weight_bytes = d->info.weight_bytes,
+                              .weight_bytes_per_step = d->info.weight_bytes_per_step};
+}
+
+static void log_context(const blueprint *b, const lathe_model_info *info) {
+    blueprint_log(b, false,
+                  "context of %d tokens; shared cache of %" PRId64 " tokens, up to %.0f MB",
+                  info->context, info->kv_tokens,
+                  (double)info->kv_tokens * (double)info->kv_bytes_per_token / 1e6);
+    if (info->context > b->traits.context)
+        blueprint_log(b, true, "the model was made for %d tokens: expect poor answers past that",
+                      b->traits.context);
+    if (info->context < b->traits.context && b->options.context == 0)
+        blueprint_log(b, b->options.kv_tokens == 0,
+                      "the context is %d tokens, not the model's %d, to fit the cache",
+                      info->context, b->traits.context);
+}
+
+static lathe_status start(lathe_model *model, lathe_error *error) {
+    const blueprint *b = &model->blueprint;
+    const device *d = &model->device;
+    model->info = describe(&b->traits, d);
+    log_context(b, &model->info);
+    engine_options options = {.backend = d->backend,
+                              .runner = d->runner,
+                              .model = {.tokenizer = model->tokenizer,
+                                        .vocabulary = b->traits.vocabulary,
+                                        .width = b->traits.width,
+                                        .context = d->context,
+                                        .pooling = b->traits.pooling},
+                              .limits = d->limits,
+                              .max_waiting = b->options.max_waiting};
+    if (options.max_waiting == 0) options.max_waiting = DEFAULT_MAX_WAITING;
+    return engine_start(&options, &model->engine, error);
+}
+
+lathe_status model_load_on(const backend *forced, const char *path,
+                           const lathe_model_options *options, lathe_model **model,
+                           lathe_error *error) {
+    if (!model) return FAIL(error, LATHE_ERROR_ARGUMENT, "model is NULL: pass its address");
+    *model = NULL;
+    lathe_model *loaded = calloc(1, sizeof *loaded);
+    if (!loaded) return FAIL_MEMORY(error);
+    lathe_status status = blueprint_open(&loaded->blueprint, path, options, error);
+    if (status == LATHE_OK) status = load_tokenizer_and_device(loaded, forced, error);
+    if (status == LATHE_OK) status = start(loaded, error);
+    if (status == LATHE_OK)
+        *model = loaded;
+    else
+        lathe_model_free(loaded);
+    return status;
+}
+
+lathe_status lathe_model_load(const char *path, const lathe_model_options *options,
+                              lathe_model **model, lathe_error *error) {
+    return model_load_on(NULL, path, options, model, error);
+}
+
+void lathe_model_free(lathe_model *model) {
+    if (!model) return;
+    engine_free(model->engine);
+    device_close(&model->device);
+    lathe_tokenizer_free(model->tokenizer);
+    blueprint_close(&model->blueprint);
+    free(model);
+}
+
+const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return model->tokenizer; }
+
+const lathe_model_info *lathe_model_describe(const lathe_model *model) { return &model->info; }
+
+void lathe_model_load_now(const lathe_model *model, lathe_load *load) {
+    lathe_load now = engine_load(model->engine);
+    sized_struct_write(load, load->size, &now, sizeof now);
+}

@@ -1,0 +1,89 @@
+#include "engine/prefix_cache.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/common.h"
+
+bool prefix_cache_init(prefix_cache *cache, int32_t block_count) {
+    *cache = (prefix_cache){.entries = calloc((size_t)block_count, sizeof *cache->entries),
+                            .buckets = calloc((size_t)block_count, sizeof *cache->buckets),
+                            .block_count = block_count};
+    if (!cache->entries || !cache->buckets) return false;
+    for (int32_t i = 0; i < block_count; i++) cache->buckets[i] = NO_BLOCK;
+    return true;
+}
+
+void prefix_cache_free(prefix_cache *cache) {
+    free(cache->entries);
+    free(cache->buckets);
+}
+
+/* Only the first token is hashed, so that blocks which match in part share a bucket. */
+static int32_t *bucket_of(const prefix_cache *cache, prefix_name parent, lathe_token first) {
+    uint64_t hash = XXH3_64bits_withSeed(&first, sizeof first, parent);
+    return &cache->buckets[hash % (uint64_t)cache->block_count];
+}
+
+int32_t prefix_common_length(const lathe_token *a, const lathe_token *b, int32_t limit) {
+    int32_t length = 0;
+    while (length < limit && a[length] == b[length]) length++;
+    return length;
+}
+
+prefix_match prefix_cache_find(const prefix_cache *cache, prefix_name parent,
+                               const lathe_token *tokens, int32_t count, int32_t except) {
+    prefix_match best = {NO_BLOCK, 0};
+    int32_t block = count > 0 ? *bucket_of(cache, parent, tokens[0]) : NO_BLOCK;
+    for (; block != NO_BLOCK && best.length < count; block = cache->entries[block].next) {
+        const prefix_entry *entry = &cache->entries[block];
+        if (entry->parent != parent || block == except) continue;
+        int32_t length = prefix_common_length(entry->tokens, tokens, min64(count, entry->count));
+        if (length > best.length) best = (prefix_match){block, length};
+    }
+    return best;
+}
+
+void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_name parent,
+                        const lathe_token *tokens, int32_t count) {
+    prefix_entry *entry = &cache->entries[block];
+    if (entry->count == 0) {
+        int32_t *bucket = bucket_of(cache, parent, tokens[0]);
+        *entry = (prefix_entry){
+            .parent = parent, .name = ++cache->last_name, .previous = NO_BLOCK, .next = *bucket};
+        if (*bucket != NO_BLOCK) cache->entries[*bucket].previous = block;
+        *bucket = block;
+    }
+    memcpy(entry->tokens, tokens, (size_t)count * sizeof *tokens);
+    entry->count = count;
+}
+
+void prefix_cache_forget(prefix_cache *cache, int32_t block) {
+    prefix_entry *entry = &cache->entries[block];
+    if (entry->count == 0) return;
+    if (entry->previous == NO_BLOCK)
+        *bucket_of(cache, entry->parent, entry->tokens[0]) = entry->next;
+    else
+        cache->entries[entry->previous].next = entry->next;
+    if (entry->next != NO_BLOCK) cache->entries[entry->next].previous = entry->previous;
+    entry->count = 0;
+}
+
+const char *prefix_cache_check(const prefix_cache *cache) {
+    int32_t unseen = 0;
+    for (int32_t i = 0; i < cache->block_count; i++) unseen += cache->entries[i].count > 0;
+    for (int32_t i = 0; i < cache->block_count; i++) {
+        int32_t previous = NO_BLOCK;
+        for (int32_t block = cache->buckets[i]; block != NO_BLOCK;) {
+            const prefix_entry *entry = &cache->entries[block];
+            if (entry->count == 0 || unseen-- == 0) return "a bucket holds an unlisted block";
+            if (entry->previous != previous) return "a bucket's links are broken";
+            if (bucket_of(cache, entry->parent, entry->tokens[0]) != &cache->buckets[i])
+                return "a block is in the wrong bucket";
+            previous = block;
+            block = entry->next;
+        }
+    }
+    return unseen == 0 ? NULL : "a listed block is in no bucket";
+}

@@ -1,0 +1,52 @@
+/* Finds the blocks that already hold a prefix of some tokens.
+ *
+ * Listed blocks form a tree: each names the prefix that comes before it. A name is a serial number
+ * and is never given twice, so a match confirmed on a block's own tokens is exact, with no chance
+ * of a collision further up the chain. */
+#pragma once
+
+#include "engine/block_pool.h"
+#include "plan/step.h"
+
+typedef uint64_t prefix_name;
+enum { PREFIX_SHARED_ROOT = 0 }; /* the empty prefix, for all who share their work */
+
+typedef struct prefix_entry {
+    prefix_name parent, name;
+    int32_t count; /* of tokens whose keys and values the block holds; 0 if it is not listed */
+    int32_t previous, next; /* in its bucket */
+    lathe_token tokens[KV_BLOCK_TOKENS];
+} prefix_entry;
+
+typedef struct prefix_cache {
+    prefix_entry *entries; /* [block_count], by block id */
+    int32_t *buckets;      /* [block_count], by a hash of the parent and the first token */
+    int32_t block_count;
+    prefix_name last_name;
+} prefix_cache;
+
+typedef struct prefix_match {
+    int32_t block;
+    int32_t length; /* 0 for no match */
+} prefix_match;
+
+bool prefix_cache_init(prefix_cache *cache, int32_t block_count);
+void prefix_cache_free(prefix_cache *cache);
+
+/* An empty prefix that nobody else can find. */
+static inline prefix_name prefix_cache_new_root(prefix_cache *cache) { return ++cache->last_name; }
+
+/* How many leading tokens are equal, up to `limit`. */
+int32_t prefix_common_length(const lathe_token *a, const lathe_token *b, int32_t limit);
+
+/* Of the blocks after `parent`, other than `except`, the one that holds most of `tokens`. */
+prefix_match prefix_cache_find(const prefix_cache *cache, prefix_name parent,
+                               const lathe_token *tokens, int32_t count, int32_t except);
+/* Lists a block, or lengthens what it is listed with. */
+void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_name parent,
+                        const lathe_token *tokens, int32_t count);
+/* Does nothing if the block is not listed. */
+void prefix_cache_forget(prefix_cache *cache, int32_t block);
+
+/* The first invariant that does not hold, or NULL. */
+const char *prefix_cache_check(const prefix_cache *cache);

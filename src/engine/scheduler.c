@@ -1,0 +1,224 @@
+#include "engine/scheduler.h"
+
+#include <stdlib.h>
+
+#include "base/common.h"
+
+/* Below this many tokens, a chunk spends its time reading the cache instead of multiplying. */
+enum { SMALLEST_CHUNK = 16 };
+
+bool scheduler_init(scheduler *s, const scheduler_limits *limits) {
+    *s = (scheduler){.limits = *limits,
+                     .copies = calloc((size_t)limits->max_sequences, sizeof *s->copies),
+                     .turns = calloc((size_t)limits->max_sequences, sizeof *s->turns)};
+    return s->copies && s->turns && paged_cache_init(&s->cache, limits->blocks);
+}
+
+void scheduler_free(scheduler *s) {
+    paged_cache_free(&s->cache);
+    free(s->copies);
+    free(s->turns);
+}
+
+/* ---- The two lists, each in order of arrival ---- */
+
+static void list_insert(sequence_list *list, sequence *added) {
+    sequence *older = list->newest;
+    while (older && older->arrival > added->arrival) older = older->older;
+    added->older = older;
+    added->newer = older ? older->newer : list->oldest;
+    *(added->older ? &added->older->newer : &list->oldest) = added;
+    *(added->newer ? &added->newer->older : &list->newest) = added;
+    list->count++;
+}
+
+static void list_remove(sequence_list *list, sequence *removed) {
+    *(removed->older ? &removed->older->newer : &list->oldest) = removed->newer;
+    *(removed->newer ? &removed->newer->older : &list->newest) = removed->older;
+    list->count--;
+}
+
+static void move_to(scheduler *s, sequence *moved, sequence_state state) {
+    if (moved->state != SEQUENCE_IDLE)
+        list_remove(moved->state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
+    moved->state = state;
+    if (state != SEQUENCE_IDLE)
+        list_insert(state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
+}
+
+void scheduler_add(scheduler *s, sequence *added) {
+    added->arrival = s->arrivals++;
+    move_to(s, added, SEQUENCE_WAITING);
+}
+
+void scheduler_remove(scheduler *s, sequence *removed, bool reusable) {
+    paged_cache_detach(&s->cache, removed, reusable);
+    move_to(s, removed, SEQUENCE_IDLE);
+}
+
+/* ---- Who holds blocks ---- */
+
+static void preempt(scheduler *s, sequence *victim) {
+    paged_cache_detach(&s->cache, victim, true);
+    move_to(s, victim, SEQUENCE_WAITING);
+    s->preemptions++;
+}
+
+static bool preempt_paused(scheduler *s) {
+    sequence *victim = s->running.newest;
+    while (victim && !victim->group->paused) victim = victim->older;
+    if (victim) preempt(s, victim);
+    return victim != NULL;
+}
+
+static void grow_running(scheduler *s) {
+    for (sequence *growing = s->running.oldest; growing; growing = growing->newer) {
+        while (!growing->group->paused && !paged_cache_grow(&s->cache, growing)) {
+            if (preempt_paused(s)) continue;
+            sequence *victim = s->running.newest;
+            preempt(s, victim);
+            if (victim == growing) return;
+        }
+    }
+}
+
+/* Whether a running sequence is about to compute tokens that this one could then reuse. */
+static bool should_follow(const scheduler *s, const sequence *follower) {
+    for (const sequence *leader = s->running.oldest; leader; leader = leader->newer) {
+        const sequence_group *group = leader->group;
+        if (group->paused || !group->publish || group->root != follower->group->root) continue;
+        int32_t worth_waiting = leader->computed + (group == follower->group ? 1 : KV_BLOCK_TOKENS);
+        if (worth_waiting <= min64(leader->token_count - 1, follower->outputs_from) &&
+            prefix_common_length(leader->tokens, follower->tokens, worth_waiting) == worth_waiting)
+            return true;
+    }
+    return false;
+}
+
+static bool try_admit(scheduler *s, sequence *admitted) {
+    if (s->running.count == s->limits.max_sequences) return false;
+    /* A spare block for each of the others, or their growth would soon throw this one out again. */
+    block_copy copy;
+    if (!paged_cache_attach(&s->cache, admitted, s->running.count, &copy)) return false;
+    if (copy.from != NO_BLOCK) s->copies[s->copy_count++] = copy;
+    move_to(s, admitted, SEQUENCE_RUNNING);
+    return true;
+}
+
+static void admit_waiting(scheduler *s) {
+    for (sequence *next = s->waiting.oldest; next;) {
+        sequence *candidate = next;
+        next = next->newer;
+        if (candidate->group->paused || should_follow(s, candidate)) continue;
+        while (!try_admit(s, candidate))
+            if (!preempt_paused(s)) return;
+    }
+}
+
+/* ---- Who gets the step's tokens ---- */
+
+typedef struct budget {
+    int32_t tokens, outputs;
+} budget;
+
+/* Lengthens a turn by up to `wanted` tokens. */
+static void grant(turn *t, int32_t wanted, budget *left) {
+    int32_t start = t->sequence->computed + t->count;
+    int32_t without_output = max64(t->sequence->outputs_from - start, 0);
+    int32_t count = min64(min64(wanted, t->sequence->token_count - start),
+                          min64(left->tokens, without_output + left->outputs));
+    t->count += count;
+    left->tokens -= count;
+    left->outputs -= max64(count - without_output, 0);
+}
+
+static int compare_pending(const void *a, const void *b) {
+    const sequence *first = ((const turn *)a)->sequence;
+    const sequence *second = ((const turn *)b)->sequence;
+    int32_t difference = sequence_pending(first) - sequence_pending(second);
+    return difference ? difference : first->arrival < second->arrival ? -1 : 1;
+}
+
+/* Prompts get equal shares, so a short one never waits for a long one, and those that came together
+ * end together. If there are too many for that, the shortest go first, after a chunk for the oldest
+ * so that none starves. `prompts` starts in order of arrival. */
+static void share_among_prompts(turn *prompts, int32_t count, budget *left) {
+    if (count * SMALLEST_CHUNK > left->tokens) grant(&prompts[0], SMALLEST_CHUNK, left);
+    qsort(prompts, (size_t)count, sizeof *prompts, compare_pending);
+    for (int32_t i = 0; i < count; i++)
+        grant(&prompts[i], max64(left->tokens / (count - i), SMALLEST_CHUNK), left);
+}
+
+static void choose_turns(scheduler *s) {
+    budget left = {s->limits.max_tokens, s->limits.max_outputs};
+    int32_t count = 0;
+    for (sequence *each = s->running.oldest; each; each = each->newer) {
+        if (each->group->paused || sequence_pending(each) > 1) continue;
+        s->turns[count] = (turn){each, 0};
+        grant(&s->turns[count++], 1, &left);
+    }
+    int32_t replies = count;
+    for (sequence *each = s->running.oldest; each; each = each->newer)
+        if (!each->group->paused && sequence_pending(each) > 1) s->turns[count++] = (turn){each, 0};
+    if (replies > 0) left.tokens = min64(left.tokens, s->limits.shared_chunk);
+    if (count > replies) share_among_prompts(s->turns + replies, count - replies, &left);
+
+    s->turn_count = 0;
+    for (int32_t i = 0; i < count; i++)
+        if (s->turns[i].count > 0) s->turns[s->turn_count++] = s->turns[i];
+}
+
+void scheduler_choose(scheduler *s) {
+    s->copy_count = 0;
+    grow_running(s);
+    admit_waiting(s);
+    choose_turns(s);
+}
+
+void scheduler_advance(scheduler *s, const turn *done) {
+    sequence *advanced = done->sequence;
+    paged_cache_advance(&s->cache, advanced, done->count);
+    advanced->outputs_from = max64(advanced->outputs_from, advanced->computed);
+}
+
+/* ---- Invariants ---- */
+
+static const char *check_list(const sequence_list *list, sequence_state state) {
+    int32_t count = 0;
+    for (const sequence *each = list->oldest; each; each = each->newer, count++) {
+        if (each->state != state) return "a sequence is in the wrong list";
+        if (each->newer && each->newer->arrival <= each->arrival) return "a list is out of order";
+        if (each->computed > each->outputs_from || each->outputs_from >= each->token_count)
+            return "a sequence has skipped an output, or has nothing left to run";
+        if (each->computed > each->block_count * KV_BLOCK_TOKENS) return "tokens have no block";
+        if (state == SEQUENCE_WAITING && each->block_count) return "a waiting sequence has blocks";
+    }
+    return count == list->count ? NULL : "a list's count is wrong";
+}
+
+static const char *check_holders(const scheduler *s) {
+    const block_pool *pool = &s->cache.pool;
+    int32_t *holders = calloc((size_t)pool->count, sizeof *holders);
+    if (!holders) return "out of memory";
+    const char *fault = NULL;
+    for (const sequence *each = s->running.oldest; each; each = each->newer) {
+        for (int32_t i = 0; i < each->block_count; i++) {
+            holders[each->blocks[i]]++;
+            if (i >= each->computed / KV_BLOCK_TOKENS &&
+                block_pool_holders(pool, each->blocks[i]) > 1)
+                fault = "a sequence would write to a shared block";
+        }
+    }
+    for (int32_t block = 0; block < pool->count; block++)
+        if (holders[block] != block_pool_holders(pool, block)) fault = "a block's count is wrong";
+    free(holders);
+    return fault;
+}
+
+const char *scheduler_check(const scheduler *s) {
+    if (s->running.count > s->limits.max_sequences) return "too many sequences are running";
+    const char *fault = paged_cache_check(&s->cache);
+    if (!fault) fault = check_list(&s->waiting, SEQUENCE_WAITING);
+    if (!fault) fault = check_list(&s->running, SEQUENCE_RUNNING);
+    return fault ? fault : check_holders(s);
+}

@@ -1,0 +1,57 @@
+/* Chooses what each step runs. Plain bookkeeping: no thread, no tensor.
+ *
+ * Sequences are admitted in order of arrival, once the pool can hold all their tokens. When it runs
+ * out, a paused sequence or else the newest gives its blocks back and waits to be recomputed. The
+ * oldest therefore always advances, provided that one whole context fits the pool. */
+#pragma once
+
+#include "engine/paged_cache.h"
+
+typedef struct scheduler_limits {
+    int32_t blocks;
+    int32_t max_sequences;
+    int32_t max_tokens;   /* in a step; more than max_sequences */
+    int32_t max_outputs;  /* in a step; more than max_sequences */
+    int32_t shared_chunk; /* prompt tokens in a step that also carries someone's reply */
+} scheduler_limits;
+
+typedef struct sequence_list {
+    sequence *oldest, *newest;
+    int32_t count;
+} sequence_list;
+
+/* A sequence's part in a step: its next `count` tokens. */
+typedef struct turn {
+    sequence *sequence;
+    int32_t count;
+} turn;
+
+typedef struct scheduler {
+    scheduler_limits limits;
+    paged_cache cache;
+    sequence_list waiting, running;
+    int64_t arrivals, preemptions;
+
+    /* What scheduler_choose chose. */
+    block_copy *copies; /* [copy_count] */
+    int32_t copy_count;
+    turn *turns; /* [turn_count] */
+    int32_t turn_count;
+} scheduler;
+
+/* Call scheduler_free even if this fails. */
+bool scheduler_init(scheduler *s, const scheduler_limits *limits);
+void scheduler_free(scheduler *s);
+
+void scheduler_add(scheduler *s, sequence *added);
+/* Does nothing to an idle sequence. Unless `reusable`, what it computed is not offered again. */
+void scheduler_remove(scheduler *s, sequence *removed, bool reusable);
+
+/* Chooses the copies and turns of the next step. No turns means that nothing can run. */
+void scheduler_choose(scheduler *s);
+/* Records that a turn was run. A sequence left with nothing pending must then be given another
+ * token, or be removed. */
+void scheduler_advance(scheduler *s, const turn *done);
+
+/* The first invariant that does not hold, or NULL. */
+const char *scheduler_check(const scheduler *s);
