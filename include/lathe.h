@@ -238,8 +238,7 @@ typedef struct lathe_event {
     /* TOKEN and CHOICE_END: new text of the reply. Whole UTF-8, zero-ended, often empty. */
     const char *text;
     size_t text_length;
-    /* A stop token gets no TOKEN event: its CHOICE_END carries these four, and it is counted. */
-    lathe_token token;
+    lathe_token token; /* a stop token has its TOKEN event too, with no text */
     float logprob;
     const lathe_logprob *top; /* [top_count], likeliest first */
     int32_t top_count;

@@ -55,7 +55,11 @@ lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_op
     TRY(read_options(b, options, error));
     double start = seconds_now();
     TRY(checkpoint_open(path, &b->source, error));
-    TRY(family_build_plan(b->source, &b->plan, &b->traits, error));
+    lathe_status status = family_build_plan(b->source, &b->plan, &b->traits, error);
+    if (status != LATHE_OK) {
+        if (error && !strstr(error->message, path)) error_prefix(error, "%s", path);
+        return status;
+    }
     blueprint_log(b, false, "opened a %s model of %d layers in %.2f s", b->traits.family,
                   b->traits.layers, seconds_now() - start);
     return LATHE_OK;

@@ -25,10 +25,16 @@ static lathe_status read_request(const lathe_model *model, const lathe_request *
                                 model->info.vocabulary, model->info.context, error);
 }
 
+static lathe_status require_head(const lathe_model *model, lathe_error *error) {
+    if (!model->blueprint.traits.lacks_head) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only embed");
+}
+
 lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                             lathe_error *error) {
     job_order order = {.kind = JOB_GENERATE};
     TRY(read_request(model, request, stream, &order.request, error));
+    TRY(require_head(model, error));
     TRY(request_check_sampling(&order.request, model->info.vocabulary, error));
     return engine_submit(model->engine, &order, stream, error);
 }
@@ -54,6 +60,7 @@ lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t 
                           float *logits, lathe_error *error) {
     if (!model || !logits)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "model and logits must not be NULL");
+    TRY(require_head(model, error));
     TRY(request_check_tokens("tokens", tokens, count, model->info.vocabulary, model->info.context,
                              error));
     if (first >= count)

@@ -139,13 +139,13 @@ static void finish(choice *c) {
     c->job->unfinished--;
 }
 
-static void end_reply(choice *c, lathe_event *event, lathe_finish reason) {
-    if (reason != LATHE_FINISH_STOP_STRING) text_decoder_flush(&c->decoder, &c->unsent);
-    event->kind = LATHE_EVENT_CHOICE_END;
-    event->finish = reason;
-    event->text = c->unsent.data;
-    event->text_length = c->unsent.length;
-    emit(c, event);
+static void end_reply(choice *c, lathe_finish reason, const char *stop_string) {
+    if (!stop_string) text_decoder_flush(&c->decoder, &c->unsent);
+    emit(c, &(lathe_event){.kind = LATHE_EVENT_CHOICE_END,
+                           .finish = reason,
+                           .stop_string = stop_string,
+                           .text = c->unsent.data,
+                           .text_length = c->unsent.length});
     finish(c);
 }
 
@@ -153,7 +153,7 @@ static void end_if_full(choice *c) {
     const job *j = c->job;
     if (c->sequence.token_count < j->length_limit) return;
     bool as_asked = j->length_limit - (int32_t)j->request->prompt_count == j->request->max_tokens;
-    end_reply(c, &(lathe_event){0}, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT);
+    end_reply(c, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT, NULL);
 }
 
 /* ---- Rows ---- */
@@ -196,14 +196,15 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     lathe_event event = token_event(LATHE_EVENT_TOKEN, result->token, output, result);
     j->generated_tokens++;
     if (!j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, result->token)) {
-        end_reply(c, &event, LATHE_FINISH_STOP_TOKEN);
+        emit(c, &event);
+        end_reply(c, LATHE_FINISH_STOP_TOKEN, NULL);
         return;
     }
     c->sequence.tokens[c->sequence.token_count++] = result->token;
     text_decoder_push(&c->decoder, result->token, &c->unsent);
     const char *stop = emit_with_text(c, &event);
     if (stop)
-        end_reply(c, &(lathe_event){.stop_string = stop}, LATHE_FINISH_STOP_STRING);
+        end_reply(c, LATHE_FINISH_STOP_STRING, stop);
     else
         end_if_full(c);
 }

@@ -1,0 +1,9 @@
+# Each examples/*.c is one program, linked with the shared library as a user's would be.
+EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
+
+all: $(EXAMPLES)
+
+$(EXAMPLES): $(BUILD)/examples/%: $(BUILD)/obj/examples/%.o $(BUILD)/liblathe.so
+	@mkdir -p $(@D)
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $< -L$(BUILD) -Wl,-rpath,'$$ORIGIN/..' -llathe \
+		$(call package_flags,--libs,json-c) -pthread
