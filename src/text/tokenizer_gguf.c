@@ -233,6 +233,9 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *s
                     "\"llama\"",
                     model);
     read_infill_markers(tokenizer, config);
+    const metadata_array *stops = checkpoint_array(source, KEY("eos_token_ids")); /* Ollama's */
+    for (size_t i = 0; stops && stops->integers && i < stops->count; i++)
+        tokenizer_mark_stop(tokenizer, stops->integers[i]);
     TRY(chat_template_set(&tokenizer->chat.usual,
                           json_get_string(config, "tokenizer.chat_template", NULL), error));
     return chat_template_set(&tokenizer->chat.with_tools,
