@@ -23,8 +23,8 @@ static void write_problem(buffer *out, const problem *p) {
 const dialect ANTHROPIC_DIALECT = {write_problem, "text/event-stream",
                                    "event: error\ndata: ", "\n\n"};
 
-static job read_conversation(fields *body) {
-    job j = job_begin(body, "messages");
+static task read_conversation(fields *body) {
+    task t = task_begin(body, "messages");
     field_refuse(body, "tools", "function calls");
     field_refuse(body, "mcp_servers", "function calls");
     field_refuse(body, "container", "containers");
@@ -33,17 +33,17 @@ static job read_conversation(fields *body) {
     field_choice(&tool_choice, "type", "none, auto");
     fields output = field_object(body, "output_config");
     field_refuse(&output, "format", "schemas");
-    j.reasoning_effort = field_string(&output, "effort", NULL);
+    t.reasoning_effort = field_string(&output, "effort", NULL);
     fields thinking = field_object(body, "thinking");
-    if (field_choice(&thinking, "type", "disabled")) j.thinking = THINKING_OFF;
+    if (field_choice(&thinking, "type", "disabled")) t.thinking = THINKING_OFF;
 
-    if (field_any(body, "system")) job_read_message(&j, "system", body, "system");
-    size_t before = job_message_count(&j);
-    job_read_messages(&j, body);
-    if (job_message_count(&j) == before)
+    if (field_any(body, "system")) task_read_message(&t, "system", body, "system");
+    size_t before = task_message_count(&t);
+    task_read_messages(&t, body);
+    if (task_message_count(&t) == before)
         field_fail(body, "messages", "must hold at least one message");
-    job_continue_assistant(&j);
-    return j;
+    task_continue_assistant(&t);
+    return t;
 }
 
 /* Here, unlike in OpenAI's API, the input count leaves out what came from the cache. */
@@ -127,13 +127,13 @@ static void respond_streamed(generation *g) {
 
 void anthropic_messages(exchange *x) {
     fields *body = &x->body;
-    job j = read_conversation(body);
+    task t = read_conversation(body);
     field_require(body, "max_tokens");
-    j.max_tokens = field_integer(body, "max_tokens", 0, INT32_MAX);
-    job_read_sampling(&j, body);
-    job_read_stops(&j, body, "stop_sequences");
-    j.stream = field_bool(body, "stream", false);
-    generation_run(x, &j, j.stream ? respond_streamed : respond_whole);
+    t.max_tokens = field_integer(body, "max_tokens", 0, INT32_MAX);
+    task_read_sampling(&t, body);
+    task_read_stops(&t, body, "stop_sequences");
+    t.stream = field_bool(body, "stream", false);
+    generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
 
 static void respond_count(generation *g) {
@@ -141,6 +141,6 @@ static void respond_count(generation *g) {
 }
 
 void anthropic_count_tokens(exchange *x) {
-    job j = read_conversation(&x->body);
-    generation_run(x, &j, respond_count);
+    task t = read_conversation(&x->body);
+    generation_run(x, &t, respond_count);
 }

@@ -14,15 +14,15 @@
 /* ---- Submitting ---- */
 
 static bool check_prompts(generation *g) {
-    const job *j = g->job;
+    const task *t = g->task;
     problem *p = &g->x->problem;
     /* A reply needs room for a token. */
     int context = lathe_model_describe(g->model)->context;
-    size_t room = (size_t)context - (!j->embed && j->max_tokens != 0), echoed = 0;
+    size_t room = (size_t)context - (!t->embed && t->max_tokens != 0), echoed = 0;
     for (prompt *each = g->prompts; each < g->prompts + g->prompt_count; each++) {
         size_t length = prompt_length(each);
-        if (!length) return problem_set(p, STATUS_BAD_REQUEST, j->input_field, "is empty");
-        if (length > room && j->truncate) {
+        if (!length) return problem_set(p, STATUS_BAD_REQUEST, t->input_field, "is empty");
+        if (length > room && t->truncate) {
             prompt_truncate(each, g->model, room);
             g->usage.truncated_tokens += (long long)(length - room);
         } else if (length > room) {
@@ -32,9 +32,9 @@ static bool check_prompts(generation *g) {
                 "the prompt is too long: it has %zu tokens, and the maximum context length is "
                 "%d tokens, reply included; shorten it, or serve with a larger --context",
                 length, context);
-            return problem_from_error(p, j->input_field, &error);
+            return problem_from_error(p, t->input_field, &error);
         }
-        if (j->echo) echoed += length * (size_t)j->choices;
+        if (t->echo) echoed += length * (size_t)t->choices;
     }
     return echoed <= LIMIT_ECHOED ||
            problem_set(p, STATUS_BAD_REQUEST, "echo",
@@ -43,13 +43,13 @@ static bool check_prompts(generation *g) {
 }
 
 static bool check_against_model(generation *g) {
-    const job *j = g->job;
+    const task *t = g->task;
     const lathe_model_info *info = lathe_model_describe(g->model);
-    if (j->dimensions > info->width)
+    if (t->dimensions > info->width)
         return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "dimensions",
                            "must be at most %d, the model's width", info->width);
-    const lathe_logit_bias *biases = (const lathe_logit_bias *)j->biases.data;
-    for (size_t i = 0; i < j->biases.length / sizeof *biases; i++)
+    const lathe_logit_bias *biases = (const lathe_logit_bias *)t->biases.data;
+    for (size_t i = 0; i < t->biases.length / sizeof *biases; i++)
         if (biases[i].token >= info->vocabulary)
             return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "logit_bias",
                                "%d is not a token id from 0 to %d", biases[i].token,
@@ -59,7 +59,7 @@ static bool check_against_model(generation *g) {
 
 static double given_or(double given, double otherwise) { return isnan(given) ? otherwise : given; }
 
-static void apply_sampling(const job_sampling *s, lathe_request *r) {
+static void apply_sampling(const task_sampling *s, lathe_request *r) {
     r->temperature = (float)given_or(s->temperature, r->temperature);
     r->top_k = (int32_t)given_or(s->top_k, r->top_k);
     r->top_p = (float)given_or(s->top_p, r->top_p);
@@ -70,25 +70,25 @@ static void apply_sampling(const job_sampling *s, lathe_request *r) {
     r->frequency_penalty = (float)given_or(s->frequency_penalty, r->frequency_penalty);
 }
 
-/* The model's own settings, then its manifest's, then the job's. */
+/* The model's own settings, then its manifest's, then the task's. */
 static lathe_request request_for(const generation *g, const prompt *input) {
-    const job *j = g->job;
+    const task *t = g->task;
     lathe_request r;
     lathe_request_init(g->model, &r, sizeof r);
     hub_apply_parameters(&g->named.source, &r);
-    apply_sampling(&j->sampling, &r);
-    r.max_tokens = (int32_t)given_or(j->max_tokens, r.max_tokens);
-    if (j->has_seed) r.seed = j->seed;
-    if (j->stop_count) r.stops = j->stops, r.stop_count = j->stop_count;
+    apply_sampling(&t->sampling, &r);
+    r.max_tokens = (int32_t)given_or(t->max_tokens, r.max_tokens);
+    if (t->has_seed) r.seed = t->seed;
+    if (t->stop_count) r.stops = t->stops, r.stop_count = t->stop_count;
     r.prompt = prompt_tokens(input);
     r.prompt_count = prompt_length(input);
-    r.choices = j->choices;
-    r.biases = (const lathe_logit_bias *)j->biases.data;
-    r.bias_count = j->biases.length / sizeof *r.biases;
-    r.ignore_stop_tokens = j->ignore_stop_tokens;
-    r.logprobs = j->logprobs;
-    r.prompt_logprobs = j->logprobs && j->echo;
-    r.top_logprobs = j->top_logprobs;
+    r.choices = t->choices;
+    r.biases = (const lathe_logit_bias *)t->biases.data;
+    r.bias_count = t->biases.length / sizeof *r.biases;
+    r.ignore_stop_tokens = t->ignore_stop_tokens;
+    r.logprobs = t->logprobs;
+    r.prompt_logprobs = t->logprobs && t->echo;
+    r.top_logprobs = t->top_logprobs;
     r.notify = exchange_notify;
     r.notify_context = g->x;
     return r;
@@ -114,7 +114,7 @@ static void add_score(const generation *g, reply *r, const lathe_event *event) {
 }
 
 static reply *replies_to(const generation *g, size_t prompt_index) {
-    return g->replies + prompt_index * (size_t)g->job->choices;
+    return g->replies + prompt_index * (size_t)g->task->choices;
 }
 
 static bool echo_prompt(generation *g, size_t index) {
@@ -124,11 +124,11 @@ static bool echo_prompt(generation *g, size_t index) {
     lathe_error error;
     if (!input->text && lathe_detokenize(g->tokenizer, prompt_tokens(input), prompt_length(input),
                                          &decoded, &length, &error) != LATHE_OK)
-        return problem_from_error(&g->x->problem, g->job->input_field, &error);
+        return problem_from_error(&g->x->problem, g->task->input_field, &error);
     lathe_event first = {.token = prompt_tokens(input)[0], .logprob = NAN};
     for (reply *r = replies_to(g, index); r < replies_to(g, index + 1); r++) {
         buffer_append(&r->text, decoded ? decoded : json_object_get_string(input->text), length);
-        if (g->job->logprobs) add_score(g, r, &first);
+        if (g->task->logprobs) add_score(g, r, &first);
     }
     lathe_free(decoded);
     return true;
@@ -141,14 +141,15 @@ static bool fill_window(generation *g) {
         lathe_stream *stream;
         lathe_error error;
         lathe_status status =
-            (g->job->embed ? lathe_embed : lathe_generate)(g->model, &request, &stream, &error);
+            (g->task->embed ? lathe_embed : lathe_generate)(g->model, &request, &stream, &error);
         /* One of our own will end and free a place. */
         if (status == LATHE_ERROR_BUSY && g->submitted > g->completed) return true;
         if (status != LATHE_OK)
-            return problem_from_error(
-                &g->x->problem, status == LATHE_ERROR_CONTEXT ? g->job->input_field : NULL, &error);
+            return problem_from_error(&g->x->problem,
+                                      status == LATHE_ERROR_CONTEXT ? g->task->input_field : NULL,
+                                      &error);
         g->running[i] = (running_prompt){.stream = stream, .index = g->submitted++};
-        if (g->job->echo && !echo_prompt(g, g->running[i].index)) return false;
+        if (g->task->echo && !echo_prompt(g, g->running[i].index)) return false;
     }
     return true;
 }
@@ -186,15 +187,15 @@ static void take_token(generation *g, reply *r, const lathe_event *event) {
     time_token(g, r);
     /* An echoed prompt's tokens may spell more than its text, such as a BOS. */
     if (!r->tokens.length) r->characters = count_characters(r->text.data, r->text.length);
-    if (g->job->logprobs) add_score(g, r, event);
+    if (g->task->logprobs) add_score(g, r, event);
     buffer_append(&r->tokens, &event->token, sizeof event->token);
     if (event->text_length) buffer_append(&r->text, event->text, event->text_length);
 }
 
 /* The event's own copy dies with its stream. */
 static const char *find_stop(const generation *g, const char *matched) {
-    for (size_t i = 0; matched && i < g->job->stop_count; i++)
-        if (!strcmp(g->job->stops[i], matched)) return g->job->stops[i];
+    for (size_t i = 0; matched && i < g->task->stop_count; i++)
+        if (!strcmp(g->task->stops[i], matched)) return g->task->stops[i];
     return NULL;
 }
 
@@ -206,7 +207,7 @@ static void take_choice_end(const generation *g, reply *r, const lathe_event *ev
 }
 
 static void take_embedding(const generation *g, reply *r, const float *values) {
-    int count = g->job->dimensions ? g->job->dimensions : lathe_model_describe(g->model)->width;
+    int count = g->task->dimensions ? g->task->dimensions : lathe_model_describe(g->model)->width;
     float *kept = buffer_extend(&r->embedding, (size_t)count * sizeof *kept);
     if (!kept) return;
     double squares = 0;
@@ -231,7 +232,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
     reply *first = replies_to(g, from->index), *r = first + event->choice;
     switch (event->kind) {
     case LATHE_EVENT_PROMPT_TOKEN:
-        for (int i = 0; i < g->job->choices; i++) add_score(g, first + i, event);
+        for (int i = 0; i < g->task->choices; i++) add_score(g, first + i, event);
         return NULL;
     case LATHE_EVENT_END: take_end(g, from, event); return NULL;
     case LATHE_EVENT_TOKEN: take_token(g, r, event); break;
@@ -287,7 +288,7 @@ static bool is_wanted(void *context) { return exchange_is_wanted(context); }
 
 static bool acquire_model(generation *g) {
     exchange *x = g->x;
-    if (!catalog_find(x->service->options, g->job->model, &g->named, &x->problem)) return false;
+    if (!catalog_find(x->service->options, g->task->model, &g->named, &x->problem)) return false;
     lathe_error error;
     double start = seconds_now();
     if (model_pool_acquire(x->service->pool, &g->named, is_wanted, x, &g->model, &error) !=
@@ -301,21 +302,21 @@ static bool acquire_model(generation *g) {
 }
 
 static bool build_prompts(generation *g) {
-    const job *j = g->job;
+    const task *t = g->task;
     problem *p = &g->x->problem;
-    size_t count = job_message_count(j) ? 1 : job_prompt_count(j);
+    size_t count = task_message_count(t) ? 1 : task_prompt_count(t);
     if (!count) return true;
     g->prompts = calloc(count, sizeof *g->prompts);
-    g->replies = calloc(count * (size_t)j->choices, sizeof *g->replies);
+    g->replies = calloc(count * (size_t)t->choices, sizeof *g->replies);
     if (!g->prompts || !g->replies) return problem_out_of_memory(p);
     g->prompt_count = count;
-    g->reply_count = count * (size_t)j->choices;
+    g->reply_count = count * (size_t)t->choices;
     for (size_t i = 0; i < g->reply_count; i++) g->replies[i].index = (int)i;
 
-    if (job_message_count(j))
-        return prompt_from_messages(g->prompts, j, g->model, g->named.source.system, p);
+    if (task_message_count(t))
+        return prompt_from_messages(g->prompts, t, g->model, g->named.source.system, p);
     for (size_t i = 0; i < count; i++)
-        if (!prompt_from_input(&g->prompts[i], j, g->model, job_prompts(j)[i], p)) return false;
+        if (!prompt_from_input(&g->prompts[i], t, g->model, task_prompts(t)[i], p)) return false;
     return true;
 }
 
@@ -329,7 +330,7 @@ static bool choose_id(generation *g) {
 
 static void generation_free(generation *g) {
     for (int i = 0; i < GENERATION_WINDOW; i++) lathe_stream_free(g->running[i].stream);
-    if (g->model) model_pool_release(g->x->service->pool, g->model, g->job->keep_alive_seconds);
+    if (g->model) model_pool_release(g->x->service->pool, g->model, g->task->keep_alive_seconds);
     for (size_t i = 0; i < g->prompt_count; i++) buffer_free(&g->prompts[i].tokens);
     for (size_t i = 0; i < g->reply_count; i++) {
         buffer_free(&g->replies[i].text);
@@ -342,12 +343,12 @@ static void generation_free(generation *g) {
     catalog_model_free(&g->named);
 }
 
-void generation_run(exchange *x, job *j, void (*respond)(generation *g)) {
-    generation g = {.x = x, .job = j, .created = time(NULL)};
+void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
+    generation g = {.x = x, .task = t, .created = time(NULL)};
     if (!x->problem.status) {
         fields_list_unread(&x->body, &x->ignored);
         if (choose_id(&g) && acquire_model(&g) && build_prompts(&g)) respond(&g);
     }
     generation_free(&g);
-    job_free(j);
+    task_free(t);
 }

@@ -1,4 +1,4 @@
-/* Runs a job, and turns the engine's events into the one stream that every dialect reads. */
+/* Runs a task, and turns the engine's events into the one stream that every dialect reads. */
 #pragma once
 
 #include "server/catalog.h"
@@ -16,10 +16,10 @@ typedef struct scored_token {
  * stream, or else everything. A new kind of output (reasoning, a function call) is a new part here,
  * filled in by take_token, and so reaches streamed and whole replies alike. */
 typedef struct reply {
-    int index; /* the prompt's index times the job's choices, plus the choice */
+    int index; /* the prompt's index times the task's choices, plus the choice */
     /* The parts. */
     buffer text;
-    buffer scores;    /* scored_token[], if the job asks for them */
+    buffer scores;    /* scored_token[], if the task asks for them */
     buffer embedding; /* float[], of unit length */
 
     buffer tokens; /* lathe_token[]: all that were generated */
@@ -49,7 +49,7 @@ typedef struct running_prompt {
 
 typedef struct generation {
     exchange *x;
-    const job *job;
+    const task *task;
     char id[25];       /* random, in hexadecimal */
     long long created; /* seconds since 1970 */
     catalog_model named;
@@ -69,8 +69,8 @@ typedef struct generation {
 } generation;
 
 /* Unless the exchange has a problem: gets the model, builds the prompts and calls `respond`.
- * Frees the job either way. The engine gets no work until `respond` asks for output. */
-void generation_run(exchange *x, job *j, void (*respond)(generation *g));
+ * Frees the task either way. The engine gets no work until `respond` asks for output. */
+void generation_run(exchange *x, task *t, void (*respond)(generation *g));
 
 /* Waits for the next reply that has news. NULL at the end, or with the exchange's problem set. */
 const reply *generation_next(generation *g);

@@ -38,42 +38,42 @@ static double parse_duration(const char *text) {
     return sign * total;
 }
 
-static job begin_job(fields *body, const char *input_field) {
-    job j = job_begin(body, input_field);
+static task begin_task(fields *body, const char *input_field) {
+    task t = task_begin(body, input_field);
     json_object *keep_alive = field_any(body, "keep_alive");
-    if (!keep_alive) return j;
-    j.keep_alive_seconds = json_is_number(keep_alive)
+    if (!keep_alive) return t;
+    t.keep_alive_seconds = json_is_number(keep_alive)
                                ? json_object_get_double(keep_alive)
                                : parse_duration(json_get_string(body->object, "keep_alive", ""));
-    if (isnan(j.keep_alive_seconds))
+    if (isnan(t.keep_alive_seconds))
         field_fail(body, "keep_alive", "must be a number of seconds, or a duration such as \"5m\"");
-    return j;
+    return t;
 }
 
-static void read_options(job *j, exchange *x) {
+static void read_options(task *t, exchange *x) {
     fields options = field_object(&x->body, "options");
-    job_read_sampling(j, &options);
-    job_read_stops(j, &options, "stop");
-    j->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
-    if (j->max_tokens <= 0) j->max_tokens = -1; /* Ollama limits only by a positive number */
+    task_read_sampling(t, &options);
+    task_read_stops(t, &options, "stop");
+    t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
+    if (t->max_tokens <= 0) t->max_tokens = -1; /* Ollama limits only by a positive number */
     field_refuse(&options, "mirostat", "Mirostat sampling");
     if (field_number(&options, "typical_p", 0, 1) < 1)
         field_fail(&options, "typical_p", "lathe does not support typical sampling; use min_p");
     fields_list_unread(&options, &x->ignored);
 }
 
-static job read_generation(exchange *x, const char *input_field) {
+static task read_generation(exchange *x, const char *input_field) {
     fields *body = &x->body;
-    job j = begin_job(body, input_field);
-    read_options(&j, x);
+    task t = begin_task(body, input_field);
+    read_options(&t, x);
     field_refuse(body, "format", "schemas or JSON mode");
     field_refuse(body, "think", "a separate thinking field");
-    if (field_any(body, "think")) j.thinking = THINKING_OFF;
-    j.stream = field_bool(body, "stream", true);
-    j.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
-    j.logprobs = field_bool(body, "logprobs", false);
-    if (j.top_logprobs && !j.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
-    return j;
+    if (field_any(body, "think")) t.thinking = THINKING_OFF;
+    t.stream = field_bool(body, "stream", true);
+    t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    t.logprobs = field_bool(body, "logprobs", false);
+    if (t.top_logprobs && !t.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    return t;
 }
 
 /* ---- Replies ---- */
@@ -81,10 +81,10 @@ static job read_generation(exchange *x, const char *input_field) {
 static long long nanoseconds(double seconds) { return (long long)(seconds * 1e9); }
 
 /* Leaves the object open. */
-static void start_object(buffer *out, const job *j, const char *name, const buffer *text) {
-    json_write(out, "{'model':%s,'created_at':", j->model && *j->model ? j->model : name);
+static void start_object(buffer *out, const task *t, const char *name, const buffer *text) {
+    json_write(out, "{'model':%s,'created_at':", t->model && *t->model ? t->model : name);
     json_write_time(out, time(NULL));
-    if (!strcmp(j->input_field, "messages"))
+    if (!strcmp(t->input_field, "messages"))
         json_write(out, ",'message':{'role':'assistant','content':%.*s}", (int)text->length,
                    text->data);
     else
@@ -92,7 +92,7 @@ static void start_object(buffer *out, const job *j, const char *name, const buff
 }
 
 static void start_reply(const generation *g, const reply *r) {
-    start_object(&g->x->out, g->job, g->named.source.name, &r->text);
+    start_object(&g->x->out, g->task, g->named.source.name, &r->text);
     if (!reply_score_count(r)) return;
     json_write(&g->x->out, ",'logprobs':");
     logprobs_write_entries(g, r);
@@ -118,7 +118,7 @@ static void write_context(const generation *g) {
 
 static void respond(generation *g) {
     buffer *out = &g->x->out;
-    if (g->job->stream) {
+    if (g->task->stream) {
         for (const reply *r; (r = generation_next(g));) {
             if (r->text.length || r->scores.length) {
                 start_reply(g, r);
@@ -133,7 +133,7 @@ static void respond(generation *g) {
     const usage *u = &g->usage;
     start_reply(g, g->replies);
     json_write(out, ",'done':true,'done_reason':%s", reply_was_cut(g->replies) ? "length" : "stop");
-    if (!strcmp(g->job->input_field, "prompt") && job_message_count(g->job)) write_context(g);
+    if (!strcmp(g->task->input_field, "prompt") && task_message_count(g->task)) write_context(g);
     write_input_usage(g);
     json_write(out,
                ",'prompt_eval_cached_count':%lld,'prompt_eval_duration':%lld,'eval_count':%lld,"
@@ -142,39 +142,39 @@ static void respond(generation *g) {
                nanoseconds(u->generation_seconds));
 }
 
-static void write_residence(buffer *out, const job *j, const char *name, const char *change) {
-    start_object(out, j, name, &(buffer){0});
+static void write_residence(buffer *out, const task *t, const char *name, const char *change) {
+    start_object(out, t, name, &(buffer){0});
     json_write(out, ",'done':true,'done_reason':%s}\n", change);
 }
 
 static void respond_loaded(generation *g) {
-    write_residence(&g->x->out, g->job, g->named.source.name, "load");
+    write_residence(&g->x->out, g->task, g->named.source.name, "load");
 }
 
 /* With no input, a request loads its model, or unloads it if keep_alive is zero. */
-static void run(exchange *x, job *j) {
-    bool has_input = job_message_count(j) || job_prompt_count(j);
-    if (has_input || j->keep_alive_seconds != 0 || x->problem.status) {
-        generation_run(x, j, has_input ? respond : respond_loaded);
+static void run(exchange *x, task *t) {
+    bool has_input = task_message_count(t) || task_prompt_count(t);
+    if (has_input || t->keep_alive_seconds != 0 || x->problem.status) {
+        generation_run(x, t, has_input ? respond : respond_loaded);
         return;
     }
     catalog_model model;
-    if (catalog_find(x->service->options, j->model, &model, &x->problem)) {
+    if (catalog_find(x->service->options, t->model, &model, &x->problem)) {
         model_pool_unload(x->service->pool, model.source.path);
-        write_residence(&x->out, j, model.source.name, "unload");
+        write_residence(&x->out, t, model.source.name, "unload");
     }
     catalog_model_free(&model);
-    job_free(j);
+    task_free(t);
 }
 
 /* ---- Routes ---- */
 
 void ollama_chat(exchange *x) {
-    job j = read_generation(x, "messages");
+    task t = read_generation(x, "messages");
     field_refuse(&x->body, "tools", "function calls");
-    job_read_messages(&j, &x->body);
-    job_continue_assistant(&j);
-    run(x, &j);
+    task_read_messages(&t, &x->body);
+    task_continue_assistant(&t);
+    run(x, &t);
 }
 
 static bool has_text(fields *body, const char *key) {
@@ -183,22 +183,22 @@ static bool has_text(fields *body, const char *key) {
 
 void ollama_generate(exchange *x) {
     fields *body = &x->body;
-    job j = read_generation(x, "prompt");
+    task t = read_generation(x, "prompt");
     field_refuse(body, "images", "images");
     field_refuse(body, "template", "Go templates (the server's --chat-template takes Jinja)");
-    if (has_text(body, "suffix")) j.suffix = field_string(body, "suffix", NULL);
+    if (has_text(body, "suffix")) t.suffix = field_string(body, "suffix", NULL);
     bool raw = field_bool(body, "raw", false), has_prompt = has_text(body, "prompt");
-    if (j.suffix || (raw && has_prompt)) {
+    if (t.suffix || (raw && has_prompt)) {
         field_refuse(body, "system", "a system prompt with \"raw\" or \"suffix\"");
         field_refuse(body, "context", "a context with \"raw\" or \"suffix\"");
-        job_read_prompts(&j, body);
+        task_read_prompts(&t, body);
     } else if (has_prompt) {
-        j.history = field_of_type(body, "context", json_type_array);
-        if (!json_length(j.history)) j.history = NULL;
-        if (has_text(body, "system")) job_read_message(&j, "system", body, "system");
-        job_read_message(&j, "user", body, "prompt");
+        t.history = field_of_type(body, "context", json_type_array);
+        if (!json_length(t.history)) t.history = NULL;
+        if (has_text(body, "system")) task_read_message(&t, "system", body, "system");
+        task_read_message(&t, "user", body, "prompt");
     }
-    run(x, &j);
+    run(x, &t);
 }
 
 static void respond_embeddings(generation *g) {
@@ -216,18 +216,18 @@ static void respond_embeddings(generation *g) {
     json_write(out, "}");
 }
 
-static job read_embedding(fields *body, const char *input_field) {
-    job j = begin_job(body, input_field);
-    j.embed = true;
-    j.truncate = field_bool(body, "truncate", false);
-    j.dimensions = field_count(body, "dimensions", 0, INT32_MAX, 0);
-    if (field_asks(body, input_field)) job_read_prompts(&j, body);
-    return j;
+static task read_embedding(fields *body, const char *input_field) {
+    task t = begin_task(body, input_field);
+    t.embed = true;
+    t.truncate = field_bool(body, "truncate", false);
+    t.dimensions = field_count(body, "dimensions", 0, INT32_MAX, 0);
+    if (field_asks(body, input_field)) task_read_prompts(&t, body);
+    return t;
 }
 
 void ollama_embed(exchange *x) {
-    job j = read_embedding(&x->body, "input");
-    generation_run(x, &j, respond_embeddings);
+    task t = read_embedding(&x->body, "input");
+    generation_run(x, &t, respond_embeddings);
 }
 
 static void respond_one_embedding(generation *g) {
@@ -241,6 +241,6 @@ static void respond_one_embedding(generation *g) {
 void ollama_embeddings(exchange *x) {
     field_of_type(&x->body, "prompt", json_type_string);
     field_refuse(&x->body, "truncate", "cutting here, only in /api/embed");
-    job j = read_embedding(&x->body, "prompt");
-    generation_run(x, &j, respond_one_embedding);
+    task t = read_embedding(&x->body, "prompt");
+    generation_run(x, &t, respond_one_embedding);
 }

@@ -21,7 +21,7 @@ const dialect OPENAI_DIALECT = {write_problem, "text/event-stream", "data: ", "\
 
 /* ---- Requests ---- */
 
-static void read_logit_bias(job *j, fields *body) {
+static void read_logit_bias(task *t, fields *body) {
     fields biases = field_object(body, "logit_bias");
     if (!biases.object) return;
     json_object_iter member;
@@ -32,10 +32,10 @@ static void read_logit_bias(job *j, fields *body) {
         if (end == member.key || *end || token < 0 || token > INT32_MAX)
             field_fail(body, "logit_bias", "the key \"%.40s\" is not a token id", member.key);
         else if (!isnan(bias))
-            buffer_append(&j->biases, &(lathe_logit_bias){(lathe_token)token, (float)bias},
+            buffer_append(&t->biases, &(lathe_logit_bias){(lathe_token)token, (float)bias},
                           sizeof(lathe_logit_bias));
     }
-    if (j->biases.failed) problem_out_of_memory(body->problem);
+    if (t->biases.failed) problem_out_of_memory(body->problem);
 }
 
 static void refuse_unsupported(fields *body) {
@@ -64,31 +64,31 @@ static void refuse_unsupported(fields *body) {
     }
 }
 
-static job read_generation(fields *body, const char *input_field) {
-    job j = job_begin(body, input_field);
+static task read_generation(fields *body, const char *input_field) {
+    task t = task_begin(body, input_field);
     refuse_unsupported(body);
-    job_read_sampling(&j, body);
-    job_read_stops(&j, body, "stop");
-    read_logit_bias(&j, body);
-    j.max_tokens = field_integer(body, "max_tokens", -1, INT32_MAX);
-    j.choices = field_count(body, "n", 1, LIMIT_CHOICES, 1);
-    j.ignore_stop_tokens = field_bool(body, "ignore_eos", false);
-    j.stream = field_bool(body, "stream", false);
+    task_read_sampling(&t, body);
+    task_read_stops(&t, body, "stop");
+    read_logit_bias(&t, body);
+    t.max_tokens = field_integer(body, "max_tokens", -1, INT32_MAX);
+    t.choices = field_count(body, "n", 1, LIMIT_CHOICES, 1);
+    t.ignore_stop_tokens = field_bool(body, "ignore_eos", false);
+    t.stream = field_bool(body, "stream", false);
     fields options = field_object(body, "stream_options");
-    j.stream_usage = field_bool(&options, "include_usage", false);
-    return j;
+    t.stream_usage = field_bool(&options, "include_usage", false);
+    return t;
 }
 
 /* ---- Replies ---- */
 
-static bool is_chat(const generation *g) { return job_message_count(g->job) > 0; }
+static bool is_chat(const generation *g) { return task_message_count(g->task) > 0; }
 
 /* Leaves the array of choices open. */
 static void start_object(const generation *g) {
-    const char *object = !is_chat(g)      ? "text_completion"
-                         : g->job->stream ? "chat.completion.chunk"
-                                          : "chat.completion";
-    if (g->job->stream) json_write(&g->x->out, "data: ");
+    const char *object = !is_chat(g)       ? "text_completion"
+                         : g->task->stream ? "chat.completion.chunk"
+                                           : "chat.completion";
+    if (g->task->stream) json_write(&g->x->out, "data: ");
     buffer_printf(&g->x->out, "{\"id\":\"%s-%s\",", is_chat(g) ? "chatcmpl" : "cmpl", g->id);
     json_write(&g->x->out, "'object':%s,'created':%lld,'model':%s,'choices':[", object, g->created,
                g->named.source.name);
@@ -96,10 +96,10 @@ static void start_object(const generation *g) {
 
 static void write_chat_content(const generation *g, const reply *r) {
     buffer *out = &g->x->out;
-    json_write(out, "%s:{", g->job->stream ? "delta" : "message");
+    json_write(out, "%s:{", g->task->stream ? "delta" : "message");
     if (!r->shown) json_write(out, "'role':'assistant',");
     json_write(out, "'content':%.*s},'logprobs':", (int)r->text.length, r->text.data);
-    if (!g->job->logprobs) {
+    if (!g->task->logprobs) {
         json_write(out, "null");
         return;
     }
@@ -110,7 +110,7 @@ static void write_chat_content(const generation *g, const reply *r) {
 
 static void write_completion_content(const generation *g, const reply *r) {
     json_write(&g->x->out, "'text':%.*s,'logprobs':", (int)r->text.length, r->text.data);
-    if (g->job->logprobs)
+    if (g->task->logprobs)
         logprobs_write_columns(g, r);
     else
         json_write(&g->x->out, "null");
@@ -148,10 +148,10 @@ static void respond_streamed(generation *g) {
     for (const reply *r; (r = generation_next(g));) {
         start_object(g);
         write_choice(g, r);
-        json_write(out, g->job->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
+        json_write(out, g->task->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
         exchange_flush(g->x);
     }
-    if (g->job->stream_usage) {
+    if (g->task->stream_usage) {
         start_object(g);
         end_object_with_usage(g);
         json_write(out, "\n\n");
@@ -163,36 +163,36 @@ static void respond_streamed(generation *g) {
 
 void openai_chat(exchange *x) {
     fields *body = &x->body;
-    job j = read_generation(body, "messages");
-    job_read_messages(&j, body);
-    if (!job_message_count(&j)) field_fail(body, "messages", "must hold at least one message");
-    if (field_bool(body, "continue_final_message", false)) job_continue_assistant(&j);
+    task t = read_generation(body, "messages");
+    task_read_messages(&t, body);
+    if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
+    if (field_bool(body, "continue_final_message", false)) task_continue_assistant(&t);
     if (field_any(body, "max_completion_tokens"))
-        j.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
-    j.logprobs = field_bool(body, "logprobs", false);
-    j.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
-    if (j.top_logprobs && !j.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
-    j.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
-    j.reasoning_effort = field_string(body, "reasoning_effort", NULL);
-    if (j.reasoning_effort && !strcmp(j.reasoning_effort, "none")) j.thinking = THINKING_OFF;
-    generation_run(x, &j, j.stream ? respond_streamed : respond_whole);
+        t.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
+    t.logprobs = field_bool(body, "logprobs", false);
+    t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    if (t.top_logprobs && !t.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    t.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+    t.reasoning_effort = field_string(body, "reasoning_effort", NULL);
+    if (t.reasoning_effort && !strcmp(t.reasoning_effort, "none")) t.thinking = THINKING_OFF;
+    generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
 
 void openai_completions(exchange *x) {
     fields *body = &x->body;
-    job j = read_generation(body, "prompt");
-    job_read_prompts(&j, body);
-    if (isnan(j.max_tokens)) j.max_tokens = 16; /* the specification's default */
-    if (field_count(body, "best_of", 1, INT32_MAX, j.choices) != j.choices)
+    task t = read_generation(body, "prompt");
+    task_read_prompts(&t, body);
+    if (isnan(t.max_tokens)) t.max_tokens = 16; /* the specification's default */
+    if (field_count(body, "best_of", 1, INT32_MAX, t.choices) != t.choices)
         field_fail(body, "best_of", "lathe does not rank replies; use \"n\" with \"logprobs\"");
-    j.echo = field_bool(body, "echo", false);
-    j.unframed = !field_bool(body, "add_special_tokens", true);
-    j.suffix = field_string(body, "suffix", NULL);
-    if (j.suffix && !*j.suffix) j.suffix = NULL;
-    if (j.suffix && j.echo) field_fail(body, "suffix", "cannot be used with \"echo\"");
-    j.logprobs = field_any(body, "logprobs") != NULL;
-    j.top_logprobs = field_count(body, "logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
-    generation_run(x, &j, j.stream ? respond_streamed : respond_whole);
+    t.echo = field_bool(body, "echo", false);
+    t.unframed = !field_bool(body, "add_special_tokens", true);
+    t.suffix = field_string(body, "suffix", NULL);
+    if (t.suffix && !*t.suffix) t.suffix = NULL;
+    if (t.suffix && t.echo) field_fail(body, "suffix", "cannot be used with \"echo\"");
+    t.logprobs = field_any(body, "logprobs") != NULL;
+    t.top_logprobs = field_count(body, "logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
 
 /* Little-endian floats, which is what every machine that lathe runs on holds. */
@@ -223,13 +223,13 @@ static void respond_embeddings(generation *g) {
 }
 
 void openai_embeddings(exchange *x) {
-    job j = job_begin(&x->body, "input");
-    j.embed = true;
-    job_read_prompts(&j, &x->body);
-    j.dimensions = field_count(&x->body, "dimensions", 1, INT32_MAX, 0);
+    task t = task_begin(&x->body, "input");
+    t.embed = true;
+    task_read_prompts(&t, &x->body);
+    t.dimensions = field_count(&x->body, "dimensions", 1, INT32_MAX, 0);
     field_choice(&x->body, "encoding_format", "float, base64");
     field_refuse(&x->body, "truncate_prompt_tokens", "cutting a prompt");
-    generation_run(x, &j, respond_embeddings);
+    generation_run(x, &t, respond_embeddings);
 }
 
 /* Anthropic's API lists models at the same address, so each carries its members too. */

@@ -45,27 +45,27 @@ void prompt_truncate(prompt *cut, const lathe_model *model, size_t length) {
     buffer_truncate(&cut->tokens, length * sizeof *tokens);
 }
 
-bool prompt_from_input(prompt *out, const job *j, const lathe_model *model, json_object *input,
+bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
                        problem *p) {
     if (json_object_is_type(input, json_type_array)) {
-        if (j->suffix) return problem_set(p, STATUS_BAD_REQUEST, "suffix", "needs a text prompt");
-        return append_ids(out, model, input, j->input_field, p);
+        if (t->suffix) return problem_set(p, STATUS_BAD_REQUEST, "suffix", "needs a text prompt");
+        return append_ids(out, model, input, t->input_field, p);
     }
     out->text = input;
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
     const char *text = json_object_get_string(input);
     size_t length = (size_t)json_object_get_string_len(input), count;
-    if (j->suffix && strlen(text) != length)
-        return problem_set(p, STATUS_BAD_REQUEST, j->input_field,
+    if (t->suffix && strlen(text) != length)
+        return problem_set(p, STATUS_BAD_REQUEST, t->input_field,
                            "must not hold a zero character when there is a suffix");
-    unsigned flags = LATHE_TOKENIZE_CONTROL | (j->unframed ? 0 : LATHE_TOKENIZE_FRAME);
+    unsigned flags = LATHE_TOKENIZE_CONTROL | (t->unframed ? 0 : LATHE_TOKENIZE_FRAME);
     lathe_token *tokens;
     lathe_error error;
     lathe_status status =
-        j->suffix ? lathe_infill_prompt(tokenizer, text, j->suffix, &tokens, &count, &error)
+        t->suffix ? lathe_infill_prompt(tokenizer, text, t->suffix, &tokens, &count, &error)
                   : lathe_tokenize(tokenizer, text, length, flags, &tokens, &count, &error);
     if (status != LATHE_OK)
-        return problem_from_error(p, j->suffix ? "suffix" : j->input_field, &error);
+        return problem_from_error(p, t->suffix ? "suffix" : t->input_field, &error);
     return append_tokens(out, tokens, 0, count, p);
 }
 
@@ -130,14 +130,14 @@ static void add_message(conversation_writer *w, const char *role, const char *te
     if (length) buffer_append(&w->text, text, length);
 }
 
-static void write_messages(buffer *out, const job *j, const lathe_tokenizer *tokenizer,
+static void write_messages(buffer *out, const task *t, const lathe_tokenizer *tokenizer,
                            const char *default_system) {
     conversation_writer w = {.tokenizer = tokenizer, .out = out, .keeps_system = {-1, -1}};
-    const job_message *messages = job_messages(j);
+    const task_message *messages = task_messages(t);
     json_write(out, "'messages':[");
-    if (default_system && !j->history && strcmp(messages[0].role, "system") != 0)
+    if (default_system && !t->history && strcmp(messages[0].role, "system") != 0)
         add_message(&w, "system", default_system, strlen(default_system));
-    for (size_t i = 0; i < job_message_count(j) - j->continues_last; i++)
+    for (size_t i = 0; i < task_message_count(t) - t->continues_last; i++)
         add_message(&w, messages[i].role, messages[i].text.data, messages[i].text.length);
     end_turn(&w);
     json_write(out, "]");
@@ -145,14 +145,14 @@ static void write_messages(buffer *out, const job *j, const lathe_tokenizer *tok
     buffer_free(&w.text);
 }
 
-static void write_settings(buffer *out, const job *j) {
-    if (j->thinking != THINKING_DEFAULT)
-        json_write(out, j->thinking == THINKING_ON ? "'enable_thinking':true,"
+static void write_settings(buffer *out, const task *t) {
+    if (t->thinking != THINKING_DEFAULT)
+        json_write(out, t->thinking == THINKING_ON ? "'enable_thinking':true,"
                                                    : "'enable_thinking':false,");
-    if (j->reasoning_effort) json_write(out, "'reasoning_effort':%s,", j->reasoning_effort);
-    if (!j->template_variables) return;
+    if (t->reasoning_effort) json_write(out, "'reasoning_effort':%s,", t->reasoning_effort);
+    if (!t->template_variables) return;
     json_object_iter member;
-    json_object_object_foreachC(j->template_variables, member) {
+    json_object_object_foreachC(t->template_variables, member) {
         const char *value = json_object_to_json_string(member.val);
         json_write(out, "%s:", member.key);
         if (value) buffer_printf(out, "%s,", value);
@@ -160,12 +160,12 @@ static void write_settings(buffer *out, const job *j) {
     }
 }
 
-static bool append_turns(prompt *out, const job *j, const lathe_tokenizer *tokenizer,
+static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
                          const char *default_system, problem *p) {
     buffer variables = {0};
     json_write(&variables, "{");
-    write_settings(&variables, j);
-    write_messages(&variables, j, tokenizer, default_system);
+    write_settings(&variables, t);
+    write_messages(&variables, t, tokenizer, default_system);
     json_write(&variables, "}");
     lathe_token *tokens;
     size_t count;
@@ -174,24 +174,24 @@ static bool append_turns(prompt *out, const job *j, const lathe_tokenizer *token
         variables.failed ? FAIL_MEMORY(&error)
                          : lathe_chat_prompt(tokenizer, variables.data, &tokens, &count, &error);
     buffer_free(&variables);
-    if (status != LATHE_OK) return problem_from_error(p, j->input_field, &error);
+    if (status != LATHE_OK) return problem_from_error(p, t->input_field, &error);
     bool repeats_bos = prompt_length(out) && count && is_frame(tokenizer, tokens[0]);
     return append_tokens(out, tokens, repeats_bos, count, p);
 }
 
-bool prompt_from_messages(prompt *out, const job *j, const lathe_model *model,
+bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
                           const char *default_system, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
-    if (!append_ids(out, model, j->history, "context", p)) return false;
-    if (!append_turns(out, j, tokenizer, default_system, p)) return false;
+    if (!append_ids(out, model, t->history, "context", p)) return false;
+    if (!append_turns(out, t, tokenizer, default_system, p)) return false;
 
-    const buffer *start = &job_messages(j)[job_message_count(j) - 1].text;
-    if (!j->continues_last || !start->length) return true;
+    const buffer *start = &task_messages(t)[task_message_count(t) - 1].text;
+    if (!t->continues_last || !start->length) return true;
     lathe_token *tokens;
     size_t count;
     lathe_error error;
     if (lathe_tokenize(tokenizer, start->data, start->length, 0, &tokens, &count, &error) !=
         LATHE_OK)
-        return problem_from_error(p, j->input_field, &error);
+        return problem_from_error(p, t->input_field, &error);
     return append_tokens(out, tokens, 0, count, p);
 }

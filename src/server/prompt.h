@@ -1,7 +1,7 @@
-/* From a job's input to token ids. */
+/* From a task's input to token ids. */
 #pragma once
 
-#include "server/job.h"
+#include "server/task.h"
 
 typedef struct prompt {
     buffer tokens;     /* lathe_token[] */
@@ -14,10 +14,10 @@ static inline size_t prompt_length(const prompt *p) {
 static inline lathe_token *prompt_tokens(const prompt *p) { return (lathe_token *)p->tokens.data; }
 
 /* `default_system`, if not NULL, opens a conversation that has no system message at its start. */
-bool prompt_from_messages(prompt *out, const job *j, const lathe_model *model,
+bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
                           const char *default_system, problem *p);
-/* `input` is one of the job's prompts. */
-bool prompt_from_input(prompt *out, const job *j, const lathe_model *model, json_object *input,
+/* `input` is one of the task's prompts. */
+bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
                        problem *p);
 /* Keeps the first `length` tokens, but still ends with the one that the model expects there. */
 void prompt_truncate(prompt *cut, const lathe_model *model, size_t length);

@@ -1,7 +1,7 @@
 /* The HTTP server. One libevent loop owns every socket. Each request's handler is plain blocking
  * code on a thread of its own (exchange.h), so a load, a pull or a huge prompt delays nobody else.
  *
- *   routes -> dialect (openai, ollama, anthropic) -> job -> prompts -> generation -> dialect
+ *   routes -> dialect (openai, ollama, anthropic) -> task -> prompts -> generation -> dialect
  */
 #pragma once
 

@@ -3,11 +3,11 @@
 #include "server/dialects.h"
 #include "server/json_writer.h"
 
-static void read_one_input(job *j, fields *body, json_type type) {
-    field_require(body, j->input_field);
-    json_object *input = field_of_type(body, j->input_field, type);
-    buffer_append(&j->prompts, (const void *)&input, sizeof(json_object *));
-    if (j->prompts.failed) problem_out_of_memory(body->problem);
+static void read_one_input(task *t, fields *body, json_type type) {
+    field_require(body, t->input_field);
+    json_object *input = field_of_type(body, t->input_field, type);
+    buffer_append(&t->prompts, (const void *)&input, sizeof(json_object *));
+    if (t->prompts.failed) problem_out_of_memory(body->problem);
 }
 
 static void respond_tokens(generation *g) {
@@ -20,22 +20,22 @@ static void respond_tokens(generation *g) {
 
 void tokens_tokenize(exchange *x) {
     fields *body = &x->body;
-    job j = job_begin(body, "prompt");
+    task t = task_begin(body, "prompt");
     if (field_any(body, "messages")) {
-        j.input_field = "messages";
+        t.input_field = "messages";
         field_refuse(body, "tools", "function calls");
-        j.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
-        job_read_messages(&j, body);
-        if (!job_message_count(&j)) field_fail(body, "messages", "must hold at least one message");
+        t.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+        task_read_messages(&t, body);
+        if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
     } else if (field_any(body, "content")) {
-        j.input_field = "content";
-        j.unframed = !field_bool(body, "add_special", false);
-        read_one_input(&j, body, json_type_string);
+        t.input_field = "content";
+        t.unframed = !field_bool(body, "add_special", false);
+        read_one_input(&t, body, json_type_string);
     } else {
-        j.unframed = !field_bool(body, "add_special_tokens", true);
-        read_one_input(&j, body, json_type_string);
+        t.unframed = !field_bool(body, "add_special_tokens", true);
+        read_one_input(&t, body, json_type_string);
     }
-    generation_run(x, &j, respond_tokens);
+    generation_run(x, &t, respond_tokens);
 }
 
 static void respond_text(generation *g) {
@@ -56,7 +56,7 @@ static void respond_text(generation *g) {
 }
 
 void tokens_detokenize(exchange *x) {
-    job j = job_begin(&x->body, "tokens");
-    read_one_input(&j, &x->body, json_type_array);
-    generation_run(x, &j, respond_text);
+    task t = task_begin(&x->body, "tokens");
+    read_one_input(&t, &x->body, json_type_array);
+    generation_run(x, &t, respond_text);
 }

@@ -1,10 +1,10 @@
-#include "server/job.h"
+#include "server/task.h"
 
 #include <math.h>
 #include <string.h>
 
-job job_begin(fields *body, const char *input_field) {
-    return (job){
+task task_begin(fields *body, const char *input_field) {
+    return (task){
         .model = field_string(body, "model", NULL),
         .keep_alive_seconds = NAN,
         .input_field = input_field,
@@ -14,11 +14,11 @@ job job_begin(fields *body, const char *input_field) {
     };
 }
 
-void job_free(job *j) {
-    for (size_t i = 0; i < job_message_count(j); i++) buffer_free(&job_messages(j)[i].text);
-    buffer_free(&j->messages);
-    buffer_free(&j->prompts);
-    buffer_free(&j->biases);
+void task_free(task *t) {
+    for (size_t i = 0; i < task_message_count(t); i++) buffer_free(&task_messages(t)[i].text);
+    buffer_free(&t->messages);
+    buffer_free(&t->prompts);
+    buffer_free(&t->biases);
 }
 
 static void append_json_string(buffer *text, json_object *string) {
@@ -38,8 +38,8 @@ static void read_parts(fields *f, const char *key, buffer *text) {
     }
 }
 
-void job_read_message(job *j, const char *role, fields *f, const char *key) {
-    job_message message = {.role = role};
+void task_read_message(task *t, const char *role, fields *f, const char *key) {
+    task_message message = {.role = role};
     json_object *content = field_any(f, key);
     if (json_object_is_type(content, json_type_string))
         append_json_string(&message.text, content);
@@ -47,12 +47,12 @@ void job_read_message(job *j, const char *role, fields *f, const char *key) {
         read_parts(f, key, &message.text);
     else if (content)
         field_fail(f, key, "must be a string or an array of text parts");
-    buffer_append(&j->messages, &message, sizeof message);
-    if (message.text.failed || j->messages.failed) problem_out_of_memory(f->problem);
-    if (j->messages.failed) buffer_free(&message.text);
+    buffer_append(&t->messages, &message, sizeof message);
+    if (message.text.failed || t->messages.failed) problem_out_of_memory(f->problem);
+    if (t->messages.failed) buffer_free(&message.text);
 }
 
-void job_read_messages(job *j, fields *body) {
+void task_read_messages(task *t, fields *body) {
     size_t count = json_length(field_of_type(body, "messages", json_type_array));
     for (size_t i = 0; i < count && !body->problem->status; i++) {
         fields message = field_element(body, "messages", i);
@@ -64,37 +64,37 @@ void job_read_messages(job *j, fields *body) {
         field_refuse(&message, "images", "images");
         field_refuse(&message, "audio", "audio");
         if (!role) return;
-        job_read_message(j, strcmp(role, "developer") ? role : "system", &message, "content");
+        task_read_message(t, strcmp(role, "developer") ? role : "system", &message, "content");
     }
 }
 
-void job_continue_assistant(job *j) {
-    size_t count = job_message_count(j);
-    j->continues_last = count > 1 && !strcmp(job_messages(j)[count - 1].role, "assistant");
+void task_continue_assistant(task *t) {
+    size_t count = task_message_count(t);
+    t->continues_last = count > 1 && !strcmp(task_messages(t)[count - 1].role, "assistant");
 }
 
-void job_read_prompts(job *j, fields *body) {
-    field_require(body, j->input_field);
-    json_object *input = field_any(body, j->input_field);
+void task_read_prompts(task *t, fields *body) {
+    field_require(body, t->input_field);
+    json_object *input = field_any(body, t->input_field);
     size_t length = json_length(input);
     bool is_batch = length && !json_is_number(json_object_array_get_idx(input, 0));
     size_t count = is_batch ? length : 1;
-    if (count * (size_t)j->choices > LIMIT_REPLIES)
-        field_fail(body, j->input_field, "asks for %zu replies, and the limit is %d a request",
-                   count * (size_t)j->choices, LIMIT_REPLIES);
+    if (count * (size_t)t->choices > LIMIT_REPLIES)
+        field_fail(body, t->input_field, "asks for %zu replies, and the limit is %d a request",
+                   count * (size_t)t->choices, LIMIT_REPLIES);
     for (size_t i = 0; i < count && !body->problem->status; i++) {
         json_object *prompt = is_batch ? json_object_array_get_idx(input, i) : input;
         if (json_object_is_type(prompt, json_type_string) || json_length(prompt))
-            buffer_append(&j->prompts, (const void *)&prompt, sizeof(json_object *));
+            buffer_append(&t->prompts, (const void *)&prompt, sizeof(json_object *));
         else
-            field_fail(body, j->input_field,
+            field_fail(body, t->input_field,
                        "must be a string, token ids, or an array of either, and not empty");
     }
-    if (j->prompts.failed) problem_out_of_memory(body->problem);
+    if (t->prompts.failed) problem_out_of_memory(body->problem);
 }
 
-void job_read_sampling(job *j, fields *f) {
-    job_sampling *s = &j->sampling;
+void task_read_sampling(task *t, fields *f) {
+    task_sampling *s = &t->sampling;
     s->temperature = field_number(f, "temperature", 0, 100);
     s->top_k = field_integer(f, "top_k", -1, INT32_MAX);
     if (s->top_k < 0) s->top_k = 0;
@@ -112,11 +112,11 @@ void job_read_sampling(job *j, fields *f) {
     int64_t seed = -1; /* which asks Ollama and llama-server for a random one */
     json_object *given = field_of_type(f, "seed", json_type_int);
     if (given) seed = json_object_get_int64(given);
-    j->has_seed = seed != -1;
-    j->seed = seed < 0 ? (uint64_t)seed : json_object_get_uint64(given);
+    t->has_seed = seed != -1;
+    t->seed = seed < 0 ? (uint64_t)seed : json_object_get_uint64(given);
 }
 
-void job_read_stops(job *j, fields *f, const char *key) {
+void task_read_stops(task *t, fields *f, const char *key) {
     json_object *stops = field_any(f, key);
     if (!stops) return;
     bool is_array = json_object_is_type(stops, json_type_array);
@@ -130,6 +130,6 @@ void job_read_stops(job *j, fields *f, const char *key) {
                        LIMIT_STOPS, LIMIT_STOP_BYTES);
             return;
         }
-        if (length) j->stops[j->stop_count++] = json_object_get_string(stop);
+        if (length) t->stops[t->stop_count++] = json_object_get_string(stop);
     }
 }

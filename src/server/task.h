@@ -5,29 +5,29 @@
 #include "server/fields.h"
 #include "server/request_limits.h"
 
-typedef enum job_thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } job_thinking;
+typedef enum task_thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } task_thinking;
 
-typedef struct job_message {
+typedef struct task_message {
     const char *role; /* "system", "user", "assistant" or "tool" */
     buffer text;
-} job_message;
+} task_message;
 
 /* NAN leaves the model's own setting. */
-typedef struct job_sampling {
+typedef struct task_sampling {
     double temperature, top_k, top_p, min_p;
     double repeat_penalty, repeat_window, presence_penalty, frequency_penalty;
-} job_sampling;
+} task_sampling;
 
-typedef struct job {
+typedef struct task {
     const char *model;         /* NULL for the only one */
     double keep_alive_seconds; /* as for model_pool_release */
 
     /* The input: a conversation, or prompts, or nothing at all to load the model. */
     const char *input_field; /* its name in the dialect, for problems */
-    buffer messages;         /* job_message[] */
+    buffer messages;         /* task_message[] */
     bool continues_last;     /* the last message is the start of the reply */
     json_object *template_variables;
-    job_thinking thinking;
+    task_thinking thinking;
     const char *reasoning_effort; /* or NULL */
     json_object *history;         /* token ids that come before the conversation */
     buffer prompts;               /* json_object *[]: each a string or an array of token ids */
@@ -40,7 +40,7 @@ typedef struct job {
 
     double max_tokens; /* negative for no limit; NAN for the model's own */
     int choices;
-    job_sampling sampling;
+    task_sampling sampling;
     bool has_seed;
     uint64_t seed;
     buffer biases; /* lathe_logit_bias[] */
@@ -53,31 +53,33 @@ typedef struct job {
     bool echo;         /* each reply starts with its prompt */
     bool logprobs;
     int top_logprobs;
-} job;
+} task;
 
 /* The defaults, and the body's "model". */
-job job_begin(fields *body, const char *input_field);
-void job_free(job *j);
+task task_begin(fields *body, const char *input_field);
+void task_free(task *t);
 
-static inline size_t job_message_count(const job *j) {
-    return j->messages.length / sizeof(job_message);
+static inline size_t task_message_count(const task *t) {
+    return t->messages.length / sizeof(task_message);
 }
-static inline job_message *job_messages(const job *j) { return (job_message *)j->messages.data; }
-static inline size_t job_prompt_count(const job *j) {
-    return j->prompts.length / sizeof(json_object *);
+static inline task_message *task_messages(const task *t) {
+    return (task_message *)t->messages.data;
 }
-static inline json_object **job_prompts(const job *j) { return (json_object **)j->prompts.data; }
+static inline size_t task_prompt_count(const task *t) {
+    return t->prompts.length / sizeof(json_object *);
+}
+static inline json_object **task_prompts(const task *t) { return (json_object **)t->prompts.data; }
 
 /* Adds a message whose content, at `key`, is a string or an array of text parts. */
-void job_read_message(job *j, const char *role, fields *f, const char *key);
+void task_read_message(task *t, const char *role, fields *f, const char *key);
 /* Reads "messages": each has a role and content. */
-void job_read_messages(job *j, fields *body);
+void task_read_messages(task *t, fields *body);
 /* Continues the last message, if it is the assistant's. */
-void job_continue_assistant(job *j);
-/* Reads j->input_field: a string, an array of token ids, or an array of either. */
-void job_read_prompts(job *j, fields *body);
+void task_continue_assistant(task *t);
+/* Reads t->input_field: a string, an array of token ids, or an array of either. */
+void task_read_prompts(task *t, fields *body);
 
 /* Temperature, top_k, top_p, min_p, the penalties and the seed. */
-void job_read_sampling(job *j, fields *f);
+void task_read_sampling(task *t, fields *f);
 /* A string or an array of them. */
-void job_read_stops(job *j, fields *f, const char *key);
+void task_read_stops(task *t, fields *f, const char *key);
