@@ -9,3 +9,60 @@ $(BUILD)/tests/helpers.a: $(call objects_of,$(UNIT_HELPERS))
 
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/tests/helpers.a $(BUILD)/liblathe.a
 	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ -lcmocka $(CORE_LIBS)
+
+UNIT_PROGRAMS := $(UNIT_SOURCES:tests/unit/%.c=$(BUILD)/tests/%)
+# Those that run several threads are also built under ThreadSanitizer.
+THREADED_UNIT_PROGRAMS = $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(shell \
+	grep -lE '^.include .(engine|pthread|base/thread_pool)' $(UNIT_SOURCES)))
+
+CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
+CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)
+files_named = $(sort $(foreach pattern,$(1),$(shell \
+	find $(wildcard include src tests examples bench tools) -name '$(pattern)')))
+C_SOURCES := $(call files_named,*.c)
+C_HEADERS := $(call files_named,*.h)
+FORMATTED_FILES = $(call files_named,*.c *.h *.cu *.cuh *.cpp)
+TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
+
+.PHONY: test test-full lint format test-programs test-build test-build-asan test-build-tsan \
+	check-clang-format check-clang-tidy check-ruff check-ruff-format check-mypy check-layers
+
+# Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
+test test-full: test-packages
+	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp \
+		test-build test-build-asan test-build-tsan
+	@BUILD='$(BUILD)' $(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) $(if $(filter test-full,$@),--full)
+
+lint: python-packages
+	@$(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) --lint-only
+
+format: python-packages
+	$(CLANG_FORMAT) -i $(FORMATTED_FILES)
+	$(PYTHON_BIN)/ruff check --fix-only --quiet
+	$(PYTHON_BIN)/ruff format
+
+test-programs: all cuda-shim $(if $(filter thread,$(SANITIZE)),$(THREADED_UNIT_PROGRAMS),$(UNIT_PROGRAMS))
+
+test-build: test-programs
+test-build-asan:
+	@$(MAKE) BUILD=$(BUILD)-asan SANITIZE=address,undefined CFLAGS='-O1 -g1' test-programs
+test-build-tsan:
+	@$(MAKE) BUILD=$(BUILD)-tsan SANITIZE=thread CFLAGS='-O1 -g1' test-programs
+
+check-clang-format:
+	@$(CLANG_FORMAT) --dry-run --Werror $(FORMATTED_FILES)
+
+check-clang-tidy: $(C_SOURCES:%=$(BUILD)/tidy/%.passed)
+$(BUILD)/tidy/%.passed: % $(C_HEADERS) .clang-tidy
+	@mkdir -p $(@D)
+	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) -fno-caret-diagnostics
+	@touch $@
+
+check-ruff:
+	@$(PYTHON_BIN)/ruff check
+check-ruff-format:
+	@$(PYTHON_BIN)/ruff format --check
+check-mypy:
+	@$(PYTHON_BIN)/mypy $(TYPED_PYTHON_FILES)
+check-layers:
+	@$(PYTHON_BIN)/python tools/check_layers.py

@@ -11,6 +11,16 @@ BUILD = ROOT / os.environ.get("LATHE_BUILD", "build")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_store(tmp_path_factory):
+    """Keeps the tests away from the user's own models, and from Ollama's registry."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LATHE_HOME", str(tmp_path_factory.mktemp("lathe-home")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama-models")))
+        patch.setenv("LATHE_OLLAMA_REGISTRY", "off")
+        yield
+
+
 @pytest.fixture(scope="session")
 def lathe():
     """Runs the command and returns its result, having checked the exit status."""

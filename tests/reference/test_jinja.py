@@ -122,7 +122,9 @@ def thinking(text):
     return {"reasoning_content": text, "thinking": text}
 
 
-WEATHER_CALL = call_of(1, "weather", {"city": 'Zü"rich\n', "days": 2, "x": [1.5, None, {"y": True}]})
+WEATHER_CALL = call_of(
+    1, "weather", {"city": 'Zü"rich\n', "days": 2, "x": [1.5, None, {"y": True}]}
+)
 ONE_CALL = [
     say("user", "Weather?"),
     say("assistant", "", tool_calls=[WEATHER_CALL], **thinking("I should look.")),
@@ -191,7 +193,9 @@ def templates(shared_data):
 def test_published_templates(render, reference, templates, tools):
     for name, source in templates.items():
         rendered = [
-            compare(render, reference, source, variables_for(messages, tools, settings), (name, key))
+            compare(
+                render, reference, source, variables_for(messages, tools, settings), (name, key)
+            )
             for key, messages in CONVERSATIONS.items()
             for settings in SETTINGS
         ]
@@ -209,4 +213,6 @@ def test_windows_file_renders_the_same(render, reference, templates):
     variables = variables_for(ONE_CALL, TOOLS, SETTINGS[0])
     for name, source in templates.items():
         saved = "\ufeff" + source.replace("\n", "\r\n")
-        assert compare(lambda _, given, text=saved: render(text, given), reference, source, variables, name)
+        assert compare(
+            lambda _, given, text=saved: render(text, given), reference, source, variables, name
+        )

@@ -1,0 +1,44 @@
+# `make run`, and the set-up that it and the tests need.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# A second make, because flags come from packages that the first may have just installed.
+IN_PARALLEL = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
+
+# The user's text travels in the environment, unexpanded, so neither make nor the shell reads it.
+unexport MODEL PROMPT
+run: export LATHE_RUN_MODEL := $(value MODEL)
+run: export LATHE_RUN_PROMPT := $(value PROMPT)
+
+.PHONY: run build-packages test-packages python-packages python-packages-full llama-cpp
+run: build-packages
+	@$(MAKE) $(IN_PARALLEL) --silent all >&2
+	@$(BUILD)/lathe run -- "$$LATHE_RUN_MODEL" "$$LATHE_RUN_PROMPT"
+
+build-packages test-packages: %-packages:
+	@CC='$(CC)' tools/install-packages.sh $*
+
+PYTHON_BIN := .tools/venv/bin
+python-packages: test-packages
+	@tools/install-python.sh tests/requirements.txt
+
+python-packages-full: python-packages
+	@UV_CONSTRAINT=tests/requirements.txt tools/install-python.sh tests/requirements-full.txt
+
+# The tests that compare with llama.cpp are skipped without it.
+LLAMA_CPP_VERSION := 9222
+LLAMA_CPP_HOME := .tools/llama.cpp-$(LLAMA_CPP_VERSION)
+ifeq ($(LLAMA_CPP_BIN),)
+ifneq ($(wildcard $(LLAMA_CPP_HOME)/installed)$(shell command -v micromamba),)
+override LLAMA_CPP_BIN := $(CURDIR)/$(LLAMA_CPP_HOME)/bin
+llama-cpp: $(LLAMA_CPP_HOME)/installed
+endif
+endif
+export LLAMA_CPP_BIN
+
+$(LLAMA_CPP_HOME)/installed:
+	@echo "Installing llama.cpp from conda-forge into $(@D)." >&2
+	@rm -rf $(@D)
+	@micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge 'llama.cpp=$(LLAMA_CPP_VERSION)=cpu*'
+	@touch $@

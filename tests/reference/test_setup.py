@@ -1,0 +1,89 @@
+"""`make run`, the package installer and the layer check, on stand-ins for what they call."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+
+def write_script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        'It\'s "$HOME", $5 or $$, `touch ran` $(shell touch ran) $(touch ran); # 世界 \\ % a=b',
+        "--help\nis a flag $(",
+    ],
+)
+def test_make_run_passes_text_untouched(tmp_path, prompt):
+    (tmp_path / "Makefile").write_text(f"BUILD := build\nall:\ninclude {ROOT}/mk/setup.mk\n")
+    write_script(tmp_path / "tools/install-packages.sh", "true")
+    write_script(tmp_path / "build/lathe", 'printf "<%s>" "$@"')
+    model = "my $models/it's.gguf"
+    environment = {"PATH": os.environ["PATH"]}
+    result = run("make", "run", f"MODEL={model}", f"PROMPT={prompt}", cwd=tmp_path, env=environment)
+    assert (result.stdout, result.stderr) == (f"<run><--><{model}><{prompt}>", "")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("user_id", "programs", "status", "message"),
+    [
+        (0, ["apt-get"], 0, "Missing: libjson-c-dev. Installing with apt-get.\n"),
+        (1000, ["apt-get", "sudo"], 0, "Missing: libjson-c-dev. Installing with sudo apt-get.\n"),
+        (1000, ["apt-get"], 1, "As root, run this, then try again: apt-get install libjson-c-dev"),
+        (0, [], 1, "equivalents of these Debian packages, then try again: libjson-c-dev\n"),
+    ],
+)
+def test_missing_package(tmp_path, user_id, programs, status, message):
+    scripts = {
+        "cc": "true",
+        "id": f"echo {user_id}",
+        "pkg-config": '[ "$2" != json-c ] || [ -e installed ]',
+        "apt-get": '[ "$1" = update ] || echo "$@" > installed',
+        "sudo": ': > used-sudo; "$@"',
+    }
+    folder = tmp_path / "bin"
+    for name in ["cc", "id", "pkg-config", *programs]:
+        write_script(folder / name, scripts[name])
+    for name in ["env", "paste"]:
+        (folder / name).symlink_to(shutil.which(name))
+    install = [ROOT / "tools/install-packages.sh", "build"]
+    result = run(*install, cwd=tmp_path, env={"PATH": str(folder)})
+    assert result.returncode == status
+    assert message in result.stderr
+    assert (tmp_path / "used-sudo").exists() == ("sudo" in programs)
+    if status == 0:
+        assert (tmp_path / "installed").read_text().endswith(" libjson-c-dev\n")
+        assert run(*install, cwd=tmp_path, env={"PATH": str(folder)}).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("source", "header", "is_allowed"),
+    [
+        ("engine/a.c", "plan/b.h", True),
+        ("plan/a.c", "engine/b.h", False),
+        ("plan/a.c", "../engine/b.h", False),
+        ("cli/a.c", "base/b.h", True),
+        ("cli/a.c", "engine/b.h", False),
+        ("hub/a.c", "server/b.h", False),
+        ("backends/cuda/a.cu", "backends/cpu/b.h", False),
+    ],
+)
+def test_layer_check(tmp_path, source, header, is_allowed):
+    write_script(tmp_path / source, f'#include "{header}"')
+    write_script(tmp_path / header.removeprefix("../"), "")
+    result = run(sys.executable, ROOT / "tools/check_layers.py", tmp_path)
+    assert (result.returncode == 0) == is_allowed
+    assert (f"may not include {header}" in result.stderr) != is_allowed

@@ -1,0 +1,203 @@
+"""Runs every check on the builds that `make test` has made, and ends with one line of totals."""
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "layers"]
+REFERENCE_TESTS = Path("tests/reference")
+# The pytest files that also run on a sanitized build. They drive the program and need no torch.
+ASAN_TESTS = ["test_cli*.py", "test_hub*.py"]
+TSAN_TESTS = ["test_server*.py"]
+NEEDS_TORCH = {"test_server_numbers.py"}
+TIME_LIMIT_SECONDS = 3600
+CMOCKA_TEST = re.compile(
+    r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1\b", re.DOTALL | re.MULTILINE
+)
+
+
+@dataclass
+class Result:
+    passed: int = 0
+    failures: list[str] = field(default_factory=list)
+    skip_reasons: list[str] = field(default_factory=list)
+    output: str = ""
+
+    def totals(self) -> str:
+        return (
+            f"{self.passed} passed, {len(self.failures)} failed, {len(self.skip_reasons)} skipped"
+        )
+
+
+Stage = tuple[str, Callable[[], Result]]
+
+
+def execute(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
+    """Returns the exit status and the output. Whatever the command leaves running is killed."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            process.wait(TIME_LIMIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.write(f"\nStopped after {TIME_LIMIT_SECONDS} seconds.\n".encode())
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        return process.wait(), log.read().decode(errors="replace")
+
+
+def without_address_randomisation(command: list[str]) -> list[str]:
+    """Sanitizers before GCC 14 crash at start on kernels that randomise 32 bits of an address."""
+    is_allowed = shutil.which("setarch") and execute(["setarch", "-R", "true"], {})[0] == 0
+    return ["setarch", "-R", *command] if is_allowed else command
+
+
+def execute_on(build: str, command: list[str]) -> tuple[int, str]:
+    """A sanitizer's report fails the command, even from a process whose status nobody reads."""
+    with tempfile.TemporaryDirectory() as reports:
+        # A sanitizer's usual status is 1, which tests of bad input expect.
+        options = f"exitcode=99:halt_on_error=1:print_stacktrace=1:log_path={reports}/report"
+        environment = {f"{name}_OPTIONS": options for name in ("ASAN", "UBSAN", "TSAN")}
+        if build.endswith(("-asan", "-tsan")):
+            command = without_address_randomisation(command)
+        status, output = execute(command, environment | {"LATHE_BUILD": build})
+        reported = "".join(path.read_text(errors="replace") for path in Path(reports).iterdir())
+    return status or int("SUMMARY" in reported), output + reported
+
+
+def with_status(result: Result, status: int) -> Result:
+    if not result.failures and status != 0:
+        result.failures.append(f"exit status {status}")
+    if not (result.passed or result.failures or result.skip_reasons):
+        result.failures.append("no test ran")
+    return result
+
+
+def run_lint(check: str, jobs: int) -> Result:
+    command = ["make", "--silent", "--keep-going", f"--jobs={jobs}", f"check-{check}"]
+    status, output = execute(command, {})
+    return with_status(Result(passed=int(status == 0), output=output), status)
+
+
+def run_unit_tests(build: str, program: Path) -> Result:
+    status, output = execute_on(build, [str(program)])
+    result = Result(output=output)
+    for name, printed, verdict in CMOCKA_TEST.findall(output):
+        if verdict == "OK":
+            result.passed += 1
+        elif verdict == "SKIPPED":
+            result.skip_reasons.append(" ".join(printed.split()) or f"{name} gave no reason")
+        else:
+            result.failures.append(name)
+    return with_status(result, status)
+
+
+def run_pytest(build: str, path: Path, full: bool) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
+        command += [f"--junitxml={report}", f"--basetemp={folder}/files"]
+        status, output = execute_on(build, command if full else [*command, "-m", "not full"])
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    result = Result(output=output)
+    for case in cases:
+        if case.find("failure") is not None or case.find("error") is not None:
+            result.failures.append(case.attrib["name"])
+        elif (skip := case.find("skipped")) is not None:
+            result.skip_reasons.append(skip.attrib["message"])
+        else:
+            result.passed += 1
+    has_only_long_forms = not cases and "deselected" in output
+    return result if has_only_long_forms else with_status(result, status)
+
+
+def unit_stages(build: str) -> Iterator[Stage]:
+    for source in sorted(Path("tests/unit").glob("test_*.c")):
+        for each in (build, f"{build}-asan", f"{build}-tsan"):
+            program = Path(each, "tests", source.stem)
+            # mk/test.mk builds only the threaded ones under ThreadSanitizer.
+            if program.exists() or not each.endswith("-tsan"):
+                yield str(program), partial(run_unit_tests, each, program)
+
+
+def pytest_stages(build: str, full: bool) -> Iterator[Stage]:
+    selections = {build: ["test_*.py"], f"{build}-asan": ASAN_TESTS, f"{build}-tsan": TSAN_TESTS}
+    for each, patterns in selections.items():
+        for path in sorted(path for pattern in patterns for path in REFERENCE_TESTS.glob(pattern)):
+            if each == build or path.name not in NEEDS_TORCH:
+                yield f"{path.name} on {each}", partial(run_pytest, each, path, full)
+
+
+def run_stage(stage: Stage) -> Result:
+    name, run = stage
+    start = time.monotonic()
+    result = run()
+    details = f"{result.output}\n" if result.failures else ""
+    verdict = "FAIL" if result.failures else "ok"
+    seconds = time.monotonic() - start
+    print(f"{details}{verdict:4} {name} ({result.totals()}; {seconds:.0f} s)\n", end="", flush=True)
+    result.failures = [f"{name}: {failure}" for failure in result.failures]
+    return result
+
+
+def summarise(results: list[Result]) -> int:
+    total = Result(
+        passed=sum(result.passed for result in results),
+        failures=[failure for result in results for failure in result.failures],
+        skip_reasons=[reason for result in results for reason in result.skip_reasons],
+    )
+    print()
+    for reason, count in Counter(total.skip_reasons).items():
+        print(f"Skipped ({count}): {reason}")
+    for failure in total.failures:
+        print(f"Failed: {failure}")
+    print(total.totals())
+    return 1 if total.failures else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1, help="checks to run at once")
+    parser.add_argument("--full", action="store_true", help="add the long forms")
+    parser.add_argument("--lint-only", action="store_true")
+    options = parser.parse_args()
+    if options.full:
+        os.environ["LATHE_TEST_FULL"] = "1"
+    # Tests find programs such as vllm-router beside the interpreter.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    results = [run_stage((check, partial(run_lint, check, options.jobs))) for check in LINT_CHECKS]
+    if not options.lint_only:
+        build = os.environ.get("BUILD", "build")
+        # Most tests start several threads of their own, so each gets two cores.
+        with ThreadPoolExecutor(max(1, options.jobs // 2)) as pool:
+            results += pool.map(
+                run_stage, [*unit_stages(build), *pytest_stages(build, options.full)]
+            )
+    return summarise(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
