@@ -46,10 +46,12 @@ clean:
 # A kernel file's name ends with the instruction set that it is compiled for.
 ifeq ($(findstring x86_64,$(shell $(CC) -dumpmachine)),x86_64)
 FLAGS_avx2 := -mavx2 -mfma -mf16c
-FLAGS_avxvnni := $(FLAGS_avx2) -mavxvnni
 FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
 endif
 instruction_flags = $(FLAGS_$(lastword $(subst _, ,$(basename $(notdir $(1))))))
+
+# The CPU back end leans on the compiler to unroll and vectorise its short loops.
+$(BUILD)/obj/src/backends/cpu/%.o: CFLAGS += $(if $(SANITIZE),,-O3)
 
 include $(wildcard mk/*.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,31 @@
+/* One layer's share of the key and value cache.
+ *
+ * Within a block, a head's keys are [column][position] and its values [position][column], so both
+ * halves of attention are the plain float product of kernels.h. An 8-bit head ends with a float
+ * scale for each key, and then one for each value. */
+#pragma once
+
+#include "backends/cpu/kernels.h"
+#include "plan/backend.h"
+
+enum { MAX_HEAD_SIZE = STRIP_COLUMNS };
+
+typedef struct layer_cache {
+    uint8_t *data;      /* this layer's part of block 0 */
+    size_t block_bytes; /* from one block to the next, over all layers */
+    element_type element;
+    int head_size;
+    int value_columns; /* the head size, padded to whole panels */
+    size_t values_offset, scales_offset, head_bytes;
+} layer_cache;
+
+/* Fills in everything but `data` and `block_bytes`. */
+layer_cache cache_describe(int head_size, kv_type type, const cpu_kernels *kernels);
+
+static inline uint8_t *cache_head(const layer_cache *cache, int32_t block, int head) {
+    return cache->data + block * cache->block_bytes + head * cache->head_bytes;
+}
+
+/* Stores one position's key and value in a head that cache_head gave. */
+void cache_write(const layer_cache *cache, const cpu_kernels *kernels, uint8_t *head, int slot,
+                 const float *key, const float *value);

@@ -1,0 +1,235 @@
+/* Runs one step, kernel by kernel. */
+#include <math.h>
+#include <string.h>
+
+#include "backends/cpu/runner.h"
+#include "base/memory.h"
+#include "plan/sampling.h"
+
+/* The embedding table stays in its file, and each lookup maps a run of pages around its row. */
+enum { LOOKUPS_BEFORE_RELEASE = 256 };
+
+typedef struct execution {
+    runner *runner;
+    const step *step;
+    value_id index; /* of the op in hand */
+    const op *op;
+    int rows;
+    bool rows_are_selected;
+    const rotary_op *turned; /* whose angles the runner's `turns` hold */
+} execution;
+
+static float *value_of(const execution *e, value_id value) {
+    return (float *)(e->runner->values + e->runner->ops[value].offset);
+}
+
+static const float *input_row(const execution *e, int input, int64_t row) {
+    return value_of(e, e->op->inputs[input]) + row * e->op->width;
+}
+
+static float *output_row(const execution *e, int64_t row) {
+    return value_of(e, e->index) + row * e->op->width;
+}
+
+static void embed(const execution *e) {
+    runner *r = e->runner;
+    const weight *table = &e->op->embed.table;
+    size_t row_bytes = block_row_bytes(table->type, table->columns);
+    for (int row = 0; row < e->rows; row++) {
+        block_decode(table->type, table->data + r->tokens[row] * row_bytes, output_row(e, row),
+                     table->columns);
+        if (++r->lookups % LOOKUPS_BEFORE_RELEASE == 0)
+            region_release_file_pages(table->data, table->rows * row_bytes);
+    }
+}
+
+static void norm_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    const norm_op *norm = &e->op->norm;
+    for (int32_t at = 0; at < e->op->width; at += norm->group)
+        e->runner->workspace.kernels->normalise(input_row(e, 0, row) + at, norm->gains, norm->group,
+                                                norm->epsilon, output_row(e, row) + at);
+}
+
+static void add_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    const float *a = input_row(e, 0, row), *b = input_row(e, 1, row);
+    float *out = output_row(e, row);
+    for (int32_t i = 0; i < e->op->width; i++) out[i] = a[i] + b[i];
+}
+
+static void find_turns(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    const rotary_op *rotary = &e->op->rotary;
+    int pairs = rotary->head_size / 2;
+    float *turns = e->runner->turns + row * rotary->head_size;
+    for (int i = 0; i < pairs; i++) {
+        float angle = (float)e->runner->places[row].position * rotary->frequencies[i];
+        turns[i] = cosf(angle) * rotary->magnitude;
+        turns[pairs + i] = sinf(angle) * rotary->magnitude;
+    }
+}
+
+/* Pair i is columns i * stride and i * stride + gap. */
+static inline void turn_pairs(const float *restrict x, const float *restrict turns, int pairs,
+                              int stride, int gap, float *restrict out) {
+    for (int i = 0; i < pairs; i++) {
+        float a = x[i * stride], b = x[i * stride + gap];
+        out[i * stride] = a * turns[i] - b * turns[pairs + i];
+        out[i * stride + gap] = b * turns[i] + a * turns[pairs + i];
+    }
+}
+
+static void rotate_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    int size = e->op->rotary.head_size, pairs = size / 2;
+    const float *turns = e->runner->turns + row * size;
+    for (int32_t at = 0; at < e->op->width; at += size) {
+        const float *x = input_row(e, 0, row) + at;
+        if (e->op->rotary.adjacent_pairs)
+            turn_pairs(x, turns, pairs, 2, 1, output_row(e, row) + at);
+        else
+            turn_pairs(x, turns, pairs, 1, pairs, output_row(e, row) + at);
+    }
+}
+
+static void for_rows(execution *e, thread_task *task) {
+    workspace_for_rows(&e->runner->workspace, e->rows, e->op->width, task, e);
+}
+
+static void rotate(execution *e) {
+    const rotary_op *rotary = &e->op->rotary;
+    if (!e->turned || e->turned->frequencies != rotary->frequencies ||
+        e->turned->magnitude != rotary->magnitude)
+        for_rows(e, find_turns);
+    e->turned = rotary;
+    for_rows(e, rotate_row);
+}
+
+static void attend(const execution *e) {
+    attention_run(&e->runner->workspace, &(attention_call){
+                                             .shape = &e->op->attention,
+                                             .cache = &e->runner->ops[e->index].cache,
+                                             .step = e->step,
+                                             .places = e->runner->places,
+                                             .q = value_of(e, e->op->inputs[0]),
+                                             .k = value_of(e, e->op->inputs[1]),
+                                             .v = value_of(e, e->op->inputs[2]),
+                                             .out = value_of(e, e->index),
+                                         });
+}
+
+/* The product by `matrix` that gives op `index`, or the sum that has absorbed it. */
+static product product_for(const execution *e, value_id index, const packed_matrix *matrix) {
+    const op *o = &e->runner->plan->ops[index];
+    bool is_absorbed = e->runner->ops[index].is_absorbed;
+    return (product){
+        .matrix = matrix,
+        .bias = o->kind == OP_LINEAR ? o->linear.bias : NULL,
+        .residual = is_absorbed ? value_of(e, o[1].inputs[0]) : NULL,
+        .out = value_of(e, is_absorbed ? index + 1 : index),
+    };
+}
+
+static void run_linears(const execution *e, value_id end) {
+    product products[MAX_JOINED_PRODUCTS];
+    int count = 0;
+    for (value_id i = e->index; i < end && e->runner->plan->ops[i].kind == OP_LINEAR; i++)
+        products[count++] = product_for(e, i, e->runner->ops[i].matrices);
+    product_run(&e->runner->workspace, value_of(e, e->op->inputs[0]), e->rows, products, count);
+}
+
+static void feed_forward(const execution *e) {
+    const runner *r = e->runner;
+    const packed_matrix *matrices = r->ops[e->index].matrices;
+    product gated = {.matrix = &matrices[0], .up = &matrices[1], .out = r->inner};
+    product_run(&r->workspace, value_of(e, e->op->inputs[0]), e->rows, &gated, 1);
+    product down = product_for(e, e->index, &matrices[2]);
+    product_run(&r->workspace, r->inner, e->rows, &down, 1);
+}
+
+static void copy_selected_rows(const execution *e, value_id value, float *out) {
+    size_t width = (size_t)e->runner->plan->ops[value].width;
+    for (int32_t i = 0; i < e->step->output_count; i++) {
+        int32_t row = e->rows_are_selected ? i : e->step->outputs[i].row;
+        memcpy(out + i * width, value_of(e, value) + row * width, width * sizeof *out);
+    }
+}
+
+static void mark_selected(execution *e) {
+    e->rows = e->step->output_count;
+    e->rows_are_selected = true;
+}
+
+/* Rows meet only in attention. After the last, those that nobody asked about can be dropped, which
+ * spares a prompt most of its last layer. */
+static void select_early(execution *e) {
+    const runner *r = e->runner;
+    for (value_id value = 0; value <= e->index; value++) {
+        if (r->ops[value].last_use <= e->index) continue;
+        copy_selected_rows(e, value, r->inner);
+        memcpy(value_of(e, value), r->inner,
+               sizeof(float) * e->step->output_count * r->plan->ops[value].width);
+    }
+    mark_selected(e);
+}
+
+static void run_kernel(execution *e, value_id end) {
+    switch (e->op->kind) {
+    case OP_EMBED: embed(e); break;
+    case OP_NORM: for_rows(e, norm_row); break;
+    case OP_LINEAR: run_linears(e, end); break;
+    case OP_ROTARY: rotate(e); break;
+    case OP_ATTENTION: attend(e); break;
+    case OP_GATED_FFN: feed_forward(e); break;
+    case OP_ADD: for_rows(e, add_row); break;
+    case OP_SELECT:
+        copy_selected_rows(e, e->op->inputs[0], value_of(e, e->index));
+        mark_selected(e);
+        break;
+    case OP_KIND_COUNT: break;
+    }
+}
+
+static void finish_output(void *context, int64_t index, int thread) {
+    const execution *e = context;
+    const plan *p = e->runner->plan;
+    const step_output *output = &e->step->outputs[index];
+    int32_t width = p->ops[p->hidden].width, vocabulary = p->ops[p->logits].width;
+    if (output->hidden)
+        memcpy(output->hidden, value_of(e, p->hidden) + index * width, sizeof(float) * width);
+    sample_row(output, value_of(e, p->logits) + index * vocabulary, vocabulary,
+               workspace_scratch(&e->runner->workspace, thread), &e->runner->results[index]);
+}
+
+static void place_rows(runner *r, const step *s) {
+    for (int32_t i = 0, row = 0; i < s->sequence_count; i++)
+        for (int32_t t = 0; t < s->sequences[i].token_count; t++, row++) {
+            r->places[row] = (row_place){s->sequences[i].blocks, s->sequences[i].position + t};
+            lathe_token token = s->tokens[row];
+            r->tokens[row] = token >= 0 ? token : r->results[token_from_last_step(token)].token;
+        }
+}
+
+lathe_status cpu_submit(runner *r, const step *s, lathe_error *error) {
+    (void)error;
+    place_rows(r, s);
+    execution e = {.runner = r, .step = s, .rows = s->token_count};
+    for (value_id end = 0; end < r->plan->op_count && e.rows;) {
+        e.index = end;
+        e.op = &r->plan->ops[e.index];
+        while (end < r->plan->op_count && r->ops[end].kernel == e.index) end++;
+        run_kernel(&e, end);
+        if (!s->trace && e.index == r->last_attention) select_early(&e);
+        for (value_id value = e.index; s->trace && e.rows && value < end; value++)
+            if (!r->ops[value].is_absorbed)
+                s->trace(s->trace_context, value, value_of(&e, value), e.rows);
+    }
+    thread_pool_run(r->workspace.pool, s->output_count, finish_output, &e);
+    r->result_count = s->output_count;
+    return LATHE_OK;
+}

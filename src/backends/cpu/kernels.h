@@ -1,0 +1,48 @@
+/* The CPU's inner loops, as one table for each instruction set.
+ *
+ * Every kernel treats each token alike, whatever else is in the call, and adds floats in one fixed
+ * order. That is what makes logits independent of batching, chunking and threads. */
+#pragma once
+
+#include "backends/cpu/layout.h"
+#include "lathe.h"
+
+/* sums[token][row] += strip * x[token], for one strip of a quantised panel. */
+typedef void quantised_kernel(const uint8_t *strip, int chunks, const quantised_strip *x,
+                              int tokens, float *sums /* [tokens][panel_rows] */);
+
+/* sums[token][row] += weights[column][row] * x[token][column], for a panel's worth of rows. */
+typedef struct float_product {
+    const uint8_t *weights;
+    size_t column_stride; /* in bytes */
+    int columns;
+    const uint8_t *upcoming; /* as many bytes as the call reads are prefetched from here */
+    const float *x;          /* tokens are a float_strip apart */
+    int tokens;
+    float *sums;
+    size_t sums_stride; /* in floats */
+} float_product;
+
+typedef struct cpu_kernels {
+    const char *name;
+    int panel_rows;
+    /* By scaling and code bits; NULL where no file type needs one. */
+    quantised_kernel *multiply_quantised[SCALING_GROUP_MINIMUM + 1][9];
+    void (*multiply_floats[ELEMENT_COUNT])(const float_product *product);
+
+    void (*quantise_strip)(const float *x, quantised_strip *out);
+    void (*quantise_chunks)(const float *x, int chunks, quantised_strip *out);
+    void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);
+    /* out = silu(gate) * up. `count` is a multiple of the panel's rows, as it is below. */
+    void (*gate)(const float *gate, const float *up, int64_t count, float *out);
+    /* Replaces each score by exp(score - peak), where peak is the largest; returns their sum. */
+    float (*exponentiate)(float *scores, int count, float *peak);
+    /* out = out * out_factor + x * x_factor, for any count. */
+    void (*blend)(float *out, float out_factor, const float *x, float x_factor, int count);
+    void (*round_to_f16)(const float *x, int count, uint16_t *out);
+} cpu_kernels;
+
+extern const cpu_kernels cpu_kernels_plain, cpu_kernels_avx2, cpu_kernels_avx512;
+
+/* The best table that this processor runs, capped by the environment variable LATHE_CPU. */
+lathe_status cpu_kernels_choose(const cpu_kernels **kernels, lathe_error *error);

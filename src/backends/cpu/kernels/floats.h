@@ -1,0 +1,57 @@
+/* Products in floats: unquantised weights, and both halves of attention. */
+#pragma once
+
+#include "backends/cpu/kernels/vector.h"
+
+INLINE floats load_elements(element_type type, const uint8_t *from) {
+    switch (type) {
+    case ELEMENT_F32: return load_floats(from);
+    case ELEMENT_F16: return load_f16(from);
+    case ELEMENT_BF16: return (floats)(load_u16(from) << 16);
+    default: return to_floats(load_int8(from));
+    }
+}
+
+INLINE void multiply_float_tile(element_type type, const float_product *p, int first, int tokens) {
+    enum { X_STRIDE = sizeof(float_strip) / sizeof(float) };
+    size_t half_bytes = LANES * element_bytes(type);
+    const float *x = p->x + (size_t)first * X_STRIDE;
+    float *sums = p->sums + first * p->sums_stride;
+    floats totals[FLOAT_TILE][2];
+    UNROLLED (int t = 0; t < tokens; t++)
+        UNROLLED (int h = 0; h < 2; h++) {
+            totals[t][h] = load_floats(sums + t * p->sums_stride + h * LANES);
+        }
+    const uint8_t *weights = p->weights;
+    for (int column = 0; column < p->columns; column++) {
+        UNROLLED (size_t at = 0; at < 2 * half_bytes; at += CACHE_LINE)
+            prefetch(p->upcoming, 2 * half_bytes * column + at);
+        floats low = load_elements(type, weights + column * p->column_stride);
+        floats high = load_elements(type, weights + column * p->column_stride + half_bytes);
+        UNROLLED (int t = 0; t < tokens; t++) {
+            floats value = splat(x[t * X_STRIDE + column]);
+            totals[t][0] = multiply_add(low, value, totals[t][0]);
+            totals[t][1] = multiply_add(high, value, totals[t][1]);
+        }
+    }
+    UNROLLED (int t = 0; t < tokens; t++)
+        UNROLLED (int h = 0; h < 2; h++) {
+            store_floats(sums + t * p->sums_stride + h * LANES, totals[t][h]);
+        }
+}
+
+INLINE void multiply_floats(element_type type, const float_product *product) {
+    static const int tiles[] = {12, 8, 6, 4, 3, 2, 1};
+    float_product p = *product; /* a copy, which the stores cannot alias */
+    int done = 0;
+    UNROLLED (int i = 0; i < 7; i++) {
+        if (tiles[i] > FLOAT_TILE) continue;
+        for (; done + tiles[i] <= p.tokens; done += tiles[i])
+            multiply_float_tile(type, &p, done, tiles[i]);
+    }
+}
+
+static void multiply_f32(const float_product *p) { multiply_floats(ELEMENT_F32, p); }
+static void multiply_f16(const float_product *p) { multiply_floats(ELEMENT_F16, p); }
+static void multiply_bf16(const float_product *p) { multiply_floats(ELEMENT_BF16, p); }
+static void multiply_int8(const float_product *p) { multiply_floats(ELEMENT_INT8, p); }

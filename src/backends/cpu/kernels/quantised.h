@@ -1,0 +1,231 @@
+/* Products of quantised weights and int8 activations. layout.h describes the bytes. */
+#pragma once
+
+#include "backends/cpu/kernels/vector.h"
+
+enum {
+    /* Far enough ahead to cover the memory's latency at one core's share of its bandwidth. */
+    PREFETCH_BYTES = 2048,
+    /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
+    EXPAND_TOKENS = 24,
+};
+
+/* The constants that a kernel is specialised on. */
+typedef struct strip_format {
+    scaling scaling;
+    int code_bits;
+    int stored_bits; /* code_bits, or 8 once expanded */
+} strip_format;
+
+/* A strip's scales, decoded once for all its tokens. The last index is the half of the panel. */
+typedef struct strip_scales {
+    floats scales[STRIP_CHUNKS][2], minimums[STRIP_CHUNKS][2]; /* with groups, only the first */
+    ints group_factors[16][2];
+    ints group_offset_pairs[8][2]; /* two int16, to multiply two groups' sums of activations */
+} strip_scales;
+
+INLINE words each_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
+
+/* Step `step` of a chunk, from the vectors of one half. */
+INLINE words unpack_step(const uint8_t *packed, int bits, int step) {
+    if (bits == 8) return load_words(packed + step * VECTOR_BYTES);
+    if (bits == 6) {
+        const uint8_t *three = packed + step / 4 * 3 * VECTOR_BYTES;
+        if (step % 4 < 3) return load_words(three + step % 4 * VECTOR_BYTES) & each_byte(0x3f);
+        return (load_words(three) >> 6 & each_byte(0x03)) |
+               (load_words(three + VECTOR_BYTES) >> 4 & each_byte(0x0c)) |
+               (load_words(three + 2 * VECTOR_BYTES) >> 2 & each_byte(0x30));
+    }
+    words codes = load_words(packed + step / 2 * VECTOR_BYTES) >> step % 2 * 4 & each_byte(0x0f);
+    if (bits == 4) return codes;
+    words fifth = load_words(packed + 4 * VECTOR_BYTES);
+    return codes | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & each_byte(0x10));
+}
+
+/* Spreads each lane's four signed bytes over two vectors of int16 pairs. */
+INLINE void split_into_pairs(words bytes, ints *first, ints *second) {
+    *first = (ints)((shorts)(bytes << 8) >> 8);
+    *second = (ints)((shorts)bytes >> 8);
+}
+
+INLINE void split_pair(ints pair, ints *first, ints *second) {
+    *first = dot_factor((ints)((words)pair << 16) >> 16);
+    *second = dot_factor(pair >> 16);
+}
+
+INLINE void decode_scales(const uint8_t *strip, scaling kind, int chunks, strip_scales *out) {
+    bool has_minimums = kind == SCALING_CHUNK_MINIMUM || kind == SCALING_GROUP_MINIMUM;
+    for (int c = 0; c < (scaling_has_groups(kind) ? 1 : chunks); c++) {
+        UNROLLED (int h = 0; h < 2; h++) {
+            out->scales[c][h] = load_f16(strip + h * 2 * LANES);
+            if (has_minimums) out->minimums[c][h] = load_f16(strip + (2 + h) * 2 * LANES);
+        }
+        strip += (has_minimums ? 2 : 1) * VECTOR_BYTES;
+    }
+    if (!scaling_has_groups(kind)) return;
+    int pair_count = has_minimums ? 4 : 8;
+    UNROLLED (int h = 0; h < 2; h++) {
+        ints pairs[8];
+        UNROLLED (int i = 0; i < 4; i++) {
+            words bytes = has_minimums ? unpack_step(strip + h * 3 * VECTOR_BYTES, 6, i)
+                                       : unpack_step(strip + h * 4 * VECTOR_BYTES, 8, i);
+            split_into_pairs(bytes, &pairs[2 * i], &pairs[2 * i + 1]);
+        }
+        UNROLLED (int i = 0; i < pair_count; i++) {
+            split_pair(pairs[i], &out->group_factors[2 * i][h], &out->group_factors[2 * i + 1][h]);
+            out->group_offset_pairs[i][h] = pairs[has_minimums ? 4 + i : i];
+        }
+    }
+}
+
+/* partial[token][half] = the dot products over `count` steps of one chunk. */
+INLINE void dot_run(strip_format format, const uint8_t *chunk, const int8_t *x, int first_step,
+                    int count, int tokens, ints partial[][2]) {
+    UNROLLED (int t = 0; t < tokens; t++) partial[t][0] = partial[t][1] = (ints){0};
+    UNROLLED (int step = first_step; step < first_step + count; step++) {
+        words low = unpack_step(chunk, format.stored_bits, step);
+        words high =
+            unpack_step(chunk + format.stored_bits * VECTOR_BYTES, format.stored_bits, step);
+        UNROLLED (int t = 0; t < tokens; t++) {
+            ints four = splat_word(x + t * sizeof(quantised_strip) + 4 * step);
+            partial[t][0] = dot_step(partial[t][0], low, four, format.code_bits);
+            partial[t][1] = dot_step(partial[t][1], high, four, format.code_bits);
+        }
+    }
+}
+
+/* Spread over the chunks, so that the memory works while the arithmetic does. Returns the chunk. */
+INLINE const uint8_t *start_chunk(strip_format format, const uint8_t *codes, int chunk) {
+    size_t bytes = 2 * (size_t)format.stored_bits * VECTOR_BYTES;
+    if (format.stored_bits == format.code_bits) {
+        size_t with_scales = bytes + PANEL_ROWS * scaling_bytes(format.scaling, 8) / STRIP_CHUNKS;
+        UNROLLED (size_t at = 0; at < with_scales; at += CACHE_LINE)
+            prefetch(codes + chunk * with_scales, PREFETCH_BYTES + at);
+    }
+    return codes + chunk * bytes;
+}
+
+/* Group scales are applied in integers, so floats are touched once in 256 columns. */
+INLINE void multiply_tile_by_groups(strip_format format, const uint8_t *codes,
+                                    const strip_scales *scales, const quantised_strip *x,
+                                    int tokens, float *sums) {
+    bool has_minimums = format.scaling == SCALING_GROUP_MINIMUM;
+    int group_steps = has_minimums ? 8 : 4, pair_count = has_minimums ? 4 : 8;
+    int run = dot_steps(format.code_bits) < group_steps ? dot_steps(format.code_bits) : group_steps;
+    ints totals[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
+    UNROLLED (int t = 0; t < tokens; t++) totals[t][0] = totals[t][1] = (ints){0};
+    for (int c = 0; c < STRIP_CHUNKS; c++) {
+        const uint8_t *chunk = start_chunk(format, codes, c);
+        UNROLLED (int step = 0; step < CHUNK_STEPS; step += run) {
+            dot_run(format, chunk, x->codes + c * CHUNK_COLUMNS, step, run, tokens, partial);
+            const ints *factors =
+                scales->group_factors[c * (CHUNK_STEPS / group_steps) + step / group_steps];
+            UNROLLED (int t = 0; t < tokens; t++) {
+                totals[t][0] += dot_widen_scaled(partial[t][0], factors[0]);
+                totals[t][1] += dot_widen_scaled(partial[t][1], factors[1]);
+            }
+        }
+    }
+    UNROLLED (int t = 0; t < tokens; t++) {
+        const int16_t *x_sums = has_minimums ? x[t].sums_of_32 : x[t].sums_of_16;
+        ints offsets[2] = {{0}, {0}};
+        UNROLLED (int i = 0; i < pair_count; i++) {
+            ints pair = splat_word(x_sums + 2 * i);
+            offsets[0] = dot_pairs(offsets[0], scales->group_offset_pairs[i][0], pair);
+            offsets[1] = dot_pairs(offsets[1], scales->group_offset_pairs[i][1], pair);
+        }
+        UNROLLED (int h = 0; h < 2; h++) {
+            if (!has_minimums) totals[t][h] -= offsets[h] * (1 << (format.code_bits - 1));
+            floats value = to_floats(totals[t][h]) * scales->scales[0][h];
+            if (has_minimums)
+                value = multiply_add(-to_floats(offsets[h]), scales->minimums[0][h], value);
+            float *sum = sums + t * PANEL_ROWS + h * LANES;
+            store_floats(sum, multiply_add(value, splat(x[t].scale), load_floats(sum)));
+        }
+    }
+}
+
+INLINE void multiply_tile_by_chunks(strip_format format, const uint8_t *codes, int chunks,
+                                    const strip_scales *scales, const quantised_strip *x,
+                                    int tokens, float *sums) {
+    bool has_minimums = format.scaling == SCALING_CHUNK_MINIMUM;
+    int zero = has_minimums || dot_is_centred(format.code_bits) ? 0 : 1 << (format.code_bits - 1);
+    int run = dot_steps(format.code_bits);
+    floats totals[QUANTISED_TILE][2];
+    ints dots[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
+    UNROLLED (int i = 0; i < 2 * tokens; i++) totals[i / 2][i % 2] = load_floats(sums + i * LANES);
+    for (int c = 0; c < chunks; c++) {
+        const uint8_t *chunk = start_chunk(format, codes, c);
+        UNROLLED (int step = 0; step < CHUNK_STEPS; step += run) {
+            dot_run(format, chunk, x->codes + c * CHUNK_COLUMNS, step, run, tokens, partial);
+            UNROLLED (int t = 0; t < tokens; t++) {
+                if (step == 0)
+                    dots[t][0] = dots[t][1] = splat_word(&x[t].negated_chunk_sums[c]) * zero;
+                dots[t][0] += dot_widen(partial[t][0], format.code_bits);
+                dots[t][1] += dot_widen(partial[t][1], format.code_bits);
+            }
+        }
+        UNROLLED (int t = 0; t < tokens; t++)
+            UNROLLED (int h = 0; h < 2; h++) {
+                floats value = to_floats(dots[t][h]) * scales->scales[c][h];
+                if (has_minimums)
+                    value = multiply_add(to_floats(splat_word(&x[t].negated_chunk_sums[c])),
+                                         scales->minimums[c][h], value);
+                totals[t][h] = multiply_add(value, splat(x[t].chunk_scales[c]), totals[t][h]);
+            }
+    }
+    UNROLLED (int i = 0; i < 2 * tokens; i++) store_floats(sums + i * LANES, totals[i / 2][i % 2]);
+}
+
+/* Runs tiles of `tile` tokens from `done` for as long as they fit; returns how many are done. */
+INLINE int multiply_tiles(strip_format format, const uint8_t *codes, int chunks,
+                          const strip_scales *scales, const quantised_strip *x, int done,
+                          int tokens, int tile, float *sums) {
+    for (; done + tile <= tokens; done += tile) {
+        float *tile_sums = sums + (size_t)done * PANEL_ROWS;
+        if (scaling_has_groups(format.scaling))
+            multiply_tile_by_groups(format, codes, scales, x + done, tile, tile_sums);
+        else
+            multiply_tile_by_chunks(format, codes, chunks, scales, x + done, tile, tile_sums);
+    }
+    return done;
+}
+
+INLINE void multiply_strip(scaling kind, int bits, const uint8_t *strip, int chunks,
+                           const quantised_strip *x, int tokens, float *sums) {
+    strip_scales scales;
+    decode_scales(strip, kind, chunks, &scales);
+    const uint8_t *codes = strip + PANEL_ROWS * scaling_bytes(kind, chunks);
+    strip_format packed = {kind, bits, bits};
+    int done = 0;
+    if (tokens >= EXPAND_TOKENS) {
+        words expanded[STRIP_CHUNKS][2][CHUNK_STEPS];
+        for (int c = 0; bits < 8 && c < chunks; c++) {
+            const uint8_t *chunk = start_chunk(packed, codes, c);
+            UNROLLED (int h = 0; h < 2; h++)
+                UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
+                    expanded[c][h][step] = unpack_step(chunk + h * bits * VECTOR_BYTES, bits, step);
+                }
+        }
+        done = multiply_tiles((strip_format){kind, bits, 8}, bits < 8 ? (uint8_t *)expanded : codes,
+                              chunks, &scales, x, done, tokens, QUANTISED_TILE, sums);
+    }
+    UNROLLED (int tile = 4; tile >= 1; tile /= 2) {
+        if (tile <= QUANTISED_TILE)
+            done = multiply_tiles(packed, codes, chunks, &scales, x, done, tokens, tile, sums);
+    }
+}
+
+#define QUANTISED_KERNEL(name, kind, bits)                                                   \
+    static void name(const uint8_t *strip, int chunks, const quantised_strip *x, int tokens, \
+                     float *sums) {                                                          \
+        multiply_strip(kind, bits, strip, chunks, x, tokens, sums);                          \
+    }
+QUANTISED_KERNEL(multiply_chunk_4, SCALING_CHUNK, 4)
+QUANTISED_KERNEL(multiply_chunk_5, SCALING_CHUNK, 5)
+QUANTISED_KERNEL(multiply_chunk_8, SCALING_CHUNK, 8)
+QUANTISED_KERNEL(multiply_chunk_minimum_4, SCALING_CHUNK_MINIMUM, 4)
+QUANTISED_KERNEL(multiply_chunk_minimum_5, SCALING_CHUNK_MINIMUM, 5)
+QUANTISED_KERNEL(multiply_group_6, SCALING_GROUP, 6)
+QUANTISED_KERNEL(multiply_group_minimum_4, SCALING_GROUP_MINIMUM, 4)
+QUANTISED_KERNEL(multiply_group_minimum_5, SCALING_GROUP_MINIMUM, 5)

@@ -1,0 +1,129 @@
+/* Kernels that work along one row of activations. */
+#pragma once
+
+#include <math.h>
+
+#include "backends/cpu/kernels/vector.h"
+#include "base/half.h"
+
+/* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
+#define ROUNDER 0x1.8p23F
+
+INLINE float add_lanes(floats values) {
+    UNROLLED (int width = LANES / 2; width >= 1; width /= 2) {
+        UNROLLED (int i = 0; i < width; i++) values[i] += values[i + width];
+    }
+    return values[0];
+}
+
+/* exp(x) within two units in the last place for x in [-87, 87], and exactly 0 below that. */
+INLINE floats exponential(floats x) {
+    ints in_range = ~(x < -87.0F);
+    x = -larger(splat(-87.0F), -larger(splat(-87.0F), x));
+    floats rounded = multiply_add(x, splat(1.44269504F), splat(ROUNDER));
+    floats twos = rounded - ROUNDER;
+    /* log 2 in two parts, so that the first product is exact. */
+    floats rest = multiply_add(twos, splat(-0.693359375F), x);
+    rest = multiply_add(twos, splat(2.12194440e-4F), rest);
+    static const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    floats series = splat(1.0F / 5040);
+    UNROLLED (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(taylor[i]));
+    floats power = (floats)(((words)rounded + 127) << 23);
+    return (floats)((ints)(series * power) & in_range);
+}
+
+/* Writes `count` codes and returns their scale. Magnitudes are compared as integers, among which
+ * NaN is the largest, so a NaN spoils the scale and is not lost on the way to the sampler. */
+INLINE float quantise(const float *x, int count, int8_t *codes) {
+    int32_t peak_bits = 0;
+    for (int i = 0; i < count; i++) {
+        int32_t bits = (int32_t)(float_bits(x[i]) & 0x7fffffff);
+        peak_bits = bits > peak_bits ? bits : peak_bits;
+    }
+    float peak = float_from_bits((uint32_t)peak_bits);
+    floats inverse = splat(peak > 1e-30F ? 127 / peak : 0);
+    for (int i = 0; i < count; i += LANES) {
+        floats rounded = multiply_add(load_floats(x + i), inverse, splat(ROUNDER));
+        store_int8(codes + i, (ints)((words)rounded - float_bits(ROUNDER)));
+    }
+    return peak / 127;
+}
+
+/* fours[i] = the sum of codes 4i to 4i + 3. */
+INLINE void add_fours(const int8_t *codes, int32_t fours[STRIP_COLUMNS / 4]) {
+    for (int i = 0; i < STRIP_COLUMNS; i += VECTOR_BYTES) {
+        ints sums = dot_step((ints){0}, (words){0} + 0x01010101U, (ints)load_words(codes + i), 4);
+        store_floats(fours + i / 4, (floats)dot_widen(sums, 4));
+    }
+}
+
+static void quantise_strip(const float *x, quantised_strip *out) {
+    out->scale = quantise(x, STRIP_COLUMNS, out->codes);
+    int32_t fours[STRIP_COLUMNS / 4];
+    add_fours(out->codes, fours);
+    for (int i = 0; i < 16; i++)
+        out->sums_of_16[i] = fours[4 * i] + fours[4 * i + 1] + fours[4 * i + 2] + fours[4 * i + 3];
+    for (int i = 0; i < STRIP_CHUNKS; i++)
+        out->sums_of_32[i] = out->sums_of_16[2 * i] + out->sums_of_16[2 * i + 1];
+}
+
+static void quantise_chunks(const float *x, int chunks, quantised_strip *out) {
+    for (int c = 0; c < chunks; c++)
+        out->chunk_scales[c] =
+            quantise(x + c * CHUNK_COLUMNS, CHUNK_COLUMNS, out->codes + c * CHUNK_COLUMNS);
+    int32_t fours[STRIP_COLUMNS / 4];
+    add_fours(out->codes, fours);
+    for (int c = 0; c < chunks; c++) {
+        int32_t sum = 0;
+        for (int i = 0; i < CHUNK_STEPS; i++) sum -= fours[c * CHUNK_STEPS + i];
+        out->negated_chunk_sums[c] = sum;
+    }
+}
+
+static void normalise(const float *x, const float *gains, int count, float epsilon, float *out) {
+    int whole = count / LANES * LANES;
+    floats squares = {0};
+    for (int i = 0; i < whole; i += LANES)
+        squares = multiply_add(load_floats(x + i), load_floats(x + i), squares);
+    float total = add_lanes(squares);
+    for (int i = whole; i < count; i++) total += x[i] * x[i];
+    float factor = 1 / sqrtf(total / (float)count + epsilon);
+    for (int i = 0; i < whole; i += LANES)
+        store_floats(out + i, load_floats(x + i) * factor * load_floats(gains + i));
+    for (int i = whole; i < count; i++) out[i] = x[i] * factor * gains[i];
+}
+
+static void gate(const float *gates, const float *up, int64_t count, float *out) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        floats x = load_floats(gates + i);
+        store_floats(out + i, x / (1.0F + exponential(-x)) * load_floats(up + i));
+    }
+}
+
+static float exponentiate(float *scores, int count, float *peak) {
+    floats peaks = load_floats(scores);
+    for (int i = LANES; i < count; i += LANES) peaks = larger(load_floats(scores + i), peaks);
+    float largest = peaks[0];
+    UNROLLED (int i = 1; i < LANES; i++) largest = peaks[i] > largest ? peaks[i] : largest;
+    floats sums = {0};
+    for (int i = 0; i < count; i += LANES) {
+        floats weights = exponential(load_floats(scores + i) - largest);
+        store_floats(scores + i, weights);
+        sums += weights;
+    }
+    *peak = largest;
+    return add_lanes(sums);
+}
+
+static void blend(float *out, float out_factor, const float *x, float x_factor, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store_floats(out + i, load_floats(out + i) * out_factor + load_floats(x + i) * x_factor);
+    for (; i < count; i++) out[i] = out[i] * out_factor + x[i] * x_factor;
+}
+
+static void round_to_f16(const float *x, int count, uint16_t *out) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) store_f16(out + i, load_floats(x + i));
+    for (; i < count; i++) out[i] = f16_from_float(x[i]);
+}

@@ -1,0 +1,30 @@
+/* Compiles every kernel for the including file's vectors, into the table KERNEL_TABLE. */
+#pragma once
+
+#include "backends/cpu/kernels/floats.h"
+#include "backends/cpu/kernels/quantised.h"
+#include "backends/cpu/kernels/rows.h"
+
+const cpu_kernels KERNEL_TABLE = {
+    .name = KERNEL_TABLE_NAME,
+    .panel_rows = PANEL_ROWS,
+    .multiply_quantised[SCALING_CHUNK][4] = multiply_chunk_4,
+    .multiply_quantised[SCALING_CHUNK][5] = multiply_chunk_5,
+    .multiply_quantised[SCALING_CHUNK][8] = multiply_chunk_8,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][4] = multiply_chunk_minimum_4,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][5] = multiply_chunk_minimum_5,
+    .multiply_quantised[SCALING_GROUP][6] = multiply_group_6,
+    .multiply_quantised[SCALING_GROUP_MINIMUM][4] = multiply_group_minimum_4,
+    .multiply_quantised[SCALING_GROUP_MINIMUM][5] = multiply_group_minimum_5,
+    .multiply_floats[ELEMENT_F32] = multiply_f32,
+    .multiply_floats[ELEMENT_F16] = multiply_f16,
+    .multiply_floats[ELEMENT_BF16] = multiply_bf16,
+    .multiply_floats[ELEMENT_INT8] = multiply_int8,
+    .quantise_strip = quantise_strip,
+    .quantise_chunks = quantise_chunks,
+    .normalise = normalise,
+    .gate = gate,
+    .exponentiate = exponentiate,
+    .blend = blend,
+    .round_to_f16 = round_to_f16,
+};

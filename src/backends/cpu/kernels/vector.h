@@ -1,0 +1,68 @@
+/* The kernels are written once, over vectors of LANES 32-bit lanes. An instruction set's file
+ * defines LANES, includes this, supplies the primitives below, and then includes kernels/table.h.
+ *
+ * It also defines QUANTISED_TILE and FLOAT_TILE: how many tokens' sums its registers hold. */
+#pragma once
+
+#include <string.h>
+
+#include "backends/cpu/kernels.h"
+
+/* Kernels are specialised by inlining with constant arguments, and loops over registers unrolled.
+ */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16") for
+#define UNUSED __attribute__((unused))
+
+enum { PANEL_ROWS = 2 * LANES, VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE floats splat(float value);
+INLINE floats multiply_add(floats a, floats b, floats c);
+INLINE floats larger(floats a, floats b); /* b if either is NaN */
+INLINE floats load_f16(const void *from);
+INLINE void store_f16(void *to, floats values);
+INLINE words load_u16(const void *from);
+INLINE ints load_int8(const void *from);
+INLINE void store_int8(void *to, ints values);
+
+/* Each lane's two int16 products, added to `sum`. */
+INLINE ints dot_pairs(ints sum, ints a, ints b);
+
+/* Dot products of unsigned codes and signed activations, four to a lane. A partial sum starts at
+ * zero, takes up to dot_steps(code_bits) steps, and is then widened to int32. */
+INLINE int dot_steps(int code_bits);
+INLINE ints dot_step(ints partial, words codes, ints x, int code_bits);
+INLINE ints dot_widen(ints partial, int code_bits);
+/* The same times a small factor, which dot_factor has prepared. Not for 8-bit codes. */
+INLINE ints dot_widen_scaled(ints partial, ints factor);
+INLINE ints dot_factor(ints factor);
+/* Whether dot_step has already subtracted the codes' zero. */
+INLINE bool dot_is_centred(int code_bits);
+
+INLINE floats load_floats(const void *from) {
+    floats values;
+    memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE words load_words(const void *from) { return (words)load_floats(from); }
+INLINE void store_floats(void *to, floats values) { memcpy(to, &values, sizeof values); }
+INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+
+/* Four bytes, repeated in every lane. */
+INLINE ints splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (ints){0} + word;
+}
+
+/* The address may lie past the end of its array, so it is formed as an integer. */
+INLINE void prefetch(const void *base, size_t offset) {
+    __builtin_prefetch(
+        (const void *)((uintptr_t)base + offset)); // NOLINT(performance-no-int-to-ptr)
+}

@@ -1,0 +1,51 @@
+/* The kernels for AVX-512 with VNNI. */
+#ifdef __AVX512VNNI__
+#include <immintrin.h>
+
+#define LANES 16
+#define QUANTISED_TILE 6
+#define FLOAT_TILE 12
+#include "backends/cpu/kernels/vector.h"
+
+INLINE floats splat(float value) { return _mm512_set1_ps(value); }
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+INLINE void store_f16(void *to, floats values) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE words load_u16(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+INLINE ints load_int8(const void *from) {
+    return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+INLINE void store_int8(void *to, ints values) {
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));
+}
+
+/* In assembly because GCC 12 copies the intrinsics' accumulators from register to register. */
+INLINE ints dot_pairs(ints sum, ints a, ints b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE ints dot_step(ints partial, words codes, ints x, int code_bits UNUSED) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(x));
+    return partial;
+}
+
+INLINE int dot_steps(int code_bits UNUSED) { return CHUNK_STEPS; }
+INLINE ints dot_widen(ints partial, int code_bits UNUSED) { return partial; }
+INLINE ints dot_widen_scaled(ints partial, ints factor) { return partial * factor; }
+INLINE ints dot_factor(ints factor) { return factor; }
+INLINE bool dot_is_centred(int code_bits UNUSED) { return false; }
+
+#define KERNEL_TABLE cpu_kernels_avx512
+#define KERNEL_TABLE_NAME "avx512"
+#include "backends/cpu/kernels/table.h"
+#endif

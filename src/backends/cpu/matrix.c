@@ -1,0 +1,167 @@
+#include "backends/cpu/matrix.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/memory.h"
+
+/* A task repacks about this much and then releases it, which bounds the peak of resident memory. */
+enum { TASK_BYTES = 2 << 20 };
+
+lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, packed_matrix *out,
+                             lathe_error *error) {
+    const block_info *type = block_info_of(source->type);
+    *out = (packed_matrix){
+        .source = source,
+        .code_bits = type->code_bits,
+        .panel_rows = kernels->panel_rows,
+        .panels = divide_up(source->rows, kernels->panel_rows),
+        .strip_bytes = kernels->panel_rows * block_row_bytes(source->type, STRIP_COLUMNS),
+        .panel_bytes = kernels->panel_rows * block_row_bytes(source->type, source->columns),
+    };
+    if (!type->code_bits) {
+        out->form = INPUT_FLOATS;
+        out->element = source->type == TYPE_F32   ? ELEMENT_F32
+                       : source->type == TYPE_F16 ? ELEMENT_F16
+                                                  : ELEMENT_BF16;
+        return LATHE_OK;
+    }
+    if (type->block_values == CHUNK_COLUMNS) {
+        out->form = INPUT_CHUNKS;
+        out->scaling = type->has_mins ? SCALING_CHUNK_MINIMUM : SCALING_CHUNK;
+    } else {
+        out->form = INPUT_STRIPS;
+        out->scaling = type->has_mins ? SCALING_GROUP_MINIMUM : SCALING_GROUP;
+    }
+    if (kernels->multiply_quantised[out->scaling][out->code_bits]) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "the CPU has no kernel for %s, the type of %s",
+                type->name, source->name);
+}
+
+/* One row's place in a run of vectors. */
+typedef struct lane {
+    uint8_t *at;
+    size_t vector_bytes;
+} lane;
+
+static inline void put_word(lane to, int vector, uint32_t word) {
+    memcpy(to.at + vector * to.vector_bytes, &word, sizeof word);
+}
+
+static inline void put_six_bit_steps(lane to, int vector, const uint32_t steps[4]) {
+    put_word(to, vector, steps[0] | (steps[3] << 6 & 0xc0c0c0c0U));
+    put_word(to, vector + 1, steps[1] | (steps[3] << 4 & 0xc0c0c0c0U));
+    put_word(to, vector + 2, steps[2] | (steps[3] << 2 & 0xc0c0c0c0U));
+}
+
+static inline void put_chunk(lane to, const uint8_t *codes, int bits) {
+    uint32_t steps[CHUNK_STEPS];
+    memcpy(steps, codes, sizeof steps);
+    if (bits == 8) {
+        for (int i = 0; i < CHUNK_STEPS; i++) put_word(to, i, steps[i]);
+    } else if (bits == 6) {
+        put_six_bit_steps(to, 0, steps);
+        put_six_bit_steps(to, 3, steps + 4);
+    } else {
+        for (int i = 0; i < 4; i++)
+            put_word(to, i, (steps[2 * i] & 0x0f0f0f0fU) | (steps[2 * i + 1] & 0x0f0f0f0fU) << 4);
+        if (bits == 4) return;
+        uint32_t fifth = 0;
+        for (int i = 0; i < CHUNK_STEPS; i++) fifth |= (steps[i] >> 4 & 0x01010101U) << i;
+        put_word(to, 4, fifth);
+    }
+}
+
+/* The kernels split even bytes from odd ones, which leaves neighbouring groups paired. */
+static uint32_t four_groups(const void *groups) {
+    const uint8_t *g = groups;
+    return g[0] | (uint32_t)g[2] << 8 | (uint32_t)g[1] << 16 | (uint32_t)g[3] << 24;
+}
+
+static void put_group_scales(lane to, const unpacked_block *block, bool has_minimums) {
+    if (!has_minimums) {
+        for (int i = 0; i < 4; i++) put_word(to, i, four_groups(block->group_scales + 4 * i));
+        return;
+    }
+    uint32_t steps[4] = {four_groups(block->group_scales), four_groups(block->group_scales + 4),
+                         four_groups(block->group_mins), four_groups(block->group_mins + 4)};
+    put_six_bit_steps(to, 0, steps);
+}
+
+static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, int chunks, int row,
+                                 uint8_t *strip) {
+    const block_info *type = block_info_of(m->source->type);
+    int lanes = m->panel_rows / 2, half = row >= lanes, bits = m->code_bits;
+    int block_chunks = type->block_values / CHUNK_COLUMNS;
+    size_t vector_bytes = 4 * (size_t)lanes, lane_offset = 4 * (size_t)(row - half * lanes);
+    uint8_t *scales = strip;
+    lane codes = {strip + m->panel_rows * scaling_bytes(m->scaling, chunks) +
+                      vector_bytes * half * bits + lane_offset,
+                  vector_bytes};
+    for (int first = 0; first < chunks; first += block_chunks, source += type->block_bytes) {
+        unpacked_block block;
+        type->unpack(source, &block);
+        memcpy(scales + 2 * row, &block.scale, 2);
+        if (type->has_mins) memcpy(scales + vector_bytes + 2 * row, &block.min_scale, 2);
+        scales += (type->has_mins ? 2 : 1) * vector_bytes;
+        if (scaling_has_groups(m->scaling)) {
+            size_t offset = vector_bytes * half * (type->has_mins ? 3 : 4) + lane_offset;
+            put_group_scales((lane){scales + offset, vector_bytes}, &block, type->has_mins);
+        }
+        for (int c = 0; c < block_chunks; c++, codes.at += vector_bytes * 2 * bits)
+            put_chunk(codes, block.codes + c * CHUNK_COLUMNS, bits);
+    }
+}
+
+static void repack_float_row(const packed_matrix *m, const uint8_t *source, int columns, int row,
+                             uint8_t *strip) {
+    size_t rows = (size_t)m->panel_rows;
+    if (m->element == ELEMENT_F32)
+        for (int c = 0; c < columns; c++) memcpy(strip + 4 * (c * rows + row), source + 4 * c, 4);
+    else
+        for (int c = 0; c < columns; c++) memcpy(strip + 2 * (c * rows + row), source + 2 * c, 2);
+}
+
+static void repack_panel(const packed_matrix *m, int64_t panel) {
+    const uint8_t *source = m->source->data + panel * m->panel_bytes;
+    size_t row_bytes = m->panel_bytes / m->panel_rows;
+    size_t row_strip_bytes = m->strip_bytes / m->panel_rows;
+    int rows = (int)min64(m->panel_rows, m->source->rows - panel * m->panel_rows);
+    for (int64_t s = 0; s * STRIP_COLUMNS < m->source->columns; s++) {
+        int columns = (int)min64(STRIP_COLUMNS, m->source->columns - s * STRIP_COLUMNS);
+        uint8_t *strip = m->data + panel * m->panel_bytes + s * m->strip_bytes;
+        for (int row = 0; row < rows; row++) {
+            const uint8_t *from = source + row * row_bytes + s * row_strip_bytes;
+            if (m->code_bits)
+                repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
+            else
+                repack_float_row(m, from, columns, row, strip);
+        }
+    }
+}
+
+static size_t source_bytes(const packed_matrix *m) {
+    return m->source->rows * (m->panel_bytes / m->panel_rows);
+}
+
+static int64_t task_count(const packed_matrix *m) {
+    return min64(m->panels, 2 * divide_up((int64_t)source_bytes(m), 2 * TASK_BYTES));
+}
+
+static void repack_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    const packed_matrix *m = context;
+    int64_t first = m->panels * task / task_count(m), end = m->panels * (task + 1) / task_count(m);
+    for (int64_t panel = first; panel < end; panel++) repack_panel(m, panel);
+    size_t start = first * m->panel_bytes;
+    size_t stop = end == m->panels ? source_bytes(m) : end * m->panel_bytes;
+    region_release_file_pages(m->source->data + start, stop - start);
+}
+
+void matrix_repack(const packed_matrix *matrix, thread_pool *pool) {
+    packed_matrix context = *matrix;
+    thread_pool_run(pool, task_count(matrix), repack_task, &context);
+    /* Faults map their neighbours too, so some pages came back after their task released them. */
+    region_release_file_pages(matrix->source->data, source_bytes(matrix));
+}
