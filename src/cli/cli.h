@@ -83,6 +83,10 @@ int cli_usage_error(const char *command, const char *format, ...)
 /* Reads a UTF-8 file, or standard input for NULL, without its byte order mark. On success
  * text->data is not NULL. The caller frees `text` either way. */
 lathe_status cli_read_text(const char *path, buffer *text, lathe_error *error);
+/* The same, byte for byte. */
+lathe_status cli_read_bytes(const char *path, buffer *bytes, lathe_error *error);
+/* Fails, naming `name`, unless the text is UTF-8 with no zero byte. */
+lathe_status cli_check_text(const char *name, const char *text, size_t length, lathe_error *error);
 
 /* ---- Models ---- */
 
@@ -94,3 +98,24 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
 /* Finds MODEL as the user typed it: a file, a folder or a stored name. With `pull`, a name that is
  * not stored is downloaded first, with a progress bar. */
 lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error);
+
+/* The one model of a command. Starts as {0}, and is freed whether or not a step failed. */
+typedef struct cli_model {
+    bool verbose; /* log the load's phases as well as its warnings */
+    hub_model stored;
+    lathe_model_options options; /* may be adjusted between finding and loading */
+    buffer chat_template;
+    lathe_model *loaded;
+} cli_model;
+
+lathe_status cli_model_find(cli_model *model, const char *argument, bool pull,
+                            const cli_model_flags *flags, lathe_error *error);
+lathe_status cli_model_load(cli_model *model, lathe_error *error);
+void cli_model_free(cli_model *model);
+
+/* For the commands that need no weights. */
+lathe_status cli_open_tokenizer(const char *argument, lathe_tokenizer **tokenizer,
+                                lathe_error *error);
+
+/* How a request ended, from its END event. */
+lathe_status cli_end_status(const lathe_event *end, lathe_error *error);

@@ -23,7 +23,8 @@ typedef struct hub_model {
     char *parameters; /* a JSON object in Ollama's terms: "temperature", "stop", "num_ctx"... */
     char **stops;     /* [stop_count], its "stop" */
     size_t stop_count;
-    int32_t context; /* its "num_ctx" */
+    int32_t context;  /* its "num_ctx" */
+    char unused[256]; /* the manifest's settings that have no effect here, by name; or "" */
 } hub_model;
 
 /* Finds a stored model by name, and never reads `name` as a path, so a request may supply it.
@@ -32,6 +33,8 @@ typedef struct hub_model {
 lathe_status hub_find(const char *name, hub_model *model, lathe_error *error);
 /* The same, but an existing file or folder comes first. Only for the command line. */
 lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error *error);
+/* Whether the text could only have been meant as a path, so that pulling it is pointless. */
+bool hub_looks_like_path(const char *text);
 /* Frees the contents, and leaves them zero. */
 void hub_model_free(hub_model *model);
 

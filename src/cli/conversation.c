@@ -1,0 +1,172 @@
+#include "cli/conversation.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "cli/cli.h"
+
+enum { INTERRUPT_POLL_MS = 50, REPLY_ROOM = 2048 };
+
+typedef struct prompt_tokens {
+    lathe_token *tokens;
+    size_t count;
+} prompt_tokens;
+
+static double per_second(int64_t tokens, double seconds) {
+    return seconds > 0 ? (double)tokens / seconds : 0;
+}
+
+static void print_timings(const lathe_event *end) {
+    /* The reply's first token comes out of the prompt's last step. */
+    fprintf(stderr,
+            "[prompt: %" PRId64 " tokens, %" PRId64 " cached, %.1f tokens/s; reply: %" PRId64
+            " tokens, %.1f tokens/s]\n",
+            end->prompt_tokens, end->cached_tokens,
+            per_second(end->prompt_tokens - end->cached_tokens, end->prompt_seconds),
+            end->generated_tokens,
+            per_second(max64(end->generated_tokens - 1, 0), end->generation_seconds));
+}
+
+/* Returns the END event, or NULL if the user or the output ended the reply first. */
+static const lathe_event *print_text(const conversation *chat, lathe_stream *stream, buffer *reply,
+                                     lathe_finish *finish) {
+    while (!(chat->interrupted && *chat->interrupted) && !ferror(stdout)) {
+        const lathe_event *event = lathe_stream_next(stream, INTERRUPT_POLL_MS);
+        if (!event) continue;
+        if (event->kind == LATHE_EVENT_END) return event;
+        if (event->kind == LATHE_EVENT_CHOICE_END) *finish = event->finish;
+        if (!event->text_length) continue;
+        fwrite(event->text, 1, event->text_length, stdout);
+        fflush(stdout);
+        buffer_append(reply, event->text, event->text_length);
+    }
+    return NULL;
+}
+
+static lathe_status print_reply(conversation *chat, prompt_tokens prompt, bool end_line,
+                                buffer *reply, lathe_error *error) {
+    chat->request.prompt = prompt.tokens;
+    chat->request.prompt_count = prompt.count;
+    lathe_stream *stream;
+    TRY(lathe_generate(chat->model, &chat->request, &stream, error));
+    lathe_finish finish = LATHE_FINISH_STOP_TOKEN;
+    const lathe_event *end = print_text(chat, stream, reply, &finish);
+    bool line_open = reply->length && reply->data[reply->length - 1] != '\n';
+    if (end_line && (line_open || !end)) putchar('\n');
+    fflush(stdout);
+
+    lathe_status status = end ? cli_end_status(end, error) : LATHE_OK;
+    if (finish == LATHE_FINISH_CONTEXT)
+        cli_note("the reply stopped because the context of %d tokens is full",
+                 lathe_model_describe(chat->model)->context);
+    if (end && status == LATHE_OK && chat->show_timings) print_timings(end);
+    lathe_stream_free(stream);
+    return reply->failed ? FAIL_MEMORY(error) : status;
+}
+
+lathe_status conversation_continue(conversation *chat, const char *text, lathe_error *error) {
+    prompt_tokens prompt;
+    TRY(lathe_tokenize(lathe_model_tokenizer(chat->model), text, strlen(text),
+                       LATHE_TOKENIZE_CONTROL | LATHE_TOKENIZE_FRAME, &prompt.tokens, &prompt.count,
+                       error));
+    buffer reply = {0};
+    lathe_status status = print_reply(chat, prompt, isatty(STDOUT_FILENO), &reply, error);
+    buffer_free(&reply);
+    lathe_free(prompt.tokens);
+    return status;
+}
+
+/* Both take over `value`, which may be NULL from a failed allocation. */
+static bool set_member(json_object *object, const char *key, json_object *value) {
+    if (object && value && json_object_object_add(object, key, value) == 0) return true;
+    json_object_put(value);
+    return false;
+}
+
+static bool append_item(json_object *array, json_object *value) {
+    if (array && value && json_object_array_add(array, value) == 0) return true;
+    json_object_put(value);
+    return false;
+}
+
+static bool append_message(json_object *messages, const char *role, const char *content) {
+    json_object *message = json_object_new_object();
+    return append_item(messages, message) &&
+           set_member(message, "role", json_object_new_string(role)) &&
+           set_member(message, "content", json_object_new_string(content));
+}
+
+/* From the system prompt, the history after its first `skipped` messages, and the new message. */
+static lathe_status make_prompt(const conversation *chat, size_t skipped, const char *message,
+                                prompt_tokens *prompt, lathe_error *error) {
+    json_object *variables = json_object_new_object(), *messages = json_object_new_array();
+    bool made = set_member(variables, "messages", messages) &&
+                (!chat->system || append_message(messages, "system", chat->system));
+    for (size_t i = skipped; made && i < json_object_array_length(chat->history); i++)
+        made = append_item(messages, json_object_get(json_object_array_get_idx(chat->history, i)));
+    made = made && append_message(messages, "user", message) &&
+           (!chat->no_think ||
+            set_member(variables, "enable_thinking", json_object_new_boolean(false)));
+    const char *text = made ? json_object_to_json_string(variables) : NULL;
+    lathe_status status = text ? lathe_chat_prompt(lathe_model_tokenizer(chat->model), text,
+                                                   &prompt->tokens, &prompt->count, error)
+                               : FAIL_MEMORY(error);
+    json_object_put(variables);
+    return status;
+}
+
+/* Skips old turns until the prompt leaves room for a reply, or none is left to skip. */
+static lathe_status fit_prompt(const conversation *chat, const char *message, size_t *skipped,
+                               prompt_tokens *prompt, lathe_error *error) {
+    int32_t context = lathe_model_describe(chat->model)->context;
+    int64_t room = min64(context / 4, REPLY_ROOM);
+    if (chat->request.max_tokens >= 0) room = min64(room, chat->request.max_tokens);
+    for (*skipped = 0;; *skipped += 2) {
+        TRY(make_prompt(chat, *skipped, message, prompt, error));
+        if ((int64_t)prompt->count + room <= context ||
+            *skipped >= json_object_array_length(chat->history))
+            break;
+        lathe_free(prompt->tokens);
+    }
+    if (*skipped && prompt->count < (size_t)context)
+        cli_note("the context of %d tokens is full: dropped the oldest %zu turn%s", context,
+                 *skipped / 2, *skipped > 2 ? "s" : "");
+    return LATHE_OK;
+}
+
+static lathe_status remember(conversation *chat, size_t skipped, const char *message,
+                             const char *reply, lathe_error *error) {
+    size_t count = json_object_array_length(chat->history);
+    if (append_message(chat->history, "user", message) &&
+        append_message(chat->history, "assistant", reply)) {
+        if (skipped) json_object_array_del_idx(chat->history, 0, skipped);
+        return LATHE_OK;
+    }
+    json_object_array_del_idx(chat->history, count,
+                              json_object_array_length(chat->history) - count);
+    return FAIL_MEMORY(error);
+}
+
+lathe_status conversation_answer(conversation *chat, const char *message, lathe_error *error) {
+    if (!chat->history) chat->history = json_object_new_array();
+    if (!chat->history) return FAIL_MEMORY(error);
+    size_t skipped;
+    prompt_tokens prompt;
+    TRY(fit_prompt(chat, message, &skipped, &prompt, error));
+    buffer reply = {0};
+    lathe_status status = print_reply(chat, prompt, true, &reply, error);
+    if (status == LATHE_OK)
+        status = remember(chat, skipped, message, reply.length ? reply.data : "", error);
+    buffer_free(&reply);
+    lathe_free(prompt.tokens);
+    return status;
+}
+
+void conversation_clear(conversation *chat) {
+    json_object_put(chat->history);
+    chat->history = NULL;
+}

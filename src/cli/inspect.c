@@ -1,0 +1,116 @@
+/* lathe inspect: what a model is, and what it needs. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "cli/cli.h"
+#include "cli/progress.h"
+
+static int64_t integer(const json_object *object, const char *key) {
+    return json_get_integer(object, key, 0);
+}
+
+static size_text size_of(const json_object *object, const char *key) {
+    return progress_format_size(json_get_number(object, key, 0));
+}
+
+static void print_shape(const json_object *report) {
+    printf("family         %s (%s, %s)\n", json_get_string(report, "family", ""),
+           json_get_string(report, "format", ""), json_get_string(report, "quantization", ""));
+    double parameters = json_get_number(report, "parameters", 0);
+    printf("parameters     %.3g %s\n", parameters / (parameters < 1e9 ? 1e6 : 1e9),
+           parameters < 1e9 ? "million" : "billion");
+    printf("layers         %" PRId64 "\n", integer(report, "layers"));
+    printf("width          %" PRId64 " (feed-forward %" PRId64 ")\n", integer(report, "width"),
+           integer(report, "feed_forward"));
+    printf("heads          %" PRId64 " of size %" PRId64 " (%" PRId64 " for keys and values)\n",
+           integer(report, "heads"), integer(report, "head_size"), integer(report, "kv_heads"));
+    printf("vocabulary     %" PRId64 "\n", integer(report, "vocabulary"));
+    printf("context        %" PRId64 "\n", integer(report, "context"));
+}
+
+static void print_needs(const json_object *report) {
+    const json_object *sampling = json_get_object(report, "sampling");
+    printf("chat template  %s\n", json_get_bool(report, "has_chat_template", false) ? "yes" : "no");
+    printf("sampling       temperature %g, top-k %" PRId64
+           ", top-p %g, min-p %g, repeat penalty %g\n",
+           json_get_number(sampling, "temperature", 0), integer(sampling, "top_k"),
+           json_get_number(sampling, "top_p", 0), json_get_number(sampling, "min_p", 0),
+           json_get_number(sampling, "repeat_penalty", 0));
+    printf("memory         %s with a full context (weights %s, cache %s a token)\n",
+           size_of(report, "memory_bytes").text, size_of(report, "weight_bytes").text,
+           size_of(report, "kv_bytes_per_token").text);
+    const json_object *types = json_get_array(report, "types");
+    for (size_t i = 0; i < json_length(types); i++) {
+        const json_object *type = json_object_array_get_idx(types, i);
+        printf("%-14s %-5s %4" PRId64 " tensors %8s\n", i ? "" : "types",
+               json_get_string(type, "type", ""), integer(type, "tensors"),
+               size_of(type, "bytes").text);
+    }
+}
+
+static void print_op(const json_object *op, size_t index) {
+    char layer[24] = "-", fused[24] = "";
+    if (integer(op, "layer") >= 0) snprintf(layer, sizeof layer, "%" PRId64, integer(op, "layer"));
+    if (integer(op, "kernel") != (int64_t)index)
+        snprintf(fused, sizeof fused, "%" PRId64, integer(op, "kernel"));
+    printf("%5zu %5s  %-16s %6" PRId64 " %10s", index, layer, json_get_string(op, "op", ""),
+           integer(op, "width"), fused);
+    const json_object *weights = json_get_array(op, "weights");
+    for (size_t i = 0; i < json_length(weights); i++) {
+        const json_object *weight = json_object_array_get_idx(weights, i);
+        printf("%s%s (%s)", i ? ", " : "  ", json_get_string(weight, "name", ""),
+               json_get_string(weight, "type", ""));
+    }
+    putchar('\n');
+}
+
+static lathe_status print_report(const char *text, lathe_error *error) {
+    json_object *report;
+    TRY(json_parse_text(text, strlen(text), &report, error));
+    print_shape(report);
+    print_needs(report);
+    const json_object *plan = json_get_array(report, "plan");
+    if (plan)
+        printf("\nplan on %s\nindex layer  op                width fused with  weights\n",
+               json_get_string(report, "device", ""));
+    for (size_t i = 0; i < json_length(plan); i++) print_op(json_object_array_get_idx(plan, i), i);
+    json_object_put(report);
+    return LATHE_OK;
+}
+
+int command_inspect(int argc, char **argv) {
+    cli_model_flags flags = {0};
+    bool json = false, plan = false;
+    const cli_option options[] = {
+        {"json", NULL, "print a JSON object, with the metadata and every tensor", .flag = &json},
+        {"plan", NULL, "also prepare the model, and list its ops as they were fused",
+         .flag = &plan},
+        {0},
+    };
+    const cli_syntax syntax = {
+        .operands = "MODEL",
+        .summary = "Shows a model's family, shapes and types, and the memory that it needs.",
+        .fewest_operands = 1,
+        .most_operands = 1,
+        .options = options,
+        .model_flags = &flags,
+    };
+    cli_arguments arguments;
+    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
+
+    lathe_error error;
+    cli_model model = {0};
+    char *report = NULL;
+    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &flags, &error);
+    if (status == LATHE_OK)
+        status = lathe_inspect(model.stored.path, &model.options, plan ? LATHE_INSPECT_PLAN : 0,
+                               &report, &error);
+    if (status == LATHE_OK && json) puts(report);
+    if (status == LATHE_OK && !json) status = print_report(report, &error);
+    lathe_free(report);
+    cli_model_free(&model);
+    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+}

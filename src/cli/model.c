@@ -1,0 +1,78 @@
+/* From the MODEL argument and the shared flags to a loaded model. */
+#include "base/error.h"
+#include "cli/cli.h"
+#include "cli/progress.h"
+
+static void log_everything(void *context, bool is_warning, const char *line) {
+    (void)context;
+    cli_note("%s%s", is_warning ? "warning: " : "", line);
+}
+
+static void log_warnings(void *context, bool is_warning, const char *line) {
+    if (is_warning) log_everything(context, is_warning, line);
+}
+
+lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options *options,
+                               buffer *chat_template, lathe_error *error) {
+    if (flags->chat_template_path)
+        TRY(cli_read_text(flags->chat_template_path, chat_template, error));
+    *options = (lathe_model_options){
+        .size = sizeof *options,
+        .device = flags->device,
+        .kv_type = flags->kv_type,
+        .chat_template = chat_template->data,
+        .threads = (int32_t)flags->threads,
+        .context = (int32_t)flags->context,
+        .log = log_everything,
+    };
+    return LATHE_OK;
+}
+
+lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error) {
+    lathe_status status = hub_resolve(argument, model, error);
+    if (status == LATHE_ERROR_NOT_FOUND && pull && !hub_looks_like_path(argument)) {
+        status = progress_pull(argument, error);
+        if (status == LATHE_OK)
+            status = hub_find(argument, model, error);
+        else
+            error_prefix(error, "%s is no file or folder here, and pulling it failed", argument);
+    }
+    if (status == LATHE_OK && *model->unused)
+        cli_note("warning: lathe does not use these parts of %s's Modelfile: %s", model->name,
+                 model->unused);
+    return status;
+}
+
+lathe_status cli_model_find(cli_model *model, const char *argument, bool pull,
+                            const cli_model_flags *flags, lathe_error *error) {
+    TRY(cli_model_options(flags, &model->options, &model->chat_template, error));
+    TRY(cli_find_model(argument, pull, &model->stored, error));
+    if (!model->verbose) model->options.log = log_warnings;
+    if (!model->options.context) model->options.context = model->stored.context;
+    return LATHE_OK;
+}
+
+lathe_status cli_model_load(cli_model *model, lathe_error *error) {
+    return lathe_model_load(model->stored.path, &model->options, &model->loaded, error);
+}
+
+void cli_model_free(cli_model *model) {
+    lathe_model_free(model->loaded);
+    hub_model_free(&model->stored);
+    buffer_free(&model->chat_template);
+}
+
+lathe_status cli_open_tokenizer(const char *argument, lathe_tokenizer **tokenizer,
+                                lathe_error *error) {
+    hub_model model;
+    TRY(hub_resolve(argument, &model, error));
+    lathe_status status = lathe_tokenizer_open(model.path, tokenizer, error);
+    hub_model_free(&model);
+    return status;
+}
+
+lathe_status cli_end_status(const lathe_event *end, lathe_error *error) {
+    if (!end->error) return LATHE_OK;
+    *error = *end->error;
+    return error->status;
+}

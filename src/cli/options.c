@@ -1,0 +1,161 @@
+/* Parses a subcommand's arguments from its table of options, and prints its help from the same. */
+#include <assert.h>
+#include <errno.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+enum { OPTION_LIMIT = 48, FIRST_LONG_CODE = 256 };
+
+typedef struct option_table {
+    cli_option options[OPTION_LIMIT];
+    int count;
+} option_table;
+
+static void add_options(option_table *table, const cli_option *options) {
+    for (; options && options->name; options++) {
+        assert(table->count < OPTION_LIMIT);
+        table->options[table->count++] = *options;
+    }
+}
+
+static void add_model_options(option_table *table, cli_model_flags *flags) {
+    const cli_option options[] = {
+        {"device", "D", "auto, cpu, cuda or mlx (default: auto)", .text = &flags->device},
+        {"threads", "N", "CPU threads (default: one for each core)", .integer = &flags->threads,
+         .minimum = 1, .maximum = 1024},
+        {"context", "N", "most tokens in a sequence (default: the model's own)",
+         .integer = &flags->context, .minimum = 2, .maximum = INT32_MAX},
+        {"kv-type", "T", "f16, or q8 for a cache of half the size", .text = &flags->kv_type},
+        {"chat-template", "FILE", "a Jinja template to use in place of the model's",
+         .text = &flags->chat_template_path},
+        {0},
+    };
+    add_options(table, options);
+}
+
+static void print_help(const char *command, const cli_syntax *syntax, const option_table *table) {
+    printf("Usage: lathe %s %s%s[OPTION...]\n\n%s\n\nOptions:\n", command, syntax->operands,
+           *syntax->operands ? " " : "", syntax->summary);
+    for (int i = 0; i < table->count; i++) {
+        const cli_option *option = &table->options[i];
+        int width = option->letter ? printf("  -%c, ", option->letter) : printf("      ");
+        width += printf("--%s %s", option->name, option->value_name ? option->value_name : "");
+        printf("%*s %s\n", width < 28 ? 28 - width : 0, "", option->help);
+    }
+}
+
+static bool parse_number(const cli_option *option, const char *text) {
+    char *end;
+    errno = 0;
+    long long integer = option->integer ? strtoll(text, &end, 10) : 0;
+    double value = option->integer ? (double)integer : strtod(text, &end);
+    bool in_range = value >= option->minimum && value <= option->maximum; /* false for NaN */
+    if (end == text || *end || errno || !in_range) return false;
+    if (option->integer)
+        *option->integer = integer;
+    else
+        *option->number = value;
+    return true;
+}
+
+static int set_option(const char *command, const cli_option *option, const char *value) {
+    if (option->flag) {
+        *option->flag = true;
+    } else if (option->text) {
+        *option->text = value;
+    } else if (option->list) {
+        if (option->list->count == CLI_LIST_LIMIT)
+            return cli_usage_error(command, "--%s may be given at most %d times", option->name,
+                                   CLI_LIST_LIMIT);
+        option->list->items[option->list->count++] = value;
+    } else if (!parse_number(option, value)) {
+        return cli_usage_error(command, "--%s takes a %s from %.10g to %.10g, not \"%s\"",
+                               option->name, option->integer ? "whole number" : "number",
+                               option->minimum, option->maximum, value);
+    }
+    return EXIT_SUCCESS;
+}
+
+/* By what getopt_long returned. */
+static const cli_option *find_option(const option_table *table, int code) {
+    if (code >= FIRST_LONG_CODE) return &table->options[code - FIRST_LONG_CODE];
+    for (int i = 0; code && i < table->count; i++)
+        if (table->options[i].letter == code) return &table->options[i];
+    return NULL;
+}
+
+static int refuse_option(const option_table *table, int code, char **argv) {
+    const cli_option *known = find_option(table, optopt);
+    if (known)
+        return cli_usage_error(argv[0], "--%s %s", known->name,
+                               code == ':' ? "needs a value" : "takes no value");
+    if (optopt)
+        return cli_usage_error(
+            argv[0], "there is no option -%c (put -- before text that starts with a dash)", optopt);
+    return cli_usage_error(argv[0], "there is no option %s", argv[optind - 1]);
+}
+
+static int read_options(const option_table *table, int argc, char **argv) {
+    struct option long_forms[OPTION_LIMIT + 1] = {0};
+    char letters[2 * OPTION_LIMIT + 2] = ":";
+    size_t length = 1;
+    for (int i = 0; i < table->count; i++) {
+        const cli_option *option = &table->options[i];
+        long_forms[i] =
+            (struct option){option->name, option->flag ? no_argument : required_argument, NULL,
+                            FIRST_LONG_CODE + i};
+        if (option->letter) letters[length++] = option->letter;
+        if (option->letter && !option->flag) letters[length++] = ':';
+    }
+    for (int code; (code = getopt_long(argc, argv, letters, long_forms, NULL)) != -1;) {
+        const cli_option *option = find_option(table, code);
+        int status =
+            option ? set_option(argv[0], option, optarg) : refuse_option(table, code, argv);
+        if (status != EXIT_SUCCESS) return status;
+    }
+    return EXIT_SUCCESS;
+}
+
+static bool is_one_of(const char *text, const char *const *choices) {
+    while (*choices && strcmp(text, *choices) != 0) choices++;
+    return *choices != NULL;
+}
+
+static int check_arguments(const char *command, const cli_syntax *syntax,
+                           const cli_arguments *arguments) {
+    if (arguments->count < syntax->fewest_operands)
+        return cli_usage_error(command, "%s needs %s", command, syntax->operands);
+    if (arguments->count > syntax->most_operands)
+        return cli_usage_error(command, "\"%s\" is one argument too many (quote text with spaces)",
+                               arguments->operands[syntax->most_operands]);
+    const cli_model_flags *flags = syntax->model_flags;
+    const char *const devices[] = {"auto", "cpu", "cuda", "mlx", "reference", NULL};
+    if (flags && flags->device && !is_one_of(flags->device, devices))
+        return cli_usage_error(command, "--device takes auto, cpu, cuda or mlx, not \"%s\"",
+                               flags->device);
+    if (flags && flags->kv_type && !is_one_of(flags->kv_type, (const char *[]){"f16", "q8", NULL}))
+        return cli_usage_error(command, "--kv-type takes f16 or q8, not \"%s\"", flags->kv_type);
+    return EXIT_SUCCESS;
+}
+
+bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *arguments) {
+    bool help = false;
+    option_table table = {0};
+    add_options(&table, syntax->options);
+    if (syntax->model_flags) add_model_options(&table, syntax->model_flags);
+    add_options(&table, (cli_option[]){{"help", NULL, "show this help", 'h', .flag = &help}, {0}});
+
+    *arguments = (cli_arguments){.exit_status = read_options(&table, argc, argv)};
+    if (arguments->exit_status != EXIT_SUCCESS) return false;
+    if (help) {
+        print_help(argv[0], syntax, &table);
+        return false;
+    }
+    arguments->operands = argv + optind;
+    arguments->count = argc - optind;
+    arguments->exit_status = check_arguments(argv[0], syntax, arguments);
+    return arguments->exit_status == EXIT_SUCCESS;
+}

@@ -1,0 +1,30 @@
+/* lathe pull: downloads a model into the store. */
+#include <stdio.h>
+
+#include "cli/cli.h"
+#include "cli/progress.h"
+
+int command_pull(int argc, char **argv) {
+    const cli_syntax syntax = {
+        .operands = "NAME",
+        .summary = "Downloads a model, resumes a download, or brings a model up to date.\n"
+                   "NAME is one of:\n"
+                   "  owner/name          a Hugging Face repository (of a GGUF one, Q4_K_M)\n"
+                   "  owner/name:Q8_0     one quantisation from a GGUF repository\n"
+                   "  name[:tag]          a model in Ollama's library\n"
+                   "  ollama.com/owner/name[:tag]",
+        .fewest_operands = 1,
+        .most_operands = 1,
+    };
+    cli_arguments arguments;
+    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
+
+    const char *name = arguments.operands[0];
+    lathe_error error;
+    hub_model model;
+    if (progress_pull(name, &error) != LATHE_OK || hub_find(name, &model, &error) != LATHE_OK)
+        return cli_fail(&error);
+    printf("pulled %s\n", model.name);
+    hub_model_free(&model);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,167 @@
+/* lathe run: one answer, or a chat. */
+#include <math.h>
+#include <poll.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "cli/cli.h"
+#include "cli/terminal_chat.h"
+
+#define UNSET INT64_MIN
+
+/* A number left as NAN, or an integer left as UNSET, keeps the model's own setting. */
+typedef struct run_settings {
+    cli_model_flags model;
+    const char *system;
+    bool raw, no_think, verbose;
+    int64_t max_tokens, seed, top_k, repeat_window;
+    double temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
+    cli_list stops;
+} run_settings;
+
+static void apply_settings(const run_settings *settings, lathe_request *request) {
+    if (settings->max_tokens != UNSET) request->max_tokens = (int32_t)settings->max_tokens;
+    if (settings->seed != UNSET) request->seed = (uint64_t)settings->seed;
+    if (settings->top_k != UNSET) request->top_k = (int32_t)settings->top_k;
+    if (settings->repeat_window != UNSET) request->repeat_window = (int32_t)settings->repeat_window;
+    if (!isnan(settings->temperature)) request->temperature = (float)settings->temperature;
+    if (!isnan(settings->top_p)) request->top_p = (float)settings->top_p;
+    if (!isnan(settings->min_p)) request->min_p = (float)settings->min_p;
+    if (!isnan(settings->repeat_penalty)) request->repeat_penalty = (float)settings->repeat_penalty;
+    if (!isnan(settings->presence_penalty))
+        request->presence_penalty = (float)settings->presence_penalty;
+    if (!isnan(settings->frequency_penalty))
+        request->frequency_penalty = (float)settings->frequency_penalty;
+    if (settings->stops.count) {
+        request->stops = settings->stops.items;
+        request->stop_count = settings->stops.count;
+    }
+}
+
+/* Piped input, then a blank line, then PROMPT. Either may be missing. */
+static lathe_status gather_prompt(const char *argument, buffer *prompt, lathe_error *error) {
+    if (!isatty(STDIN_FILENO)) {
+        /* A script may hand on a pipe that nobody writes to: say why nothing is happening. */
+        if (argument && poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 3000) == 0)
+            cli_note("waiting for standard input to end; add </dev/null if there is none");
+        TRY(cli_read_text(NULL, prompt, error));
+    }
+    if (!argument || !*argument) return LATHE_OK;
+    TRY(cli_check_text("PROMPT", argument, strlen(argument), error));
+    if (prompt->length)
+        buffer_append_string(prompt, prompt->data[prompt->length - 1] == '\n' ? "\n" : "\n\n");
+    buffer_append_string(prompt, argument);
+    return prompt->failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+/* A NULL `prompt` starts a chat. */
+static lathe_status talk(const cli_model *model, const run_settings *settings, const char *prompt,
+                         lathe_error *error) {
+    if (!settings->raw && !lathe_chat_template(lathe_model_tokenizer(model->loaded)))
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "%s has no chat template; continue a text with --raw, or give "
+                    "--chat-template FILE",
+                    model->stored.name);
+    conversation chat = {
+        .model = model->loaded,
+        .system = settings->system ? settings->system : model->stored.system,
+        .no_think = settings->no_think,
+        .show_timings = prompt || settings->verbose,
+    };
+    lathe_request_init(chat.model, &chat.request, sizeof chat.request);
+    hub_apply_parameters(&model->stored, &chat.request);
+    apply_settings(settings, &chat.request);
+    lathe_status status = !prompt         ? terminal_chat(&chat, error)
+                          : settings->raw ? conversation_continue(&chat, prompt, error)
+                                          : conversation_answer(&chat, prompt, error);
+    conversation_clear(&chat);
+    return status;
+}
+
+static int run(const run_settings *settings, const char *name, const char *argument) {
+    bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
+    lathe_error error;
+    cli_model model = {.verbose = settings->verbose};
+    buffer prompt = {0};
+    lathe_status status = cli_model_find(&model, name, true, &settings->model, &error);
+    if (status == LATHE_OK) status = gather_prompt(argument, &prompt, &error);
+    int exit_status = EXIT_SUCCESS;
+    if (status == LATHE_OK && !is_chat && !prompt.length) {
+        exit_status = cli_usage_error("run", "the prompt is empty: give PROMPT, or pipe text in");
+    } else if (status == LATHE_OK) {
+        model.options.max_running = 1;
+        status = cli_model_load(&model, &error);
+        if (status == LATHE_OK) status = talk(&model, settings, prompt.data, &error);
+    }
+    buffer_free(&prompt);
+    cli_model_free(&model);
+    return status == LATHE_OK ? exit_status : cli_fail(&error);
+}
+
+static bool parse_settings(int argc, char **argv, run_settings *settings,
+                           cli_arguments *arguments) {
+    const cli_option options[] = {
+        {"system", "TEXT", "the system prompt", .text = &settings->system},
+        {"raw", NULL, "skip the chat template; print only the continuation",
+         .flag = &settings->raw},
+        {"no-think", NULL, "ask a reasoning model to answer at once", .flag = &settings->no_think},
+        {"max-tokens", "N", "most tokens in a reply; -1 for no limit", 'n',
+         .integer = &settings->max_tokens, .minimum = -1, .maximum = INT32_MAX},
+        {"stop", "TEXT", "end the reply just before TEXT; may be repeated",
+         .list = &settings->stops},
+        {"temperature", "T", "0 always takes the likeliest token", .number = &settings->temperature,
+         .maximum = 100},
+        {"seed", "S", "makes the reply repeatable", .integer = &settings->seed, .maximum = 0x1p63},
+        {"top-k", "K", "draw from the K likeliest tokens; 0 for all", .integer = &settings->top_k,
+         .maximum = INT32_MAX},
+        {"top-p", "P", "draw from the likeliest tokens that add up to P",
+         .number = &settings->top_p, .maximum = 1},
+        {"min-p", "P", "drop tokens under P times as likely as the best",
+         .number = &settings->min_p, .maximum = 1},
+        {"repeat-penalty", "X", "discourage recent tokens; 1 for none",
+         .number = &settings->repeat_penalty, .minimum = 0.01, .maximum = 100},
+        {"repeat-window", "N", "tokens that count as recent; -1 for all",
+         .integer = &settings->repeat_window, .minimum = -1, .maximum = INT32_MAX},
+        {"presence-penalty", "X", "discourage tokens that are in the reply",
+         .number = &settings->presence_penalty, .minimum = -2, .maximum = 2},
+        {"frequency-penalty", "X", "the same, for each time that they appear",
+         .number = &settings->frequency_penalty, .minimum = -2, .maximum = 2},
+        {"verbose", NULL, "show the load's phases, and timings in a chat", 'v',
+         .flag = &settings->verbose},
+        {0},
+    };
+    const cli_syntax syntax = {
+        .operands = "MODEL [PROMPT]",
+        .summary =
+            "Answers PROMPT, piped input, or both together. With neither, starts a chat.\n"
+            "MODEL is a GGUF file, a Hugging Face folder, or a name, which is pulled if it is\n"
+            "not yet stored. Sampling defaults come from the model.",
+        .fewest_operands = 1,
+        .most_operands = 2,
+        .options = options,
+        .model_flags = &settings->model,
+    };
+    return cli_parse(&syntax, argc, argv, arguments);
+}
+
+int command_run(int argc, char **argv) {
+    run_settings settings = {
+        .max_tokens = UNSET,
+        .seed = UNSET,
+        .top_k = UNSET,
+        .repeat_window = UNSET,
+        .temperature = NAN,
+        .top_p = NAN,
+        .min_p = NAN,
+        .repeat_penalty = NAN,
+        .presence_penalty = NAN,
+        .frequency_penalty = NAN,
+    };
+    cli_arguments arguments;
+    if (!parse_settings(argc, argv, &settings, &arguments)) return arguments.exit_status;
+    if (settings.raw && (settings.system || settings.no_think))
+        return cli_usage_error(argv[0], "--raw skips the template, which %s needs",
+                               settings.system ? "--system" : "--no-think");
+    return run(&settings, arguments.operands[0], arguments.operands[1]);
+}

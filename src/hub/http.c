@@ -1,0 +1,225 @@
+#include "hub/http.h"
+
+#include <ctype.h>
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "hub/disk.h"
+
+enum { TEXT_LIMIT_MIB = 64, CONNECT_SECONDS = 30, STALL_SECONDS = 120 };
+
+typedef struct transfer {
+    http_client *client;
+    http_reply *reply;
+    http_sink *sink;
+    void *sink_context;
+    lathe_status status; /* of the sink or the caller, when one of them ended the transfer */
+    lathe_error *error;
+} transfer;
+
+void http_set_base(http_client *client, const char *address) {
+    size_t length = strlen(address);
+    while (length && address[length - 1] == '/') length--;
+    buffer_append(&client->base, address, length);
+}
+
+void http_client_free(http_client *client) {
+    curl_easy_cleanup(client->curl);
+    buffer_free(&client->base);
+    buffer_free(&client->token);
+}
+
+lathe_status http_report(http_client *client, lathe_error *error) {
+    if (!client->callback || client->callback(client->callback_context, &client->progress))
+        return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_CANCELLED, "the pull was stopped; pull again to resume");
+}
+
+lathe_status http_pause(http_client *client, double seconds, lathe_error *error) {
+    for (double end = seconds_now() + seconds; seconds_now() < end;) {
+        TRY(http_report(client, error));
+        nanosleep(&(struct timespec){.tv_nsec = 125000000}, NULL);
+    }
+    return LATHE_OK;
+}
+
+void http_append_path(buffer *url, const char *path) {
+    for (const unsigned char *at = (const unsigned char *)path; *at; at++)
+        buffer_printf(url, (*at < 128 && isalnum(*at)) || strchr("/-._~:", *at) ? "%c" : "%%%02X",
+                      *at);
+}
+
+static bool is_success(const http_reply *reply) { return reply->code / 100 == 2; }
+
+static void copy_header(const char *line, const char *name, char *value, size_t size) {
+    if (strncasecmp(line, name, strlen(name)) != 0) return;
+    line += strlen(name);
+    line += strspn(line, " \t");
+    snprintf(value, size, "%.*s", (int)strcspn(line, "\r\n"), line);
+}
+
+/* Link: <first>; rel="prev", <second>; rel="next" */
+static void find_next_page(const char *line, http_reply *reply) {
+    const char *relation = strncasecmp(line, "link:", 5) ? NULL : strstr(line, "rel=\"next\"");
+    if (!relation) return;
+    while (relation > line && relation[-1] != '<') relation--;
+    snprintf(reply->next_page, sizeof reply->next_page, "%.*s", (int)strcspn(relation, ">"),
+             relation);
+}
+
+static size_t take_header(char *bytes, size_t size, size_t count, void *context) {
+    http_reply *reply = ((transfer *)context)->reply;
+    char line[4096];
+    snprintf(line, sizeof line, "%.*s", (int)(size * count), bytes);
+    if (strncmp(line, "HTTP/", 5) == 0) /* a new answer, after a redirect */
+        *reply = (http_reply){.code = strtol(line + strcspn(line, " "), NULL, 10)};
+    copy_header(line, "x-error-code:", reply->error_code, sizeof reply->error_code);
+    copy_header(line, "x-error-message:", reply->error_message, sizeof reply->error_message);
+    find_next_page(line, reply);
+    return size * count;
+}
+
+static size_t take_body(char *bytes, size_t size, size_t count, void *context) {
+    transfer *t = context;
+    if (!is_success(t->reply)) return 0;
+    t->status = t->sink(t->sink_context, t->reply, bytes, size * count, t->error);
+    return t->status == LATHE_OK ? size * count : 0;
+}
+
+static int take_tick(void *context, curl_off_t expected, curl_off_t received, curl_off_t to_send,
+                     curl_off_t sent) {
+    (void)expected, (void)received, (void)to_send, (void)sent;
+    transfer *t = context;
+    if (t->status == LATHE_OK) t->status = http_report(t->client, t->error);
+    return t->status != LATHE_OK;
+}
+
+static void start_library(void) { curl_global_init(CURL_GLOBAL_DEFAULT); }
+
+static CURL *open_handle(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_library);
+    CURL *curl = curl_easy_init();
+    if (!curl) return NULL;
+    char agent[64];
+    snprintf(agent, sizeof agent, "lathe/%s", lathe_version());
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, agent);
+#if LIBCURL_VERSION_NUM >= 0x075500
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+#else
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
+#endif
+    curl_easy_setopt(curl, CURLOPT_DEFAULT_PROTOCOL, "https");
+    curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+    curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
+    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
+    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, take_tick);
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+    const char *certificates = disk_variable("SSL_CERT_FILE");
+    if (certificates) curl_easy_setopt(curl, CURLOPT_CAINFO, certificates);
+    return curl;
+}
+
+static bool add_header(struct curl_slist **headers, const char *start, const char *value) {
+    buffer line = {0};
+    buffer_printf(&line, "%s %s", start, value);
+    struct curl_slist *longer = line.failed ? NULL : curl_slist_append(*headers, line.data);
+    buffer_free(&line);
+    if (longer) *headers = longer;
+    return longer != NULL;
+}
+
+/* libcurl itself drops the Authorization header when a redirect leads to another host or port. */
+static bool make_headers(const http_client *client, const char *url, struct curl_slist **headers) {
+    bool on_hub =
+        !strncmp(url, client->base.data, client->base.length) && url[client->base.length] == '/';
+    return add_header(headers, "Accept:", client->accept ? client->accept : "*/*") &&
+           (!on_hub || !client->token.length ||
+            add_header(headers, "Authorization: Bearer", client->token.data));
+}
+
+static lathe_status explain(const http_client *client, CURLcode result, http_reply *reply,
+                            lathe_error *error) {
+    if (reply->code >= 400 || (result == CURLE_OK && !is_success(reply))) {
+        reply->worth_retrying = reply->code == 429 || reply->code >= 500;
+        return FAIL(error, reply->code == 404 ? LATHE_ERROR_NOT_FOUND : LATHE_ERROR_IO,
+                    "%s answered with HTTP status %ld%s%s%s", client->base.data, reply->code,
+                    *reply->error_message ? ": " : "", reply->error_message,
+                    reply->worth_retrying ? "; try again later" : "");
+    }
+    if (result == CURLE_OK) return LATHE_OK;
+    reply->worth_retrying = is_success(reply) || result == CURLE_GOT_NOTHING ||
+                            result == CURLE_RECV_ERROR || result == CURLE_SEND_ERROR;
+    return FAIL(error, LATHE_ERROR_IO, "%s %s: %s; check the network and pull again",
+                is_success(reply) ? "lost the connection to" : "cannot reach", client->base.data,
+                curl_easy_strerror(result));
+}
+
+lathe_status http_get(http_client *client, const char *url, uint64_t offset, http_sink *sink,
+                      void *context, http_reply *reply, lathe_error *error) {
+    *reply = (http_reply){0};
+    if (!client->curl) client->curl = open_handle();
+    struct curl_slist *headers = NULL;
+    if (!client->curl || !make_headers(client, url, &headers)) {
+        curl_slist_free_all(headers);
+        return FAIL_MEMORY(error);
+    }
+    transfer t = {client, reply, sink, context, LATHE_OK, error};
+    char range[32];
+    snprintf(range, sizeof range, "%" PRIu64 "-", offset);
+    curl_easy_setopt(client->curl, CURLOPT_URL, url);
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, offset ? range : NULL);
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, &t);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &t);
+    curl_easy_setopt(client->curl, CURLOPT_XFERINFODATA, &t);
+    CURLcode result = curl_easy_perform(client->curl);
+    curl_slist_free_all(headers);
+    return t.status != LATHE_OK ? t.status : explain(client, result, reply, error);
+}
+
+static lathe_status append_body(void *context, const http_reply *reply, const char *bytes,
+                                size_t length, lathe_error *error) {
+    (void)reply;
+    buffer *body = context;
+    if (body->length + length > (size_t)TEXT_LIMIT_MIB << 20)
+        return FAIL(error, LATHE_ERROR_FORMAT, "the hub sent a description of over %d MiB",
+                    TEXT_LIMIT_MIB);
+    buffer_append(body, bytes, length);
+    return body->failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+lathe_status http_get_text(http_client *client, const char *url, buffer *body, http_reply *reply,
+                           lathe_error *error) {
+    if (!buffer_extend(body, 0)) return FAIL_MEMORY(error);
+    for (int attempt = 1;; attempt++) {
+        buffer_truncate(body, 0);
+        lathe_status status = http_get(client, url, 0, append_body, body, reply, error);
+        if (!reply->worth_retrying || attempt == HTTP_ATTEMPTS) return status;
+        TRY(http_pause(client, http_retry_delay(attempt), error));
+    }
+}
+
+lathe_status http_get_json(http_client *client, const char *url, json_object **body,
+                           http_reply *reply, lathe_error *error) {
+    buffer text = {0};
+    lathe_status status = http_get_text(client, url, &text, reply, error);
+    if (status == LATHE_OK && json_parse_text(text.data, text.length, body, error) != LATHE_OK)
+        status = FAIL(error, LATHE_ERROR_FORMAT,
+                      "%s did not answer with JSON; check the address and any proxy", url);
+    buffer_free(&text);
+    return status;
+}

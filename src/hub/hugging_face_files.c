@@ -1,0 +1,162 @@
+#include "hub/hugging_face_files.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+
+static const char *path_at(const json_object *tree, size_t index) {
+    return json_get_string(json_object_array_get_idx(tree, index), "path", "");
+}
+
+static const char *last_part(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+const json_object *hugging_face_entry(const json_object *tree, const char *path) {
+    for (size_t i = 0; i < json_length(tree); i++)
+        if (strcmp(path_at(tree, i), path) == 0) return json_object_array_get_idx(tree, i);
+    return NULL;
+}
+
+static lathe_status add_file(const json_object *tree, const char *path, const char *name,
+                             manifest *model, lathe_error *error) {
+    for (size_t i = 0; i < manifest_file_count(model); i++)
+        if (strcmp(manifest_file_at(model, i)->remote, path) == 0) return LATHE_OK;
+    const json_object *entry = hugging_face_entry(tree, path);
+    if (!entry)
+        return FAIL(error, LATHE_ERROR_FORMAT,
+                    "%s/%s lacks %s; look for a whole copy of the model, or a GGUF one",
+                    model->name.owner, model->name.model, path);
+    /* For a file in Git LFS, the entry's own digest is only that of the pointer. */
+    const json_object *large = json_get_object(entry, "lfs"), *facts = large ? large : entry;
+    return manifest_add_file(model, name, path, json_get_string(facts, "oid", ""),
+                             json_get_integer(facts, "size", -1), error);
+}
+
+/* ---- Safetensors folders ---- */
+
+static lathe_status add_shards(const json_object *tree, const json_object *index, manifest *model,
+                               lathe_error *error) {
+    json_object *places = json_get_object(index, "weight_map");
+    if (!places || !json_object_object_length(places))
+        return FAIL(error, LATHE_ERROR_FORMAT, HUGGING_FACE_INDEX " has no weight_map");
+    TRY(add_file(tree, HUGGING_FACE_INDEX, HUGGING_FACE_INDEX, model, error));
+    json_object_iter tensor;
+    json_object_object_foreachC(places, tensor) {
+        const char *shard = json_get_string(places, tensor.key, "");
+        TRY(add_file(tree, shard, shard, model, error));
+    }
+    return LATHE_OK;
+}
+
+lathe_status hugging_face_choose_folder(const json_object *tree, const json_object *index,
+                                        manifest *model, lathe_error *error) {
+    static const char *const optional[] = {
+        "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+        "chat_template.jinja",    "chat_template.json",    "modules.json",
+        "1_Pooling/config.json",
+    };
+    TRY(add_file(tree, "config.json", "config.json", model, error));
+    TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));
+    for (size_t i = 0; i < COUNT_OF(optional); i++)
+        if (hugging_face_entry(tree, optional[i]))
+            TRY(add_file(tree, optional[i], optional[i], model, error));
+    if (index) return add_shards(tree, index, model, error);
+    return add_file(tree, "model.safetensors", "model.safetensors", model, error);
+}
+
+/* ---- GGUF files ---- */
+
+/* STEM.gguf, or STEM-00001-of-00003.gguf and its fellows. */
+typedef struct gguf_set {
+    char stem[MANIFEST_PATH_SIZE];
+    const char *path; /* of the file that it was read from */
+    int parts;        /* 0 when it is not split */
+} gguf_set;
+
+/* False for anything but a language model's weights. */
+static bool read_gguf_set(const char *path, gguf_set *set) {
+    if (!name_ends_with(path, ".gguf") || strlen(path) >= sizeof set->stem ||
+        strcasestr(last_part(path), "mmproj") || name_ends_with(path, "imatrix.gguf"))
+        return false;
+    size_t length = strlen(path) - strlen(".gguf"), numbering = strlen("-00001-of-00003");
+    const char *tail = length > numbering ? path + length - numbering : "";
+    bool split = *tail == '-' && strspn(tail + 1, "0123456789") == 5 &&
+                 !strncmp(tail + 6, "-of-", 4) && strspn(tail + 10, "0123456789") == 5;
+    *set = (gguf_set){.path = path, .parts = split ? (int)strtol(tail + 10, NULL, 10) : 0};
+    memcpy(set->stem, path, split ? length - numbering : length);
+    return true;
+}
+
+/* As a whole word, so that Q4_K does not find Q4_K_M, nor F16 find BF16. */
+static bool has_tag(const gguf_set *set, const char *tag) {
+    if (strcasecmp(last_part(set->path), tag) == 0) return true;
+    for (const char *at = set->stem; (at = strcasestr(at, tag)); at++)
+        if ((at == set->stem || strchr("-._/", at[-1])) && strchr("-./", at[strlen(tag)]))
+            return true;
+    return false;
+}
+
+/* Among sets with the tag (any, for NULL), the one with the plainest name, and whole rather than
+ * split. Returns whether there is one; `has_rival` tells of another with a different stem. */
+static bool find_set(const json_object *tree, const char *tag, gguf_set *best, bool *has_rival) {
+    bool found = *has_rival = false;
+    for (size_t i = 0; i < json_length(tree); i++) {
+        gguf_set set;
+        if (!read_gguf_set(path_at(tree, i), &set) || (tag && !has_tag(&set, tag))) continue;
+        bool same = found && strcmp(set.stem, best->stem) == 0;
+        *has_rival |= found && !same;
+        if (!found || strlen(set.stem) < strlen(best->stem) || (same && !set.parts)) *best = set;
+        found = true;
+    }
+    return found;
+}
+
+static lathe_status refuse_tag(const json_object *tree, const model_name *name, const char *tag,
+                               lathe_error *error) {
+    buffer tags = {0};
+    for (size_t i = 0; i < json_length(tree); i++) {
+        gguf_set set;
+        if (!read_gguf_set(path_at(tree, i), &set)) continue;
+        const char *word = set.stem + strlen(set.stem);
+        while (word > set.stem && !strchr("-./", word[-1])) word--;
+        char item[MANIFEST_PATH_SIZE + 2];
+        snprintf(item, sizeof item, " %s,", word);
+        if (!tags.data || !strstr(tags.data, item)) buffer_append_string(&tags, item);
+    }
+    if (tags.length)
+        error_set(error, LATHE_ERROR_NOT_FOUND, "%s/%s has no %s file; add one of its tags:%.*s",
+                  name->owner, name->model, tag, (int)tags.length - 1, tags.data);
+    else
+        error_set(error, LATHE_ERROR_NOT_FOUND, "%s/%s has %s", name->owner, name->model,
+                  name_has_default_tag(name)
+                      ? "neither model.safetensors nor GGUF files; look for a GGUF copy of it"
+                      : "no GGUF files; leave out the tag, or look for a GGUF copy of it");
+    buffer_free(&tags);
+    return LATHE_ERROR_NOT_FOUND;
+}
+
+lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
+                                      lathe_error *error) {
+    bool untagged = name_has_default_tag(&model->name), has_rival;
+    const char *tag = untagged ? NAME_DEFAULT_QUANTISATION : model->name.tag;
+    gguf_set set;
+    if (find_set(tree, tag, &set, &has_rival)) {
+        if (untagged) snprintf(model->name.tag, NAME_PART_SIZE, NAME_DEFAULT_QUANTISATION);
+    } else if (!untagged || !find_set(tree, NULL, &set, &has_rival) || has_rival) {
+        return refuse_tag(tree, &model->name, tag, error);
+    }
+    if (!set.parts) return add_file(tree, set.path, last_part(set.path), model, error);
+    for (int part = 1; part <= set.parts; part++) {
+        char path[MANIFEST_PATH_SIZE + 32];
+        snprintf(path, sizeof path, "%s-%05d-of-%05d.gguf", set.stem, part, set.parts);
+        TRY(add_file(tree, path, last_part(path), model, error));
+    }
+    return LATHE_OK;
+}

@@ -1,0 +1,143 @@
+/* An Ollama manifest lists layers by media type and digest. A manifest list offers several
+ * manifests, one for each of Ollama's runners. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "hub/digest.h"
+#include "hub/ollama.h"
+
+#define LAYER_TYPE "application/vnd.ollama.image."
+
+static lathe_status refuse_variant(const manifest *model, const char *variant, const char *detail,
+                                   lathe_error *error) {
+    char name[HUB_NAME_SIZE];
+    name_spell(&model->name, name);
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                "%s is in a variant that only Ollama reads (%s%s); pull a GGUF copy of it from "
+                "Hugging Face",
+                name, variant, detail);
+}
+
+/* The digits of the entry's "sha256:..." digest. */
+static lathe_status read_digest(const json_object *entry, const char **digits, lathe_error *error) {
+    const char *text = json_get_string(entry, "digest", "");
+    if (strncmp(text, "sha256:", 7) != 0 || !digest_is_valid(text + 7, DIGEST_SHA256_DIGITS))
+        return FAIL(error, LATHE_ERROR_FORMAT,
+                    "refused the malformed digest \"%.80s\" in an Ollama manifest", text);
+    *digits = text + 7;
+    return LATHE_OK;
+}
+
+static lathe_status read_blob(const json_object *entry, ollama_blobs blobs, buffer *contents,
+                              lathe_error *error) {
+    const char *expected;
+    char actual[HUB_DIGEST_SIZE];
+    TRY(read_digest(entry, &expected, error));
+    buffer_truncate(contents, 0);
+    TRY(blobs.read(blobs.context, expected, contents, error));
+    if (!digest_sha256(contents->data, contents->length, actual)) return FAIL_MEMORY(error);
+    if (strcmp(actual, expected) == 0) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_FORMAT,
+                "the blob sha256:%.12s does not match its digest; pull the model again", expected);
+}
+
+static lathe_status read_json_blob(const json_object *entry, ollama_blobs blobs,
+                                   json_object **value, lathe_error *error) {
+    buffer text = {0};
+    lathe_status status = read_blob(entry, blobs, &text, error);
+    if (status == LATHE_OK) status = json_parse_text(text.data, text.length, value, error);
+    buffer_free(&text);
+    return status;
+}
+
+static lathe_status add_weights(const json_object *layer, const char *digest, manifest *model,
+                                lathe_error *error) {
+    if (manifest_file_count(model))
+        return refuse_variant(model, "weights in several layers", "", error);
+    char name[80], remote[80];
+    snprintf(name, sizeof name, "sha256-%s", digest);
+    snprintf(remote, sizeof remote, "sha256:%s", digest);
+    return manifest_add_file(model, name, remote, digest, json_get_integer(layer, "size", -1),
+                             error);
+}
+
+/* Passes over licences, image projectors, drafts and Go templates: the GGUF file has its own. */
+static lathe_status read_layer(const json_object *layer, ollama_blobs blobs, manifest *model,
+                               lathe_error *error) {
+    const char *type = json_get_string(layer, "mediaType", ""), *digest;
+    TRY(read_digest(layer, &digest, error));
+    if (!strcmp(type, LAYER_TYPE "model")) return add_weights(layer, digest, model, error);
+    if (!strcmp(type, LAYER_TYPE "system")) return read_blob(layer, blobs, &model->system, error);
+    if (!strcmp(type, LAYER_TYPE "params"))
+        return read_blob(layer, blobs, &model->parameters, error);
+    if (!strcmp(type, LAYER_TYPE "tensor"))
+        return refuse_variant(model, "a layer for each tensor", "", error);
+    if (!strcmp(type, LAYER_TYPE "adapter"))
+        return refuse_variant(model, "a LoRA adapter layer", "", error);
+    model->has_messages |= !strcmp(type, LAYER_TYPE "messages");
+    return LATHE_OK;
+}
+
+static lathe_status check_config(const json_object *config, const manifest *model,
+                                 lathe_error *error) {
+    /* Ollama's own converter wrote these, with names and layouts that differ from GGUF's. */
+    static const char *const private_families[] = {
+        "gptoss", "mllama", "qwen25vl", "deepseekocr", "glmocr", "glm4moelite", "nemotron_h_omni",
+    };
+    const char *family = json_get_string(config, "model_family", "");
+    for (size_t i = 0; i < COUNT_OF(private_families); i++)
+        if (!strcmp(family, private_families[i]))
+            return refuse_variant(model, "the architecture ", family, error);
+    const char *format = json_get_string(config, "model_format", "");
+    if (*format && strcmp(format, "gguf") != 0)
+        return refuse_variant(model, "the format ", format, error);
+    if (!manifest_file_count(model))
+        return refuse_variant(model, "no weights, as in a cloud model", "", error);
+    return LATHE_OK;
+}
+
+static lathe_status read_layers(const json_object *root, ollama_blobs blobs, manifest *model,
+                                lathe_error *error) {
+    const json_object *layers = json_get_array(root, "layers");
+    for (size_t i = 0; i < json_length(layers); i++)
+        TRY(read_layer(json_object_array_get_idx(layers, i), blobs, model, error));
+    const json_object *entry = json_get_object(root, "config");
+    json_object *config = NULL;
+    if (*json_get_string(entry, "digest", "")) TRY(read_json_blob(entry, blobs, &config, error));
+    lathe_status status = check_config(config, model, error);
+    json_object_put(config);
+    return status;
+}
+
+/* A list's entry is the manifest itself, or the digest of a blob that holds it. */
+static lathe_status read_choice(const json_object *entry, ollama_blobs blobs, manifest *model,
+                                lathe_error *error) {
+    if (json_length(json_get_array(entry, "layers")))
+        return read_layers(entry, blobs, model, error);
+    json_object *child;
+    TRY(read_json_blob(entry, blobs, &child, error));
+    lathe_status status = read_layers(child, blobs, model, error);
+    json_object_put(child);
+    return status;
+}
+
+lathe_status ollama_read_manifest(const json_object *root, ollama_blobs blobs, manifest *model,
+                                  lathe_error *error) {
+    const json_object *choices = json_get_array(root, "manifests");
+    if (!choices) return read_layers(root, blobs, model, error);
+    /* llama.cpp's files are plain GGUF. A store holds only the entries that were pulled. */
+    for (int want_plain = 1; want_plain >= 0; want_plain--) {
+        for (size_t i = 0; i < json_length(choices); i++) {
+            const json_object *entry = json_object_array_get_idx(choices, i);
+            const char *runner = json_get_string(entry, "runner", "");
+            bool plain = strcmp(runner, "llamacpp") == 0;
+            if (plain != want_plain || strcmp(runner, "mlx") == 0) continue;
+            lathe_status status = read_choice(entry, blobs, model, error);
+            if (status != LATHE_ERROR_NOT_FOUND || manifest_file_count(model)) return status;
+        }
+    }
+    return refuse_variant(model, "a manifest list with no GGUF entry", "", error);
+}
