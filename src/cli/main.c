@@ -7,8 +7,6 @@
 #include "base/common.h"
 #include "cli/cli.h"
 
-#pragma weak command_serve
-
 static const struct {
     const char *name;
     int (*run)(int argc, char **argv);
