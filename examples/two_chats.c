@@ -29,11 +29,11 @@ static void add_message(json_object *messages, const char *role, const char *con
 
 /* Prints the text as it comes, under the chat's name whenever the speaker changes. */
 static void show(const chat *c, const char *text) {
-    static const chat *speaker;
+    static const char *speaker;
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
-    if (speaker != c) printf("%s[%s] ", speaker ? "\n" : "", c->name);
-    speaker = c;
+    if (speaker != c->name) printf("%s[%s] ", speaker ? "\n" : "", c->name);
+    speaker = c->name;
     fputs(text, stdout);
     fflush(stdout);
     pthread_mutex_unlock(&lock);

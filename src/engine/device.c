@@ -10,10 +10,6 @@
 #include "engine/plugin.h"
 #include "plan/reference.h"
 
-/* Until the CPU back end is in the tree, the reference stands in for it. */
-#pragma weak cpu_backend
-#define cpu_backend (*(&cpu_backend ? &cpu_backend : &reference_backend))
-
 /* The defaults for a kind of device. */
 typedef struct device_class {
     int32_t step_tokens;
