@@ -13,10 +13,9 @@ const builtin *jinja_find_builtin(const builtin *table, text name) {
 
 const builtin *jinja_find_filter(text name) {
     static const builtin *const TABLES[] = {jinja_text_filters, jinja_sequence_filters,
-                                            jinja_number_filters, jinja_layout_filters};
+                                            jinja_number_filters, jinja_layout_filters, NULL};
     const builtin *found = NULL;
-    for (size_t i = 0; i < COUNT_OF(TABLES) && !found; i++)
-        found = jinja_find_builtin(TABLES[i], name);
+    for (size_t i = 0; TABLES[i] && !found; i++) found = jinja_find_builtin(TABLES[i], name);
     return found;
 }
 

@@ -4,6 +4,7 @@
 scope *jinja_scope_new(context *c, const scope *outer) {
     scope *s = jinja_allocate(c, 1, sizeof *s);
     s->outer = outer;
+    s->allocation_number = c->allocation_count;
     return s;
 }
 
@@ -11,6 +12,8 @@ void jinja_define(context *c, scope *s, text name, value v) {
     variable *added = jinja_allocate(c, 1, sizeof *added);
     *added = (variable){name, v, s->newest};
     s->newest = added;
+    /* A macro or loop kept in a namespace may still look into this scope after its pass. */
+    if (s->allocation_number <= c->pinned_count) jinja_pin(c);
 }
 
 /* A namespace is the one way for a value to outlive the pass of a loop that made it. */

@@ -14,6 +14,7 @@ typedef struct variable {
 typedef struct scope {
     variable *newest;
     const struct scope *outer;
+    size_t allocation_number; /* its place among the context's allocations */
 } scope;
 
 typedef enum flow { FLOW_NORMAL, FLOW_BREAK, FLOW_CONTINUE } flow;
