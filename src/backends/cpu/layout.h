@@ -6,7 +6,7 @@
  *
  * A vector of codes holds four neighbouring columns in each lane, which one dot-product instruction
  * multiplies by four activations. A chunk of 32 columns is eight such steps, packed into
- * `code_bits` vectors for each half of the panel:
+ * `code_bits` vectors. Each vector is followed by its twin for the panel's second half.
  *
  *     4 bits  vector i holds step 2i in its low nibbles and step 2i + 1 in its high ones
  *     5 bits  the same, then a vector whose bit s is the fifth bit of step s

@@ -42,11 +42,11 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
 /* One row's place in a run of vectors. */
 typedef struct lane {
     uint8_t *at;
-    size_t vector_bytes;
+    size_t stride;
 } lane;
 
 static inline void put_word(lane to, int vector, uint32_t word) {
-    memcpy(to.at + vector * to.vector_bytes, &word, sizeof word);
+    memcpy(to.at + vector * to.stride, &word, sizeof word);
 }
 
 static inline void put_six_bit_steps(lane to, int vector, const uint32_t steps[4]) {
@@ -92,25 +92,20 @@ static void put_group_scales(lane to, const unpacked_block *block, bool has_mini
 static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, int chunks, int row,
                                  uint8_t *strip) {
     const block_info *type = block_info_of(m->source->type);
-    int lanes = m->panel_rows / 2, half = row >= lanes, bits = m->code_bits;
     int block_chunks = type->block_values / CHUNK_COLUMNS;
-    size_t vector_bytes = 4 * (size_t)lanes, lane_offset = 4 * (size_t)(row - half * lanes);
+    size_t rows = (size_t)m->panel_rows;
     uint8_t *scales = strip;
-    lane codes = {strip + m->panel_rows * scaling_bytes(m->scaling, chunks) +
-                      vector_bytes * half * bits + lane_offset,
-                  vector_bytes};
+    lane codes = {strip + rows * scaling_bytes(m->scaling, chunks) + 4 * row, 4 * rows};
     for (int first = 0; first < chunks; first += block_chunks, source += type->block_bytes) {
         unpacked_block block;
         type->unpack(source, &block);
         memcpy(scales + 2 * row, &block.scale, 2);
-        if (type->has_mins) memcpy(scales + vector_bytes + 2 * row, &block.min_scale, 2);
-        scales += (type->has_mins ? 2 : 1) * vector_bytes;
-        if (scaling_has_groups(m->scaling)) {
-            size_t offset = vector_bytes * half * (type->has_mins ? 3 : 4) + lane_offset;
-            put_group_scales((lane){scales + offset, vector_bytes}, &block, type->has_mins);
-        }
-        for (int c = 0; c < block_chunks; c++, codes.at += vector_bytes * 2 * bits)
-            put_chunk(codes, block.codes + c * CHUNK_COLUMNS, bits);
+        if (type->has_mins) memcpy(scales + 2 * (rows + row), &block.min_scale, 2);
+        scales += (type->has_mins ? 4 : 2) * rows;
+        if (scaling_has_groups(m->scaling))
+            put_group_scales((lane){scales + 4 * row, 4 * rows}, &block, type->has_mins);
+        for (int c = 0; c < block_chunks; c++, codes.at += codes.stride * m->code_bits)
+            put_chunk(codes, block.codes + c * CHUNK_COLUMNS, m->code_bits);
     }
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-enum { FLOAT_PREFETCH_BYTES = 2048 };
+enum { FLOAT_PREFETCH_BYTES = 4096, WRITE_AHEAD_TOKENS = 12 };
 
 typedef struct product_job {
     const workspace *workspace;
@@ -67,6 +67,24 @@ static void multiply_panel(const product_job *job, const packed_matrix *m, int64
     }
 }
 
+static void write_panel(const product_job *job, const product *p, int64_t first_row, float *sums) {
+    const cpu_kernels *kernels = job->workspace->kernels;
+    int64_t width = p->matrix->source->rows;
+    int rows = (int)min64(kernels->panel_rows, width - first_row);
+    for (int64_t t = 0, at = first_row; t < job->tokens; t++, at += width) {
+        /* Tokens lie too far apart for the hardware to see the pattern. */
+        for (int row = 0; t + WRITE_AHEAD_TOKENS < job->tokens && row < rows; row += 16) {
+            int64_t ahead = at + WRITE_AHEAD_TOKENS * width + row;
+            __builtin_prefetch(p->out + ahead, 1);
+            if (p->residual) __builtin_prefetch(p->residual + ahead);
+        }
+        if (p->bias) kernels->blend(sums, 1, p->bias + first_row, 1, rows);
+        if (p->residual) kernels->blend(sums, 1, p->residual + at, 1, rows);
+        memcpy(p->out + at, sums, rows * sizeof *sums);
+        sums += kernels->panel_rows;
+    }
+}
+
 static void run_panel(void *context, int64_t panel, int thread) {
     const product_job *job = context;
     const cpu_kernels *kernels = job->workspace->kernels;
@@ -80,13 +98,7 @@ static void run_panel(void *context, int64_t panel, int thread) {
         multiply_panel(job, p->up, panel, sums + count);
         kernels->gate(sums, sums + count, count, sums);
     }
-    int64_t width = p->matrix->source->rows, first = panel * panel_rows;
-    int rows = (int)min64(panel_rows, width - first);
-    for (int64_t t = 0; t < job->tokens; t++, sums += panel_rows) {
-        if (p->bias) kernels->blend(sums, 1, p->bias + first, 1, rows);
-        if (p->residual) kernels->blend(sums, 1, p->residual + t * width + first, 1, rows);
-        memcpy(p->out + t * width + first, sums, rows * sizeof *sums);
-    }
+    write_panel(job, p, panel * panel_rows, sums);
 }
 
 void product_run(const workspace *w, const float *x, int tokens, const product *products,

@@ -5,7 +5,7 @@
 
 enum {
     /* Far enough ahead to cover the memory's latency at one core's share of its bandwidth. */
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 4096,
     /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
     EXPAND_TOKENS = 24,
 };
@@ -26,19 +26,23 @@ typedef struct strip_scales {
 
 INLINE words each_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
 
-/* Step `step` of a chunk, from the vectors of one half. */
-INLINE words unpack_step(const uint8_t *packed, int bits, int step) {
-    if (bits == 8) return load_words(packed + step * VECTOR_BYTES);
+INLINE words load_half(const uint8_t *packed, int index, int half) {
+    return load_words(packed + (2 * index + half) * VECTOR_BYTES);
+}
+
+/* Step `step` of a chunk, for one half of the panel. */
+INLINE words unpack_step(const uint8_t *packed, int bits, int step, int half) {
+    if (bits == 8) return load_half(packed, step, half);
     if (bits == 6) {
-        const uint8_t *three = packed + step / 4 * 3 * VECTOR_BYTES;
-        if (step % 4 < 3) return load_words(three + step % 4 * VECTOR_BYTES) & each_byte(0x3f);
-        return (load_words(three) >> 6 & each_byte(0x03)) |
-               (load_words(three + VECTOR_BYTES) >> 4 & each_byte(0x0c)) |
-               (load_words(three + 2 * VECTOR_BYTES) >> 2 & each_byte(0x30));
+        int first = step / 4 * 3;
+        if (step % 4 < 3) return load_half(packed, first + step % 4, half) & each_byte(0x3f);
+        return (load_half(packed, first, half) >> 6 & each_byte(0x03)) |
+               (load_half(packed, first + 1, half) >> 4 & each_byte(0x0c)) |
+               (load_half(packed, first + 2, half) >> 2 & each_byte(0x30));
     }
-    words codes = load_words(packed + step / 2 * VECTOR_BYTES) >> step % 2 * 4 & each_byte(0x0f);
+    words codes = load_half(packed, step / 2, half) >> step % 2 * 4 & each_byte(0x0f);
     if (bits == 4) return codes;
-    words fifth = load_words(packed + 4 * VECTOR_BYTES);
+    words fifth = load_half(packed, 4, half);
     return codes | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & each_byte(0x10));
 }
 
@@ -67,8 +71,7 @@ INLINE void decode_scales(const uint8_t *strip, scaling kind, int chunks, strip_
     UNROLLED (int h = 0; h < 2; h++) {
         ints pairs[8];
         UNROLLED (int i = 0; i < 4; i++) {
-            words bytes = has_minimums ? unpack_step(strip + h * 3 * VECTOR_BYTES, 6, i)
-                                       : unpack_step(strip + h * 4 * VECTOR_BYTES, 8, i);
+            words bytes = unpack_step(strip, has_minimums ? 6 : 8, i, h);
             split_into_pairs(bytes, &pairs[2 * i], &pairs[2 * i + 1]);
         }
         UNROLLED (int i = 0; i < pair_count; i++) {
@@ -78,31 +81,34 @@ INLINE void decode_scales(const uint8_t *strip, scaling kind, int chunks, strip_
     }
 }
 
+INLINE size_t chunk_bytes(int bits) { return 2 * (size_t)bits * VECTOR_BYTES; }
+
+/* Each step asks for its share of the bytes to come, scales included. Asked for in bursts, they
+ * would overflow the core's queue of misses and stall it. */
+INLINE void prefetch_step(strip_format format, const uint8_t *codes, int chunk, int step) {
+    size_t bytes = chunk_bytes(format.code_bits) +
+                   PANEL_ROWS * scaling_bytes(format.scaling, STRIP_CHUNKS) / STRIP_CHUNKS;
+    int lines = (int)((bytes + CACHE_LINE - 1) / CACHE_LINE);
+    int first = lines * step / CHUNK_STEPS, end = lines * (step + 1) / CHUNK_STEPS;
+    UNROLLED (int line = first; line < end; line++)
+        prefetch(codes, PREFETCH_BYTES + chunk * bytes + (size_t)line * CACHE_LINE);
+}
+
 /* partial[token][half] = the dot products over `count` steps of one chunk. */
-INLINE void dot_run(strip_format format, const uint8_t *chunk, const int8_t *x, int first_step,
-                    int count, int tokens, ints partial[][2]) {
+INLINE void dot_run(strip_format format, const uint8_t *codes, int c, const quantised_strip *x,
+                    int first_step, int count, int tokens, ints partial[][2]) {
+    const uint8_t *chunk = codes + c * chunk_bytes(format.stored_bits);
     UNROLLED (int t = 0; t < tokens; t++) partial[t][0] = partial[t][1] = (ints){0};
     UNROLLED (int step = first_step; step < first_step + count; step++) {
-        words low = unpack_step(chunk, format.stored_bits, step);
-        words high =
-            unpack_step(chunk + format.stored_bits * VECTOR_BYTES, format.stored_bits, step);
+        if (format.stored_bits == format.code_bits) prefetch_step(format, codes, c, step);
+        words low = unpack_step(chunk, format.stored_bits, step, 0);
+        words high = unpack_step(chunk, format.stored_bits, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
-            ints four = splat_word(x + t * sizeof(quantised_strip) + 4 * step);
+            ints four = splat_word(x[t].codes + c * CHUNK_COLUMNS + 4 * step);
             partial[t][0] = dot_step(partial[t][0], low, four, format.code_bits);
             partial[t][1] = dot_step(partial[t][1], high, four, format.code_bits);
         }
     }
-}
-
-/* Spread over the chunks, so that the memory works while the arithmetic does. Returns the chunk. */
-INLINE const uint8_t *start_chunk(strip_format format, const uint8_t *codes, int chunk) {
-    size_t bytes = 2 * (size_t)format.stored_bits * VECTOR_BYTES;
-    if (format.stored_bits == format.code_bits) {
-        size_t with_scales = bytes + PANEL_ROWS * scaling_bytes(format.scaling, 8) / STRIP_CHUNKS;
-        UNROLLED (size_t at = 0; at < with_scales; at += CACHE_LINE)
-            prefetch(codes + chunk * with_scales, PREFETCH_BYTES + at);
-    }
-    return codes + chunk * bytes;
 }
 
 /* Group scales are applied in integers, so floats are touched once in 256 columns. */
@@ -115,9 +121,8 @@ INLINE void multiply_tile_by_groups(strip_format format, const uint8_t *codes,
     ints totals[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
     UNROLLED (int t = 0; t < tokens; t++) totals[t][0] = totals[t][1] = (ints){0};
     for (int c = 0; c < STRIP_CHUNKS; c++) {
-        const uint8_t *chunk = start_chunk(format, codes, c);
         UNROLLED (int step = 0; step < CHUNK_STEPS; step += run) {
-            dot_run(format, chunk, x->codes + c * CHUNK_COLUMNS, step, run, tokens, partial);
+            dot_run(format, codes, c, x, step, run, tokens, partial);
             const ints *factors =
                 scales->group_factors[c * (CHUNK_STEPS / group_steps) + step / group_steps];
             UNROLLED (int t = 0; t < tokens; t++) {
@@ -155,9 +160,8 @@ INLINE void multiply_tile_by_chunks(strip_format format, const uint8_t *codes, i
     ints dots[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
     UNROLLED (int i = 0; i < 2 * tokens; i++) totals[i / 2][i % 2] = load_floats(sums + i * LANES);
     for (int c = 0; c < chunks; c++) {
-        const uint8_t *chunk = start_chunk(format, codes, c);
         UNROLLED (int step = 0; step < CHUNK_STEPS; step += run) {
-            dot_run(format, chunk, x->codes + c * CHUNK_COLUMNS, step, run, tokens, partial);
+            dot_run(format, codes, c, x, step, run, tokens, partial);
             UNROLLED (int t = 0; t < tokens; t++) {
                 if (step == 0)
                     dots[t][0] = dots[t][1] = splat_word(&x[t].negated_chunk_sums[c]) * zero;
@@ -199,14 +203,13 @@ INLINE void multiply_strip(scaling kind, int bits, const uint8_t *strip, int chu
     strip_format packed = {kind, bits, bits};
     int done = 0;
     if (tokens >= EXPAND_TOKENS) {
-        words expanded[STRIP_CHUNKS][2][CHUNK_STEPS];
-        for (int c = 0; bits < 8 && c < chunks; c++) {
-            const uint8_t *chunk = start_chunk(packed, codes, c);
-            UNROLLED (int h = 0; h < 2; h++)
-                UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
-                    expanded[c][h][step] = unpack_step(chunk + h * bits * VECTOR_BYTES, bits, step);
-                }
-        }
+        words expanded[STRIP_CHUNKS][CHUNK_STEPS][2];
+        for (int c = 0; bits < 8 && c < chunks; c++)
+            UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
+                prefetch_step(packed, codes, c, step);
+                expanded[c][step][0] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 0);
+                expanded[c][step][1] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 1);
+            }
         done = multiply_tiles((strip_format){kind, bits, 8}, bits < 8 ? (uint8_t *)expanded : codes,
                               chunks, &scales, x, done, tokens, QUANTISED_TILE, sums);
     }

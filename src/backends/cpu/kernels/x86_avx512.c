@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 #define LANES 16
-#define QUANTISED_TILE 6
+#define QUANTISED_TILE 4
 #define FLOAT_TILE 12
 #include "backends/cpu/kernels/vector.h"
 
