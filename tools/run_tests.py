@@ -20,8 +20,9 @@ from xml.etree import ElementTree
 
 LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "layers"]
 REFERENCE_TESTS = Path("tests/reference")
-# The pytest files that also run on a sanitized build. They drive the program and need no torch.
-ASAN_TESTS = ["test_cli*.py", "test_hub*.py"]
+# The pytest files that also run on a sanitized build.
+LOADS_LIBRARY = ["test_chat_prompt.py", "test_tokenizer.py"]
+ASAN_TESTS = ["test_cli*.py", "test_hub*.py", *LOADS_LIBRARY]
 TSAN_TESTS = ["test_server*.py"]
 NEEDS_TORCH = {"test_server_numbers.py"}
 TIME_LIMIT_SECONDS = 3600
@@ -114,11 +115,23 @@ def run_unit_tests(build: str, program: Path) -> Result:
     return with_status(result, status)
 
 
+def with_asan_runtime(command: list[str]) -> list[str]:
+    """Lets Python load a sanitized library. Leaks go unchecked, as the interpreter has its own."""
+    compiler = os.environ.get("CC", "cc").split()
+    runtimes = [
+        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return ["env", f"LD_PRELOAD={' '.join(runtimes)}", "LSAN_OPTIONS=detect_leaks=0", *command]
+
+
 def run_pytest(build: str, path: Path, full: bool) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
         command += [f"--junitxml={report}", f"--basetemp={folder}/files"]
+        if build.endswith("-asan") and path.name in LOADS_LIBRARY:
+            command = with_asan_runtime(command)
         status, output = execute_on(build, command if full else [*command, "-m", "not full"])
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     result = Result(output=output)
