@@ -24,7 +24,7 @@ C_HEADERS := $(call files_named,*.h)
 FORMATTED_FILES = $(call files_named,*.c *.h *.cu *.cuh *.cpp)
 TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 
-.PHONY: test test-full lint format test-programs test-build test-build-asan test-build-tsan \
+.PHONY: test test-full lint format cuda-shim test-programs test-build test-build-asan test-build-tsan \
 	check-clang-format check-clang-tidy check-ruff check-ruff-format check-mypy check-layers
 
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
