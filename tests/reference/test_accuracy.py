@@ -1,0 +1,102 @@
+"""Trained weights over 1,000 positions of prose, against transformers in float32.
+
+Run with `-s` to see the figures.
+"""
+
+import shutil
+
+import pytest
+import torch
+from gguf_files import llama_cpp_logits, quantise, write_gguf
+from library import Model, mean_kl
+from safetensors.torch import load_file, save_file
+from tiny_models import PROSE, transformers_logits
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+POSITIONS = 1000
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.fixture(scope="module")
+def passage(real_model):
+    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    tokens = tokenizer.encode(PROSE)[:POSITIONS]
+    assert len(tokens) == POSITIONS
+    return tokenizer.decode(tokens), tokens
+
+
+@pytest.fixture(scope="module")
+def truth(real_model, passage):
+    oracle = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    return transformers_logits(oracle, passage[1])
+
+
+def widen(source, folder):
+    """The same function with a third more width, all zeros, so that rows divide by 256."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = AutoConfig.from_pretrained(source)
+    assert (config.hidden_size, config.num_attention_heads) == (576, 9)
+    config.update({"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4})
+    config.rms_norm_eps *= 0.75  # the zeros lower each mean square by a quarter
+    config.save_pretrained(folder)
+    tensors = load_file(source / "model.safetensors")
+    for name, tensor in tensors.items():
+        padding = [n for size in reversed(tensor.shape) for n in (0, size // 3 * (size <= 576))]
+        padded = torch.nn.functional.pad(tensor, padding)
+        tensors[name] = padded.float() * 0.75**0.5 if "norm" in name else padded
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sources(real_model, tmp_path_factory):
+    """Gives the "real" or "widened" model as a 16-bit GGUF file."""
+    folder = tmp_path_factory.mktemp("accuracy")
+
+    def source(name):
+        path = folder / f"{name}.gguf"
+        if not path.exists():
+            weights = widen(real_model, folder / name) if name == "widened" else real_model
+            write_gguf(weights, path, "BF16", "smollm")
+        return path
+
+    yield source
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("form", "device"),
+    [("folder", "cpu"), full("folder", "reference"), full("real", "cpu"), full("widened", "cpu")],
+)
+def test_16_bits(form, device, real_model, sources, passage, truth):
+    with Model(real_model if form == "folder" else sources(form), device) as model:
+        logits = model.logits(passage[1])
+    same_top = (logits.argmax(-1) == truth.argmax(-1)).mean()
+    divergence = mean_kl(truth, logits)
+    print(f"\n{form} on {device}: same top token {same_top:.1%}, mean KL {divergence:.2g}")
+    assert same_top >= 0.99
+    assert divergence < 0.001
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        ("real", "Q8_0"),
+        *(full("real", kind) for kind in ["Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]),
+        *(full("widened", kind) for kind in ["Q4_K_M", "Q5_K_M", "Q6_K"]),
+    ],
+)
+def test_quantised(form, kind, llama_cpp, sources, passage, truth):
+    path = quantise(llama_cpp, sources(form), kind)
+    tokens, logits = llama_cpp_logits(llama_cpp, path, passage[0])
+    assert tokens == passage[1]
+    theirs = mean_kl(truth, logits)
+    with Model(path) as model:
+        ours = mean_kl(truth, model.logits(tokens))
+    path.unlink()
+    print(f"\n{form} {kind}: mean KL {ours:.5f}, llama.cpp {theirs:.5f}, {ours / theirs:.2f}x")
+    assert theirs < 0.5, "the file itself is wrong"
+    assert ours <= 1.1 * theirs
