@@ -15,13 +15,14 @@
 #include "engine/device.h"
 #include "engine/report.h"
 #include "engine/request.h"
+#include "engine/rounding.h"
 #include "plan/reference.h"
 #include "text/tokenizer.h"
 
 enum { WINDOW = 48, SINGLE_STEPS = 6 };
 
-/* Errors are the length of the difference between two rows, over that of the reference's row. */
-static const double FLOAT_TOLERANCE = 0.01;     /* 16-bit operands and cache */
+/* Bounds on rounding_error. */
+static const double FLOAT_TOLERANCE = 0.01;     /* 16-bit operands */
 static const double INT8_TOLERANCE = 0.10;      /* 8-bit activations or cache */
 static const double PASS_TOLERANCE = 0.05;      /* the logits of a whole pass... */
 static const double INT8_PASS_TOLERANCE = 0.25; /* ...and of one with 8-bit values on the way */
@@ -64,28 +65,6 @@ typedef struct verifier {
 
 /* ---- Comparing ---- */
 
-static double mean_of(const float *row, int32_t width) {
-    double sum = 0;
-    for (int32_t i = 0; i < width; i++) sum += row[i];
-    return sum / width;
-}
-
-/* Logits are `centred` first, since adding the same to all of them changes nothing. */
-static double relative_error(const float *row, const float *truth, int32_t width, bool centred) {
-    double row_mean = centred ? mean_of(row, width) : 0;
-    double truth_mean = centred ? mean_of(truth, width) : 0;
-    double apart = 0;
-    double length = 0;
-    for (int32_t i = 0; i < width; i++) {
-        double expected = truth[i] - truth_mean;
-        double miss = row[i] - row_mean - expected;
-        apart += miss * miss;
-        length += expected * expected;
-    }
-    double error = apart == 0 ? 0 : sqrt(apart / length);
-    return isnan(error) ? INFINITY : error;
-}
-
 static int32_t top_token(const float *logits, int32_t vocabulary) {
     int32_t top = 0;
     for (int32_t i = 1; i < vocabulary; i++)
@@ -100,22 +79,9 @@ static void judge(verifier *v, int32_t position, value_id value, double error, d
     v->first = (difference){true, position, value, error, tolerance, position >= v->singles_from};
 }
 
-static bool is_quantised(const weight *w) { return block_info_of(w->type)->code_bits > 0; }
-
-static bool rounds_to_int8(const blueprint *b, const op *o) {
-    const gated_ffn_op *ffn = &o->gated_ffn;
-    switch (o->kind) {
-    case OP_LINEAR: return is_quantised(&o->linear.matrix);
-    case OP_GATED_FFN:
-        return is_quantised(&ffn->gate) || is_quantised(&ffn->up) || is_quantised(&ffn->down);
-    case OP_ATTENTION: return b->kv_type == KV_Q8;
-    default: return false;
-    }
-}
-
 static bool model_rounds_to_int8(const blueprint *b) {
     for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
-        if (rounds_to_int8(b, o)) return true;
+        if (rounding_is_int8(o, b->kv_type)) return true;
     return false;
 }
 
@@ -130,9 +96,11 @@ static void record_device(void *context, value_id value, const float *rows, int3
 /* The reference shows its own storage, so writing to it changes what its later ops read. */
 static void follow_device(void *context, value_id value, const float *rows, int32_t count) {
     verifier *v = context;
-    const op *o = &v->blueprint->plan->ops[value];
+    const blueprint *b = v->blueprint;
+    const op *o = &b->plan->ops[value];
+    double usual_length = rounding_usual_length(rows, count, o->width, (double[WINDOW]){0});
     for (int32_t row = 0; row < count; row++) {
-        bool is_int8 = rounds_to_int8(v->blueprint, o);
+        bool is_int8 = rounding_is_int8(o, b->kv_type);
         for (int32_t i = 0; i < o->input_count; i++) {
             int32_t input = o->inputs[i] * WINDOW + row;
             is_int8 |= !v->was_traced[input] && v->is_int8[input];
@@ -142,10 +110,12 @@ static void follow_device(void *context, value_id value, const float *rows, int3
 
         const float *seen = v->traced[value] + (int64_t)row * o->width;
         float *truth = (float *)rows + (int64_t)row * o->width;
-        double error = relative_error(seen, truth, o->width, false);
+        double error = rounding_error(seen, truth, o->width, usual_length);
         v->largest_error = fmax(v->largest_error, error);
         judge(v, v->start + row, value, error, is_int8 ? INT8_TOLERANCE : FLOAT_TOLERANCE);
         memcpy(truth, seen, (size_t)o->width * sizeof *seen);
+        /* Attention magnifies the rounding of large keys, which is no fault of the device. */
+        rounding_as_cached(b->plan, value, b->kv_type, truth);
     }
 }
 
@@ -162,9 +132,11 @@ static void compare_logits(verifier *v, bool judged) {
     const blueprint *b = v->blueprint;
     int32_t vocabulary = b->traits.vocabulary;
     for (int32_t position = v->start; position < v->end; position++) {
-        const float *seen = logits_at(v, &v->device, position);
-        const float *truth = logits_at(v, &v->reference, position);
-        double error = relative_error(seen, truth, vocabulary, true);
+        float *seen = logits_at(v, &v->device, position);
+        float *truth = logits_at(v, &v->reference, position);
+        rounding_centre(seen, vocabulary);
+        rounding_centre(truth, vocabulary);
+        double error = rounding_error(seen, truth, vocabulary, 0);
         v->largest_logit_error = fmax(v->largest_logit_error, error);
         v->same_top_token += top_token(seen, vocabulary) == top_token(truth, vocabulary);
         v->positions++;
@@ -199,7 +171,9 @@ static lathe_status run_both(verifier *v, bool traced, lathe_error *error) {
 static lathe_status run_windows(verifier *v, lathe_error *error) {
     size_t flags = (size_t)v->blueprint->plan->op_count * WINDOW;
     for (v->start = 0; v->start < v->token_count && !v->first.found; v->start = v->end) {
-        v->end = min64(v->start + WINDOW, v->token_count);
+        /* Of even sizes, since each needs enough rows to show what is usual. */
+        int32_t left = v->token_count - v->start;
+        v->end = v->start + divide_up(left, divide_up(left, WINDOW));
         v->singles_from = max64(v->end - SINGLE_STEPS, v->start + 1);
         memset(v->was_traced, 0, flags * sizeof *v->was_traced);
         TRY(run_both(v, true, error));

@@ -1,10 +1,12 @@
 /* Load options, the choice of device, lathe_inspect and lathe_verify. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/buffer.h"
 #include "base/common.h"
 #include "base/json.h"
+#include "engine/rounding.h"
 #include "engine/verify.h"
 #include "engine_rig.h"
 #include "plan/reference.h"
@@ -188,9 +190,18 @@ static void verify_catches_a_fault_that_tracing_hides(void **state) {
     json_object_put(report);
 }
 
+static void a_short_row_is_judged_against_the_usual_length(void **state) {
+    (void)state;
+    const float truth[][2] = {{3, 4}, {0, 0.1F}, {5000, 0}};
+    double usual = rounding_usual_length(truth[0], 3, 2, (double[3]){0});
+    assert_float_equal(rounding_error((float[]){0.05F, 0.1F}, truth[1], 2, usual), 0.01, 1e-6);
+    assert_float_equal(rounding_error((float[]){0, 0}, truth[0], 2, usual), 1, 1e-6);
+    assert_true(isinf(rounding_error((float[]){NAN, 4}, truth[0], 2, usual)));
+}
+
 static void the_cpu_passes_verify_with_either_cache(void **state) {
     (void)state;
-    lathe_token tokens[97]; /* the last window has one token */
+    lathe_token tokens[97]; /* several windows and blocks */
     rig_fill(tokens, COUNT_OF(tokens), 0);
     for (int i = 0; i < 2; i++) {
         lathe_model_options options = {
@@ -213,6 +224,7 @@ int main(void) {
         cmocka_unit_test(inspect_describes_the_file_and_the_plan),
         cmocka_unit_test(verify_names_the_op_at_fault),
         cmocka_unit_test(verify_catches_a_fault_that_tracing_hides),
+        cmocka_unit_test(a_short_row_is_judged_against_the_usual_length),
         cmocka_unit_test(the_cpu_passes_verify_with_either_cache),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);

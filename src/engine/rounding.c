@@ -1,0 +1,67 @@
+#include "engine/rounding.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/half.h"
+
+static bool is_quantised(const weight *w) { return block_info_of(w->type)->code_bits > 0; }
+
+bool rounding_is_int8(const op *o, kv_type cache) {
+    const gated_ffn_op *ffn = &o->gated_ffn;
+    switch (o->kind) {
+    case OP_LINEAR: return is_quantised(&o->linear.matrix);
+    case OP_GATED_FFN:
+        return is_quantised(&ffn->gate) || is_quantised(&ffn->up) || is_quantised(&ffn->down);
+    case OP_ATTENTION: return cache == KV_Q8;
+    default: return false;
+    }
+}
+
+static void round_head(float *head, int32_t size, kv_type cache) {
+    float largest = 0;
+    for (int32_t i = 0; i < size; i++) largest = fmaxf(largest, fabsf(head[i]));
+    if (largest == 0) return;
+    for (int32_t i = 0; i < size; i++)
+        head[i] = cache == KV_Q8 ? rintf(head[i] * (127 / largest)) * (largest / 127)
+                                 : float_from_f16(f16_from_float(head[i]));
+}
+
+void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row) {
+    for (const op *o = p->ops + value; o < p->ops + p->op_count; o++) {
+        if (o->kind != OP_ATTENTION || (o->inputs[1] != value && o->inputs[2] != value)) continue;
+        for (int32_t head = 0; head < o->attention.kv_heads; head++)
+            round_head(row + head * o->attention.head_size, o->attention.head_size, cache);
+        return;
+    }
+}
+
+static double length_of(const float *row, int32_t width) {
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++) squares += (double)row[i] * row[i];
+    return sqrt(squares);
+}
+
+static int compare_doubles(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double rounding_usual_length(const float *rows, int32_t count, int32_t width, double *scratch) {
+    for (int64_t i = 0; i < count; i++) scratch[i] = length_of(rows + i * width, width);
+    qsort(scratch, (size_t)count, sizeof *scratch, compare_doubles);
+    return scratch[count / 2];
+}
+
+double rounding_error(const float *row, const float *truth, int32_t width, double usual_length) {
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++)
+        squares += ((double)row[i] - truth[i]) * ((double)row[i] - truth[i]);
+    double error = squares == 0 ? 0 : sqrt(squares) / fmax(length_of(truth, width), usual_length);
+    return isnan(error) ? INFINITY : error;
+}
+
+void rounding_centre(float *row, int32_t width) {
+    double sum = 0;
+    for (int32_t i = 0; i < width; i++) sum += row[i];
+    for (int32_t i = 0; i < width; i++) row[i] -= (float)(sum / width);
+}

@@ -1,0 +1,21 @@
+/* What rounding a sound back end may do, and how to measure a difference that exceeds it. */
+#pragma once
+
+#include "plan/backend.h"
+
+/* Whether the op may take its activations, or its cache, as 8-bit integers. */
+bool rounding_is_int8(const op *o, kv_type cache);
+
+/* If `value` is the keys or values of an attention op, rounds one row of it as the cache does. */
+void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row);
+
+/* The median length of rows[count][width]. `scratch` holds `count` doubles. */
+double rounding_usual_length(const float *rows, int32_t count, int32_t width, double *scratch);
+
+/* The length of row - truth, over that of `truth` or else `usual_length` if that is greater. A row
+ * whose terms nearly cancel, as the values of an attention sink do, is short, but its rounding
+ * errors are as large as any other's. NaN gives infinity. */
+double rounding_error(const float *row, const float *truth, int32_t width, double usual_length);
+
+/* Subtracts the row's mean. Adding the same to all logits changes nothing, so must hide nothing. */
+void rounding_centre(float *row, int32_t width);
