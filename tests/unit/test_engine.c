@@ -64,15 +64,16 @@ static void choices_share_their_prompt_and_draw_apart(void **state) {
     rig_free(model);
 }
 
-static void a_seeded_reply_survives_batching_and_preemption(void **state) {
-    (void)state;
-    enum { COUNT = 6 };
-    lathe_model *model = rig_load((lathe_model_options){.kv_tokens = 320}, NULL);
+/* Each reply alone, then all at once. Frees the model, and returns how often it preempted. */
+static int64_t check_that_company_changes_nothing(lathe_model *model) {
+    enum { COUNT = 8 };
     lathe_request requests[COUNT];
     lathe_stream *streams[COUNT];
     static rig_reply alone[COUNT];
     for (int i = 0; i < COUNT; i++) {
-        requests[i] = rig_request(model, text + 50 * i, 20, 200);
+        requests[i] = rig_request(model, text + 50 * (i % 3), 40, 200);
+        requests[i].seed = (uint64_t)i;
+        requests[i].ignore_stop_tokens = true;
         requests[i].temperature = 1;
         requests[i].frequency_penalty = 0.5F;
         alone[i] = rig_run(model, &requests[i])->choices[0];
@@ -83,10 +84,24 @@ static void a_seeded_reply_survives_batching_and_preemption(void **state) {
     for (int i = 0; i < COUNT; i++) {
         rig_drain(streams[i], &result);
         assert_int_equal(result.choices[0].count, 200);
-        assert_string_equal(result.choices[0].text, alone[i].text);
+        assert_memory_equal(result.choices[0].tokens, alone[i].tokens, sizeof alone[i].tokens);
     }
-    assert_true(rig_load_now(model).preemptions > 0);
+    int64_t preemptions = rig_load_now(model).preemptions;
     rig_free(model);
+    return preemptions;
+}
+
+static void a_seeded_reply_survives_batching_and_preemption(void **state) {
+    (void)state;
+    lathe_model_options options = {
+        .size = sizeof options, .device = "cpu", .threads = 1, .kv_tokens = 320};
+    assert_true(check_that_company_changes_nothing(rig_load(options, NULL)) > 0);
+
+    char *folder = byte_model_write("lasttoken");
+    lathe_model *on_cpu = NULL;
+    assert_int_equal(lathe_model_load(folder, &options, &on_cpu, NULL), LATHE_OK);
+    byte_model_remove(folder);
+    check_that_company_changes_nothing(on_cpu);
 }
 
 static void count_call(void *counter) { ++*(atomic_int *)counter; }
