@@ -71,78 +71,17 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 
 /* ---- Conversations ---- */
 
-/* Some templates refuse a system message at the start, or after it, and some drop it in silence.
- * Only rendering one tells. */
-static bool template_keeps_system(const lathe_tokenizer *tokenizer, bool late) {
-    buffer variables = {0};
-    json_write(&variables, "{'add_generation_prompt':true,'messages':[");
-    if (late)
-        json_write(&variables, "{'role':'user','content':'a'},{'role':'assistant','content':'b'},");
-    json_write(&variables, "{'role':'system','content':'SystemProbe'},");
-    json_write(&variables, "{'role':'user','content':'c'}]}");
-    char *text = NULL;
-    size_t length;
-    bool kept =
-        !variables.failed &&
-        lathe_template_render(tokenizer, NULL, variables.data, &text, &length, NULL) == LATHE_OK &&
-        strstr(text, "SystemProbe");
-    lathe_free(text);
-    buffer_free(&variables);
-    return kept;
-}
-
-/* Writes the messages for the template. A system message that it would not keep joins its
- * neighbours on the user's side, in place, so that the turns before it stay in the prefix cache. */
-typedef struct conversation_writer {
-    const lathe_tokenizer *tokenizer;
-    buffer *out;
-    int keeps_system[2]; /* [late]: -1 until the template has been asked */
-    const char *role;    /* of the turn being gathered; NULL before the first */
-    buffer text;
-    bool holds_system; /* that turn has a system message in it */
-    bool late;         /* a message other than a system one has been seen */
-} conversation_writer;
-
-static void end_turn(conversation_writer *w) {
-    if (!w->role) return;
-    json_write_comma(w->out);
-    json_write(w->out, "{'role':%s,'content':%.*s}", w->role, (int)w->text.length, w->text.data);
-    buffer_truncate(&w->text, 0);
-}
-
-static void add_message(conversation_writer *w, const char *role, const char *text, size_t length) {
-    bool is_system = !strcmp(role, "system");
-    if (is_system) {
-        int *keeps = &w->keeps_system[w->late];
-        if (*keeps < 0) *keeps = template_keeps_system(w->tokenizer, w->late);
-        if (!*keeps) role = "user";
-    } else {
-        w->late = true;
-    }
-    if (w->role && !strcmp(role, w->role) && (is_system || w->holds_system)) {
-        buffer_append_string(&w->text, "\n\n");
-    } else {
-        end_turn(w);
-        w->holds_system = false;
-    }
-    w->role = role;
-    w->holds_system |= is_system;
-    if (length) buffer_append(&w->text, text, length);
-}
-
-static void write_messages(buffer *out, const task *t, const lathe_tokenizer *tokenizer,
-                           const char *default_system) {
-    conversation_writer w = {.tokenizer = tokenizer, .out = out, .keeps_system = {-1, -1}};
+static void write_messages(buffer *out, const task *t, const char *default_system) {
     const task_message *messages = task_messages(t);
     json_write(out, "'messages':[");
     if (default_system && !t->history && strcmp(messages[0].role, "system") != 0)
-        add_message(&w, "system", default_system, strlen(default_system));
-    for (size_t i = 0; i < task_message_count(t) - t->continues_last; i++)
-        add_message(&w, messages[i].role, messages[i].text.data, messages[i].text.length);
-    end_turn(&w);
+        json_write(out, "{'role':'system','content':%s}", default_system);
+    for (size_t i = 0; i < task_message_count(t) - t->continues_last; i++) {
+        json_write_comma(out);
+        json_write(out, "{'role':%s,'content':%.*s}", messages[i].role,
+                   (int)messages[i].text.length, messages[i].text.data);
+    }
     json_write(out, "]");
-    out->failed |= w.text.failed;
-    buffer_free(&w.text);
 }
 
 static void write_settings(buffer *out, const task *t) {
@@ -165,7 +104,7 @@ static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *toke
     buffer variables = {0};
     json_write(&variables, "{");
     write_settings(&variables, t);
-    write_messages(&variables, t, tokenizer, default_system);
+    write_messages(&variables, t, default_system);
     json_write(&variables, "}");
     lathe_token *tokens;
     size_t count;
