@@ -205,7 +205,7 @@ def test_the_second_turn_reports_the_reused_prefix(server):
     chat = server.openai().chat.completions
     turns = user("A long opening. " * 12)
     first = chat.create(model="random", messages=turns, max_tokens=8, temperature=0)
-    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert first.usage.prompt_tokens_details.cached_tokens <= len("_user\n")  # all chats share that
     turns += [{"role": "assistant", "content": first.choices[0].message.content}, *user("Go on")]
     usage = chat.create(model="random", messages=turns, max_tokens=1).usage
     assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 64
