@@ -211,7 +211,9 @@ def report_bursts(
 
     rows = []
     for clients in benches[0]:
-        rounds_side_by_side = zip(bursts[LATHE, clients], bursts[PEER, clients], benches, strict=True)
+        rounds_side_by_side = zip(
+            bursts[LATHE, clients], bursts[PEER, clients], benches, strict=True
+        )
         ratios = [
             (
                 ours.output_rate() / peer.output_rate(),

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/common.h"
 #include "server/metrics.h"
@@ -105,12 +106,9 @@ static bool parse_body(channel *c) {
     if (!c->received_bytes) return true;
     const char *text = (const char *)evbuffer_pullup(c->received, -1);
     if (!text) return problem_out_of_memory(p);
-    lathe_error error;
-    lathe_status status = json_parse_text(text, c->received_bytes, &c->x.body.object, &error);
+    bool parsed = fields_parse(&c->x.body, text, c->received_bytes);
     evbuffer_drain(c->received, c->received_bytes);
-    if (status != LATHE_OK) return problem_from_error(p, "body", &error);
-    return json_object_is_type(c->x.body.object, json_type_object) ||
-           problem_set(p, STATUS_BAD_REQUEST, "body", "must be a JSON object");
+    return parsed;
 }
 
 static void *run_handler(void *context) {
@@ -246,6 +244,11 @@ static void send_headers(channel *c, int status, bool chunked) {
     if (c->x.ignored.length) evhttp_add_header(headers, "X-Ignored-Fields", c->x.ignored.data);
     if (!chunked) return;
     evhttp_add_header(headers, "X-Accel-Buffering", "no"); /* or nginx would hold tokens back */
+    /* An HTTP/1.0 stream ends by closing. Kept alive, libevent would call it empty. */
+    struct evkeyvalq *asked = evhttp_request_get_input_headers(c->request);
+    const char *connection = evhttp_find_header(asked, "Connection");
+    if (connection && !strcasecmp(connection, "keep-alive"))
+        evhttp_remove_header(asked, "Connection");
     evhttp_send_reply_start(c->request, status, NULL);
 }
 

@@ -6,7 +6,39 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "server/request_limits.h"
+
 enum { UNREAD_LIST_LIMIT = 1024, UNREAD_KEY_LIMIT = 64 };
+
+/* Once parsed, the three bytes "{}," take most of a kilobyte, so a body's size is no bound. */
+static bool has_too_many_values(const char *text, size_t length) {
+    size_t containers = 0, commas = 0;
+    char quote = 0; /* that opened the present string; json-c takes either kind */
+    for (size_t at = 0; at < length; at++) {
+        char byte = text[at];
+        if (quote) {
+            at += byte == '\\';
+            if (byte == quote) quote = 0;
+        } else if (byte == '"' || byte == '\'') {
+            quote = byte;
+        } else {
+            containers += byte == '{' || byte == '[';
+            commas += byte == ',';
+        }
+    }
+    return containers > LIMIT_JSON_CONTAINERS || commas >= LIMIT_JSON_VALUES;
+}
+
+bool fields_parse(fields *body, const char *text, size_t length) {
+    if (has_too_many_values(text, length))
+        return field_fail(body, "body", "is limited to %d values, and %d objects and arrays",
+                          LIMIT_JSON_VALUES, LIMIT_JSON_CONTAINERS);
+    lathe_error error;
+    if (json_parse_text(text, length, &body->object, &error) != LATHE_OK)
+        return problem_from_error(body->problem, "body", &error);
+    return json_object_is_type(body->object, json_type_object) ||
+           field_fail(body, "body", "must be a JSON object");
+}
 
 bool field_fail(fields *f, const char *key, const char *format, ...) {
     char name[2 * FIELD_NAME_SIZE], reason[512];

@@ -17,6 +17,9 @@ typedef struct fields {
     size_t read_count;
 } fields;
 
+/* Parses a request's body into body->object, which the caller releases either way. */
+bool fields_parse(fields *body, const char *text, size_t length);
+
 /* Sets the problem, a 400, and returns false. */
 bool field_fail(fields *f, const char *key, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

@@ -4,6 +4,8 @@
 enum {
     LIMIT_BODY_BYTES = 32 << 20,
     LIMIT_ALL_BODY_BYTES = 256 << 20, /* of the requests in progress, together */
+    LIMIT_JSON_VALUES = 2 << 20,
+    LIMIT_JSON_CONTAINERS = 1 << 17,
     LIMIT_HEADER_BYTES = 64 << 10,
     LIMIT_REQUESTS = 1024,      /* in progress */
     LIMIT_SILENT_SECONDS = 300, /* that a client may neither send nor read */

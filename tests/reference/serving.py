@@ -164,7 +164,10 @@ class Endpoint:
         import openai
 
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, _strict_response_validation=strict
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            _strict_response_validation=strict,
         )
 
     def anthropic(self, key="none"):

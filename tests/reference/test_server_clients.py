@@ -142,7 +142,9 @@ def test_embeddings(server):
     client = server.ollama()
     np.testing.assert_array_equal(np.float32(client.embed("random", texts).embeddings), vectors)
     np.testing.assert_allclose(client.embed("random", texts, dimensions=7).embeddings, short, 1e-5)
-    np.testing.assert_array_equal(np.float32(client.embeddings("random", "one").embedding), vectors[0])
+    np.testing.assert_array_equal(
+        np.float32(client.embeddings("random", "one").embedding), vectors[0]
+    )
 
 
 def test_ollama_chat(server):

@@ -27,7 +27,9 @@ def tokenizer(real_model):
 
 @pytest.fixture(scope="module")
 def reference(real_model):
-    return AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).requires_grad_(False)
+    return AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32).requires_grad_(
+        False
+    )
 
 
 def logprobs_after_each(reference, ids):
@@ -49,9 +51,13 @@ def test_prompt_logprobs(server, tokenizer, reference):
 
 def test_a_greedy_chat_and_its_logprobs(server, tokenizer, reference):
     messages = user("What is the capital of France?")
-    choice = server.openai().chat.completions.create(
-        model="real", messages=messages, temperature=0, max_tokens=20, logprobs=True
-    ).choices[0]
+    choice = (
+        server.openai()
+        .chat.completions.create(
+            model="real", messages=messages, temperature=0, max_tokens=20, logprobs=True
+        )
+        .choices[0]
+    )
     assert "Paris" in choice.message.content and choice.finish_reason == "stop"
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     reply = [*tokenizer.encode(choice.message.content), tokenizer.eos_token_id]

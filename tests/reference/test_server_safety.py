@@ -168,6 +168,22 @@ def test_a_large_body_gets_a_413(server):
     server.call(CHAT, b"", status=413, headers={"Content-Length": str(2**30)})  # never sent
 
 
+def test_a_body_that_would_swell_when_parsed_is_refused(server):
+    for item, count in [(b"{},", 2**17), (b"1,", 2**21)]:
+        body = b'{"prompt":[' + item * count + b"1]}"
+        assert "is limited to" in server.call(COMPLETE, body, status=400).text
+    server.call(COMPLETE, GOOD[COMPLETE] | {"user": '"{' * 2**19})
+
+
+def test_a_stream_over_http_1_0_ends_by_closing(server):
+    body = json.dumps(GOOD[COMPLETE] | {"stream": True})
+    head = f"POST {COMPLETE} HTTP/1.0\r\nHost: localhost\r\nConnection: Keep-Alive\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
+        client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        received = client.makefile("rb").read()
+    assert b"Content-Length" not in received and received.endswith(b"[DONE]\n\n")
+
+
 def test_pipelined_requests_are_answered_in_order(server):
     def request(prompt, last):
         body = json.dumps({"prompt": prompt, "echo": True, "max_tokens": 30, "stream": not last})

@@ -29,7 +29,9 @@ MODELS = {
     "refuses_late": {"template": FOR_SYSTEM % "[1:]" + ALTERNATING + CHATML},
     "refuses_any": {"template": FOR_SYSTEM % "" + ALTERNATING + CHATML},
     "drops_late": {
-        "template": CHATML.replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
+        "template": CHATML.replace(
+            "in messages", "in messages if m.role != 'system' or m == messages[0]"
+        )
     },
     "variables": {"template": "{{ enable_thinking }} {{ reasoning_effort }} {{ extra }}"},
 }
