@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ from typing import Any
 
 LATHE, PEER = "lathe", "llama-server"
 START_SECONDS = 600
-WORDS = "the quick river runs past an old mill where three herons wait for small fish".split()
+WORDS = ["the", "quick", "river", "runs", "past", "an", "old", "mill", "where", "herons", "wait"]
 
 
 @dataclass
@@ -169,7 +169,8 @@ def run_chat(port: int, tokens: int) -> tuple[Reply, Reply]:
 
 
 def run_lathe_bench(options: argparse.Namespace) -> dict[int, float]:
-    command = [options.lathe, "bench", options.model, "--threads", options.threads, "--json"]
+    command: list[object] = [options.lathe, "bench", options.model, "--json"]
+    command += ["--threads", options.threads]
     command += ["--device", options.device, "--prompt", 0, "--generate", options.generate]
     command += ["--batch", ",".join(map(str, options.clients)), "--repeat", 1]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
@@ -191,7 +192,8 @@ def median_and_range(values: list[float], digits: int = 1) -> str:
 
 
 def print_table(heading: list[str], rows: list[list[object]]) -> None:
-    for row in [heading, ["---"] * len(heading), *rows]:
+    lines: list[Sequence[object]] = [heading, ["---"] * len(heading), *rows]
+    for row in lines:
         print("| " + " | ".join(map(str, row)) + " |")
     print(flush=True)
 

@@ -101,12 +101,9 @@ static int64_t count_characters(const char *bytes, size_t length) {
 }
 
 static void add_score(const generation *g, reply *r, const lathe_event *event) {
-    scored_token score = {
-        .chosen = {event->token, event->logprob},
-        .offset = r->characters,
-        .top_count = (int)min64(event->top_count, LIMIT_TOP_LOGPROBS),
-    };
-    for (int i = 0; i < score.top_count; i++) score.top[i] = event->top[i];
+    scored_token score = {.chosen = {event->token, event->logprob}, .offset = r->characters};
+    for (int i = 0; i < event->top_count && i < LIMIT_TOP_LOGPROBS; i++)
+        score.top[score.top_count++] = event->top[i];
     buffer_append(&r->scores, &score, sizeof score);
     size_t length;
     const char *bytes = lathe_token_bytes(g->tokenizer, event->token, &length);

@@ -97,6 +97,12 @@ void json_write_comma(buffer *out) {
     if (out->length && !strchr("[{", out->data[out->length - 1])) json_write(out, ",");
 }
 
+void json_write_value(buffer *out, json_object *value) {
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (text) buffer_append_string(out, text);
+    out->failed |= !text;
+}
+
 void json_write_time(buffer *out, time_t time) {
     struct tm parts;
     char text[64] = "";

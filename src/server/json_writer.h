@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "base/buffer.h"
+#include "base/json.h"
 
 /* Appends `format`, in which ' stands for ", and
  *   %s, %.*s   a quoted string, or null for NULL; bytes that are not UTF-8 become U+FFFD
@@ -13,6 +14,8 @@ void json_write(buffer *out, const char *format, ...) __attribute__((format(prin
 
 /* Appends a comma, unless an array or an object has just been opened. */
 void json_write_comma(buffer *out);
+/* A parsed value; NULL is null. */
+void json_write_value(buffer *out, json_object *value);
 /* A string, as RFC 3339 spells it. */
 void json_write_time(buffer *out, time_t time);
 /* Arrays of numbers, from a buffer of floats, a buffer of token ids, or bytes. */

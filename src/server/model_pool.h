@@ -24,12 +24,12 @@ void model_pool_unload(model_pool *pool, const char *path);
 
 typedef struct model_status {
     char name[HUB_NAME_SIZE];
-    int users;
     double seconds_left; /* until it is unloaded; may be infinite */
     uint64_t bytes;
-    bool on_gpu;
-    int32_t context, block_tokens;
     lathe_load load;
+    int32_t context, block_tokens;
+    int users;
+    bool on_gpu;
 } model_status;
 
 /* Returns how many are loaded. */

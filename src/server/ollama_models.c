@@ -102,10 +102,8 @@ static void write_parameters(buffer *out, const char *manifest_json) {
             for (size_t i = 0; i < (is_array ? json_length(member.val) : 1); i++) {
                 json_object *value =
                     is_array ? json_object_array_get_idx(member.val, i) : member.val;
-                const char *text =
-                    json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-                buffer_printf(&lines, "%s%-30s %s", lines.length ? "\n" : "", member.key,
-                              text ? text : "");
+                buffer_printf(&lines, "%s%-30s ", lines.length ? "\n" : "", member.key);
+                json_write_value(&lines, value);
             }
         }
     }
@@ -126,9 +124,9 @@ static void write_model_info(buffer *out, const json_object *report) {
         json_object_iter member;
         json_object_object_foreachC(metadata, member) {
             if (!strcmp(member.key, "general.parameter_count")) continue;
-            const char *value = json_object_to_json_string_ext(member.val, JSON_C_TO_STRING_PLAIN);
             json_write(out, "%s:", member.key);
-            buffer_printf(out, "%s,", value ? value : "null");
+            json_write_value(out, member.val);
+            json_write(out, ",");
         }
     } else {
         json_write(out, "'general.architecture':%s,", family);

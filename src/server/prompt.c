@@ -73,13 +73,15 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 
 static void write_messages(buffer *out, const task *t, const char *default_system) {
     const task_message *messages = task_messages(t);
+    bool has_system = !strcmp(messages[0].role, "system") || !strcmp(messages[0].role, "developer");
     json_write(out, "'messages':[");
-    if (default_system && !t->history && strcmp(messages[0].role, "system") != 0)
+    if (default_system && !has_system && !t->history)
         json_write(out, "{'role':'system','content':%s}", default_system);
     for (size_t i = 0; i < task_message_count(t) - t->continues_last; i++) {
         json_write_comma(out);
-        json_write(out, "{'role':%s,'content':%.*s}", messages[i].role,
-                   (int)messages[i].text.length, messages[i].text.data);
+        json_write(out, "{'role':%s,'content':", messages[i].role);
+        json_write_value(out, messages[i].content);
+        json_write(out, "}");
     }
     json_write(out, "]");
 }
@@ -92,10 +94,9 @@ static void write_settings(buffer *out, const task *t) {
     if (!t->template_variables) return;
     json_object_iter member;
     json_object_object_foreachC(t->template_variables, member) {
-        const char *value = json_object_to_json_string(member.val);
         json_write(out, "%s:", member.key);
-        if (value) buffer_printf(out, "%s,", value);
-        out->failed |= !value;
+        json_write_value(out, member.val);
+        json_write(out, ",");
     }
 }
 
@@ -118,19 +119,29 @@ static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *toke
     return append_tokens(out, tokens, repeats_bos, count, p);
 }
 
+/* `content` is the start of the reply, which the model goes on from. */
+static bool append_opening(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
+                           json_object *content, problem *p) {
+    bool in_parts = json_object_is_type(content, json_type_array);
+    for (size_t i = 0; i < (in_parts ? json_length(content) : content != NULL); i++) {
+        json_object *text =
+            in_parts ? json_get(json_object_array_get_idx(content, i), "text") : content;
+        lathe_token *tokens;
+        size_t length = (size_t)json_object_get_string_len(text), count;
+        lathe_error error;
+        if (lathe_tokenize(tokenizer, json_object_get_string(text), length, 0, &tokens, &count,
+                           &error) != LATHE_OK)
+            return problem_from_error(p, t->input_field, &error);
+        if (!append_tokens(out, tokens, 0, count, p)) return false;
+    }
+    return true;
+}
+
 bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
                           const char *default_system, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
-    if (!append_ids(out, model, t->history, "context", p)) return false;
-    if (!append_turns(out, t, tokenizer, default_system, p)) return false;
-
-    const buffer *start = &task_messages(t)[task_message_count(t) - 1].text;
-    if (!t->continues_last || !start->length) return true;
-    lathe_token *tokens;
-    size_t count;
-    lathe_error error;
-    if (lathe_tokenize(tokenizer, start->data, start->length, 0, &tokens, &count, &error) !=
-        LATHE_OK)
-        return problem_from_error(p, t->input_field, &error);
-    return append_tokens(out, tokens, 0, count, p);
+    json_object *last = task_messages(t)[task_message_count(t) - 1].content;
+    return append_ids(out, model, t->history, "context", p) &&
+           append_turns(out, t, tokenizer, default_system, p) &&
+           (!t->continues_last || append_opening(out, t, tokenizer, last, p));
 }

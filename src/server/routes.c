@@ -31,35 +31,35 @@ static const char *answer_metrics(service *s, buffer *out) {
 
 typedef struct route {
     enum evhttp_cmd_type method;
+    bool needs_no_key;
     const char *path; /* a final '*' matches anything */
     exchange_handler *handler;
     const char *(*answer)(service *s, buffer *out);
-    bool needs_no_key;
 } route;
 
 static const route ROUTES[] = {
-    {EVHTTP_REQ_GET, "/", .answer = answer_root, .needs_no_key = true},
-    {EVHTTP_REQ_GET, "/health", .answer = answer_health, .needs_no_key = true},
-    {EVHTTP_REQ_GET, "/metrics", .answer = answer_metrics},
-    {EVHTTP_REQ_POST, "/tokenize", .handler = tokens_tokenize},
-    {EVHTTP_REQ_POST, "/detokenize", .handler = tokens_detokenize},
-    {EVHTTP_REQ_GET, "/v1/models", .handler = openai_models},
-    {EVHTTP_REQ_GET, "/v1/models/*", .handler = openai_model},
-    {EVHTTP_REQ_POST, "/v1/chat/completions", .handler = openai_chat},
-    {EVHTTP_REQ_POST, "/v1/completions", .handler = openai_completions},
-    {EVHTTP_REQ_POST, "/v1/embeddings", .handler = openai_embeddings},
-    {EVHTTP_REQ_POST, "/v1/messages", .handler = anthropic_messages},
-    {EVHTTP_REQ_POST, "/v1/messages/count_tokens", .handler = anthropic_count_tokens},
-    {EVHTTP_REQ_POST, "/api/chat", .handler = ollama_chat},
-    {EVHTTP_REQ_POST, "/api/generate", .handler = ollama_generate},
-    {EVHTTP_REQ_POST, "/api/embed", .handler = ollama_embed},
-    {EVHTTP_REQ_POST, "/api/embeddings", .handler = ollama_embeddings},
-    {EVHTTP_REQ_GET, "/api/tags", .handler = ollama_tags},
-    {EVHTTP_REQ_POST, "/api/show", .handler = ollama_show},
-    {EVHTTP_REQ_GET, "/api/ps", .handler = ollama_ps},
-    {EVHTTP_REQ_POST, "/api/pull", .handler = ollama_pull},
-    {EVHTTP_REQ_DELETE, "/api/delete", .handler = ollama_delete},
-    {EVHTTP_REQ_GET, "/api/version", .handler = ollama_version},
+    {EVHTTP_REQ_GET, .path = "/", .answer = answer_root, .needs_no_key = true},
+    {EVHTTP_REQ_GET, .path = "/health", .answer = answer_health, .needs_no_key = true},
+    {EVHTTP_REQ_GET, .path = "/metrics", .answer = answer_metrics},
+    {EVHTTP_REQ_POST, .path = "/tokenize", .handler = tokens_tokenize},
+    {EVHTTP_REQ_POST, .path = "/detokenize", .handler = tokens_detokenize},
+    {EVHTTP_REQ_GET, .path = "/v1/models", .handler = openai_models},
+    {EVHTTP_REQ_GET, .path = "/v1/models/*", .handler = openai_model},
+    {EVHTTP_REQ_POST, .path = "/v1/chat/completions", .handler = openai_chat},
+    {EVHTTP_REQ_POST, .path = "/v1/completions", .handler = openai_completions},
+    {EVHTTP_REQ_POST, .path = "/v1/embeddings", .handler = openai_embeddings},
+    {EVHTTP_REQ_POST, .path = "/v1/messages", .handler = anthropic_messages},
+    {EVHTTP_REQ_POST, .path = "/v1/messages/count_tokens", .handler = anthropic_count_tokens},
+    {EVHTTP_REQ_POST, .path = "/api/chat", .handler = ollama_chat},
+    {EVHTTP_REQ_POST, .path = "/api/generate", .handler = ollama_generate},
+    {EVHTTP_REQ_POST, .path = "/api/embed", .handler = ollama_embed},
+    {EVHTTP_REQ_POST, .path = "/api/embeddings", .handler = ollama_embeddings},
+    {EVHTTP_REQ_GET, .path = "/api/tags", .handler = ollama_tags},
+    {EVHTTP_REQ_POST, .path = "/api/show", .handler = ollama_show},
+    {EVHTTP_REQ_GET, .path = "/api/ps", .handler = ollama_ps},
+    {EVHTTP_REQ_POST, .path = "/api/pull", .handler = ollama_pull},
+    {EVHTTP_REQ_DELETE, .path = "/api/delete", .handler = ollama_delete},
+    {EVHTTP_REQ_GET, .path = "/api/version", .handler = ollama_version},
 };
 
 static const route *find_route(const char *path) {

@@ -15,41 +15,29 @@ task task_begin(fields *body, const char *input_field) {
 }
 
 void task_free(task *t) {
-    for (size_t i = 0; i < task_message_count(t); i++) buffer_free(&task_messages(t)[i].text);
     buffer_free(&t->messages);
     buffer_free(&t->prompts);
     buffer_free(&t->biases);
 }
 
-static void append_json_string(buffer *text, json_object *string) {
-    if (string)
-        buffer_append(text, json_object_get_string(string),
-                      (size_t)json_object_get_string_len(string));
-}
-
-static void read_parts(fields *f, const char *key, buffer *text) {
+static void check_parts(fields *f, const char *key) {
     for (size_t i = 0; i < json_length(field_any(f, key)) && !f->problem->status; i++) {
         fields part = field_element(f, key, i);
         field_require(&part, "type");
         field_choice(&part, "type", "text");
         field_require(&part, "text");
-        if (i) buffer_append_string(text, "\n");
-        append_json_string(text, field_of_type(&part, "text", json_type_string));
+        field_of_type(&part, "text", json_type_string);
     }
 }
 
 void task_read_message(task *t, const char *role, fields *f, const char *key) {
-    task_message message = {.role = role};
-    json_object *content = field_any(f, key);
-    if (json_object_is_type(content, json_type_string))
-        append_json_string(&message.text, content);
-    else if (json_object_is_type(content, json_type_array))
-        read_parts(f, key, &message.text);
-    else if (content)
+    task_message message = {role, field_any(f, key)};
+    if (json_object_is_type(message.content, json_type_array))
+        check_parts(f, key);
+    else if (message.content && !json_object_is_type(message.content, json_type_string))
         field_fail(f, key, "must be a string or an array of text parts");
     buffer_append(&t->messages, &message, sizeof message);
-    if (message.text.failed || t->messages.failed) problem_out_of_memory(f->problem);
-    if (t->messages.failed) buffer_free(&message.text);
+    if (t->messages.failed) problem_out_of_memory(f->problem);
 }
 
 void task_read_messages(task *t, fields *body) {
@@ -64,7 +52,7 @@ void task_read_messages(task *t, fields *body) {
         field_refuse(&message, "images", "images");
         field_refuse(&message, "audio", "audio");
         if (!role) return;
-        task_read_message(t, strcmp(role, "developer") ? role : "system", &message, "content");
+        task_read_message(t, role, &message, "content");
     }
 }
 

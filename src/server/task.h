@@ -8,8 +8,8 @@
 typedef enum task_thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } task_thinking;
 
 typedef struct task_message {
-    const char *role; /* "system", "user", "assistant" or "tool" */
-    buffer text;
+    const char *role;
+    json_object *content; /* a string, an array of text parts, or NULL */
 } task_message;
 
 /* NAN leaves the model's own setting. */

@@ -61,7 +61,7 @@ def tiny_weights(seed, scripted):
     for layer in range(2):
         for name in ["attn_norm", "ffn_norm"]:
             weights[f"blk.{layer}.{name}"] = np.ones(WIDTH, np.float32)
-        for name in "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split():
+        for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]:
             weights[f"blk.{layer}.{name}"] = normal(WIDTH, 0 if scripted else 0.2)
     return weights
 
@@ -151,7 +151,9 @@ class Endpoint:
     def metric(self, name):
         """Summed over its labels."""
         lines = self.call("/metrics").text
-        return sum(map(float, re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", lines, re.M)))
+        return sum(
+            map(float, re.findall(rf"^{re.escape(name)}(?:{{.*}})? (\S+)$", lines, re.MULTILINE))
+        )
 
     def wait_for_metric(self, name, value):
         wait_until(lambda: self.metric(name) == value, f"{name} to be {value}")

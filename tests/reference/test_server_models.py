@@ -1,0 +1,130 @@
+"""Several models: the stores, loading and unloading, and pulls from a registry on loopback."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import ollama
+import pytest
+from serving import DIALECTS, chat_pieces, chat_request, serve, user, wait_until, write_model
+
+PARAMETERS = {"temperature": 0, "num_predict": 9, "stop": ["never said"]}
+
+
+def add_to_ollama_store(store, name, **layers):
+    def describe(kind, content):
+        digest = hashlib.sha256(content).hexdigest()
+        (store / "blobs").mkdir(exist_ok=True)
+        (store / "blobs" / f"sha256-{digest}").write_bytes(content)
+        media_type = f"application/vnd.ollama.image.{kind}"
+        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)}
+
+    folder = store / "manifests" / "registry.ollama.ai" / "library" / name
+    folder.mkdir(parents=True)
+    manifest = {"schemaVersion": 2, "layers": [describe(*layer) for layer in layers.items()]}
+    (folder / "latest").write_text(json.dumps(manifest))
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return [write_model(folder / str(seed), seed).read_bytes() for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory, weights):
+    store = tmp_path_factory.mktemp("ollama")
+    for name, content in zip(["one", "two", "three"], weights, strict=True):
+        add_to_ollama_store(store, name, model=content)
+    parameters = json.dumps(PARAMETERS).encode()
+    add_to_ollama_store(store, "pirate", model=weights[0], system=b"Say arr.", params=parameters)
+    add_to_ollama_store(store, "adapted", model=weights[0], adapter=b"LoRA")
+    add_to_ollama_store(store, "damaged", model=weights[0][:-1000])
+    return {"OLLAMA_MODELS": store}
+
+
+def loaded(server):
+    return sorted(model.model.removesuffix(":latest") for model in server.ollama().ps().models)
+
+
+def answer(server, name):
+    return "".join(chat_pieces(server, "openai", name, user("Hi"), False))
+
+
+def test_ollama_models_run_in_place_with_their_manifest(store, weights):
+    with serve(env=store) as server:
+        client = server.ollama()
+        listed = {model.model: model for model in client.list().models}
+        assert listed["one:latest"].size == len(weights[0])
+        assert listed["one:latest"].details.family == "llama"
+        shown = client.show("pirate")
+        assert "<|im_start|>" in shown.template and shown.capabilities == ["completion", "insert"]
+        assert shown.modelinfo["llama.context_length"] == 65536
+        assert "num_predict 9" in " ".join(shown.parameters.split())
+        assert loaded(server) == []
+
+        instructed = [{"role": "system", "content": "Say arr."}, *user("Hi")]
+        expected = client.chat("one", instructed, options=PARAMETERS).message.content
+        assert len(expected) == 9 and not answer(server, "one").startswith(expected)
+        assert client.chat("pirate", user("Hi")).message.content == expected
+        assert client.generate("pirate:latest", "Hi").response == expected
+        for dialect in DIALECTS:
+            assert chat_pieces(server, dialect, "pirate", user("Hi"), False, 9) == [expected]
+        own = [{"role": "system", "content": "Be plain."}, *user("Hi")]
+        plain = client.chat("one", own, options=PARAMETERS).message.content
+        assert client.chat("pirate", own).message.content == plain
+        assert loaded(server) == ["one"]  # the two names share their weights
+
+        with pytest.raises(ollama.ResponseError, match="adapted.*only Ollama reads"):
+            client.chat("adapted", user("Hi"))
+        with pytest.raises(ollama.ResponseError, match="damaged"):
+            client.chat("damaged", user("Hi"))
+        with pytest.raises(ollama.ResponseError, match="Ollama"):
+            client.delete("one")
+        assert "model: " in server.call("/v1/completions", {"prompt": "a"}, status=400).text
+        assert loaded(server) == ["one"] and answer(server, "one")
+
+
+def test_keep_alive(store, tmp_path):
+    with serve(write_model(tmp_path / "named", 9), "--keep-alive", 0.05, env=store) as server:
+        client = server.ollama()
+        assert client.generate("one", keep_alive="1h30m").done_reason == "load"
+        (one,) = [model for model in client.ps().models if model.model == "one:latest"]
+        assert 5000 < (one.expires_at - datetime.now(UTC)).total_seconds() <= 5400
+        client.chat("two", keep_alive=-1)
+        answer(server, "three")
+        wait_until(lambda: loaded(server) == ["named", "one", "two"], "the idle model to go")
+        assert client.generate("one", keep_alive=0).done_reason == "unload"
+        assert loaded(server) == ["named", "two"]
+        client.embed("two", "text", keep_alive="0s")
+        wait_until(lambda: loaded(server) == ["named"], "the model to go after its request")
+
+
+def test_the_least_recently_used_model_makes_room(store):
+    with serve("--max-loaded", 2, env=store) as server:
+        for name in ["one", "two", "one", "three"]:
+            answer(server, name)
+        assert loaded(server) == ["one", "three"]
+
+
+def test_models_take_turns_without_harming_a_request(store):
+    with serve("--max-loaded", 1, "--context", 256, env=store) as server:
+        names = ["one", "two", "three"]
+        alone = [answer(server, name) for name in names]
+        assert len(set(alone)) == 3
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(lambda name: answer(server, name), names * 6)) == alone * 6
+
+
+def test_a_busy_model_is_not_taken_from_its_client(store):
+    with serve("--max-loaded", 1, env=store) as server:
+        busy = server.send(*chat_request("openai", "one", user("Hi"), False, 60_000))
+        server.wait_for_metric("vllm:num_requests_running", 1)
+        waiting = server.send(*chat_request("openai", "two", user("Hi"), False))
+        before = server.metric("vllm:generation_tokens_total")
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > before + 50, "tokens")
+        assert loaded(server) == ["one"]
+        busy.close()
+        assert waiting.getresponse().status == 200
+        assert loaded(server) == ["two"]
