@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-enum { FLOAT_PREFETCH_BYTES = 4096, WRITE_AHEAD_TOKENS = 12 };
+enum { WRITE_AHEAD_TOKENS = 12 };
 
 typedef struct product_job {
     const workspace *workspace;
@@ -51,7 +51,7 @@ static void multiply_panel(const product_job *job, const packed_matrix *m, int64
                 .weights = strip,
                 .column_stride = m->panel_rows * element_bytes(m->element),
                 .columns = columns,
-                .upcoming = strip + FLOAT_PREFETCH_BYTES,
+                .upcoming = strip + prefetch_distance(job->tokens),
                 .x = job->floats[at].values,
                 .tokens = job->tokens,
                 .sums = sums,

@@ -4,8 +4,6 @@
 #include "backends/cpu/kernels/vector.h"
 
 enum {
-    /* Far enough ahead to cover the memory's latency at one core's share of its bandwidth. */
-    PREFETCH_BYTES = 4096,
     /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
     EXPAND_TOKENS = 24,
 };
@@ -85,13 +83,14 @@ INLINE size_t chunk_bytes(int bits) { return 2 * (size_t)bits * VECTOR_BYTES; }
 
 /* Each step asks for its share of the bytes to come, scales included. Asked for in bursts, they
  * would overflow the core's queue of misses and stall it. */
-INLINE void prefetch_step(strip_format format, const uint8_t *codes, int chunk, int step) {
+INLINE void prefetch_step(strip_format format, const uint8_t *codes, int chunk, int step,
+                          int tokens) {
     size_t bytes = chunk_bytes(format.code_bits) +
                    PANEL_ROWS * scaling_bytes(format.scaling, STRIP_CHUNKS) / STRIP_CHUNKS;
     int lines = (int)((bytes + CACHE_LINE - 1) / CACHE_LINE);
     int first = lines * step / CHUNK_STEPS, end = lines * (step + 1) / CHUNK_STEPS;
     UNROLLED (int line = first; line < end; line++)
-        prefetch(codes, PREFETCH_BYTES + chunk * bytes + (size_t)line * CACHE_LINE);
+        prefetch(codes, prefetch_distance(tokens) + chunk * bytes + (size_t)line * CACHE_LINE);
 }
 
 /* partial[token][half] = the dot products over `count` steps of one chunk. */
@@ -100,7 +99,7 @@ INLINE void dot_run(strip_format format, const uint8_t *codes, int c, const quan
     const uint8_t *chunk = codes + c * chunk_bytes(format.stored_bits);
     UNROLLED (int t = 0; t < tokens; t++) partial[t][0] = partial[t][1] = (ints){0};
     UNROLLED (int step = first_step; step < first_step + count; step++) {
-        if (format.stored_bits == format.code_bits) prefetch_step(format, codes, c, step);
+        if (format.stored_bits == format.code_bits) prefetch_step(format, codes, c, step, tokens);
         words low = unpack_step(chunk, format.stored_bits, step, 0);
         words high = unpack_step(chunk, format.stored_bits, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
@@ -206,7 +205,7 @@ INLINE void multiply_strip(scaling kind, int bits, const uint8_t *strip, int chu
         words expanded[STRIP_CHUNKS][CHUNK_STEPS][2];
         for (int c = 0; bits < 8 && c < chunks; c++)
             UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
-                prefetch_step(packed, codes, c, step);
+                prefetch_step(packed, codes, c, step, EXPAND_TOKENS);
                 expanded[c][step][0] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 0);
                 expanded[c][step][1] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 1);
             }

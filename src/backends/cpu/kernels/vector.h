@@ -61,8 +61,8 @@ INLINE ints splat_word(const void *from) {
     return (ints){0} + word;
 }
 
-/* The address may lie past the end of its array, so it is formed as an integer. */
+/* Into the second-level cache. The address may lie past its array, so it is formed as a number. */
 INLINE void prefetch(const void *base, size_t offset) {
-    __builtin_prefetch(
-        (const void *)((uintptr_t)base + offset)); // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
 }
