@@ -154,7 +154,7 @@ def test_embedding_model_without_a_head(pooling, rows, tmp_path):
     with Model(tmp_path, "reference") as model:
         error = relative_error(pooled / np.linalg.norm(pooled), model.embed(TOKENS))
         assert error < TOLERANCE["reference"]
-        with pytest.raises(LatheError, match="embedding"):
+        with pytest.raises(LatheError, match="no output head"):
             list(model.generate(TOKENS, 1))
 
 

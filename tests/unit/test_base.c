@@ -1,0 +1,92 @@
+/* Memory regions, mapped files and JSON parsing. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "base/common.h"
+#include "base/json.h"
+#include "base/mapped_file.h"
+#include "base/memory.h"
+
+static void test_large_regions_are_aligned_and_lazy(void **state) {
+    (void)state;
+    size_t bytes = ((size_t)64 << 30) + 5;
+    uint8_t *region = region_reserve(bytes, true);
+    assert_non_null(region);
+    assert_int_equal((uintptr_t)region % (2 << 20), 0);
+    assert_int_equal(region[0] + region[bytes - 1], 0);
+    region_free(region, bytes);
+    assert_null(region_reserve(SIZE_MAX - 1, false));
+    assert_in_range(memory_available(), 1, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+}
+
+static void test_releasing_pages_loses_nothing(void **state) {
+    (void)state;
+    static uint8_t bytes[1 << 16];
+    memset(bytes, 7, sizeof bytes);
+    char path[] = "/tmp/lathe-mapped-XXXXXX";
+    int descriptor = mkstemp(path);
+    assert_int_equal(write(descriptor, bytes, sizeof bytes), sizeof bytes);
+    close(descriptor);
+    mapped_file *file;
+    assert_int_equal(mapped_file_open(path, &file, NULL), LATHE_OK);
+    unlink(path);
+    assert_true(mapped_file_holds(file->data + 1, file->size - 1));
+    assert_false(mapped_file_holds(file->data + 1, file->size));
+    region_release_file_pages(file->data + 1, file->size - 1);
+    region_release_file_pages(bytes, sizeof bytes);
+    assert_memory_equal(file->data, bytes, sizeof bytes);
+    mapped_file_free(file);
+    assert_int_equal(mapped_file_open(path, &file, NULL), LATHE_ERROR_NOT_FOUND);
+}
+
+static void test_json_values(void **state) {
+    (void)state;
+    static const char text[] = "\xef\xbb\xbf{\"n\": 3, \"x\": 0.5, \"s\": \"é\", \"a\": [1]}\r\n";
+    json_object *json;
+    assert_int_equal(json_parse_text(text, strlen(text), &json, NULL), LATHE_OK);
+    assert_int_equal(json_get_integer(json, "n", 0), 3);
+    assert_int_equal(json_get_integer(json, "x", -1), -1);
+    assert_true(json_get_number(json, "n", 0) + json_get_number(json, "x", 0) == 3.5);
+    assert_string_equal(json_get_string(json, "s", ""), "é");
+    assert_int_equal(json_length(json_get_array(json, "a")), 1);
+    assert_null(json_get(json_get(json, "a"), "n"));
+    assert_null(json_get(NULL, "n"));
+    json_object_put(json);
+    assert_int_equal(json_parse_text("123", 2, &json, NULL), LATHE_OK);
+    assert_int_equal(json_object_get_int(json), 12);
+    json_object_put(json);
+}
+
+static void test_bad_json(void **state) {
+    (void)state;
+    static const char *const texts[] = {"", " ", "{", "[1,]", "{} x", "\"\xff\"", "\"open"};
+    json_object *json;
+    lathe_error error;
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        assert_int_equal(json_parse_text(texts[i], strlen(texts[i]), &json, NULL),
+                         LATHE_ERROR_FORMAT);
+    assert_int_equal(json_parse_text("{}\0{}", 5, &json, NULL), LATHE_ERROR_FORMAT);
+    char deep[4 * JSON_MAX_DEPTH];
+    memset(deep, '[', sizeof deep / 2);
+    memset(deep + sizeof deep / 2, ']', sizeof deep / 2);
+    assert_int_equal(json_parse_text(deep, sizeof deep, &json, NULL), LATHE_ERROR_FORMAT);
+    assert_int_equal(json_parse_text("[1,\n 2 x]", 9, &json, &error), LATHE_ERROR_FORMAT);
+    assert_non_null(strstr(error.message, "line 2, column 4"));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_large_regions_are_aligned_and_lazy),
+        cmocka_unit_test(test_releasing_pages_loses_nothing),
+        cmocka_unit_test(test_json_values),
+        cmocka_unit_test(test_bad_json),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
