@@ -50,11 +50,12 @@ static void print_help(const char *command, const cli_syntax *syntax, const opti
 static bool parse_number(const cli_option *option, const char *text) {
     char *end;
     errno = 0;
-    long long integer = option->integer ? strtoll(text, &end, 10) : 0;
-    double value = option->integer ? (double)integer : strtod(text, &end);
+    bool whole = option->integer != NULL;
+    long long integer = whole ? strtoll(text, &end, 10) : 0;
+    double value = whole ? (double)integer : strtod(text, &end);
     bool in_range = value >= option->minimum && value <= option->maximum; /* false for NaN */
     if (end == text || *end || errno || !in_range) return false;
-    if (option->integer)
+    if (whole)
         *option->integer = integer;
     else
         *option->number = value;

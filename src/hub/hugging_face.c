@@ -64,6 +64,7 @@ static lathe_status explain(const pull_job *job, lathe_status status, const http
 /* Frees `url`. */
 static lathe_status get_json(pull_job *job, buffer *url, json_object **body, http_reply *reply,
                              lathe_error *error) {
+    *body = NULL;
     *reply = (http_reply){0};
     lathe_status status =
         url->failed ? FAIL_MEMORY(error) : http_get_json(&job->http, url->data, body, reply, error);

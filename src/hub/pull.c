@@ -4,7 +4,6 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "base/common.h"
 #include "base/error.h"
 #include "hub/fetch.h"
 #include "hub/store.h"
@@ -99,10 +98,10 @@ static lathe_status pull_from(pull_job *job, const hub_source *source, lathe_err
 
 lathe_status hub_pull(const char *name, hub_progress_callback *callback, void *context,
                       lathe_error *error) {
-    static const hub_source *const sources[] = {&hugging_face_source, &ollama_source};
+    static const hub_source *const sources[] = {&hugging_face_source, &ollama_source, NULL};
     pull_job job = {.http = {.callback = callback, .callback_context = context}};
     TRY(name_parse(name, &job.model.name, error));
-    for (size_t i = 0; i < COUNT_OF(sources); i++) {
+    for (size_t i = 0; sources[i]; i++) {
         if (!name_has_host(&job.model.name, sources[i]->host)) continue;
         lathe_status status = pull_from(&job, sources[i], error);
         http_client_free(&job.http);
