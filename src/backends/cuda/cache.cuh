@@ -1,0 +1,26 @@
+/* Finding things in the cache and in the query lines. kernels.h describes both. */
+#pragma once
+
+#include "backends/cuda/common.cuh"
+
+/* A slab's lines are its keys, then its values. */
+constexpr int SLAB_LINES = 2 * CUDA_BLOCK_TOKENS;
+
+__device__ __forceinline__ uint8_t *slab_of(const cuda_attention &job, int block, int kv_head) {
+    return job.cache.slabs + ((size_t)block * job.kv_heads + kv_head) * job.cache.slab_bytes;
+}
+
+__device__ __forceinline__ float *slab_scales(const cuda_attention &job, uint8_t *slab) {
+    return reinterpret_cast<float *>(slab + SLAB_LINES * job.head_size);
+}
+
+__host__ __device__ inline int padded_head_size(const cuda_attention &job) {
+    return pieces_in(job.head_size, CUDA_FRAGMENT) * CUDA_FRAGMENT;
+}
+
+/* The lines of a row's query heads that share `kv_head`; the next row's follow them. */
+__device__ __forceinline__ uint16_t *query_lines_of(const cuda_attention &job, int kv_head,
+                                                    int row) {
+    size_t line = ((size_t)kv_head * job.row_count + row) * (job.heads / job.kv_heads);
+    return job.query_lines + line * padded_head_size(job);
+}

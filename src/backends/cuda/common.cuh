@@ -1,0 +1,113 @@
+/* What all kernels share: launching, shared memory and reductions. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include "backends/cuda/kernels.h"
+
+constexpr int WARP = 32;
+constexpr unsigned WHOLE_WARP = 0xffffffffU;
+/* What every GPU gives a block without being asked for more. */
+constexpr size_t SHARED_LIMIT = 48 * 1024;
+
+__host__ __device__ constexpr int pieces_in(int n, int size) { return (n + size - 1) / size; }
+__host__ __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+template <class Arguments>
+void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), dim3 grid,
+            int threads, size_t shared_bytes, const Arguments &arguments) {
+    if (device->failure) return;
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid;
+    config.blockDim = dim3(threads);
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = device->stream;
+    device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
+    device->failed_task = task;
+}
+
+/* All shared memory is sized at launch, which lets the host shim check its bounds. */
+extern __shared__ __align__(128) unsigned char block_memory[];
+template <class T> __device__ __forceinline__ T &shared_memory() {
+    return *reinterpret_cast<T *>(block_memory);
+}
+
+struct add_values {
+    template <class T> __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct keep_larger {
+    template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+/* Over each aligned run of `Lanes` lanes. The whole warp must call it. */
+template <int Lanes = WARP, class T, class Combine>
+__device__ __forceinline__ T warp_reduce(T value, Combine combine) {
+#pragma unroll
+    for (int distance = Lanes / 2; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+    return value;
+}
+
+struct reduce_space {
+    unsigned long long slots[WARP];
+};
+
+/* The whole block must call it, and every thread gets the same result. Also a barrier. */
+template <class T, class Combine>
+__device__ __forceinline__ T block_reduce(T value, Combine combine, reduce_space &space) {
+    value = warp_reduce(value, combine);
+    if (threadIdx.x % WARP == 0) memcpy(&space.slots[threadIdx.x / WARP], &value, sizeof value);
+    __syncthreads();
+    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) {
+        T part;
+        memcpy(&part, &space.slots[warp], sizeof part);
+        value = warp == 0 ? part : combine(value, part);
+    }
+    __syncthreads();
+    return value;
+}
+
+/* Magnitudes compare as these integers do, and NaN beats them all, so a maximum cannot hide it. */
+__device__ __forceinline__ unsigned magnitude_bits(float value) {
+    return __float_as_uint(value) & 0x7fffffffU;
+}
+
+/* What takes `largest` to `limit`; zero for values too small to matter. */
+__device__ __forceinline__ float stretch_factor(float largest, float limit) {
+    return largest > 1e-30F ? limit / largest : 0.0F;
+}
+
+__device__ __forceinline__ unsigned short half_bits(float value) {
+    return __half_as_ushort(__float2half_rn(value));
+}
+__device__ __forceinline__ float low_half(unsigned pair) {
+    return __half2float(__ushort_as_half((unsigned short)pair));
+}
+__device__ __forceinline__ unsigned pack_halves(float low, float high) {
+    return half_bits(low) | (unsigned)half_bits(high) << 16;
+}
+__device__ __forceinline__ uint4 pack_halves(const float (&values)[8]) {
+    return make_uint4(pack_halves(values[0], values[1]), pack_halves(values[2], values[3]),
+                      pack_halves(values[4], values[5]), pack_halves(values[6], values[7]));
+}
+__device__ __forceinline__ float signed_byte(unsigned word, int index) {
+    return (float)(signed char)(word >> 8 * index);
+}
+
+/* True in the last of `expected` blocks to get here, which may then read, with __ldcg, what the
+ * others wrote. No block waits for another. The whole block must call it. */
+__device__ __forceinline__ bool arrived_last(uint32_t *arrivals, int expected) {
+    __threadfence();
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        /* Wraps to zero at the last arrival, ready for the next kernel. */
+        last = atomicInc(arrivals, expected - 1) == (unsigned)expected - 1;
+        __threadfence();
+    }
+    return __syncthreads_or(last);
+}

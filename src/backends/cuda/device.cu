@@ -1,0 +1,149 @@
+#include "backends/cuda/device.h"
+
+#include <cuda_runtime.h>
+#include <stdio.h>
+
+extern "C" {
+#include "base/error.h"
+}
+
+/* Makes a runtime call unless an earlier one failed. */
+#define ATTEMPT(device, task, call)             \
+    do {                                        \
+        if ((device)->failure == cudaSuccess) { \
+            (device)->failure = (call);         \
+            (device)->failed_task = (task);     \
+        }                                       \
+    } while (0)
+
+enum { OLDEST_CAPABILITY = 75 };
+
+lathe_status cuda_find_gpu(lathe_error *error) {
+    int driver = 0, count = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+        return FAIL(error, LATHE_ERROR_NOT_FOUND,
+                    "no NVIDIA driver was found: install one, or use --device cpu");
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaErrorInsufficientDriver)
+        return FAIL(error, LATHE_ERROR_DEVICE,
+                    "the NVIDIA driver supports CUDA %d.%d, but lathe was built with CUDA %d.%d: "
+                    "update the driver, or build with an older toolkit",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                    CUDART_VERSION % 1000 / 10);
+    if (result == cudaErrorNoDevice || result == cudaErrorStubLibrary)
+        return FAIL(error, LATHE_ERROR_NOT_FOUND,
+                    "the NVIDIA driver sees no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, or "
+                    "use --device cpu");
+    if (result != cudaSuccess)
+        return FAIL(error, LATHE_ERROR_DEVICE, "CUDA did not start: %s (error %d)",
+                    cudaGetErrorString(result), (int)result);
+    return LATHE_OK;
+}
+
+lathe_status cuda_open(cuda_device *device, lathe_error *error) {
+    cudaDeviceProp properties;
+    ATTEMPT(device, "asking about the GPU", cudaGetDeviceProperties(&properties, 0));
+    TRY(cuda_status(device, error));
+    snprintf(device->name, sizeof device->name, "%.63s", properties.name);
+    device->multiprocessors = properties.multiProcessorCount;
+    if (properties.major * 10 + properties.minor < OLDEST_CAPABILITY)
+        return FAIL(error, LATHE_ERROR_DEVICE,
+                    "%s has compute capability %d.%d, and lathe needs 7.5 or later: use --device "
+                    "cpu",
+                    device->name, properties.major, properties.minor);
+    ATTEMPT(device, "starting", cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
+    return cuda_status(device, error);
+}
+
+void cuda_close(cuda_device *device) {
+    if (device->stream) cudaStreamDestroy(device->stream);
+}
+
+lathe_status cuda_status(const cuda_device *device, lathe_error *error) {
+    cudaError_t failure = (cudaError_t)device->failure;
+    if (failure == cudaSuccess) return LATHE_OK;
+    bool wrong_build =
+        failure == cudaErrorNoKernelImageForDevice || failure == cudaErrorUnsupportedPtxVersion;
+    return FAIL(error,
+                failure == cudaErrorMemoryAllocation ? LATHE_ERROR_MEMORY : LATHE_ERROR_DEVICE,
+                "CUDA failed while %s: %s (error %d)%s", device->failed_task,
+                cudaGetErrorString(failure), device->failure,
+                wrong_build ? ": build for this GPU with `make cuda CUDA_ARCH=native`" : "");
+}
+
+lathe_status cuda_wait(cuda_device *device, lathe_error *error) {
+    /* Even after a failure, so that no copy is still writing to the caller's memory. */
+    cudaError_t result = cudaStreamSynchronize(device->stream);
+    ATTEMPT(device, "running queued work", result);
+    return cuda_status(device, error);
+}
+
+uint64_t cuda_free_bytes(cuda_device *device) {
+    size_t available = 0, total = 0;
+    ATTEMPT(device, "measuring its memory", cudaMemGetInfo(&available, &total));
+    return available;
+}
+
+void *cuda_allocate(cuda_device *device, size_t bytes) {
+    void *memory = NULL;
+    ATTEMPT(device, "allocating GPU memory", cudaMalloc(&memory, bytes));
+    return device->failure ? NULL : memory;
+}
+
+void cuda_release(void *memory) {
+    if (memory) cudaFree(memory);
+}
+
+void *cuda_allocate_pinned(cuda_device *device, size_t bytes) {
+    void *memory = NULL;
+    ATTEMPT(device, "allocating pinned host memory", cudaMallocHost(&memory, bytes));
+    return device->failure ? NULL : memory;
+}
+
+void cuda_release_pinned(void *memory) {
+    if (memory) cudaFreeHost(memory);
+}
+
+void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes) {
+    ATTEMPT(device, "copying to the GPU",
+            cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream));
+}
+
+void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes) {
+    ATTEMPT(device, "copying from the GPU",
+            cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream));
+}
+
+void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes) {
+    ATTEMPT(device, "copying within the GPU",
+            cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream));
+}
+
+void cuda_clear(cuda_device *device, void *memory, size_t bytes) {
+    ATTEMPT(device, "clearing GPU memory", cudaMemsetAsync(memory, 0, bytes, device->stream));
+}
+
+void cuda_record_begin(cuda_device *device) {
+    /* Thread-local, so that other threads may load and free their own models meanwhile. */
+    ATTEMPT(device, "recording a graph",
+            cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal));
+}
+
+cuda_graph *cuda_record_end(cuda_device *device) {
+    cudaGraph_t recording = NULL;
+    cudaGraphExec_t graph = NULL;
+    /* The stream must leave capture mode even if a launch failed. */
+    cudaError_t result = cudaStreamEndCapture(device->stream, &recording);
+    ATTEMPT(device, "recording a graph", result);
+    ATTEMPT(device, "building a graph", cudaGraphInstantiateWithFlags(&graph, recording, 0));
+    if (recording) cudaGraphDestroy(recording);
+    return device->failure ? NULL : graph;
+}
+
+void cuda_replay(cuda_device *device, cuda_graph *graph) {
+    ATTEMPT(device, "replaying a graph", cudaGraphLaunch(graph, device->stream));
+}
+
+void cuda_graph_free(cuda_graph *graph) {
+    if (graph) cudaGraphExecDestroy(graph);
+}

@@ -1,0 +1,53 @@
+/* The GPU as the C side sees it: memory, one stream of work, and recorded graphs.
+ *
+ * The first failure sticks: later calls do nothing, and cuda_wait or cuda_status reports it. So a
+ * caller queues a whole step and checks once. */
+#pragma once
+
+#include "lathe.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct cuda_device {
+    char name[64];
+    int32_t multiprocessors;
+    struct CUstream_st *stream;
+    int failure;             /* a cudaError_t */
+    const char *failed_task; /* completes "while ..." */
+} cuda_device;
+
+typedef struct CUgraphExec_st cuda_graph;
+
+/* LATHE_ERROR_NOT_FOUND means that the machine has no driver or no GPU. */
+lathe_status cuda_find_gpu(lathe_error *error);
+lathe_status cuda_open(cuda_device *device, lathe_error *error);
+void cuda_close(cuda_device *device);
+lathe_status cuda_status(const cuda_device *device, lathe_error *error);
+/* Returns once all queued work is done. */
+lathe_status cuda_wait(cuda_device *device, lathe_error *error);
+
+uint64_t cuda_free_bytes(cuda_device *device);
+/* Aligned to 256 bytes and not cleared. NULL on failure. */
+void *cuda_allocate(cuda_device *device, size_t bytes);
+void cuda_release(void *memory);
+/* Host memory that the device can copy while the host goes on. */
+void *cuda_allocate_pinned(cuda_device *device, size_t bytes);
+void cuda_release_pinned(void *memory);
+
+/* These are queued. Pinned memory must be left alone until cuda_wait. */
+void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes);
+void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes);
+void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes);
+void cuda_clear(cuda_device *device, void *memory, size_t bytes);
+
+/* Kernels queued between these two calls are recorded instead of run. */
+void cuda_record_begin(cuda_device *device);
+cuda_graph *cuda_record_end(cuda_device *device);
+void cuda_replay(cuda_device *device, cuda_graph *graph);
+void cuda_graph_free(cuda_graph *graph);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,187 @@
+#include "backends/cuda/weights.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+
+enum { ALIGNMENT = 128, BATCH_BYTES = 32 << 20, TASK_ROWS = 16 };
+enum { VALUES, HIGH_BITS, SCALES, GROUPS, PLANES };
+
+typedef struct packing {
+    const weight *source;
+    const block_info *info;
+    cuda_layout layout;
+    int32_t chunks;
+    size_t row_bytes[PLANES];
+    /* The batch of rows that is being repacked. */
+    int64_t first_row, rows;
+    uint8_t *planes[PLANES];
+} packing;
+
+static bool has_layout(const block_info *info) {
+    int bits = info->code_bits;
+    if (bits == 0) return true;
+    if (bits == 6)
+        return info->block_values > CUDA_CHUNK && info->group_values == 16 && !info->has_mins;
+    return (bits == 4 || bits == 5 || bits == 8) && info->group_values == CUDA_CHUNK;
+}
+
+static cuda_layout layout_of(block_type type) {
+    switch (block_info_of(type)->code_bits) {
+    case 4: return LAYOUT_CODES4;
+    case 5: return LAYOUT_CODES5;
+    case 6: return LAYOUT_CODES6;
+    case 8: return LAYOUT_CODES8;
+    default: return type == TYPE_F16 ? LAYOUT_F16 : type == TYPE_BF16 ? LAYOUT_BF16 : LAYOUT_F32;
+    }
+}
+
+static packing plan_packing(const weight *source) {
+    const block_info *info = block_info_of(source->type);
+    size_t chunks = (size_t)divide_up(source->columns, CUDA_CHUNK);
+    packing p = {source, info, layout_of(source->type), .chunks = (int32_t)chunks};
+    if (info->code_bits == 0) {
+        p.row_bytes[VALUES] = chunks * CUDA_CHUNK * info->block_bytes;
+        return p;
+    }
+    int low_bits = info->code_bits == 8 ? 8 : 4;
+    p.row_bytes[VALUES] = chunks * CUDA_CHUNK * low_bits / 8;
+    p.row_bytes[HIGH_BITS] = chunks * CUDA_CHUNK * (info->code_bits - low_bits) / 8;
+    p.row_bytes[SCALES] = source->columns / info->block_values * (info->has_mins ? 4 : 2);
+    p.row_bytes[GROUPS] = info->block_values > CUDA_CHUNK ? chunks * 2 : 0;
+    return p;
+}
+
+/* ---- Repacking. These append to the planes at `next`. ---- */
+
+static void append(uint8_t **next, const void *bytes, size_t length) {
+    memcpy(*next, bytes, length);
+    *next += length;
+}
+
+static void pack_codes(int bits, const uint8_t *codes, uint8_t *next[PLANES]) {
+    uint32_t words[8], low[4], high[2] = {0};
+    memcpy(words, codes, sizeof words);
+    if (bits == 8) {
+        for (int w = 0; w < 8; w++) words[w] ^= 0x80808080U; /* subtracts 128 from each */
+        append(&next[VALUES], words, sizeof words);
+        return;
+    }
+    for (int w = 0; w < 4; w++)
+        low[w] = (words[w] & 0x0f0f0f0fU) | (words[w + 4] & 0x0f0f0f0fU) << 4;
+    append(&next[VALUES], low, sizeof low);
+    if (bits == 4) return;
+    for (int w = 0; w < 8; w++) {
+        uint32_t top = words[w] >> 4 & 0x03030303U;
+        high[bits == 5 ? 0 : w / 4] |= top << (bits == 5 ? w : 2 * (w % 4));
+    }
+    append(&next[HIGH_BITS], high, (bits - 4) * sizeof *high);
+}
+
+static void pack_block(const packing *p, const uint8_t *bytes, uint8_t *next[PLANES]) {
+    unpacked_block block;
+    p->info->unpack(bytes, &block);
+    append(&next[SCALES], &block.scale, sizeof block.scale);
+    if (p->info->has_mins) append(&next[SCALES], &block.min_scale, sizeof block.min_scale);
+    for (int chunk = 0; chunk < p->info->block_values / CUDA_CHUNK; chunk++) {
+        pack_codes(p->info->code_bits, block.codes + chunk * CUDA_CHUNK, next);
+        if (p->layout == LAYOUT_CODES6) {
+            append(&next[GROUPS], &block.group_scales[2 * chunk], 2);
+        } else if (p->row_bytes[GROUPS]) {
+            append(&next[GROUPS], &block.group_scales[chunk], 1);
+            append(&next[GROUPS], &block.group_mins[chunk], 1);
+        }
+    }
+}
+
+static void pack_rows(void *context, int64_t task, int thread) {
+    (void)thread;
+    const packing *p = context;
+    size_t source_bytes = block_row_bytes(p->source->type, p->source->columns);
+    for (int64_t row = task * TASK_ROWS; row < min64((task + 1) * TASK_ROWS, p->rows); row++) {
+        const uint8_t *from = p->source->data + (p->first_row + row) * source_bytes;
+        uint8_t *next[PLANES];
+        for (int i = 0; i < PLANES; i++) next[i] = p->planes[i] + row * p->row_bytes[i];
+        if (p->info->code_bits == 0) {
+            append(&next[VALUES], from, source_bytes);
+            memset(next[VALUES], 0, p->row_bytes[VALUES] - source_bytes);
+            continue;
+        }
+        for (size_t at = 0; at < source_bytes; at += p->info->block_bytes)
+            pack_block(p, from + at, next);
+    }
+}
+
+/* ---- Uploading ---- */
+
+/* NULL while counting, and for no bytes. */
+static uint8_t *place(weight_store *store, size_t bytes) {
+    uint64_t start = store->used;
+    store->used += round_up((int64_t)bytes, ALIGNMENT);
+    return store->region && bytes ? store->region + start : NULL;
+}
+
+static void upload_matrix(weight_store *store, packing *p, uint8_t *const planes[PLANES],
+                          int64_t batch_rows) {
+    for (; p->first_row < p->source->rows && !store->device->failure; p->first_row += batch_rows) {
+        p->rows = min64(batch_rows, p->source->rows - p->first_row);
+        p->planes[0] = store->staging;
+        for (int i = 1; i < PLANES; i++)
+            p->planes[i] = p->planes[i - 1] + p->rows * p->row_bytes[i - 1];
+        thread_pool_run(store->threads, divide_up(p->rows, TASK_ROWS), pack_rows, p);
+        for (int i = 0; i < PLANES; i++)
+            if (planes[i])
+                cuda_upload(store->device, planes[i] + p->first_row * p->row_bytes[i], p->planes[i],
+                            p->rows * p->row_bytes[i]);
+        cuda_wait(store->device, NULL);
+    }
+}
+
+cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
+    if (!has_layout(block_info_of(matrix->type)) && !store->refused) store->refused = matrix;
+    packing p = plan_packing(matrix);
+    uint8_t *planes[PLANES];
+    int64_t row_bytes = 0;
+    for (int i = 0; i < PLANES; i++) {
+        planes[i] = place(store, matrix->rows * p.row_bytes[i]);
+        row_bytes += (int64_t)p.row_bytes[i];
+    }
+    int64_t batch_rows = min64(divide_up(BATCH_BYTES, row_bytes), matrix->rows);
+    store->staging_bytes = max64((int64_t)store->staging_bytes, batch_rows * row_bytes);
+    if (store->region) upload_matrix(store, &p, planes, batch_rows);
+    return (cuda_matrix){
+        .values = planes[VALUES],
+        .high_bits = planes[HIGH_BITS],
+        .scales = planes[SCALES],
+        .groups = planes[GROUPS],
+        .layout = p.layout,
+        .rows = (int32_t)matrix->rows,
+        .chunks = p.chunks,
+        .block_shift = __builtin_ctz(divide_up(p.info->block_values, CUDA_CHUNK)),
+        .code_zero = p.info->code_zero - (p.layout == LAYOUT_CODES8 ? 128 : 0),
+        .has_mins = p.info->has_mins,
+    };
+}
+
+const float *weight_store_vector(weight_store *store, const float *values, int64_t length) {
+    if (!values) return NULL;
+    void *on_device = place(store, length * sizeof *values);
+    if (on_device) cuda_upload(store->device, on_device, values, length * sizeof *values);
+    return on_device;
+}
+
+lathe_status weight_store_open(weight_store *store, int threads, lathe_error *error) {
+    store->region = cuda_allocate(store->device, store->used);
+    store->staging = cuda_allocate_pinned(store->device, store->staging_bytes);
+    store->used = 0;
+    TRY(cuda_status(store->device, error));
+    return thread_pool_create(threads ? threads : thread_count_default(), &store->threads, error);
+}
+
+void weight_store_close(weight_store *store) {
+    thread_pool_free(store->threads);
+    cuda_release_pinned(store->staging);
+    store->threads = NULL;
+    store->staging = NULL;
+}

@@ -1,0 +1,151 @@
+/* Stands in for the toolkit's header, so that g++ can build the CUDA sources and run them on the
+ * host. It has only what they use, and is stricter than a GPU wherever it can be: docs/cuda.md
+ * lists its checks. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <functional>
+
+#define CUDART_VERSION 13000
+#define __host__
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+/* Prints the message and aborts: the CUDA sources broke a rule. */
+[[noreturn]] void shim_fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* ---- Vectors ---- */
+
+template <class T> struct alignas(4 * sizeof(T)) shim_vector4 { T x, y, z, w; };
+using uint4 = shim_vector4<unsigned>;
+using int4 = shim_vector4<int>;
+using float4 = shim_vector4<float>;
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+
+struct dim3 {
+    unsigned x, y, z;
+    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+/* ---- Device functions ---- */
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+template <class To, class From> To shim_bits_as(From from) {
+    To to = {};
+    memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+    return to;
+}
+
+/* These switch to other threads until all have arrived. */
+int __syncthreads_count(int predicate);
+uint64_t shim_exchange(unsigned mask, uint64_t value, int lane_xor);
+
+inline void __syncthreads() { __syncthreads_count(0); }
+inline int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) > 0; }
+inline void __syncwarp() { shim_exchange(0xffffffffU, 0, 0); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
+    return shim_bits_as<T>(shim_exchange(mask, shim_bits_as<uint64_t>(value), lane_xor));
+}
+
+inline void __threadfence() {}
+inline int atomicAdd(int *address, int value) { return (*address += value) - value; }
+inline unsigned atomicInc(unsigned *address, unsigned limit) {
+    unsigned old = *address;
+    *address = old >= limit ? 0 : old + 1;
+    return old;
+}
+
+template <class T> T __ldg(const T *address) { return *address; }
+template <class T> T __ldcg(const T *address) { return *address; }
+
+inline unsigned __float_as_uint(float value) { return shim_bits_as<unsigned>(value); }
+inline float __uint_as_float(unsigned bits) { return shim_bits_as<float>(bits); }
+inline int __float2int_rn(float value) { return value == value ? (int)lrintf(value) : 0; }
+int __dp4a(int a, int b, int sum);
+
+/* ---- The runtime ---- */
+
+enum cudaError_t {
+    cudaSuccess = 0,
+    cudaErrorMemoryAllocation = 2,
+    cudaErrorStubLibrary = 34,
+    cudaErrorInsufficientDriver = 35,
+    cudaErrorNoDevice = 100,
+    cudaErrorNoKernelImageForDevice = 209,
+    cudaErrorUnsupportedPtxVersion = 222,
+    cudaErrorIllegalAddress = 700,
+};
+enum cudaMemcpyKind {
+    cudaMemcpyHostToDevice = 1,
+    cudaMemcpyDeviceToHost,
+    cudaMemcpyDeviceToDevice
+};
+enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal = 1 };
+constexpr unsigned cudaStreamNonBlocking = 1;
+
+using cudaStream_t = struct CUstream_st *;
+using cudaGraph_t = struct CUgraph_st *;
+using cudaGraphExec_t = struct CUgraphExec_st *;
+
+struct cudaDeviceProp {
+    char name[256];
+    int major, minor, multiProcessorCount;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+};
+
+const char *cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int *version);
+cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total);
+cudaError_t cudaMalloc(void **memory, size_t bytes);
+cudaError_t cudaFree(void *memory);
+cudaError_t cudaMallocHost(void **memory, size_t bytes);
+cudaError_t cudaFreeHost(void *memory);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph,
+                                          unsigned long long flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
+
+cudaError_t shim_launch(const cudaLaunchConfig_t &config, std::function<void()> thread,
+                        const void *arguments, size_t bytes);
+
+template <class Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Arguments),
+                               Arguments arguments) {
+    static_assert(sizeof(Arguments) <= 4096, "the limit on a kernel's parameters");
+    /* Leftovers in padding could pass for host pointers. They are cleared in a copy, because
+     * GCC 12 clears the wrong bytes of an array of padded structs. */
+    Arguments checked = arguments;
+    __builtin_clear_padding(&checked);
+    return shim_launch(
+        *config, [=] { kernel(arguments); }, &checked, sizeof checked);
+}

@@ -1,0 +1,101 @@
+/* Device and pinned memory. Each allocation ends at a page that cannot be touched, and starts out
+ * holding NaN. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+
+#include "shim.h"
+
+namespace {
+
+constexpr size_t ALIGNMENT = 256, POISONED_BYTES = 4 << 20;
+
+struct allocation {
+    unsigned char *pages;
+    size_t page_bytes, bytes;
+};
+
+struct heap {
+    std::map<uintptr_t, allocation> allocations; /* by the address handed out */
+    size_t used;
+
+    cudaError_t allocate(void **memory, size_t bytes, int protection) {
+        size_t page = getpagesize(), page_bytes = (bytes + page - 1) / page * page;
+        void *mapped = mmap(nullptr, page_bytes + page, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (mapped == MAP_FAILED) return cudaErrorMemoryAllocation;
+        auto *pages = static_cast<unsigned char *>(mapped);
+        /* Only the start: most of a large cache is never used, and should cost nothing. */
+        memset(pages, 0xff, std::min(page_bytes, POISONED_BYTES));
+        mprotect(pages, page_bytes, protection);
+        mprotect(pages + page_bytes, page, PROT_NONE);
+        *memory = pages + (page_bytes - bytes) / ALIGNMENT * ALIGNMENT;
+        allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes};
+        used += bytes;
+        return cudaSuccess;
+    }
+
+    cudaError_t release(void *memory, const char *call) {
+        shim_finish_all_streams(call);
+        auto found = allocations.find((uintptr_t)memory);
+        if (found == allocations.end())
+            shim_fault("%s of %p, which is not its to free", call, memory);
+        munmap(found->second.pages, found->second.page_bytes + getpagesize());
+        used -= found->second.bytes;
+        allocations.erase(found);
+        return cudaSuccess;
+    }
+
+    bool holds(const void *address, size_t bytes) const {
+        auto after = allocations.upper_bound((uintptr_t)address);
+        if (after == allocations.begin()) return false;
+        const auto &[start, found] = *--after;
+        return (uintptr_t)address + bytes <= start + found.bytes;
+    }
+};
+
+heap device, pinned;
+
+size_t device_bytes() { return shim_setting("LATHE_SHIM_MEGABYTES", 4000) * 1000000; }
+
+} // namespace
+
+bool shim_is_device(const void *address, size_t bytes) { return device.holds(address, bytes); }
+bool shim_is_pinned(const void *address, size_t bytes) { return pinned.holds(address, bytes); }
+
+void shim_open_device_memory(bool open) {
+    for (const auto &[start, found] : device.allocations)
+        mprotect(found.pages, found.page_bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
+    shim_lock lock;
+    *total = device_bytes();
+    *available = *total - std::min(*total, device.used);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    shim_lock lock;
+    shim_finish_all_streams("cudaMalloc");
+    if (device.used + bytes > device_bytes()) return cudaErrorMemoryAllocation;
+    return device.allocate(memory, bytes, PROT_NONE);
+}
+
+cudaError_t cudaMallocHost(void **memory, size_t bytes) {
+    shim_lock lock;
+    shim_finish_all_streams("cudaMallocHost");
+    return pinned.allocate(memory, bytes, PROT_READ | PROT_WRITE);
+}
+
+cudaError_t cudaFree(void *memory) {
+    shim_lock lock;
+    return device.release(memory, "cudaFree");
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    shim_lock lock;
+    return pinned.release(memory, "cudaFreeHost");
+}

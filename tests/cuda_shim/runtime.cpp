@@ -1,0 +1,217 @@
+/* The device, streams and graphs. Work runs as late as the runtime's rules allow, so host code that
+ * does not wait for it, or reuses a pinned buffer too soon, gets wrong results. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "shim.h"
+
+using work_list = std::vector<std::function<void()>>;
+
+struct CUgraph_st {
+    work_list work;
+};
+struct CUgraphExec_st {
+    work_list work;
+};
+struct CUstream_st {
+    work_list waiting;
+    cudaGraph_t capture = nullptr;
+    long long replays = 0;
+    cudaError_t failure = cudaSuccess;
+};
+
+static std::mutex runtime_mutex;
+static std::set<cudaStream_t> streams;
+static thread_local bool capturing;
+
+shim_lock::shim_lock() { runtime_mutex.lock(); }
+shim_lock::~shim_lock() { runtime_mutex.unlock(); }
+
+void shim_fault(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("CUDA shim: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    abort();
+}
+
+long long shim_setting(const char *name, long long otherwise) {
+    const char *text = getenv(name);
+    return text ? atoll(text) : otherwise;
+}
+
+/* ---- The device ---- */
+
+const char *cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorMemoryAllocation ? "out of memory"
+                                              : "an illegal memory access was encountered";
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = shim_setting("LATHE_SHIM_DRIVER", CUDART_VERSION);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    if (shim_setting("LATHE_SHIM_DRIVER", CUDART_VERSION) < CUDART_VERSION)
+        return cudaErrorInsufficientDriver;
+    *count = shim_setting("LATHE_SHIM_GPUS", 1);
+    return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+    int capability = shim_setting("LATHE_SHIM_CAPABILITY", 75);
+    *properties = {"host shim", capability / 10, capability % 10,
+                   (int)shim_setting("LATHE_SHIM_MULTIPROCESSORS", 4)};
+    return cudaSuccess;
+}
+
+/* ---- Streams ---- */
+
+static void refuse_in_capture(const char *call) {
+    if (capturing) shim_fault("%s while capturing a graph", call);
+}
+
+static void finish(cudaStream_t stream) {
+    if (stream->waiting.empty()) return;
+    shim_open_device_memory(true);
+    for (const auto &work : std::exchange(stream->waiting, {}))
+        if (!stream->failure) work();
+    shim_open_device_memory(false);
+}
+
+void shim_finish_all_streams(const char *call) {
+    refuse_in_capture(call);
+    for (cudaStream_t stream : streams) finish(stream);
+}
+
+static cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+    if (!streams.count(stream)) shim_fault("work for a stream that does not exist");
+    (stream->capture ? stream->capture->work : stream->waiting).push_back(std::move(work));
+    return stream->failure;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    shim_lock lock;
+    streams.insert(*stream = new CUstream_st);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    shim_lock lock;
+    finish(stream);
+    streams.erase(stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    shim_lock lock;
+    refuse_in_capture("cudaStreamSynchronize");
+    finish(stream);
+    return stream->failure;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    shim_lock lock;
+    if (shim_is_device(to, bytes) != (kind != cudaMemcpyDeviceToHost) ||
+        shim_is_device(from, bytes) != (kind != cudaMemcpyHostToDevice))
+        shim_fault("a copy of %zu bytes goes the wrong way, or leaves its allocation", bytes);
+    bool pageable = kind != cudaMemcpyDeviceToDevice &&
+                    !shim_is_pinned(kind == cudaMemcpyHostToDevice ? from : to, bytes);
+    if (pageable) refuse_in_capture("a copy of pageable memory");
+    enqueue(stream, [=] { memcpy(to, from, bytes); });
+    if (pageable && kind == cudaMemcpyDeviceToHost) finish(stream);
+    return stream->failure;
+}
+
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
+    shim_lock lock;
+    if (!shim_is_device(memory, bytes)) shim_fault("cudaMemsetAsync outside device memory");
+    return enqueue(stream, [=] { memset(memory, value, bytes); });
+}
+
+/* ---- Launches ---- */
+
+/* Any word that points to mapped memory must point to the device's. */
+static void check_pointers(const void *arguments, size_t bytes) {
+    for (size_t at = 0; at + sizeof(uintptr_t) <= bytes; at += sizeof(uintptr_t)) {
+        uintptr_t word;
+        memcpy(&word, static_cast<const char *>(arguments) + at, sizeof word);
+        /* Lower words are pairs of counts, which would hit the sanitizers' huge mappings. */
+        if (word >> 45 == 0 || shim_is_device((void *)word, 0)) continue;
+        unsigned char resident;
+        if (mincore((void *)(word - word % getpagesize()), 1, &resident) == 0)
+            shim_fault("a kernel was given a host pointer, at byte %zu of its arguments", at);
+    }
+}
+
+cudaError_t shim_launch(const cudaLaunchConfig_t &config, std::function<void()> thread,
+                        const void *arguments, size_t bytes) {
+    shim_lock lock;
+    dim3 grid = config.gridDim, block = config.blockDim;
+    if (grid.x - 1 >= 0x7fffffffU || grid.y - 1 >= 65535 || grid.z - 1 >= 65535)
+        shim_fault("a grid of %u x %u x %u blocks", grid.x, grid.y, grid.z);
+    if (block.x - 1 >= SHIM_MAX_THREADS || block.x % 32 != 0 || block.y * block.z != 1)
+        shim_fault("a block of %u x %u x %u threads", block.x, block.y, block.z);
+    if (config.dynamicSmemBytes > SHIM_SHARED_LIMIT)
+        shim_fault("a block with %zu bytes of shared memory", config.dynamicSmemBytes);
+    check_pointers(arguments, bytes);
+    return enqueue(config.stream, [=] { shim_run_grid(config, thread); });
+}
+
+/* ---- Graphs ---- */
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    shim_lock lock;
+    refuse_in_capture("cudaStreamBeginCapture");
+    stream->capture = new CUgraph_st;
+    capturing = true;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    shim_lock lock;
+    *graph = std::exchange(stream->capture, nullptr);
+    capturing = false;
+    return stream->failure;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph,
+                                          unsigned long long) {
+    *out = new CUgraphExec_st{graph->work};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    shim_lock lock;
+    refuse_in_capture("cudaGraphLaunch");
+    stream->replays++;
+    /* Two faults of a real GPU: one that it reports, and one that it does not. */
+    if (stream->replays == shim_setting("LATHE_SHIM_FAIL_REPLAY", 0))
+        enqueue(stream, [=] { stream->failure = cudaErrorIllegalAddress; });
+    if (stream->replays == shim_setting("LATHE_SHIM_SKIP_REPLAY", 0)) return cudaSuccess;
+    for (const auto &work : graph->work) enqueue(stream, work);
+    return stream->failure;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    delete graph;
+    return cudaSuccess;
+}

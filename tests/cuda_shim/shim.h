@@ -1,0 +1,30 @@
+/* What the shim's files share. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+constexpr size_t SHIM_SHARED_LIMIT = 48 * 1024;
+constexpr unsigned SHIM_MAX_THREADS = 1024;
+
+/* Runs every thread of a launch. */
+void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread);
+
+/* Notes that this lane made a call which its whole warp must make alike. The warp's notes are
+ * compared when it next meets. */
+void shim_note_warp_call(const void *address);
+
+bool shim_is_device(const void *address, size_t bytes);
+bool shim_is_pinned(const void *address, size_t bytes);
+/* Device memory is unreadable except between these calls, so host code that touches it crashes. */
+void shim_open_device_memory(bool open);
+/* What follows a call that synchronises the whole device. Faults if this thread is capturing. */
+void shim_finish_all_streams(const char *call);
+
+/* Holds the runtime's one lock, under which all kernels run. */
+struct shim_lock {
+    shim_lock();
+    ~shim_lock();
+};
+
+/* An environment variable's number. */
+long long shim_setting(const char *name, long long otherwise);

@@ -1,0 +1,140 @@
+"""The command on the CUDA back end, over the host shim; and the real plug-in without a driver."""
+
+import ctypes
+import json
+import re
+import subprocess
+
+import pytest
+import torch
+from conftest import BUILD
+from tiny_models import make_model, save_model, tokenizer, transformers_logits
+
+SHIM = {"LATHE_CUDA_PLUGIN": str(BUILD / "liblathe-cuda-shim.so")}
+PROMPT = "It was the first day of the year, and the river"
+GREEDY = ["--raw", "--temperature", 0, "--repeat-penalty", 1, "-n", 8, PROMPT]
+NARROW = {"hidden_size": 64, "intermediate_size": 96}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return make_model("qwen3", **NARROW, head_dim=32)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save_model(model, tmp_path_factory.mktemp("qwen3"))
+
+
+def check_agreement(lathe, path, *options, env=None):
+    result = lathe(
+        "verify", path, "--device", "cuda", "--json", "--prompt", PROMPT * 2, *options,
+        env=SHIM | (env or {}),
+    )  # fmt: skip
+    report = json.loads(result.stdout)
+    assert report["agree"]
+    assert report["device"] == "cuda (host shim)"
+    assert report["values_compared"] > 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [("llama-3", torch.bfloat16), ("qwen2-yarn", torch.float16), ("qwen3", torch.float32)],
+)
+def test_verify_agrees_on_each_family(lathe, tmp_path, variant, dtype):
+    check_agreement(lathe, save_model(make_model(variant, **NARROW).to(dtype), tmp_path))
+
+
+def test_verify_agrees_with_an_int8_cache_on_a_large_gpu(lathe, folder):
+    check_agreement(lathe, folder, "--kv-type", "q8", env={"LATHE_SHIM_MULTIPROCESSORS": "132"})
+
+
+@pytest.mark.parametrize("graphs", ["1", "0"])
+def test_run_says_what_transformers_does(lathe, model, folder, graphs):
+    tokens = tokenizer().encode(PROMPT)
+    for _ in range(8):
+        tokens.append(int(transformers_logits(model, tokens)[-1].argmax()))
+    result = lathe(
+        "run", folder, "--device", "cuda", *GREEDY, env=SHIM | {"LATHE_CUDA_GRAPHS": graphs}
+    )
+    assert result.stdout.strip() == tokenizer().decode(tokens[-8:]).strip()
+
+
+def test_a_seed_draws_the_same_text_as_on_the_cpu(lathe, folder):
+    options = ["--raw", "-n", 8, "--seed", 5, "--temperature", 0.8, "--top-k", 30, "--top-p", 0.9]
+    options += ["--repeat-penalty", 1.3, PROMPT]
+    on_gpu = lathe("run", folder, "--device", "cuda", *options, env=SHIM).stdout
+    assert on_gpu.strip()
+    assert on_gpu == lathe("run", folder, "--device", "cpu", *options).stdout
+
+
+# What the machine is like, what the message must hold, and whether --device auto mentions it.
+FAULTS = [
+    ({"LATHE_SHIM_DRIVER": "0"}, ["no NVIDIA driver"], False),
+    ({"LATHE_SHIM_GPUS": "0"}, ["sees no GPU"], False),
+    ({"LATHE_SHIM_DRIVER": "12040"}, ["12.4", "13.0", "update the driver"], True),
+    ({"LATHE_SHIM_CAPABILITY": "61"}, ["6.1", "7.5"], True),
+    ({"LATHE_SHIM_MEGABYTES": "275"}, ["275 MB free", "MB for weights"], True),
+    ({"LATHE_SHIM_SKIP_REPLAY": "2"}, ["failed its self-check"], True),
+]
+
+
+@pytest.mark.parametrize(("machine", "phrases", "mentioned"), FAULTS)
+def test_cuda_fails_and_auto_uses_the_cpu(lathe, folder, machine, phrases, mentioned):
+    failed = lathe("run", folder, "--device", "cuda", *GREEDY, env=SHIM | machine, status=1)
+    assert failed.stdout == ""
+    assert all(phrase in failed.stderr for phrase in phrases), failed.stderr
+    automatic = lathe("run", folder, *GREEDY, env=SHIM | machine)
+    assert automatic.stdout == lathe("run", folder, "--device", "cpu", *GREEDY).stdout
+    assert ("using the CPU" in automatic.stderr) == mentioned
+
+
+def test_an_error_in_a_step_ends_the_reply_without_garbage(lathe, folder):
+    command = ["run", folder, "--device", "cuda", *GREEDY]
+    whole = lathe(*command, env=SHIM).stdout
+    cut = lathe(*command, env=SHIM | {"LATHE_SHIM_FAIL_REPLAY": "4"}, status=1)
+    assert "illegal memory access" in cut.stderr
+    assert whole.startswith(cut.stdout.rstrip("\n\ufffd"))
+    assert len(cut.stdout) < len(whole)
+
+
+def test_the_cache_shrinks_to_the_free_memory(lathe, tmp_path):
+    """A million positions of this model need 1,024 MB."""
+    model = make_model("llama", **NARROW, head_dim=64, max_position_embeddings=1_000_000)
+    command = ["run", save_model(model, tmp_path), "--device", "cuda", *GREEDY]
+    small_gpu = SHIM | {"LATHE_SHIM_MEGABYTES": "500"}
+    assert lathe(*command, env=small_gpu).stdout
+    failed = lathe(*command, "--context", 1_000_000, env=small_gpu, status=1)
+    assert 100_000 < int(re.search(r"cache only (\d+) tokens", failed.stderr)[1]) < 230_000
+
+
+def test_a_head_size_without_a_kernel_is_named(lathe, tmp_path):
+    path = save_model(make_model("qwen3", **NARROW, head_dim=20), tmp_path)
+    failed = lathe("run", path, "--device", "cuda", *GREEDY, env=SHIM, status=1)
+    assert "heads of size 20" in failed.stderr
+
+
+@pytest.fixture
+def plugin():
+    path = BUILD / "liblathe-cuda.so"
+    if not path.exists():
+        pytest.skip("the CUDA plug-in was not built, as nvcc is not installed")
+    return path
+
+
+def test_the_plugin_exports_one_name_and_needs_no_cuda_library(plugin):
+    names = subprocess.check_output(["nm", "-D", "--defined-only", "-j", plugin], text=True)
+    assert names.split() == ["lathe_backend"]
+    assert "libcu" not in subprocess.check_output(["readelf", "-d", plugin], text=True)
+
+
+@pytest.mark.usefixtures("plugin")
+def test_the_plugin_without_a_driver(lathe, folder):
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        failed = lathe("run", folder, "--device", "cuda", *GREEDY, status=1)
+        assert "no NVIDIA driver was found" in failed.stderr
+        assert "CUDA" not in lathe("run", folder, *GREEDY).stderr
+    else:
+        pytest.skip("this machine has an NVIDIA driver")
