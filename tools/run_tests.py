@@ -22,7 +22,7 @@ LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "lay
 REFERENCE_TESTS = Path("tests/reference")
 # The pytest files that also run on a sanitized build.
 LOADS_LIBRARY = ["test_chat_prompt.py", "test_tokenizer.py"]
-ASAN_TESTS = ["test_cli*.py", "test_hub*.py", *LOADS_LIBRARY]
+ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", *LOADS_LIBRARY]
 TSAN_TESTS = ["test_server*.py"]
 NEEDS_TORCH = {"test_server_numbers.py"}
 TIME_LIMIT_SECONDS = 3600
@@ -45,6 +45,14 @@ class Result:
 
 
 Stage = tuple[str, Callable[[], Result]]
+# Each command leads its own process group, which the terminal's Ctrl-C does not reach.
+running_groups: set[int] = set()
+
+
+def kill_group(group: int) -> None:
+    running_groups.discard(group)
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def execute(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
@@ -58,13 +66,13 @@ def execute(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
             stderr=log,
             start_new_session=True,
         )
+        running_groups.add(process.pid)
         try:
             process.wait(TIME_LIMIT_SECONDS)
         except subprocess.TimeoutExpired:
             log.write(f"\nStopped after {TIME_LIMIT_SECONDS} seconds.\n".encode())
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)
         log.seek(0)
         return process.wait(), log.read().decode(errors="replace")
 
@@ -97,7 +105,7 @@ def with_status(result: Result, status: int) -> Result:
 
 
 def run_lint(check: str, jobs: int) -> Result:
-    command = ["make", "--silent", "--keep-going", f"--jobs={jobs}", f"check-{check}"]
+    command = ["nice", "make", "--silent", "--keep-going", f"--jobs={jobs}", f"check-{check}"]
     status, output = execute(command, {})
     return with_status(Result(passed=int(status == 0), output=output), status)
 
@@ -201,15 +209,20 @@ def main() -> int:
     # Tests find programs such as vllm-router beside the interpreter.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-    results = [run_stage((check, partial(run_lint, check, options.jobs))) for check in LINT_CHECKS]
-    if not options.lint_only:
-        build = os.environ.get("BUILD", "build")
-        # Most tests start several threads of their own, so each gets two cores.
-        with ThreadPoolExecutor(max(1, options.jobs // 2)) as pool:
-            results += pool.map(
-                run_stage, [*unit_stages(build), *pytest_stages(build, options.full)]
-            )
-    return summarise(results)
+    lint = [(check, partial(run_lint, check, options.jobs)) for check in LINT_CHECKS]
+    build = os.environ.get("BUILD", "build")
+    tests = [] if options.lint_only else [*unit_stages(build), *pytest_stages(build, options.full)]
+    # Most tests start several threads, so each gets two cores. Lint takes what they leave idle.
+    with ThreadPoolExecutor(1) as linter, ThreadPoolExecutor(max(1, options.jobs // 2)) as tester:
+        batches = [linter.map(run_stage, lint), tester.map(run_stage, tests)]
+        try:
+            return summarise([result for batch in batches for result in batch])
+        except KeyboardInterrupt:
+            for pool in (linter, tester):
+                pool.shutdown(wait=False, cancel_futures=True)
+            for group in list(running_groups):
+                kill_group(group)
+            return 130
 
 
 if __name__ == "__main__":
