@@ -11,7 +11,11 @@
 /* Kernels are specialised by inlining with constant arguments, and loops over registers unrolled.
  */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__ /* unrolled, the checked code takes minutes to compile */
+#define UNROLLED for
+#else
 #define UNROLLED _Pragma("GCC unroll 16") for
+#endif
 #define UNUSED __attribute__((unused))
 
 enum { PANEL_ROWS = 2 * LANES, VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
