@@ -37,9 +37,9 @@ typedef struct sampling {
 typedef struct step_output {
     int32_t row;
     bool sample;
-    sampling sampling;
     /* Log-probabilities are those of the raw logits. */
     bool want_logprob; /* of the sampled token or, without `sample`, of `target` */
+    sampling sampling;
     lathe_token target;
     int32_t top_count;
     float *logits; /* [vocabulary] to fill, or NULL */
