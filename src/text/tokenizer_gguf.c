@@ -172,7 +172,9 @@ static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *so
 static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
                                     lathe_error *error) {
     json_object *config = checkpoint_config(source);
-    const char *name = json_get_string(config, KEY("pre"), NULL);
+    /* Qwen1.5's files are older than the key, and no other tokenizer then had its architecture. */
+    bool is_qwen2 = strcmp(json_get_string(config, "general.architecture", ""), "qwen2") == 0;
+    const char *name = json_get_string(config, KEY("pre"), is_qwen2 ? "qwen2" : NULL);
     if (!name)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "

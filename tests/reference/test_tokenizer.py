@@ -357,3 +357,10 @@ def test_missing_or_cut_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"a"')
     with pytest.raises(LatheError, match="tokenizer.json"):
         LatheTokenizer(tmp_path)
+
+
+def test_a_qwen_gguf_from_before_split_patterns_were_named(tmp_path):
+    reference = byte_level_tokenizer("qwen2")
+    path = write_gguf(tmp_path / "old.gguf", family="qwen2", **gguf_keys(reference, None))
+    text = "It'S 12345:\n\n\n    (self) => e\u0301;\n"
+    assert LatheTokenizer(path).encode(text) == reference.encode(text, add_special_tokens=False).ids

@@ -173,9 +173,9 @@ def write_folder(folder: Path, tokenizer: Any, **config: Any) -> Path:
     return folder
 
 
-def write_gguf(path: Path, template: Any = None, **keys: Any) -> Path:
+def write_gguf(path: Path, template: Any = None, family: str = "llama", **keys: Any) -> Path:
     """Writes each key that is not None under tokenizer.ggml."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, family)
     for key, value in keys.items():
         if value is not None:
             writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
