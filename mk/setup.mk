@@ -13,7 +13,7 @@ run: export LATHE_RUN_PROMPT := $(value PROMPT)
 .PHONY: run build-packages test-packages python-packages python-packages-full llama-cpp
 run: build-packages
 	@$(MAKE) $(IN_PARALLEL) --silent all >&2
-	@$(BUILD)/lathe run -- "$$LATHE_RUN_MODEL" "$$LATHE_RUN_PROMPT"
+	@$(BUILD)/lathe run -- "$$LATHE_RUN_MODEL" "$$LATHE_RUN_PROMPT" </dev/null
 
 build-packages test-packages: %-packages:
 	@CC='$(CC)' tools/install-packages.sh $*

@@ -27,7 +27,7 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
         {"threads", "N", "CPU threads (default: one for each core)", .integer = &flags->threads,
          .minimum = 1, .maximum = 1024},
         {"context", "N", "most tokens in a sequence (default: the model's own)",
-         .integer = &flags->context, .minimum = 2, .maximum = INT32_MAX},
+         .integer = &flags->context, .minimum = 2, .maximum = 1 << 24},
         {"kv-type", "T", "f16, or q8 for a cache of half the size", .text = &flags->kv_type},
         {"chat-template", "FILE", "a Jinja template to use in place of the model's",
          .text = &flags->chat_template_path},

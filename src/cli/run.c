@@ -1,4 +1,5 @@
 /* lathe run: one answer, or a chat. */
+#include <fcntl.h>
 #include <math.h>
 #include <poll.h>
 #include <string.h>
@@ -39,9 +40,15 @@ static void apply_settings(const run_settings *settings, lathe_request *request)
     }
 }
 
+/* nohup leaves standard input open for writing only, and a service may have it closed. */
+static bool has_piped_input(void) {
+    int flags = fcntl(STDIN_FILENO, F_GETFL);
+    return flags >= 0 && (flags & O_ACCMODE) != O_WRONLY && !isatty(STDIN_FILENO);
+}
+
 /* Piped input, then a blank line, then PROMPT. Either may be missing. */
 static lathe_status gather_prompt(const char *argument, buffer *prompt, lathe_error *error) {
-    if (!isatty(STDIN_FILENO)) {
+    if (has_piped_input()) {
         /* A script may hand on a pipe that nobody writes to: say why nothing is happening. */
         if (argument && poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 3000) == 0)
             cli_note("waiting for standard input to end; add </dev/null if there is none");
@@ -79,12 +86,25 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
     return status;
 }
 
+/* Before a download or a load is spent on them. */
+static lathe_status check_texts(const run_settings *settings, lathe_error *error) {
+    const char *system = settings->system;
+    if (system) TRY(cli_check_text("--system", system, strlen(system), error));
+    for (size_t i = 0; i < settings->stops.count; i++) {
+        const char *stop = settings->stops.items[i];
+        if (!*stop) return FAIL(error, LATHE_ERROR_ARGUMENT, "--stop is empty; give it some text");
+        TRY(cli_check_text("--stop", stop, strlen(stop), error));
+    }
+    return LATHE_OK;
+}
+
 static int run(const run_settings *settings, const char *name, const char *argument) {
     bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
     lathe_error error;
     cli_model model = {.verbose = settings->verbose};
     buffer prompt = {0};
-    lathe_status status = cli_model_find(&model, name, true, &settings->model, &error);
+    lathe_status status = check_texts(settings, &error);
+    if (status == LATHE_OK) status = cli_model_find(&model, name, true, &settings->model, &error);
     if (status == LATHE_OK) status = gather_prompt(argument, &prompt, &error);
     int exit_status = EXIT_SUCCESS;
     if (status == LATHE_OK && !is_chat && !prompt.length) {

@@ -80,6 +80,7 @@ def test_help_and_version(lathe):
         ("run m --temperature nan", "--temperature"),
         ("run m --top-p 2", "--top-p"),
         ("run m --threads 0", "--threads"),
+        ("run m --context 99999999", "--context"),
         ("run m --device tpu", "tpu"),
         ("run m --kv-type q3", "q3"),
         ("run m --raw --system s", "--system"),
@@ -117,6 +118,20 @@ def test_prompt_piped_input_and_system(lathe, model, reply_to):
     assert answer("Hi", "--system", "Be brief") == reply_to("Hi", system="Be brief")
     assert answer("--", "-1 + 2") == reply_to("-1 + 2")
     assert "empty" in one_line(lathe("run", model, status=2))
+
+
+@pytest.mark.parametrize("redirection", ["0>/dev/null", "<&-"], ids=["nohup", "closed"])
+def test_an_unreadable_standard_input_is_no_input(model, reply_to, redirection):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", BUILD / "lathe", "run", model, "Hi"]
+    result = subprocess.run([*command, *GREEDY], capture_output=True, check=True)
+    assert result.stdout.decode().removesuffix("\n") == reply_to("Hi")
+
+
+@pytest.mark.parametrize(
+    ("flag", "text"), [("--system", b"\xe9"), ("--stop", b"\xe9"), ("--stop", b"")]
+)
+def test_a_bad_text_option_is_named_before_any_load(lathe, flag, text):
+    assert flag in one_line(lathe("run", "./gone.gguf", "Hi", flag, os.fsdecode(text), status=1))
 
 
 def test_sampling_flags(lathe, model):

@@ -29,10 +29,11 @@ def run(*command, **options):
 def test_make_run_passes_text_untouched(tmp_path, prompt):
     (tmp_path / "Makefile").write_text(f"BUILD := build\nall:\ninclude {ROOT}/mk/setup.mk\n")
     write_script(tmp_path / "tools/install-packages.sh", "true")
-    write_script(tmp_path / "build/lathe", 'printf "<%s>" "$@"')
+    write_script(tmp_path / "build/lathe", 'printf "<%s>" "$@"; cat')
     model = "my $models/it's.gguf"
     environment = {"PATH": os.environ["PATH"]}
-    result = run("make", "run", f"MODEL={model}", f"PROMPT={prompt}", cwd=tmp_path, env=environment)
+    command = ["make", "run", f"MODEL={model}", f"PROMPT={prompt}"]
+    result = run(*command, cwd=tmp_path, env=environment, input="the rest of a piped script")
     assert (result.stdout, result.stderr) == (f"<run><--><{model}><{prompt}>", "")
     assert not (tmp_path / "ran").exists()
 
