@@ -101,6 +101,10 @@ static lathe_status download_rest(fetch *f, const char *url, lathe_error *error)
 }
 
 static lathe_status download(fetch *f, lathe_error *error) {
+    if (!f->job->files_url.length)
+        return FAIL(error, LATHE_ERROR_FORMAT,
+                    "the cached copy of %s is damaged; unset HF_HUB_OFFLINE to download it",
+                    f->file->name);
     buffer url = {0};
     buffer_append_string(&url, f->job->files_url.data);
     http_append_path(&url, f->file->remote);

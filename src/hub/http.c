@@ -151,21 +151,37 @@ static bool make_headers(const http_client *client, const char *url, struct curl
             add_header(headers, "Authorization: Bearer", client->token.data));
 }
 
+/* The scheme, host and port that were asked last. Large files come from other servers than the
+ * hub's, which a firewall may block alone; their paths are left out, as they hold signatures. */
+static disk_path last_server(const http_client *client) {
+    char *url = NULL;
+    curl_easy_getinfo(client->curl, CURLINFO_EFFECTIVE_URL, &url);
+    const char *host = url ? strstr(url, "://") : NULL;
+    if (!host) return disk_format("%s", client->base.data);
+    host += strlen("://");
+    return disk_format("%.*s", (int)(host - url + strcspn(host, "/?")), url);
+}
+
 static lathe_status explain(const http_client *client, CURLcode result, http_reply *reply,
                             lathe_error *error) {
+    disk_path server = last_server(client);
     if (reply->code >= 400 || (result == CURLE_OK && !is_success(reply))) {
         reply->worth_retrying = reply->code == 429 || reply->code >= 500;
         return FAIL(error, reply->code == 404 ? LATHE_ERROR_NOT_FOUND : LATHE_ERROR_IO,
-                    "%s answered with HTTP status %ld%s%s%s", client->base.data, reply->code,
+                    "%s answered with HTTP status %ld%s%s%s", server.text, reply->code,
                     *reply->error_message ? ": " : "", reply->error_message,
                     reply->worth_retrying ? "; try again later" : "");
     }
     if (result == CURLE_OK) return LATHE_OK;
     reply->worth_retrying = is_success(reply) || result == CURLE_GOT_NOTHING ||
                             result == CURLE_RECV_ERROR || result == CURLE_SEND_ERROR;
-    return FAIL(error, LATHE_ERROR_IO, "%s %s: %s; check the network and pull again",
-                is_success(reply) ? "lost the connection to" : "cannot reach", client->base.data,
-                curl_easy_strerror(result));
+    bool is_untrusted =
+        result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
+    return FAIL(error, LATHE_ERROR_IO, "%s %s: %s; %s",
+                is_success(reply) ? "lost the connection to" : "cannot reach", server.text,
+                curl_easy_strerror(result),
+                is_untrusted ? "install ca-certificates, or point SSL_CERT_FILE at those to trust"
+                             : "check the network and pull again");
 }
 
 lathe_status http_get(http_client *client, const char *url, uint64_t offset, http_sink *sink,

@@ -1,4 +1,4 @@
-/* The Hugging Face hub's API, and its client's settings and cache. */
+/* The Hugging Face hub's API, and its client's settings. */
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -6,26 +6,16 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "hub/digest.h"
+#include "hub/hugging_face_cache.h"
 #include "hub/hugging_face_files.h"
 #include "hub/source.h"
 
 enum { PAGE_LIMIT = 1000 };
 
-static disk_path client_home(void) {
-    disk_path caches = disk_setting("XDG_CACHE_HOME", disk_variable("HOME"), ".cache");
-    return disk_setting("HF_HOME", caches.text, "huggingface");
-}
-
-static disk_path cached_copy(const manifest *model, const manifest_file *file) {
-    disk_path home = client_home(), cache = disk_setting("HF_HUB_CACHE", home.text, "hub");
-    return disk_format("%s/models--%s--%s/blobs/%s", cache.text, model->name.owner,
-                       model->name.model, file->digest);
-}
-
 /* HF_TOKEN, or the one that `hf auth login` saved. */
 static void find_token(buffer *token) {
     const char *text = disk_variable("HF_TOKEN");
-    disk_path home = client_home(), path = disk_setting("HF_TOKEN_PATH", home.text, "token");
+    disk_path home = hugging_face_home(), path = disk_setting("HF_TOKEN_PATH", home.text, "token");
     buffer saved = {0};
     if (!text && disk_read(path.text, &saved, NULL) == LATHE_OK) text = saved.data;
     if (text) {
@@ -128,18 +118,29 @@ static lathe_status list_files(pull_job *job, const char *commit, json_object *t
     }
 }
 
-static lathe_status choose_files(pull_job *job, const json_object *tree, lathe_error *error) {
+/* From the hub, or from the cached `snapshot` if there is one. */
+static lathe_status read_index(pull_job *job, const char *snapshot, json_object **index,
+                               lathe_error *error) {
+    buffer text = {0};
+    if (!snapshot) {
+        buffer_printf(&text, "%s" HUGGING_FACE_INDEX, job->files_url.data);
+        return get_json(job, &text, index, &(http_reply){0}, error);
+    }
+    disk_path path = disk_format("%s/" HUGGING_FACE_INDEX, snapshot);
+    lathe_status status = disk_read(path.text, &text, error);
+    if (status == LATHE_OK) status = json_parse_text(text.data, text.length, index, error);
+    buffer_free(&text);
+    return status;
+}
+
+static lathe_status choose_files(pull_job *job, const json_object *tree, const char *snapshot,
+                                 lathe_error *error) {
     bool whole = hugging_face_entry(tree, "model.safetensors");
     bool sharded = !whole && hugging_face_entry(tree, HUGGING_FACE_INDEX);
     if (!name_has_default_tag(&job->model.name) || !(whole || sharded))
         return hugging_face_choose_gguf(tree, &job->model, error);
-    if (whole) return hugging_face_choose_folder(tree, NULL, &job->model, error);
-
-    buffer url = {0};
-    buffer_printf(&url, "%s" HUGGING_FACE_INDEX, job->files_url.data);
-    json_object *index;
-    http_reply reply;
-    TRY(get_json(job, &url, &index, &reply, error));
+    json_object *index = NULL;
+    if (sharded) TRY(read_index(job, snapshot, &index, error));
     lathe_status status = hugging_face_choose_folder(tree, index, &job->model, error);
     json_object_put(index);
     return status;
@@ -151,9 +152,7 @@ static bool is_offline(void) {
                      !strcasecmp(value, "yes") || !strcasecmp(value, "on"));
 }
 
-static lathe_status describe(pull_job *job, lathe_error *error) {
-    if (is_offline())
-        return FAIL(error, LATHE_ERROR_IO, "HF_HUB_OFFLINE is set; unset it to download models");
+static lathe_status describe_from_hub(pull_job *job, json_object *tree, lathe_error *error) {
     const char *endpoint = disk_variable("HF_ENDPOINT");
     http_set_base(&job->http, endpoint ? endpoint : "https://huggingface.co");
     find_token(&job->http.token);
@@ -163,12 +162,29 @@ static lathe_status describe(pull_job *job, lathe_error *error) {
     TRY(find_commit(job, commit, error));
     buffer_printf(&job->files_url, "%s/%s/%s/resolve/%s/", job->http.base.data,
                   job->model.name.owner, job->model.name.model, commit);
+    if (job->files_url.failed) return FAIL_MEMORY(error);
+    TRY(list_files(job, commit, tree, error));
+    return choose_files(job, tree, NULL, error);
+}
+
+static lathe_status describe_from_cache(pull_job *job, json_object *tree, lathe_error *error) {
+    disk_path snapshot;
+    lathe_status status = hugging_face_list_cached(&job->model.name, &snapshot, tree, error);
+    if (status == LATHE_OK) status = choose_files(job, tree, snapshot.text, error);
+    if (status != LATHE_OK)
+        error_prefix(error,
+                     "unset HF_HUB_OFFLINE to download, as the Hugging Face cache falls short");
+    return status;
+}
+
+static lathe_status describe(pull_job *job, lathe_error *error) {
     json_object *tree = json_object_new_array();
+    if (!tree) return FAIL_MEMORY(error);
     lathe_status status =
-        tree && !job->files_url.failed ? list_files(job, commit, tree, error) : FAIL_MEMORY(error);
-    if (status == LATHE_OK) status = choose_files(job, tree, error);
+        is_offline() ? describe_from_cache(job, tree, error) : describe_from_hub(job, tree, error);
     json_object_put(tree);
     return status;
 }
 
-const hub_source hugging_face_source = {NAME_HUGGING_FACE, describe, cached_copy, explain};
+const hub_source hugging_face_source = {NAME_HUGGING_FACE, describe, hugging_face_cached_copy,
+                                        explain};

@@ -58,9 +58,10 @@ static lathe_status add_shards(const json_object *tree, const json_object *index
 lathe_status hugging_face_choose_folder(const json_object *tree, const json_object *index,
                                         manifest *model, lathe_error *error) {
     static const char *const optional[] = {
-        "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-        "chat_template.jinja",    "chat_template.json",    "modules.json",
-        "1_Pooling/config.json",
+        "generation_config.json",  "tokenizer_config.json",
+        "special_tokens_map.json", "chat_template.jinja",
+        "chat_template.json",      "modules.json",
+        "1_Pooling/config.json",   "additional_chat_templates/tool_use.jinja",
     };
     TRY(add_file(tree, "config.json", "config.json", model, error));
     TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));

@@ -7,6 +7,7 @@
 #include "base/common.h"
 #include "base/error.h"
 
+#define SCHEME "https://"
 #define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
 enum { NAME_LIMIT = 240 }; /* the four parts together must make one file name */
@@ -50,11 +51,35 @@ static bool split(char *text, model_name *name) {
            set_part(name->tag, tag ? tag : NAME_DEFAULT_TAG, WORD_CHARACTERS ".-");
 }
 
+static bool is_address(const char *text) { return strncmp(text, SCHEME, strlen(SCHEME)) == 0; }
+
+/* Turns what follows "https://" on a page of Hugging Face into a name: a repository's main page or
+ * list of files means the repository, and a GGUF file's page or download link means that file. */
+static void simplify_address(char *address) {
+    address[strcspn(address, "?#")] = '\0';
+    size_t length = strlen(address);
+    if (length && address[length - 1] == '/') address[length - 1] = '\0';
+    char *rest = strchr(address, '/');
+    for (int part = 0; part < 2 && rest; part++) rest = strchr(rest + 1, '/');
+    if (!rest) return;
+    bool is_file = !strncmp(rest, "/blob/main/", strlen("/blob/main/")) ||
+                   !strncmp(rest, "/resolve/main/", strlen("/resolve/main/"));
+    if (strcmp(rest, "/tree/main") == 0) {
+        *rest = '\0';
+    } else if (is_file && name_ends_with(rest, ".gguf")) {
+        const char *file = strrchr(rest, '/') + 1;
+        *rest = ':';
+        memmove(rest + 1, file, strlen(file) + 1);
+    }
+}
+
 lathe_status name_parse(const char *text, model_name *name, lathe_error *error) {
     *name = (model_name){0};
     char copy[NAME_LIMIT + 1];
-    const char *bare = strncmp(text, "https://", 8) ? text : text + 8; /* a pasted address */
-    if (snprintf(copy, sizeof copy, "%s", bare) <= NAME_LIMIT && split(copy, name)) return LATHE_OK;
+    bool fits = snprintf(copy, sizeof copy, "%s", text + (is_address(text) ? strlen(SCHEME) : 0)) <=
+                NAME_LIMIT;
+    if (is_address(text)) simplify_address(copy);
+    if (fits && split(copy, name)) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT,
                 "\"%.240s\" is not a model name; write owner/name, owner/name:Q4_K_M, or an Ollama "
                 "name such as llama3.2:1b",
@@ -109,7 +134,8 @@ bool hub_looks_like_path(const char *text) {
                                              ".bin",  ".apr",         ".txt"};
     model_name name;
     if (name_parse(text, &name, NULL) != LATHE_OK) return true;
-    if (!name_has_default_tag(&name) && name.host_guessed) return false;
+    /* A tag may be a whole file name. */
+    if (!name_has_default_tag(&name) && name_has_host(&name, NAME_HUGGING_FACE)) return false;
     for (size_t i = 0; i < COUNT_OF(extensions); i++)
         if (name_ends_with(text, extensions[i])) return true;
     return !name_has_host(&name, NAME_HUGGING_FACE) && !name_has_host(&name, NAME_OLLAMA);

@@ -9,7 +9,7 @@
 typedef struct pull_job {
     http_client http;
     manifest model;
-    buffer files_url; /* a file's address is this, then its remote path */
+    buffer files_url; /* a file's address is this, then its remote path; empty when offline */
 } pull_job;
 
 typedef struct hub_source {

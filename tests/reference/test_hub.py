@@ -12,7 +12,7 @@ import gguf
 import pexpect
 import pytest
 from conftest import BUILD
-from mock_hub import git_digest, mock_hub, ollama_model, one_line, sha256, write_folder
+from mock_hub import git_digest, mock_hub, ollama_model, one_line, sha256, tree_entry, write_folder
 from serving import PATIENCE, wait_until, write_model
 
 GREEDY = ["Hello", "--temperature", 0, "-n", 12, "--threads", 1]
@@ -254,6 +254,78 @@ def test_the_hugging_face_cache_is_reused(lathe, hub, tmp_path, monkeypatch, var
     assert files_under(blobs) == before
     shutil.rmtree(blobs)
     lathe("inspect", "acme/tiny")
+
+
+def fill_client_cache(hub, name, files):
+    """Lays the files out as Hugging Face's client does. Returns the folder of their links."""
+    folder = hub.home / f".cache/huggingface/hub/models--{name.replace('/', '--')}"
+    snapshot = folder / "snapshots" / git_digest(b"commit")
+    contents = {"refs/main": snapshot.name.encode()}
+    for path, data in files.items():
+        entry = tree_entry(path, data)
+        blob = f"blobs/{entry.get('lfs', entry)['oid']}"
+        contents[blob] = data
+        link = snapshot / path
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(folder / blob, link.parent))
+    for path, data in contents.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(data)
+    return snapshot
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_offline_names_come_from_the_cache(lathe, hub, model, tmp_path, monkeypatch, sharded):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    files = write_folder(tmp_path / "folder", sharded=sharded)
+    snapshot = fill_client_cache(hub, "Acme/Tiny", files | {"q8/m-Q8_0.gguf": model.read_bytes()})
+    assert lathe("run", "acme/tiny", *GREEDY).stdout == lathe("run", "folder", *GREEDY).stdout
+    lathe("pull", "acme/tiny:Q8_0")
+    assert listed(lathe) == ["Acme/Tiny", "Acme/Tiny:Q8_0"]
+    lathe("rm", "acme/tiny", "acme/tiny:Q8_0")
+
+    (snapshot / "config.json").write_bytes(files["config.json"].upper())
+    assert "config.json is damaged" in one_line(lathe("pull", "acme/tiny", status=1))
+    (snapshot / "tokenizer.json").resolve().unlink()
+    message = one_line(lathe("pull", "acme/tiny", status=1))
+    assert "HF_HUB_OFFLINE" in message and "lacks tokenizer.json" in message
+    assert not hub.authorizations and not listed(lathe)
+
+
+@pytest.mark.parametrize(
+    ("page", "file"),
+    [
+        ("/", "m-Q4_K_M.gguf"),
+        ("/tree/main", "m-Q4_K_M.gguf"),
+        ("/blob/main/q8/m-Q8_0.gguf", "q8/m-Q8_0.gguf"),
+        ("/resolve/main/q8/m-Q8_0.gguf?download=true", "q8/m-Q8_0.gguf"),
+        (":m-Q8_0.gguf", "q8/m-Q8_0.gguf"),
+    ],
+)
+def test_a_pasted_address(lathe, hub, model, page, file):
+    hub.publish("acme/m", dict.fromkeys(["m-Q4_K_M.gguf", "q8/m-Q8_0.gguf"], model.read_bytes()))
+    lathe("run", f"https://huggingface.co/acme/m{page}", *GREEDY)
+    assert hub.files_asked == [file]
+
+
+def test_an_address_of_another_revision_is_not_taken_for_main(lathe, hub, weights):
+    address = "https://huggingface.co/acme/tiny/tree/v2"
+    assert "not a model name" in one_line(lathe("pull", address, status=1))
+
+
+def test_a_separate_template_for_tools_is_pulled(lathe, hub, tmp_path):
+    templates = {"chat_template.jinja": b"a", "additional_chat_templates/tool_use.jinja": b"b"}
+    hub.publish("acme/tiny", write_folder(tmp_path / "folder") | templates)
+    lathe("pull", "acme/tiny")
+    variables = json.dumps({"messages": [], "tools": [{"type": "function"}]})
+    assert lathe("template", "acme/tiny", stdin=variables).stdout == "b"
+
+
+def test_the_server_that_failed_is_named(lathe, hub, weights):
+    hub.storage.shutdown()
+    hub.storage.server_close()
+    message = one_line(lathe("pull", "acme/tiny", status=1))
+    assert f"cannot reach http://127.0.0.1:{hub.storage.server_port}: " in message
 
 
 @pytest.mark.parametrize("saved", [False, True])

@@ -1,0 +1,93 @@
+/* models--OWNER--NAME/refs/main names a folder in snapshots/, whose files are links to
+ * blobs/DIGEST. */
+#include "hub/hugging_face_cache.h"
+
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "hub/digest.h"
+
+#define FOLDER_PREFIX "models--"
+
+enum { SNAPSHOT_DEPTH = 4 };
+
+disk_path hugging_face_home(void) {
+    disk_path caches = disk_setting("XDG_CACHE_HOME", disk_variable("HOME"), ".cache");
+    return disk_setting("HF_HOME", caches.text, "huggingface");
+}
+
+static disk_path cache_root(void) {
+    disk_path home = hugging_face_home();
+    return disk_setting("HF_HUB_CACHE", home.text, "hub");
+}
+
+static disk_path repository_folder(const model_name *name) {
+    disk_path root = cache_root();
+    return disk_format("%s/" FOLDER_PREFIX "%s--%s", root.text, name->owner, name->model);
+}
+
+disk_path hugging_face_cached_copy(const manifest *model, const manifest_file *file) {
+    disk_path folder = repository_folder(&model->name);
+    return disk_format("%s/blobs/%s", folder.text, file->digest);
+}
+
+static lathe_status adopt_capitals(void *context, const char *path, lathe_error *error) {
+    (void)error;
+    model_name *name = context;
+    disk_path wanted = repository_folder(name);
+    if (strcasecmp(path, wanted.text) != 0) return LATHE_OK;
+    const char *owner = strrchr(path, '/') + 1 + strlen(FOLDER_PREFIX);
+    size_t owner_length = strlen(name->owner);
+    memcpy(name->owner, owner, owner_length);
+    memcpy(name->model, owner + owner_length + strlen("--"), strlen(name->model));
+    return LATHE_OK;
+}
+
+typedef struct snapshot_walk {
+    size_t prefix_length; /* of the snapshot's own path, with its slash */
+    json_object *tree;
+} snapshot_walk;
+
+static bool set_member(json_object *object, const char *key, json_object *value) {
+    if (value && json_object_object_add(object, key, value) == 0) return true;
+    json_object_put(value);
+    return false;
+}
+
+static lathe_status add_link(void *context, const char *path, lathe_error *error) {
+    const snapshot_walk *walk = context;
+    disk_path target = {""};
+    struct stat facts;
+    if (readlink(path, target.text, sizeof target.text - 1) < 0 || stat(path, &facts) != 0)
+        return LATHE_OK;
+    const char *slash = strrchr(target.text, '/');
+    json_object *entry = json_object_new_object();
+    if (entry && set_member(entry, "path", json_object_new_string(path + walk->prefix_length)) &&
+        set_member(entry, "oid", json_object_new_string(slash ? slash + 1 : target.text)) &&
+        set_member(entry, "size", json_object_new_int64(facts.st_size)) &&
+        json_object_array_add(walk->tree, entry) == 0)
+        return LATHE_OK;
+    json_object_put(entry);
+    return FAIL_MEMORY(error);
+}
+
+lathe_status hugging_face_list_cached(model_name *name, disk_path *snapshot, json_object *tree,
+                                      lathe_error *error) {
+    disk_path root = cache_root();
+    TRY(disk_walk(root.text, 1, adopt_capitals, name, error));
+    disk_path folder = repository_folder(name), head = disk_format("%s/refs/main", folder.text);
+    buffer commit = {0};
+    bool found = disk_read(head.text, &commit, NULL) == LATHE_OK &&
+                 digest_is_valid(commit.data, DIGEST_GIT_DIGITS);
+    if (found) *snapshot = disk_format("%s/snapshots/%s", folder.text, commit.data);
+    buffer_free(&commit);
+    if (!found)
+        return FAIL(error, LATHE_ERROR_NOT_FOUND, "there is no %s/%s", name->owner, name->model);
+    snapshot_walk walk = {strlen(snapshot->text) + 1, tree};
+    for (int depth = 1; depth <= SNAPSHOT_DEPTH; depth++)
+        TRY(disk_walk(snapshot->text, depth, add_link, &walk, error));
+    return LATHE_OK;
+}
