@@ -13,6 +13,9 @@ from serving import SCRIPT, SCRIPT_TEXT, serve, user, write_model
 
 PROMPT_TOKENS = len("user\nHi\nassistant\n") + 3  # of user("Hi"): its bytes, and three controls
 
+# The openai package calls its own completions route deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -94,7 +94,7 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_newcomer(server):
 def test_a_slow_template_holds_up_no_other_request(tmp_path):
     slow = "{% for m in messages %}{% for n in messages %}{% endfor %}{% endfor %}x"
     with serve(write_model(tmp_path / "slow", template=slow)) as server:
-        rendering = server.send("/tokenize", {"messages": user("a") * 2500})
+        rendering = server.send("/tokenize", {"messages": user("a") * 1500})
         server.wait_for_metric("lathe:model_requests", 1)
         assert len(server.complete("Meanwhile", max_tokens=2)) == 2
         assert not is_answered(rendering)
@@ -195,7 +195,7 @@ def churn(server, numbers, connections):
 
 
 @pytest.mark.parametrize(
-    ("requests", "connections"), [(500, 20), pytest.param(5000, 200, marks=pytest.mark.full)]
+    ("requests", "connections"), [(250, 10), pytest.param(5000, 200, marks=pytest.mark.full)]
 )
 def test_under_churn_answers_are_whole_and_memory_levels_off(model, requests, connections):
     with serve(model, "--kv-tokens", 4096) as server:

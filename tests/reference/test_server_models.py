@@ -1,28 +1,33 @@
 """Several models: the stores, loading and unloading, and pulls from a registry on loopback."""
 
-import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import ollama
 import pytest
-from serving import DIALECTS, chat_pieces, chat_request, serve, user, wait_until, write_model
+from mock_hub import mock_hub, ollama_model, sha256
+from serving import (
+    DIALECTS,
+    chat_pieces,
+    chat_request,
+    read_events,
+    serve,
+    user,
+    wait_until,
+    write_model,
+)
 
 PARAMETERS = {"temperature": 0, "num_predict": 9, "stop": ["never said"]}
 
 
-def add_to_ollama_store(store, name, **layers):
-    def describe(kind, content):
-        digest = hashlib.sha256(content).hexdigest()
-        (store / "blobs").mkdir(exist_ok=True)
+def add_to_ollama_store(store, name, weights, **layers):
+    manifest, blobs = ollama_model(weights, **layers)
+    (store / "blobs").mkdir(exist_ok=True)
+    for digest, content in blobs.items():
         (store / "blobs" / f"sha256-{digest}").write_bytes(content)
-        media_type = f"application/vnd.ollama.image.{kind}"
-        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)}
-
     folder = store / "manifests" / "registry.ollama.ai" / "library" / name
     folder.mkdir(parents=True)
-    manifest = {"schemaVersion": 2, "layers": [describe(*layer) for layer in layers.items()]}
     (folder / "latest").write_text(json.dumps(manifest))
 
 
@@ -36,11 +41,11 @@ def weights(tmp_path_factory):
 def store(tmp_path_factory, weights):
     store = tmp_path_factory.mktemp("ollama")
     for name, content in zip(["one", "two", "three"], weights, strict=True):
-        add_to_ollama_store(store, name, model=content)
-    parameters = json.dumps(PARAMETERS).encode()
-    add_to_ollama_store(store, "pirate", model=weights[0], system=b"Say arr.", params=parameters)
-    add_to_ollama_store(store, "adapted", model=weights[0], adapter=b"LoRA")
-    add_to_ollama_store(store, "damaged", model=weights[0][:-1000])
+        add_to_ollama_store(store, name, content)
+    parameters = json.dumps(PARAMETERS)
+    add_to_ollama_store(store, "pirate", weights[0], system="Say arr.", params=parameters)
+    add_to_ollama_store(store, "adapted", weights[0], adapter="LoRA")
+    add_to_ollama_store(store, "damaged", weights[0][:-1000])
     return {"OLLAMA_MODELS": store}
 
 
@@ -128,3 +133,49 @@ def test_a_busy_model_is_not_taken_from_its_client(store):
         busy.close()
         assert waiting.getresponse().status == 200
         assert loaded(server) == ["two"]
+
+
+@pytest.fixture
+def registry(weights):
+    with mock_hub() as hub:
+        hub.publish_ollama("library/fresh:latest", weights[1], system="Be new.")
+        yield hub
+
+
+def test_pull_run_and_delete(registry, weights):
+    with serve(env={"LATHE_OLLAMA_REGISTRY": registry.url}) as server:
+        client = server.ollama()
+        first, *_, last_file, end = client.pull("fresh", stream=True)
+        assert (first.status, end.status) == ("pulling manifest", "success")
+        assert last_file.digest == f"sha256:{sha256(weights[1])}"
+        assert last_file.completed == last_file.total == len(weights[1])
+        assert client.pull("fresh").status == "success"
+        assert [model.id for model in server.openai().models.list()] == ["fresh:latest"]
+        assert server.json("/api/show", {"name": "fresh"})["system"] == "Be new."
+        assert answer(server, None) == answer(server, "fresh")  # the only model needs no name
+
+        assert client.delete("fresh").status == "success"
+        assert client.list().models == [] and loaded(server) == []
+        server.call("/api/delete", {"model": "fresh"}, status=404, method="DELETE")
+        server.call("/api/pull", {"model": "absent", "stream": False}, status=404)
+        with pytest.raises(ollama.ResponseError, match="no model absent"):
+            list(client.pull("absent", stream=True))  # an error inside the stream
+
+
+def test_a_stalled_pull_holds_up_nobody_and_ends_with_its_client(registry, weights, tmp_path):
+    registry.publish_ollama("library/slow:latest", weights[2])
+    registry.cuts = [10**9, 100_000]  # the configuration comes whole, and the weights stall
+    model = write_model(tmp_path / "named")
+    with serve(model, env={"LATHE_OLLAMA_REGISTRY": registry.url}) as server:
+        pulling = server.send("/api/pull", {"model": "slow"})
+        assert any(
+            event.get("completed") == 100_000 for event in read_events(pulling.getresponse())
+        )
+        assert answer(server, "named")
+        pulling.close()
+        server.wait_for_metric('lathe:http_replies_total{status="499"}', 1)
+        assert [model.model for model in server.ollama().list().models] == ["named"]
+
+        assert server.ollama().pull("slow").status == "success"
+        assert registry.downloads[-1] == (sha256(weights[2]), 100_000)
+        assert answer(server, "slow")

@@ -13,6 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOLERANCE = 0.02  # in log-probability; lathe's cache holds 16-bit floats
 
+# The openai package calls its own completions route deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 
 @pytest.fixture(scope="module")
 def server(real_model):

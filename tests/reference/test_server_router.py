@@ -10,6 +10,9 @@ from serving import Endpoint, free_port, serve, user, wait_until, write_model
 
 ANSWERED = "vllm:e2e_request_latency_seconds_count"
 
+# The openai package calls its own completions route deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 
 def is_ready(router, process):
     assert process.poll() is None
