@@ -155,12 +155,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
 
     pthread_mutex_unlock(&pool->lock);
     lathe_status status = lathe_model_load(fresh.path, &pool->options->model, &fresh.model, error);
-    if (status == LATHE_OK) {
-        const lathe_model_info *info = lathe_model_describe(fresh.model);
-        service_log(pool->options, false,
-                    "loaded %s on %s: a context of %d tokens, and a shared cache of %lld",
-                    fresh.name, info->device, info->context, (long long)info->kv_tokens);
-    }
+    if (status == LATHE_OK) service_log(pool->options, false, "loaded %s", fresh.name);
     pthread_mutex_lock(&pool->lock);
 
     if (status != LATHE_OK) {
