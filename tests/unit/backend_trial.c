@@ -175,7 +175,7 @@ static void run_on(const backend *b, runner *r, const step *s, step_result *resu
 /* It follows the tested back end's samples, which rounding may have made differ from its own. */
 static void run_reference(trial *t, step s) {
     lathe_token tokens[TRIAL_TOKENS];
-    step_output outputs[TRIAL_OUTPUTS];
+    step_output *outputs = t->reference_outputs;
     step_result results[TRIAL_OUTPUTS];
     for (int32_t i = 0; i < s.token_count; i++)
         tokens[i] = s.tokens[i] < 0 ? t->results[-1 - s.tokens[i]].token : s.tokens[i];

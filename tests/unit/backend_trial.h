@@ -46,6 +46,7 @@ typedef struct trial {
     float *hidden; /* [TRIAL_OUTPUTS][width] */
 
     buffer *expected; /* [op_count]: the reference's rows */
+    step_output reference_outputs[TRIAL_OUTPUTS];
     value_id last_traced;
 } trial;
 
