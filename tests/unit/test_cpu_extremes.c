@@ -1,0 +1,164 @@
+/* The CPU back end where random weights do not take it: the largest integer sums, a cache full of
+ * NaN, and far more threads than work. Each test runs on every instruction set. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend_trial.h"
+
+#include <cmocka.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/common.h"
+#include "base/half.h"
+#include "plan/builder.h"
+
+/* ---- Integer sums ---- */
+
+enum { COLUMNS = 512, SIGNS = 2, MANY_TOKENS = 29 };
+
+/* A row of weights for each: between them, every type's least and greatest codes and scales. */
+static const uint8_t CODE_FILLS[] = {0x00, 0x7f, 0x80, 0xff};
+enum { FILLS = COUNT_OF(CODE_FILLS), ROWS = FILLS * FILLS };
+
+static void fill_block(block_type type, int row, uint8_t *block) {
+    const block_info *info = block_info_of(type);
+    const uint16_t scale = f16_from_float(0x1p-7F);
+    memset(block, CODE_FILLS[row % FILLS], info->block_bytes);
+    if (type == TYPE_Q6_K) {
+        memset(block + 192, CODE_FILLS[row / FILLS], 16);
+        memcpy(block + 208, &scale, sizeof scale);
+        return;
+    }
+    if (info->block_values == 256) memset(block + 4, CODE_FILLS[row / FILLS], 12);
+    memcpy(block, &scale, sizeof scale);
+    if (info->has_mins) memcpy(block + 2, &scale, sizeof scale);
+}
+
+/* Token 0 is all ones and token 1 all minus ones, so every activation's code is 127 or -127. */
+static plan *one_product(weight matrix) {
+    static float table[SIGNS][COLUMNS];
+    for (int i = 0; i < COLUMNS; i++) table[1][i] = -(table[0][i] = 1);
+    plan_builder builder = {0};
+    weight signs = {"signs", TYPE_F32, SIGNS, COLUMNS, (const uint8_t *)table};
+    value_id hidden = plan_select(&builder, plan_embed(&builder, signs));
+    plan_linear(&builder, hidden, (linear_op){.matrix = matrix});
+    plan *p;
+    assert_int_equal(plan_finish(&builder, hidden, &p, NULL), LATHE_OK);
+    return p;
+}
+
+static void multiply(const plan *p, int32_t count, float logits[][ROWS]) {
+    lathe_token tokens[MANY_TOKENS];
+    step_output outputs[MANY_TOKENS];
+    step_result results[MANY_TOKENS];
+    for (int32_t i = 0; i < count; i++) {
+        tokens[i] = i % SIGNS;
+        outputs[i] = (step_output){.row = i, .logits = logits[i]};
+    }
+    runner *r;
+    runner_options options = {1, KV_F16, count, 1, count, KV_BLOCK_TOKENS, 1};
+    assert_int_equal(cpu_backend.prepare(p, &options, &r, &(runner_info){0}, NULL), LATHE_OK);
+    step_sequence sequence = {count, 0, (const int32_t[]){0}};
+    step s = {tokens, count, &sequence, 1, outputs, .output_count = count};
+    assert_int_equal(cpu_backend.submit(r, &s, NULL), LATHE_OK);
+    assert_int_equal(cpu_backend.wait(r, results, NULL), LATHE_OK);
+    cpu_backend.free(r);
+}
+
+static void check_largest_sums(block_type type, int32_t tokens) {
+    static uint8_t bytes[ROWS * 2 * COLUMNS];
+    size_t row_bytes = block_row_bytes(type, COLUMNS);
+    for (size_t at = 0; at < ROWS * row_bytes; at += block_info_of(type)->block_bytes)
+        fill_block(type, (int)(at / row_bytes), bytes + at);
+    plan *p = one_product((weight){"extremes", type, ROWS, COLUMNS, bytes});
+    float logits[MANY_TOKENS][ROWS], weights[COLUMNS];
+    multiply(p, tokens, logits);
+    for (int row = 0; row < ROWS; row++) {
+        block_decode(type, bytes + row * row_bytes, weights, COLUMNS);
+        float sum = 0; /* exact: the weights are small multiples of a power of two */
+        for (int i = 0; i < COLUMNS; i++) sum += weights[i];
+        for (int32_t t = 0; t < tokens; t++)
+            assert_float_equal(logits[t][row], (t % SIGNS ? -sum : sum), 0.01F);
+    }
+    plan_free(p);
+}
+
+static void the_largest_codes_do_not_overflow(void **state) {
+    (void)state;
+    for (block_type type = 0; type < TYPE_COUNT; type++) {
+        if (!block_info_of(type)->code_bits) continue;
+        check_largest_sums(type, 1);
+        check_largest_sums(type, MANY_TOKENS);
+    }
+}
+
+/* ---- Attention ---- */
+
+enum { VOCABULARY = 67, WIDTH = 64, POISON = VOCABULARY - 1, LONG_CONTEXT = 768 };
+static const random_shape SHAPE = {WIDTH, 32, VOCABULARY, 1, 6, 2, 24, {TYPE_F32}, .type_count = 1};
+
+static void poison_one_token(plan *p) {
+    float *row = (float *)p->ops[0].embed.table.data + POISON * WIDTH;
+    row[0] = float_from_bits(0x7fc00000);
+}
+
+static void advance(trial *t, int32_t count, bool poisoned) {
+    trial_ask(t, trial_feed(t, 0, count));
+    for (int32_t i = 0; i < count; i++) t->tokens[i] = poisoned ? POISON : t->tokens[i] % POISON;
+    trial_run(t);
+    assert_int_equal(t->results[0].not_finite, poisoned);
+}
+
+static void nan_left_in_a_reused_block_is_not_seen(void **state) {
+    (void)state;
+    for (kv_type type = KV_F16; type <= KV_Q8; type++) {
+        trial *t =
+            trial_open(&cpu_backend, &(trial_options){SHAPE, type, .alter = poison_one_token});
+        t->traced = false;
+        advance(t, 2 * KV_BLOCK_TOKENS, true);
+        t->positions[0] = 0;
+        advance(t, 1, false);
+        advance(t, KV_BLOCK_TOKENS + 3, false);
+        advance(t, 1, false);
+        trial_close(t);
+    }
+}
+
+static void fill_context(kv_type type, int32_t threads, int32_t piece, float *logits) {
+    trial *t =
+        trial_open(&cpu_backend, &(trial_options){SHAPE, type, LONG_CONTEXT, .threads = threads});
+    t->traced = false;
+    while (t->positions[0] < LONG_CONTEXT)
+        advance(t, (int32_t)min64(piece, LONG_CONTEXT - t->positions[0]), false);
+    memcpy(logits, t->logits, VOCABULARY * sizeof *logits);
+    trial_close(t);
+}
+
+/* One thread walks each query's whole context; many share out its spans and fold them. */
+static void many_threads_give_the_bits_of_one(void **state) {
+    (void)state;
+    for (kv_type type = KV_F16; type <= KV_Q8; type++) {
+        float alone[VOCABULARY], shared[VOCABULARY];
+        fill_context(type, 1, TRIAL_TOKENS, alone);
+        fill_context(type, 33, 59, shared);
+        assert_memory_equal(alone, shared, sizeof alone);
+    }
+}
+
+int main(void) {
+    static const char *const levels[] = {"plain", "avx2", "avx512"};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_largest_codes_do_not_overflow),
+        cmocka_unit_test(nan_left_in_a_reused_block_is_not_seen),
+        cmocka_unit_test(many_threads_give_the_bits_of_one),
+    };
+    int failures = 0;
+    /* The variable is a cap, so a level that the processor lacks repeats the one below. */
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        setenv("LATHE_CPU", levels[i], 1);
+        failures += cmocka_run_group_tests_name(levels[i], tests, NULL, NULL);
+    }
+    return failures > 0;
+}
