@@ -187,13 +187,27 @@ static value_id feed_forward(decoder *d, value_id x) {
     return plan_gated_ffn(&d->loader->builder, x, ffn);
 }
 
+/* Whether one matrix may serve as table and head. GGUF ties them by leaving the head out. */
+static bool has_tied_head(loader *l) {
+    return loader_flag(l, loader_setting(l, (names){"tie_word_embeddings", NULL}), l->is_gguf);
+}
+
+/* safetensors stores tied tensors once, and its own save_model keeps the head's name. */
+static weight embedding_table(decoder *d) {
+    static const char head[] = "lm_head.weight";
+    loader *l = d->loader;
+    tensor_name name = name_of(d, (names){"embed_tokens", "token_embd"}, "weight");
+    bool is_under_head = !checkpoint_find_tensor(l->source, name.text) &&
+                         checkpoint_find_tensor(l->source, head) && has_tied_head(l);
+    return loader_matrix(l, is_under_head ? head : name.text, d->traits->vocabulary,
+                         d->traits->width);
+}
+
 static weight output_head(decoder *d, weight table) {
     loader *l = d->loader;
     const char *name = loader_name(l, (names){"lm_head.weight", "output.weight"});
     if (!checkpoint_find_tensor(l->source, name)) {
-        /* GGUF ties the head by leaving it out. */
-        setting tied = loader_setting(l, (names){"tie_word_embeddings", NULL});
-        if (loader_flag(l, tied, l->is_gguf)) return table;
+        if (has_tied_head(l)) return table;
         d->traits->lacks_head = !*d->prefix;
         if (d->traits->lacks_head) return table;
     }
@@ -207,7 +221,7 @@ void decoder_build(decoder *d, value_id (*attention)(decoder *d, value_id x)) {
     int32_t width = d->traits->width;
 
     builder->layer = -1;
-    weight table = matrix(d, (names){"embed_tokens", "token_embd"}, d->traits->vocabulary, width);
+    weight table = embedding_table(d);
     value_id residual = plan_embed(builder, table);
     for (int32_t layer = 0; layer < d->traits->layers && !builder->failed; layer++) {
         builder->layer = layer;

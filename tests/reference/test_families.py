@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+import transformers
 from gguf_files import write_gguf
 from library import LatheError, Model, log_softmax, relative_error
 from tiny_models import (
@@ -96,6 +98,42 @@ def test_sharded_16_bit_weights(device, dtype, tmp_path):
     assert_matches(shards[1], oracle, device)
     (folder / "model.safetensors.index.json").unlink()
     assert_matches(folder, oracle, device)
+
+
+def test_tied_weights_saved_under_the_name_of_the_head(tmp_path):
+    oracle = make_model("qwen2")
+    weights = save_model(oracle, tmp_path) / "model.safetensors"
+    safetensors.torch.save_model(oracle, weights)
+    assert "model.embed_tokens.weight" not in safetensors.torch.load_file(weights)
+    assert_matches(tmp_path, oracle, "cpu")
+
+
+# What the published config.json files say beside their sizes, in their own spelling.
+PUBLISHED = {
+    "qwen2": {"rope_theta": 1e6, "sliding_window": 32768, "use_sliding_window": False}
+    | {"max_position_embeddings": 32768, "max_window_layers": 1, "use_mrope": False},
+    "qwen3": {"rope_theta": 1000000, "rope_scaling": None, "sliding_window": None}
+    | {"max_position_embeddings": 40960, "use_sliding_window": False, "attention_bias": False},
+    "mistral": {"rope_theta": 1e6, "sliding_window": None, "max_position_embeddings": 32768},
+    "llama-tied": {"rope_theta": 5e5, "max_position_embeddings": 131072, "mlp_bias": False}
+    | {"pretraining_tp": 1, "eos_token_id": [1, 2]}
+    | {
+        "rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 8192}
+        | {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+}
+
+
+@pytest.mark.parametrize("variant", PUBLISHED)
+def test_published_settings(variant, tmp_path):
+    path = save_model(make_model(variant), tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    for newer in ["rope_parameters", "layer_types"]:
+        config.pop(newer, None)
+    path.write_text(json.dumps(config | PUBLISHED[variant]))
+    assert_matches(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), "cpu")
+    with Model(tmp_path) as model:
+        assert model.info.context == PUBLISHED[variant]["max_position_embeddings"]
 
 
 @pytest.mark.parametrize("device", TOLERANCE)
