@@ -195,7 +195,8 @@ typedef struct lathe_request {
     const lathe_logit_bias *biases;
     size_t bias_count;
 
-    const char *const *stops; /* the reply ends just before any of these */
+    /* The reply ends just before any of these, or at a control token that one of them spells. */
+    const char *const *stops;
     size_t stop_count;
     bool ignore_stop_tokens;
     bool no_prefix_reuse;

@@ -191,6 +191,17 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
                          .top_count = request->logprobs ? top_count : 0};
 }
 
+/* A control token adds no text, so a stop string that spells one is matched on the token itself. */
+static const char *stop_spelled_by(const job *j, lathe_token token) {
+    size_t length;
+    const char *bytes = lathe_token_bytes(j->model->tokenizer, token, &length);
+    for (size_t i = 0; bytes && i < j->request->stop_count; i++) {
+        const char *stop = j->request->stops[i];
+        if (strlen(stop) == length && memcmp(stop, bytes, length) == 0) return stop;
+    }
+    return NULL;
+}
+
 static void receive_sample(choice *c, const step_output *output, const step_result *result) {
     job *j = c->job;
     lathe_event event = token_event(LATHE_EVENT_TOKEN, result->token, output, result);
@@ -203,6 +214,7 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     c->sequence.tokens[c->sequence.token_count++] = result->token;
     text_decoder_push(&c->decoder, result->token, &c->unsent);
     const char *stop = emit_with_text(c, &event);
+    if (!stop) stop = stop_spelled_by(j, result->token);
     if (stop)
         end_reply(c, LATHE_FINISH_STOP_STRING, stop);
     else

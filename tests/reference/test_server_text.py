@@ -7,6 +7,7 @@ from serving import (
     DIALECTS,
     SCRIPT_TEXT,
     TURN_END,
+    TURN_START,
     chat_pieces,
     chat_request,
     serve,
@@ -135,6 +136,16 @@ def test_no_piece_of_a_stop_string_is_sent(server, dialect, stream):
 
     assert reply(["6, 7"]) == " 4, 5, "
     assert reply(["6, 9", "中!"]) == SCRIPT_TEXT  # held back, then released
+
+
+def test_a_stop_string_may_spell_a_control_token(server):
+    def finish(*stop):
+        body = {"model": "random", "prompt": "a", "logit_bias": {TURN_START: 100}, "stop": stop}
+        reply = server.json("/v1/completions", body)
+        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]
+
+    assert finish("x", "<|im_start|>") == ("stop", 1)
+    assert finish("<|", "<|im_start|>user") == ("length", 16)
 
 
 @every_way
