@@ -5,6 +5,9 @@
  * - Each object has one free function, which accepts NULL. Plain buffers go to lathe_free.
  * - A struct that the caller fills starts with its own size, so later releases can add fields.
  *   Zero asks for the default in every field, unless its comment says otherwise.
+ * - Later releases may add statuses, event kinds, finish reasons and JSON members. Treat an unknown
+ *   status as a failure, and skip an event of an unknown kind.
+ * - A call copies what it keeps of its arguments, but for a request's `notify_context`.
  * - A model may be used from any number of threads. A stream belongs to one thread at a time.
  */
 #ifndef LATHE_H
@@ -99,7 +102,8 @@ typedef struct lathe_model_options {
     int64_t kv_tokens;   /* size of the cache that all sequences share */
     int32_t max_running; /* most sequences in one step */
     int32_t max_waiting; /* most requests in the queue; more get LATHE_ERROR_BUSY */
-    /* Told of load phases and of choices made for the caller, one line at a time. */
+    /* Told of load phases and of choices made for the caller, one line at a time. It is called
+     * only during the call that was given these options. */
     void (*log)(void *log_context, bool is_warning, const char *line);
     void *log_context;
 } lathe_model_options;
@@ -126,14 +130,15 @@ typedef struct lathe_model_info {
 } lathe_model_info;
 const lathe_model_info *lathe_model_describe(const lathe_model *model);
 
-typedef struct lathe_load {
+/* What a model is doing at this moment. Set `size`, and the call fills in the rest. */
+typedef struct lathe_activity {
     size_t size;
     int64_t running, waiting; /* sequences */
     int64_t blocks_in_use;    /* held by sequences; not those kept only for prefix reuse */
     int64_t blocks;
     int64_t preemptions;
-} lathe_load;
-void lathe_model_load_now(const lathe_model *model, lathe_load *load);
+} lathe_activity;
+void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 
 enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as they were fused */
 /* Describes a model as a JSON object, without reading its weights:

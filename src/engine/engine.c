@@ -30,9 +30,9 @@ struct engine {
     bool roused, stopping;
     job_list inbox;
     int64_t inbox_sequences;
-    int64_t unstarted;  /* jobs that have never run */
-    int32_t free_slots; /* in the step; 0 while any sequence is held up */
-    lathe_load load;    /* without the inbox */
+    int64_t unstarted;   /* jobs that have never run */
+    int32_t free_slots;  /* in the step; 0 while any sequence is held up */
+    lathe_activity load; /* without the inbox */
 
     /* The thread's own. */
     job_list jobs;
@@ -280,9 +280,9 @@ lathe_status engine_submit(engine *e, const job_order *order, lathe_stream **str
                 e->options.max_waiting);
 }
 
-lathe_load engine_load(engine *e) {
+lathe_activity engine_load(engine *e) {
     pthread_mutex_lock(&e->lock);
-    lathe_load load = e->load;
+    lathe_activity load = e->load;
     load.waiting += e->inbox_sequences;
     pthread_mutex_unlock(&e->lock);
     return load;

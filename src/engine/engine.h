@@ -22,4 +22,4 @@ void engine_free(engine *e);
 /* These two may be called from any thread. */
 lathe_status engine_submit(engine *e, const job_order *order, lathe_stream **stream,
                            lathe_error *error);
-lathe_load engine_load(engine *e);
+lathe_activity engine_load(engine *e);

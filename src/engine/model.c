@@ -125,7 +125,7 @@ const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return 
 
 const lathe_model_info *lathe_model_describe(const lathe_model *model) { return &model->info; }
 
-void lathe_model_load_now(const lathe_model *model, lathe_load *load) {
-    lathe_load now = engine_load(model->engine);
-    sized_struct_write(load, load->size, &now, sizeof now);
+void lathe_model_activity(const lathe_model *model, lathe_activity *activity) {
+    lathe_activity now = engine_load(model->engine);
+    sized_struct_write(activity, activity->size, &now, sizeof now);
 }

@@ -105,7 +105,7 @@ static void start_sample(buffer *out, const char *name, const model_status *mode
 }
 
 static void write_load(buffer *out, size_t which, const model_status *model) {
-    const lathe_load *load = &model->load;
+    const lathe_activity *load = &model->load;
     double values[COUNT_OF(LOADS)] = {
         (double)load->running,
         (double)load->waiting,

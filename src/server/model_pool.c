@@ -249,7 +249,7 @@ size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]
             .load.size = sizeof status->load,
         };
         memcpy(status->name, r->name, HUB_NAME_SIZE);
-        lathe_model_load_now(r->model, &status->load);
+        lathe_model_activity(r->model, &status->load);
     }
     pthread_mutex_unlock(&pool->lock);
     return count;

@@ -26,7 +26,7 @@ typedef struct model_status {
     char name[HUB_NAME_SIZE];
     double seconds_left; /* until it is unloaded; may be infinite */
     uint64_t bytes;
-    lathe_load load;
+    lathe_activity load;
     int32_t context, block_tokens;
     int users;
     bool on_gpu;

@@ -16,9 +16,9 @@ lathe_model *rig_load(lathe_model_options options, const char *pooling_mode) {
     return model;
 }
 
-lathe_load rig_load_now(const lathe_model *model) {
-    lathe_load load = {.size = sizeof load};
-    lathe_model_load_now(model, &load);
+lathe_activity rig_activity(const lathe_model *model) {
+    lathe_activity load = {.size = sizeof load};
+    lathe_model_activity(model, &load);
     return load;
 }
 
@@ -27,7 +27,7 @@ void rig_free(lathe_model *model) {
     fake_allow_steps(-1);
     lathe_request last = rig_request(model, (lathe_token[]){1}, 1, 1);
     rig_run(model, &last);
-    lathe_load load = rig_load_now(model);
+    lathe_activity load = rig_activity(model);
     assert_int_equal(load.blocks_in_use + load.running + load.waiting, 0);
     lathe_model_free(model);
 }

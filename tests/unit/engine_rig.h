@@ -30,7 +30,7 @@ typedef struct rig_result {
 lathe_model *rig_load(lathe_model_options options, const char *pooling_mode);
 /* Checks that every block has come back. */
 void rig_free(lathe_model *model);
-lathe_load rig_load_now(const lathe_model *model);
+lathe_activity rig_activity(const lathe_model *model);
 
 void rig_fill(lathe_token *tokens, size_t count, uint64_t seed);
 /* Greedy. */

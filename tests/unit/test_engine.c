@@ -86,7 +86,7 @@ static int64_t check_that_company_changes_nothing(lathe_model *model) {
         assert_int_equal(result.choices[0].count, 200);
         assert_memory_equal(result.choices[0].tokens, alone[i].tokens, sizeof alone[i].tokens);
     }
-    int64_t preemptions = rig_load_now(model).preemptions;
+    int64_t preemptions = rig_activity(model).preemptions;
     rig_free(model);
     return preemptions;
 }
@@ -161,7 +161,7 @@ static void a_full_queue_refuses_at_once(void **state) {
     fake_allow_steps(1);
     assert_int_equal(lathe_generate(model, &request, &streams[5], NULL), LATHE_ERROR_BUSY);
     assert_null(streams[5]);
-    lathe_load load = rig_load_now(model);
+    lathe_activity load = rig_activity(model);
     assert_true(load.running == 2 && load.waiting == 3 && load.blocks_in_use == 2);
 
     lathe_stream_free(streams[4]);

@@ -273,8 +273,8 @@ static void callers_built_against_other_releases_work(void **state) {
     older.size = offsetof(lathe_request, top_logprobs);
     older.top_logprobs = -1; /* not part of the older struct, so never read */
     assert_int_equal(rig_run(*state, &older)->choices[0].count, 4);
-    lathe_load load = {.size = offsetof(lathe_load, preemptions), .preemptions = -1};
-    lathe_model_load_now(*state, &load);
+    lathe_activity load = {.size = offsetof(lathe_activity, preemptions), .preemptions = -1};
+    lathe_model_activity(*state, &load);
     assert_true(load.blocks > 0 && load.preemptions == -1);
 }
 
