@@ -74,6 +74,7 @@ void hub_apply_parameters(const hub_model *model, lathe_request *request) {
     get_float(parameters, "presence_penalty", &request->presence_penalty);
     get_float(parameters, "frequency_penalty", &request->frequency_penalty);
     request->top_k = (int32_t)max64(get_count(parameters, "top_k", request->top_k), 0);
+    if (json_get(parameters, "repeat_penalty")) request->repeat_window = HUB_REPEAT_WINDOW;
     request->repeat_window = get_count(parameters, "repeat_last_n", request->repeat_window);
     int32_t most = get_count(parameters, "num_predict", 0);
     if (most) request->max_tokens = most;

@@ -75,6 +75,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     const task *t = g->task;
     lathe_request r;
     lathe_request_init(g->model, &r, sizeof r);
+    if (!isnan(t->sampling.repeat_penalty)) r.repeat_window = HUB_REPEAT_WINDOW;
     hub_apply_parameters(&g->named.source, &r);
     apply_sampling(&t->sampling, &r);
     r.max_tokens = (int32_t)given_or(t->max_tokens, r.max_tokens);

@@ -179,3 +179,21 @@ def test_a_stalled_pull_holds_up_nobody_and_ends_with_its_client(registry, weigh
         assert server.ollama().pull("slow").status == "success"
         assert registry.downloads[-1] == (sha256(weights[2]), 100_000)
         assert answer(server, "slow")
+
+
+def test_a_repeat_penalty_covers_64_tokens_as_in_ollama(tmp_path, weights):
+    add_to_ollama_store(tmp_path, "plain", model=weights[0])
+    add_to_ollama_store(tmp_path, "varied", model=weights[0], params=b'{"repeat_penalty": 3}')
+    add_to_ollama_store(tmp_path, "short", model=weights[0], params=b'{"repeat_last_n": 4}')
+    with serve(env={"OLLAMA_MODELS": tmp_path}) as server:
+
+        def reply(model, **fields):
+            return server.complete("Once", model=model, max_tokens=150, **fields)
+
+        last_4, last_64, whole = (
+            reply("plain", repeat_penalty=3, repeat_last_n=count) for count in [4, 64, -1]
+        )
+        assert len({last_4, last_64, whole}) == 3
+        assert reply("plain", repeat_penalty=3) == reply("varied") == last_64
+        assert reply("short", repeat_penalty=3) == last_4
+        assert reply("plain", repetition_penalty=3) == whole
