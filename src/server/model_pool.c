@@ -19,7 +19,10 @@ typedef struct resident {
     char name[HUB_NAME_SIZE]; /* by which it was loaded */
     int users;
     double last_used, keep_alive;
-    bool leaving; /* takes no new users, so that a busy model cannot hold its place for ever */
+    bool is_served;
+    /* Since when the loading thread has waited for its place, or 0. It takes no request that came
+     * later, so that a busy model cannot hold the place for ever. */
+    double leaving_since;
 } resident;
 
 struct model_pool {
@@ -51,7 +54,7 @@ static resident *find(model_pool *pool, const char *path) {
 }
 
 static double seconds_left(const resident *r) {
-    if (r->leaving) return 0;
+    if (r->leaving_since > 0) return 0;
     if (r->keep_alive < 0) return INFINITY;
     return r->users ? r->keep_alive : r->last_used + r->keep_alive - seconds_now();
 }
@@ -88,7 +91,7 @@ static void *sweep(void *context) {
 
 /* One that is leaving already; else an idle one before a busy one; then the least recently used. */
 static bool leaves_before(const resident *a, const resident *b) {
-    if (a->leaving != b->leaving) return a->leaving;
+    if (a->leaving_since != b->leaving_since) return a->leaving_since > b->leaving_since;
     if (!a->users != !b->users) return !a->users;
     return a->last_used < b->last_used;
 }
@@ -109,6 +112,7 @@ typedef struct waiter {
     model_pool *pool;
     bool (*is_wanted)(void *context);
     void *context;
+    double arrived;
 } waiter;
 
 static lathe_status wait_turn(const waiter *w, lathe_error *error) {
@@ -125,7 +129,7 @@ static lathe_status make_room(const waiter *w, int most_loaded, uint64_t bytes,
         int loaded;
         resident *r = next_to_leave(w->pool, &loaded);
         if (!r || (loaded <= most_loaded && memory_available() >= bytes)) return LATHE_OK;
-        r->leaving = true;
+        if (r->leaving_since == 0) r->leaving_since = seconds_now();
         if (r->users)
             TRY(wait_turn(w, error));
         else
@@ -148,7 +152,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
                                         resident **loaded, lathe_error *error) {
     resident fresh = {
         .path = strdup(wanted->source.path),
-        .keep_alive = wanted->is_served ? -1 : pool->options->keep_alive_seconds,
+        .keep_alive = pool->options->keep_alive_seconds,
     };
     if (!fresh.path) return FAIL_MEMORY(error);
     memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
@@ -181,18 +185,26 @@ static lathe_status load(const waiter *w, const catalog_model *wanted, resident 
     }
 }
 
+/* Those who were already waiting get in, or each would have to load the model again in turn. */
+static bool admits(const resident *r, const waiter *w) {
+    return r->leaving_since == 0 || w->arrived <= r->leaving_since;
+}
+
 static lathe_status find_or_load(const waiter *w, const catalog_model *wanted, resident **found,
                                  lathe_error *error) {
     model_pool *pool = w->pool;
     for (;;) {
         *found = find(pool, wanted->source.path);
-        if (*found && !(*found)->leaving) return LATHE_OK;
+        if (*found && admits(*found, w)) return LATHE_OK;
         if (!*found && !pool->loading) break;
         TRY(wait_turn(w, error));
     }
     pool->loading = true;
     lathe_status status = load(w, wanted, found, error);
     pool->loading = false;
+    /* If the load was given up, nobody needs their places any more. */
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+        r->leaving_since = 0;
     pthread_cond_broadcast(&pool->changed);
     return status;
 }
@@ -202,8 +214,11 @@ lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
                                 lathe_model **model, lathe_error *error) {
     pthread_mutex_lock(&pool->lock);
     resident *r;
-    lathe_status status = find_or_load(&(waiter){pool, is_wanted, context}, wanted, &r, error);
+    waiter w = {pool, is_wanted, context, seconds_now()};
+    lathe_status status = find_or_load(&w, wanted, &r, error);
     if (status == LATHE_OK) {
+        if (wanted->is_served && !r->is_served) r->keep_alive = -1;
+        r->is_served |= wanted->is_served;
         r->users++;
         r->last_used = seconds_now();
         *model = r->model;
@@ -217,7 +232,10 @@ void model_pool_release(model_pool *pool, const lathe_model *model, double keep_
     resident *r = pool->residents;
     while (r->model != model) r++;
     r->last_used = seconds_now();
-    if (!isnan(keep_alive_seconds)) r->keep_alive = keep_alive_seconds;
+    /* Many of Ollama's clients send a time with every request, whether or not their user chose it.
+     */
+    bool is_overruled = r->is_served && keep_alive_seconds > 0;
+    if (!isnan(keep_alive_seconds) && !is_overruled) r->keep_alive = keep_alive_seconds;
     if (--r->users == 0) pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
 }
@@ -226,7 +244,7 @@ void model_pool_unload(model_pool *pool, const char *path) {
     pthread_mutex_lock(&pool->lock);
     resident *r = find(pool, path);
     if (r && r->users)
-        r->leaving = true;
+        r->keep_alive = 0;
     else if (r)
         unload(pool, r);
     pthread_mutex_unlock(&pool->lock);

@@ -17,7 +17,8 @@ void model_pool_free(model_pool *pool);
 lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
                                 bool (*is_wanted)(void *context), void *context,
                                 lathe_model **model, lathe_error *error);
-/* `keep_alive_seconds` is negative for ever, and NAN to keep the model's present time. */
+/* `keep_alive_seconds` is negative for ever, and NAN to keep the model's present time. A model
+ * from the command line heeds no positive one. */
 void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds);
 /* Unloads the model at `path`: before returning if it is idle, otherwise once it is. */
 void model_pool_unload(model_pool *pool, const char *path);

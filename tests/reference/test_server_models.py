@@ -197,3 +197,31 @@ def test_a_repeat_penalty_covers_64_tokens_as_in_ollama(tmp_path, weights):
         assert reply("plain", repeat_penalty=3) == reply("varied") == last_64
         assert reply("short", repeat_penalty=3) == last_4
         assert reply("plain", repetition_penalty=3) == whole
+
+
+def test_a_busy_model_stays_open_unless_its_place_is_still_needed(store):
+    with serve("--max-loaded", 1, env=store) as server:
+        path, body = chat_request("openai", "one", user("Hi"), True, 60_000)
+        unread = server.send(path, body | {"n": 8})  # it pauses, and so never ends
+        assert unread.getresponse().status == 200
+
+        def is_leaving():
+            return server.ollama().ps().models[0].expires_at <= datetime.now(UTC)
+
+        waiting = server.send(*chat_request("openai", "two", user("Hi"), False))
+        wait_until(is_leaving, "the place to be asked for")
+        waiting.close()
+        assert answer(server, "one")
+        assert server.ollama().generate("one", keep_alive=0).done_reason == "unload"
+        assert answer(server, "one") and "unloaded" not in server.log()
+        unread.close()
+        wait_until(lambda: loaded(server) == [], "the model to go once idle")
+
+
+def test_a_model_on_the_command_line_outlasts_a_clients_keep_alive(tmp_path):
+    with serve(write_model(tmp_path / "named")) as server:
+        client = server.ollama()
+        client.generate("named", keep_alive="5m")
+        assert (client.ps().models[0].expires_at - datetime.now(UTC)).days > 365
+        client.generate("named", keep_alive=0)
+        assert loaded(server) == []
