@@ -133,7 +133,8 @@ static bool echo_prompt(generation *g, size_t index) {
 }
 
 static bool fill_window(generation *g) {
-    for (int i = 0; i < GENERATION_WINDOW && g->submitted < g->prompt_count; i++) {
+    int64_t slots = max64(GENERATION_WINDOW / g->task->choices, 1);
+    for (int i = 0; i < slots && g->submitted < g->prompt_count; i++) {
         if (g->running[i].stream) continue;
         lathe_request request = request_for(g, &g->prompts[g->submitted]);
         lathe_stream *stream;

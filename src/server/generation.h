@@ -38,7 +38,8 @@ typedef struct usage {
     double load_seconds, prompt_seconds, generation_seconds;
 } usage;
 
-/* A large batch enters the engine this many prompts at a time, so it cannot fill the queue. */
+/* A large batch enters the engine this many replies at a time, or else one prompt at a time, so
+ * that other requests need not wait for all of it. */
 enum { GENERATION_WINDOW = 32 };
 
 typedef struct running_prompt {

@@ -91,6 +91,16 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_newcomer(server):
     server.wait_until_idle()
 
 
+def test_a_large_batch_leaves_room_for_others(server):
+    server.wait_until_idle()
+    batch = server.send(COMPLETE, ENDLESS | {"prompt": ["Go"] * 40, "n": 8})
+    server.wait_for_metric(RUNNING, 32)
+    assert len(server.complete("A newcomer", max_tokens=3)) == 3
+    assert server.metric("vllm:num_requests_waiting") == 0
+    batch.close()
+    server.wait_until_idle()
+
+
 def test_a_slow_template_holds_up_no_other_request(tmp_path):
     slow = "{% for m in messages %}{% for n in messages %}{% endfor %}{% endfor %}x"
     with serve(write_model(tmp_path / "slow", template=slow)) as server:
