@@ -3,7 +3,7 @@
 
 enum {
     LIMIT_BODY_BYTES = 32 << 20,
-    LIMIT_ALL_BODY_BYTES = 256 << 20, /* of the requests in progress, together */
+    LIMIT_ALL_BODY_BYTES = 256 << 20, /* of requests in progress; again, of those arriving */
     LIMIT_JSON_VALUES = 2 << 20,
     LIMIT_JSON_CONTAINERS = 1 << 17,
     LIMIT_HEADER_BYTES = 64 << 10,

@@ -7,6 +7,7 @@
 #include "base/common.h"
 #include "server/access.h"
 #include "server/dialects.h"
+#include "server/intake.h"
 #include "server/json_writer.h"
 #include "server/metrics.h"
 
@@ -125,6 +126,7 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
 
 void routes_dispatch(struct evhttp_request *request, void *context) {
     service *s = context;
+    intake_settle(evhttp_request_get_connection(request));
     const char *encoded = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
     char *path = evhttp_uridecode(encoded ? encoded : "", false, NULL);
     problem p = {0};

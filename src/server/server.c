@@ -15,6 +15,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "server/exchange.h"
+#include "server/intake.h"
 #include "server/metrics.h"
 #include "server/model_pool.h"
 #include "server/request_limits.h"
@@ -67,6 +68,7 @@ static lathe_status create_parts(server *self, lathe_error *error) {
     self->drain_deadline = evtimer_new(s->loop, on_drain_deadline, s);
     if (!self->http || !self->drain_deadline) return FAIL_MEMORY(error);
 
+    evhttp_set_bevcb(self->http, intake_new_socket, NULL);
     evhttp_set_gencb(self->http, routes_dispatch, s);
     evhttp_set_allowed_methods(self->http, UINT16_MAX); /* so that a wrong one gets our answer */
     evhttp_set_default_content_type(self->http, NULL);
@@ -169,6 +171,7 @@ lathe_status server_run(const server_options *options, lathe_error *error) {
     if (self.drain_deadline) event_free(self.drain_deadline);
     if (self.http) evhttp_free(self.http);
     if (self.service.loop) event_base_free(self.service.loop);
+    intake_free();
     model_pool_free(self.service.pool);
     metrics_free(self.service.metrics);
     return status;

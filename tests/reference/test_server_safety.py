@@ -2,12 +2,14 @@
 
 import json
 import random
+import select
 import socket
+from contextlib import ExitStack, suppress
 
 import anthropic
 import openai
 import pytest
-from serving import DIALECTS, PATIENCE, chat_request, serve, user, write_model
+from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until, write_model
 
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 MESSAGES = "/v1/messages"
@@ -166,6 +168,24 @@ def test_a_large_body_gets_a_413(server):
     reply = server.json(MESSAGES, b" " * (32 * 2**20 + 1), status=413)
     assert reply["error"]["type"] == "request_too_large"
     server.call(CHAT, b"", status=413, headers={"Content-Length": str(2**30)})  # never sent
+
+
+def test_unfinished_bodies_share_one_bound(model):
+    size = 30 * 2**20
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size + 1}\r\n\r\n"
+    large = GOOD[CHAT] | {"user": "x" * size}
+    with serve(model) as server:
+        with ExitStack() as clients:
+            sockets = []
+            for _ in range(10):
+                client = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+                sockets.append(clients.enter_context(client))
+                with suppress(ConnectionError):
+                    client.sendall(head.encode() + b" " * size)
+            wait_until(lambda: len(select.select(sockets, [], [], 0)[0]) == 2, "two to be refused")
+            server.call(CHAT, GOOD[CHAT])
+        server.call(CHAT, GOOD[CHAT])
+        server.call(CHAT, large)  # those that left count no longer
 
 
 def test_a_body_that_would_swell_when_parsed_is_refused(server):
