@@ -6,6 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/common.h"
+
 enum { HOST_SIZE = 256 };
 
 static const char *header_of(struct evhttp_request *request, const char *name) {
@@ -48,8 +50,17 @@ static bool host_is_allowed(const service *s, const char *authority) {
            is_listed(allowed, authority);
 }
 
+/* Installed programs built on a web view send these, and no page on the web can. */
+static bool is_desktop_program(const char *origin) {
+    static const char *const SCHEMES[] = {"app://", "tauri://", "vscode-file://",
+                                          "vscode-webview://"};
+    for (size_t i = 0; i < COUNT_OF(SCHEMES); i++)
+        if (!strncmp(origin, SCHEMES[i], strlen(SCHEMES[i]))) return true;
+    return false;
+}
+
 static bool origin_is_allowed(const service *s, const char *origin) {
-    if (is_listed(s->options->allowed_origins, origin)) return true;
+    if (is_listed(s->options->allowed_origins, origin) || is_desktop_program(origin)) return true;
     char host[HOST_SIZE] = "";
     if (!strncmp(origin, "http://", 7)) strip_port(origin + 7, host);
     if (!strncmp(origin, "https://", 8)) strip_port(origin + 8, host);

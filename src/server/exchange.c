@@ -255,7 +255,8 @@ static void send_headers(channel *c, int status, bool chunked) {
 /* May free the channel. */
 static void send_bytes(channel *c, const buffer *bytes, int status, bool chunked) {
     struct evbuffer *content = bytes->failed ? NULL : evbuffer_new();
-    if (!content || (bytes->length && evbuffer_add(content, bytes->data, bytes->length))) {
+    bool has_body = bytes->length && evhttp_request_get_command(c->request) != EVHTTP_REQ_HEAD;
+    if (!content || (has_body && evbuffer_add(content, bytes->data, bytes->length))) {
         evhttp_connection_free(evhttp_request_get_connection(c->request));
     } else {
         if (!c->headers_sent) send_headers(c, status, chunked);

@@ -140,14 +140,27 @@ static void write_model_info(buffer *out, const json_object *report) {
                (long long)json_get_integer(report, "parameters", 0));
 }
 
-static void write_abilities(buffer *out, const lathe_tokenizer *tokenizer) {
+/* As in Ollama, a file that names its pooling is an embedding model. */
+static bool is_for_embeddings(const json_object *report) {
+    const json_object *metadata = json_get_object(report, "metadata");
+    char key[128];
+    snprintf(key, sizeof key, "%s.pooling_type",
+             json_get_string(metadata, "general.architecture", ""));
+    return json_get_integer(metadata, key, 0) > 0;
+}
+
+static void write_abilities(buffer *out, const json_object *report,
+                            const lathe_tokenizer *tokenizer) {
     const char *source = lathe_chat_template(tokenizer);
     lathe_token *tokens = NULL;
     size_t count;
     bool inserts = lathe_infill_prompt(tokenizer, "", "", &tokens, &count, NULL) == LATHE_OK;
     lathe_free(tokens);
-    json_write(out, ",'template':%s,'capabilities':['completion'", source ? source : "");
-    json_write(out, inserts ? ",'insert']" : "]");
+    json_write(out, ",'template':%s,'capabilities':", source ? source : "");
+    if (is_for_embeddings(report))
+        json_write(out, "['embedding']");
+    else
+        json_write(out, inserts ? "['completion','insert']" : "['completion']");
 }
 
 void ollama_show(exchange *x) {
@@ -164,7 +177,7 @@ void ollama_show(exchange *x) {
         write_details(&x->out, report);
         write_parameters(&x->out, model.source.parameters);
         write_model_info(&x->out, report);
-        write_abilities(&x->out, tokenizer);
+        write_abilities(&x->out, report, tokenizer);
         json_write(&x->out, "}");
     } else {
         problem_from_error(&x->problem, "model", &error);

@@ -79,7 +79,8 @@ static const dialect *dialect_of(const char *path) {
 
 static bool check_method(struct evhttp_request *request, const route *r, problem *p) {
     enum evhttp_cmd_type method = evhttp_request_get_command(request);
-    if (method == r->method || (method == EVHTTP_REQ_HEAD && r->answer)) return true;
+    if (method == r->method || (method == EVHTTP_REQ_HEAD && r->method == EVHTTP_REQ_GET))
+        return true;
     const char *wanted = r->method == EVHTTP_REQ_GET    ? "GET"
                          : r->method == EVHTTP_REQ_POST ? "POST"
                                                         : "DELETE";

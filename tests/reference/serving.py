@@ -66,7 +66,9 @@ def tiny_weights(seed, scripted):
     return weights
 
 
-def write_model(path, seed=0, scripted=False, template=CHATML, add_bos=False, context=65536):
+def write_model(
+    path, seed=0, scripted=False, template=CHATML, add_bos=False, context=65536, pooling=None
+):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(2)
     writer.add_context_length(context)
@@ -84,6 +86,8 @@ def write_model(path, seed=0, scripted=False, template=CHATML, add_bos=False, co
     writer.add_eos_token_id(TURN_END)
     writer.add_add_bos_token(add_bos)
     writer.add_chat_template(template)
+    if pooling:
+        writer.add_pooling_type(gguf.PoolingType[pooling])
     for name, values in tiny_weights(seed, scripted).items():
         writer.add_tensor(f"{name}.weight", values)
     writer.write_header_to_file()

@@ -225,3 +225,8 @@ def test_a_model_on_the_command_line_outlasts_a_clients_keep_alive(tmp_path):
         assert (client.ps().models[0].expires_at - datetime.now(UTC)).days > 365
         client.generate("named", keep_alive=0)
         assert loaded(server) == []
+
+
+def test_an_embedding_model_is_shown_as_one(tmp_path):
+    with serve(write_model(tmp_path / "embedder", pooling="LAST")) as server:
+        assert server.ollama().show("embedder").capabilities == ["embedding"]

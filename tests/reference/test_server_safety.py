@@ -158,8 +158,10 @@ def test_a_request_cannot_name_a_path(server, model):
 def test_unknown_routes_and_methods(server):
     assert "/api/push" in server.json("/api/push", {}, status=404)["error"]
     assert server.call(CHAT, status=405).headers["Allow"] == "POST"
-    connection = server.send("/", method="HEAD")
-    assert connection.getresponse().read() == b""
+    connection = server.connect()
+    for path in ["/", "/api/tags", "/api/version"]:
+        response = server.send(path, method="HEAD", connection=connection).getresponse()
+        assert (response.status, response.read()) == (200, b"")
     assert server.send("/health", connection=connection).getresponse().status == 200
     connection.close()
 
@@ -230,7 +232,7 @@ def test_foreign_hosts_and_origins_get_a_403(server, dialect):
             assert "Access-Control-Allow-Origin" not in response.headers
     for host in ["localhost", "LOCALHOST:1", "[::1]:8080", "box.example:443"]:
         server.call(path, body, headers={"Host": host})
-    for origin in ["https://app.example", "http://localhost:3000"]:
+    for origin in ["https://app.example", "http://localhost:3000", "app://obsidian.md"]:
         response = server.call(path, body, headers={"Origin": origin})
         assert response.headers["Access-Control-Allow-Origin"] == origin
 
