@@ -34,10 +34,12 @@ static task read_conversation(fields *body) {
     fields output = field_object(body, "output_config");
     field_refuse(&output, "format", "schemas");
     t.reasoning_effort = field_string(&output, "effort", NULL);
+    fields_list_unread(&output);
     fields thinking = field_object(body, "thinking");
     if (field_choice(&thinking, "type", "disabled")) t.thinking = THINKING_OFF;
 
-    if (field_any(body, "system")) task_read_message(&t, "system", body, "system");
+    /* An empty one is none, and leaves the model's own in place. */
+    if (!field_is_empty(body, "system")) task_read_message(&t, "system", body, "system");
     size_t before = task_message_count(&t);
     task_read_messages(&t, body);
     if (task_message_count(&t) == before)

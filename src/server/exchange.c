@@ -308,7 +308,9 @@ bool exchange_begin(service *s, struct evhttp_request *request, const char *path
     if (!c) return false;
     struct evbuffer *body = evhttp_request_get_input_buffer(request);
     *c = (channel){
-        .x = {.service = s, .body.problem = &c->x.problem, .arrived = seconds_now()},
+        .x = {.service = s,
+              .body = {.problem = &c->x.problem, .ignored = &c->x.ignored},
+              .arrived = seconds_now()},
         .dialect = speaks,
         .handler = handler,
         .path = strdup(path),

@@ -114,7 +114,7 @@ const char *field_string(fields *f, const char *key, const char *otherwise) {
 }
 
 static fields nested(const fields *parent, const char *name, json_object *object) {
-    fields child = {.object = object, .problem = parent->problem};
+    fields child = {.object = object, .problem = parent->problem, .ignored = parent->ignored};
     snprintf(child.path, sizeof child.path, "%.60s%.60s.", parent->path, name);
     return child;
 }
@@ -141,6 +141,12 @@ bool field_asks(fields *f, const char *key) {
     }
 }
 
+bool field_is_empty(fields *f, const char *key) {
+    json_type type = json_object_get_type(field_any(f, key));
+    bool has_length = type == json_type_string || type == json_type_array;
+    return type == json_type_null || (has_length && !field_asks(f, key));
+}
+
 void field_refuse(fields *f, const char *key, const char *feature) {
     if (field_asks(f, key))
         field_fail(f, key, "lathe does not support %s; leave this field out", feature);
@@ -159,14 +165,30 @@ const char *field_choice(fields *f, const char *key, const char *choices) {
     return NULL;
 }
 
-void fields_list_unread(const fields *f, buffer *names) {
+static bool is_in_list(const char *list, const char *name) {
+    size_t length = strlen(name);
+    for (const char *at = list; at && (at = strstr(at, name)); at++)
+        if ((at == list || at[-1] == ' ') && (!at[length] || at[length] == ',')) return true;
+    return false;
+}
+
+static void list_unread(const fields *f, const char *key) {
+    char name[FIELD_NAME_SIZE + UNREAD_KEY_LIMIT];
+    size_t length = 0;
+    for (const char *at = f->path; *at; at++)
+        if (!isdigit((unsigned char)*at)) name[length++] = *at;
+    for (size_t i = 0; key[i] && i < UNREAD_KEY_LIMIT; i++)
+        name[length++] = isgraph((unsigned char)key[i]) ? key[i] : '?';
+    name[length] = '\0';
+    const char *listed = f->ignored->length > UNREAD_LIST_LIMIT ? "..." : name;
+    if (length && !is_in_list(f->ignored->data, listed))
+        buffer_printf(f->ignored, "%s%s", f->ignored->length ? ", " : "", listed);
+}
+
+void fields_list_unread(const fields *f) {
     if (!f->object) return;
     json_object_iter member;
     json_object_object_foreachC(f->object, member) {
-        if (names->length > UNREAD_LIST_LIMIT) return;
-        if (!member.val || was_read(f, member.key)) continue;
-        buffer_printf(names, "%s%s", names->length ? ", " : "", f->path);
-        for (size_t i = 0; member.key[i] && i < UNREAD_KEY_LIMIT; i++)
-            buffer_append(names, isgraph((unsigned char)member.key[i]) ? &member.key[i] : "?", 1);
+        if (member.val && !was_read(f, member.key)) list_unread(f, member.key);
     }
 }

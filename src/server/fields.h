@@ -12,6 +12,7 @@ enum { FIELDS_READ_LIMIT = 64 };
 typedef struct fields {
     json_object *object; /* NULL reads as empty */
     problem *problem;
+    buffer *ignored;                     /* names of the request's fields that had no effect */
     char path[FIELD_NAME_SIZE];          /* "", or such as "messages[2]." */
     const char *read[FIELDS_READ_LIMIT]; /* keys asked for, to tell the caller of the others */
     size_t read_count;
@@ -41,11 +42,14 @@ fields field_element(fields *f, const char *key, size_t index);
 
 /* A field that is absent, false, zero or empty asks for nothing. */
 bool field_asks(fields *f, const char *key);
+/* Whether the field is absent, "" or []. */
+bool field_is_empty(fields *f, const char *key);
 /* Fails if the field asks for something. */
 void field_refuse(fields *f, const char *key, const char *feature);
 /* Fails unless the field is absent or one of the words in `choices`, which has "a, b" as its form.
  * Returns the word, or NULL. */
 const char *field_choice(fields *f, const char *key, const char *choices);
 
-/* Appends the names of the fields that nobody read, in a form that is safe in a header. */
-void fields_list_unread(const fields *f, buffer *names);
+/* Adds the fields that nobody read to f->ignored, in a form that is safe in a header. The items of
+ * an array share one name, such as "messages[].name". */
+void fields_list_unread(const fields *f);

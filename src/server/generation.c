@@ -21,7 +21,10 @@ static bool check_prompts(generation *g) {
     size_t room = (size_t)context - (!t->embed && t->max_tokens != 0), echoed = 0;
     for (prompt *each = g->prompts; each < g->prompts + g->prompt_count; each++) {
         size_t length = prompt_length(each);
-        if (!length) return problem_set(p, STATUS_BAD_REQUEST, t->input_field, "is empty");
+        char field[FIELD_NAME_SIZE];
+        snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%td]" : "%s", t->input_field,
+                 each - g->prompts);
+        if (!length) return problem_set(p, STATUS_BAD_REQUEST, field, "is empty");
         if (length > room && t->truncate) {
             prompt_truncate(each, g->model, room);
             g->usage.truncated_tokens += (long long)(length - room);
@@ -32,7 +35,7 @@ static bool check_prompts(generation *g) {
                 "the prompt is too long: it has %zu tokens, and the maximum context length is "
                 "%d tokens, reply included; shorten it, or serve with a larger --context",
                 length, context);
-            return problem_from_error(p, t->input_field, &error);
+            return problem_from_error(p, field, &error);
         }
         if (t->echo) echoed += length * (size_t)t->choices;
     }
@@ -345,7 +348,7 @@ static void generation_free(generation *g) {
 void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     generation g = {.x = x, .task = t, .created = time(NULL)};
     if (!x->problem.status) {
-        fields_list_unread(&x->body, &x->ignored);
+        fields_list_unread(&x->body);
         if (choose_id(&g) && acquire_model(&g) && build_prompts(&g)) respond(&g);
     }
     generation_free(&g);

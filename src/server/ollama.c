@@ -50,8 +50,8 @@ static task begin_task(fields *body, const char *input_field) {
     return t;
 }
 
-static void read_options(task *t, exchange *x) {
-    fields options = field_object(&x->body, "options");
+static void read_options(task *t, fields *body) {
+    fields options = field_object(body, "options");
     task_read_sampling(t, &options);
     task_read_stops(t, &options, "stop");
     t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
@@ -59,13 +59,13 @@ static void read_options(task *t, exchange *x) {
     field_refuse(&options, "mirostat", "Mirostat sampling");
     if (field_number(&options, "typical_p", 0, 1) < 1)
         field_fail(&options, "typical_p", "lathe does not support typical sampling; use min_p");
-    fields_list_unread(&options, &x->ignored);
+    fields_list_unread(&options);
 }
 
 static task read_generation(exchange *x, const char *input_field) {
     fields *body = &x->body;
     task t = begin_task(body, input_field);
-    read_options(&t, x);
+    read_options(&t, body);
     field_refuse(body, "format", "schemas or JSON mode");
     field_refuse(body, "think", "a separate thinking field");
     if (field_any(body, "think")) t.thinking = THINKING_OFF;
@@ -221,7 +221,7 @@ static task read_embedding(fields *body, const char *input_field) {
     t.embed = true;
     t.truncate = field_bool(body, "truncate", false);
     t.dimensions = field_count(body, "dimensions", 0, INT32_MAX, 0);
-    if (field_asks(body, input_field)) task_read_prompts(&t, body);
+    if (!field_is_empty(body, input_field)) task_read_prompts(&t, body);
     return t;
 }
 

@@ -224,7 +224,7 @@ void ollama_pull(exchange *x) {
     const char *name = require_name(&x->body);
     pull_report report = {.x = x, .stream = field_bool(&x->body, "stream", true)};
     if (x->problem.status) return;
-    fields_list_unread(&x->body, &x->ignored);
+    fields_list_unread(&x->body);
     lathe_error error;
     if (hub_pull(name, report_progress, &report, &error) == LATHE_OK)
         json_write(&x->out, "{'status':'success'}\n");

@@ -76,6 +76,7 @@ static task read_generation(fields *body, const char *input_field) {
     t.stream = field_bool(body, "stream", false);
     fields options = field_object(body, "stream_options");
     t.stream_usage = field_bool(&options, "include_usage", false);
+    fields_list_unread(&options);
     return t;
 }
 
@@ -166,15 +167,12 @@ void openai_chat(exchange *x) {
     task t = read_generation(body, "messages");
     task_read_messages(&t, body);
     if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
-    if (field_bool(body, "continue_final_message", false)) task_continue_assistant(&t);
+    task_read_template_settings(&t, body);
     if (field_any(body, "max_completion_tokens"))
         t.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
     t.logprobs = field_bool(body, "logprobs", false);
     t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
     if (t.top_logprobs && !t.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
-    t.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
-    t.reasoning_effort = field_string(body, "reasoning_effort", NULL);
-    if (t.reasoning_effort && !strcmp(t.reasoning_effort, "none")) t.thinking = THINKING_OFF;
     generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
 

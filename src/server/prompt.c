@@ -90,6 +90,7 @@ static void write_settings(buffer *out, const task *t) {
     if (t->thinking != THINKING_DEFAULT)
         json_write(out, t->thinking == THINKING_ON ? "'enable_thinking':true,"
                                                    : "'enable_thinking':false,");
+    if (t->opens_no_reply) json_write(out, "'add_generation_prompt':false,");
     if (t->reasoning_effort) json_write(out, "'reasoning_effort':%s,", t->reasoning_effort);
     if (!t->template_variables) return;
     json_object_iter member;

@@ -27,6 +27,7 @@ static void check_parts(fields *f, const char *key) {
         field_choice(&part, "type", "text");
         field_require(&part, "text");
         field_of_type(&part, "text", json_type_string);
+        fields_list_unread(&part);
     }
 }
 
@@ -53,12 +54,26 @@ void task_read_messages(task *t, fields *body) {
         field_refuse(&message, "audio", "audio");
         if (!role) return;
         task_read_message(t, role, &message, "content");
+        fields_list_unread(&message);
     }
 }
 
 void task_continue_assistant(task *t) {
     size_t count = task_message_count(t);
     t->continues_last = count > 1 && !strcmp(task_messages(t)[count - 1].role, "assistant");
+}
+
+void task_read_template_settings(task *t, fields *body) {
+    t->template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+    t->reasoning_effort = field_string(body, "reasoning_effort", NULL);
+    if (t->reasoning_effort && !strcmp(t->reasoning_effort, "none")) t->thinking = THINKING_OFF;
+    t->opens_no_reply = !field_bool(body, "add_generation_prompt", true);
+    if (!field_bool(body, "continue_final_message", false)) return;
+    t->opens_no_reply = false; /* the last message's turn is opened as a reply's would be */
+    task_continue_assistant(t);
+    if (!t->continues_last)
+        field_fail(body, "continue_final_message",
+                   "needs a last message from the assistant, after at least one other");
 }
 
 void task_read_prompts(task *t, fields *body) {
@@ -81,6 +96,16 @@ void task_read_prompts(task *t, fields *body) {
     if (t->prompts.failed) problem_out_of_memory(body->problem);
 }
 
+static void read_seed(task *t, fields *f) {
+    double rounded = field_integer(f, "seed", -0x1p63, 0x1p64);
+    if (isnan(rounded) || rounded == -1) return; /* -1 asks Ollama and llama-server for any */
+    /* A double holds too few digits for a large one. */
+    json_object *exact =
+        fabs(rounded) > 0x1p53 ? field_of_type(f, "seed", json_type_int) : field_any(f, "seed");
+    t->has_seed = true;
+    t->seed = rounded < 0 ? (uint64_t)json_object_get_int64(exact) : json_object_get_uint64(exact);
+}
+
 void task_read_sampling(task *t, fields *f) {
     task_sampling *s = &t->sampling;
     s->temperature = field_number(f, "temperature", 0, 100);
@@ -97,11 +122,7 @@ void task_read_sampling(task *t, fields *f) {
         s->repeat_penalty = field_number(f, "repetition_penalty", 0.01, 100);
         if (!isnan(s->repeat_penalty) && isnan(s->repeat_window)) s->repeat_window = -1;
     }
-    int64_t seed = -1; /* which asks Ollama and llama-server for a random one */
-    json_object *given = field_of_type(f, "seed", json_type_int);
-    if (given) seed = json_object_get_int64(given);
-    t->has_seed = seed != -1;
-    t->seed = seed < 0 ? (uint64_t)seed : json_object_get_uint64(given);
+    read_seed(t, f);
 }
 
 void task_read_stops(task *t, fields *f, const char *key) {

@@ -26,6 +26,7 @@ typedef struct task {
     const char *input_field; /* its name in the dialect, for problems */
     buffer messages;         /* task_message[] */
     bool continues_last;     /* the last message is the start of the reply */
+    bool opens_no_reply;     /* the template adds no generation prompt */
     json_object *template_variables;
     task_thinking thinking;
     const char *reasoning_effort; /* or NULL */
@@ -76,6 +77,8 @@ void task_read_message(task *t, const char *role, fields *f, const char *key);
 void task_read_messages(task *t, fields *body);
 /* Continues the last message, if it is the assistant's. */
 void task_continue_assistant(task *t);
+/* After the messages: the fields by which vLLM's clients steer the chat template. */
+void task_read_template_settings(task *t, fields *body);
 /* Reads t->input_field: a string, an array of token ids, or an array of either. */
 void task_read_prompts(task *t, fields *body);
 

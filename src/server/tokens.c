@@ -24,8 +24,8 @@ void tokens_tokenize(exchange *x) {
     if (field_any(body, "messages")) {
         t.input_field = "messages";
         field_refuse(body, "tools", "function calls");
-        t.template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
         task_read_messages(&t, body);
+        task_read_template_settings(&t, body);
         if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
     } else if (field_any(body, "content")) {
         t.input_field = "content";

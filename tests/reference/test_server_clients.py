@@ -186,6 +186,7 @@ def test_anthropic_messages(server):
     assert (whole.content[0].text, whole.stop_reason) == (SCRIPT_TEXT, "end_turn")
     assert whole.usage.input_tokens + whole.usage.cache_read_input_tokens == PROMPT_TOKENS
     assert messages.count_tokens(**request).input_tokens == PROMPT_TOKENS
+    assert messages.count_tokens(**request, system="").input_tokens == PROMPT_TOKENS
     system = [{"type": "text", "text": "abc", "cache_control": {"type": "ephemeral"}}]
     counted = messages.count_tokens(**request, system=system).input_tokens
     assert counted == PROMPT_TOKENS + len("system\nabc\n") + 2
@@ -233,6 +234,20 @@ def test_fields_without_effect_are_named_in_a_header(server):
     body = {"model": "random", "prompt": "a", "options": {"num_gpu": 1, "num_predict": 1}}
     response = server.call("/api/generate", body | {"odd\r\nname": 1, "unset": None})
     assert response.headers["X-Ignored-Fields"] == "options.num_gpu, odd??name"
+    message = {"role": "user", "name": "Ann", "content": [{"type": "text", "text": "a", "b": 1}]}
+    body = {"model": "random", "messages": [message] * 12, "max_tokens": 1, "name": "chat"}
+    response = server.call("/v1/chat/completions", body)
+    assert response.headers["X-Ignored-Fields"] == "messages[].content[].b, messages[].name, name"
+    response = server.call("/v1/chat/completions", body | {f"key{i}": 1 for i in range(500)})
+    assert response.headers["X-Ignored-Fields"].endswith(", ...")
+
+
+def test_a_seed_keeps_every_digit_however_it_is_written(server):
+    def sample(seed):
+        return server.complete("Once", model="random", temperature=2, seed=seed)
+
+    assert sample(42) == sample(42.0)
+    assert sample(2**63 + 1) == sample(2**63 + 1) != sample(2**63 + 2)
 
 
 def test_metrics_are_what_prometheus_reads(server):

@@ -113,6 +113,14 @@ def test_what_cannot_be_rendered_is_a_400(server, dialect, stream):
     assert "this template refuses that" in server.call(*request, status=400).text
 
 
+def test_the_generation_prompt_can_be_left_out(server):
+    turn = "<|im_start|>user\na<|im_end|>\n"
+    assert prompt_text(server, "random", user("a"), add_generation_prompt=False) == turn
+    begun = [*user("a"), {"role": "assistant", "content": "b"}]
+    fields = {"add_generation_prompt": False, "continue_final_message": True}
+    assert prompt_text(server, "random", begun, **fields) == turn + "<|im_start|>assistant\nb"
+
+
 def test_template_variables_arrive(server):
     variables = {"enable_thinking": False, "reasoning_effort": "low", "extra": [1, "é"]}
     prompt = prompt_text(server, "variables", user("a"), chat_template_kwargs=variables)
