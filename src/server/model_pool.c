@@ -148,6 +148,18 @@ static lathe_status measure(model_pool *pool, const char *path, uint64_t *bytes,
     return status;
 }
 
+static void log_loaded(const server_options *options, const hub_model *source,
+                       const lathe_model *model) {
+    service_log(options, false, "loaded %s", source->name);
+    if (*source->unused)
+        service_log(options, true, "these settings of %s have no effect here: %s", source->name,
+                    source->unused);
+    int32_t context = lathe_model_describe(model)->context;
+    if (source->context > context)
+        service_log(options, true, "%s asks for a num_ctx of %d, but has %d; --context sets it",
+                    source->name, source->context, context);
+}
+
 static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *wanted,
                                         resident **loaded, lathe_error *error) {
     resident fresh = {
@@ -159,7 +171,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
 
     pthread_mutex_unlock(&pool->lock);
     lathe_status status = lathe_model_load(fresh.path, &pool->options->model, &fresh.model, error);
-    if (status == LATHE_OK) service_log(pool->options, false, "loaded %s", fresh.name);
+    if (status == LATHE_OK) log_loaded(pool->options, &wanted->source, fresh.model);
     pthread_mutex_lock(&pool->lock);
 
     if (status != LATHE_OK) {

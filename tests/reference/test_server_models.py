@@ -182,9 +182,9 @@ def test_a_stalled_pull_holds_up_nobody_and_ends_with_its_client(registry, weigh
 
 
 def test_a_repeat_penalty_covers_64_tokens_as_in_ollama(tmp_path, weights):
-    add_to_ollama_store(tmp_path, "plain", model=weights[0])
-    add_to_ollama_store(tmp_path, "varied", model=weights[0], params=b'{"repeat_penalty": 3}')
-    add_to_ollama_store(tmp_path, "short", model=weights[0], params=b'{"repeat_last_n": 4}')
+    add_to_ollama_store(tmp_path, "plain", weights[0])
+    add_to_ollama_store(tmp_path, "varied", weights[0], params='{"repeat_penalty": 3}')
+    add_to_ollama_store(tmp_path, "short", weights[0], params='{"repeat_last_n": 4}')
     with serve(env={"OLLAMA_MODELS": tmp_path}) as server:
 
         def reply(model, **fields):
@@ -230,3 +230,9 @@ def test_a_model_on_the_command_line_outlasts_a_clients_keep_alive(tmp_path):
 def test_an_embedding_model_is_shown_as_one(tmp_path):
     with serve(write_model(tmp_path / "embedder", pooling="LAST")) as server:
         assert server.ollama().show("embedder").capabilities == ["embedding"]
+
+
+def test_a_manifests_settings_without_effect_are_warned_of(tmp_path, weights):
+    add_to_ollama_store(tmp_path, "odd", weights[0], params='{"mirostat": 2, "num_ctx": 4096}')
+    with serve("odd", "--context", 256, env={"OLLAMA_MODELS": tmp_path}) as server:
+        assert "no effect here: mirostat" in server.log() and "num_ctx of 4096" in server.log()
