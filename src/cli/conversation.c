@@ -7,6 +7,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/json_edit.h"
 #include "cli/cli.h"
 
 enum { INTERRUPT_POLL_MS = 50, REPLY_ROOM = 2048 };
@@ -80,37 +81,32 @@ lathe_status conversation_continue(conversation *chat, const char *text, lathe_e
     return status;
 }
 
-/* Both take over `value`, which may be NULL from a failed allocation. */
-static bool set_member(json_object *object, const char *key, json_object *value) {
-    if (object && value && json_object_object_add(object, key, value) == 0) return true;
-    json_object_put(value);
-    return false;
-}
-
-static bool append_item(json_object *array, json_object *value) {
-    if (array && value && json_object_array_add(array, value) == 0) return true;
-    json_object_put(value);
-    return false;
-}
-
-static bool append_message(json_object *messages, const char *role, const char *content) {
+static lathe_status append_message(json_object *messages, const char *role, const char *content,
+                                   lathe_error *error) {
     json_object *message = json_object_new_object();
-    return append_item(messages, message) &&
-           set_member(message, "role", json_object_new_string(role)) &&
-           set_member(message, "content", json_object_new_string(content));
+    TRY(json_edit_append(messages, message, error));
+    TRY(json_edit_set(message, "role", json_object_new_string(role), error));
+    return json_edit_set(message, "content", json_object_new_string(content), error);
 }
 
-/* From the system prompt, the history after its first `skipped` messages, and the new message. */
+/* The system prompt, the history after its first `skipped` messages, and the new message. */
+static lathe_status fill_variables(const conversation *chat, size_t skipped, const char *message,
+                                   json_object *variables, lathe_error *error) {
+    json_object *messages = json_object_new_array();
+    TRY(json_edit_set(variables, "messages", messages, error));
+    if (chat->system) TRY(append_message(messages, "system", chat->system, error));
+    for (size_t i = skipped; i < json_object_array_length(chat->history); i++)
+        TRY(json_edit_append(messages, json_object_get(json_object_array_get_idx(chat->history, i)),
+                             error));
+    if (chat->no_think)
+        TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(false), error));
+    return append_message(messages, "user", message, error);
+}
+
 static lathe_status make_prompt(const conversation *chat, size_t skipped, const char *message,
                                 prompt_tokens *prompt, lathe_error *error) {
-    json_object *variables = json_object_new_object(), *messages = json_object_new_array();
-    bool made = set_member(variables, "messages", messages) &&
-                (!chat->system || append_message(messages, "system", chat->system));
-    for (size_t i = skipped; made && i < json_object_array_length(chat->history); i++)
-        made = append_item(messages, json_object_get(json_object_array_get_idx(chat->history, i)));
-    made = made && append_message(messages, "user", message) &&
-           (!chat->no_think ||
-            set_member(variables, "enable_thinking", json_object_new_boolean(false)));
+    json_object *variables = json_object_new_object();
+    bool made = variables && fill_variables(chat, skipped, message, variables, error) == LATHE_OK;
     const char *text = made ? json_object_to_json_string(variables) : NULL;
     lathe_status status = text ? lathe_chat_prompt(lathe_model_tokenizer(chat->model), text,
                                                    &prompt->tokens, &prompt->count, error)
@@ -141,8 +137,8 @@ static lathe_status fit_prompt(const conversation *chat, const char *message, si
 static lathe_status remember(conversation *chat, size_t skipped, const char *message,
                              const char *reply, lathe_error *error) {
     size_t count = json_object_array_length(chat->history);
-    if (append_message(chat->history, "user", message) &&
-        append_message(chat->history, "assistant", reply)) {
+    if (append_message(chat->history, "user", message, error) == LATHE_OK &&
+        append_message(chat->history, "assistant", reply, error) == LATHE_OK) {
         if (skipped) json_object_array_del_idx(chat->history, 0, skipped);
         return LATHE_OK;
     }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/json_edit.h"
 #include "hub/digest.h"
 
 #define FOLDER_PREFIX "models--"
@@ -51,12 +52,6 @@ typedef struct snapshot_walk {
     json_object *tree;
 } snapshot_walk;
 
-static bool set_member(json_object *object, const char *key, json_object *value) {
-    if (value && json_object_object_add(object, key, value) == 0) return true;
-    json_object_put(value);
-    return false;
-}
-
 static lathe_status add_link(void *context, const char *path, lathe_error *error) {
     const snapshot_walk *walk = context;
     disk_path target = {""};
@@ -65,13 +60,11 @@ static lathe_status add_link(void *context, const char *path, lathe_error *error
         return LATHE_OK;
     const char *slash = strrchr(target.text, '/');
     json_object *entry = json_object_new_object();
-    if (entry && set_member(entry, "path", json_object_new_string(path + walk->prefix_length)) &&
-        set_member(entry, "oid", json_object_new_string(slash ? slash + 1 : target.text)) &&
-        set_member(entry, "size", json_object_new_int64(facts.st_size)) &&
-        json_object_array_add(walk->tree, entry) == 0)
-        return LATHE_OK;
-    json_object_put(entry);
-    return FAIL_MEMORY(error);
+    TRY(json_edit_append(walk->tree, entry, error));
+    TRY(json_edit_set(entry, "path", json_object_new_string(path + walk->prefix_length), error));
+    TRY(json_edit_set(entry, "size", json_object_new_int64(facts.st_size), error));
+    return json_edit_set(entry, "oid", json_object_new_string(slash ? slash + 1 : target.text),
+                         error);
 }
 
 lathe_status hugging_face_list_cached(model_name *name, disk_path *snapshot, json_object *tree,

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_edit.h"
 #include "text/chat_messages.h"
-#include "text/json_edit.h"
 #include "text/tokenizer_private.h"
 
 const char *lathe_chat_template(const lathe_tokenizer *tokenizer) {

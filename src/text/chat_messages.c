@@ -7,7 +7,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "text/json_edit.h"
+#include "base/json_edit.h"
 
 static json_object *item_at(json_object *array, size_t index) {
     return json_object_array_get_idx(array, index);

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "text/json_edit.h"
+#include "base/json_edit.h"
 
 const char *const NAMED_TOKEN_VARIABLES[NAMED_TOKEN_COUNT] = {
     "bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"};

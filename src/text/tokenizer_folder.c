@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "text/json_edit.h"
+#include "base/json_edit.h"
 #include "text/tokenizer_private.h"
 
 /* Any may be NULL. */

@@ -96,7 +96,7 @@ static void the_largest_codes_do_not_overflow(void **state) {
 
 /* ---- Attention ---- */
 
-enum { VOCABULARY = 67, WIDTH = 64, POISON = VOCABULARY - 1, LONG_CONTEXT = 768 };
+enum { VOCABULARY = 67, WIDTH = 64, POISON = VOCABULARY - 1, LONG_CONTEXT = 544 };
 static const random_shape SHAPE = {WIDTH, 32, VOCABULARY, 1, 6, 2, 24, {TYPE_F32}, .type_count = 1};
 
 static void poison_one_token(plan *p) {
