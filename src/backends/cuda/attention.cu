@@ -47,28 +47,44 @@ template <int HeadSize> struct alignas(32) attention_shared {
 };
 static_assert(sizeof(attention_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
 
+/* Eight columns of a line as the cache holds them: f16, or codes and then their scale. */
+template <bool Quantised>
 __device__ __forceinline__ uint4 read_cached(const cuda_attention &job, uint8_t *slab, int line,
                                              int piece) {
     int index = line * (job.head_size / 8) + piece;
-    if (!job.cache.quantised) return reinterpret_cast<const uint4 *>(slab)[index];
+    if (!Quantised) return reinterpret_cast<const uint4 *>(slab)[index];
     uint2 codes = reinterpret_cast<const uint2 *>(slab)[index];
-    float scale = slab_scales(job, slab)[line], values[8];
+    return make_uint4(codes.x, codes.y, __float_as_uint(slab_scales(job, slab)[line]), 0);
+}
+
+__device__ __forceinline__ uint4 expand_cached(uint4 cached) {
+    float values[8];
 #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = scale * signed_byte(i < 4 ? codes.x : codes.y, i % 4);
+    for (int i = 0; i < 8; i++)
+        values[i] = __uint_as_float(cached.z) * signed_byte(i < 4 ? cached.x : cached.y, i % 4);
     return pack_halves(values);
 }
 
 /* Unwritten positions become zeros: they may hold NaN, which a weight of zero would not cancel. */
-template <int HeadSize>
+template <bool Quantised, int HeadSize>
 __device__ __forceinline__ void load_slab(const cuda_attention &job, uint8_t *slab, int written,
                                           attention_shared<HeadSize> &shared) {
-    constexpr int PIECES = HeadSize / 8;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < SLAB_LINES * PIECES; i += THREADS) {
-        int line = i / PIECES, piece = i % PIECES;
-        bool present = line % KEYS < written && piece < job.head_size / 8;
-        shared.slab[line][piece] =
-            present ? read_cached(job, slab, line, piece) : make_uint4(0, 0, 0, 0);
+    constexpr int PIECES = HeadSize / 8, LINE_STEP = THREADS / PIECES;
+    constexpr int LOADS = lesser(SLAB_LINES / LINE_STEP, LOADS_IN_FLIGHT);
+    int piece = threadIdx.x % PIECES, last_piece = job.head_size / 8 - 1;
+#pragma unroll 1
+    for (int first = threadIdx.x / PIECES; first < SLAB_LINES; first += LOADS * LINE_STEP) {
+        uint4 cached[LOADS];
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            cached[i] =
+                read_cached<Quantised>(job, slab, first + i * LINE_STEP, lesser(piece, last_piece));
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            int line = first + i * LINE_STEP;
+            if (line % KEYS >= written || piece > last_piece) cached[i] = make_uint4(0, 0, 0, 0);
+            shared.slab[line][piece] = Quantised ? expand_cached(cached[i]) : cached[i];
+        }
     }
 }
 
@@ -124,7 +140,8 @@ template <int HeadSize> struct warp_attention {
         total *= shrink;
 #pragma unroll
         for (int i = 0; i < SIDE; i++) {
-            uint16_t weight = half_bits(i < visible ? expf(scores[i] * scale - largest) : 0.0F);
+            uint16_t weight =
+                half_bits(expf(i < visible ? scores[i] * scale - largest : -INFINITY));
             mine.weights[line()][side() * SIDE + i] = weight;
             total += low_half(weight);
             scores[i] = shrink;
@@ -263,7 +280,11 @@ __global__ void __launch_bounds__(THREADS)
     int end = lesser(first + task.split_slabs * KEYS, task.positions);
     for (int position = first; position < end; position += KEYS) {
         int block = attention.lists[task.tile.blocks_at + position / KEYS];
-        load_slab(attention, slab_of(attention, block, blockIdx.y), end - position, shared);
+        uint8_t *slab = slab_of(attention, block, blockIdx.y);
+        if (attention.cache.quantised)
+            load_slab<true>(attention, slab, end - position, shared);
+        else
+            load_slab<false>(attention, slab, end - position, shared);
         __syncthreads();
         if (has_lines) {
             state.score(queries, padded, shared, mine);

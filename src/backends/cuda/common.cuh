@@ -11,6 +11,9 @@ constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffffU;
 /* What every GPU gives a block without being asked for more. */
 constexpr size_t SHARED_LIMIT = 48 * 1024;
+/* A thread stalls at the first use of a load, and nvcc moves no load above a branch. So loops that
+ * wait on memory read this many values, at clamped indexes, before they look at any. */
+constexpr int LOADS_IN_FLIGHT = 8;
 
 __host__ __device__ constexpr int pieces_in(int n, int size) { return (n + size - 1) / size; }
 __host__ __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }

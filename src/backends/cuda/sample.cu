@@ -10,6 +10,8 @@ namespace {
 constexpr int THREADS = 512, SHORTLIST = 4096;
 /* The likeliest token's weight. Sums of 2^23 weights still fit. */
 constexpr float WHOLE_WEIGHT = 1099511627776.0F;
+/* Between the keys of scores that differ by about a sixteenth. */
+constexpr unsigned COARSE_KEY_STEP = 1U << 19;
 
 using amount = unsigned long long;
 
@@ -61,11 +63,22 @@ struct candidates {
         for (int i = threadIdx.x; i < listed; i += THREADS)
             if (key_in(shared.shortlist[i]) >= least_key) body(shared.shortlist[i]);
         if (listed >= 0) return;
-#pragma unroll 4
-        for (int token = threadIdx.x; token < vocabulary; token += THREADS) {
-            rank r = rank_of(logits[token], token);
-            if (key_in(r) >= least_key && (!allowed || (allowed[token / 32] >> token % 32 & 1)))
-                body(r);
+        for (int first = threadIdx.x; first < vocabulary; first += LOADS_IN_FLIGHT * THREADS) {
+            float scores[LOADS_IN_FLIGHT];
+            int32_t masks[LOADS_IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+                int token = lesser(first + i * THREADS, vocabulary - 1);
+                scores[i] = logits[token];
+                masks[i] = allowed ? allowed[token / 32] : -1;
+            }
+#pragma unroll
+            for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+                int token = first + i * THREADS;
+                rank r = rank_of(scores[i], token);
+                if (token < vocabulary && key_in(r) >= least_key && (masks[i] >> token % 32 & 1))
+                    body(r);
+            }
         }
     }
 
@@ -113,11 +126,20 @@ struct candidates {
     }
 
     /* Keeps the fewest best whose weights reach `goal`, and their ties. */
-    template <class Weigh> __device__ __forceinline__ void keep_best(amount goal, Weigh weigh) {
+    template <class Weigh>
+    __device__ __forceinline__ void keep_best(amount goal, float largest, Weigh weigh) {
         unsigned cutoff = 0;
-        for (unsigned bit = 1U << 31; bit; bit /= 2)
-            if (total([&](rank r) { return key_in(r) >= (cutoff | bit) ? weigh(r) : 0; }) >= goal)
-                cutoff |= bit;
+#pragma unroll 1
+        for (unsigned bit = 1U << 31; bit; bit /= 2) {
+            unsigned trial = cutoff | bit;
+            if (trial > key_of(largest)) continue;
+            if (trial > least_key &&
+                total([&](rank r) { return key_in(r) >= trial ? weigh(r) : 0; }) < goal)
+                continue;
+            cutoff = trial;
+            /* Once the rest fit the shortlist, no later trial reads the whole row. */
+            if (bit >= COARSE_KEY_STEP) narrow(cutoff);
+        }
         narrow(cutoff);
     }
 };
@@ -141,7 +163,7 @@ __device__ int draw_token(const cuda_request &request, candidates &row, rank min
     tempered weigh = {largest, 1.0F / request.temperature};
     if (request.top_k > 0 && request.top_k < row.vocabulary) {
         row.narrow_roughly(request.top_k, mine);
-        row.keep_best(request.top_k, [](rank) { return (amount)1; });
+        row.keep_best(request.top_k, largest, [](rank) { return (amount)1; });
     }
     unsigned min_p_key = request.min_p > 0.0F ? weigh.key_at(request.min_p) : 0;
     if (request.top_p < 1.0F) {
@@ -149,7 +171,7 @@ __device__ int draw_token(const cuda_request &request, candidates &row, rank min
         /* Weights under this bound together hold less than the share that is left out. */
         float bound = 0.99F * (1.0F - share) * total / WHOLE_WEIGHT / (float)row.vocabulary;
         row.narrow(keep_larger()(weigh.key_at(bound), min_p_key));
-        row.keep_best((amount)(share * total) + 1, weigh);
+        row.keep_best((amount)(share * total) + 1, largest, weigh);
     }
     row.least_key = keep_larger()(row.least_key, min_p_key);
     return token_in(row.block_best(row.thread_best([&](rank r) {

@@ -7,19 +7,33 @@
 /* A row's largest f16 is this, which leaves room above and 24 binary places below. */
 constexpr float HALF_LIMIT = 1024.0F;
 
-/* Before the norm's factor. Zero past the end of the row. */
-__device__ __forceinline__ float input_value(const cuda_input &input, size_t start, int column) {
-    if (column >= input.width) return 0.0F;
-    float value = input.values[start + column];
-    if (input.up) value = value / (1.0F + expf(-value)) * input.up[start + column];
-    return input.gains ? value * input.gains[column] : value;
+/* A quad is four neighbouring columns, which are loaded together. Zero past the row's end. */
+__device__ __forceinline__ void read_quad(const float *row, int width, int quad, float (&out)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) out[i] = 4 * quad + i < width ? row[4 * quad + i] : 0.0F;
+}
+
+/* Before the norm's factor. */
+__device__ __forceinline__ void input_quad(const cuda_input &input, size_t start, int quad,
+                                           float (&out)[4]) {
+    float ups[4] = {}, gains[4] = {1.0F, 1.0F, 1.0F, 1.0F};
+    read_quad(input.values + start, input.width, quad, out);
+    if (input.up) read_quad(input.up + start, input.width, quad, ups);
+    if (input.gains) read_quad(input.gains, input.width, quad, gains);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (input.up) out[i] = out[i] / (1.0F + expf(-out[i])) * ups[i];
+        out[i] *= gains[i];
+    }
 }
 
 __device__ __forceinline__ float norm_factor(const cuda_input &input, size_t start,
                                              reduce_space &space) {
-    float squares = 0.0F;
-    for (int column = threadIdx.x; column < input.width; column += blockDim.x)
-        squares += input.values[start + column] * input.values[start + column];
+    float squares = 0.0F, values[4];
+    for (int quad = threadIdx.x; 4 * quad < input.width; quad += blockDim.x) {
+        read_quad(input.values + start, input.width, quad, values);
+        for (float value : values) squares += value * value;
+    }
     squares = block_reduce(squares, add_values(), space);
     return 1.0F / sqrtf(squares / (float)input.width + input.epsilon);
 }
@@ -27,8 +41,11 @@ __device__ __forceinline__ float norm_factor(const cuda_input &input, size_t sta
 __device__ __forceinline__ float largest_input(const cuda_input &input, size_t start,
                                                reduce_space &space) {
     unsigned largest = 0;
-    for (int column = threadIdx.x; column < input.width; column += blockDim.x)
-        largest = keep_larger()(largest, magnitude_bits(input_value(input, start, column)));
+    float values[4];
+    for (int quad = threadIdx.x; 4 * quad < input.width; quad += blockDim.x) {
+        input_quad(input, start, quad, values);
+        for (float value : values) largest = keep_larger()(largest, magnitude_bits(value));
+    }
     return __uint_as_float(block_reduce(largest, keep_larger(), space));
 }
 
@@ -72,8 +89,8 @@ __device__ __forceinline__ void stage_row(const cuda_input &input, const cuda_st
     for (int quad = slice * blockDim.x + threadIdx.x; quad - lane < quads;
          quad += slices * blockDim.x) {
         float values[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) values[i] = input_value(input, start, 4 * quad + i) * factor;
+        input_quad(input, start, quad, values);
+        for (float &value : values) value *= factor;
         size_t at = (size_t)row * quads + quad;
         if (to.codes) stage_codes(values, to, at, quad < quads);
         if (to.floats && quad < quads)
