@@ -40,7 +40,8 @@ $(BUILD)/obj/cuda-flags: cuda-flags-changed
 $(BUILD)/obj/%.cu.o: %.cu $(BUILD)/obj/cuda-flags
 	@mkdir -p $(@D)
 	@echo "  NVCC $<"
-	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@
+	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ || { echo "nvcc failed: if it is too old for" \
+		"lathe or for your compiler, update it, or add NVCC= to build for the CPU only" >&2; exit 1; }
 
 $(BUILD)/liblathe-cuda.so: $(CUDA_KERNELS:%=$(BUILD)/obj/%.o) $(CUDA_HOST_OBJECTS) $(CUDA_SUPPORT) \
 		$(CUDA_EXPORTS)
