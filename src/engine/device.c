@@ -41,6 +41,9 @@ static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class
     int64_t tokens = b->options.kv_tokens;
     if (tokens == 0) {
         tokens = max64((int64_t) class->contexts * context, class->fewest_kept);
+        /* A device's cache is taken whole at load, so few sequences must not cost a server's. */
+        if (!class->cache_in_host_memory && b->options.max_running)
+            tokens = min64(tokens, round_up(context, KV_BLOCK_TOKENS) * 2 * b->options.max_running);
         tokens = min64(tokens, max64(affordable, SMALLEST_CACHE));
         tokens = max64(tokens - tokens % KV_BLOCK_TOKENS, b->options.context);
     }

@@ -190,6 +190,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph,
                                           unsigned long long) {
+    if (shim_setting("LATHE_SHIM_REFUSE_GRAPHS", 0)) return cudaErrorMemoryAllocation;
     *out = new CUgraphExec_st{graph->work};
     return cudaSuccess;
 }

@@ -98,6 +98,17 @@ def test_an_error_in_a_step_ends_the_reply_without_garbage(lathe, folder):
     assert len(cut.stdout) < len(whole)
 
 
+def test_steps_run_without_a_graph_that_does_not_fit(lathe, folder):
+    command = ["run", folder, "--device", "cuda", *GREEDY]
+    no_graphs = SHIM | {"LATHE_SHIM_REFUSE_GRAPHS": "1"}
+    assert lathe(*command, env=no_graphs).stdout == lathe(*command, env=SHIM).stdout
+
+
+def test_one_conversation_takes_a_small_cache(lathe, folder):
+    command = ["run", folder, "--device", "cuda", "--context", 100, "--verbose", *GREEDY]
+    assert "context of 100 tokens; shared cache of 256 tokens" in lathe(*command, env=SHIM).stderr
+
+
 def test_the_cache_shrinks_to_the_free_memory(lathe, tmp_path):
     """A million positions of this model need 1,024 MB."""
     model = make_model("llama", **NARROW, head_dim=64, max_position_embeddings=1_000_000)

@@ -5,13 +5,18 @@
 
 #include "backends/cuda/forward.h"
 #include "backends/cuda/self_check.h"
+#include "base/common.h"
 #include "base/error.h"
+
+/* Summed over a runner's graphs. A layer's kernels take about 100 KB of GPU memory in each, so this
+ * is half of the reserve. Larger batches go without: their kernels outlast their launches. */
+enum { MOST_RECORDED_LAYERS = 1280 };
 
 /* The graph of a decoding step of one batch size. It is recorded when the size comes up a second
  * time, by when the driver has loaded its kernels. */
 typedef struct decode_graph {
-    bool seen;
-    cuda_graph *graph;
+    bool seen, recorded;
+    cuda_graph *graph; /* stays NULL if it did not fit in memory */
 } decode_graph;
 
 struct runner {
@@ -35,10 +40,12 @@ static void free_runner(runner *r) {
 static lathe_status load(runner *r, const plan *p, const runner_options *options, runner_info *info,
                          lathe_error *error) {
     TRY(resident_load(&r->resident, p, options, info, error));
-    r->graphs = calloc((size_t)options->max_sequences + 1, sizeof *r->graphs);
+    int32_t largest_batch = (int32_t)min64(
+        options->max_sequences, MOST_RECORDED_LAYERS / max64(r->resident.fused.layer_count, 1));
+    r->graphs = calloc((size_t)largest_batch + 1, sizeof *r->graphs);
     if (!r->graphs) return FAIL_MEMORY(error);
     const char *graphs = getenv("LATHE_CUDA_GRAPHS");
-    r->graph_count = graphs && strcmp(graphs, "0") == 0 ? 0 : options->max_sequences + 1;
+    r->graph_count = graphs && strcmp(graphs, "0") == 0 ? 0 : largest_batch + 1;
     r->results =
         cuda_allocate_pinned(&r->resident.device, (options->max_outputs + 1) * sizeof *r->results);
     return cuda_status(&r->resident.device, error);
@@ -74,12 +81,13 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     TRY(packet_write(packet, s, error));
     cuda_upload(device, packet->device, packet->host, packet->length);
     decode_graph *decode = graph_for(r, s);
-    if (decode && !decode->graph) {
+    if (decode && !decode->recorded) {
         cuda_record_begin(device);
         forward_queue(&r->resident, NULL, NULL);
         decode->graph = cuda_record_end(device);
+        decode->recorded = true;
     }
-    if (decode)
+    if (decode && decode->graph)
         cuda_replay(device, decode->graph);
     else
         TRY(forward_queue(&r->resident, s->trace ? s : NULL, error));

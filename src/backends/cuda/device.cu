@@ -135,8 +135,10 @@ cuda_graph *cuda_record_end(cuda_device *device) {
     /* The stream must leave capture mode even if a launch failed. */
     cudaError_t result = cudaStreamEndCapture(device->stream, &recording);
     ATTEMPT(device, "recording a graph", result);
-    ATTEMPT(device, "building a graph", cudaGraphInstantiateWithFlags(&graph, recording, 0));
+    if (!device->failure) result = cudaGraphInstantiateWithFlags(&graph, recording, 0);
     if (recording) cudaGraphDestroy(recording);
+    if (result == cudaErrorMemoryAllocation) return NULL;
+    ATTEMPT(device, "building a graph", result);
     return device->failure ? NULL : graph;
 }
 
