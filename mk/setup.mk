@@ -31,10 +31,11 @@ LLAMA_CPP_HOME := .tools/llama.cpp-$(LLAMA_CPP_VERSION)
 ifeq ($(LLAMA_CPP_BIN),)
 ifneq ($(wildcard $(LLAMA_CPP_HOME)/installed)$(shell command -v micromamba),)
 override LLAMA_CPP_BIN := $(CURDIR)/$(LLAMA_CPP_HOME)/bin
-llama-cpp: $(LLAMA_CPP_HOME)/installed
 endif
 endif
 export LLAMA_CPP_BIN
+# Judged by the value, which a second make inherits from the first.
+llama-cpp: $(if $(filter $(CURDIR)/$(LLAMA_CPP_HOME)/bin,$(LLAMA_CPP_BIN)),$(LLAMA_CPP_HOME)/installed)
 
 $(LLAMA_CPP_HOME)/installed:
 	@echo "Installing llama.cpp from conda-forge into $(@D)." >&2

@@ -137,7 +137,7 @@ def run_pytest(build: str, path: Path, full: bool) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
-        command += [f"--junitxml={report}", f"--basetemp={folder}/files"]
+        command += ["--tb=short", f"--junitxml={report}", f"--basetemp={folder}/files"]
         if build.endswith("-asan") and path.name in LOADS_LIBRARY:
             command = with_asan_runtime(command)
         status, output = execute_on(build, command if full else [*command, "-m", "not full"])
