@@ -145,7 +145,8 @@ static bool copy_blocks(engine *e) {
     bool copied = true;
     for (const block_copy *copy = s->copies; copy < s->copies + s->copy_count; copy++) {
         lathe_error error = {0};
-        if (e->options.backend->copy_block(e->options.runner, copy->from, copy->to, &error)) {
+        if (e->options.backend->copy_block(e->options.runner, CACHE_FULL, copy->from, copy->to,
+                                           &error)) {
             error_set(&choice_of(copy->owner)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
             copied = false;
         }

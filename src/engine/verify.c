@@ -153,7 +153,9 @@ static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_
     int32_t count = end - start;
     for (int32_t i = 0; i < count; i++)
         outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, start + i)};
-    step_sequence only = {count, start, v->blocks + (traced ? 0 : v->block_count)};
+    step_sequence only = {.token_count = count,
+                          .position = start,
+                          .blocks = v->blocks + (traced ? 0 : v->block_count)};
     step s = {v->tokens + start, count, &only, 1, outputs, count, NULL, v};
     if (traced) s.trace = d == &v->reference ? follow_device : record_device;
     v->step_start = start;

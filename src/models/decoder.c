@@ -14,10 +14,10 @@ enum { MAX_HEADS = 1 << 12, MAX_HEAD_SIZE = 1 << 12, MAX_CONTEXT = 1 << 24 };
 /* ---- Settings ---- */
 
 static void refuse_other_mathematics(loader *l) {
-    setting activation = loader_setting(l, (names){"hidden_act", NULL});
-    const char *function = loader_text(l, activation, "silu");
+    setting named = loader_setting(l, (names){"hidden_act", NULL});
+    const char *function = loader_text(l, named, "silu");
     if (strcmp(function, "silu") != 0 && strcmp(function, "swish") != 0)
-        loader_refuse(l, activation, "that activation");
+        loader_refuse(l, named, "that activation");
     setting causal = loader_setting(l, (names){"is_causal", "attention.causal"});
     if (!loader_flag(l, causal, true)) loader_refuse(l, causal, "attention in both directions");
 

@@ -131,7 +131,8 @@ static const tensor *take_tensor(loader *l, const char *name, const int64_t *sha
 weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns) {
     const tensor *t = take_tensor(l, name, (int64_t[]){rows, columns}, 2);
     if (!t) return (weight){.rows = rows, .columns = columns};
-    return (weight){t->name, t->type, rows, columns, t->data};
+    return (weight){
+        .name = t->name, .type = t->type, .rows = rows, .columns = columns, .data = t->data};
 }
 
 const float *loader_vector(loader *l, const char *name, int64_t length) {

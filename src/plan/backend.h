@@ -17,15 +17,22 @@ typedef struct runner_options {
     int32_t max_outputs;   /* in a step */
     int32_t context;       /* positions in a sequence */
     int64_t blocks;        /* wanted; a back end gives fewer if its memory is short */
+    int64_t window_blocks; /* given in full, before `blocks`; or the load fails */
+    int64_t states;        /* likewise */
+    /* For a runner that shares the plan with another: [op_count], true for its own ops. It prepares
+     * no weights or cache for the rest. NULL for all. */
+    const bool *own_ops;
 } runner_options;
 
 typedef struct runner_info {
     char device[96]; /* such as "cpu (avx512-vnni)" */
     int32_t threads;
     int64_t blocks;
-    uint64_t block_bytes; /* over all layers */
+    uint64_t block_bytes;        /* over all layers that see the whole context */
+    uint64_t window_block_bytes; /* over all sliding layers */
+    uint64_t state_bytes;        /* over all recurrent ops */
     uint64_t weight_bytes;
-    uint64_t weight_bytes_per_step;
+    uint64_t weight_bytes_per_step; /* for one token, which reads only its own experts */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */
@@ -42,8 +49,15 @@ typedef struct backend {
      * Calls alternate: submit, wait, submit... */
     lathe_status (*submit)(runner *r, const step *s, lathe_error *error);
     lathe_status (*wait)(runner *r, step_result *results /* [output_count] */, lathe_error *error);
-    /* Copies one block of the cache, in every layer, before the next step runs. */
-    lathe_status (*copy_block)(runner *r, int32_t from, int32_t to, lathe_error *error);
+    /* Copies one block or state, in every layer of its kind, before the next step runs. */
+    lathe_status (*copy_block)(runner *r, cache_kind kind, int32_t from, int32_t to,
+                               lathe_error *error);
     /* For each op, the first op of the kernel that computes it: equal entries were fused. */
     void (*describe_fusion)(const runner *r, value_id *kernel_of /* [op_count] */);
+
+    /* Only a back end on the host has these two, through which another borrows it for some ops.
+     * value_rows is where a value's [token_count][width] floats lie while it is alive. run_ops
+     * computes a run of its own ops, all before OP_SELECT, from the inputs that were put there. */
+    float *(*value_rows)(runner *r, value_id value);
+    void (*run_ops)(runner *r, const step *s, value_id first, value_id end);
 } backend;

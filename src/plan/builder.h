@@ -13,6 +13,8 @@
 typedef struct plan_builder {
     int32_t layer; /* set by the caller; labels the ops added next, but for embed and select */
     int32_t cache_count;
+    int32_t window;
+    bool is_recurrent;
     bool selected;
     bool failed;
     buffer ops; /* op[] */
@@ -21,6 +23,8 @@ typedef struct plan_builder {
 
 /* `count` zeroed floats that the plan will own, for gains, biases and frequencies; or NULL. */
 float *plan_new_floats(plan_builder *builder, int64_t count);
+/* The same for experts. */
+gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count);
 
 value_id plan_embed(plan_builder *builder, weight table);
 value_id plan_norm(plan_builder *builder, value_id x, norm_op norm);
@@ -29,9 +33,18 @@ value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary);
 /* Fills in attention.cache_index. */
 value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id v,
                         attention_op attention);
+/* Attends to the keys and values that `lender`, an earlier attention op, has cached. */
+value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id lender);
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn);
 value_id plan_add(plan_builder *builder, value_id a, value_id b);
 value_id plan_select(plan_builder *builder, value_id x);
+value_id plan_scale(plan_builder *builder, value_id x, scale_op scale);
+value_id plan_gate(plan_builder *builder, value_id gate, value_id x, activation kind);
+value_id plan_slice(plan_builder *builder, value_id x, slice_op slice);
+value_id plan_experts(plan_builder *builder, value_id x, value_id logits, experts_op experts);
+value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution);
+value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
+                         delta_rule_op rule);
 
 /* The last op added gives the logits. Empties the builder, whether or not it succeeds. */
 lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error);

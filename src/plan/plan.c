@@ -13,11 +13,27 @@ struct plan_storage {
 
 const char *op_kind_name(op_kind kind) {
     static const char *const names[OP_KIND_COUNT] = {
-        [OP_EMBED] = "embed",   [OP_NORM] = "norm",           [OP_LINEAR] = "linear",
-        [OP_ROTARY] = "rotary", [OP_ATTENTION] = "attention", [OP_GATED_FFN] = "gated_ffn",
-        [OP_ADD] = "add",       [OP_SELECT] = "select",
+        [OP_EMBED] = "embed",
+        [OP_NORM] = "norm",
+        [OP_LINEAR] = "linear",
+        [OP_ROTARY] = "rotary",
+        [OP_ATTENTION] = "attention",
+        [OP_GATED_FFN] = "gated_ffn",
+        [OP_ADD] = "add",
+        [OP_SELECT] = "select",
+        [OP_SCALE] = "scale",
+        [OP_GATE] = "gate",
+        [OP_SLICE] = "slice",
+        [OP_EXPERTS] = "experts",
+        [OP_CONVOLUTION] = "convolution",
+        [OP_DELTA_RULE] = "delta_rule",
     };
     return names[kind];
+}
+
+int64_t op_state_floats(const op *o) {
+    if (o->kind == OP_CONVOLUTION) return (int64_t)(o->convolution.taps - 1) * o->width;
+    return o->kind == OP_DELTA_RULE ? (int64_t)o->delta_rule.key_size * o->width : 0;
 }
 
 static void free_storage(struct plan_storage *storage) {
@@ -45,6 +61,11 @@ float *plan_new_floats(plan_builder *builder, int64_t count) {
     added->next = builder->storage;
     builder->storage = added;
     return added->values;
+}
+
+gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count) {
+    return (gated_ffn_op *)plan_new_floats(builder,
+                                           count * (int64_t)(sizeof(gated_ffn_op) / sizeof(float)));
 }
 
 static int32_t op_count(const plan_builder *builder) {
@@ -95,7 +116,8 @@ value_id plan_linear(plan_builder *builder, value_id x, linear_op linear) {
 
 value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary) {
     op added = unary(OP_ROTARY, x, width_of(builder, x));
-    assert(rotary.head_size % 2 == 0 && added.width % rotary.head_size == 0);
+    assert((rotary.head_size - rotary.kept_columns) % 2 == 0 &&
+           added.width % rotary.head_size == 0);
     added.rotary = rotary;
     return append(builder, added);
 }
@@ -107,11 +129,23 @@ value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id 
     assert_width(builder, k, attention.kv_heads * attention.head_size);
     assert_width(builder, v, attention.kv_heads * attention.head_size);
     attention.cache_index = builder->cache_count++;
+    if (attention.window > builder->window) builder->window = attention.window;
     return append(builder, (op){.kind = OP_ATTENTION,
                                 .width = attention.heads * attention.head_size,
                                 .input_count = 3,
                                 .inputs = {q, k, v},
                                 .attention = attention});
+}
+
+value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id lender) {
+    if (builder->failed) return 0;
+    assert_width(builder, q, width_of(builder, lender));
+    const op *source = (const op *)builder->ops.data + lender;
+    assert(!builder->selected && source->kind == OP_ATTENTION);
+    op added = unary(OP_ATTENTION, q, source->width);
+    added.attention = source->attention;
+    added.attention.borrows_cache = true;
+    return append(builder, added);
 }
 
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
@@ -136,6 +170,64 @@ value_id plan_select(plan_builder *builder, value_id x) {
     return append(builder, unary(OP_SELECT, x, width_of(builder, x)));
 }
 
+value_id plan_scale(plan_builder *builder, value_id x, scale_op scale) {
+    op added = unary(OP_SCALE, x, width_of(builder, x));
+    added.scale = scale;
+    return append(builder, added);
+}
+
+value_id plan_gate(plan_builder *builder, value_id gate, value_id x, activation kind) {
+    int32_t width = width_of(builder, x);
+    if (width_of(builder, gate) != 1) assert_width(builder, gate, width);
+    return append(builder, (op){.kind = OP_GATE,
+                                .width = width,
+                                .input_count = 2,
+                                .inputs = {gate, x},
+                                .gate = {kind}});
+}
+
+value_id plan_slice(plan_builder *builder, value_id x, slice_op slice) {
+    assert(slice.first + slice.count <= slice.period && width_of(builder, x) % slice.period == 0);
+    op added = unary(OP_SLICE, x, width_of(builder, x) / slice.period * slice.count);
+    added.slice = slice;
+    return append(builder, added);
+}
+
+value_id plan_experts(plan_builder *builder, value_id x, value_id logits, experts_op experts) {
+    if (builder->failed) return 0;
+    assert(experts.chosen <= experts.count && experts.chosen <= MAX_CHOSEN_EXPERTS);
+    assert_width(builder, x, experts.experts->up.columns);
+    assert_width(builder, logits, experts.count);
+    return append(builder, (op){.kind = OP_EXPERTS,
+                                .width = (int32_t)experts.experts->down.rows,
+                                .input_count = 2,
+                                .inputs = {x, logits},
+                                .experts = experts});
+}
+
+value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution) {
+    assert(!builder->selected && convolution.taps >= 2 && convolution.taps <= MAX_CONVOLUTION_TAPS);
+    op added = unary(OP_CONVOLUTION, x, width_of(builder, x));
+    added.convolution = convolution;
+    builder->is_recurrent = true;
+    return append(builder, added);
+}
+
+value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
+                         delta_rule_op rule) {
+    int32_t width = rule.value_heads * rule.value_size;
+    assert(!builder->selected && rule.value_heads % rule.key_heads == 0);
+    assert_width(builder, qkv, 2 * rule.key_heads * rule.key_size + width);
+    assert_width(builder, a, rule.value_heads);
+    assert_width(builder, b, rule.value_heads);
+    builder->is_recurrent = true;
+    return append(builder, (op){.kind = OP_DELTA_RULE,
+                                .width = width,
+                                .input_count = 3,
+                                .inputs = {qkv, a, b},
+                                .delta_rule = rule});
+}
+
 lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error) {
     assert(builder->selected);
     *out = builder->failed ? NULL : malloc(sizeof **out);
@@ -146,6 +238,8 @@ lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lat
     **out = (plan){.ops = (op *)builder->ops.data,
                    .op_count = op_count(builder),
                    .cache_count = builder->cache_count,
+                   .window = builder->window,
+                   .is_recurrent = builder->is_recurrent,
                    .hidden = hidden,
                    .logits = op_count(builder) - 1,
                    .storage = builder->storage};

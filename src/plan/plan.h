@@ -1,36 +1,49 @@
 /* A plan: a model's forward pass as a list of ops, written once and run by any back end.
  *
  * Ops read and write values. A value is a float matrix with one row for each token of the step,
- * written by exactly one op: value i is the output of ops[i]. */
+ * written by exactly one op: value i is the output of ops[i]. A setting that is zero is off. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "quant/quant.h"
+#include "plan/weight.h"
 
 typedef int32_t value_id;
 
-/* A matrix as its file holds it. The bytes stay mapped for as long as the plan lives. Two ops may
- * name the same bytes, as a tied output head does. */
-typedef struct weight {
-    const char *name;
-    block_type type;
-    int64_t rows;    /* outputs */
-    int64_t columns; /* inputs; a whole number of blocks */
-    const uint8_t *data;
-} weight;
-
 typedef enum op_kind {
-    OP_EMBED,     /* the table's row for each token */
-    OP_NORM,      /* x / sqrt(mean(x^2) + epsilon) * gains, over each group of columns */
-    OP_LINEAR,    /* matrix * x + bias */
-    OP_ROTARY,    /* turns pairs of each head's columns by position * frequency */
-    OP_ATTENTION, /* of inputs q, k, v: caches k and v, then attends causally */
-    OP_GATED_FFN, /* down * (silu(gate * x) . (up * x)) */
-    OP_ADD,       /* of two inputs */
-    OP_SELECT,    /* keeps the rows that the step asks about; later ops see only those */
+    OP_EMBED,       /* the table's row for each token */
+    OP_NORM,        /* x / sqrt(mean(x^2) + epsilon) * gains, over each group of columns */
+    OP_LINEAR,      /* matrix * x + bias */
+    OP_ROTARY,      /* turns pairs of each head's columns by position * frequency */
+    OP_ATTENTION,   /* of inputs q, k, v: caches k and v, then attends causally */
+    OP_GATED_FFN,   /* down * activation(gate * x, up * x) */
+    OP_ADD,         /* of two inputs */
+    OP_SELECT,      /* keeps the rows that the step asks about; later ops see only those */
+    OP_SCALE,       /* x * factor, then perhaps a soft cap */
+    OP_GATE,        /* activation(gate, x) of inputs gate and x; gate may be one column wide */
+    OP_SLICE,       /* some of the input's columns */
+    OP_EXPERTS,     /* of inputs x and router logits: a weighted sum of the best experts */
+    OP_CONVOLUTION, /* silu of a short causal convolution along each column; recurrent */
+    OP_DELTA_RULE,  /* of inputs qkv, a, b: the gated delta rule; recurrent */
     OP_KIND_COUNT,
 } op_kind;
+
+/* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
+typedef enum cache_kind { CACHE_FULL, CACHE_WINDOW, CACHE_STATE, CACHE_KIND_COUNT } cache_kind;
+
+/* How a gate g acts on a value x. */
+typedef enum activation_kind {
+    ACTIVATION_SILU,    /* g * sigmoid(g) * x */
+    ACTIVATION_GELU,    /* g * (1 + tanh(sqrt(2 / pi) * (g + 0.044715 * g^3))) / 2 * x */
+    ACTIVATION_SIGMOID, /* sigmoid(g) * x */
+    /* With g at most `limit` and x within +-`limit`: g * sigmoid(slope * g) * (x + 1) */
+    ACTIVATION_CLAMPED,
+} activation_kind;
+
+typedef struct activation {
+    activation_kind kind;
+    float limit, slope;
+} activation;
 
 typedef struct embed_op {
     weight table;
@@ -48,21 +61,75 @@ typedef struct linear_op {
 } linear_op;
 
 typedef struct rotary_op {
-    const float *frequencies; /* [head_size / 2]; layers that share them share the pointer */
+    const float *frequencies; /* [turned columns / 2]; layers that share them share the pointer */
     int32_t head_size;
-    bool adjacent_pairs; /* pairs are columns (2i, 2i + 1), not (i, i + head_size / 2) */
-    float magnitude;     /* multiplies the result */
+    int32_t kept_columns; /* at the end of each head, copied and not turned */
+    bool adjacent_pairs;  /* pairs are columns (2i, 2i + 1), not (i, i + turned columns / 2) */
+    float magnitude;      /* multiplies the turned columns */
 } rotary_op;
 
 typedef struct attention_op {
-    int32_t cache_index; /* counts the plan's attention ops from 0 */
+    int32_t cache_index; /* counts from 0 the attention ops that write a cache, of either kind */
     int32_t heads, kv_heads, head_size;
-    float scale; /* multiplies q . k */
+    float scale;        /* multiplies q . k */
+    int32_t window;     /* a query sees this many positions, its own among them */
+    const float *sinks; /* [heads] one more score in each softmax, with no value; or NULL */
+    /* Its only input is q, and it reads the cache of the earlier op with this cache_index, whose
+     * kv_heads, head_size and window it shares. */
+    bool borrows_cache;
 } attention_op;
 
 typedef struct gated_ffn_op {
     weight gate, up, down;
+    const float *gate_bias, *up_bias, *down_bias; /* each [rows], or NULL */
+    activation activation;
 } gated_ffn_op;
+
+typedef struct scale_op {
+    float factor;
+    float cap; /* the result is cap * tanh(x * factor / cap) */
+} scale_op;
+
+typedef struct gate_op {
+    activation activation;
+} gate_op;
+
+/* Out of every `period` columns, `count` from `first` on. */
+typedef struct slice_op {
+    int32_t first, count, period;
+} slice_op;
+
+/* The experts with the largest logits are chosen, the lowest index winning a tie. Each one's share
+ * is the softmax of the logits, over the chosen if `renormalise` and over all otherwise. */
+typedef struct experts_op {
+    const gated_ffn_op *experts; /* [count], alike in shapes, types and activation */
+    int32_t count, chosen;
+    bool renormalise;
+    const float *factors; /* [count] multiply the shares; or NULL */
+} experts_op;
+
+enum { MAX_CHOSEN_EXPERTS = 16, MAX_CONVOLUTION_TAPS = 8 };
+
+/* Its state is the last taps - 1 rows of its input. */
+typedef struct convolution_op {
+    const float *filters; /* [taps][width]; the last tap weighs the newest row */
+    int32_t taps;
+} convolution_op;
+
+/* Input qkv is q[key_heads][key_size], k like q, then v[value_heads][value_size]; a and b have a
+ * column for each value head. With q and k each divided by sqrt(sum of squares + 1e-6), and a state
+ * S[key_size][value_size] for each value head, a token does:
+ *
+ *     S *= exp(decay_rate * softplus(a + step_bias))
+ *     S += k (sigmoid(b) * (v - k S))
+ *     out = q S / sqrt(key_size) */
+typedef struct delta_rule_op {
+    int32_t key_heads, value_heads, key_size, value_size;
+    /* Value head h uses key head h % key_heads, not h / (value_heads / key_heads). */
+    bool tiled_heads;
+    const float *decay_rates; /* [value_heads], negative */
+    const float *step_biases; /* [value_heads] */
+} delta_rule_op;
 
 enum { OP_MAX_INPUTS = 3 };
 
@@ -79,18 +146,32 @@ typedef struct op {
         rotary_op rotary;
         attention_op attention;
         gated_ffn_op gated_ffn;
+        scale_op scale;
+        gate_op gate;
+        slice_op slice;
+        experts_op experts;
+        convolution_op convolution;
+        delta_rule_op delta_rule;
     };
 } op;
 
-/* Immutable once built. It owns its ops and their float vectors. */
+/* Immutable once built. It owns its ops and what they point to, apart from the weights' bytes. */
 typedef struct plan {
     op *ops;
     int32_t op_count;
-    int32_t cache_count; /* attention ops */
+    int32_t cache_count; /* attention ops that write a cache */
+    int32_t window;      /* the widest of any attention op; 0 if none slides */
+    bool is_recurrent;   /* some op keeps a state */
     value_id hidden;     /* the final normalised state, after the one OP_SELECT */
     value_id logits;     /* the last op */
     struct plan_storage *storage;
 } plan;
 
+static inline cache_kind attention_cache_kind(const attention_op *attention) {
+    return attention->window ? CACHE_WINDOW : CACHE_FULL;
+}
+
+/* Floats in a sequence's state for this op; 0 unless it is recurrent. */
+int64_t op_state_floats(const op *o);
 const char *op_kind_name(op_kind kind);
 void plan_free(plan *p);

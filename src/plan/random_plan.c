@@ -96,7 +96,7 @@ static weight sized_matrix(maker *m, int64_t rows, int64_t columns, float size) 
     int64_t blocks = rows * columns / info->block_values;
     uint8_t *data = (uint8_t *)plan_new_floats(&m->builder, blocks * info->block_bytes / 4 + 1);
     if (data) (info->code_bits ? fill_blocks : fill_floats)(m, type, blocks, size, data);
-    return (weight){"random", type, rows, columns, data};
+    return (weight){.name = "random", .type = type, .rows = rows, .columns = columns, .data = data};
 }
 
 /* Its outputs are about as large as its inputs. */
@@ -133,8 +133,10 @@ static value_id attention(maker *m, value_id x, rotary_op rotary) {
     }
     q = plan_rotary(&m->builder, q, rotary);
     k = plan_rotary(&m->builder, k, rotary);
-    attention_op settings = {0, s->heads, s->kv_heads, s->head_size,
-                             1 / sqrtf((float)s->head_size)};
+    attention_op settings = {.heads = s->heads,
+                             .kv_heads = s->kv_heads,
+                             .head_size = s->head_size,
+                             .scale = 1 / sqrtf((float)s->head_size)};
     x = plan_attention(&m->builder, q, k, v, settings);
     return linear(m, x, s->width, s->heads * s->head_size);
 }
@@ -152,7 +154,10 @@ static rotary_op rotation(maker *m) {
     float *frequencies = plan_new_floats(&m->builder, size / 2);
     for (int32_t i = 0; frequencies && i < size / 2; i++)
         frequencies[i] = powf(1e4F, -2 * (float)i / (float)size);
-    return (rotary_op){frequencies, size, m->shape->adjacent_pairs, 1.1F};
+    return (rotary_op){.frequencies = frequencies,
+                       .head_size = size,
+                       .adjacent_pairs = m->shape->adjacent_pairs,
+                       .magnitude = 1.1F};
 }
 
 lathe_status random_plan_build(const random_shape *shape, plan **out, lathe_error *error) {

@@ -188,7 +188,7 @@ static void run_op(const runner *r, const step *s, value_id value, int64_t count
             memcpy(out + i * o->width, x + (int64_t)s->outputs[i].row * o->width,
                    (size_t)o->width * sizeof *out);
         break;
-    case OP_KIND_COUNT: break;
+    default: break;
     }
 }
 
@@ -224,7 +224,9 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
     return LATHE_OK;
 }
 
-static lathe_status copy_block(runner *r, int32_t from, int32_t to, lathe_error *error) {
+static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
+                               lathe_error *error) {
+    (void)kind;
     (void)error;
     memmove(r->cache + to * r->block_floats, r->cache + from * r->block_floats,
             (size_t)r->block_floats * sizeof(float));

@@ -5,13 +5,21 @@
 #include "plan/plan.h"
 
 /* Keys and values are cached in blocks of this many positions. One block id stands for the same
- * positions in every layer. The engine hands out ids; the back end owns the storage. */
+ * positions in every layer of its cache_kind, and one state id for a sequence's state in every
+ * recurrent op. Each kind has its own ids. The engine hands them out; the back end owns the
+ * storage. */
 enum { KV_BLOCK_TOKENS = 32, MAX_TOP_LOGPROBS = 20 };
 
 typedef struct step_sequence {
     int32_t token_count;   /* its rows follow those of the sequence before it */
     int32_t position;      /* of its first new token; all earlier ones are in the cache */
     const int32_t *blocks; /* blocks[p / KV_BLOCK_TOKENS] holds position p, new ones included */
+    /* The same for sliding layers. Entries wholly before position + 1 - plan.window are not read.
+     */
+    const int32_t *window_blocks;
+    /* Recurrent ops start from state_from, or from zeros at position 0, and end in state_to. If the
+     * two differ the first is left as it was, and other sequences may start from it too. */
+    int32_t state_from, state_to;
 } step_sequence;
 
 /* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias */

@@ -2,6 +2,7 @@
  * turn it into vector code: unpacking is most of the work of loading a model. */
 #include "quant/quant.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/half.h"
@@ -141,21 +142,36 @@ static void unpack_q6_k(const uint8_t *restrict block, unpacked_block *restrict 
     }
 }
 
+/* exponent, nibbles[16]. The codes are 4-bit floats, doubled here to make them whole. */
+static const int8_t doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+static void unpack_mxfp4(const uint8_t *restrict block, unpacked_block *restrict out) {
+    out->scale = block[0];
+    out->min_scale = 0;
+    out->group_scales[0] = 1;
+    out->group_mins[0] = 0;
+    for (int i = 0; i < 16; i++) {
+        out->codes[i] = block[1 + i] & 15;
+        out->codes[16 + i] = block[1 + i] >> 4;
+    }
+}
+
 /* ---- The table ---- */
 
 static const block_info block_infos[TYPE_COUNT] = {
-    /* name, values, bytes, code bits, code zero, group, minimums, unpack */
-    [TYPE_F32] = {"F32", 1, 4, 0, 0, 0, 0, NULL},
-    [TYPE_F16] = {"F16", 1, 2, 0, 0, 0, 0, NULL},
-    [TYPE_BF16] = {"BF16", 1, 2, 0, 0, 0, 0, NULL},
-    [TYPE_Q8_0] = {"Q8_0", 32, 34, 8, 128, 32, 0, unpack_q8_0},
-    [TYPE_Q4_0] = {"Q4_0", 32, 18, 4, 8, 32, 0, unpack_q4_0},
-    [TYPE_Q4_1] = {"Q4_1", 32, 20, 4, 0, 32, 1, unpack_q4_1},
-    [TYPE_Q5_0] = {"Q5_0", 32, 22, 5, 16, 32, 0, unpack_q5_0},
-    [TYPE_Q5_1] = {"Q5_1", 32, 24, 5, 0, 32, 1, unpack_q5_1},
-    [TYPE_Q4_K] = {"Q4_K", 256, 144, 4, 0, 32, 1, unpack_q4_k},
-    [TYPE_Q5_K] = {"Q5_K", 256, 176, 5, 0, 32, 1, unpack_q5_k},
-    [TYPE_Q6_K] = {"Q6_K", 256, 210, 6, 32, 16, 0, unpack_q6_k},
+    /* name, values, bytes, code bits, code zero, group, minimums, code table, exponent, unpack */
+    [TYPE_F32] = {"F32", 1, 4, 0, 0, 0, 0, NULL, 0, NULL},
+    [TYPE_F16] = {"F16", 1, 2, 0, 0, 0, 0, NULL, 0, NULL},
+    [TYPE_BF16] = {"BF16", 1, 2, 0, 0, 0, 0, NULL, 0, NULL},
+    [TYPE_Q8_0] = {"Q8_0", 32, 34, 8, 128, 32, 0, NULL, 0, unpack_q8_0},
+    [TYPE_Q4_0] = {"Q4_0", 32, 18, 4, 8, 32, 0, NULL, 0, unpack_q4_0},
+    [TYPE_Q4_1] = {"Q4_1", 32, 20, 4, 0, 32, 1, NULL, 0, unpack_q4_1},
+    [TYPE_Q5_0] = {"Q5_0", 32, 22, 5, 16, 32, 0, NULL, 0, unpack_q5_0},
+    [TYPE_Q5_1] = {"Q5_1", 32, 24, 5, 0, 32, 1, NULL, 0, unpack_q5_1},
+    [TYPE_Q4_K] = {"Q4_K", 256, 144, 4, 0, 32, 1, NULL, 0, unpack_q4_k},
+    [TYPE_Q5_K] = {"Q5_K", 256, 176, 5, 0, 32, 1, NULL, 0, unpack_q5_k},
+    [TYPE_Q6_K] = {"Q6_K", 256, 210, 6, 32, 16, 0, NULL, 0, unpack_q6_k},
+    [TYPE_MXFP4] = {"MXFP4", 32, 17, 4, 0, 32, 0, doubled_e2m1, 1, unpack_mxfp4},
 };
 
 const block_info *block_info_of(block_type type) { return &block_infos[type]; }
@@ -179,11 +195,15 @@ static void decode_quantised(const block_info *info, const uint8_t *source, floa
     for (int64_t done = 0; done < values; source += info->block_bytes) {
         unpacked_block block;
         info->unpack(source, &block);
-        float scale = float_from_f16(block.scale);
+        float scale =
+            info->scale_is_exponent ? ldexpf(1, block.scale - 128) : float_from_f16(block.scale);
+        int zero = info->code_table ? 128 : info->code_zero;
+        for (int i = 0; info->code_table && i < info->block_values; i++)
+            block.codes[i] = (uint8_t)(info->code_table[block.codes[i]] + zero);
         float min_scale = float_from_f16(block.min_scale);
         for (int group = 0, at = 0; at < info->block_values; group++)
             for (int i = 0; i < info->group_values; i += DECODE_RUN, at += DECODE_RUN)
-                scale_codes(block.codes + at, info->code_zero, scale * block.group_scales[group],
+                scale_codes(block.codes + at, zero, scale * block.group_scales[group],
                             min_scale * block.group_mins[group], out + done + at);
         done += info->block_values;
     }

@@ -16,6 +16,7 @@ typedef enum block_type {
     TYPE_Q4_K,
     TYPE_Q5_K,
     TYPE_Q6_K,
+    TYPE_MXFP4,
     TYPE_COUNT,
 } block_type;
 
@@ -26,9 +27,10 @@ enum { BLOCK_MAX_VALUES = 256, BLOCK_MAX_GROUPS = 16 };
  *     value[i] = scale * group_scales[g] * (codes[i] - code_zero) - min_scale * group_mins[g]
  *
  * Back ends repack from this form, so they never read a file type's bytes themselves. A type
- * without group scales has one group with a scale of 1, and a minimum of 1 if it has minimums. */
+ * without group scales has one group with a scale of 1, and a minimum of 1 if it has minimums.
+ * A type with a code table has code_table[codes[i]] in place of codes[i] - code_zero. */
 typedef struct unpacked_block {
-    uint16_t scale;     /* f16 */
+    uint16_t scale;     /* f16; or a byte e that stands for 2^(e - 128), if scale_is_exponent */
     uint16_t min_scale; /* f16 */
     int8_t group_scales[BLOCK_MAX_GROUPS];
     uint8_t group_mins[BLOCK_MAX_GROUPS];
@@ -43,6 +45,8 @@ typedef struct block_info {
     int code_zero;
     int group_values;
     int has_mins;
+    const int8_t *code_table; /* [16], or NULL */
+    int scale_is_exponent;
     void (*unpack)(const uint8_t *block, unpacked_block *out);
 } block_info;
 

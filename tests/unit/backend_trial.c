@@ -83,7 +83,9 @@ int32_t trial_feed(trial *t, int32_t sequence, int32_t count) {
     assert_true(t->step.token_count + count <= TRIAL_TOKENS);
     assert_true(t->positions[sequence] + count <= t->table_length * KV_BLOCK_TOKENS);
     t->sequences[t->step.sequence_count++] =
-        (step_sequence){count, t->positions[sequence], t->tables + sequence * t->table_length};
+        (step_sequence){.token_count = count,
+                        .position = t->positions[sequence],
+                        .blocks = t->tables + sequence * t->table_length};
     for (int32_t i = 0; i < count; i++) {
         uint64_t state = (uint64_t)t->positions[sequence]++ * TRIAL_SEQUENCES + sequence;
         t->tokens[t->step.token_count++] =

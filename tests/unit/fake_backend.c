@@ -112,7 +112,9 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
     return LATHE_OK;
 }
 
-static lathe_status copy_block(runner *r, int32_t from, int32_t to, lathe_error *error) {
+static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
+                               lathe_error *error) {
+    (void)kind;
     assert(from != to && !r->submitted);
     if (fake.fail_copies) return FAIL(error, LATHE_ERROR_DEVICE, "the fake copy failed");
     memcpy(r->cache + to * KV_BLOCK_TOKENS, r->cache + from * KV_BLOCK_TOKENS,

@@ -204,8 +204,9 @@ static void sequences_share_and_copy_blocks(void **state) {
         trial_advance(t, 0, KV_BLOCK_TOKENS + 9);
         fork[0] = original[0];
         t->positions[1] = t->positions[0];
-        assert_int_equal(tested->copy_block(t->runner, original[1], fork[1], NULL), LATHE_OK);
-        reference_backend.copy_block(t->reference, original[1], fork[1], NULL);
+        assert_int_equal(tested->copy_block(t->runner, CACHE_FULL, original[1], fork[1], NULL),
+                         LATHE_OK);
+        reference_backend.copy_block(t->reference, CACHE_FULL, original[1], fork[1], NULL);
         trial_ask(t, trial_feed(t, 1, 3));
         trial_ask(t, trial_feed(t, 0, 2));
         trial_run(t);
@@ -412,8 +413,15 @@ static void try_backend(const backend *b, const char *device) {
     runner_info info;
     lathe_error error;
     if (random_plan_build(&SMALL, &p, &error) != LATHE_OK) abort();
-    lathe_status status =
-        b->prepare(p, &(runner_options){1, KV_F16, 1, 1, 1, 1, 1}, &r, &info, &error);
+    lathe_status status = b->prepare(p,
+                                     &(runner_options){.threads = 1,
+                                                       .kv_type = KV_F16,
+                                                       .max_tokens = 1,
+                                                       .max_sequences = 1,
+                                                       .max_outputs = 1,
+                                                       .context = 1,
+                                                       .blocks = 1},
+                                     &r, &info, &error);
     if (status == LATHE_ERROR_NOT_FOUND)
         snprintf(absence, sizeof absence, "%s", error.message);
     else if (status == LATHE_OK && strncmp(info.device, device, strlen(device)) != 0)

@@ -41,7 +41,11 @@ static plan *one_product(weight matrix) {
     static float table[SIGNS][COLUMNS];
     for (int i = 0; i < COLUMNS; i++) table[1][i] = -(table[0][i] = 1);
     plan_builder builder = {0};
-    weight signs = {"signs", TYPE_F32, SIGNS, COLUMNS, (const uint8_t *)table};
+    weight signs = {.name = "signs",
+                    .type = TYPE_F32,
+                    .rows = SIGNS,
+                    .columns = COLUMNS,
+                    .data = (const uint8_t *)table};
     value_id hidden = plan_select(&builder, plan_embed(&builder, signs));
     plan_linear(&builder, hidden, (linear_op){.matrix = matrix});
     plan *p;
@@ -58,9 +62,15 @@ static void multiply(const plan *p, int32_t count, float logits[][ROWS]) {
         outputs[i] = (step_output){.row = i, .logits = logits[i]};
     }
     runner *r;
-    runner_options options = {1, KV_F16, count, 1, count, KV_BLOCK_TOKENS, 1};
+    runner_options options = {.threads = 1,
+                              .kv_type = KV_F16,
+                              .max_tokens = count,
+                              .max_sequences = 1,
+                              .max_outputs = count,
+                              .context = KV_BLOCK_TOKENS,
+                              .blocks = 1};
     assert_int_equal(cpu_backend.prepare(p, &options, &r, &(runner_info){0}, NULL), LATHE_OK);
-    step_sequence sequence = {count, 0, (const int32_t[]){0}};
+    step_sequence sequence = {.token_count = count, .position = 0, .blocks = (const int32_t[]){0}};
     step s = {tokens, count, &sequence, 1, outputs, .output_count = count};
     assert_int_equal(cpu_backend.submit(r, &s, NULL), LATHE_OK);
     assert_int_equal(cpu_backend.wait(r, results, NULL), LATHE_OK);
@@ -72,7 +82,8 @@ static void check_largest_sums(block_type type, int32_t tokens) {
     size_t row_bytes = block_row_bytes(type, COLUMNS);
     for (size_t at = 0; at < ROWS * row_bytes; at += block_info_of(type)->block_bytes)
         fill_block(type, (int)(at / row_bytes), bytes + at);
-    plan *p = one_product((weight){"extremes", type, ROWS, COLUMNS, bytes});
+    plan *p = one_product((weight){
+        .name = "extremes", .type = type, .rows = ROWS, .columns = COLUMNS, .data = bytes});
     float logits[MANY_TOKENS][ROWS], weights[COLUMNS];
     multiply(p, tokens, logits);
     for (int row = 0; row < ROWS; row++) {

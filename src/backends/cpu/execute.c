@@ -191,7 +191,7 @@ static void run_kernel(execution *e, value_id end) {
         copy_selected_rows(e, e->op->inputs[0], value_of(e, e->index));
         mark_selected(e);
         break;
-    case OP_KIND_COUNT: break;
+    default: break;
     }
 }
 

@@ -244,7 +244,9 @@ static lathe_status cpu_wait(runner *r, step_result *results, lathe_error *error
     return LATHE_OK;
 }
 
-static lathe_status cpu_copy_block(runner *r, int32_t from, int32_t to, lathe_error *error) {
+static lathe_status cpu_copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
+                                   lathe_error *error) {
+    (void)kind;
     (void)error;
     memmove(r->cache.data + to * r->block_bytes, r->cache.data + from * r->block_bytes,
             r->block_bytes);

@@ -112,7 +112,9 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
     return LATHE_OK;
 }
 
-static lathe_status copy_block(runner *r, int32_t from, int32_t to, lathe_error *error) {
+static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
+                               lathe_error *error) {
+    (void)kind;
     resident_plan *resident = &r->resident;
     for (int32_t i = 0; from != to && i < resident->fused.layer_count; i++) {
         uint8_t *slabs = resident->layers[i].attention.cache.slabs;

@@ -62,7 +62,13 @@ static lathe_status run_steps(const backend *b, runner *r, outcome *out, lathe_e
 
 static lathe_status run_plan(const backend *b, const plan *p, kv_type type, outcome *out,
                              lathe_error *error) {
-    runner_options options = {1, type, MOST_TOKENS, 1, 1, BLOCKS * KV_BLOCK_TOKENS, BLOCKS};
+    runner_options options = {.threads = 1,
+                              .kv_type = type,
+                              .max_tokens = MOST_TOKENS,
+                              .max_sequences = 1,
+                              .max_outputs = 1,
+                              .context = BLOCKS * KV_BLOCK_TOKENS,
+                              .blocks = BLOCKS};
     runner_info info;
     runner *r = NULL;
     TRY(b->prepare(p, &options, &r, &info, error));
