@@ -80,9 +80,20 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
                                    const char *variables, char **text, size_t *length,
                                    lathe_error *error);
 /* The prompt for a conversation, from the same `variables`; "add_generation_prompt" defaults to
- * true. Only the template's own markup becomes control tokens, so a message cannot forge a turn. */
+ * true. Only the template's own markup becomes control tokens, so a message cannot forge a turn.
+ * These members are put into the form that the template wants, or refused if it has none:
+ *
+ *   "tools": [{"type": "function", "function": {"name", "description", "parameters", "strict"}}]
+ *   "messages": [{"role": "assistant", "content", "reasoning_content",
+ *                 "tool_calls": [{"id", "function": {"name", "arguments": object or JSON text}}]},
+ *                {"role": "tool", "content", "tool_call_id" or "name"}, ...]
+ *   "enable_thinking": true or false
+ *   "reasoning_effort": "low", "medium" or "high" */
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
                                lathe_token **tokens, size_t *count, lathe_error *error);
+enum { LATHE_CHAT_CALLS = 1, LATHE_CHAT_REASONS = 2 };
+/* Which of those the chat template provides for. */
+unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer);
 /* The prompt that asks for the text between `prefix` and `suffix`, on models trained for it. */
 lathe_status lathe_infill_prompt(const lathe_tokenizer *tokenizer, const char *prefix,
                                  const char *suffix, lathe_token **tokens, size_t *count,
@@ -106,6 +117,7 @@ typedef struct lathe_model_options {
      * only during the call that was given these options. */
     void (*log)(void *log_context, bool is_warning, const char *line);
     void *log_context;
+    const char *reply_format; /* the markup of calls, such as "qwen"; NULL: as the template shows */
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */
@@ -181,6 +193,12 @@ typedef struct lathe_logit_bias {
     float bias;
 } lathe_logit_bias;
 
+typedef enum lathe_tool_choice {
+    LATHE_TOOLS_AUTO,
+    LATHE_TOOLS_NONE,
+    LATHE_TOOLS_REQUIRED,
+} lathe_tool_choice;
+
 /* Start from lathe_request_init, which fills in the model's own sampling settings. */
 typedef struct lathe_request {
     size_t size;
@@ -214,6 +232,18 @@ typedef struct lathe_request {
      * It is never called after lathe_stream_free returns. */
     void (*notify)(void *notify_context);
     void *notify_context;
+
+    /* The conversation, as lathe_chat_prompt's `variables`; `prompt` may then be left NULL. With
+     * it, reasoning and calls to its "tools" have events of their own. Without, all is text. */
+    const char *chat;
+    lathe_tool_choice tool_choice;
+    const char *tool_name;    /* with LATHE_TOOLS_REQUIRED: one call, to this function */
+    bool no_parallel_calls;   /* at most one call */
+    int32_t reasoning_budget; /* tokens, after which the model is made to answer; 0 is no limit */
+
+    /* At most one of these, which the answer must then match. Reasoning and calls need not. */
+    const char *schema; /* a JSON Schema; "{}" is any JSON value */
+    const char *regex;
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);
@@ -224,6 +254,11 @@ typedef enum lathe_event_kind {
     LATHE_EVENT_CHOICE_END,
     LATHE_EVENT_EMBEDDING,
     LATHE_EVENT_END, /* the last event; `error` says whether the request failed */
+    /* Only with `chat`. A call is one CALL_START, its ARGUMENTS, and CALL_END unless cut short. */
+    LATHE_EVENT_REASONING,  /* `text` is more of the reasoning */
+    LATHE_EVENT_CALL_START, /* `text` is the function's name */
+    LATHE_EVENT_ARGUMENTS,  /* `text` is more of one JSON object */
+    LATHE_EVENT_CALL_END,
 } lathe_event_kind;
 
 typedef enum lathe_finish {
@@ -231,6 +266,7 @@ typedef enum lathe_finish {
     LATHE_FINISH_STOP_STRING,
     LATHE_FINISH_LENGTH,  /* max_tokens */
     LATHE_FINISH_CONTEXT, /* the context is full */
+    LATHE_FINISH_CALLS,   /* the model stopped to have its calls answered */
 } lathe_finish;
 
 typedef struct lathe_logprob {
@@ -241,7 +277,7 @@ typedef struct lathe_logprob {
 typedef struct lathe_event {
     lathe_event_kind kind;
     int32_t choice;
-    /* TOKEN and CHOICE_END: new text of the reply. Whole UTF-8, zero-ended, often empty. */
+    /* TOKEN and CHOICE_END: new text of the answer. Whole UTF-8, zero-ended, often empty. */
     const char *text;
     size_t text_length;
     lathe_token token; /* a stop token has its TOKEN event too, with no text */
@@ -255,11 +291,14 @@ typedef struct lathe_event {
     /* The request so far. */
     int64_t prompt_tokens, cached_tokens, generated_tokens;
     double queue_seconds, prompt_seconds, generation_seconds;
+    int64_t reasoning_tokens; /* of generated_tokens */
+    int32_t call;             /* CALL_START, ARGUMENTS and CALL_END: from 0, within the choice */
 } lathe_event;
 
 typedef struct lathe_stream lathe_stream;
 
 /* Copies the request and queues it. The model's own thread batches it with all the others.
+ * Schemas are compiled first, on the calling thread; one that cannot be enforced is refused.
  * A stream that is not read pauses after a bounded number of events. */
 lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                             lathe_error *error);

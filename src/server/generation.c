@@ -240,6 +240,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
     case LATHE_EVENT_TOKEN: take_token(g, r, event); break;
     case LATHE_EVENT_CHOICE_END: take_choice_end(g, r, event); break;
     case LATHE_EVENT_EMBEDDING: take_embedding(g, r, event->embedding); break;
+    default: break;
     }
     if (r->text.failed || r->scores.failed || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);

@@ -63,3 +63,10 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
     chat_rendering_free(&rendering);
     return tokenizer_hand_over(status, &ids, tokens, count, error);
 }
+
+unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer) {
+    const char *source = lathe_chat_template(tokenizer);
+    if (!source) return 0;
+    return (strstr(source, "tools") ? LATHE_CHAT_CALLS : 0) |
+           (strstr(source, "<think>") ? LATHE_CHAT_REASONS : 0);
+}

@@ -33,6 +33,7 @@ class Options(c.Structure):
         (c.c_int64, "kv_tokens"),
         (c.c_int32, "max_running max_waiting"),
         (c.c_void_p, "log log_context"),
+        (c.c_char_p, "reply_format"),
     )
 
 
@@ -62,6 +63,12 @@ class Request(c.Structure):
         (c.c_bool, "ignore_stop_tokens no_prefix_reuse logprobs prompt_logprobs"),
         (c.c_int32, "top_logprobs"),
         (c.c_void_p, "notify notify_context"),
+        (c.c_char_p, "chat"),
+        (c.c_int, "tool_choice"),
+        (c.c_char_p, "tool_name"),
+        (c.c_bool, "no_parallel_calls"),
+        (c.c_int32, "reasoning_budget"),
+        (c.c_char_p, "schema regex"),
     )
 
 
@@ -79,6 +86,10 @@ class Event(c.Structure):
         (c.c_char_p, "stop_string"),
         (c.POINTER(c.c_float), "embedding"),
         (c.POINTER(Error), "error"),
+        (c.c_int64, "prompt_tokens cached_tokens generated_tokens"),
+        (c.c_double, "queue_seconds prompt_seconds generation_seconds"),
+        (c.c_int64, "reasoning_tokens"),
+        (c.c_int32, "call"),
     )
 
 
