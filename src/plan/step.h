@@ -72,7 +72,8 @@ typedef struct step {
     const step_output *outputs; /* in rising order of row; two may name one row; may be empty */
     int32_t output_count;
     /* If set, is shown each value that the back end computes whole, as rows[count][width], in the
-     * plan's order. Values that fusion never forms are skipped. For `verify`; may be slow. */
+     * plan's order. Values that fusion never forms are skipped, but never a router's logits. For
+     * `verify`; may be slow. */
     void (*trace)(void *context, value_id value, const float *rows, int32_t count);
     void *trace_context;
 } step;

@@ -1,0 +1,180 @@
+/* The ops that remember nothing from one step to the next. */
+#include <math.h>
+#include <string.h>
+
+#include "plan/reference/runner.h"
+
+/* Separate sums, so that the loop vectorises without reordering any of them. */
+float reference_dot(const float *a, const float *b, int64_t length) {
+    enum { LANES = 16 };
+    float sums[LANES] = {0};
+    int64_t at = 0;
+    for (; at + LANES <= length; at += LANES) {
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) sums[i] += a[at + i] * b[at + i];
+    }
+    float total = 0;
+    for (int i = 0; i < LANES; i++) total += sums[i];
+    for (; at < length; at++) total += a[at] * b[at];
+    return total;
+}
+
+static void decode_row(const runner *r, const weight *matrix, int64_t row, float *out) {
+    block_decode(matrix->type, weight_row(matrix, row, r->gathered), out, matrix->columns);
+}
+
+static void embed(const runner *r, const weight *table, const step *s, float *out) {
+    for (int64_t i = 0; i < s->token_count; i++) {
+        lathe_token token = s->tokens[i];
+        if (token < 0) token = r->results[-1 - token].token;
+        decode_row(r, table, token, out + i * table->columns);
+    }
+}
+
+static void normalise(const norm_op *norm, const float *x, int64_t values, float *out) {
+    for (int64_t at = 0; at < values; at += norm->group) {
+        float mean_square = reference_dot(x + at, x + at, norm->group) / (float)norm->group;
+        float scale = 1 / sqrtf(mean_square + norm->epsilon);
+        for (int32_t i = 0; i < norm->group; i++) out[at + i] = x[at + i] * scale * norm->gains[i];
+    }
+}
+
+/* x[count][columns] to out[count][rows] */
+static void multiply(const runner *r, const weight *matrix, const float *bias, const float *x,
+                     int64_t count, float *out) {
+    for (int64_t row = 0; row < matrix->rows; row++) {
+        decode_row(r, matrix, row, r->scratch);
+        for (int64_t i = 0; i < count; i++)
+            out[i * matrix->rows + row] =
+                reference_dot(r->scratch, x + i * matrix->columns, matrix->columns) +
+                (bias ? bias[row] : 0);
+    }
+}
+
+static void rotate_row(const rotary_op *rotary, int32_t position, const float *x, int32_t width,
+                       float *out) {
+    int32_t pairs = (rotary->head_size - rotary->kept_columns) / 2;
+    memcpy(out, x, (size_t)width * sizeof *out);
+    for (int32_t pair = 0; pair < pairs; pair++) {
+        float angle = (float)position * rotary->frequencies[pair];
+        float cosine = cosf(angle) * rotary->magnitude;
+        float sine = sinf(angle) * rotary->magnitude;
+        for (int32_t head = 0; head < width; head += rotary->head_size) {
+            int32_t first = head + (rotary->adjacent_pairs ? 2 * pair : pair);
+            int32_t second = first + (rotary->adjacent_pairs ? 1 : pairs);
+            out[first] = x[first] * cosine - x[second] * sine;
+            out[second] = x[second] * cosine + x[first] * sine;
+        }
+    }
+}
+
+static void rotate(const op *o, const step *s, const float *x, float *out) {
+    for (int32_t n = 0; n < s->sequence_count; n++)
+        for (int32_t i = 0; i < s->sequences[n].token_count; i++, x += o->width, out += o->width)
+            rotate_row(&o->rotary, s->sequences[n].position + i, x, o->width, out);
+}
+
+static void scale(const scale_op *settings, const float *x, int64_t values, float *out) {
+    for (int64_t i = 0; i < values; i++) {
+        out[i] = x[i] * settings->factor;
+        if (settings->cap != 0) out[i] = settings->cap * tanhf(out[i] / settings->cap);
+    }
+}
+
+static void slice(const slice_op *settings, const float *x, int64_t values, float *out) {
+    for (int64_t at = 0; at < values; at += settings->count, x += settings->period)
+        memcpy(out + at, x + settings->first, (size_t)settings->count * sizeof *out);
+}
+
+/* Unlike fminf and fmaxf, it keeps NaN. */
+static float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+static float activate(const activation *a, float g, float x) {
+    switch (a->kind) {
+    case ACTIVATION_SILU: return g / (1 + expf(-g)) * x;
+    case ACTIVATION_GELU:
+        return g * (1 + tanhf(sqrtf(2 / (float)M_PI) * (g + 0.044715F * g * g * g))) / 2 * x;
+    case ACTIVATION_SIGMOID: return x / (1 + expf(-g));
+    case ACTIVATION_CLAMPED:
+        g = clamp(g, -INFINITY, a->limit);
+        return g / (1 + expf(-a->slope * g)) * (clamp(x, -a->limit, a->limit) + 1);
+    }
+    return NAN;
+}
+
+static void gate(const runner *r, const op *o, int64_t count, float *out) {
+    const float *gates = rows_of(r, o->inputs[0]), *x = rows_of(r, o->inputs[1]);
+    int32_t columns_per_gate = o->width / r->plan->ops[o->inputs[0]].width;
+    for (int64_t i = 0; i < count * o->width; i++)
+        out[i] = activate(&o->gate.activation, gates[i / columns_per_gate], x[i]);
+}
+
+static void feed_forward(const runner *r, const gated_ffn_op *ffn, const float *x, int64_t count,
+                         float *out) {
+    multiply(r, &ffn->gate, ffn->gate_bias, x, count, r->gates);
+    multiply(r, &ffn->up, ffn->up_bias, x, count, r->ups);
+    for (int64_t i = 0; i < count * ffn->up.rows; i++)
+        r->ups[i] = activate(&ffn->activation, r->gates[i], r->ups[i]);
+    multiply(r, &ffn->down, ffn->down_bias, r->ups, count, out);
+}
+
+/* Adds one expert's part to the rows that chose it. */
+static void add_expert(const runner *r, const op *o, int32_t expert, int64_t count, float *out) {
+    const gated_ffn_op *ffn = &o->experts.experts[expert];
+    const float *x = rows_of(r, o->inputs[0]);
+    int64_t columns = ffn->up.columns, taken = 0;
+    for (int64_t row = 0; row < count; row++)
+        if (route_rank(&r->routes[row], expert) >= 0)
+            memcpy(r->expert_inputs + taken++ * columns, x + row * columns,
+                   (size_t)columns * sizeof *x);
+    if (taken == 0) return;
+    feed_forward(r, ffn, r->expert_inputs, taken, r->expert_outputs);
+    const float *part = r->expert_outputs;
+    for (int64_t row = 0; row < count; row++, out += o->width) {
+        int32_t rank = route_rank(&r->routes[row], expert);
+        if (rank < 0) continue;
+        for (int32_t i = 0; i < o->width; i++) out[i] += r->routes[row].shares[rank] * *part++;
+    }
+}
+
+static void mix_experts(const runner *r, const op *o, int64_t count, float *out) {
+    const experts_op *experts = &o->experts;
+    const float *logits = rows_of(r, o->inputs[1]);
+    const float *guide = r->guiding_logits ? r->guiding_logits[o->inputs[1]] : NULL;
+    for (int64_t row = 0; row < count; row++) {
+        route_choose(experts, (guide ? guide : logits) + row * experts->count, &r->routes[row]);
+        route_share(experts, logits + row * experts->count, &r->routes[row]);
+    }
+    memset(out, 0, (size_t)(count * o->width) * sizeof *out);
+    for (int32_t expert = 0; expert < experts->count; expert++)
+        add_expert(r, o, expert, count, out);
+}
+
+void reference_run_op(const runner *r, const step *s, value_id value, int64_t count) {
+    const op *o = &r->plan->ops[value];
+    const float *x = rows_of(r, o->inputs[0]);
+    float *out = rows_of(r, value);
+    switch (o->kind) {
+    case OP_EMBED: embed(r, &o->embed.table, s, out); break;
+    case OP_NORM: normalise(&o->norm, x, count * o->width, out); break;
+    case OP_LINEAR: multiply(r, &o->linear.matrix, o->linear.bias, x, count, out); break;
+    case OP_ROTARY: rotate(o, s, x, out); break;
+    case OP_ATTENTION: reference_attend(r, s, value); break;
+    case OP_GATED_FFN: feed_forward(r, &o->gated_ffn, x, count, out); break;
+    case OP_ADD:
+        for (int64_t i = 0; i < count * o->width; i++) out[i] = x[i] + rows_of(r, o->inputs[1])[i];
+        break;
+    case OP_SELECT:
+        for (int64_t i = 0; i < count; i++)
+            memcpy(out + i * o->width, x + (int64_t)s->outputs[i].row * o->width,
+                   (size_t)o->width * sizeof *out);
+        break;
+    case OP_SCALE: scale(&o->scale, x, count * o->width, out); break;
+    case OP_GATE: gate(r, o, count, out); break;
+    case OP_SLICE: slice(&o->slice, x, count * o->width, out); break;
+    case OP_EXPERTS: mix_experts(r, o, count, out); break;
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: reference_recur(r, s, value); break;
+    case OP_KIND_COUNT: break;
+    }
+}
