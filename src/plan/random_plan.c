@@ -142,7 +142,7 @@ static value_id attention(maker *m, value_id x, rotary_op rotary) {
 }
 
 static value_id feed_forward(maker *m, value_id x) {
-    gated_ffn_op ffn;
+    gated_ffn_op ffn = {0};
     ffn.gate = matrix(m, m->shape->ffn_width, m->shape->width);
     ffn.up = matrix(m, m->shape->ffn_width, m->shape->width);
     ffn.down = matrix(m, m->shape->width, m->shape->ffn_width);
