@@ -118,6 +118,8 @@ typedef struct lathe_model_options {
     void (*log)(void *log_context, bool is_warning, const char *line);
     void *log_context;
     const char *reply_format; /* the markup of calls, such as "qwen"; NULL: as the template shows */
+    /* Memory for resuming a prefix on a model with sliding or recurrent layers. Negative: none. */
+    int64_t checkpoint_bytes;
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */
@@ -149,6 +151,8 @@ typedef struct lathe_activity {
     int64_t blocks_in_use;    /* held by sequences; not those kept only for prefix reuse */
     int64_t blocks;
     int64_t preemptions;
+    int64_t window_blocks_in_use; /* the same for sliding layers */
+    int64_t checkpoint_bytes;     /* kept at this moment */
 } lathe_activity;
 void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 

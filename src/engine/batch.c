@@ -37,8 +37,12 @@ static void add_turn(batch *b, const turn *t) {
     memcpy(b->tokens + built->token_count, s->tokens + s->computed,
            (size_t)t->count * sizeof *b->tokens);
     built->token_count += t->count;
-    b->sequences[built->sequence_count++] =
-        (step_sequence){.token_count = t->count, .position = s->computed, .blocks = s->blocks};
+    b->sequences[built->sequence_count++] = (step_sequence){.token_count = t->count,
+                                                            .position = s->computed,
+                                                            .blocks = s->blocks,
+                                                            .window_blocks = s->window_blocks,
+                                                            .state_from = s->recurrent_state,
+                                                            .state_to = s->recurrent_state};
 }
 
 void batch_build(batch *b, const scheduler *s) {

@@ -19,6 +19,7 @@ static void stop_keeping(block_pool *pool, int32_t block) {
     int32_t newer = pool->blocks[block].newer;
     *(older == NO_BLOCK ? &pool->oldest_kept : &pool->blocks[older].newer) = newer;
     *(newer == NO_BLOCK ? &pool->newest_kept : &pool->blocks[newer].older) = older;
+    pool->kept--;
 }
 
 static void start_keeping(block_pool *pool, int32_t block) {
@@ -27,6 +28,7 @@ static void start_keeping(block_pool *pool, int32_t block) {
     pool->blocks[block].newer = NO_BLOCK;
     *(older == NO_BLOCK ? &pool->oldest_kept : &pool->blocks[older].newer) = block;
     pool->newest_kept = block;
+    pool->kept++;
 }
 
 int32_t block_pool_take(block_pool *pool) {
@@ -72,6 +74,7 @@ const char *block_pool_check(const block_pool *pool) {
     for (int32_t block = pool->last_empty; block != NO_BLOCK; block = blocks[block].older)
         if (blocks[block].holders || ++seen > pool->touched) return "an empty block is in use";
 
+    if (seen + pool->kept != pool->touched) return "the count of kept blocks is wrong";
     int32_t older = NO_BLOCK;
     for (int32_t block = pool->oldest_kept; block != NO_BLOCK; block = blocks[block].newer) {
         if (blocks[block].holders || ++seen > pool->touched) return "a kept block is in use";

@@ -17,7 +17,7 @@ typedef struct pool_block {
 typedef struct block_pool {
     pool_block *blocks; /* [count] */
     int32_t count;
-    int32_t held;
+    int32_t held, kept;
     int32_t touched; /* ids from here on are untouched */
     int32_t last_empty;
     int32_t oldest_kept, newest_kept;

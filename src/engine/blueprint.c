@@ -77,15 +77,29 @@ uint64_t blueprint_weight_bytes(const blueprint *b) {
     return bytes;
 }
 
-uint64_t blueprint_kv_bytes_per_token(const blueprint *b) {
+uint64_t blueprint_cache_bytes(const blueprint *b, cache_kind kind) {
     uint64_t bytes = 0;
     for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++) {
-        if (o->kind != OP_ATTENTION) continue;
+        if (kind == CACHE_STATE) bytes += (uint64_t)op_state_floats(o) * sizeof(float);
+        if (o->kind != OP_ATTENTION || o->attention.borrows_cache ||
+            attention_cache_kind(&o->attention) != kind)
+            continue;
         uint64_t values = (uint64_t)o->attention.head_size;
         uint64_t head_bytes = b->kv_type == KV_Q8 ? values + sizeof(float) : 2 * values;
-        bytes += 2 * head_bytes * (uint64_t)o->attention.kv_heads;
+        bytes += 2 * head_bytes * (uint64_t)o->attention.kv_heads * KV_BLOCK_TOKENS;
     }
     return bytes;
+}
+
+uint64_t blueprint_kv_bytes_per_token(const blueprint *b) {
+    return blueprint_cache_bytes(b, CACHE_FULL) / KV_BLOCK_TOKENS;
+}
+
+uint64_t blueprint_sequence_bytes(const blueprint *b, int32_t tokens) {
+    uint64_t window_blocks = (uint64_t)divide_up(min64(tokens, b->plan->window), KV_BLOCK_TOKENS);
+    return blueprint_kv_bytes_per_token(b) * (uint64_t)tokens +
+           blueprint_cache_bytes(b, CACHE_WINDOW) * window_blocks +
+           blueprint_cache_bytes(b, CACHE_STATE);
 }
 
 void blueprint_log(const blueprint *b, bool is_warning, const char *format, ...) {

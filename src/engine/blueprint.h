@@ -24,7 +24,12 @@ static inline int32_t blueprint_context(const blueprint *b) {
 }
 
 uint64_t blueprint_weight_bytes(const blueprint *b);
+/* Of one block or state. */
+uint64_t blueprint_cache_bytes(const blueprint *b, cache_kind kind);
+/* In the layers that see the whole context. */
 uint64_t blueprint_kv_bytes_per_token(const blueprint *b);
+/* All that one sequence of this length caches. */
+uint64_t blueprint_sequence_bytes(const blueprint *b, int32_t tokens);
 
 /* One line to the caller's log, if there is one. */
 void blueprint_log(const blueprint *b, bool is_warning, const char *format, ...)

@@ -7,6 +7,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "engine/cache_budget.h"
 #include "engine/plugin.h"
 #include "plan/reference.h"
 
@@ -29,15 +30,20 @@ enum {
     SCRATCH_BYTES = 256 << 20, /* a generous guess at all but the weights and the cache */
 };
 
-/* Leaves a quarter of what is free to the rest of the machine. */
-static int64_t affordable_tokens(const blueprint *b) {
-    int64_t spare =
-        (int64_t)memory_available() - (int64_t)blueprint_weight_bytes(b) - SCRATCH_BYTES;
-    return max64(spare, 0) / 4 * 3 / max64((int64_t)blueprint_kv_bytes_per_token(b), 1);
+/* What the caches may take. On the host, that leaves a quarter of what is free to the rest of the
+ * machine. A GPU's memory is not known yet, so it is guessed from the model that it was given. */
+static int64_t spare_bytes(const blueprint *b, const device_class *class) {
+    int64_t weights = (int64_t)blueprint_weight_bytes(b);
+    if (!class->cache_in_host_memory) return max64(weights / 2, 4 * (int64_t)SCRATCH_BYTES);
+    return max64((int64_t)memory_available() - weights - SCRATCH_BYTES, 0) / 4 * 3;
 }
 
-static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class, int32_t context) {
-    int64_t affordable = class->cache_in_host_memory ? affordable_tokens(b) : INT64_MAX;
+/* `spare` is what the windows and states have left. */
+static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class, int32_t context,
+                                   int64_t spare) {
+    int64_t affordable = class->cache_in_host_memory
+                             ? max64(spare, 0) / max64((int64_t)blueprint_kv_bytes_per_token(b), 1)
+                             : INT64_MAX;
     int64_t tokens = b->options.kv_tokens;
     if (tokens == 0) {
         tokens = max64((int64_t) class->contexts * context, class->fewest_kept);
@@ -75,7 +81,7 @@ static lathe_status settle_context(device *d, const blueprint *b, lathe_error *e
     if (tokens < b->options.kv_tokens)
         blueprint_log(b, true, "%s has memory to cache only %" PRId64 " of the %" PRId64 " tokens",
                       d->info.device, tokens, b->options.kv_tokens);
-    d->limits.blocks = (int32_t)d->info.blocks;
+    d->limits.cache.counts[CACHE_FULL] = (int32_t)d->info.blocks;
     d->context = min64(d->context, tokens);
     return LATHE_OK;
 }
@@ -83,16 +89,20 @@ static lathe_status settle_context(device *d, const blueprint *b, lathe_error *e
 static lathe_status prepare(device *d, const blueprint *b, const backend *chosen,
                             const device_class *class, lathe_error *error) {
     int32_t context = blueprint_context(b);
-    int64_t cache_tokens = wanted_cache_tokens(b, class, context);
-    *d = (device){
-        .backend = chosen, .limits = limits_for(b, class), .context = min64(context, cache_tokens)};
+    *d = (device){.backend = chosen, .limits = limits_for(b, class)};
+    int64_t spare = spare_bytes(b, class);
+    spare -= cache_budget_divide(b, spare, context, &d->limits);
+    int64_t cache_tokens = wanted_cache_tokens(b, class, context, spare);
+    d->context = min64(context, cache_tokens);
     runner_options options = {.threads = b->options.threads,
                               .kv_type = b->kv_type,
                               .max_tokens = d->limits.max_tokens,
                               .max_sequences = d->limits.max_sequences,
                               .max_outputs = d->limits.max_outputs,
                               .context = d->context,
-                              .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS)};
+                              .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS),
+                              .window_blocks = d->limits.cache.counts[CACHE_WINDOW],
+                              .states = d->limits.cache.counts[CACHE_STATE]};
     double start = seconds_now();
     runner *prepared = NULL;
     TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "engine/batch.h"
 #include "engine/deadline.h"
+#include "engine/marks.h"
 #include "engine/stream.h"
 
 /* Requests sent in a burst should share their first step. So an idle engine starts once none has
@@ -60,10 +61,16 @@ static void wait_for_burst(engine *e) {
 }
 
 static void adopt(engine *e, job *j) {
+    const cache_sizes *sizes = &e->options.limits.cache;
+    bool has_checkpoints = sizes->kept_window_blocks > 0 || sizes->kept_states > 0;
     if (j->request->no_prefix_reuse)
-        j->group.root = prefix_cache_new_root(&e->scheduler.cache.prefixes);
-    for (int32_t i = 0; i < j->request->choices; i++)
-        scheduler_add(&e->scheduler, &j->choices[i].sequence);
+        j->group.root = prefix_cache_new_root(&e->scheduler.cache.full.prefixes);
+    for (int32_t i = 0; i < j->request->choices; i++) {
+        sequence *added = &j->choices[i].sequence;
+        if (has_checkpoints && j->kind == JOB_GENERATE && !j->request->no_prefix_reuse)
+            marks_foresee(added, e->options.model.tokenizer);
+        scheduler_add(&e->scheduler, added);
+    }
     list_append(&e->jobs, j);
 }
 
@@ -95,13 +102,17 @@ static void publish_load(engine *e, int64_t left_queue) {
     e->free_slots = s->waiting.count > 0 ? 0 : s->limits.max_sequences - s->running.count;
     e->load.running = s->running.count;
     e->load.waiting = s->waiting.count;
-    e->load.blocks_in_use = s->cache.pool.held;
+    e->load.blocks_in_use = s->cache.full.pool.held;
+    e->load.window_blocks_in_use = s->cache.windows.pool.held;
+    e->load.checkpoint_bytes = s->cache.windows.pool.kept * e->options.window_block_bytes +
+                               s->cache.states.pool.kept * e->options.state_bytes;
     e->load.preemptions = s->preemptions;
     pthread_mutex_unlock(&e->lock);
 }
 
 static void retire(engine *e, job *j) {
-    bool reusable = j->error.status != LATHE_ERROR_DEVICE;
+    /* A job that failed in a step may have a state that is ahead of its position. */
+    bool reusable = j->error.status == LATHE_OK || j->error.status == LATHE_ERROR_CANCELLED;
     for (int32_t i = 0; i < j->request->choices; i++)
         scheduler_remove(&e->scheduler, &j->choices[i].sequence, reusable);
     publish_load(e, j->started_at == 0); /* before END, so that its reader sees the blocks freed */
@@ -140,18 +151,21 @@ static int64_t mark_started(engine *e) {
     return count;
 }
 
+/* A copy may read what an earlier one wrote, so the first failure is that of all the rest. */
 static bool copy_blocks(engine *e) {
-    const scheduler *s = &e->scheduler;
-    bool copied = true;
-    for (const block_copy *copy = s->copies; copy < s->copies + s->copy_count; copy++) {
-        lathe_error error = {0};
-        if (e->options.backend->copy_block(e->options.runner, CACHE_FULL, copy->from, copy->to,
-                                           &error)) {
-            error_set(&choice_of(copy->owner)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
-            copied = false;
-        }
+    paged_cache *cache = &e->scheduler.cache;
+    lathe_status status = LATHE_OK;
+    lathe_error error = {0};
+    for (int32_t i = 0; i < cache->copies.count; i++) {
+        const block_copy *copy = &cache->copies.items[i];
+        if (status == LATHE_OK)
+            status = e->options.backend->copy_block(e->options.runner, copy->kind, copy->from,
+                                                    copy->to, &error);
+        if (status == LATHE_OK) continue;
+        paged_cache_copy_failed(cache, copy);
+        error_set(&choice_of(copy->owner)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
     }
-    return copied;
+    return status == LATHE_OK;
 }
 
 static void run_step(engine *e) {
@@ -175,7 +189,10 @@ static void *run(void *argument) {
         scheduler_choose(&e->scheduler);
         publish_load(e, mark_started(e));
         stalled = e->scheduler.turn_count == 0;
-        if (copy_blocks(e) && !stalled) run_step(e);
+        if (!copy_blocks(e))
+            stalled = false; /* there are jobs to retire */
+        else if (!stalled)
+            run_step(e);
     }
     review_jobs(e, true);
     return NULL;
@@ -218,7 +235,7 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     engine *e = calloc(1, sizeof *e);
     if (!e) return FAIL_MEMORY(error);
     e->options = *options;
-    e->load.blocks = options->limits.blocks;
+    e->load.blocks = options->limits.cache.counts[CACHE_FULL];
     e->free_slots = options->limits.max_sequences;
     pthread_mutex_init(&e->lock, NULL);
     deadline_condition_init(&e->changed);

@@ -13,6 +13,7 @@ typedef struct engine_options {
     job_model model;
     scheduler_limits limits;
     int32_t max_waiting;
+    int64_t window_block_bytes, state_bytes;
 } engine_options;
 
 lathe_status engine_start(const engine_options *options, engine **out, lathe_error *error);

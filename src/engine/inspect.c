@@ -80,10 +80,10 @@ static void add_shapes(report *r, json_object *root, const blueprint *b) {
 
 static void add_memory(report *r, json_object *root, const blueprint *b) {
     int64_t per_token = (int64_t)blueprint_kv_bytes_per_token(b);
-    int64_t context = blueprint_context(b);
     report_integer(r, root, "kv_bytes_per_token", per_token);
-    report_integer(r, root, "memory_bytes",
-                   (int64_t)blueprint_weight_bytes(b) + per_token * context);
+    report_integer(
+        r, root, "memory_bytes",
+        (int64_t)(blueprint_weight_bytes(b) + blueprint_sequence_bytes(b, blueprint_context(b))));
 }
 
 static void add_habits(report *r, json_object *root, const model_traits *traits) {

@@ -27,15 +27,10 @@ static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     int32_t adjustments = penalties_capacity(j->request, j->length_limit, j->model->vocabulary);
     choice *c = &j->choices[index];
     *c = (choice){.job = j, .index = index};
-    c->sequence = (sequence){
-        .group = &j->group,
-        .tokens = malloc((size_t)j->length_limit * sizeof(lathe_token)),
-        .token_count = count,
-        .outputs_from = first_output(j, index, count),
-        .blocks = malloc((size_t)divide_up(j->length_limit, KV_BLOCK_TOKENS) * sizeof(int32_t))};
+    if (!sequence_init(&c->sequence, &j->group, prompt, count, j->length_limit)) return false;
+    c->sequence.outputs_from = first_output(j, index, count);
     c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
-    if (!c->sequence.tokens || !c->sequence.blocks || !c->adjustments) return false;
-    memcpy(c->sequence.tokens, prompt, (size_t)count * sizeof *prompt);
+    if (!c->adjustments) return false;
     text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
     return true;
 }
@@ -70,8 +65,7 @@ void job_free(job *j) {
     if (!j) return;
     for (int32_t i = 0; j->request && j->choices && i < j->request->choices; i++) {
         choice *c = &j->choices[i];
-        free(c->sequence.tokens);
-        free(c->sequence.blocks);
+        sequence_free(&c->sequence);
         free(c->adjustments);
         buffer_free(&c->unsent);
     }

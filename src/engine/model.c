@@ -72,11 +72,31 @@ static void log_context(const blueprint *b, const lathe_model_info *info) {
                       info->context, b->traits.context);
 }
 
+static void log_checkpoints(const blueprint *b, const device *d) {
+    if (!b->plan->window && !b->plan->is_recurrent) return;
+    const cache_sizes *cache = &d->limits.cache;
+    double block_mb = (double)d->info.window_block_bytes / 1e6;
+    double state_mb = (double)d->info.state_bytes / 1e6;
+    double all = cache->counts[CACHE_WINDOW] * block_mb + cache->counts[CACHE_STATE] * state_mb;
+    double kept = cache->kept_window_blocks * block_mb + cache->kept_states * state_mb;
+    blueprint_log(b, false,
+                  "windows and states of up to %d sequences take up to %.0f MB, and their "
+                  "checkpoints up to %.0f MB",
+                  d->limits.max_sequences, all - kept, kept);
+    double one = paged_cache_window_claim(cache->window, d->context) * block_mb + state_mb;
+    if (kept < one && b->options.checkpoint_bytes >= 0)
+        blueprint_log(b, true,
+                      "a checkpoint takes %.1f MB, more than their budget: each turn of a "
+                      "conversation may be read again from its start",
+                      one);
+}
+
 static lathe_status start(lathe_model *model, lathe_error *error) {
     const blueprint *b = &model->blueprint;
     const device *d = &model->device;
     model->info = describe(&b->traits, d);
     log_context(b, &model->info);
+    log_checkpoints(b, d);
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
                               .model = {.tokenizer = model->tokenizer,
@@ -85,7 +105,9 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                                         .context = d->context,
                                         .pooling = b->traits.pooling},
                               .limits = d->limits,
-                              .max_waiting = b->options.max_waiting};
+                              .max_waiting = b->options.max_waiting,
+                              .window_block_bytes = (int64_t)d->info.window_block_bytes,
+                              .state_bytes = (int64_t)d->info.state_bytes};
     if (options.max_waiting == 0) options.max_waiting = DEFAULT_MAX_WAITING;
     return engine_start(&options, &model->engine, error);
 }

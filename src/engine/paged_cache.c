@@ -1,140 +1,253 @@
 #include "engine/paged_cache.h"
 
+#include <stdlib.h>
+
 #include "base/common.h"
 
-bool paged_cache_init(paged_cache *cache, int32_t block_count) {
-    *cache = (paged_cache){0};
-    return block_pool_init(&cache->pool, block_count) &&
-           prefix_cache_init(&cache->prefixes, block_count);
+/* Saving a state ends a turn early, which is not worth doing to spare fewer tokens than this. */
+enum { CLOSEST_SAVES = 32 };
+
+int32_t paged_cache_window_claim(int32_t window, int32_t token_count) {
+    if (window == 0) return 0;
+    /* Either end of the window may lie inside a block, and guessed tokens may open another. */
+    return min64(divide_up(window, KV_BLOCK_TOKENS) + 2,
+                 divide_up(token_count, KV_BLOCK_TOKENS) + 1);
+}
+
+bool paged_cache_init(paged_cache *cache, const cache_sizes *sizes, int32_t max_sequences,
+                      int32_t max_tokens) {
+    const int32_t *counts = sizes->counts;
+    /* A sequence may save its state and give way to another, which copies a block of each kind. */
+    size_t most_copies = (size_t)max_sequences * (1 + CACHE_KIND_COUNT);
+    *cache = (paged_cache){
+        .window = sizes->window,
+        .unclaimed = sizes->window ? counts[CACHE_WINDOW] - max_tokens / KV_BLOCK_TOKENS : 0,
+        .copies.items = calloc(most_copies, sizeof *cache->copies.items)};
+    return cache->copies.items &&
+           shelf_init(&cache->full, CACHE_FULL, counts[CACHE_FULL], counts[CACHE_FULL]) &&
+           shelf_init(&cache->windows, CACHE_WINDOW, counts[CACHE_WINDOW],
+                      sizes->kept_window_blocks) &&
+           shelf_init(&cache->states, CACHE_STATE, counts[CACHE_STATE], sizes->kept_states);
 }
 
 void paged_cache_free(paged_cache *cache) {
-    block_pool_free(&cache->pool);
-    prefix_cache_free(&cache->prefixes);
+    shelf_free(&cache->full);
+    shelf_free(&cache->windows);
+    shelf_free(&cache->states);
+    free(cache->copies.items);
 }
 
-/* The prefix that comes before the sequence's block `index`. */
-static prefix_name parent_of(const paged_cache *cache, const sequence *s, int32_t index) {
-    return index == 0 ? s->group->root : cache->prefixes.entries[s->blocks[index - 1]].name;
-}
-
-/* The best match, in a block other than `except`, for what block `index` holds before `end`. */
-static prefix_match find_match(const paged_cache *cache, const sequence *s, int32_t index,
-                               int32_t end, int32_t except) {
+/* What the sequence's block `index` holds before position `end`. */
+static prefix_key key_of(const paged_cache *cache, const sequence *s, int32_t index, int32_t end) {
     int32_t start = index * KV_BLOCK_TOKENS;
-    return prefix_cache_find(&cache->prefixes, parent_of(cache, s, index), s->tokens + start,
-                             min64(end - start, KV_BLOCK_TOKENS), except);
+    prefix_name parent =
+        index == 0 ? s->group->root : cache->full.prefixes.entries[s->blocks[index - 1]].name;
+    return (prefix_key){parent, s->tokens + start, min64(end - start, KV_BLOCK_TOKENS)};
 }
 
-static int32_t take_block(paged_cache *cache) {
-    int32_t block = block_pool_take(&cache->pool);
-    prefix_cache_forget(&cache->prefixes, block);
-    return block;
+/* ---- Windows ---- */
+
+/* The first block that the token at `position` reads. */
+static int32_t window_start(const paged_cache *cache, int32_t position) {
+    return max64(position + 1 - cache->window, 0) / KV_BLOCK_TOKENS;
 }
 
-/* Gives the sequence a block of its own that starts with the matched tokens. */
-static void attach_partial(paged_cache *cache, sequence *s, prefix_match match, block_copy *copy) {
-    int32_t block = match.block;
-    if (block_pool_holders(&cache->pool, block) == 0 &&
-        cache->prefixes.entries[block].count == match.length) {
-        block_pool_share(&cache->pool, block);
-    } else {
-        block = take_block(cache); /* may be the match itself, if that was next to be evicted */
-        if (block != match.block) *copy = (block_copy){match.block, block, s};
+static void release_window_block(paged_cache *cache, sequence *s, int32_t index, bool is_wanted) {
+    int32_t block = s->window_blocks[index];
+    s->window_blocks[index] = NO_BLOCK;
+    for (const int32_t *mark = s->marks; mark < s->marks + s->mark_count; mark++)
+        is_wanted |= index >= window_start(cache, *mark) && index * KV_BLOCK_TOKENS < *mark;
+    /* The flag outlasts this holder, so that others who pass through do not undo a checkpoint. */
+    bool *in_checkpoint = &cache->windows.prefixes.entries[block].in_checkpoint;
+    *in_checkpoint |= is_wanted;
+    (*in_checkpoint ? shelf_keep : shelf_discard)(&cache->windows, block);
+}
+
+void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count) {
+    if (!cache->window) return;
+    int32_t end = divide_up(s->computed + count, KV_BLOCK_TOKENS);
+    while (s->window_first < window_start(cache, s->computed))
+        release_window_block(cache, s, s->window_first++, false);
+    while (s->window_end > end) shelf_discard(&cache->windows, s->window_blocks[--s->window_end]);
+    while (s->window_end < end) s->window_blocks[s->window_end++] = shelf_take(&cache->windows);
+}
+
+/* ---- States ---- */
+
+/* A state is listed with the tokens of the block in which it ends. */
+static prefix_key state_key(const paged_cache *cache, const sequence *s) {
+    return key_of(cache, s, (s->computed - 1) / KV_BLOCK_TOKENS, s->computed);
+}
+
+static bool has_new_state(const paged_cache *cache, const sequence *s) {
+    if (!s->group->publish || s->computed == 0) return false;
+    prefix_key key = state_key(cache, s);
+    return prefix_cache_find_whole(&cache->states.prefixes, key).length < key.count;
+}
+
+static void keep_state(paged_cache *cache, const sequence *s, int32_t state) {
+    prefix_cache_store(&cache->states.prefixes, state, state_key(cache, s));
+    shelf_keep(&cache->states, state);
+}
+
+static void copy_state(paged_cache *cache, int32_t from, int32_t to, sequence *owner) {
+    cache->copies.items[cache->copies.count++] = (block_copy){CACHE_STATE, from, to, owner};
+}
+
+int32_t paged_cache_next_stop(const paged_cache *cache, const sequence *s) {
+    int32_t stop = INT32_MAX;
+    if (cache->states.kept_limit == 0 || !s->group->publish) return stop;
+    for (const int32_t *mark = s->marks; mark < s->marks + s->mark_count; mark++)
+        if (*mark >= s->computed && *mark >= s->saved_at + CLOSEST_SAVES) stop = min64(stop, *mark);
+    return stop;
+}
+
+void paged_cache_save_state(paged_cache *cache, sequence *s) {
+    if (s->computed != paged_cache_next_stop(cache, s)) return;
+    s->saved_at = s->computed;
+    if (!has_new_state(cache, s)) return;
+    int32_t saved = shelf_take(&cache->states);
+    copy_state(cache, s->recurrent_state, saved, s);
+    keep_state(cache, s, saved);
+}
+
+static void resume_state(paged_cache *cache, sequence *s) {
+    s->saved_at = s->computed;
+    if (s->computed == 0) {
+        s->recurrent_state = shelf_take(&cache->states);
+        return;
     }
-    s->blocks[s->block_count++] = block;
-    s->computed += match.length;
+    int32_t saved = prefix_cache_find_whole(&cache->states.prefixes, state_key(cache, s)).block;
+    block_pool_share(&cache->states.pool, saved); /* which also makes it the last to be evicted */
+    s->recurrent_state = shelf_take(&cache->states);
+    copy_state(cache, saved, s->recurrent_state, s);
+    shelf_keep(&cache->states, saved);
 }
 
-bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare, block_copy *copy) {
-    int32_t needed = divide_up(s->token_count, KV_BLOCK_TOKENS);
-    int32_t whole = 0;
-    prefix_match match = find_match(cache, s, 0, s->outputs_from, NO_BLOCK);
-    while (match.length == KV_BLOCK_TOKENS) {
-        needed -= block_pool_holders(&cache->pool, match.block) > 0;
-        s->blocks[whole++] = match.block;
-        match = find_match(cache, s, whole, s->outputs_from, NO_BLOCK);
+/* ---- Resuming ---- */
+
+/* How many of its tokens the full blocks hold. Notes the blocks in its table, holding none. */
+static int32_t match_full_blocks(const paged_cache *cache, sequence *s) {
+    for (int32_t i = 0;; i++) {
+        prefix_match match = prefix_cache_find(&cache->full.prefixes,
+                                               key_of(cache, s, i, s->outputs_from), NO_BLOCK);
+        if (match.length < KV_BLOCK_TOKENS) return i * KV_BLOCK_TOKENS + match.length;
+        s->blocks[i] = match.block;
     }
-    if (needed + spare > block_pool_available(&cache->pool)) return false;
-
-    for (int32_t i = 0; i < whole; i++) block_pool_share(&cache->pool, s->blocks[i]);
-    s->block_count = whole;
-    s->computed = whole * KV_BLOCK_TOKENS;
-    copy->from = NO_BLOCK;
-    if (match.length > 0) attach_partial(cache, s, match, copy);
-    return paged_cache_grow(cache, s);
 }
 
-bool paged_cache_grow(paged_cache *cache, sequence *s) {
-    while (s->block_count * KV_BLOCK_TOKENS < s->token_count) {
-        if (block_pool_available(&cache->pool) == 0) return false;
-        s->blocks[s->block_count++] = take_block(cache);
+/* The latest position, up to `matched`, for which there is a checkpoint. */
+static int32_t find_checkpoint(const paged_cache *cache, const sequence *s, int32_t matched) {
+    int32_t best = 0;
+    int32_t unbroken_from = 0; /* the window blocks from here to block i are all present */
+    for (int32_t i = 0; i * KV_BLOCK_TOKENS < matched; i++) {
+        prefix_key key = key_of(cache, s, i, matched);
+        if (cache->window)
+            key.count = prefix_cache_find(&cache->windows.prefixes, key, NO_BLOCK).length;
+        int32_t length = paged_cache_is_recurrent(cache)
+                             ? prefix_cache_find_whole(&cache->states.prefixes, key).length
+                             : key.count;
+        int32_t position = i * KV_BLOCK_TOKENS + length;
+        if (length > 0 && (!cache->window || window_start(cache, position) >= unbroken_from))
+            best = position;
+        if (key.count < KV_BLOCK_TOKENS) unbroken_from = i + 1;
     }
-    return true;
+    return best;
 }
 
-static void discard_block(paged_cache *cache, int32_t block) {
-    if (block_pool_holders(&cache->pool, block) == 1) prefix_cache_forget(&cache->prefixes, block);
-    block_pool_release(&cache->pool, block, false);
-}
-
-/* A block that fills up with the same tokens as another is exchanged for it. That saves a block,
- * and keeps all continuations of a prefix under one name. */
-static void publish_block(paged_cache *cache, sequence *s, int32_t index) {
-    int32_t start = index * KV_BLOCK_TOKENS;
-    int32_t count = min64(s->computed - start, KV_BLOCK_TOKENS);
-    if (count == KV_BLOCK_TOKENS) {
-        prefix_match twin = find_match(cache, s, index, s->computed, s->blocks[index]);
-        if (twin.length == KV_BLOCK_TOKENS) {
-            block_pool_share(&cache->pool, twin.block);
-            discard_block(cache, s->blocks[index]);
-            s->blocks[index] = twin.block;
-            return;
+/* Fills `table` from entry `first` with blocks that hold the computed tokens. Returns its end. */
+static int32_t resume_blocks(paged_cache *cache, shelf *from, sequence *s, int32_t *table,
+                             int32_t first) {
+    int32_t i = first;
+    for (; i * KV_BLOCK_TOKENS < s->computed; i++) {
+        prefix_match match =
+            prefix_cache_find(&from->prefixes, key_of(cache, s, i, s->computed), NO_BLOCK);
+        if (match.length == KV_BLOCK_TOKENS) {
+            table[i] = match.block;
+            block_pool_share(&from->pool, match.block);
+        } else {
+            table[i] = shelf_continue(from, match, s, &cache->copies);
         }
     }
-    prefix_cache_store(&cache->prefixes, s->blocks[index], parent_of(cache, s, index),
-                       s->tokens + start, count);
+    return i;
+}
+
+bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
+    int32_t matched = match_full_blocks(cache, s);
+    int32_t start = find_checkpoint(cache, s, matched);
+    int32_t needed = divide_up(s->token_count, KV_BLOCK_TOKENS);
+    for (int32_t i = 0; i < start / KV_BLOCK_TOKENS; i++)
+        needed -= block_pool_holders(&cache->full.pool, s->blocks[i]) > 0;
+    if (needed + spare > block_pool_available(&cache->full.pool) ||
+        paged_cache_window_claim(cache->window, s->token_count) > cache->unclaimed)
+        return false;
+
+    s->computed = start;
+    sequence_mark(s, matched); /* where one request branched off, others will */
+    s->block_count = resume_blocks(cache, &cache->full, s, s->blocks, 0);
+    if (cache->window) {
+        s->window_first = window_start(cache, start);
+        for (int32_t i = 0; i < s->window_first; i++) s->window_blocks[i] = NO_BLOCK;
+        s->window_end = resume_blocks(cache, &cache->windows, s, s->window_blocks, s->window_first);
+    }
+    if (paged_cache_is_recurrent(cache)) resume_state(cache, s);
+    return paged_cache_grow(cache, s, s->token_count);
+}
+
+/* ---- Running and leaving ---- */
+
+bool paged_cache_grow(paged_cache *cache, sequence *s, int32_t token_count) {
+    int32_t more = paged_cache_window_claim(cache->window, s->token_count) - s->window_claim;
+    if (more > cache->unclaimed) return false;
+    cache->unclaimed -= more;
+    s->window_claim += more;
+    while (s->block_count * KV_BLOCK_TOKENS < token_count) {
+        if (block_pool_available(&cache->full.pool) == 0) return false;
+        s->blocks[s->block_count++] = shelf_take(&cache->full);
+    }
+    return true;
 }
 
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count) {
     int32_t first = s->computed / KV_BLOCK_TOKENS;
     s->computed += count;
-    if (!s->group->publish) return;
-    for (int32_t i = first; i * KV_BLOCK_TOKENS < s->computed; i++) publish_block(cache, s, i);
-}
-
-/* Whether the sequence's block `index` holds something that no other block does. */
-static bool is_worth_keeping(const paged_cache *cache, const sequence *s, int32_t index) {
-    int32_t count = cache->prefixes.entries[s->blocks[index]].count;
-    if (count == 0 || count == KV_BLOCK_TOKENS) return count > 0;
-    int32_t end = index * KV_BLOCK_TOKENS + count;
-    return find_match(cache, s, index, end, s->blocks[index]).length < count;
+    for (int32_t i = first; s->group->publish && i * KV_BLOCK_TOKENS < s->computed; i++) {
+        prefix_key key = key_of(cache, s, i, s->computed);
+        s->blocks[i] = shelf_publish(&cache->full, s->blocks[i], key);
+        if (cache->window)
+            s->window_blocks[i] = shelf_publish(&cache->windows, s->window_blocks[i], key);
+    }
+    paged_cache_slide(cache, s, 0);
 }
 
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {
-    /* Last block first, so that a prefix outlives its continuations. */
-    for (int32_t i = s->block_count - 1; i >= 0; i--) {
-        if (reusable && is_worth_keeping(cache, s, i))
-            block_pool_release(&cache->pool, s->blocks[i], true);
+    if (paged_cache_is_recurrent(cache)) {
+        if (reusable && has_new_state(cache, s))
+            keep_state(cache, s, s->recurrent_state);
         else
-            discard_block(cache, s->blocks[i]);
+            shelf_discard(&cache->states, s->recurrent_state);
     }
-    s->block_count = 0;
-    s->computed = 0;
+    /* Last block first, so that a prefix outlives its continuations. */
+    for (int32_t i = s->window_end - 1; i >= s->window_first; i--) {
+        if (reusable)
+            release_window_block(cache, s, i, true);
+        else
+            shelf_discard(&cache->windows, s->window_blocks[i]);
+    }
+    for (int32_t i = s->block_count - 1; i >= 0; i--)
+        (reusable ? shelf_keep : shelf_discard)(&cache->full, s->blocks[i]);
+    cache->unclaimed += s->window_claim;
+    s->computed = s->block_count = s->window_first = s->window_end = s->window_claim = 0;
+}
+
+void paged_cache_copy_failed(paged_cache *cache, const block_copy *copy) {
+    /* Other copies go to their owner's blocks, which are not listed until they have been run. */
+    if (copy->kind == CACHE_STATE) shelf_spoil(&cache->states, copy->to);
 }
 
 const char *paged_cache_check(const paged_cache *cache) {
-    const block_pool *pool = &cache->pool;
-    const prefix_entry *entries = cache->prefixes.entries;
-    const char *fault = block_pool_check(pool);
-    if (!fault) fault = prefix_cache_check(&cache->prefixes);
-    if (fault) return fault;
-    for (int32_t block = pool->last_empty; block != NO_BLOCK; block = pool->blocks[block].older)
-        if (entries[block].count > 0) return "an empty block is listed";
-    for (int32_t block = pool->oldest_kept; block != NO_BLOCK; block = pool->blocks[block].newer)
-        if (entries[block].count == 0) return "a kept block is not listed";
-    for (int32_t block = 0; block < pool->touched; block++)
-        if (block_pool_holders(pool, block) > 1 && entries[block].count != KV_BLOCK_TOKENS)
-            return "a shared block is not full";
-    return NULL;
+    const char *fault = shelf_check(&cache->full);
+    if (!fault) fault = shelf_check(&cache->windows);
+    if (!fault) fault = shelf_check(&cache->states);
+    return !fault && cache->unclaimed < 0 ? "too many window blocks are claimed" : fault;
 }

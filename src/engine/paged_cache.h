@@ -1,34 +1,55 @@
-/* Gives sequences their blocks, from the pool or from the prefix cache.
+/* Gives sequences their blocks and states, fresh or from the prefix cache.
  *
- * Only full blocks are ever shared. A block that matches in part is copied, or taken over if nobody
- * holds it, so a sequence is always the one holder of the block that it writes. */
+ * Full blocks name the prefixes, and the other two kinds are listed under those names. What a
+ * sequence needs of those two to resume at a position is a checkpoint: the window's blocks before
+ * it, and the state exactly there. Checkpoints are kept at its marks and where it ends. */
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/shelf.h"
+
+typedef struct cache_sizes {
+    int32_t window;                   /* the plan's */
+    int32_t counts[CACHE_KIND_COUNT]; /* 0 for a kind that the plan lacks, but for CACHE_FULL */
+    int32_t kept_window_blocks, kept_states; /* the most that checkpoints may take of those */
+} cache_sizes;
 
 typedef struct paged_cache {
-    block_pool pool;
-    prefix_cache prefixes; /* lists every kept block, and no empty one */
+    shelf full, windows, states;
+    int32_t window;
+    int32_t unclaimed; /* window blocks */
+    copy_list copies;
 } paged_cache;
 
-/* To be made before the next step, in the order given. `from` is NO_BLOCK if there is none. */
-typedef struct block_copy {
-    int32_t from, to;
-    sequence *owner;
-} block_copy;
+/* The most window blocks that a sequence of this length holds, beside those of a step's chunk. */
+int32_t paged_cache_window_claim(int32_t window, int32_t token_count);
 
-bool paged_cache_init(paged_cache *cache, int32_t block_count);
+/* For steps of up to `max_sequences` and `max_tokens`. Call paged_cache_free even if this fails. */
+bool paged_cache_init(paged_cache *cache, const cache_sizes *sizes, int32_t max_sequences,
+                      int32_t max_tokens);
 void paged_cache_free(paged_cache *cache);
 
-/* Gives a sequence blocks for all its tokens, and sets `computed` to what they already hold. Fails,
- * holding nothing, unless `spare` blocks would still be available afterwards. */
-bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare, block_copy *copy);
-/* Makes room for tokens added since. False if the pool ran out. */
-bool paged_cache_grow(paged_cache *cache, sequence *s);
+static inline bool paged_cache_is_recurrent(const paged_cache *cache) {
+    return cache->states.pool.count > 0;
+}
+
+/* Gives a sequence room for all its tokens, and sets `computed` to what the cache already holds.
+ * Fails, holding nothing, unless `spare` full blocks would still be available afterwards. */
+bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare);
+/* Makes room for `token_count` tokens. False if the cache ran out. */
+bool paged_cache_grow(paged_cache *cache, sequence *s, int32_t token_count);
+/* Leaves it with just the window blocks that running the next `count` tokens needs. */
+void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);
 /* Records that `count` more of its tokens were computed. */
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count);
-/* Takes its blocks back. Unless `reusable`, what only this sequence held is forgotten. */
+/* Takes everything back. Unless `reusable`, what only this sequence held is forgotten. */
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable);
+
+/* The next position at which its state is to be saved, where a turn must end; or INT32_MAX. */
+int32_t paged_cache_next_stop(const paged_cache *cache, const sequence *s);
+/* Saves its state if it stands at such a position. */
+void paged_cache_save_state(paged_cache *cache, sequence *s);
+/* Records that a copy was not made. Its owner must be detached as not reusable. */
+void paged_cache_copy_failed(paged_cache *cache, const block_copy *copy);
 
 /* The first invariant that does not hold, or NULL. */
 const char *paged_cache_check(const paged_cache *cache);

@@ -32,31 +32,41 @@ int32_t prefix_common_length(const lathe_token *a, const lathe_token *b, int32_t
     return length;
 }
 
-prefix_match prefix_cache_find(const prefix_cache *cache, prefix_name parent,
-                               const lathe_token *tokens, int32_t count, int32_t except) {
+static prefix_match find(const prefix_cache *cache, prefix_key key, int32_t except, bool whole) {
     prefix_match best = {NO_BLOCK, 0};
-    int32_t block = count > 0 ? *bucket_of(cache, parent, tokens[0]) : NO_BLOCK;
-    for (; block != NO_BLOCK && best.length < count; block = cache->entries[block].next) {
+    int32_t block = key.count > 0 ? *bucket_of(cache, key.parent, key.tokens[0]) : NO_BLOCK;
+    for (; block != NO_BLOCK && best.length < key.count; block = cache->entries[block].next) {
         const prefix_entry *entry = &cache->entries[block];
-        if (entry->parent != parent || block == except) continue;
-        int32_t length = prefix_common_length(entry->tokens, tokens, min64(count, entry->count));
-        if (length > best.length) best = (prefix_match){block, length};
+        if (entry->parent != key.parent || block == except) continue;
+        int32_t length =
+            prefix_common_length(entry->tokens, key.tokens, min64(key.count, entry->count));
+        if (length > best.length && (!whole || length == entry->count))
+            best = (prefix_match){block, length};
     }
     return best;
 }
 
-void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_name parent,
-                        const lathe_token *tokens, int32_t count) {
+prefix_match prefix_cache_find(const prefix_cache *cache, prefix_key key, int32_t except) {
+    return find(cache, key, except, false);
+}
+
+prefix_match prefix_cache_find_whole(const prefix_cache *cache, prefix_key key) {
+    return find(cache, key, NO_BLOCK, true);
+}
+
+void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_key key) {
     prefix_entry *entry = &cache->entries[block];
     if (entry->count == 0) {
-        int32_t *bucket = bucket_of(cache, parent, tokens[0]);
-        *entry = (prefix_entry){
-            .parent = parent, .name = ++cache->last_name, .previous = NO_BLOCK, .next = *bucket};
+        int32_t *bucket = bucket_of(cache, key.parent, key.tokens[0]);
+        *entry = (prefix_entry){.parent = key.parent,
+                                .name = ++cache->last_name,
+                                .previous = NO_BLOCK,
+                                .next = *bucket};
         if (*bucket != NO_BLOCK) cache->entries[*bucket].previous = block;
         *bucket = block;
     }
-    memcpy(entry->tokens, tokens, (size_t)count * sizeof *tokens);
-    entry->count = count;
+    memcpy(entry->tokens, key.tokens, (size_t)key.count * sizeof *key.tokens);
+    entry->count = key.count;
 }
 
 void prefix_cache_forget(prefix_cache *cache, int32_t block) {

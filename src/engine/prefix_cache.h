@@ -15,6 +15,7 @@ typedef struct prefix_entry {
     prefix_name parent, name;
     int32_t count; /* of tokens whose keys and values the block holds; 0 if it is not listed */
     int32_t previous, next; /* in its bucket */
+    bool in_checkpoint;     /* of a window block: worth keeping once it has slid out */
     lathe_token tokens[KV_BLOCK_TOKENS];
 } prefix_entry;
 
@@ -24,6 +25,13 @@ typedef struct prefix_cache {
     int32_t block_count;
     prefix_name last_name;
 } prefix_cache;
+
+/* Up to a block's worth of tokens, and the prefix before them. */
+typedef struct prefix_key {
+    prefix_name parent;
+    const lathe_token *tokens;
+    int32_t count;
+} prefix_key;
 
 typedef struct prefix_match {
     int32_t block;
@@ -39,12 +47,12 @@ static inline prefix_name prefix_cache_new_root(prefix_cache *cache) { return ++
 /* How many leading tokens are equal, up to `limit`. */
 int32_t prefix_common_length(const lathe_token *a, const lathe_token *b, int32_t limit);
 
-/* Of the blocks after `parent`, other than `except`, the one that holds most of `tokens`. */
-prefix_match prefix_cache_find(const prefix_cache *cache, prefix_name parent,
-                               const lathe_token *tokens, int32_t count, int32_t except);
+/* Of the blocks other than `except`, the one that holds most of the key's tokens. */
+prefix_match prefix_cache_find(const prefix_cache *cache, prefix_key key, int32_t except);
+/* The same, of the blocks that hold nothing after the tokens that match. */
+prefix_match prefix_cache_find_whole(const prefix_cache *cache, prefix_key key);
 /* Lists a block, or lengthens what it is listed with. */
-void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_name parent,
-                        const lathe_token *tokens, int32_t count);
+void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_key key);
 /* Does nothing if the block is not listed. */
 void prefix_cache_forget(prefix_cache *cache, int32_t block);
 

@@ -9,14 +9,13 @@ enum { SMALLEST_CHUNK = 16 };
 
 bool scheduler_init(scheduler *s, const scheduler_limits *limits) {
     *s = (scheduler){.limits = *limits,
-                     .copies = calloc((size_t)limits->max_sequences, sizeof *s->copies),
                      .turns = calloc((size_t)limits->max_sequences, sizeof *s->turns)};
-    return s->copies && s->turns && paged_cache_init(&s->cache, limits->blocks);
+    return s->turns &&
+           paged_cache_init(&s->cache, &limits->cache, limits->max_sequences, limits->max_tokens);
 }
 
 void scheduler_free(scheduler *s) {
     paged_cache_free(&s->cache);
-    free(s->copies);
     free(s->turns);
 }
 
@@ -52,7 +51,7 @@ void scheduler_add(scheduler *s, sequence *added) {
 }
 
 void scheduler_remove(scheduler *s, sequence *removed, bool reusable) {
-    paged_cache_detach(&s->cache, removed, reusable);
+    if (removed->state == SEQUENCE_RUNNING) paged_cache_detach(&s->cache, removed, reusable);
     move_to(s, removed, SEQUENCE_IDLE);
 }
 
@@ -73,7 +72,8 @@ static bool preempt_paused(scheduler *s) {
 
 static void grow_running(scheduler *s) {
     for (sequence *growing = s->running.oldest; growing; growing = growing->newer) {
-        while (!growing->group->paused && !paged_cache_grow(&s->cache, growing)) {
+        while (!growing->group->paused &&
+               !paged_cache_grow(&s->cache, growing, growing->token_count)) {
             if (preempt_paused(s)) continue;
             sequence *victim = s->running.newest;
             preempt(s, victim);
@@ -82,25 +82,31 @@ static void grow_running(scheduler *s) {
     }
 }
 
-/* Whether a running sequence is about to compute tokens that this one could then reuse. */
+/* Whether the leader is about to compute tokens that the follower could then reuse. If so, it is
+ * asked for a checkpoint where the two part. */
+static bool leads(const scheduler *s, sequence *leader, const sequence *follower) {
+    const sequence_group *group = leader->group;
+    if (group->paused || !group->publish || group->root != follower->group->root) return false;
+    int32_t limit = min64(leader->token_count - 1, follower->outputs_from);
+    if (limit <= leader->computed) return false;
+    int32_t common = prefix_common_length(leader->tokens, follower->tokens, limit);
+    bool is_worth_waiting =
+        common >= leader->computed + (group == follower->group ? 1 : KV_BLOCK_TOKENS);
+    if (is_worth_waiting) sequence_mark(leader, common);
+    if (!paged_cache_is_recurrent(&s->cache)) return is_worth_waiting;
+    return paged_cache_next_stop(&s->cache, leader) <= common;
+}
+
 static bool should_follow(const scheduler *s, const sequence *follower) {
-    for (const sequence *leader = s->running.oldest; leader; leader = leader->newer) {
-        const sequence_group *group = leader->group;
-        if (group->paused || !group->publish || group->root != follower->group->root) continue;
-        int32_t worth_waiting = leader->computed + (group == follower->group ? 1 : KV_BLOCK_TOKENS);
-        if (worth_waiting <= min64(leader->token_count - 1, follower->outputs_from) &&
-            prefix_common_length(leader->tokens, follower->tokens, worth_waiting) == worth_waiting)
-            return true;
-    }
+    for (sequence *leader = s->running.oldest; leader; leader = leader->newer)
+        if (leads(s, leader, follower)) return true;
     return false;
 }
 
 static bool try_admit(scheduler *s, sequence *admitted) {
     if (s->running.count == s->limits.max_sequences) return false;
     /* A spare block for each of the others, or their growth would soon throw this one out again. */
-    block_copy copy;
-    if (!paged_cache_attach(&s->cache, admitted, s->running.count, &copy)) return false;
-    if (copy.from != NO_BLOCK) s->copies[s->copy_count++] = copy;
+    if (!paged_cache_attach(&s->cache, admitted, s->running.count)) return false;
     move_to(s, admitted, SEQUENCE_RUNNING);
     return true;
 }
@@ -122,11 +128,12 @@ typedef struct budget {
 } budget;
 
 /* Lengthens a turn by up to `wanted` tokens. */
-static void grant(turn *t, int32_t wanted, budget *left) {
+static void grant(const scheduler *s, turn *t, int32_t wanted, budget *left) {
     int32_t start = t->sequence->computed + t->count;
+    int32_t end = min64(t->sequence->token_count, paged_cache_next_stop(&s->cache, t->sequence));
     int32_t without_output = max64(t->sequence->outputs_from - start, 0);
-    int32_t count = min64(min64(wanted, t->sequence->token_count - start),
-                          min64(left->tokens, without_output + left->outputs));
+    int32_t count =
+        min64(min64(wanted, end - start), min64(left->tokens, without_output + left->outputs));
     t->count += count;
     left->tokens -= count;
     left->outputs -= max64(count - without_output, 0);
@@ -142,11 +149,11 @@ static int compare_pending(const void *a, const void *b) {
 /* Prompts get equal shares, so a short one never waits for a long one, and those that came together
  * end together. If there are too many for that, the shortest go first, after a chunk for the oldest
  * so that none starves. `prompts` starts in order of arrival. */
-static void share_among_prompts(turn *prompts, int32_t count, budget *left) {
-    if (count * SMALLEST_CHUNK > left->tokens) grant(&prompts[0], SMALLEST_CHUNK, left);
+static void share_among_prompts(const scheduler *s, turn *prompts, int32_t count, budget *left) {
+    if (count * SMALLEST_CHUNK > left->tokens) grant(s, &prompts[0], SMALLEST_CHUNK, left);
     qsort(prompts, (size_t)count, sizeof *prompts, compare_pending);
     for (int32_t i = 0; i < count; i++)
-        grant(&prompts[i], max64(left->tokens / (count - i), SMALLEST_CHUNK), left);
+        grant(s, &prompts[i], max64(left->tokens / (count - i), SMALLEST_CHUNK), left);
 }
 
 static void choose_turns(scheduler *s) {
@@ -155,13 +162,13 @@ static void choose_turns(scheduler *s) {
     for (sequence *each = s->running.oldest; each; each = each->newer) {
         if (each->group->paused || sequence_pending(each) > 1) continue;
         s->turns[count] = (turn){each, 0};
-        grant(&s->turns[count++], 1, &left);
+        grant(s, &s->turns[count++], 1, &left);
     }
     int32_t replies = count;
     for (sequence *each = s->running.oldest; each; each = each->newer)
         if (!each->group->paused && sequence_pending(each) > 1) s->turns[count++] = (turn){each, 0};
     if (replies > 0) left.tokens = min64(left.tokens, s->limits.shared_chunk);
-    if (count > replies) share_among_prompts(s->turns + replies, count - replies, &left);
+    if (count > replies) share_among_prompts(s, s->turns + replies, count - replies, &left);
 
     s->turn_count = 0;
     for (int32_t i = 0; i < count; i++)
@@ -169,10 +176,17 @@ static void choose_turns(scheduler *s) {
 }
 
 void scheduler_choose(scheduler *s) {
-    s->copy_count = 0;
+    s->cache.copies.count = 0;
+    /* The last turns may have been chosen and never run. */
+    for (sequence *each = s->running.oldest; each; each = each->newer)
+        paged_cache_slide(&s->cache, each, 0);
     grow_running(s);
+    for (sequence *each = s->running.oldest; each; each = each->newer)
+        paged_cache_save_state(&s->cache, each);
     admit_waiting(s);
     choose_turns(s);
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
+        paged_cache_slide(&s->cache, t->sequence, t->count);
 }
 
 void scheduler_advance(scheduler *s, const turn *done) {
@@ -196,16 +210,30 @@ static const char *check_list(const sequence_list *list, sequence_state state) {
     return count == list->count ? NULL : "a list's count is wrong";
 }
 
-static const char *check_holders(const scheduler *s) {
-    const block_pool *pool = &s->cache.pool;
+/* Entries first..end - 1 of `ids` are the sequence's. */
+typedef struct holding {
+    const int32_t *ids;
+    int32_t first, end;
+} holding;
+
+static holding holding_of(const sequence *s, cache_kind kind) {
+    if (kind == CACHE_FULL) return (holding){s->blocks, 0, s->block_count};
+    if (kind == CACHE_WINDOW) return (holding){s->window_blocks, s->window_first, s->window_end};
+    return (holding){&s->recurrent_state, 0, 1};
+}
+
+static const char *check_holders(const scheduler *s, const shelf *from) {
+    const block_pool *pool = &from->pool;
+    if (pool->count == 0) return NULL;
     int32_t *holders = calloc((size_t)pool->count, sizeof *holders);
     if (!holders) return "out of memory";
     const char *fault = NULL;
     for (const sequence *each = s->running.oldest; each; each = each->newer) {
-        for (int32_t i = 0; i < each->block_count; i++) {
-            holders[each->blocks[i]]++;
-            if (i >= each->computed / KV_BLOCK_TOKENS &&
-                block_pool_holders(pool, each->blocks[i]) > 1)
+        holding held = holding_of(each, from->kind);
+        for (int32_t i = held.first; i < held.end; i++) {
+            holders[held.ids[i]]++;
+            bool is_written = from->kind == CACHE_STATE || i >= each->computed / KV_BLOCK_TOKENS;
+            if (is_written && block_pool_holders(pool, held.ids[i]) > 1)
                 fault = "a sequence would write to a shared block";
         }
     }
@@ -220,5 +248,7 @@ const char *scheduler_check(const scheduler *s) {
     const char *fault = paged_cache_check(&s->cache);
     if (!fault) fault = check_list(&s->waiting, SEQUENCE_WAITING);
     if (!fault) fault = check_list(&s->running, SEQUENCE_RUNNING);
-    return fault ? fault : check_holders(s);
+    if (!fault) fault = check_holders(s, &s->cache.full);
+    if (!fault) fault = check_holders(s, &s->cache.windows);
+    return fault ? fault : check_holders(s, &s->cache.states);
 }

@@ -8,11 +8,13 @@
 #include "engine/paged_cache.h"
 
 typedef struct scheduler_limits {
-    int32_t blocks;
     int32_t max_sequences;
     int32_t max_tokens;   /* in a step; more than max_sequences */
     int32_t max_outputs;  /* in a step; more than max_sequences */
     int32_t shared_chunk; /* prompt tokens in a step that also carries someone's reply */
+    /* Room for one whole context. States: more than max_sequences. Window blocks: a context's
+     * claim, and one for each KV_BLOCK_TOKENS of max_tokens. */
+    cache_sizes cache;
 } scheduler_limits;
 
 typedef struct sequence_list {
@@ -32,9 +34,7 @@ typedef struct scheduler {
     sequence_list waiting, running;
     int64_t arrivals, preemptions;
 
-    /* What scheduler_choose chose. */
-    block_copy *copies; /* [copy_count] */
-    int32_t copy_count;
+    /* What scheduler_choose chose, with cache.copies. */
     turn *turns; /* [turn_count] */
     int32_t turn_count;
 } scheduler;

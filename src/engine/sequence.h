@@ -12,6 +12,8 @@ typedef struct sequence_group {
 
 typedef enum sequence_state { SEQUENCE_IDLE, SEQUENCE_WAITING, SEQUENCE_RUNNING } sequence_state;
 
+enum { SEQUENCE_MAX_MARKS = 16 };
+
 /* computed <= outputs_from <= token_count. Only a running sequence holds blocks. */
 typedef struct sequence {
     const sequence_group *group;
@@ -22,10 +24,29 @@ typedef struct sequence {
     int32_t *blocks;      /* [block_count], with room to grow */
     int32_t block_count;
 
+    /* For sliding layers. It holds entries window_first..window_end - 1 of the table. */
+    int32_t *window_blocks;
+    int32_t window_first, window_end;
+    int32_t window_claim; /* the most that it can hold, beside those of a step's chunk */
+    /* For recurrent ops. */
+    int32_t recurrent_state; /* as it is after `computed` tokens */
+    int32_t saved_at;        /* the position of its latest checkpoint */
+    /* Positions at which a later request is likely to branch off, so are worth a checkpoint. */
+    int32_t marks[SEQUENCE_MAX_MARKS];
+    int32_t mark_count;
+
     /* The scheduler's own. */
     sequence_state state;
     int64_t arrival;
     struct sequence *older, *newer;
 } sequence;
+
+/* With room for `limit` tokens in all. Call sequence_free even if this fails. */
+bool sequence_init(sequence *s, const sequence_group *group, const lathe_token *tokens,
+                   int32_t count, int32_t limit);
+void sequence_free(sequence *s);
+
+/* Does nothing if the position is marked already, or there is no room for more. */
+void sequence_mark(sequence *s, int32_t position);
 
 static inline int32_t sequence_pending(const sequence *s) { return s->token_count - s->computed; }

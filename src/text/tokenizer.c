@@ -135,3 +135,8 @@ int32_t tokenizer_size(const lathe_tokenizer *tokenizer) { return tokenizer->wor
 bool tokenizer_is_stop(const lathe_tokenizer *tokenizer, lathe_token token) {
     return vocabulary_has(&tokenizer->words, token) && tokenizer->words.entries[token].is_stop;
 }
+
+bool tokenizer_is_control(const lathe_tokenizer *tokenizer, lathe_token token) {
+    return vocabulary_has(&tokenizer->words, token) &&
+           tokenizer->words.entries[token].kind == TOKEN_CONTROL;
+}

@@ -16,6 +16,8 @@ int32_t tokenizer_size(const lathe_tokenizer *tokenizer);
 
 /* Whether the token ends a reply. Any id may be asked about. */
 bool tokenizer_is_stop(const lathe_tokenizer *tokenizer, lathe_token token);
+/* Whether only a template can write it. Any id may be asked about. */
+bool tokenizer_is_control(const lathe_tokenizer *tokenizer, lathe_token token);
 
 /* Turns a reply into text, token by token. It owns nothing, and may be copied. */
 typedef struct text_decoder {

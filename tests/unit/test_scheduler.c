@@ -24,7 +24,7 @@ static struct {
     uint64_t seed;
 } world;
 
-static const scheduler_limits ROOMY = {MAX_BLOCKS, 8, 512, 72, 64};
+static const scheduler_limits ROOMY = {8, 512, 72, 64, {.counts = {MAX_BLOCKS}}};
 
 static void begin(scheduler_limits limits, uint64_t seed) {
     scheduler_free(&world.scheduler);
@@ -78,7 +78,8 @@ static int32_t run_turn(const turn *t) {
 static int32_t run_step(void) {
     scheduler *s = &world.scheduler;
     scheduler_choose(s);
-    for (const block_copy *copy = s->copies; copy < s->copies + s->copy_count; copy++)
+    for (const block_copy *copy = s->cache.copies.items;
+         copy < s->cache.copies.items + s->cache.copies.count; copy++)
         memcpy(world.cache[copy->to], world.cache[copy->from], sizeof *world.cache);
     int32_t tokens = 0;
     int32_t outputs = 0;
@@ -103,7 +104,7 @@ static int32_t run_all(void) {
     int32_t total = 0;
     for (int32_t tokens; (tokens = run_step()) > 0;) total += tokens;
     assert_int_equal(world.scheduler.waiting.count + world.scheduler.running.count, 0);
-    assert_int_equal(world.scheduler.cache.pool.held, 0);
+    assert_int_equal(world.scheduler.cache.full.pool.held, 0);
     return total;
 }
 
@@ -115,7 +116,7 @@ static void submit_at_random(client *c, int32_t context) {
     submit(c, count, 1 + (int32_t)below((uint32_t)(context - count)),
            below(5) ? count - 1 : (int32_t)below((uint32_t)count));
     if (below(8)) return;
-    c->group.root = prefix_cache_new_root(&world.scheduler.cache.prefixes);
+    c->group.root = prefix_cache_new_root(&world.scheduler.cache.full.prefixes);
     c->group.publish = below(2);
 }
 
@@ -133,8 +134,10 @@ static void any_traffic_keeps_the_invariants(void **state) {
         int32_t slots = 1 + (int32_t)(seed % 7);
         int32_t blocks = 1 + (int32_t)(seed % 23);
         int32_t context = min64(blocks, 6) * KV_BLOCK_TOKENS;
-        begin((scheduler_limits){blocks, slots, slots + 1 + (int32_t)(seed % 97), slots + 5, 24},
-              seed);
+        begin(
+            (scheduler_limits){
+                slots, slots + 1 + (int32_t)(seed % 97), slots + 5, 24, {.counts = {blocks}}},
+            seed);
         for (int round = 0; round < 400; round++) {
             client *c = &world.clients[below(CLIENTS)];
             if (c->sequence.state == SEQUENCE_IDLE)
@@ -145,7 +148,7 @@ static void any_traffic_keeps_the_invariants(void **state) {
                 c->group.paused = below(5) == 0;
             bool expected = someone_can_run();
             assert_int_equal(run_step() > 0, expected);
-            copies += world.scheduler.copy_count;
+            copies += world.scheduler.cache.copies.count;
         }
         for (int i = 0; i < CLIENTS; i++) world.clients[i].group.paused = false;
         run_all();
@@ -170,7 +173,7 @@ static void a_long_prompt_holds_nobody_up(void **state) {
 
 static void short_prompts_do_not_starve_a_long_one(void **state) {
     (void)state;
-    begin((scheduler_limits){MAX_BLOCKS, 8, 64, 72, 64}, 0);
+    begin((scheduler_limits){8, 64, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
     client *long_prompt = submit_text(0, 0, 640, 1);
     for (uint64_t round = 0; round < 40; round++) {
         for (int i = 1; i < 8; i++)
@@ -198,7 +201,7 @@ static void a_common_prefix_is_computed_once(void **state) {
 
 static void the_least_recently_used_prefix_goes_first(void **state) {
     (void)state;
-    begin((scheduler_limits){6, 8, 512, 72, 64}, 0);
+    begin((scheduler_limits){8, 512, 72, 64, {.counts = {6}}}, 0);
     const struct {
         uint64_t text;
         int32_t computed;
@@ -218,7 +221,7 @@ static void memory_is_touched_only_for_something_new(void **state) {
         submit_text(0, i + 1, 100, 1)->group.publish = false;
         run_all();
     }
-    assert_int_equal(world.scheduler.cache.pool.touched, 8);
+    assert_int_equal(world.scheduler.cache.full.pool.touched, 8);
 }
 
 static void the_checker_notices_damage(void **state) {
@@ -226,9 +229,9 @@ static void the_checker_notices_damage(void **state) {
     begin(ROOMY, 0);
     client *c = submit_text(0, 0, 100, 5);
     run_step();
-    block_pool_share(&world.scheduler.cache.pool, c->blocks[0]);
+    block_pool_share(&world.scheduler.cache.full.pool, c->blocks[0]);
     assert_string_equal(scheduler_check(&world.scheduler), "a block's count is wrong");
-    block_pool_release(&world.scheduler.cache.pool, c->blocks[1], false);
+    block_pool_release(&world.scheduler.cache.full.pool, c->blocks[1], false);
     assert_string_equal(scheduler_check(&world.scheduler), "an empty block is listed");
 }
 

@@ -1,0 +1,11 @@
+/* Divides memory among the three kinds of cache and the checkpoints. */
+#pragma once
+
+#include "engine/blueprint.h"
+#include "engine/scheduler.h"
+
+/* Sizes the windows and states in limits->cache, out of `spare_bytes`, for sequences of up to
+ * `context` tokens. Unless the caller asked for a number, it lowers limits->max_sequences to what
+ * has room for a state. Returns the bytes that they take. */
+int64_t cache_budget_divide(const blueprint *b, int64_t spare_bytes, int32_t context,
+                            scheduler_limits *limits);
