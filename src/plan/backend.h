@@ -22,6 +22,7 @@ typedef struct runner_options {
     /* For a runner that shares the plan with another: [op_count], true for its own ops. It prepares
      * no weights or cache for the rest. NULL for all. */
     const bool *own_ops;
+    uint64_t weight_memory; /* host bytes that the weights may take; 0 for what is available */
 } runner_options;
 
 typedef struct runner_info {
@@ -33,6 +34,7 @@ typedef struct runner_info {
     uint64_t state_bytes;        /* over all recurrent ops */
     uint64_t weight_bytes;
     uint64_t weight_bytes_per_step; /* for one token, which reads only its own experts */
+    uint64_t mapped_bytes; /* of experts that did not fit, and are read from the file at each use */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */

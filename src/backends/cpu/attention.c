@@ -29,12 +29,12 @@ typedef struct tile {
 /* Softmax over part of the context, not yet divided by its total. */
 typedef struct partial {
     float peaks[TILE_QUERIES], totals[TILE_QUERIES];
-    _Alignas(64) float sums[TILE_QUERIES * MAX_HEAD_SIZE]; /* [query][value_columns] */
+    _Alignas(64) float sums[]; /* [query][value_columns] */
 } partial;
 
 typedef struct attention_scratch {
-    float_strip queries[TILE_QUERIES], scores[TILE_QUERIES];
-    partial span, running;
+    float_strip queries[MAX_HEAD_SIZE / STRIP_COLUMNS][TILE_QUERIES], scores[TILE_QUERIES];
+    _Alignas(64) uint8_t partials[]; /* the running one, and one for the span in hand */
 } attention_scratch;
 
 typedef struct attention_job {
@@ -43,19 +43,31 @@ typedef struct attention_job {
     int group; /* query heads to a key head */
     tile *tiles;
     int tile_count;
-    partial *partials; /* [task], when spans are shared out */
+    size_t partial_bytes; /* enough for the largest tile */
+    uint8_t *partials;    /* [task], when spans are shared out */
 } attention_job;
 
-size_t attention_scratch_bytes(void) { return sizeof(attention_scratch); }
+static size_t partial_bytes(int queries, int columns) {
+    return sizeof(partial) + round_up((int64_t)sizeof(float) * queries * columns, 64);
+}
+
+static partial *partial_at(const attention_job *job, uint8_t *partials, int64_t index) {
+    return (partial *)(partials + index * job->partial_bytes);
+}
+
+size_t attention_scratch_bytes(void) {
+    return sizeof(attention_scratch) + 2 * partial_bytes(TILE_QUERIES, MAX_HEAD_SIZE);
+}
 
 static size_t tile_bytes(int64_t tiles) { return round_up(tiles * (int64_t)sizeof(tile), 64); }
 
-size_t attention_shared_bytes(const attention_op *shape, int threads,
+size_t attention_shared_bytes(const attention_op *shape, const layer_cache *cache, int threads,
                               const runner_options *options) {
     int64_t tiles = (int64_t)options->max_tokens * shape->heads / TILE_QUERIES +
                     (int64_t)options->max_sequences * shape->kv_heads;
-    return tile_bytes(tiles) +
-           sizeof(partial) * TILES_TO_FILL_A_THREAD * threads * divide_up(options->context, SPAN);
+    return tile_bytes(tiles) + partial_bytes(TILE_QUERIES, cache->value_columns) *
+                                   TILES_TO_FILL_A_THREAD * threads *
+                                   divide_up(options->context, SPAN);
 }
 
 static const row_place *place_of(const attention_job *job, const tile *t, int query) {
@@ -70,21 +82,41 @@ static size_t offset_of(const attention_job *job, const tile *t, int query) {
     return (row * job->call.shape->heads + head) * job->call.shape->head_size;
 }
 
+static const int32_t *blocks_of(const attention_job *job, const row_place *place) {
+    return job->call.shape->window ? place->sequence->window_blocks : place->sequence->blocks;
+}
+
+static int first_visible(const attention_job *job, const tile *t, int query) {
+    int window = job->call.shape->window;
+    return window ? (int)max64(0, place_of(job, t, query)->position + 1 - window) : 0;
+}
+
+static int first_span(const attention_job *job, const tile *t) {
+    return first_visible(job, t, 0) / SPAN;
+}
+
 static int span_count(const attention_job *job, const tile *t) {
-    return place_of(job, t, t->queries - 1)->position / SPAN + 1;
+    return place_of(job, t, t->queries - 1)->position / SPAN + 1 - first_span(job, t);
+}
+
+static bool sees_span(const attention_job *job, const tile *t, int query, int span) {
+    return first_visible(job, t, query) / SPAN <= span &&
+           span <= place_of(job, t, query)->position / SPAN;
 }
 
 static void load_queries(const attention_job *job, const tile *t, attention_scratch *scratch) {
-    int size = job->call.shape->head_size;
-    for (int i = 0; i < t->queries; i++) {
-        float *query = scratch->queries[i].values;
-        memcpy(query, job->call.q + offset_of(job, t, i), size * sizeof *query);
-        job->workspace->kernels->blend(query, job->call.shape->scale, query, 0, size);
-    }
+    const attention_op *shape = job->call.shape;
+    for (int i = 0; i < t->queries; i++)
+        for (int first = 0; first < shape->head_size; first += STRIP_COLUMNS)
+            job->workspace->kernels->scale((scale_op){.factor = shape->scale},
+                                           job->call.q + offset_of(job, t, i) + first,
+                                           min64(STRIP_COLUMNS, shape->head_size - first),
+                                           scratch->queries[first / STRIP_COLUMNS][i].values);
 }
 
 /* The cached heads that a tile sees of one span. */
 typedef struct span_view {
+    int start; /* the position that opens its first block */
     int positions, blocks;
     const uint8_t *heads[SPAN / KV_BLOCK_TOKENS];
     const uint8_t *next_keys; /* to prefetch */
@@ -92,14 +124,16 @@ typedef struct span_view {
 
 static span_view view_span(const attention_job *job, const tile *t, int span) {
     const row_place *last = place_of(job, t, t->queries - 1);
-    const int32_t *blocks = last->blocks + span * (SPAN / KV_BLOCK_TOKENS);
-    int remaining = last->position + 1 - span * SPAN;
-    span_view view = {.positions = (int)min64(SPAN, remaining)};
+    int first_block = (int)max64(span * SPAN, first_visible(job, t, 0)) / KV_BLOCK_TOKENS;
+    const int32_t *blocks = blocks_of(job, last) + first_block;
+    int end = (span + 1) * SPAN;
+    span_view view = {.start = first_block * KV_BLOCK_TOKENS};
+    view.positions = (int)min64(end, last->position + 1) - view.start;
     view.blocks = (int)divide_up(view.positions, KV_BLOCK_TOKENS);
     for (int b = 0; b < view.blocks; b++)
         view.heads[b] = cache_head(job->call.cache, blocks[b], t->kv_head);
     view.next_keys =
-        cache_head(job->call.cache, blocks[remaining > SPAN ? view.blocks : 0], t->kv_head);
+        cache_head(job->call.cache, blocks[last->position >= end ? view.blocks : 0], t->kv_head);
     return view;
 }
 
@@ -113,17 +147,21 @@ static void score_keys(const attention_job *job, const span_view *view, int quer
     for (int b = 0; b < view->blocks; b++) {
         const uint8_t *next =
             b + 1 < view->blocks ? view->heads[b + 1] : view->heads[0] + cache->values_offset;
-        for (int slot = 0; slot < KV_BLOCK_TOKENS; slot += kernels->panel_rows)
-            kernels->multiply_floats[cache->element](&(float_product){
-                .weights = view->heads[b] + slot * bytes,
-                .column_stride = KV_BLOCK_TOKENS * bytes,
-                .columns = cache->head_size,
-                .upcoming = next + slot * bytes * cache->head_size,
-                .x = scratch->queries->values,
-                .tokens = queries,
-                .sums = scratch->scores->values + b * KV_BLOCK_TOKENS + slot,
-                .sums_stride = STRIP_FLOATS,
-            });
+        for (int first = 0; first < cache->head_size; first += STRIP_COLUMNS) {
+            int columns = (int)min64(STRIP_COLUMNS, cache->head_size - first);
+            size_t skipped = bytes * first * KV_BLOCK_TOKENS;
+            for (int slot = 0; slot < KV_BLOCK_TOKENS; slot += kernels->panel_rows)
+                kernels->multiply_floats[cache->element](&(float_product){
+                    .weights = view->heads[b] + skipped + slot * bytes,
+                    .column_stride = KV_BLOCK_TOKENS * bytes,
+                    .columns = columns,
+                    .upcoming = next + skipped + slot * bytes * columns,
+                    .x = scratch->queries[first / STRIP_COLUMNS]->values,
+                    .tokens = queries,
+                    .sums = scratch->scores->values + b * KV_BLOCK_TOKENS + slot,
+                    .sums_stride = STRIP_FLOATS,
+                });
+        }
     }
 }
 
@@ -167,22 +205,37 @@ static void attend_span(const attention_job *job, const tile *t, int span,
     int padded = view.blocks * KV_BLOCK_TOKENS;
     score_keys(job, &view, t->queries, scratch);
     for (int i = 0; i < t->queries; i++) {
-        int visible = place_of(job, t, i)->position + 1 - span * SPAN;
-        if (visible <= 0) continue; /* fold_span skips it too */
+        if (!sees_span(job, t, i, span)) continue; /* fold_span skips it too */
+        int from = first_visible(job, t, i) - view.start;
+        int end = place_of(job, t, i)->position + 1 - view.start;
         float *scores = scratch->scores[i].values;
         apply_scales(job->call.cache, &view, 0, scores);
-        for (int hidden = visible; hidden < padded; hidden++) scores[hidden] = -INFINITY;
+        for (int hidden = 0; hidden < from; hidden++) scores[hidden] = -INFINITY;
+        for (int hidden = end; hidden < padded; hidden++) scores[hidden] = -INFINITY;
         out->totals[i] = job->workspace->kernels->exponentiate(scores, padded, &out->peaks[i]);
         apply_scales(job->call.cache, &view, KV_BLOCK_TOKENS, scores);
     }
     weigh_values(job, &view, t->queries, scratch, out);
 }
 
+/* A sink is a score whose value is zero. */
+static partial *start_folding(const attention_job *job, const tile *t, attention_scratch *scratch) {
+    partial *running = partial_at(job, scratch->partials, 0);
+    const float *sinks = job->call.shape->sinks;
+    for (int i = 0; i < t->queries; i++) {
+        int head = t->kv_head * job->group + (t->first_query + i) % job->group;
+        running->peaks[i] = sinks ? sinks[head] : -INFINITY;
+        running->totals[i] = sinks ? 1 : 0;
+    }
+    memset(running->sums, 0, sizeof(float) * t->queries * job->call.cache->value_columns);
+    return running;
+}
+
 static void fold_span(const attention_job *job, const tile *t, int span, const partial *next,
                       partial *running) {
     int columns = job->call.cache->value_columns;
     for (int i = 0; i < t->queries; i++) {
-        if (place_of(job, t, i)->position < span * SPAN) continue;
+        if (!sees_span(job, t, i, span)) continue;
         bool rises = next->peaks[i] > running->peaks[i];
         float shrink = expf(-fabsf(next->peaks[i] - running->peaks[i]));
         float old_factor = rises ? shrink : 1, new_factor = rises ? 1 : shrink;
@@ -193,13 +246,12 @@ static void fold_span(const attention_job *job, const tile *t, int span, const p
     }
 }
 
-static void write_results(const attention_job *job, const tile *t, partial *whole) {
-    int size = job->call.shape->head_size;
-    for (int i = 0; i < t->queries; i++) {
-        float *sums = whole->sums + i * job->call.cache->value_columns;
-        job->workspace->kernels->blend(sums, 1 / whole->totals[i], sums, 0, size);
-        memcpy(job->call.out + offset_of(job, t, i), sums, size * sizeof *sums);
-    }
+static void write_results(const attention_job *job, const tile *t, const partial *whole) {
+    for (int i = 0; i < t->queries; i++)
+        job->workspace->kernels->scale((scale_op){.factor = 1 / whole->totals[i]},
+                                       whole->sums + i * job->call.cache->value_columns,
+                                       job->call.shape->head_size,
+                                       job->call.out + offset_of(job, t, i));
 }
 
 static void run_whole_tile(void *context, int64_t task, int thread) {
@@ -207,12 +259,13 @@ static void run_whole_tile(void *context, int64_t task, int thread) {
     const tile *t = &job->tiles[task];
     attention_scratch *scratch = workspace_scratch(job->workspace, thread);
     load_queries(job, t, scratch);
-    attend_span(job, t, 0, scratch, &scratch->running);
-    for (int span = 1; span < span_count(job, t); span++) {
-        attend_span(job, t, span, scratch, &scratch->span);
-        fold_span(job, t, span, &scratch->span, &scratch->running);
+    partial *running = start_folding(job, t, scratch),
+            *next = partial_at(job, scratch->partials, 1);
+    for (int i = 0, span = first_span(job, t); i < span_count(job, t); i++, span++) {
+        attend_span(job, t, span, scratch, next);
+        fold_span(job, t, span, next, running);
     }
-    write_results(job, t, &scratch->running);
+    write_results(job, t, running);
 }
 
 static void run_one_span(void *context, int64_t task, int thread) {
@@ -221,17 +274,17 @@ static void run_one_span(void *context, int64_t task, int thread) {
     while (t->first_task > task) t--;
     attention_scratch *scratch = workspace_scratch(job->workspace, thread);
     load_queries(job, t, scratch);
-    attend_span(job, t, (int)task - t->first_task, scratch, &job->partials[task]);
+    attend_span(job, t, first_span(job, t) + (int)task - t->first_task, scratch,
+                partial_at(job, job->partials, task));
 }
 
 static void fold_tile(void *context, int64_t task, int thread) {
-    (void)thread;
     const attention_job *job = context;
     const tile *t = &job->tiles[task];
-    partial *partials = job->partials + t->first_task;
-    for (int span = 1; span < span_count(job, t); span++)
-        fold_span(job, t, span, &partials[span], partials);
-    write_results(job, t, partials);
+    partial *running = start_folding(job, t, workspace_scratch(job->workspace, thread));
+    for (int i = 0, span = first_span(job, t); i < span_count(job, t); i++, span++)
+        fold_span(job, t, span, partial_at(job, job->partials, t->first_task + i), running);
+    write_results(job, t, running);
 }
 
 static void cache_row(void *context, int64_t row, int thread) {
@@ -239,10 +292,10 @@ static void cache_row(void *context, int64_t row, int thread) {
     const attention_job *job = context;
     const attention_call *call = &job->call;
     row_place place = call->places[row];
+    int32_t block = blocks_of(job, &place)[place.position / KV_BLOCK_TOKENS];
     for (int head = 0; head < call->shape->kv_heads; head++) {
         size_t at = (row * call->shape->kv_heads + head) * call->shape->head_size;
-        cache_write(call->cache, job->workspace->kernels,
-                    cache_head(call->cache, place.blocks[place.position / KV_BLOCK_TOKENS], head),
+        cache_write(call->cache, job->workspace->kernels, cache_head(call->cache, block, head),
                     place.position % KV_BLOCK_TOKENS, call->k + at, call->v + at);
     }
 }
@@ -258,6 +311,8 @@ static int list_tiles(attention_job *job) {
                 tile *t = &job->tiles[job->tile_count++];
                 *t = (tile){row, head, first, (int)min64(TILE_QUERIES, queries - first), spans};
                 spans += span_count(job, t);
+                size_t bytes = partial_bytes(t->queries, job->call.cache->value_columns);
+                if (bytes > job->partial_bytes) job->partial_bytes = bytes;
             }
         }
     return spans;
@@ -269,14 +324,15 @@ void attention_run(const workspace *w, const attention_call *call) {
                          .call = *call,
                          .group = shape->heads / shape->kv_heads,
                          .tiles = (tile *)w->shared};
-    workspace_for_rows(w, call->step->token_count, 2 * shape->kv_heads * shape->head_size,
-                       cache_row, &job);
+    if (call->k)
+        workspace_for_rows(w, call->step->token_count, 2 * shape->kv_heads * shape->head_size,
+                           cache_row, &job);
     int spans = list_tiles(&job);
     if (job.tile_count >= TILES_TO_FILL_A_THREAD * w->threads || spans == job.tile_count) {
         thread_pool_run(w->pool, job.tile_count, run_whole_tile, &job);
         return;
     }
-    job.partials = (partial *)(w->shared + tile_bytes(job.tile_count));
+    job.partials = w->shared + tile_bytes(job.tile_count);
     thread_pool_run(w->pool, spans, run_one_span, &job);
     thread_pool_run(w->pool, job.tile_count, fold_tile, &job);
 }

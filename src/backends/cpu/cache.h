@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels.h"
 #include "plan/backend.h"
 
-enum { MAX_HEAD_SIZE = STRIP_COLUMNS };
+enum { MAX_HEAD_SIZE = 2 * STRIP_COLUMNS };
 
 typedef struct layer_cache {
     uint8_t *data;      /* this layer's part of block 0 */

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "backends/cpu/runner.h"
-#include "base/memory.h"
 #include "plan/sampling.h"
 
 /* The embedding table stays in its file, and each lookup maps a run of pages around its row. */
@@ -19,12 +18,20 @@ typedef struct execution {
     const rotary_op *turned; /* whose angles the runner's `turns` hold */
 } execution;
 
+float *cpu_value_rows(runner *r, value_id value) {
+    return (float *)(r->values + r->ops[value].offset);
+}
+
 static float *value_of(const execution *e, value_id value) {
-    return (float *)(e->runner->values + e->runner->ops[value].offset);
+    return cpu_value_rows(e->runner, value);
+}
+
+static int32_t input_width(const execution *e, int input) {
+    return e->runner->plan->ops[e->op->inputs[input]].width;
 }
 
 static const float *input_row(const execution *e, int input, int64_t row) {
-    return value_of(e, e->op->inputs[input]) + row * e->op->width;
+    return value_of(e, e->op->inputs[input]) + row * input_width(e, input);
 }
 
 static float *output_row(const execution *e, int64_t row) {
@@ -34,12 +41,10 @@ static float *output_row(const execution *e, int64_t row) {
 static void embed(const execution *e) {
     runner *r = e->runner;
     const weight *table = &e->op->embed.table;
-    size_t row_bytes = block_row_bytes(table->type, table->columns);
     for (int row = 0; row < e->rows; row++) {
-        block_decode(table->type, table->data + r->tokens[row] * row_bytes, output_row(e, row),
-                     table->columns);
-        if (++r->lookups % LOOKUPS_BEFORE_RELEASE == 0)
-            region_release_file_pages(table->data, table->rows * row_bytes);
+        block_decode(table->type, weight_row(table, r->tokens[row], (uint8_t *)r->inner),
+                     output_row(e, row), table->columns);
+        if (++r->lookups % LOOKUPS_BEFORE_RELEASE == 0) weight_release_rows(table, 0, table->rows);
     }
 }
 
@@ -60,12 +65,45 @@ static void add_row(void *context, int64_t row, int thread) {
     for (int32_t i = 0; i < e->op->width; i++) out[i] = a[i] + b[i];
 }
 
+static void scale_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    e->runner->workspace.kernels->scale(e->op->scale, input_row(e, 0, row), e->op->width,
+                                        output_row(e, row));
+}
+
+static void gate_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    const float *gates = input_row(e, 0, row);
+    float *out = output_row(e, row);
+    if (input_width(e, 0) == 1) {
+        for (int32_t i = 0; i < e->op->width; i++) out[i] = *gates;
+        gates = out;
+    }
+    e->runner->workspace.kernels->gate(e->op->gate.activation, gates, input_row(e, 1, row),
+                                       e->op->width, out);
+}
+
+static void slice_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    const slice_op *slice = &e->op->slice;
+    const float *x = input_row(e, 0, row) + slice->first;
+    for (int32_t at = 0; at < e->op->width; at += slice->count, x += slice->period)
+        memcpy(output_row(e, row) + at, x, slice->count * sizeof *x);
+}
+
+static int turned_pairs(const rotary_op *rotary) {
+    return (rotary->head_size - rotary->kept_columns) / 2;
+}
+
 static void find_turns(void *context, int64_t row, int thread) {
     (void)thread;
     const execution *e = context;
     const rotary_op *rotary = &e->op->rotary;
-    int pairs = rotary->head_size / 2;
-    float *turns = e->runner->turns + row * rotary->head_size;
+    int pairs = turned_pairs(rotary);
+    float *turns = e->runner->turns + row * 2 * pairs;
     for (int i = 0; i < pairs; i++) {
         float angle = (float)e->runner->places[row].position * rotary->frequencies[i];
         turns[i] = cosf(angle) * rotary->magnitude;
@@ -86,14 +124,15 @@ static inline void turn_pairs(const float *restrict x, const float *restrict tur
 static void rotate_row(void *context, int64_t row, int thread) {
     (void)thread;
     const execution *e = context;
-    int size = e->op->rotary.head_size, pairs = size / 2;
-    const float *turns = e->runner->turns + row * size;
+    int size = e->op->rotary.head_size, pairs = turned_pairs(&e->op->rotary);
+    const float *turns = e->runner->turns + row * 2 * pairs;
     for (int32_t at = 0; at < e->op->width; at += size) {
         const float *x = input_row(e, 0, row) + at;
         if (e->op->rotary.adjacent_pairs)
             turn_pairs(x, turns, pairs, 2, 1, output_row(e, row) + at);
         else
             turn_pairs(x, turns, pairs, 1, pairs, output_row(e, row) + at);
+        memcpy(output_row(e, row) + at + 2 * pairs, x + 2 * pairs, (size - 2 * pairs) * sizeof *x);
     }
 }
 
@@ -104,10 +143,15 @@ static void for_rows(execution *e, thread_task *task) {
 static void rotate(execution *e) {
     const rotary_op *rotary = &e->op->rotary;
     if (!e->turned || e->turned->frequencies != rotary->frequencies ||
-        e->turned->magnitude != rotary->magnitude)
+        e->turned->magnitude != rotary->magnitude ||
+        turned_pairs(e->turned) != turned_pairs(rotary))
         for_rows(e, find_turns);
     e->turned = rotary;
     for_rows(e, rotate_row);
+}
+
+static const float *input_of(const execution *e, int input) {
+    return input < e->op->input_count ? value_of(e, e->op->inputs[input]) : NULL;
 }
 
 static void attend(const execution *e) {
@@ -116,11 +160,38 @@ static void attend(const execution *e) {
                                              .cache = &e->runner->ops[e->index].cache,
                                              .step = e->step,
                                              .places = e->runner->places,
-                                             .q = value_of(e, e->op->inputs[0]),
-                                             .k = value_of(e, e->op->inputs[1]),
-                                             .v = value_of(e, e->op->inputs[2]),
+                                             .q = input_of(e, 0),
+                                             .k = input_of(e, 1),
+                                             .v = input_of(e, 2),
                                              .out = value_of(e, e->index),
                                          });
+}
+
+static void recur(const execution *e) {
+    const runner *r = e->runner;
+    recurrent_call call = {
+        .op = e->op,
+        .step = e->step,
+        .places = r->places,
+        .states = r->caches[CACHE_STATE].data + r->ops[e->index].state_offset,
+        .state_stride = r->block_bytes[CACHE_STATE],
+        .inputs = {input_of(e, 0), input_of(e, 1), input_of(e, 2)},
+        .out = value_of(e, e->index),
+    };
+    (e->op->kind == OP_CONVOLUTION ? convolution_run : delta_rule_run)(&r->workspace, &call);
+}
+
+static void run_experts(const execution *e) {
+    experts_call call = {
+        .op = &e->op->experts,
+        .matrices = e->runner->ops[e->index].matrices,
+        .tokens = e->rows,
+        .x = input_of(e, 0),
+        .logits = input_of(e, 1),
+        .inner = e->runner->inner,
+        .out = value_of(e, e->index),
+    };
+    experts_run(&e->runner->workspace, &call);
 }
 
 /* The product by `matrix` that gives op `index`, or the sum that has absorbed it. */
@@ -129,7 +200,7 @@ static product product_for(const execution *e, value_id index, const packed_matr
     bool is_absorbed = e->runner->ops[index].is_absorbed;
     return (product){
         .matrix = matrix,
-        .bias = o->kind == OP_LINEAR ? o->linear.bias : NULL,
+        .bias = o->kind == OP_LINEAR ? o->linear.bias : o->gated_ffn.down_bias,
         .residual = is_absorbed ? value_of(e, o[1].inputs[0]) : NULL,
         .out = value_of(e, is_absorbed ? index + 1 : index),
     };
@@ -146,7 +217,7 @@ static void run_linears(const execution *e, value_id end) {
 static void feed_forward(const execution *e) {
     const runner *r = e->runner;
     const packed_matrix *matrices = r->ops[e->index].matrices;
-    product gated = {.matrix = &matrices[0], .up = &matrices[1], .out = r->inner};
+    product gated = product_of_gate(&e->op->gated_ffn, matrices, r->inner);
     product_run(&r->workspace, value_of(e, e->op->inputs[0]), e->rows, &gated, 1);
     product down = product_for(e, e->index, &matrices[2]);
     product_run(&r->workspace, r->inner, e->rows, &down, 1);
@@ -165,8 +236,8 @@ static void mark_selected(execution *e) {
     e->rows_are_selected = true;
 }
 
-/* Rows meet only in attention. After the last, those that nobody asked about can be dropped, which
- * spares a prompt most of its last layer. */
+/* Once rows have met for the last time, those that nobody asked about can be dropped, which spares
+ * a prompt most of its last layer. */
 static void select_early(execution *e) {
     const runner *r = e->runner;
     for (value_id value = 0; value <= e->index; value++) {
@@ -187,11 +258,17 @@ static void run_kernel(execution *e, value_id end) {
     case OP_ATTENTION: attend(e); break;
     case OP_GATED_FFN: feed_forward(e); break;
     case OP_ADD: for_rows(e, add_row); break;
+    case OP_SCALE: for_rows(e, scale_row); break;
+    case OP_GATE: for_rows(e, gate_row); break;
+    case OP_SLICE: for_rows(e, slice_row); break;
+    case OP_EXPERTS: run_experts(e); break;
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: recur(e); break;
     case OP_SELECT:
         copy_selected_rows(e, e->op->inputs[0], value_of(e, e->index));
         mark_selected(e);
         break;
-    default: break;
+    case OP_KIND_COUNT: break;
     }
 }
 
@@ -209,27 +286,46 @@ static void finish_output(void *context, int64_t index, int thread) {
 static void place_rows(runner *r, const step *s) {
     for (int32_t i = 0, row = 0; i < s->sequence_count; i++)
         for (int32_t t = 0; t < s->sequences[i].token_count; t++, row++) {
-            r->places[row] = (row_place){s->sequences[i].blocks, s->sequences[i].position + t};
+            r->places[row] = (row_place){&s->sequences[i], s->sequences[i].position + t};
             lathe_token token = s->tokens[row];
             r->tokens[row] = token >= 0 ? token : r->results[token_from_last_step(token)].token;
         }
 }
 
+static void run_kernels(execution *e, value_id first, value_id stop, bool may_drop_rows) {
+    const runner *r = e->runner;
+    const step *s = e->step;
+    place_rows(e->runner, s);
+    for (value_id end = first; end < stop && e->rows;) {
+        e->index = end;
+        e->op = &r->plan->ops[e->index];
+        while (end < stop && r->ops[end].kernel == e->index) end++;
+        run_kernel(e, end);
+        if (may_drop_rows && e->index == r->last_placed) select_early(e);
+        for (value_id value = e->index; s->trace && e->rows && value < end; value++)
+            if (!r->ops[value].is_absorbed)
+                s->trace(s->trace_context, value, value_of(e, value), e->rows);
+    }
+}
+
+void cpu_run_ops(runner *r, const step *s, value_id first, value_id end) {
+    run_kernels(&(execution){.runner = r, .step = s, .rows = s->token_count}, first, end, false);
+}
+
+/* The forward pass runs here, on the caller's thread. Sampling waits for its masks. */
 lathe_status cpu_submit(runner *r, const step *s, lathe_error *error) {
     (void)error;
-    place_rows(r, s);
-    execution e = {.runner = r, .step = s, .rows = s->token_count};
-    for (value_id end = 0; end < r->plan->op_count && e.rows;) {
-        e.index = end;
-        e.op = &r->plan->ops[e.index];
-        while (end < r->plan->op_count && r->ops[end].kernel == e.index) end++;
-        run_kernel(&e, end);
-        if (!s->trace && e.index == r->last_attention) select_early(&e);
-        for (value_id value = e.index; s->trace && e.rows && value < end; value++)
-            if (!r->ops[value].is_absorbed)
-                s->trace(s->trace_context, value, value_of(&e, value), e.rows);
-    }
-    thread_pool_run(r->workspace.pool, s->output_count, finish_output, &e);
-    r->result_count = s->output_count;
+    r->step = s;
+    run_kernels(&(execution){.runner = r, .step = s, .rows = s->token_count}, 0, r->plan->op_count,
+                !s->trace);
+    return LATHE_OK;
+}
+
+lathe_status cpu_wait(runner *r, step_result *results, lathe_error *error) {
+    (void)error;
+    int32_t count = r->step->output_count;
+    thread_pool_run(r->workspace.pool, count, finish_output,
+                    &(execution){.runner = r, .step = r->step});
+    for (int32_t i = 0; i < count; i++) results[i] = r->results[i];
     return LATHE_OK;
 }

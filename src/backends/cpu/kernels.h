@@ -6,6 +6,7 @@
 
 #include "backends/cpu/layout.h"
 #include "lathe.h"
+#include "plan/plan.h"
 
 /* In bytes, as measured on Zen 4. One token streams weights as fast as they come, and the hardware
  * runs well ahead by itself. More tokens pause on each strip, so must ask for the next meanwhile.
@@ -28,6 +29,19 @@ typedef struct float_product {
     size_t sums_stride; /* in floats */
 } float_product;
 
+/* One token of the delta rule, for a slab of one head's columns that is two panels wide. */
+typedef struct delta_step {
+    const float *from; /* [key_size][2 * panel_rows]; may be `to` */
+    float *to;
+    int key_size;
+    int columns;              /* that `value` and `out` have; the rest of the slab is padding */
+    const float *query, *key; /* [key_size] */
+    float query_dot_key;
+    const float *value;
+    float decay, rate;
+    float *out;
+} delta_step;
+
 typedef struct cpu_kernels {
     const char *name;
     int panel_rows;
@@ -38,9 +52,14 @@ typedef struct cpu_kernels {
     void (*quantise_strip)(const float *x, quantised_strip *out);
     void (*quantise_chunks)(const float *x, int chunks, quantised_strip *out);
     void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);
-    /* out = silu(gate) * up. `count` is a multiple of the panel's rows, as it is below. */
-    void (*gate)(const float *gate, const float *up, int64_t count, float *out);
-    /* Replaces each score by exp(score - peak), where peak is the largest; returns their sum. */
+    void (*gate)(activation how, const float *gates, const float *x, int64_t count, float *out);
+    void (*scale)(scale_op how, const float *x, int64_t count, float *out);
+    float (*dot)(const float *a, const float *b, int count);
+    /* rows[tap] is the input that each tap weighs, or NULL for zeros. */
+    void (*convolve)(const convolution_op *c, const float *const *rows, int64_t width, float *out);
+    void (*delta_rule)(const delta_step *s);
+    /* Replaces each score by exp(score - peak), where peak is the largest; returns their sum.
+     * `count` is a multiple of the panel's rows. */
     float (*exponentiate)(float *scores, int count, float *peak);
     /* out = out * out_factor + x * x_factor, for any count. */
     void (*blend)(float *out, float out_factor, const float *x, float x_factor, int count);

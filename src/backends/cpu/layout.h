@@ -35,6 +35,9 @@ typedef enum scaling {
     SCALING_CHUNK,
     /* scale * code - minimum. f16 [chunk][scale, minimum][half][lane] */
     SCALING_CHUNK_MINIMUM,
+    /* 2^(exponent - 127) * the 4-bit float that the code spells. uint8 exponent[chunk][half][lane]
+     */
+    SCALING_CHUNK_EXPONENT,
     /* scale * group scale * (code - zero), in groups of 16. f16 scale[half][lane], then four
      * vectors a half of int8 group scales, in the order 0, 2, 1, 3 within a lane */
     SCALING_GROUP,
@@ -51,6 +54,7 @@ static inline size_t scaling_bytes(scaling s, int chunks) {
     switch (s) {
     case SCALING_CHUNK: return 2 * (size_t)chunks;
     case SCALING_CHUNK_MINIMUM: return 4 * (size_t)chunks;
+    case SCALING_CHUNK_EXPONENT: return (size_t)chunks;
     case SCALING_GROUP: return 2 + 16;
     default: return 4 + 12;
     }

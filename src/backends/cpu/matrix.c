@@ -2,9 +2,7 @@
 
 #include <string.h>
 
-#include "base/common.h"
 #include "base/error.h"
-#include "base/memory.h"
 
 /* A task repacks about this much and then releases it, which bounds the peak of resident memory. */
 enum { TASK_BYTES = 2 << 20 };
@@ -14,8 +12,8 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
     const block_info *type = block_info_of(source->type);
     *out = (packed_matrix){
         .source = source,
+        .kernels = kernels,
         .code_bits = type->code_bits,
-        .panel_rows = kernels->panel_rows,
         .panels = divide_up(source->rows, kernels->panel_rows),
         .strip_bytes = kernels->panel_rows * block_row_bytes(source->type, STRIP_COLUMNS),
         .panel_bytes = kernels->panel_rows * block_row_bytes(source->type, source->columns),
@@ -29,7 +27,9 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
     }
     if (type->block_values == CHUNK_COLUMNS) {
         out->form = INPUT_CHUNKS;
-        out->scaling = type->has_mins ? SCALING_CHUNK_MINIMUM : SCALING_CHUNK;
+        out->scaling = type->has_mins            ? SCALING_CHUNK_MINIMUM
+                       : type->scale_is_exponent ? SCALING_CHUNK_EXPONENT
+                                                 : SCALING_CHUNK;
     } else {
         out->form = INPUT_STRIPS;
         out->scaling = type->has_mins ? SCALING_GROUP_MINIMUM : SCALING_GROUP;
@@ -93,15 +93,18 @@ static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, 
                                  uint8_t *strip) {
     const block_info *type = block_info_of(m->source->type);
     int block_chunks = type->block_values / CHUNK_COLUMNS;
-    size_t rows = (size_t)m->panel_rows;
+    size_t rows = (size_t)m->kernels->panel_rows;
     uint8_t *scales = strip;
     lane codes = {strip + rows * scaling_bytes(m->scaling, chunks) + 4 * row, 4 * rows};
     for (int first = 0; first < chunks; first += block_chunks, source += type->block_bytes) {
         unpacked_block block;
         type->unpack(source, &block);
-        memcpy(scales + 2 * row, &block.scale, 2);
+        if (type->scale_is_exponent)
+            scales[row] = (uint8_t)block.scale;
+        else
+            memcpy(scales + 2 * row, &block.scale, 2);
         if (type->has_mins) memcpy(scales + 2 * (rows + row), &block.min_scale, 2);
-        scales += (type->has_mins ? 4 : 2) * rows;
+        scales += (type->has_mins ? 4 : type->scale_is_exponent ? 1 : 2) * rows;
         if (scaling_has_groups(m->scaling))
             put_group_scales((lane){scales + 4 * row, 4 * rows}, &block, type->has_mins);
         for (int c = 0; c < block_chunks; c++, codes.at += codes.stride * m->code_bits)
@@ -111,23 +114,25 @@ static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, 
 
 static void repack_float_row(const packed_matrix *m, const uint8_t *source, int columns, int row,
                              uint8_t *strip) {
-    size_t rows = (size_t)m->panel_rows;
+    size_t rows = (size_t)m->kernels->panel_rows;
     if (m->element == ELEMENT_F32)
         for (int c = 0; c < columns; c++) memcpy(strip + 4 * (c * rows + row), source + 4 * c, 4);
     else
         for (int c = 0; c < columns; c++) memcpy(strip + 2 * (c * rows + row), source + 2 * c, 2);
 }
 
-static void repack_panel(const packed_matrix *m, int64_t panel) {
-    const uint8_t *source = m->source->data + panel * m->panel_bytes;
-    size_t row_bytes = m->panel_bytes / m->panel_rows;
-    size_t row_strip_bytes = m->strip_bytes / m->panel_rows;
-    int rows = (int)min64(m->panel_rows, m->source->rows - panel * m->panel_rows);
-    for (int64_t s = 0; s * STRIP_COLUMNS < m->source->columns; s++) {
+/* `scratch` has room for a panel. Lanes past the last row repeat it. */
+static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch, uint8_t *strip) {
+    int rows = m->kernels->panel_rows;
+    size_t row_bytes = m->panel_bytes / rows, row_strip_bytes = m->strip_bytes / rows;
+    const uint8_t *sources[MAX_PANEL_ROWS];
+    for (int row = 0; row < rows; row++)
+        sources[row] = weight_row(m->source, min64(panel * rows + row, m->source->rows - 1),
+                                  scratch + row * row_bytes);
+    for (int64_t s = 0; s * STRIP_COLUMNS < m->source->columns; s++, strip += m->strip_bytes) {
         int columns = (int)min64(STRIP_COLUMNS, m->source->columns - s * STRIP_COLUMNS);
-        uint8_t *strip = m->data + panel * m->panel_bytes + s * m->strip_bytes;
         for (int row = 0; row < rows; row++) {
-            const uint8_t *from = source + row * row_bytes + s * row_strip_bytes;
+            const uint8_t *from = sources[row] + s * row_strip_bytes;
             if (m->code_bits)
                 repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
             else
@@ -136,27 +141,35 @@ static void repack_panel(const packed_matrix *m, int64_t panel) {
     }
 }
 
-static size_t source_bytes(const packed_matrix *m) {
-    return m->source->rows * (m->panel_bytes / m->panel_rows);
+const uint8_t *matrix_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch) {
+    if (m->data) return m->data + panel * m->panel_bytes;
+    repack_panel(m, panel, scratch + m->panel_bytes, scratch);
+    return scratch;
 }
 
-static int64_t task_count(const packed_matrix *m) {
-    return min64(m->panels, 2 * divide_up((int64_t)source_bytes(m), 2 * TASK_BYTES));
-}
+typedef struct repack_job {
+    const workspace *workspace;
+    const packed_matrix *matrices;
+    int64_t parts; /* that each matrix is cut into */
+} repack_job;
 
 static void repack_task(void *context, int64_t task, int thread) {
-    (void)thread;
-    const packed_matrix *m = context;
-    int64_t first = m->panels * task / task_count(m), end = m->panels * (task + 1) / task_count(m);
-    for (int64_t panel = first; panel < end; panel++) repack_panel(m, panel);
-    size_t start = first * m->panel_bytes;
-    size_t stop = end == m->panels ? source_bytes(m) : end * m->panel_bytes;
-    region_release_file_pages(m->source->data + start, stop - start);
+    const repack_job *job = context;
+    const packed_matrix *m = &job->matrices[task / job->parts];
+    int64_t part = task % job->parts, rows = m->kernels->panel_rows;
+    int64_t first = m->panels * part / job->parts, end = m->panels * (part + 1) / job->parts;
+    if (first == end) return;
+    for (int64_t panel = first; panel < end; panel++)
+        repack_panel(m, panel, workspace_scratch(job->workspace, thread),
+                     m->data + panel * m->panel_bytes);
+    weight_release_rows(m->source, first * rows, min64(end * rows, m->source->rows) - first * rows);
 }
 
-void matrix_repack(const packed_matrix *matrix, thread_pool *pool) {
-    packed_matrix context = *matrix;
-    thread_pool_run(pool, task_count(matrix), repack_task, &context);
+void matrix_repack(const workspace *w, const packed_matrix *matrices, int count) {
+    int64_t parts = divide_up((int64_t)weight_bytes(matrices->source), TASK_BYTES);
+    repack_job job = {w, matrices, max64(parts, divide_up(w->threads, count))};
+    thread_pool_run(w->pool, count * job.parts, repack_task, &job);
     /* Faults map their neighbours too, so some pages came back after their task released them. */
-    region_release_file_pages(matrix->source->data, source_bytes(matrix));
+    for (int i = 0; i < count; i++)
+        weight_release_rows(matrices[i].source, 0, matrices[i].source->rows);
 }

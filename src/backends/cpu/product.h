@@ -1,21 +1,33 @@
 /* Matrix products: activations are prepared once, then the threads share out the panels. */
 #pragma once
 
-#include "backends/cpu/matrix.h"
-#include "backends/cpu/workspace.h"
+#include "backends/cpu/strips.h"
 
-enum { MAX_JOINED_PRODUCTS = 3 };
+enum { MAX_JOINED_PRODUCTS = 4 };
 
 typedef struct product {
     const packed_matrix *matrix;
-    const packed_matrix *up; /* if set, the result is silu(matrix * x) * (up * x) */
-    const float *bias;       /* [rows], or NULL */
-    const float *residual;   /* [tokens][rows] to add, or NULL */
-    float *out;              /* [tokens][rows] */
+    const float *bias; /* [rows], or NULL */
+    /* If set, the result is activation(matrix * x + bias, up * x + up_bias). */
+    const packed_matrix *up;
+    const float *up_bias;
+    activation activation;
+    const float *residual; /* [tokens][rows] to add, or NULL */
+    float *out;            /* [tokens][rows] */
 } product;
 
+/* The first half of a feed-forward, whose gate and up are matrices[0] and matrices[1]. */
+product product_of_gate(const gated_ffn_op *ffn, const packed_matrix *matrices, float *out);
+
 size_t product_scratch_bytes(int tokens);
-size_t product_shared_bytes(int tokens, int64_t columns);
+
+/* One panel of one product, on this thread. `scratch` has room for product_scratch_bytes and then
+ * matrix_scratch_bytes. */
+void product_run_panel(const product *p, const input_strips *x, int64_t panel, uint8_t *scratch);
+
+/* Prepares x[tokens][columns] at the start of the workspace's shared memory. */
+input_strips product_prepare(const workspace *w, const float *x, int tokens, int64_t columns,
+                             form_set forms);
 
 /* Runs `count` products of the same x[tokens][columns] as one job. */
 void product_run(const workspace *w, const float *x, int tokens, const product *products,

@@ -1,17 +1,21 @@
-/* A plan as the CPU has prepared it. prepare.c builds this; execute.c runs steps on it. */
+/* A plan as the CPU has prepared it. prepare.c and storage.c build this; execute.c runs steps on
+ * it. */
 #pragma once
 
 #include "backends/cpu/attention.h"
-#include "backends/cpu/product.h"
+#include "backends/cpu/experts.h"
+#include "backends/cpu/recurrent.h"
 
 typedef struct prepared_op {
     value_id kernel;   /* the first op of the run of ops that is computed together with this one */
     value_id last_use; /* the last op that reads its value */
     size_t offset;     /* of its value, in the runner's `values` */
     bool is_absorbed;  /* its value is never formed: the product adds the residual as it writes */
-    packed_matrix matrices[3]; /* a linear op's one, or gate, up and down */
+    bool is_foreign;   /* another runner computes it */
+    packed_matrix *matrices; /* a linear op's one; or gate, up and down, for each expert */
     int matrix_count;
     layer_cache cache;
+    size_t state_offset; /* within a state */
 } prepared_op;
 
 typedef struct region {
@@ -23,19 +27,26 @@ struct runner {
     const plan *plan;
     prepared_op *ops; /* [op_count] */
     workspace workspace;
-    value_id last_attention;
-    size_t block_bytes;
-    region weights, cache, activations;
+    value_id last_placed; /* the last op that depends on which token a row is, or on other rows */
+    size_t block_bytes[CACHE_KIND_COUNT];
+    region weights, caches[CACHE_KIND_COUNT], activations;
 
     /* These lie in `activations`, as does the workspace's scratch. */
     uint8_t *values;
-    float *inner;         /* [rows][the widest feed-forward or value] */
-    float *turns;         /* [tokens][cosines, sines][head_size / 2] */
+    float *inner;         /* the inside of a feed-forward, or a value on the move */
+    float *turns;         /* [tokens][cosines, sines][turned columns / 2] */
     row_place *places;    /* [tokens] */
     lathe_token *tokens;  /* [tokens] */
     step_result *results; /* [outputs], kept for the next step's tokens */
-    int32_t result_count;
-    int64_t lookups; /* rows of the embedding table read since its pages were released */
+    const step *step;     /* between submit and wait */
+    int64_t lookups;      /* rows of the embedding table read since its pages were released */
 };
 
+/* Reserves all the runner's memory, and fills in its weights. */
+lathe_status cpu_build_storage(runner *r, const runner_options *options, runner_info *info,
+                               lathe_error *error);
+
 lathe_status cpu_submit(runner *r, const step *s, lathe_error *error);
+lathe_status cpu_wait(runner *r, step_result *results, lathe_error *error);
+float *cpu_value_rows(runner *r, value_id value);
+void cpu_run_ops(runner *r, const step *s, value_id first, value_id end);

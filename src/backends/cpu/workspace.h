@@ -3,6 +3,13 @@
 
 #include "backends/cpu/kernels.h"
 #include "base/thread_pool.h"
+#include "plan/step.h"
+
+/* Where one row of a step lies in its sequence. */
+typedef struct row_place {
+    const step_sequence *sequence;
+    int32_t position;
+} row_place;
 
 typedef struct workspace {
     const cpu_kernels *kernels;

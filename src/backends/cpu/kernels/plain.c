@@ -44,6 +44,13 @@ INLINE void store_int8(void *to, ints values) {
     memcpy(to, &narrow, sizeof narrow);
 }
 
+INLINE words look_up(const uint8_t *table, words indexes) {
+    uint8_t bytes[VECTOR_BYTES];
+    memcpy(bytes, &indexes, sizeof bytes);
+    for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = table[bytes[i]];
+    return load_words(bytes);
+}
+
 INLINE ints low_shorts(ints pairs) { return (ints)((words)pairs << 16) >> 16; }
 
 INLINE ints dot_pairs(ints sum, ints a, ints b) {

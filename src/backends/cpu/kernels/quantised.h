@@ -15,6 +15,14 @@ typedef struct strip_format {
     int stored_bits; /* code_bits, or 8 once expanded */
 } strip_format;
 
+/* 4-bit floats are multiplied as the 5-bit codes, with a zero of 16, of twice their values. */
+static const uint8_t codes_of_floats[16] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                            16, 15, 14, 13, 12, 10, 8,  4};
+
+INLINE int multiplied_bits(strip_format format) {
+    return format.scaling == SCALING_CHUNK_EXPONENT ? 5 : format.code_bits;
+}
+
 /* A strip's scales, decoded once for all its tokens. The last index is the half of the panel. */
 typedef struct strip_scales {
     floats scales[STRIP_CHUNKS][2], minimums[STRIP_CHUNKS][2]; /* with groups, only the first */
@@ -44,6 +52,12 @@ INLINE words unpack_step(const uint8_t *packed, int bits, int step, int half) {
     return codes | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & each_byte(0x10));
 }
 
+INLINE words codes_of_step(strip_format format, const uint8_t *chunk, int step, int half) {
+    words codes = unpack_step(chunk, format.stored_bits, step, half);
+    bool are_floats = format.scaling == SCALING_CHUNK_EXPONENT && format.stored_bits == 4;
+    return are_floats ? look_up(codes_of_floats, codes) : codes;
+}
+
 /* Spreads each lane's four signed bytes over two vectors of int16 pairs. */
 INLINE void split_into_pairs(words bytes, ints *first, ints *second) {
     *first = (ints)((shorts)(bytes << 8) >> 8);
@@ -57,6 +71,12 @@ INLINE void split_pair(ints pair, ints *first, ints *second) {
 
 INLINE void decode_scales(const uint8_t *strip, scaling kind, int chunks, strip_scales *out) {
     bool has_minimums = kind == SCALING_CHUNK_MINIMUM || kind == SCALING_GROUP_MINIMUM;
+    if (kind == SCALING_CHUNK_EXPONENT) {
+        for (int i = 0; i < 2 * chunks; i++)
+            out->scales[i / 2][i % 2] =
+                (floats)((words)load_int8(strip + i * LANES) << 24 >> 1) / 2;
+        return;
+    }
     for (int c = 0; c < (scaling_has_groups(kind) ? 1 : chunks); c++) {
         UNROLLED (int h = 0; h < 2; h++) {
             out->scales[c][h] = load_f16(strip + h * 2 * LANES);
@@ -100,12 +120,12 @@ INLINE void dot_run(strip_format format, const uint8_t *codes, int c, const quan
     UNROLLED (int t = 0; t < tokens; t++) partial[t][0] = partial[t][1] = (ints){0};
     UNROLLED (int step = first_step; step < first_step + count; step++) {
         if (format.stored_bits == format.code_bits) prefetch_step(format, codes, c, step, tokens);
-        words low = unpack_step(chunk, format.stored_bits, step, 0);
-        words high = unpack_step(chunk, format.stored_bits, step, 1);
+        words low = codes_of_step(format, chunk, step, 0);
+        words high = codes_of_step(format, chunk, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
             ints four = splat_word(x[t].codes + c * CHUNK_COLUMNS + 4 * step);
-            partial[t][0] = dot_step(partial[t][0], low, four, format.code_bits);
-            partial[t][1] = dot_step(partial[t][1], high, four, format.code_bits);
+            partial[t][0] = dot_step(partial[t][0], low, four, multiplied_bits(format));
+            partial[t][1] = dot_step(partial[t][1], high, four, multiplied_bits(format));
         }
     }
 }
@@ -153,8 +173,8 @@ INLINE void multiply_tile_by_chunks(strip_format format, const uint8_t *codes, i
                                     const strip_scales *scales, const quantised_strip *x,
                                     int tokens, float *sums) {
     bool has_minimums = format.scaling == SCALING_CHUNK_MINIMUM;
-    int zero = has_minimums || dot_is_centred(format.code_bits) ? 0 : 1 << (format.code_bits - 1);
-    int run = dot_steps(format.code_bits);
+    int bits = multiplied_bits(format), run = dot_steps(bits);
+    int zero = has_minimums || dot_is_centred(bits) ? 0 : 1 << (bits - 1);
     floats totals[QUANTISED_TILE][2];
     ints dots[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
     UNROLLED (int i = 0; i < 2 * tokens; i++) totals[i / 2][i % 2] = load_floats(sums + i * LANES);
@@ -164,8 +184,8 @@ INLINE void multiply_tile_by_chunks(strip_format format, const uint8_t *codes, i
             UNROLLED (int t = 0; t < tokens; t++) {
                 if (step == 0)
                     dots[t][0] = dots[t][1] = splat_word(&x[t].negated_chunk_sums[c]) * zero;
-                dots[t][0] += dot_widen(partial[t][0], format.code_bits);
-                dots[t][1] += dot_widen(partial[t][1], format.code_bits);
+                dots[t][0] += dot_widen(partial[t][0], bits);
+                dots[t][1] += dot_widen(partial[t][1], bits);
             }
         }
         UNROLLED (int t = 0; t < tokens; t++)
@@ -206,8 +226,10 @@ INLINE void multiply_strip(scaling kind, int bits, const uint8_t *strip, int chu
         for (int c = 0; bits < 8 && c < chunks; c++)
             UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
                 prefetch_step(packed, codes, c, step, EXPAND_TOKENS);
-                expanded[c][step][0] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 0);
-                expanded[c][step][1] = unpack_step(codes + c * chunk_bytes(bits), bits, step, 1);
+                expanded[c][step][0] =
+                    codes_of_step(packed, codes + c * chunk_bytes(bits), step, 0);
+                expanded[c][step][1] =
+                    codes_of_step(packed, codes + c * chunk_bytes(bits), step, 1);
             }
         done = multiply_tiles((strip_format){kind, bits, 8}, bits < 8 ? (uint8_t *)expanded : codes,
                               chunks, &scales, x, done, tokens, QUANTISED_TILE, sums);
@@ -228,6 +250,7 @@ QUANTISED_KERNEL(multiply_chunk_5, SCALING_CHUNK, 5)
 QUANTISED_KERNEL(multiply_chunk_8, SCALING_CHUNK, 8)
 QUANTISED_KERNEL(multiply_chunk_minimum_4, SCALING_CHUNK_MINIMUM, 4)
 QUANTISED_KERNEL(multiply_chunk_minimum_5, SCALING_CHUNK_MINIMUM, 5)
+QUANTISED_KERNEL(multiply_chunk_exponent_4, SCALING_CHUNK_EXPONENT, 4)
 QUANTISED_KERNEL(multiply_group_6, SCALING_GROUP, 6)
 QUANTISED_KERNEL(multiply_group_minimum_4, SCALING_GROUP_MINIMUM, 4)
 QUANTISED_KERNEL(multiply_group_minimum_5, SCALING_GROUP_MINIMUM, 5)

@@ -19,7 +19,7 @@ INLINE float add_lanes(floats values) {
 /* exp(x) within two units in the last place for x in [-87, 87], and exactly 0 below that. */
 INLINE floats exponential(floats x) {
     ints in_range = ~(x < -87.0F);
-    x = -larger(splat(-87.0F), -larger(splat(-87.0F), x));
+    x = smaller(splat(87.0F), larger(splat(-87.0F), x));
     floats rounded = multiply_add(x, splat(1.44269504F), splat(ROUNDER));
     floats twos = rounded - ROUNDER;
     /* log 2 in two parts, so that the first product is exact. */
@@ -80,24 +80,61 @@ static void quantise_chunks(const float *x, int chunks, quantised_strip *out) {
     }
 }
 
+static float dot(const float *a, const float *b, int count) {
+    int whole = count / LANES * LANES;
+    floats products = {0};
+    for (int i = 0; i < whole; i += LANES)
+        products = multiply_add(load_floats(a + i), load_floats(b + i), products);
+    float total = add_lanes(products);
+    for (int i = whole; i < count; i++) total += a[i] * b[i];
+    return total;
+}
+
 static void normalise(const float *x, const float *gains, int count, float epsilon, float *out) {
     int whole = count / LANES * LANES;
-    floats squares = {0};
-    for (int i = 0; i < whole; i += LANES)
-        squares = multiply_add(load_floats(x + i), load_floats(x + i), squares);
-    float total = add_lanes(squares);
-    for (int i = whole; i < count; i++) total += x[i] * x[i];
-    float factor = 1 / sqrtf(total / (float)count + epsilon);
+    float factor = 1 / sqrtf(dot(x, x, count) / (float)count + epsilon);
     for (int i = 0; i < whole; i += LANES)
         store_floats(out + i, load_floats(x + i) * factor * load_floats(gains + i));
     for (int i = whole; i < count; i++) out[i] = x[i] * factor * gains[i];
 }
 
-static void gate(const float *gates, const float *up, int64_t count, float *out) {
-    for (int64_t i = 0; i < count; i += LANES) {
-        floats x = load_floats(gates + i);
-        store_floats(out + i, x / (1.0F + exponential(-x)) * load_floats(up + i));
+INLINE floats times_sigmoid(floats x, floats of) { return x / (1.0F + exponential(-of)); }
+
+INLINE floats activate(activation how, floats g, floats x) {
+    switch (how.kind) {
+    case ACTIVATION_SILU: return times_sigmoid(g, g) * x;
+    /* (1 + tanh(y)) / 2 is sigmoid(2y). */
+    case ACTIVATION_GELU: return times_sigmoid(g, 1.59576912F * (g + 0.044715F * g * g * g)) * x;
+    case ACTIVATION_SIGMOID: return times_sigmoid(x, g);
+    default:
+        g = smaller(splat(how.limit), g);
+        x = smaller(splat(how.limit), larger(splat(-how.limit), x));
+        return times_sigmoid(g, g * how.slope) * (x + 1.0F);
     }
+}
+
+static void gate(activation how, const float *gates, const float *x, int64_t count, float *out) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store_floats(out + i, activate(how, load_floats(gates + i), load_floats(x + i)));
+    int rest = (int)(count - i);
+    if (rest)
+        store_some(out + i, activate(how, load_some(gates + i, rest), load_some(x + i, rest)),
+                   rest);
+}
+
+INLINE floats scaled(scale_op how, floats x) {
+    x *= how.factor;
+    if (how.cap == 0) return x;
+    /* tanh(y) is 2 sigmoid(2y) - 1. */
+    return times_sigmoid(splat(2 * how.cap), x * (2 / how.cap)) - how.cap;
+}
+
+static void scale_row(scale_op how, const float *x, int64_t count, float *out) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store_floats(out + i, scaled(how, load_floats(x + i)));
+    int rest = (int)(count - i);
+    if (rest) store_some(out + i, scaled(how, load_some(x + i, rest)), rest);
 }
 
 static float exponentiate(float *scores, int count, float *peak) {

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/floats.h"
 #include "backends/cpu/kernels/quantised.h"
+#include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
 
 const cpu_kernels KERNEL_TABLE = {
@@ -13,6 +14,7 @@ const cpu_kernels KERNEL_TABLE = {
     .multiply_quantised[SCALING_CHUNK][8] = multiply_chunk_8,
     .multiply_quantised[SCALING_CHUNK_MINIMUM][4] = multiply_chunk_minimum_4,
     .multiply_quantised[SCALING_CHUNK_MINIMUM][5] = multiply_chunk_minimum_5,
+    .multiply_quantised[SCALING_CHUNK_EXPONENT][4] = multiply_chunk_exponent_4,
     .multiply_quantised[SCALING_GROUP][6] = multiply_group_6,
     .multiply_quantised[SCALING_GROUP_MINIMUM][4] = multiply_group_minimum_4,
     .multiply_quantised[SCALING_GROUP_MINIMUM][5] = multiply_group_minimum_5,
@@ -24,6 +26,10 @@ const cpu_kernels KERNEL_TABLE = {
     .quantise_chunks = quantise_chunks,
     .normalise = normalise,
     .gate = gate,
+    .scale = scale_row,
+    .dot = dot,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .exponentiate = exponentiate,
     .blend = blend,
     .round_to_f16 = round_to_f16,

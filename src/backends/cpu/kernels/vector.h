@@ -33,6 +33,8 @@ INLINE void store_f16(void *to, floats values);
 INLINE words load_u16(const void *from);
 INLINE ints load_int8(const void *from);
 INLINE void store_int8(void *to, ints values);
+/* Each byte of `indexes`, which is below 16, picks a byte of table[16]. */
+INLINE words look_up(const uint8_t *table, words indexes);
 
 /* Each lane's two int16 products, added to `sum`. */
 INLINE ints dot_pairs(ints sum, ints a, ints b);
@@ -57,6 +59,19 @@ INLINE floats load_floats(const void *from) {
 INLINE words load_words(const void *from) { return (words)load_floats(from); }
 INLINE void store_floats(void *to, floats values) { memcpy(to, &values, sizeof values); }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
+
+INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
+
+/* The first `count` lanes. */
+INLINE floats load_some(const float *from, int count) {
+    floats values = {0};
+    memcpy(&values, from, count * sizeof *from);
+    return values;
+}
+
+INLINE void store_some(float *to, floats values, int count) {
+    memcpy(to, &values, count * sizeof *to);
+}
 
 /* Four bytes, repeated in every lane. */
 INLINE ints splat_word(const void *from) {

@@ -28,6 +28,11 @@ INLINE void store_int8(void *to, ints values) {
     _mm_storeu_si64(to, _mm_packs_epi16(narrow, narrow));
 }
 
+INLINE words look_up(const uint8_t *table, words indexes) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(twice, (__m256i)indexes);
+}
+
 INLINE ints dot_widen_scaled(ints partial, ints factor) {
     return (ints)_mm256_madd_epi16((__m256i)partial, (__m256i)factor);
 }

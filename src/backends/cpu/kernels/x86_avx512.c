@@ -28,6 +28,11 @@ INLINE void store_int8(void *to, ints values) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
+INLINE words look_up(const uint8_t *table, words indexes) {
+    __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (words)_mm512_shuffle_epi8(repeated, (__m512i)indexes);
+}
+
 /* In assembly because GCC 12 copies the intrinsics' accumulators from register to register. */
 INLINE ints dot_pairs(ints sum, ints a, ints b) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
