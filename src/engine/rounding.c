@@ -7,12 +7,15 @@
 
 static bool is_quantised(const weight *w) { return block_info_of(w->type)->code_bits > 0; }
 
+static bool has_quantised(const gated_ffn_op *ffn) {
+    return is_quantised(&ffn->gate) || is_quantised(&ffn->up) || is_quantised(&ffn->down);
+}
+
 bool rounding_is_int8(const op *o, kv_type cache) {
-    const gated_ffn_op *ffn = &o->gated_ffn;
     switch (o->kind) {
     case OP_LINEAR: return is_quantised(&o->linear.matrix);
-    case OP_GATED_FFN:
-        return is_quantised(&ffn->gate) || is_quantised(&ffn->up) || is_quantised(&ffn->down);
+    case OP_GATED_FFN: return has_quantised(&o->gated_ffn);
+    case OP_EXPERTS: return has_quantised(o->experts.experts);
     case OP_ATTENTION: return cache == KV_Q8;
     default: return false;
     }
@@ -29,7 +32,8 @@ static void round_head(float *head, int32_t size, kv_type cache) {
 
 void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row) {
     for (const op *o = p->ops + value; o < p->ops + p->op_count; o++) {
-        if (o->kind != OP_ATTENTION || (o->inputs[1] != value && o->inputs[2] != value)) continue;
+        if (o->kind != OP_ATTENTION || o->attention.borrows_cache) continue;
+        if (o->inputs[1] != value && o->inputs[2] != value) continue;
         for (int32_t head = 0; head < o->attention.kv_heads; head++)
             round_head(row + head * o->attention.head_size, o->attention.head_size, cache);
         return;

@@ -2,178 +2,271 @@
 
 #include <math.h>
 
-#include "base/common.h"
-#include "base/half.h"
-#include "plan/builder.h"
+#include "plan/random_weights.h"
 
-typedef struct maker {
-    const random_shape *shape;
-    plan_builder builder;
-    uint64_t state;
-    int32_t matrices;
-} maker;
-
-uint32_t random_plan_bits(uint64_t *state) {
-    *state = *state * 6364136223846793005U + 1442695040888963407U;
-    return (uint32_t)(*state >> 32);
-}
-
-float random_plan_distance(const float *actual, const float *expected, int64_t length) {
-    double difference = 0, size = 0;
-    for (int64_t i = 0; i < length; i++) {
-        difference += ((double)actual[i] - expected[i]) * ((double)actual[i] - expected[i]);
-        size += (double)expected[i] * expected[i];
-    }
-    return (float)sqrt(difference / size);
-}
-
-static float between(maker *m, float low, float high) {
-    return low + (high - low) * (float)(random_plan_bits(&m->state) >> 8) * 0x1p-24F;
-}
-
-/* ---- Weights ---- */
-
-static void fill_floats(maker *m, block_type type, int64_t count, float size, uint8_t *out) {
-    for (int64_t i = 0; i < count; i++) {
-        float value = between(m, -1.7F * size, 1.7F * size);
-        uint16_t half = type == TYPE_F16 ? f16_from_float(value) : float_bits(value) >> 16;
-        if (type == TYPE_F32)
-            memcpy(out + i * sizeof value, &value, sizeof value);
-        else
-            memcpy(out + i * sizeof half, &half, sizeof half);
-    }
-}
-
-/* Trained weights centre on zero. Blocks that do not would give every output of a matrix a shared
- * term, which magnifies rounding in the layers after it. */
-static bool looks_trained(block_type type, const uint8_t *block, float size) {
-    float values[BLOCK_MAX_VALUES], sum = 0, squares = 0;
-    int count = block_info_of(type)->block_values;
-    block_decode(type, block, values, count);
-    for (int i = 0; i < count; i++) {
-        sum += values[i];
-        squares += values[i] * values[i];
-    }
-    float ratio = sqrtf(squares / (float)count) / size;
-    return ratio > 0.5F && ratio < 1.5F && sum * sum < 4 * squares;
-}
-
-/* A byte holds a scale's exponent if flipping its second bit makes the block far larger. */
-static void find_exponents(block_type type, uint8_t *block, bool *is_exponent) {
-    const block_info *info = block_info_of(type);
-    float before[BLOCK_MAX_VALUES], after[BLOCK_MAX_VALUES];
-    block_decode(type, block, before, info->block_values);
-    for (int at = 0; at < info->block_bytes; at++) {
-        block[at] ^= 0x40;
-        block_decode(type, block, after, info->block_values);
-        block[at] ^= 0x40;
-        is_exponent[at] = !(random_plan_distance(after, before, info->block_values) < 10);
-    }
-}
-
-/* Blocks are random bytes that happen to decode to plausible weights, which needs no encoder and
- * reaches codes and scales that none would write. Few exponents are plausible, so all but the first
- * blocks borrow theirs. */
-static void fill_blocks(maker *m, block_type type, int64_t count, float size, uint8_t *out) {
-    enum { ORIGINALS = 4 };
-    bool is_exponent[BLOCK_MAX_VALUES] = {false};
-    int bytes = block_info_of(type)->block_bytes;
-    for (int64_t i = 0; i < count; i++) {
-        uint8_t *block = out + i * bytes;
-        if (i == ORIGINALS) find_exponents(type, out, is_exponent);
-        do {
-            const uint8_t *original =
-                out + random_plan_bits(&m->state) % min64(i + 1, ORIGINALS) * bytes;
-            for (int at = 0; at < bytes; at++)
-                block[at] = is_exponent[at] ? original[at] : random_plan_bits(&m->state) >> 24;
-        } while (!looks_trained(type, block, size));
-    }
-}
-
-static weight sized_matrix(maker *m, int64_t rows, int64_t columns, float size) {
-    block_type type = m->shape->types[m->matrices++ % m->shape->type_count];
-    const block_info *info = block_info_of(type);
-    int64_t blocks = rows * columns / info->block_values;
-    uint8_t *data = (uint8_t *)plan_new_floats(&m->builder, blocks * info->block_bytes / 4 + 1);
-    if (data) (info->code_bits ? fill_blocks : fill_floats)(m, type, blocks, size, data);
-    return (weight){.name = "random", .type = type, .rows = rows, .columns = columns, .data = data};
-}
-
-/* Its outputs are about as large as its inputs. */
-static weight matrix(maker *m, int64_t rows, int64_t columns) {
-    return sized_matrix(m, rows, columns, 1 / sqrtf((float)columns));
-}
-
-static const float *vector(maker *m, int32_t length, float low, float high) {
-    float *values = plan_new_floats(&m->builder, length);
-    for (int32_t i = 0; values && i < length; i++) values[i] = between(m, low, high);
-    return values;
-}
+/* What the layers share. Even layers use the first of each pair, and odd ones the second. */
+typedef struct layer_parts {
+    rotary_op rotary[2];
+    value_id lenders[2];
+    value_id per_layer_inputs;
+} layer_parts;
 
 /* ---- Ops ---- */
 
-static value_id norm(maker *m, value_id x, int32_t group) {
-    return plan_norm(&m->builder, x, (norm_op){vector(m, group, 0.5F, 1.5F), group, 1e-2F});
+static int32_t width_of(const random_maker *m, value_id x) {
+    return m->builder.failed ? BLOCK_MAX_VALUES : ((const op *)m->builder.ops.data)[x].width;
 }
 
-static value_id linear(maker *m, value_id x, int32_t rows, int32_t columns) {
-    linear_op settings = {.matrix = matrix(m, rows, columns)};
-    if (m->shape->biases) settings.bias = vector(m, rows, -0.5F, 0.5F);
+static block_type next_type(random_maker *m) {
+    return m->shape->types[m->matrices++ % m->shape->type_count];
+}
+
+/* Its outputs are about as large as its inputs. */
+static weight matrix(random_maker *m, block_type type, int64_t rows, int64_t columns) {
+    return random_matrix(m, type, rows, columns, 1 / sqrtf((float)columns));
+}
+
+static const float *bias(random_maker *m, int64_t length) {
+    return random_vector(m, length, -0.5F, 0.5F);
+}
+
+static value_id typed_linear(random_maker *m, value_id x, int32_t rows, block_type type) {
+    linear_op settings = {.matrix = random_laid_out(m, matrix(m, type, rows, width_of(m, x)))};
+    if (m->shape->biases) settings.bias = bias(m, rows);
     return plan_linear(&m->builder, x, settings);
 }
 
-static value_id attention(maker *m, value_id x, rotary_op rotary) {
-    const random_shape *s = m->shape;
-    value_id q = linear(m, x, s->heads * s->head_size, s->width);
-    value_id k = linear(m, x, s->kv_heads * s->head_size, s->width);
-    value_id v = linear(m, x, s->kv_heads * s->head_size, s->width);
-    if (s->head_norms) {
-        q = norm(m, q, s->head_size);
-        k = norm(m, k, s->head_size);
+static value_id linear(random_maker *m, value_id x, int32_t rows) {
+    return typed_linear(m, x, rows, next_type(m));
+}
+
+static value_id group_norm(random_maker *m, value_id x, int32_t group) {
+    return plan_norm(&m->builder, x, (norm_op){random_vector(m, group, 0.5F, 1.5F), group, 1e-2F});
+}
+
+static value_id norm(random_maker *m, value_id x) { return group_norm(m, x, width_of(m, x)); }
+
+static value_id add(random_maker *m, value_id a, value_id b) { return plan_add(&m->builder, a, b); }
+
+static value_id scale(random_maker *m, value_id x, float factor) {
+    return plan_scale(&m->builder, x, (scale_op){.factor = factor});
+}
+
+static value_id gate(random_maker *m, value_id gates, value_id x, activation_kind kind) {
+    return plan_gate(&m->builder, gates, x, (activation){.kind = kind});
+}
+
+/* ---- Feed-forwards ---- */
+
+static activation activation_of(random_design design) {
+    /* The limit is low enough to be met often. */
+    if (design == DESIGN_CLAMPED) return (activation){ACTIVATION_CLAMPED, 1.25F, 1.702F};
+    return (activation){.kind = design == DESIGN_BESIDE ? ACTIVATION_GELU : ACTIVATION_SILU};
+}
+
+static weight part_of_stack(random_maker *m, weight stack, int32_t index, int32_t count) {
+    stack.rows /= count;
+    stack.data += index * weight_bytes(&stack);
+    return random_laid_out(m, stack);
+}
+
+/* Their matrices are stacked, as files hold them. */
+static const gated_ffn_op *ffns(random_maker *m, int32_t count, int32_t inner) {
+    int32_t width = m->shape->width;
+    weight gates = matrix(m, next_type(m), (int64_t)count * inner, width);
+    weight ups = matrix(m, next_type(m), (int64_t)count * inner, width);
+    weight downs = matrix(m, next_type(m), (int64_t)count * width, inner);
+    gated_ffn_op *all = plan_new_experts(&m->builder, count);
+    for (int32_t i = 0; i < count && !m->builder.failed; i++) {
+        all[i].gate = part_of_stack(m, gates, i, count);
+        all[i].up = part_of_stack(m, ups, i, count);
+        all[i].down = part_of_stack(m, downs, i, count);
+        all[i].activation = activation_of(m->shape->design);
+        if (m->shape->design != DESIGN_CLAMPED) continue;
+        all[i].gate_bias = bias(m, inner);
+        all[i].up_bias = bias(m, inner);
+        all[i].down_bias = bias(m, width);
     }
-    q = plan_rotary(&m->builder, q, rotary);
-    k = plan_rotary(&m->builder, k, rotary);
-    attention_op settings = {.heads = s->heads,
-                             .kv_heads = s->kv_heads,
-                             .head_size = s->head_size,
-                             .scale = 1 / sqrtf((float)s->head_size)};
-    x = plan_attention(&m->builder, q, k, v, settings);
-    return linear(m, x, s->width, s->heads * s->head_size);
+    return all;
 }
 
-static value_id feed_forward(maker *m, value_id x) {
-    gated_ffn_op ffn = {0};
-    ffn.gate = matrix(m, m->shape->ffn_width, m->shape->width);
-    ffn.up = matrix(m, m->shape->ffn_width, m->shape->width);
-    ffn.down = matrix(m, m->shape->width, m->shape->ffn_width);
-    return plan_gated_ffn(&m->builder, x, ffn);
+static value_id dense(random_maker *m, value_id x) {
+    const gated_ffn_op *ffn = ffns(m, 1, m->shape->ffn_width);
+    return m->builder.failed ? x : plan_gated_ffn(&m->builder, x, *ffn);
 }
 
-static rotary_op rotation(maker *m) {
-    int32_t size = m->shape->head_size;
-    float *frequencies = plan_new_floats(&m->builder, size / 2);
-    for (int32_t i = 0; frequencies && i < size / 2; i++)
-        frequencies[i] = powf(1e4F, -2 * (float)i / (float)size);
+static value_id router(random_maker *m, value_id x) {
+    return typed_linear(m, x, m->shape->experts, m->shape->rearranged ? TYPE_BF16 : TYPE_F32);
+}
+
+static value_id experts(random_maker *m, value_id x, value_id logits) {
+    const random_shape *s = m->shape;
+    experts_op settings = {.experts = ffns(m, s->experts, s->expert_width),
+                           .count = s->experts,
+                           .chosen = s->chosen,
+                           .renormalise = !s->shares_over_all};
+    if (s->design == DESIGN_BESIDE) settings.factors = random_vector(m, s->experts, 0.5F, 2);
+    return plan_experts(&m->builder, x, logits, settings);
+}
+
+static value_id feed_forward(random_maker *m, value_id x) {
+    if (!m->shape->experts) return dense(m, x);
+    value_id routed = experts(m, x, router(m, x));
+    if (m->shape->design != DESIGN_HYBRID) return routed;
+    value_id shared = dense(m, x);
+    return add(m, routed, gate(m, typed_linear(m, x, 1, TYPE_F32), shared, ACTIVATION_SIGMOID));
+}
+
+/* ---- Mixing tokens ---- */
+
+static rotary_op rotation(random_maker *m, int32_t head_size) {
+    int32_t turned = head_size - m->shape->kept_columns;
+    float *frequencies = plan_new_floats(&m->builder, turned / 2);
+    for (int32_t i = 0; frequencies && i < turned / 2; i++)
+        frequencies[i] = powf(1e4F, -2 * (float)i / (float)turned);
     return (rotary_op){.frequencies = frequencies,
-                       .head_size = size,
+                       .head_size = head_size,
+                       .kept_columns = m->shape->kept_columns,
                        .adjacent_pairs = m->shape->adjacent_pairs,
                        .magnitude = 1.1F};
 }
 
-lathe_status random_plan_build(const random_shape *shape, plan **out, lathe_error *error) {
-    maker m = {.shape = shape};
-    plan_builder *builder = &m.builder;
-    rotary_op rotary = rotation(&m);
-    weight table = sized_matrix(&m, shape->vocabulary, shape->width,
-                                shape->residual_size > 0 ? shape->residual_size : 1);
-    value_id x = plan_embed(builder, table);
-    for (builder->layer = 0; builder->layer < shape->layers; builder->layer++) {
-        x = plan_add(builder, x, attention(&m, norm(&m, x, shape->width), rotary));
-        x = plan_add(builder, x, feed_forward(&m, norm(&m, x, shape->width)));
+static attention_op attention_settings(random_maker *m, int32_t kv_heads, int32_t head_size) {
+    const random_shape *s = m->shape;
+    return (attention_op){
+        .heads = s->heads,
+        .kv_heads = kv_heads,
+        .head_size = head_size,
+        .scale = 1 / sqrtf((float)head_size),
+        .window = m->builder.layer % 2 ? 0 : s->window,
+        .sinks = s->design == DESIGN_CLAMPED ? random_vector(m, s->heads, -1, 4) : NULL};
+}
+
+static value_id attention(random_maker *m, value_id x, rotary_op rotary) {
+    const random_shape *s = m->shape;
+    int32_t size = s->head_size;
+    bool is_gated = s->design == DESIGN_HYBRID;
+    value_id q = linear(m, x, (is_gated ? 2 : 1) * s->heads * size), gates = 0;
+    value_id k = linear(m, x, s->kv_heads * size);
+    value_id v = linear(m, x, s->kv_heads * size);
+    if (is_gated) {
+        gates = plan_slice(&m->builder, q, (slice_op){size, size, 2 * size});
+        q = plan_slice(&m->builder, q, (slice_op){0, size, 2 * size});
     }
-    builder->layer = -1;
-    value_id hidden = norm(&m, plan_select(builder, x), shape->width);
-    if (!shape->tied) table = matrix(&m, shape->vocabulary, shape->width);
-    plan_linear(builder, hidden, (linear_op){.matrix = table});
+    if (s->head_norms) {
+        q = group_norm(m, q, size);
+        k = group_norm(m, k, size);
+    }
+    q = plan_rotary(&m->builder, q, rotary);
+    k = plan_rotary(&m->builder, k, rotary);
+    x = plan_attention(&m->builder, q, k, v, attention_settings(m, s->kv_heads, size));
+    return linear(m, is_gated ? gate(m, gates, x, ACTIVATION_SIGMOID) : x, s->width);
+}
+
+static delta_rule_op delta_rule_settings(random_maker *m) {
+    const random_shape *s = m->shape;
+    /* From a head that remembers hundreds of tokens to one whose decay underflows in a few. */
+    float *rates = plan_new_floats(&m->builder, s->value_heads);
+    for (int32_t i = 0; rates && i < s->value_heads; i++)
+        rates[i] = -0.005F * powf(4000, (float)i / fmaxf(1, (float)s->value_heads - 1));
+    return (delta_rule_op){.key_heads = s->key_heads,
+                           .value_heads = s->value_heads,
+                           .key_size = s->key_size,
+                           .value_size = s->value_size,
+                           .tiled_heads = s->tiled_heads,
+                           .decay_rates = rates,
+                           .step_biases = random_vector(m, s->value_heads, -1, 1)};
+}
+
+static value_id recurrence(random_maker *m, value_id x) {
+    const random_shape *s = m->shape;
+    int32_t value_width = s->value_heads * s->value_size;
+    int32_t width = 2 * s->key_heads * s->key_size + value_width;
+    value_id qkv = linear(m, x, width);
+    value_id gates = linear(m, x, value_width);
+    value_id a = linear(m, x, s->value_heads);
+    value_id b = linear(m, x, s->value_heads);
+    const float *filters = random_vector(m, (int64_t)s->taps * width, -1, 1);
+    qkv = plan_convolution(&m->builder, qkv, (convolution_op){filters, s->taps});
+    x = plan_delta_rule(&m->builder, qkv, a, b, delta_rule_settings(m));
+    return linear(m, gate(m, gates, group_norm(m, x, s->value_size), ACTIVATION_SILU), s->width);
+}
+
+static value_id layer(random_maker *m, value_id x, const layer_parts *parts) {
+    bool recurs = m->shape->design == DESIGN_HYBRID && m->builder.layer % 2 == 0;
+    x = add(m, x, recurs ? recurrence(m, norm(m, x)) : attention(m, norm(m, x), parts->rotary[0]));
+    return add(m, x, feed_forward(m, norm(m, x)));
+}
+
+/* ---- Experts beside a dense feed-forward ---- */
+
+static value_id embed_for_each_layer(random_maker *m, value_id x) {
+    const random_shape *s = m->shape;
+    int32_t width = s->layers * s->per_layer_width;
+    weight table = random_matrix(m, next_type(m), s->vocabulary, width, 1);
+    value_id looked_up = scale(m, plan_embed(&m->builder, table), 1.5F);
+    value_id projected = group_norm(m, scale(m, linear(m, x, width), 0.5F), s->per_layer_width);
+    return scale(m, add(m, projected, looked_up), 0.7F);
+}
+
+static value_id attention_or_borrowed(random_maker *m, value_id x, layer_parts *parts) {
+    const random_shape *s = m->shape;
+    int32_t is_full = m->builder.layer % 2;
+    rotary_op rotary = parts->rotary[is_full];
+    int32_t size = rotary.head_size, kv_heads = is_full ? 1 : s->kv_heads;
+    value_id q = group_norm(m, linear(m, x, s->heads * size), size);
+    q = plan_rotary(&m->builder, q, rotary);
+    if (m->builder.layer >= 2)
+        return plan_borrowed_attention(&m->builder, q, parts->lenders[is_full]);
+    /* A full layer makes its keys and its values from one product. */
+    value_id k = linear(m, x, kv_heads * size);
+    value_id v = is_full ? k : linear(m, x, kv_heads * size);
+    k = plan_rotary(&m->builder, group_norm(m, k, size), rotary);
+    v = group_norm(m, v, size);
+    parts->lenders[is_full] =
+        plan_attention(&m->builder, q, k, v, attention_settings(m, kv_heads, size));
+    return parts->lenders[is_full];
+}
+
+static value_id layer_with_experts_beside(random_maker *m, value_id x, layer_parts *parts) {
+    const random_shape *s = m->shape;
+    x = add(m, x, norm(m, linear(m, attention_or_borrowed(m, norm(m, x), parts), s->width)));
+    value_id change = dense(m, norm(m, x));
+    if (s->experts) {
+        change = norm(m, change);
+        value_id logits = router(m, norm(m, x));
+        change = add(m, change, norm(m, experts(m, norm(m, x), logits)));
+    }
+    x = add(m, x, norm(m, change));
+    if (s->per_layer_width) {
+        int32_t size = s->per_layer_width;
+        value_id own = plan_slice(&m->builder, parts->per_layer_inputs,
+                                  (slice_op){m->builder.layer * size, size, s->layers * size});
+        value_id gated = gate(m, linear(m, x, size), own, ACTIVATION_GELU);
+        x = add(m, x, norm(m, linear(m, gated, s->width)));
+    }
+    return scale(m, x, 0.6F);
+}
+
+lathe_status random_plan_build(const random_shape *shape, plan **out, lathe_error *error) {
+    random_maker m = {.shape = shape, .builder.layer = -1};
+    plan_builder *builder = &m.builder;
+    bool is_beside = shape->design == DESIGN_BESIDE;
+    layer_parts parts = {.rotary[0] = rotation(&m, shape->head_size)};
+    weight table = random_matrix(&m, next_type(&m), shape->vocabulary, shape->width,
+                                 shape->residual_size > 0 ? shape->residual_size : 1);
+    value_id x = plan_embed(builder, table);
+    if (is_beside) {
+        parts.rotary[1] = rotation(&m, shape->full_head_size);
+        x = scale(&m, x, 1.3F);
+        if (shape->per_layer_width) parts.per_layer_inputs = embed_for_each_layer(&m, x);
+    }
+    for (builder->layer = 0; builder->layer < shape->layers; builder->layer++)
+        x = is_beside ? layer_with_experts_beside(&m, x, &parts) : layer(&m, x, &parts);
+    value_id hidden = norm(&m, plan_select(builder, x));
+    if (!shape->tied) table = matrix(&m, next_type(&m), shape->vocabulary, shape->width);
+    value_id logits = plan_linear(builder, hidden, (linear_op){.matrix = table});
+    /* Low enough to bend the logits. */
+    if (is_beside) plan_scale(builder, logits, (scale_op){1, shape->tied ? 30 : 2});
     return plan_finish(builder, hidden, out, error);
 }

@@ -4,6 +4,15 @@
 #include "lathe.h"
 #include "plan/plan.h"
 
+/* Each has the ops of the families that it is named for, in their order. */
+typedef enum random_design {
+    DESIGN_DENSE,   /* Llama */
+    DESIGN_ROUTED,  /* Qwen3-MoE, Mixtral */
+    DESIGN_BESIDE,  /* Gemma 4: even layers slide, and those after the second borrow a cache */
+    DESIGN_HYBRID,  /* Qwen3.5: even layers are recurrent */
+    DESIGN_CLAMPED, /* gpt-oss: even layers slide */
+} random_design;
+
 typedef struct random_shape {
     int32_t width, ffn_width, vocabulary, layers;
     int32_t heads, kv_heads, head_size;
@@ -12,6 +21,19 @@ typedef struct random_shape {
     int32_t type_count;
     bool biases, head_norms, adjacent_pairs, tied;
     float residual_size; /* of a typical embedding value; 0 for 1 */
+
+    random_design design;
+    int32_t experts, chosen, expert_width; /* no experts leaves the dense feed-forward alone */
+    bool shares_over_all;                  /* the chosen experts' shares are not renormalised */
+    int32_t window;
+    int32_t kept_columns;
+    int32_t full_head_size;  /* of DESIGN_BESIDE's full layers, which have one KV head */
+    int32_t per_layer_width; /* of its embeddings for each layer; may be 0 */
+    int32_t taps, key_heads, value_heads, key_size, value_size;
+    bool tiled_heads;
+    /* Layouts of all matrices but tables. */
+    bool rearranged;  /* floats are transposed, and MXFP4 has its exponents apart */
+    bool interleaved; /* with the rows of something else */
 } random_shape;
 
 /* The same shape gives the same weights. The plan owns them. */

@@ -73,7 +73,7 @@ typedef struct step {
     int32_t output_count;
     /* If set, is shown each value that the back end computes whole, as rows[count][width], in the
      * plan's order. Values that fusion never forms are skipped, but never a router's logits. For
-     * `verify`; may be slow. */
+     * `verify`: it may be slow, but changes no result. */
     void (*trace)(void *context, value_id value, const float *rows, int32_t count);
     void *trace_context;
 } step;

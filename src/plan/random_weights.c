@@ -1,0 +1,155 @@
+#include "plan/random_weights.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/half.h"
+
+uint32_t random_plan_bits(uint64_t *state) {
+    *state = *state * 6364136223846793005U + 1442695040888963407U;
+    return (uint32_t)(*state >> 32);
+}
+
+float random_plan_distance(const float *actual, const float *expected, int64_t length) {
+    double difference = 0, size = 0;
+    for (int64_t i = 0; i < length; i++) {
+        difference += ((double)actual[i] - expected[i]) * ((double)actual[i] - expected[i]);
+        size += (double)expected[i] * expected[i];
+    }
+    return (float)sqrt(difference / size);
+}
+
+float random_between(random_maker *m, float low, float high) {
+    return low + (high - low) * (float)(random_plan_bits(&m->state) >> 8) * 0x1p-24F;
+}
+
+float *random_vector(random_maker *m, int64_t length, float low, float high) {
+    float *values = plan_new_floats(&m->builder, length);
+    for (int64_t i = 0; values && i < length; i++) values[i] = random_between(m, low, high);
+    return values;
+}
+
+/* ---- Values ---- */
+
+static void fill_floats(random_maker *m, block_type type, int64_t count, float size, uint8_t *out) {
+    for (int64_t i = 0; i < count; i++) {
+        float value = random_between(m, -1.7F * size, 1.7F * size);
+        uint16_t half = type == TYPE_F16 ? f16_from_float(value) : float_bits(value) >> 16;
+        if (type == TYPE_F32)
+            memcpy(out + i * sizeof value, &value, sizeof value);
+        else
+            memcpy(out + i * sizeof half, &half, sizeof half);
+    }
+}
+
+/* Trained weights centre on zero. Blocks that do not would give every output of a matrix a shared
+ * term, which magnifies rounding in the layers after it. */
+static bool looks_trained(block_type type, const uint8_t *block, float size) {
+    float values[BLOCK_MAX_VALUES], sum = 0, squares = 0;
+    int count = block_info_of(type)->block_values;
+    block_decode(type, block, values, count);
+    for (int i = 0; i < count; i++) {
+        sum += values[i];
+        squares += values[i] * values[i];
+    }
+    float ratio = sqrtf(squares / (float)count) / size;
+    return ratio > 0.5F && ratio < 1.5F && sum * sum < 4 * squares;
+}
+
+/* A byte holds a scale's exponent if flipping its second bit makes the block far larger. */
+static void find_exponents(block_type type, uint8_t *block, bool *is_exponent) {
+    const block_info *info = block_info_of(type);
+    float before[BLOCK_MAX_VALUES], after[BLOCK_MAX_VALUES];
+    block_decode(type, block, before, info->block_values);
+    for (int at = 0; at < info->block_bytes; at++) {
+        block[at] ^= 0x40;
+        block_decode(type, block, after, info->block_values);
+        block[at] ^= 0x40;
+        is_exponent[at] = !(random_plan_distance(after, before, info->block_values) < 10);
+    }
+}
+
+/* Blocks are random bytes that happen to decode to plausible weights, which needs no encoder and
+ * reaches codes and scales that none would write. Few exponents are plausible, so all but the first
+ * blocks borrow theirs; and most blocks of a large matrix repeat earlier ones, in random order. */
+static void fill_blocks(random_maker *m, block_type type, int64_t count, float size, uint8_t *out) {
+    enum { ORIGINALS = 2, DISTINCT = 128 };
+    bool is_exponent[BLOCK_MAX_VALUES] = {false};
+    int bytes = block_info_of(type)->block_bytes;
+    for (int64_t i = 0; i < min64(count, DISTINCT); i++) {
+        uint8_t *block = out + i * bytes;
+        if (i == ORIGINALS) find_exponents(type, out, is_exponent);
+        do {
+            const uint8_t *original =
+                out + random_plan_bits(&m->state) % min64(i + 1, ORIGINALS) * bytes;
+            for (int at = 0; at < bytes; at++)
+                block[at] = is_exponent[at] ? original[at] : random_plan_bits(&m->state) >> 24;
+        } while (!looks_trained(type, block, size));
+    }
+    for (int64_t i = DISTINCT; i < count; i++)
+        memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes, (size_t)bytes);
+}
+
+/* They start as all ones, which no type takes for a plausible weight. */
+static uint8_t *new_bytes(random_maker *m, size_t count) {
+    uint8_t *bytes = (uint8_t *)plan_new_floats(&m->builder, divide_up((int64_t)count, 4));
+    if (bytes) memset(bytes, 0xff, count);
+    return bytes;
+}
+
+weight random_matrix(random_maker *m, block_type type, int64_t rows, int64_t columns, float size) {
+    const block_info *info = block_info_of(type);
+    int64_t blocks = rows * columns / info->block_values;
+    uint8_t *data = new_bytes(m, (size_t)(blocks * info->block_bytes));
+    if (data) (info->code_bits ? fill_blocks : fill_floats)(m, type, blocks, size, data);
+    return (weight){.name = "random", .type = type, .rows = rows, .columns = columns, .data = data};
+}
+
+/* ---- Layouts. Each keeps `spread` rows apart what were neighbours. ---- */
+
+static weight transposed(random_maker *m, weight w, size_t spread) {
+    size_t bytes = block_row_bytes(w.type, 1);
+    uint8_t *data = new_bytes(m, spread * weight_bytes(&w));
+    w.row_stride = spread * bytes;
+    w.column_stride = w.rows * w.row_stride;
+    for (int64_t row = 0; data && row < w.rows; row++)
+        for (int64_t column = 0; column < w.columns; column++, w.data += bytes)
+            memcpy(data + row * w.row_stride + column * w.column_stride, w.data, bytes);
+    w.data = data;
+    return w;
+}
+
+static weight with_exponents_apart(random_maker *m, weight w, size_t spread) {
+    const block_info *info = block_info_of(w.type);
+    size_t blocks = (size_t)w.columns / info->block_values, code_bytes = info->block_bytes - 1;
+    uint8_t *exponents = new_bytes(m, spread * w.rows * blocks);
+    uint8_t *codes = new_bytes(m, spread * w.rows * blocks * code_bytes);
+    for (size_t i = 0; exponents && codes && i < w.rows * blocks; i++) {
+        size_t at = i / blocks * spread * blocks + i % blocks;
+        exponents[at] = w.data[i * info->block_bytes];
+        memcpy(codes + at * code_bytes, w.data + i * info->block_bytes + 1, code_bytes);
+    }
+    w.data = codes;
+    w.exponents = exponents;
+    w.row_stride = spread > 1 ? spread * blocks * code_bytes : 0;
+    return w;
+}
+
+static weight interleaved(random_maker *m, weight w, size_t spread) {
+    size_t bytes = weight_row_bytes(&w);
+    uint8_t *data = new_bytes(m, spread * weight_bytes(&w));
+    w.row_stride = spread * bytes;
+    for (int64_t row = 0; data && row < w.rows; row++)
+        memcpy(data + row * w.row_stride, w.data + row * bytes, bytes);
+    w.data = data;
+    return w;
+}
+
+weight random_laid_out(random_maker *m, weight w) {
+    size_t spread = m->shape->interleaved ? 2 : 1;
+    if (m->builder.failed) return w;
+    if (m->shape->rearranged && w.type == TYPE_MXFP4) return with_exponents_apart(m, w, spread);
+    if (m->shape->rearranged && !block_info_of(w.type)->code_bits) return transposed(m, w, spread);
+    return spread > 1 ? interleaved(m, w, spread) : w;
+}
