@@ -133,13 +133,13 @@ static rotary_op rotation(random_maker *m, int32_t head_size) {
 
 static attention_op attention_settings(random_maker *m, int32_t kv_heads, int32_t head_size) {
     const random_shape *s = m->shape;
-    return (attention_op){
-        .heads = s->heads,
-        .kv_heads = kv_heads,
-        .head_size = head_size,
-        .scale = 1 / sqrtf((float)head_size),
-        .window = m->builder.layer % 2 ? 0 : s->window,
-        .sinks = s->design == DESIGN_CLAMPED ? random_vector(m, s->heads, -1, 4) : NULL};
+    return (attention_op){.heads = s->heads,
+                          .kv_heads = kv_heads,
+                          .head_size = head_size,
+                          .scale = 1 / sqrtf((float)head_size),
+                          .window = m->builder.layer % 2 ? 0 : s->window,
+                          .sinks = s->design == DESIGN_CLAMPED ? random_vector(m, s->heads, -1, 4)
+                                                               : NULL};
 }
 
 static value_id attention(random_maker *m, value_id x, rotary_op rotary) {

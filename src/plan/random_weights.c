@@ -88,7 +88,8 @@ static void fill_blocks(random_maker *m, block_type type, int64_t count, float s
         } while (!looks_trained(type, block, size));
     }
     for (int64_t i = DISTINCT; i < count; i++)
-        memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes, (size_t)bytes);
+        memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes,
+               (size_t)bytes);
 }
 
 /* They start as all ones, which no type takes for a plausible weight. */

@@ -13,6 +13,15 @@
 #include "plan/reference.h"
 #include "plan/sampling.h"
 
+const char *trial_instruction_set(int index) {
+#ifdef __x86_64__
+    static const char *const names[] = {"plain", "avx2", "avx512", NULL};
+#else
+    static const char *const names[] = {"plain", NULL};
+#endif
+    return names[index];
+}
+
 static void *zeroed(int64_t count, size_t size) {
     void *memory = calloc((size_t)count, size);
     if (!memory) abort();
@@ -73,14 +82,15 @@ trial *trial_open(const backend *tested, const trial_options *options) {
     t->table_length = (int32_t)divide_up(context, KV_BLOCK_TOKENS);
     int32_t blocks = TRIAL_SEQUENCES * t->table_length;
     t->limits = (runner_options){.threads = options->threads ? options->threads : 2,
-                             .kv_type = options->kv_type,
-                             .max_tokens = TRIAL_TOKENS,
-                             .max_sequences = TRIAL_SEQUENCES,
-                             .max_outputs = TRIAL_OUTPUTS,
-                             .context = context,
-                             .blocks = blocks,
-                             .window_blocks = t->plan->window ? blocks : 0,
-                             .states = t->plan->is_recurrent ? TRIAL_STATES : 0};
+                                 .kv_type = options->kv_type,
+                                 .max_tokens = TRIAL_TOKENS,
+                                 .max_sequences = TRIAL_SEQUENCES,
+                                 .max_outputs = TRIAL_OUTPUTS,
+                                 .context = context,
+                                 .blocks = blocks,
+                                 .weight_memory = options->weight_memory,
+                                 .window_blocks = t->plan->window ? blocks : 0,
+                                 .states = t->plan->is_recurrent ? TRIAL_STATES : 0};
     if (!options->unchecked) t->reference = prepare(t, &reference_backend);
     t->runner = prepare(t, tested);
     hand_out_blocks(t);
@@ -227,7 +237,8 @@ static void compare_rows(trial *t, value_id value, const void *actual, size_t by
     assert_int_equal(bytes, t->expected[value].length);
     const float *rows = actual, *expected = (const float *)t->expected[value].data;
     size_t count = bytes / bytes_of(t, value, 1);
-    /* A few numbers of usual size 1 may all be near zero, while their errors are as large as ever. */
+    /* A few numbers of usual size 1 may all be near zero, while their errors are as large as ever.
+     */
     double usual_length = o->width < FEW_COLUMNS ? sqrt(o->width) : 0;
     for (size_t row = 0; row < count; row++, rows += o->width, expected += o->width) {
         /* A broken row must stay broken, and not turn into plausible numbers. */

@@ -22,8 +22,9 @@ enum { TRIAL_STATES = TRIAL_SEQUENCES + 3 };
 typedef struct trial_options {
     random_shape shape;
     kv_type kv_type;
-    int32_t context; /* 0 for 256 */
-    int32_t threads; /* 0 for 2 */
+    int32_t context;        /* 0 for 256 */
+    int32_t threads;        /* 0 for 2 */
+    uint64_t weight_memory; /* as in runner_options */
     void (*alter)(plan *p);
     bool unchecked; /* the reference is not run, for tests that compare a back end with itself */
 } trial_options;
@@ -40,7 +41,7 @@ typedef struct trial {
     uint64_t random;
     bool traced; /* starts true */
     int32_t table_length;
-    int32_t *tables; /* [TRIAL_SEQUENCES][table_length] of scattered blocks */
+    int32_t *tables;        /* [TRIAL_SEQUENCES][table_length] of scattered blocks */
     int32_t *window_tables; /* likewise; -1 where a sequence has given its block back */
     int32_t *free_window_blocks, free_window_count; /* the last given back is taken first */
     int32_t positions[TRIAL_SEQUENCES];
@@ -64,6 +65,9 @@ typedef struct trial {
     step_output reference_outputs[TRIAL_OUTPUTS];
     value_id last_traced;
 } trial;
+
+/* The values of LATHE_CPU on this architecture, from index 0 until NULL. */
+const char *trial_instruction_set(int index);
 
 trial *trial_open(const backend *tested, const trial_options *options);
 void trial_close(trial *t);

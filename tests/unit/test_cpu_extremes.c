@@ -19,7 +19,7 @@
 enum { COLUMNS = 512, SIGNS = 2, MANY_TOKENS = 29 };
 
 /* A row of weights for each: between them, every type's least and greatest codes and scales. */
-static const uint8_t CODE_FILLS[] = {0x00, 0x7f, 0x80, 0xff};
+static const uint8_t CODE_FILLS[] = {0x00, 0x77, 0x7f, 0x80, 0xff};
 enum { FILLS = COUNT_OF(CODE_FILLS), ROWS = FILLS * FILLS };
 
 static void fill_block(block_type type, int row, uint8_t *block) {
@@ -29,6 +29,10 @@ static void fill_block(block_type type, int row, uint8_t *block) {
     if (type == TYPE_Q6_K) {
         memset(block + 192, CODE_FILLS[row / FILLS], 16);
         memcpy(block + 208, &scale, sizeof scale);
+        return;
+    }
+    if (info->scale_is_exponent) {
+        block[0] = 128 - 7;
         return;
     }
     if (info->block_values == 256) memset(block + 4, CODE_FILLS[row / FILLS], 12);
@@ -137,9 +141,8 @@ static void nan_left_in_a_reused_block_is_not_seen(void **state) {
     }
 }
 
-static void fill_context(kv_type type, int32_t threads, int32_t piece, float *logits) {
-    trial *t =
-        trial_open(&cpu_backend, &(trial_options){SHAPE, type, LONG_CONTEXT, .threads = threads});
+static void fill_context(trial_options options, int32_t piece, float *logits) {
+    trial *t = trial_open(&cpu_backend, &options);
     t->traced = false;
     while (t->positions[0] < LONG_CONTEXT)
         advance(t, (int32_t)min64(piece, LONG_CONTEXT - t->positions[0]), false);
@@ -148,28 +151,57 @@ static void fill_context(kv_type type, int32_t threads, int32_t piece, float *lo
 }
 
 /* One thread walks each query's whole context; many share out its spans and fold them. */
+static void expect_the_bits_of_one_thread(random_shape shape, kv_type type) {
+    float alone[VOCABULARY], shared[VOCABULARY];
+    fill_context((trial_options){shape, type, LONG_CONTEXT, .threads = 1}, TRIAL_TOKENS, alone);
+    fill_context((trial_options){shape, type, LONG_CONTEXT, .threads = 33, .unchecked = true}, 59,
+                 shared);
+    assert_memory_equal(alone, shared, sizeof alone);
+}
+
 static void many_threads_give_the_bits_of_one(void **state) {
     (void)state;
-    for (kv_type type = KV_F16; type <= KV_Q8; type++) {
-        float alone[VOCABULARY], shared[VOCABULARY];
-        fill_context(type, 1, TRIAL_TOKENS, alone);
-        fill_context(type, 33, 59, shared);
-        assert_memory_equal(alone, shared, sizeof alone);
-    }
+    for (kv_type type = KV_F16; type <= KV_Q8; type++) expect_the_bits_of_one_thread(SHAPE, type);
+}
+
+/* The window is long enough to be shared out too, and each span must count the sink once. */
+static void many_threads_share_windows_experts_and_states(void **state) {
+    (void)state;
+    random_shape shape = {32,
+                          32,
+                          VOCABULARY,
+                          1,
+                          2,
+                          1,
+                          16,
+                          {TYPE_Q8_0},
+                          .type_count = 1,
+                          .design = DESIGN_CLAMPED,
+                          .experts = 3,
+                          .chosen = 2,
+                          .expert_width = 32,
+                          .window = 300};
+    expect_the_bits_of_one_thread(shape, KV_F16);
+    shape.design = DESIGN_HYBRID;
+    shape.taps = 4;
+    shape.key_heads = 1;
+    shape.value_heads = 2;
+    shape.key_size = shape.value_size = 16;
+    expect_the_bits_of_one_thread(shape, KV_F16);
 }
 
 int main(void) {
-    static const char *const levels[] = {"plain", "avx2", "avx512"};
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_largest_codes_do_not_overflow),
         cmocka_unit_test(nan_left_in_a_reused_block_is_not_seen),
         cmocka_unit_test(many_threads_give_the_bits_of_one),
+        cmocka_unit_test(many_threads_share_windows_experts_and_states),
     };
     int failures = 0;
     /* The variable is a cap, so a level that the processor lacks repeats the one below. */
-    for (size_t i = 0; i < COUNT_OF(levels); i++) {
-        setenv("LATHE_CPU", levels[i], 1);
-        failures += cmocka_run_group_tests_name(levels[i], tests, NULL, NULL);
+    for (int i = 0; trial_instruction_set(i); i++) {
+        setenv("LATHE_CPU", trial_instruction_set(i), 1);
+        failures += cmocka_run_group_tests_name(trial_instruction_set(i), tests, NULL, NULL);
     }
     return failures > 0;
 }

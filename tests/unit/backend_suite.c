@@ -1,0 +1,145 @@
+#include "backend_suite.h"
+
+#include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/common.h"
+
+typedef struct listed_case {
+    char name[96];
+    backend_case body;
+    const void *state;
+} listed_case;
+
+static listed_case listed[128];
+static size_t listed_count;
+
+static const backend *tested; /* NULL if this machine lacks the target */
+static char absence[sizeof(lathe_error)];
+
+bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
+
+trial *suite_open(trial_options options) { return trial_open(tested, &options); }
+
+void suite_add(const char *group, const backend_case *cases, size_t count, const void *state) {
+    const char *only = getenv("LATHE_TEST_ONLY");
+    for (size_t i = 0; i < count; i++) {
+        if (listed_count == COUNT_OF(listed)) abort();
+        listed_case *next = &listed[listed_count];
+        *next = (listed_case){.body = cases[i], .state = state};
+        snprintf(next->name, sizeof next->name, "%s/%s", group, cases[i].name);
+        listed_count += !only || strstr(next->name, only);
+    }
+}
+
+/* ---- Targets ---- */
+
+/* Sets `tested` if the back end runs here, on a device whose name starts with `device`. */
+static void try_backend(const backend *b, const char *device) {
+    plan *p = NULL;
+    runner *r = NULL;
+    runner_info info;
+    lathe_error error;
+    random_shape shape = {32, 32, 32, 1, 1, 1, 32, {TYPE_F32}, .type_count = 1};
+    if (random_plan_build(&shape, &p, &error) != LATHE_OK) abort();
+    lathe_status status = b->prepare(p,
+                                     &(runner_options){.threads = 1,
+                                                       .kv_type = KV_F16,
+                                                       .max_tokens = 1,
+                                                       .max_sequences = 1,
+                                                       .max_outputs = 1,
+                                                       .context = 1,
+                                                       .blocks = 1},
+                                     &r, &info, &error);
+    if (status == LATHE_ERROR_NOT_FOUND)
+        snprintf(absence, sizeof absence, "%s", error.message);
+    else if (status == LATHE_OK && strncmp(info.device, device, strlen(device)) != 0)
+        snprintf(absence, sizeof absence, "this machine gives only %s", info.device);
+    else
+        tested = b; /* any other failure is for the tests to report */
+    if (status == LATHE_OK) b->free(r);
+    plan_free(p);
+}
+
+static void try_cpu(const char *level) {
+    char device[32];
+    snprintf(device, sizeof device, "cpu (%s", level);
+    setenv("LATHE_CPU", level, 1);
+    try_backend(&cpu_backend, device);
+}
+
+static void try_plugin(const char *folder, const char *file) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/../%s", folder, file);
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) {
+        snprintf(absence, sizeof absence, "%s", dlerror());
+        return;
+    }
+    const backend *(*entry)(int) = (const backend *(*)(int))dlsym(library, "lathe_backend");
+    if (!entry || entry(BACKEND_VERSION + 1)) abort();
+    try_backend(entry(BACKEND_VERSION), "cuda");
+}
+
+static void the_target_runs_here(void **state) {
+    (void)state;
+    print_message("%s\n", absence);
+    skip();
+}
+
+static int run_cases(const char *target, bool is_cpu) {
+    struct CMUnitTest tests[COUNT_OF(listed)] = {cmocka_unit_test(the_target_runs_here)};
+    size_t count = !tested;
+    for (const listed_case *c = listed; tested && c < listed + listed_count; c++)
+        if (is_cpu || !c->body.cpu_only)
+            tests[count++] = (struct CMUnitTest){
+                .name = c->name, .test_func = c->body.run, .initial_state = (void *)c->state};
+    return _cmocka_run_group_tests(target, tests, count, NULL, NULL);
+}
+
+static int run_target(const char *name, const char *folder, bool required) {
+    bool is_shim = strcmp(name, "shim") == 0, is_cpu = !is_shim && strcmp(name, "gpu") != 0;
+    tested = NULL;
+    if (is_cpu)
+        try_cpu(name);
+    else
+        try_plugin(folder, is_shim ? "liblathe-cuda-shim.so" : "liblathe-cuda.so");
+    print_message("Target: %s\n", name);
+    if (tested || !required) return run_cases(name, is_cpu);
+    print_error("%s\n", absence);
+    return 1;
+}
+
+static int run_instruction_sets(void) {
+    int failures = 0;
+    for (int i = 0; trial_instruction_set(i); i++)
+        failures += run_target(trial_instruction_set(i), NULL, false);
+    return failures;
+}
+
+int suite_run(int count, char **arguments) {
+    if (listed_count == 0) {
+        print_error("no case has LATHE_TEST_ONLY in its name\n");
+        return EXIT_FAILURE;
+    }
+    const char *folder = dirname(arguments[0]);
+    int failures = 0;
+    for (int i = 1; i < count; i++)
+        failures += strcmp(arguments[i], "cpu") == 0 ? run_instruction_sets()
+                                                     : run_target(arguments[i], folder, true);
+    if (count == 1) {
+        failures += run_instruction_sets();
+        failures += run_target("shim", folder, true);
+        failures += run_target("gpu", folder, false);
+    }
+    return failures > 0;
+}

@@ -1,0 +1,46 @@
+/* Runs the conformance suite's cases on each target.
+ *
+ * The program's arguments name targets: an instruction set of the CPU, "cpu" for all that it has,
+ * "shim" or "gpu". One that is named may not be skipped. Plug-ins are looked for in the build
+ * folder that holds the program. LATHE_TEST_ONLY keeps the cases whose names contain it, as in
+ *
+ *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2 */
+#pragma once
+
+#include "backend_trial.h"
+
+typedef struct backend_case {
+    const char *name;
+    void (*run)(void **state);
+    bool cpu_only;
+} backend_case;
+
+#define BACKEND_CASE(function) \
+    { #function, function, false }
+#define CPU_CASE(function) \
+    { #function, function, true }
+
+/* Names them "group/name". Each gets `state` as *state. */
+void suite_add(const char *group, const backend_case *cases, size_t count, const void *state);
+void suite_add_designs(void);
+/* Takes main's arguments, and returns its status. */
+int suite_run(int count, char **arguments);
+
+bool suite_is_full(void);
+/* On the target that is running. */
+trial *suite_open(trial_options options);
+
+/* ---- Scripts ---- */
+
+enum { SUITE_VOCABULARY = 67 }; /* of the shapes whose bits are compared */
+
+/* Sizes on both sides of where back ends change kernels. */
+void suite_run_step_sizes(trial *t);
+/* A few sequences of any lengths, with outputs from some of their rows. */
+void suite_run_ragged_step(trial *t);
+/* Without a trace, as in service: a GPU records these steps and replays them. */
+void suite_decode_own_samples(random_shape shape);
+void suite_expect_repeatable(random_shape shape);
+/* Whatever the batch, the chunks and the threads. */
+void suite_expect_invariant_bits(random_shape shape, kv_type cache);
+void suite_expect_fusion(random_shape shape);
