@@ -120,6 +120,9 @@ typedef struct lathe_model_options {
     const char *reply_format; /* the markup of calls, such as "qwen"; NULL: as the template shows */
     /* Memory for resuming a prefix on a model with sliding or recurrent layers. Negative: none. */
     int64_t checkpoint_bytes;
+    /* Speculative decoding guesses tokens, and checks several in one step. It changes no reply. */
+    const char *draft; /* path of a smaller model with the same vocabulary, to guess with */
+    bool no_lookup;    /* do not guess by copying from the prompt and the reply so far */
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */
@@ -151,8 +154,9 @@ typedef struct lathe_activity {
     int64_t blocks_in_use;    /* held by sequences; not those kept only for prefix reuse */
     int64_t blocks;
     int64_t preemptions;
-    int64_t window_blocks_in_use; /* the same for sliding layers */
-    int64_t checkpoint_bytes;     /* kept at this moment */
+    int64_t window_blocks_in_use;            /* the same for sliding layers */
+    int64_t checkpoint_bytes;                /* kept at this moment */
+    int64_t drafted_tokens, accepted_tokens; /* guessed, and right, since the load */
 } lathe_activity;
 void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 
@@ -297,6 +301,7 @@ typedef struct lathe_event {
     double queue_seconds, prompt_seconds, generation_seconds;
     int64_t reasoning_tokens; /* of generated_tokens */
     int32_t call;             /* CALL_START, ARGUMENTS and CALL_END: from 0, within the choice */
+    int64_t drafted_tokens, accepted_tokens; /* so far: guessed by speculation, and right */
 } lathe_event;
 
 typedef struct lathe_stream lathe_stream;

@@ -239,6 +239,7 @@ static lathe_status load_and_run(cli_model *model, const bench_settings *setting
     int largest = 1;
     for (int i = 0; i < settings->batch_count; i++)
         largest = (int)max64(largest, settings->batches[i]);
+    model->options.no_lookup = true;
     model->options.max_running = model->options.max_waiting = largest;
     /* With room for spare tokens and for each sequence's last, part-filled block. */
     model->options.kv_tokens = largest * (longest_sequence(settings) + spare_tokens(largest) + 256);

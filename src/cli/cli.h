@@ -50,6 +50,10 @@ typedef struct cli_option {
 typedef struct cli_model_flags {
     const char *device, *kv_type, *chat_template_path;
     int64_t threads, context;
+    /* Only for a command that `generates`. */
+    const char *draft;
+    bool no_lookup;
+    int64_t checkpoint_mb; /* -1 if not given */
 } cli_model_flags;
 
 typedef struct cli_syntax {
@@ -58,6 +62,7 @@ typedef struct cli_syntax {
     int fewest_operands, most_operands;
     const cli_option *options;    /* may be NULL */
     cli_model_flags *model_flags; /* NULL for a command that loads no model */
+    bool generates;               /* it also takes --draft, --no-lookup and --checkpoint-mb */
 } cli_syntax;
 
 typedef struct cli_arguments {
@@ -99,10 +104,14 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
  * not stored is downloaded first, with a progress bar. */
 lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error);
 
+/* Finds or pulls --draft, if given, and points options->draft into `draft`, which starts as {0}. */
+lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *options,
+                            hub_model *draft, lathe_error *error);
+
 /* The one model of a command. Starts as {0}, and is freed whether or not a step failed. */
 typedef struct cli_model {
     bool verbose; /* log the load's phases as well as its warnings */
-    hub_model stored;
+    hub_model stored, draft;
     lathe_model_options options; /* may be adjusted between finding and loading */
     buffer chat_template;
     lathe_model *loaded;

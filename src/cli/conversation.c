@@ -25,11 +25,15 @@ static void print_timings(const lathe_event *end) {
     /* The reply's first token comes out of the prompt's last step. */
     fprintf(stderr,
             "[prompt: %" PRId64 " tokens, %" PRId64 " cached, %.1f tokens/s; reply: %" PRId64
-            " tokens, %.1f tokens/s]\n",
+            " tokens, %.1f tokens/s",
             end->prompt_tokens, end->cached_tokens,
             per_second(end->prompt_tokens - end->cached_tokens, end->prompt_seconds),
             end->generated_tokens,
             per_second(max64(end->generated_tokens - 1, 0), end->generation_seconds));
+    if (end->drafted_tokens > 0)
+        fprintf(stderr, "; guessed: %" PRId64 " tokens, %" PRId64 " accepted", end->drafted_tokens,
+                end->accepted_tokens);
+    fputs("]\n", stderr);
 }
 
 /* Returns the END event, or NULL if the user or the output ended the reply first. */

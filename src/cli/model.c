@@ -24,7 +24,10 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .threads = (int32_t)flags->threads,
         .context = (int32_t)flags->context,
         .log = log_everything,
+        .no_lookup = flags->no_lookup,
     };
+    if (flags->checkpoint_mb >= 0)
+        options->checkpoint_bytes = flags->checkpoint_mb ? flags->checkpoint_mb * 1000000 : -1;
     return LATHE_OK;
 }
 
@@ -43,13 +46,22 @@ lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, l
     return status;
 }
 
+lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *options,
+                            hub_model *draft, lathe_error *error) {
+    if (!flags->draft) return LATHE_OK;
+    lathe_status status = cli_find_model(flags->draft, true, draft, error);
+    if (status != LATHE_OK) error_prefix(error, "--draft");
+    options->draft = draft->path;
+    return status;
+}
+
 lathe_status cli_model_find(cli_model *model, const char *argument, bool pull,
                             const cli_model_flags *flags, lathe_error *error) {
     TRY(cli_model_options(flags, &model->options, &model->chat_template, error));
     TRY(cli_find_model(argument, pull, &model->stored, error));
     if (!model->verbose) model->options.log = log_warnings;
     if (!model->options.context) model->options.context = model->stored.context;
-    return LATHE_OK;
+    return cli_find_draft(flags, &model->options, &model->draft, error);
 }
 
 lathe_status cli_model_load(cli_model *model, lathe_error *error) {
@@ -59,6 +71,7 @@ lathe_status cli_model_load(cli_model *model, lathe_error *error) {
 void cli_model_free(cli_model *model) {
     lathe_model_free(model->loaded);
     hub_model_free(&model->stored);
+    hub_model_free(&model->draft);
     buffer_free(&model->chat_template);
 }
 

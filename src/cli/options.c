@@ -36,6 +36,19 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
     add_options(table, options);
 }
 
+static void add_generation_options(option_table *table, cli_model_flags *flags) {
+    const cli_option options[] = {
+        {"draft", "MODEL", "a smaller model of the same family, to guess tokens with",
+         .text = &flags->draft},
+        {"no-lookup", NULL, "do not guess tokens by copying from the prompt",
+         .flag = &flags->no_lookup},
+        {"checkpoint-mb", "N", "memory for prefix reuse in sliding or recurrent layers; 0 for none",
+         .integer = &flags->checkpoint_mb, .maximum = 1e7},
+        {0},
+    };
+    add_options(table, options);
+}
+
 static void print_help(const char *command, const cli_syntax *syntax, const option_table *table) {
     printf("Usage: lathe %s %s%s[OPTION...]\n\n%s\n\nOptions:\n", command, syntax->operands,
            *syntax->operands ? " " : "", syntax->summary);
@@ -147,6 +160,9 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
     option_table table = {0};
     add_options(&table, syntax->options);
     if (syntax->model_flags) add_model_options(&table, syntax->model_flags);
+    if (syntax->model_flags) syntax->model_flags->checkpoint_mb = -1;
+    if (syntax->model_flags && syntax->generates)
+        add_generation_options(&table, syntax->model_flags);
     add_options(&table, (cli_option[]){{"help", NULL, "show this help", 'h', .flag = &help}, {0}});
 
     *arguments = (cli_arguments){.exit_status = read_options(&table, argc, argv)};

@@ -161,6 +161,7 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
         .most_operands = 2,
         .options = options,
         .model_flags = &settings->model,
+        .generates = true,
     };
     return cli_parse(&syntax, argc, argv, arguments);
 }

@@ -48,6 +48,7 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
         .most_operands = MODEL_POOL_LIMIT,
         .options = options,
         .model_flags = &flags->model,
+        .generates = true,
     };
     return cli_parse(&syntax, argc, argv, arguments);
 }
@@ -79,11 +80,14 @@ static lathe_status serve(const serve_flags *flags, const hub_model *served, siz
         .keep_alive_seconds = flags->keep_alive,
     };
     buffer chat_template = {0};
+    hub_model draft = {0};
     lathe_status status = cli_model_options(&flags->model, &options.model, &chat_template, error);
     options.model.kv_tokens = flags->kv_tokens;
     options.model.max_running = (int32_t)flags->max_running;
     options.model.max_waiting = (int32_t)flags->max_waiting;
+    if (status == LATHE_OK) status = cli_find_draft(&flags->model, &options.model, &draft, error);
     if (status == LATHE_OK) status = server_run(&options, error);
+    hub_model_free(&draft);
     buffer_free(&chat_template);
     return status;
 }
@@ -97,6 +101,8 @@ int command_serve(int argc, char **argv) {
     if (!parse(argc, argv, &flags, &arguments)) return arguments.exit_status;
     /* An unset shell variable must not leave the server open. */
     if (flags.api_key && !*flags.api_key) return cli_usage_error("serve", "--api-key is empty");
+    if (flags.model.draft && arguments.count == 0)
+        return cli_usage_error("serve", "--draft needs a MODEL to guess for");
     if (flags.aliases.count > (size_t)arguments.count)
         return cli_usage_error("serve", "each --alias needs a MODEL to name");
     for (size_t i = 0; i < flags.aliases.count; i++)

@@ -38,6 +38,7 @@ struct engine {
     /* The thread's own. */
     job_list jobs;
     scheduler scheduler;
+    speculation speculation;
     batch batch;
 };
 
@@ -71,6 +72,7 @@ static void adopt(engine *e, job *j) {
             marks_foresee(added, e->options.model.tokenizer);
         scheduler_add(&e->scheduler, added);
     }
+    if (!speculation_adopt(&e->speculation, j)) (void)FAIL_MEMORY(&j->error);
     list_append(&e->jobs, j);
 }
 
@@ -106,6 +108,8 @@ static void publish_load(engine *e, int64_t left_queue) {
     e->load.window_blocks_in_use = s->cache.windows.pool.held;
     e->load.checkpoint_bytes = s->cache.windows.pool.kept * e->options.window_block_bytes +
                                s->cache.states.pool.kept * e->options.state_bytes;
+    e->load.drafted_tokens = e->speculation.guessed;
+    e->load.accepted_tokens = e->speculation.accepted;
     e->load.preemptions = s->preemptions;
     pthread_mutex_unlock(&e->lock);
 }
@@ -168,16 +172,25 @@ static bool copy_blocks(engine *e) {
     return status == LATHE_OK;
 }
 
-static void run_step(engine *e) {
-    const backend *device = e->options.backend;
+static lathe_status try_step(engine *e, lathe_error *error) {
+    const backend *chosen = e->options.backend;
     scheduler *s = &e->scheduler;
-    lathe_error error;
+    TRY(speculation_extend(&e->speculation, s, error));
+    double start = seconds_now();
     batch_build(&e->batch, s);
-    if (device->submit(e->options.runner, &e->batch.step, &error) == LATHE_OK &&
-        device->wait(e->options.runner, e->batch.results, &error) == LATHE_OK) {
-        batch_deliver(&e->batch, s);
-        return;
-    }
+    TRY(chosen->submit(e->options.runner, &e->batch.step, error));
+    batch_fill_masks(&e->batch, s);
+    TRY(chosen->wait(e->options.runner, e->batch.results, error));
+    double seconds = seconds_now() - start;
+    batch_deliver(&e->batch, s);
+    speculation_review(&e->speculation, s, seconds);
+    return LATHE_OK;
+}
+
+static void run_step(engine *e) {
+    const scheduler *s = &e->scheduler;
+    lathe_error error;
+    if (try_step(e, &error) == LATHE_OK) return;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
         error_set(&choice_of(t->sequence)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
 }
@@ -241,6 +254,7 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     deadline_condition_init(&e->changed);
     list_clear(&e->inbox);
     list_clear(&e->jobs);
+    speculation_init(&e->speculation, options->uses_lookup, options->drafter);
     if (!scheduler_init(&e->scheduler, &options->limits) ||
         !batch_init(&e->batch, &options->limits, &options->model)) {
         destroy(e);

@@ -1,8 +1,7 @@
 /* The engine: a thread that runs all of a model's requests together, step by step. */
 #pragma once
 
-#include "engine/job.h"
-#include "engine/scheduler.h"
+#include "engine/speculation.h"
 #include "plan/backend.h"
 
 typedef struct engine engine;
@@ -12,6 +11,8 @@ typedef struct engine_options {
     runner *runner; /* outlives the engine, and is used only by its thread */
     job_model model;
     scheduler_limits limits;
+    bool uses_lookup;
+    drafter *drafter; /* or NULL; it outlives the engine too */
     int32_t max_waiting;
     int64_t window_block_bytes, state_bytes;
 } engine_options;

@@ -66,6 +66,7 @@ void job_free(job *j) {
     for (int32_t i = 0; j->request && j->choices && i < j->request->choices; i++) {
         choice *c = &j->choices[i];
         sequence_free(&c->sequence);
+        lookup_free(&c->guessing.lookup);
         free(c->adjustments);
         buffer_free(&c->unsent);
     }
@@ -84,6 +85,8 @@ static void add_progress(const job *j, lathe_event *event) {
     event->prompt_tokens = (int64_t)j->request->prompt_count;
     event->cached_tokens = j->cached_tokens;
     event->generated_tokens = j->generated_tokens;
+    event->drafted_tokens = j->drafted_tokens;
+    event->accepted_tokens = j->accepted_tokens;
     event->queue_seconds = started_at - j->queued_at;
     event->prompt_seconds = prompt_done_at - started_at;
     event->generation_seconds = now - prompt_done_at;
@@ -152,12 +155,13 @@ static void end_if_full(choice *c) {
 
 /* ---- Rows ---- */
 
-static sampling sampling_at(choice *c, int32_t position, int32_t *token_slots) {
+sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots,
+                         logit_adjustment *adjustments) {
     const lathe_request *request = c->job->request;
     const int32_t place[] = {c->index, position};
-    return (sampling){.adjustments = c->adjustments,
-                      .adjustment_count = penalties_collect(
-                          request, c->sequence.tokens, position + 1, token_slots, c->adjustments),
+    return (sampling){.adjustments = adjustments,
+                      .adjustment_count = penalties_collect(request, c->sequence.tokens,
+                                                            position + 1, token_slots, adjustments),
                       .temperature = request->temperature,
                       .top_k = request->top_k,
                       .top_p = request->top_p,
@@ -179,10 +183,27 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
                              .target = c->sequence.tokens[position + 1],
                              .top_count = top_count};
     if (position + 1 == j->length_limit) return (step_output){0}; /* no room for a reply */
+    logit_adjustment *adjustments = scratch->adjustments ? scratch->adjustments : c->adjustments;
     return (step_output){.sample = true,
-                         .sampling = sampling_at(c, position, scratch->token_slots),
+                         .sampling =
+                             choice_sampling(c, position, scratch->token_slots, adjustments),
                          .want_logprob = request->logprobs,
                          .top_count = request->logprobs ? top_count : 0};
+}
+
+bool choice_is_masked(const choice *c) {
+    (void)c;
+    return false;
+}
+
+int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
+    (void)c, (void)drafts;
+    return count;
+}
+
+bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask) {
+    (void)c, (void)drafts, (void)count, (void)mask;
+    return false;
 }
 
 /* A control token adds no text, so a stop string that spells one is matched on the token itself. */

@@ -2,6 +2,7 @@
  * the results into events. After it is queued, only the engine's thread touches it. */
 #pragma once
 
+#include "engine/lookup.h"
 #include "engine/sequence.h"
 #include "models/family.h"
 #include "text/tokenizer.h"
@@ -22,12 +23,23 @@ typedef struct job_order {
     int32_t first_logits;
 } job_order;
 
+/* What speculation remembers of a reply. */
+typedef struct guessing {
+    lookup lookup;
+    tally draft_outcomes;
+    int32_t drafted_at, draft_pause; /* tokens */
+    /* Of the latest guesses. */
+    bool is_drafted;
+    int32_t accepted;
+} guessing;
+
 typedef struct choice {
     sequence sequence; /* first, so that the scheduler's pointer is also the choice's */
     struct job *job;
     int32_t index;
     bool finished;
     logit_adjustment *adjustments;
+    guessing guessing;
     text_decoder decoder;
     buffer unsent; /* text that may yet turn out to be a stop string */
 } choice;
@@ -39,7 +51,8 @@ typedef struct job {
     lathe_request *request;
     lathe_stream *stream;
     sequence_group group;
-    choice *choices; /* [request->choices] */
+    choice *choices;        /* [request->choices] */
+    prefix_name draft_root; /* in the draft model's cache */
     int32_t unfinished;
     int32_t length_limit; /* of a sequence, prompt included */
 
@@ -49,7 +62,7 @@ typedef struct job {
 
     lathe_error error;
     int32_t cached_tokens;
-    int64_t generated_tokens;
+    int64_t generated_tokens, drafted_tokens, accepted_tokens;
     double queued_at, started_at, prompt_done_at; /* 0 until then */
 } job;
 
@@ -62,15 +75,27 @@ void job_free(job *j);
 
 /* Scratch that all the rows of a step share. */
 typedef struct row_scratch {
-    int32_t *token_slots; /* [vocabulary] zeros */
-    float *hidden;        /* [width], this row's own */
+    int32_t *token_slots;          /* [vocabulary] zeros */
+    float *hidden;                 /* [width], this row's own */
+    logit_adjustment *adjustments; /* [vocabulary], this row's own; NULL for the choice's */
 } row_scratch;
+
+/* How the token after `position` is drawn, but for a mask. Positions may run on into guesses. */
+sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots,
+                         logit_adjustment *adjustments);
 
 /* What the choice wants from the row at `position`. The caller sets `row`. */
 step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch);
 /* Takes that row's result. May add a token, finish the choice or fail the job. */
 void choice_receive(choice *c, int32_t position, const step_output *output,
                     const step_result *result);
+
+/* Whether its next row, or one after guesses that fit, may need a mask. */
+bool choice_is_masked(const choice *c);
+/* How many of these guessed tokens its constraints allow. */
+int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count);
+/* Writes the mask of the row that follows `count` guesses. False if every token is allowed. */
+bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask);
 
 /* Sends the END event, and lets go of the stream. */
 void job_end(job *j);

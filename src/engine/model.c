@@ -44,6 +44,15 @@ static lathe_status load_tokenizer_and_device(lathe_model *model, const backend 
     return LATHE_OK;
 }
 
+/* In this order, a draft that does not fit the model is refused before the long part of the load,
+ * and has its memory before the model's cache takes what is left. */
+static lathe_status load_with_draft(lathe_model *model, const backend *forced, lathe_error *error) {
+    const blueprint *b = &model->blueprint;
+    TRY(tokenizer_load(b->source, b->options.chat_template, &model->tokenizer, error));
+    TRY(drafter_open(b, model->tokenizer, forced, &model->drafter, error));
+    return device_open(&model->device, b, forced, error);
+}
+
 static lathe_model_info describe(const model_traits *traits, const device *d) {
     return (lathe_model_info){.family = traits->family,
                               .device = d->info.device,
@@ -97,6 +106,11 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
     model->info = describe(&b->traits, d);
     log_context(b, &model->info);
     log_checkpoints(b, d);
+    if (d->info.mapped_bytes)
+        blueprint_log(b, true,
+                      "%.0f MB of experts do not fit in memory, and are read from the file at each "
+                      "use: expect slower replies",
+                      (double)d->info.mapped_bytes / 1e6);
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
                               .model = {.tokenizer = model->tokenizer,
@@ -105,11 +119,21 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                                         .context = d->context,
                                         .pooling = b->traits.pooling},
                               .limits = d->limits,
+                              .uses_lookup = !b->options.no_lookup,
+                              .drafter = model->drafter,
                               .max_waiting = b->options.max_waiting,
                               .window_block_bytes = (int64_t)d->info.window_block_bytes,
                               .state_bytes = (int64_t)d->info.state_bytes};
     if (options.max_waiting == 0) options.max_waiting = DEFAULT_MAX_WAITING;
     return engine_start(&options, &model->engine, error);
+}
+
+lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error) {
+    if (model->blueprint.options.draft)
+        TRY(load_with_draft(model, forced, error));
+    else
+        TRY(load_tokenizer_and_device(model, forced, error));
+    return start(model, error);
 }
 
 lathe_status model_load_on(const backend *forced, const char *path,
@@ -120,8 +144,7 @@ lathe_status model_load_on(const backend *forced, const char *path,
     lathe_model *loaded = calloc(1, sizeof *loaded);
     if (!loaded) return FAIL_MEMORY(error);
     lathe_status status = blueprint_open(&loaded->blueprint, path, options, error);
-    if (status == LATHE_OK) status = load_tokenizer_and_device(loaded, forced, error);
-    if (status == LATHE_OK) status = start(loaded, error);
+    if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
     if (status == LATHE_OK)
         *model = loaded;
     else
@@ -137,6 +160,7 @@ lathe_status lathe_model_load(const char *path, const lathe_model_options *optio
 void lathe_model_free(lathe_model *model) {
     if (!model) return;
     engine_free(model->engine);
+    drafter_free(model->drafter);
     device_close(&model->device);
     lathe_tokenizer_free(model->tokenizer);
     blueprint_close(&model->blueprint);

@@ -8,10 +8,13 @@ struct lathe_model {
     blueprint blueprint;
     lathe_tokenizer *tokenizer;
     device device;
+    drafter *drafter; /* or NULL */
     engine *engine;
     lathe_model_info info;
 };
 
+/* The rest of loading, for a zeroed model whose blueprint has been opened. */
+lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error);
 /* lathe_model_load, on `forced` if that is not NULL. */
 lathe_status model_load_on(const backend *forced, const char *path,
                            const lathe_model_options *options, lathe_model **model,

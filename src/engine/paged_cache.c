@@ -183,6 +183,7 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
         return false;
 
     s->computed = start;
+    s->guessed_state = NO_BLOCK;
     sequence_mark(s, matched); /* where one request branched off, others will */
     s->block_count = resume_blocks(cache, &cache->full, s, s->blocks, 0);
     if (cache->window) {
@@ -191,27 +192,49 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
         s->window_end = resume_blocks(cache, &cache->windows, s, s->window_blocks, s->window_first);
     }
     if (paged_cache_is_recurrent(cache)) resume_state(cache, s);
-    return paged_cache_grow(cache, s, s->token_count);
+    return paged_cache_grow(cache, s);
 }
 
 /* ---- Running and leaving ---- */
 
-bool paged_cache_grow(paged_cache *cache, sequence *s, int32_t token_count) {
+bool paged_cache_grow(paged_cache *cache, sequence *s) {
     int32_t more = paged_cache_window_claim(cache->window, s->token_count) - s->window_claim;
     if (more > cache->unclaimed) return false;
     cache->unclaimed -= more;
     s->window_claim += more;
-    while (s->block_count * KV_BLOCK_TOKENS < token_count) {
+    while (s->block_count * KV_BLOCK_TOKENS < s->token_count) {
         if (block_pool_available(&cache->full.pool) == 0) return false;
         s->blocks[s->block_count++] = shelf_take(&cache->full);
     }
     return true;
 }
 
-void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count) {
+bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
+    bool needs_block = s->block_count * KV_BLOCK_TOKENS < s->token_count + count;
+    if (needs_block && block_pool_available(&cache->full.pool) <= spare) return false;
+    if (paged_cache_is_recurrent(cache)) {
+        if (block_pool_available(&cache->states.pool) == 0) return false;
+        s->guessed_state = shelf_take(&cache->states);
+    }
+    if (needs_block) s->blocks[s->block_count++] = shelf_take(&cache->full);
+    paged_cache_slide(cache, s, 1 + count);
+    return true;
+}
+
+static void settle_guessed_state(paged_cache *cache, sequence *s, bool is_right) {
+    if (s->guessed_state == NO_BLOCK) return;
+    shelf_discard(&cache->states, is_right ? s->recurrent_state : s->guessed_state);
+    if (is_right) s->recurrent_state = s->guessed_state;
+    s->guessed_state = NO_BLOCK;
+}
+
+void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn) {
+    settle_guessed_state(cache, s, whole_turn);
+    if (paged_cache_is_recurrent(cache) && !whole_turn) count = 0;
     int32_t first = s->computed / KV_BLOCK_TOKENS;
     s->computed += count;
-    for (int32_t i = first; s->group->publish && i * KV_BLOCK_TOKENS < s->computed; i++) {
+    for (int32_t i = first; s->group->publish && count > 0 && i * KV_BLOCK_TOKENS < s->computed;
+         i++) {
         prefix_key key = key_of(cache, s, i, s->computed);
         s->blocks[i] = shelf_publish(&cache->full, s->blocks[i], key);
         if (cache->window)
@@ -221,6 +244,7 @@ void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count) {
 }
 
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {
+    settle_guessed_state(cache, s, false);
     if (paged_cache_is_recurrent(cache)) {
         if (reusable && has_new_state(cache, s))
             keep_state(cache, s, s->recurrent_state);

@@ -35,12 +35,16 @@ static inline bool paged_cache_is_recurrent(const paged_cache *cache) {
 /* Gives a sequence room for all its tokens, and sets `computed` to what the cache already holds.
  * Fails, holding nothing, unless `spare` full blocks would still be available afterwards. */
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare);
-/* Makes room for `token_count` tokens. False if the cache ran out. */
-bool paged_cache_grow(paged_cache *cache, sequence *s, int32_t token_count);
+/* Makes room for tokens added since. False if the cache ran out. */
+bool paged_cache_grow(paged_cache *cache, sequence *s);
+/* Makes room to run its last token and `count` guesses, unless that would take one of the last
+ * `spare` full blocks, or there is no state to run them into. */
+bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
 /* Leaves it with just the window blocks that running the next `count` tokens needs. */
 void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);
-/* Records that `count` more of its tokens were computed. */
-void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count);
+/* Records that `count` more of its tokens were run. Unless they were the `whole_turn`, a state has
+ * gone on through wrong guesses, so a recurrent sequence stays where it was, to run them again. */
+void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn);
 /* Takes everything back. Unless `reusable`, what only this sequence held is forgotten. */
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable);
 

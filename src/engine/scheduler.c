@@ -72,8 +72,7 @@ static bool preempt_paused(scheduler *s) {
 
 static void grow_running(scheduler *s) {
     for (sequence *growing = s->running.oldest; growing; growing = growing->newer) {
-        while (!growing->group->paused &&
-               !paged_cache_grow(&s->cache, growing, growing->token_count)) {
+        while (!growing->group->paused && !paged_cache_grow(&s->cache, growing)) {
             if (preempt_paused(s)) continue;
             sequence *victim = s->running.newest;
             preempt(s, victim);
@@ -161,12 +160,13 @@ static void choose_turns(scheduler *s) {
     int32_t count = 0;
     for (sequence *each = s->running.oldest; each; each = each->newer) {
         if (each->group->paused || sequence_pending(each) > 1) continue;
-        s->turns[count] = (turn){each, 0};
+        s->turns[count] = (turn){.sequence = each};
         grant(s, &s->turns[count++], 1, &left);
     }
     int32_t replies = count;
     for (sequence *each = s->running.oldest; each; each = each->newer)
-        if (!each->group->paused && sequence_pending(each) > 1) s->turns[count++] = (turn){each, 0};
+        if (!each->group->paused && sequence_pending(each) > 1)
+            s->turns[count++] = (turn){.sequence = each};
     if (replies > 0) left.tokens = min64(left.tokens, s->limits.shared_chunk);
     if (count > replies) share_among_prompts(s, s->turns + replies, count - replies, &left);
 
@@ -189,10 +189,32 @@ void scheduler_choose(scheduler *s) {
         paged_cache_slide(&s->cache, t->sequence, t->count);
 }
 
-void scheduler_advance(scheduler *s, const turn *done) {
+bool scheduler_guess(scheduler *s, turn *t, int32_t count) {
+    int32_t rows = count;
+    for (const turn *each = s->turns; each < s->turns + s->turn_count; each++)
+        rows += each->count + each->guesses;
+    if (rows > min64(s->limits.max_tokens, s->limits.max_outputs)) return false;
+    /* A block that another sequence is about to need is not worth a guess. */
+    if (!paged_cache_guess(&s->cache, t->sequence, count, s->running.count - 1)) return false;
+    t->guesses = count;
+    return true;
+}
+
+void scheduler_advance(scheduler *s, const turn *done, int32_t kept) {
     sequence *advanced = done->sequence;
-    paged_cache_advance(&s->cache, advanced, done->count);
-    advanced->outputs_from = max64(advanced->outputs_from, advanced->computed);
+    advanced->outputs_from = max64(advanced->outputs_from, advanced->computed + kept);
+    paged_cache_advance(&s->cache, advanced, kept, kept == done->count + done->guesses);
+}
+
+step_sequence turn_as_step(const turn *t) {
+    const sequence *s = t->sequence;
+    return (step_sequence){.token_count = t->count + t->guesses,
+                           .position = s->computed,
+                           .blocks = s->blocks,
+                           .window_blocks = s->window_blocks,
+                           .state_from = s->recurrent_state,
+                           .state_to = s->guessed_state == NO_BLOCK ? s->recurrent_state
+                                                                    : s->guessed_state};
 }
 
 /* ---- Invariants ---- */

@@ -22,11 +22,13 @@ typedef struct sequence_list {
     int32_t count;
 } sequence_list;
 
-/* A sequence's part in a step: its next `count` tokens. */
+/* A sequence's part in a step: its next `count` tokens, then any guesses that lie after them. */
 typedef struct turn {
     sequence *sequence;
-    int32_t count;
+    int32_t count, guesses;
 } turn;
+
+step_sequence turn_as_step(const turn *t);
 
 typedef struct scheduler {
     scheduler_limits limits;
@@ -49,9 +51,13 @@ void scheduler_remove(scheduler *s, sequence *removed, bool reusable);
 
 /* Chooses the copies and turns of the next step. No turns means that nothing can run. */
 void scheduler_choose(scheduler *s);
-/* Records that a turn was run. A sequence left with nothing pending must then be given another
- * token, or be removed. */
-void scheduler_advance(scheduler *s, const turn *done);
+/* Lengthens a chosen turn, whose one token is the sequence's last, by up to KV_BLOCK_TOKENS
+ * guesses, once the copies have been made. False if there is no room to spare. Such a turn must
+ * then be recorded, or its sequence removed, before the next choice. */
+bool scheduler_guess(scheduler *s, turn *t, int32_t count);
+/* Records that a turn was run, and that its first `kept` rows held real tokens. A sequence left
+ * with nothing pending must then be given another token, or be removed. */
+void scheduler_advance(scheduler *s, const turn *done, int32_t kept);
 
 /* The first invariant that does not hold, or NULL. */
 const char *scheduler_check(const scheduler *s);

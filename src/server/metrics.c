@@ -32,6 +32,10 @@ static const description LOADS[] = {
     {"vllm:num_preemptions_total", "counter", "Sequences set aside for want of cache."},
     {"lathe:kv_blocks_in_use", "gauge", "Cache blocks held by sequences."},
     {"lathe:model_requests", "gauge", "Requests that hold the model."},
+    {"lathe:window_blocks_in_use", "gauge", "Blocks of sliding layers held by sequences."},
+    {"lathe:checkpoint_bytes", "gauge", "Memory of the windows and states kept for prefix reuse."},
+    {"vllm:spec_decode_num_draft_tokens_total", "counter", "Tokens guessed."},
+    {"vllm:spec_decode_num_accepted_tokens_total", "counter", "Guessed tokens that were right."},
 };
 
 typedef struct histogram {
@@ -113,6 +117,10 @@ static void write_load(buffer *out, size_t which, const model_status *model) {
         (double)load->preemptions,
         (double)load->blocks_in_use,
         model->users,
+        (double)load->window_blocks_in_use,
+        (double)load->checkpoint_bytes,
+        (double)load->drafted_tokens,
+        (double)load->accepted_tokens,
     };
     start_sample(out, LOADS[which].name, model);
     buffer_printf(out, "} %.15g\n", values[which]);

@@ -169,8 +169,11 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
     if (!fresh.path) return FAIL_MEMORY(error);
     memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
 
+    lathe_model_options options = pool->options->model;
+    if (!wanted->is_served) options.draft = NULL; /* it was chosen for the command line's models */
+
     pthread_mutex_unlock(&pool->lock);
-    lathe_status status = lathe_model_load(fresh.path, &pool->options->model, &fresh.model, error);
+    lathe_status status = lathe_model_load(fresh.path, &options, &fresh.model, error);
     if (status == LATHE_OK) log_loaded(pool->options, &wanted->source, fresh.model);
     pthread_mutex_lock(&pool->lock);
 

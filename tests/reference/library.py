@@ -34,6 +34,9 @@ class Options(c.Structure):
         (c.c_int32, "max_running max_waiting"),
         (c.c_void_p, "log log_context"),
         (c.c_char_p, "reply_format"),
+        (c.c_int64, "checkpoint_bytes"),
+        (c.c_char_p, "draft"),
+        (c.c_bool, "no_lookup"),
     )
 
 
@@ -90,6 +93,7 @@ class Event(c.Structure):
         (c.c_double, "queue_seconds prompt_seconds generation_seconds"),
         (c.c_int64, "reasoning_tokens"),
         (c.c_int32, "call"),
+        (c.c_int64, "drafted_tokens accepted_tokens"),
     )
 
 

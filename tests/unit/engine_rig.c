@@ -8,6 +8,7 @@
 lathe_model *rig_load(lathe_model_options options, const char *pooling_mode) {
     char *folder = byte_model_write(pooling_mode ? pooling_mode : "lasttoken");
     options.size = sizeof options;
+    options.no_lookup = true;
     lathe_model *model = NULL;
     lathe_error error;
     lathe_status status = model_load_on(&fake_backend, folder, &options, &model, &error);

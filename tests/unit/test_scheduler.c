@@ -90,7 +90,7 @@ static int32_t run_step(void) {
     assert_true(tokens <= s->limits.max_tokens && outputs <= s->limits.max_outputs);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         client *c = (client *)t->sequence;
-        scheduler_advance(s, t);
+        scheduler_advance(s, t, t->count);
         if (sequence_pending(&c->sequence) > 0) continue;
         c->tokens[c->sequence.token_count++] = (lathe_token)below(2);
         if (c->sequence.token_count >= c->final_count) scheduler_remove(s, &c->sequence, true);

@@ -1,0 +1,265 @@
+#include "engine/drafter.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+
+enum {
+    MOST_CACHED = 32768,  /* tokens; past this, a draft's attention costs more than it saves */
+    TYPICAL_TURN = 4,     /* tokens */
+    MOST_LACKING = 128,   /* relatives may differ in a few added tokens */
+    CHECKPOINTS_EACH = 3, /* for a reply: the latest, and the one being made, with one to spare */
+};
+
+typedef struct slot {
+    sequence sequence; /* first, so that the scheduler's pointer is also the slot's */
+    sequence_group group;
+    draft_order *order;
+} slot;
+
+struct drafter {
+    blueprint blueprint;
+    device device;
+    scheduler scheduler;
+    int32_t target_vocabulary;
+    double step_seconds;
+    slot slots[DRAFTER_MAX_REPLIES];
+
+    lathe_token *tokens;           /* [max_tokens] */
+    int32_t *token_slots;          /* [target_vocabulary] */
+    logit_adjustment *adjustments; /* [DRAFTER_MAX_REPLIES][target_vocabulary] */
+    step_sequence sequences[DRAFTER_MAX_REPLIES];
+    step_output outputs[DRAFTER_MAX_REPLIES];
+    step_result results[DRAFTER_MAX_REPLIES];
+};
+
+/* ---- Loading ---- */
+
+static lathe_status compare_tokens(const lathe_tokenizer *target, const lathe_tokenizer *draft,
+                                   lathe_error *error) {
+    int32_t lacking = 0;
+    for (lathe_token token = 0; token < tokenizer_size(target); token++) {
+        size_t length = 0;
+        size_t draft_length = 0;
+        const char *bytes = lathe_token_bytes(target, token, &length);
+        const char *draft_bytes = lathe_token_bytes(draft, token, &draft_length);
+        if (!bytes || length == 0) continue;
+        bool is_lacking = !draft_bytes || draft_length == 0;
+        if (is_lacking ? ++lacking > MOST_LACKING
+                       : length != draft_length || memcmp(bytes, draft_bytes, length) != 0)
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "its vocabulary of %d tokens is not the model's of %d (token %d differs): "
+                        "use a smaller model of the same family",
+                        tokenizer_size(draft), tokenizer_size(target), token);
+    }
+    return LATHE_OK;
+}
+
+static lathe_status check_fit(const blueprint *b, const lathe_tokenizer *target,
+                              lathe_error *error) {
+    if (b->traits.lacks_head)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED, "it has no output head, so can only embed");
+    lathe_tokenizer *own = NULL;
+    TRY(tokenizer_load(b->source, NULL, &own, error));
+    lathe_status status = compare_tokens(target, own, error);
+    lathe_tokenizer_free(own);
+    return status;
+}
+
+static void size_cache(blueprint *b, const blueprint *target) {
+    lathe_model_options *options = &b->options;
+    int64_t tokens = options->kv_tokens ? min64(options->kv_tokens, MOST_CACHED) : MOST_CACHED;
+    options->context = min64(min64(blueprint_context(target), b->traits.context), tokens);
+    if (options->max_running == 0 || options->max_running > DRAFTER_MAX_REPLIES)
+        options->max_running = DRAFTER_MAX_REPLIES;
+    options->kv_tokens = min64((int64_t)options->max_running * options->context, tokens);
+    uint64_t blocks = (uint64_t)paged_cache_window_claim(b->plan->window, options->context);
+    uint64_t bytes_each =
+        blocks * blueprint_cache_bytes(b, CACHE_WINDOW) + blueprint_cache_bytes(b, CACHE_STATE);
+    options->checkpoint_bytes = (int64_t)bytes_each * CHECKPOINTS_EACH * options->max_running;
+}
+
+static bool allocate(drafter *d) {
+    size_t vocabulary = (size_t)d->target_vocabulary;
+    d->tokens = calloc((size_t)d->device.limits.max_tokens, sizeof *d->tokens);
+    d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
+    d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
+    if (!d->tokens || !d->token_slots || !d->adjustments) return false;
+    size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
+    for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
+        sequence *s = &each->sequence;
+        s->group = &each->group;
+        s->blocks = calloc(table_size, sizeof *s->blocks);
+        s->window_blocks = calloc(table_size, sizeof *s->window_blocks);
+        if (!s->blocks || !s->window_blocks) return false;
+    }
+    return scheduler_init(&d->scheduler, &d->device.limits);
+}
+
+static lathe_status load(drafter *d, const blueprint *target, const lathe_tokenizer *tokenizer,
+                         const backend *forced, lathe_error *error) {
+    TRY(blueprint_open(&d->blueprint, target->options.draft, &target->options, error));
+    TRY(check_fit(&d->blueprint, tokenizer, error));
+    size_cache(&d->blueprint, target);
+    TRY(device_open(&d->device, &d->blueprint, forced, error));
+    d->target_vocabulary = target->traits.vocabulary;
+    return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);
+}
+
+lathe_status drafter_open(const blueprint *target, const lathe_tokenizer *target_tokenizer,
+                          const backend *forced, drafter **out, lathe_error *error) {
+    drafter *d = calloc(1, sizeof *d);
+    if (!d) return FAIL_MEMORY(error);
+    lathe_status status = load(d, target, target_tokenizer, forced, error);
+    if (status != LATHE_OK) {
+        error_prefix(error, "cannot use the draft %s", target->options.draft);
+        drafter_free(d);
+        return status;
+    }
+    blueprint_log(target, false, "the draft guesses for sequences of up to %d tokens in all",
+                  drafter_capacity(d));
+    *out = d;
+    return LATHE_OK;
+}
+
+void drafter_free(drafter *d) {
+    if (!d) return;
+    for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
+        free(each->sequence.blocks);
+        free(each->sequence.window_blocks);
+    }
+    free(d->tokens);
+    free(d->token_slots);
+    free(d->adjustments);
+    scheduler_free(&d->scheduler);
+    device_close(&d->device);
+    blueprint_close(&d->blueprint);
+    free(d);
+}
+
+int32_t drafter_capacity(const drafter *d) { return d->device.context; }
+
+double drafter_step_seconds(const drafter *d) { return d->step_seconds; }
+
+/* ---- Guessing ---- */
+
+/* Either model may have padded its vocabulary with ids that the other cannot take. */
+static step_output ask(drafter *d, const slot *asker, int32_t index) {
+    logit_adjustment *adjustments = d->adjustments + (int64_t)index * d->target_vocabulary;
+    step_output output = {.sample = true,
+                          .sampling =
+                              choice_sampling(asker->order->reply, asker->sequence.token_count - 1,
+                                              d->token_slots, adjustments)};
+    int32_t kept = 0;
+    for (int32_t i = 0; i < output.sampling.adjustment_count; i++)
+        if (adjustments[i].token < d->blueprint.traits.vocabulary)
+            adjustments[kept++] = adjustments[i];
+    output.sampling.adjustment_count = kept;
+    return output;
+}
+
+static step lay_out(drafter *d) {
+    const scheduler *s = &d->scheduler;
+    step built = {.tokens = d->tokens, .sequences = d->sequences, .outputs = d->outputs};
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        const lathe_token *tokens = t->sequence->tokens + t->sequence->computed;
+        for (int32_t i = 0; i < t->count; i++)
+            d->tokens[built.token_count++] =
+                tokens[i] < d->blueprint.traits.vocabulary ? tokens[i] : 0;
+        d->sequences[built.sequence_count++] = turn_as_step(t);
+        if (t->count < sequence_pending(t->sequence)) continue;
+        d->outputs[built.output_count] = ask(d, (const slot *)t->sequence, built.output_count);
+        d->outputs[built.output_count++].row = built.token_count - 1;
+    }
+    return built;
+}
+
+static void take_results(drafter *d) {
+    scheduler *s = &d->scheduler;
+    const step_result *result = d->results;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        sequence *advanced = t->sequence;
+        draft_order *order = ((slot *)advanced)->order;
+        scheduler_advance(s, t, t->count);
+        if (sequence_pending(advanced) > 0) continue;
+        if (!result->not_finite && result->token < d->target_vocabulary) {
+            advanced->tokens[advanced->token_count++] = result->token;
+            order->made++;
+        }
+        if (sequence_pending(advanced) == 0 || order->made == order->wanted)
+            scheduler_remove(s, advanced, !result->not_finite);
+        result++;
+    }
+}
+
+static void note_time(drafter *d, const step *timed, double seconds) {
+    /* A step that had much to catch up on is no guide to the others. */
+    if (timed->token_count > TYPICAL_TURN * timed->sequence_count) return;
+    double known = d->step_seconds;
+    d->step_seconds =
+        known > 0 && seconds > known / 2 ? known + (fmin(seconds, 2 * known) - known) / 8 : seconds;
+}
+
+static lathe_status run_step(drafter *d, lathe_error *error) {
+    const backend *chosen = d->device.backend;
+    runner *r = d->device.runner;
+    double start = seconds_now();
+    scheduler_choose(&d->scheduler);
+    paged_cache *cache = &d->scheduler.cache;
+    lathe_status status = LATHE_OK;
+    for (const block_copy *copy = cache->copies.items;
+         copy < cache->copies.items + cache->copies.count; copy++) {
+        if (status == LATHE_OK)
+            status = chosen->copy_block(r, copy->kind, copy->from, copy->to, error);
+        if (status != LATHE_OK) paged_cache_copy_failed(cache, copy);
+    }
+    if (status != LATHE_OK || d->scheduler.turn_count == 0) return status;
+    step built = lay_out(d);
+    TRY(chosen->submit(r, &built, error));
+    TRY(chosen->wait(r, d->results, error));
+    take_results(d);
+    note_time(d, &built, seconds_now() - start);
+    return LATHE_OK;
+}
+
+static void enter(drafter *d, slot *place, draft_order *order) {
+    job *j = order->reply->job;
+    /* Names are the cache's own, so a private prefix needs a root in this cache too. */
+    if (j->request->no_prefix_reuse && j->draft_root == PREFIX_SHARED_ROOT)
+        j->draft_root = prefix_cache_new_root(&d->scheduler.cache.full.prefixes);
+    place->group = (sequence_group){.root = j->draft_root, .publish = true};
+    place->order = order;
+    order->made = 0;
+    sequence *s = &place->sequence;
+    s->tokens = order->reply->sequence.tokens;
+    s->token_count = order->reply->sequence.token_count;
+    s->outputs_from = s->token_count - 1;
+    s->mark_count = 0;
+    scheduler_add(&d->scheduler, s);
+}
+
+/* Leaving makes a checkpoint after the real tokens, from which the next call goes on. */
+static void leave_checkpoint(drafter *d, slot *place) {
+    bool goes_on = place->sequence.state == SEQUENCE_RUNNING && place->order->made > 0;
+    scheduler_remove(&d->scheduler, &place->sequence, true);
+    place->group.publish = false;
+    if (goes_on) scheduler_add(&d->scheduler, &place->sequence);
+}
+
+lathe_status drafter_guess(drafter *d, draft_order *orders, int32_t count, lathe_error *error) {
+    int32_t most_wanted = 0;
+    for (int32_t i = 0; i < count; i++) {
+        enter(d, &d->slots[i], &orders[i]);
+        most_wanted = max64(most_wanted, orders[i].wanted);
+    }
+    lathe_status status = run_step(d, error);
+    for (int32_t i = 0; status == LATHE_OK && i < count; i++) leave_checkpoint(d, &d->slots[i]);
+    for (int32_t i = 1; status == LATHE_OK && i < most_wanted; i++) status = run_step(d, error);
+    for (int32_t i = 0; i < count; i++)
+        scheduler_remove(&d->scheduler, &d->slots[i].sequence, status == LATHE_OK);
+    if (status != LATHE_OK) error_prefix(error, "the draft model failed");
+    return status;
+}

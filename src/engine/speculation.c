@@ -1,0 +1,125 @@
+#include "engine/speculation.h"
+
+#include "base/common.h"
+#include "base/error.h"
+
+static const float DRAFT_PRIOR = 0.7F;
+/* A draft that does not pay is tried again after this many tokens, then after twice as many... */
+enum { FIRST_PAUSE = 16, LONGEST_PAUSE = 512 };
+
+void speculation_init(speculation *p, bool uses_lookup, drafter *d) {
+    *p = (speculation){.uses_lookup = uses_lookup, .drafter = d};
+    step_meter_init(&p->meter);
+}
+
+bool speculation_adopt(const speculation *p, job *j) {
+    if (!p->uses_lookup || j->kind != JOB_GENERATE) return true;
+    for (choice *c = j->choices; c < j->choices + j->request->choices; c++)
+        if (!lookup_init(&c->guessing.lookup, c->sequence.tokens, c->sequence.token_count,
+                         j->length_limit))
+            return false;
+    return true;
+}
+
+static bool is_past_prompt(const turn *t) {
+    return (size_t)t->sequence->computed >= choice_of(t->sequence)->job->request->prompt_count;
+}
+
+/* How many replies the step carries; 0 if it is too busy to guess in. */
+static int32_t count_replies(speculation *p, const scheduler *s) {
+    int32_t count = s->turn_count <= MAX_GUESSING_REPLIES ? s->turn_count : 0;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        if (!is_past_prompt(t)) step_meter_forget(&p->meter);
+        if (!is_past_prompt(t) || sequence_pending(t->sequence) > 1) count = 0;
+    }
+    return count;
+}
+
+static wager_terms terms_for(const speculation *p, const scheduler *s, const choice *c) {
+    /* The row of the last guess must have room for the token that it gives. */
+    int32_t room = c->job->length_limit - c->sequence.token_count - 1;
+    return (wager_terms){.check_price = p->meter.check_prices[p->replies],
+                         .miss_reruns = paged_cache_is_recurrent(&s->cache),
+                         .limit = min64(min64(MAX_GUESSES, MAX_STEP_GUESSES / p->replies), room)};
+}
+
+static wager draft_wager(const speculation *p, choice *c, wager_terms terms) {
+    guessing *g = &c->guessing;
+    float chances[MAX_GUESSES];
+    for (int32_t i = 0; i < MAX_GUESSES; i++)
+        chances[i] = tally_chance(&g->draft_outcomes, DRAFT_PRIOR);
+    terms.make_price = (float)(drafter_step_seconds(p->drafter) / p->meter.plain_seconds);
+    wager best = odds_best_wager(chances, &terms);
+    if (best.count > 0) {
+        g->draft_pause = FIRST_PAUSE;
+    } else if (c->sequence.token_count >= g->drafted_at + g->draft_pause && terms.limit > 0) {
+        g->draft_pause = min64(max64(2 * g->draft_pause, FIRST_PAUSE), LONGEST_PAUSE);
+        g->drafted_at = c->sequence.token_count;
+        best.count = min64(2, terms.limit); /* the second step is one that can be timed */
+    }
+    return best;
+}
+
+static bool draft_has_room(const speculation *p, const scheduler *s) {
+    if (!p->drafter || p->replies > DRAFTER_MAX_REPLIES) return false;
+    int64_t tokens = 0;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
+        tokens += t->sequence->token_count + MAX_GUESSES;
+    /* Each but the first also needs its last block whole, and a spare one. */
+    return tokens + (p->replies - 1) * 2 * KV_BLOCK_TOKENS <= drafter_capacity(p->drafter);
+}
+
+/* Of `count` guesses that follow the sequence's tokens. */
+static void try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
+    choice *c = choice_of(t->sequence);
+    if (count > 0)
+        count = choice_fit_drafts(c, c->sequence.tokens + c->sequence.token_count, count);
+    if (count == 0 || !scheduler_guess(s, t, count)) return;
+    c->job->drafted_tokens += count;
+    p->guesses += count;
+}
+
+lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error) {
+    p->replies = p->uses_lookup || p->drafter ? count_replies(p, s) : 0;
+    p->guesses = 0;
+    if (!p->replies || !step_meter_is_ready(&p->meter, p->replies)) return LATHE_OK;
+
+    bool may_draft = draft_has_room(p, s);
+    draft_order orders[DRAFTER_MAX_REPLIES];
+    turn *ordered_for[DRAFTER_MAX_REPLIES];
+    int32_t order_count = 0;
+    for (turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        choice *c = choice_of(t->sequence);
+        lookup *l = &c->guessing.lookup;
+        wager_terms terms = terms_for(p, s, c);
+        if (p->uses_lookup) lookup_follow(l, c->sequence.tokens, c->sequence.token_count);
+        wager copied = lookup_wager(l, &terms);
+        wager drafted = may_draft ? draft_wager(p, c, terms) : (wager){0, 1};
+        c->guessing.is_drafted = drafted.count > 0 && drafted.speed >= copied.speed;
+        if (c->guessing.is_drafted) {
+            c->guessing.drafted_at = c->sequence.token_count;
+            ordered_for[order_count] = t;
+            orders[order_count++] = (draft_order){.reply = c, .wanted = drafted.count};
+        } else {
+            lookup_guess(l, c->sequence.tokens, copied.count);
+            try_guesses(p, s, t, copied.count);
+        }
+    }
+    if (order_count > 0) TRY(drafter_guess(p->drafter, orders, order_count, error));
+    for (int32_t i = 0; i < order_count; i++) try_guesses(p, s, ordered_for[i], orders[i].made);
+    return LATHE_OK;
+}
+
+void speculation_review(speculation *p, const scheduler *s, double seconds) {
+    if (!p->replies) return;
+    step_meter_record(&p->meter, p->replies, p->guesses, seconds);
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        if (t->guesses == 0) continue;
+        guessing *g = &choice_of(t->sequence)->guessing;
+        p->guessed += t->guesses;
+        p->accepted += g->accepted;
+        /* The guesses after the first miss were never put to the test. */
+        for (int32_t i = 0; g->is_drafted && i < min64(g->accepted + 1, t->guesses); i++)
+            tally_add(&g->draft_outcomes, i < g->accepted);
+    }
+}

@@ -1,0 +1,30 @@
+/* Speculative decoding: lengthens a step's turns with guessed tokens, where that is likely to pay.
+ *
+ * A guess is kept only if it equals what the model then samples at its position, with the random
+ * numbers that it would have used anyway. So guesses change the speed and nothing else. */
+#pragma once
+
+#include "engine/drafter.h"
+#include "engine/scheduler.h"
+
+enum { MAX_STEP_GUESSES = 48 };
+
+typedef struct speculation {
+    bool uses_lookup;
+    drafter *drafter; /* or NULL */
+    step_meter meter;
+    int64_t guessed, accepted; /* tokens, over all requests */
+
+    /* Of the step in hand. */
+    int32_t replies; /* 0 if it is not one to guess in */
+    int32_t guesses;
+} speculation;
+
+void speculation_init(speculation *p, bool uses_lookup, drafter *d);
+/* Readies a new job's choices. False if memory ran out. */
+bool speculation_adopt(const speculation *p, job *j);
+
+/* Adds guesses to the turns that the scheduler chose. Only the draft model's device can fail. */
+lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error);
+/* Learns from a step that took this long, once its results have been delivered. */
+void speculation_review(speculation *p, const scheduler *s, double seconds);
