@@ -50,7 +50,7 @@ static lathe_status read_options(blueprint *b, const lathe_model_options *given,
 
 lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_options *options,
                             lathe_error *error) {
-    *b = (blueprint){0};
+    *b = (blueprint){.step_clock = seconds_now};
     if (!path) return FAIL(error, LATHE_ERROR_ARGUMENT, "path is NULL: name a model");
     TRY(read_options(b, options, error));
     double start = seconds_now();

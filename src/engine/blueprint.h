@@ -11,6 +11,7 @@ typedef struct blueprint {
     checkpoint *source;
     plan *plan;
     model_traits traits;
+    double (*step_clock)(void); /* seconds_now, unless the device is a simulated one */
 } blueprint;
 
 /* `options` may be NULL. Call blueprint_close even if this fails. */

@@ -103,6 +103,7 @@ static lathe_status load(drafter *d, const blueprint *target, const lathe_tokeni
                          const backend *forced, lathe_error *error) {
     TRY(blueprint_open(&d->blueprint, target->options.draft, &target->options, error));
     TRY(check_fit(&d->blueprint, tokenizer, error));
+    d->blueprint.step_clock = target->step_clock;
     size_cache(&d->blueprint, target);
     TRY(device_open(&d->device, &d->blueprint, forced, error));
     d->target_vocabulary = target->traits.vocabulary;
@@ -206,7 +207,7 @@ static void note_time(drafter *d, const step *timed, double seconds) {
 static lathe_status run_step(drafter *d, lathe_error *error) {
     const backend *chosen = d->device.backend;
     runner *r = d->device.runner;
-    double start = seconds_now();
+    double start = d->blueprint.step_clock();
     scheduler_choose(&d->scheduler);
     paged_cache *cache = &d->scheduler.cache;
     lathe_status status = LATHE_OK;
@@ -221,7 +222,7 @@ static lathe_status run_step(drafter *d, lathe_error *error) {
     TRY(chosen->submit(r, &built, error));
     TRY(chosen->wait(r, d->results, error));
     take_results(d);
-    note_time(d, &built, seconds_now() - start);
+    note_time(d, &built, d->blueprint.step_clock() - start);
     return LATHE_OK;
 }
 

@@ -176,12 +176,12 @@ static lathe_status try_step(engine *e, lathe_error *error) {
     const backend *chosen = e->options.backend;
     scheduler *s = &e->scheduler;
     TRY(speculation_extend(&e->speculation, s, error));
-    double start = seconds_now();
+    double start = e->options.step_clock();
     batch_build(&e->batch, s);
     TRY(chosen->submit(e->options.runner, &e->batch.step, error));
     batch_fill_masks(&e->batch, s);
     TRY(chosen->wait(e->options.runner, e->batch.results, error));
-    double seconds = seconds_now() - start;
+    double seconds = e->options.step_clock() - start;
     batch_deliver(&e->batch, s);
     speculation_review(&e->speculation, s, seconds);
     return LATHE_OK;

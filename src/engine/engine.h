@@ -9,6 +9,7 @@ typedef struct engine engine;
 typedef struct engine_options {
     const backend *backend;
     runner *runner; /* outlives the engine, and is used only by its thread */
+    double (*step_clock)(void);
     job_model model;
     scheduler_limits limits;
     bool uses_lookup;

@@ -113,6 +113,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                       (double)d->info.mapped_bytes / 1e6);
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
+                              .step_clock = b->step_clock,
                               .model = {.tokenizer = model->tokenizer,
                                         .vocabulary = b->traits.vocabulary,
                                         .width = b->traits.width,

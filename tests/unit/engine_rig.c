@@ -1,20 +1,47 @@
 #include "engine_rig.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "engine/model.h"
 
-lathe_model *rig_load(lathe_model_options options, const char *pooling_mode) {
+/* The first layer's attention slides, and its feed-forward gives way to a convolution. */
+static void redesign(plan *p, rig_design design) {
+    p->window = design.window;
+    p->is_recurrent = design.is_recurrent;
+    for (op *o = p->ops; o < p->ops + p->op_count; o++) {
+        if (o->layer == 0 && o->kind == OP_ATTENTION) o->attention.window = design.window;
+        if (o->layer == 0 && o->kind == OP_GATED_FFN && design.is_recurrent)
+            *o = (op){.kind = OP_CONVOLUTION, .width = o->width, .convolution.taps = 4};
+    }
+}
+
+static lathe_model *load(rig_design design, lathe_model_options options, const char *pooling_mode) {
     char *folder = byte_model_write(pooling_mode ? pooling_mode : "lasttoken");
     options.size = sizeof options;
-    options.no_lookup = true;
-    lathe_model *model = NULL;
+    options.draft = design.has_draft ? folder : NULL;
+    lathe_model *model = calloc(1, sizeof *model);
+    if (!model) abort();
     lathe_error error;
-    lathe_status status = model_load_on(&fake_backend, folder, &options, &model, &error);
+    lathe_status status = blueprint_open(&model->blueprint, folder, &options, &error);
+    if (status == LATHE_OK) {
+        redesign(model->blueprint.plan, design);
+        model->blueprint.step_clock = fake_seconds;
+        status = model_prepare(model, &fake_backend, &error);
+    }
     byte_model_remove(folder);
     if (status != LATHE_OK) fail_msg("%s", error.message);
     return model;
+}
+
+lathe_model *rig_load(lathe_model_options options, const char *pooling_mode) {
+    options.no_lookup = true;
+    return load((rig_design){0}, options, pooling_mode);
+}
+
+lathe_model *rig_load_design(rig_design design, lathe_model_options options) {
+    return load(design, options, NULL);
 }
 
 lathe_activity rig_activity(const lathe_model *model) {
@@ -29,7 +56,8 @@ void rig_free(lathe_model *model) {
     lathe_request last = rig_request(model, (lathe_token[]){1}, 1, 1);
     rig_run(model, &last);
     lathe_activity load = rig_activity(model);
-    assert_int_equal(load.blocks_in_use + load.running + load.waiting, 0);
+    assert_int_equal(load.blocks_in_use + load.window_blocks_in_use + load.running + load.waiting,
+                     0);
     lathe_model_free(model);
 }
 
@@ -80,7 +108,7 @@ const rig_result *rig_run(lathe_model *model, const lathe_request *request) {
 }
 
 bool rig_is_right(const lathe_request *request, const rig_reply *reply) {
-    lathe_token tokens[BYTE_MODEL_CONTEXT];
+    lathe_token tokens[RIG_LONGEST_PROMPT + BYTE_MODEL_CONTEXT];
     float logits[BYTE_MODEL_VOCABULARY];
     int32_t count = (int32_t)request->prompt_count;
     memcpy(tokens, request->prompt, request->prompt_count * sizeof *tokens);

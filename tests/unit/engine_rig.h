@@ -11,7 +11,7 @@
 #include "byte_model.h"
 #include "fake_backend.h"
 
-enum { RIG_MAX_CHOICES = 4 };
+enum { RIG_MAX_CHOICES = 4, RIG_LONGEST_PROMPT = 16000 };
 
 typedef struct rig_reply {
     lathe_token tokens[BYTE_MODEL_CONTEXT];
@@ -27,7 +27,16 @@ typedef struct rig_result {
     lathe_error error;
 } rig_result;
 
+/* What the byte model is made to look like. Only the fake back end can run the result. */
+typedef struct rig_design {
+    int32_t window;
+    bool is_recurrent;
+    bool has_draft;
+} rig_design;
+
+/* Without speculation, so that steps can be counted. */
 lathe_model *rig_load(lathe_model_options options, const char *pooling_mode);
+lathe_model *rig_load_design(rig_design design, lathe_model_options options);
 /* Checks that every block has come back. */
 void rig_free(lathe_model *model);
 lathe_activity rig_activity(const lathe_model *model);

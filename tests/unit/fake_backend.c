@@ -14,9 +14,17 @@ struct fake_controls fake;
 
 struct runner {
     runner_options options;
-    uint64_t *cache; /* [blocks][KV_BLOCK_TOKENS] */
+    const plan *plan;
+    int64_t counts[CACHE_KIND_COUNT];
+    uint64_t *caches[CACHE_KIND_COUNT]; /* [count][KV_BLOCK_TOKENS]; a state uses one entry */
     const step *submitted;
 };
+
+static const runner *latest;
+
+static bool is_draft(const runner *r) { return r != latest; }
+
+double fake_seconds(void) { return 1e-6 * (double)fake.ticks; }
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -54,7 +62,7 @@ static void fill_row(uint64_t state, int32_t position, float *logits, float *hid
     for (int32_t i = 0; logits && i < BYTE_MODEL_VOCABULARY; i++)
         logits[i] = i > ' ' && i <= '~' ? 8 * sampling_uniform(state, i) - 4 : -40;
     for (int32_t i = 0; hidden && i < BYTE_MODEL_WIDTH; i++) hidden[i] = sampling_uniform(state, i);
-    if (!logits || !fake.script) return;
+    if (!logits || !fake.script || (fake.slip_odds && state % fake.slip_odds == 0)) return;
     bool is_over = (size_t)position + 1 >= strlen(fake.script);
     logits[is_over ? BYTE_MODEL_STOP : (uint8_t)fake.script[position + 1]] = 100;
 }
@@ -65,16 +73,53 @@ void fake_expect(const lathe_token *tokens, int32_t count, float *logits, float 
     fill_row(state, count - 1, logits, hidden);
 }
 
-static uint64_t *slot_of(const runner *r, const step_sequence *s, int32_t position) {
-    int32_t block = s->blocks[position / KV_BLOCK_TOKENS];
-    assert(block >= 0 && block < r->options.blocks && position < r->options.context);
-    return &r->cache[block * KV_BLOCK_TOKENS + position % KV_BLOCK_TOKENS];
+static uint64_t *block_of(const runner *r, cache_kind kind, int32_t id) {
+    assert(id >= 0 && id < r->counts[kind]);
+    if (!is_draft(r) && id > fake.highest_ids[kind]) fake.highest_ids[kind] = id;
+    return r->caches[kind] + (int64_t)id * KV_BLOCK_TOKENS;
+}
+
+static uint64_t *slot_of(const runner *r, cache_kind kind, const step_sequence *s,
+                         int32_t position) {
+    assert(position < r->options.context);
+    const int32_t *table = kind == CACHE_WINDOW ? s->window_blocks : s->blocks;
+    return block_of(r, kind, table[position / KV_BLOCK_TOKENS]) + position % KV_BLOCK_TOKENS;
+}
+
+/* The hash of all that precedes the sequence's new tokens, on which its caches must agree. */
+static uint64_t recall(const runner *r, const step_sequence *s) {
+    uint64_t state = 0;
+    for (int32_t p = 0; p < s->position; p++) {
+        uint64_t cached = *slot_of(r, CACHE_FULL, s, p);
+        assert(p <= s->position - r->plan->window || *slot_of(r, CACHE_WINDOW, s, p) == cached);
+        state = mix(state, cached);
+    }
+    assert(!r->plan->is_recurrent || s->position == 0 ||
+           *block_of(r, CACHE_STATE, s->state_from) == state);
+    return state;
+}
+
+static void answer(const runner *r, const step_output *output, uint64_t state, int32_t position,
+                   step_result *result) {
+    float logits[BYTE_MODEL_VOCABULARY];
+    float scratch[2 * BYTE_MODEL_VOCABULARY];
+    bool errs = is_draft(r) && fake.draft_error_odds && (state >> 20) % fake.draft_error_odds == 0;
+    fill_row(state + errs, position, logits, output->hidden);
+    if (r->submitted->tokens[output->row] == FAKE_NAN_TOKEN) logits[0] = NAN;
+    sample_row(output, logits, BYTE_MODEL_VOCABULARY, scratch, result);
 }
 
 static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     assert(!r->submitted && s->token_count > 0 && s->token_count <= r->options.max_tokens);
     assert(s->sequence_count <= r->options.max_sequences);
     assert(s->output_count <= r->options.max_outputs);
+    if (is_draft(r)) {
+        if (fake.fail_draft) return FAIL(error, LATHE_ERROR_DEVICE, "the fake device failed");
+        r->submitted = s;
+        fake.draft_tokens += s->token_count;
+        fake.ticks += fake.draft_step_ticks;
+        return LATHE_OK;
+    }
     wait_for_allowance();
     for (int32_t i = 0; i < s->token_count; i++)
         if (s->tokens[i] == FAKE_ERROR_TOKEN)
@@ -82,30 +127,27 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     r->submitted = s;
     fake.steps++;
     fake.tokens += s->token_count;
+    fake.ticks += fake.step_ticks + (long)fake.row_ticks * (s->token_count - 1);
     return LATHE_OK;
 }
 
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     (void)error;
     const step *s = r->submitted;
-    float logits[BYTE_MODEL_VOCABULARY];
-    float scratch[2 * BYTE_MODEL_VOCABULARY];
     int32_t row = 0;
     int32_t output = 0;
     for (const step_sequence *each = s->sequences; each < s->sequences + s->sequence_count;
          each++) {
-        uint64_t state = 0;
-        for (int32_t p = 0; p < each->position; p++) state = mix(state, *slot_of(r, each, p));
+        uint64_t state = recall(r, each);
         for (int32_t p = each->position; p < each->position + each->token_count; p++, row++) {
-            *slot_of(r, each, p) = mix(state + 1, (uint64_t)s->tokens[row]);
-            state = mix(state, *slot_of(r, each, p));
-            for (; output < s->output_count && s->outputs[output].row == row; output++) {
-                fill_row(state, p, logits, s->outputs[output].hidden);
-                if (s->tokens[row] == FAKE_NAN_TOKEN) logits[0] = NAN;
-                sample_row(&s->outputs[output], logits, BYTE_MODEL_VOCABULARY, scratch,
-                           &results[output]);
-            }
+            uint64_t cached = mix(state + 1, (uint64_t)s->tokens[row]);
+            *slot_of(r, CACHE_FULL, each, p) = cached;
+            if (r->plan->window) *slot_of(r, CACHE_WINDOW, each, p) = cached;
+            state = mix(state, cached);
+            for (; output < s->output_count && s->outputs[output].row == row; output++)
+                answer(r, &s->outputs[output], state, p, &results[output]);
         }
+        if (r->plan->is_recurrent) *block_of(r, CACHE_STATE, each->state_to) = state;
     }
     assert(row == s->token_count && output == s->output_count);
     r->submitted = NULL;
@@ -114,34 +156,39 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
 
 static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
                                lathe_error *error) {
-    (void)kind;
     assert(from != to && !r->submitted);
     if (fake.fail_copies) return FAIL(error, LATHE_ERROR_DEVICE, "the fake copy failed");
-    memcpy(r->cache + to * KV_BLOCK_TOKENS, r->cache + from * KV_BLOCK_TOKENS,
-           KV_BLOCK_TOKENS * sizeof *r->cache);
-    fake.copies++;
+    memcpy(block_of(r, kind, to), block_of(r, kind, from), KV_BLOCK_TOKENS * sizeof(uint64_t));
+    fake.copies += !is_draft(r);
     return LATHE_OK;
 }
 
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
-    (void)p, (void)error;
-    fake = (struct fake_controls){0};
+    (void)error;
+    fake = (struct fake_controls){.step_ticks = 1000, .row_ticks = 50, .draft_step_ticks = 100};
     fake_allow_steps(-1);
     runner *r = malloc(sizeof *r);
-    uint64_t *cache = calloc((size_t)options->blocks * KV_BLOCK_TOKENS, sizeof *cache);
-    if (!r || !cache) abort();
-    *r = (runner){*options, cache, NULL};
+    if (!r) abort();
+    *r = (runner){.options = *options,
+                  .plan = p,
+                  .counts = {options->blocks, options->window_blocks, options->states}};
+    for (int kind = 0; kind < CACHE_KIND_COUNT; kind++) {
+        r->caches[kind] = calloc((size_t)r->counts[kind] * KV_BLOCK_TOKENS + 1, sizeof(uint64_t));
+        if (!r->caches[kind]) abort();
+    }
     *info = (runner_info){.device = "fake",
                           .threads = 1,
                           .blocks = options->blocks,
-                          .block_bytes = KV_BLOCK_TOKENS * sizeof *cache};
-    *out = r;
+                          .block_bytes = KV_BLOCK_TOKENS * sizeof(uint64_t),
+                          .window_block_bytes = p->window ? FAKE_WINDOW_BLOCK_BYTES : 0,
+                          .state_bytes = p->is_recurrent ? FAKE_STATE_BYTES : 0};
+    latest = *out = r;
     return LATHE_OK;
 }
 
 static void free_runner(runner *r) {
-    free(r->cache);
+    for (int kind = 0; kind < CACHE_KIND_COUNT; kind++) free(r->caches[kind]);
     free(r);
 }
 

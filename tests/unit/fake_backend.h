@@ -1,6 +1,7 @@
 /* A back end for byte_model.h that does no arithmetic. Each cached position holds a hash of its
  * token and of all the cached positions before it, so any wrong block changes the logits. It aborts
- * on a step that breaks the contract of plan/step.h. */
+ * on a step that breaks the contract of plan/step.h, or whose window or state is another prefix's.
+ * Of two runners, the one that was prepared first is the draft. */
 #pragma once
 
 #include <stdatomic.h>
@@ -12,14 +13,27 @@ extern const backend fake_backend;
 enum {
     FAKE_NAN_TOKEN = 280,   /* a row with this token gives NaN */
     FAKE_ERROR_TOKEN = 281, /* a step with this token fails */
+    /* What the engine works out for the plans that rig_load_design makes. */
+    FAKE_WINDOW_BLOCK_BYTES = 4096,
+    FAKE_STATE_BYTES = 768,
 };
 
 /* Reset by `prepare`. */
 extern struct fake_controls {
-    const char *script; /* if set, the likeliest token at position p, and past its end the stop */
-    atomic_bool fail_copies;
-    atomic_long steps, tokens, copies;
+    const char *script;   /* if set, the likeliest token at position p, and past its end the stop */
+    int slip_odds;        /* if set, one row in this many ignores the script */
+    int draft_error_odds; /* if set, one of the draft's rows in this many differs from the model's
+                           */
+    atomic_bool fail_copies, fail_draft;
+    atomic_long steps, tokens, copies; /* the draft's are not counted */
+    atomic_long draft_tokens;
+    /* Simulated time: a step takes its own ticks, and `row_ticks` for each row after the first. */
+    int step_ticks, row_ticks, draft_step_ticks;
+    atomic_long ticks;
+    atomic_long highest_ids[CACHE_KIND_COUNT]; /* written to, so committed in memory */
 } fake;
+
+double fake_seconds(void);
 
 /* Lets this many more steps run, and waits until the next one has been submitted, so that the
  * engine stands still at a known place. A negative count lets all run, and returns at once. */

@@ -6,22 +6,24 @@
 #include "engine/scheduler.h"
 #include "engine_rig.h"
 
-enum { LONGEST = 2048, MAX_BLOCKS = 256, CLIENTS = 12 };
+enum { LONGEST = 2048, MAX_BLOCKS = 256, CLIENTS = 12, MOST_GUESSES = 15 };
 
 typedef struct client {
     sequence sequence;
     sequence_group group;
     lathe_token tokens[LONGEST];
-    int32_t blocks[LONGEST / KV_BLOCK_TOKENS];
+    int32_t blocks[LONGEST / KV_BLOCK_TOKENS], window_blocks[LONGEST / KV_BLOCK_TOKENS];
     int32_t final_count;
     int32_t next_output;
 } client;
 
 static struct {
     scheduler scheduler;
-    uint64_t cache[MAX_BLOCKS][KV_BLOCK_TOKENS];
+    uint64_t caches[CACHE_KIND_COUNT][MAX_BLOCKS][KV_BLOCK_TOKENS]; /* a state uses one entry */
     client clients[CLIENTS];
     uint64_t seed;
+    bool guesses;
+    int64_t right_guesses, wrong_guesses;
 } world;
 
 static const scheduler_limits ROOMY = {8, 512, 72, 64, {.counts = {MAX_BLOCKS}}};
@@ -42,7 +44,8 @@ static void submit(client *c, int32_t count, int32_t reply, int32_t outputs_from
                              .tokens = c->tokens,
                              .token_count = count,
                              .outputs_from = outputs_from,
-                             .blocks = c->blocks};
+                             .blocks = c->blocks,
+                             .window_blocks = c->window_blocks};
     c->final_count = count + reply;
     c->next_output = outputs_from;
     scheduler_add(&world.scheduler, &c->sequence);
@@ -55,23 +58,62 @@ static client *submit_text(int index, uint64_t text, int32_t count, int32_t repl
     return c;
 }
 
+/* Writes a new position, or checks an old one. */
+static void visit(cache_kind kind, const int32_t *table, int32_t p, bool is_new, uint64_t hash) {
+    int32_t block = table[p / KV_BLOCK_TOKENS];
+    if (block < 0 || block >= world.scheduler.limits.cache.counts[kind])
+        fail_msg("position %d has no block of kind %d", p, kind);
+    uint64_t *slot = &world.caches[kind][block][p % KV_BLOCK_TOKENS];
+    if (is_new) *slot = hash;
+    if (*slot != hash) fail_msg("position %d holds another prefix in a block of kind %d", p, kind);
+}
+
 /* Returns how many outputs it gave. */
 static int32_t run_turn(const turn *t) {
-    client *c = (client *)t->sequence;
-    int32_t start = c->sequence.computed;
+    const client *c = (client *)t->sequence;
+    const paged_cache *cache = &world.scheduler.cache;
+    step_sequence rows = turn_as_step(t);
+    int32_t end = rows.position + rows.token_count;
     assert_false(c->group.paused);
     assert_in_range(t->count, 1, sequence_pending(&c->sequence));
     uint64_t hash = 1;
-    for (int32_t p = 0; p < start + t->count; p++) {
+    for (int32_t p = 0; p < end; p++) {
+        if (paged_cache_is_recurrent(cache) && p > 0 && p == rows.position)
+            visit(CACHE_STATE, &rows.state_from, 0, false, hash);
         hash = hash * 1000003 + (uint64_t)c->tokens[p];
-        uint64_t *slot = &world.cache[c->blocks[p / KV_BLOCK_TOKENS]][p % KV_BLOCK_TOKENS];
-        if (p >= start) *slot = hash;
-        if (*slot != hash) fail_msg("position %d holds another prefix", p);
+        visit(CACHE_FULL, rows.blocks, p, p >= rows.position, hash);
+        if (cache->window && p > rows.position - cache->window)
+            visit(CACHE_WINDOW, rows.window_blocks, p, p >= rows.position, hash);
     }
+    if (paged_cache_is_recurrent(cache)) visit(CACHE_STATE, &rows.state_to, 0, true, hash);
     assert_int_equal(c->sequence.outputs_from, c->next_output);
-    int32_t outputs = max64(start + t->count - c->next_output, 0);
-    c->next_output += outputs;
-    return outputs;
+    return max64(end - c->next_output, 0);
+}
+
+static void guess_at_random(turn *t) {
+    client *c = (client *)t->sequence;
+    int32_t count = min64(below(MOST_GUESSES + 1), c->final_count - c->sequence.token_count - 1);
+    if (sequence_pending(&c->sequence) > 1 || count < 1) return;
+    for (int32_t i = 0; i < count; i++)
+        c->tokens[c->sequence.token_count + i] = (lathe_token)below(2);
+    scheduler_guess(&world.scheduler, t, count);
+}
+
+static void record_turn(const turn *t) {
+    client *c = (client *)t->sequence;
+    sequence *s = &c->sequence;
+    int32_t right = below(2) ? t->guesses : (int32_t)below((uint32_t)t->guesses + 1);
+    int32_t end = s->computed + t->count + right;
+    world.right_guesses += right;
+    world.wrong_guesses += t->guesses - right;
+    s->token_count += right;
+    c->next_output = max64(c->next_output, end);
+    if (end == s->token_count) {
+        c->tokens[end] = right < t->guesses ? !c->tokens[end] : (lathe_token)below(2);
+        s->token_count++;
+    }
+    scheduler_advance(&world.scheduler, t, t->count + right);
+    if (s->token_count >= c->final_count) scheduler_remove(&world.scheduler, s, true);
 }
 
 /* Returns how many tokens it ran. */
@@ -80,21 +122,17 @@ static int32_t run_step(void) {
     scheduler_choose(s);
     for (const block_copy *copy = s->cache.copies.items;
          copy < s->cache.copies.items + s->cache.copies.count; copy++)
-        memcpy(world.cache[copy->to], world.cache[copy->from], sizeof *world.cache);
+        memmove(world.caches[copy->kind][copy->to], world.caches[copy->kind][copy->from],
+                sizeof **world.caches);
+    for (turn *t = s->turns; world.guesses && t < s->turns + s->turn_count; t++) guess_at_random(t);
     int32_t tokens = 0;
     int32_t outputs = 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         outputs += run_turn(t);
-        tokens += t->count;
+        tokens += t->count + t->guesses;
     }
     assert_true(tokens <= s->limits.max_tokens && outputs <= s->limits.max_outputs);
-    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
-        client *c = (client *)t->sequence;
-        scheduler_advance(s, t, t->count);
-        if (sequence_pending(&c->sequence) > 0) continue;
-        c->tokens[c->sequence.token_count++] = (lathe_token)below(2);
-        if (c->sequence.token_count >= c->final_count) scheduler_remove(s, &c->sequence, true);
-    }
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) record_turn(t);
     const char *fault = scheduler_check(s);
     if (fault) fail_msg("%s", fault);
     return tokens;
@@ -104,7 +142,8 @@ static int32_t run_all(void) {
     int32_t total = 0;
     for (int32_t tokens; (tokens = run_step()) > 0;) total += tokens;
     assert_int_equal(world.scheduler.waiting.count + world.scheduler.running.count, 0);
-    assert_int_equal(world.scheduler.cache.full.pool.held, 0);
+    const paged_cache *cache = &world.scheduler.cache;
+    assert_int_equal(cache->full.pool.held + cache->windows.pool.held + cache->states.pool.held, 0);
     return total;
 }
 
@@ -115,6 +154,8 @@ static void submit_at_random(client *c, int32_t context) {
     if (below(2)) c->tokens[below((uint32_t)count)] = (lathe_token)below(3);
     submit(c, count, 1 + (int32_t)below((uint32_t)(context - count)),
            below(5) ? count - 1 : (int32_t)below((uint32_t)count));
+    for (uint32_t marks = below(4); marks > 0; marks--)
+        sequence_mark(&c->sequence, (int32_t)below((uint32_t)count));
     if (below(8)) return;
     c->group.root = prefix_cache_new_root(&world.scheduler.cache.full.prefixes);
     c->group.publish = below(2);
@@ -126,18 +167,38 @@ static bool someone_can_run(void) {
     return false;
 }
 
-static void any_traffic_keeps_the_invariants(void **state) {
-    (void)state;
+/* As tight as scheduler.h allows, or a little more. Returns the context. */
+static int32_t begin_at_random(uint64_t seed, bool slides, bool is_recurrent) {
+    int32_t slots = 1 + (int32_t)(seed % 7);
+    int32_t blocks = 1 + (int32_t)(seed % 23);
+    int32_t context = min64(blocks, 6) * KV_BLOCK_TOKENS;
+    scheduler_limits limits = {slots,
+                               slots + 1 + (int32_t)(seed % 97),
+                               slots + 5 + (int32_t)(seed % 3) * 20,
+                               24,
+                               {.counts = {blocks}}};
+    cache_sizes *cache = &limits.cache;
+    if (slides) {
+        cache->window = 1 + (int32_t)(seed * 31 % 101);
+        cache->kept_window_blocks = (int32_t)(seed % 13);
+        cache->counts[CACHE_WINDOW] = paged_cache_window_claim(cache->window, context) +
+                                      limits.max_tokens / KV_BLOCK_TOKENS + (int32_t)(seed % 19);
+    }
+    if (is_recurrent) {
+        cache->kept_states = (int32_t)(seed % 11);
+        cache->counts[CACHE_STATE] = slots + 1 + (int32_t)(seed % 5) * 2;
+    }
+    begin(limits, seed);
+    world.guesses = seed % 2;
+    return context;
+}
+
+static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
     int64_t preemptions = 0;
     int64_t copies = 0;
-    for (uint64_t seed = 0; seed < (getenv("LATHE_TEST_FULL") ? 5000 : 200); seed++) {
-        int32_t slots = 1 + (int32_t)(seed % 7);
-        int32_t blocks = 1 + (int32_t)(seed % 23);
-        int32_t context = min64(blocks, 6) * KV_BLOCK_TOKENS;
-        begin(
-            (scheduler_limits){
-                slots, slots + 1 + (int32_t)(seed % 97), slots + 5, 24, {.counts = {blocks}}},
-            seed);
+    int64_t guesses = 0;
+    for (uint64_t seed = 0; seed < (getenv("LATHE_TEST_FULL") ? 2500 : 150); seed++) {
+        int32_t context = begin_at_random(seed, slides, is_recurrent);
         for (int round = 0; round < 400; round++) {
             client *c = &world.clients[below(CLIENTS)];
             if (c->sequence.state == SEQUENCE_IDLE)
@@ -153,8 +214,29 @@ static void any_traffic_keeps_the_invariants(void **state) {
         for (int i = 0; i < CLIENTS; i++) world.clients[i].group.paused = false;
         run_all();
         preemptions += world.scheduler.preemptions;
+        guesses += min64(world.right_guesses, world.wrong_guesses);
     }
-    assert_true(preemptions > 100 && copies > 100);
+    assert_true(preemptions > 100 && copies > 100 && guesses > 100);
+}
+
+static void any_traffic_with_full_attention(void **state) {
+    (void)state;
+    any_traffic_keeps_the_invariants(false, false);
+}
+
+static void any_traffic_with_a_window(void **state) {
+    (void)state;
+    any_traffic_keeps_the_invariants(true, false);
+}
+
+static void any_traffic_with_a_state(void **state) {
+    (void)state;
+    any_traffic_keeps_the_invariants(false, true);
+}
+
+static void any_traffic_with_a_window_and_a_state(void **state) {
+    (void)state;
+    any_traffic_keeps_the_invariants(true, true);
 }
 
 static void a_long_prompt_holds_nobody_up(void **state) {
@@ -237,7 +319,10 @@ static void the_checker_notices_damage(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(any_traffic_keeps_the_invariants),
+        cmocka_unit_test(any_traffic_with_full_attention),
+        cmocka_unit_test(any_traffic_with_a_window),
+        cmocka_unit_test(any_traffic_with_a_state),
+        cmocka_unit_test(any_traffic_with_a_window_and_a_state),
         cmocka_unit_test(a_long_prompt_holds_nobody_up),
         cmocka_unit_test(short_prompts_do_not_starve_a_long_one),
         cmocka_unit_test(prompts_that_come_together_end_together),
