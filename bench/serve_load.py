@@ -77,7 +77,7 @@ def stream(port: int, path: str, body: dict[str, Any]) -> Reply:
     settings = {"temperature": 0, "repeat_penalty": 1, "ignore_eos": True}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     reply = Reply(time.perf_counter(), [], 0, "", {})
-    with closing(send(port, path, body | settings | streamed)) as response:
+    with closing(send(port, path, settings | body | streamed)) as response:
         if response.status != 200:
             sys.exit(f"{path} gave {response.status}: {response.read().decode()}")
         for line in response:
