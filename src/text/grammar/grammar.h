@@ -84,6 +84,8 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
                                   size_t max_bytes, grammar_cache **out, lathe_error *error);
 /* Release its grammars and free their matchers first. */
 void grammar_cache_free(grammar_cache *cache);
+/* What it holds in grammars and masks: at most `max_bytes`. */
+size_t grammar_cache_bytes(grammar_cache *cache);
 
 /* Finds or compiles the grammar that `root` describes; other threads' matchers go on meanwhile.
  * A bad, unenforceable or oversized schema or pattern gives LATHE_ERROR_ARGUMENT. */

@@ -1,0 +1,295 @@
+#include "text/grammar/chart.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { ROOT_CALL = 0, NO_WAITER = INT32_MAX, MAX_ARRAY_BYTES = 128 << 20 };
+
+typedef struct call {
+    uint64_t completed_in; /* the latest step in which it was */
+    uint32_t first_waiter; /* the list is whole once the step that made the call is over */
+} call;
+
+typedef struct waiter {
+    item resumed; /* the caller, as it will be after the call */
+    uint32_t next;
+} waiter;
+
+typedef struct rule_visit {
+    uint64_t step;
+    uint32_t call;
+} rule_visit;
+
+static call *call_at(const chart *c, uint32_t index) { return (call *)c->calls.data + index; }
+static waiter *waiter_at(const chart *c, uint32_t index) {
+    return (waiter *)c->waiters.data + index;
+}
+static const rule *rule_at(const chart *c, rule_id id) { return &c->grammar->rules[id]; }
+
+/* Inline, for the usual case that there is room. */
+static inline void *append(chart *c, buffer *array, size_t size) {
+    if (--c->work_left < 0 || array->length > MAX_ARRAY_BYTES) {
+        c->is_overwhelmed = true;
+        return NULL;
+    }
+    if (array->length + size >= array->capacity) return buffer_extend(array, size);
+    array->length += size;
+    return array->data + array->length - size;
+}
+
+static void add_thread(chart *c, item thread) {
+    item *added = append(c, &c->threads, sizeof *added);
+    if (added) *added = thread;
+}
+
+static bool advance(chart *c, item at);
+
+/* Whether the rule is now called from here. */
+static bool open_call(chart *c, rule_id id) {
+    if (c->visits[id].step == c->step) return true;
+    const rule *r = rule_at(c, id);
+    call *made = r->is_possible ? append(c, &c->calls, sizeof *made) : NULL;
+    if (!made) return false;
+    *made = (call){.first_waiter = NO_WAITER};
+    item start = {.rule = id, .call = (uint32_t)(made - call_at(c, 0))};
+    c->visits[id] = (rule_visit){c->step, start.call};
+    if (r->kind == RULE_WORDS) start.words.end = r->count;
+    if (r->kind == RULE_TEXT) start.text = TEXT_START;
+    if (r->kind == RULE_WORDS || r->kind == RULE_TEXT)
+        add_thread(c, start);
+    else
+        advance(c, start);
+    return true;
+}
+
+/* `resumed` goes on when the rule has read something. The caller sees to the empty match. */
+static void call_rule(chart *c, rule_id id, item resumed) {
+    if (!open_call(c, id)) return;
+    call *called = call_at(c, c->visits[id].call);
+    for (uint32_t i = called->first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
+        c->work_left--;
+        if (memcmp(&waiter_at(c, i)->resumed, &resumed, sizeof resumed) == 0) return; // NOLINT
+    }
+    waiter *added = append(c, &c->waiters, sizeof *added);
+    if (!added) return;
+    *added = (waiter){resumed, called->first_waiter};
+    called->first_waiter = (uint32_t)(added - waiter_at(c, 0));
+}
+
+/* ---- Members ----
+ *
+ * `position` is twice the index of the first member that may still come, plus one while a
+ * separator is owed. In any order, that index stays 0 and `seen` has a bit for each member. */
+
+static bool is_open(const chart *c, const rule *r, item at, uint32_t member) {
+    bool is_seen = r->members.in_any_order && at.parent.seen >> member & 1;
+    return !is_seen && rule_at(c, r->children[member])->is_possible;
+}
+
+/* Whether the count can end within bounds, after one more member that leaves so many. */
+static bool count_can_fit(const chart *c, const rule *r, item at, int64_t required, int64_t open) {
+    int64_t count = (int64_t)at.parent.count + 1;
+    return count + required <= r->times.max &&
+           (count + open >= r->times.min || rule_at(c, r->members.extra)->is_possible);
+}
+
+static uint32_t one_more(const rule *r, uint32_t count) {
+    return count + (r->times.max != UNLIMITED || count < (uint32_t)r->times.min);
+}
+
+/* Calls each member that may come next or, with `only_ask`, says whether there is one. */
+static bool call_members(chart *c, const rule *r, item at, int64_t required, int64_t open,
+                         bool only_ask) {
+    bool in_order = !r->members.in_any_order;
+    item after = at;
+    after.parent.count = one_more(r, at.parent.count);
+    if (rule_at(c, r->members.extra)->is_possible && (required == 0 || !in_order) &&
+        count_can_fit(c, r, at, required, open)) {
+        if (only_ask) return true;
+        after.parent.position = in_order ? 2 * r->count + 1 : 1;
+        call_rule(c, r->members.extra, after);
+    }
+    for (uint32_t i = at.parent.position / 2; i < r->count; i++) {
+        if (!is_open(c, r, at, i)) continue;
+        bool is_required = r->members.is_required[i];
+        if (count_can_fit(c, r, at, required - is_required, open - 1)) {
+            if (only_ask) return true;
+            after.parent.position = in_order ? 2 * (i + 1) + 1 : 1;
+            after.parent.seen = in_order ? 0 : at.parent.seen | 1ULL << i;
+            call_rule(c, r->children[i], after);
+        }
+        if (in_order && is_required) break;
+        open -= in_order;
+    }
+    return false;
+}
+
+static bool advance_members(chart *c, const rule *r, item at) {
+    int64_t required = 0, open = 0;
+    for (uint32_t i = at.parent.position / 2; i < r->count; i++) {
+        if (!is_open(c, r, at, i)) continue;
+        open++;
+        required += r->members.is_required[i];
+    }
+    c->work_left -= r->count / 8;
+    bool owes_separator = at.parent.position % 2;
+    at.parent.position -= owes_separator;
+    if (!owes_separator || rule_at(c, r->members.separator)->may_be_empty)
+        call_members(c, r, at, required, open, false);
+    if (owes_separator && call_members(c, r, at, required, open, true))
+        call_rule(c, r->members.separator, at);
+    return owes_separator && required == 0 && at.parent.count >= (uint32_t)r->times.min;
+}
+
+/* ---- Stepping ---- */
+
+/* Calls whatever may come next in a parent rule. Says whether it may also end here. */
+static bool advance(chart *c, item at) {
+    const rule *r = rule_at(c, at.rule);
+    switch (r->kind) {
+    case RULE_SEQUENCE:
+        while (at.parent.position < r->count) {
+            rule_id child = r->children[at.parent.position++];
+            call_rule(c, child, at);
+            if (!rule_at(c, child)->may_be_empty) return false;
+        }
+        return true;
+    case RULE_CHOICE:
+        if (at.parent.position++ > 0) return true;
+        for (uint32_t i = 0; i < r->count; i++) call_rule(c, r->children[i], at);
+        return false;
+    case RULE_REPEAT: {
+        uint32_t count = at.parent.count;
+        at.parent.count = one_more(r, count);
+        if (count < (uint32_t)r->times.max) call_rule(c, r->children[0], at);
+        return count >= (uint32_t)r->times.min;
+    }
+    default: return advance_members(c, r, at);
+    }
+}
+
+static void complete(chart *c, uint32_t index) {
+    if (call_at(c, index)->completed_in == c->step) return;
+    call_at(c, index)->completed_in = c->step;
+    c->has_ended |= index == ROOT_CALL;
+    for (uint32_t i = call_at(c, index)->first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
+        item resumed = waiter_at(c, i)->resumed;
+        if (advance(c, resumed)) complete(c, resumed.call);
+    }
+}
+
+static uint32_t thread_count(const chart *c) {
+    return (uint32_t)(c->threads.length / sizeof(item));
+}
+
+static uint32_t begin_step(chart *c) {
+    c->step++;
+    c->has_ended = false;
+    return thread_count(c);
+}
+
+static thread_set end_step(const chart *c, uint32_t first) {
+    return (thread_set){first, thread_count(c) - first, c->has_ended};
+}
+
+/* The first of a thread's words whose next byte is `byte` or more. */
+static uint32_t first_word_from(const span *words, item thread, int byte) {
+    uint32_t low = thread.words.first, high = thread.words.end;
+    while (low < high) {
+        uint32_t middle = (low + high) / 2;
+        if ((uint8_t)words[middle].bytes[thread.words.depth] < byte)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void take_word_byte(chart *c, const span *words, item thread, uint8_t byte) {
+    thread.words.first = first_word_from(words, thread, byte);
+    thread.words.end = first_word_from(words, thread, byte + 1);
+    if (thread.words.first == thread.words.end) return;
+    bool is_whole = words[thread.words.first].length == ++thread.words.depth;
+    thread.words.first += is_whole;
+    if (thread.words.first < thread.words.end) add_thread(c, thread);
+    if (is_whole) complete(c, thread.call);
+}
+
+thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte) {
+    uint32_t first = begin_step(c);
+    c->work_left -= set.count;
+    for (uint32_t i = 0; i < set.count; i++) {
+        item thread = chart_threads(c, set)[i];
+        const rule *r = rule_at(c, thread.rule);
+        if (r->kind == RULE_WORDS) {
+            take_word_byte(c, r->words, thread, byte);
+        } else if (text_take_byte(&r->text, &thread.text, byte)) {
+            add_thread(c, thread);
+            if (text_is_complete(&r->text, thread.text)) complete(c, thread.call);
+        }
+    }
+    return end_step(c, first);
+}
+
+thread_set chart_after_call(chart *c, uint32_t index) {
+    uint32_t first = begin_step(c);
+    complete(c, index);
+    return end_step(c, first);
+}
+
+thread_set chart_word_threads(chart *c, thread_set set) {
+    uint32_t first = begin_step(c);
+    for (uint32_t i = 0; i < set.count; i++) {
+        item thread = chart_threads(c, set)[i];
+        if (rule_at(c, thread.rule)->kind == RULE_WORDS) add_thread(c, thread);
+    }
+    return end_step(c, first);
+}
+
+byte_set chart_next_bytes(const chart *c, thread_set set) {
+    byte_set bytes = {0};
+    for (uint32_t i = 0; i < set.count; i++) {
+        item thread = chart_threads(c, set)[i];
+        const rule *r = rule_at(c, thread.rule);
+        for (int byte = 0; r->kind == RULE_TEXT && byte < 256; byte++) {
+            text_cursor cursor = thread.text;
+            if (text_take_byte(&r->text, &cursor, (uint8_t)byte))
+                bytes.bits[byte / 64] |= 1ULL << byte % 64;
+        }
+        while (r->kind == RULE_WORDS && thread.words.first < thread.words.end) {
+            uint8_t byte = (uint8_t)r->words[thread.words.first].bytes[thread.words.depth];
+            bytes.bits[byte / 64] |= 1ULL << byte % 64;
+            thread.words.first = first_word_from(r->words, thread, byte + 1);
+        }
+    }
+    return bytes;
+}
+
+bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first) {
+    *c = (chart){
+        .grammar = grammar, .visits = calloc(grammar->count, sizeof *c->visits), .work_left = work};
+    if (!c->visits || !buffer_extend(&c->threads, 0)) return false;
+    begin_step(c);
+    open_call(c, grammar->root);
+    c->has_ended = rule_at(c, grammar->root)->may_be_empty;
+    *first = end_step(c, 0);
+    return !chart_is_out_of_memory(c);
+}
+
+bool chart_copy(chart *copy, const chart *c) {
+    *copy = (chart){.grammar = c->grammar,
+                    .visits = calloc(c->grammar->count, sizeof *c->visits),
+                    .step = c->step,
+                    .is_overwhelmed = c->is_overwhelmed};
+    buffer_append(&copy->threads, c->threads.data, c->threads.length);
+    buffer_append(&copy->calls, c->calls.data, c->calls.length);
+    buffer_append(&copy->waiters, c->waiters.data, c->waiters.length);
+    return copy->visits && !chart_is_out_of_memory(copy);
+}
+
+void chart_free(chart *c) {
+    buffer_free(&c->threads);
+    buffer_free(&c->calls);
+    buffer_free(&c->waiters);
+    free(c->visits);
+}

@@ -1,0 +1,85 @@
+/* Following a grammar through bytes, in every way at once: Earley's method.
+ *
+ * A thread is a rule that is reading bytes. A call is one use of a rule from one position in the
+ * text; the rules that want it there all wait on the same call, so a recursive union costs no more
+ * as it nests. Everything is appended, and going back is cutting the three arrays short. */
+#pragma once
+
+#include "base/buffer.h"
+#include "text/grammar/rules.h"
+
+/* A rule under way. It has no unset bytes, so it may be compared as bytes. */
+typedef struct item {
+    rule_id rule;
+    uint32_t call;
+    union {
+        struct {
+            uint32_t position, count;
+            uint64_t seen;
+        } parent;
+        struct {
+            uint32_t first, end, depth; /* the words that go on from the `depth` bytes read */
+        } words;
+        text_cursor text;
+    };
+} item;
+
+/* Where a text has led. */
+typedef struct thread_set {
+    uint32_t first, count;
+    bool may_end;
+} thread_set;
+
+typedef struct chart {
+    const rule_set *grammar;
+    buffer threads, calls, waiters;
+    struct rule_visit *visits; /* [rules]: the latest call of each */
+    uint64_t step;             /* counts every set ever made */
+    int64_t work_left;         /* the user of the chart tops it up */
+    bool has_ended;            /* in the step under way */
+    bool is_overwhelmed;       /* out of work or room, so sets may lack threads */
+} chart;
+
+typedef struct chart_mark {
+    size_t threads, calls, waiters;
+} chart_mark;
+
+typedef struct byte_set {
+    uint64_t bits[4];
+} byte_set;
+
+static inline bool byte_set_has(const byte_set *set, uint8_t byte) {
+    return set->bits[byte / 64] >> byte % 64 & 1;
+}
+
+/* Both are false if out of memory; free the chart either way. */
+bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first);
+bool chart_copy(chart *copy, const chart *c);
+void chart_free(chart *c);
+
+static inline bool chart_is_out_of_memory(const chart *c) {
+    return c->threads.failed || c->calls.failed || c->waiters.failed;
+}
+
+static inline item *chart_threads(const chart *c, thread_set set) {
+    return (item *)c->threads.data + set.first;
+}
+
+static inline bool thread_set_is_live(thread_set set) { return set.count > 0 || set.may_end; }
+
+thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte);
+/* What comes after a thread of this call, once it is complete. */
+thread_set chart_after_call(chart *c, uint32_t call);
+/* The threads of `set` that read words. */
+thread_set chart_word_threads(chart *c, thread_set set);
+byte_set chart_next_bytes(const chart *c, thread_set set);
+
+static inline chart_mark chart_here(const chart *c) {
+    return (chart_mark){c->threads.length, c->calls.length, c->waiters.length};
+}
+
+static inline void chart_go_back(chart *c, chart_mark mark) {
+    c->threads.length = mark.threads;
+    c->calls.length = mark.calls;
+    c->waiters.length = mark.waiters;
+}

@@ -1,0 +1,175 @@
+/* Following one reply, token by token. */
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "text/grammar/mask.h"
+
+/* In the chart's units, of some ten nanoseconds. An ordinary mask takes a few hundred. */
+enum { WORK_FOR_TOKEN = 20 << 20 };
+
+/* Where some tokens have led. */
+typedef struct position {
+    thread_set set;
+    chart_mark mark;
+    bool drops_space;
+} position;
+
+struct grammar_matcher {
+    grammar *compiled;
+    chart chart;
+    position now;
+    buffer history; /* position: the one before each accepted token */
+};
+
+static grammar_matcher *new_matcher(grammar *compiled) {
+    grammar_matcher *matcher = calloc(1, sizeof *matcher);
+    if (!matcher) return NULL;
+    stored_retain(&compiled->shared);
+    matcher->compiled = compiled;
+    return matcher;
+}
+
+grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
+    grammar_matcher *matcher = new_matcher(compiled);
+    /* The work of the first step is bounded by the grammar's size. */
+    if (!matcher || !chart_start(&matcher->chart, &compiled->rules, INT64_MAX, &matcher->now.set)) {
+        grammar_matcher_free(matcher);
+        return NULL;
+    }
+    matcher->now.mark = chart_here(&matcher->chart);
+    matcher->now.drops_space = drop_leading_space;
+    return matcher;
+}
+
+grammar_matcher *grammar_matcher_copy(const grammar_matcher *matcher) {
+    grammar_matcher *copy = new_matcher(matcher->compiled);
+    if (!copy) return NULL;
+    copy->now = matcher->now;
+    buffer_append(&copy->history, matcher->history.data, matcher->history.length);
+    if (chart_copy(&copy->chart, &matcher->chart) && !copy->history.failed) return copy;
+    grammar_matcher_free(copy);
+    return NULL;
+}
+
+void grammar_matcher_free(grammar_matcher *matcher) {
+    if (!matcher) return;
+    chart_free(&matcher->chart);
+    buffer_free(&matcher->history);
+    grammar_release(matcher->compiled);
+    free(matcher);
+}
+
+/* ---- Tokens ---- */
+
+static void allow_work(chart *c) {
+    c->work_left = WORK_FOR_TOKEN;
+    c->is_overwhelmed = false;
+}
+
+static thread_set take_bytes(chart *c, thread_set set, span bytes) {
+    for (size_t i = 0; i < bytes.length && thread_set_is_live(set); i++)
+        set = chart_take_byte(c, set, (uint8_t)bytes.bytes[i]);
+    return set;
+}
+
+/* Its set is not live if the token is refused. The caller sees to the chart's mark. */
+static position after_token(grammar_matcher *matcher, lathe_token token) {
+    const token_index *tokens = matcher->compiled->tokens;
+    position next = matcher->now;
+    char room[SPECIAL_BYTES];
+    span bytes = token_index_bytes(tokens, token, room);
+    if (bytes.length == 0) return (position){0};
+    if (next.drops_space && bytes.bytes[0] == ' ')
+        bytes = (span){bytes.bytes + 1, bytes.length - 1};
+    next.drops_space &= bytes.bytes == room; /* a control token gives no text */
+    next.set = take_bytes(&matcher->chart, next.set, bytes);
+    if (!mask_has(tokens->stops, token)) return next;
+    return (position){.set.may_end = matcher->now.set.may_end || thread_set_is_live(next.set)};
+}
+
+static bool move_to(grammar_matcher *matcher, position next) {
+    chart *c = &matcher->chart;
+    bool is_good = thread_set_is_live(next.set) && !c->is_overwhelmed && !chart_is_out_of_memory(c);
+    if (is_good) buffer_append(&matcher->history, &matcher->now, sizeof matcher->now);
+    if (!is_good || matcher->history.failed) {
+        chart_go_back(c, matcher->now.mark);
+        return false;
+    }
+    next.mark = chart_here(c);
+    matcher->now = next;
+    return true;
+}
+
+bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token) {
+    allow_work(&matcher->chart);
+    return move_to(matcher, after_token(matcher, token));
+}
+
+bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup, size_t length) {
+    if (length > 0 && memchr(markup, SPECIAL_MARK, length)) return false;
+    allow_work(&matcher->chart);
+    position next = matcher->now;
+    char room[SPECIAL_BYTES];
+    for (span left = {markup, length}; left.length > 0 && thread_set_is_live(next.set);) {
+        span bytes = token_index_read_markup(matcher->compiled->tokens, &left, room);
+        next.drops_space &= bytes.bytes == room;
+        next.set = take_bytes(&matcher->chart, next.set, bytes);
+    }
+    return move_to(matcher, next);
+}
+
+void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count) {
+    if (count == 0) return;
+    assert(count <= matcher->history.length / sizeof(position));
+    size_t kept = matcher->history.length / sizeof(position) - count;
+    matcher->now = ((const position *)matcher->history.data)[kept];
+    buffer_truncate(&matcher->history, kept * sizeof(position));
+    chart_go_back(&matcher->chart, matcher->now.mark);
+}
+
+bool grammar_matcher_may_end(const grammar_matcher *matcher) { return matcher->now.set.may_end; }
+
+bool grammar_matcher_must_end(const grammar_matcher *matcher) {
+    if (!matcher->now.set.may_end) return false;
+    byte_set next = chart_next_bytes(&matcher->chart, matcher->now.set);
+    return (next.bits[0] | next.bits[1] | next.bits[2] | next.bits[3]) == 0;
+}
+
+/* ---- Masks ---- */
+
+static lathe_status check_mask(const grammar_matcher *matcher, const uint32_t *allowed,
+                               lathe_error *error) {
+    if (chart_is_out_of_memory(&matcher->chart)) return FAIL_MEMORY(error);
+    if (matcher->chart.is_overwhelmed)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "the schema is too ambiguous to follow: too many of its unions' branches fit "
+                    "the same text");
+    if (matcher->now.set.may_end) return LATHE_OK;
+    for (size_t i = 0; i < matcher->compiled->tokens->mask_words; i++)
+        if (allowed[i]) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT,
+                "the model has no token for the character that the constraint needs next");
+}
+
+lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, lathe_error *error) {
+    allow_work(&matcher->chart);
+    if (!mask_fill(matcher->compiled, &matcher->chart, matcher->now.set, matcher->now.drops_space,
+                   allowed))
+        return FAIL_MEMORY(error);
+    return check_mask(matcher, allowed, error);
+}
+
+lathe_status grammar_matcher_mask_plain(grammar_matcher *matcher, uint32_t *allowed,
+                                        lathe_error *error) {
+    const token_index *tokens = matcher->compiled->tokens;
+    memset(allowed, 0, tokens->mask_words * sizeof *allowed);
+    for (lathe_token token = 0; token < tokens->token_count; token++) {
+        allow_work(&matcher->chart);
+        if (thread_set_is_live(after_token(matcher, token).set)) mask_allow(allowed, token);
+        chart_go_back(&matcher->chart, matcher->now.mark);
+        if (matcher->chart.is_overwhelmed) break;
+    }
+    return check_mask(matcher, allowed, error);
+}

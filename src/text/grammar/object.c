@@ -1,0 +1,160 @@
+/* The rules for objects. */
+#include "text/grammar/writer.h"
+
+typedef LIST(text_form) text_form_list;
+
+typedef struct object_writer {
+    writer *out;
+    schema_reader *r;
+    bool is_tagged, has_bare_keys;
+    object_form form;
+    text_form_list names; /* a member's name has one of these forms */
+} object_writer;
+
+/* `key` has its quotes, if it needs any. */
+static rule_id write_member(const object_writer *o, rule_id key, condition_list value) {
+    writer *out = o->out;
+    compiler *c = out->c;
+    if (!o->is_tagged)
+        return SEQUENCE(c, key, rule_word(c, span_of(":")), out->space, write_value(out, value));
+    return SEQUENCE(c, key, rule_word(c, compiler_markup(c, out->style->after_key)),
+                    write_bare_value(out, value),
+                    rule_word(c, compiler_markup(c, out->style->after_value)));
+}
+
+static span key_opening(const object_writer *o) {
+    if (o->is_tagged) return compiler_markup(o->out->c, o->out->style->before_key);
+    return span_of(o->has_bare_keys ? "" : "\"");
+}
+
+static rule_id write_named_member(const object_writer *o, const member_form *member) {
+    bool is_allowed = false;
+    for (uint32_t i = 0; i < o->names.count && !is_allowed; i++)
+        is_allowed = text_form_has(&o->names.items[i], member->name);
+    if (!is_allowed) return RULE_NOTHING;
+    span key = o->has_bare_keys ? span_join(o->r->w, key_opening(o), member->name)
+                                : write_json_string(o->r->w, member->name);
+    return write_member(o, rule_word(o->out->c, key), member->value);
+}
+
+/* ---- Members that the schema does not name ---- */
+
+/* Names that the same conditions apply to. */
+typedef struct region {
+    const automaton *names;
+    condition_list value;
+} region;
+typedef LIST(region) region_list;
+
+static void add_region(schema_reader *r, region_list *regions, const automaton *names,
+                       condition_list value, condition *added) {
+    if (automaton_is_empty(names) || added == r->never) return;
+    region made = {.names = names};
+    for (uint32_t i = 0; i < value.count; i++) LIST_ADD(r->w, made.value, value.items[i]);
+    LIST_ADD(r->w, made.value, added);
+    LIST_ADD(r->w, *regions, made);
+}
+
+static region_list divide_names(const object_writer *o) {
+    schema_reader *r = o->r;
+    region_list regions = {0};
+    LIST_ADD(r->w, regions, {.names = compiler_any_text(r->c)});
+    for (uint32_t i = 0; i < o->form.keys.count; i++) {
+        const condition *keys = o->form.keys.items[i];
+        region_list divided = {0};
+        for (uint32_t j = 0; j < regions.count; j++) {
+            region whole = regions.items[j];
+            const automaton *covered = keys->language ? keys->language : compiler_any_text(r->c);
+            add_region(r, &divided, compiler_intersect(r->c, whole.names, covered), whole.value,
+                       keys->child);
+            add_region(r, &divided, compiler_subtract(r->c, whole.names, covered), whole.value,
+                       r->always);
+        }
+        regions = divided;
+    }
+    return regions;
+}
+
+static rule_id write_free_key(const object_writer *o, const automaton *names) {
+    compiler *c = o->out->c;
+    /* A bare key has nothing that a reader could take for its end. */
+    if (o->has_bare_keys)
+        names = compiler_intersect(c, names, compiler_regex(c, "(?! )[^\\x00-\\x1f:,{}<>]+"));
+    id_list ways = {0};
+    for (uint32_t i = 0; i < o->names.count; i++) {
+        text_form form = o->names.items[i];
+        if (form.is_listed) continue; /* those are named members by now */
+        LIST_ADD(c->w, ways,
+                 rule_text(c, compiler_intersect(c, names, form.language), form.length,
+                           !o->has_bare_keys));
+    }
+    return SEQUENCE(c, rule_word(c, key_opening(o)), rule_choice(c, ways.items, ways.count),
+                    rule_word(c, span_of(o->has_bare_keys ? "" : "\"")));
+}
+
+static rule_id write_other_member(const object_writer *o) {
+    const object_form *form = &o->form;
+    compiler *c = o->out->c;
+    /* Others would be valid, but whoever lists properties and no more wants just those. */
+    if (form->is_declared && form->keys.count == 0 &&
+        form->count.min <= (int64_t)form->members.count)
+        return RULE_NOTHING;
+    region_list regions = divide_names(o);
+    if (regions.count == 0) return RULE_NOTHING;
+    span_list taken = {0};
+    for (uint32_t i = 0; i < form->members.count; i++)
+        LIST_ADD(c->w, taken, form->members.items[i].name);
+    const automaton *unused =
+        taken.count ? automaton_other_than(c->w, taken) : compiler_any_text(c);
+    id_list ways = {0};
+    for (uint32_t i = 0; i < regions.count; i++) {
+        rule_id key = write_free_key(o, compiler_intersect(c, regions.items[i].names, unused));
+        if (key != RULE_NOTHING) LIST_ADD(c->w, ways, write_member(o, key, regions.items[i].value));
+    }
+    return rule_choice(c, ways.items, ways.count);
+}
+
+/* ---- The whole object ---- */
+
+/* Listed names become members, so that none is written twice. */
+static void read_names(object_writer *o) {
+    schema_reader *r = o->r;
+    condition_list conditions = o->form.names;
+    LIST_ADD(r->w, conditions, condition_of_types(r, TYPE_STRING));
+    shape_list shapes = shapes_of(r, conditions);
+    for (uint32_t i = 0; i < shapes.count; i++) {
+        text_form names = form_of_string(r, &shapes.items[i]);
+        LIST_ADD(r->w, o->names, names);
+        for (uint32_t j = 0; j < names.words.count; j++)
+            object_form_member(r, &o->form, names.words.items[j]);
+    }
+}
+
+rule_id write_object(writer *out, const shape *s, bool is_tagged) {
+    compiler *c = out->c;
+    object_writer o = {.out = out,
+                       .r = &out->reader,
+                       .is_tagged = is_tagged,
+                       .has_bare_keys = is_tagged || out->style->quote,
+                       .form = form_of_object(&out->reader, s)};
+    read_names(&o);
+    id_list children = {0};
+    bool *is_required = workspace_allocate(c->w, o.form.members.count, sizeof *is_required);
+    int32_t required = 0;
+    for (uint32_t i = 0; i < o.form.members.count; i++) {
+        LIST_ADD(c->w, children, write_named_member(&o, &o.form.members.items[i]));
+        is_required[i] = o.form.members.items[i].is_required;
+        required += is_required[i];
+    }
+    members_rule members = {.is_required = is_required,
+                            .separator = is_tagged ? RULE_EMPTY : out->comma,
+                            .extra = write_other_member(&o),
+                            .in_any_order = out->style->is_arguments || !o.form.is_declared};
+    if (members.extra != RULE_NOTHING && o.form.count.min > required + 1)
+        condition_refuse(o.r, o.form.fewest,
+                         "more than one member of any name would be needed, and names may repeat");
+    rule_id content = rule_members(c, children, members, o.form.count);
+    bool may_be_empty = required == 0 && o.form.count.min == 0;
+    if (is_tagged) return may_be_empty ? CHOICE(c, RULE_EMPTY, content) : content;
+    return write_brackets(out, "{}", content, may_be_empty);
+}

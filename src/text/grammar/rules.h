@@ -1,0 +1,45 @@
+/* A compiled grammar is an array of rules that name each other by index. */
+#pragma once
+
+#include "text/grammar/text_rule.h"
+
+typedef uint32_t rule_id;
+
+typedef enum rule_kind {
+    /* These read bytes. */
+    RULE_WORDS, /* one of `words` */
+    RULE_TEXT,
+    /* These call other rules. None can reach itself without reading a byte. */
+    RULE_SEQUENCE,
+    RULE_CHOICE,
+    RULE_REPEAT,
+    RULE_MEMBERS, /* one or more of `children`, each at most once, and any number of `extra` */
+} rule_kind;
+
+enum { MEMBERS_MAX_IN_ANY_ORDER = 64 };
+
+typedef struct members_rule {
+    const bool *is_required; /* [count]; no member matches the empty text */
+    rule_id separator, extra;
+    bool in_any_order; /* otherwise in the order given, with the extras last */
+} members_rule;
+
+typedef struct rule {
+    rule_kind kind;
+    bool is_possible; /* it matches some text; no other rule is ever called */
+    bool may_be_empty;
+    uint32_t count;          /* of words or children */
+    const span *words;       /* sorted, and none of them empty */
+    const rule_id *children; /* one, for RULE_REPEAT */
+    count_range times;       /* of RULE_REPEAT and RULE_MEMBERS */
+    union {
+        text_rule text;
+        members_rule members;
+    };
+} rule;
+
+typedef struct rule_set {
+    const rule *rules; /* [count] */
+    uint32_t count;
+    rule_id root;
+} rule_set;

@@ -1,0 +1,32 @@
+/* Shared objects, found by key, within a bound on their bytes. The least recently used goes first;
+ * one that is still held lives on until it is released. Any thread may call these. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "text/grammar/automaton.h"
+
+/* The first member of each such object. Its maker sets `bytes` and `destroy`. */
+typedef struct stored {
+    size_t bytes;
+    void (*destroy)(struct stored *);
+    atomic_int references;
+    span key;
+    uint64_t hash;
+    struct stored *newer, *older, *next_in_bucket;
+} stored;
+
+typedef struct store store;
+
+/* NULL if out of memory. */
+store *store_create(size_t max_bytes);
+void store_free(store *s);
+size_t store_bytes(store *s);
+
+/* Gives the caller a reference, or NULL. */
+stored *store_find(store *s, span key);
+/* Gives the caller the first reference to `object`, and keeps another if it can. */
+void store_add(store *s, span key, stored *object);
+
+static inline void stored_retain(stored *object) { atomic_fetch_add(&object->references, 1); }
+void stored_release(stored *object);

@@ -1,0 +1,30 @@
+/* What value.c and object.c share, as they turn shapes into rules. */
+#pragma once
+
+#include "text/grammar/shape.h"
+
+/* A value whose rule has been promised. */
+typedef struct owed_value {
+    rule_id promise;
+    condition_list conditions;
+} owed_value;
+
+typedef struct writer {
+    schema_reader reader;
+    compiler *c;
+    const grammar_style *style;
+    rule_id space, comma;
+    key_table known; /* lists of conditions, numbered as in `values` */
+    LIST(owed_value) values;
+} writer;
+
+/* The rule for values that meet all the conditions. It is only promised here, so that schemas may
+ * be recursive, and deep without a deep stack. */
+rule_id write_value(writer *out, condition_list conditions);
+/* The same for a tagged parameter's value. */
+rule_id write_bare_value(writer *out, condition_list conditions);
+/* `content`, which is not empty, between two brackets; or with `may_be_empty`, nothing. */
+rule_id write_brackets(writer *out, const char *brackets, rule_id content, bool may_be_empty);
+span write_json_string(workspace *w, span text);
+
+rule_id write_object(writer *out, const shape *s, bool is_tagged);
