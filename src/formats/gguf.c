@@ -48,7 +48,7 @@ static const struct {
 } supported_types[] = {
     {0, TYPE_F32},   {1, TYPE_F16},   {2, TYPE_Q4_0},  {3, TYPE_Q4_1},
     {6, TYPE_Q5_0},  {7, TYPE_Q5_1},  {8, TYPE_Q8_0},  {12, TYPE_Q4_K},
-    {13, TYPE_Q5_K}, {14, TYPE_Q6_K}, {30, TYPE_BF16},
+    {13, TYPE_Q5_K}, {14, TYPE_Q6_K}, {30, TYPE_BF16}, {39, TYPE_MXFP4},
 };
 
 static const char *const other_type_names[] = {
@@ -56,7 +56,7 @@ static const char *const other_type_names[] = {
     [17] = "IQ2_XS", [18] = "IQ3_XXS", [19] = "IQ1_S", [20] = "IQ4_NL", [21] = "IQ3_S",
     [22] = "IQ2_S",  [23] = "IQ4_XS",  [24] = "I8",    [25] = "I16",    [26] = "I32",
     [27] = "I64",    [28] = "F64",     [29] = "IQ1_M", [34] = "TQ1_0",  [35] = "TQ2_0",
-    [39] = "MXFP4",  [40] = "NVFP4",   [41] = "Q1_0",  [42] = "Q2_0",
+    [40] = "NVFP4",  [41] = "Q1_0",    [42] = "Q2_0",
 };
 
 /* Reads one file. After a failure every read gives zeros, so callers check now and then. */

@@ -59,8 +59,10 @@ static lathe_status read_tensor(checkpoint *source, const payload *file, const c
                     "%s is corrupt: tensor %s lacks a valid type, shape or place" DOWNLOAD_AGAIN,
                     file->path, name);
     TRY(set_type(source, type, &t, error));
-    bool sized = reader_tensor_bytes(&t, 1, block_info_of(t.type)->block_bytes, &t.bytes);
-    if (!sized || (!t.unsupported_type && t.bytes != (size_t)(end - begin)))
+    bool is_bytes = strcmp(type, "U8") == 0; /* packed weights are read from these */
+    bool sized =
+        reader_tensor_bytes(&t, 1, is_bytes ? 1 : block_info_of(t.type)->block_bytes, &t.bytes);
+    if (!sized || ((is_bytes || !t.unsupported_type) && t.bytes != (size_t)(end - begin)))
         return FAIL(error, LATHE_ERROR_FORMAT,
                     "%s is corrupt: the shape of tensor %s disagrees with its size" DOWNLOAD_AGAIN,
                     file->path, name);

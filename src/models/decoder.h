@@ -1,46 +1,124 @@
-/* What dense decoders share: layers of attention and a gated feed-forward, each behind a norm.
- * A family reads its settings, and writes its attention from the parts here. */
+/* What decoders share: a table of embeddings, layers on a residual stream, a norm and a head.
+ * A family reads its settings, and writes its layers from the parts here. */
 #pragma once
 
 #include "models/family.h"
 #include "models/loader.h"
+#include "models/rotary.h"
+
+/* Which layers attend to the whole context. The others have a window, or are recurrent. */
+typedef struct layer_pattern {
+    setting list;           /* says it for each layer. Without one, these are full: */
+    int32_t leading;        /* the first so many layers, */
+    int32_t period;         /* and the last of every so many */
+    const char *other_type; /* config.json's word for the others */
+} layer_pattern;
 
 typedef struct decoder {
     loader *loader;
     model_traits *traits;
     const char *prefix; /* of Hugging Face tensor names */
-    int32_t ffn_width;
+
+    /* Llama's ways at first. A family changes these before it reads the settings. */
+    activation activation;
+    float gain_offset; /* added to each gain in the file */
+    names ffn_norm;
+    rotary_habits rotary_habits;
+
     float epsilon;
-    rotary_op rotary;
+    layer_pattern pattern;
+    int32_t window;        /* of the layers that are not full; 0 for none */
+    int32_t context_limit; /* whatever the settings claim */
+
+    /* Of the current layer. */
+    bool is_full_layer;
+    attention_op attention;
+
+    rotary_op rotaries[2]; /* the usual one and the sliding layers', each read at its first use */
+    weight table;
     value_id hidden;
 } decoder;
 
 /* A family's one entry point: adds the whole plan, or fails the loader. */
 typedef void family_function(decoder *d);
-family_function llama_build, mistral_build, qwen2_build, qwen3_build;
+family_function llama_build, mistral_build, mixtral_build, qwen2_build, qwen3_build,
+    qwen3_moe_build, qwen3_5_build, qwen3_5_moe_build, gemma3_build, gemma4_build,
+    gemma4_unified_build, gpt_oss_build;
 
-/* Reads the sizes and the rotary settings. `head_size` is the family's default in config.json, or
- * 0 to divide the width among the heads. */
-void decoder_read_settings(decoder *d, int32_t head_size);
-/* Attention within a window equals full attention until the window is full, so stop there. */
-void decoder_limit_to_window(decoder *d, int32_t otherwise);
-/* The same, for a family whose config.json says which layers have a window. */
-void decoder_limit_to_layer_windows(decoder *d);
+/* ---- Settings, in settings.c ---- */
 
-/* Adds every op. `attention` takes a layer's normalised input to what joins the residual. */
-void decoder_build(decoder *d, value_id (*attention)(decoder *d, value_id x));
+/* Far above any real model; they keep products of sizes within 32 bits. */
+enum { MAX_HEADS = 1 << 12, MAX_HEAD_SIZE = 1 << 12, MAX_CONTEXT = 1 << 24 };
 
-/* ---- Parts of the current layer ---- */
+decoder decoder_start(loader *l, model_traits *traits);
+/* Reads the sizes. `defaults` are the family's, as loader_set_defaults takes them. */
+void decoder_read_settings(decoder *d, const char *defaults);
+int32_t decoder_count(decoder *d, const char *hugging_face, const char *gguf); /* required */
+/* Reads the shape of the heads again, for a layer that has its own. */
+void decoder_read_heads(decoder *d, setting kv_heads, setting head_size);
+int32_t decoder_ffn_width(decoder *d); /* of the current layer */
+
+/* The three ways in which families say where windows are. In the first, every layer has one. */
+void decoder_read_window(decoder *d);
+void decoder_read_qwen_windows(decoder *d);
+/* Unless the settings say otherwise, the last of every `period` layers is full. */
+void decoder_read_alternating_windows(decoder *d, int32_t period);
+
+/* Moves to the first layer or the next. False after the last one, or after a failure. */
+bool decoder_next_layer(decoder *d);
+
+/* ---- The whole model ---- */
+
+/* Takes a layer's normalised input to what joins the residual. */
+typedef value_id layer_part(decoder *d, value_id x);
+
+/* Adds every op of a model whose layers are these two parts, each behind a norm. */
+void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward);
+
+/* Any other model begins with the first of these and ends with the second, which gives logits. */
+value_id decoder_embed(decoder *d);
+value_id decoder_finish(decoder *d, value_id residual);
+
+/* ---- Parts of the current layer, or of the model outside its layers ---- */
+
+typedef struct tensor_name {
+    char text[128];
+} tensor_name;
+
+tensor_name decoder_name(const decoder *d, names part, const char *ending);
+bool decoder_has(const decoder *d, names part, const char *ending);
+weight decoder_matrix(decoder *d, names part, int64_t rows, int64_t columns);
+float *decoder_vector(decoder *d, names part, const char *ending, int64_t length);
 
 /* BIAS_OPTIONAL follows config.json's attention_bias or, in GGUF, the tensor's presence. */
 typedef enum bias_rule { BIAS_NONE, BIAS_OPTIONAL, BIAS_REQUIRED } bias_rule;
+
+value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_t columns,
+                        bias_rule bias);
+/* Over each `group` columns. */
+value_id decoder_norm(decoder *d, value_id x, names part, int32_t group);
+
+#define QUERY_NAMES ((names){"self_attn.q_proj", "attn_q"})
+#define KEY_NAMES ((names){"self_attn.k_proj", "attn_k"})
+#define VALUE_NAMES ((names){"self_attn.v_proj", "attn_v"})
+#define QUERY_NORM_NAMES ((names){"self_attn.q_norm", "attn_q_norm"})
+#define KEY_NORM_NAMES ((names){"self_attn.k_norm", "attn_k_norm"})
 
 typedef struct projections {
     value_id q, k, v;
 } projections;
 
+/* From the model's width to so many heads. */
+value_id decoder_to_heads(decoder *d, value_id x, names part, int32_t heads, bias_rule bias);
 projections decoder_project(decoder *d, value_id x, bias_rule bias);
-/* Over each `group` columns. */
-value_id decoder_norm(decoder *d, value_id x, names name, int32_t group);
-/* Rotates q and k, attends, and projects back to the model's width. */
-value_id decoder_attend(decoder *d, projections p, bias_rule bias);
+/* Normalises each head's query and key. */
+projections decoder_norm_heads(decoder *d, projections p);
+value_id decoder_rotate(decoder *d, value_id x);
+/* Rotates q and k, and attends. */
+value_id decoder_attend(decoder *d, projections p);
+/* From the heads back to the model's width. */
+value_id decoder_from_heads(decoder *d, value_id x, bias_rule bias);
+
+/* `module` holds the three matrices in Hugging Face's names, and ends each of GGUF's. */
+value_id decoder_gated_ffn(decoder *d, value_id x, names module, int64_t ffn_width);
+layer_part decoder_feed_forward;

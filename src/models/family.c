@@ -17,14 +17,29 @@ typedef struct family {
 static const family families[] = {
     {{"llama", "llama"}, llama_build},
     {{"mistral", NULL}, mistral_build},
+    {{"mixtral", NULL}, mixtral_build},
     {{"qwen2", "qwen2"}, qwen2_build},
     {{"qwen3", "qwen3"}, qwen3_build},
+    {{"qwen3_moe", "qwen3moe"}, qwen3_moe_build},
+    {{"qwen3_5", "qwen35"}, qwen3_5_build},
+    {{"qwen3_5_moe", "qwen35moe"}, qwen3_5_moe_build},
+    {{"gemma3", "gemma3"}, gemma3_build},
+    {{"gemma4", "gemma4"}, gemma4_build},
+    {{"gemma4_unified", NULL}, gemma4_unified_build},
+    {{"gpt_oss", "gpt-oss"}, gpt_oss_build},
 };
+
+/* A model that can have towers for images or sound adds "_text" to its type when it has none. */
+static bool is_named(const char *architecture, const char *name) {
+    if (strncmp(architecture, name, strlen(name)) != 0) return false;
+    const char *rest = architecture + strlen(name);
+    return !*rest || strcmp(rest, "_text") == 0;
+}
 
 static const family *find_family(loader *l) {
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *name = loader_name(l, families[i].architecture);
-        if (name && strcmp(name, l->architecture) == 0) return &families[i];
+        if (name && is_named(l->architecture, name)) return &families[i];
     }
     buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++)
@@ -51,12 +66,32 @@ static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "this is an adapter, not a whole model; merge it into its base model first");
     const json_object *quantisation = json_get_object(config, "quantization_config");
-    if (quantisation || json_get_object(config, "quantization"))
+    const char *method = json_get_string(quantisation, "quant_method", "another tool");
+    bool is_readable = strcmp(method, "mxfp4") == 0 && is_named(l->architecture, "gpt_oss");
+    if ((quantisation && !is_readable) || json_get_object(config, "quantization"))
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "lathe does not read weights quantised by %s (quantization_config in "
                     "config.json); use the original model or a GGUF copy",
-                    json_get_string(quantisation, "quant_method", "another tool"));
+                    is_readable ? "another tool" : method);
     return LATHE_OK;
+}
+
+/* Towers for images and sound, and layers that guess further tokens, play no part in text. */
+static void skip_other_parts(loader *l) {
+    static const char *const parts[] = {
+        "model.visual.",
+        "model.vision_tower.",
+        "model.vision_embedder.",
+        "model.embed_vision.",
+        "model.audio_tower.",
+        "model.embed_audio.",
+        "model.multi_modal_projector.",
+        "model.mtp.",
+    };
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        loader_skip(l, parts[i]);
+        loader_skip(l, parts[i] + strlen("model."));
+    }
 }
 
 lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
@@ -72,13 +107,18 @@ lathe_status family_build_plan(const checkpoint *source, plan **out, model_trait
     l.used = calloc(checkpoint_tensor_count(source) + 1, sizeof *l.used);
     if (!l.used) return FAIL_MEMORY(error);
 
+    l.settings = json_get_object(checkpoint_config(source), "text_config");
+    if (!l.settings) l.settings = checkpoint_config(source);
+    skip_other_parts(&l);
+
     *traits = (model_traits){.family = chosen->architecture.hugging_face};
-    decoder d = {.loader = &l, .traits = traits};
+    decoder d = decoder_start(&l, traits);
     chosen->build(&d);
     if (!l.builder.failed) loader_refuse_unused_tensors(&l);
     usage_read_sampling(&l, traits);
     usage_read_pooling(&l, traits);
     free(l.used);
+    json_object_put(l.defaults);
     if (l.status == LATHE_OK) return plan_finish(&l.builder, d.hidden, out, error);
     plan_abandon(&l.builder);
     return l.status;

@@ -9,7 +9,8 @@ typedef enum pooling { POOL_LAST, POOL_MEAN, POOL_FIRST } pooling;
 
 typedef struct model_traits {
     const char *family; /* static */
-    int32_t vocabulary, width, layers, context, heads, kv_heads, head_size;
+    int32_t vocabulary, width, layers, context;
+    int32_t heads, kv_heads, head_size; /* of the first layer, where layers differ */
     enum pooling pooling;
     bool lacks_head; /* it was saved for embeddings alone, and its logits mean nothing */
     /* The sampling settings that the model's makers recommend, as in lathe_request. */

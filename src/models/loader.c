@@ -35,6 +35,12 @@ static const char *spell(json_object *value) {
     return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
 }
 
+void loader_set_defaults(loader *l, const char *json) {
+    json_object_put(l->defaults);
+    l->defaults = json_tokener_parse(json);
+    if (!l->defaults) loader_fail(l, LATHE_ERROR_MEMORY, "out of memory");
+}
+
 setting loader_member(const json_object *object, const char *key) {
     setting s = {.value = json_get(object, key)};
     snprintf(s.key, sizeof s.key, "%s", key);
@@ -48,43 +54,57 @@ setting loader_setting(const loader *l, names name) {
         snprintf(s.key, sizeof s.key, "%s.%s", l->architecture, name.gguf);
     else
         snprintf(s.key, sizeof s.key, "%s", name.hugging_face);
-    s.value = json_get(checkpoint_config(l->source), s.key);
+    if (!json_object_object_get_ex(l->settings, s.key, &s.value))
+        s.value = json_get(l->defaults, loader_name(l, name));
     return s;
 }
 
-static void fail_setting(loader *l, const setting *s, const char *expected) {
-    if (s->value)
+setting loader_for_layer(loader *l, setting s, int32_t layer) {
+    if (!json_object_is_type(s.value, json_type_array)) return s;
+    json_object *item = json_object_array_get_idx(s.value, (size_t)layer);
+    if (!item) loader_reject(l, s, "a list with an item for each layer");
+    s.value = item;
+    return s;
+}
+
+void loader_reject(loader *l, setting s, const char *expected) {
+    if (s.value)
         loader_fail(l, LATHE_ERROR_FORMAT, "%s has %s = %.80s, which should be %s; %s",
-                    settings_place(l), s->key, spell(s->value), expected, remedy(l));
+                    settings_place(l), s.key, spell(s.value), expected, remedy(l));
     else
-        loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", settings_place(l), s->key, remedy(l));
+        loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", settings_place(l), s.key, remedy(l));
 }
 
 int32_t loader_count(loader *l, setting s, int32_t otherwise) {
     if (!s.value && otherwise != REQUIRED) return otherwise;
     double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
     if (value >= 1 && value <= INT32_MAX && value == floor(value)) return (int32_t)value;
-    fail_setting(l, &s, "a positive 32-bit integer");
+    loader_reject(l, s, "a positive 32-bit integer");
     return 1;
+}
+
+int32_t loader_count_or_zero(loader *l, setting s) {
+    return json_is_number(s.value) && json_object_get_double(s.value) == 0 ? 0
+                                                                           : loader_count(l, s, 0);
 }
 
 double loader_positive(loader *l, setting s, double otherwise) {
     if (!s.value && otherwise != REQUIRED) return otherwise;
     double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
     if (value > 1e-30 && value < 1e30) return value;
-    fail_setting(l, &s, "a positive number");
+    loader_reject(l, s, "a positive number");
     return 1;
 }
 
 bool loader_flag(loader *l, setting s, bool otherwise) {
     if (json_object_is_type(s.value, json_type_boolean)) return json_object_get_boolean(s.value);
-    if (s.value) fail_setting(l, &s, "true or false");
+    if (s.value) loader_reject(l, s, "true or false");
     return otherwise;
 }
 
 const char *loader_text(loader *l, setting s, const char *otherwise) {
     if (json_object_is_type(s.value, json_type_string)) return json_object_get_string(s.value);
-    if (s.value) fail_setting(l, &s, "a string");
+    if (s.value) loader_reject(l, s, "a string");
     return otherwise;
 }
 
@@ -110,41 +130,73 @@ static shape_text spell_shape(const int64_t *shape, int rank) {
     return out;
 }
 
-static const tensor *take_tensor(loader *l, const char *name, const int64_t *shape, int rank) {
+/* `type` is a type that is wanted although it holds no weights, or NULL. */
+static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape,
+                                 const char *type) {
     const tensor *t = checkpoint_find_tensor(l->source, name);
     if (!t)
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is missing; %s", name, remedy(l));
-    else if (t->unsupported_type)
+    else if (type && (!t->unsupported_type || strcmp(t->unsupported_type, type) != 0))
+        loader_fail(l, LATHE_ERROR_FORMAT,
+                    "tensor %s should have type %s; download the model again", name, type);
+    else if (!type && t->unsupported_type)
         loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                     "tensor %s has type %s, which lathe does not read; use a copy of the model in "
                     "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or 16-bit floats",
                     name, t->unsupported_type);
-    else if (t->rank != rank || memcmp(t->shape, shape, (size_t)rank * sizeof *shape) != 0)
+    else if (t->rank != shape.rank ||
+             memcmp(t->shape, shape.sizes, (size_t)shape.rank * sizeof *shape.sizes) != 0)
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s has shape [%s], but %s implies [%s]; %s",
                     name, spell_shape(t->shape, t->rank).text, settings_place(l),
-                    spell_shape(shape, rank).text, remedy(l));
+                    spell_shape(shape.sizes, shape.rank).text, remedy(l));
     if (!t || l->status != LATHE_OK) return NULL;
     l->used[t - checkpoint_tensor_at(l->source, 0)] = true;
     return t;
 }
 
-weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns) {
-    const tensor *t = take_tensor(l, name, (int64_t[]){rows, columns}, 2);
-    if (!t) return (weight){.rows = rows, .columns = columns};
-    return (weight){
-        .name = t->name, .type = t->type, .rows = rows, .columns = columns, .data = t->data};
+weight loader_weight(loader *l, const char *name, tensor_shape shape) {
+    weight w = {.rows = 1, .columns = shape.sizes[shape.rank - 1]};
+    for (int i = 0; i < shape.rank - 1; i++) w.rows *= shape.sizes[i];
+    const tensor *t = take_tensor(l, name, shape, NULL);
+    if (!t) return w;
+    w.name = t->name;
+    w.type = t->type;
+    w.data = t->data;
+    return w;
 }
 
-const float *loader_vector(loader *l, const char *name, int64_t length) {
-    const tensor *t = take_tensor(l, name, &length, 1);
-    float *values = t ? plan_new_floats(&l->builder, length) : NULL;
+weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns) {
+    return loader_weight(l, name, (tensor_shape){2, {rows, columns}});
+}
+
+float *loader_floats(loader *l, const char *name, tensor_shape shape) {
+    weight w = loader_weight(l, name, shape);
+    if (!w.data) return NULL;
+    int64_t count = w.rows * w.columns;
+    if (count > INT32_MAX)
+        loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is impossibly large; %s", name, remedy(l));
+    float *values = l->status == LATHE_OK ? plan_new_floats(&l->builder, count) : NULL;
     if (!values) return NULL;
-    block_decode(t->type, t->data, values, length);
-    for (int64_t i = 0; i < length; i++)
+    block_decode(w.type, w.data, values, count);
+    for (int64_t i = 0; i < count; i++)
         if (!isfinite(values[i]))
             loader_fail(l, LATHE_ERROR_FORMAT,
                         "tensor %s holds NaN or infinity; download the model again", name);
     return values;
+}
+
+float *loader_vector(loader *l, const char *name, int64_t length) {
+    return loader_floats(l, name, (tensor_shape){1, {length}});
+}
+
+const tensor *loader_bytes(loader *l, const char *name, tensor_shape shape) {
+    return take_tensor(l, name, shape, "U8");
+}
+
+void loader_skip(loader *l, const char *prefix) {
+    for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++)
+        if (strncmp(checkpoint_tensor_at(l->source, i)->name, prefix, strlen(prefix)) == 0)
+            l->used[i] = true;
 }
 
 void loader_refuse_unused_tensors(loader *l) {

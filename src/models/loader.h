@@ -18,6 +18,8 @@ typedef struct loader {
     const checkpoint *source;
     bool is_gguf;
     const char *architecture; /* as the checkpoint spells it */
+    json_object *settings;    /* of the text model, where a checkpoint has other parts too */
+    json_object *defaults;    /* owned; or NULL */
     bool *used;               /* [tensor count] */
     plan_builder builder;
     lathe_status status;
@@ -40,22 +42,47 @@ typedef struct setting {
 
 enum { REQUIRED = -1 }; /* in place of a default */
 
+/* What the family assumes for keys that are absent, as a JSON object that may use single quotes. */
+void loader_set_defaults(loader *l, const char *json);
+
 setting loader_setting(const loader *l, names name);
 setting loader_member(const json_object *object, const char *key);
+/* Of a setting that may be a list, with an item for each layer. */
+setting loader_for_layer(loader *l, setting s, int32_t layer);
 
 /* Each gives `otherwise` for an absent setting, and fails on one of the wrong kind. */
 int32_t loader_count(loader *l, setting s, int32_t otherwise); /* at least 1 */
+int32_t loader_count_or_zero(loader *l, setting s);
 double loader_positive(loader *l, setting s, double otherwise);
 bool loader_flag(loader *l, setting s, bool otherwise);
 const char *loader_text(loader *l, setting s, const char *otherwise);
 
+/* Fails because the setting is absent, or is not what `expected` describes. */
+void loader_reject(loader *l, setting s, const char *expected);
 /* Fails because of the setting's value, which asks for `feature`. */
 void loader_refuse(loader *l, setting s, const char *feature);
 
 /* ---- Tensors ---- */
 
+typedef struct tensor_shape {
+    int rank;
+    int64_t sizes[TENSOR_MAX_RANK]; /* outermost first */
+} tensor_shape;
+
+static inline bool loader_has(const loader *l, const char *name) {
+    return checkpoint_find_tensor(l->source, name) != NULL;
+}
+
+/* The last size gives the columns, and the others together the rows. */
+weight loader_weight(loader *l, const char *name, tensor_shape shape);
 weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns);
 /* Decoded into floats that the plan owns; NULL after a failure. */
-const float *loader_vector(loader *l, const char *name, int64_t length);
-/* A tensor that no op reads means mathematics that the plan has left out. */
+float *loader_floats(loader *l, const char *name, tensor_shape shape);
+float *loader_vector(loader *l, const char *name, int64_t length);
+/* A safetensors tensor of type U8; NULL after a failure. */
+const tensor *loader_bytes(loader *l, const char *name, tensor_shape shape);
+
+/* Lets the tensors whose names start with `prefix` go unread. */
+void loader_skip(loader *l, const char *prefix);
+/* Any other tensor that no op reads means mathematics that the plan has left out. */
 void loader_refuse_unused_tensors(loader *l);

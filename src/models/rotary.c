@@ -7,6 +7,8 @@
 
 typedef struct rotary_reader {
     loader *l;
+    rotary_habits habits;
+    bool is_sliding;            /* the settings wanted are those that only sliding layers have */
     const json_object *scaling; /* config.json's group of rotary settings, or NULL */
     int32_t pairs;
     double base;
@@ -92,7 +94,8 @@ static double scale_as_yarn(const rotary_reader *r, int32_t *context) {
     setting slow = grouped(r, (names){"beta_slow", "rope.scaling.yarn_beta_slow"});
     double first = pair_with_turns(r, loader_positive(r->l, fast, 32), original);
     double last = pair_with_turns(r, loader_positive(r->l, slow, 1), original);
-    if (loader_flag(r->l, grouped(r, (names){"truncate", NULL}), true)) {
+    bool rounds = !(r->l->is_gguf && r->habits.has_unrounded_range);
+    if (loader_flag(r->l, grouped(r, (names){"truncate", NULL}), rounds)) {
         first = floor(first);
         last = ceil(last);
     }
@@ -105,14 +108,36 @@ static double scale_as_yarn(const rotary_reader *r, int32_t *context) {
     return yarn_magnitude(r, factor);
 }
 
+static double turned_share(const rotary_reader *r, setting *s) {
+    *s = grouped_or_outer(r, (names){"partial_rotary_factor", NULL});
+    double share = loader_positive(r->l, *s, 1);
+    if (share > 1) loader_reject(r->l, *s, "at most 1");
+    return fmin(share, 1);
+}
+
+/* Unlike partial rotation, this pairs the columns of the whole head, and stops the slower pairs. */
+static void scale_proportionally(const rotary_reader *r) {
+    setting share;
+    int32_t turning = (int32_t)(turned_share(r, &share) * r->pairs);
+    double factor = scaling_factor(r, 1);
+    for (int32_t pair = 0; pair < r->pairs; pair++)
+        r->frequencies[pair] = pair < turning ? (float)(r->frequencies[pair] / factor) : 0;
+}
+
+static setting scaling_type(const rotary_reader *r) {
+    setting type = grouped(r, (names){"rope_type", "rope.scaling.type"});
+    return type.value ? type : grouped(r, (names){"type", NULL});
+}
+
 /* Returns the magnitude. */
 static double apply_scaling(const rotary_reader *r, int32_t *context) {
-    setting type = grouped(r, (names){"rope_type", "rope.scaling.type"});
-    if (!type.value) type = grouped(r, (names){"type", NULL});
+    setting type = scaling_type(r);
     const char *name = loader_text(r->l, type, r->l->is_gguf ? "linear" : "default");
     if (strcmp(name, "yarn") == 0) return scale_as_yarn(r, context);
     if (strcmp(name, "linear") == 0)
         scale_linearly(r);
+    else if (strcmp(name, "proportional") == 0 && !r->l->is_gguf)
+        scale_proportionally(r);
     else if (strcmp(name, "llama3") == 0 && !r->l->is_gguf)
         scale_as_llama3(r, *context);
     /* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
@@ -122,42 +147,71 @@ static double apply_scaling(const rotary_reader *r, int32_t *context) {
     return 1;
 }
 
-/* GGUF carries Llama 3's scaling as a divisor for each pair. */
+/* GGUF carries Llama 3's scaling as a divisor for each pair, and stops a pair with a huge one. */
 static void apply_divisors(const rotary_reader *r) {
     static const char name[] = "rope_freqs.weight";
-    if (!checkpoint_find_tensor(r->l->source, name)) return;
+    if (!loader_has(r->l, name)) return;
     const float *divisors = loader_vector(r->l, name, r->pairs);
     for (int32_t pair = 0; divisors && pair < r->pairs; pair++)
-        r->frequencies[pair] /= divisors[pair];
+        r->frequencies[pair] = divisors[pair] > 1e20F ? 0 : r->frequencies[pair] / divisors[pair];
 }
 
-static void refuse_partial_rotation(const rotary_reader *r) {
-    setting share = grouped_or_outer(r, (names){"partial_rotary_factor", NULL});
-    setting columns = grouped(r, (names){NULL, "rope.dimension_count"});
-    if (loader_positive(r->l, share, 1) != 1) loader_refuse(r->l, share, "partial rotation");
-    if (loader_count(r->l, columns, 2 * r->pairs) != 2 * r->pairs)
-        loader_refuse(r->l, columns, "partial rotation");
+static int32_t turned_columns(const rotary_reader *r, int32_t head_size) {
+    if (strcmp(loader_text(r->l, scaling_type(r), ""), "proportional") == 0) return head_size;
+    const char *key = r->is_sliding ? "rope.dimension_count_swa" : "rope.dimension_count";
+    setting s = loader_setting(r->l, (names){NULL, key});
+    int32_t columns = r->l->is_gguf ? loader_count(r->l, s, head_size)
+                                    : (int32_t)(turned_share(r, &s) * head_size);
+    if (columns != head_size && !r->habits.may_be_partial)
+        loader_refuse(r->l, s, "partial rotation in this family");
+    if (columns < 2 || columns > head_size || columns % 2 != 0)
+        loader_reject(r->l, s, "such that whole pairs of a head's columns turn");
+    return r->l->status == LATHE_OK ? columns : head_size;
 }
 
-static const json_object *find_group(loader *l) {
-    setting group = loader_setting(l, (names){"rope_scaling", NULL});
-    if (!group.value) group = loader_setting(l, (names){"rope_parameters", NULL});
-    if (group.value && (!json_object_is_type(group.value, json_type_object) ||
-                        json_get(group.value, "full_attention")))
+/* Sets r->scaling and r->base. transformers 4 has one group, for the full layers; transformers 5
+ * has one for the model or for each kind of layer, and keeps the base in it. */
+static void find_settings(rotary_reader *r) {
+    loader *l = r->l;
+    setting old = loader_setting(l, (names){r->is_sliding ? NULL : "rope_scaling", NULL});
+    setting group = loader_setting(l, (names){"rope_parameters", NULL});
+    if (!group.value && !l->is_gguf) group.value = json_get(l->defaults, group.key);
+    bool by_layer =
+        json_get(group.value, "full_attention") || json_get(group.value, "sliding_attention");
+    if (group.value && by_layer != r->habits.differs_by_layer)
         loader_refuse(l, group, "rotary settings of that form");
-    return group.value;
+    if (by_layer)
+        group.value = json_get(group.value, r->is_sliding ? "sliding_attention" : "full_attention");
+    setting chosen = old.value ? old : group;
+    if (chosen.value && (!json_object_is_type(chosen.value, json_type_object) ||
+                         json_get(chosen.value, "full_attention")))
+        loader_refuse(l, chosen, "rotary settings of that form");
+    r->scaling = chosen.value;
+
+    setting base = loader_member(r->scaling, "rope_theta");
+    if (!base.value && by_layer) base = loader_member(group.value, "rope_theta");
+    if (!base.value)
+        base =
+            loader_setting(l, r->is_sliding ? (names){"rope_local_base_freq", "rope.freq_base_swa"}
+                                            : (names){"rope_theta", "rope.freq_base"});
+    r->base = loader_positive(l, base, 1e4);
 }
 
-rotary_op rotary_read(loader *l, int32_t head_size, int32_t *context) {
-    rotary_reader r = {.l = l, .scaling = find_group(l), .pairs = head_size / 2};
-    rotary_op rotary = {.head_size = head_size};
-    refuse_partial_rotation(&r);
-    r.base = loader_positive(l, grouped_or_outer(&r, (names){"rope_theta", "rope.freq_base"}), 1e4);
+rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t head_size,
+                      int32_t *context) {
+    rotary_reader r = {.l = l, .habits = habits, .is_sliding = is_sliding};
+    find_settings(&r);
+    r.pairs = turned_columns(&r, head_size) / 2;
+    rotary_op rotary = {.head_size = head_size,
+                        .kept_columns = head_size - 2 * r.pairs,
+                        .adjacent_pairs = habits.adjacent_pairs,
+                        .magnitude = 1};
     rotary.frequencies = r.frequencies = plan_new_floats(&l->builder, r.pairs);
     if (!r.frequencies) return rotary;
     /* Rounded to float where transformers rounds: far positions multiply any difference. */
     for (int32_t pair = 0; pair < r.pairs; pair++)
         r.frequencies[pair] = 1 / powf((float)r.base, (float)pair / (float)r.pairs);
+    if (l->is_gguf && is_sliding) return rotary; /* its scaling is for the full layers */
     double magnitude = apply_scaling(&r, context);
     apply_divisors(&r);
     magnitude *= loader_positive(l, grouped(&r, (names){NULL, "rope.scaling.attn_factor"}), 1);

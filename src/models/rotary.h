@@ -3,5 +3,14 @@
 
 #include "models/loader.h"
 
-/* Raises `*context` if the scaling is made for a longer one. Leaves adjacent_pairs false. */
-rotary_op rotary_read(loader *l, int32_t head_size, int32_t *context);
+/* What a family does that its files do not say. */
+typedef struct rotary_habits {
+    bool adjacent_pairs;
+    bool may_be_partial;      /* it can leave the end of each head unturned */
+    bool differs_by_layer;    /* sliding layers have settings of their own */
+    bool has_unrounded_range; /* of YaRN, in GGUF, which has no key for config.json's "truncate" */
+} rotary_habits;
+
+/* Raises `*context` if the scaling is made for a longer one. */
+rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t head_size,
+                      int32_t *context);

@@ -1,7 +1,10 @@
 """Writing a Hugging Face folder as GGUF, the way published files are, and running llama.cpp."""
 
 import json
+import re
 import subprocess
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +16,93 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+Arch = gguf.MODEL_ARCH
 ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "llama": Arch.LLAMA,
+    "mistral": Arch.LLAMA,
+    "mixtral": Arch.LLAMA,
+    "qwen2": Arch.QWEN2,
+    "qwen3": Arch.QWEN3,
+    "qwen3_moe": Arch.QWEN3MOE,
+    "qwen3_5_text": Arch.QWEN35,
+    "qwen3_5_moe_text": Arch.QWEN35MOE,
+    "gemma3_text": Arch.GEMMA3,
+    "gemma4_text": Arch.GEMMA4,
+    "gpt_oss": Arch.GPT_OSS,
+}
+# config.json's key, and the writer's method for it.
+PLAIN_SETTINGS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "head_count",
+    "rms_norm_eps": "layer_norm_rms_eps",
+    "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "top_k_experts": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "num_kv_shared_layers": "shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "linear_conv_kernel_dim": "ssm_conv_kernel",
+    "linear_key_head_dim": "ssm_state_size",
+    "linear_num_key_heads": "ssm_group_count",
+    "linear_num_value_heads": "ssm_time_step_rank",
 }
 
 
-def add_settings(writer: gguf.GGUFWriter, config: Any, head_size: int) -> None:
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
+def add_gemma_4_layers(writer: gguf.GGUFWriter, config: Any) -> None:
+    layers = list(config.per_layer_config)
+    full, sliding = layers[-1].head_dim, layers[0].head_dim
+    first_doubled = len(layers) - config.num_kv_shared_layers * config.use_double_wide_mlp
+    widths = [config.intermediate_size << (i >= first_doubled) for i in range(len(layers))]
+    writer.add_feed_forward_length(widths if config.use_double_wide_mlp else widths[0])
+    writer.add_sliding_window_pattern([kind != "full_attention" for kind in config.layer_types])
+    writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
+    for name in ["key_length", "value_length", "rope_dimension_count"]:
+        getattr(writer, f"add_{name}")(full)
+        getattr(writer, f"add_{name}_swa")(sliding)
+    share = config.rope_parameters["full_attention"]["partial_rotary_factor"]
+    turns = np.arange(full // 2) < share * full / 2
+    writer.add_tensor("rope_freqs.weight", np.where(turns, 1, 1e30).astype(np.float32))
+
+
+def head_size_of(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> None:
+    stated = config.to_dict()
+    for key, method in PLAIN_SETTINGS.items():
+        if stated.get(key) is not None:
+            getattr(writer, f"add_{method}")(stated[key])
+    if architecture in (Arch.GEMMA3, Arch.GEMMA4, Arch.GPT_OSS):
+        writer.add_sliding_window(config.sliding_window)
+    if architecture == Arch.GEMMA4:
+        add_gemma_4_layers(writer, config)
+        return
+    if architecture != Arch.QWEN35MOE:
+        writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_key_length(head_size_of(config))
+    writer.add_value_length(head_size_of(config))
+    if architecture == Arch.GPT_OSS:
+        writer.add_expert_feed_forward_length(config.intermediate_size)
+    if architecture in (Arch.QWEN35, Arch.QWEN35MOE):
+        rotary = config.rope_parameters
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_count(int(config.head_dim * rotary["partial_rotary_factor"]))
+        writer.add_rope_dimension_sections([*rotary["mrope_section"], 0])
 
 
-def add_rotary(writer: gguf.GGUFWriter, config: Any, head_size: int) -> None:
+def add_rotary(writer: gguf.GGUFWriter, config: Any) -> None:
     rotary = config.rope_parameters
+    if "full_attention" in rotary:
+        writer.add_rope_freq_base_swa(rotary["sliding_attention"]["rope_theta"])
+        rotary = rotary["full_attention"]
     writer.add_rope_freq_base(rotary["rope_theta"])
     if rotary["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rotary["rope_type"]))
@@ -42,6 +110,7 @@ def add_rotary(writer: gguf.GGUFWriter, config: Any, head_size: int) -> None:
     if rotary["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rotary["original_max_position_embeddings"])
     if rotary["rope_type"] == "llama3":
+        head_size = head_size_of(config)
         plain = rotary["rope_theta"] ** -(torch.arange(0, head_size, 2) / head_size)
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
         writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
@@ -68,24 +137,91 @@ def interleave_halves(rows: Floats, head_size: int) -> Floats:
     return rows[order.ravel()]
 
 
-def write_gguf(folder: Path, path: Path, kind: str = "F32", pattern: str = "gpt-2") -> Path:
+def stack_experts(tensors: dict[str, Floats]) -> dict[str, Floats]:
+    """Joins the tensors of single experts into one for each role."""
+    stacks = defaultdict(list)
+    for name in sorted(tensors, key=lambda name: (len(name), name)):
+        stacks[re.sub(r"(?<=experts\.)\d+\.", "", name)].append(tensors[name])
+    return {name: tensors[name] if name in tensors else np.stack(stacks[name]) for name in stacks}
+
+
+def delta_net_tensor(config: Any, name: str, values: Floats) -> tuple[str, Floats]:
+    """Value heads go in an order that cycles through the key heads."""
+    heads = np.arange(config.linear_num_value_heads).reshape(config.linear_num_key_heads, -1).T
+    size = config.linear_value_head_dim
+    columns = (heads.reshape(-1, 1) * size + np.arange(size)).ravel()
+    if "out_proj" in name:
+        return name, values[:, columns]
+    if ".norm." in name:
+        return name, values
+    order = heads.ravel() if len(values) == heads.size else columns
+    values = np.concatenate([values[: -len(order)], values[-len(order) :][order]]).squeeze()
+    if name.endswith("A_log"):
+        return name, -np.exp(values)
+    return name.replace("dt_bias", "dt_proj.bias"), values
+
+
+def gpt_oss_experts(name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
+    """Matrices are turned to have a row for each output, and gate and up rows are parted."""
+    if name.endswith("_bias"):
+        name = name.replace("_bias", ".bias")
+    else:
+        name, values = name + ".weight", values.swapaxes(1, 2)
+    if "gate_up" in name:
+        yield name.replace("gate_up", "gate"), values[:, 0::2]
+        yield name.replace("gate_up", "up"), values[:, 1::2]
+    else:
+        yield name, values
+
+
+def converted(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
+    """A tensor as GGUF holds it, under a name that the gguf package's table knows."""
+    architecture = ARCHITECTURES[config.model_type]
+    if architecture == Arch.GPT_OSS and ".experts." in name:
+        yield from gpt_oss_experts(name, values)
+    elif "linear_attn" in name:
+        yield delta_net_tensor(config, name, values)
+    elif architecture == Arch.LLAMA and (".q_proj." in name or ".k_proj." in name):
+        yield name, interleave_halves(values, head_size_of(config))
+    elif architecture in (Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE) and "norm" in name:
+        yield name, values + 1
+    elif name.endswith("shared_expert_gate.weight"):
+        yield name, values.ravel()
+    elif name.endswith("router.scale"):
+        yield name.replace("router", "router.proj"), values
+    elif name.endswith("per_expert_scale"):
+        yield name.replace("router.per_expert_scale", "experts.down_proj.scale"), values
+    else:
+        yield name if name.endswith((".weight", ".bias")) else name + ".weight", values
+
+
+def add_tensors(
+    writer: gguf.GGUFWriter, config: Any, folder: Path, kind: str, expert_kind: str
+) -> None:
+    names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    saved = {name: t.float().numpy() for name, t in load_file(folder / "model.safetensors").items()}
+    for original in stack_experts(saved).items():
+        for name, values in converted(config, *original):
+            renamed = names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
+            assert renamed, name
+            stays_wide = values.ndim == 1 or re.search("bias|ffn_gate_inp|conv1d", renamed)
+            chosen = "F32" if stays_wide else expert_kind if values.ndim == 3 else kind
+            stored = gguf.GGMLQuantizationType[chosen]
+            data = gguf.quantize(np.ascontiguousarray(values), stored)
+            writer.add_tensor(renamed, data, raw_dtype=stored)
+
+
+def write_gguf(
+    folder: Path, path: Path, kind: str = "F32", pattern: str = "gpt-2", expert_kind: str = ""
+) -> Path:
     """`kind` is the matrices' type; `pattern` names the tokenizer's split pattern."""
     config = AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES[config.model_type]
-    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    add_settings(writer, config, head_size)
-    add_rotary(writer, config, head_size)
+    add_settings(writer, config, architecture)
+    add_rotary(writer, config)
     add_tokenizer(writer, folder, pattern)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        values = tensor.float().numpy()
-        if architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
-            values = interleave_halves(values, head_size)
-        stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-        renamed = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        assert renamed
-        writer.add_tensor(renamed, gguf.quantize(values, stored), raw_dtype=stored)
+    add_tensors(writer, config, folder, kind, expert_kind or kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -39,9 +39,10 @@ def refused(lathe):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "rwkv"}, 'family "rwkv".*llama, mistral, qwen2, qwen3'),
+        ({"model_type": "rwkv"}, 'family "rwkv".*llama, mistral, .*gpt_oss'),
         ({"intermediate_size": 97}, r"gate_proj.weight has shape \[96, 64\].*\[97, 64\]"),
-        ({"num_hidden_layers": 2_000_000_000}, "layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 3}, "layer_types = .* an item for each layer"),
+        ({"num_hidden_layers": 2_000_000_000, "layer_types": None}, "layers.2.input_.* is missing"),
         ({"num_hidden_layers": 1}, r"tensor model.layers.1.\S+ has no place"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"hidden_size": None}, "lacks hidden_size"),

@@ -15,6 +15,7 @@ from tiny_models import (
     PROSE,
     STRETCH,
     VARIANTS,
+    edit_json,
     make_model,
     rotary,
     save_model,
@@ -31,11 +32,6 @@ def assert_matches(path, oracle, device="reference", tokens=TOKENS):
     with Model(path, device) as model:
         error = relative_error(transformers_logits(oracle, tokens), model.logits(tokens))
     assert error < TOLERANCE[device]
-
-
-def edit_json(path, remove=(), **changes):
-    settings = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: settings[key] for key in settings if key not in remove}))
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -160,20 +156,22 @@ def test_rotary_scaling_far_beyond_the_original_context(settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "changes", "context"),
+    ("variant", "changes"),
     [
-        ("mistral", {"sliding_window": 100}, 100),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}, 100),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}, 2048),
-        ("qwen2", {"sliding_window": 9, "max_window_layers": 0}, 2048),
-        ("qwen2-yarn", {"max_position_embeddings": 256}, 2048),
+        ("mistral", {"sliding_window": 40}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 0}),
+        ("qwen2-yarn", {"max_position_embeddings": 256}),
     ],
 )
-def test_context(variant, changes, context, tmp_path):
+def test_windows_and_context(variant, changes, tmp_path):
     oracle = make_model(variant, **changes)
     with Model(save_model(oracle, tmp_path), "reference") as model:
-        assert model.info.context == context
+        assert model.info.context == 2048
     assert_matches(tmp_path, oracle)
+    edit_json(tmp_path / "config.json", remove=["layer_types"])
+    assert_matches(tmp_path, oracle, "cpu")
 
 
 @pytest.mark.parametrize(

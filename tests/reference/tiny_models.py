@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,49 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "qwen3-yarn": {"head_dim": 64, "tie_word_embeddings": True, **rotary("yarn", **STRETCH)},
 }
 
+# Designs with experts, windows or recurrent layers. These are narrower, and no width is a square.
+SLIDING, FULL = "sliding_attention", "full_attention"
+NARROW = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}
+WINDOW = NARROW | {"sliding_window": 24}
+EXPERTS = {"num_experts": 6, "moe_intermediate_size": 32, "num_experts_per_tok": 3}
+DELTA_NET = NARROW | {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    **rotary("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1]),
+}
+GEMMA_4 = WINDOW | {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "global_head_dim": 64,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+DESIGNS: dict[str, dict[str, Any]] = {
+    "qwen3_moe": NARROW | EXPERTS | {"norm_topk_prob": True},
+    "mixtral": NARROW | {"num_local_experts": 4},
+    "gpt_oss": WINDOW
+    | {"num_local_experts": 6, "num_experts_per_tok": 3}
+    | rotary("yarn", truncate=False, **STRETCH),
+    "qwen3_5_text": DELTA_NET | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 64},
+    "gemma3_text": WINDOW
+    | {"num_hidden_layers": 6, "query_pre_attn_scalar": 32}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text-dense": GEMMA_4 | KEYS_AS_VALUES,
+    "gemma4_text-experts": GEMMA_4
+    | KEYS_AS_VALUES
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
+    "gemma4_text-small": GEMMA_4
+    | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": SIZES["vocab_size"]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+}
+
 
 @functools.cache
 def tokenizer() -> Any:
@@ -73,16 +117,37 @@ def tokenizer() -> Any:
     )
 
 
-def make_model(variant: str, **changes: object) -> Any:
-    """Norms and biases are random too, or a dropped term would go unseen."""
-    settings = copy.deepcopy(SIZES | VARIANTS[variant] | changes)
-    config = transformers.AutoConfig.for_model(variant.split("-")[0], **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+def make_config(variant: str, **changes: object) -> Any:
+    settings = copy.deepcopy(SIZES | (VARIANTS | DESIGNS)[variant] | changes)
+    return transformers.AutoConfig.for_model(variant.split("-")[0], **settings)
+
+
+def randomise(model: Any) -> Any:
+    """Norms, biases and sinks too, or a dropped term would go unseen."""
     generator = torch.Generator().manual_seed(1)
+    family = model.config.get_text_config().model_type
     for name, parameter in model.named_parameters():
-        spread = parameter.shape[1] ** -0.5 if parameter.ndim == 2 else 0.3
-        parameter.data.normal_(1 if "norm" in name else 0, spread, generator=generator)
-    return model
+        is_matrix = parameter.ndim > 1 and not name.endswith("bias")
+        mean, spread = 0.0, parameter.shape[-1] ** -0.5 if is_matrix else 0.3
+        if "norm" in name or name.endswith("scale"):
+            adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            mean = 0 if adds_one else 1
+        if name.endswith("A_log"):
+            mean, spread = -2, 1  # so that some heads remember for long
+        if family == "gpt_oss" and name.endswith("gate_up_proj_bias"):
+            spread = 4  # so that the clamps come into play
+        parameter.data.normal_(mean, spread, generator=generator)
+        if family.startswith("gemma4") and "k_norm" in name:
+            parameter.data *= len(parameter) ** -0.5  # it has no other scale on its scores
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5, generator=generator)
+    return model.eval()
+
+
+def make_model(variant: str, **changes: object) -> Any:
+    config = make_config(variant, **changes)
+    return randomise(transformers.AutoModelForCausalLM.from_config(config))
 
 
 def save_model(model: Any, folder: Path, **options: object) -> Path:
@@ -94,3 +159,8 @@ def save_model(model: Any, folder: Path, **options: object) -> Path:
 def transformers_logits(model: Any, tokens: Sequence[int]) -> Floats:
     with torch.no_grad():
         return np.asarray(model(torch.tensor([tokens]), use_cache=False).logits[0].numpy())
+
+
+def edit_json(path: Path, remove: Sequence[str] = (), **changes: object) -> None:
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: settings[key] for key in settings if key not in remove}))

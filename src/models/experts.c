@@ -1,0 +1,112 @@
+#include "models/experts.h"
+
+#include <stdio.h>
+
+enum { MAX_EXPERTS = 1 << 12 }; /* far above any real model */
+
+expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
+    loader *l = d->loader;
+    setting count = loader_setting(l, (names){"num_local_experts", NULL});
+    if (!count.value) count = loader_setting(l, (names){"num_experts", "expert_count"});
+    setting chosen = loader_setting(l, (names){chosen_key, "expert_used_count"});
+    expert_set set = {.ffn_width = ffn_width};
+    set.count = loader_count(l, count, REQUIRED);
+    set.chosen = loader_count(l, chosen, REQUIRED);
+    if (set.count > MAX_EXPERTS) loader_refuse(l, count, "more than 4096 experts");
+    if (set.chosen > set.count) loader_reject(l, chosen, "no more than there are experts");
+    if (set.chosen > MAX_CHOSEN_EXPERTS) loader_refuse(l, chosen, "over 16 experts for a token");
+    if (l->builder.failed) return set;
+    set.experts = plan_new_experts(&l->builder, set.count);
+    for (int32_t e = 0; set.experts && e < set.count; e++)
+        set.experts[e].activation = d->activation;
+    return set;
+}
+
+/* ---- All of a layer's experts in two or three tensors ---- */
+
+static weight stack(decoder *d, const expert_set *set, names part, const char *ending, int64_t rows,
+                    int64_t columns) {
+    return loader_weight(d->loader, decoder_name(d, part, ending).text,
+                         (tensor_shape){3, {set->count, rows, columns}});
+}
+
+static weight some_rows(weight w, int64_t first, int64_t count) {
+    w.data += first * weight_row_bytes(&w);
+    w.rows = count;
+    return w;
+}
+
+/* A fused tensor holds each expert's gate rows, then its up rows. Only GGUF has them apart. */
+static void read_stacked(decoder *d, const expert_set *set, const char *module, bool is_fused) {
+    int64_t width = d->traits->width, ffn_width = set->ffn_width;
+    int64_t rows = is_fused ? 2 * ffn_width : ffn_width; /* of one expert in `gates` and `ups` */
+    bool is_gguf = d->loader->is_gguf;
+    weight gates = stack(d, set, (names){module, is_fused ? "ffn_gate_up_exps" : "ffn_gate_exps"},
+                         is_gguf ? ".weight" : ".gate_up_proj", rows, width);
+    weight ups =
+        is_fused ? gates : stack(d, set, (names){module, "ffn_up_exps"}, ".weight", rows, width);
+    weight downs = stack(d, set, (names){module, "ffn_down_exps"},
+                         is_gguf ? ".weight" : ".down_proj", width, ffn_width);
+    if (d->loader->builder.failed) return;
+    for (int32_t e = 0; e < set->count; e++) {
+        set->experts[e].gate = some_rows(gates, e * rows, ffn_width);
+        set->experts[e].up = some_rows(ups, (e + 1) * rows - ffn_width, ffn_width);
+        set->experts[e].down = some_rows(downs, e * width, width);
+    }
+}
+
+/* ---- Three tensors for each expert ---- */
+
+/* `usual` is the first expert's matrix in this role; back ends need the others to be of its type.
+ */
+static weight one_matrix(decoder *d, const char *module, int32_t expert, names role, weight usual) {
+    char hugging_face[64], gguf[64];
+    snprintf(hugging_face, sizeof hugging_face, "%s.%d.%s", module, expert, role.hugging_face);
+    snprintf(gguf, sizeof gguf, "%s.%d", role.gguf, expert);
+    weight w = decoder_matrix(d, (names){hugging_face, gguf}, usual.rows, usual.columns);
+    if (w.data && expert > 0 && w.type != usual.type)
+        loader_fail(d->loader, LATHE_ERROR_UNSUPPORTED,
+                    "tensors %s and %s differ in type, and lathe needs a layer's experts alike; "
+                    "use another copy of the model",
+                    usual.name, w.name);
+    return w;
+}
+
+static void read_one_by_one(decoder *d, const expert_set *set, const char *module) {
+    bool is_numbered = decoder_has(d, (names){module, NULL}, ".0.w1.weight"); /* Mixtral's names */
+    names gate = {is_numbered ? "w1" : "gate_proj", "ffn_gate"};
+    names up = {is_numbered ? "w3" : "up_proj", "ffn_up"};
+    names down = {is_numbered ? "w2" : "down_proj", "ffn_down"};
+    gated_ffn_op *first = set->experts;
+    first->gate = first->up = (weight){.rows = set->ffn_width, .columns = d->traits->width};
+    first->down = (weight){.rows = d->traits->width, .columns = set->ffn_width};
+    for (int32_t e = 0; e < set->count; e++) {
+        set->experts[e].gate = one_matrix(d, module, e, gate, first->gate);
+        set->experts[e].up = one_matrix(d, module, e, up, first->up);
+        set->experts[e].down = one_matrix(d, module, e, down, first->down);
+    }
+}
+
+void experts_read(decoder *d, const expert_set *set, const char *module) {
+    if (!set->experts) return;
+    bool is_gguf = d->loader->is_gguf;
+    if (decoder_has(d, (names){module, "ffn_gate_up_exps"}, is_gguf ? ".weight" : ".gate_up_proj"))
+        read_stacked(d, set, module, true);
+    else if (is_gguf && !decoder_has(d, (names){NULL, "ffn_gate.0"}, ".weight"))
+        read_stacked(d, set, module, false);
+    else
+        read_one_by_one(d, set, module);
+}
+
+/* ---- Ops ---- */
+
+value_id experts_route(decoder *d, value_id x, const expert_set *set, const char *module,
+                       bias_rule bias) {
+    return decoder_linear(d, x, (names){module, "ffn_gate_inp"}, set->count, d->traits->width,
+                          bias);
+}
+
+experts_op experts_op_of(const expert_set *set) {
+    return (experts_op){
+        .experts = set->experts, .count = set->count, .chosen = set->chosen, .renormalise = true};
+}

@@ -1,0 +1,20 @@
+/* A layer's routed experts, in each of the layouts that files keep them in. */
+#pragma once
+
+#include "models/decoder.h"
+
+typedef struct expert_set {
+    gated_ffn_op *experts; /* [count]; NULL after a failure */
+    int32_t count, chosen;
+    int64_t ffn_width;
+} expert_set;
+
+/* Reads how many experts there are and how many a token uses, and makes room for them. */
+expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width);
+/* Finds their matrices, which Hugging Face's names put under `module`. */
+void experts_read(decoder *d, const expert_set *set, const char *module);
+/* The router's logits. */
+value_id experts_route(decoder *d, value_id x, const expert_set *set, const char *module,
+                       bias_rule bias);
+/* An op whose shares add up to 1. */
+experts_op experts_op_of(const expert_set *set);

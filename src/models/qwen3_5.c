@@ -1,0 +1,171 @@
+/* Qwen3.5 and Qwen3.6. Most layers are recurrent (Gated DeltaNet); the others have attention whose
+ * output is gated. The feed-forward is dense, or routed experts beside a gated shared one. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "models/experts.h"
+
+static const activation sigmoid_gate = {.kind = ACTIVATION_SIGMOID};
+
+/* One matrix gives each head's query and, after it, that head's gate. */
+static value_id gated_attention(decoder *d, value_id x) {
+    plan_builder *builder = &d->loader->builder;
+    int32_t size = d->attention.head_size;
+    value_id both = decoder_to_heads(d, x, QUERY_NAMES, 2 * d->attention.heads, BIAS_OPTIONAL);
+    projections p;
+    p.k = decoder_to_heads(d, x, KEY_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
+    p.v = decoder_to_heads(d, x, VALUE_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
+    p.q = plan_slice(builder, both, (slice_op){0, size, 2 * size});
+    x = decoder_attend(d, decoder_norm_heads(d, p));
+    value_id gate = plan_slice(builder, both, (slice_op){size, size, 2 * size});
+    return decoder_from_heads(d, plan_gate(builder, gate, x, sigmoid_gate), BIAS_OPTIONAL);
+}
+
+/* ---- Gated DeltaNet ---- */
+
+static delta_rule_op read_delta_rule(decoder *d) {
+    loader *l = d->loader;
+    /* GGUF reorders the value heads in every tensor, and stores -exp(A_log). */
+    delta_rule_op rule = {.tiled_heads = l->is_gguf};
+    rule.key_heads = decoder_count(d, "linear_num_key_heads", "ssm.group_count");
+    rule.value_heads = decoder_count(d, "linear_num_value_heads", "ssm.time_step_rank");
+    rule.key_size = decoder_count(d, "linear_key_head_dim", "ssm.state_size");
+    rule.value_size = decoder_count(d, "linear_value_head_dim", "ssm.inner_size");
+    if (l->is_gguf) rule.value_size /= rule.value_heads;
+    if (rule.value_heads > MAX_HEADS || rule.value_heads % rule.key_heads != 0 ||
+        rule.key_size > MAX_HEAD_SIZE || rule.value_size < 1 || rule.value_size > MAX_HEAD_SIZE)
+        loader_fail(l, LATHE_ERROR_FORMAT,
+                    "%s, with %d key heads of size %d and %d value heads of size %d, do not form a "
+                    "valid recurrent layer; correct them, or download the model again",
+                    l->is_gguf ? "the ssm settings" : "the linear_ settings", rule.key_heads,
+                    rule.key_size, rule.value_heads, rule.value_size);
+    float *rates = decoder_vector(d, (names){"linear_attn.A_log", "ssm_a"}, "", rule.value_heads);
+    for (int32_t h = 0; rates && !l->is_gguf && h < rule.value_heads; h++)
+        rates[h] = -expf(rates[h]);
+    rule.decay_rates = rates;
+    rule.step_biases =
+        decoder_vector(d, (names){"linear_attn.dt_bias", "ssm_dt.bias"}, "", rule.value_heads);
+    return rule;
+}
+
+static value_id convolve(decoder *d, value_id x, int64_t width) {
+    loader *l = d->loader;
+    setting length = loader_setting(l, (names){"linear_conv_kernel_dim", "ssm.conv_kernel"});
+    int32_t taps = loader_count(l, length, REQUIRED);
+    if (taps < 2 || taps > MAX_CONVOLUTION_TAPS)
+        loader_refuse(l, length, "convolutions of fewer than 2 or more than 8 taps");
+    tensor_shape shape =
+        l->is_gguf ? (tensor_shape){2, {width, taps}} : (tensor_shape){3, {width, 1, taps}};
+    tensor_name name = decoder_name(d, (names){"linear_attn.conv1d", "ssm_conv1d"}, ".weight");
+    const float *by_column = loader_floats(l, name.text, shape);
+    float *by_tap = by_column ? plan_new_floats(&l->builder, width * taps) : NULL;
+    if (!by_tap) return x;
+    for (int64_t i = 0; i < width * taps; i++) by_tap[i % taps * width + i / taps] = by_column[i];
+    return plan_convolution(&l->builder, x, (convolution_op){by_tap, taps});
+}
+
+static value_id project(decoder *d, value_id x, const char *hugging_face, const char *gguf,
+                        int64_t rows) {
+    return decoder_linear(d, x, (names){hugging_face, gguf}, rows, d->traits->width, BIAS_NONE);
+}
+
+static value_id delta_net(decoder *d, value_id x) {
+    plan_builder *builder = &d->loader->builder;
+    delta_rule_op rule = read_delta_rule(d);
+    if (builder->failed) return x;
+    int32_t value_width = rule.value_heads * rule.value_size;
+    int32_t qkv_width = 2 * rule.key_heads * rule.key_size + value_width;
+    value_id qkv = project(d, x, "linear_attn.in_proj_qkv", "attn_qkv", qkv_width);
+    value_id gate = project(d, x, "linear_attn.in_proj_z", "attn_gate", value_width);
+    value_id a = project(d, x, "linear_attn.in_proj_a", "ssm_alpha", rule.value_heads);
+    value_id b = project(d, x, "linear_attn.in_proj_b", "ssm_beta", rule.value_heads);
+    x = plan_delta_rule(builder, convolve(d, qkv, qkv_width), a, b, rule);
+    /* Unlike the other norms' gains, these are stored as they are used. */
+    const float *gains =
+        decoder_vector(d, (names){"linear_attn.norm", "ssm_norm"}, ".weight", rule.value_size);
+    x = plan_norm(builder, x, (norm_op){gains, rule.value_size, d->epsilon});
+    x = plan_gate(builder, gate, x, d->activation);
+    return decoder_linear(d, x, (names){"linear_attn.out_proj", "ssm_out"}, d->traits->width,
+                          value_width, BIAS_NONE);
+}
+
+static value_id mix_tokens(decoder *d, value_id x) {
+    return d->is_full_layer ? gated_attention(d, x) : delta_net(d, x);
+}
+
+/* ---- Experts ---- */
+
+static value_id shared_expert_gate(decoder *d, value_id x) {
+    loader *l = d->loader;
+    tensor_name name =
+        decoder_name(d, (names){"mlp.shared_expert_gate", "ffn_gate_inp_shexp"}, ".weight");
+    /* Its one row is a vector in some GGUF files. */
+    const tensor *stored = checkpoint_find_tensor(l->source, name.text);
+    weight row = stored && stored->rank == 1
+                     ? loader_weight(l, name.text, (tensor_shape){1, {d->traits->width}})
+                     : loader_matrix(l, name.text, 1, d->traits->width);
+    return plan_linear(&l->builder, x, (linear_op){.matrix = row});
+}
+
+static value_id mixture(decoder *d, value_id x) {
+    plan_builder *builder = &d->loader->builder;
+    int32_t ffn_width = decoder_count(d, "moe_intermediate_size", "expert_feed_forward_length");
+    int32_t shared_width =
+        decoder_count(d, "shared_expert_intermediate_size", "expert_shared_feed_forward_length");
+    expert_set set = experts_new(d, "num_experts_per_tok", ffn_width);
+    experts_read(d, &set, "mlp.experts");
+    value_id logits = experts_route(d, x, &set, "mlp.gate", BIAS_NONE);
+    value_id gate = shared_expert_gate(d, x);
+    value_id shared = decoder_gated_ffn(d, x, (names){"mlp.shared_expert", "_shexp"}, shared_width);
+    shared = plan_gate(builder, gate, shared, sigmoid_gate);
+    return plan_add(builder, shared, plan_experts(builder, x, logits, experts_op_of(&set)));
+}
+
+/* ---- Settings ---- */
+
+/* GGUF counts the layers that guess further tokens among the model's own, at the end. */
+static void skip_prediction_layers(decoder *d) {
+    loader *l = d->loader;
+    setting extra = loader_setting(l, (names){NULL, "nextn_predict_layers"});
+    int32_t count = loader_count_or_zero(l, extra);
+    if (count >= d->traits->layers || count > 64) loader_reject(l, extra, "a few of the layers");
+    for (; count > 0 && l->status == LATHE_OK; count--) {
+        char prefix[32];
+        snprintf(prefix, sizeof prefix, "blk.%d.", --d->traits->layers);
+        loader_skip(l, prefix);
+    }
+}
+
+static void read_settings(decoder *d) {
+    loader *l = d->loader;
+    d->gain_offset = l->is_gguf ? 0 : 1;
+    d->ffn_norm.gguf = "post_attention_norm";
+    /* Its three rotary axes are for images. In text they have one position, and act as one. */
+    d->rotary_habits.may_be_partial = true;
+    decoder_read_settings(d, "{'head_dim': 256, 'partial_rotary_factor': 0.25,"
+                             " 'linear_conv_kernel_dim': 4, 'num_experts_per_tok': 8}");
+    skip_prediction_layers(d);
+    names interval = {"full_attention_interval", "full_attention_interval"};
+    d->pattern = (layer_pattern){
+        .list = loader_setting(l, (names){"layer_types", "attention.recurrent_layers"}),
+        .period = loader_count(l, loader_setting(l, interval), 4),
+        .other_type = "linear_attention"};
+
+    setting is_gated = loader_setting(l, (names){"attn_output_gate", NULL});
+    if (!loader_flag(l, is_gated, true)) loader_refuse(l, is_gated, "this family without its gate");
+    setting gate = loader_setting(l, (names){"output_gate_type", NULL});
+    const char *function = loader_text(l, gate, "silu");
+    if (strcmp(function, "silu") != 0 && strcmp(function, "swish") != 0)
+        loader_refuse(l, gate, "that gate");
+}
+
+void qwen3_5_build(decoder *d) {
+    read_settings(d);
+    decoder_build(d, mix_tokens, decoder_feed_forward);
+}
+
+void qwen3_5_moe_build(decoder *d) {
+    read_settings(d);
+    decoder_build(d, mix_tokens, mixture);
+}
