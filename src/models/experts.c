@@ -57,8 +57,7 @@ static void read_stacked(decoder *d, const expert_set *set, const char *module, 
 
 /* ---- Three tensors for each expert ---- */
 
-/* `usual` is the first expert's matrix in this role; back ends need the others to be of its type.
- */
+/* `usual` is the first expert's matrix in this role. Back ends need the others of its type. */
 static weight one_matrix(decoder *d, const char *module, int32_t expert, names role, weight usual) {
     char hugging_face[64], gguf[64];
     snprintf(hugging_face, sizeof hugging_face, "%s.%d.%s", module, expert, role.hugging_face);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "models/decoder.h"
+#include "models/ollama.h"
 #include "models/usage.h"
 
 typedef struct family {
@@ -72,7 +73,7 @@ static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "lathe does not read weights quantised by %s (quantization_config in "
                     "config.json); use the original model or a GGUF copy",
-                    is_readable ? "another tool" : method);
+                    method);
     return LATHE_OK;
 }
 
@@ -87,6 +88,9 @@ static void skip_other_parts(loader *l) {
         "model.embed_audio.",
         "model.multi_modal_projector.",
         "model.mtp.",
+        "model.v.", /* this and the next two are Ollama's */
+        "model.a.",
+        "model.mm.",
     };
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         loader_skip(l, parts[i]);
@@ -94,32 +98,40 @@ static void skip_other_parts(loader *l) {
     }
 }
 
+/* Returns the final hidden state. */
+static value_id build(loader *l, model_traits *traits) {
+    if (l->is_gguf) ollama_adapt(l);
+    const family *chosen = find_family(l);
+    if (!chosen) return 0;
+    skip_other_parts(l);
+    *traits = (model_traits){.family = chosen->architecture.hugging_face};
+    decoder d = decoder_start(l, traits);
+    chosen->build(&d);
+    if (!l->builder.failed) loader_refuse_unused_tensors(l);
+    usage_read_sampling(l, traits);
+    usage_read_pooling(l, traits);
+    return d.hidden;
+}
+
 lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
                                lathe_error *error) {
     *out = NULL;
     loader l = {.source = source, .error = error};
     l.is_gguf = checkpoint_format_of(source) == FORMAT_GGUF;
+    json_object *config = checkpoint_config(source);
     const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
-    l.architecture = json_get_string(checkpoint_config(source), key, NULL);
+    l.architecture = json_get_string(config, key, NULL);
     TRY(check_checkpoint(&l, error));
-    const family *chosen = find_family(&l);
-    if (!chosen) return l.status;
+
+    json_object *text_config = json_get_object(config, "text_config");
     l.used = calloc(checkpoint_tensor_count(source) + 1, sizeof *l.used);
-    if (!l.used) return FAIL_MEMORY(error);
-
-    l.settings = json_get_object(checkpoint_config(source), "text_config");
-    if (!l.settings) l.settings = checkpoint_config(source);
-    skip_other_parts(&l);
-
-    *traits = (model_traits){.family = chosen->architecture.hugging_face};
-    decoder d = decoder_start(&l, traits);
-    chosen->build(&d);
-    if (!l.builder.failed) loader_refuse_unused_tensors(&l);
-    usage_read_sampling(&l, traits);
-    usage_read_pooling(&l, traits);
+    if (!l.used || json_object_deep_copy(text_config ? text_config : config, &l.settings, NULL))
+        loader_fail(&l, LATHE_ERROR_MEMORY, "out of memory");
+    value_id hidden = l.status == LATHE_OK ? build(&l, traits) : 0;
     free(l.used);
+    json_object_put(l.settings);
     json_object_put(l.defaults);
-    if (l.status == LATHE_OK) return plan_finish(&l.builder, d.hidden, out, error);
+    if (l.status == LATHE_OK) return plan_finish(&l.builder, hidden, out, error);
     plan_abandon(&l.builder);
     return l.status;
 }

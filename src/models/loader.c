@@ -130,10 +130,24 @@ static shape_text spell_shape(const int64_t *shape, int rank) {
     return out;
 }
 
+static const tensor *find_tensor(const loader *l, const char *name) {
+    const tensor *t = checkpoint_find_tensor(l->source, name);
+    for (const tensor_alias *alias = l->aliases; !t && alias && alias->usual; alias++) {
+        const char *ending = strstr(name, alias->usual);
+        if (!ending) continue;
+        char other[128];
+        snprintf(other, sizeof other, "%.*s%s", (int)(ending - name), name, alias->other);
+        t = checkpoint_find_tensor(l->source, other);
+    }
+    return t;
+}
+
+bool loader_has(const loader *l, const char *name) { return find_tensor(l, name) != NULL; }
+
 /* `type` is a type that is wanted although it holds no weights, or NULL. */
 static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape,
                                  const char *type) {
-    const tensor *t = checkpoint_find_tensor(l->source, name);
+    const tensor *t = find_tensor(l, name);
     if (!t)
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is missing; %s", name, remedy(l));
     else if (type && (!t->unsupported_type || strcmp(t->unsupported_type, type) != 0))

@@ -14,13 +14,19 @@ typedef struct names {
     const char *gguf;
 } names;
 
+/* Another ending that a tensor's name may have. */
+typedef struct tensor_alias {
+    const char *usual, *other;
+} tensor_alias;
+
 typedef struct loader {
     const checkpoint *source;
     bool is_gguf;
     const char *architecture; /* as the checkpoint spells it */
-    json_object *settings;    /* of the text model, where a checkpoint has other parts too */
+    json_object *settings;    /* owned; of the text model, where a checkpoint has other parts too */
     json_object *defaults;    /* owned; or NULL */
-    bool *used;               /* [tensor count] */
+    const tensor_alias *aliases; /* ends with NULLs; or NULL */
+    bool *used;                  /* [tensor count] */
     plan_builder builder;
     lathe_status status;
     lathe_error *error;
@@ -69,9 +75,7 @@ typedef struct tensor_shape {
     int64_t sizes[TENSOR_MAX_RANK]; /* outermost first */
 } tensor_shape;
 
-static inline bool loader_has(const loader *l, const char *name) {
-    return checkpoint_find_tensor(l->source, name) != NULL;
-}
+bool loader_has(const loader *l, const char *name);
 
 /* The last size gives the columns, and the others together the rows. */
 weight loader_weight(loader *l, const char *name, tensor_shape shape);

@@ -27,7 +27,8 @@ static value_id gated_attention(decoder *d, value_id x) {
 static delta_rule_op read_delta_rule(decoder *d) {
     loader *l = d->loader;
     /* GGUF reorders the value heads in every tensor, and stores -exp(A_log). */
-    delta_rule_op rule = {.tiled_heads = l->is_gguf};
+    setting reordered = loader_setting(l, (names){NULL, "ssm.v_head_reordered"});
+    delta_rule_op rule = {.tiled_heads = loader_flag(l, reordered, l->is_gguf)};
     rule.key_heads = decoder_count(d, "linear_num_key_heads", "ssm.group_count");
     rule.value_heads = decoder_count(d, "linear_num_value_heads", "ssm.time_step_rank");
     rule.key_size = decoder_count(d, "linear_key_head_dim", "ssm.state_size");

@@ -8,10 +8,15 @@
 
 /* Added tokens that end a reply, whether or not the file says so. */
 static const char *const STOP_SPELLINGS[] = {
-    "<|im_end|>",    "<|eot_id|>", "<|eom_id|>",  "<|end_of_text|>", "<|endoftext|>",
-    "<end_of_turn>", "<turn|>",    "<|return|>",  "<|call|>",        "<｜end▁of▁sentence｜>",
-    "<|EOT|>",       "<EOT>",      "<|fim_pad|>", "<|file_sep|>",    "<|repo_name|>",
-    "<file_sep>",
+    "<|im_end|>",       "<|eot_id|>",
+    "<|eom_id|>",       "<|end_of_text|>",
+    "<|endoftext|>",    "<end_of_turn>",
+    "<turn|>",          "<|return|>",
+    "<|call|>",         "<｜end▁of▁sentence｜>",
+    "<|EOT|>",          "<EOT>",
+    "<|fim_pad|>",      "<|file_sep|>",
+    "<|repo_name|>",    "<file_sep>",
+    "<|tool_response>", "<|observation|>",
 };
 
 static const struct {
@@ -31,8 +36,16 @@ static bool is_enclosed(const char *text, size_t length, const char *open, const
            memcmp(text + length - close_length, close, close_length) == 0;
 }
 
+/* Gemma 4 opens with <|turn> and closes with <turn|>. */
+static bool is_one_sided_marker(const char *text, size_t length) {
+    bool opens = is_enclosed(text, length, "<|", ">");
+    if (!opens && !is_enclosed(text, length, "<", "|>")) return false;
+    const char *word = text + (opens ? 2 : 1);
+    return strspn(word, "abcdefghijklmnopqrstuvwxyz_") == length - strlen("<|>");
+}
+
 bool tokenizer_looks_like_control(const char *spelling, size_t length) {
-    return is_enclosed(spelling, length, "<|", "|>") ||
+    return is_one_sided_marker(spelling, length) || is_enclosed(spelling, length, "<|", "|>") ||
            is_enclosed(spelling, length, "<｜", "｜>") ||
            is_enclosed(spelling, length, "<", "_of_turn>");
 }

@@ -156,7 +156,7 @@ static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config)
         tokenizer->infill = markers;
 }
 
-/* ---- The two kinds of model ---- */
+/* ---- The three kinds of model ---- */
 
 static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *source,
                                 lathe_error *error) {
@@ -169,12 +169,22 @@ static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *so
     return LATHE_OK;
 }
 
+static bool has_value(json_object *config, const char *key, const char *value) {
+    return strcmp(json_get_string(config, key, ""), value) == 0;
+}
+
+static const char *scheme_name(json_object *config) {
+    /* Ollama's gpt-oss says "default", and leaves the pattern to its engine. */
+    if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
+    /* Qwen1.5's files are older than the key, and no other tokenizer then had its architecture. */
+    bool is_qwen2 = has_value(config, "general.architecture", "qwen2");
+    return json_get_string(config, KEY("pre"), is_qwen2 ? "qwen2" : NULL);
+}
+
 static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
                                     lathe_error *error) {
     json_object *config = checkpoint_config(source);
-    /* Qwen1.5's files are older than the key, and no other tokenizer then had its architecture. */
-    bool is_qwen2 = strcmp(json_get_string(config, "general.architecture", ""), "qwen2") == 0;
-    const char *name = json_get_string(config, KEY("pre"), is_qwen2 ? "qwen2" : NULL);
+    const char *name = scheme_name(config);
     if (!name)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "
@@ -217,11 +227,37 @@ static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpo
     return read_named_tokens(tokenizer, config, true, error);
 }
 
+/* SentencePiece's alphabet with a list of merges, over text that is not split. */
+static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                lathe_error *error) {
+    TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
+    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
+    TRY(read_merges(tokenizer, source, error));
+    tokenizer->model.fuse_unknown = true;
+    TRY(read_named_tokens(tokenizer, checkpoint_config(source), true, error));
+    /* The model needs BOS, although the first published files say not to add it. */
+    set_frame(&tokenizer->before, true, vocabulary_find_string(&tokenizer->words, "<bos>"));
+    return LATHE_OK;
+}
+
+/* ---- The whole tokenizer ---- */
+
+/* Ollama's Gemma 3 has its template outside the file, in Go's language. */
+static const char GEMMA3_TEMPLATE[] =
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role not in ['user', 'assistant'] %}"
+    "{{ raise_exception('Gemma 3 has only user and assistant turns') }}{% endif %}"
+    "<start_of_turn>{{ 'user' if message.role == 'user' else 'model' }}\n"
+    "{{ message.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}";
+
 lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
                                  lathe_error *error) {
     json_object *config = checkpoint_config(source);
     const char *model = json_get_string(config, KEY("model"), "none");
-    if (strcmp(model, "gpt2") == 0)
+    if (strcmp(model, "gemma4") == 0 || has_value(config, KEY("pre"), "gemma4"))
+        TRY(read_gemma4(tokenizer, source, error));
+    else if (strcmp(model, "gpt2") == 0)
         TRY(read_byte_level(tokenizer, source, error));
     else if (strcmp(model, "llama") == 0)
         TRY(read_sentencepiece(tokenizer, source, error));
@@ -231,15 +267,17 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *s
             "the file holds no tokenizer; convert the model again with its tokenizer files");
     else
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "the tokenizer model \"%.60s\" is not supported; lathe reads \"gpt2\" and "
-                    "\"llama\"",
+                    "the tokenizer model \"%.60s\" is not supported; lathe reads \"gpt2\", "
+                    "\"llama\" and \"gemma4\"",
                     model);
     read_infill_markers(tokenizer, config);
     const metadata_array *stops = checkpoint_array(source, KEY("eos_token_ids")); /* Ollama's */
     for (size_t i = 0; stops && stops->integers && i < stops->count; i++)
         tokenizer_mark_stop(tokenizer, stops->integers[i]);
+    const char *usual =
+        has_value(config, "general.architecture", "gemma3") ? GEMMA3_TEMPLATE : NULL;
     TRY(chat_template_set(&tokenizer->chat.usual,
-                          json_get_string(config, "tokenizer.chat_template", NULL), error));
+                          json_get_string(config, "tokenizer.chat_template", usual), error));
     return chat_template_set(&tokenizer->chat.with_tools,
                              json_get_string(config, "tokenizer.chat_template.tool_use", NULL),
                              error);

@@ -1,0 +1,86 @@
+#include "models/ollama.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/json.h"
+
+static const tensor_alias usual_aliases[] = {
+    {"ssm_dt.bias", "ssm_dt"},
+    {"ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"},
+    {NULL, NULL},
+};
+
+static const tensor_alias gpt_oss_aliases[] = {
+    {"attn_output.weight", "attn_out.weight"},
+    {"attn_output.bias", "attn_out.bias"},
+    {"attn_sinks.weight", "attn_sinks"},
+    {"post_attention_norm.weight", "ffn_norm.weight"},
+    {NULL, NULL},
+};
+
+static setting stated(const loader *l, const char *key) {
+    return loader_setting(l, (names){NULL, key});
+}
+
+/* Takes over `value`. */
+static void replace(loader *l, const char *key, json_object *value) {
+    if (value && json_object_object_add(l->settings, stated(l, key).key, value) == 0) return;
+    json_object_put(value);
+    loader_fail(l, LATHE_ERROR_MEMORY, "out of memory");
+}
+
+static void supply(loader *l, const char *key, json_object *value) {
+    if (stated(l, key).value)
+        json_object_put(value);
+    else
+        replace(l, key, value);
+}
+
+static void rename_setting(loader *l, const char *old_key, const char *key) {
+    json_object *value = stated(l, old_key).value;
+    if (value) supply(l, key, json_object_get(value));
+}
+
+static void adapt_gpt_oss(loader *l) {
+    size_t prefix_length = strlen(l->architecture);
+    l->architecture = "gpt-oss";
+    l->aliases = gpt_oss_aliases;
+    json_object_object_foreach(checkpoint_config(l->source), key, value) {
+        if (strncmp(key, "gptoss.", prefix_length + 1) == 0)
+            replace(l, key + prefix_length + 1, json_object_get(value));
+    }
+    supply(l, "rope.scaling.type", json_object_new_string("yarn"));
+    const tensor *gates = checkpoint_find_tensor(l->source, "blk.0.ffn_gate_exps.weight");
+    if (gates) supply(l, "expert_feed_forward_length", json_object_new_int64(gates->shape[1]));
+}
+
+static void adapt_gemma3(loader *l) {
+    static const char epsilon[] = "attention.layer_norm_rms_epsilon";
+    bool is_ollamas = !stated(l, epsilon).value || stated(l, "mm.tokens_per_image").value ||
+                      stated(l, "rope.local.freq_base").value;
+    if (!is_ollamas) return;
+    supply(l, epsilon, json_object_new_double(1e-6));
+    rename_setting(l, "rope.global.freq_base", "rope.freq_base");
+    rename_setting(l, "rope.local.freq_base", "rope.freq_base_swa");
+    /* The sizes that have the long context reach it by linear scaling. */
+    if (json_object_get_int64(stated(l, "context_length").value) >= 131072)
+        supply(l, "rope.scaling.factor", json_object_new_double(8));
+}
+
+/* It lists the key heads of each layer, with 0 for a recurrent one. */
+static void adapt_qwen3_5(loader *l) {
+    static const char key[] = "attention.head_count_kv";
+    const json_object *list = stated(l, key).value;
+    int64_t most = 0;
+    for (size_t i = 0; i < json_length(list); i++)
+        most = max64(most, json_object_get_int64(json_object_array_get_idx(list, i)));
+    if (most) replace(l, key, json_object_new_int64(most));
+}
+
+void ollama_adapt(loader *l) {
+    l->aliases = usual_aliases;
+    if (strcmp(l->architecture, "gptoss") == 0) adapt_gpt_oss(l);
+    if (strcmp(l->architecture, "gemma3") == 0) adapt_gemma3(l);
+    if (strncmp(l->architecture, "qwen35", strlen("qwen35")) == 0) adapt_qwen3_5(l);
+}
