@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": Arch.QWEN35MOE,
     "gemma3_text": Arch.GEMMA3,
     "gemma4_text": Arch.GEMMA4,
+    "gemma4_unified_text": Arch.GEMMA4,
     "gpt_oss": Arch.GPT_OSS,
 }
 # config.json's key, and the writer's method for it.
@@ -118,9 +119,9 @@ def add_rotary(writer: gguf.GGUFWriter, config: Any) -> None:
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, pattern: str) -> None:
     described = json.loads((folder / "tokenizer.json").read_text())
-    ids = described["model"]["vocab"]
+    control = {token["content"]: token["id"] for token in described["added_tokens"]}
+    ids = described["model"]["vocab"] | control
     tokens = sorted(ids, key=ids.get)
-    control = {token["content"] for token in described["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pattern)
     writer.add_token_list(tokens)

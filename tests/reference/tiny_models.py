@@ -90,6 +90,7 @@ DESIGNS: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 6, "query_pre_attn_scalar": 32}
     | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4_text-dense": GEMMA_4 | KEYS_AS_VALUES,
+    "gemma4_unified_text": GEMMA_4 | KEYS_AS_VALUES,
     "gemma4_text-experts": GEMMA_4
     | KEYS_AS_VALUES
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},

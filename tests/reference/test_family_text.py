@@ -1,0 +1,174 @@
+"""Gemma's tokenizers, and the tokens that end each family's replies."""
+
+import ctypes
+import io
+import json
+import struct
+
+import gguf
+import gguf_files
+import pytest
+import sentencepiece
+from library import EVENT_TOKEN, Model
+from test_chat_prompt import conversation, reference_ids
+from test_tokenizer import CORPUS, NEWLINES, assert_same_ids, assert_same_text
+from text_support import (
+    FRAME,
+    LatheTokenizer,
+    byte_level_tokenizer,
+    gguf_keys,
+    mixed_corpus,
+    write_gguf,
+)
+from tiny_models import make_model, save_model
+from tokenizers import Tokenizer, models, normalizers, trainers
+from transformers import AutoTokenizer, GemmaTokenizer
+
+Type = gguf.TokenType
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+NAMED = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+TURN_MARKERS = ["<|turn>", "<turn|>", "<|think|>"]
+# llama.cpp's converter marks these as plain added tokens, so that its server prints them.
+PRINTED_MARKERS = ["<|channel>", "<channel|>", "<|tool_response>", "<tool_response|>", '<|"|>']
+
+
+@pytest.fixture(scope="module")
+def gemma_4():
+    trained = Tokenizer(models.BPE())
+    trained.normalizer = normalizers.Replace(" ", "▁")
+    first = [*NAMED, *TURN_MARKERS, *PRINTED_MARKERS, *BYTES]
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, limit_alphabet=90, special_tokens=first, show_progress=False
+    )
+    trained.train_from_iterator([t.replace("\0", "") for t in mixed_corpus(markup=[])], trainer)
+    merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+    markers = TURN_MARKERS + PRINTED_MARKERS
+    return GemmaTokenizer(trained.get_vocab(), merges, extra_special_tokens=markers)
+
+
+def save_gemma_4(reference, form, folder, template=None):
+    reference.chat_template = template
+    reference.save_pretrained(folder)
+    if form == "folder":
+        return folder
+    kinds = dict.fromkeys(NAMED + TURN_MARKERS, Type.CONTROL) | dict.fromkeys(BYTES, Type.BYTE)
+    kinds |= dict.fromkeys(PRINTED_MARKERS, Type.USER_DEFINED)
+    tokens = reference.convert_ids_to_tokens(range(len(reference)))
+    merges = json.loads((folder / "tokenizer.json").read_text())["model"]["merges"]
+    return write_gguf(
+        folder / "vocab.gguf",
+        template,
+        "gemma4",
+        **{"llama.cpp": {"model": "gemma4"}, "ollama": {"model": "llama", "pre": "gemma4"}}[form],
+        tokens=tokens,
+        scores=[-1000.0] * len(tokens),
+        token_type=[int(kinds.get(token, Type.NORMAL)) for token in tokens],
+        merges=[" ".join(pair) for pair in merges],
+        bos_token_id=reference.bos_token_id,
+        eos_token_id=reference.eos_token_id,
+        add_bos_token=False,
+    )
+
+
+@pytest.mark.parametrize("form", ["folder", "llama.cpp", "ollama"])
+def test_gemma_4_ids(gemma_4, form, tmp_path):
+    ours = LatheTokenizer(save_gemma_4(gemma_4, form, tmp_path))
+    assert_same_ids(ours, gemma_4.backend_tokenizer)
+    assert_same_text(ours, gemma_4.backend_tokenizer)
+    if form != "folder":
+        assert ours.encode("", FRAME) == [gemma_4.bos_token_id]
+
+
+@pytest.mark.parametrize("form", ["folder", "llama.cpp"])
+def test_gemma_4_chat(gemma_4, form, tmp_path, shared_data):
+    template = (shared_data / "chat-templates" / "google-gemma-4-31B-it.jinja").read_text()
+    ours = LatheTokenizer(save_gemma_4(gemma_4, form, tmp_path, template))
+    messages = conversation("system: Be brief.", "user: Hi\n\n  you", "assistant: 你好", "user: Go")
+    for thinks in (False, True):
+        expected = reference_ids(gemma_4, messages, enable_thinking=thinks)
+        assert ours.chat(messages, enable_thinking=thinks) == expected
+
+    markers = set(gemma_4.convert_tokens_to_ids(TURN_MARKERS + PRINTED_MARKERS))
+    plain, pasted = (
+        [token for token in ours.chat(conversation(f"user: {text}")) if token in markers]
+        for text in ("Hi", "".join(TURN_MARKERS + PRINTED_MARKERS))
+    )
+    assert pasted == plain
+
+
+def test_gemma_3_gguf(tmp_path):
+    """Runs of spaces and of newlines are whole symbols, which GGUF spells as they are typed."""
+    turn_markers = ["<start_of_turn>", "<end_of_turn>"]
+    symbols = [*turn_markers, "\n", "\n\n", "\n\n\n", "▁▁", "▁▁▁", "▁▁▁▁"]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(mixed_corpus(markup=[])),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=800,
+        byte_fallback=True,
+        user_defined_symbols=symbols,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=False,
+        num_threads=1,
+        minloglevel=2,
+    )
+    reference = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    pieces = reference.id_to_piece(list(range(reference.vocab_size())))
+    kinds = dict.fromkeys(symbols, Type.USER_DEFINED) | dict.fromkeys(BYTES, Type.BYTE)
+    kinds |= dict.fromkeys([*pieces[:3], *turn_markers], Type.CONTROL)
+    path = write_gguf(
+        tmp_path / "vocab.gguf",
+        family="gemma3",
+        model="llama",
+        tokens=[piece.replace("▁", " ") if piece in symbols else piece for piece in pieces],
+        scores=[reference.get_score(i) for i in range(len(pieces))],
+        token_type=[int(kinds.get(piece, Type.NORMAL)) for piece in pieces],
+        add_space_prefix=False,
+    )
+    ours = LatheTokenizer(path)
+    for text in (text.replace("▁", "_") for text in (*CORPUS, *NEWLINES)):
+        assert ours.encode(text, FRAME) == reference.encode(text, add_bos=True), repr(text)
+
+    # Like Ollama's, the file has no template.
+    prompt = (
+        "<start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHo<end_of_turn>\n"
+        "<start_of_turn>user\nGo<end_of_turn>\n<start_of_turn>model\n"
+    )
+    messages = conversation("system: Be brief.", "user: Hi", "assistant: Ho", "user: Go ")
+    assert ours.chat(messages) == reference.encode(prompt, add_bos=True)
+
+
+def test_ollamas_gpt_oss_splits_text_as_gpt_4o_does(tmp_path):
+    reference = byte_level_tokenizer("gpt-4o")
+    path = write_gguf(tmp_path / "vocab.gguf", family="gptoss", **gguf_keys(reference, "default"))
+    assert_same_ids(LatheTokenizer(path), reference)
+
+
+def reply_when_pushed_to(model, token):
+    bias = ctypes.create_string_buffer(struct.pack("if", token, 100))
+    request = model.request([5, 6], max_tokens=3, temperature=0)
+    request.biases, request.bias_count = ctypes.addressof(bias), 1
+    return [e.token for e in model.start("lathe_generate", request) if e.kind == EVENT_TOKEN]
+
+
+@pytest.mark.parametrize(
+    ("stops", "others"),
+    [
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>", "<|channel|>"]),
+        (["<end_of_turn>"], ["<start_of_turn>"]),
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<channel|>", "<tool_call|>"]),
+    ],
+    ids=["gpt-oss", "gemma-3", "gemma-4"],
+)
+def test_stops_that_the_files_do_not_declare(stops, others, tmp_path):
+    sizes = {"vocab_size": 512 + len(stops + others), "hidden_size": 32, "intermediate_size": 32}
+    extended = AutoTokenizer.from_pretrained(save_model(make_model("llama", **sizes), tmp_path))
+    extended.add_tokens(stops + others, special_tokens=True)
+    extended.save_pretrained(tmp_path)
+    for path in (tmp_path, gguf_files.write_gguf(tmp_path, tmp_path / "model.gguf")):
+        with Model(path) as model:
+            for marker in stops + others:
+                reply = reply_when_pushed_to(model, extended.convert_tokens_to_ids(marker))
+                assert (len(reply) < 3) == (marker in stops), marker
