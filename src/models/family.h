@@ -7,6 +7,8 @@
 /* How the hidden states of a text's tokens become its embedding. */
 typedef enum pooling { POOL_LAST, POOL_MEAN, POOL_FIRST } pooling;
 
+enum { MAX_SUPPRESSED_TOKENS = 256 };
+
 typedef struct model_traits {
     const char *family; /* static */
     int32_t vocabulary, width, layers, context;
@@ -16,6 +18,9 @@ typedef struct model_traits {
     /* The sampling settings that the model's makers recommend, as in lathe_request. */
     float temperature, top_p, min_p, repeat_penalty;
     int32_t top_k;
+    /* Never to be generated, such as the markers of an image. */
+    lathe_token suppressed[MAX_SUPPRESSED_TOKENS];
+    int32_t suppressed_count;
 } model_traits;
 
 /* Checks every tensor against the configuration. The plan points into `source`, which must outlive

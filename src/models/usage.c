@@ -25,6 +25,25 @@ static double recommended(loader *l, const json_object *settings, names name, do
     return otherwise;
 }
 
+static void read_suppressed_tokens(loader *l, const json_object *settings, model_traits *traits) {
+    const metadata_array *array = checkpoint_array(l->source, "tokenizer.ggml.suppress_tokens");
+    const json_object *list = json_get(settings, "suppress_tokens");
+    size_t count = array && array->integers ? array->count : json_length(list);
+    if (count > MAX_SUPPRESSED_TOKENS) {
+        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                    "suppress_tokens lists %zu tokens, and the limit is %d; shorten the list",
+                    count, MAX_SUPPRESSED_TOKENS);
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        int64_t token = array && array->integers
+                            ? array->integers[i]
+                            : json_object_get_int64(json_object_array_get_idx(list, i));
+        if (token >= 0 && token < traits->vocabulary)
+            traits->suppressed[traits->suppressed_count++] = (lathe_token)token;
+    }
+}
+
 void usage_read_sampling(loader *l, model_traits *traits) {
     json_object *file = read_json(l, "generation_config.json");
     const json_object *settings = file ? file : checkpoint_config(l->source);
@@ -40,6 +59,7 @@ void usage_read_sampling(loader *l, model_traits *traits) {
     traits->min_p = (float)recommended(l, settings, min_p, 0, 1, 0);
     traits->repeat_penalty = (float)recommended(l, settings, penalty, 0.001, 1000, 1);
     if (!json_get_bool(file, "do_sample", true)) traits->temperature = 0;
+    read_suppressed_tokens(l, settings, traits);
     json_object_put(file);
 }
 
