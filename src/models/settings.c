@@ -10,7 +10,7 @@ decoder decoder_start(loader *l, model_traits *traits) {
     l->builder.layer = -1;
     return (decoder){.loader = l,
                      .traits = traits,
-                     .activation = {ACTIVATION_SILU},
+                     .activation = {.kind = ACTIVATION_SILU},
                      .ffn_norm = {"post_attention_layernorm", "ffn_norm"},
                      .pattern = {.period = 1},
                      .context_limit = MAX_CONTEXT};

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from library import Floats, relative_error
 from tiny_models import transformers_logits
 
 CLEAR_MARGIN = 0.004  # about five times what that rounding moves a difference of two logits
@@ -35,3 +37,8 @@ def without_near_ties(oracle: Any, tokens: Sequence[int]) -> list[int]:
     while (position := first_near_tie(oracle, changed)) is not None:
         changed[position] -= 1
     return changed
+
+
+def typical_error(truth: Floats, other: Floats) -> float:
+    """The median over positions, which passes over those where a near tie fell the other way."""
+    return float(np.median([relative_error(*rows) for rows in zip(truth, other, strict=True)]))

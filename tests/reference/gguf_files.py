@@ -129,6 +129,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, pattern: str) -> None:
         [gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens]
     )
     writer.add_add_bos_token(False)
+    generation = folder / "generation_config.json"
+    if generation.exists() and (
+        banned := json.loads(generation.read_text()).get("suppress_tokens")
+    ):
+        writer.add_suppress_tokens(banned)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 

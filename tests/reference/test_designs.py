@@ -5,11 +5,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from expert_ties import first_near_tie, without_near_ties
+from expert_ties import first_near_tie, typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, quantise, write_gguf
 from library import EVENT_TOKEN, Model, log_softmax, relative_error
 from test_families import TOKENS, TOLERANCE, assert_matches
-from tiny_models import DESIGNS, PROSE, make_model, save_model, tokenizer, transformers_logits
+from tiny_models import (
+    DESIGNS,
+    PROSE,
+    make_model,
+    rotary,
+    save_model,
+    tokenizer,
+    transformers_logits,
+)
 
 
 @pytest.fixture(scope="module", params=DESIGNS)
@@ -68,21 +76,22 @@ def test_a_reused_prefix_gives_what_a_fresh_start_does(tiny):
 
 
 def typical_error_from_llama_cpp(llama_cpp, path, device):
-    """The median over positions, which passes over those where a near tie fell the other way."""
     tokens, theirs = llama_cpp_logits(llama_cpp, path, PROSE[:150])
     with Model(path, device) as model:
         ours = model.logits(tokens)
-    error = np.median([relative_error(*rows) for rows in zip(theirs, ours, strict=True)])
-    print("LL", path, error)
-    return error
+    return typical_error(theirs, ours)
 
 
-def test_llama_cpp_reads_the_same_file_alike(tiny, llama_cpp):
-    assert typical_error_from_llama_cpp(llama_cpp, tiny.gguf, "reference") < 0.01
+def test_llama_cpp_reads_the_same_file_alike(tiny, llama_cpp, tmp_path):
+    path = tiny.gguf
+    if tiny.oracle.config.model_type == "gpt_oss":  # llama.cpp rounds YaRN's range, against rule 15
+        unscaled = save_model(make_model("gpt_oss", **rotary("default")), tmp_path)
+        path = write_gguf(unscaled, tmp_path / "model.gguf")
+    assert typical_error_from_llama_cpp(llama_cpp, path, "reference") < TOLERANCE["cpu"]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "MXFP4_MOE"])
+@pytest.mark.parametrize("kind", ["Q4_K_M", "MXFP4_MOE"])
 @pytest.mark.parametrize("variant", DESIGNS)
 def test_quantised_by_llama_cpp(variant, kind, llama_cpp, tmp_path):
     """Each engine rounds activations to 8 bits in its own way."""

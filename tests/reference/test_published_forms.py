@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from expert_ties import without_near_ties
+from expert_ties import typical_error, without_near_ties
 from gguf_files import write_gguf
-from library import LatheError, Model, relative_error
+from library import LatheError, Model
 from safetensors.torch import load_file, save_file
 from test_families import TOKENS, TOLERANCE, assert_matches
 from tiny_models import (
@@ -141,7 +141,7 @@ def test_mxfp4_experts(tmp_path):
             on_cpu.append(model.logits(TOKENS))
     assert np.array_equal(*on_cpu)
     # The CPU rounds the experts' inputs to 8 bits, and some near ties then fall the other way.
-    assert np.median([relative_error(*rows) for rows in zip(expected, on_cpu[0], strict=True)]) < 0.03
+    assert typical_error(expected, on_cpu[0]) < 0.03
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -95,7 +95,7 @@ DESIGNS: dict[str, dict[str, Any]] = {
     | KEYS_AS_VALUES
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
     "gemma4_text-small": GEMMA_4
-    | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
+    | {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": SIZES["vocab_size"]}
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
 }
