@@ -12,6 +12,15 @@ int __dp4a(int a, int b, int sum) {
     return sum;
 }
 
+unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    /* The instruction gives a selector's fourth bit a meaning that the function does not have. */
+    if (selectors & 0x8888) shim_fault("a byte selector above 7");
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
 namespace nvcuda::wmma {
 
 static const std::vector<float> FLOAT_OF_HALF = [] {

@@ -76,6 +76,7 @@ inline unsigned __float_as_uint(float value) { return shim_bits_as<unsigned>(val
 inline float __uint_as_float(unsigned bits) { return shim_bits_as<float>(bits); }
 inline int __float2int_rn(float value) { return value == value ? (int)lrintf(value) : 0; }
 int __dp4a(int a, int b, int sum);
+unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors);
 
 /* ---- The runtime ---- */
 

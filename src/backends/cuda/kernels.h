@@ -26,6 +26,7 @@ typedef enum cuda_layout {
     LAYOUT_CODES5,
     LAYOUT_CODES6, /* the one layout with a group scale for each half of a chunk */
     LAYOUT_CODES8,
+    LAYOUT_TABLE4, /* indexes into a table of codes */
     LAYOUT_F16,
     LAYOUT_BF16,
     LAYOUT_F32,
@@ -34,10 +35,12 @@ typedef enum cuda_layout {
 /* A repacked weight: up to four planes, each indexed by row * chunks + chunk.
  *
  * values     Floats, padded with zeros to whole chunks; or signed 8-bit codes; or 16 bytes whose
- *            byte i holds the low four bits of codes i and i + 16.
+ *            byte i holds the low four bits of codes i and i + 16; or, for table indexes, those
+ *            of columns 2i and 2i + 1.
  * high_bits  With code i = 4 * w + b: for 5 bits, bit w of byte b; for 6 bits, bits 2 * (w % 4) and
  *            the next of byte 4 * (w / 4) + b.
- * scales     For each block, an f16 scale and, with `has_mins`, an f16 scale of the minimums.
+ * scales     For each block, an f16 scale and, with `has_mins`, an f16 scale of the minimums. With
+ *            a table, a byte e that stands for 2^(e - 128).
  * groups     Two bytes: the group's scale and minimum or, for 6 bits, the scales of the two halves.
  *            NULL where a block is one chunk. */
 typedef struct cuda_matrix {
@@ -47,6 +50,7 @@ typedef struct cuda_matrix {
     int32_t block_shift; /* a block is 2^block_shift chunks */
     int32_t code_zero;
     int32_t has_mins;
+    uint32_t table[4]; /* sixteen signed codes */
 } cuda_matrix;
 
 /* Room for kernels that split a sum over thread blocks, the last of which adds the parts up. */

@@ -16,6 +16,7 @@ template <class Body> __device__ __forceinline__ void with_layout(cuda_layout la
     case LAYOUT_CODES5: body(layout_constant<LAYOUT_CODES5>()); break;
     case LAYOUT_CODES6: body(layout_constant<LAYOUT_CODES6>()); break;
     case LAYOUT_CODES8: body(layout_constant<LAYOUT_CODES8>()); break;
+    case LAYOUT_TABLE4: body(layout_constant<LAYOUT_TABLE4>()); break;
     case LAYOUT_F16: body(layout_constant<LAYOUT_F16>()); break;
     case LAYOUT_BF16: body(layout_constant<LAYOUT_BF16>()); break;
     case LAYOUT_F32: body(layout_constant<LAYOUT_F32>()); break;
@@ -50,6 +51,10 @@ __device__ __forceinline__ packed_chunk load_chunk(const cuda_matrix &matrix, si
         packed.high.x = high.x;
         packed.high.y = high.y;
     }
+    if (Layout == LAYOUT_TABLE4) {
+        packed.scales = read_plane<unsigned char>(matrix.scales, chunk);
+        return packed;
+    }
     size_t block = chunk >> matrix.block_shift;
     packed.scales = matrix.has_mins ? read_plane<unsigned>(matrix.scales, block)
                                     : read_plane<unsigned short>(matrix.scales, block);
@@ -57,9 +62,30 @@ __device__ __forceinline__ packed_chunk load_chunk(const cuda_matrix &matrix, si
     return packed;
 }
 
+/* The codes of the four lowest indexes. A permutation picks among eight bytes, so one looks in each
+ * half of the table and a third chooses between them. */
+__device__ __forceinline__ unsigned look_up(const uint32_t (&table)[4], unsigned indexes) {
+    return __byte_perm(__byte_perm(table[0], table[1], indexes & 0x7777),
+                       __byte_perm(table[2], table[3], indexes & 0x7777),
+                       0x3210 | (indexes & 0x8888) >> 1);
+}
+
+__device__ __forceinline__ open_chunk unpack_indexes(const cuda_matrix &matrix,
+                                                     const packed_chunk &packed) {
+    const unsigned indexes[4] = {packed.low.x, packed.low.y, packed.low.z, packed.low.w};
+    unsigned exponent = packed.scales; /* the two lowest give subnormal numbers */
+    float scale = __uint_as_float(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23);
+    open_chunk chunk = {{}, {scale, scale}, {}};
+#pragma unroll
+    for (int w = 0; w < 8; w++)
+        chunk.words[w] = (int)look_up(matrix.table, indexes[w / 2] >> 16 * (w % 2));
+    return chunk;
+}
+
 template <cuda_layout Layout>
 __device__ __forceinline__ open_chunk unpack_chunk(const cuda_matrix &matrix,
                                                    const packed_chunk &packed) {
+    if (Layout == LAYOUT_TABLE4) return unpack_indexes(matrix, packed);
     const unsigned low[4] = {packed.low.x, packed.low.y, packed.low.z, packed.low.w};
     const unsigned high[4] = {packed.high.x, packed.high.y, packed.high.z, packed.high.w};
     open_chunk chunk;

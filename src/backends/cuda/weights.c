@@ -22,6 +22,8 @@ typedef struct packing {
 static bool has_layout(const block_info *info) {
     int bits = info->code_bits;
     if (bits == 0) return true;
+    if (info->code_table || info->scale_is_exponent)
+        return info->code_table && info->scale_is_exponent && info->block_values == CUDA_CHUNK;
     if (bits == 6)
         return info->block_values > CUDA_CHUNK && info->group_values == 16 && !info->has_mins;
     return (bits == 4 || bits == 5 || bits == 8) && info->group_values == CUDA_CHUNK;
@@ -29,7 +31,7 @@ static bool has_layout(const block_info *info) {
 
 static cuda_layout layout_of(block_type type) {
     switch (block_info_of(type)->code_bits) {
-    case 4: return LAYOUT_CODES4;
+    case 4: return block_info_of(type)->code_table ? LAYOUT_TABLE4 : LAYOUT_CODES4;
     case 5: return LAYOUT_CODES5;
     case 6: return LAYOUT_CODES6;
     case 8: return LAYOUT_CODES8;
@@ -48,7 +50,8 @@ static packing plan_packing(const weight *source) {
     int low_bits = info->code_bits == 8 ? 8 : 4;
     p.row_bytes[VALUES] = chunks * CUDA_CHUNK * low_bits / 8;
     p.row_bytes[HIGH_BITS] = chunks * CUDA_CHUNK * (info->code_bits - low_bits) / 8;
-    p.row_bytes[SCALES] = source->columns / info->block_values * (info->has_mins ? 4 : 2);
+    int scale_bytes = info->scale_is_exponent ? 1 : info->has_mins ? 4 : 2;
+    p.row_bytes[SCALES] = source->columns / info->block_values * scale_bytes;
     p.row_bytes[GROUPS] = info->block_values > CUDA_CHUNK ? chunks * 2 : 0;
     return p;
 }
@@ -82,6 +85,12 @@ static void pack_codes(int bits, const uint8_t *codes, uint8_t *next[PLANES]) {
 static void pack_block(const packing *p, const uint8_t *bytes, uint8_t *next[PLANES]) {
     unpacked_block block;
     p->info->unpack(bytes, &block);
+    if (p->layout == LAYOUT_TABLE4) {
+        *next[SCALES]++ = (uint8_t)block.scale;
+        for (int i = 0; i < CUDA_CHUNK; i += 2)
+            *next[VALUES]++ = (uint8_t)(block.codes[i] | block.codes[i + 1] << 4);
+        return;
+    }
     append(&next[SCALES], &block.scale, sizeof block.scale);
     if (p->info->has_mins) append(&next[SCALES], &block.min_scale, sizeof block.min_scale);
     for (int chunk = 0; chunk < p->info->block_values / CUDA_CHUNK; chunk++) {
@@ -150,7 +159,7 @@ cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
     int64_t batch_rows = min64(divide_up(BATCH_BYTES, row_bytes), matrix->rows);
     store->staging_bytes = max64((int64_t)store->staging_bytes, batch_rows * row_bytes);
     if (store->region) upload_matrix(store, &p, planes, batch_rows);
-    return (cuda_matrix){
+    cuda_matrix placed = {
         .values = planes[VALUES],
         .high_bits = planes[HIGH_BITS],
         .scales = planes[SCALES],
@@ -162,6 +171,8 @@ cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
         .code_zero = p.info->code_zero - (p.layout == LAYOUT_CODES8 ? 128 : 0),
         .has_mins = p.info->has_mins,
     };
+    if (p.info->code_table) memcpy(placed.table, p.info->code_table, sizeof placed.table);
+    return placed;
 }
 
 const float *weight_store_vector(weight_store *store, const float *values, int64_t length) {
