@@ -4,10 +4,17 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 1 };
+enum { BACKEND_VERSION = 2 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
+
+/* The part of a plan that a GPU leaves to the host. Counts are from the first layer on. */
+typedef struct placement {
+    bool tables;           /* those that are only looked up */
+    int32_t expert_layers; /* whose routed experts stay */
+    int32_t layers;        /* that stay whole */
+} placement;
 
 typedef struct runner_options {
     int32_t threads; /* 0 for the default */
@@ -23,6 +30,12 @@ typedef struct runner_options {
      * no weights or cache for the rest. NULL for all. */
     const bool *own_ops;
     uint64_t weight_memory; /* host bytes that the weights may take; 0 for what is available */
+    /* What a GPU borrows for the ops that it has no room for; or NULL. It moves ops there until it
+     * can cache `needed_blocks`, unless `is_placed` says to follow `placement`. */
+    const struct backend *host;
+    int64_t needed_blocks;
+    bool is_placed;
+    placement placement;
 } runner_options;
 
 typedef struct runner_info {
@@ -35,6 +48,8 @@ typedef struct runner_info {
     uint64_t weight_bytes;
     uint64_t weight_bytes_per_step; /* for one token, which reads only its own experts */
     uint64_t mapped_bytes; /* of experts that did not fit, and are read from the file at each use */
+    placement placement;
+    uint64_t host_weight_bytes; /* that a GPU left to the host */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */
@@ -56,6 +71,8 @@ typedef struct backend {
                                lathe_error *error);
     /* For each op, the first op of the kernel that computes it: equal entries were fused. */
     void (*describe_fusion)(const runner *r, value_id *kernel_of /* [op_count] */);
+    /* Only a back end with memory of its own has this: the bytes free now, or 0 if unknown. */
+    uint64_t (*spare_memory)(void);
 
     /* Only a back end on the host has these two, through which another borrows it for some ops.
      * value_rows is where a value's [token_count][width] floats lie while it is alive. run_ops

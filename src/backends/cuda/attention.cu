@@ -3,7 +3,10 @@
  * A line is one query head of one token. A block takes the lines of a tile that share a KV head,
  * sixteen to a warp, and reads each slab of the cache once for all of them. That serves prompts,
  * whose tiles are several tokens, and decoding, whose tiles are one. When there are few tiles, the
- * context is split over blocks, and the last to finish merges their results. */
+ * context is split over blocks, and the last to finish merges their results.
+ *
+ * A wide head's sums are more than a warp's registers hold. Two warps then score the same lines and
+ * sum half of the columns each, and keys and values take turns in shared memory. */
 #include <float.h>
 #include <mma.h>
 
@@ -38,13 +41,16 @@ struct alignas(32) warp_shared {
 /* HeadSize is the largest that this version takes. */
 template <int HeadSize> struct alignas(32) attention_shared {
     static constexpr int STRIDE = HeadSize + 8;
-    uint4 slab[SLAB_LINES][STRIDE / 8]; /* f16 */
+    static constexpr bool WIDE = HeadSize > CUDA_NARROW_HEAD;
+    static constexpr int FIRST_VALUE = WIDE ? 0 : KEYS;
+    uint4 slab[FIRST_VALUE + KEYS][STRIDE / 8]; /* f16 */
     warp_shared warps[WARPS];
 
     __device__ const __half *at(int line, int column) const {
         return reinterpret_cast<const __half *>(&slab[line][column / 8]);
     }
 };
+static_assert(sizeof(attention_shared<CUDA_NARROW_HEAD>) <= SHARED_LIMIT, "");
 static_assert(sizeof(attention_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
 
 /* Eight columns of a line as the cache holds them: f16, or codes and then their scale. */
@@ -65,36 +71,58 @@ __device__ __forceinline__ uint4 expand_cached(uint4 cached) {
     return pack_halves(values);
 }
 
-/* Unwritten positions become zeros: they may hold NaN, which a weight of zero would not cancel. */
+/* Positions counted from the start of a slab. */
+struct key_range {
+    int first, end;
+
+    __device__ bool holds(int key) const { return key >= first && key < end; }
+};
+
+/* Fills the shared slab, from line `from` on. Positions that no line sees become zeros: they may
+ * hold NaN, which a weight of zero would not cancel. */
 template <bool Quantised, int HeadSize>
-__device__ __forceinline__ void load_slab(const cuda_attention &job, uint8_t *slab, int written,
-                                          attention_shared<HeadSize> &shared) {
+__device__ __forceinline__ void load_lines(const cuda_attention &job, uint8_t *slab, int from,
+                                           key_range seen, attention_shared<HeadSize> &shared) {
+    constexpr int LINES = attention_shared<HeadSize>::FIRST_VALUE + KEYS;
     constexpr int PIECES = HeadSize / 8, LINE_STEP = THREADS / PIECES;
-    constexpr int LOADS = lesser(SLAB_LINES / LINE_STEP, LOADS_IN_FLIGHT);
+    constexpr int LOADS = lesser(LINES / LINE_STEP, LOADS_IN_FLIGHT);
     int piece = threadIdx.x % PIECES, last_piece = job.head_size / 8 - 1;
 #pragma unroll 1
-    for (int first = threadIdx.x / PIECES; first < SLAB_LINES; first += LOADS * LINE_STEP) {
+    for (int first = threadIdx.x / PIECES; first < LINES; first += LOADS * LINE_STEP) {
         uint4 cached[LOADS];
 #pragma unroll
         for (int i = 0; i < LOADS; i++)
-            cached[i] =
-                read_cached<Quantised>(job, slab, first + i * LINE_STEP, lesser(piece, last_piece));
+            cached[i] = read_cached<Quantised>(job, slab, from + first + i * LINE_STEP,
+                                               lesser(piece, last_piece));
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
             int line = first + i * LINE_STEP;
-            if (line % KEYS >= written || piece > last_piece) cached[i] = make_uint4(0, 0, 0, 0);
+            if (!seen.holds(line % KEYS) || piece > last_piece) cached[i] = make_uint4(0, 0, 0, 0);
             shared.slab[line][piece] = Quantised ? expand_cached(cached[i]) : cached[i];
         }
     }
 }
 
+template <int HeadSize>
+__device__ __forceinline__ void load_slab(const cuda_attention &job, uint8_t *slab, int from,
+                                          key_range seen, attention_shared<HeadSize> &shared) {
+    if (job.cache.quantised)
+        load_lines<true>(job, slab, from, seen, shared);
+    else
+        load_lines<false>(job, slab, from, seen, shared);
+    __syncthreads();
+}
+
 /* A warp's sixteen lines. Lanes 2i and 2i + 1 keep the softmax of line i. */
 template <int HeadSize> struct warp_attention {
-    static constexpr int FRAGMENTS = HeadSize / SIDE;
+    static constexpr int PARTS = attention_shared<HeadSize>::WIDE ? 2 : 1;
+    static constexpr int FRAGMENTS = HeadSize / PARTS / SIDE;
     sum_fragment sums[FRAGMENTS];
     float largest; /* score so far */
     float total;   /* of this lane's weights, relative to `largest` */
 
+    __device__ static int first_line() { return threadIdx.x / WARP / PARTS * SIDE; }
+    __device__ static int first_column() { return threadIdx.x / WARP % PARTS * FRAGMENTS * SIDE; }
     __device__ static int line() { return threadIdx.x % WARP / 2; }
     __device__ static int side() { return threadIdx.x % 2; }
 
@@ -127,21 +155,21 @@ template <int HeadSize> struct warp_attention {
         __syncwarp();
     }
 
-    /* Turns the scores of the line's first `visible` keys into weights. In their place it leaves
+    /* Turns the scores of the line's `visible` keys into weights. In their place it leaves
      * the factor by which the line's earlier sums shrink. */
-    __device__ __forceinline__ void weigh(int visible, float scale, warp_shared &mine) {
+    __device__ __forceinline__ void weigh(key_range visible, float scale, warp_shared &mine) {
         float *scores = &mine.scores[line()][side() * SIDE], before = largest;
-        visible -= side() * SIDE;
+        visible = {visible.first - side() * SIDE, visible.end - side() * SIDE};
 #pragma unroll
         for (int i = 0; i < SIDE; i++)
-            if (i < visible) largest = fmaxf(largest, scores[i] * scale);
+            if (visible.holds(i)) largest = fmaxf(largest, scores[i] * scale);
         largest = warp_reduce<2>(largest, keep_larger());
         float shrink = expf(before - largest);
         total *= shrink;
 #pragma unroll
         for (int i = 0; i < SIDE; i++) {
             uint16_t weight =
-                half_bits(expf(i < visible ? scores[i] * scale - largest : -INFINITY));
+                half_bits(expf(visible.holds(i) ? scores[i] * scale - largest : -INFINITY));
             mine.weights[line()][side() * SIDE + i] = weight;
             total += low_half(weight);
             scores[i] = shrink;
@@ -164,12 +192,14 @@ template <int HeadSize> struct warp_attention {
                                    WEIGHT_STRIDE);
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; f++) {
-            if (f * SIDE >= padded) continue;
+            int column = first_column() + f * SIDE;
+            if (column >= padded) continue;
 #pragma unroll
             for (int i = 0; i < shrink.num_elements; i++) sums[f].x[i] *= shrink.x[i];
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                wmma::load_matrix_sync(values, shared.at(KEYS + i * SIDE, f * SIDE), shared.STRIDE);
+                wmma::load_matrix_sync(values, shared.at(shared.FIRST_VALUE + i * SIDE, column),
+                                       shared.STRIDE);
                 wmma::mma_sync(sums[f], weights[i], values, sums[f]);
             }
         }
@@ -182,10 +212,10 @@ template <int HeadSize> struct warp_attention {
         for (int f = 0; f < FRAGMENTS; f++) {
             wmma::store_matrix_sync(&mine.scores[0][0], sums[f], SCORE_STRIDE, wmma::mem_row_major);
             __syncwarp();
-            int first = side() * (SIDE / 2);
-            if (out && f * SIDE + first < head_size)
+            int first = side() * (SIDE / 2), column = first_column() + f * SIDE;
+            if (out && column + first < head_size)
                 for (int i = first; i < first + SIDE / 2; i++)
-                    out[f * SIDE + i] = mine.scores[line()][i] * factor;
+                    out[column + i] = mine.scores[line()][i] * factor;
             __syncwarp();
         }
     }
@@ -193,17 +223,23 @@ template <int HeadSize> struct warp_attention {
 
 /* What a block works on. The grid is [tile][KV head][split]. */
 struct block_task {
-    cuda_query_tile tile;
+    cuda_tile tile;
     int group, lines;
-    int positions;           /* that the tile's last token sees */
+    int earliest, positions; /* the first that any line sees, and the one after the last */
     int split_slabs, splits; /* only the first `splits` blocks have work */
 
     __device__ explicit block_task(const cuda_attention &job) : tile(job.tiles[blockIdx.x]) {
         group = job.heads / job.kv_heads;
         lines = tile.row_count * group;
         positions = tile.position + tile.row_count;
-        split_slabs = greater(pieces_in(pieces_in(positions, KEYS), gridDim.z), MIN_SPLIT_SLABS);
-        splits = pieces_in(positions, split_slabs * KEYS);
+        earliest = first_seen(job, tile.position);
+        int slabs = pieces_in(positions, KEYS) - earliest / KEYS;
+        split_slabs = greater(pieces_in(slabs, gridDim.z), MIN_SPLIT_SLABS);
+        splits = pieces_in(slabs, split_slabs);
+    }
+
+    __device__ static int first_seen(const cuda_attention &job, int position) {
+        return job.window ? greater(position + 1 - job.window, 0) : 0;
     }
 
     __device__ float *output(const cuda_attention &job, int line) const {
@@ -249,14 +285,15 @@ template <int HeadSize>
 __device__ __forceinline__ void finish_lines(const attention_job &job, const block_task &task,
                                              const warp_attention<HeadSize> &state,
                                              warp_shared &mine) {
-    int line = threadIdx.x / 2, head_size = job.attention.head_size;
+    int line = state.first_line() + state.line(), head_size = job.attention.head_size;
     float total = warp_reduce<2>(state.total, add_values());
     bool whole = task.splits == 1;
     float *out = line >= task.lines ? NULL
                  : whole            ? task.output(job.attention, line)
                                     : partial_line(job, blockIdx.z, line);
     state.write(out, whole ? 1.0F / total : 1.0F, head_size, mine);
-    if (out && !whole) out[head_size + state.side()] = state.side() ? total : state.largest;
+    if (out && !whole && state.first_column() == 0)
+        out[head_size + state.side()] = state.side() ? total : state.largest;
 }
 
 template <int HeadSize>
@@ -267,30 +304,37 @@ __global__ void __launch_bounds__(THREADS)
     if ((int)blockIdx.z >= task.splits) return;
     attention_shared<HeadSize> &shared = shared_memory<attention_shared<HeadSize>>();
     warp_shared &mine = shared.warps[threadIdx.x / WARP];
-    int first_line = threadIdx.x / WARP * SIDE, line = threadIdx.x / 2;
-    int padded = padded_head_size(attention);
-    bool has_lines = first_line < task.lines; /* the same for a whole warp */
-    int sees = line < task.lines ? task.tile.position + line / task.group + 1 : 0;
-    const __half *queries = reinterpret_cast<const __half *>(
-        query_lines_of(attention, blockIdx.y, task.tile.first_row) + first_line * padded);
-
     warp_attention<HeadSize> state;
     state.clear();
-    int first = blockIdx.z * task.split_slabs * KEYS;
+    int first_line = state.first_line(), line = first_line + state.line();
+    int padded = padded_head_size(attention);
+    bool has_lines = first_line < task.lines; /* the same for a whole warp */
+    int sees_to = line < task.lines ? task.tile.position + line / task.group + 1 : 0;
+    int sees_from = task.first_seen(attention, sees_to - 1);
+    const __half *queries = reinterpret_cast<const __half *>(
+        query_lines_of(attention, blockIdx.y, task.tile.first_row) + first_line * padded);
+    if (attention.sinks && blockIdx.z == 0) {
+        state.largest =
+            fmaxf(attention.sinks[blockIdx.y * task.group + line % task.group], -FLT_MAX);
+        state.total = state.side() == 0 ? 1.0F : 0.0F;
+    }
+
+    int first = (task.earliest / KEYS + blockIdx.z * task.split_slabs) * KEYS;
     int end = lesser(first + task.split_slabs * KEYS, task.positions);
     for (int position = first; position < end; position += KEYS) {
         int block = attention.lists[task.tile.blocks_at + position / KEYS];
         uint8_t *slab = slab_of(attention, block, blockIdx.y);
-        if (attention.cache.quantised)
-            load_slab<true>(attention, slab, end - position, shared);
-        else
-            load_slab<false>(attention, slab, end - position, shared);
-        __syncthreads();
+        key_range seen = {task.earliest - position, end - position};
+        load_slab(attention, slab, 0, seen, shared);
         if (has_lines) {
             state.score(queries, padded, shared, mine);
-            state.weigh(sees - position, attention.scale, mine);
-            state.add_values(padded, shared, mine);
+            state.weigh({sees_from - position, sees_to - position}, attention.scale, mine);
         }
+        if (shared.WIDE) {
+            __syncthreads();
+            load_slab(attention, slab, KEYS, seen, shared);
+        }
+        if (has_lines) state.add_values(padded, shared, mine);
         __syncthreads();
     }
     if (has_lines) finish_lines(job, task, state, mine);
@@ -312,5 +356,7 @@ void cuda_attend(cuda_device *device, const cuda_attention *attention,
     attention_job job = {*attention, *split};
     if (attention->head_size <= 64) return launch_attention<64>(device, job);
     if (attention->head_size <= 128) return launch_attention<128>(device, job);
+    if (attention->head_size <= CUDA_NARROW_HEAD)
+        return launch_attention<CUDA_NARROW_HEAD>(device, job);
     launch_attention<CUDA_MAX_HEAD_SIZE>(device, job);
 }

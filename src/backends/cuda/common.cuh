@@ -83,6 +83,21 @@ __device__ __forceinline__ float stretch_factor(float largest, float limit) {
     return largest > 1e-30F ? limit / largest : 0.0F;
 }
 
+__device__ __forceinline__ float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+
+__device__ __forceinline__ float activate(const cuda_activation &how, float gate, float x) {
+    float steepness = 1.0F;
+    /* (1 + tanh(u)) / 2 is sigmoid(2 u). */
+    if (how.kind == GATING_GELU) steepness = 1.5957691F * (1.0F + 0.044715F * gate * gate);
+    if (how.kind == GATING_CLAMPED) {
+        /* Not fminf, which would hide NaN. */
+        gate = gate > how.limit ? how.limit : gate;
+        x = (x > how.limit ? how.limit : x < -how.limit ? -how.limit : x) + 1.0F;
+        steepness = how.slope;
+    }
+    return (how.kind == GATING_SIGMOID ? 1.0F : gate) * sigmoid(steepness * gate) * x;
+}
+
 __device__ __forceinline__ unsigned short half_bits(float value) {
     return __half_as_ushort(__float2half_rn(value));
 }

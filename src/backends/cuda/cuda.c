@@ -8,44 +8,65 @@
 #include "base/common.h"
 #include "base/error.h"
 
-/* Summed over a runner's graphs. A layer's kernels take about 100 KB of GPU memory in each, so this
- * is half of the reserve. Larger batches go without: their kernels outlast their launches. */
-enum { MOST_RECORDED_LAYERS = 1280 };
+enum {
+    /* Summed over a runner's graphs. A layer's kernels take about 100 KB of GPU memory in each, so
+     * this is half of the reserve. Larger batches go without: their kernels outlast their launches.
+     */
+    MOST_RECORDED_LAYERS = 1280,
+    GUESSING_SHAPES = CUDA_DOT_TOKENS - 1, /* one sequence's token with 1, 2... guesses after it */
+};
 
-/* The graph of a decoding step of one batch size. It is recorded when the size comes up a second
- * time, by when the driver has loaded its kernels. */
-typedef struct decode_graph {
+/* The graphs of steps of one shape. They are recorded when the shape comes up a second time, by
+ * when the driver has loaded its kernels. */
+typedef struct recording {
     bool seen, recorded;
-    cuda_graph *graph; /* stays NULL if it did not fit in memory */
-} decode_graph;
+} recording;
 
 struct runner {
     resident_plan resident;
-    decode_graph *graphs; /* [graph_count], by batch size */
-    int32_t graph_count;
+    recording *shapes; /* [shape_count]: the guessing shapes, then decoding by batch size */
+    int32_t shape_count;
+    /* [shape_count][task_count], at the first task of each run on the GPU. One that did not fit in
+     * memory stays NULL. */
+    cuda_graph **graphs;
     cuda_result *results; /* pinned, [max_outputs] */
+    lathe_token *tokens;  /* [max_tokens], as the host needs them */
     const step *running;
 };
 
 static void free_runner(runner *r) {
     if (!r) return;
     if (r->resident.device.stream) cuda_wait(&r->resident.device, NULL);
-    for (int32_t i = 0; i < r->graph_count; i++) cuda_graph_free(r->graphs[i].graph);
+    for (int32_t i = 0; i < r->shape_count * r->resident.fused.task_count; i++)
+        cuda_graph_free(r->graphs[i]);
     cuda_release_pinned(r->results);
     resident_free(&r->resident);
-    free(r->graphs);
+    free(r->shapes);
+    free((void *)r->graphs);
+    free(r->tokens);
     free(r);
+}
+
+static int32_t count_shapes(const plan *p, const runner_options *options) {
+    const char *graphs = getenv("LATHE_CUDA_GRAPHS");
+    if (graphs && strcmp(graphs, "0") == 0) return 0;
+    int64_t layers = 1;
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) layers = max64(layers, o->layer + 1);
+    int64_t batches =
+        min64(options->max_sequences, MOST_RECORDED_LAYERS / layers - GUESSING_SHAPES);
+    return (int32_t)(GUESSING_SHAPES + max64(batches, 1));
 }
 
 static lathe_status load(runner *r, const plan *p, const runner_options *options, runner_info *info,
                          lathe_error *error) {
     TRY(resident_load(&r->resident, p, options, info, error));
-    int32_t largest_batch = (int32_t)min64(
-        options->max_sequences, MOST_RECORDED_LAYERS / max64(r->resident.fused.layer_count, 1));
-    r->graphs = calloc((size_t)largest_batch + 1, sizeof *r->graphs);
-    if (!r->graphs) return FAIL_MEMORY(error);
-    const char *graphs = getenv("LATHE_CUDA_GRAPHS");
-    r->graph_count = graphs && strcmp(graphs, "0") == 0 ? 0 : largest_batch + 1;
+    size_t shapes = (size_t)count_shapes(p, options);
+    r->shapes = calloc(shapes + 1, sizeof *r->shapes);
+    r->graphs =
+        (cuda_graph **)calloc(shapes * r->resident.fused.task_count + 1, sizeof(cuda_graph *));
+    r->tokens = calloc((size_t)options->max_tokens, sizeof *r->tokens);
+    if (!r->shapes || !r->graphs || !r->tokens) return FAIL_MEMORY(error);
+    r->shape_count = (int32_t)shapes;
     r->results =
         cuda_allocate_pinned(&r->resident.device, (options->max_outputs + 1) * sizeof *r->results);
     return cuda_status(&r->resident.device, error);
@@ -64,45 +85,68 @@ static lathe_status prepare_unchecked(const plan *p, const runner_options *optio
     return status;
 }
 
-/* NULL unless the step is one sampled token for each sequence, and such a step has run before. */
-static decode_graph *graph_for(runner *r, const step *s) {
-    int32_t batch = s->token_count;
-    if (s->trace || batch >= r->graph_count || s->output_count != batch ||
-        r->resident.packet.tile_count != batch)
-        return NULL;
-    if (r->graphs[batch].seen) return &r->graphs[batch];
-    r->graphs[batch].seen = true;
-    return NULL;
+/* ---- Steps ---- */
+
+/* Steps of one shape have the same counts, and so the same launches. -1 for one without graphs. */
+static int32_t shape_of(const runner *r, const step *s) {
+    if (s->trace || s->output_count != s->token_count) return -1;
+    int32_t shape = -1;
+    if (s->sequence_count == s->token_count)
+        shape = GUESSING_SHAPES + s->token_count - 1;
+    else if (s->sequence_count == 1 && s->token_count <= GUESSING_SHAPES + 1)
+        shape = s->token_count - 2;
+    return shape < r->shape_count ? shape : -1;
+}
+
+static lathe_status run_on_gpu(runner *r, const step *s, int32_t first, int32_t end,
+                               lathe_error *error) {
+    resident_plan *resident = &r->resident;
+    int32_t shape = shape_of(r, s);
+    if (shape < 0 || !r->shapes[shape].seen) return forward_queue(resident, s, first, end, error);
+    cuda_graph **graph = &r->graphs[shape * resident->fused.task_count + first];
+    if (!r->shapes[shape].recorded) {
+        cuda_record_begin(&resident->device);
+        forward_queue(resident, s, first, end, NULL);
+        *graph = cuda_record_end(&resident->device);
+    }
+    if (!*graph) return forward_queue(resident, s, first, end, error);
+    cuda_replay(&resident->device, *graph);
+    return LATHE_OK;
+}
+
+/* The host's runner has not seen what the last step sampled. */
+static step with_known_tokens(runner *r, step s) {
+    for (int32_t i = 0; i < s.token_count; i++) {
+        lathe_token token = s.tokens[i];
+        r->tokens[i] = token >= 0 ? token : r->results[token_from_last_step(token)].token;
+    }
+    s.tokens = r->tokens;
+    return s;
 }
 
 static lathe_status submit(runner *r, const step *s, lathe_error *error) {
-    cuda_device *device = &r->resident.device;
-    step_packet *packet = &r->resident.packet;
-    TRY(packet_write(packet, s, error));
-    cuda_upload(device, packet->device, packet->host, packet->length);
-    decode_graph *decode = graph_for(r, s);
-    if (decode && !decode->recorded) {
-        cuda_record_begin(device);
-        forward_queue(&r->resident, NULL, NULL);
-        decode->graph = cuda_record_end(device);
-        decode->recorded = true;
+    resident_plan *resident = &r->resident;
+    const task *tasks = resident->fused.tasks;
+    step for_host = resident->host_runner ? with_known_tokens(r, *s) : *s;
+    packet_send_rows(&resident->packet, &resident->device, s);
+    for (int32_t first = 0, end = 0; first < resident->fused.task_count; first = ++end) {
+        while (end < resident->fused.task_count && tasks[end].core) end++;
+        if (end > first) TRY(run_on_gpu(r, s, first, end, error));
+        if (end < resident->fused.task_count)
+            TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
     }
-    if (decode && decode->graph)
-        cuda_replay(device, decode->graph);
-    else
-        TRY(forward_queue(&r->resident, s->trace ? s : NULL, error));
-    if (s->output_count > 0)
-        cuda_download(device, r->results, r->resident.work.results,
-                      s->output_count * sizeof *r->results);
+    int32_t shape = shape_of(r, s);
+    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen};
     r->running = s;
-    return cuda_status(device, error);
+    return cuda_status(&resident->device, error);
 }
 
+/* Sampling is queued only now, behind the forward pass, as masks may be written until now. */
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->running;
-    /* Not in submit: a copy to the caller's ordinary memory blocks until the step is done. */
-    forward_fetch_rows(&r->resident, s);
+    lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
     TRY(cuda_wait(&r->resident.device, error));
+    TRY(queued);
     for (int32_t i = 0; i < s->output_count; i++) {
         const cuda_result *from = &r->results[i];
         results[i] = (step_result){from->not_finite, from->token, .logprob = from->logprob};
@@ -114,18 +158,25 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
 
 static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
                                lathe_error *error) {
-    (void)kind;
     resident_plan *resident = &r->resident;
-    for (int32_t i = 0; from != to && i < resident->fused.layer_count; i++) {
-        uint8_t *slabs = resident->layers[i].attention.cache.slabs;
-        size_t bytes = resident_block_bytes(&resident->layers[i]);
-        cuda_copy(&resident->device, slabs + to * bytes, slabs + from * bytes, bytes);
+    if (from == to) return LATHE_OK;
+    for (int32_t i = 0; i < resident->fused.task_count; i++) {
+        const cache_part *part = &resident->arguments[i].cache;
+        if (part->kind == kind && part->bytes)
+            cuda_copy(&resident->device, part->memory + to * part->bytes,
+                      part->memory + from * part->bytes, part->bytes);
     }
+    if (resident->host_runner)
+        TRY(resident->host->copy_block(resident->host_runner, kind, from, to, error));
     return cuda_status(&resident->device, error);
 }
 
+/* ---- The back end ---- */
+
 static void describe_fusion(const runner *r, value_id *kernel_of) {
-    fusion_describe(&r->resident.fused, kernel_of);
+    const resident_plan *resident = &r->resident;
+    if (resident->host_runner) resident->host->describe_fusion(resident->host_runner, kernel_of);
+    fusion_describe(&resident->fused, kernel_of);
 }
 
 static const backend cuda_backend;
@@ -151,6 +202,7 @@ static const backend cuda_backend = {
     .wait = wait_for_step,
     .copy_block = copy_block,
     .describe_fusion = describe_fusion,
+    .spare_memory = cuda_spare_memory,
 };
 
 const backend *lathe_backend(int version);

@@ -84,6 +84,11 @@ uint64_t cuda_free_bytes(cuda_device *device) {
     return available;
 }
 
+uint64_t cuda_spare_memory(void) {
+    cuda_device unopened = {};
+    return cuda_find_gpu(NULL) == LATHE_OK ? cuda_free_bytes(&unopened) : 0;
+}
+
 void *cuda_allocate(cuda_device *device, size_t bytes) {
     void *memory = NULL;
     ATTEMPT(device, "allocating GPU memory", cudaMalloc(&memory, bytes));

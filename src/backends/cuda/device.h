@@ -22,6 +22,8 @@ typedef struct CUgraphExec_st cuda_graph;
 
 /* LATHE_ERROR_NOT_FOUND means that the machine has no driver or no GPU. */
 lathe_status cuda_find_gpu(lathe_error *error);
+/* The same as cuda_free_bytes, before a device is open. 0 if there is no GPU to ask. */
+uint64_t cuda_spare_memory(void);
 lathe_status cuda_open(cuda_device *device, lathe_error *error);
 void cuda_close(cuda_device *device);
 lathe_status cuda_status(const cuda_device *device, lathe_error *error);

@@ -2,101 +2,149 @@
 
 #include <stdlib.h>
 
-#include "base/common.h"
 #include "base/error.h"
 
-typedef struct pass {
-    resident_plan *r;
-    const step *traced;
-    bool out_of_memory;
-} pass;
-
-static void trace(pass *p, const op *o, const float *on_device, int32_t count) {
-    if (!p->traced) return;
-    size_t bytes = (size_t)count * o->width * sizeof(float);
-    float *rows = malloc(bytes);
-    p->out_of_memory |= !rows;
-    if (!rows) return;
-    cuda_download(&p->r->device, rows, on_device, bytes);
-    if (cuda_wait(&p->r->device, NULL) == LATHE_OK)
-        p->traced->trace(p->traced->trace_context, (value_id)(o - p->r->fused.plan->ops), rows,
-                         count);
-    free(rows);
+static size_t value_bytes(const resident_plan *r, value_id value, int32_t count) {
+    return sizeof(float) * count * r->fused.plan->ops[value].width;
 }
+
+/* ---- On the GPU. Each of these completes a copy of the task's arguments. ---- */
 
 static void multiply(resident_plan *r, cuda_product product, int32_t count) {
     product.input.count = count;
     if (count <= CUDA_DOT_TOKENS)
-        cuda_multiply_dots(&r->device, &product, &r->work.staged);
+        cuda_multiply_dots(&r->device, &product, &r->staged);
     else
-        cuda_multiply_tiles(&r->device, &product, &r->work.staged, &r->work.split);
+        cuda_multiply_tiles(&r->device, &product, &r->staged, &r->split);
 }
 
-static void attend(resident_plan *r, cuda_attention attention) {
+static void attend(resident_plan *r, cache_kind kind, cuda_attention attention) {
     attention.rows = r->packet.rows;
     attention.row_count = r->packet.row_count;
-    attention.tiles = r->packet.tiles;
-    attention.tile_count = r->packet.tile_count;
+    attention.tiles = r->packet.tiles[kind];
+    attention.tile_count = r->packet.tile_counts[kind];
     attention.lists = r->packet.lists;
     cuda_store_heads(&r->device, &attention);
-    cuda_attend(&r->device, &attention, &r->work.split);
+    cuda_attend(&r->device, &attention, &r->split);
 }
 
-static void run_layer(pass *p, const resident_layer *layer, const layer_ops *ops) {
-    resident_plan *r = p->r;
-    int32_t count = r->packet.row_count;
-    multiply(r, layer->project, count);
-    for (int i = 0; i < PROJECTIONS; i++)
-        trace(p, ops->projections[i], r->work.projected[i], count);
-    attend(r, layer->attention);
-    trace(p, ops->attention, r->work.attended, count);
-    multiply(r, layer->output, count);
-    trace(p, ops->attention_add, r->work.residual, count);
-    multiply(r, layer->widen, count);
-    multiply(r, layer->narrow, count);
-    trace(p, ops->ffn_add, r->work.residual, count);
+static void describe_runs(const step_packet *packet, cuda_recurrence *recurrence) {
+    recurrence->sequences = packet->sequences;
+    recurrence->sequence_count = packet->sequence_count;
+    recurrence->long_sequences = packet->long_sequences;
+    recurrence->runs = packet->tiles[CACHE_STATE];
+    recurrence->run_count = packet->tile_counts[CACHE_STATE];
 }
 
-static void run_head(pass *p) {
-    resident_plan *r = p->r;
+static void launch_task(resident_plan *r, const task *t, task_arguments a, int32_t count) {
+    cuda_device *device = &r->device;
     const step_packet *packet = &r->packet;
-    r->head.input.pick = packet->picks;
-    multiply(r, r->head, packet->output_count);
-    trace(p, r->fused.head, r->work.logits, packet->output_count);
-    cuda_sample(&r->device,
-                &(cuda_sampling){r->work.logits, packet->requests, packet->lists, r->work.results,
-                                 packet->vocabulary, packet->output_count});
-}
-
-lathe_status forward_queue(resident_plan *r, const step *traced, lathe_error *error) {
-    pass p = {r, traced, false};
-    r->embedding.rows = r->packet.rows;
-    r->embedding.count = r->packet.row_count;
-    cuda_embed(&r->device, &r->embedding);
-    trace(&p, r->fused.embed, r->work.residual, r->packet.row_count);
-    for (int32_t i = 0; i < r->fused.layer_count; i++)
-        run_layer(&p, &r->layers[i], &r->fused.layers[i]);
-    if (r->packet.output_count > 0) run_head(&p);
-    return p.out_of_memory ? FAIL_MEMORY(error) : LATHE_OK;
-}
-
-void forward_fetch_rows(resident_plan *r, const step *s) {
-    /* The head's product leaves no plain copy of its input, so it is staged again on request. */
-    cuda_input input = r->head.input;
-    input.pick = r->packet.picks;
-    input.count = s->output_count;
-    bool staged = false;
-    int64_t vocabulary = r->packet.vocabulary;
-    for (int64_t i = 0; i < s->output_count; i++) {
-        const step_output *output = &s->outputs[i];
-        if (output->logits)
-            cuda_download(&r->device, output->logits, r->work.logits + i * vocabulary,
-                          vocabulary * sizeof(float));
-        if (!output->hidden) continue;
-        if (!staged) cuda_stage(&r->device, &input, &(cuda_staged){.floats = r->work.hidden});
-        staged = true;
-        cuda_download(&r->device, output->hidden,
-                      r->work.hidden + i * round_up(input.width, CUDA_CHUNK),
-                      input.width * sizeof(float));
+    switch (t->core->kind) {
+    case OP_EMBED:
+        a.embedding.rows = packet->rows;
+        a.embedding.count = count;
+        cuda_embed(device, &a.embedding);
+        break;
+    case OP_LINEAR: multiply(r, a.products[0], count); break;
+    case OP_GATED_FFN:
+        multiply(r, a.products[0], count);
+        multiply(r, a.products[1], count);
+        break;
+    case OP_ROTARY:
+        a.rotation.rows = packet->rows;
+        a.rotation.pick = t->is_selected ? packet->picks : NULL;
+        a.rotation.count = count;
+        cuda_rotate(device, &a.rotation);
+        break;
+    case OP_ATTENTION: attend(r, attention_cache_kind(&t->core->attention), a.attention); break;
+    case OP_CONVOLUTION:
+        describe_runs(packet, &a.convolution.recurrence);
+        cuda_convolve(device, &a.convolution);
+        break;
+    case OP_DELTA_RULE:
+        describe_runs(packet, &a.delta_rule.recurrence);
+        cuda_run_delta_rule(device, &a.delta_rule);
+        break;
+    default:
+        a.experts.count = a.rowwise.count = count;
+        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &r->staged);
+        if (t->core->kind == OP_SELECT) a.rowwise.pick = packet->picks;
+        cuda_run_rowwise(device, &a.rowwise);
     }
+}
+
+static lathe_status trace(resident_plan *r, const step *s, value_id value, int32_t count,
+                          lathe_error *error) {
+    size_t bytes = value_bytes(r, value, count);
+    float *rows = malloc(bytes);
+    if (!rows) return FAIL_MEMORY(error);
+    cuda_download(&r->device, rows, working_value(&r->work, value), bytes);
+    lathe_status status = cuda_wait(&r->device, error);
+    if (status == LATHE_OK) s->trace(s->trace_context, value, rows, count);
+    free(rows);
+    return status;
+}
+
+lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32_t end,
+                           lathe_error *error) {
+    for (int32_t i = first; i < end; i++) {
+        const task *t = &r->fused.tasks[i];
+        int32_t count = t->is_selected ? s->output_count : s->token_count;
+        if (count == 0) break;
+        launch_task(r, t, r->arguments[i], count);
+        for (value_id value = t->first; s->trace && value <= t->last; value++)
+            TRY(trace(r, s, value, count, error));
+    }
+    return LATHE_OK;
+}
+
+/* ---- On the host ---- */
+
+lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
+                                 lathe_error *error) {
+    const value_facts *values = r->fused.values;
+    for (value_id value = t->first; value <= t->last; value++) {
+        const op *o = &r->fused.plan->ops[value];
+        for (int32_t i = 0; i < o->input_count; i++) {
+            value_id x = o->inputs[i];
+            if (!values[x].on_host && values[x].first_host_reader == value)
+                cuda_download(&r->device, r->host->value_rows(r->host_runner, x),
+                              working_value(&r->work, x), value_bytes(r, x, s->token_count));
+        }
+    }
+    /* Also for earlier uploads, whose rows the host may now write over. */
+    TRY(cuda_wait(&r->device, error));
+    r->host->run_ops(r->host_runner, s, t->first, t->last + 1);
+    for (value_id value = t->first; value <= t->last; value++)
+        if (values[value].last_task >= 0)
+            cuda_upload(&r->device, working_value(&r->work, value),
+                        r->host->value_rows(r->host_runner, value),
+                        value_bytes(r, value, s->token_count));
+    return LATHE_OK;
+}
+
+/* ---- Results ---- */
+
+static void fetch_row(resident_plan *r, value_id value, int64_t row, float *out) {
+    if (!out) return;
+    int32_t width = r->fused.plan->ops[value].width;
+    cuda_download(&r->device, out, working_value(&r->work, value) + row * width,
+                  width * sizeof *out);
+}
+
+lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results,
+                                   lathe_error *error) {
+    const plan *p = r->fused.plan;
+    step_packet *packet = &r->packet;
+    if (s->output_count == 0) return LATHE_OK;
+    TRY(packet_send_requests(packet, &r->device, s, error));
+    cuda_sample(&r->device,
+                &(cuda_sampling){working_value(&r->work, p->logits), packet->requests,
+                                 packet->lists, r->results, packet->vocabulary, s->output_count});
+    cuda_download(&r->device, results, r->results, s->output_count * sizeof *results);
+    for (int32_t i = 0; i < s->output_count; i++) {
+        fetch_row(r, p->logits, i, s->outputs[i].logits);
+        fetch_row(r, p->hidden, i, s->outputs[i].hidden);
+    }
+    return LATHE_OK;
 }

@@ -1,11 +1,17 @@
-/* The kernels of a step, in order. */
+/* Running a step's tasks. */
 #pragma once
 
 #include "backends/cuda/resident.h"
 
-/* Queues the step in r->packet, from embedding to sampling. `traced` is NULL unless the step has a
- * trace, which waits for the device at each value and so cannot be recorded. */
-lathe_status forward_queue(resident_plan *r, const step *traced, lathe_error *error);
+/* Queues a run of the GPU's tasks, for the step in r->packet. If `s` has a trace, this waits for
+ * the device at each value, and so cannot be recorded. */
+lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32_t end,
+                           lathe_error *error);
 
-/* Queues the download of the hidden states and logits that `s`, the latest step, asked for. */
-void forward_fetch_rows(resident_plan *r, const step *s);
+/* Fetches the task's inputs, runs it, and queues the upload of what the GPU reads of it. */
+lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
+                                 lathe_error *error);
+
+/* Queues sampling, and the download of all that the step asked for. `results` is pinned. */
+lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results,
+                                   lathe_error *error);

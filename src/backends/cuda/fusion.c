@@ -1,136 +1,173 @@
+/* The plan is read backwards, and each op that is not yet absorbed takes in what it can of the ops
+ * that feed it. */
 #include "backends/cuda/fusion.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "backends/cuda/kernels.h"
 #include "base/error.h"
 
-/* Reads a plan from its start. After a mismatch it takes nothing more. */
-typedef struct reader {
-    const plan *plan;
-    value_id next;
-    bool stuck;
-} reader;
-
-static bool reads(const reader *r, const op *o, const op *input) {
-    for (int32_t i = 0; i < o->input_count; i++)
-        if (&r->plan->ops[o->inputs[i]] == input) return true;
-    return !input && o->input_count == 0;
+static bool is_dense_product(const op *o) {
+    return o->kind == OP_LINEAR || o->kind == OP_GATED_FFN;
 }
 
-/* The next op, if it is of this kind and reads `input`. */
-static const op *accept(reader *r, op_kind kind, const op *input) {
-    if (r->stuck || r->next == r->plan->op_count) return NULL;
-    const op *o = &r->plan->ops[r->next];
-    if (o->kind != kind || !reads(r, o, input)) return NULL;
-    r->next++;
-    return o;
-}
-
-static const op *expect(reader *r, op_kind kind, const op *input) {
-    const op *o = accept(r, kind, input);
-    if (!o) r->stuck = true;
-    return o;
-}
-
-static void refuse(reader *r, const op *o) {
-    if (!r->stuck) r->next = (value_id)(o - r->plan->ops);
-    r->stuck = true;
-}
-
-static const op *expect_whole_norm(reader *r, const op *input) {
-    const op *o = expect(r, OP_NORM, input);
-    if (o && o->norm.group != o->width) refuse(r, o);
-    return o;
-}
-
-static const op *expect_add(reader *r, const op *residual, const op *branch) {
-    const op *o = expect(r, OP_ADD, branch);
-    if (o && !reads(r, o, residual)) refuse(r, o);
-    return o;
-}
-
-static void match_heads(reader *r, layer_ops *layer) {
-    const op *latest[PROJECTIONS];
-    for (int i = 0; i < PROJECTIONS; i++)
-        latest[i] = layer->projections[i] = expect(r, OP_LINEAR, layer->norm);
-    for (int i = 0; i < PROJECTIONS; i++) {
-        layer->head_norms[i] = accept(r, OP_NORM, latest[i]);
-        if (layer->head_norms[i]) latest[i] = layer->head_norms[i];
-    }
-    for (int i = 0; i < PROJECTIONS; i++) {
-        layer->rotaries[i] = accept(r, OP_ROTARY, latest[i]);
-        if (layer->rotaries[i]) latest[i] = layer->rotaries[i];
-    }
-    const op *attention = layer->attention = expect(r, OP_ATTENTION, latest[QUERY]);
-    for (int i = 0; attention && i < PROJECTIONS; i++) {
-        const op *norm = layer->head_norms[i], *rotary = layer->rotaries[i];
-        int32_t size = attention->attention.head_size;
-        if (norm && norm->norm.group != size) refuse(r, norm);
-        if (rotary && rotary->rotary.head_size != size) refuse(r, rotary);
-        if (&r->plan->ops[attention->inputs[i]] != latest[i]) refuse(r, attention);
+static void count_readers(fused_plan *fused, const bool *on_host) {
+    const plan *p = fused->plan;
+    for (value_id value = 0; value < p->op_count; value++) {
+        const op *o = &p->ops[value];
+        fused->values[value] = (value_facts){.on_host = on_host[value],
+                                             .last_task = -1,
+                                             .first_host_reader = -1,
+                                             .readers = value == p->hidden || value == p->logits};
+        for (int32_t i = 0; i < o->input_count; i++) {
+            value_facts *input = &fused->values[o->inputs[i]];
+            input->readers++;
+            if (on_host[value] && input->first_host_reader < 0) input->first_host_reader = value;
+            if (!on_host[value] && i == 0 && (is_dense_product(o) || o->kind == OP_EXPERTS))
+                input->product_readers++;
+        }
     }
 }
 
-/* Returns the residual stream after the layer. */
-static const op *match_layer(reader *r, const op *residual, layer_ops *layer) {
-    layer->norm = expect_whole_norm(r, residual);
-    match_heads(r, layer);
-    layer->output = expect(r, OP_LINEAR, layer->attention);
-    layer->attention_add = expect_add(r, residual, layer->output);
-    layer->ffn_norm = expect_whole_norm(r, layer->attention_add);
-    layer->ffn = expect(r, OP_GATED_FFN, layer->ffn_norm);
-    layer->ffn_add = expect_add(r, layer->attention_add, layer->ffn);
-    return layer->ffn_add;
+/* ---- Absorbing ---- */
+
+/* Takes the value in if `suits` and nothing else reads it. */
+static bool absorb(fused_plan *fused, value_id value, bool suits) {
+    value_facts *facts = &fused->values[value];
+    return facts->is_absorbed = suits && facts->readers == 1 && !facts->on_host;
 }
 
-static lathe_status check_attention(const op *o, lathe_error *error) {
-    const attention_op *a = &o->attention;
-    if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
-        a->heads / a->kv_heads <= CUDA_QUERY_LINES)
-        return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "attention in layer %d has heads of size %d, %d to a KV head; CUDA takes multiples "
-                "of 8 up to %d, at most %d to a KV head: use --device cpu",
-                o->layer, a->head_size, a->heads / a->kv_heads, CUDA_MAX_HEAD_SIZE,
-                CUDA_QUERY_LINES);
+/* Each product then normalises the rows as it stages them. */
+static bool is_norm_for_products(const fused_plan *fused, value_id value) {
+    const op *o = &fused->plan->ops[value];
+    const value_facts *facts = &fused->values[value];
+    return o->kind == OP_NORM && o->norm.group == o->width && !facts->on_host &&
+           facts->readers > 0 && facts->readers == facts->product_readers;
 }
 
-lathe_status fusion_match(const plan *p, fused_plan *out, lathe_error *error) {
-    *out = (fused_plan){.plan = p, .layer_count = p->cache_count};
-    out->layers = calloc((size_t)p->cache_count + 1, sizeof *out->layers);
-    if (!out->layers) return FAIL_MEMORY(error);
-    reader r = {.plan = p};
-    const op *residual = out->embed = expect(&r, OP_EMBED, NULL);
-    for (int32_t i = 0; i < out->layer_count; i++)
-        residual = match_layer(&r, residual, &out->layers[i]);
-    out->select = expect(&r, OP_SELECT, residual);
-    out->norm = expect_whole_norm(&r, out->select);
-    out->head = expect(&r, OP_LINEAR, out->norm);
-    if (r.stuck || r.next < p->op_count || out->norm != &p->ops[p->hidden]) {
-        const op *o = &p->ops[r.next < p->op_count ? r.next : p->op_count - 1];
-        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "CUDA has no kernel for %s in this place (op %d, layer %d): use --device cpu",
-                    op_kind_name(o->kind), (int)(o - p->ops), o->layer);
+static void absorb_head_work(fused_plan *fused, const op *attention) {
+    const op *ops = fused->plan->ops;
+    int32_t size = attention->attention.head_size;
+    for (int32_t i = 0; i < attention->input_count; i++) {
+        value_id x = attention->inputs[i];
+        if (absorb(fused, x, ops[x].kind == OP_ROTARY && ops[x].rotary.head_size == size))
+            x = ops[x].inputs[0];
+        absorb(fused, x, ops[x].kind == OP_NORM && ops[x].norm.group == size);
     }
-    for (const op *o = p->ops; o < p->ops + p->op_count; o++)
-        if (o->kind == OP_ATTENTION) TRY(check_attention(o, error));
-    return LATHE_OK;
 }
 
-static void fuse(const plan *p, const op *first, const op *last, value_id *kernel_of) {
-    for (const op *o = first; o <= last; o++) kernel_of[o - p->ops] = (value_id)(first - p->ops);
+enum { NOT_ROWWISE = 99 };
+
+/* Where cuda_rowwise does this op. One launch does each stage at most once, in rising order. */
+static int stage_of(const op *o) {
+    switch (o->kind) {
+    case OP_SELECT:
+    case OP_SLICE:
+    case OP_EXPERTS: return 0;
+    case OP_NORM: return 1;
+    case OP_GATE: return 2;
+    case OP_ADD: return 3;
+    case OP_SCALE: return 4;
+    default: return NOT_ROWWISE;
+    }
+}
+
+int fusion_main_input(const fused_plan *fused, const op *o) {
+    return o->kind == OP_GATE || (o->kind == OP_ADD && fused->values[o->inputs[1]].is_absorbed);
+}
+
+/* Returns the chain's earliest op. */
+static const op *absorb_chain(fused_plan *fused, const op *o) {
+    const op *ops = fused->plan->ops;
+    for (;;) {
+        if (o->kind == OP_GATE) absorb(fused, o->inputs[0], ops[o->inputs[0]].kind == OP_SLICE);
+        if (o->kind == OP_ADD)
+            absorb(fused, o->inputs[1], stage_of(&ops[o->inputs[1]]) < stage_of(o));
+        value_id x = o->inputs[fusion_main_input(fused, o)];
+        if (!absorb(fused, x, stage_of(&ops[x]) < stage_of(o))) return o;
+        o = &ops[x];
+    }
+}
+
+static const op *absorb_inputs(fused_plan *fused, const op *o) {
+    const op *ops = fused->plan->ops;
+    for (int i = 1; o->kind == OP_ADD && i >= 0; i--)
+        if (absorb(fused, o->inputs[i], is_dense_product(&ops[o->inputs[i]])))
+            return &ops[o->inputs[i]];
+    if (o->kind == OP_ATTENTION) absorb_head_work(fused, o);
+    return stage_of(o) == NOT_ROWWISE ? o : absorb_chain(fused, o);
+}
+
+/* ---- Cutting ---- */
+
+static bool joins(const fused_plan *fused, const task *t, value_id earlier) {
+    const value_facts *facts = &fused->values[earlier];
+    if (!t->core) return facts->on_host;
+    const op *o = &fused->plan->ops[earlier], *last = &fused->plan->ops[t->last];
+    return o->kind == OP_LINEAR && last->kind == OP_LINEAR && o->inputs[0] == last->inputs[0] &&
+           !facts->on_host && !facts->is_absorbed && t->last - earlier < CUDA_MAX_PARTS;
+}
+
+static void find_tasks(fused_plan *fused) {
+    const plan *p = fused->plan;
+    value_id select = 0;
+    while (p->ops[select].kind != OP_SELECT) select++;
+    task *end = fused->tasks + p->op_count, *t = end;
+    for (value_id value = p->op_count - 1; value >= 0; value--) {
+        value_facts *facts = &fused->values[value];
+        facts->is_absorbed |= is_norm_for_products(fused, value);
+        if (facts->is_absorbed) continue;
+        *--t = (task){value, value, facts->on_host ? NULL : absorb_inputs(fused, &p->ops[value]),
+                      value >= select};
+        while (value > 0 && joins(fused, t, value - 1)) t->first = --value;
+    }
+    fused->task_count = (int32_t)(end - t);
+    memmove(fused->tasks, t, fused->task_count * sizeof *t);
+}
+
+static void find_lifetimes(fused_plan *fused) {
+    const plan *p = fused->plan;
+    for (value_id value = 0; value < p->op_count; value++) fused->values[value].task = INT32_MAX;
+    for (int32_t i = 0; i < fused->task_count; i++)
+        for (value_id value = fused->tasks[i].first; value <= fused->tasks[i].last; value++)
+            fused->values[value].task = i;
+    for (value_id value = p->op_count - 1; value >= 0; value--) {
+        const value_facts *reader = &fused->values[value];
+        int32_t last_task = reader->is_absorbed ? reader->last_task : reader->task;
+        for (int32_t i = 0; i < p->ops[value].input_count; i++) {
+            value_facts *input = &fused->values[p->ops[value].inputs[i]];
+            if (reader->on_host && input->on_host) continue;
+            if (last_task > input->last_task) input->last_task = last_task;
+            if (reader->task < input->task) input->task = reader->task;
+        }
+    }
+    fused->values[p->hidden].last_task = fused->values[p->logits].last_task = INT32_MAX;
+}
+
+void fusion_cut(fused_plan *fused, const bool *on_host) {
+    count_readers(fused, on_host);
+    find_tasks(fused);
+    find_lifetimes(fused);
 }
 
 void fusion_describe(const fused_plan *fused, value_id *kernel_of) {
-    const plan *p = fused->plan;
-    fuse(p, fused->embed, fused->embed, kernel_of);
-    for (const layer_ops *l = fused->layers; l < fused->layers + fused->layer_count; l++) {
-        fuse(p, l->norm, l->projections[VALUE], kernel_of);
-        fuse(p, l->projections[VALUE] + 1, l->attention - 1, kernel_of);
-        fuse(p, l->attention, l->attention, kernel_of);
-        fuse(p, l->output, l->attention_add, kernel_of);
-        fuse(p, l->ffn_norm, l->ffn_add, kernel_of);
+    for (value_id value = 0; value < fused->plan->op_count; value++) {
+        if (fused->values[value].on_host) continue;
+        kernel_of[value] = 0;
+        while (fused->values[kernel_of[value]].task != fused->values[value].task)
+            kernel_of[value]++;
     }
-    fuse(p, fused->select, fused->head, kernel_of);
+}
+
+lathe_status fusion_open(fused_plan *fused, const plan *p, lathe_error *error) {
+    *fused = (fused_plan){.plan = p,
+                          .values = calloc((size_t)p->op_count, sizeof *fused->values),
+                          .tasks = calloc((size_t)p->op_count, sizeof *fused->tasks)};
+    return fused->values && fused->tasks ? LATHE_OK : FAIL_MEMORY(error);
+}
+
+void fusion_free(fused_plan *fused) {
+    free(fused->values);
+    free(fused->tasks);
 }

@@ -1,25 +1,42 @@
-/* Finding in a plan the runs of ops that the kernels compute together. */
+/* Cutting a plan into tasks: ops that the kernels compute together, and runs of ops for the host.
+ */
 #pragma once
 
 #include "lathe.h"
 #include "plan/plan.h"
 
-enum { QUERY, KEY, VALUE, PROJECTIONS };
+/* A task forms the values from `first` to `last`. On the way it computes the absorbed ops that they
+ * read, and those that these read. */
+typedef struct task {
+    value_id first, last;
+    const op *core;   /* the op that decides the kernels; NULL for a run on the host */
+    bool is_selected; /* it has a row for each output of the step, not for each token */
+} task;
 
-typedef struct layer_ops {
-    const op *norm, *projections[PROJECTIONS];
-    const op *head_norms[PROJECTIONS], *rotaries[PROJECTIONS]; /* NULL where there is none */
-    const op *attention, *output, *attention_add;
-    const op *ffn_norm, *ffn, *ffn_add;
-} layer_ops;
+typedef struct value_facts {
+    bool on_host;
+    bool is_absorbed; /* never formed */
+    int32_t task;     /* that computes it; the first, if several do */
+    /* The last that reads it from the GPU's memory; -1 if none does, INT32_MAX for a result. */
+    int32_t last_task;
+    value_id first_host_reader; /* or -1 */
+    int32_t readers, product_readers;
+} value_facts;
 
 typedef struct fused_plan {
     const plan *plan;
-    const op *embed, *select, *norm, *head;
-    layer_ops *layers; /* [layer_count] */
-    int32_t layer_count;
+    value_facts *values; /* [op_count] */
+    task *tasks;         /* [task_count], in the order in which they run */
+    int32_t task_count;
 } fused_plan;
 
-/* A plan of any other form fails, naming the op. The caller frees out->layers either way. */
-lathe_status fusion_match(const plan *p, fused_plan *out, lathe_error *error);
+/* `fused` is freed even after a failure. */
+lathe_status fusion_open(fused_plan *fused, const plan *p, lathe_error *error);
+void fusion_free(fused_plan *fused);
+/* May be called again for another placement. */
+void fusion_cut(fused_plan *fused, const bool *on_host /* [op_count] */);
+/* Leaves the entries of the host's ops alone. */
 void fusion_describe(const fused_plan *fused, value_id *kernel_of);
+
+/* The input through which a row-wise op's columns pass; the other is a gate or an addend. */
+int fusion_main_input(const fused_plan *fused, const op *o);

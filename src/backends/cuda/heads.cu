@@ -5,10 +5,11 @@
 namespace {
 
 constexpr int WARPS = 4;
-constexpr int LANE_PAIRS = CUDA_MAX_HEAD_SIZE / 2 / WARP;
 
-/* A lane's share of a head: whole rotary pairs, so that turning them needs no other lane. */
-struct head_share {
+/* A lane's share of a head: whole rotary pairs, so that turning them needs no other lane. Columns
+ * that are not turned pair with their neighbours. */
+template <int HeadSize> struct head_share {
+    static constexpr int LANE_PAIRS = HeadSize / 2 / WARP;
     const cuda_heads &source;
     int head_size;
     float values[LANE_PAIRS][2];
@@ -20,9 +21,10 @@ struct head_share {
 #pragma unroll
         for (int i = 0; i < 2 * LANE_PAIRS; i++) {
             int pair = pair_of(i / 2), side = i % 2;
+            bool adjacent = source.turn.adjacent_pairs || pair >= source.turn.pairs;
             if (pair < head_size / 2)
                 body(values[i / 2][side],
-                     source.adjacent_pairs ? 2 * pair + side : pair + side * (head_size / 2));
+                     adjacent ? 2 * pair + side : pair + side * source.turn.pairs);
         }
     }
 
@@ -37,11 +39,11 @@ struct head_share {
     __device__ __forceinline__ void rotate(int position) {
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) {
-            if (pair_of(i) >= head_size / 2) continue;
+            if (pair_of(i) >= source.turn.pairs) continue;
             float sine, cosine, first = values[i][0], second = values[i][1];
-            sincosf((float)position * source.frequencies[pair_of(i)], &sine, &cosine);
-            values[i][0] = (first * cosine - second * sine) * source.magnitude;
-            values[i][1] = (first * sine + second * cosine) * source.magnitude;
+            sincosf((float)position * source.turn.frequencies[pair_of(i)], &sine, &cosine);
+            values[i][0] = (first * cosine - second * sine) * source.turn.magnitude;
+            values[i][1] = (first * sine + second * cosine) * source.turn.magnitude;
         }
     }
 
@@ -61,7 +63,8 @@ struct head_share {
     }
 };
 
-__device__ __forceinline__ void store_query(const cuda_attention &job, head_share &share, int row,
+template <class Share>
+__device__ __forceinline__ void store_query(const cuda_attention &job, Share &share, int row,
                                             int head) {
     int group = job.heads / job.kv_heads, padded = padded_head_size(job);
     uint16_t *line = query_lines_of(job, head / group, row) + head % group * padded;
@@ -70,9 +73,10 @@ __device__ __forceinline__ void store_query(const cuda_attention &job, head_shar
     if (padding < padded) line[padding] = 0;
 }
 
-__device__ __forceinline__ void store_in_cache(const cuda_attention &job, head_share &share,
+template <class Share>
+__device__ __forceinline__ void store_in_cache(const cuda_attention &job, Share &share,
                                                cuda_row row, int kv_head, bool is_value) {
-    uint8_t *slab = slab_of(job, row.block, kv_head);
+    uint8_t *slab = slab_of(job, job.window ? row.window_block : row.block, kv_head);
     int line = is_value * CUDA_BLOCK_TOKENS + row.position % CUDA_BLOCK_TOKENS;
     if (job.cache.quantised)
         share.store_codes(slab + line * job.head_size, slab_scales(job, slab) + line);
@@ -80,20 +84,24 @@ __device__ __forceinline__ void store_in_cache(const cuda_attention &job, head_s
         share.store_halves(reinterpret_cast<uint16_t *>(slab) + line * job.head_size);
 }
 
+__host__ __device__ inline int count_heads(const cuda_attention &job) {
+    return job.heads + (job.keys.values ? 2 * job.kv_heads : 0);
+}
+
 /* A row's warps take its query heads, then its key heads, then its value heads. */
-__global__ void heads_kernel(const __grid_constant__ cuda_attention job) {
+template <int HeadSize> __global__ void heads_kernel(const __grid_constant__ cuda_attention job) {
     int row = blockIdx.x, index = blockIdx.y * WARPS + threadIdx.x / WARP;
-    if (index >= job.heads + 2 * job.kv_heads) return;
+    if (index >= count_heads(job)) return;
     bool is_query = index < job.heads, is_value = index >= job.heads + job.kv_heads;
     const cuda_heads &source = is_query ? job.queries : is_value ? job.values : job.keys;
     int head = is_query ? index : (index - job.heads) % job.kv_heads;
     const float *from =
         source.values +
         ((size_t)row * (is_query ? job.heads : job.kv_heads) + head) * job.head_size;
-    head_share share = {source, job.head_size, {}};
+    head_share<HeadSize> share = {source, job.head_size, {}};
     share.each([&](float &value, int column) { value = from[column]; });
     if (source.gains) share.normalise();
-    if (source.frequencies) share.rotate(job.rows[row].position);
+    if (source.turn.pairs) share.rotate(job.rows[row].position);
     if (is_query)
         store_query(job, share, row, head);
     else
@@ -103,6 +111,8 @@ __global__ void heads_kernel(const __grid_constant__ cuda_attention job) {
 } // namespace
 
 void cuda_store_heads(cuda_device *device, const cuda_attention *attention) {
-    dim3 grid(attention->row_count, pieces_in(attention->heads + 2 * attention->kv_heads, WARPS));
-    launch(device, "writing the cache", heads_kernel, grid, WARPS * WARP, 0, *attention);
+    dim3 grid(attention->row_count, pieces_in(count_heads(*attention), WARPS));
+    auto kernel =
+        attention->head_size <= 128 ? heads_kernel<128> : heads_kernel<CUDA_MAX_HEAD_SIZE>;
+    launch(device, "writing the cache", kernel, grid, WARPS * WARP, 0, *attention);
 }

@@ -42,7 +42,8 @@ struct stage_job {
 };
 
 __global__ void stage_kernel(const __grid_constant__ stage_job job) {
-    stage_row(job.input, job.to, blockIdx.x, blockIdx.y, gridDim.y, shared_memory<reduce_space>());
+    stage_row(job.input, blockIdx.x, job.to, blockIdx.x, blockIdx.y, gridDim.y,
+              shared_memory<reduce_space>());
 }
 
 } // namespace

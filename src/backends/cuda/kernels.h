@@ -15,10 +15,17 @@ enum {
     CUDA_TILE_SIDE = 128,   /* most matrix rows, and most tokens, in a tensor-core tile */
     CUDA_BLOCK_TOKENS = 32, /* KV_BLOCK_TOKENS */
     CUDA_QUERY_LINES = 64,  /* pairs of token and query head that share one read of the cache */
-    CUDA_MAX_HEAD_SIZE = 256,
+    CUDA_NARROW_HEAD = 256, /* a wider head takes two warps, which halves the query lines */
+    CUDA_MAX_HEAD_SIZE = 512,
     CUDA_FRAGMENT = 16,     /* the side of a tensor-core operand */
     CUDA_TOP_LOGPROBS = 20, /* MAX_TOP_LOGPROBS */
-    CUDA_MAX_PARTS = 3,
+    CUDA_MAX_PARTS = 4,
+    CUDA_MAX_EXPERTS = 4096,
+    CUDA_MAX_TAPS = 8,       /* MAX_CONVOLUTION_TAPS */
+    CUDA_RUN_TOKENS = 32,    /* recurrent ops cut a sequence's new tokens into runs of this many */
+    CUDA_LONG_SEQUENCE = 16, /* from this many new tokens, the delta rule takes whole runs */
+    CUDA_RUN_KEY_SIZE = 128, /* the largest for which it does */
+    CUDA_MAX_KEY_SIZE = 256,
 };
 
 typedef enum cuda_layout {
@@ -42,7 +49,9 @@ typedef enum cuda_layout {
  * scales     For each block, an f16 scale and, with `has_mins`, an f16 scale of the minimums. With
  *            a table, a byte e that stands for 2^(e - 128).
  * groups     Two bytes: the group's scale and minimum or, for 6 bits, the scales of the two halves.
- *            NULL where a block is one chunk. */
+ *            NULL where a block is one chunk.
+ *
+ * Experts' matrices follow one another in each plane, and `rows` counts those of one. */
 typedef struct cuda_matrix {
     const uint8_t *values, *high_bits, *scales, *groups;
     cuda_layout layout;
@@ -59,21 +68,31 @@ typedef struct cuda_split_space {
     uint32_t *arrivals; /* [blocks], zero between kernels */
     int32_t blocks;
 } cuda_split_space;
-enum { CUDA_SPLIT_FLOATS = CUDA_QUERY_LINES * (CUDA_MAX_HEAD_SIZE + 2) };
+enum { CUDA_SPLIT_FLOATS = CUDA_QUERY_LINES * (CUDA_NARROW_HEAD + 2) };
 
 /* ---- What a step tells the device ---- */
 
 typedef struct cuda_row {
     int32_t token; /* negative for token_from_last_step */
     int32_t position;
-    int32_t block; /* of the cache, which takes its key and value */
+    int32_t block, window_block; /* of each cache, which take its key and value */
 } cuda_row;
 
-/* Neighbouring rows of one sequence, which attend together. */
-typedef struct cuda_query_tile {
+/* Neighbouring rows of one sequence, which attend together or are a run. */
+typedef struct cuda_tile {
     int32_t first_row, row_count, position;
-    int32_t blocks_at; /* where the sequence's block ids start, in the step's lists */
-} cuda_query_tile;
+    union {
+        int32_t blocks_at; /* in the step's lists, where the id of block 0 would be */
+        int32_t sequence;  /* for a run */
+    };
+} cuda_tile;
+
+typedef struct cuda_sequence {
+    int32_t first_row, row_count;
+    int32_t state_from; /* -1 to start from zeros */
+    int32_t state_to;
+    int32_t long_runs_before; /* the runs of earlier long sequences; -1 if this one is not long */
+} cuda_sequence;
 
 typedef struct cuda_adjustment {
     int32_t token;
@@ -98,47 +117,138 @@ typedef struct cuda_result {
     float top_logprobs[CUDA_TOP_LOGPROBS];
 } cuda_result;
 
+/* ---- Work on each row ---- */
+
+/* As activation_kind and activation in plan/plan.h, which C++ cannot read. */
+typedef enum cuda_gating { GATING_SILU, GATING_GELU, GATING_SIGMOID, GATING_CLAMPED } cuda_gating;
+typedef struct cuda_activation {
+    cuda_gating kind;
+    float limit, slope;
+} cuda_activation;
+
+/* Column c of a row is values[row * stride + c / count * period + c % count]. */
+typedef struct cuda_view {
+    const float *values;
+    int32_t stride, count, period;
+} cuda_view;
+
+/* The ops that need no matrix, in the order of these fields. Each is off where it is zero. */
+typedef struct cuda_rowwise {
+    cuda_view source;
+    const int32_t *pick; /* [count] the source's rows to take */
+    const float *shares; /* [count][mixed] weigh that many rows of the source into one */
+    int32_t mixed;
+    const float *gains; /* [group] */
+    int32_t group;
+    float epsilon;
+    cuda_view gate;
+    cuda_activation activation;
+    const float *addend; /* [count][width] */
+    bool scales;
+    float factor, cap;
+    float *out; /* [count][width] */
+    int32_t width, count;
+} cuda_rowwise;
+
+void cuda_run_rowwise(cuda_device *device, const cuda_rowwise *rowwise);
+
+typedef struct cuda_turn {
+    const float *frequencies; /* [pairs] */
+    int32_t pairs;            /* at the start of each head; 0 for no rotation */
+    float magnitude;
+    bool adjacent_pairs;
+} cuda_turn;
+
+/* For a rotation that attention cannot take in. */
+typedef struct cuda_rotation {
+    const float *values; /* [count][width], like `out` */
+    float *out;
+    const cuda_row *rows;
+    const int32_t *pick; /* [count] index `rows`; or NULL */
+    cuda_turn turn;
+    int32_t head_size, width, count;
+} cuda_rotation;
+
+void cuda_rotate(cuda_device *device, const cuda_rotation *rotation);
+
 /* ---- Matrix products ---- */
 
 /* A product's input, with the work that is fused into reading it. */
 typedef struct cuda_input {
-    const float *values; /* [rows][width] */
-    const float *up;     /* if set, the input is silu(values) * up */
-    const float *gains;  /* [width]; if set, the input is normalised */
-    const int32_t *pick; /* [count]; if set, the rows to take */
+    const float *values; /* [count][width] */
+    const float *up;     /* if set, the input is activation(values, up) */
+    cuda_activation activation;
+    const float *gains; /* [width]; if set, the input is normalised */
     float epsilon;
     int32_t width, count;
 } cuda_input;
 
 /* An input in the forms that products read. Rows are padded with zeros to whole chunks. */
 typedef struct cuda_staged {
-    int8_t *codes;      /* [CUDA_DOT_TOKENS][chunks][CUDA_CHUNK] */
-    float *code_scales; /* [CUDA_DOT_TOKENS][chunks][4]: scale, the sum of each half, unused */
-    float *floats;      /* [CUDA_DOT_TOKENS][chunks][CUDA_CHUNK] */
+    int8_t *codes;      /* [count][chunks][CUDA_CHUNK] */
+    float *code_scales; /* [count][chunks][4]: scale, the sum of each half, unused */
+    float *floats;      /* [count][chunks][CUDA_CHUNK] */
     uint16_t *halves;   /* [count][chunks][CUDA_CHUNK], scaled to stay in range */
     float *half_scales; /* [count] */
 } cuda_staged;
 
 typedef struct cuda_part {
     cuda_matrix matrix;
-    const float *bias; /* [matrix.rows], or NULL */
-    float *out;        /* [count][matrix.rows] */
+    const float *bias; /* [experts][matrix.rows], or NULL */
+    float *out;        /* [count or visits][matrix.rows] */
 } cuda_part;
+
+/* A run of `order` whose visits are all to one expert. */
+typedef struct cuda_expert_tile {
+    int32_t expert, first, count;
+} cuda_expert_tile;
+
+/* Which expert each row of a product's output is for. Visit t * chosen + j is that of token t to
+ * its j-th expert. Dots follow `experts`; tiles follow `order` and `tiles`. */
+typedef struct cuda_visits {
+    int32_t *experts;        /* [count]; NULL for a product without experts */
+    int32_t *order;          /* [count] the visits, grouped by expert */
+    cuda_expert_tile *tiles; /* [tile_count], the spare ones empty */
+    int32_t count, tile_count;
+    int32_t tile_size;
+    int32_t per_input; /* visit v multiplies input row v / per_input */
+} cuda_visits;
 
 /* Several matrices times one input, in one launch. */
 typedef struct cuda_product {
     cuda_input input;
     cuda_part parts[CUDA_MAX_PARTS];
     int32_t part_count;
-    bool accumulate; /* adds to `out`, which is the residual stream */
+    const float *addend; /* shaped like the only part's output; or NULL */
+    cuda_visits visits;
 } cuda_product;
 
 /* Writes the forms in `to` that are not NULL. */
 void cuda_stage(cuda_device *device, const cuda_input *input, const cuda_staged *to);
-/* For up to CUDA_DOT_TOKENS rows. */
+/* For up to CUDA_DOT_TOKENS rows, or for visits one by one. */
 void cuda_multiply_dots(cuda_device *device, const cuda_product *product, const cuda_staged *space);
 void cuda_multiply_tiles(cuda_device *device, const cuda_product *product, const cuda_staged *space,
                          const cuda_split_space *split);
+
+/* Routes each token, and runs its experts. A cuda_rowwise then mixes their outputs. */
+typedef struct cuda_experts {
+    const float *logits;  /* [count][expert_count] */
+    const float *factors; /* [expert_count], or NULL */
+    float *shares;        /* [count][chosen] */
+    cuda_visits visits;   /* only its pointers are set */
+    cuda_product widen, narrow;
+    int32_t expert_count, chosen, count;
+    bool renormalise;
+} cuda_experts;
+
+enum { CUDA_SMALLEST_TILE = 32 };
+
+/* Each expert that is visited may end in a tile that is not full. */
+static inline int32_t cuda_most_expert_tiles(int32_t visits, int32_t experts, int32_t tile_size) {
+    return visits / tile_size + (visits < experts ? visits : experts);
+}
+
+void cuda_run_experts(cuda_device *device, const cuda_experts *experts, const cuda_staged *space);
 
 typedef struct cuda_embedding {
     cuda_matrix table;
@@ -162,20 +272,21 @@ typedef struct cuda_cache {
 
 /* A projection's output, and what is done to each of its heads before attention. */
 typedef struct cuda_heads {
-    const float *values;      /* [row_count][heads][head_size] */
-    const float *gains;       /* [head_size], or NULL for no norm */
-    const float *frequencies; /* [head_size / 2], or NULL for no rotation */
-    float epsilon, magnitude;
-    bool adjacent_pairs;
+    const float *values; /* [row_count][heads][head_size] */
+    const float *gains;  /* [head_size], or NULL for no norm */
+    float epsilon;
+    cuda_turn turn;
 } cuda_heads;
 
 typedef struct cuda_attention {
-    cuda_heads queries, keys, values;
+    cuda_heads queries, keys, values; /* the last two are zero if the cache is borrowed */
     cuda_cache cache;
     int32_t heads, kv_heads, head_size;
+    int32_t window;     /* 0 for none */
+    const float *sinks; /* [heads], or NULL */
     float scale;
     const cuda_row *rows;
-    const cuda_query_tile *tiles;
+    const cuda_tile *tiles;
     const int32_t *lists;
     int32_t row_count, tile_count;
     /* f16 [kv_heads][row_count][heads / kv_heads][head_size rounded up to CUDA_FRAGMENT], with
@@ -188,6 +299,43 @@ typedef struct cuda_attention {
 void cuda_store_heads(cuda_device *device, const cuda_attention *attention);
 void cuda_attend(cuda_device *device, const cuda_attention *attention,
                  const cuda_split_space *split);
+
+/* ---- Recurrent ops ---- */
+
+/* What they share. */
+typedef struct cuda_recurrence {
+    float *states; /* [state id][the op's floats] */
+    const cuda_sequence *sequences;
+    const cuda_tile *runs;
+    int32_t sequence_count, run_count;
+    int32_t long_sequences;
+} cuda_recurrence;
+
+/* A state is [taps - 1][width]. */
+typedef struct cuda_convolution {
+    cuda_recurrence recurrence;
+    const float *values;  /* [rows][width], like `out` */
+    const float *filters; /* [taps][width] */
+    float *out;
+    int32_t width, taps;
+} cuda_convolution;
+
+void cuda_convolve(cuda_device *device, const cuda_convolution *convolution);
+
+/* A state is [value_heads][value_size][key_size], both sizes rounded up to CUDA_FRAGMENT. */
+typedef struct cuda_delta_rule {
+    cuda_recurrence recurrence;
+    const float *qkv, *a, *b;
+    const float *decay_rates, *step_biases;
+    float *out;
+    uint8_t *summaries; /* [runs of long sequences][value_heads], of cuda_summary_bytes each */
+    int32_t key_heads, value_heads, key_size, value_size;
+    bool tiled_heads;
+} cuda_delta_rule;
+
+/* 0 if keys of this size always go token by token. */
+size_t cuda_summary_bytes(int32_t key_size);
+void cuda_run_delta_rule(cuda_device *device, const cuda_delta_rule *rule);
 
 /* ---- Sampling ---- */
 

@@ -160,11 +160,16 @@ __device__ __forceinline__ const cuda_part &find_band(const cuda_product &produc
     return product.parts[i];
 }
 
-/* Drops what a band or tile computed past the edge. */
+/* The first chunk of one of an expert's rows. Past the edge, that of its last. */
+__device__ __forceinline__ size_t row_start(const cuda_matrix &matrix, int expert, int row) {
+    return ((size_t)expert * matrix.rows + lesser(row, matrix.rows - 1)) * matrix.chunks;
+}
+
+/* Drops rows that a band or tile computed past the edge. */
 __device__ __forceinline__ void write_output(const cuda_product &product, const cuda_part &part,
-                                             int token, int row, float sum) {
-    if (token >= product.input.count || row >= part.matrix.rows) return;
-    float *out = part.out + (size_t)token * part.matrix.rows + row;
-    if (part.bias) sum += part.bias[row];
-    *out = product.accumulate ? *out + sum : sum;
+                                             int expert, int token, int row, float sum) {
+    if (row >= part.matrix.rows) return;
+    size_t at = (size_t)token * part.matrix.rows + row;
+    if (part.bias) sum += part.bias[(size_t)expert * part.matrix.rows + row];
+    part.out[at] = product.addend ? product.addend[at] + sum : sum;
 }

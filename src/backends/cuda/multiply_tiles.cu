@@ -1,6 +1,7 @@
 /* Matrix products for many tokens, on tensor cores. A block expands a tile of weights to f16 in
  * shared memory, so no matrix is ever expanded whole; sums are 32-bit. When there are too few
- * tiles to fill the GPU, the columns are split over several blocks. */
+ * tiles to fill the GPU, the columns are split over several blocks. With experts, a tile's tokens
+ * are visits to one of them. */
 #include <mma.h>
 
 #include "backends/cuda/matrix.cuh"
@@ -33,11 +34,44 @@ template <int Tokens> struct alignas(32) tile_shared {
 };
 static_assert(sizeof(tile_shared<CUDA_TILE_SIDE>) <= SHARED_LIMIT, "");
 
+/* The tokens of a block's tile. */
+struct tile_tokens {
+    const cuda_visits &visits;
+    cuda_expert_tile tile;
+
+    __device__ tile_tokens(const cuda_product &product, int size) : visits(product.visits) {
+        int first = blockIdx.y * size;
+        if (visits.experts)
+            tile = visits.tiles[blockIdx.y];
+        else
+            tile = {0, first, lesser(size, product.input.count - first)};
+    }
+    __device__ int output_row(int token) const {
+        return visits.experts ? visits.order[tile.first + token] : tile.first + token;
+    }
+    __device__ int input_row(int output_row) const {
+        return visits.experts ? output_row / visits.per_input : output_row;
+    }
+};
+
 /* A thread's share of a slice, held in registers while the slice before it is multiplied. */
 template <int Tokens> struct slice_share {
     static constexpr int INPUT_PIECES = Tokens * SLICE_PIECES / THREADS;
     uint4 weights[CHUNK_PIECES]; /* 16-bit floats, or the fields of a packed_chunk */
     uint4 inputs[INPUT_PIECES];
+    int input_rows[INPUT_PIECES]; /* -1 past the tile's last token */
+    size_t first_chunk;
+
+    __device__ __forceinline__ void aim(const tile_tokens &tokens, const cuda_matrix &matrix,
+                                        int first_row) {
+        first_chunk = row_start(matrix, tokens.tile.expert, first_row + threadIdx.x / SLICE_CHUNKS);
+#pragma unroll
+        for (int i = 0; i < INPUT_PIECES; i++) {
+            int token = (i * THREADS + threadIdx.x) / SLICE_PIECES;
+            input_rows[i] =
+                token < tokens.tile.count ? tokens.input_row(tokens.output_row(token)) : -1;
+        }
+    }
 
     template <cuda_layout Layout>
     __device__ __forceinline__ void load_weights(const cuda_matrix &matrix, size_t chunk) {
@@ -80,21 +114,19 @@ template <int Tokens> struct slice_share {
 
     /* Past an edge, weights repeat the last row or chunk, and inputs are zero. */
     __device__ __forceinline__ void load(const tiles_job &job, const cuda_matrix &matrix,
-                                         int first_row, int slice) {
-        int row = lesser(first_row + threadIdx.x / SLICE_CHUNKS, matrix.rows - 1);
+                                         int slice) {
         int chunk = lesser(slice * SLICE_CHUNKS + threadIdx.x % SLICE_CHUNKS, matrix.chunks - 1);
         with_layout(matrix.layout, [&](auto layout) {
-            load_weights<decltype(layout)::value>(matrix, (size_t)row * matrix.chunks + chunk);
+            load_weights<decltype(layout)::value>(matrix, first_chunk + chunk);
         });
         const uint4 *halves = reinterpret_cast<const uint4 *>(job.staged.halves);
         int pieces = matrix.chunks * CHUNK_PIECES;
         int piece = slice * SLICE_PIECES + threadIdx.x % SLICE_PIECES;
 #pragma unroll
         for (int i = 0; i < INPUT_PIECES; i++) {
-            int token = blockIdx.y * Tokens + (i * THREADS + threadIdx.x) / SLICE_PIECES;
             inputs[i] = make_uint4(0, 0, 0, 0);
-            if (token < job.product.input.count && piece < pieces)
-                inputs[i] = halves[(size_t)token * pieces + piece];
+            if (input_rows[i] >= 0 && piece < pieces)
+                inputs[i] = halves[(size_t)input_rows[i] * pieces + piece];
         }
     }
 
@@ -172,14 +204,14 @@ template <int Tokens> struct warp_sums {
 };
 
 template <int Tokens>
-__device__ __forceinline__ void finish_tile(const tiles_job &job, const cuda_part &part,
-                                            int first_row, const warp_sums<Tokens> &sums,
-                                            tile_shared<Tokens> &shared) {
+__device__ __forceinline__ void
+finish_tile(const tiles_job &job, const cuda_part &part, const tile_tokens &tokens, int first_row,
+            const warp_sums<Tokens> &sums, tile_shared<Tokens> &shared) {
     auto write = [&](int token, int row, float sum) {
-        token += blockIdx.y * Tokens;
-        if (token < job.product.input.count)
-            write_output(job.product, part, token, first_row + row,
-                         sum * job.staged.half_scales[token]);
+        if (token >= tokens.tile.count) return;
+        int to = tokens.output_row(token);
+        write_output(job.product, part, tokens.tile.expert, to, first_row + row,
+                     sum * job.staged.half_scales[tokens.input_row(to)]);
     };
     if (gridDim.z == 1) return sums.hand_out(shared, write);
     constexpr int TILE = Tokens * TILE_ROWS;
@@ -200,6 +232,8 @@ __device__ __forceinline__ void finish_tile(const tiles_job &job, const cuda_par
 /* The grid is [band of rows][tile of tokens][split of the columns]. */
 template <int Tokens>
 __global__ void __launch_bounds__(THREADS) tiles_kernel(const __grid_constant__ tiles_job job) {
+    const tile_tokens tokens(job.product, Tokens);
+    if (tokens.tile.count == 0) return;
     tile_shared<Tokens> &shared = shared_memory<tile_shared<Tokens>>();
     int first_row;
     const cuda_part &part = find_band(job.product, TILE_ROWS, blockIdx.x, &first_row);
@@ -208,22 +242,25 @@ __global__ void __launch_bounds__(THREADS) tiles_kernel(const __grid_constant__ 
     warp_sums<Tokens> sums;
     sums.clear();
     slice_share<Tokens> share = {};
-    share.load(job, part.matrix, first_row, first);
+    share.aim(tokens, part.matrix, first_row);
+    share.load(job, part.matrix, first);
     for (int slice = first; slice < end; slice++) {
         share.store(part.matrix, shared);
         __syncthreads();
-        if (slice + 1 < end) share.load(job, part.matrix, first_row, slice + 1);
+        if (slice + 1 < end) share.load(job, part.matrix, slice + 1);
         sums.add_slice(shared);
         __syncthreads();
     }
-    finish_tile(job, part, first_row, sums, shared);
+    finish_tile(job, part, tokens, first_row, sums, shared);
 }
 
 constexpr int MAX_SPLITS = 16, MIN_SPLIT_SLICES = 2;
 
 template <int Tokens> void launch_tiles(cuda_device *device, tiles_job job) {
     int bands = count_bands(job.product, TILE_ROWS);
-    int token_tiles = pieces_in(job.product.input.count, Tokens);
+    const cuda_visits &visits = job.product.visits;
+    int token_tiles =
+        visits.experts ? visits.tile_count : pieces_in(job.product.input.count, Tokens);
     int slices = pieces_in(job.product.parts[0].matrix.chunks, SLICE_CHUNKS);
     int blocks = lesser(job.split.blocks, 2 * device->multiprocessors);
     int splits = greater(1, lesser(blocks / (bands * token_tiles), MAX_SPLITS));
@@ -239,7 +276,8 @@ void cuda_multiply_tiles(cuda_device *device, const cuda_product *product, const
                          const cuda_split_space *split) {
     tiles_job job = {*product, {NULL, NULL, NULL, space->halves, space->half_scales}, *split, 0};
     cuda_stage(device, &product->input, &job.staged);
-    if (product->input.count <= 32) return launch_tiles<32>(device, job);
-    if (product->input.count <= 64) return launch_tiles<64>(device, job);
+    int tokens = product->visits.experts ? product->visits.tile_size : product->input.count;
+    if (tokens <= CUDA_SMALLEST_TILE) return launch_tiles<CUDA_SMALLEST_TILE>(device, job);
+    if (tokens <= 64) return launch_tiles<64>(device, job);
     launch_tiles<CUDA_TILE_SIDE>(device, job);
 }

@@ -10,14 +10,16 @@ enum { MAX_ADJUSTMENTS = 1 << 21 };
 
 static size_t mask_bytes(int32_t vocabulary) { return divide_up(vocabulary, 32) * sizeof(int32_t); }
 
-size_t packet_capacity(const runner_options *options, int32_t vocabulary) {
-    size_t blocks = divide_up(options->context, KV_BLOCK_TOKENS);
+step_packet packet_for(const plan *p, const runner_options *options) {
+    int32_t vocabulary = p->ops[p->logits].width;
+    size_t block_ids = divide_up(options->context, KV_BLOCK_TOKENS) * (p->window ? 2 : 1);
     size_t adjustments = min64((int64_t)options->max_outputs * vocabulary, MAX_ADJUSTMENTS);
-    return options->max_tokens * (sizeof(cuda_row) + sizeof(cuda_query_tile)) +
-           options->max_outputs *
-               (sizeof(cuda_request) + sizeof(int32_t) + mask_bytes(vocabulary)) +
-           options->max_sequences * blocks * sizeof(int32_t) +
-           adjustments * sizeof(cuda_adjustment);
+    size_t capacity =
+        options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
+        options->max_outputs * (sizeof(cuda_request) + sizeof(int32_t) + mask_bytes(vocabulary)) +
+        options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t)) +
+        adjustments * sizeof(cuda_adjustment) + _Alignof(cuda_request);
+    return (step_packet){.capacity = capacity, .vocabulary = vocabulary, .window = p->window};
 }
 
 /* Returns where the device will find the next `bytes`. */
@@ -37,24 +39,87 @@ static int32_t add_list(step_packet *packet, const void *items, size_t bytes) {
     return (int32_t)(list - packet->lists);
 }
 
-static void write_sequences(step_packet *packet, const step *s) {
-    cuda_row *rows = on_host(packet, packet->rows);
-    cuda_query_tile *tile = on_host(packet, packet->tiles);
-    int32_t row = 0;
-    for (int32_t n = 0; n < s->sequence_count; n++) {
+/* ---- Rows ---- */
+
+static int32_t count_tiles(const step_packet *packet, cache_kind kind,
+                           const step_sequence *sequence) {
+    int32_t size = packet->tile_rows[kind];
+    return size ? (int32_t)divide_up(sequence->token_count, size) : 0;
+}
+
+/* Returns where the id of block 0 would be. Those that have slid out of every window are left out.
+ */
+static int32_t add_blocks(step_packet *packet, cache_kind kind, const step_sequence *sequence) {
+    bool slides = kind == CACHE_WINDOW;
+    int64_t first =
+        slides ? max64(sequence->position + 1 - packet->window, 0) / KV_BLOCK_TOKENS : 0;
+    int64_t end = divide_up(sequence->position + sequence->token_count, KV_BLOCK_TOKENS);
+    const int32_t *blocks = slides ? sequence->window_blocks : sequence->blocks;
+    return add_list(packet, blocks + first, (end - first) * sizeof *blocks) - (int32_t)first;
+}
+
+static void write_tiles(step_packet *packet, cache_kind kind, const step *s) {
+    cuda_tile *next = on_host(packet, packet->tiles[kind]);
+    int32_t size = packet->tile_rows[kind];
+    for (int32_t n = 0, row = 0; n < s->sequence_count; row += s->sequences[n++].token_count) {
         const step_sequence *sequence = &s->sequences[n];
-        int64_t blocks = divide_up(sequence->position + sequence->token_count, KV_BLOCK_TOKENS);
-        int32_t blocks_at = add_list(packet, sequence->blocks, blocks * sizeof(int32_t));
-        for (int32_t i = 0; i < sequence->token_count; i++, row++) {
-            int32_t position = sequence->position + i;
-            int32_t tile_rows = (int32_t)min64(packet->tile_rows, sequence->token_count - i);
-            rows[row] =
-                (cuda_row){s->tokens[row], position, sequence->blocks[position / KV_BLOCK_TOKENS]};
-            if (i % packet->tile_rows == 0)
-                *tile++ = (cuda_query_tile){row, tile_rows, position, blocks_at};
+        cuda_tile tile = {.sequence = n};
+        if (kind != CACHE_STATE) tile.blocks_at = add_blocks(packet, kind, sequence);
+        for (int32_t i = 0; i < sequence->token_count; i += size) {
+            tile.first_row = row + i;
+            tile.row_count = (int32_t)min64(size, sequence->token_count - i);
+            tile.position = sequence->position + i;
+            *next++ = tile;
         }
     }
 }
+
+static void write_sequences(step_packet *packet, const step *s) {
+    cuda_row *rows = on_host(packet, packet->rows);
+    cuda_sequence *sequences = on_host(packet, packet->sequences);
+    packet->long_sequences = 0;
+    for (int32_t n = 0, row = 0, long_runs = 0; n < s->sequence_count; n++) {
+        const step_sequence *sequence = &s->sequences[n];
+        bool is_long = sequence->token_count >= CUDA_LONG_SEQUENCE;
+        sequences[n] = (cuda_sequence){row, sequence->token_count,
+                                       sequence->position ? sequence->state_from : -1,
+                                       sequence->state_to, is_long ? long_runs : -1};
+        packet->long_sequences += is_long;
+        if (is_long) long_runs += count_tiles(packet, CACHE_STATE, sequence);
+        for (int32_t i = 0; i < sequence->token_count; i++, row++) {
+            int32_t position = sequence->position + i, block = position / KV_BLOCK_TOKENS;
+            rows[row] = (cuda_row){.token = s->tokens[row], .position = position};
+            if (packet->tile_rows[CACHE_FULL]) rows[row].block = sequence->blocks[block];
+            if (packet->window) rows[row].window_block = sequence->window_blocks[block];
+        }
+    }
+}
+
+void packet_send_rows(step_packet *packet, cuda_device *device, const step *s) {
+    packet->length = 0;
+    packet->row_count = s->token_count;
+    packet->output_count = s->output_count;
+    packet->sequence_count = s->sequence_count;
+    packet->picks = take(packet, s->output_count * sizeof *packet->picks);
+    packet->rows = take(packet, s->token_count * sizeof *packet->rows);
+    packet->sequences = take(packet, s->sequence_count * sizeof *packet->sequences);
+    for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++) {
+        packet->tile_counts[kind] = 0;
+        for (int32_t n = 0; n < s->sequence_count; n++)
+            packet->tile_counts[kind] += count_tiles(packet, kind, &s->sequences[n]);
+        packet->tiles[kind] = take(packet, packet->tile_counts[kind] * sizeof(cuda_tile));
+    }
+    packet->lists = take(packet, 0);
+
+    int32_t *picks = on_host(packet, packet->picks);
+    for (int32_t i = 0; i < s->output_count; i++) picks[i] = s->outputs[i].row;
+    write_sequences(packet, s);
+    for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++)
+        if (packet->tile_rows[kind]) write_tiles(packet, kind, s);
+    cuda_upload(device, packet->device, packet->host, packet->length);
+}
+
+/* ---- Requests ---- */
 
 static cuda_request write_request(step_packet *packet, const step_output *output) {
     const sampling *settings = &output->sampling;
@@ -82,7 +147,8 @@ static cuda_request write_request(step_packet *packet, const step_output *output
     return request;
 }
 
-lathe_status packet_write(step_packet *packet, const step *s, lathe_error *error) {
+lathe_status packet_send_requests(step_packet *packet, cuda_device *device, const step *s,
+                                  lathe_error *error) {
     int64_t adjustments = 0;
     for (int32_t i = 0; i < s->output_count; i++)
         if (s->outputs[i].sample) adjustments += s->outputs[i].sampling.adjustment_count;
@@ -92,25 +158,11 @@ lathe_status packet_write(step_packet *packet, const step *s, lathe_error *error
                     "run fewer together",
                     (long long)adjustments, MAX_ADJUSTMENTS);
 
-    packet->length = 0;
-    packet->row_count = s->token_count;
-    packet->output_count = s->output_count;
-    packet->tile_count = 0;
-    for (int32_t n = 0; n < s->sequence_count; n++)
-        packet->tile_count += (int32_t)divide_up(s->sequences[n].token_count, packet->tile_rows);
-    /* Requests come first, as they alone need more than four bytes' alignment. */
+    size_t start = packet->length = round_up((int64_t)packet->length, _Alignof(cuda_request));
     packet->requests = take(packet, s->output_count * sizeof *packet->requests);
-    packet->picks = take(packet, s->output_count * sizeof *packet->picks);
-    packet->rows = take(packet, s->token_count * sizeof *packet->rows);
-    packet->tiles = take(packet, packet->tile_count * sizeof *packet->tiles);
-    packet->lists = take(packet, 0);
-
-    write_sequences(packet, s);
     cuda_request *requests = on_host(packet, packet->requests);
-    int32_t *picks = on_host(packet, packet->picks);
-    for (int32_t i = 0; i < s->output_count; i++) {
-        picks[i] = s->outputs[i].row;
+    for (int32_t i = 0; i < s->output_count; i++)
         requests[i] = write_request(packet, &s->outputs[i]);
-    }
+    cuda_upload(device, packet->device + start, packet->host + start, packet->length - start);
     return LATHE_OK;
 }

@@ -1,4 +1,5 @@
-/* A step, written out as one run of bytes that a single copy takes to the device. */
+/* A step, written out as two runs of bytes that a copy each takes to the device: its rows when it
+ * is submitted, and its requests when it is waited for, by when their masks are known. */
 #pragma once
 
 #include "backends/cuda/kernels.h"
@@ -8,17 +9,24 @@ typedef struct step_packet {
     uint8_t *host;   /* pinned */
     uint8_t *device; /* where the kernels read it */
     size_t capacity, length;
-    int32_t vocabulary;
-    int32_t tile_rows; /* the most in a query tile */
-    /* Of the latest step. The pointers are into `device`, and depend on the three counts alone. */
-    int32_t row_count, tile_count, output_count;
-    const cuda_request *requests; /* [output_count] */
-    const int32_t *picks;         /* [output_count]: the row of each */
-    const cuda_row *rows;         /* [row_count] */
-    const cuda_query_tile *tiles; /* [tile_count] */
+    int32_t vocabulary, window;
+    /* The most in a tile of each kind, a state's tiles being runs. 0 if no kernel reads them. */
+    int32_t tile_rows[CACHE_KIND_COUNT];
+
+    /* Of the latest step. The pointers are into `device`; up to `lists`, they depend on the counts
+     * alone. */
+    int32_t row_count, output_count, sequence_count, long_sequences;
+    int32_t tile_counts[CACHE_KIND_COUNT];
+    const int32_t *picks;           /* [output_count]: the row of each */
+    const cuda_row *rows;           /* [row_count] */
+    const cuda_sequence *sequences; /* [sequence_count] */
+    const cuda_tile *tiles[CACHE_KIND_COUNT];
     int32_t *lists;               /* block ids, adjustments and masks */
+    const cuda_request *requests; /* [output_count] */
 } step_packet;
 
-size_t packet_capacity(const runner_options *options, int32_t vocabulary);
-/* Fills packet->host. */
-lathe_status packet_write(step_packet *packet, const step *s, lathe_error *error);
+/* Without its memory and its tile_rows. */
+step_packet packet_for(const plan *p, const runner_options *options);
+void packet_send_rows(step_packet *packet, cuda_device *device, const step *s);
+lathe_status packet_send_requests(step_packet *packet, cuda_device *device, const step *s,
+                                  lathe_error *error);

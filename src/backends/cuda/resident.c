@@ -1,246 +1,171 @@
 #include "backends/cuda/resident.h"
 
-#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "backends/cuda/arguments.h"
+#include "backends/cuda/placement.h"
 #include "base/common.h"
 #include "base/error.h"
-
-static_assert((int)CUDA_BLOCK_TOKENS == KV_BLOCK_TOKENS, "a slab is one block");
-static_assert((int)CUDA_TOP_LOGPROBS == MAX_TOP_LOGPROBS, "results have the same room");
 
 enum {
     /* Left free for graphs, for kernels that the driver loads late, and for the desktop. */
     RESERVE_BYTES = 256 << 20,
-    SPLIT_BLOCKS_EACH = 4, /* multiprocessor */
+    CACHE_ALIGNMENT = 256,
 };
 
-/* ---- Working memory ---- */
+/* ---- Choosing what stays on the host ---- */
 
-/* The largest of any layer. */
-typedef struct widths {
-    int64_t projected[PROJECTIONS], query_lines, ffn, group;
-} widths;
+/* What a placement asks of the GPU. */
+typedef struct demand {
+    uint64_t weights;
+    uint64_t working; /* with the reserve, the windows and the states */
+    uint64_t each[CACHE_KIND_COUNT];
+} demand;
 
-static widths measure_layers(const fused_plan *fused) {
-    widths w = {{1, 1, 1}, 1, 1, 1};
-    for (const layer_ops *l = fused->layers; l < fused->layers + fused->layer_count; l++) {
-        const attention_op *a = &l->attention->attention;
-        for (int i = 0; i < PROJECTIONS; i++)
-            w.projected[i] = max64(w.projected[i], l->projections[i]->width);
-        w.query_lines = max64(w.query_lines, a->heads * round_up(a->head_size, CUDA_FRAGMENT));
-        w.ffn = max64(w.ffn, l->ffn->gated_ffn.up.rows);
-        w.group = max64(w.group, a->heads / a->kv_heads);
-    }
-    return w;
+static uint64_t windows_and_states(const demand *d, const runner_options *options) {
+    return options->window_blocks * d->each[CACHE_WINDOW] + options->states * d->each[CACHE_STATE];
 }
 
-/* Like the weights, only counted until they have their region. */
-static void *take(resident_plan *r, int64_t count, size_t size) {
-    size_t bytes = max64(count, 1) * size;
-    if (!r->weights.region) {
-        r->working_bytes += bytes;
-        return NULL;
-    }
-    assert(r->buffer_count < MAX_WORKING_BUFFERS);
-    return r->buffers[r->buffer_count++] = cuda_allocate(&r->device, bytes);
+static demand try_placement(resident_plan *r, const runner_options *options, placement tried) {
+    placement_mark(r->fused.plan, tried, r->on_host);
+    fusion_cut(&r->fused, r->on_host);
+    working_place_values(&r->work, &r->fused);
+    arguments_bind(r, options);
+    demand d = {.weights = r->weights.used};
+    for (int32_t i = 0; i < r->fused.task_count; i++)
+        d.each[r->arguments[i].cache.kind] += r->arguments[i].cache.bytes;
+    d.working = working_bytes(&r->work) + RESERVE_BYTES + windows_and_states(&d, options);
+    return d;
 }
 
-static void take_staging(resident_plan *r, int64_t rows, int64_t widest) {
-    cuda_staged *staged = &r->work.staged;
-    int64_t chunks = divide_up(widest, CUDA_CHUNK);
-    staged->codes = take(r, CUDA_DOT_TOKENS * chunks, CUDA_CHUNK);
-    staged->code_scales = take(r, CUDA_DOT_TOKENS * chunks, 4 * sizeof(float));
-    staged->floats = take(r, CUDA_DOT_TOKENS * chunks, CUDA_CHUNK * sizeof(float));
-    staged->halves = take(r, rows * chunks, CUDA_CHUNK * sizeof(uint16_t));
-    staged->half_scales = take(r, rows, sizeof(float));
-    cuda_split_space *split = &r->work.split;
-    split->blocks = SPLIT_BLOCKS_EACH * r->device.multiprocessors;
-    split->partials = take(r, split->blocks, CUDA_SPLIT_FLOATS * sizeof(float));
-    split->arrivals = take(r, split->blocks, sizeof(uint32_t));
-    if (split->arrivals) cuda_clear(&r->device, split->arrivals, split->blocks * sizeof(uint32_t));
+/* Of the blocks that are wanted. One allocation cannot count on every free page. */
+static int64_t affordable_blocks(const demand *d, const runner_options *options,
+                                 uint64_t available) {
+    if (d->weights + d->working > available) return 0;
+    uint64_t spare = (available - d->weights - d->working) / 20 * 19;
+    if (d->each[CACHE_FULL] == 0) return options->blocks;
+    return min64(options->blocks, (int64_t)(spare / d->each[CACHE_FULL]));
 }
 
-static void take_working_memory(resident_plan *r, const runner_options *options) {
-    working_memory *work = &r->work;
-    widths w = measure_layers(&r->fused);
-    int64_t tokens = options->max_tokens, outputs = options->max_outputs;
-    int32_t width = r->fused.embed->width, vocabulary = r->fused.head->width;
-    work->residual = take(r, tokens * width, sizeof(float));
-    for (int i = 0; i < PROJECTIONS; i++)
-        work->projected[i] = take(r, tokens * w.projected[i], sizeof(float));
-    work->query_lines =
-        take(r, tokens * w.query_lines + CUDA_FRAGMENT * CUDA_MAX_HEAD_SIZE, sizeof(uint16_t));
-    work->attended = take(r, tokens * w.projected[QUERY], sizeof(float));
-    work->gates = take(r, tokens * w.ffn, sizeof(float));
-    work->ups = take(r, tokens * w.ffn, sizeof(float));
-    work->hidden = take(r, outputs * round_up(width, CUDA_CHUNK), sizeof(float));
-    work->logits = take(r, outputs * vocabulary, sizeof(float));
-    work->results = take(r, outputs, sizeof(cuda_result));
-    if (work->results) cuda_clear(&r->device, work->results, outputs * sizeof(cuda_result));
-    take_staging(r, max64(tokens, outputs), max64(width, max64(w.ffn, w.projected[QUERY])));
-    r->packet.vocabulary = vocabulary;
-    r->packet.tile_rows = (int32_t)(CUDA_QUERY_LINES / w.group);
-    r->packet.capacity = packet_capacity(options, vocabulary);
-    r->packet.device = take(r, 1, r->packet.capacity);
+/* Leaves `r` cut for the first placement that has room for `blocks`, if there is one. */
+static bool find_placement(resident_plan *r, const runner_options *options, uint64_t available,
+                           int64_t blocks, placement *found, demand *d) {
+    bool may_move = options->host && !options->is_placed;
+    *found = options->host && options->is_placed
+                 ? placement_within(r->fused.plan, options->placement)
+                 : (placement){0};
+    do {
+        *d = try_placement(r, options, *found);
+        if (affordable_blocks(d, options, available) >= blocks) return true;
+    } while (may_move && placement_advance(r->fused.plan, found));
+    return false;
 }
 
-/* ---- Weights ---- */
-
-static cuda_input normalised_residual(resident_plan *r, const op *norm) {
-    return (cuda_input){.values = r->work.residual,
-                        .gains = weight_store_vector(&r->weights, norm->norm.gains, norm->width),
-                        .epsilon = norm->norm.epsilon,
-                        .width = norm->width};
-}
-
-static void add_part(resident_plan *r, cuda_product *product, const weight *matrix,
-                     const float *bias, float *out) {
-    cuda_part *part = &product->parts[product->part_count++];
-    part->matrix = weight_store_matrix(&r->weights, matrix);
-    part->bias = weight_store_vector(&r->weights, bias, matrix->rows);
-    part->out = out;
-}
-
-static cuda_heads place_heads(resident_plan *r, const layer_ops *ops, int which) {
-    const op *norm = ops->head_norms[which], *rotary = ops->rotaries[which];
-    int32_t size = ops->attention->attention.head_size;
-    cuda_heads heads = {.values = r->work.projected[which]};
-    if (norm) {
-        heads.gains = weight_store_vector(&r->weights, norm->norm.gains, size);
-        heads.epsilon = norm->norm.epsilon;
-    }
-    if (rotary) {
-        heads.frequencies = weight_store_vector(&r->weights, rotary->rotary.frequencies, size / 2);
-        heads.magnitude = rotary->rotary.magnitude;
-        heads.adjacent_pairs = rotary->rotary.adjacent_pairs;
-    }
-    return heads;
-}
-
-static cuda_attention place_attention(resident_plan *r, const layer_ops *ops, kv_type type) {
-    const attention_op *a = &ops->attention->attention;
-    int32_t line_bytes = type == KV_Q8 ? a->head_size + (int32_t)sizeof(float) : 2 * a->head_size;
-    return (cuda_attention){
-        .queries = place_heads(r, ops, QUERY),
-        .keys = place_heads(r, ops, KEY),
-        .values = place_heads(r, ops, VALUE),
-        .cache = {.slab_bytes = 2 * KV_BLOCK_TOKENS * line_bytes, .quantised = type == KV_Q8},
-        .heads = a->heads,
-        .kv_heads = a->kv_heads,
-        .head_size = a->head_size,
-        .scale = a->scale,
-        .query_lines = r->work.query_lines,
-        .out = r->work.attended,
-    };
-}
-
-static resident_layer place_layer(resident_plan *r, const layer_ops *ops, kv_type type) {
-    const working_memory *work = &r->work;
-    const gated_ffn_op *ffn = &ops->ffn->gated_ffn;
-    const linear_op *output = &ops->output->linear;
-    resident_layer layer = {
-        .project.input = normalised_residual(r, ops->norm),
-        .attention = place_attention(r, ops, type),
-        .output = {{.values = work->attended, .width = ops->attention->width}, .accumulate = true},
-        .widen.input = normalised_residual(r, ops->ffn_norm),
-        .narrow = {{.values = work->gates, .up = work->ups, .width = (int32_t)ffn->up.rows},
-                   .accumulate = true},
-    };
-    for (int i = 0; i < PROJECTIONS; i++) {
-        const linear_op *linear = &ops->projections[i]->linear;
-        add_part(r, &layer.project, &linear->matrix, linear->bias, work->projected[i]);
-    }
-    add_part(r, &layer.output, &output->matrix, output->bias, work->residual);
-    add_part(r, &layer.widen, &ffn->gate, NULL, work->gates);
-    add_part(r, &layer.widen, &ffn->up, NULL, work->ups);
-    add_part(r, &layer.narrow, &ffn->down, NULL, work->residual);
-    return layer;
-}
-
-static void place_everything(resident_plan *r, const runner_options *options, runner_info *info) {
-    take_working_memory(r, options);
-    info->block_bytes = 0;
-    for (int32_t i = 0; i < r->fused.layer_count; i++) {
-        r->layers[i] = place_layer(r, &r->fused.layers[i], options->kv_type);
-        info->block_bytes += resident_block_bytes(&r->layers[i]);
-    }
-    const linear_op *head = &r->fused.head->linear;
-    r->head = (cuda_product){.input = normalised_residual(r, r->fused.norm)};
-    add_part(r, &r->head, &head->matrix, head->bias, r->work.logits);
-    info->weight_bytes_per_step = r->weights.used;
-
-    const weight *table = &r->fused.embed->embed.table;
-    bool tied = table->data == head->matrix.data && table->type == head->matrix.type &&
-                table->rows == head->matrix.rows;
-    r->embedding = (cuda_embedding){.table = tied ? r->head.parts[0].matrix
-                                                  : weight_store_matrix(&r->weights, table),
-                                    .last_results = r->work.results,
-                                    .out = r->work.residual,
-                                    .width = r->fused.embed->width};
-    info->weight_bytes = r->weights.used;
+static lathe_status choose_placement(resident_plan *r, const runner_options *options,
+                                     runner_info *info, lathe_error *error) {
+    uint64_t available = cuda_free_bytes(&r->device);
+    TRY(cuda_status(&r->device, error));
+    int64_t needed = max64(min64(options->needed_blocks, options->blocks), 1);
+    demand d;
+    if (!find_placement(r, options, available, needed, &info->placement, &d) &&
+        !find_placement(r, options, available, 1, &info->placement, &d))
+        return FAIL(error, LATHE_ERROR_MEMORY,
+                    "%s has %.0f MB free, but %s needs %.0f MB for weights and %.0f MB to work in: "
+                    "free some, or use %s or --device cpu",
+                    r->device.name, (double)available / 1e6,
+                    options->host && !options->is_placed ? "even one layer with the output head"
+                                                         : "its part of the model",
+                    (double)d.weights / 1e6, (double)(d.working + d.each[CACHE_FULL]) / 1e6,
+                    options->is_placed ? "a larger --cpu-experts or --cpu-layers"
+                                       : "a smaller model");
+    info->blocks = affordable_blocks(&d, options, available);
+    info->block_bytes = d.each[CACHE_FULL];
+    info->window_block_bytes = d.each[CACHE_WINDOW];
+    info->state_bytes = d.each[CACHE_STATE];
+    info->weight_bytes = d.weights;
+    info->weight_bytes_per_step = d.weights - r->unread_bytes;
+    return LATHE_OK;
 }
 
 /* ---- Loading ---- */
 
-static lathe_status check_fit(resident_plan *r, const runner_info *info, lathe_error *error) {
-    const weight *refused = r->weights.refused;
-    if (refused)
-        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "CUDA has no kernel for %s, the type of %s: use --device cpu",
-                    block_info_of(refused->type)->name, refused->name);
-    uint64_t available = cuda_free_bytes(&r->device);
-    uint64_t other_bytes = r->working_bytes + RESERVE_BYTES + info->block_bytes;
-    TRY(cuda_status(&r->device, error));
-    if (info->weight_bytes + other_bytes <= available) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_MEMORY,
-                "%s has %.0f MB free, but the model needs %.0f MB for weights and %.0f MB to work "
-                "in: free some, or use a smaller model or --device cpu",
-                r->device.name, (double)available / 1e6, (double)info->weight_bytes / 1e6,
-                (double)other_bytes / 1e6);
+static lathe_status prepare_host(resident_plan *r, const runner_options *options, runner_info *info,
+                                 lathe_error *error) {
+    if (!memchr(r->on_host, true, (size_t)r->fused.plan->op_count)) return LATHE_OK;
+    runner_options shared = *options;
+    shared.own_ops = r->on_host;
+    shared.blocks = info->blocks;
+    runner_info host;
+    r->host = options->host;
+    lathe_status status = r->host->prepare(r->fused.plan, &shared, &r->host_runner, &host, error);
+    if (status != LATHE_OK) {
+        error_prefix(error, "for the part of the model that stays on the CPU");
+        return status;
+    }
+    snprintf(info->device, sizeof info->device, "cuda (%.56s) + %.29s", r->device.name,
+             host.device);
+    info->threads = host.threads;
+    info->blocks = host.blocks;
+    info->block_bytes += host.block_bytes;
+    info->window_block_bytes += host.window_block_bytes;
+    info->state_bytes += host.state_bytes;
+    info->weight_bytes += host.weight_bytes;
+    info->weight_bytes_per_step += host.weight_bytes_per_step;
+    info->host_weight_bytes = host.weight_bytes;
+    info->mapped_bytes = host.mapped_bytes;
+    return LATHE_OK;
 }
 
-static void allocate_cache(resident_plan *r, int64_t wanted, runner_info *info) {
-    int64_t spare = (int64_t)cuda_free_bytes(&r->device) - RESERVE_BYTES;
-    /* One allocation cannot count on every free page. */
-    int64_t affordable = spare / 20 * 19 / max64((int64_t)info->block_bytes, 1);
-    info->blocks = max64(min64(wanted, affordable), 1);
-    r->cache = cuda_allocate(&r->device, info->blocks * info->block_bytes);
-    uint8_t *next = r->cache;
-    for (int32_t i = 0; next && i < r->fused.layer_count; i++) {
-        r->layers[i].attention.cache.slabs = next;
-        next += info->blocks * resident_block_bytes(&r->layers[i]);
+/* Returns the bytes of them all. Before r->caches is allocated, it only counts. */
+static size_t place_caches(resident_plan *r, const int64_t counts[CACHE_KIND_COUNT]) {
+    size_t bytes = 0;
+    for (int32_t i = 0; i < r->fused.task_count; i++) {
+        cache_part *part = &r->arguments[i].cache;
+        if (r->caches) part->memory = r->caches + bytes;
+        bytes += round_up(counts[part->kind] * (int64_t)part->bytes, CACHE_ALIGNMENT);
     }
+    return bytes;
 }
 
 lathe_status resident_load(resident_plan *r, const plan *p, const runner_options *options,
                            runner_info *info, lathe_error *error) {
     TRY(cuda_open(&r->device, error));
-    TRY(fusion_match(p, &r->fused, error));
-    r->layers = calloc((size_t)r->fused.layer_count + 1, sizeof *r->layers);
-    if (!r->layers) return FAIL_MEMORY(error);
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) TRY(arguments_check(o, error));
+    TRY(fusion_open(&r->fused, p, error));
+    TRY(working_open(&r->work, p, options, error));
+    r->arguments = calloc((size_t)p->op_count, sizeof *r->arguments);
+    r->on_host = calloc((size_t)p->op_count, sizeof *r->on_host);
+    if (!r->arguments || !r->on_host) return FAIL_MEMORY(error);
     *info = (runner_info){.threads = 1};
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);
-
     r->weights.device = &r->device;
-    place_everything(r, options, info);
-    TRY(check_fit(r, info, error));
+    TRY(choose_placement(r, options, info, error));
+    TRY(prepare_host(r, options, info, error));
+
+    working_allocate(&r->work, &r->device);
     TRY(weight_store_open(&r->weights, options->threads, error));
-    place_everything(r, options, info);
+    arguments_bind(r, options);
     weight_store_close(&r->weights);
     r->packet.host = cuda_allocate_pinned(&r->device, r->packet.capacity);
-    allocate_cache(r, options->blocks, info);
+    int64_t counts[CACHE_KIND_COUNT] = {info->blocks, options->window_blocks, options->states};
+    size_t cache_bytes = place_caches(r, counts);
+    if (cache_bytes) r->caches = cuda_allocate(&r->device, cache_bytes);
+    place_caches(r, counts);
+    arguments_bind_caches(r);
     return cuda_wait(&r->device, error);
 }
 
 void resident_free(resident_plan *r) {
+    if (r->host_runner) r->host->free(r->host_runner);
     weight_store_close(&r->weights);
-    for (int32_t i = 0; i < r->buffer_count; i++) cuda_release(r->buffers[i]);
+    working_free(&r->work);
     cuda_release(r->weights.region);
-    cuda_release(r->cache);
+    cuda_release(r->caches);
     cuda_release_pinned(r->packet.host);
     cuda_close(&r->device);
-    free(r->fused.layers);
-    free(r->layers);
+    fusion_free(&r->fused);
+    free(r->arguments);
+    free(r->on_host);
 }

@@ -3,7 +3,7 @@
  * Nothing is sorted. A cheap bound gathers the few tokens that can matter into shared memory, and
  * cutoffs are found among them by bisection. Sums are integers, so the order in which tokens were
  * gathered cannot change a result. */
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/ranks.cuh"
 
 namespace {
 
@@ -14,26 +14,6 @@ constexpr float WHOLE_WEIGHT = 1099511627776.0F;
 constexpr unsigned COARSE_KEY_STEP = 1U << 19;
 
 using amount = unsigned long long;
-
-/* Rises with the score. Both zeros get one key, and NaN the highest. */
-__device__ __forceinline__ unsigned key_of(float score) {
-    if (score != score) return 0xffffffffU;
-    unsigned bits = score == 0.0F ? 0 : __float_as_uint(score);
-    return bits >> 31 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ __forceinline__ float score_of_key(unsigned key) {
-    return __uint_as_float(key >> 31 ? key & 0x7fffffffU : ~key);
-}
-
-/* A score and its token in one integer: the larger score wins, then the lower token. */
-using rank = unsigned long long;
-__device__ __forceinline__ rank rank_of(float score, int token) {
-    return (rank)key_of(score) << 32 | ~(unsigned)token;
-}
-__device__ __forceinline__ unsigned key_in(rank r) { return (unsigned)(r >> 32); }
-__device__ __forceinline__ float score_in(rank r) { return score_of_key(key_in(r)); }
-__device__ __forceinline__ int token_in(rank r) { return (int)~(unsigned)r; }
 
 /* The device's twin of sampling_uniform, turned into Gumbel noise. */
 __device__ __forceinline__ float noise_of(uint64_t draw, int token) {

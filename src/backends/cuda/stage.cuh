@@ -22,7 +22,7 @@ __device__ __forceinline__ void input_quad(const cuda_input &input, size_t start
     if (input.gains) read_quad(input.gains, input.width, quad, gains);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        if (input.up) out[i] = out[i] / (1.0F + expf(-out[i])) * ups[i];
+        if (input.up) out[i] = activate(input.activation, out[i], ups[i]);
         out[i] *= gains[i];
     }
 }
@@ -74,10 +74,10 @@ __device__ __forceinline__ void stage_codes(const float (&values)[4], const cuda
             make_float4(scale, scale * (float)sum, scale * (float)other_sum, 0.0F);
 }
 
-/* Stages one of `slices` interleaved shares of a row. The whole block must call it. */
-__device__ __forceinline__ void stage_row(const cuda_input &input, const cuda_staged &to, int row,
-                                          int slice, int slices, reduce_space &space) {
-    size_t start = (size_t)(input.pick ? input.pick[row] : row) * input.width;
+/* Stages one of `slices` interleaved shares of row `from`. The whole block must call it. */
+__device__ __forceinline__ void stage_row(const cuda_input &input, int from, const cuda_staged &to,
+                                          int row, int slice, int slices, reduce_space &space) {
+    size_t start = (size_t)from * input.width;
     float factor = input.gains ? norm_factor(input, start, space) : 1.0F;
     float stretch = 0.0F;
     if (to.halves) {

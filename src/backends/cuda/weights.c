@@ -1,5 +1,6 @@
 #include "backends/cuda/weights.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/common.h"
@@ -8,8 +9,17 @@
 enum { ALIGNMENT = 128, BATCH_BYTES = 32 << 20, TASK_ROWS = 16 };
 enum { VALUES, HIGH_BITS, SCALES, GROUPS, PLANES };
 
+/* Matrices of one shape and type, to be stored one after another. */
+typedef struct stack {
+    const weight *first;
+    const gated_ffn_op *ffns; /* [count] whose matrices in `role` they are; NULL for a lone one */
+    ffn_role role;
+    int32_t count;
+} stack;
+
 typedef struct packing {
-    const weight *source;
+    const weight_store *store;
+    stack source;
     const block_info *info;
     cuda_layout layout;
     int32_t chunks;
@@ -19,6 +29,18 @@ typedef struct packing {
     uint8_t *planes[PLANES];
 } packing;
 
+static const weight *ffn_matrix(const gated_ffn_op *ffn, ffn_role role) {
+    return role == FFN_GATE ? &ffn->gate : role == FFN_UP ? &ffn->up : &ffn->down;
+}
+
+static const float *ffn_bias(const gated_ffn_op *ffn, ffn_role role) {
+    return role == FFN_GATE ? ffn->gate_bias : role == FFN_UP ? ffn->up_bias : ffn->down_bias;
+}
+
+static const weight *member_of(const stack *s, int64_t index) {
+    return s->ffns ? ffn_matrix(&s->ffns[index], s->role) : s->first;
+}
+
 static bool has_layout(const block_info *info) {
     int bits = info->code_bits;
     if (bits == 0) return true;
@@ -27,6 +49,14 @@ static bool has_layout(const block_info *info) {
     if (bits == 6)
         return info->block_values > CUDA_CHUNK && info->group_values == 16 && !info->has_mins;
     return (bits == 4 || bits == 5 || bits == 8) && info->group_values == CUDA_CHUNK;
+}
+
+lathe_status weight_check_type(const weight *matrix, lathe_error *error) {
+    const block_info *info = block_info_of(matrix->type);
+    if (has_layout(info)) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                "CUDA has no kernel for %s, the type of %s: use --device cpu", info->name,
+                matrix->name);
 }
 
 static cuda_layout layout_of(block_type type) {
@@ -39,10 +69,11 @@ static cuda_layout layout_of(block_type type) {
     }
 }
 
-static packing plan_packing(const weight *source) {
+static packing plan_packing(const weight_store *store, stack matrices) {
+    const weight *source = matrices.first;
     const block_info *info = block_info_of(source->type);
     size_t chunks = (size_t)divide_up(source->columns, CUDA_CHUNK);
-    packing p = {source, info, layout_of(source->type), .chunks = (int32_t)chunks};
+    packing p = {store, matrices, info, layout_of(source->type), .chunks = (int32_t)chunks};
     if (info->code_bits == 0) {
         p.row_bytes[VALUES] = chunks * CUDA_CHUNK * info->block_bytes;
         return p;
@@ -105,11 +136,14 @@ static void pack_block(const packing *p, const uint8_t *bytes, uint8_t *next[PLA
 }
 
 static void pack_rows(void *context, int64_t task, int thread) {
-    (void)thread;
     const packing *p = context;
-    size_t source_bytes = block_row_bytes(p->source->type, p->source->columns);
+    size_t source_bytes = weight_row_bytes(p->source.first);
+    int64_t rows_each = p->source.first->rows;
+    uint8_t *gathered = p->store->gathered + thread * p->store->widest_row;
     for (int64_t row = task * TASK_ROWS; row < min64((task + 1) * TASK_ROWS, p->rows); row++) {
-        const uint8_t *from = p->source->data + (p->first_row + row) * source_bytes;
+        int64_t in_stack = p->first_row + row;
+        const uint8_t *from =
+            weight_row(member_of(&p->source, in_stack / rows_each), in_stack % rows_each, gathered);
         uint8_t *next[PLANES];
         for (int i = 0; i < PLANES; i++) next[i] = p->planes[i] + row * p->row_bytes[i];
         if (p->info->code_bits == 0) {
@@ -133,8 +167,9 @@ static uint8_t *place(weight_store *store, size_t bytes) {
 
 static void upload_matrix(weight_store *store, packing *p, uint8_t *const planes[PLANES],
                           int64_t batch_rows) {
-    for (; p->first_row < p->source->rows && !store->device->failure; p->first_row += batch_rows) {
-        p->rows = min64(batch_rows, p->source->rows - p->first_row);
+    int64_t rows = p->source.count * p->source.first->rows;
+    for (; p->first_row < rows && !store->device->failure; p->first_row += batch_rows) {
+        p->rows = min64(batch_rows, rows - p->first_row);
         p->planes[0] = store->staging;
         for (int i = 1; i < PLANES; i++)
             p->planes[i] = p->planes[i - 1] + p->rows * p->row_bytes[i - 1];
@@ -145,18 +180,22 @@ static void upload_matrix(weight_store *store, packing *p, uint8_t *const planes
                             p->rows * p->row_bytes[i]);
         cuda_wait(store->device, NULL);
     }
+    for (int32_t i = 0; i < p->source.count; i++)
+        weight_release_rows(member_of(&p->source, i), 0, p->source.first->rows);
 }
 
-cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
-    if (!has_layout(block_info_of(matrix->type)) && !store->refused) store->refused = matrix;
-    packing p = plan_packing(matrix);
+static cuda_matrix store_stack(weight_store *store, stack matrices) {
+    const weight *matrix = matrices.first;
+    int64_t rows = matrices.count * matrix->rows;
+    packing p = plan_packing(store, matrices);
     uint8_t *planes[PLANES];
     int64_t row_bytes = 0;
     for (int i = 0; i < PLANES; i++) {
-        planes[i] = place(store, matrix->rows * p.row_bytes[i]);
+        planes[i] = place(store, rows * p.row_bytes[i]);
         row_bytes += (int64_t)p.row_bytes[i];
     }
-    int64_t batch_rows = min64(divide_up(BATCH_BYTES, row_bytes), matrix->rows);
+    int64_t batch_rows = min64(divide_up(BATCH_BYTES, row_bytes), rows);
+    store->widest_row = max64((int64_t)store->widest_row, (int64_t)weight_row_bytes(matrix));
     store->staging_bytes = max64((int64_t)store->staging_bytes, batch_rows * row_bytes);
     if (store->region) upload_matrix(store, &p, planes, batch_rows);
     cuda_matrix placed = {
@@ -175,6 +214,20 @@ cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
     return placed;
 }
 
+cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
+    return store_stack(store, (stack){.first = matrix, .count = 1});
+}
+
+cuda_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
+                            ffn_role role) {
+    cuda_matrix matrix = store_stack(store, (stack){ffn_matrix(ffns, role), ffns, role, count});
+    size_t bytes = ffn_bias(ffns, role) ? matrix.rows * sizeof(float) : 0;
+    uint8_t *biases = place(store, count * bytes);
+    for (int32_t i = 0; biases && i < count; i++)
+        cuda_upload(store->device, biases + i * bytes, ffn_bias(&ffns[i], role), bytes);
+    return (cuda_part){.matrix = matrix, .bias = (const float *)biases};
+}
+
 const float *weight_store_vector(weight_store *store, const float *values, int64_t length) {
     if (!values) return NULL;
     void *on_device = place(store, length * sizeof *values);
@@ -185,14 +238,17 @@ const float *weight_store_vector(weight_store *store, const float *values, int64
 lathe_status weight_store_open(weight_store *store, int threads, lathe_error *error) {
     store->region = cuda_allocate(store->device, store->used);
     store->staging = cuda_allocate_pinned(store->device, store->staging_bytes);
-    store->used = 0;
     TRY(cuda_status(store->device, error));
-    return thread_pool_create(threads ? threads : thread_count_default(), &store->threads, error);
+    if (threads == 0) threads = thread_count_default();
+    store->gathered = malloc(threads * store->widest_row);
+    if (!store->gathered) return FAIL_MEMORY(error);
+    return thread_pool_create(threads, &store->threads, error);
 }
 
 void weight_store_close(weight_store *store) {
     thread_pool_free(store->threads);
     cuda_release_pinned(store->staging);
+    free(store->gathered);
     store->threads = NULL;
-    store->staging = NULL;
+    store->staging = store->gathered = NULL;
 }

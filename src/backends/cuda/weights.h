@@ -11,17 +11,25 @@ typedef struct weight_store {
     cuda_device *device;
     uint8_t *region; /* on the device; the caller releases it */
     uint64_t used;
-    const weight *refused; /* the first that no layout can hold */
-    uint8_t *staging;      /* pinned */
+    uint8_t *staging; /* pinned */
     size_t staging_bytes;
+    uint8_t *gathered; /* [threads][widest_row], for weight_row */
+    size_t widest_row;
     thread_pool *threads;
 } weight_store;
 
-/* Allocates the bytes counted so far, and starts again from the region's start. */
+/* Refuses a type that no layout can hold. */
+lathe_status weight_check_type(const weight *matrix, lathe_error *error);
+
+/* Allocates the bytes counted so far. */
 lathe_status weight_store_open(weight_store *store, int threads, lathe_error *error);
 /* Frees what only uploading needs. */
 void weight_store_close(weight_store *store);
 
 cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix);
+typedef enum ffn_role { FFN_GATE, FFN_UP, FFN_DOWN } ffn_role;
+/* That matrix and bias of each feed-forward, stacked. The part has no `out` yet. */
+cuda_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
+                            ffn_role role);
 /* NULL for NULL. */
 const float *weight_store_vector(weight_store *store, const float *values, int64_t length);

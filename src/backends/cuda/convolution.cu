@@ -1,0 +1,82 @@
+/* The short causal convolution. A thread slides along one column of one run of tokens. */
+#include "backends/cuda/common.cuh"
+
+namespace {
+
+constexpr int THREADS = 128, PAST = CUDA_MAX_TAPS - 1;
+static_assert(PAST <= CUDA_RUN_TOKENS, "only a sequence's first run reaches back into its state");
+
+/* One column of a sequence: its new rows and, at negative indexes, its state. */
+struct sequence_column {
+    const cuda_convolution &job;
+    cuda_sequence sequence;
+    int column;
+
+    __device__ float *state(int id, int index) const {
+        return job.recurrence.states + ((size_t)(id + 1) * (job.taps - 1) + index) * job.width +
+               column;
+    }
+    __device__ size_t at(int index) const {
+        return (size_t)(sequence.first_row + index) * job.width + column;
+    }
+    /* The last taps - 1 values before `end`, at the end of `out`. */
+    __device__ __forceinline__ void read_before(int end, float (&out)[PAST]) const {
+#pragma unroll
+        for (int i = 0; i < PAST; i++) {
+            int index = end - PAST + i;
+            out[i] = 0.0F;
+            if (PAST - i >= job.taps) continue;
+            if (index >= 0)
+                out[i] = job.values[at(index)];
+            else if (sequence.state_from >= 0)
+                out[i] = *state(sequence.state_from, index);
+        }
+    }
+};
+
+/* The grid is [run][columns]. The one thread that reads a state's column also writes it. */
+__global__ void __launch_bounds__(THREADS)
+    convolution_kernel(const __grid_constant__ cuda_convolution job) {
+    int column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= job.width) return;
+    const cuda_tile run = job.recurrence.runs[blockIdx.x];
+    const sequence_column mine = {job, job.recurrence.sequences[run.sequence], column};
+    int first = run.first_row - mine.sequence.first_row, end = first + run.row_count;
+    float filter[CUDA_MAX_TAPS], past[PAST];
+#pragma unroll
+    for (int i = 0; i < CUDA_MAX_TAPS; i++) {
+        int tap = i - (CUDA_MAX_TAPS - job.taps);
+        filter[i] = tap >= 0 ? job.filters[tap * job.width + column] : 0.0F;
+    }
+    mine.read_before(first, past);
+    if (first == 0) {
+        float kept[PAST];
+        mine.read_before(mine.sequence.row_count, kept);
+#pragma unroll
+        for (int i = 0; i < PAST; i++)
+            if (PAST - i < job.taps) *mine.state(mine.sequence.state_to, i - PAST) = kept[i];
+    }
+    for (int start = first; start < end; start += LOADS_IN_FLIGHT) {
+        float fresh[LOADS_IN_FLIGHT];
+#pragma unroll
+        for (int t = 0; t < LOADS_IN_FLIGHT; t++)
+            fresh[t] = job.values[mine.at(lesser(start + t, end - 1))];
+#pragma unroll
+        for (int t = 0; t < LOADS_IN_FLIGHT; t++) {
+            float sum = filter[PAST] * fresh[t];
+#pragma unroll
+            for (int i = 0; i < PAST; i++) {
+                sum += filter[i] * past[i];
+                past[i] = i + 1 < PAST ? past[i + 1] : fresh[t];
+            }
+            if (start + t < end) job.out[mine.at(start + t)] = sum * sigmoid(sum);
+        }
+    }
+}
+
+} // namespace
+
+void cuda_convolve(cuda_device *device, const cuda_convolution *convolution) {
+    dim3 grid(convolution->recurrence.run_count, pieces_in(convolution->width, THREADS));
+    launch(device, "convolving", convolution_kernel, grid, THREADS, 0, *convolution);
+}

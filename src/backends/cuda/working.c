@@ -1,0 +1,85 @@
+#include "backends/cuda/working.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+
+/* The smallest that holds `bytes` or, if none does, the largest, which will grow. */
+static bool suits_better(const working_buffer *candidate, const working_buffer *best,
+                         size_t bytes) {
+    if (best->bytes < bytes) return candidate->bytes > best->bytes;
+    return candidate->bytes >= bytes && candidate->bytes < best->bytes;
+}
+
+static int32_t idle_buffer(working_memory *work, int32_t task_index, size_t bytes) {
+    int32_t best = -1;
+    for (int32_t i = SCRATCH_KINDS; i < work->buffer_count; i++)
+        if (work->buffers[i].busy_until < task_index &&
+            (best < 0 || suits_better(&work->buffers[i], &work->buffers[best], bytes)))
+            best = i;
+    return best < 0 ? work->buffer_count++ : best;
+}
+
+/* Which spares a soft cap a second copy of the logits, the largest value of all. */
+static bool scales_in_place(const fused_plan *fused, int32_t task_index) {
+    const op *core = fused->tasks[task_index].core;
+    return core && core->kind == OP_SCALE && fused->values[core->inputs[0]].last_task == task_index;
+}
+
+void working_place_values(working_memory *work, const fused_plan *fused) {
+    memset(work->buffers, 0, work->buffer_count * sizeof *work->buffers);
+    work->buffer_count = SCRATCH_KINDS;
+    for (value_id value = 0; value < fused->plan->op_count; value++) {
+        const value_facts *facts = &fused->values[value];
+        if (facts->is_absorbed || (facts->on_host && facts->last_task < 0)) continue;
+        const op *o = &fused->plan->ops[value];
+        size_t bytes = sizeof(float) * o->width * working_rows(work, &fused->tasks[facts->task]);
+        work->buffer_of[value] = scales_in_place(fused, facts->task)
+                                     ? work->buffer_of[o->inputs[0]]
+                                     : idle_buffer(work, facts->task, bytes);
+        working_buffer *buffer = &work->buffers[work->buffer_of[value]];
+        if (bytes > buffer->bytes) buffer->bytes = bytes;
+        buffer->busy_until = (int32_t)max64(facts->task, facts->last_task);
+    }
+}
+
+void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, size_t size) {
+    working_buffer *buffer = &work->buffers[kind];
+    if (count * size > buffer->bytes) buffer->bytes = count * size;
+    return buffer->memory;
+}
+
+uint64_t working_bytes(const working_memory *work) {
+    uint64_t bytes = 0;
+    for (int32_t i = 0; i < work->buffer_count; i++) bytes += work->buffers[i].bytes;
+    return bytes;
+}
+
+void working_allocate(working_memory *work, cuda_device *device) {
+    for (working_buffer *b = work->buffers; b < work->buffers + work->buffer_count; b++)
+        if (b->bytes) b->memory = cuda_allocate(device, b->bytes);
+    static const scratch_kind start_at_zero[] = {SCRATCH_ARRIVALS, SCRATCH_RESULTS};
+    for (size_t i = 0; i < COUNT_OF(start_at_zero); i++) {
+        const working_buffer *b = &work->buffers[start_at_zero[i]];
+        cuda_clear(device, b->memory, b->bytes);
+    }
+}
+
+lathe_status working_open(working_memory *work, const plan *p, const runner_options *options,
+                          lathe_error *error) {
+    *work = (working_memory){
+        .buffers = calloc(SCRATCH_KINDS + (size_t)p->op_count, sizeof *work->buffers),
+        .buffer_of = calloc((size_t)p->op_count, sizeof *work->buffer_of),
+        .max_tokens = options->max_tokens,
+        .max_outputs = (int32_t)max64(options->max_outputs, 1),
+    };
+    return work->buffers && work->buffer_of ? LATHE_OK : FAIL_MEMORY(error);
+}
+
+void working_free(working_memory *work) {
+    for (int32_t i = 0; i < work->buffer_count; i++) cuda_release(work->buffers[i].memory);
+    free(work->buffers);
+    free(work->buffer_of);
+}
