@@ -1,5 +1,4 @@
 /* The CUDA back end's entry points. */
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -183,14 +182,12 @@ static const backend cuda_backend;
 
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
-    static atomic_bool checked[KV_Q8 + 1];
     *out = NULL;
     /* First, so that a machine without a GPU pays for nothing else. */
     TRY(cuda_find_gpu(error));
     backend unchecked = cuda_backend;
     unchecked.prepare = prepare_unchecked;
-    if (!checked[options->kv_type]) TRY(self_check_run(&unchecked, options->kv_type, error));
-    checked[options->kv_type] = true;
+    TRY(self_check_run(&unchecked, p, options->kv_type, error));
     return prepare_unchecked(p, options, out, info, error);
 }
 

@@ -3,6 +3,7 @@
 
 #include "plan/backend.h"
 
-/* Runs a small random model, with every weight type, through each kind of step on `tested` and on
- * the reference back end. Fails with LATHE_ERROR_DEVICE if they differ. */
-lathe_status self_check_run(const backend *tested, kv_type type, lathe_error *error);
+/* Runs small random models, with the kinds of layer that `p` has, through each kind of step on
+ * `tested` and on the reference back end. Fails with LATHE_ERROR_DEVICE if they differ. A check
+ * that has passed is not run again. */
+lathe_status self_check_run(const backend *tested, const plan *p, kv_type type, lathe_error *error);
