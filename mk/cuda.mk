@@ -67,3 +67,4 @@ $(BUILD)/liblathe-cuda-shim.so: $(SHIM_OBJECTS) $(CUDA_HOST_OBJECTS) $(CUDA_SUPP
 
 # The conformance suite loads the plug-ins that it finds in its build folder.
 $(BUILD)/tests/test_backends: | cuda-shim $(if $(NVCC),$(if $(SANITIZE),,cuda))
+$(BUILD)/tests/test_placement: | cuda-shim

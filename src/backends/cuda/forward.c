@@ -52,7 +52,6 @@ static void launch_task(resident_plan *r, const task *t, task_arguments a, int32
         break;
     case OP_ROTARY:
         a.rotation.rows = packet->rows;
-        a.rotation.pick = t->is_selected ? packet->picks : NULL;
         a.rotation.count = count;
         cuda_rotate(device, &a.rotation);
         break;

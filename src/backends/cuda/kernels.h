@@ -164,7 +164,6 @@ typedef struct cuda_rotation {
     const float *values; /* [count][width], like `out` */
     float *out;
     const cuda_row *rows;
-    const int32_t *pick; /* [count] index `rows`; or NULL */
     cuda_turn turn;
     int32_t head_size, width, count;
 } cuda_rotation;

@@ -63,7 +63,7 @@ __global__ void rotate_kernel(const __grid_constant__ cuda_rotation job) {
         int pair = turn.adjacent_pairs ? in_head / 2 : in_head % turn.pairs;
         int gap = turn.adjacent_pairs ? 1 : turn.pairs;
         float partner = in_head / gap % 2 ? job.values[at - gap] : -job.values[at + gap];
-        int position = job.rows[job.pick ? job.pick[blockIdx.x] : blockIdx.x].position;
+        int position = job.rows[blockIdx.x].position;
         float sine, cosine;
         sincosf((float)position * turn.frequencies[pair], &sine, &cosine);
         x = (x * cosine + partner * sine) * turn.magnitude;

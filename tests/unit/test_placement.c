@@ -1,0 +1,316 @@
+/* The CUDA back end over the host shim, on plans that it shares with the CPU back end, and on plans
+ * whose ops come in no family's order. */
+#include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend_suite.h"
+
+#include <cmocka.h>
+
+#include "backends/cpu/cpu.h"
+#include "base/common.h"
+#include "plan/random_weights.h"
+
+static const backend *cuda;
+static backend split;
+static placement wanted;
+
+static lathe_status prepare_split(const plan *p, const runner_options *options, runner **out,
+                                  runner_info *info, lathe_error *error) {
+    runner_options shared = *options;
+    shared.host = &cpu_backend;
+    shared.is_placed = true;
+    shared.placement = wanted;
+    return cuda->prepare(p, &shared, out, info, error);
+}
+
+/* ---- Each design, cut in each way ---- */
+
+#define SMALL(depth)                                                                             \
+    .width = 32, .ffn_width = 32, .vocabulary = SUITE_VOCABULARY, .layers = (depth), .heads = 2, \
+    .kv_heads = 1, .head_size = 16, .types = {TYPE_F16}, .type_count = 1
+#define EXPERTS .experts = 4, .chosen = 2, .expert_width = 32
+#define STATES .taps = 4, .key_heads = 1, .value_heads = 2, .key_size = 16, .value_size = 16
+#define GEMMA .design = DESIGN_BESIDE, .window = 20, .full_head_size = 32, .per_layer_width = 8
+
+static const struct {
+    random_shape shape;
+    placement placement;
+} CUTS[] = {
+    {{SMALL(2)}, {.tables = true}},
+    {{SMALL(2), .tied = true}, {true, 0, 1}},
+    {{SMALL(2), EXPERTS, .design = DESIGN_ROUTED}, {false, 1, 0}},
+    {{SMALL(2), EXPERTS, .design = DESIGN_CLAMPED, .window = 20}, {true, 2, 1}},
+    {{SMALL(3), EXPERTS, STATES, .design = DESIGN_HYBRID}, {true, 3, 2}},
+    /* Layer 2 borrows a cache from the host, and layer 3 one from the GPU. */
+    {{SMALL(4), GEMMA, .tied = true}, {true, 0, 1}},
+    {{SMALL(1), EXPERTS, GEMMA}, {true, 99, 99}},
+};
+
+/* The third step of a shape is the first that only replays its graphs. */
+static void run_as_in_service(trial *t) {
+    for (int round = 0; round < 3; round++) {
+        for (int32_t i = 0; i < 2; i++) {
+            int32_t row = trial_feed(t, i, 1);
+            t->tokens[row] = token_from_last_step(1 - i);
+            trial_ask(t, row)->sampling = (sampling){.temperature = 9, .top_p = 1, .draw = round};
+        }
+        trial_run(t);
+    }
+    for (int round = 0; round < 3; round++) {
+        for (int32_t row = 0, last = trial_feed(t, round % 2, 3); row <= last; row++)
+            trial_ask(t, row);
+        trial_run(t);
+    }
+}
+
+static void shared_plans_agree_with_the_reference(void **state) {
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(CUTS); i++) {
+        wanted = CUTS[i].placement;
+        trial *t = trial_open(&split, &(trial_options){.shape = CUTS[i].shape, .threads = 1});
+        assert_non_null(strstr(t->info.device, ") + cpu ("));
+        assert_int_equal(t->info.host_weight_bytes > 0, wanted.expert_layers + wanted.layers > 0);
+        t->traced = false; /* its twin is traced instead */
+        trial_feed(t, 0, 9); /* with no outputs */
+        trial_run(t);
+        trial_advance(t, 0, 26);
+        trial_fork(t, 0, 1);
+        trial_ask(t, trial_feed(t, 1, 3));
+        trial_advance(t, 0, 2);
+        run_as_in_service(t);
+        trial_close(t);
+    }
+}
+
+/* ---- Choosing the cut ---- */
+
+static lathe_status prepare_within(int megabytes, const plan *p, int64_t blocks, runner_info *info,
+                                   lathe_error *error) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", megabytes);
+    setenv("LATHE_SHIM_MEGABYTES", text, 1);
+    runner_options options = {.threads = 1,
+                              .max_tokens = 8,
+                              .max_sequences = 1,
+                              .max_outputs = 1,
+                              .context = 64,
+                              .blocks = 1000,
+                              .host = &cpu_backend,
+                              .needed_blocks = blocks};
+    runner *r = NULL;
+    lathe_status status = cuda->prepare(p, &options, &r, info, error);
+    cuda->free(r);
+    unsetenv("LATHE_SHIM_MEGABYTES");
+    return status;
+}
+
+/* A table takes 2 MB, and a layer 3.1 MB of experts, 1 MB of attention and 1 MB for 32 blocks. */
+static void tables_then_experts_then_layers_leave_a_shrinking_gpu(void **state) {
+    (void)state;
+    enum { LAYERS = 3, BLOCKS = 32, ROOMY = 291 };
+    random_shape shape = {256, 0, 2000, LAYERS, 4, 4, 64, {TYPE_F32}, .type_count = 1};
+    shape.design = DESIGN_ROUTED;
+    shape.experts = 4, shape.chosen = 2, shape.expert_width = 256;
+    plan *p = NULL;
+    lathe_error error;
+    runner_info info;
+    assert_int_equal(random_plan_build(&shape, &p, &error), LATHE_OK);
+    assert_int_equal(prepare_within(ROOMY + 4, p, BLOCKS, &info, &error), LATHE_OK);
+    assert_string_equal(info.device, "cuda (host shim)");
+    uint64_t block_bytes = info.block_bytes;
+    int moves = 0;
+    for (int megabytes = ROOMY + 3; moves < 2 * LAYERS; megabytes--) {
+        assert_int_equal(prepare_within(megabytes, p, BLOCKS, &info, &error), LATHE_OK);
+        placement chosen = info.placement;
+        int now = chosen.tables + chosen.expert_layers + chosen.layers;
+        assert_in_range(now, moves, moves + 1);
+        moves = now;
+        assert_true(chosen.tables || chosen.expert_layers == 0);
+        assert_true(chosen.expert_layers == LAYERS || chosen.layers == 0);
+        assert_true(info.blocks >= BLOCKS);
+        assert_in_range(info.block_bytes, block_bytes, block_bytes + 64);
+    }
+    /* A cache that no cut has room for is no reason to give up speed. */
+    assert_int_equal(prepare_within(ROOMY + 4, p, 1000, &info, &error), LATHE_OK);
+    assert_string_equal(info.device, "cuda (host shim)");
+    assert_int_equal(prepare_within(271, p, BLOCKS, &info, &error), LATHE_ERROR_MEMORY);
+    assert_non_null(strstr(error.message, "271 MB free, but even one layer"));
+    plan_free(p);
+}
+
+/* ---- Ops in any order ---- */
+
+enum { WIDTH = 32, HEAD = 16, TANGLED_LAYERS = 3, MOVES_EACH = 6, POOL = 4 };
+
+/* Makes a plan by applying random ops to recent values, all of one width. */
+typedef struct tangle {
+    random_maker maker;
+    value_id recent[POOL];
+    value_id lender; /* 0 before the first attention */
+} tangle;
+
+static uint64_t tangle_seed;
+
+static int32_t below(tangle *t, int32_t limit) {
+    return (int32_t)(random_plan_bits(&t->maker.state) % limit);
+}
+
+/* Mostly the newest, so that there are chains to fuse. */
+static value_id any(tangle *t) { return t->recent[below(t, 3) ? 0 : below(t, POOL)]; }
+
+static weight matrix(tangle *t, int32_t rows) {
+    return random_matrix(&t->maker, TYPE_F32, rows, WIDTH, 1 / sqrtf(WIDTH));
+}
+
+static value_id linear(tangle *t, value_id x, int32_t rows) {
+    return plan_linear(&t->maker.builder, x, (linear_op){.matrix = matrix(t, rows)});
+}
+
+static value_id norm(tangle *t, value_id x, int32_t group) {
+    const float *gains = random_vector(&t->maker, group, 0.5F, 1.5F);
+    return plan_norm(&t->maker.builder, x, (norm_op){gains, group, 1e-2F});
+}
+
+static value_id slice(tangle *t, int32_t width) {
+    int32_t count = width > 1 ? width / 2 : 1;
+    value_id wider = linear(t, any(t), 3 * width);
+    return plan_slice(&t->maker.builder, wider, (slice_op){count, count, 3 * count});
+}
+
+static value_id rotate(tangle *t, value_id x) {
+    rotary_op rotary = {.head_size = HEAD << below(t, 2), .magnitude = 1.1F};
+    rotary.frequencies = random_vector(&t->maker, HEAD, 0, 1);
+    rotary.kept_columns = 6 * below(t, 2);
+    rotary.adjacent_pairs = below(t, 2);
+    return plan_rotary(&t->maker.builder, x, rotary);
+}
+
+static gated_ffn_op ffn(tangle *t) {
+    gated_ffn_op made = {.activation.kind = ACTIVATION_GELU};
+    made.gate = matrix(t, WIDTH);
+    made.up = matrix(t, WIDTH);
+    made.down = matrix(t, WIDTH);
+    made.down_bias = random_vector(&t->maker, WIDTH, -1, 1);
+    return made;
+}
+
+static value_id experts(tangle *t, value_id x) {
+    gated_ffn_op *all = plan_new_experts(&t->maker.builder, 3);
+    for (int i = 0; i < 3; i++) all[i] = ffn(t);
+    value_id logits = below(t, 2) ? linear(t, any(t), 3) : norm(t, linear(t, x, 3), 3);
+    return plan_experts(&t->maker.builder, x, logits, (experts_op){all, 3, 2, true, NULL});
+}
+
+static value_id attend(tangle *t, value_id q) {
+    plan_builder *builder = &t->maker.builder;
+    if (t->lender && below(t, 2)) return plan_borrowed_attention(builder, q, t->lender);
+    value_id k = rotate(t, norm(t, any(t), HEAD << below(t, 2))), v = below(t, 4) ? any(t) : k;
+    attention_op settings = {.heads = 2, .kv_heads = 2, .head_size = HEAD, .scale = 0.1F};
+    settings.window = 5 * below(t, 2);
+    return t->lender = plan_attention(builder, q, k, v, settings);
+}
+
+static value_id gate(tangle *t, value_id x) {
+    int32_t kind = below(t, 4);
+    value_id gates = kind == 0   ? any(t)
+                     : kind == 1 ? linear(t, x, 1)
+                                 : slice(t, kind == 2 ? 1 : WIDTH);
+    return plan_gate(&t->maker.builder, gates, x, (activation){.kind = ACTIVATION_SIGMOID});
+}
+
+static value_id random_op(tangle *t) {
+    plan_builder *builder = &t->maker.builder;
+    value_id x = any(t), other = t->recent[below(t, POOL)];
+    switch (below(t, builder->selected ? 11 : 13)) {
+    case 0: return norm(t, x, WIDTH);
+    case 1: return norm(t, x, HEAD);
+    case 2: return linear(t, x, WIDTH);
+    case 3: return plan_gated_ffn(builder, x, ffn(t));
+    case 4: return plan_add(builder, x, other);
+    case 5: return plan_add(builder, other, x);
+    case 6: return plan_scale(builder, x, (scale_op){0.7F, 2 * (float)below(t, 2)});
+    case 7: return gate(t, x);
+    case 8: return slice(t, WIDTH);
+    case 9: return experts(t, x);
+    case 10: return builder->selected ? x : rotate(t, x);
+    case 11: return attend(t, x);
+    default:
+        return plan_convolution(builder, x,
+                                (convolution_op){random_vector(&t->maker, 2 * WIDTH, 0, 1), 2});
+    }
+}
+
+static void start_from(tangle *t, value_id x) {
+    for (int i = 0; i < POOL; i++) t->recent[i] = x;
+}
+
+static void add_ops(tangle *t) {
+    for (int i = 0; i < MOVES_EACH; i++) {
+        value_id made = random_op(t);
+        memmove(t->recent + 1, t->recent, sizeof t->recent - sizeof *t->recent);
+        t->recent[0] = made;
+    }
+}
+
+static void replace_with_tangle(plan *p) {
+    tangle t = {.maker = {.state = tangle_seed}};
+    plan_builder *builder = &t.maker.builder;
+    start_from(&t,
+               plan_embed(builder, random_matrix(&t.maker, TYPE_F32, SUITE_VOCABULARY, WIDTH, 1)));
+    for (builder->layer = 0; builder->layer < TANGLED_LAYERS; builder->layer++) add_ops(&t);
+    start_from(&t, plan_select(builder, any(&t)));
+    value_id hidden = t.recent[0];
+    add_ops(&t);
+    if (below(&t, 2)) hidden = any(&t);
+    linear(&t, any(&t), SUITE_VOCABULARY);
+    plan *made = NULL, old = *p;
+    assert_int_equal(plan_finish(builder, hidden, &made, NULL), LATHE_OK);
+    *p = *made;
+    *made = old;
+    plan_free(made);
+}
+
+static void ops_in_any_order(void **state) {
+    (void)state;
+    /* A design whose values the reference follows one by one. */
+    trial_options options = {
+        {SMALL(1), EXPERTS, .design = DESIGN_ROUTED}, .threads = 1, .alter = replace_with_tangle};
+    for (tangle_seed = 0; tangle_seed < (suite_is_full() ? 600 : 16); tangle_seed++) {
+        int32_t cut = (int32_t)(tangle_seed % 4);
+        wanted = (placement){cut == 1, cut == 1 ? 2 : 0,
+                             cut == 3 ? 1 + (int32_t)tangle_seed / 4 % 2 : 0};
+        trial *t = trial_open(&split, &options);
+        trial_advance(t, 0, 10);
+        trial_ask(t, trial_feed(t, 1, 1));
+        trial_advance(t, 0, 1);
+        trial_close(t);
+    }
+}
+
+int main(int count, char **arguments) {
+    (void)count;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/../liblathe-cuda-shim.so", dirname(arguments[0]));
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) {
+        print_error("%s\n", dlerror());
+        return EXIT_FAILURE;
+    }
+    cuda = ((const backend *(*)(int))dlsym(library, "lathe_backend"))(BACKEND_VERSION);
+    split = *cuda;
+    split.prepare = prepare_split;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(shared_plans_agree_with_the_reference),
+        cmocka_unit_test(tables_then_experts_then_layers_leave_a_shrinking_gpu),
+        cmocka_unit_test(ops_in_any_order),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
