@@ -123,6 +123,9 @@ typedef struct lathe_model_options {
     /* Speculative decoding guesses tokens, and checks several in one step. It changes no reply. */
     const char *draft; /* path of a smaller model with the same vocabulary, to guess with */
     bool no_lookup;    /* do not guess by copying from the prompt and the reply so far */
+    /* With a GPU: of the first layers, how many run their experts on the CPU, and how many run
+     * there whole. If both are 0, as few as its memory allows. Negative: none. */
+    int32_t cpu_expert_layers, cpu_layers;
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */

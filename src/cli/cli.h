@@ -50,6 +50,7 @@ typedef struct cli_option {
 typedef struct cli_model_flags {
     const char *device, *kv_type, *chat_template_path;
     int64_t threads, context;
+    int64_t cpu_experts, cpu_layers; /* -1 if not given */
     /* Only for a command that `generates`. */
     const char *draft;
     bool no_lookup;

@@ -12,6 +12,9 @@ static void log_warnings(void *context, bool is_warning, const char *line) {
     if (is_warning) log_everything(context, is_warning, line);
 }
 
+/* A flag is -1 if not given, where the library takes 0 for its default and -1 for none. */
+static int32_t count_option(int64_t flag) { return flag < 0 ? 0 : flag == 0 ? -1 : (int32_t)flag; }
+
 lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options *options,
                                buffer *chat_template, lathe_error *error) {
     if (flags->chat_template_path)
@@ -25,6 +28,8 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .context = (int32_t)flags->context,
         .log = log_everything,
         .no_lookup = flags->no_lookup,
+        .cpu_expert_layers = count_option(flags->cpu_experts),
+        .cpu_layers = count_option(flags->cpu_layers),
     };
     if (flags->checkpoint_mb >= 0)
         options->checkpoint_bytes = flags->checkpoint_mb ? flags->checkpoint_mb * 1000000 : -1;

@@ -31,8 +31,13 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
         {"kv-type", "T", "f16, or q8 for a cache of half the size", .text = &flags->kv_type},
         {"chat-template", "FILE", "a Jinja template to use in place of the model's",
          .text = &flags->chat_template_path},
+        {"cpu-experts", "N", "with a GPU, run N layers' experts on the CPU (default: as needed)",
+         .integer = &flags->cpu_experts, .maximum = 1e6},
+        {"cpu-layers", "N", "with a GPU, run N whole layers on the CPU (default: as needed)",
+         .integer = &flags->cpu_layers, .maximum = 1e6},
         {0},
     };
+    flags->cpu_experts = flags->cpu_layers = -1;
     add_options(table, options);
 }
 

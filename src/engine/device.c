@@ -27,14 +27,18 @@ static const device_class GPU = {2048, 1024, 256, 16, 1 << 19, false};
 enum {
     PROMPT_OUTPUTS = 64,       /* rows of a step kept for scoring prompts */
     SMALLEST_CACHE = 4096,     /* tokens; short of memory, paging beats refusing to run */
+    USEFUL_CACHE = 8192,       /* tokens; weights leave a GPU to make room for this many */
     SCRATCH_BYTES = 256 << 20, /* a generous guess at all but the weights and the cache */
 };
 
 /* What the caches may take. On the host, that leaves a quarter of what is free to the rest of the
- * machine. A GPU's memory is not known yet, so it is guessed from the model that it was given. */
-static int64_t spare_bytes(const blueprint *b, const device_class *class) {
+ * machine. A GPU keeps an eighth for them even if weights must then stay on the host. */
+static int64_t spare_bytes(const blueprint *b, const backend *chosen) {
     int64_t weights = (int64_t)blueprint_weight_bytes(b);
-    if (!class->cache_in_host_memory) return max64(weights / 2, 4 * (int64_t)SCRATCH_BYTES);
+    if (chosen->spare_memory) {
+        int64_t on_device = (int64_t)chosen->spare_memory();
+        return max64(on_device - weights - 4 * (int64_t)SCRATCH_BYTES, on_device / 8);
+    }
     return max64((int64_t)memory_available() - weights - SCRATCH_BYTES, 0) / 4 * 3;
 }
 
@@ -86,11 +90,38 @@ static lathe_status settle_context(device *d, const blueprint *b, lathe_error *e
     return LATHE_OK;
 }
 
+/* ---- A model larger than the GPU ---- */
+
+static void offer_host(const blueprint *b, runner_options *options) {
+    const lathe_model_options *asked = &b->options;
+    int64_t tokens = max64(asked->context, asked->kv_tokens);
+    if (tokens == 0) tokens = min64(options->context, USEFUL_CACHE);
+    options->host = &cpu_backend;
+    options->needed_blocks = divide_up(tokens, KV_BLOCK_TOKENS);
+    options->is_placed = asked->cpu_expert_layers || asked->cpu_layers;
+    options->placement = (placement){asked->cpu_expert_layers > 0 || asked->cpu_layers > 0,
+                                     (int32_t)max64(asked->cpu_expert_layers, 0),
+                                     (int32_t)max64(asked->cpu_layers, 0)};
+}
+
+static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for) {
+    const runner_info *info = &d->info;
+    if (!info->host_weight_bytes) return;
+    d->limits.shared_chunk = HOST.shared_chunk;
+    blueprint_log(b, !was_asked_for,
+                  "%s%.0f of %.0f MB of weights run on the CPU (--cpu-experts %d --cpu-layers %d)",
+                  was_asked_for ? "" : "the GPU is too small for the whole model: ",
+                  (double)info->host_weight_bytes / 1e6, (double)info->weight_bytes / 1e6,
+                  info->placement.expert_layers, info->placement.layers);
+}
+
+/* ---- Opening ---- */
+
 static lathe_status prepare(device *d, const blueprint *b, const backend *chosen,
                             const device_class *class, lathe_error *error) {
     int32_t context = blueprint_context(b);
     *d = (device){.backend = chosen, .limits = limits_for(b, class)};
-    int64_t spare = spare_bytes(b, class);
+    int64_t spare = spare_bytes(b, chosen);
     spare -= cache_budget_divide(b, spare, context, &d->limits);
     int64_t cache_tokens = wanted_cache_tokens(b, class, context, spare);
     d->context = min64(context, cache_tokens);
@@ -103,6 +134,7 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
                               .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS),
                               .window_blocks = d->limits.cache.counts[CACHE_WINDOW],
                               .states = d->limits.cache.counts[CACHE_STATE]};
+    if (chosen->spare_memory) offer_host(b, &options);
     double start = seconds_now();
     runner *prepared = NULL;
     TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));
@@ -112,6 +144,7 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
         device_close(d);
         return status;
     }
+    adapt_to_placement(d, b, options.is_placed);
     blueprint_log(b, false, "prepared %.1f MB of weights on %s in %.2f s",
                   (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
     return LATHE_OK;

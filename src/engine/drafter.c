@@ -105,6 +105,7 @@ static lathe_status load(drafter *d, const blueprint *target, const lathe_tokeni
     TRY(check_fit(&d->blueprint, tokenizer, error));
     d->blueprint.step_clock = target->step_clock;
     size_cache(&d->blueprint, target);
+    d->blueprint.options.cpu_expert_layers = d->blueprint.options.cpu_layers = 0;
     TRY(device_open(&d->device, &d->blueprint, forced, error));
     d->target_vocabulary = target->traits.vocabulary;
     return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);

@@ -8,6 +8,7 @@
 #include "backends/cuda/placement.h"
 #include "base/common.h"
 #include "base/error.h"
+#include "base/memory.h"
 
 enum {
     /* Left free for graphs, for kernels that the driver loads late, and for the desktop. */
@@ -107,7 +108,9 @@ static lathe_status prepare_host(resident_plan *r, const runner_options *options
     snprintf(info->device, sizeof info->device, "cuda (%.56s) + %.29s", r->device.name,
              host.device);
     info->threads = host.threads;
-    info->blocks = host.blocks;
+    /* The host's cache grows as it is used, and must leave the rest of the machine some memory. */
+    int64_t affordable = (int64_t)(memory_available() / 4 * 3 / host.block_bytes);
+    info->blocks = min64(host.blocks, max64(affordable, max64(options->needed_blocks, 1)));
     info->block_bytes += host.block_bytes;
     info->window_block_bytes += host.window_block_bytes;
     info->state_bytes += host.state_bytes;
