@@ -16,13 +16,13 @@
 
 static int32_t first_output(const job *j, int32_t choice_index, int32_t token_count) {
     if (j->kind == JOB_LOGITS) return j->first_logits;
-    if (j->kind == JOB_EMBED) return j->model->pooling == POOL_MEAN ? 0 : token_count - 1;
+    if (j->kind == JOB_EMBED) return j->model->traits->pooling == POOL_MEAN ? 0 : token_count - 1;
     return j->request->prompt_logprobs && choice_index == 0 ? 0 : token_count - 1;
 }
 
 static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     /* Attention is causal, so the first token's state does not depend on the others. */
-    bool first_only = j->kind == JOB_EMBED && j->model->pooling == POOL_FIRST;
+    bool first_only = j->kind == JOB_EMBED && j->model->traits->pooling == POOL_FIRST;
     int32_t count = first_only ? 1 : (int32_t)j->request->prompt_count;
     int32_t adjustments = penalties_capacity(j->request, j->length_limit, j->model->vocabulary);
     choice *c = &j->choices[index];
@@ -43,7 +43,7 @@ job *job_create(const job_model *model, const job_order *order) {
     *j = (job){
         .model = model,
         .kind = order->kind,
-        .request = request_clone(request),
+        .request = request_clone(request, model->traits),
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
         .choices = calloc((size_t)request->choices, sizeof *j->choices),

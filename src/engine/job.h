@@ -11,7 +11,7 @@
 typedef struct job_model {
     const lathe_tokenizer *tokenizer;
     int32_t vocabulary, width, context;
-    enum pooling pooling;
+    const model_traits *traits;
 } job_model;
 
 typedef enum job_kind { JOB_GENERATE, JOB_EMBED, JOB_LOGITS } job_kind;

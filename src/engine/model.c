@@ -118,7 +118,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                                         .vocabulary = b->traits.vocabulary,
                                         .width = b->traits.width,
                                         .context = d->context,
-                                        .pooling = b->traits.pooling},
+                                        .traits = &b->traits},
                               .limits = d->limits,
                               .uses_lookup = !b->options.no_lookup,
                               .drafter = model->drafter,

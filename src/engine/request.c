@@ -109,17 +109,20 @@ lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary,
     return check_stops(request, error);
 }
 
-lathe_request *request_clone(const lathe_request *request) {
+lathe_request *request_clone(const lathe_request *request, const model_traits *traits) {
+    size_t bias_count = request->bias_count + (size_t)traits->suppressed_count;
     size_t bytes = sizeof *request + request->stop_count * sizeof *request->stops +
-                   request->bias_count * sizeof *request->biases;
+                   bias_count * sizeof *request->biases;
     for (size_t i = 0; i < request->stop_count; i++) bytes += strlen(request->stops[i]) + 1;
     lathe_request *clone = malloc(bytes);
     if (!clone) return NULL;
 
     const char **stops = (const char **)(clone + 1);
     lathe_logit_bias *biases = (lathe_logit_bias *)(stops + request->stop_count);
-    char *text = (char *)(biases + request->bias_count);
+    char *text = (char *)(biases + bias_count);
     for (size_t i = 0; i < request->bias_count; i++) biases[i] = request->biases[i];
+    for (int32_t i = 0; i < traits->suppressed_count; i++)
+        biases[request->bias_count + i] = (lathe_logit_bias){traits->suppressed[i], -INFINITY};
     for (size_t i = 0; i < request->stop_count; i++) {
         stops[i] = text;
         text = stpcpy(text, request->stops[i]) + 1;
@@ -128,5 +131,6 @@ lathe_request *request_clone(const lathe_request *request) {
     clone->prompt = NULL;
     clone->stops = stops;
     clone->biases = biases;
+    clone->bias_count = bias_count;
     return clone;
 }

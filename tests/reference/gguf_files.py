@@ -133,7 +133,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, pattern: str) -> None:
     if generation.exists() and (
         banned := json.loads(generation.read_text()).get("suppress_tokens")
     ):
-        writer.add_suppress_tokens(banned)
+        writer.add_array("tokenizer.ggml.suppress_tokens", banned)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 

@@ -20,7 +20,7 @@ from text_support import (
     mixed_corpus,
     write_gguf,
 )
-from tiny_models import make_model, save_model
+from tiny_models import edit_json, make_model, save_model
 from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import AutoTokenizer, GemmaTokenizer
 
@@ -172,3 +172,12 @@ def test_stops_that_the_files_do_not_declare(stops, others, tmp_path):
             for marker in stops + others:
                 reply = reply_when_pushed_to(model, extended.convert_tokens_to_ids(marker))
                 assert (len(reply) < 3) == (marker in stops), marker
+
+
+def test_suppressed_tokens_are_never_generated(tmp_path):
+    save_model(make_model("llama", hidden_size=32, intermediate_size=32), tmp_path)
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=[40, 41, 99999])
+    for path in (tmp_path, gguf_files.write_gguf(tmp_path, tmp_path / "model.gguf")):
+        with Model(path) as model:
+            assert 41 not in reply_when_pushed_to(model, 41)
+            assert reply_when_pushed_to(model, 42) == [42] * 3

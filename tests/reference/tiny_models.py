@@ -13,6 +13,8 @@ import transformers
 from library import Floats
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+torch.set_num_threads(1)  # on such small products, further threads only spin
+
 PROSE = Path(__file__).with_name("prose.txt").read_text()
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -140,6 +142,8 @@ def randomise(model: Any) -> Any:
         parameter.data.normal_(mean, spread, generator=generator)
         if family.startswith("gemma4") and "k_norm" in name:
             parameter.data *= len(parameter) ** -0.5  # it has no other scale on its scores
+        if name.endswith("router.scale"):
+            parameter.data *= len(parameter) ** 0.5  # which the router divides by
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
