@@ -47,3 +47,14 @@ int64_t cache_budget_divide(const blueprint *b, int64_t spare_bytes, int32_t con
     }
     return cache->counts[CACHE_WINDOW] * block_bytes + cache->counts[CACHE_STATE] * state_bytes;
 }
+
+static int32_t fit(int32_t count, uint64_t planned_bytes, uint64_t real_bytes) {
+    return real_bytes > planned_bytes ? (int32_t)(count * planned_bytes / real_bytes) : count;
+}
+
+void cache_budget_settle(const blueprint *b, const runner_info *info, cache_sizes *cache) {
+    cache->kept_window_blocks = fit(cache->kept_window_blocks,
+                                    blueprint_cache_bytes(b, CACHE_WINDOW), info->window_block_bytes);
+    cache->kept_states =
+        fit(cache->kept_states, blueprint_cache_bytes(b, CACHE_STATE), info->state_bytes);
+}

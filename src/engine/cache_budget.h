@@ -9,3 +9,5 @@
  * has room for a state. Returns the bytes that they take. */
 int64_t cache_budget_divide(const blueprint *b, int64_t spare_bytes, int32_t context,
                             scheduler_limits *limits);
+/* Keeps fewer checkpoints if the back end has padded them, so that their budget still holds. */
+void cache_budget_settle(const blueprint *b, const runner_info *info, cache_sizes *cache);

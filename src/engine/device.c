@@ -139,6 +139,7 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
     runner *prepared = NULL;
     TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));
     d->runner = prepared;
+    cache_budget_settle(b, &d->info, &d->limits.cache);
     lathe_status status = settle_context(d, b, error);
     if (status != LATHE_OK) {
         device_close(d);
