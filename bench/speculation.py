@@ -7,7 +7,6 @@ trained chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct. Needs only the 
 """
 
 import argparse
-import difflib
 import json
 import os
 import re
@@ -49,9 +48,10 @@ def summarise(orders: list[dict]) -> dict[str, float]:
     return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))
 '''
 EDIT = (
-    f"Here is orders.py:\n\n```python\n{SOURCE}```\n\n"
-    "Rename the function `summarise` to `customer_totals`. Reply with the whole file."
+    f"```python\n{SOURCE}```\n\n"
+    "Rewrite this code, changing the tax factor 1.2 to 1.25. Keep everything else the same."
 )
+EDITED = SOURCE.replace("1.2,", "1.25,")
 PROSE = "Write a short story about a lighthouse keeper who finds a message in a bottle."
 TASKS = {
     "Edit": (EDIT, {"temperature": 0}),
@@ -93,9 +93,8 @@ def measure(task: str, ports: dict[str, int], options: argparse.Namespace) -> li
     for contender in guessing:
         if contender.answer(body)[0] != text and options.device == "cpu":
             sys.exit(f"{task}: the reply with {contender.name} differs from the plain one")
-    if task == "Edit":
-        likeness = difflib.SequenceMatcher(None, SOURCE, text, autojunk=False).ratio()
-        print(f"the edit's reply is {likeness:.0%} like the file", file=sys.stderr)
+    if task == "Edit" and EDITED not in text:
+        print(f"The model did not make the edit. It wrote:\n\n{text}\n")
 
     before = [(each.counter("draft"), each.counter("accepted")) for each in contenders]
     for number in range(options.rounds):
