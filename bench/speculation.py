@@ -53,7 +53,7 @@ EDIT = (
 )
 EDITED = SOURCE.replace("1.2,", "1.25,")
 PROSE = "Write a short story about a lighthouse keeper who finds a message in a bottle."
-TASKS = {
+TASKS: dict[str, tuple[str, dict[str, float]]] = {
     "Edit": (EDIT, {"temperature": 0}),
     "Prose": (PROSE, {"temperature": 0.8, "top_p": 0.95, "seed": 1}),
 }

@@ -53,8 +53,9 @@ static int32_t fit(int32_t count, uint64_t planned_bytes, uint64_t real_bytes) {
 }
 
 void cache_budget_settle(const blueprint *b, const runner_info *info, cache_sizes *cache) {
-    cache->kept_window_blocks = fit(cache->kept_window_blocks,
-                                    blueprint_cache_bytes(b, CACHE_WINDOW), info->window_block_bytes);
+    cache->kept_window_blocks =
+        fit(cache->kept_window_blocks, blueprint_cache_bytes(b, CACHE_WINDOW),
+            info->window_block_bytes);
     cache->kept_states =
         fit(cache->kept_states, blueprint_cache_bytes(b, CACHE_STATE), info->state_bytes);
 }

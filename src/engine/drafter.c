@@ -31,6 +31,8 @@ struct drafter {
     lathe_token *tokens;           /* [max_tokens] */
     int32_t *token_slots;          /* [target_vocabulary] */
     logit_adjustment *adjustments; /* [DRAFTER_MAX_REPLIES][target_vocabulary] */
+    uint32_t *masks; /* [DRAFTER_MAX_REPLIES][mask_words], for the larger vocabulary */
+    int32_t mask_words;
     step_sequence sequences[DRAFTER_MAX_REPLIES];
     step_output outputs[DRAFTER_MAX_REPLIES];
     step_result results[DRAFTER_MAX_REPLIES];
@@ -87,7 +89,9 @@ static bool allocate(drafter *d) {
     d->tokens = calloc((size_t)d->device.limits.max_tokens, sizeof *d->tokens);
     d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
     d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
-    if (!d->tokens || !d->token_slots || !d->adjustments) return false;
+    d->mask_words = divide_up(max64(d->target_vocabulary, d->blueprint.traits.vocabulary), 32);
+    d->masks = calloc(DRAFTER_MAX_REPLIES * (size_t)d->mask_words, sizeof *d->masks);
+    if (!d->tokens || !d->token_slots || !d->adjustments || !d->masks) return false;
     size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
     for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
         sequence *s = &each->sequence;
@@ -136,6 +140,7 @@ void drafter_free(drafter *d) {
     free(d->tokens);
     free(d->token_slots);
     free(d->adjustments);
+    free(d->masks);
     scheduler_free(&d->scheduler);
     device_close(&d->device);
     blueprint_close(&d->blueprint);
@@ -147,6 +152,15 @@ int32_t drafter_capacity(const drafter *d) { return d->device.context; }
 double drafter_step_seconds(const drafter *d) { return d->step_seconds; }
 
 /* ---- Guessing ---- */
+
+/* The mask for an order's next guess, or NULL. */
+static const uint32_t *mask_for(drafter *d, const draft_order *order, int32_t index) {
+    choice *c = order->reply;
+    const lathe_token *made = c->sequence.tokens + c->sequence.token_count;
+    uint32_t *mask = d->masks + (int64_t)index * d->mask_words;
+    bool is_known = choice_is_masked(c) && choice_fit_drafts(c, made, order->made) == order->made;
+    return is_known && choice_mask(c, made, order->made, mask) ? mask : NULL;
+}
 
 /* Either model may have padded its vocabulary with ids that the other cannot take. */
 static step_output ask(drafter *d, const slot *asker, int32_t index) {
@@ -160,6 +174,7 @@ static step_output ask(drafter *d, const slot *asker, int32_t index) {
         if (adjustments[i].token < d->blueprint.traits.vocabulary)
             adjustments[kept++] = adjustments[i];
     output.sampling.adjustment_count = kept;
+    output.sampling.allowed = mask_for(d, asker->order, index);
     return output;
 }
 

@@ -28,6 +28,6 @@ typedef struct draft_order {
     int32_t made;   /* 0 while the draft is still reading the prompt, a step's worth in each call */
 } draft_order;
 
-/* Writes the guesses after each reply's tokens. They are drawn with the reply's own settings and
- * random numbers, so they agree with the model's about as often as the two distributions do. */
+/* Writes the guesses after each reply's tokens. They are drawn with the reply's own settings, masks
+ * and random numbers, so they agree with the model's about as often as the two distributions do. */
 lathe_status drafter_guess(drafter *d, draft_order *orders, int32_t count, lathe_error *error);

@@ -28,9 +28,7 @@ typedef struct guessing {
     lookup lookup;
     tally draft_outcomes;
     int32_t drafted_at, draft_pause; /* tokens */
-    /* Of the latest guesses. */
-    bool is_drafted;
-    int32_t accepted;
+    int32_t drafted, accepted;       /* in the step in hand: by the draft model; of any guesses */
 } guessing;
 
 typedef struct choice {

@@ -95,8 +95,7 @@ lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error
         if (p->uses_lookup) lookup_follow(l, c->sequence.tokens, c->sequence.token_count);
         wager copied = lookup_wager(l, &terms);
         wager drafted = may_draft ? draft_wager(p, c, terms) : (wager){0, 1};
-        c->guessing.is_drafted = drafted.count > 0 && drafted.speed >= copied.speed;
-        if (c->guessing.is_drafted) {
+        if (drafted.count > 0 && drafted.speed >= copied.speed) {
             c->guessing.drafted_at = c->sequence.token_count;
             ordered_for[order_count] = t;
             orders[order_count++] = (draft_order){.reply = c, .wanted = drafted.count};
@@ -106,7 +105,10 @@ lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error
         }
     }
     if (order_count > 0) TRY(drafter_guess(p->drafter, orders, order_count, error));
-    for (int32_t i = 0; i < order_count; i++) try_guesses(p, s, ordered_for[i], orders[i].made);
+    for (int32_t i = 0; i < order_count; i++) {
+        orders[i].reply->guessing.drafted = orders[i].made;
+        try_guesses(p, s, ordered_for[i], orders[i].made);
+    }
     return LATHE_OK;
 }
 
@@ -114,12 +116,13 @@ void speculation_review(speculation *p, const scheduler *s, double seconds) {
     if (!p->replies) return;
     step_meter_record(&p->meter, p->replies, p->guesses, seconds);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
-        if (t->guesses == 0) continue;
         guessing *g = &choice_of(t->sequence)->guessing;
         p->guessed += t->guesses;
         p->accepted += g->accepted;
-        /* The guesses after the first miss were never put to the test. */
-        for (int32_t i = 0; g->is_drafted && i < min64(g->accepted + 1, t->guesses); i++)
+        /* The guesses after the first miss were never put to the test. One that was made and
+         * could not be used took as long, so is a miss too. */
+        for (int32_t i = 0; i < min64(g->accepted + 1, g->drafted); i++)
             tally_add(&g->draft_outcomes, i < g->accepted);
+        g->drafted = 0;
     }
 }

@@ -202,7 +202,10 @@ static lathe_activity serve_crowd(lathe_model *model, uint64_t seed, rig_result 
         assert_string_equal(result.error.message, "");
         if (wanted->end.kind != LATHE_EVENT_END) *wanted = result;
         assert_int_equal(result.end.generated_tokens, wanted->end.generated_tokens);
-        assert_true(memcmp(result.choices, wanted->choices, sizeof result.choices) == 0);
+        for (int j = 0; j < RIG_MAX_CHOICES; j++) {
+            assert_string_equal(result.choices[j].text, wanted->choices[j].text);
+            assert_int_equal(result.choices[j].finish, wanted->choices[j].finish);
+        }
     }
     lathe_activity activity = rig_activity(model);
     rig_free(model);
