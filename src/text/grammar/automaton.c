@@ -128,11 +128,11 @@ const automaton *automaton_explore(workspace *w, const machine *source) {
     measure_distances(w, &a, NULL, shortest.items);
     for (uint32_t i = 0; i < next.count; i++) {
         int32_t distance = shortest.items[next.items[i]];
-        if (distance == NEVER) next.items[i] = STATE_DEAD;
+        if (distance == NEVER)
+            next.items[i] = STATE_DEAD;
+        else if (distance > a.farthest)
+            a.farthest = distance;
     }
-    for (uint32_t i = 0; i < shortest.count; i++)
-        if (shortest.items[i] != NEVER && shortest.items[i] > a.farthest)
-            a.farthest = shortest.items[i];
     for (int32_t c = 0; c < 128; c++)
         a.ascii_classes[c] = (uint16_t)letters.intervals[alphabet_find(&letters, c)].class;
     a.letters.intervals =

@@ -79,9 +79,9 @@ typedef struct automaton {
     alphabet letters;
     uint16_t ascii_classes[128];
     uint32_t state_count;
-    const uint16_t *next;        /* [state_count][class_count]; every live state can reach an end */
-    const int32_t *shortest;     /* [state_count]: characters to the nearest end; 0 accepts */
-    int32_t farthest;            /* the largest of those, NEVER apart */
+    const uint16_t *next;    /* [state_count][class_count]; every live state can reach an end */
+    const int32_t *shortest; /* [state_count]: characters to the nearest end; 0 accepts */
+    int32_t farthest;        /* the largest of those, among live states that a character leads to */
     const uint16_t *after_plain; /* [state_count]: where all plain characters go, or STATE_MIXED */
     const bool *takes_any_plain; /* [state_count]: no run of plain characters is refused */
     uint64_t digest[2];          /* of all the above */

@@ -143,13 +143,13 @@ static rule_id translate_parent(const translation *t, const part_record *record)
 }
 
 static rule_id translate_regex(compiler *c, const char *pattern) {
-    const automaton *language = compiler_try_regex(c, span_of(pattern), false);
-    if (!language)
+    const counted_text *text = compiler_try_counted_regex(c, span_of(pattern), false);
+    if (!text)
         workspace_fail(c->w, "the regular expression cannot be enforced: %s",
                        c->w->failure.message);
-    if (automaton_is_empty(language))
-        workspace_fail(c->w, "the regular expression matches no text");
-    return rule_text(c, language, ANY_COUNT, false);
+    rule_id made = rule_text(c, text->language, text->length, false);
+    if (made == RULE_NOTHING) workspace_fail(c->w, "the regular expression matches no text");
+    return made;
 }
 
 static rule_id translate_record(const translation *t, const part_record *record) {

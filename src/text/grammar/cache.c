@@ -9,7 +9,7 @@
 struct grammar_cache {
     const lathe_tokenizer *tokenizer;
     int32_t token_count;
-    store *store;
+    shelf *shelf;
     pthread_mutex_t index_lock;
     token_index *tokens; /* NULL until the first compilation */
 };
@@ -18,12 +18,12 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
                                   size_t max_bytes, grammar_cache **out, lathe_error *error) {
     *out = NULL;
     grammar_cache *cache = malloc(sizeof *cache);
-    store *objects = cache ? store_create(max_bytes) : NULL;
+    shelf *objects = cache ? shelf_create(max_bytes) : NULL;
     if (!objects) {
         free(cache);
         return FAIL_MEMORY(error);
     }
-    *cache = (grammar_cache){.tokenizer = tokenizer, .token_count = token_count, .store = objects};
+    *cache = (grammar_cache){.tokenizer = tokenizer, .token_count = token_count, .shelf = objects};
     pthread_mutex_init(&cache->index_lock, NULL);
     *out = cache;
     return LATHE_OK;
@@ -31,13 +31,13 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
 
 void grammar_cache_free(grammar_cache *cache) {
     if (!cache) return;
-    store_free(cache->store);
+    shelf_free(cache->shelf);
     token_index_free(cache->tokens);
     pthread_mutex_destroy(&cache->index_lock);
     free(cache);
 }
 
-size_t grammar_cache_bytes(grammar_cache *cache) { return store_bytes(cache->store); }
+size_t grammar_cache_bytes(grammar_cache *cache) { return shelf_bytes(cache->shelf); }
 
 static const token_index *index_tokens(grammar_cache *cache) {
     pthread_mutex_lock(&cache->index_lock);
@@ -85,12 +85,12 @@ static lathe_status compile_new(grammar_cache *cache, const grammar_builder *bui
                       .rules = job.rules,
                       .memory = w.kept,
                       .tokens = tokens,
-                      .store = cache->store};
+                      .shelf = cache->shelf};
     if (!is_made) {
         destroy_grammar(&made->shared);
         return FAIL(error, w.failure.status, "%s", w.failure.message);
     }
-    store_add(cache->store, key, &made->shared);
+    shelf_add(cache->shelf, key, &made->shared);
     *out = made;
     return LATHE_OK;
 }
@@ -108,7 +108,7 @@ lathe_status grammar_compile(grammar_cache *cache, const grammar_builder *builde
     if (key.failed || builder->parts.failed || builder->strings.failed)
         status = FAIL_MEMORY(error);
     else
-        *out = (grammar *)store_find(cache->store, (span){key.data, key.length});
+        *out = (grammar *)shelf_find(cache->shelf, (span){key.data, key.length});
     if (status == LATHE_OK && !*out)
         status = compile_new(cache, builder, root, (span){key.data, key.length}, out, error);
     buffer_free(&key);

@@ -36,9 +36,9 @@ span compiler_markup(compiler *c, const char *markup) {
 
 typedef struct automaton_task {
     workspace *w;
-    const automaton *(*make)(workspace *, const void *);
+    const void *(*make)(workspace *, const void *);
     const void *argument;
-    const automaton *made;
+    const void *made;
 } automaton_task;
 
 static void make_automaton(void *argument) {
@@ -47,13 +47,13 @@ static void make_automaton(void *argument) {
 }
 
 typedef struct outcome {
-    const automaton *made;
+    const void *made;
     const char *failure;
 } outcome;
 
-const automaton *compiler_automaton(compiler *c, const char *kind, span key,
-                                    const automaton *(*make)(workspace *, const void *),
-                                    const void *argument) {
+const void *compiler_try_once(compiler *c, const char *kind, span key,
+                              const void *(*make)(workspace *, const void *),
+                              const void *argument) {
     workspace *w = c->w;
     key = span_join(w, (span){kind, strlen(kind) + 1}, key);
     uint32_t id = key_table_add(w, &c->automata, key.bytes, key.length);
@@ -74,21 +74,38 @@ const automaton *compiler_automaton(compiler *c, const char *kind, span key,
     return result->made;
 }
 
-static const automaton *make_whole_regex(workspace *w, const void *pattern) {
-    return regex_compile(w, *(const span *)pattern, false);
+typedef struct regex_request {
+    span pattern;
+    bool anywhere;
+} regex_request;
+
+static const void *make_regex(workspace *w, const void *argument) {
+    const regex_request *request = argument;
+    return regex_compile(w, regex_parse(w, request->pattern), request->anywhere);
 }
 
-static const automaton *make_searching_regex(workspace *w, const void *pattern) {
-    return regex_compile(w, *(const span *)pattern, true);
+static const void *make_counted_regex(workspace *w, const void *argument) {
+    const regex_request *request = argument;
+    regex *tree = regex_parse(w, request->pattern);
+    counted_text *made = workspace_allocate(w, 1, sizeof *made);
+    made->length = regex_take_length(tree, request->anywhere);
+    /* What was counted is anchored, and a search for it would only add a state. */
+    made->language = regex_compile(w, tree, request->anywhere && made->length.max == UNLIMITED);
+    return made;
 }
 
-static const automaton *make_text_before(workspace *w, const void *marker) {
+static const void *make_text_before(workspace *w, const void *marker) {
     return automaton_before(w, span_of(marker));
 }
 
 const automaton *compiler_try_regex(compiler *c, span pattern, bool anywhere) {
-    return anywhere ? compiler_automaton(c, "search", pattern, make_searching_regex, &pattern)
-                    : compiler_automaton(c, "match", pattern, make_whole_regex, &pattern);
+    return compiler_try_once(c, anywhere ? "search" : "match", pattern, make_regex,
+                             &(regex_request){pattern, anywhere});
+}
+
+const counted_text *compiler_try_counted_regex(compiler *c, span pattern, bool anywhere) {
+    return compiler_try_once(c, anywhere ? "counted search" : "counted match", pattern,
+                             make_counted_regex, &(regex_request){pattern, anywhere});
 }
 
 static const automaton *or_fail(compiler *c, const automaton *made) {
@@ -103,19 +120,19 @@ const automaton *compiler_regex(compiler *c, const char *pattern) {
 const automaton *compiler_text_before(compiler *c, const char *markup) {
     span bytes = compiler_markup(c, markup);
     if (memchr(bytes.bytes, SPECIAL_MARK, bytes.length)) return c->any_text;
-    return or_fail(c, compiler_automaton(c, "before", bytes, make_text_before, markup));
+    return or_fail(c, compiler_try_once(c, "before", bytes, make_text_before, markup));
 }
 
 typedef struct automaton_pair {
     const automaton *a, *b;
 } automaton_pair;
 
-static const automaton *make_intersection(workspace *w, const void *argument) {
+static const void *make_intersection(workspace *w, const void *argument) {
     const automaton_pair *pair = argument;
     return automaton_intersect(w, pair->a, pair->b);
 }
 
-static const automaton *make_difference(workspace *w, const void *argument) {
+static const void *make_difference(workspace *w, const void *argument) {
     const automaton_pair *pair = argument;
     return automaton_subtract(w, pair->a, pair->b);
 }
@@ -124,8 +141,8 @@ const automaton *compiler_try_intersect(compiler *c, const automaton *a, const a
     if (a == c->any_text) return b;
     if (b == c->any_text || a == b) return a;
     automaton_pair pair = {a, b};
-    return compiler_automaton(c, "both", (span){(const char *)&pair, sizeof pair},
-                              make_intersection, &pair);
+    return compiler_try_once(c, "both", (span){(const char *)&pair, sizeof pair}, make_intersection,
+                             &pair);
 }
 
 const automaton *compiler_intersect(compiler *c, const automaton *a, const automaton *b) {
@@ -134,8 +151,8 @@ const automaton *compiler_intersect(compiler *c, const automaton *a, const autom
 
 const automaton *compiler_subtract(compiler *c, const automaton *a, const automaton *b) {
     automaton_pair pair = {a, b};
-    return or_fail(c, compiler_automaton(c, "without", (span){(const char *)&pair, sizeof pair},
-                                         make_difference, &pair));
+    return or_fail(c, compiler_try_once(c, "without", (span){(const char *)&pair, sizeof pair},
+                                        make_difference, &pair));
 }
 
 /* ---- Rules ---- */

@@ -32,11 +32,17 @@ void compiler_start(compiler *c);
 /* Works out which of the rules made since the last call are possible. */
 void compiler_settle(compiler *c);
 
-/* The automaton remembered under `key`, which `make` is asked for the first time. NULL, with the
- * workspace's failure set, if that fails. */
-const automaton *compiler_automaton(compiler *c, const char *kind, span key,
-                                    const automaton *(*make)(workspace *, const void *),
-                                    const void *argument);
+/* What is remembered under `key`, which `make` is asked for the first time. NULL, with the
+ * workspace's failure set, if that fails; and so for each function with "try" in its name. */
+const void *compiler_try_once(compiler *c, const char *kind, span key,
+                              const void *(*make)(workspace *, const void *), const void *argument);
+
+typedef struct counted_text {
+    const automaton *language;
+    count_range length;
+} counted_text;
+
+const counted_text *compiler_try_counted_regex(compiler *c, span pattern, bool anywhere);
 const automaton *compiler_try_regex(compiler *c, span pattern, bool anywhere);
 /* For our own patterns, which match as a whole. */
 const automaton *compiler_regex(compiler *c, const char *pattern);

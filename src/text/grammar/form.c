@@ -64,7 +64,7 @@ text_form form_of_string(schema_reader *r, const shape *s) {
     return with_listed_values(r, s, TYPE_STRING, form);
 }
 
-static const automaton *make_number(workspace *w, const void *limits) {
+static const void *make_number(workspace *w, const void *limits) {
     return number_compile(w, limits);
 }
 
@@ -74,7 +74,7 @@ static const automaton *try_number(schema_reader *r, const number_limits *limits
         workspace_print(r->w, "%La %La %La %d%d%d", low ? number_value(low) : -HUGE_VALL,
                         high ? number_value(high) : HUGE_VALL, unit ? number_value(unit) : 0,
                         limits->low.is_exclusive, limits->high.is_exclusive, limits->is_integer);
-    return compiler_automaton(r->c, "number", span_of(key), make_number, limits);
+    return compiler_try_once(r->c, "number", span_of(key), make_number, limits);
 }
 
 /* `inwards` is 1 for a low bound and -1 for a high one. */

@@ -40,19 +40,20 @@
 
 /* Two hyphens together would mark Punycode. */
 #define LABEL "[A-Za-z0-9]+(-[A-Za-z0-9]+)*"
-#define HOSTNAME "(?!.*[^.]{64})(" LABEL "\\.)*(?=[A-Za-z])" LABEL
+#define HOST "(" LABEL "\\.)*(?=[A-Za-z])" LABEL
+#define HOSTNAME "(?!.*[^.]{64})" HOST
 #define DOMAIN "(" LABEL "\\.)+[A-Za-z]{2,}"
 #define ATOM "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
 #define EMAIL ATOM "(\\." ATOM ")*@" DOMAIN
 
 #define URI_CHARACTER(others) "([A-Za-z0-9._~!$&'()*+,;=" others "-]|%" HEX HEX ")"
 #define PORT "(:([1-5]?\\d{1,4}|6[0-4]\\d{3}))?"
-#define AUTHORITY "//(" URI_CHARACTER(":") "+@)?(" DOMAIN "|localhost|" IPV4 ")" PORT
+#define AUTHORITY "//(" URI_CHARACTER(":") "+@)?(" HOST "|" IPV4 ")" PORT
 #define PATH "(/" URI_CHARACTER(":@/") "*)?"
 #define QUERY_AND_FRAGMENT "(\\?" URI_CHARACTER(":@/?") "*)?(#" URI_CHARACTER(":@/?") "*)?"
 /* Readers of URLs insist on a host after these schemes. */
 #define SCHEME "[a-z][a-z0-9+.-]*:"
-#define HOSTLESS "(?!(https?|ftp|wss?):)" SCHEME "(///?)?" URI_CHARACTER(":@") "+" PATH
+#define HOSTLESS "(?!(https?|ftp|wss?):)" SCHEME "(/|///)?" URI_CHARACTER(":@") "+" PATH
 #define URI "(" SCHEME AUTHORITY PATH "|" HOSTLESS ")" QUERY_AND_FRAGMENT
 #define RELATIVE_URI "(" AUTHORITY PATH "|(?!//)" URI_CHARACTER("@") "*" PATH ")" QUERY_AND_FRAGMENT
 

@@ -217,9 +217,12 @@ static condition *read_multiple(reading k) {
 
 static condition *read_pattern(reading k) {
     if (!is_string(k.value)) return unenforced(k, "it must be a string");
-    const automaton *language = compiler_try_regex(k.r->c, span_of_json(k.value), true);
-    if (!language) return unenforced(k, k.r->w->failure.message);
-    return condition_new(k.r, (condition){CONDITION_PATTERN, TYPE_STRING, .language = language});
+    const counted_text *text = compiler_try_counted_regex(k.r->c, span_of_json(k.value), true);
+    if (!text) return unenforced(k, k.r->w->failure.message);
+    return both(
+        k,
+        condition_new(k.r, (condition){CONDITION_PATTERN, TYPE_STRING, .language = text->language}),
+        condition_of_count(k.r, TYPE_STRING, text->length.min, text->length.max));
 }
 
 static condition *read_format(reading k) {

@@ -7,7 +7,7 @@
 #include "text/grammar/mask.h"
 
 /* In the chart's units, of some ten nanoseconds. An ordinary mask takes a few hundred. */
-enum { WORK_FOR_TOKEN = 20 << 20 };
+enum { WORK_FOR_TOKEN = 8 << 20 };
 
 /* Where some tokens have led. */
 typedef struct position {
@@ -113,6 +113,7 @@ bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup,
     position next = matcher->now;
     char room[SPECIAL_BYTES];
     for (span left = {markup, length}; left.length > 0 && thread_set_is_live(next.set);) {
+        matcher->chart.work_left = WORK_FOR_TOKEN;
         span bytes = token_index_read_markup(matcher->compiled->tokens, &left, room);
         next.drops_space &= bytes.bytes == room;
         next.set = take_bytes(&matcher->chart, next.set, bytes);

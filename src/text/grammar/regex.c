@@ -226,15 +226,41 @@ static bool accepts(void *context, const void *state) {
     return false;
 }
 
-const automaton *regex_compile(workspace *w, span pattern, bool anywhere) {
+const automaton *regex_compile(workspace *w, const regex *tree, bool anywhere) {
     graph g = {.w = w, .letters = alphabet_of_set(w, (character_set){0})};
     add_place(&g, (place){.kind = PLACE_END});
     uint32_t anything = add_place(&g, (place){.kind = PLACE_ANYTHING});
     key_table_add(w, &g.sets, NULL, 0);
     key_table_add(w, &g.sets, &anything, sizeof anything);
 
-    uint32_t first = add_regex(&g, regex_parse(w, pattern), anywhere ? ANYTHING : THE_END);
+    uint32_t first = add_regex(&g, tree, anywhere ? ANYTHING : THE_END);
     if (anywhere) first = add_regex(&g, regex_parse(w, (span){"[^]*", 4}), first);
     uint32_t start = set_from(&g, first, true);
     return automaton_explore(w, &(machine){g.letters, &start, sizeof start, &g, step, accepts});
+}
+
+count_range regex_take_length(regex *tree, bool anywhere) {
+    const count_range any = {0, UNLIMITED};
+    if (tree->children.count != 1) return any;
+    regex **first = tree->children.items[0]->children.items;
+    size_t count = tree->children.items[0]->children.count;
+    bool is_anchored =
+        count >= 2 && first[0]->kind == REGEX_START && first[count - 1]->kind == REGEX_END;
+    if (anywhere && !is_anchored) return any;
+    regex *repeat = NULL;
+    int32_t singles = 0;
+    for (size_t i = is_anchored; i < count - is_anchored; i++) {
+        if (first[i]->kind == REGEX_SET)
+            singles++;
+        else if (!repeat && first[i]->kind == REGEX_REPEAT &&
+                 first[i]->children.items[0]->kind == REGEX_SET)
+            repeat = first[i];
+        else
+            return any;
+    }
+    if (!repeat || repeat->max == REGEX_UNBOUNDED) return any;
+    count_range length = {singles + repeat->min, singles + repeat->max};
+    repeat->min = 0;
+    repeat->max = REGEX_UNBOUNDED;
+    return length;
 }

@@ -1,7 +1,7 @@
 /* Regular expressions, in the ECMAScript dialect that JSON Schema uses. */
 #pragma once
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/text_rule.h"
 
 enum { REGEX_UNBOUNDED = -1 };
 
@@ -19,11 +19,15 @@ typedef enum regex_kind {
 typedef struct regex {
     regex_kind kind;
     character_set set; /* sorted, with no overlaps */
-    LIST(const struct regex *) children;
+    LIST(struct regex *) children;
     int32_t min, max;
 } regex;
 
-const regex *regex_parse(workspace *w, span pattern);
+regex *regex_parse(workspace *w, span pattern);
 
 /* The texts that match as a whole or, with `anywhere`, in some part. */
-const automaton *regex_compile(workspace *w, span pattern, bool anywhere);
+const automaton *regex_compile(workspace *w, const regex *tree, bool anywhere);
+
+/* Where a repeat's bounds amount to bounds on the text's length, as in ^[a-z]\w{2,300}$, takes them
+ * out of the tree and gives those. Counting needs no state, and so no mask, for each length. */
+count_range regex_take_length(regex *tree, bool anywhere);

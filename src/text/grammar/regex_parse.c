@@ -343,14 +343,14 @@ static regex *parse_choice(parser *p) {
     return choice;
 }
 
-const regex *regex_parse(workspace *w, span pattern) {
+regex *regex_parse(workspace *w, span pattern) {
     if (utf8_valid_length(pattern.bytes, pattern.length) != pattern.length)
         workspace_fail(w, "it is not valid UTF-8");
     parser p = {.w = w, .at = pattern.bytes, .end = pattern.bytes + pattern.length};
     bool has_both_flags = take(&p, "(?is)") || take(&p, "(?si)");
     p.ignores_case = has_both_flags || take(&p, "(?i)");
     p.dot_takes_all = has_both_flags || take(&p, "(?s)");
-    const regex *tree = parse_choice(&p);
+    regex *tree = parse_choice(&p);
     if (p.at < p.end) workspace_fail(w, "a ) has no (");
     return tree;
 }

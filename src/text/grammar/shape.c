@@ -29,17 +29,18 @@ static const chain *chain_add(workspace *w, const chain *tail, condition *head) 
     return link;
 }
 
-static void check_nesting(schema_reader *r, const condition *at, int nesting) {
-    if (nesting <= MAX_NESTING) return;
-    const char *reason = "it refers to itself without end, or combines too many schemas";
-    condition_refuse(r, at, reason);
-    workspace_fail(r->w, "%s", reason);
+static void check_nesting(schema_reader *r, int nesting) {
+    if (nesting > MAX_NESTING)
+        workspace_fail(
+            r->w,
+            "a \"$ref\" refers to itself without end, or more than %d unions apply to one value",
+            MAX_NESTING);
 }
 
 static void add_condition(schema_reader *r, partial_shape *p, condition *added, int nesting) {
     workspace_spend(r->w, 2);
     added = condition_open(r, added);
-    check_nesting(r, added, nesting);
+    check_nesting(r, nesting);
     if (added->kind == CONDITION_ALL) {
         for (uint32_t i = 0; i < added->children.count && p->types; i++)
             add_condition(r, p, added->children.items[i], nesting + 1);
@@ -116,15 +117,69 @@ static unsigned possible_types(schema_reader *r, partial_shape p, int depth) {
     return possible;
 }
 
+/* The usual unions have a tag: each branch lists its values, or those of one required member.
+ * Comparing those is far cheaper than the proof above, which matters as there are many pairs. */
+typedef struct tag {
+    const span *member; /* NULL for the value itself */
+    span_list words;
+} tag;
+typedef LIST(tag) tag_list;
+
+static const shape *only_shape(schema_reader *r, partial_shape p) {
+    expansion e = {.r = r, .is_rough = true};
+    expand(&e, p);
+    return e.shapes.count == 1 ? e.shapes.items : NULL;
+}
+
+static void add_tag(schema_reader *r, tag_list *tags, const span *member, const shape *s) {
+    if (!s || (s->types != TYPE_STRING && s->types & ~TYPE_NUMBER)) return;
+    text_form form = s->types == TYPE_STRING ? form_of_string(r, s) : form_of_number(r, s);
+    if (form.is_listed) LIST_ADD(r->w, *tags, {member, form.words});
+}
+
+static tag_list find_tags(schema_reader *r, partial_shape p) {
+    tag_list tags = {0};
+    const shape *s = only_shape(r, p);
+    add_tag(r, &tags, NULL, s);
+    if (!s || s->types != TYPE_OBJECT) return tags;
+    object_form form = form_of_object(r, s);
+    for (uint32_t i = 0; i < form.members.count; i++) {
+        const member_form *member = &form.members.items[i];
+        if (member->is_required)
+            add_tag(r, &tags, &member->name, only_shape(r, begin(r, member->value)));
+    }
+    return tags;
+}
+
+static bool tags_conflict(workspace *w, const tag *a, const tag *b) {
+    workspace_spend(w, 2);
+    if (a->member && b->member ? !span_equals(*a->member, *b->member) : a->member != b->member)
+        return false;
+    workspace_spend(w, 4 * (int64_t)a->words.count);
+    for (uint32_t i = 0; i < a->words.count; i++)
+        if (span_list_has(b->words, a->words.items[i])) return false;
+    return true;
+}
+
+static bool any_tags_conflict(workspace *w, tag_list a, tag_list b) {
+    for (uint32_t i = 0; i < a.count; i++)
+        for (uint32_t j = 0; j < b.count; j++)
+            if (tags_conflict(w, &a.items[i], &b.items[j])) return true;
+    return false;
+}
+
 /* [branches][branches]: the types in which each two may overlap. */
 static const uint8_t *find_overlaps(schema_reader *r, partial_shape p, condition_list branches) {
     size_t count = branches.count;
     uint8_t *overlaps = workspace_allocate(r->w, count, count);
+    tag_list *tags = workspace_allocate(r->w, count, sizeof *tags);
     p.unions = NULL;
     for (size_t i = 0; i < count; i++) {
         partial_shape one = p;
         add_condition(r, &one, branches.items[i], p.nesting);
+        tags[i] = find_tags(r, one);
         for (size_t j = 0; j < i; j++) {
+            if (any_tags_conflict(r->w, tags[i], tags[j])) continue;
             partial_shape two = one;
             add_condition(r, &two, branches.items[j], p.nesting);
             overlaps[i * count + j] = overlaps[j * count + i] = possible_types(r, two, PROOF_DEPTH);
@@ -152,7 +207,7 @@ static void expand(expansion *e, partial_shape p) {
     const condition *split = p.unions->head;
     condition_list branches = split->children;
     p.unions = p.unions->tail;
-    check_nesting(r, split, ++p.nesting);
+    check_nesting(r, ++p.nesting);
     bool is_exclusive = split->kind == CONDITION_ONE && !e->is_rough;
     const uint8_t *overlaps = is_exclusive ? find_overlaps(r, p, branches) : NULL;
     for (size_t i = 0; i < branches.count; i++) {

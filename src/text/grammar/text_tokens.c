@@ -72,14 +72,45 @@ static void destroy(stored *object) {
     free(found);
 }
 
-static text_tokens *make(const token_index *tokens, const text_rule *text, text_cursor at,
+/* Where a bound on length only cuts off the longer plain tokens, they are those of the same text
+ * with no bound. False if that is not so, or if out of memory. */
+static bool cut_from_unbounded(const grammar *compiled, const text_rule *text, text_cursor at,
+                               const byte_set *follow, uint32_t *inside) {
+    if (at.phase != 0 || text_has_room(text, at, compiled->tokens->longest)) return false;
+    if (text->language->farthest > 0 && !text_has_room(text, at, PLAIN_MAX_CHARACTERS))
+        return false;
+    text_rule unbounded = *text;
+    unbounded.length.max = UNLIMITED;
+    text_cursor same = {.state = at.state, .count = (int32_t)min64(at.count, text->length.min)};
+    text_tokens *whole = text_tokens_find(compiled, &unbounded, same, follow);
+    if (!whole) return false;
+    size_t words = compiled->tokens->mask_words;
+    const uint32_t *fitting =
+        compiled->tokens->plain + min64(text->length.max - at.count, PLAIN_MAX_CHARACTERS) * words;
+    for (size_t i = 0; i < words; i++) inside[i] = whole->inside[i] & fitting[i];
+    stored_release(&whole->shared);
+    return true;
+}
+
+/* Fills in the plain tokens, which are most of them, if that needs no walk. */
+static bool settle_plain_tokens(const grammar *compiled, const text_rule *text, text_cursor at,
+                                const byte_set *follow, uint32_t *inside) {
+    if (has_plain_byte(follow)) return false;
+    int taken = plain_characters_taken(text, at);
+    if (taken == MIXED_FATES) return cut_from_unbounded(compiled, text, at, follow, inside);
+    size_t words = compiled->tokens->mask_words;
+    memcpy(inside, compiled->tokens->plain + taken * words, words * sizeof *inside);
+    return true;
+}
+
+static text_tokens *make(const grammar *compiled, const text_rule *text, text_cursor at,
                          const byte_set *follow) {
+    const token_index *tokens = compiled->tokens;
     size_t mask_bytes = tokens->mask_words * sizeof(uint32_t);
     text_tokens *found = calloc(1, sizeof *found + mask_bytes);
     if (!found) return NULL;
-    int plain = has_plain_byte(follow) ? MIXED_FATES : plain_characters_taken(text, at);
-    found->trie = plain == MIXED_FATES ? &tokens->all : &tokens->not_plain;
-    if (plain > 0) memcpy(found->inside, tokens->plain + plain * tokens->mask_words, mask_bytes);
+    bool is_plain_settled = settle_plain_tokens(compiled, text, at, follow, found->inside);
+    found->trie = is_plain_settled ? &tokens->not_plain : &tokens->all;
 
     survey s = {.tokens = tokens, .text = text, .follow = follow, .found = found};
     walk(&s, 0, at, 0);
@@ -124,9 +155,9 @@ text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, te
     if (language->state_count == STATE_START + 1 && key.owed > longest) key.owed = longest;
 
     span bytes = {(const char *)&key, sizeof key};
-    text_tokens *found = (text_tokens *)store_find(compiled->store, bytes);
+    text_tokens *found = (text_tokens *)shelf_find(compiled->shelf, bytes);
     if (found) return found;
-    found = make(compiled->tokens, text, at, follow);
-    if (found) store_add(compiled->store, bytes, &found->shared);
+    found = make(compiled, text, at, follow);
+    if (found) shelf_add(compiled->shelf, bytes, &found->shared);
     return found;
 }

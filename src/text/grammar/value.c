@@ -241,11 +241,12 @@ static rule_id write_any_arguments(compiler *c, const grammar_style *style) {
     return c->any_arguments.items[id];
 }
 
-/* Each try leaves work for the functions that are still to come. */
+/* Each try leaves work for the functions that are still to come, and half is kept for outlines. */
 static rule_id write_arguments(attempt a) {
     workspace *w = a.c->w;
     for (a.rigour = RIGOUR_LENIENT; a.rigour <= RIGOUR_OUTLINE; a.rigour++) {
-        int64_t spare = (w->work_limit - w->work - WORK_FOR_GRAMMAR / 4) / 3;
+        int64_t reserve = WORK_FOR_GRAMMAR / (a.rigour == RIGOUR_LENIENT ? 2 : 8);
+        int64_t spare = (w->work_limit - w->work - reserve) / 3;
         if (spare > 0 && workspace_try(w, spare, write_schema, &a)) return a.made;
     }
     return write_any_arguments(a.c, a.style);

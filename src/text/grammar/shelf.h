@@ -16,17 +16,17 @@ typedef struct stored {
     struct stored *newer, *older, *next_in_bucket;
 } stored;
 
-typedef struct store store;
+typedef struct shelf shelf;
 
 /* NULL if out of memory. */
-store *store_create(size_t max_bytes);
-void store_free(store *s);
-size_t store_bytes(store *s);
+shelf *shelf_create(size_t max_bytes);
+void shelf_free(shelf *s);
+size_t shelf_bytes(shelf *s);
 
 /* Gives the caller a reference, or NULL. */
-stored *store_find(store *s, span key);
+stored *shelf_find(shelf *s, span key);
 /* Gives the caller the first reference to `object`, and keeps another if it can. */
-void store_add(store *s, span key, stored *object);
+void shelf_add(shelf *s, span key, stored *object);
 
 static inline void stored_retain(stored *object) { atomic_fetch_add(&object->references, 1); }
 void stored_release(stored *object);
