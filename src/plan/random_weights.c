@@ -43,53 +43,53 @@ static void fill_floats(random_maker *m, block_type type, int64_t count, float s
     }
 }
 
-/* Trained weights centre on zero. Blocks that do not would give every output of a matrix a shared
- * term, which magnifies rounding in the layers after it. */
-static bool looks_trained(block_type type, const uint8_t *block, float size) {
+static void set_scales(block_type type, uint8_t *block, float scale, float min_scale) {
+    const block_info *info = block_info_of(type);
+    uint16_t halves[] = {f16_from_float(scale), f16_from_float(min_scale)};
+    if (info->scale_is_exponent)
+        block[info->scale_offset] = (uint8_t)(128 + lrintf(log2f(fabsf(scale))));
+    else
+        memcpy(block + info->scale_offset, halves, (info->has_mins ? 2 : 1) * sizeof *halves);
+}
+
+typedef struct moments {
+    float mean, size; /* the second is the root mean square */
+} moments;
+
+static moments moments_with(block_type type, uint8_t *block, float scale, float min_scale) {
     float values[BLOCK_MAX_VALUES], sum = 0, squares = 0;
     int count = block_info_of(type)->block_values;
+    set_scales(type, block, scale, min_scale);
     block_decode(type, block, values, count);
     for (int i = 0; i < count; i++) {
         sum += values[i];
         squares += values[i] * values[i];
     }
-    float ratio = sqrtf(squares / (float)count) / size;
-    return ratio > 0.5F && ratio < 1.5F && sum * sum < 4 * squares;
+    return (moments){sum / (float)count, sqrtf(squares / (float)count)};
 }
 
-/* A byte holds a scale's exponent if flipping its second bit makes the block far larger. */
-static void find_exponents(block_type type, uint8_t *block, bool *is_exponent) {
+/* Random bytes, which need no encoder and reach codes that none would write, with scales to make
+ * them of this `size`. Trained weights centre on zero. Blocks that did not would give every output
+ * of a matrix a shared term, which magnifies rounding in the layers after it. */
+static void fill_block(random_maker *m, block_type type, float size, uint8_t *block) {
     const block_info *info = block_info_of(type);
-    float before[BLOCK_MAX_VALUES], after[BLOCK_MAX_VALUES];
-    block_decode(type, block, before, info->block_values);
-    for (int at = 0; at < info->block_bytes; at++) {
-        block[at] ^= 0x40;
-        block_decode(type, block, after, info->block_values);
-        block[at] ^= 0x40;
-        is_exponent[at] = !(random_plan_distance(after, before, info->block_values) < 10);
-    }
+    for (int at = 0; at < info->block_bytes; at++) block[at] = random_plan_bits(&m->state) >> 24;
+    float minimum = 0; /* for a scale of 1 */
+    if (info->has_mins)
+        minimum = -moments_with(type, block, 1, 0).mean / moments_with(type, block, 0, 1).mean;
+    float scale =
+        size * random_between(m, 0.5F, 1.25F) / moments_with(type, block, 1, minimum).size;
+    if (random_between(m, -1, 1) < 0) scale = -scale;
+    set_scales(type, block, scale, scale * minimum);
 }
 
-/* Blocks are random bytes that happen to decode to plausible weights, which needs no encoder and
- * reaches codes and scales that none would write. Few exponents are plausible, so all but the first
- * blocks borrow theirs; and most blocks of a large matrix repeat earlier ones, in random order. */
+/* Most blocks of a large matrix repeat earlier ones, in random order. */
 static void fill_blocks(random_maker *m, block_type type, int64_t count, float size, uint8_t *out) {
-    enum { ORIGINALS = 2, DISTINCT = 128 };
-    bool is_exponent[BLOCK_MAX_VALUES] = {false};
-    int bytes = block_info_of(type)->block_bytes;
-    for (int64_t i = 0; i < min64(count, DISTINCT); i++) {
-        uint8_t *block = out + i * bytes;
-        if (i == ORIGINALS) find_exponents(type, out, is_exponent);
-        do {
-            const uint8_t *original =
-                out + random_plan_bits(&m->state) % min64(i + 1, ORIGINALS) * bytes;
-            for (int at = 0; at < bytes; at++)
-                block[at] = is_exponent[at] ? original[at] : random_plan_bits(&m->state) >> 24;
-        } while (!looks_trained(type, block, size));
-    }
+    enum { DISTINCT = 128 };
+    size_t bytes = (size_t)block_info_of(type)->block_bytes;
+    for (int64_t i = 0; i < min64(count, DISTINCT); i++) fill_block(m, type, size, out + i * bytes);
     for (int64_t i = DISTINCT; i < count; i++)
-        memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes,
-               (size_t)bytes);
+        memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes, bytes);
 }
 
 /* They start as all ones, which no type takes for a plausible weight. */

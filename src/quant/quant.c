@@ -159,19 +159,20 @@ static void unpack_mxfp4(const uint8_t *restrict block, unpacked_block *restrict
 /* ---- The table ---- */
 
 static const block_info block_infos[TYPE_COUNT] = {
-    /* name, values, bytes, code bits, code zero, group, minimums, code table, exponent, unpack */
-    [TYPE_F32] = {"F32", 1, 4, 0, 0, 0, 0, NULL, 0, NULL},
-    [TYPE_F16] = {"F16", 1, 2, 0, 0, 0, 0, NULL, 0, NULL},
-    [TYPE_BF16] = {"BF16", 1, 2, 0, 0, 0, 0, NULL, 0, NULL},
-    [TYPE_Q8_0] = {"Q8_0", 32, 34, 8, 128, 32, 0, NULL, 0, unpack_q8_0},
-    [TYPE_Q4_0] = {"Q4_0", 32, 18, 4, 8, 32, 0, NULL, 0, unpack_q4_0},
-    [TYPE_Q4_1] = {"Q4_1", 32, 20, 4, 0, 32, 1, NULL, 0, unpack_q4_1},
-    [TYPE_Q5_0] = {"Q5_0", 32, 22, 5, 16, 32, 0, NULL, 0, unpack_q5_0},
-    [TYPE_Q5_1] = {"Q5_1", 32, 24, 5, 0, 32, 1, NULL, 0, unpack_q5_1},
-    [TYPE_Q4_K] = {"Q4_K", 256, 144, 4, 0, 32, 1, NULL, 0, unpack_q4_k},
-    [TYPE_Q5_K] = {"Q5_K", 256, 176, 5, 0, 32, 1, NULL, 0, unpack_q5_k},
-    [TYPE_Q6_K] = {"Q6_K", 256, 210, 6, 32, 16, 0, NULL, 0, unpack_q6_k},
-    [TYPE_MXFP4] = {"MXFP4", 32, 17, 4, 0, 32, 0, doubled_e2m1, 1, unpack_mxfp4},
+    /* name, values, bytes, code bits, code zero, group, minimums, code table, exponent,
+     * scale offset, unpack */
+    [TYPE_F32] = {"F32", 1, 4, 0, 0, 0, 0, NULL, 0, 0, NULL},
+    [TYPE_F16] = {"F16", 1, 2, 0, 0, 0, 0, NULL, 0, 0, NULL},
+    [TYPE_BF16] = {"BF16", 1, 2, 0, 0, 0, 0, NULL, 0, 0, NULL},
+    [TYPE_Q8_0] = {"Q8_0", 32, 34, 8, 128, 32, 0, NULL, 0, 0, unpack_q8_0},
+    [TYPE_Q4_0] = {"Q4_0", 32, 18, 4, 8, 32, 0, NULL, 0, 0, unpack_q4_0},
+    [TYPE_Q4_1] = {"Q4_1", 32, 20, 4, 0, 32, 1, NULL, 0, 0, unpack_q4_1},
+    [TYPE_Q5_0] = {"Q5_0", 32, 22, 5, 16, 32, 0, NULL, 0, 0, unpack_q5_0},
+    [TYPE_Q5_1] = {"Q5_1", 32, 24, 5, 0, 32, 1, NULL, 0, 0, unpack_q5_1},
+    [TYPE_Q4_K] = {"Q4_K", 256, 144, 4, 0, 32, 1, NULL, 0, 0, unpack_q4_k},
+    [TYPE_Q5_K] = {"Q5_K", 256, 176, 5, 0, 32, 1, NULL, 0, 0, unpack_q5_k},
+    [TYPE_Q6_K] = {"Q6_K", 256, 210, 6, 32, 16, 0, NULL, 0, 208, unpack_q6_k},
+    [TYPE_MXFP4] = {"MXFP4", 32, 17, 4, 0, 32, 0, doubled_e2m1, 1, 0, unpack_mxfp4},
 };
 
 const block_info *block_info_of(block_type type) { return &block_infos[type]; }

@@ -47,6 +47,7 @@ typedef struct block_info {
     int has_mins;
     const int8_t *code_table; /* [16], or NULL */
     int scale_is_exponent;
+    int scale_offset; /* in the block's bytes; the minimums' scale, if any, follows it */
     void (*unpack)(const uint8_t *block, unpacked_block *out);
 } block_info;
 

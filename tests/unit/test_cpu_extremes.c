@@ -28,7 +28,7 @@ static void fill_block(block_type type, int row, uint8_t *block) {
     memset(block, CODE_FILLS[row % FILLS], info->block_bytes);
     if (type == TYPE_Q6_K) {
         memset(block + 192, CODE_FILLS[row / FILLS], 16);
-        memcpy(block + 208, &scale, sizeof scale);
+        memcpy(block + info->scale_offset, &scale, sizeof scale);
         return;
     }
     if (info->scale_is_exponent) {
