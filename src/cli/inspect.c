@@ -16,17 +16,48 @@ static size_text size_of(const json_object *object, const char *key) {
     return progress_format_size(json_get_number(object, key, 0));
 }
 
+static void print_count(double count) {
+    printf("%.3g %s", count / (count < 1e9 ? 1e6 : 1e9), count < 1e9 ? "million" : "billion");
+}
+
+static void print_part(const json_object *part) {
+    int64_t window = integer(part, "window");
+    if (integer(part, "experts")) {
+        printf("experts        %" PRId64 " of %" PRId64 " for each token, of width %" PRId64,
+               integer(part, "chosen"), integer(part, "experts"), integer(part, "feed_forward"));
+    } else if (integer(part, "key_size")) {
+        printf("recurrent      %" PRId64 " heads with a state of %" PRId64 " by %" PRId64,
+               integer(part, "heads"), integer(part, "key_size"), integer(part, "value_size"));
+    } else {
+        printf("attention      %" PRId64 " heads of size %" PRId64 " (%" PRId64
+               " for keys and values%s)",
+               integer(part, "heads"), integer(part, "head_size"), integer(part, "kv_heads"),
+               json_get_bool(part, "borrows_cache", false) ? ", borrowed" : "");
+    }
+    if (window) printf(", window %" PRId64, window);
+    printf(", in %" PRId64 " layer%s\n", integer(part, "layers"),
+           integer(part, "layers") == 1 ? "" : "s");
+}
+
 static void print_shape(const json_object *report) {
     printf("family         %s (%s, %s)\n", json_get_string(report, "family", ""),
            json_get_string(report, "format", ""), json_get_string(report, "quantization", ""));
     double parameters = json_get_number(report, "parameters", 0);
-    printf("parameters     %.3g %s\n", parameters / (parameters < 1e9 ? 1e6 : 1e9),
-           parameters < 1e9 ? "million" : "billion");
-    printf("layers         %" PRId64 "\n", integer(report, "layers"));
-    printf("width          %" PRId64 " (feed-forward %" PRId64 ")\n", integer(report, "width"),
-           integer(report, "feed_forward"));
-    printf("heads          %" PRId64 " of size %" PRId64 " (%" PRId64 " for keys and values)\n",
-           integer(report, "heads"), integer(report, "head_size"), integer(report, "kv_heads"));
+    double idle = json_get_number(report, "idle_parameters", 0);
+    printf("parameters     ");
+    print_count(parameters);
+    if (idle > 0) {
+        printf(", of which a token uses ");
+        print_count(parameters - idle);
+    }
+    printf("\nlayers         %" PRId64 "\n", integer(report, "layers"));
+    printf("width          %" PRId64, integer(report, "width"));
+    if (integer(report, "feed_forward"))
+        printf(" (feed-forward %" PRId64 ")", integer(report, "feed_forward"));
+    putchar('\n');
+    const json_object *design = json_get_array(report, "design");
+    for (size_t i = 0; i < json_length(design); i++)
+        print_part(json_object_array_get_idx(design, i));
     printf("vocabulary     %" PRId64 "\n", integer(report, "vocabulary"));
     printf("context        %" PRId64 "\n", integer(report, "context"));
 }
@@ -39,9 +70,13 @@ static void print_needs(const json_object *report) {
            json_get_number(sampling, "temperature", 0), integer(sampling, "top_k"),
            json_get_number(sampling, "top_p", 0), json_get_number(sampling, "min_p", 0),
            json_get_number(sampling, "repeat_penalty", 0));
-    printf("memory         %s with a full context (weights %s, cache %s a token)\n",
+    printf("memory         %s with a full context (weights %s, cache %s a token",
            size_of(report, "memory_bytes").text, size_of(report, "weight_bytes").text,
            size_of(report, "kv_bytes_per_token").text);
+    if (integer(report, "sequence_bytes"))
+        printf(" and %s a sequence", size_of(report, "sequence_bytes").text);
+    printf(")\nreads          %s of weights for each token\n",
+           size_of(report, "bytes_per_token").text);
     const json_object *types = json_get_array(report, "types");
     for (size_t i = 0; i < json_length(types); i++) {
         const json_object *type = json_object_array_get_idx(types, i);

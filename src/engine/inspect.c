@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "engine/device.h"
 #include "engine/report.h"
+#include "plan/totals.h"
 #include "text/tokenizer.h"
 
 typedef struct type_total {
@@ -18,17 +19,35 @@ static int most_bytes_first(const void *a, const void *b) {
     return (difference > 0) - (difference < 0);
 }
 
-static void count_types(const checkpoint *source, type_total totals[TYPE_COUNT]) {
+/* Safetensors holds MXFP4 as plain bytes, of which only the plan knows the meaning. */
+static void count_packed_experts(const checkpoint *source, const plan *p, type_total *total) {
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
+        if (o->kind != OP_EXPERTS) continue;
+        const gated_ffn_op *ffn = o->experts.experts;
+        const weight *matrices[] = {&ffn->gate, &ffn->up, &ffn->down};
+        for (size_t i = 0; i < COUNT_OF(matrices); i++) {
+            const weight *w = matrices[i];
+            if (!w->exponents) continue;
+            total->tensors += checkpoint_find_tensor(source, w->name)->data == w->data;
+            total->parameters += o->experts.count * w->rows * w->columns;
+            total->bytes += o->experts.count * (int64_t)weight_bytes(w);
+        }
+    }
+}
+
+static void count_types(const blueprint *b, type_total totals[TYPE_COUNT]) {
+    const checkpoint *source = b->source;
     for (int type = 0; type < TYPE_COUNT; type++)
         totals[type] = (type_total){.name = block_info_of(type)->name};
     for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
         const tensor *t = checkpoint_tensor_at(source, i);
-        if (t->unsupported_type) continue; /* the plan was built, so it is not a weight */
+        if (t->unsupported_type) continue;
         const block_info *block = block_info_of(t->type);
         totals[t->type].tensors++;
         totals[t->type].parameters += (int64_t)t->bytes / block->block_bytes * block->block_values;
         totals[t->type].bytes += (int64_t)t->bytes;
     }
+    count_packed_experts(source, b->plan, &totals[TYPE_MXFP4]);
     qsort(totals, TYPE_COUNT, sizeof *totals, most_bytes_first);
 }
 
@@ -43,10 +62,13 @@ static const char *mix_name(const checkpoint *source, const char *otherwise) {
 
 static void add_types(report *r, json_object *root, const blueprint *b) {
     type_total totals[TYPE_COUNT];
-    count_types(b->source, totals);
+    count_types(b, totals);
     int64_t parameters = 0;
     for (int i = 0; i < TYPE_COUNT; i++) parameters += totals[i].parameters;
     report_integer(r, root, "parameters", parameters);
+    plan_totals matrices = plan_totals_of(b->plan);
+    report_integer(r, root, "idle_parameters", (int64_t)matrices.idle.values);
+    report_integer(r, root, "bytes_per_token", (int64_t)matrices.multiplied.bytes);
     report_integer(r, root, "weight_bytes", (int64_t)blueprint_weight_bytes(b));
     report_string(r, root, "quantization", mix_name(b->source, totals[0].name));
     json_object *types = report_add(r, root, "types", json_object_new_array());
@@ -78,12 +100,59 @@ static void add_shapes(report *r, json_object *root, const blueprint *b) {
     report_integer(r, root, "context", traits->context);
 }
 
+/* Adds `entry` to the list as one layer, or counts one more layer in an entry that is like it. */
+static void tally_layer(report *r, json_object *list, json_object *entry) {
+    for (size_t i = 0; i < json_length(list); i++) {
+        json_object *known = json_object_array_get_idx(list, i);
+        json_object *layers = json_get(known, "layers");
+        json_object_set_int64(json_get(entry, "layers"), json_object_get_int64(layers));
+        if (!json_object_equal(known, entry)) continue;
+        json_object_int_inc(layers, 1);
+        json_object_put(entry);
+        return;
+    }
+    json_object_set_int64(json_get(entry, "layers"), 1);
+    report_add(r, list, NULL, entry);
+}
+
+/* NULL for an op that says nothing of the design. */
+static json_object *describe_part(report *r, const op *o) {
+    if (o->kind != OP_ATTENTION && o->kind != OP_DELTA_RULE && o->kind != OP_EXPERTS) return NULL;
+    json_object *entry = json_object_new_object();
+    report_string(r, entry, "op", op_kind_name(o->kind));
+    report_integer(r, entry, "layers", 1);
+    if (o->kind == OP_ATTENTION) {
+        report_integer(r, entry, "heads", o->attention.heads);
+        report_integer(r, entry, "kv_heads", o->attention.kv_heads);
+        report_integer(r, entry, "head_size", o->attention.head_size);
+        report_integer(r, entry, "window", o->attention.window);
+        report_add(r, entry, "borrows_cache", json_object_new_boolean(o->attention.borrows_cache));
+    } else if (o->kind == OP_DELTA_RULE) {
+        report_integer(r, entry, "heads", o->delta_rule.value_heads);
+        report_integer(r, entry, "key_size", o->delta_rule.key_size);
+        report_integer(r, entry, "value_size", o->delta_rule.value_size);
+    } else {
+        report_integer(r, entry, "experts", o->experts.count);
+        report_integer(r, entry, "chosen", o->experts.chosen);
+        report_integer(r, entry, "feed_forward", o->experts.experts->up.rows);
+    }
+    return entry;
+}
+
+static void add_design(report *r, json_object *root, const plan *p) {
+    json_object *parts = report_add(r, root, "design", json_object_new_array());
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
+        json_object *entry = describe_part(r, o);
+        if (entry) tally_layer(r, parts, entry);
+    }
+}
+
 static void add_memory(report *r, json_object *root, const blueprint *b) {
     int64_t per_token = (int64_t)blueprint_kv_bytes_per_token(b);
     report_integer(r, root, "kv_bytes_per_token", per_token);
-    report_integer(
-        r, root, "memory_bytes",
-        (int64_t)(blueprint_weight_bytes(b) + blueprint_sequence_bytes(b, blueprint_context(b))));
+    int64_t whole = (int64_t)blueprint_sequence_bytes(b, blueprint_context(b));
+    report_integer(r, root, "sequence_bytes", whole - per_token * blueprint_context(b));
+    report_integer(r, root, "memory_bytes", (int64_t)blueprint_weight_bytes(b) + whole);
 }
 
 static void add_habits(report *r, json_object *root, const model_traits *traits) {
@@ -128,8 +197,17 @@ static void add_file(report *r, json_object *root, const checkpoint *source) {
     }
 }
 
-static void add_weight(report *r, json_object *list, const weight *w) {
-    add_tensor(r, list, w->name, block_info_of(w->type)->name, (int64_t[]){w->rows, w->columns}, 2);
+/* `count` is 0 but for a matrix that each expert has. */
+static void add_weight(report *r, json_object *list, const weight *w, int32_t count) {
+    const int64_t shape[] = {count, w->rows, w->columns};
+    add_tensor(r, list, w->name, block_info_of(w->type)->name, count ? shape : shape + 1,
+               count ? 3 : 2);
+}
+
+static void add_ffn(report *r, json_object *list, const gated_ffn_op *ffn, int32_t count) {
+    add_weight(r, list, &ffn->gate, count);
+    add_weight(r, list, &ffn->up, count);
+    add_weight(r, list, &ffn->down, count);
 }
 
 static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
@@ -140,13 +218,10 @@ static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
     json_object *inputs = report_add(r, entry, "inputs", json_object_new_array());
     for (int32_t i = 0; i < o->input_count; i++) report_integer(r, inputs, NULL, o->inputs[i]);
     json_object *weights = report_add(r, entry, "weights", json_object_new_array());
-    if (o->kind == OP_EMBED) add_weight(r, weights, &o->embed.table);
-    if (o->kind == OP_LINEAR) add_weight(r, weights, &o->linear.matrix);
-    if (o->kind == OP_GATED_FFN) {
-        add_weight(r, weights, &o->gated_ffn.gate);
-        add_weight(r, weights, &o->gated_ffn.up);
-        add_weight(r, weights, &o->gated_ffn.down);
-    }
+    if (o->kind == OP_EMBED) add_weight(r, weights, &o->embed.table, 0);
+    if (o->kind == OP_LINEAR) add_weight(r, weights, &o->linear.matrix, 0);
+    if (o->kind == OP_GATED_FFN) add_ffn(r, weights, &o->gated_ffn, 0);
+    if (o->kind == OP_EXPERTS) add_ffn(r, weights, o->experts.experts, o->experts.count);
     report_integer(r, entry, "kernel", kernel);
 }
 
@@ -169,6 +244,7 @@ static lathe_status inspect(const blueprint *b, unsigned flags, char **json, lat
     report r = {0};
     json_object *root = json_object_new_object();
     add_shapes(&r, root, b);
+    add_design(&r, root, b->plan);
     add_types(&r, root, b);
     add_memory(&r, root, b);
     add_habits(&r, root, &b->traits);
