@@ -169,10 +169,17 @@ enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as 
  *   {"format": "gguf" or "safetensors", "family": "qwen2",
  *    "layers", "width", "heads", "kv_heads", "head_size", "feed_forward", "vocabulary",
  *    "context",                  the model's own
+ *    "design": [{"op", "layers", ...}],      one for each set of layers in which that op is alike:
+ *        "attention" has "heads", "kv_heads", "head_size", "window" (or 0) and "borrows_cache",
+ *        "delta_rule" has "heads", "key_size" and "value_size",
+ *        "experts" has "experts", "chosen" and "feed_forward"
  *    "parameters", "weight_bytes",
+ *    "idle_parameters",          in the experts that one token does not use
+ *    "bytes_per_token",          of the matrices that one token is multiplied by
  *    "quantization": "Q4_K_M",   what the file calls its mix, or else its largest type
  *    "types": [{"type", "tensors", "parameters", "bytes"}],        most bytes first
- *    "kv_bytes_per_token",
+ *    "kv_bytes_per_token",       in layers that see the whole context
+ *    "sequence_bytes",           of one sequence's sliding windows and recurrent states
  *    "memory_bytes",             the weights and the cache of one full context
  *    "sampling": {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"},
  *    "pooling": "last", "mean" or "first",
@@ -190,6 +197,8 @@ lathe_status lathe_inspect(const char *path, const lathe_model_options *options,
  *
  *   {"agree": true, "device": "cpu (avx2)", "positions", "values_compared",
  *    "same_top_token",           positions at which both rank the same token first
+ *    "routes", "same_routes",    choices of experts, and those that both would make unguided
+ *    "window",                   of sliding layers as they were run, or 0
  *    "largest_error", "tolerance",                   relative, in one op's output at one position
  *    "largest_logit_error", "logit_tolerance",       the same for the whole pass
  *    "first_difference": null or {"position", "layer", "op": "rotary", "op_index", "error",

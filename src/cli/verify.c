@@ -7,6 +7,19 @@
 #include "base/json.h"
 #include "cli/cli.h"
 
+static void print_design(const json_object *report) {
+    int64_t routes = json_get_integer(report, "routes", 0);
+    int64_t window = json_get_integer(report, "window", 0);
+    if (routes)
+        printf("same experts in %" PRId64 " of %" PRId64
+               " choices (elsewhere the plain path took the device's)\n",
+               json_get_integer(report, "same_routes", 0), routes);
+    if (window >= json_get_integer(report, "positions", 0))
+        printf("the sliding window of %" PRId64
+               " was not passed: give a longer --prompt, or none\n",
+               window);
+}
+
 static void print_verdict(const json_object *report, bool agree) {
     printf("%s %s the plain CPU path over %" PRId64 " positions\n",
            json_get_string(report, "device", ""), agree ? "agrees with" : "differs from",
@@ -26,6 +39,7 @@ static void print_verdict(const json_object *report, bool agree) {
            json_get_number(report, "logit_tolerance", 0));
     printf("same top token at %" PRId64 " positions\n",
            json_get_integer(report, "same_top_token", 0));
+    print_design(report);
 }
 
 static lathe_status judge(const char *text, bool json, lathe_error *error) {

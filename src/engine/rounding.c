@@ -21,6 +21,18 @@ bool rounding_is_int8(const op *o, kv_type cache) {
     }
 }
 
+int32_t rounding_sources(const plan *p, const op *o, value_id sources[ROUNDING_MAX_SOURCES]) {
+    const op *writer = o;
+    if (o->kind == OP_ATTENTION) {
+        writer = p->ops;
+        while (writer->kind != OP_ATTENTION ||
+               writer->attention.cache_index != o->attention.cache_index)
+            writer++;
+    }
+    for (int32_t i = 0; i < writer->input_count; i++) sources[i] = (i ? writer : o)->inputs[i];
+    return writer->input_count;
+}
+
 static void round_head(float *head, int32_t size, kv_type cache) {
     float largest = 0;
     for (int32_t i = 0; i < size; i++) largest = fmaxf(largest, fabsf(head[i]));

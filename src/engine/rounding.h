@@ -6,6 +6,11 @@
 /* Whether the op may take its activations, or its cache, as 8-bit integers. */
 bool rounding_is_int8(const op *o, kv_type cache);
 
+enum { ROUNDING_MAX_SOURCES = OP_MAX_INPUTS };
+/* The values whose errors reach an op: its inputs, and any keys and values that it borrows. Returns
+ * how many there are. */
+int32_t rounding_sources(const plan *p, const op *o, value_id sources[ROUNDING_MAX_SOURCES]);
+
 /* If `value` is the keys or values of an attention op, rounds one row of it as the cache does. */
 void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row);
 

@@ -1,9 +1,12 @@
-/* The tokens go through in windows, each a prompt step and then some single-token steps, twice.
+/* The tokens go through in stretches, each a prompt step and then some single-token steps, twice.
  *
  * The first time, the device is traced, and the reference carries on from the device's own value
  * after every op. Rounding then cannot pile up over the layers, so each op gets a tight bound, and
  * the first to exceed it is the one at fault. The second time, nothing is traced, so the device
- * runs its fused kernels and recorded graphs as in use, and only the logits are compared. */
+ * runs its fused kernels and recorded graphs as in use, and only the logits are compared.
+ *
+ * Both times, the reference chooses experts by the device's router logits, which the first has
+ * checked. So a near-tie cannot part the two, while a wrong choice from sound logits does. */
 #include "engine/verify.h"
 
 #include <math.h>
@@ -19,7 +22,9 @@
 #include "plan/reference.h"
 #include "text/tokenizer.h"
 
-enum { WINDOW = 48, SINGLE_STEPS = 6 };
+enum { STRETCH = 48, SINGLE_STEPS = 6 };
+enum { RUNS = 2 };           /* traced, then plain: each is a sequence with its own cache */
+enum { NARROW_WINDOW = 20 }; /* positions; the built-in text is well past that */
 
 /* Bounds on rounding_error. */
 static const double FLOAT_TOLERANCE = 0.01;     /* 16-bit operands */
@@ -46,18 +51,20 @@ typedef struct verifier {
     device device, reference;
     const lathe_token *tokens;
     int32_t token_count;
-    int32_t *blocks; /* [2][block_count]: of the traced run, then of the plain one */
+    int32_t *blocks, *window_blocks; /* [RUNS][block_count] each */
     int32_t block_count;
+    int32_t ring; /* blocks that a run's sliding layers use in turn; 0 if there are none */
 
-    /* The window. */
+    /* The stretch. */
     int32_t start, singles_from, end;
     int32_t step_start;
-    float **traced;   /* [op_count][WINDOW][width] of the device */
-    bool *was_traced; /* [op_count][WINDOW] */
-    bool *is_int8;    /* [op_count][WINDOW]: rounded to 8 bits since the last traced values */
-    float *logits;    /* [device, reference][WINDOW][vocabulary] */
+    float **traced;   /* [op_count][STRETCH][width] of the device */
+    bool *was_traced; /* [op_count][STRETCH] */
+    bool *is_int8;    /* [op_count][STRETCH]: rounded to 8 bits since the last traced values */
+    float *logits;    /* [device, reference][STRETCH][vocabulary] */
 
     int64_t values_compared;
+    int64_t routes, same_routes; /* choices of experts, for one token in one layer */
     int32_t positions, same_top_token;
     double largest_error, largest_logit_error;
     difference first;
@@ -90,7 +97,7 @@ static void record_device(void *context, value_id value, const float *rows, int3
     int64_t width = v->blueprint->plan->ops[value].width;
     int32_t first_row = v->step_start - v->start;
     memcpy(v->traced[value] + first_row * width, rows, (size_t)(count * width) * sizeof *rows);
-    for (int32_t i = 0; i < count; i++) v->was_traced[value * WINDOW + first_row + i] = true;
+    for (int32_t i = 0; i < count; i++) v->was_traced[value * STRETCH + first_row + i] = true;
 }
 
 /* The reference shows its own storage, so writing to it changes what its later ops read. */
@@ -98,15 +105,17 @@ static void follow_device(void *context, value_id value, const float *rows, int3
     verifier *v = context;
     const blueprint *b = v->blueprint;
     const op *o = &b->plan->ops[value];
-    double usual_length = rounding_usual_length(rows, count, o->width, (double[WINDOW]){0});
+    double usual_length = rounding_usual_length(rows, count, o->width, (double[STRETCH]){0});
+    value_id sources[ROUNDING_MAX_SOURCES];
+    int32_t source_count = rounding_sources(b->plan, o, sources);
     for (int32_t row = 0; row < count; row++) {
         bool is_int8 = rounding_is_int8(o, b->kv_type);
-        for (int32_t i = 0; i < o->input_count; i++) {
-            int32_t input = o->inputs[i] * WINDOW + row;
+        for (int32_t i = 0; i < source_count; i++) {
+            int32_t input = sources[i] * STRETCH + row;
             is_int8 |= !v->was_traced[input] && v->is_int8[input];
         }
-        v->is_int8[value * WINDOW + row] = is_int8;
-        if (!v->was_traced[value * WINDOW + row]) continue;
+        v->is_int8[value * STRETCH + row] = is_int8;
+        if (!v->was_traced[value * STRETCH + row]) continue;
 
         const float *seen = v->traced[value] + (int64_t)row * o->width;
         float *truth = (float *)rows + (int64_t)row * o->width;
@@ -119,12 +128,34 @@ static void follow_device(void *context, value_id value, const float *rows, int3
     }
 }
 
+static bool choose_alike(const experts_op *experts, const float *logits, const float *others) {
+    route one, other;
+    route_choose(experts, logits, &one);
+    route_choose(experts, others, &other);
+    for (int32_t rank = 0; rank < one.count; rank++)
+        if (route_rank(&other, one.experts[rank]) < 0) return false;
+    return true;
+}
+
+/* If `value` is a router's logits, counts the rows in which the reference would have chosen the
+ * device's experts unguided. */
+static void count_routes(void *context, value_id value, const float *rows, int32_t count) {
+    verifier *v = context;
+    const plan *p = v->blueprint->plan;
+    for (const op *o = p->ops + value; o < p->ops + p->op_count; o++) {
+        if (o->kind != OP_EXPERTS || o->inputs[1] != value) continue;
+        v->routes += count;
+        for (int32_t at = 0; at < count * o->experts.count; at += o->experts.count)
+            v->same_routes += choose_alike(&o->experts, rows + at, v->traced[value] + at);
+    }
+}
+
 static double pass_tolerance(const blueprint *b) {
     return model_rounds_to_int8(b) ? INT8_PASS_TOLERANCE : PASS_TOLERANCE;
 }
 
 static float *logits_at(const verifier *v, const device *d, int32_t position) {
-    int64_t row = (d == &v->reference ? WINDOW : 0) + position - v->start;
+    int64_t row = (d == &v->reference ? STRETCH : 0) + position - v->start;
     return v->logits + row * v->blueprint->traits.vocabulary;
 }
 
@@ -146,18 +177,35 @@ static void compare_logits(verifier *v, bool judged) {
 
 /* ---- Running ---- */
 
+/* Gives the run just the blocks that its sliding layers need for these positions. */
+static const int32_t *slide(verifier *v, int32_t run, int32_t start, int32_t end) {
+    if (!v->ring) return NULL;
+    int32_t *table = v->window_blocks + run * v->block_count;
+    int64_t first = max64(0, start + 1 - v->blueprint->plan->window) / KV_BLOCK_TOKENS;
+    for (int32_t i = 0; i < v->block_count; i++)
+        table[i] = i >= first && i * KV_BLOCK_TOKENS < end ? i % v->ring * RUNS + run : -1;
+    return table;
+}
+
 static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_t end, bool traced,
                              lathe_error *error) {
-    step_output outputs[WINDOW];
-    step_result results[WINDOW];
+    step_output outputs[STRETCH];
+    step_result results[STRETCH];
     int32_t count = end - start;
     for (int32_t i = 0; i < count; i++)
         outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, start + i)};
+    int32_t run = traced ? 0 : 1;
     step_sequence only = {.token_count = count,
                           .position = start,
-                          .blocks = v->blocks + (traced ? 0 : v->block_count)};
+                          .blocks = v->blocks + run * v->block_count,
+                          .window_blocks = slide(v, run, start, end),
+                          .state_from = run,
+                          .state_to = run};
     step s = {v->tokens + start, count, &only, 1, outputs, count, NULL, v};
-    if (traced) s.trace = d == &v->reference ? follow_device : record_device;
+    if (d == &v->reference)
+        s.trace = traced ? follow_device : count_routes;
+    else if (traced)
+        s.trace = record_device;
     v->step_start = start;
     TRY(d->backend->submit(d->runner, &s, error));
     return d->backend->wait(d->runner, results, error);
@@ -170,18 +218,19 @@ static lathe_status run_both(verifier *v, bool traced, lathe_error *error) {
     return run_step(v, &v->reference, v->start, v->end, traced, error);
 }
 
-static lathe_status run_windows(verifier *v, lathe_error *error) {
-    size_t flags = (size_t)v->blueprint->plan->op_count * WINDOW;
+static lathe_status run_stretches(verifier *v, lathe_error *error) {
+    size_t flags = (size_t)v->blueprint->plan->op_count * STRETCH;
+    reference_follow_routing(v->reference.runner, (const float *const *)v->traced);
     for (v->start = 0; v->start < v->token_count && !v->first.found; v->start = v->end) {
         /* Of even sizes, since each needs enough rows to show what is usual. */
         int32_t left = v->token_count - v->start;
-        v->end = v->start + divide_up(left, divide_up(left, WINDOW));
+        v->end = v->start + divide_up(left, divide_up(left, STRETCH));
         v->singles_from = max64(v->end - SINGLE_STEPS, v->start + 1);
         memset(v->was_traced, 0, flags * sizeof *v->was_traced);
         TRY(run_both(v, true, error));
         TRY(run_both(v, false, error));
-        compare_logits(v,
-                       !v->first.found); /* a faulty op says more than the logits that it spoils */
+        /* A faulty op says more than the logits that it spoils. */
+        compare_logits(v, !v->first.found);
     }
     return LATHE_OK;
 }
@@ -189,16 +238,20 @@ static lathe_status run_windows(verifier *v, lathe_error *error) {
 static bool allocate(verifier *v) {
     const plan *p = v->blueprint->plan;
     size_t ops = (size_t)p->op_count;
-    v->blocks = calloc(2 * (size_t)v->block_count, sizeof *v->blocks);
+    int32_t blocks = RUNS * v->block_count;
+    v->blocks = calloc((size_t)blocks, sizeof *v->blocks);
+    v->window_blocks = calloc((size_t)blocks, sizeof *v->window_blocks);
     v->traced = (float **)calloc(ops, sizeof *v->traced);
-    v->was_traced = calloc(ops * WINDOW, sizeof *v->was_traced);
-    v->is_int8 = calloc(ops * WINDOW, sizeof *v->is_int8);
-    v->logits = calloc((size_t)v->blueprint->traits.vocabulary * 2 * WINDOW, sizeof *v->logits);
-    if (!v->blocks || !v->traced || !v->was_traced || !v->is_int8 || !v->logits) return false;
+    v->was_traced = calloc(ops * STRETCH, sizeof *v->was_traced);
+    v->is_int8 = calloc(ops * STRETCH, sizeof *v->is_int8);
+    v->logits = calloc((size_t)v->blueprint->traits.vocabulary * 2 * STRETCH, sizeof *v->logits);
+    if (!v->blocks || !v->window_blocks || !v->traced || !v->was_traced || !v->is_int8 ||
+        !v->logits)
+        return false;
     /* Backwards, so that a device which ignores the table shows it. */
-    for (int32_t i = 0; i < 2 * v->block_count; i++) v->blocks[i] = 2 * v->block_count - 1 - i;
+    for (int32_t i = 0; i < blocks; i++) v->blocks[i] = blocks - 1 - i;
     for (size_t i = 0; i < ops; i++) {
-        v->traced[i] = calloc((size_t)p->ops[i].width * WINDOW, sizeof(float));
+        v->traced[i] = calloc((size_t)p->ops[i].width * STRETCH, sizeof(float));
         if (!v->traced[i]) return false;
     }
     return true;
@@ -211,6 +264,7 @@ static void release(verifier *v) {
     free(v->is_int8);
     free(v->logits);
     free(v->blocks);
+    free(v->window_blocks);
     device_close(&v->device);
     device_close(&v->reference);
 }
@@ -237,6 +291,9 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
     report_integer(&r, root, "positions", v->positions);
     report_integer(&r, root, "values_compared", v->values_compared);
     report_integer(&r, root, "same_top_token", v->same_top_token);
+    report_integer(&r, root, "routes", v->routes);
+    report_integer(&r, root, "same_routes", v->same_routes);
+    report_integer(&r, root, "window", b->plan->window);
     report_number(&r, root, "largest_error", v->largest_error);
     report_number(&r, root, "tolerance",
                   model_rounds_to_int8(b) ? INT8_TOLERANCE : FLOAT_TOLERANCE);
@@ -251,37 +308,51 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
 
 /* ---- Setting up ---- */
 
-static lathe_status open_with_room(device *d, const blueprint *b, const backend *forced,
+static lathe_status open_with_room(verifier *v, device *d, const backend *forced,
                                    lathe_error *error) {
-    TRY(device_open(d, b, forced, error));
-    if (d->info.blocks * KV_BLOCK_TOKENS >= b->options.kv_tokens) return LATHE_OK;
+    TRY(device_open(d, v->blueprint, forced, error));
+    if (d->info.blocks >= RUNS * (int64_t)v->block_count &&
+        d->limits.cache.counts[CACHE_WINDOW] >= RUNS * v->ring)
+        return LATHE_OK;
     return FAIL(error, LATHE_ERROR_MEMORY, "%s lacks the memory for so many tokens: verify fewer",
                 d->info.device);
 }
 
-static lathe_status verify_tokens(blueprint *b, const backend *forced, const lathe_token *tokens,
-                                  size_t count, char **json, lathe_error *error) {
+lathe_status verify_tokens(blueprint *b, const backend *forced, const lathe_token *tokens,
+                           size_t count, char **json, lathe_error *error) {
     TRY(request_check_tokens("tokens", tokens, count, b->traits.vocabulary, blueprint_context(b),
                              error));
     verifier v = {.blueprint = b,
                   .tokens = tokens,
                   .token_count = (int32_t)count,
                   .block_count = divide_up((int64_t)count, KV_BLOCK_TOKENS)};
+    /* The reference's step is the longest, and may start anywhere in a block. */
+    int64_t spanned = divide_up((int64_t)b->plan->window + STRETCH, KV_BLOCK_TOKENS) + 1;
+    v.ring = b->plan->window ? (int32_t)min64(v.block_count, spanned) : 0;
     b->options.context = v.token_count;
-    b->options.kv_tokens = (int64_t)v.block_count * 2 * KV_BLOCK_TOKENS;
-    b->options.max_running = 1;
+    b->options.kv_tokens = (int64_t)v.block_count * RUNS * KV_BLOCK_TOKENS;
+    b->options.max_running = RUNS;
+    b->options.checkpoint_bytes = -1;
 
-    lathe_status status = open_with_room(&v.device, b, forced, error);
-    if (status == LATHE_OK) status = open_with_room(&v.reference, b, &reference_backend, error);
+    lathe_status status = open_with_room(&v, &v.device, forced, error);
+    if (status == LATHE_OK) status = open_with_room(&v, &v.reference, &reference_backend, error);
     if (status == LATHE_OK && !allocate(&v)) status = FAIL_MEMORY(error);
-    if (status == LATHE_OK) status = run_windows(&v, error);
+    if (status == LATHE_OK) status = run_stretches(&v, error);
     if (status == LATHE_OK) status = write_report(&v, json, error);
     release(&v);
     return status;
 }
 
-static lathe_status verify_built_in(blueprint *b, const backend *forced, char **json,
-                                    lathe_error *error) {
+/* A text that passed a real model's sliding window would take the reference many minutes. */
+static void narrow_windows(plan *p) {
+    p->window = (int32_t)min64(p->window, NARROW_WINDOW);
+    for (op *o = p->ops; o < p->ops + p->op_count; o++)
+        if (o->kind == OP_ATTENTION)
+            o->attention.window = (int32_t)min64(o->attention.window, NARROW_WINDOW);
+}
+
+static lathe_status verify_built_in(blueprint *b, char **json, lathe_error *error) {
+    narrow_windows(b->plan);
     lathe_tokenizer *tokenizer = NULL;
     TRY(tokenizer_load(b->source, NULL, &tokenizer, error));
     lathe_token *tokens = NULL;
@@ -289,27 +360,22 @@ static lathe_status verify_built_in(blueprint *b, const backend *forced, char **
     lathe_status status = lathe_tokenize(tokenizer, BUILT_IN_TEXT, sizeof BUILT_IN_TEXT - 1,
                                          LATHE_TOKENIZE_FRAME, &tokens, &count, error);
     lathe_tokenizer_free(tokenizer);
-    count = (size_t)min64((int64_t)count, min64(WINDOW, blueprint_context(b)));
-    if (status == LATHE_OK) status = verify_tokens(b, forced, tokens, count, json, error);
+    count = (size_t)min64((int64_t)count, min64(STRETCH, blueprint_context(b)));
+    if (status == LATHE_OK) status = verify_tokens(b, NULL, tokens, count, json, error);
     free(tokens);
-    return status;
-}
-
-lathe_status verify_on(const backend *forced, const char *path, const lathe_model_options *options,
-                       const lathe_token *tokens, size_t count, char **json, lathe_error *error) {
-    if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
-    *json = NULL;
-    blueprint b;
-    lathe_status status = blueprint_open(&b, path, options, error);
-    if (status == LATHE_OK)
-        status = count > 0 ? verify_tokens(&b, forced, tokens, count, json, error)
-                           : verify_built_in(&b, forced, json, error);
-    blueprint_close(&b);
     return status;
 }
 
 lathe_status lathe_verify(const char *path, const lathe_model_options *options,
                           const lathe_token *tokens, size_t count, char **json,
                           lathe_error *error) {
-    return verify_on(NULL, path, options, tokens, count, json, error);
+    if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
+    *json = NULL;
+    blueprint b;
+    lathe_status status = blueprint_open(&b, path, options, error);
+    if (status == LATHE_OK)
+        status = count > 0 ? verify_tokens(&b, NULL, tokens, count, json, error)
+                           : verify_built_in(&b, json, error);
+    blueprint_close(&b);
+    return status;
 }

@@ -213,8 +213,9 @@ static void record_expected(void *context, value_id value, const float *rows, in
     const buffer *seen = &t->seen[value];
     buffer_append(&t->expected[value], rows, bytes_of(t, value, count));
     bool is_rough = !is_followed(t) || rounding_is_int8(o, t->limits.kv_type);
-    for (int32_t i = 0; i < o->input_count; i++)
-        is_rough |= !t->seen[o->inputs[i]].length && t->bounds[o->inputs[i]] > BOUND_FLOATS;
+    value_id sources[ROUNDING_MAX_SOURCES];
+    for (int32_t i = rounding_sources(t->plan, o, sources) - 1; i >= 0; i--)
+        is_rough |= !t->seen[sources[i]].length && t->bounds[sources[i]] > BOUND_FLOATS;
     t->bounds[value] = is_rough ? t->bound : BOUND_FLOATS;
     /* Repacking loses nothing, so a looked-up row differs by one rounding at most. */
     if (o->kind == OP_EMBED) t->bounds[value] = 1e-6F;

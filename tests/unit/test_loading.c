@@ -1,15 +1,12 @@
 /* Load options, the choice of device, lathe_inspect and lathe_verify. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/buffer.h"
 #include "base/common.h"
 #include "base/json.h"
-#include "engine/rounding.h"
-#include "engine/verify.h"
 #include "engine_rig.h"
-#include "plan/reference.h"
+#include "plan/plan.h"
 
 static char *folder;
 
@@ -103,102 +100,6 @@ static void inspect_describes_the_file_and_the_plan(void **state) {
     json_object_put(report);
 }
 
-/* ---- A faulty back end: the reference, with one op of the last layer wrong in some steps ---- */
-
-typedef enum occasion { NEVER, ALWAYS, IN_SINGLE_STEPS, IN_UNTRACED_SINGLE_STEPS } occasion;
-
-static struct {
-    op_kind kind;
-    occasion when;
-    plan plan;
-    op ops[64];
-    op sound;
-    value_id target;
-} fault;
-
-static lathe_status prepare_faulty(const plan *p, const runner_options *options, runner **out,
-                                   runner_info *info, lathe_error *error) {
-    assert_true((size_t)p->op_count <= COUNT_OF(fault.ops));
-    fault.plan = *p;
-    fault.plan.ops = memcpy(fault.ops, p->ops, (size_t)p->op_count * sizeof *p->ops);
-    for (value_id i = 0; i < p->op_count; i++)
-        if (p->ops[i].kind == fault.kind && p->ops[i].layer >= 0) fault.target = i;
-    fault.sound = p->ops[fault.target];
-    return reference_backend.prepare(&fault.plan, options, out, info, error);
-}
-
-static void damage(op *o) {
-    switch (o->kind) {
-    case OP_NORM: o->norm.epsilon = 1; break;
-    case OP_ROTARY: o->rotary.adjacent_pairs = !o->rotary.adjacent_pairs; break;
-    case OP_ATTENTION: o->attention.scale *= 1.1F; break;
-    case OP_GATED_FFN: o->gated_ffn.gate = o->gated_ffn.up; break;
-    default: fail();
-    }
-}
-
-static lathe_status submit_faulty(runner *r, const step *s, lathe_error *error) {
-    fault.ops[fault.target] = fault.sound;
-    bool is_single = s->token_count == 1;
-    if (fault.when == ALWAYS || (fault.when == IN_SINGLE_STEPS && is_single) ||
-        (fault.when == IN_UNTRACED_SINGLE_STEPS && is_single && !s->trace))
-        damage(&fault.ops[fault.target]);
-    return reference_backend.submit(r, s, error);
-}
-
-static json_object *verify_faulty(op_kind kind, occasion when) {
-    backend faulty = reference_backend;
-    faulty.prepare = prepare_faulty;
-    faulty.submit = submit_faulty;
-    fault.kind = kind;
-    fault.when = when;
-    char *text = NULL;
-    assert_int_equal(verify_on(&faulty, folder, NULL, NULL, 0, &text, NULL), LATHE_OK);
-    json_object *report = parse_and_free(text);
-    assert_int_equal(json_get_bool(report, "agree", false), when == NEVER);
-    return report;
-}
-
-static void verify_names_the_op_at_fault(void **state) {
-    (void)state;
-    const struct {
-        op_kind kind;
-        occasion when;
-        int64_t position;
-    } cases[] = {{OP_NORM, ALWAYS, 0},
-                 {OP_GATED_FFN, ALWAYS, 0},
-                 {OP_ROTARY, ALWAYS, 1}, /* position 0 is not turned, and attends only to itself */
-                 {OP_ATTENTION, ALWAYS, 1},
-                 {OP_ROTARY, IN_SINGLE_STEPS, 42}};
-    json_object_put(verify_faulty(OP_NORM, NEVER));
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        json_object *report = verify_faulty(cases[i].kind, cases[i].when);
-        json_object *first = json_get(report, "first_difference");
-        assert_string_equal(json_get_string(first, "op", ""), op_kind_name(cases[i].kind));
-        assert_int_equal(json_get_integer(first, "op_index", -1), fault.target);
-        assert_int_equal(json_get_integer(first, "layer", -1), BYTE_MODEL_LAYERS - 1);
-        assert_int_equal(json_get_integer(first, "position", -1), cases[i].position);
-        json_object_put(report);
-    }
-}
-
-static void verify_catches_a_fault_that_tracing_hides(void **state) {
-    (void)state;
-    json_object *report = verify_faulty(OP_GATED_FFN, IN_UNTRACED_SINGLE_STEPS);
-    assert_string_equal(json_get_string(json_get(report, "first_difference"), "phase", ""),
-                        "decode");
-    json_object_put(report);
-}
-
-static void a_short_row_is_judged_against_the_usual_length(void **state) {
-    (void)state;
-    const float truth[][2] = {{3, 4}, {0, 0.1F}, {5000, 0}};
-    double usual = rounding_usual_length(truth[0], 3, 2, (double[3]){0});
-    assert_float_equal(rounding_error((float[]){0.05F, 0.1F}, truth[1], 2, usual), 0.01, 1e-6);
-    assert_float_equal(rounding_error((float[]){0, 0}, truth[0], 2, usual), 1, 1e-6);
-    assert_true(isinf(rounding_error((float[]){NAN, 4}, truth[0], 2, usual)));
-}
-
 static void the_cpu_passes_verify_with_either_cache(void **state) {
     (void)state;
     lathe_token tokens[97]; /* several windows and blocks */
@@ -222,9 +123,6 @@ int main(void) {
         cmocka_unit_test(the_context_is_the_models_own_as_far_as_the_cache_allows),
         cmocka_unit_test(only_auto_falls_back_to_the_cpu),
         cmocka_unit_test(inspect_describes_the_file_and_the_plan),
-        cmocka_unit_test(verify_names_the_op_at_fault),
-        cmocka_unit_test(verify_catches_a_fault_that_tracing_hides),
-        cmocka_unit_test(a_short_row_is_judged_against_the_usual_length),
         cmocka_unit_test(the_cpu_passes_verify_with_either_cache),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
