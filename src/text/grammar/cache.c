@@ -9,7 +9,7 @@
 struct grammar_cache {
     const lathe_tokenizer *tokenizer;
     int32_t token_count;
-    shelf *shelf;
+    lru *lru;
     pthread_mutex_t index_lock;
     token_index *tokens; /* NULL until the first compilation */
 };
@@ -18,12 +18,12 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
                                   size_t max_bytes, grammar_cache **out, lathe_error *error) {
     *out = NULL;
     grammar_cache *cache = malloc(sizeof *cache);
-    shelf *objects = cache ? shelf_create(max_bytes) : NULL;
+    lru *objects = cache ? lru_create(max_bytes) : NULL;
     if (!objects) {
         free(cache);
         return FAIL_MEMORY(error);
     }
-    *cache = (grammar_cache){.tokenizer = tokenizer, .token_count = token_count, .shelf = objects};
+    *cache = (grammar_cache){.tokenizer = tokenizer, .token_count = token_count, .lru = objects};
     pthread_mutex_init(&cache->index_lock, NULL);
     *out = cache;
     return LATHE_OK;
@@ -31,13 +31,13 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
 
 void grammar_cache_free(grammar_cache *cache) {
     if (!cache) return;
-    shelf_free(cache->shelf);
+    lru_free(cache->lru);
     token_index_free(cache->tokens);
     pthread_mutex_destroy(&cache->index_lock);
     free(cache);
 }
 
-size_t grammar_cache_bytes(grammar_cache *cache) { return shelf_bytes(cache->shelf); }
+size_t grammar_cache_bytes(grammar_cache *cache) { return lru_bytes(cache->lru); }
 
 static const token_index *index_tokens(grammar_cache *cache) {
     pthread_mutex_lock(&cache->index_lock);
@@ -85,12 +85,12 @@ static lathe_status compile_new(grammar_cache *cache, const grammar_builder *bui
                       .rules = job.rules,
                       .memory = w.kept,
                       .tokens = tokens,
-                      .shelf = cache->shelf};
+                      .lru = cache->lru};
     if (!is_made) {
         destroy_grammar(&made->shared);
         return FAIL(error, w.failure.status, "%s", w.failure.message);
     }
-    shelf_add(cache->shelf, key, &made->shared);
+    lru_add(cache->lru, key, &made->shared);
     *out = made;
     return LATHE_OK;
 }
@@ -108,7 +108,7 @@ lathe_status grammar_compile(grammar_cache *cache, const grammar_builder *builde
     if (key.failed || builder->parts.failed || builder->strings.failed)
         status = FAIL_MEMORY(error);
     else
-        *out = (grammar *)shelf_find(cache->shelf, (span){key.data, key.length});
+        *out = (grammar *)lru_find(cache->lru, (span){key.data, key.length});
     if (status == LATHE_OK && !*out)
         status = compile_new(cache, builder, root, (span){key.data, key.length}, out, error);
     buffer_free(&key);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "text/grammar/grammar.h"
+#include "text/grammar/lru.h"
 #include "text/grammar/rules.h"
-#include "text/grammar/shelf.h"
 #include "text/grammar/token_index.h"
 
 struct grammar {
@@ -11,5 +11,5 @@ struct grammar {
     rule_set rules;
     arena memory; /* all that the rules point at */
     const token_index *tokens;
-    shelf *shelf; /* the cache's, which also holds the masks that its grammars have in common */
+    lru *lru; /* the cache's, which also holds the masks that its grammars have in common */
 };

@@ -155,9 +155,9 @@ text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, te
     if (language->state_count == STATE_START + 1 && key.owed > longest) key.owed = longest;
 
     span bytes = {(const char *)&key, sizeof key};
-    text_tokens *found = (text_tokens *)shelf_find(compiled->shelf, bytes);
+    text_tokens *found = (text_tokens *)lru_find(compiled->lru, bytes);
     if (found) return found;
     found = make(compiled, text, at, follow);
-    if (found) shelf_add(compiled->shelf, bytes, &found->shared);
+    if (found) lru_add(compiled->lru, bytes, &found->shared);
     return found;
 }

@@ -16,17 +16,17 @@ typedef struct stored {
     struct stored *newer, *older, *next_in_bucket;
 } stored;
 
-typedef struct shelf shelf;
+typedef struct lru lru;
 
 /* NULL if out of memory. */
-shelf *shelf_create(size_t max_bytes);
-void shelf_free(shelf *s);
-size_t shelf_bytes(shelf *s);
+lru *lru_create(size_t max_bytes);
+void lru_free(lru *s);
+size_t lru_bytes(lru *s);
 
 /* Gives the caller a reference, or NULL. */
-stored *shelf_find(shelf *s, span key);
+stored *lru_find(lru *s, span key);
 /* Gives the caller the first reference to `object`, and keeps another if it can. */
-void shelf_add(shelf *s, span key, stored *object);
+void lru_add(lru *s, span key, stored *object);
 
 static inline void stored_retain(stored *object) { atomic_fetch_add(&object->references, 1); }
 void stored_release(stored *object);

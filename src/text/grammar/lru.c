@@ -1,4 +1,4 @@
-#include "text/grammar/shelf.h"
+#include "text/grammar/lru.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -7,15 +7,15 @@
 
 enum { BUCKETS = 4096 };
 
-struct shelf {
+struct lru {
     pthread_mutex_t lock;
     size_t bytes, max_bytes;
     stored ring; /* its `older` is the newest object, and its `newer` the oldest */
     stored *buckets[BUCKETS];
 };
 
-shelf *shelf_create(size_t max_bytes) {
-    shelf *s = calloc(1, sizeof *s);
+lru *lru_create(size_t max_bytes) {
+    lru *s = calloc(1, sizeof *s);
     if (!s) return NULL;
     pthread_mutex_init(&s->lock, NULL);
     s->max_bytes = max_bytes;
@@ -30,7 +30,7 @@ void stored_release(stored *object) {
 }
 
 /* The link that points at the key's object, or the NULL that ends its bucket. */
-static stored **find_link(shelf *s, span key, uint64_t hash) {
+static stored **find_link(lru *s, span key, uint64_t hash) {
     stored **link = &s->buckets[hash % BUCKETS];
     while (*link && !((*link)->hash == hash && span_equals((*link)->key, key)))
         link = &(*link)->next_in_bucket;
@@ -42,13 +42,13 @@ static void leave_ring(stored *object) {
     object->older->newer = object->newer;
 }
 
-static void enter_ring(shelf *s, stored *object) {
+static void enter_ring(lru *s, stored *object) {
     object->newer = &s->ring;
     object->older = s->ring.older;
     object->older->newer = s->ring.older = object;
 }
 
-static void shrink(shelf *s, size_t bytes) {
+static void shrink(lru *s, size_t bytes) {
     for (stored *oldest = s->ring.newer, *next; s->bytes > bytes; oldest = next) {
         next = oldest->newer;
         leave_ring(oldest);
@@ -58,21 +58,21 @@ static void shrink(shelf *s, size_t bytes) {
     }
 }
 
-void shelf_free(shelf *s) {
+void lru_free(lru *s) {
     if (!s) return;
     shrink(s, 0);
     pthread_mutex_destroy(&s->lock);
     free(s);
 }
 
-size_t shelf_bytes(shelf *s) {
+size_t lru_bytes(lru *s) {
     pthread_mutex_lock(&s->lock);
     size_t bytes = s->bytes;
     pthread_mutex_unlock(&s->lock);
     return bytes;
 }
 
-stored *shelf_find(shelf *s, span key) {
+stored *lru_find(lru *s, span key) {
     uint64_t hash = XXH3_64bits(key.bytes, key.length);
     pthread_mutex_lock(&s->lock);
     stored *object = *find_link(s, key, hash);
@@ -85,7 +85,7 @@ stored *shelf_find(shelf *s, span key) {
     return object;
 }
 
-void shelf_add(shelf *s, span key, stored *object) {
+void lru_add(lru *s, span key, stored *object) {
     atomic_init(&object->references, 1);
     object->bytes += key.length;
     char *copy = object->bytes <= s->max_bytes ? malloc(key.length) : NULL;
