@@ -113,9 +113,24 @@ const char *field_string(fields *f, const char *key, const char *otherwise) {
     return otherwise;
 }
 
+const char *field_required_string(fields *f, const char *key) {
+    field_require(f, key);
+    return field_string(f, key, "");
+}
+
+bool field_is(fields *f, const char *key, const char *word) {
+    json_object *value = field_any(f, key);
+    return json_object_is_type(value, json_type_string) &&
+           !strcmp(json_object_get_string(value), word);
+}
+
+size_t field_length(fields *f, const char *key) {
+    return json_length(field_of_type(f, key, json_type_array));
+}
+
 static fields nested(const fields *parent, const char *name, json_object *object) {
     fields child = {.object = object, .problem = parent->problem, .ignored = parent->ignored};
-    snprintf(child.path, sizeof child.path, "%.60s%.60s.", parent->path, name);
+    snprintf(child.path, sizeof child.path, "%.90s%.30s.", parent->path, name);
     return child;
 }
 
@@ -172,7 +187,7 @@ static bool is_in_list(const char *list, const char *name) {
     return false;
 }
 
-static void list_unread(const fields *f, const char *key) {
+void field_ignore(const fields *f, const char *key) {
     char name[FIELD_NAME_SIZE + UNREAD_KEY_LIMIT];
     size_t length = 0;
     for (const char *at = f->path; *at; at++)
@@ -189,6 +204,6 @@ void fields_list_unread(const fields *f) {
     if (!f->object) return;
     json_object_iter member;
     json_object_object_foreachC(f->object, member) {
-        if (member.val && !was_read(f, member.key)) list_unread(f, member.key);
+        if (member.val && !was_read(f, member.key)) field_ignore(f, member.key);
     }
 }

@@ -36,6 +36,13 @@ int field_count(fields *f, const char *key, int minimum, int maximum, int otherw
 /* A string with no zero byte in it. */
 const char *field_string(fields *f, const char *key, const char *otherwise);
 
+/* The same, for a field that must be there. "" if it is not. */
+const char *field_required_string(fields *f, const char *key);
+/* Whether the field is this very string. */
+bool field_is(fields *f, const char *key, const char *word);
+/* The length of an array; 0 if it is absent. */
+size_t field_length(fields *f, const char *key);
+
 fields field_object(fields *f, const char *key);
 /* The object at `index` of the array at `key`. */
 fields field_element(fields *f, const char *key, size_t index);
@@ -50,6 +57,8 @@ void field_refuse(fields *f, const char *key, const char *feature);
  * Returns the word, or NULL. */
 const char *field_choice(fields *f, const char *key, const char *choices);
 
+/* Tells the client that the field had no effect, though it was read. */
+void field_ignore(const fields *f, const char *key);
 /* Adds the fields that nobody read to f->ignored, in a form that is safe in a header. The items of
  * an array share one name, such as "messages[].name". */
 void fields_list_unread(const fields *f);

@@ -1,7 +1,6 @@
 #include "server/generation.h"
 
 #include <math.h>
-#include <openssl/rand.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +11,10 @@
 #include "server/model_pool.h"
 
 /* ---- Submitting ---- */
+
+static bool can_reason(const generation *g) {
+    return task_is_chat(g->task) && lathe_chat_abilities(g->tokenizer) & LATHE_CHAT_REASONS;
+}
 
 static bool check_prompts(generation *g) {
     const task *t = g->task;
@@ -93,6 +96,13 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.logprobs = t->logprobs;
     r.prompt_logprobs = t->logprobs && t->echo;
     r.top_logprobs = t->top_logprobs;
+    r.chat = input->chat.data;
+    r.tool_choice = t->chat.tool_choice;
+    r.tool_name = t->chat.tool_name;
+    r.no_parallel_calls = t->chat.no_parallel_calls;
+    r.reasoning_budget = can_reason(g) ? t->chat.reasoning_budget : 0;
+    r.schema = t->schema;
+    r.regex = t->regex.data;
     r.notify = exchange_notify;
     r.notify_context = g->x;
     return r;
@@ -126,9 +136,12 @@ static bool echo_prompt(generation *g, size_t index) {
     if (!input->text && lathe_detokenize(g->tokenizer, prompt_tokens(input), prompt_length(input),
                                          &decoded, &length, &error) != LATHE_OK)
         return problem_from_error(&g->x->problem, g->task->input_field, &error);
+    const char *text = decoded ? decoded : json_object_get_string(input->text);
+    int64_t characters = count_characters(text, length);
     lathe_event first = {.token = prompt_tokens(input)[0], .logprob = NAN};
     for (reply *r = replies_to(g, index); r < replies_to(g, index + 1); r++) {
-        buffer_append(&r->text, decoded ? decoded : json_object_get_string(input->text), length);
+        parts_append(&r->parts, PART_TEXT, text, length);
+        r->echoed_characters = characters;
         if (g->task->logprobs) add_score(g, r, &first);
     }
     lathe_free(decoded);
@@ -147,9 +160,8 @@ static bool fill_window(generation *g) {
         /* One of our own will end and free a place. */
         if (status == LATHE_ERROR_BUSY && g->submitted > g->completed) return true;
         if (status != LATHE_OK)
-            return problem_from_error(&g->x->problem,
-                                      status == LATHE_ERROR_CONTEXT ? g->task->input_field : NULL,
-                                      &error);
+            return task_fail(g->task, status == LATHE_ERROR_CONTEXT ? g->task->input_field : NULL,
+                             &error, &g->x->problem);
         g->running[i] = (running_prompt){.stream = stream, .index = g->submitted++};
         if (g->task->echo && !echo_prompt(g, g->running[i].index)) return false;
     }
@@ -162,6 +174,7 @@ static void count_usage(generation *g, running_prompt *from, const lathe_event *
     usage now = {.prompt_tokens = event->prompt_tokens,
                  .cached_tokens = event->cached_tokens,
                  .generated_tokens = event->generated_tokens,
+                 .reasoning_tokens = event->reasoning_tokens,
                  .prompt_seconds = event->prompt_seconds,
                  .generation_seconds = event->generation_seconds};
     long long prompts = now.prompt_tokens - from->counted.prompt_tokens;
@@ -171,6 +184,7 @@ static void count_usage(generation *g, running_prompt *from, const lathe_event *
     g->usage.prompt_tokens += prompts;
     g->usage.cached_tokens += cached;
     g->usage.generated_tokens += generated;
+    g->usage.reasoning_tokens += now.reasoning_tokens - from->counted.reasoning_tokens;
     g->usage.prompt_seconds += now.prompt_seconds - from->counted.prompt_seconds;
     g->usage.generation_seconds += now.generation_seconds - from->counted.generation_seconds;
     from->counted = now;
@@ -188,10 +202,10 @@ static void time_token(generation *g, reply *r) {
 static void take_token(generation *g, reply *r, const lathe_event *event) {
     time_token(g, r);
     /* An echoed prompt's tokens may spell more than its text, such as a BOS. */
-    if (!r->tokens.length) r->characters = count_characters(r->text.data, r->text.length);
+    if (!r->tokens.length) r->characters = r->echoed_characters;
     if (g->task->logprobs) add_score(g, r, event);
     buffer_append(&r->tokens, &event->token, sizeof event->token);
-    if (event->text_length) buffer_append(&r->text, event->text, event->text_length);
+    parts_append(&r->parts, PART_TEXT, event->text, event->text_length);
 }
 
 /* The event's own copy dies with its stream. */
@@ -202,7 +216,8 @@ static const char *find_stop(const generation *g, const char *matched) {
 }
 
 static void take_choice_end(const generation *g, reply *r, const lathe_event *event) {
-    if (event->text_length) buffer_append(&r->text, event->text, event->text_length);
+    parts_append(&r->parts, PART_TEXT, event->text, event->text_length);
+    parts_end(&r->parts);
     r->ended = true;
     r->finish = event->finish;
     r->stop_string = find_stop(g, event->stop_string);
@@ -240,11 +255,18 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
     case LATHE_EVENT_TOKEN: take_token(g, r, event); break;
     case LATHE_EVENT_CHOICE_END: take_choice_end(g, r, event); break;
     case LATHE_EVENT_EMBEDDING: take_embedding(g, r, event->embedding); break;
-    default: break;
+    case LATHE_EVENT_REASONING:
+        parts_append(&r->parts, PART_REASONING, event->text, event->text_length);
+        break;
+    case LATHE_EVENT_CALL_START: parts_start_call(&r->parts, event->text, event->call); break;
+    case LATHE_EVENT_ARGUMENTS:
+        parts_append(&r->parts, PART_CALL, event->text, event->text_length);
+        break;
+    case LATHE_EVENT_CALL_END: parts_complete_call(&r->parts); break;
     }
-    if (r->text.failed || r->scores.failed || r->tokens.failed || r->embedding.failed)
+    if (r->parts.failed || r->scores.failed || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);
-    return r->text.length || r->scores.length || r->ended || !r->shown ? r : NULL;
+    return r->parts.has_news || r->scores.length || r->ended || !r->shown ? r : NULL;
 }
 
 /* Looks at each stream in turn, so that a fast one cannot starve the others. */
@@ -273,7 +295,7 @@ static reply *wait_for_news(generation *g) {
 const reply *generation_next(generation *g) {
     if (g->last_shown) {
         g->last_shown->shown = true;
-        buffer_truncate(&g->last_shown->text, 0);
+        parts_mark_shown(&g->last_shown->parts);
         buffer_truncate(&g->last_shown->scores, 0);
     }
     g->last_shown = g->x->problem.status ? NULL : wait_for_news(g);
@@ -307,7 +329,7 @@ static bool acquire_model(generation *g) {
 static bool build_prompts(generation *g) {
     const task *t = g->task;
     problem *p = &g->x->problem;
-    size_t count = task_message_count(t) ? 1 : task_prompt_count(t);
+    size_t count = task_is_chat(t) ? 1 : task_prompt_count(t);
     if (!count) return true;
     g->prompts = calloc(count, sizeof *g->prompts);
     g->replies = calloc(count * (size_t)t->choices, sizeof *g->replies);
@@ -316,7 +338,9 @@ static bool build_prompts(generation *g) {
     g->reply_count = count * (size_t)t->choices;
     for (size_t i = 0; i < g->reply_count; i++) g->replies[i].index = (int)i;
 
-    if (task_message_count(t))
+    if (t->chat.reasoning_field[0] && !can_reason(g))
+        field_ignore(&g->x->body, t->chat.reasoning_field);
+    if (task_is_chat(t))
         return prompt_from_messages(g->prompts, t, g->model, g->named.source.system, p);
     for (size_t i = 0; i < count; i++)
         if (!prompt_from_input(&g->prompts[i], t, g->model, task_prompts(t)[i], p)) return false;
@@ -324,19 +348,19 @@ static bool build_prompts(generation *g) {
 }
 
 static bool choose_id(generation *g) {
-    unsigned char bytes[sizeof g->id / 2];
-    if (RAND_bytes(bytes, sizeof bytes) != 1)
-        return problem_set(&g->x->problem, STATUS_INTERNAL, NULL, "there are no random numbers");
-    for (size_t i = 0; i < sizeof bytes; i++) snprintf(g->id + 2 * i, 3, "%02x", bytes[i]);
-    return true;
+    return random_id(g->id) ||
+           problem_set(&g->x->problem, STATUS_INTERNAL, NULL, "there are no random numbers");
 }
 
 static void generation_free(generation *g) {
     for (int i = 0; i < GENERATION_WINDOW; i++) lathe_stream_free(g->running[i].stream);
     if (g->model) model_pool_release(g->x->service->pool, g->model, g->task->keep_alive_seconds);
-    for (size_t i = 0; i < g->prompt_count; i++) buffer_free(&g->prompts[i].tokens);
+    for (size_t i = 0; i < g->prompt_count; i++) {
+        buffer_free(&g->prompts[i].tokens);
+        buffer_free(&g->prompts[i].chat);
+    }
     for (size_t i = 0; i < g->reply_count; i++) {
-        buffer_free(&g->replies[i].text);
+        parts_free(&g->replies[i].parts);
         buffer_free(&g->replies[i].scores);
         buffer_free(&g->replies[i].embedding);
         buffer_free(&g->replies[i].tokens);

@@ -3,6 +3,7 @@
 
 #include "server/catalog.h"
 #include "server/exchange.h"
+#include "server/parts.h"
 #include "server/prompt.h"
 
 typedef struct scored_token {
@@ -12,14 +13,12 @@ typedef struct scored_token {
     lathe_logprob top[LIMIT_TOP_LOGPROBS];
 } scored_token;
 
-/* One choice for one prompt. Its parts hold what the dialect has not yet been shown: the news in a
- * stream, or else everything. A new kind of output (reasoning, a function call) is a new part here,
- * filled in by take_token, and so reaches streamed and whole replies alike. */
+/* One choice for one prompt. A dialect writes what it has not yet been shown of it: the news in a
+ * stream, or else everything. */
 typedef struct reply {
     int index; /* the prompt's index times the task's choices, plus the choice */
-    /* The parts. */
-    buffer text;
-    buffer scores;    /* scored_token[], if the task asks for them */
+    part_list parts;
+    buffer scores;    /* scored_token[] not yet shown, if the task asks for them */
     buffer embedding; /* float[], of unit length */
 
     buffer tokens; /* lathe_token[]: all that were generated */
@@ -28,13 +27,13 @@ typedef struct reply {
     lathe_finish finish;
     const char *stop_string; /* that ended it, or NULL */
 
-    int64_t characters;
+    int64_t characters, echoed_characters;
     double last_token_time;
 } reply;
 
 /* Over the prompts that have started. */
 typedef struct usage {
-    long long prompt_tokens, cached_tokens, generated_tokens, truncated_tokens;
+    long long prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, truncated_tokens;
     double load_seconds, prompt_seconds, generation_seconds;
 } usage;
 
@@ -51,7 +50,7 @@ typedef struct running_prompt {
 typedef struct generation {
     exchange *x;
     const task *task;
-    char id[25];       /* random, in hexadecimal */
+    char id[RANDOM_ID_SIZE];
     long long created; /* seconds since 1970 */
     catalog_model named;
     lathe_model *model;

@@ -97,9 +97,24 @@ void json_write_comma(buffer *out) {
     if (out->length && !strchr("[{", out->data[out->length - 1])) json_write(out, ",");
 }
 
+void json_write_text(buffer *out, const char *text, size_t length) {
+    for (size_t at = 0; at < length;) {
+        size_t size = json_character_length(text + at, length - at);
+        bool is_spacing = text[at] == '\n' || text[at] == '\r'; /* a string cannot hold these */
+        const char *other = is_spacing ? " "
+                            : size     ? escape_of_line_break(text + at, size)
+                                       : "\\ufffd";
+        if (other)
+            buffer_append_string(out, other);
+        else
+            buffer_append(out, text + at, size);
+        at += size ? size : 1;
+    }
+}
+
 void json_write_value(buffer *out, json_object *value) {
     const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-    if (text) buffer_append_string(out, text);
+    if (text) json_write_text(out, text, strlen(text));
     out->failed |= !text;
 }
 

@@ -14,6 +14,8 @@ void json_write(buffer *out, const char *format, ...) __attribute__((format(prin
 
 /* Appends a comma, unless an array or an object has just been opened. */
 void json_write_comma(buffer *out);
+/* Text that is one JSON value already, kept as it is but on one line. */
+void json_write_text(buffer *out, const char *text, size_t length);
 /* A parsed value; NULL is null. */
 void json_write_value(buffer *out, json_object *value);
 /* A string, as RFC 3339 spells it. */

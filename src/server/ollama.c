@@ -8,6 +8,7 @@
 #include "server/json_writer.h"
 #include "server/logprobs.h"
 #include "server/model_pool.h"
+#include "server/openai_request.h"
 
 static void write_problem(buffer *out, const problem *p) {
     json_write(out, "{'error':%s}", p->message);
@@ -62,13 +63,31 @@ static void read_options(task *t, fields *body) {
     fields_list_unread(&options);
 }
 
+static void read_format(task *t, fields *body) {
+    task_read_regex(t, body, "regex");
+    if (field_is_empty(body, "format")) return;
+    if (field_is(body, "format", "json"))
+        task_set_schema(t, body, "format", ANY_OBJECT_SCHEMA);
+    else if (json_get_object(body->object, "format"))
+        task_read_schema(t, body, "format");
+    else
+        field_fail(body, "format", "must be \"json\" or a JSON Schema");
+}
+
+static void read_thinking(chat_input *chat, fields *body) {
+    if (json_object_is_type(field_any(body, "think"), json_type_boolean))
+        chat_input_set_thinking(chat, body, "think", field_bool(body, "think", false));
+    else
+        chat_input_read_effort(chat, body, "think");
+    chat_input_read_budget(chat, body, "thinking_token_budget");
+}
+
 static task read_generation(exchange *x, const char *input_field) {
     fields *body = &x->body;
     task t = begin_task(body, input_field);
     read_options(&t, body);
-    field_refuse(body, "format", "schemas or JSON mode");
-    field_refuse(body, "think", "a separate thinking field");
-    if (field_any(body, "think")) t.thinking = THINKING_OFF;
+    read_format(&t, body);
+    read_thinking(&t.chat, body);
     t.stream = field_bool(body, "stream", true);
     t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
     t.logprobs = field_bool(body, "logprobs", false);
@@ -80,19 +99,50 @@ static task read_generation(exchange *x, const char *input_field) {
 
 static long long nanoseconds(double seconds) { return (long long)(seconds * 1e9); }
 
+/* Ollama sends a call in one piece, once it is whole. */
+static bool has_whole_call(const part_list *parts) {
+    for (size_t i = parts->first_open; i < parts->count; i++)
+        if (parts->items[i].is_whole_call) return true;
+    return false;
+}
+
+static void write_calls(buffer *out, const part_list *parts) {
+    json_write(out, ",'tool_calls':[");
+    for (size_t i = parts->first_open; i < parts->count; i++) {
+        const part *call = &parts->items[i];
+        if (!call->is_whole_call) continue;
+        json_write_comma(out);
+        buffer_printf(out, "{\"id\":\"call_%s\",", call->id);
+        json_write(out, "'function':{'index':%d,'name':%s,'arguments':", call->call_index,
+                   call->name);
+        json_write_text(out, call->text.data, call->text.length);
+        json_write(out, "}}");
+    }
+    json_write(out, "]");
+}
+
 /* Leaves the object open. */
-static void start_object(buffer *out, const task *t, const char *name, const buffer *text) {
+static void start_object(buffer *out, const task *t, const char *name, const part_list *parts) {
+    bool is_chat = !strcmp(t->input_field, "messages");
     json_write(out, "{'model':%s,'created_at':", t->model && *t->model ? t->model : name);
     json_write_time(out, time(NULL));
-    if (!strcmp(t->input_field, "messages"))
-        json_write(out, ",'message':{'role':'assistant','content':%.*s}", (int)text->length,
-                   text->data);
-    else
-        json_write(out, ",'response':%.*s", (int)text->length, text->data);
+    json_write(out, is_chat ? ",'message':{'role':'assistant','content':" : ",'response':");
+    parts_write_news(out, parts, PART_TEXT);
+    if (parts_have_news(parts, PART_REASONING)) {
+        json_write(out, ",'thinking':");
+        parts_write_news(out, parts, PART_REASONING);
+    }
+    if (has_whole_call(parts)) write_calls(out, parts);
+    if (is_chat) json_write(out, "}");
+}
+
+static bool has_news(const reply *r) {
+    return parts_have_news(&r->parts, PART_TEXT) || parts_have_news(&r->parts, PART_REASONING) ||
+           has_whole_call(&r->parts) || r->scores.length;
 }
 
 static void start_reply(const generation *g, const reply *r) {
-    start_object(&g->x->out, g->task, g->named.source.name, &r->text);
+    start_object(&g->x->out, g->task, g->named.source.name, &r->parts);
     if (!reply_score_count(r)) return;
     json_write(&g->x->out, ",'logprobs':");
     logprobs_write_entries(g, r);
@@ -120,7 +170,7 @@ static void respond(generation *g) {
     buffer *out = &g->x->out;
     if (g->task->stream) {
         for (const reply *r; (r = generation_next(g));) {
-            if (r->text.length || r->scores.length) {
+            if (has_news(r)) {
                 start_reply(g, r);
                 json_write(out, ",'done':false}\n");
             }
@@ -133,7 +183,7 @@ static void respond(generation *g) {
     const usage *u = &g->usage;
     start_reply(g, g->replies);
     json_write(out, ",'done':true,'done_reason':%s", reply_was_cut(g->replies) ? "length" : "stop");
-    if (!strcmp(g->task->input_field, "prompt") && task_message_count(g->task)) write_context(g);
+    if (!strcmp(g->task->input_field, "prompt") && task_is_chat(g->task)) write_context(g);
     write_input_usage(g);
     json_write(out,
                ",'prompt_eval_cached_count':%lld,'prompt_eval_duration':%lld,'eval_count':%lld,"
@@ -143,7 +193,7 @@ static void respond(generation *g) {
 }
 
 static void write_residence(buffer *out, const task *t, const char *name, const char *change) {
-    start_object(out, t, name, &(buffer){0});
+    start_object(out, t, name, &(part_list){0});
     json_write(out, ",'done':true,'done_reason':%s}\n", change);
 }
 
@@ -153,7 +203,7 @@ static void respond_loaded(generation *g) {
 
 /* With no input, a request loads its model, or unloads it if keep_alive is zero. */
 static void run(exchange *x, task *t) {
-    bool has_input = task_message_count(t) || task_prompt_count(t);
+    bool has_input = task_is_chat(t) || task_prompt_count(t);
     if (has_input || t->keep_alive_seconds != 0 || x->problem.status) {
         generation_run(x, t, has_input ? respond : respond_loaded);
         return;
@@ -171,9 +221,9 @@ static void run(exchange *x, task *t) {
 
 void ollama_chat(exchange *x) {
     task t = read_generation(x, "messages");
-    field_refuse(&x->body, "tools", "function calls");
-    task_read_messages(&t, &x->body);
-    task_continue_assistant(&t);
+    openai_read_tools(&t.chat, &x->body);
+    openai_read_messages(&t.chat, &x->body);
+    chat_input_continue_assistant(&t.chat);
     run(x, &t);
 }
 
@@ -185,6 +235,7 @@ void ollama_generate(exchange *x) {
     fields *body = &x->body;
     task t = read_generation(x, "prompt");
     field_refuse(body, "images", "images");
+    field_refuse(body, "tools", "function calls here, only in a chat");
     field_refuse(body, "template", "Go templates (the server's --chat-template takes Jinja)");
     if (has_text(body, "suffix")) t.suffix = field_string(body, "suffix", NULL);
     bool raw = field_bool(body, "raw", false), has_prompt = has_text(body, "prompt");
@@ -195,8 +246,8 @@ void ollama_generate(exchange *x) {
     } else if (has_prompt) {
         t.history = field_of_type(body, "context", json_type_array);
         if (!json_length(t.history)) t.history = NULL;
-        if (has_text(body, "system")) task_read_message(&t, "system", body, "system");
-        task_read_message(&t, "user", body, "prompt");
+        if (has_text(body, "system")) chat_input_read_turn(&t.chat, "system", body, "system");
+        chat_input_read_turn(&t.chat, "user", body, "prompt");
     }
     run(x, &t);
 }

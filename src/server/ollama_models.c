@@ -157,10 +157,16 @@ static void write_abilities(buffer *out, const json_object *report,
     bool inserts = lathe_infill_prompt(tokenizer, "", "", &tokens, &count, NULL) == LATHE_OK;
     lathe_free(tokens);
     json_write(out, ",'template':%s,'capabilities':", source ? source : "");
-    if (is_for_embeddings(report))
+    if (is_for_embeddings(report)) {
         json_write(out, "['embedding']");
-    else
-        json_write(out, inserts ? "['completion','insert']" : "['completion']");
+        return;
+    }
+    unsigned abilities = lathe_chat_abilities(tokenizer);
+    json_write(out, "['completion'");
+    if (abilities & LATHE_CHAT_CALLS) json_write(out, ",'tools'");
+    if (inserts) json_write(out, ",'insert'");
+    if (abilities & LATHE_CHAT_REASONS) json_write(out, ",'thinking'");
+    json_write(out, "]");
 }
 
 void ollama_show(exchange *x) {

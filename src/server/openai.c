@@ -8,6 +8,7 @@
 #include "server/dialects.h"
 #include "server/json_writer.h"
 #include "server/logprobs.h"
+#include "server/openai_request.h"
 
 static void write_problem(buffer *out, const problem *p) {
     const char *type = p->status == STATUS_BUSY       ? "rate_limit_error"
@@ -39,16 +40,7 @@ static void read_logit_bias(task *t, fields *body) {
 }
 
 static void refuse_unsupported(fields *body) {
-    static const char *const SCHEMAS[] = {"json_schema",   "grammar",      "structured_outputs",
-                                          "guided_json",   "guided_regex", "guided_choice",
-                                          "guided_grammar"};
-    for (size_t i = 0; i < COUNT_OF(SCHEMAS); i++)
-        field_refuse(body, SCHEMAS[i], "schemas or grammars");
-    fields format = field_object(body, "response_format");
-    field_choice(&format, "type", "text");
-    field_refuse(body, "tools", "function calls");
-    field_refuse(body, "functions", "function calls");
-    field_choice(body, "tool_choice", "none, auto");
+    field_refuse(body, "functions", "this older form of \"tools\"");
     field_choice(body, "function_call", "none, auto");
     field_refuse(body, "audio", "audio");
     field_refuse(body, "moderation", "moderation");
@@ -64,9 +56,37 @@ static void refuse_unsupported(fields *body) {
     }
 }
 
+static void read_format(task *t, fields *body) {
+    fields format = field_object(body, "response_format");
+    fields named = field_object(&format, "json_schema");
+    openai_read_format(t, &format, &named);
+
+    /* vLLM's two spellings, then llama-server's and SGLang's. */
+    fields outputs = field_object(body, "structured_outputs");
+    task_read_schema(t, &outputs, "json");
+    task_read_regex(t, &outputs, "regex");
+    task_read_alternatives(t, &outputs, "choice");
+    if (field_bool(&outputs, "json_object", false))
+        task_set_schema(t, &outputs, "json_object", ANY_OBJECT_SCHEMA);
+    task_read_schema(t, body, "guided_json");
+    task_read_regex(t, body, "guided_regex");
+    task_read_alternatives(t, body, "guided_choice");
+    task_read_schema(t, body, "json_schema");
+    task_read_regex(t, body, "regex");
+
+    const char *other = "grammars other than a JSON Schema or a regular expression";
+    field_refuse(&outputs, "grammar", other);
+    field_refuse(&outputs, "structural_tag", other);
+    field_refuse(body, "guided_grammar", other);
+    field_refuse(body, "grammar", other);
+    field_refuse(body, "ebnf", other);
+    fields_list_unread(&outputs);
+}
+
 static task read_generation(fields *body, const char *input_field) {
     task t = task_begin(body, input_field);
     refuse_unsupported(body);
+    read_format(&t, body);
     task_read_sampling(&t, body);
     task_read_stops(&t, body, "stop");
     read_logit_bias(&t, body);
@@ -82,7 +102,7 @@ static task read_generation(fields *body, const char *input_field) {
 
 /* ---- Replies ---- */
 
-static bool is_chat(const generation *g) { return task_message_count(g->task) > 0; }
+static bool is_chat(const generation *g) { return task_is_chat(g->task); }
 
 /* Leaves the array of choices open. */
 static void start_object(const generation *g) {
@@ -95,11 +115,51 @@ static void start_object(const generation *g) {
                g->named.source.name);
 }
 
-static void write_chat_content(const generation *g, const reply *r) {
+static void write_call(const generation *g, const part *call) {
     buffer *out = &g->x->out;
+    json_write_comma(out);
+    json_write(out, "{");
+    if (g->task->stream) json_write(out, "'index':%d,", call->call_index);
+    if (call->is_new) {
+        buffer_printf(out, "\"id\":\"call_%s\",", call->id);
+        json_write(out, "'type':'function','function':{'name':%s,", call->name);
+    } else {
+        json_write(out, "'function':{");
+    }
+    json_write(out, "'arguments':%.*s}}", part_news_length(call), part_news(call));
+}
+
+static void write_message(const generation *g, const reply *r) {
+    buffer *out = &g->x->out;
+    bool has_text = parts_have_news(&r->parts, PART_TEXT);
+    bool has_reasoning = parts_have_news(&r->parts, PART_REASONING);
+    bool has_calls = parts_have_news(&r->parts, PART_CALL);
     json_write(out, "%s:{", g->task->stream ? "delta" : "message");
     if (!r->shown) json_write(out, "'role':'assistant',");
-    json_write(out, "'content':%.*s},'logprobs':", (int)r->text.length, r->text.data);
+    json_write(out, "'content':");
+    if (has_text || !(has_calls || (has_reasoning && g->task->stream)))
+        parts_write_news(out, &r->parts, PART_TEXT);
+    else
+        json_write(out, "null");
+    if (has_reasoning) {
+        json_write(out, ",'reasoning_content':");
+        parts_write_news(out, &r->parts, PART_REASONING);
+    }
+    if (has_calls) {
+        json_write(out, ",'tool_calls':[");
+        for (size_t i = r->parts.first_open; i < r->parts.count; i++) {
+            const part *p = &r->parts.items[i];
+            if (p->kind == PART_CALL && part_has_news(p)) write_call(g, p);
+        }
+        json_write(out, "]");
+    }
+    json_write(out, "}");
+}
+
+static void write_chat_content(const generation *g, const reply *r) {
+    buffer *out = &g->x->out;
+    write_message(g, r);
+    json_write(out, ",'logprobs':");
     if (!g->task->logprobs) {
         json_write(out, "null");
         return;
@@ -110,7 +170,9 @@ static void write_chat_content(const generation *g, const reply *r) {
 }
 
 static void write_completion_content(const generation *g, const reply *r) {
-    json_write(&g->x->out, "'text':%.*s,'logprobs':", (int)r->text.length, r->text.data);
+    json_write(&g->x->out, "'text':");
+    parts_write_news(&g->x->out, &r->parts, PART_TEXT);
+    json_write(&g->x->out, ",'logprobs':");
     if (g->task->logprobs)
         logprobs_write_columns(g, r);
     else
@@ -122,19 +184,21 @@ static void write_choice(const generation *g, const reply *r) {
     json_write_comma(out);
     json_write(out, "{'index':%d,", r->index);
     (is_chat(g) ? write_chat_content : write_completion_content)(g, r);
-    if (r->ended)
-        json_write(out, ",'finish_reason':%s}", reply_was_cut(r) ? "length" : "stop");
-    else
-        json_write(out, ",'finish_reason':null}");
+    const char *reason = !r->ended                         ? NULL
+                         : reply_was_cut(r)                ? "length"
+                         : r->finish == LATHE_FINISH_CALLS ? "tool_calls"
+                                                           : "stop";
+    json_write(out, ",'finish_reason':%s}", reason);
 }
 
 static void end_object_with_usage(const generation *g) {
     const usage *u = &g->usage;
     json_write(&g->x->out,
                "],'usage':{'prompt_tokens':%lld,'completion_tokens':%lld,'total_tokens':%lld,"
-               "'prompt_tokens_details':{'cached_tokens':%lld}}}",
+               "'prompt_tokens_details':{'cached_tokens':%lld},"
+               "'completion_tokens_details':{'reasoning_tokens':%lld}}}",
                u->prompt_tokens, u->generated_tokens, u->prompt_tokens + u->generated_tokens,
-               u->cached_tokens);
+               u->cached_tokens, u->reasoning_tokens);
 }
 
 static void respond_whole(generation *g) {
@@ -165,9 +229,7 @@ static void respond_streamed(generation *g) {
 void openai_chat(exchange *x) {
     fields *body = &x->body;
     task t = read_generation(body, "messages");
-    task_read_messages(&t, body);
-    if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
-    task_read_template_settings(&t, body);
+    openai_read_chat(&t, body);
     if (field_any(body, "max_completion_tokens"))
         t.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
     t.logprobs = field_bool(body, "logprobs", false);
@@ -180,6 +242,7 @@ void openai_completions(exchange *x) {
     fields *body = &x->body;
     task t = read_generation(body, "prompt");
     task_read_prompts(&t, body);
+    field_refuse(body, "tools", "function calls here, only in a chat");
     if (isnan(t.max_tokens)) t.max_tokens = 16; /* the specification's default */
     if (field_count(body, "best_of", 1, INT32_MAX, t.choices) != t.choices)
         field_fail(body, "best_of", "lathe does not rank replies; use \"n\" with \"logprobs\"");

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "server/json_writer.h"
 
 static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
                        problem *p) {
@@ -71,66 +70,30 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 
 /* ---- Conversations ---- */
 
-static void write_messages(buffer *out, const task *t, const char *default_system) {
-    const task_message *messages = task_messages(t);
-    bool has_system = !strcmp(messages[0].role, "system") || !strcmp(messages[0].role, "developer");
-    json_write(out, "'messages':[");
-    if (default_system && !has_system && !t->history)
-        json_write(out, "{'role':'system','content':%s}", default_system);
-    for (size_t i = 0; i < task_message_count(t) - t->continues_last; i++) {
-        json_write_comma(out);
-        json_write(out, "{'role':%s,'content':", messages[i].role);
-        json_write_value(out, messages[i].content);
-        json_write(out, "}");
-    }
-    json_write(out, "]");
-}
-
-static void write_settings(buffer *out, const task *t) {
-    if (t->thinking != THINKING_DEFAULT)
-        json_write(out, t->thinking == THINKING_ON ? "'enable_thinking':true,"
-                                                   : "'enable_thinking':false,");
-    if (t->opens_no_reply) json_write(out, "'add_generation_prompt':false,");
-    if (t->reasoning_effort) json_write(out, "'reasoning_effort':%s,", t->reasoning_effort);
-    if (!t->template_variables) return;
-    json_object_iter member;
-    json_object_object_foreachC(t->template_variables, member) {
-        json_write(out, "%s:", member.key);
-        json_write_value(out, member.val);
-        json_write(out, ",");
-    }
-}
-
 static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
                          const char *default_system, problem *p) {
-    buffer variables = {0};
-    json_write(&variables, "{");
-    write_settings(&variables, t);
-    write_messages(&variables, t, default_system);
-    json_write(&variables, "}");
+    bool reasons = lathe_chat_abilities(tokenizer) & LATHE_CHAT_REASONS;
+    chat_input_write(&out->chat, &t->chat, t->history ? NULL : default_system, reasons);
     lathe_token *tokens;
     size_t count;
     lathe_error error;
     lathe_status status =
-        variables.failed ? FAIL_MEMORY(&error)
-                         : lathe_chat_prompt(tokenizer, variables.data, &tokens, &count, &error);
-    buffer_free(&variables);
-    if (status != LATHE_OK) return problem_from_error(p, t->input_field, &error);
+        out->chat.failed ? FAIL_MEMORY(&error)
+                         : lathe_chat_prompt(tokenizer, out->chat.data, &tokens, &count, &error);
+    if (status != LATHE_OK) return task_fail(t, t->input_field, &error, p);
     bool repeats_bos = prompt_length(out) && count && is_frame(tokenizer, tokens[0]);
     return append_tokens(out, tokens, repeats_bos, count, p);
 }
 
-/* `content` is the start of the reply, which the model goes on from. */
+/* `last` is the start of the reply, which the model goes on from. */
 static bool append_opening(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
-                           json_object *content, problem *p) {
-    bool in_parts = json_object_is_type(content, json_type_array);
-    for (size_t i = 0; i < (in_parts ? json_length(content) : content != NULL); i++) {
-        json_object *text =
-            in_parts ? json_get(json_object_array_get_idx(content, i), "text") : content;
+                           const chat_turn *last, problem *p) {
+    const chat_text *parts = (const chat_text *)last->parts.data;
+    for (size_t i = 0; i < last->parts.length / sizeof *parts; i++) {
         lathe_token *tokens;
-        size_t length = (size_t)json_object_get_string_len(text), count;
+        size_t count;
         lathe_error error;
-        if (lathe_tokenize(tokenizer, json_object_get_string(text), length, 0, &tokens, &count,
+        if (lathe_tokenize(tokenizer, parts[i].bytes, parts[i].length, 0, &tokens, &count,
                            &error) != LATHE_OK)
             return problem_from_error(p, t->input_field, &error);
         if (!append_tokens(out, tokens, 0, count, p)) return false;
@@ -141,8 +104,11 @@ static bool append_opening(prompt *out, const task *t, const lathe_tokenizer *to
 bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
                           const char *default_system, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
-    json_object *last = task_messages(t)[task_message_count(t) - 1].content;
+    const chat_turn *begun = t->chat.continues_last ? chat_input_last(&t->chat) : NULL;
+    if (begun && begun->parts.length && *t->format_field)
+        return problem_set(p, STATUS_BAD_REQUEST, t->format_field,
+                           "cannot be enforced on a reply that the last message has begun");
     return append_ids(out, model, t->history, "context", p) &&
            append_turns(out, t, tokenizer, default_system, p) &&
-           (!t->continues_last || append_opening(out, t, tokenizer, last, p));
+           (!begun || append_opening(out, t, tokenizer, begun, p));
 }

@@ -6,6 +6,7 @@
 typedef struct prompt {
     buffer tokens;     /* lathe_token[] */
     json_object *text; /* the string that they came from, if they came from one */
+    buffer chat;       /* or the conversation, as lathe_chat_prompt's variables */
 } prompt;
 
 static inline size_t prompt_length(const prompt *p) {

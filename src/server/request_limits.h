@@ -13,6 +13,7 @@ enum {
     LIMIT_CHOICES = 128,    /* of one prompt */
     LIMIT_REPLIES = 4096,   /* prompts times choices, in one request */
     LIMIT_ECHOED = 1 << 20, /* prompt tokens times choices, with "echo" */
+    LIMIT_FUNCTIONS = 4096,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,
     LIMIT_TOP_LOGPROBS = 20,

@@ -49,6 +49,8 @@ static const route ROUTES[] = {
     {EVHTTP_REQ_POST, .path = "/v1/chat/completions", .handler = openai_chat},
     {EVHTTP_REQ_POST, .path = "/v1/completions", .handler = openai_completions},
     {EVHTTP_REQ_POST, .path = "/v1/embeddings", .handler = openai_embeddings},
+    {EVHTTP_REQ_POST, .path = "/v1/responses", .handler = responses_create},
+    {EVHTTP_REQ_POST, .path = "/v1/responses/input_tokens", .handler = responses_count_tokens},
     {EVHTTP_REQ_POST, .path = "/v1/messages", .handler = anthropic_messages},
     {EVHTTP_REQ_POST, .path = "/v1/messages/count_tokens", .handler = anthropic_count_tokens},
     {EVHTTP_REQ_POST, .path = "/api/chat", .handler = ollama_chat},

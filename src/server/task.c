@@ -1,7 +1,10 @@
 #include "server/task.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
+
+#include "base/common.h"
 
 task task_begin(fields *body, const char *input_field) {
     return (task){
@@ -15,65 +18,25 @@ task task_begin(fields *body, const char *input_field) {
 }
 
 void task_free(task *t) {
-    buffer_free(&t->messages);
+    chat_input_free(&t->chat);
+    buffer_free(&t->regex);
     buffer_free(&t->prompts);
     buffer_free(&t->biases);
 }
 
-static void check_parts(fields *f, const char *key) {
-    for (size_t i = 0; i < json_length(field_any(f, key)) && !f->problem->status; i++) {
-        fields part = field_element(f, key, i);
-        field_require(&part, "type");
-        field_choice(&part, "type", "text");
-        field_require(&part, "text");
-        field_of_type(&part, "text", json_type_string);
-        fields_list_unread(&part);
+bool task_fail(const task *t, const char *field, const lathe_error *error, problem *p) {
+    const char *const NAMES[][2] = {{"schema: ", t->format_field},
+                                    {"regex: ", t->format_field},
+                                    {"tools: ", "tools"},
+                                    {"tool_choice: ", "tool_choice"}};
+    lathe_error cause = *error;
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        size_t length = strlen(NAMES[i][0]);
+        if (strncmp(error->message, NAMES[i][0], length) != 0) continue;
+        field = NAMES[i][1];
+        snprintf(cause.message, sizeof cause.message, "%s", error->message + length);
     }
-}
-
-void task_read_message(task *t, const char *role, fields *f, const char *key) {
-    task_message message = {role, field_any(f, key)};
-    if (json_object_is_type(message.content, json_type_array))
-        check_parts(f, key);
-    else if (message.content && !json_object_is_type(message.content, json_type_string))
-        field_fail(f, key, "must be a string or an array of text parts");
-    buffer_append(&t->messages, &message, sizeof message);
-    if (t->messages.failed) problem_out_of_memory(f->problem);
-}
-
-void task_read_messages(task *t, fields *body) {
-    size_t count = json_length(field_of_type(body, "messages", json_type_array));
-    for (size_t i = 0; i < count && !body->problem->status; i++) {
-        fields message = field_element(body, "messages", i);
-        field_require(&message, "role");
-        const char *role =
-            field_choice(&message, "role", "system, developer, user, assistant, tool");
-        field_refuse(&message, "tool_calls", "function calls");
-        field_refuse(&message, "function_call", "function calls");
-        field_refuse(&message, "images", "images");
-        field_refuse(&message, "audio", "audio");
-        if (!role) return;
-        task_read_message(t, role, &message, "content");
-        fields_list_unread(&message);
-    }
-}
-
-void task_continue_assistant(task *t) {
-    size_t count = task_message_count(t);
-    t->continues_last = count > 1 && !strcmp(task_messages(t)[count - 1].role, "assistant");
-}
-
-void task_read_template_settings(task *t, fields *body) {
-    t->template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
-    t->reasoning_effort = field_string(body, "reasoning_effort", NULL);
-    if (t->reasoning_effort && !strcmp(t->reasoning_effort, "none")) t->thinking = THINKING_OFF;
-    t->opens_no_reply = !field_bool(body, "add_generation_prompt", true);
-    if (!field_bool(body, "continue_final_message", false)) return;
-    t->opens_no_reply = false; /* the last message's turn is opened as a reply's would be */
-    task_continue_assistant(t);
-    if (!t->continues_last)
-        field_fail(body, "continue_final_message",
-                   "needs a last message from the assistant, after at least one other");
+    return problem_from_error(p, field, &cause);
 }
 
 void task_read_prompts(task *t, fields *body) {
@@ -141,4 +104,46 @@ void task_read_stops(task *t, fields *f, const char *key) {
         }
         if (length) t->stops[t->stop_count++] = json_object_get_string(stop);
     }
+}
+
+/* ---- What the answer must match ---- */
+
+static bool claim_format(task *t, fields *f, const char *key) {
+    if (*t->format_field) return field_fail(f, key, "cannot be used with %s", t->format_field);
+    snprintf(t->format_field, sizeof t->format_field, "%.90s%.30s", f->path, key);
+    return true;
+}
+
+void task_set_schema(task *t, fields *f, const char *key, const char *schema) {
+    if (claim_format(t, f, key)) t->schema = schema;
+}
+
+void task_read_schema(task *t, fields *f, const char *key) {
+    json_object *schema = field_of_type(f, key, json_type_object);
+    if (!schema) return;
+    const char *text = json_object_to_json_string_ext(schema, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (!text) problem_out_of_memory(f->problem);
+    task_set_schema(t, f, key, text);
+}
+
+void task_read_regex(task *t, fields *f, const char *key) {
+    const char *regex = field_string(f, key, "");
+    if (*regex && claim_format(t, f, key)) buffer_append_string(&t->regex, regex);
+    if (t->regex.failed) problem_out_of_memory(f->problem);
+}
+
+void task_read_alternatives(task *t, fields *f, const char *key) {
+    size_t count = field_length(f, key);
+    if (!count || !claim_format(t, f, key)) return;
+    for (size_t i = 0; i < count; i++) {
+        json_object *word = json_object_array_get_idx(field_any(f, key), i);
+        if (!json_object_is_type(word, json_type_string)) field_fail(f, key, "must hold strings");
+        buffer_append_string(&t->regex, i ? "|" : "(?:");
+        for (int at = 0; at < json_object_get_string_len(word); at++) {
+            unsigned char byte = (unsigned char)json_object_get_string(word)[at];
+            buffer_printf(&t->regex, byte < 0x80 ? "\\x%02x" : "%c", byte);
+        }
+    }
+    buffer_append_string(&t->regex, ")");
+    if (t->regex.failed) problem_out_of_memory(f->problem);
 }

@@ -2,15 +2,8 @@
  * fields that dialects spell alike. It borrows from the request's body. */
 #pragma once
 
-#include "server/fields.h"
+#include "server/chat_input.h"
 #include "server/request_limits.h"
-
-typedef enum task_thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF } task_thinking;
-
-typedef struct task_message {
-    const char *role;
-    json_object *content; /* a string, an array of text parts, or NULL */
-} task_message;
 
 /* NAN leaves the model's own setting. */
 typedef struct task_sampling {
@@ -24,17 +17,17 @@ typedef struct task {
 
     /* The input: a conversation, or prompts, or nothing at all to load the model. */
     const char *input_field; /* its name in the dialect, for problems */
-    buffer messages;         /* task_message[] */
-    bool continues_last;     /* the last message is the start of the reply */
-    bool opens_no_reply;     /* the template adds no generation prompt */
-    json_object *template_variables;
-    task_thinking thinking;
-    const char *reasoning_effort; /* or NULL */
-    json_object *history;         /* token ids that come before the conversation */
-    buffer prompts;               /* json_object *[]: each a string or an array of token ids */
-    const char *suffix;           /* the text after the reply, for fill-in-the-middle */
-    bool unframed;                /* add no BOS or EOS to a prompt */
-    bool truncate;                /* cut an input to the context, instead of failing */
+    chat_input chat;
+    json_object *history; /* token ids that come before the conversation */
+    buffer prompts;       /* json_object *[]: each a string or an array of token ids */
+    const char *suffix;   /* the text after the reply, for fill-in-the-middle */
+    bool unframed;        /* add no BOS or EOS to a prompt */
+    bool truncate;        /* cut an input to the context, instead of failing */
+
+    /* What the answer must match: at most one of the two, given in `format_field`. */
+    const char *schema;
+    buffer regex;
+    char format_field[FIELD_NAME_SIZE];
 
     bool embed;
     int dimensions; /* of an embedding; 0 for all */
@@ -59,26 +52,16 @@ typedef struct task {
 /* The defaults, and the body's "model". */
 task task_begin(fields *body, const char *input_field);
 void task_free(task *t);
+/* Sets the problem from the library's error, under the dialect's own name for the field that the
+ * error starts with, or else under `field`. Returns false. */
+bool task_fail(const task *t, const char *field, const lathe_error *error, problem *p);
 
-static inline size_t task_message_count(const task *t) {
-    return t->messages.length / sizeof(task_message);
-}
-static inline task_message *task_messages(const task *t) {
-    return (task_message *)t->messages.data;
-}
+static inline bool task_is_chat(const task *t) { return chat_input_count(&t->chat) > 0; }
 static inline size_t task_prompt_count(const task *t) {
     return t->prompts.length / sizeof(json_object *);
 }
 static inline json_object **task_prompts(const task *t) { return (json_object **)t->prompts.data; }
 
-/* Adds a message whose content, at `key`, is a string or an array of text parts. */
-void task_read_message(task *t, const char *role, fields *f, const char *key);
-/* Reads "messages": each has a role and content. */
-void task_read_messages(task *t, fields *body);
-/* Continues the last message, if it is the assistant's. */
-void task_continue_assistant(task *t);
-/* After the messages: the fields by which vLLM's clients steer the chat template. */
-void task_read_template_settings(task *t, fields *body);
 /* Reads t->input_field: a string, an array of token ids, or an array of either. */
 void task_read_prompts(task *t, fields *body);
 
@@ -86,3 +69,14 @@ void task_read_prompts(task *t, fields *body);
 void task_read_sampling(task *t, fields *f);
 /* A string or an array of them. */
 void task_read_stops(task *t, fields *f, const char *key);
+
+/* JSON mode: the schema of any object. */
+#define ANY_OBJECT_SCHEMA "{\"type\":\"object\"}"
+/* `schema` is JSON text, which the field at `key` asks for. */
+void task_set_schema(task *t, fields *f, const char *key, const char *schema);
+/* The JSON Schema at `key`, if there is one. */
+void task_read_schema(task *t, fields *f, const char *key);
+/* The regular expression at `key`, if there is one. */
+void task_read_regex(task *t, fields *f, const char *key);
+/* An array of strings, of which the answer must be one. */
+void task_read_alternatives(task *t, fields *f, const char *key);

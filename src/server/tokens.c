@@ -2,6 +2,7 @@
  * both spellings are read, and both are written. */
 #include "server/dialects.h"
 #include "server/json_writer.h"
+#include "server/openai_request.h"
 
 static void read_one_input(task *t, fields *body, json_type type) {
     field_require(body, t->input_field);
@@ -23,10 +24,7 @@ void tokens_tokenize(exchange *x) {
     task t = task_begin(body, "prompt");
     if (field_any(body, "messages")) {
         t.input_field = "messages";
-        field_refuse(body, "tools", "function calls");
-        task_read_messages(&t, body);
-        task_read_template_settings(&t, body);
-        if (!task_message_count(&t)) field_fail(body, "messages", "must hold at least one message");
+        openai_read_chat(&t, body);
     } else if (field_any(body, "content")) {
         t.input_field = "content";
         t.unframed = !field_bool(body, "add_special", false);

@@ -1,0 +1,321 @@
+#include "server/chat_input.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/json_writer.h"
+#include "server/request_limits.h"
+
+static chat_turn *turns_of(const chat_input *chat) { return (chat_turn *)chat->turns.data; }
+
+void chat_input_free(chat_input *chat) {
+    for (size_t i = 0; i < chat_input_count(chat); i++) {
+        buffer_free(&turns_of(chat)[i].parts);
+        buffer_free(&turns_of(chat)[i].reasoning);
+        buffer_free(&turns_of(chat)[i].calls);
+    }
+    for (size_t i = 0; i < chat_input_function_count(chat); i++)
+        free(chat_input_functions(chat)[i].full_name);
+    buffer_free(&chat->turns);
+    buffer_free(&chat->functions);
+}
+
+static void append(buffer *to, fields *f, const void *bytes, size_t length) {
+    buffer_append(to, bytes, length);
+    if (to->failed) problem_out_of_memory(f->problem);
+}
+
+/* Two underscores, since a dot is not a letter of a function's name to every model. */
+static char *full_name_of(const chat_function *function) {
+    buffer name = {0};
+    if (function->group) buffer_printf(&name, "%s__", function->group);
+    buffer_append_string(&name, function->name);
+    if (name.failed) buffer_free(&name);
+    return name.data;
+}
+
+/* ---- Turns ---- */
+
+void chat_input_add_turn(chat_input *chat, fields *f, const char *role) {
+    append(&chat->turns, f, &(chat_turn){.role = role}, sizeof(chat_turn));
+}
+
+void chat_input_join_turn(chat_input *chat, fields *f, const char *role) {
+    const chat_turn *last = chat_input_last(chat);
+    if (!last || strcmp(last->role, role) != 0) chat_input_add_turn(chat, f, role);
+}
+
+void chat_input_add_result(chat_input *chat, fields *f, const char *call_id, const char *name) {
+    chat_turn result = {.role = "tool", .call_id = call_id, .function_name = name};
+    append(&chat->turns, f, &result, sizeof result);
+}
+
+void chat_input_add_text(chat_input *chat, fields *f, const char *text, size_t length) {
+    chat_turn *last = chat_input_last(chat);
+    if (last && length) append(&last->parts, f, &(chat_text){text, length}, sizeof(chat_text));
+}
+
+void chat_input_add_reasoning(chat_input *chat, fields *f, const char *text, size_t length) {
+    chat_turn *last = chat_input_last(chat);
+    if (!last || !length) return;
+    if (last->reasoning.length) append(&last->reasoning, f, "\n\n", 2);
+    append(&last->reasoning, f, text, length);
+}
+
+static chat_text string_at(fields *f, const char *key) {
+    json_object *string = field_of_type(f, key, json_type_string);
+    return (chat_text){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
+}
+
+static void write_arguments(buffer *out, fields *f, const char *key, bool is_text) {
+    json_object *arguments = field_any(f, key);
+    if (is_text) {
+        chat_text text = string_at(f, key);
+        json_write(out, "{'input':%.*s}", (int)text.length, text.bytes);
+    } else if (field_is_empty(f, key)) {
+        json_write(out, "{}");
+    } else if (json_object_is_type(arguments, json_type_object) ||
+               json_object_is_type(arguments, json_type_string)) {
+        json_write_value(out, arguments);
+    } else {
+        field_fail(f, key, "must be an object, or its JSON text");
+    }
+}
+
+void chat_input_read_call(chat_input *chat, fields *f, const char *key, const char *id,
+                          const chat_function *called) {
+    chat_turn *last = chat_input_last(chat);
+    if (!last) return;
+    buffer *out = &last->calls;
+    char *name = full_name_of(called);
+    json_write_comma(out);
+    json_write(out, "{");
+    if (id) json_write(out, "'id':%s,", id);
+    json_write(out, "'type':'function','function':{'name':%s,'arguments':", name);
+    write_arguments(out, f, key, called->takes_text);
+    json_write(out, "}}");
+    if (out->failed || !name) problem_out_of_memory(f->problem);
+    free(name);
+}
+
+void chat_input_read_text(chat_input *chat, fields *f, const char *key) {
+    field_require(f, key);
+    chat_text text = string_at(f, key);
+    chat_input_add_text(chat, f, text.bytes, text.length);
+}
+
+void chat_input_read_reasoning(chat_input *chat, fields *f, const char *key) {
+    chat_text text = string_at(f, key);
+    chat_input_add_reasoning(chat, f, text.bytes, text.length);
+}
+
+void chat_input_read_part(chat_input *chat, fields *part) {
+    const char *type = field_required_string(part, "type");
+    if (!strcmp(type, "text") || !strcmp(type, "input_text") || !strcmp(type, "output_text"))
+        chat_input_read_text(chat, part, "text");
+    else if (!strcmp(type, "refusal"))
+        chat_input_read_text(chat, part, "refusal");
+    else if (strstr(type, "image"))
+        field_fail(part, "type", "lathe does not support images; send only text");
+    else
+        field_fail(part, "type", "lathe does not support content of type \"%.64s\"; send only text",
+                   type);
+    fields_list_unread(part);
+}
+
+void chat_input_read_content(chat_input *chat, fields *f, const char *key) {
+    json_object *content = field_any(f, key);
+    if (json_object_is_type(content, json_type_string))
+        chat_input_read_text(chat, f, key);
+    else if (content && !json_object_is_type(content, json_type_array))
+        field_fail(f, key, "must be a string or an array of text parts");
+    for (size_t i = 0; i < json_length(content) && !f->problem->status; i++) {
+        fields part = field_element(f, key, i);
+        chat_input_read_part(chat, &part);
+    }
+}
+
+void chat_input_read_turn(chat_input *chat, const char *role, fields *f, const char *key) {
+    chat_input_add_turn(chat, f, role);
+    chat_input_read_content(chat, f, key);
+}
+
+void chat_input_continue_assistant(chat_input *chat) {
+    const chat_turn *last = chat_input_last(chat);
+    chat->continues_last =
+        chat_input_count(chat) > 1 && !strcmp(last->role, "assistant") && !last->calls.length;
+}
+
+/* ---- Functions ---- */
+
+chat_function chat_input_read_function(fields *f, const char *schema_key) {
+    chat_function function = {.name = field_required_string(f, "name")};
+    if (!*function.name) field_fail(f, "name", "must not be empty");
+    function.description = field_string(f, "description", NULL);
+    function.parameters = field_of_type(f, schema_key, json_type_object);
+    function.is_strict = field_bool(f, "strict", false);
+    return function;
+}
+
+chat_function *chat_input_find_function(const chat_input *chat, const char *full_name) {
+    for (size_t i = 0; i < chat_input_function_count(chat); i++)
+        if (!strcmp(chat_input_functions(chat)[i].full_name, full_name))
+            return &chat_input_functions(chat)[i];
+    return NULL;
+}
+
+void chat_input_add_function(chat_input *chat, fields *f, chat_function function) {
+    function.full_name = full_name_of(&function);
+    if (!function.full_name)
+        problem_out_of_memory(f->problem);
+    else if (chat_input_function_count(chat) >= LIMIT_FUNCTIONS)
+        problem_set(f->problem, STATUS_BAD_REQUEST, "tools", "are limited to %d", LIMIT_FUNCTIONS);
+    else if (chat_input_find_function(chat, function.full_name))
+        field_fail(f, "name", "\"%.100s\" is declared twice", function.full_name);
+    if (!f->problem->status) append(&chat->functions, f, &function, sizeof function);
+    if (f->problem->status) free(function.full_name);
+}
+
+void chat_input_remove_function(chat_input *chat, chat_function *function) {
+    const chat_function *end = chat_input_functions(chat) + chat_input_function_count(chat);
+    free(function->full_name);
+    memmove(function, function + 1, (size_t)(end - function - 1) * sizeof *function);
+    buffer_truncate(&chat->functions, chat->functions.length - sizeof *function);
+}
+
+void chat_input_ignore_tool(fields *tool) {
+    field_ignore(tool, field_required_string(tool, "type"));
+}
+
+void chat_input_require_call(chat_input *chat, fields *body, const char *name) {
+    const chat_function *named = name ? chat_input_find_function(chat, name) : NULL;
+    if (name && !named)
+        field_fail(body, "tool_choice", "\"%.100s\" is not a function in \"tools\"", name);
+    if (!chat_input_function_count(chat))
+        field_fail(body, "tool_choice", "requires a call, but \"tools\" holds no function");
+    chat->tool_choice = LATHE_TOOLS_REQUIRED;
+    chat->tool_name = named ? named->full_name : NULL;
+}
+
+/* ---- Reasoning ---- */
+
+static void note_reasoning_field(chat_input *chat, const fields *f, const char *key) {
+    if (!*chat->reasoning_field)
+        snprintf(chat->reasoning_field, FIELD_NAME_SIZE, "%.90s%.30s", f->path, key);
+}
+
+void chat_input_set_thinking(chat_input *chat, fields *f, const char *key, bool is_on) {
+    if (chat->thinking == THINKING_OFF) return; /* an effort does not turn it back on */
+    chat->thinking = is_on ? THINKING_ON : THINKING_OFF;
+    if (is_on) note_reasoning_field(chat, f, key);
+}
+
+void chat_input_read_effort(chat_input *chat, fields *f, const char *key) {
+    const char *word = field_choice(f, key, "none, minimal, low, medium, high, xhigh, max");
+    if (!word) return;
+    bool is_on = strcmp(word, "none") != 0;
+    chat_input_set_thinking(chat, f, key, is_on);
+    if (!is_on) return;
+    bool is_low = !strcmp(word, "minimal") || !strcmp(word, "low");
+    chat->reasoning_effort = is_low ? "low" : !strcmp(word, "medium") ? "medium" : "high";
+}
+
+void chat_input_read_budget(chat_input *chat, fields *f, const char *key) {
+    int tokens = field_count(f, key, -1, INT32_MAX, -1);
+    if (tokens < 0) return;
+    chat->reasoning_budget = tokens;
+    if (tokens)
+        note_reasoning_field(chat, f, key);
+    else
+        chat_input_set_thinking(chat, f, key, false);
+}
+
+/* ---- The template's variables ---- */
+
+static void write_content(buffer *out, const chat_turn *turn) {
+    const chat_text *parts = (const chat_text *)turn->parts.data;
+    size_t count = turn->parts.length / sizeof *parts;
+    if (count == 0) json_write(out, "%s", turn->calls.length ? NULL : "");
+    if (count == 1) json_write(out, "%.*s", (int)parts->length, parts->bytes);
+    if (count < 2) return;
+    json_write(out, "[");
+    for (size_t i = 0; i < count; i++) {
+        json_write_comma(out);
+        json_write(out, "{'type':'text','text':%.*s}", (int)parts[i].length, parts[i].bytes);
+    }
+    json_write(out, "]");
+}
+
+static void write_turn(buffer *out, const chat_turn *turn) {
+    json_write_comma(out);
+    json_write(out, "{'role':%s,'content':", turn->role);
+    write_content(out, turn);
+    if (turn->reasoning.length)
+        json_write(out, ",'reasoning_content':%.*s", (int)turn->reasoning.length,
+                   turn->reasoning.data);
+    if (turn->calls.length) buffer_printf(out, ",\"tool_calls\":[%s]", turn->calls.data);
+    if (turn->call_id) json_write(out, ",'tool_call_id':%s", turn->call_id);
+    if (turn->function_name) json_write(out, ",'name':%s", turn->function_name);
+    json_write(out, "}");
+}
+
+static void write_text_parameter(buffer *out, const char *grammar) {
+    buffer about = {0};
+    buffer_append_string(&about, "The whole input, as plain text.");
+    if (grammar) buffer_printf(&about, " It must follow this grammar:\n%s", grammar);
+    json_write(out,
+               "{'type':'object','properties':{'input':{'type':'string','description':%s}},"
+               "'required':['input'],'additionalProperties':false}",
+               about.data);
+    out->failed |= about.failed;
+    buffer_free(&about);
+}
+
+static void write_function(buffer *out, const chat_function *function) {
+    json_write_comma(out);
+    json_write(out, "{'type':'function','function':{'name':%s", function->full_name);
+    if (function->description) json_write(out, ",'description':%s", function->description);
+    if (function->takes_text || function->parameters) json_write(out, ",'parameters':");
+    if (function->takes_text)
+        write_text_parameter(out, function->text_grammar);
+    else if (function->parameters)
+        json_write_value(out, function->parameters);
+    json_write(out, function->is_strict ? ",'strict':true}}" : "}}");
+}
+
+static void write_settings(buffer *out, const chat_input *chat, bool can_reason) {
+    if (chat->thinking == THINKING_OFF) json_write(out, "'enable_thinking':false,");
+    if (chat->thinking == THINKING_ON && can_reason) {
+        json_write(out, "'enable_thinking':true,");
+        if (chat->reasoning_effort)
+            json_write(out, "'reasoning_effort':%s,", chat->reasoning_effort);
+    }
+    if (chat->opens_no_reply) json_write(out, "'add_generation_prompt':false,");
+    if (!chat->template_variables) return;
+    json_object_iter member;
+    json_object_object_foreachC(chat->template_variables, member) {
+        json_write(out, "%s:", member.key);
+        json_write_value(out, member.val);
+        json_write(out, ",");
+    }
+}
+
+void chat_input_write(buffer *out, const chat_input *chat, const char *default_system,
+                      bool can_reason) {
+    json_write(out, "{");
+    write_settings(out, chat, can_reason);
+    if (chat->functions.length) {
+        json_write(out, "'tools':[");
+        for (size_t i = 0; i < chat_input_function_count(chat); i++)
+            write_function(out, &chat_input_functions(chat)[i]);
+        json_write(out, "],");
+    }
+    json_write(out, "'messages':[");
+    const char *first_role = turns_of(chat)->role;
+    if (default_system && strcmp(first_role, "system") != 0 && strcmp(first_role, "developer") != 0)
+        json_write(out, "{'role':'system','content':%s}", default_system);
+    for (size_t i = 0; i < chat_input_count(chat) - chat->continues_last; i++)
+        write_turn(out, &turns_of(chat)[i]);
+    json_write(out, "]}");
+}
