@@ -37,14 +37,12 @@ static void read_tool_choice(chat_input *chat, fields *body) {
 
 /* ---- Messages ---- */
 
-static void add_string(chat_input *chat, fields *f, const char *text) {
-    chat_input_add_text(chat, f, text, strlen(text));
-}
-
 static void read_result(chat_input *chat, fields *block) {
     chat_input_add_result(chat, block, field_required_string(block, "tool_use_id"), NULL);
-    /* No template has a place for this but the text. */
-    if (field_bool(block, "is_error", false)) add_string(chat, block, "The call failed. ");
+    static const char FAILED[] = "The call failed."; /* no template has a member for this */
+    if (field_bool(block, "is_error", false))
+        chat_input_add_text(chat, block, FAILED, strlen(FAILED));
+    chat_input_end_paragraph(chat);
     json_object *content = field_any(block, "content");
     if (!json_length(content)) chat_input_read_content(chat, block, "content");
     for (size_t i = 0; i < json_length(content) && !block->problem->status; i++) {
@@ -106,6 +104,7 @@ static void read_message(chat_input *chat, fields *message, bool user_follows) {
         fields block = field_element(message, "content", i);
         read_block(chat, role, &block);
     }
+    chat_input_end_paragraph(chat);
     fields_list_unread(message);
 }
 
@@ -140,7 +139,9 @@ static void read_system(chat_input *chat, fields *body) {
         }
         chat_input_join_turn(chat, &block, "system");
         chat_input_read_part(chat, &block);
+        chat_input_end_paragraph(chat);
     }
+    chat_input_end_paragraph(chat);
 }
 
 /* ---- Settings ---- */

@@ -46,6 +46,11 @@ void chat_input_join_turn(chat_input *chat, fields *f, const char *role) {
     if (!last || strcmp(last->role, role) != 0) chat_input_add_turn(chat, f, role);
 }
 
+void chat_input_end_paragraph(chat_input *chat) {
+    chat_turn *last = chat_input_last(chat);
+    if (last && last->parts.length) last->paragraph_ended = true;
+}
+
 void chat_input_add_result(chat_input *chat, fields *f, const char *call_id, const char *name) {
     chat_turn result = {.role = "tool", .call_id = call_id, .function_name = name};
     append(&chat->turns, f, &result, sizeof result);
@@ -53,7 +58,9 @@ void chat_input_add_result(chat_input *chat, fields *f, const char *call_id, con
 
 void chat_input_add_text(chat_input *chat, fields *f, const char *text, size_t length) {
     chat_turn *last = chat_input_last(chat);
-    if (last && length) append(&last->parts, f, &(chat_text){text, length}, sizeof(chat_text));
+    if (!last || !length) return;
+    append(&last->parts, f, &(chat_text){text, length, last->paragraph_ended}, sizeof(chat_text));
+    last->paragraph_ended = false;
 }
 
 void chat_input_add_reasoning(chat_input *chat, fields *f, const char *text, size_t length) {
@@ -65,7 +72,8 @@ void chat_input_add_reasoning(chat_input *chat, fields *f, const char *text, siz
 
 static chat_text string_at(fields *f, const char *key) {
     json_object *string = field_of_type(f, key, json_type_string);
-    return (chat_text){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
+    return (chat_text){.bytes = json_object_get_string(string),
+                       .length = (size_t)json_object_get_string_len(string)};
 }
 
 static void write_arguments(buffer *out, fields *f, const char *key, bool is_text) {
@@ -233,16 +241,38 @@ void chat_input_read_budget(chat_input *chat, fields *f, const char *key) {
 
 /* ---- The template's variables ---- */
 
+/* Writes a part and the paragraphs after it as one string. Returns the next part. */
+static const chat_text *write_paragraphs(buffer *out, const chat_text *at, const chat_text *end) {
+    buffer text = {0};
+    do {
+        if (at->starts_paragraph) buffer_append_string(&text, "\n\n");
+        buffer_append(&text, at->bytes, at->length);
+    } while (++at < end && at->starts_paragraph);
+    json_write(out, "%.*s", (int)text.length, text.data);
+    out->failed |= text.failed;
+    buffer_free(&text);
+    return at;
+}
+
 static void write_content(buffer *out, const chat_turn *turn) {
-    const chat_text *parts = (const chat_text *)turn->parts.data;
-    size_t count = turn->parts.length / sizeof *parts;
-    if (count == 0) json_write(out, "%s", turn->calls.length ? NULL : "");
-    if (count == 1) json_write(out, "%.*s", (int)parts->length, parts->bytes);
-    if (count < 2) return;
+    if (!turn->parts.length) {
+        json_write(out, "%s", turn->calls.length ? NULL : "");
+        return;
+    }
+    const chat_text *at = (const chat_text *)turn->parts.data;
+    const chat_text *end = at + turn->parts.length / sizeof *at;
+    size_t count = 0;
+    for (const chat_text *each = at; each < end; each++) count += !each->starts_paragraph;
+    if (count == 1) {
+        write_paragraphs(out, at, end);
+        return;
+    }
     json_write(out, "[");
-    for (size_t i = 0; i < count; i++) {
+    while (at < end) {
         json_write_comma(out);
-        json_write(out, "{'type':'text','text':%.*s}", (int)parts[i].length, parts[i].bytes);
+        json_write(out, "{'type':'text','text':");
+        at = write_paragraphs(out, at, end);
+        json_write(out, "}");
     }
     json_write(out, "]");
 }

@@ -7,11 +7,13 @@
 typedef struct chat_text {
     const char *bytes;
     size_t length;
+    bool starts_paragraph; /* instead of being a part of its own */
 } chat_text;
 
 typedef struct chat_turn {
     const char *role;
     buffer parts; /* chat_text[] */
+    bool paragraph_ended;
     /* The assistant's. */
     buffer reasoning;
     buffer calls; /* JSON objects, with commas between */
@@ -72,6 +74,8 @@ static inline chat_turn *chat_input_last(const chat_input *chat) {
 void chat_input_add_turn(chat_input *chat, fields *f, const char *role);
 /* Adds a turn only if the last has another role. */
 void chat_input_join_turn(chat_input *chat, fields *f, const char *role);
+/* More text in the last turn will follow a blank line. */
+void chat_input_end_paragraph(chat_input *chat);
 void chat_input_add_result(chat_input *chat, fields *f, const char *call_id, const char *name);
 void chat_input_add_text(chat_input *chat, fields *f, const char *text, size_t length);
 void chat_input_add_reasoning(chat_input *chat, fields *f, const char *text, size_t length);

@@ -16,6 +16,7 @@ static const uint64_t WORKING_BYTES = 256 << 20;
 typedef struct resident {
     lathe_model *model; /* NULL in a free slot */
     char *path;
+    int32_t context;          /* that was asked for; 0 for the model's own */
     char name[HUB_NAME_SIZE]; /* by which it was loaded */
     int users;
     double last_used, keep_alive;
@@ -47,9 +48,15 @@ static void wait_for_change(model_pool *pool, double at_most_seconds) {
     pthread_cond_timedwait(&pool->changed, &pool->lock, &until);
 }
 
-static resident *find(model_pool *pool, const char *path) {
+/* --context comes before a manifest's num_ctx. */
+static int32_t context_for(const model_pool *pool, const hub_model *source) {
+    return pool->options->model.context ? pool->options->model.context : source->context;
+}
+
+static resident *find(model_pool *pool, const hub_model *source) {
     for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
-        if (r->model && !strcmp(r->path, path)) return r;
+        if (r->model && !strcmp(r->path, source->path) && r->context == context_for(pool, source))
+            return r;
     return NULL;
 }
 
@@ -156,7 +163,7 @@ static void log_loaded(const server_options *options, const hub_model *source,
                     source->unused);
     int32_t context = lathe_model_describe(model)->context;
     if (source->context > context)
-        service_log(options, true, "%s asks for a num_ctx of %d, but has %d; --context sets it",
+        service_log(options, true, "%s asks for a num_ctx of %d, but --context gives it %d",
                     source->name, source->context, context);
 }
 
@@ -164,6 +171,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
                                         resident **loaded, lathe_error *error) {
     resident fresh = {
         .path = strdup(wanted->source.path),
+        .context = context_for(pool, &wanted->source),
         .keep_alive = pool->options->keep_alive_seconds,
     };
     if (!fresh.path) return FAIL_MEMORY(error);
@@ -171,6 +179,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
 
     lathe_model_options options = pool->options->model;
     if (!wanted->is_served) options.draft = NULL; /* it was chosen for the command line's models */
+    options.context = fresh.context;
 
     pthread_mutex_unlock(&pool->lock);
     lathe_status status = lathe_model_load(fresh.path, &options, &fresh.model, error);
@@ -209,7 +218,7 @@ static lathe_status find_or_load(const waiter *w, const catalog_model *wanted, r
                                  lathe_error *error) {
     model_pool *pool = w->pool;
     for (;;) {
-        *found = find(pool, wanted->source.path);
+        *found = find(pool, &wanted->source);
         if (*found && admits(*found, w)) return LATHE_OK;
         if (!*found && !pool->loading) break;
         TRY(wait_turn(w, error));
@@ -255,9 +264,9 @@ void model_pool_release(model_pool *pool, const lathe_model *model, double keep_
     pthread_mutex_unlock(&pool->lock);
 }
 
-void model_pool_unload(model_pool *pool, const char *path) {
+void model_pool_unload(model_pool *pool, const hub_model *source) {
     pthread_mutex_lock(&pool->lock);
-    resident *r = find(pool, path);
+    resident *r = find(pool, source);
     if (r && r->users)
         r->keep_alive = 0;
     else if (r)

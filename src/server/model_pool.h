@@ -1,6 +1,6 @@
 /* The models in memory. One is loaded on first use, and unloaded when it has been idle for its
- * keep-alive time or when another needs the room. Names that share a file share a model.
- * Any thread may call these; the pool's lock is never held across a load or an unload. */
+ * keep-alive time or when another needs the room. Names that share a file and a context share a
+ * model. Any thread may call these; the pool's lock is never held across a load or an unload. */
 #pragma once
 
 #include "server/catalog.h"
@@ -20,8 +20,8 @@ lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
 /* `keep_alive_seconds` is negative for ever, and NAN to keep the model's present time. A model
  * from the command line heeds no positive one. */
 void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds);
-/* Unloads the model at `path`: before returning if it is idle, otherwise once it is. */
-void model_pool_unload(model_pool *pool, const char *path);
+/* Unloads a model: before returning if it is idle, otherwise once it is. */
+void model_pool_unload(model_pool *pool, const hub_model *source);
 
 typedef struct model_status {
     char name[HUB_NAME_SIZE];

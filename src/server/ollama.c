@@ -210,7 +210,7 @@ static void run(exchange *x, task *t) {
     }
     catalog_model model;
     if (catalog_find(x->service->options, t->model, &model, &x->problem)) {
-        model_pool_unload(x->service->pool, model.source.path);
+        model_pool_unload(x->service->pool, &model.source);
         write_residence(&x->out, t, model.source.name, "unload");
     }
     catalog_model_free(&model);

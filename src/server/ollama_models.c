@@ -250,7 +250,7 @@ void ollama_delete(exchange *x) {
     else if (hub_remove(name, &error) != LATHE_OK)
         problem_from_error(&x->problem, "model", &error);
     else if (found)
-        model_pool_unload(x->service->pool, model.source.path);
+        model_pool_unload(x->service->pool, &model.source);
     json_write(&x->out, "{}");
     catalog_model_free(&model);
 }

@@ -45,6 +45,7 @@ static void read_message(chat_input *chat, fields *item) {
     field_require(item, "role");
     const char *role = field_choice(item, "role", "system, developer, user, assistant");
     if (!role) return;
+    chat_input_end_paragraph(chat);
     chat_input_join_turn(chat, item, role);
     chat_input_read_content(chat, item, "content");
 }

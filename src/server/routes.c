@@ -73,7 +73,7 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-static const dialect *dialect_of(const char *path) {
+const dialect *routes_dialect(const char *path) {
     if (!strncmp(path, "/api/", strlen("/api/"))) return &OLLAMA_DIALECT;
     if (!strncmp(path, "/v1/messages", strlen("/v1/messages"))) return &ANTHROPIC_DIALECT;
     return &OPENAI_DIALECT;
@@ -122,7 +122,7 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
         return true;
     }
     return check_capacity(s, request, p) &&
-           (exchange_begin(s, request, path, dialect_of(path), r->handler) ||
+           (exchange_begin(s, request, path, routes_dialect(path), r->handler) ||
             problem_set(p, STATUS_BUSY, NULL,
                         "the server cannot start a thread; try again shortly"));
 }
@@ -135,7 +135,7 @@ void routes_dispatch(struct evhttp_request *request, void *context) {
     problem p = {0};
     if (!(path ? serve(s, request, path, &p) : problem_out_of_memory(&p))) {
         buffer out = {0};
-        dialect_of(path ? path : "")->write_problem(&out, &p);
+        routes_dialect(path ? path : "")->write_problem(&out, &p);
         exchange_reply_now(s, request, p.status, "application/json", &out);
         buffer_free(&out);
     }

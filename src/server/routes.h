@@ -3,5 +3,10 @@
 
 #include <event2/http.h>
 
+#include "server/exchange.h"
+
+/* Whose errors a request for this path gets. */
+const dialect *routes_dialect(const char *path);
+
 /* libevent's callback for every request. `context` is the service. */
 void routes_dispatch(struct evhttp_request *request, void *context);

@@ -68,14 +68,14 @@ static lathe_status create_parts(server *self, lathe_error *error) {
     self->drain_deadline = evtimer_new(s->loop, on_drain_deadline, s);
     if (!self->http || !self->drain_deadline) return FAIL_MEMORY(error);
 
-    evhttp_set_bevcb(self->http, intake_new_socket, NULL);
+    evhttp_set_bevcb(self->http, intake_new_socket, s);
     evhttp_set_gencb(self->http, routes_dispatch, s);
     evhttp_set_allowed_methods(self->http, UINT16_MAX); /* so that a wrong one gets our answer */
     evhttp_set_default_content_type(self->http, NULL);
     evhttp_set_timeout(self->http, LIMIT_SILENT_SECONDS);
     evhttp_set_max_headers_size(self->http, LIMIT_HEADER_BYTES);
-    /* A body a little over the limit is read, so that its sender gets an error that it can parse.
-     * A far larger one gets libevent's own 413, unread. */
+    /* A body a little over the limit is read, so that its sender is sure to see the error.
+     * A far larger one is refused unread. */
     evhttp_set_max_body_size(self->http, 2 * LIMIT_BODY_BYTES);
     return LATHE_OK;
 }
