@@ -163,7 +163,8 @@ static void write_closing_events(const generation *g) {
 
 static void respond_streamed(generation *g) {
     for (const reply *r; (r = generation_next(g));) {
-        if (!r->shown) write_opening_event(g);
+        if (!g->x->streaming) write_opening_event(g);
+        if (r->is_heartbeat) json_write(&g->x->out, "event: ping\ndata: {'type':'ping'}\n\n");
         for (size_t i = r->parts.first_open; i < r->parts.count; i++)
             write_block_events(g, &r->parts.items[i], (int)i);
         exchange_flush(g->x);

@@ -58,8 +58,11 @@ bool exchange_is_wanted(exchange *x) {
 
 void exchange_wait(exchange *x) {
     channel *c = (channel *)x;
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec++;
     pthread_mutex_lock(&c->lock);
-    while (!c->notified && !c->client_left) pthread_cond_wait(&c->changed, &c->lock);
+    if (!c->notified && !c->client_left) pthread_cond_timedwait(&c->changed, &c->lock, &until);
     c->notified = false;
     pthread_mutex_unlock(&c->lock);
 }
@@ -96,6 +99,7 @@ static void hand_over(channel *c, int status, bool finished) {
 bool exchange_flush(exchange *x) {
     if (x->out.failed) problem_out_of_memory(&x->problem);
     if (x->problem.status) return false;
+    if (x->out.length) x->flushed = seconds_now();
     x->streaming = true;
     hand_over((channel *)x, STATUS_OK, false);
     return exchange_is_wanted(x);
@@ -310,7 +314,8 @@ bool exchange_begin(service *s, struct evhttp_request *request, const char *path
     *c = (channel){
         .x = {.service = s,
               .body = {.problem = &c->x.problem, .ignored = &c->x.ignored},
-              .arrived = seconds_now()},
+              .arrived = seconds_now(),
+              .flushed = seconds_now()},
         .dialect = speaks,
         .handler = handler,
         .path = strdup(path),

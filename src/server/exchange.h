@@ -30,6 +30,7 @@ struct exchange {
     buffer out;
     buffer ignored; /* names of fields that had no effect; the client gets them in a header */
     double arrived; /* by seconds_now */
+    double flushed; /* when bytes were last streamed, or else the same */
     bool streaming; /* exchange_flush has been called */
 };
 
@@ -39,7 +40,8 @@ struct exchange {
 bool exchange_flush(exchange *x);
 /* False, with the problem set, once the client has left. */
 bool exchange_is_wanted(exchange *x);
-/* Sleeps until exchange_notify is called, or was since the last wait, or the client leaves. */
+/* Sleeps until exchange_notify is called, or was since the last wait, or the client leaves, or a
+ * second has passed. */
 void exchange_wait(exchange *x);
 /* From any thread. `context` is the exchange. */
 void exchange_notify(void *context);

@@ -279,6 +279,10 @@ static const lathe_event *poll_streams(generation *g, running_prompt **from) {
     return NULL;
 }
 
+static bool is_heartbeat_due(const generation *g) {
+    return g->task->stream && seconds_now() - g->x->flushed >= LIMIT_QUIET_SECONDS;
+}
+
 static reply *wait_for_news(generation *g) {
     if (!g->submitted && !check_against_model(g)) return NULL;
     while (g->completed < g->prompt_count && exchange_is_wanted(g->x) && fill_window(g)) {
@@ -287,7 +291,9 @@ static reply *wait_for_news(generation *g) {
         reply *r = event ? take_event(g, from, event) : NULL;
         if (g->x->problem.status) break;
         if (r) return r;
-        if (!event) exchange_wait(g->x);
+        if (event) continue;
+        if (is_heartbeat_due(g)) return &g->heartbeat;
+        exchange_wait(g->x);
     }
     return NULL;
 }
@@ -371,7 +377,7 @@ static void generation_free(generation *g) {
 }
 
 void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
-    generation g = {.x = x, .task = t, .created = time(NULL)};
+    generation g = {.x = x, .task = t, .created = time(NULL), .heartbeat.is_heartbeat = true};
     if (!x->problem.status) {
         fields_list_unread(&x->body);
         if (choose_id(&g) && acquire_model(&g) && build_prompts(&g)) respond(&g);

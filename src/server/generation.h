@@ -24,6 +24,7 @@ typedef struct reply {
     buffer tokens; /* lathe_token[]: all that were generated */
     bool shown;    /* generation_next has moved on from this reply at least once */
     bool ended;
+    bool is_heartbeat; /* it is no reply, and holds nothing: see generation_next */
     lathe_finish finish;
     const char *stop_string; /* that ended it, or NULL */
 
@@ -65,6 +66,7 @@ typedef struct generation {
     running_prompt running[GENERATION_WINDOW];
     size_t submitted, completed, next_slot;
     reply *last_shown;
+    reply heartbeat;
     bool has_first_token;
 } generation;
 
@@ -72,7 +74,9 @@ typedef struct generation {
  * Frees the task either way. The engine gets no work until `respond` asks for output. */
 void generation_run(exchange *x, task *t, void (*respond)(generation *g));
 
-/* Waits for the next reply that has news. NULL at the end, or with the exchange's problem set. */
+/* Waits for the next reply that has news. NULL at the end, or with the exchange's problem set.
+ * Clients give up on a stream that is quiet while a long prompt is read, so after a while this
+ * returns a heartbeat, for which the dialect must send something. */
 const reply *generation_next(generation *g);
 /* Waits for every reply to end. */
 bool generation_finish(generation *g);

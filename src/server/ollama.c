@@ -170,7 +170,7 @@ static void respond(generation *g) {
     buffer *out = &g->x->out;
     if (g->task->stream) {
         for (const reply *r; (r = generation_next(g));) {
-            if (has_news(r)) {
+            if (has_news(r) || r->is_heartbeat) {
                 start_reply(g, r);
                 json_write(out, ",'done':false}\n");
             }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "base/error.h"
 #include "server/dialects.h"
 #include "server/json_writer.h"
 #include "server/model_pool.h"
@@ -169,26 +170,43 @@ static void write_abilities(buffer *out, const json_object *report,
     json_write(out, "]");
 }
 
+/* --chat-template and --reply-format show only in a loaded model's tokenizer. A stored model is not
+ * loaded for that, since some clients ask about every model in the list. */
+static lathe_status describe_template(exchange *x, const catalog_model *model,
+                                      const json_object *report, lathe_error *error) {
+    const lathe_model_options *options = &x->service->options->model;
+    if (model->is_served && (options->chat_template || options->reply_format)) {
+        lathe_model *loaded;
+        TRY(model_pool_acquire(x->service->pool, model, NULL, NULL, &loaded, error));
+        write_abilities(&x->out, report, lathe_model_tokenizer(loaded));
+        model_pool_release(x->service->pool, loaded, NAN);
+        return LATHE_OK;
+    }
+    lathe_tokenizer *tokenizer;
+    TRY(lathe_tokenizer_open(model->source.path, &tokenizer, error));
+    write_abilities(&x->out, report, tokenizer);
+    lathe_tokenizer_free(tokenizer);
+    return LATHE_OK;
+}
+
 void ollama_show(exchange *x) {
     const char *name = read_name(&x->body);
     catalog_model model;
     if (x->problem.status || !catalog_find(x->service->options, name, &model, &x->problem)) return;
     lathe_error error;
-    lathe_tokenizer *tokenizer = NULL;
     json_object *report = catalog_inspect(model.source.path, &error);
-    if (report && lathe_tokenizer_open(model.source.path, &tokenizer, &error) == LATHE_OK) {
+    if (report) {
         json_write(&x->out, "{'modified_at':");
         json_write_time(&x->out, catalog_entry(x->service->options, model.source.name).modified);
         json_write(&x->out, ",'system':%s,", model.source.system ? model.source.system : "");
         write_details(&x->out, report);
         write_parameters(&x->out, model.source.parameters);
         write_model_info(&x->out, report);
-        write_abilities(&x->out, report, tokenizer);
-        json_write(&x->out, "}");
-    } else {
-        problem_from_error(&x->problem, "model", &error);
     }
-    lathe_tokenizer_free(tokenizer);
+    if (report && describe_template(x, &model, report, &error) == LATHE_OK)
+        json_write(&x->out, "}");
+    else
+        problem_from_error(&x->problem, "model", &error);
     json_object_put(report);
     catalog_model_free(&model);
 }

@@ -211,9 +211,13 @@ static void respond_whole(generation *g) {
 static void respond_streamed(generation *g) {
     buffer *out = &g->x->out;
     for (const reply *r; (r = generation_next(g));) {
-        start_object(g);
-        write_choice(g, r);
-        json_write(out, g->task->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
+        if (r->is_heartbeat) { /* a comment, which no client can take for the first token */
+            buffer_append_string(out, ": waiting\n\n");
+        } else {
+            start_object(g);
+            write_choice(g, r);
+            json_write(out, g->task->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
+        }
         exchange_flush(g->x);
     }
     if (g->task->stream_usage) {

@@ -9,11 +9,12 @@ enum {
     LIMIT_HEADER_BYTES = 64 << 10,
     LIMIT_REQUESTS = 1024,      /* in progress */
     LIMIT_SILENT_SECONDS = 300, /* that a client may neither send nor read */
+    LIMIT_QUIET_SECONDS = 10,   /* that a stream goes without a sign of life */
     LIMIT_DRAIN_SECONDS = 60,
     LIMIT_CHOICES = 128,    /* of one prompt */
     LIMIT_REPLIES = 4096,   /* prompts times choices, in one request */
     LIMIT_ECHOED = 1 << 20, /* prompt tokens times choices, with "echo" */
-    LIMIT_FUNCTIONS = 4096,
+    LIMIT_FUNCTIONS = 1024,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,
     LIMIT_TOP_LOGPROBS = 20,

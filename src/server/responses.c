@@ -238,8 +238,9 @@ static void write_failure(event_writer *w) {
 static void respond_streamed(generation *g) {
     event_writer w = {.g = g, .out = &g->x->out};
     for (const reply *r; (r = generation_next(g));) {
-        if (!r->shown) write_opening_event(&w, "created");
-        if (!r->shown) write_opening_event(&w, "in_progress");
+        bool is_first = !w.count;
+        if (is_first) write_opening_event(&w, "created");
+        if (is_first || r->is_heartbeat) write_opening_event(&w, "in_progress");
         for (size_t i = r->parts.first_open; i < r->parts.count; i++)
             write_part_events(&w, &r->parts.items[i], (int)i);
         exchange_flush(g->x);

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import os
 import re
 import signal
@@ -43,14 +44,14 @@ def spell(piece):
     return "".join(chr(byte if byte in plain else 256 + moved.index(byte)) for byte in piece)
 
 
-def tiny_weights(seed, scripted):
+def tiny_weights(seed, scripted, vocabulary_size):
     """A random model prefers printable ASCII. A scripted one maps each token to the next."""
     generator = np.random.default_rng(seed)
 
     def normal(rows, scale):
         return generator.normal(0, scale, (rows, WIDTH)).astype(np.float32)
 
-    embedding, head = normal(len(VOCABULARY), 1), normal(len(VOCABULARY), 0.4)
+    embedding, head = normal(vocabulary_size, 1), normal(vocabulary_size, 0.4)
     head[:32] = head[127:] = 0
     if scripted:
         embedding[:], head[:] = np.eye(WIDTH)[0], 0
@@ -66,34 +67,75 @@ def tiny_weights(seed, scripted):
     return weights
 
 
-def write_model(
-    path, seed=0, scripted=False, template=CHATML, add_bos=False, context=65536, pooling=None
+def start_model(
+    path,
+    template=CHATML,
+    add_bos=False,
+    context=65536,
+    pooling=None,
+    controls=(),
+    added=(),
+    eos="<|im_end|>",
+    layers=2,
+    feed_forward=WIDTH,
 ):
+    """A writer that lacks only the weights, and the vocabulary's size. `controls` are more control
+    tokens, and `added` are tokens such as <think>, which are text."""
+    kinds = gguf.TokenType
+    tokens = {spell(piece): kinds.NORMAL for piece in VOCABULARY}
+    tokens |= dict.fromkeys([*CONTROLS, *controls], kinds.CONTROL)
+    tokens |= dict.fromkeys(added, kinds.USER_DEFINED)
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(2)
+    writer.add_block_count(layers)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(WIDTH)
+    writer.add_feed_forward_length(feed_forward)
     writer.add_head_count(1)
     writer.add_head_count_kv(1)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([spell(piece) for piece in VOCABULARY])
-    writer.add_token_types([3 if BOS <= i <= FIM_MIDDLE else 1 for i in range(len(VOCABULARY))])
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
     writer.add_token_merges([spell(b"\0") + " " + spell(b"\0")])
     writer.add_bos_token_id(BOS)
-    writer.add_eos_token_id(TURN_END)
+    writer.add_eos_token_id(list(tokens).index(eos))
     writer.add_add_bos_token(add_bos)
     writer.add_chat_template(template)
     if pooling:
         writer.add_pooling_type(gguf.PoolingType[pooling])
-    for name, values in tiny_weights(seed, scripted).items():
+    return writer, len(tokens)
+
+
+def write_model(path, seed=0, scripted=False, **settings):
+    writer, vocabulary_size = start_model(path, **settings)
+    for name, values in tiny_weights(seed, scripted, vocabulary_size).items():
         writer.add_tensor(f"{name}.weight", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def write_hollow_model(path, least_bytes):
+    """A model of zeros that takes no room on disk."""
+    inner = 2**20
+    layers = least_bytes // (3 * inner * WIDTH * 4) + 1
+    writer, vocabulary_size = start_model(path, layers=layers, feed_forward=inner)
+    shapes = {"token_embd": (vocabulary_size, WIDTH), "output_norm": (WIDTH,)}
+    block = dict.fromkeys(["attn_norm", "ffn_norm"], (WIDTH,))
+    block |= dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (WIDTH, WIDTH))
+    block |= {"ffn_gate": (inner, WIDTH), "ffn_up": (inner, WIDTH), "ffn_down": (WIDTH, inner)}
+    shapes |= {f"blk.{i}.{name}": shape for i in range(layers) for name, shape in block.items()}
+    for name, shape in shapes.items():
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype("f4"), 4 * math.prod(shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    header = writer.ggml_pad(path.stat().st_size, writer.data_alignment)
+    os.truncate(path, header + 4 * sum(map(math.prod, shapes.values())))
     return path
 
 

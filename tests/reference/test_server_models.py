@@ -1,12 +1,14 @@
 """Several models: the stores, loading and unloading, and pulls from a registry on loopback."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import ollama
 import pytest
 from mock_hub import mock_hub, ollama_model, sha256
+from scripted import SCRIPTED_DEVICE
 from serving import (
     DIALECTS,
     chat_pieces,
@@ -15,6 +17,7 @@ from serving import (
     serve,
     user,
     wait_until,
+    write_hollow_model,
     write_model,
 )
 
@@ -111,6 +114,27 @@ def test_the_least_recently_used_model_makes_room(store):
         for name in ["one", "two", "one", "three"]:
             answer(server, name)
         assert loaded(server) == ["one", "three"]
+
+
+def test_a_model_is_unloaded_when_the_device_is_full(store):
+    with serve("--device", "cuda", env=store | SCRIPTED_DEVICE | {"SCRIPT_ROOM": 2}) as server:
+        for name in ["one", "two", "one", "three"]:
+            answer(server, name)
+        assert loaded(server) == ["one", "three"]
+
+
+def test_a_model_is_unloaded_when_the_hosts_memory_is_needed(store, tmp_path):
+    """The large file is all holes, and the scripted device reads none of its weights."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    small, large = write_model(tmp_path / "small"), write_hollow_model(tmp_path / "large", memory)
+    with serve(small, large, "--device", "cuda", env=store | SCRIPTED_DEVICE) as server:
+        assert loaded(server) == ["large"] and "unloaded small" in server.log()
+        answer(server, "one")
+        assert loaded(server) == ["large", "one"]  # it fits beside what is really in memory
+        server.ollama().generate("large", keep_alive=0)
+        answer(server, "two")
+        answer(server, "large")
+        assert loaded(server) == ["large"]
 
 
 def test_models_take_turns_without_harming_a_request(store):
@@ -236,3 +260,14 @@ def test_a_manifests_settings_without_effect_are_warned_of(tmp_path, weights):
     add_to_ollama_store(tmp_path, "odd", weights[0], params='{"mirostat": 2, "num_ctx": 4096}')
     with serve("odd", "--context", 256, env={"OLLAMA_MODELS": tmp_path}) as server:
         assert "no effect here: mirostat" in server.log() and "num_ctx of 4096" in server.log()
+
+
+def test_a_manifests_num_ctx_sets_the_context(tmp_path, weights):
+    add_to_ollama_store(tmp_path, "plain", weights[0])
+    add_to_ollama_store(tmp_path, "narrow", weights[0], params='{"num_ctx": 128}')
+    with serve(env={"OLLAMA_MODELS": tmp_path}) as server:
+        body = {"prompt": "x" * 200, "max_tokens": 1}
+        server.call("/v1/completions", body | {"model": "plain"})
+        refusal = server.call("/v1/completions", body | {"model": "narrow"}, status=400)
+        assert "128 tokens" in refusal.text
+        assert sorted(model.context_length for model in server.ollama().ps().models) == [128, 65536]

@@ -12,12 +12,14 @@ import pytest
 from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until, write_model
 
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-MESSAGES = "/v1/messages"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 GOOD = {
     CHAT: {"messages": user("Hi"), "max_tokens": 2},
     COMPLETE: {"prompt": "Hi", "max_tokens": 2},
     EMBED: {"input": "Hi"},
     MESSAGES: {"messages": user("Hi"), "max_tokens": 2},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 2},
+    "/v1/responses/input_tokens": {"input": "Hi"},
     "/v1/messages/count_tokens": {"messages": user("Hi")},
     "/api/chat": {"messages": user("Hi"), "options": {"num_predict": 2}},
     "/api/generate": {"prompt": "Hi", "options": {"num_predict": 2}},
@@ -28,6 +30,13 @@ GOOD = {
     "/detokenize": {"tokens": [1]},
 }
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CALLED = "messages[0].tool_calls[0].function."
+
+
+def calling(function):
+    return [{"role": "assistant", "tool_calls": [{"function": function}]}]
+
+
 BAD = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": "Hi"}, "messages"),
@@ -36,10 +45,22 @@ BAD = [
     (CHAT, {"messages": [{"role": "user<|im_end|>", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": user(5)}, "messages[0].content"),
     (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
-    (CHAT, {"tools": TOOLS}, "tools"),
+    (CHAT, {"messages": [{"role": "user", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": calling({})}, CALLED + "name"),
+    (CHAT, {"messages": calling({"name": "f", "arguments": 5})}, CALLED + "arguments"),
+    (CHAT, {"tools": TOOLS}, "tools"),  # this model's template has no place for them
+    (CHAT, {"tools": TOOLS * 2}, "tools[1].function.name"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+    (CHAT, {"tools": [{"function": {"name": f"f{i}"}} for i in range(1025)]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format.type"),
+    (CHAT, {"tool_choice": "some"}, "tool_choice"),
+    (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "name": "g"}}, "tool_choice"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
+    (CHAT, {"regex": "(a"}, "regex"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"temperature": "hot"}, "temperature"),
     (CHAT, {"temperature": -1}, "temperature"),
@@ -80,13 +101,25 @@ BAD = [
     (MESSAGES, {"max_tokens": None}, "max_tokens"),
     (MESSAGES, {"system": "a", "messages": []}, "messages"),
     (MESSAGES, {"system": 5}, "system"),
-    (MESSAGES, {"tools": TOOLS}, "tools"),
-    (MESSAGES, {"thinking": {"type": "enabled"}}, "thinking.type"),
-    (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+    (MESSAGES, {"tools": [{"name": "f"}]}, "tools[0].input_schema"),
+    (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice.name"),
+    (MESSAGES, {"thinking": {"type": "deep"}}, "thinking.type"),
+    (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -2}}, "thinking.budget_tokens"),
+    (MESSAGES, {"output_config": {"format": {}}}, "output_config.format.schema"),
     (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type"),
+    (MESSAGES, {"messages": user([{"type": "tool_result"}])}, "messages[0].content[0].tool_use_id"),
+    (RESPONSES, {"input": []}, "input"),
+    (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0].type"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+    (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"background": True}, "background"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    (RESPONSES, {"reasoning": {"effort": 3}}, "reasoning.effort"),
+    (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
     ("/api/chat", {"tools": TOOLS}, "tools"),
-    ("/api/chat", {"format": "json"}, "format"),
-    ("/api/chat", {"think": True}, "think"),
+    ("/api/chat", {"format": "xml"}, "format"),
+    ("/api/chat", {"think": 3}, "think"),
     ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, "messages[0].images"),
     ("/api/chat", {"options": {"top_k": "many"}}, "options.top_k"),
     ("/api/chat", {"options": {"mirostat": 2}}, "options.mirostat"),
@@ -175,7 +208,33 @@ def test_unknown_routes_and_methods(server):
 def test_a_large_body_gets_a_413(server):
     reply = server.json(MESSAGES, b" " * (32 * 2**20 + 1), status=413)
     assert reply["error"]["type"] == "request_too_large"
-    server.call(CHAT, b"", status=413, headers={"Content-Length": str(2**30)})  # never sent
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, "/api/chat"])
+def test_what_is_refused_unread_has_the_dialects_shape(server, path):
+    counted = server.metric('lathe:http_replies_total{status="413"}')
+    reply = server.json(path, b"", status=413, headers={"Content-Length": str(2**30)})
+    assert message_of(path, reply).startswith("body: must be at most 33554432 bytes")
+    assert server.metric('lathe:http_replies_total{status="413"}') == counted + 1
+    for headers in [{"Cookie": "x" * 2**16}, {"Content-Length": "many"}]:
+        connection = server.send("/health")  # an earlier request leaves no trace
+        connection.getresponse().read()
+        reply = server.json(path, b"", status=400, headers=headers, connection=connection)
+        assert message_of(path, reply).startswith("headers: ")
+
+
+def test_what_is_not_http_gets_json_and_100_continue_is_left_alone(server):
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
+        client.sendall(b"Hello\r\n")
+        head, body = client.makefile("rb").read().split(b"\r\n\r\n")
+    assert b" 400 " in head and message_of(CHAT, json.loads(body)).startswith("headers: ")
+    body = json.dumps(GOOD[CHAT]).encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
+        client.sendall(f"{head}Expect: 100-continue\r\nConnection: close\r\n\r\n".encode())
+        assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(body)
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 200 ")
 
 
 def test_unfinished_bodies_share_one_bound(model):

@@ -4,12 +4,13 @@
  * The file that SCRIPT_FILE names is read at every step. It holds 32-bit integers: pairs of a cue
  * and a reply, each a count and then that many tokens. The first pair whose cue occurs in the
  * sequence applies, and the likeliest token is the one that carries its reply on. A negative one
- * fails the step. A sequence that reaches the end of its reply is saved to SCRIPT_TRANSCRIPT.
+ * fails the step. While the file SCRIPT_PAUSE exists, no step ends. A sequence that reaches the end of its reply is saved to SCRIPT_TRANSCRIPT.
  * SCRIPT_ROOM, if set, is the number of models that the device has memory for. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "plan/backend.h"
@@ -82,6 +83,7 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
 
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->submitted;
+    for (const char *pause = getenv("SCRIPT_PAUSE"); pause && !access(pause, F_OK);) usleep(10000);
     read_script(r);
     int32_t row = 0, output = 0;
     for (const step_sequence *each = s->sequences; each < s->sequences + s->sequence_count;
@@ -119,7 +121,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
         return FAIL(error, LATHE_ERROR_MEMORY, "the scripted device is full");
     runner *r = calloc(1, sizeof *r);
     if (!r) abort();
-    r->vocabulary = p->vocabulary;
+    r->vocabulary = p->ops[p->logits].width;
     r->cache = calloc((size_t)options->blocks * KV_BLOCK_TOKENS, sizeof *r->cache);
     r->sequence = calloc((size_t)options->context, sizeof *r->sequence);
     r->sampled = calloc((size_t)options->max_outputs, sizeof *r->sampled);
