@@ -208,6 +208,9 @@ def main() -> int:
         os.environ["LATHE_TEST_FULL"] = "1"
     # Tests find programs such as vllm-router beside the interpreter.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # uv installs no bytecode, and container images often forbid caching it. Each stage would then
+    # compile its imports afresh, which takes longer than most stages' tests.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     lint = [(check, partial(run_lint, check, options.jobs)) for check in LINT_CHECKS]
     build = os.environ.get("BUILD", "build")
