@@ -48,7 +48,9 @@ class Stage:
 
     def tokens(self, text):
         body = {"model": self.model, "content": text}
-        return [-1 if t == ord(FAILURE) else t for t in self.server.json("/tokenize", body)["tokens"]]
+        return [
+            -1 if t == ord(FAILURE) else t for t in self.server.json("/tokenize", body)["tokens"]
+        ]
 
     def script(self, reply, after=None, model="model"):
         """`after` maps cues to other replies. The first that occurs in a conversation applies."""
