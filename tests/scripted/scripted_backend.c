@@ -4,8 +4,9 @@
  * The file that SCRIPT_FILE names is read at every step. It holds 32-bit integers: pairs of a cue
  * and a reply, each a count and then that many tokens. The first pair whose cue occurs in the
  * sequence applies, and the likeliest token is the one that carries its reply on. A negative one
- * fails the step. While the file SCRIPT_PAUSE exists, no step ends. A sequence that reaches the end of its reply is saved to SCRIPT_TRANSCRIPT.
- * SCRIPT_ROOM, if set, is the number of models that the device has memory for. */
+ * fails the step. While the file SCRIPT_PAUSE exists, no step ends. A sequence that reaches the end
+ * of its reply is saved to SCRIPT_TRANSCRIPT. SCRIPT_ROOM, if set, is the number of models that the
+ * device has memory for. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
