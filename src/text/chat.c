@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/json_edit.h"
 #include "text/chat_messages.h"
+#include "text/reply/formats.h"
 #include "text/tokenizer_private.h"
 
 const char *lathe_chat_template(const lathe_tokenizer *tokenizer) {
@@ -45,6 +46,18 @@ static lathe_status encode_prompt(const lathe_tokenizer *tokenizer, const jinja_
     return status;
 }
 
+/* Templates heed either a switch or an effort, so each stands in for the other. */
+static lathe_status fit_thinking(const chat_rendering *rendering, lathe_error *error) {
+    json_object *variables = rendering->variables;
+    const char *effort = json_get_string(variables, "reasoning_effort", NULL);
+    bool is_on =
+        json_get_bool(variables, "enable_thinking", !effort || strcmp(effort, "none") != 0);
+    if (effort && !json_get(variables, "enable_thinking"))
+        TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(is_on), error));
+    if (is_on || effort || strstr(rendering->source, "enable_thinking")) return LATHE_OK;
+    return json_edit_set(variables, "reasoning_effort", json_object_new_string("low"), error);
+}
+
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
                                lathe_token **tokens, size_t *count, lathe_error *error) {
     if (!tokenizer || !tokens || !count)
@@ -57,6 +70,7 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
     if (status == LATHE_OK && !json_get(rendering.variables, opens_reply))
         status =
             json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
+    if (status == LATHE_OK) status = fit_thinking(&rendering, error);
     if (status == LATHE_OK) status = chat_render_messages(&rendering, &prompt, error);
     if (status == LATHE_OK) status = encode_prompt(tokenizer, &prompt, &ids, error);
     jinja_output_free(&prompt);
@@ -65,8 +79,7 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
 }
 
 unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer) {
-    const char *source = lathe_chat_template(tokenizer);
-    if (!source) return 0;
-    return (strstr(source, "tools") ? LATHE_CHAT_CALLS : 0) |
-           (strstr(source, "<think>") ? LATHE_CHAT_REASONS : 0);
+    if (!tokenizer) return 0;
+    reply_format format = reply_format_of(&tokenizer->chat);
+    return (format.calls ? LATHE_CHAT_CALLS : 0) | (format.reasoning ? LATHE_CHAT_REASONS : 0);
 }

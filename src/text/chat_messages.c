@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/chat_calls.h"
 
 static json_object *item_at(json_object *array, size_t index) {
     return json_object_array_get_idx(array, index);
@@ -259,15 +260,42 @@ static lathe_status render_keeping_instructions(chat_rendering *rendering, json_
     return status;
 }
 
-static lathe_status fit_and_render(chat_rendering *rendering, json_object *messages,
-                                   jinja_output *output, lathe_error *error) {
-    TRY(tidy_messages(rendering, messages, error));
+/* ---- Templates that insist on turns ---- */
+
+static bool is_said_to_model(json_object *message) {
+    return has_role(message, "user") || is_instruction(message);
+}
+
+/* Agents send user and system messages straight after a user's, or after a function's result. Each
+ * such message becomes a paragraph of the one before it. */
+static lathe_status join_unanswered(json_object *messages, bool *changed, lathe_error *error) {
+    for (size_t first = 0; first < json_length(messages); first++) {
+        json_object *message = item_at(messages, first);
+        if (!has_role(message, "user") && !has_role(message, "tool")) continue;
+        size_t end = first + 1;
+        while (end < json_length(messages) && is_said_to_model(item_at(messages, end))) end++;
+        if (end == first + 1) continue;
+        buffer text = {0};
+        for (size_t i = first; i < end; i++) add_paragraph(&text, item_at(messages, i));
+        TRY(set_content(message, &text, error));
+        json_object_array_del_idx(messages, first + 1, end - first - 1);
+        *changed = true;
+    }
+    return LATHE_OK;
+}
+
+static lathe_status render_with_repairs(chat_rendering *rendering, json_object *messages,
+                                        jinja_output *output, lathe_error *error) {
     lathe_status status = render_keeping_instructions(rendering, messages, output, error);
     if (status != LATHE_ERROR_ARGUMENT) return status;
-    /* A turn with only function calls has null content. Some templates test for that, and others
-     * fail on it. */
+    /* Some templates test for null content and absent descriptions, and others fail on them. */
     bool changed = false;
     TRY(fill_empty_content(messages, &changed, error));
+    TRY(chat_complete_tools(rendering, &changed, error));
+    if (changed) status = render_keeping_instructions(rendering, messages, output, error);
+    if (status != LATHE_ERROR_ARGUMENT) return status;
+    changed = false;
+    TRY(join_unanswered(messages, &changed, error));
     return changed ? render_keeping_instructions(rendering, messages, output, error) : status;
 }
 
@@ -278,7 +306,9 @@ lathe_status chat_render_messages(chat_rendering *rendering, jinja_output *outpu
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "\"messages\" must be a list of at least one message");
     json_object_get(messages); /* trial renderings replace the variable */
-    lathe_status status = fit_and_render(rendering, messages, output, error);
+    lathe_status status = tidy_messages(rendering, messages, error);
+    if (status == LATHE_OK) status = chat_fit_calls(rendering, &messages, error);
+    if (status == LATHE_OK) status = render_with_repairs(rendering, messages, output, error);
     json_object_put(messages);
     return status;
 }

@@ -71,7 +71,7 @@ void chat_templates_free(chat_templates *chat) {
 
 /* ---- Rendering ---- */
 
-static lathe_status parse_variables(const char *text, json_object **variables, lathe_error *error) {
+lathe_status chat_parse_variables(const char *text, json_object **variables, lathe_error *error) {
     lathe_error reason;
     lathe_status status = json_parse_text(text, strlen(text), variables, &reason);
     if (status == LATHE_ERROR_MEMORY) return FAIL_MEMORY(error);
@@ -134,7 +134,7 @@ lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates
     if (!variables || (!chat && !source))
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "rendering needs variables, and a tokenizer or a template");
-    TRY(parse_variables(variables, &rendering->variables, error));
+    TRY(chat_parse_variables(variables, &rendering->variables, error));
     if (chat) TRY(supply_named_tokens(rendering, chat, error));
     if (!source) return use_own_template(rendering, chat, error);
     TRY(jinja_compile(source, strlen(source), &rendering->owned, error));

@@ -41,6 +41,9 @@ lathe_status chat_templates_name_token(chat_templates *chat, named_token_kind na
 lathe_status chat_templates_find_opener(chat_templates *chat, lathe_error *error);
 void chat_templates_free(chat_templates *chat);
 
+/* The caller releases `*variables` whether or not this succeeds. */
+lathe_status chat_parse_variables(const char *text, json_object **variables, lathe_error *error);
+
 /* A template with its variables, ready to be rendered any number of times. */
 typedef struct chat_rendering {
     const jinja_template *compiled;

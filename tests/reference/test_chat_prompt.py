@@ -73,6 +73,10 @@ def test_published_templates(shared_data, with_template):
     for name, template in published_templates(shared_data):
         ours = with_template(template)
         for tools in (None, [{"type": "function", "function": function}]):
+            if tools and "tools" not in template:
+                with pytest.raises(LatheError, match="no place for tools"):
+                    ours.chat(messages, tools=tools)
+                continue
             expected = reference_ids(reference, messages, chat_template=template, tools=tools)
             assert ours.chat(messages, tools=tools) == expected, name
 

@@ -1,0 +1,130 @@
+#include "text/reply/formats.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+
+static const reasoning_format HARMONY_CHANNELS = {
+    .open = "<|channel|>analysis<|message|>",
+    .close = "<|end|>",
+    .forced_close = "<|end|>",
+    .next_message = "<|start|>assistant",
+    .answer_header = "<|channel|>final( <|constrain|>json)<|message|>",
+    .aside_header = "<|channel|>commentary<|message|>"};
+static const reasoning_format GEMMA_THOUGHT = {
+    .open = "<|channel>thought", .close = "<channel|>", .forced_close = "\n<channel|>"};
+static const reasoning_format MISTRAL_THINK = {
+    .open = "[THINK]", .close = "[/THINK]", .forced_close = "[/THINK]"};
+static const reasoning_format THINK_TAGS = {
+    .open = "<think>", .close = "</think>", .forced_close = "\n</think>\n\n", .gap = 2};
+
+static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &GEMMA_THOUGHT,
+                                                            &MISTRAL_THINK, &THINK_TAGS, NULL};
+
+#define JSON_NAME "{~\"name\"~:~\""
+#define JSON_ARGUMENTS "\"~,~\"arguments\"~:~"
+#define LLAMA_NAME "{~(\"type\"~:~\"function\"~,~)\"name\"~:~\""
+#define LLAMA_ARGUMENTS "\"~,~\"parameters\"~:~"
+#define NEMO_END "(~,~\"id\"~:~\"#\")~}"
+#define XML_END "</function>~</tool_call>"
+#define HARMONY_BODY "( (<|constrain|>)json)<|message|>"
+
+/* The first whose signs a template holds is its format. */
+static const call_format CALL_FORMATS[] = {
+    {.name = "harmony",
+     .signs = {"<|channel|>commentary"},
+     .forms = {{NULL, "to=functions.", "<|channel|>commentary" HARMONY_BODY, NULL, ""},
+               {NULL, "<|channel|>commentary to=functions.", HARMONY_BODY, NULL, ""},
+               {NULL, "<|channel|>analysis to=functions.", HARMONY_BODY, NULL, ""}},
+     .reasoning = &HARMONY_CHANNELS},
+    {.name = "gemma4",
+     .signs = {"<|tool_call>call:"},
+     .forms = {{"<|tool_call>", "call:", "", "<tool_call|>~<|tool_call>call:", "<tool_call|>"}},
+     .arguments = {.quote = "<|\"|>"},
+     .reasoning = &GEMMA_THOUGHT},
+    {.name = "mistral",
+     .signs = {"[TOOL_CALLS]", "[ARGS]"},
+     .forms = {{"[TOOL_CALLS]", "", "([CALL_ID]#)[ARGS]", "[TOOL_CALLS]", ""}},
+     .reasoning = &MISTRAL_THINK},
+    {.name = "mistral-nemo",
+     .signs = {"[TOOL_CALLS]"},
+     .forms = {{"[TOOL_CALLS]", "~[~" JSON_NAME, JSON_ARGUMENTS, NEMO_END "~,~" JSON_NAME,
+                NEMO_END "~]"}}},
+    {.name = "qwen-xml",
+     .signs = {"<tool_call>", "<parameter="},
+     /* Qwen3-Coder often leaves out the outer tag. */
+     .forms = {{"<tool_call>", "~<function=", ">\n", XML_END "~<tool_call>~<function=", XML_END},
+               {"<function=", "", ">\n", "</function>(~</tool_call>)(~<tool_call>)~<function=",
+                "</function>(~</tool_call>)"}},
+     .arguments = {.before_key = "<parameter=",
+                   .after_key = ">\n",
+                   .after_value = "\n</parameter>\n"}},
+    {.name = "glm",
+     .signs = {"<tool_call>", "</arg_key><arg_value>"},
+     .forms = {{"<tool_call>", "", "", "</tool_call>~<tool_call>", "</tool_call>"}},
+     .arguments = {.before_key = "<arg_key>",
+                   .after_key = "</arg_key><arg_value>",
+                   .after_value = "</arg_value>"}},
+    {.name = "glm-4.5",
+     .signs = {"<tool_call>", "<arg_key>"},
+     .forms = {{"<tool_call>", "", "\n", "</tool_call>~<tool_call>", "</tool_call>"}},
+     .arguments = {.before_key = "<arg_key>",
+                   .after_key = "</arg_key>\n<arg_value>",
+                   .after_value = "</arg_value>\n"}},
+    {.name = "qwen",
+     .signs = {"<tool_call>"},
+     .forms = {{"<tool_call>", "~" JSON_NAME, JSON_ARGUMENTS,
+                "~}~</tool_call>~<tool_call>~" JSON_NAME, "~}~</tool_call>"}}},
+    {.name = "llama3",
+     .signs = {"<|start_header_id|>ipython", "\"parameters\": "},
+     .forms = {{NULL, LLAMA_NAME, LLAMA_ARGUMENTS, NULL, "~}"},
+               {"<|python_tag|>", "~" LLAMA_NAME, LLAMA_ARGUMENTS, NULL, "~}"}}},
+};
+
+static bool shows_calls(const char *source, const call_format *format) {
+    return strstr(source, format->signs[0]) &&
+           (!format->signs[1] || strstr(source, format->signs[1]));
+}
+
+/* `source` may be NULL. */
+static reply_format detect(const char *source) {
+    reply_format format = {0};
+    for (size_t i = 0; source && !format.calls && i < COUNT_OF(CALL_FORMATS); i++)
+        if (shows_calls(source, &CALL_FORMATS[i])) format.calls = &CALL_FORMATS[i];
+    for (size_t i = 0; source && !format.reasoning && REASONING_FORMATS[i]; i++) {
+        const reasoning_format *each = REASONING_FORMATS[i];
+        /* Some templates only cut old reasoning off at its close. Harmony's close is Phi's too. */
+        if (strstr(source, each->open) || (!each->next_message && strstr(source, each->close)))
+            format.reasoning = each;
+    }
+    return format;
+}
+
+reply_format reply_format_of(const chat_templates *chat) {
+    reply_format format = detect(chat->with_tools.source), usual = detect(chat->usual.source);
+    if (!format.calls) format.calls = usual.calls;
+    if (!format.reasoning) format.reasoning = usual.reasoning;
+    return format;
+}
+
+lathe_status reply_format_override(reply_format *format, const char *name, lathe_error *error) {
+    if (strcmp(name, "none") == 0) {
+        *format = (reply_format){0};
+        return LATHE_OK;
+    }
+    for (const call_format *each = CALL_FORMATS; each < CALL_FORMATS + COUNT_OF(CALL_FORMATS);
+         each++) {
+        if (strcmp(name, each->name) != 0) continue;
+        format->calls = each;
+        if (each->reasoning) format->reasoning = each->reasoning;
+        return LATHE_OK;
+    }
+    buffer names = {0};
+    for (size_t i = 0; i < COUNT_OF(CALL_FORMATS); i++)
+        buffer_printf(&names, "%s, ", CALL_FORMATS[i].name);
+    error_set(error, LATHE_ERROR_ARGUMENT, "there is no reply format \"%.60s\"; choose %sor none",
+              name, names.failed ? "" : names.data);
+    buffer_free(&names);
+    return LATHE_ERROR_ARGUMENT;
+}

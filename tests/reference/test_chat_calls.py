@@ -1,0 +1,161 @@
+"""Declared functions, earlier calls and their results, put into each published template's form."""
+
+import json
+
+import pytest
+from text_support import LatheError, LatheTokenizer, byte_level_tokenizer, library, write_folder
+from transformers import PreTrainedTokenizerFast
+
+CALLS, REASONS = 1, 2
+ABILITIES = {
+    "GLM-4.7-Flash": CALLS | REASONS,
+    "HuggingFaceTB-SmolLM3-3B": REASONS,
+    "Qwen-Qwen2.5-7B-Instruct": CALLS,
+    "Qwen-Qwen3-0.6B": CALLS | REASONS,
+    "Qwen3-Coder": CALLS,
+    "Qwen3.5-4B": CALLS | REASONS,
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": REASONS,
+    "google-gemma-4-31B-it": CALLS | REASONS,
+    "ibm-granite-granite-4.0": CALLS,
+    "meta-llama-Llama-3.1-8B-Instruct": CALLS,
+    "microsoft-Phi-3.5-mini-instruct": 0,
+    "mistralai-Ministral-3-14B-Reasoning-2512": CALLS | REASONS,
+    "mistralai-Mistral-Nemo-Instruct-2407": CALLS,
+    "openai-gpt-oss-120b": CALLS | REASONS,
+}
+CALLERS = [name for name, abilities in ABILITIES.items() if abilities & CALLS]
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
+FUNCTION = {"name": "weather", "description": "Tells it", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+QUESTION = {"role": "user", "content": "QUESTION"}
+
+
+@pytest.fixture
+def published(shared_data, tmp_path):
+    def load(name):
+        source = (shared_data / "chat-templates" / f"{name}.jinja").read_text(encoding="utf-8")
+        ours = LatheTokenizer(
+            write_folder(tmp_path, byte_level_tokenizer("qwen2"), chat_template=source)
+        )
+        ours.source = source
+        ours.prompt = lambda messages, **more: ours.decode(ours.chat(messages, **more))
+        return ours
+
+    return load
+
+
+def call(identifier, arguments):
+    function = {"name": "weather", "arguments": arguments}
+    return {"id": identifier, "type": "function", "function": function}
+
+
+def calling(*calls, **members):
+    return {"role": "assistant", "content": None, "tool_calls": list(calls), **members}
+
+
+def result(identifier, content):
+    return {"role": "tool", "tool_call_id": identifier, "content": content}
+
+
+@pytest.mark.parametrize("name", ABILITIES)
+def test_abilities(published, name):
+    ours = published(name)
+    assert library().lathe_chat_abilities(ours.handle) == ABILITIES[name]
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_what_a_client_sends_gives_the_prompt_that_transformers_makes(published, name):
+    ours = published(name)
+    reference = PreTrainedTokenizerFast(
+        tokenizer_object=byte_level_tokenizer("qwen2"), bos_token="<s>", eos_token="</s>"
+    )
+    answer = result("abcDEF123", "sunny")
+    native = [QUESTION, calling(call("abcDEF123", {"city": "Tromsø"}), content=""), answer]
+    expected = reference.apply_chat_template(
+        native, TOOLS, chat_template=ours.source, add_generation_prompt=True, tokenize=False
+    )
+    function = {"arguments": json.dumps({"city": "Tromsø"}), "name": "weather"}
+    sent = [QUESTION, calling({"id": "abcDEF123", "function": function}), answer]
+    assert ours.prompt(sent, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_parallel_calls_keep_their_results_in_order(published, name):
+    calls = [call(f"call_with_a_long_id_{i}", {"city": f"CITY{i}"}) for i in range(3)]
+    results = [result(f"call_with_a_long_id_{i}", f"RESULT{i}") for i in (2, 0, 1)]
+    prompt = published(name).prompt([QUESTION, calling(*calls), *results], tools=TOOLS)
+    for word in ("CITY", "RESULT"):
+        assert prompt.count(word) - prompt.count("_RESULTS") * (word == "RESULT") == 3
+        assert prompt.index(f"{word}0") < prompt.index(f"{word}1") < prompt.index(f"{word}2")
+
+
+@pytest.mark.parametrize("name", [name for name in CALLERS if ABILITIES[name] & REASONS])
+def test_reasoning_before_a_call_is_shown_to_the_model_again(published, name):
+    turn = calling(call("a", {}), reasoning_content="THOUGHT", content="SAID")
+    prompt = published(name).prompt([QUESTION, turn, result("a", "SUNNY")], tools=TOOLS)
+    assert prompt.index("THOUGHT") < prompt.index("SAID") < prompt.index("SUNNY")
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_rule_5_in_an_agents_conversation(published, name):
+    messages = [
+        {"role": "system", "content": "FIRST"},
+        {"role": "user", "content": "SURROUNDINGS"},
+        QUESTION,
+        calling(call("a", {"city": "CITY"})),
+        result("a", "SUNNY"),
+        {"role": "system", "content": "LATE"},
+        {"role": "user", "content": "REMINDER"},
+    ]
+    prompt = published(name).prompt(messages, tools=TOOLS)
+    for word in ("FIRST", "SURROUNDINGS", "QUESTION", "CITY", "SUNNY", "LATE", "REMINDER"):
+        assert prompt.count(word) == 1, word
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_rule_12_functions_that_leave_things_out(published, name):
+    level = {"type": "integer", "enum": [1, 2], "default": 1}
+    functions = [
+        {"name": "BARE"},
+        {"name": "EMPTY", "parameters": {"type": "object"}},
+        {"name": "CHOICE", "parameters": {"properties": {"level": level}}},
+    ]
+    tools = [{"type": "function", "function": function} for function in functions]
+    prompt = published(name).prompt([QUESTION], tools=tools)
+    assert all(function["name"] in prompt for function in functions)
+
+
+def test_an_empty_list_declares_nothing(published):
+    ours = published("meta-llama-Llama-3.1-8B-Instruct")
+    assert ours.prompt([QUESTION], tools=[]) == ours.prompt([QUESTION])
+
+
+def test_the_switch_and_the_effort_stand_in_for_each_other(published):
+    ours = published("openai-gpt-oss-120b")
+    assert "Reasoning: high" in ours.prompt([QUESTION], reasoning_effort="high")
+    assert "Reasoning: low" in ours.prompt([QUESTION], enable_thinking=False)
+    ours = published("google-gemma-4-31B-it")
+    assert "<|think|>" in ours.prompt([QUESTION], reasoning_effort="high")
+    assert "<|think|>" not in ours.prompt([QUESTION])
+
+
+@pytest.mark.parametrize(
+    ("turn", "tools", "message"),
+    [
+        (QUESTION, {"a": 1}, '"tools" must be a list'),
+        (QUESTION, [{"function": {"name": "two words"}}], r"tools\[0\].function.name"),
+        (QUESTION, [{"function": {"name": "f", "parameters": 1}}], "parameters must be"),
+        (QUESTION, TOOLS * 2, r'tools\[0\] and tools\[1\] are both "weather"'),
+        (calling(call("a", '{"city": ')), TOOLS, r"messages\[1\].tool_calls\[0\].*arguments"),
+        (calling({"id": "a"}), TOOLS, r"messages\[1\].tool_calls\[0\].*name"),
+        ({"role": "assistant", "tool_calls": "weather"}, TOOLS, "must be a list"),
+    ],
+)
+def test_faults_are_named(published, turn, tools, message):
+    with pytest.raises(LatheError, match=message):
+        published("Qwen-Qwen3-0.6B").chat([QUESTION, turn], tools=tools)
+
+
+def test_calls_that_a_template_would_drop_are_refused(published):
+    with pytest.raises(LatheError, match=r"messages\[1\] is a function's call"):
+        published("microsoft-Phi-3.5-mini-instruct").chat([QUESTION, calling(call("a", {}))])
