@@ -21,7 +21,7 @@ from xml.etree import ElementTree
 LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "layers"]
 REFERENCE_TESTS = Path("tests/reference")
 # The pytest files that also run on a sanitized build.
-LOADS_LIBRARY = ["test_chat_prompt.py", "test_tokenizer.py"]
+LOADS_LIBRARY = ["test_chat_prompt.py", "test_replies.py", "test_tokenizer.py"]
 ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", *LOADS_LIBRARY]
 TSAN_TESTS = ["test_server*.py"]
 NEEDS_TORCH = {"test_server_numbers.py"}

@@ -52,7 +52,7 @@ typedef struct cli_model_flags {
     int64_t threads, context;
     int64_t cpu_experts, cpu_layers; /* -1 if not given */
     /* Only for a command that `generates`. */
-    const char *draft;
+    const char *draft, *reply_format;
     bool no_lookup;
     int64_t checkpoint_mb; /* -1 if not given */
 } cli_model_flags;
@@ -63,7 +63,7 @@ typedef struct cli_syntax {
     int fewest_operands, most_operands;
     const cli_option *options;    /* may be NULL */
     cli_model_flags *model_flags; /* NULL for a command that loads no model */
-    bool generates;               /* it also takes --draft, --no-lookup and --checkpoint-mb */
+    bool generates;               /* it also takes --draft and its kin */
 } cli_syntax;
 
 typedef struct cli_arguments {

@@ -15,7 +15,14 @@ enum { INTERRUPT_POLL_MS = 50, REPLY_ROOM = 2048 };
 typedef struct prompt_tokens {
     lathe_token *tokens;
     size_t count;
+    buffer variables; /* the conversation that they were made from; empty for a raw text */
 } prompt_tokens;
+
+static void prompt_clear(prompt_tokens *prompt) {
+    lathe_free(prompt->tokens);
+    buffer_free(&prompt->variables);
+    *prompt = (prompt_tokens){0};
+}
 
 static double per_second(int64_t tokens, double seconds) {
     return seconds > 0 ? (double)tokens / seconds : 0;
@@ -36,28 +43,58 @@ static void print_timings(const lathe_event *end) {
     fputs("]\n", stderr);
 }
 
+/* Reasoning is no result, so it goes to standard error: faint, on a terminal. */
+static void print_reasoning(const lathe_event *event) {
+    const char *no_color = getenv("NO_COLOR");
+    bool is_faint = isatty(STDERR_FILENO) && !(no_color && *no_color);
+    fprintf(stderr, is_faint ? "\033[2m%s\033[22m" : "%s", event->text);
+}
+
 /* Returns the END event, or NULL if the user or the output ended the reply first. */
 static const lathe_event *print_text(const conversation *chat, lathe_stream *stream, buffer *reply,
                                      lathe_finish *finish) {
-    while (!(chat->interrupted && *chat->interrupted) && !ferror(stdout)) {
+    const lathe_event *end = NULL;
+    bool is_reasoning = false;
+    while (!end && !(chat->interrupted && *chat->interrupted) && !ferror(stdout)) {
         const lathe_event *event = lathe_stream_next(stream, INTERRUPT_POLL_MS);
         if (!event) continue;
-        if (event->kind == LATHE_EVENT_END) return event;
+        if (event->kind == LATHE_EVENT_END) end = event;
         if (event->kind == LATHE_EVENT_CHOICE_END) *finish = event->finish;
         if (!event->text_length) continue;
+        if (event->kind == LATHE_EVENT_REASONING) {
+            print_reasoning(event);
+            is_reasoning = true;
+            continue;
+        }
+        if (is_reasoning) fputs("\n\n", stderr);
+        is_reasoning = false;
         fwrite(event->text, 1, event->text_length, stdout);
         fflush(stdout);
         buffer_append(reply, event->text, event->text_length);
     }
-    return NULL;
+    if (is_reasoning) fputc('\n', stderr);
+    return end;
 }
 
-static lathe_status print_reply(conversation *chat, prompt_tokens prompt, bool end_line,
-                                buffer *reply, lathe_error *error) {
-    chat->request.prompt = prompt.tokens;
-    chat->request.prompt_count = prompt.count;
+/* A script that asked for a form must not take half of it for the whole. */
+static lathe_status check_whole(const lathe_request *request, lathe_finish finish,
+                                lathe_error *error) {
+    if (!request->schema && !request->regex) return LATHE_OK;
+    if (finish != LATHE_FINISH_LENGTH && finish != LATHE_FINISH_CONTEXT) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_CONTEXT,
+                "the reply was cut short, so may not match %s; raise %s",
+                request->schema ? "--schema" : "--regex",
+                finish == LATHE_FINISH_LENGTH ? "-n" : "--context");
+}
+
+static lathe_status print_reply(const conversation *chat, const prompt_tokens *prompt,
+                                bool end_line, buffer *reply, lathe_error *error) {
+    lathe_request request = chat->request;
+    request.prompt = prompt->tokens;
+    request.prompt_count = prompt->count;
+    request.chat = prompt->variables.data;
     lathe_stream *stream;
-    TRY(lathe_generate(chat->model, &chat->request, &stream, error));
+    TRY(lathe_generate(chat->model, &request, &stream, error));
     lathe_finish finish = LATHE_FINISH_STOP_TOKEN;
     const lathe_event *end = print_text(chat, stream, reply, &finish);
     bool line_open = reply->length && reply->data[reply->length - 1] != '\n';
@@ -68,20 +105,23 @@ static lathe_status print_reply(conversation *chat, prompt_tokens prompt, bool e
     if (finish == LATHE_FINISH_CONTEXT)
         cli_note("the reply stopped because the context of %d tokens is full",
                  lathe_model_describe(chat->model)->context);
+    if (finish == LATHE_FINISH_LENGTH && end && end->reasoning_tokens > 0 && !reply->length)
+        cli_note("the reasoning used up the reply's tokens; raise -n, or set --reasoning-budget");
     if (end && status == LATHE_OK && chat->show_timings) print_timings(end);
     lathe_stream_free(stream);
-    return reply->failed ? FAIL_MEMORY(error) : status;
+    TRY(status);
+    return reply->failed ? FAIL_MEMORY(error) : check_whole(&request, finish, error);
 }
 
 lathe_status conversation_continue(conversation *chat, const char *text, lathe_error *error) {
-    prompt_tokens prompt;
+    prompt_tokens prompt = {0};
     TRY(lathe_tokenize(lathe_model_tokenizer(chat->model), text, strlen(text),
                        LATHE_TOKENIZE_CONTROL | LATHE_TOKENIZE_FRAME, &prompt.tokens, &prompt.count,
                        error));
     buffer reply = {0};
-    lathe_status status = print_reply(chat, prompt, isatty(STDOUT_FILENO), &reply, error);
+    lathe_status status = print_reply(chat, &prompt, isatty(STDOUT_FILENO), &reply, error);
     buffer_free(&reply);
-    lathe_free(prompt.tokens);
+    prompt_clear(&prompt);
     return status;
 }
 
@@ -102,8 +142,12 @@ static lathe_status fill_variables(const conversation *chat, size_t skipped, con
     for (size_t i = skipped; i < json_object_array_length(chat->history); i++)
         TRY(json_edit_append(messages, json_object_get(json_object_array_get_idx(chat->history, i)),
                              error));
-    if (chat->no_think)
-        TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(false), error));
+    if (chat->think || chat->no_think)
+        TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(chat->think),
+                          error));
+    if (chat->effort)
+        TRY(json_edit_set(variables, "reasoning_effort", json_object_new_string(chat->effort),
+                          error));
     return append_message(messages, "user", message, error);
 }
 
@@ -112,11 +156,12 @@ static lathe_status make_prompt(const conversation *chat, size_t skipped, const 
     json_object *variables = json_object_new_object();
     bool made = variables && fill_variables(chat, skipped, message, variables, error) == LATHE_OK;
     const char *text = made ? json_object_to_json_string(variables) : NULL;
-    lathe_status status = text ? lathe_chat_prompt(lathe_model_tokenizer(chat->model), text,
-                                                   &prompt->tokens, &prompt->count, error)
-                               : FAIL_MEMORY(error);
+    prompt_clear(prompt);
+    if (text) buffer_append_string(&prompt->variables, text);
     json_object_put(variables);
-    return status;
+    if (!prompt->variables.length) return FAIL_MEMORY(error);
+    return lathe_chat_prompt(lathe_model_tokenizer(chat->model), prompt->variables.data,
+                             &prompt->tokens, &prompt->count, error);
 }
 
 /* Skips old turns until the prompt leaves room for a reply, or none is left to skip. */
@@ -130,7 +175,6 @@ static lathe_status fit_prompt(const conversation *chat, const char *message, si
         if ((int64_t)prompt->count + room <= context ||
             *skipped >= json_object_array_length(chat->history))
             break;
-        lathe_free(prompt->tokens);
     }
     if (*skipped && prompt->count < (size_t)context)
         cli_note("the context of %d tokens is full: dropped the oldest %zu turn%s", context,
@@ -155,14 +199,14 @@ lathe_status conversation_answer(conversation *chat, const char *message, lathe_
     if (!chat->history) chat->history = json_object_new_array();
     if (!chat->history) return FAIL_MEMORY(error);
     size_t skipped;
-    prompt_tokens prompt;
-    TRY(fit_prompt(chat, message, &skipped, &prompt, error));
+    prompt_tokens prompt = {0};
     buffer reply = {0};
-    lathe_status status = print_reply(chat, prompt, true, &reply, error);
+    lathe_status status = fit_prompt(chat, message, &skipped, &prompt, error);
+    if (status == LATHE_OK) status = print_reply(chat, &prompt, true, &reply, error);
     if (status == LATHE_OK)
         status = remember(chat, skipped, message, reply.length ? reply.data : "", error);
     buffer_free(&reply);
-    lathe_free(prompt.tokens);
+    prompt_clear(&prompt);
     return status;
 }
 

@@ -27,6 +27,7 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .threads = (int32_t)flags->threads,
         .context = (int32_t)flags->context,
         .log = log_everything,
+        .reply_format = flags->reply_format,
         .no_lookup = flags->no_lookup,
         .cpu_expert_layers = count_option(flags->cpu_experts),
         .cpu_layers = count_option(flags->cpu_layers),

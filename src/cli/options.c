@@ -43,6 +43,8 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
 
 static void add_generation_options(option_table *table, cli_model_flags *flags) {
     const cli_option options[] = {
+        {"reply-format", "NAME", "the markup of function calls, if the template does not show it",
+         .text = &flags->reply_format},
         {"draft", "MODEL", "a smaller model of the same family, to guess tokens with",
          .text = &flags->draft},
         {"no-lookup", NULL, "do not guess tokens by copying from the prompt",

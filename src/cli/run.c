@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "cli/cli.h"
 #include "cli/terminal_chat.h"
 
@@ -14,9 +15,9 @@
 /* A number left as NAN, or an integer left as UNSET, keeps the model's own setting. */
 typedef struct run_settings {
     cli_model_flags model;
-    const char *system;
-    bool raw, no_think, verbose;
-    int64_t max_tokens, seed, top_k, repeat_window;
+    const char *system, *effort, *schema, *regex;
+    bool raw, think, no_think, verbose;
+    int64_t max_tokens, seed, top_k, repeat_window, reasoning_budget;
     double temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
     cli_list stops;
 } run_settings;
@@ -34,6 +35,9 @@ static void apply_settings(const run_settings *settings, lathe_request *request)
         request->presence_penalty = (float)settings->presence_penalty;
     if (!isnan(settings->frequency_penalty))
         request->frequency_penalty = (float)settings->frequency_penalty;
+    request->reasoning_budget = (int32_t)settings->reasoning_budget;
+    request->schema = settings->schema;
+    request->regex = settings->regex;
     if (settings->stops.count) {
         request->stops = settings->stops.items;
         request->stop_count = settings->stops.count;
@@ -62,6 +66,13 @@ static lathe_status gather_prompt(const char *argument, buffer *prompt, lathe_er
     return prompt->failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
 
+/* The first option given that asks for reasoning, or NULL. */
+static const char *reasoning_option(const run_settings *settings) {
+    if (settings->think) return "--think";
+    if (settings->effort) return "--reasoning-effort";
+    return settings->reasoning_budget ? "--reasoning-budget" : NULL;
+}
+
 /* A NULL `prompt` starts a chat. */
 static lathe_status talk(const cli_model *model, const run_settings *settings, const char *prompt,
                          lathe_error *error) {
@@ -70,10 +81,16 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
                     "%s has no chat template; continue a text with --raw, or give "
                     "--chat-template FILE",
                     model->stored.name);
+    if (reasoning_option(settings) &&
+        !(lathe_chat_abilities(lathe_model_tokenizer(model->loaded)) & LATHE_CHAT_REASONS))
+        cli_note("warning: the chat template shows no reasoning, so %s may do nothing",
+                 reasoning_option(settings));
     conversation chat = {
         .model = model->loaded,
         .system = settings->system ? settings->system : model->stored.system,
+        .think = reasoning_option(settings) != NULL,
         .no_think = settings->no_think,
+        .effort = settings->effort,
         .show_timings = prompt || settings->verbose,
     };
     lathe_request_init(chat.model, &chat.request, sizeof chat.request);
@@ -90,6 +107,8 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
 static lathe_status check_texts(const run_settings *settings, lathe_error *error) {
     const char *system = settings->system;
     if (system) TRY(cli_check_text("--system", system, strlen(system), error));
+    const char *regex = settings->regex;
+    if (regex) TRY(cli_check_text("--regex", regex, strlen(regex), error));
     for (size_t i = 0; i < settings->stops.count; i++) {
         const char *stop = settings->stops.items[i];
         if (!*stop) return FAIL(error, LATHE_ERROR_ARGUMENT, "--stop is empty; give it some text");
@@ -98,12 +117,30 @@ static lathe_status check_texts(const run_settings *settings, lathe_error *error
     return LATHE_OK;
 }
 
-static int run(const run_settings *settings, const char *name, const char *argument) {
+/* --schema holds a schema, or names a file that does. */
+static lathe_status read_schema(run_settings *settings, buffer *file, lathe_error *error) {
+    const char *given = settings->schema;
+    if (!given) return LATHE_OK;
+    lathe_status status = LATHE_OK;
+    if (given[strspn(given, " \t\r\n")] != '{') {
+        status = cli_read_text(given, file, error);
+        settings->schema = file->data;
+    }
+    json_object *parsed = NULL;
+    if (status == LATHE_OK)
+        status = json_parse_text(settings->schema, strlen(settings->schema), &parsed, error);
+    json_object_put(parsed);
+    if (status != LATHE_OK) error_prefix(error, "--schema");
+    return status;
+}
+
+static int run(run_settings *settings, const char *name, const char *argument) {
     bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
     lathe_error error;
     cli_model model = {.verbose = settings->verbose};
-    buffer prompt = {0};
+    buffer prompt = {0}, schema_file = {0};
     lathe_status status = check_texts(settings, &error);
+    if (status == LATHE_OK) status = read_schema(settings, &schema_file, &error);
     if (status == LATHE_OK) status = cli_model_find(&model, name, true, &settings->model, &error);
     if (status == LATHE_OK) status = gather_prompt(argument, &prompt, &error);
     int exit_status = EXIT_SUCCESS;
@@ -115,6 +152,7 @@ static int run(const run_settings *settings, const char *name, const char *argum
         if (status == LATHE_OK) status = talk(&model, settings, prompt.data, &error);
     }
     buffer_free(&prompt);
+    buffer_free(&schema_file);
     cli_model_free(&model);
     return status == LATHE_OK ? exit_status : cli_fail(&error);
 }
@@ -125,6 +163,14 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
         {"system", "TEXT", "the system prompt", .text = &settings->system},
         {"raw", NULL, "skip the chat template; print only the continuation",
          .flag = &settings->raw},
+        {"schema", "SCHEMA", "make the answer match this JSON Schema, or the one in this file",
+         .text = &settings->schema},
+        {"regex", "PATTERN", "make the whole answer match this regular expression",
+         .text = &settings->regex},
+        {"think", NULL, "ask a reasoning model to reason first", .flag = &settings->think},
+        {"reasoning-effort", "LEVEL", "low, medium or high", .text = &settings->effort},
+        {"reasoning-budget", "N", "make the model answer after N tokens of reasoning",
+         .integer = &settings->reasoning_budget, .minimum = 1, .maximum = INT32_MAX},
         {"no-think", NULL, "ask a reasoning model to answer at once", .flag = &settings->no_think},
         {"max-tokens", "N", "most tokens in a reply; -1 for no limit", 'n',
          .integer = &settings->max_tokens, .minimum = -1, .maximum = INT32_MAX},
@@ -166,6 +212,24 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
     return cli_parse(&syntax, argc, argv, arguments);
 }
 
+/* EXIT_SUCCESS, unless some options cannot go together. */
+static int check_usage(const run_settings *settings) {
+    const char *reasoning = reasoning_option(settings), *effort = settings->effort;
+    const char *needs_template = settings->system     ? "--system"
+                                 : settings->no_think ? "--no-think"
+                                                      : reasoning;
+    if (settings->raw && needs_template)
+        return cli_usage_error("run", "--raw skips the template, which %s needs", needs_template);
+    if (settings->no_think && reasoning)
+        return cli_usage_error("run", "give --no-think or %s, not both", reasoning);
+    if (settings->schema && settings->regex)
+        return cli_usage_error("run", "give --schema or --regex, not both");
+    if (effort && strcmp(effort, "low") != 0 && strcmp(effort, "medium") != 0 &&
+        strcmp(effort, "high") != 0)
+        return cli_usage_error("run", "--reasoning-effort must be low, medium or high");
+    return EXIT_SUCCESS;
+}
+
 int command_run(int argc, char **argv) {
     run_settings settings = {
         .max_tokens = UNSET,
@@ -181,8 +245,6 @@ int command_run(int argc, char **argv) {
     };
     cli_arguments arguments;
     if (!parse_settings(argc, argv, &settings, &arguments)) return arguments.exit_status;
-    if (settings.raw && (settings.system || settings.no_think))
-        return cli_usage_error(argv[0], "--raw skips the template, which %s needs",
-                               settings.system ? "--system" : "--no-think");
+    if (check_usage(&settings) != EXIT_SUCCESS) return EXIT_USAGE;
     return run(&settings, arguments.operands[0], arguments.operands[1]);
 }

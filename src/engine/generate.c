@@ -5,6 +5,7 @@
 #include "engine/model.h"
 #include "engine/request.h"
 #include "engine/sized_struct.h"
+#include "text/reply/rules.h"
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {
     lathe_request defaults = request_defaults(&model->blueprint.traits);
@@ -20,7 +21,11 @@ static lathe_status read_request(const lathe_model *model, const lathe_request *
     if (!model || !given || !stream)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "model, request and stream must not be NULL");
     *request = request_defaults(&model->blueprint.traits);
-    TRY(sized_struct_read(request, sizeof *request, given, "lathe_request", error));
+    return sized_struct_read(request, sizeof *request, given, "lathe_request", error);
+}
+
+static lathe_status check_prompt(const lathe_model *model, const lathe_request *request,
+                                 lathe_error *error) {
     return request_check_tokens("prompt", request->prompt, request->prompt_count,
                                 model->info.vocabulary, model->info.context, error);
 }
@@ -30,13 +35,28 @@ static lathe_status require_head(const lathe_model *model, lathe_error *error) {
     return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only embed");
 }
 
+static lathe_status submit_reply(lathe_model *model, job_order *order, lathe_stream **stream,
+                                 lathe_error *error) {
+    TRY(check_prompt(model, &order->request, error));
+    TRY(request_check_sampling(&order->request, model->info.vocabulary, error));
+    TRY(reply_rules_create(model->language, &order->request, &order->rules, error));
+    return engine_submit(model->engine, order, stream, error);
+}
+
 lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                             lathe_error *error) {
     job_order order = {.kind = JOB_GENERATE};
     TRY(read_request(model, request, stream, &order.request, error));
     TRY(require_head(model, error));
-    TRY(request_check_sampling(&order.request, model->info.vocabulary, error));
-    return engine_submit(model->engine, &order, stream, error);
+    lathe_token *rendered = NULL;
+    if (order.request.chat && !order.request.prompt) {
+        TRY(lathe_chat_prompt(model->tokenizer, order.request.chat, &rendered,
+                              &order.request.prompt_count, error));
+        order.request.prompt = rendered;
+    }
+    lathe_status status = submit_reply(model, &order, stream, error);
+    lathe_free(rendered);
+    return status;
 }
 
 static lathe_request without_reply(const lathe_token *tokens, size_t count) {
@@ -48,6 +68,7 @@ lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe
                          lathe_error *error) {
     lathe_request given;
     TRY(read_request(model, request, stream, &given, error));
+    TRY(check_prompt(model, &given, error));
     job_order order = {.kind = JOB_EMBED,
                        .request = without_reply(given.prompt, given.prompt_count)};
     order.request.no_prefix_reuse = given.no_prefix_reuse;

@@ -11,6 +11,7 @@
 #include "engine/request.h"
 #include "engine/stop_strings.h"
 #include "engine/stream.h"
+#include "text/reply/reply.h"
 
 /* ---- Creating ---- */
 
@@ -32,18 +33,23 @@ static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
     if (!c->adjustments) return false;
     text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
-    return true;
+    if (j->rules) c->reply = reply_create(j->rules, &c->decoder);
+    return c->reply || !j->rules;
 }
 
 job *job_create(const job_model *model, const job_order *order) {
     const lathe_request *request = &order->request;
     int64_t wanted = (int64_t)request->prompt_count + request->max_tokens;
     job *j = malloc(sizeof *j);
-    if (!j) return NULL;
+    if (!j) {
+        reply_rules_free(order->rules);
+        return NULL;
+    }
     *j = (job){
         .model = model,
         .kind = order->kind,
         .request = request_clone(request, model->traits),
+        .rules = order->rules,
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
         .choices = calloc((size_t)request->choices, sizeof *j->choices),
@@ -68,8 +74,10 @@ void job_free(job *j) {
         sequence_free(&c->sequence);
         lookup_free(&c->guessing.lookup);
         free(c->adjustments);
+        reply_free(c->reply);
         buffer_free(&c->unsent);
     }
+    reply_rules_free(j->rules);
     free(j->choices);
     free(j->embedding);
     free(j->request);
@@ -85,6 +93,7 @@ static void add_progress(const job *j, lathe_event *event) {
     event->prompt_tokens = (int64_t)j->request->prompt_count;
     event->cached_tokens = j->cached_tokens;
     event->generated_tokens = j->generated_tokens;
+    event->reasoning_tokens = j->reasoning_tokens;
     event->drafted_tokens = j->drafted_tokens;
     event->accepted_tokens = j->accepted_tokens;
     event->queue_seconds = started_at - j->queued_at;
@@ -115,34 +124,87 @@ static lathe_event token_event(lathe_event_kind kind, lathe_token token, const s
                          .top_count = output->top_count};
 }
 
-/* Sends the event with the text that is sure to be part of the reply. Returns any stop string that
- * follows that text. */
-static const char *emit_with_text(choice *c, lathe_event *event) {
+static void finish(choice *c) {
+    c->finished = true;
+    c->job->unfinished--;
+}
+
+/* ---- A reply's parts: reasoning, then the answer, then calls ---- */
+
+/* Sends the reasoning that the parser has given up, and adds its answer to `unsent`. */
+static void collect_parts(choice *c) {
+    reply_output *parts = &c->reply->parser.output;
+    if (parts->reasoning.length > 0)
+        emit(c, &(lathe_event){.kind = LATHE_EVENT_REASONING,
+                               .text = parts->reasoning.data,
+                               .text_length = parts->reasoning.length});
+    buffer_append(&c->unsent, span_of(&parts->answer).data, parts->answer.length);
+}
+
+static void emit_calls(choice *c) {
+    reply_output *parts = &c->reply->parser.output;
+    const call_piece *pieces = (const call_piece *)parts->call_pieces.data;
+    for (size_t i = 0; i < parts->call_pieces.length / sizeof *pieces; i++)
+        emit(c, &(lathe_event){.kind = pieces[i].kind,
+                               .call = pieces[i].call,
+                               .text = parts->call_text.data + pieces[i].start,
+                               .text_length = pieces[i].length});
+    reply_output_clear(parts);
+}
+
+/* Stop strings are looked for in the answer alone. Once that is over, nothing is held back. */
+static stop_scan scan_answer(const choice *c, bool is_over) {
     const lathe_request *request = c->job->request;
-    buffer *unsent = &c->unsent;
     stop_scan scan =
-        stop_strings_scan(unsent->data, unsent->length, request->stops, request->stop_count);
+        stop_strings_scan(c->unsent.data, c->unsent.length, request->stops, request->stop_count);
+    if (is_over && !scan.stop) scan.safe = c->unsent.length;
+    return scan;
+}
+
+/* Sends the event with the text that is sure to be part of the answer. Returns any stop string that
+ * follows that text. */
+static const char *emit_token(choice *c, lathe_event *event) {
+    buffer *unsent = &c->unsent;
+    if (c->reply) collect_parts(c);
+    stop_scan scan = scan_answer(c, c->reply && reply_is_calling(c->reply));
     event->text = unsent->data;
     event->text_length = scan.safe;
     emit(c, event);
     size_t held = scan.stop ? 0 : unsent->length - scan.safe;
     if (held > 0) memmove(unsent->data, unsent->data + scan.safe, held);
     buffer_truncate(unsent, held);
+    if (c->reply && !scan.stop) emit_calls(c);
     return scan.stop;
 }
 
-static void finish(choice *c) {
-    c->finished = true;
-    c->job->unfinished--;
+static void end_at_stop_string(choice *c, const char *stop_string) {
+    emit(c, &(lathe_event){.kind = LATHE_EVENT_CHOICE_END,
+                           .finish = LATHE_FINISH_STOP_STRING,
+                           .stop_string = stop_string});
+    finish(c);
 }
 
+/* Sends all that was held back. `stop_string` is one that spelled a control token, or NULL. */
 static void end_reply(choice *c, lathe_finish reason, const char *stop_string) {
-    if (!stop_string) text_decoder_flush(&c->decoder, &c->unsent);
-    emit(c, &(lathe_event){.kind = LATHE_EVENT_CHOICE_END,
-                           .finish = reason,
-                           .stop_string = stop_string,
-                           .text = c->unsent.data,
-                           .text_length = c->unsent.length});
+    bool by_model = reason == LATHE_FINISH_STOP_TOKEN || reason == LATHE_FINISH_STOP_STRING;
+    if (!c->reply) {
+        text_decoder_flush(&c->decoder, &c->unsent);
+    } else {
+        if (reply_finish(c->reply, by_model, &c->job->error) != LATHE_OK) return;
+        collect_parts(c);
+        emit_calls(c);
+    }
+    stop_scan scan = scan_answer(c, true);
+    lathe_event event = {.kind = LATHE_EVENT_CHOICE_END,
+                         .finish = scan.stop ? LATHE_FINISH_STOP_STRING : reason,
+                         .stop_string = scan.stop ? scan.stop : stop_string,
+                         .text = c->unsent.data,
+                         .text_length = scan.safe};
+    if (by_model && c->reply && reply_has_calls(c->reply)) {
+        event.finish = LATHE_FINISH_CALLS;
+        event.stop_string = NULL;
+    }
+    emit(c, &event);
     finish(c);
 }
 
@@ -191,23 +253,20 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
                          .top_count = request->logprobs ? top_count : 0};
 }
 
-bool choice_is_masked(const choice *c) {
-    (void)c;
-    return false;
-}
+bool choice_is_masked(const choice *c) { return c->reply && reply_is_masked(c->reply); }
 
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
-    (void)c, (void)drafts;
-    return count;
+    return c->reply ? reply_fit_drafts(c->reply, drafts, count) : count;
 }
 
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask) {
-    (void)c, (void)drafts, (void)count, (void)mask;
-    return false;
+    job *j = c->job;
+    return !j->error.status && reply_mask(c->reply, drafts, count, mask, &j->error) == LATHE_OK;
 }
 
 /* A control token adds no text, so a stop string that spells one is matched on the token itself. */
 static const char *stop_spelled_by(const job *j, lathe_token token) {
+    if (!tokenizer_is_control(j->model->tokenizer, token)) return NULL;
     size_t length;
     const char *bytes = lathe_token_bytes(j->model->tokenizer, token, &length);
     for (size_t i = 0; bytes && i < j->request->stop_count; i++) {
@@ -217,21 +276,36 @@ static const char *stop_spelled_by(const job *j, lathe_token token) {
     return NULL;
 }
 
+static lathe_status decode(choice *c, lathe_token token, bool ends_reply) {
+    job *j = c->job;
+    if (!c->reply) {
+        if (!ends_reply) text_decoder_push(&c->decoder, token, &c->unsent);
+        return LATHE_OK;
+    }
+    int32_t reasoned = c->reply->reasoning_tokens;
+    TRY(reply_push(c->reply, token, &j->error));
+    j->reasoning_tokens += c->reply->reasoning_tokens - reasoned;
+    return LATHE_OK;
+}
+
 static void receive_sample(choice *c, const step_output *output, const step_result *result) {
     job *j = c->job;
-    lathe_event event = token_event(LATHE_EVENT_TOKEN, result->token, output, result);
+    lathe_token token = result->token;
+    lathe_event event = token_event(LATHE_EVENT_TOKEN, token, output, result);
+    bool is_stop = !j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, token);
     j->generated_tokens++;
-    if (!j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, result->token)) {
+    if (decode(c, token, is_stop) != LATHE_OK) return;
+    if (is_stop) {
         emit(c, &event);
         end_reply(c, LATHE_FINISH_STOP_TOKEN, NULL);
         return;
     }
-    c->sequence.tokens[c->sequence.token_count++] = result->token;
-    text_decoder_push(&c->decoder, result->token, &c->unsent);
-    const char *stop = emit_with_text(c, &event);
-    if (!stop) stop = stop_spelled_by(j, result->token);
-    if (stop)
-        end_reply(c, LATHE_FINISH_STOP_STRING, stop);
+    c->sequence.tokens[c->sequence.token_count++] = token;
+    const char *in_text = emit_token(c, &event), *spelled = stop_spelled_by(j, token);
+    if (in_text)
+        end_at_stop_string(c, in_text);
+    else if (spelled)
+        end_reply(c, LATHE_FINISH_STOP_STRING, spelled);
     else
         end_if_full(c);
 }

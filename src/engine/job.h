@@ -18,8 +18,9 @@ typedef enum job_kind { JOB_GENERATE, JOB_EMBED, JOB_LOGITS } job_kind;
 
 typedef struct job_order {
     job_kind kind;
-    lathe_request request; /* already checked */
-    float *logits;         /* JOB_LOGITS: [prompt_count - first_logits][vocabulary] */
+    lathe_request request;     /* already checked */
+    struct reply_rules *rules; /* JOB_GENERATE: NULL for plain text. job_create takes them over */
+    float *logits;             /* JOB_LOGITS: [prompt_count - first_logits][vocabulary] */
     int32_t first_logits;
 } job_order;
 
@@ -38,8 +39,9 @@ typedef struct choice {
     bool finished;
     logit_adjustment *adjustments;
     guessing guessing;
-    text_decoder decoder;
-    buffer unsent; /* text that may yet turn out to be a stop string */
+    struct reply *reply;  /* if the job has rules */
+    text_decoder decoder; /* if not */
+    buffer unsent;        /* text that may yet turn out to be a stop string */
 } choice;
 
 typedef struct job {
@@ -47,6 +49,7 @@ typedef struct job {
     const job_model *model;
     job_kind kind;
     lathe_request *request;
+    struct reply_rules *rules; /* or NULL */
     lathe_stream *stream;
     sequence_group group;
     choice *choices;        /* [request->choices] */
@@ -60,7 +63,7 @@ typedef struct job {
 
     lathe_error error;
     int32_t cached_tokens;
-    int64_t generated_tokens, drafted_tokens, accepted_tokens;
+    int64_t generated_tokens, reasoning_tokens, drafted_tokens, accepted_tokens;
     double queued_at, started_at, prompt_done_at; /* 0 until then */
 } job;
 
@@ -92,7 +95,7 @@ void choice_receive(choice *c, int32_t position, const step_output *output,
 bool choice_is_masked(const choice *c);
 /* How many of these guessed tokens its constraints allow. */
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count);
-/* Writes the mask of the row that follows `count` guesses. False if every token is allowed. */
+/* Writes the mask of the row that follows `count` guesses. False if that failed the job. */
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask);
 
 /* Sends the END event, and lets go of the stream. */

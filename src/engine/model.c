@@ -8,6 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "engine/sized_struct.h"
+#include "text/reply/rules.h"
 
 enum { DEFAULT_MAX_WAITING = 1024 };
 
@@ -104,6 +105,8 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
     const blueprint *b = &model->blueprint;
     const device *d = &model->device;
     model->info = describe(&b->traits, d);
+    TRY(reply_language_create(model->tokenizer, b->traits.vocabulary, b->options.reply_format,
+                              &model->language, error));
     log_context(b, &model->info);
     log_checkpoints(b, d);
     if (d->info.mapped_bytes)
@@ -130,6 +133,9 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
 }
 
 lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error) {
+    const char *format_name = model->blueprint.options.reply_format;
+    /* A mistyped name is refused before the long part of the load. */
+    if (format_name) TRY(reply_format_override(&(reply_format){0}, format_name, error));
     if (model->blueprint.options.draft)
         TRY(load_with_draft(model, forced, error));
     else
@@ -163,6 +169,7 @@ void lathe_model_free(lathe_model *model) {
     engine_free(model->engine);
     drafter_free(model->drafter);
     device_close(&model->device);
+    reply_language_free(model->language);
     lathe_tokenizer_free(model->tokenizer);
     blueprint_close(&model->blueprint);
     free(model);

@@ -7,6 +7,7 @@
 struct lathe_model {
     blueprint blueprint;
     lathe_tokenizer *tokenizer;
+    struct reply_language *language;
     device device;
     drafter *drafter; /* or NULL */
     engine *engine;

@@ -129,6 +129,7 @@ lathe_request *request_clone(const lathe_request *request, const model_traits *t
     }
     *clone = *request;
     clone->prompt = NULL;
+    clone->chat = clone->tool_name = clone->schema = clone->regex = NULL;
     clone->stops = stops;
     clone->biases = biases;
     clone->bias_count = bias_count;

@@ -18,6 +18,6 @@ lathe_status request_check_tokens(const char *name, const lathe_token *tokens, s
 /* Checks all but the prompt, and replaces each zero that stands for another value. */
 lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary, lathe_error *error);
 
-/* One allocation that holds the request with its biases and stops, but not its prompt's tokens.
+/* One allocation that holds the request with its biases and stops, but no prompt or other text.
  * Further biases ban the tokens that the model suppresses. */
 lathe_request *request_clone(const lathe_request *request, const model_traits *traits);

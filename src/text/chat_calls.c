@@ -38,25 +38,26 @@ static bool is_name(const char *name) {
 
 lathe_status chat_check_tools(json_object *tools, lathe_error *error) {
     if (tools && !json_object_is_type(tools, json_type_array))
-        return FAIL(error, LATHE_ERROR_ARGUMENT, "\"tools\" must be a list");
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "tools: must be a list");
     if (json_length(tools) > CHAT_MAX_TOOLS)
-        return FAIL(error, LATHE_ERROR_ARGUMENT, "%zu tools are declared, but the most is %d",
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "tools: %zu are declared, but the most is %d",
                     json_length(tools), CHAT_MAX_TOOLS);
     for (size_t i = 0; i < json_length(tools); i++) {
         const char *name = name_of(item_at(tools, i));
         json_object *parameters = json_get(json_get(item_at(tools, i), "function"), "parameters");
         if (!is_name(name))
-            return FAIL(error, LATHE_ERROR_ARGUMENT,
-                        "tools[%zu].function.name must be 1 to %d bytes, with no spaces, quotes, "
-                        "backslashes or any of <>[]{}",
-                        i, CHAT_MAX_NAME_BYTES);
+            return FAIL(
+                error, LATHE_ERROR_ARGUMENT,
+                "tools: the name of function %zu must be 1 to %d bytes, with no spaces, quotes, "
+                "backslashes or any of <>[]{}",
+                i, CHAT_MAX_NAME_BYTES);
         if (parameters && !json_object_is_type(parameters, json_type_object))
             return FAIL(error, LATHE_ERROR_ARGUMENT,
-                        "tools[%zu].function.parameters must be a JSON Schema object", i);
+                        "tools: the parameters of function %zu must be a JSON Schema object", i);
         for (size_t earlier = 0; earlier < i; earlier++)
             if (strcmp(name, name_of(item_at(tools, earlier))) == 0)
                 return FAIL(error, LATHE_ERROR_ARGUMENT,
-                            "tools[%zu] and tools[%zu] are both \"%s\"", earlier, i, name);
+                            "tools: functions %zu and %zu are both \"%s\"", earlier, i, name);
     }
     return LATHE_OK;
 }
@@ -71,7 +72,7 @@ static lathe_status fit_tools(chat_rendering *rendering, lathe_error *error) {
     TRY(chat_shows_tools(rendering, &shown, error));
     if (shown) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "this model's chat template has no place for tools; use a model that calls "
+                "tools: this model's chat template has no place for tools; use a model that calls "
                 "functions, or give another template with --chat-template FILE");
 }
 

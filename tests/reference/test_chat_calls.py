@@ -142,10 +142,10 @@ def test_the_switch_and_the_effort_stand_in_for_each_other(published):
 @pytest.mark.parametrize(
     ("turn", "tools", "message"),
     [
-        (QUESTION, {"a": 1}, '"tools" must be a list'),
-        (QUESTION, [{"function": {"name": "two words"}}], r"tools\[0\].function.name"),
-        (QUESTION, [{"function": {"name": "f", "parameters": 1}}], "parameters must be"),
-        (QUESTION, TOOLS * 2, r'tools\[0\] and tools\[1\] are both "weather"'),
+        (QUESTION, {"a": 1}, "tools: must be a list"),
+        (QUESTION, [{"function": {"name": "two words"}}], "tools: the name of function 0"),
+        (QUESTION, [{"function": {"name": "f", "parameters": 1}}], "parameters of function 0"),
+        (QUESTION, TOOLS * 2, 'functions 0 and 1 are both "weather"'),
         (calling(call("a", '{"city": ')), TOOLS, r"messages\[1\].tool_calls\[0\].*arguments"),
         (calling({"id": "a"}), TOOLS, r"messages\[1\].tool_calls\[0\].*name"),
         ({"role": "assistant", "tool_calls": "weather"}, TOOLS, "must be a list"),

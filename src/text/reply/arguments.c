@@ -1,0 +1,197 @@
+#include "text/reply/arguments.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "text/reply/value_types.h"
+
+void arguments_start(arguments_reader *reader, const markup *m, const grammar_style *style,
+                     json_object *parameters) {
+    *reader = (arguments_reader){.markup = m,
+                                 .style = style,
+                                 .parameters = parameters,
+                                 .brackets = reader->brackets,
+                                 .key = reader->key};
+}
+
+void arguments_free(arguments_reader *reader) {
+    buffer_free(&reader->brackets);
+    buffer_free(&reader->key);
+}
+
+static void append_escaped(buffer *json, span text) {
+    static const char SPECIAL[] = "\"\\\n\t\r", LETTERS[] = "\"\\ntr";
+    for (const char *at = text.data; at < text.data + text.length; at++) {
+        const char *special = *at ? strchr(SPECIAL, *at) : NULL;
+        if (special)
+            buffer_printf(json, "\\%c", LETTERS[special - SPECIAL]);
+        else if ((uint8_t)*at < ' ')
+            buffer_printf(json, "\\u%04x", *at);
+        else if (!markup_is_control(*at))
+            buffer_append(json, at, 1);
+    }
+}
+
+static void append_key(buffer *json, span key) {
+    buffer_append_string(json, "\"");
+    append_escaped(json, key);
+    buffer_append_string(json, "\":");
+}
+
+static void follow_brackets(arguments_reader *r, char byte) {
+    if (byte == '{' || byte == '[') buffer_append(&r->brackets, &byte, 1);
+    if ((byte != '}' && byte != ']') || r->brackets.length == 0) return;
+    buffer_truncate(&r->brackets, r->brackets.length - 1);
+    if (r->brackets.length == 0) r->place = ARGUMENTS_DONE;
+}
+
+/* Each of the functions below takes one step, and returns the bytes that it used. */
+
+/* A string that stands unescaped, byte for byte, up to `ending`. */
+static size_t read_raw_string(arguments_reader *r, const char *ending, span text, buffer *json) {
+    match end = markup_find(r->markup, ending, text);
+    append_escaped(json, (span){text.data, end.start});
+    if (end.kind != MATCH_WHOLE) return end.start;
+    buffer_append_string(json, "\"");
+    r->place = BETWEEN_VALUES;
+    return end.end;
+}
+
+/* ---- JSON itself ---- */
+
+static size_t read_json(arguments_reader *r, span text, buffer *json) {
+    char byte = text.data[0];
+    markup_append_text(json, (span){text.data, 1});
+    if (r->place == IN_STRING)
+        r->place = byte == '\\' ? AFTER_BACKSLASH : byte == '"' ? BETWEEN_VALUES : IN_STRING;
+    else if (r->place == AFTER_BACKSLASH || byte == '"')
+        r->place = IN_STRING;
+    else
+        follow_brackets(r, byte);
+    return 1;
+}
+
+/* ---- Bare keys, and strings between two marks ---- */
+
+static match_kind starts_value(const arguments_reader *r, span text) {
+    text = span_from(text, markup_space(text));
+    if (text.length > 0 && text.data[0] && strchr("{[-0123456789", text.data[0]))
+        return MATCH_WHOLE;
+    const char *const starts[] = {r->style->quote, "true", "false", "null", "None"};
+    match_kind best = MATCH_NONE;
+    for (size_t i = 0; i < COUNT_OF(starts); i++) {
+        match_kind each = markup_match(r->markup, starts[i], text).kind;
+        if (each > best) best = each;
+    }
+    return best;
+}
+
+/* A key may hold a colon, so it ends at the first that a value follows. */
+static size_t read_bare_key(arguments_reader *r, span text, buffer *json) {
+    if (markup_is_space(text.data[0])) return 1;
+    if (text.data[0] == '}') {
+        r->place = BETWEEN_VALUES;
+        return 0;
+    }
+    for (size_t at = 0; at < text.length; at++) {
+        if (text.data[at] != ':') continue;
+        match_kind value = starts_value(r, span_from(text, at + 1));
+        if (value == MATCH_PARTIAL) break;
+        if (value == MATCH_NONE) continue;
+        append_key(json, (span){text.data, at});
+        r->place = BETWEEN_VALUES;
+        return at + 1;
+    }
+    return 0;
+}
+
+static size_t read_marked(arguments_reader *r, span text, buffer *json) {
+    if (r->place == IN_STRING) return read_raw_string(r, r->style->quote, text, json);
+    if (r->place == IN_KEY) return read_bare_key(r, text, json);
+    match quote = markup_match(r->markup, r->style->quote, text);
+    match none = markup_match(r->markup, "None", text);
+    if (quote.kind == MATCH_PARTIAL || none.kind == MATCH_PARTIAL) return 0;
+    if (quote.kind == MATCH_WHOLE) r->place = IN_STRING;
+    if (quote.kind == MATCH_WHOLE || none.kind == MATCH_WHOLE) {
+        buffer_append_string(json, quote.kind == MATCH_WHOLE ? "\"" : "null");
+        return quote.end + none.end;
+    }
+    char byte = text.data[0];
+    markup_append_text(json, (span){text.data, 1});
+    follow_brackets(r, byte);
+    bool in_object = r->brackets.length > 0 && r->brackets.data[r->brackets.length - 1] == '{';
+    if (in_object && (byte == '{' || byte == ',')) r->place = IN_KEY;
+    return 1;
+}
+
+/* ---- Tagged parameters ---- */
+
+static size_t read_tag(arguments_reader *r, span text, buffer *json) {
+    match tag = markup_match(r->markup, r->style->before_key, text);
+    if (tag.kind == MATCH_PARTIAL) return 0;
+    if (tag.kind == MATCH_NONE) {
+        buffer_append_string(json, r->has_members ? "}" : "{}");
+        r->place = ARGUMENTS_DONE;
+        return 0;
+    }
+    buffer_append_string(json, r->has_members ? "," : "{");
+    r->has_members = true;
+    r->place = IN_KEY;
+    return tag.end;
+}
+
+static size_t read_tagged_key(arguments_reader *r, span text, buffer *json) {
+    match end = markup_find(r->markup, r->style->after_key, text);
+    if (end.kind != MATCH_WHOLE) return 0;
+    buffer_truncate(&r->key, 0);
+    buffer_append(&r->key, text.data, end.start);
+    append_key(json, span_of(&r->key));
+    r->types = value_types_of_parameter(r->parameters, span_of(&r->key).data);
+    r->place = IN_VALUE;
+    return end.end;
+}
+
+/* A value is held back until it ends, unless it can only be a string. */
+static size_t read_tagged_value(arguments_reader *r, span text, buffer *json) {
+    const char *ending = r->style->after_value;
+    for (size_t from = 0;;) {
+        match end = markup_find(r->markup, ending, span_from(text, from));
+        span value = {text.data, from + end.start};
+        unsigned types = value_types_starting(value) & r->types;
+        if (types && end.kind != MATCH_WHOLE) return 0;
+        if (types && value_append_typed(json, value, r->types)) {
+            r->place = BETWEEN_VALUES;
+            return from + end.end;
+        }
+        /* An array or object goes on, if the tag stood in one of its own strings. */
+        if ((r->types & TYPE_STRING) || (types != TYPE_ARRAY && types != TYPE_OBJECT)) break;
+        from = value.length + 1;
+    }
+    buffer_append_string(json, "\"");
+    r->place = IN_STRING;
+    return 0;
+}
+
+static size_t read_tagged(arguments_reader *r, span text, buffer *json) {
+    switch (r->place) {
+    case IN_KEY: return read_tagged_key(r, text, json);
+    case IN_VALUE: return read_tagged_value(r, text, json);
+    case IN_STRING: return read_raw_string(r, r->style->after_value, text, json);
+    default: return read_tag(r, text, json);
+    }
+}
+
+size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
+    size_t used = 0;
+    while (used < text.length && reader->place != ARGUMENTS_DONE) {
+        arguments_place before = reader->place;
+        span rest = span_from(text, used);
+        size_t step = reader->style->before_key ? read_tagged(reader, rest, json)
+                      : reader->style->quote    ? read_marked(reader, rest, json)
+                                                : read_json(reader, rest, json);
+        if (step == 0 && reader->place == before) break;
+        used += step;
+    }
+    json->failed |= reader->brackets.failed || reader->key.failed;
+    return used;
+}

@@ -1,0 +1,34 @@
+/* Turning a call's arguments, as the model writes them, into fragments of one JSON object.
+ * The text has been accepted by the grammar of the same style. */
+#pragma once
+
+#include "text/reply/markup.h"
+
+typedef enum arguments_place {
+    BETWEEN_VALUES,
+    IN_KEY,
+    IN_VALUE, /* of a type not yet known */
+    IN_STRING,
+    AFTER_BACKSLASH,
+    ARGUMENTS_DONE,
+} arguments_place;
+
+/* Starts as {0}, and may read one call after another. */
+typedef struct arguments_reader {
+    const markup *markup;
+    const grammar_style *style;
+    json_object *parameters; /* the function's schema */
+    arguments_place place;
+    buffer brackets; /* those that are open */
+    buffer key;
+    unsigned types; /* that the parameter `key` may have */
+    bool has_members;
+} arguments_reader;
+
+void arguments_start(arguments_reader *reader, const markup *m, const grammar_style *style,
+                     json_object *parameters);
+void arguments_free(arguments_reader *reader);
+
+/* Appends to `json` what is certain, and returns the bytes used. The rest must be given again, with
+ * more, unless the place is then ARGUMENTS_DONE. */
+size_t arguments_read(arguments_reader *reader, span text, buffer *json);

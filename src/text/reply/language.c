@@ -1,0 +1,59 @@
+/* A model's reply format, in terms of its vocabulary. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "text/reply/rules.h"
+#include "text/tokenizer_private.h"
+
+static void learn_all(reply_language *language, const char *const *patterns, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        markup_learn(&language->markup, &language->tokenizer->words, patterns[i]);
+}
+
+static void learn_calls(reply_language *language, const call_format *calls) {
+    const grammar_style *style = &calls->arguments;
+    const char *marks[] = {style->quote, style->before_key, style->after_key, style->after_value};
+    learn_all(language, marks, COUNT_OF(marks));
+    for (const call_form *f = calls->forms; f < calls->forms + call_form_count(calls); f++) {
+        const char *patterns[] = {f->opener, f->head, f->middle, f->between, f->tail};
+        learn_all(language, patterns, COUNT_OF(patterns));
+    }
+}
+
+static lathe_status learn_reasoning(reply_language *language, const reasoning_format *r,
+                                    lathe_error *error) {
+    const char *patterns[] = {r->open, r->close, r->next_message, r->answer_header,
+                              r->aside_header};
+    learn_all(language, patterns, COUNT_OF(patterns));
+    buffer tokens = {0};
+    text_piece text = {.text = r->forced_close, .length = strlen(r->forced_close)};
+    lathe_status status = tokenizer_encode(
+        language->tokenizer, text, LATHE_TOKENIZE_CONTROL | TOKENIZE_CONTINUATION, &tokens, error);
+    return tokenizer_hand_over(status, &tokens, &language->forced_close, &language->forced_count,
+                               error);
+}
+
+lathe_status reply_language_create(const lathe_tokenizer *tokenizer, int32_t token_count,
+                                   const char *format_name, reply_language **out,
+                                   lathe_error *error) {
+    reply_language *language = *out = malloc(sizeof *language);
+    if (!language) return FAIL_MEMORY(error);
+    *language = (reply_language){.tokenizer = tokenizer,
+                                 .token_count = token_count,
+                                 .format = reply_format_of(&tokenizer->chat)};
+    reply_format *format = &language->format;
+    if (format_name) TRY(reply_format_override(format, format_name, error));
+    if (format->calls) learn_calls(language, format->calls);
+    if (format->reasoning) TRY(learn_reasoning(language, format->reasoning, error));
+    return grammar_cache_create(tokenizer, token_count, GRAMMAR_CACHE_DEFAULT_BYTES,
+                                &language->grammars, error);
+}
+
+void reply_language_free(reply_language *language) {
+    if (!language) return;
+    if (language->grammars) grammar_cache_free(language->grammars);
+    free(language->forced_close);
+    free(language);
+}

@@ -1,0 +1,343 @@
+#include "text/reply/parser.h"
+
+#include <string.h>
+
+#include "text/chat_calls.h"
+
+/* What a pass over the pending text has yet to use. Each step uses some, or changes the place, or
+ * does neither because it needs more. */
+typedef struct cursor {
+    span text;
+    bool is_end; /* no more will come, so nothing is held back */
+} cursor;
+
+static void use(cursor *c, size_t length) { c->text = span_from(c->text, length); }
+
+void reply_output_clear(reply_output *output) {
+    buffer_truncate(&output->reasoning, 0);
+    buffer_truncate(&output->answer, 0);
+    buffer_truncate(&output->call_pieces, 0);
+    buffer_truncate(&output->call_text, 0);
+}
+
+void reply_parser_init(reply_parser *parser, const reply_rules *rules) {
+    static const parser_place PLACES[] = {[OPENS_AT_START] = AT_START,
+                                          [OPENS_IN_REASONING] = IN_REASONING,
+                                          [OPENS_AFTER_REASONING] = AFTER_CLOSE,
+                                          [OPENS_IN_ANSWER] = AT_START};
+    bool may_not_open = rules->has_fixed_answer &&
+                        (rules->opening == OPENS_AFTER_REASONING || rules->reasoning_budget == 0);
+    *parser = (reply_parser){.rules = rules,
+                             .markup = &rules->language->markup,
+                             .place = PLACES[rules->opening],
+                             .has_reasoned = !rules->reasoning || may_not_open,
+                             .gap_left = rules->gap};
+}
+
+void reply_parser_free(reply_parser *parser) {
+    buffer_free(&parser->pending);
+    buffer_free(&parser->buried);
+    arguments_free(&parser->arguments);
+    if (parser->call_matcher) grammar_matcher_free(parser->call_matcher);
+    buffer_free(&parser->output.reasoning);
+    buffer_free(&parser->output.answer);
+    buffer_free(&parser->output.call_pieces);
+    buffer_free(&parser->output.call_text);
+}
+
+/* ---- Finding where a call opens ---- */
+
+/* `pattern`, then a declared name. The match starts and ends with the name. */
+static match match_name(const reply_parser *p, const char *pattern, span text) {
+    match before = markup_match(p->markup, pattern, text);
+    if (before.kind != MATCH_WHOLE) return before;
+    size_t end = before.end;
+    while (end < text.length && chat_is_name_byte(text.data[end]) &&
+           !markup_is_control(text.data[end]))
+        end++;
+    span name = {text.data + before.end, end - before.end};
+    match_kind kind = name.length > CHAT_MAX_NAME_BYTES  ? MATCH_NONE
+                      : end == text.length               ? MATCH_PARTIAL
+                      : reply_rules_find(p->rules, name) ? MATCH_WHOLE
+                                                         : MATCH_NONE;
+    return (match){kind, before.end, end};
+}
+
+typedef struct opening {
+    match_kind kind;
+    size_t start, end; /* of the opener */
+    const call_form *form;
+} opening;
+
+enum {
+    NEEDS_NAME = 1,   /* an opener alone is not enough */
+    NEEDS_OPENER = 2, /* a head alone is not enough */
+};
+
+static opening match_opening(const reply_parser *p, span text, unsigned needs) {
+    const call_format *format = p->rules->calls ? p->rules->language->format.calls : NULL;
+    opening best = {.kind = MATCH_NONE};
+    for (int i = 0; i < call_form_count(format); i++) {
+        const call_form *form = &format->forms[i];
+        if (!form->opener && (needs & NEEDS_OPENER)) continue;
+        match opener = markup_match(p->markup, form->opener ? form->opener : "", text);
+        if (opener.kind == MATCH_WHOLE && (!form->opener || (needs & NEEDS_NAME)))
+            opener.kind = match_name(p, form->head, span_from(text, opener.end)).kind;
+        if (opener.kind > best.kind) best = (opening){opener.kind, 0, opener.end, form};
+    }
+    return best;
+}
+
+/* With none, `start` is the text's length. */
+static opening find_opening(const reply_parser *p, const cursor *c, size_t from, unsigned needs) {
+    for (size_t at = from; p->rules->calls && at < c->text.length; at++) {
+        opening found = match_opening(p, span_from(c->text, at), needs | NEEDS_OPENER);
+        if (found.kind == MATCH_WHOLE || (found.kind == MATCH_PARTIAL && !c->is_end))
+            return (opening){found.kind, at, at + found.end, found.form};
+    }
+    return (opening){.kind = MATCH_NONE, .start = c->text.length};
+}
+
+/* A matcher that has accepted `text` as the start of the calls, or NULL. */
+static grammar_matcher *match_calls(reply_parser *p, span text) {
+    buffer spelled = {0};
+    markup_append_spelled(p->markup, &spelled, text);
+    grammar_matcher *matcher =
+        spelled.failed ? NULL : grammar_matcher_create(p->rules->calls, false);
+    p->failed |= !matcher;
+    if (matcher && !grammar_matcher_accept_markup(matcher, spelled.data, spelled.length)) {
+        grammar_matcher_free(matcher);
+        matcher = NULL;
+    }
+    buffer_free(&spelled);
+    return matcher;
+}
+
+/* The token that completes an opener may bring more, which no call starts with. Then it is text. */
+static bool open_calls(reply_parser *p, span text, opening found) {
+    p->call_matcher = match_calls(p, span_from(text, found.start));
+    if (!p->call_matcher) return false;
+    p->form = found.form;
+    p->place = BEFORE_NAME;
+    return true;
+}
+
+/* ---- Reasoning and the answer ---- */
+
+/* The text's length without the white space, or only the newlines, at its end. */
+static size_t trimmed(span text, bool only_newlines) {
+    size_t end = text.length;
+    while (end > 0 && text.length - end < MARKUP_MAX_SPACE &&
+           (only_newlines ? text.data[end - 1] == '\n' : markup_is_space(text.data[end - 1])))
+        end--;
+    return end;
+}
+
+static void release_buried(reply_parser *p) {
+    markup_append_spelled(p->markup, &p->output.reasoning, span_of(&p->buried));
+    buffer_truncate(&p->buried, 0);
+}
+
+/* Whether `pattern` follows `skipped` bytes; if so, all are used. Sets `may_yet` if it is too soon.
+ */
+static bool take(reply_parser *p, cursor *c, size_t skipped, const char *pattern, bool *may_yet) {
+    if (!pattern) return false;
+    match found = markup_match(p->markup, pattern, span_from(c->text, skipped));
+    if (found.kind == MATCH_WHOLE) use(c, skipped + found.end);
+    *may_yet |= found.kind == MATCH_PARTIAL;
+    return found.kind == MATCH_WHOLE;
+}
+
+static void read_start(reply_parser *p, cursor *c) {
+    const reasoning_format *format = p->rules->reasoning;
+    size_t space = markup_space(c->text);
+    if (p->buried.length > 0 && space == c->text.length) return;
+    release_buried(p);
+
+    opening call = match_opening(p, span_from(c->text, space), 0);
+    call.start = space;
+    bool may_yet = call.kind == MATCH_PARTIAL;
+    if (call.kind == MATCH_WHOLE && open_calls(p, c->text, call))
+        use(c, space + call.end);
+    else if (!p->has_reasoned && take(p, c, space, format->open, &may_yet))
+        p->place = IN_REASONING;
+    else if (format && take(p, c, 0, format->aside_header, &may_yet))
+        p->place = IN_ASIDE;
+    else if (format && format->answer_header) /* half a header is not an answer */
+        p->place = take(p, c, 0, format->answer_header, &may_yet) ? IN_ANSWER : AT_START;
+    else if (!may_yet || c->is_end)
+        p->place = IN_ANSWER;
+}
+
+static void read_reasoning(reply_parser *p, cursor *c) {
+    p->has_reasoned = true;
+    while (!p->reasoning_has_text && c->text.length > 0 && c->text.data[0] == '\n') use(c, 1);
+    match close = markup_find(p->markup, p->rules->reasoning->close, c->text);
+    bool is_closed = close.kind == MATCH_WHOLE;
+    cursor body = {.text = {c->text.data, is_closed || !c->is_end ? close.start : c->text.length},
+                   .is_end = is_closed || c->is_end};
+    opening call = {.kind = MATCH_WHOLE};
+    if (p->buried.length == 0) call = find_opening(p, &body, 0, NEEDS_NAME);
+
+    /* Newlines before a marker are framing, so those at the end wait to see what follows. */
+    size_t used = trimmed((span){c->text.data, call.start}, true);
+    markup_append_text(&p->output.reasoning, (span){c->text.data, used});
+    if (call.kind == MATCH_WHOLE) {
+        size_t end = trimmed(body.text, true);
+        buffer_append(&p->buried, c->text.data + used, end - used);
+        used = end;
+    }
+    p->reasoning_has_text |= used > 0;
+    use(c, is_closed ? close.end : used);
+    if (is_closed) p->place = AFTER_CLOSE;
+}
+
+static void read_after_close(reply_parser *p, cursor *c) {
+    const char *next_message = p->rules->reasoning->next_message;
+    bool may_yet = false;
+    if (next_message && !take(p, c, 0, next_message, &may_yet)) return;
+    for (; p->gap_left > 0 && c->text.length > 0 && c->text.data[0] == '\n'; p->gap_left--)
+        use(c, 1);
+    if (p->gap_left == 0 || c->text.length > 0) p->place = AT_START;
+}
+
+static void read_aside(reply_parser *p, cursor *c) {
+    match close = markup_find(p->markup, p->rules->reasoning->close, c->text);
+    markup_append_text(&p->output.answer, (span){c->text.data, close.start});
+    use(c, close.kind == MATCH_WHOLE ? close.end : close.start);
+    if (close.kind == MATCH_WHOLE) p->place = AFTER_CLOSE;
+}
+
+static bool may_call_in_answer(const reply_parser *p) {
+    return p->rules->calls && !p->rules->has_fixed_answer;
+}
+
+static void read_answer(reply_parser *p, cursor *c) {
+    size_t length = c->text.length, used = length;
+    if (may_call_in_answer(p)) {
+        opening call = find_opening(p, c, 0, 0);
+        while (call.kind == MATCH_WHOLE && !open_calls(p, c->text, call))
+            call = find_opening(p, c, call.start + 1, 0);
+        /* White space before a call is framing too. */
+        if (!c->is_end || call.kind == MATCH_WHOLE)
+            length = trimmed((span){c->text.data, call.start}, false);
+        used = call.kind == MATCH_WHOLE ? call.end : length;
+    }
+    markup_append_text(&p->output.answer, (span){c->text.data, length});
+    use(c, used);
+}
+
+/* ---- Calls ---- */
+
+/* Its text is what `call_text` has gained since `start`. */
+static void add_piece(reply_parser *p, lathe_event_kind kind, size_t start) {
+    call_piece piece = {kind, p->call_count - 1, start, p->output.call_text.length - start};
+    buffer_append(&p->output.call_pieces, &piece, sizeof piece);
+}
+
+static void read_name(reply_parser *p, cursor *c) {
+    const char *before = p->call_count == 0 ? p->form->head : p->form->between;
+    match found = before ? match_name(p, before, c->text) : (match){.kind = MATCH_NONE};
+    if (found.kind == MATCH_NONE) p->place = AFTER_CALLS;
+    if (found.kind != MATCH_WHOLE) return;
+    span name = {c->text.data + found.start, found.end - found.start};
+    size_t start = p->output.call_text.length;
+    buffer_append(&p->output.call_text, name.data, name.length);
+    p->call_count++;
+    add_piece(p, LATHE_EVENT_CALL_START, start);
+    arguments_start(&p->arguments, p->markup, &p->rules->language->format.calls->arguments,
+                    reply_rules_find(p->rules, name)->parameters);
+    use(c, found.end);
+    p->place = BEFORE_ARGUMENTS;
+}
+
+static void read_middle(reply_parser *p, cursor *c) {
+    bool may_yet = false;
+    if (take(p, c, 0, p->form->middle, &may_yet)) p->place = IN_ARGUMENTS;
+}
+
+static void read_arguments(reply_parser *p, cursor *c) {
+    buffer *json = &p->output.call_text;
+    size_t start = json->length;
+    use(c, arguments_read(&p->arguments, c->text, json));
+    if (json->length > start) add_piece(p, LATHE_EVENT_ARGUMENTS, start);
+    if (p->arguments.place != ARGUMENTS_DONE) return;
+    add_piece(p, LATHE_EVENT_CALL_END, json->length);
+    p->place = BEFORE_NAME;
+}
+
+/* ---- Running ---- */
+
+static void read_all(reply_parser *p, cursor *c) {
+    parser_place before;
+    do {
+        before = p->place;
+        switch (p->place) {
+        case AT_START: read_start(p, c); break;
+        case IN_REASONING: read_reasoning(p, c); break;
+        case AFTER_CLOSE: read_after_close(p, c); break;
+        case IN_ASIDE: read_aside(p, c); break;
+        case IN_ANSWER: read_answer(p, c); break;
+        case BEFORE_NAME: read_name(p, c); break;
+        case BEFORE_ARGUMENTS: read_middle(p, c); break;
+        case IN_ARGUMENTS: read_arguments(p, c); break;
+        case AFTER_CALLS: use(c, c->text.length); break;
+        }
+    } while (p->place != before);
+    const reply_output *out = &p->output;
+    p->failed |= p->pending.failed || p->buried.failed || out->reasoning.failed ||
+                 out->answer.failed || out->call_pieces.failed || out->call_text.failed;
+}
+
+void reply_parser_advance(reply_parser *parser) {
+    cursor c = {.text = span_of(&parser->pending)};
+    read_all(parser, &c);
+    if (c.text.length == parser->pending.length) return;
+    memmove(parser->pending.data, c.text.data, c.text.length);
+    buffer_truncate(&parser->pending, c.text.length);
+}
+
+/* If the held reasoning ends with whole calls, they are the reply's. */
+static void dig_up_calls(reply_parser *p) {
+    cursor c = {.text = span_of(&p->buried), .is_end = true};
+    c.text.length = trimmed(c.text, false);
+    for (opening call = find_opening(p, &c, 0, NEEDS_NAME); call.kind == MATCH_WHOLE;
+         call = find_opening(p, &c, call.start + 1, NEEDS_NAME)) {
+        grammar_matcher *matcher = match_calls(p, span_from(c.text, call.start));
+        if (!matcher) continue;
+        bool is_whole = grammar_matcher_may_end(matcher);
+        grammar_matcher_free(matcher);
+        if (!is_whole) continue;
+        span before = {c.text.data, trimmed((span){c.text.data, call.start}, true)};
+        markup_append_spelled(p->markup, &p->output.reasoning, before);
+        p->form = call.form;
+        p->place = BEFORE_NAME;
+        use(&c, call.end);
+        read_all(p, &c);
+        buffer_truncate(&p->buried, 0);
+        return;
+    }
+}
+
+void reply_parser_finish(reply_parser *parser, bool is_complete) {
+    read_all(parser, &(cursor){.text = span_of(&parser->pending), .is_end = true});
+    buffer_truncate(&parser->pending, 0);
+    if (is_complete) dig_up_calls(parser);
+    release_buried(parser);
+    parser->failed |= parser->output.reasoning.failed;
+}
+
+bool reply_parser_would_stay(const reply_parser *parser, span text) {
+    switch (parser->place) {
+    case AT_START:
+    case AFTER_CLOSE: return false;
+    case IN_REASONING:
+    case IN_ASIDE:
+        return markup_find(parser->markup, parser->rules->reasoning->close, text).kind !=
+               MATCH_WHOLE;
+    case IN_ANSWER:
+        return !may_call_in_answer(parser) ||
+               find_opening(parser, &(cursor){.text = text}, 0, 0).kind != MATCH_WHOLE;
+    default: return true;
+    }
+}

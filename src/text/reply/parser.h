@@ -1,0 +1,64 @@
+/* Splits a reply, as it arrives, into reasoning, an answer and calls, which come in that order. */
+#pragma once
+
+#include "text/reply/arguments.h"
+#include "text/reply/rules.h"
+
+typedef struct call_piece {
+    lathe_event_kind kind; /* CALL_START, ARGUMENTS or CALL_END */
+    int32_t call;
+    size_t start, length; /* in `call_text` */
+} call_piece;
+
+/* What has become certain. The reader empties it with reply_output_clear. */
+typedef struct reply_output {
+    buffer reasoning, answer;
+    buffer call_pieces; /* call_piece[] */
+    buffer call_text;
+} reply_output;
+
+void reply_output_clear(reply_output *output);
+
+typedef enum parser_place {
+    AT_START, /* where reasoning, a header or a call may open */
+    IN_REASONING,
+    AFTER_CLOSE, /* of the reasoning, or of an aside */
+    IN_ASIDE,
+    IN_ANSWER,
+    BEFORE_NAME, /* this and the rest are within the calls */
+    BEFORE_ARGUMENTS,
+    IN_ARGUMENTS,
+    AFTER_CALLS,
+} parser_place;
+
+typedef struct reply_parser {
+    const reply_rules *rules;
+    const markup *markup;
+    parser_place place;
+    buffer pending; /* text that is not yet used, in the form that markup.h describes */
+    bool has_reasoned, reasoning_has_text;
+    int gap_left;
+    /* Reasoning from a call's opening on. It is a call if nothing else follows, so it waits. */
+    buffer buried;
+
+    const call_form *form;
+    int32_t call_count;
+    arguments_reader arguments;
+    /* Set when a call opens, having accepted all the text since. The caller takes it over, and must
+     * from then on add only text that it accepts. */
+    grammar_matcher *call_matcher;
+
+    reply_output output;
+    bool failed; /* memory ran out */
+} reply_parser;
+
+void reply_parser_init(reply_parser *parser, const reply_rules *rules);
+void reply_parser_free(reply_parser *parser);
+
+/* Call after appending to `pending`. */
+void reply_parser_advance(reply_parser *parser);
+/* Gives up what was held back. `is_complete`: the model ended the reply itself. */
+void reply_parser_finish(reply_parser *parser, bool is_complete);
+
+/* Whether the parser would surely be in the same part of the reply, if `text` were pending. */
+bool reply_parser_would_stay(const reply_parser *parser, span text);

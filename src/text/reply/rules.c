@@ -1,0 +1,197 @@
+#include "text/reply/rules.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "text/chat_calls.h"
+#include "text/reply/constraint.h"
+#include "text/tokenizer_private.h"
+
+enum { OPENING_MAX_TOKENS = 4096 };
+
+/* For a template that has no notion of effort. Higher efforts have no limit. */
+static const struct {
+    const char *effort;
+    int32_t tokens;
+} EFFORT_BUDGETS[] = {{"low", 2048}, {"medium", 8192}};
+
+static lathe_status check_fields(const lathe_request *request, lathe_error *error) {
+    const char *fault = NULL;
+    if ((unsigned)request->tool_choice > LATHE_TOOLS_REQUIRED)
+        fault = "tool_choice is not one of lathe_tool_choice's values";
+    else if (request->tool_name && request->tool_choice != LATHE_TOOLS_REQUIRED)
+        fault = "tool_name needs a tool_choice of LATHE_TOOLS_REQUIRED";
+    else if (request->reasoning_budget < 0)
+        fault = "reasoning_budget is negative: give a number of tokens, or 0 for no limit";
+    else if (request->schema && request->regex)
+        fault = "give a response schema or a regex, not both";
+    else if (!request->chat &&
+             (request->reasoning_budget || request->tool_choice == LATHE_TOOLS_REQUIRED))
+        fault = "a reasoning budget or a required call needs the conversation, in `chat`";
+    return fault ? FAIL(error, LATHE_ERROR_ARGUMENT, "%s", fault) : LATHE_OK;
+}
+
+/* ---- Where the prompt leaves off ---- */
+
+/* Appends the prompt's end. True if that starts at a control token which is not the format's own:
+ * then it is all the model's turn, with nothing that a user wrote. */
+static bool read_last_turn(const reply_language *language, const lathe_request *request,
+                           buffer *text) {
+    const vocabulary *words = &language->tokenizer->words;
+    size_t first = request->prompt_count;
+    bool is_turn = false;
+    while (first > 0 && !is_turn && request->prompt_count - first < OPENING_MAX_TOKENS) {
+        lathe_token token = request->prompt[--first];
+        is_turn = vocabulary_has(words, token) && words->entries[token].kind == TOKEN_CONTROL &&
+                  !markup_byte_of(&language->markup, token);
+    }
+    text_decoder decoder = {.tokenizer = language->tokenizer};
+    for (size_t i = first; i < request->prompt_count; i++)
+        markup_decode(&language->markup, &decoder, request->prompt[i], text);
+    return is_turn;
+}
+
+/* Just past the last `plain` in the text, or 0. */
+static size_t find_last(const markup *m, const char *plain, span text) {
+    size_t end = 0;
+    for (match found; (found = markup_find(m, plain, span_from(text, end))).kind == MATCH_WHOLE;)
+        end += found.end;
+    return end;
+}
+
+static reply_opening opening_after(const reply_language *language, span text, bool is_turn) {
+    const reasoning_format *format = language->format.reasoning;
+    const markup *m = &language->markup;
+    size_t open = find_last(m, format->open, text), close = find_last(m, format->close, text);
+    bool ends_open = open + markup_space(span_from(text, open)) == text.length;
+    if (open > close && (is_turn || ends_open)) return OPENS_IN_REASONING;
+    if (format->next_message)
+        return find_last(m, format->next_message, text) == text.length ? OPENS_AT_START
+                                                                       : OPENS_IN_ANSWER;
+    bool ends_closed = close + markup_space(span_from(text, close)) == text.length;
+    return close > 0 && ends_closed ? OPENS_AFTER_REASONING : OPENS_AT_START;
+}
+
+static int32_t budget_for(const reply_language *language, const lathe_request *request,
+                          json_object *variables) {
+    const char *effort = json_get_string(variables, "reasoning_effort", "");
+    const char *source = lathe_chat_template(language->tokenizer);
+    if (!json_get_bool(variables, "enable_thinking", strcmp(effort, "none") != 0)) return 0;
+    if (request->reasoning_budget) return request->reasoning_budget;
+    for (size_t i = 0; i < COUNT_OF(EFFORT_BUDGETS); i++)
+        if (strcmp(effort, EFFORT_BUDGETS[i].effort) == 0 &&
+            !(source && strstr(source, "reasoning_effort")))
+            return EFFORT_BUDGETS[i].tokens;
+    return REASONING_UNLIMITED;
+}
+
+static lathe_status read_reasoning(reply_rules *rules, const lathe_request *request,
+                                   json_object *variables, lathe_error *error) {
+    const reply_language *language = rules->language;
+    rules->opening = OPENS_AT_START;
+    if (!language->format.reasoning) return LATHE_OK;
+    buffer text = {0};
+    bool is_turn = read_last_turn(language, request, &text);
+    rules->opening = opening_after(language, span_of(&text), is_turn);
+    bool failed = text.failed;
+    buffer_free(&text);
+    if (rules->opening != OPENS_IN_ANSWER) rules->reasoning = language->format.reasoning;
+    rules->reasoning_budget = budget_for(language, request, variables);
+    /* The prompt may hold the gap already, and a regex is owed every byte. */
+    if (!(rules->opening == OPENS_AFTER_REASONING && request->regex))
+        rules->gap = language->format.reasoning->gap;
+    return failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+/* ---- Functions ---- */
+
+const reply_function *reply_rules_find(const reply_rules *rules, span name) {
+    for (size_t i = 0; i < rules->function_count; i++) {
+        const reply_function *each = &rules->functions[i];
+        if (strlen(each->name) == name.length && memcmp(each->name, name.data, name.length) == 0)
+            return each;
+    }
+    return NULL;
+}
+
+static void ban_openers(reply_rules *rules, const call_format *format) {
+    const reply_language *language = rules->language;
+    for (int i = 0; i < call_form_count(format); i++) {
+        const char *opener = format->forms[i].opener;
+        lathe_token token =
+            opener ? vocabulary_find_string(&language->tokenizer->words, opener) : NO_TOKEN;
+        if (token != NO_TOKEN && token < language->token_count)
+            rules->banned[rules->banned_count++] = token;
+    }
+}
+
+static lathe_status read_functions(reply_rules *rules, const lathe_request *request,
+                                   json_object *tools, lathe_error *error) {
+    const call_format *format = rules->language->format.calls;
+    size_t count = json_length(tools);
+    TRY(chat_check_tools(tools, error));
+    if (count == 0 && request->tool_choice == LATHE_TOOLS_REQUIRED)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "tool_choice: a call is required, but no tools are declared");
+    if (count > 0 && request->tool_choice == LATHE_TOOLS_NONE) ban_openers(rules, format);
+    if (count == 0 || request->tool_choice == LATHE_TOOLS_NONE) return LATHE_OK;
+    if (!format)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "tools: lathe cannot tell from the chat template how this "
+                    "model writes a call; name the markup with --reply-format");
+
+    rules->tools = json_object_get(tools);
+    rules->functions = calloc(count, sizeof *rules->functions);
+    if (!rules->functions) return FAIL_MEMORY(error);
+    for (size_t i = 0; i < count; i++) {
+        json_object *declared = json_get(json_object_array_get_idx(tools, i), "function");
+        reply_function function = {json_get_string(declared, "name", ""),
+                                   json_get(declared, "parameters")};
+        if (!request->tool_name || strcmp(request->tool_name, function.name) == 0)
+            rules->functions[rules->function_count++] = function;
+    }
+    if (rules->function_count > 0) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT,
+                "tool_choice: \"%.100s\" is not among the declared tools", request->tool_name);
+}
+
+static lathe_status read_chat(reply_rules *rules, const lathe_request *request,
+                              lathe_error *error) {
+    json_object *variables = NULL;
+    lathe_status status = chat_parse_variables(request->chat, &variables, error);
+    if (status == LATHE_OK) status = read_reasoning(rules, request, variables, error);
+    if (status == LATHE_OK)
+        status = read_functions(rules, request, json_get(variables, "tools"), error);
+    json_object_put(variables);
+    return status;
+}
+
+lathe_status reply_rules_create(const reply_language *language, const lathe_request *request,
+                                reply_rules **out, lathe_error *error) {
+    *out = NULL;
+    TRY(check_fields(request, error));
+    reply_rules *rules = malloc(sizeof *rules);
+    if (!rules) return FAIL_MEMORY(error);
+    *rules = (reply_rules){.language = language,
+                           .opening = OPENS_IN_ANSWER,
+                           .has_fixed_answer = request->schema || request->regex};
+    lathe_status status = request->chat ? read_chat(rules, request, error) : LATHE_OK;
+    if (status == LATHE_OK) status = constraint_compile(rules, request, error);
+    bool is_plain = !rules->reasoning && !rules->whole && !rules->calls && !rules->banned_count;
+    if (status == LATHE_OK && !is_plain)
+        *out = rules;
+    else
+        reply_rules_free(rules);
+    return status;
+}
+
+void reply_rules_free(reply_rules *rules) {
+    if (!rules) return;
+    if (rules->whole) grammar_release(rules->whole);
+    if (rules->calls) grammar_release(rules->calls);
+    free(rules->functions);
+    json_object_put(rules->tools);
+    free(rules);
+}
