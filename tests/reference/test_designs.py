@@ -8,6 +8,8 @@ import pytest
 from expert_ties import first_near_tie, typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, quantise, write_gguf
 from library import EVENT_TOKEN, Model, log_softmax, relative_error
+from serving import serve
+from test_cuda import GREEDY, PROMPT, SHIM, check_agreement
 from test_families import TOKENS, TOLERANCE, assert_matches
 from tiny_models import (
     DESIGNS,
@@ -73,6 +75,21 @@ def test_a_reused_prefix_gives_what_a_fresh_start_does(tiny):
             events = model.start("lathe_generate", request)
             reply = [(event.token, event.logprob) for event in events if event.kind == EVENT_TOKEN]
             assert reply == list(model.generate(prompt, 8))
+
+
+def test_run_serve_and_verify(tiny, lathe):
+    reply = lathe("run", tiny.folder, *GREEDY, "--device", "cpu", "--threads", 1).stdout
+    assert reply.strip()
+    with serve(tiny.gguf, "--device", "cpu") as server:
+        assert server.complete(PROMPT, max_tokens=8).strip() == reply.strip()
+    lathe("verify", tiny.gguf, "--device", "cpu", "--threads", 1)
+
+
+@pytest.mark.full
+def test_cuda_over_the_shim(tiny, lathe):
+    check_agreement(lathe, tiny.folder)
+    on_gpu = lathe("run", tiny.gguf, *GREEDY, "--device", "cuda", env=SHIM).stdout
+    assert on_gpu == lathe("run", tiny.gguf, *GREEDY, "--device", "cpu").stdout
 
 
 def typical_error_from_llama_cpp(llama_cpp, path, device):
