@@ -4,3 +4,12 @@ $(BUILD)/tests/libinternal.so: $(call objects_of,$(LIBRARY_SOURCES))
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared -Wl,-Bsymbolic -o $@ $^ $(CORE_LIBS)
 
 test-programs: $(BUILD)/tests/libinternal.so
+
+$(BUILD)/bench/grammar_masks: $(BUILD)/obj/bench/grammar_masks.o $(BUILD)/liblathe.a
+	@mkdir -p $(@D)
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(CORE_LIBS)
+
+.PHONY: bench-grammar
+bench-grammar: export LATHE_BENCH_MODEL := $(value MODEL)
+bench-grammar: $(BUILD)/bench/grammar_masks
+	@$< "$$LATHE_BENCH_MODEL"

@@ -1,0 +1,502 @@
+"""Grammars against `jsonschema`, Pydantic and `re`: what they write is valid, and what is valid
+they accept."""
+
+import collections
+import decimal
+import json
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+from grammar_schemas import (
+    FORMATS,
+    SAFE_INTEGER,
+    WRITTEN,
+    closed,
+    judge,
+    pydantic_adapters,
+    random_schema,
+    random_value,
+    spellings,
+    string,
+    with_any_members,
+)
+from grammars import Builder, Vocabulary
+from library import LatheError
+from text_support import byte_level_tokenizer, write_folder
+from tokenizers import AddedToken
+
+TAGGED = {"before_key": "<parameter=", "after_key": ">\n", "after_value": "\n</parameter>\n"}
+QUOTED = {"quote": "<|im_start|>"}
+# Tokens that span the joints of a grammar, or are longer than a mask's shortcuts assume.
+JOINTS = [
+    *('{"', '":', '": "', '",', '", "', '"}', '"]', '"},{"', 'a":', ' "', "[]", "{}", "],", "}}"),
+    *('\\"', "\\n", "\\u00", 'é"', '\\\\"', "12", "0.", "1,", "e-", "0}", "null", "true,", "\n  "),
+    *(">\n", "</", "\n</parameter>\n<", "x\n</", "a" * 30, "b" * 30 + '",', " " * 70),
+]
+
+
+def short_and_full(short, full):
+    return pytest.mark.parametrize("count", [short, pytest.param(full, marks=pytest.mark.full)])
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    tokenizer = byte_level_tokenizer("gpt-2")
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in JOINTS])
+    return Vocabulary(write_folder(tmp_path_factory.mktemp("tokenizer"), tokenizer))
+
+
+def replies(matcher, count, seed=0, compare=False):
+    chance = random.Random(seed)
+    drawn = (matcher.wander(chance, compare=compare) for _ in range(count))
+    return [reply.decode() for reply in drawn if reply is not None]
+
+
+def accepts(matcher, value):
+    return any(matcher.matches(text) for text in spellings(value))
+
+
+# ---- Schemas ----
+
+
+@short_and_full(2, 40)
+def test_replies_to_pydantic_schemas_are_valid(vocabulary, count):
+    for adapter in pydantic_adapters():
+        schema = adapter.json_schema()
+        texts = replies(vocabulary.schema(schema), count, compare=True)
+        assert texts, schema
+        for text in texts:
+            judge(schema).validate(json.loads(text))
+            if "'decimal'" not in str(adapter.core_schema):  # its schema takes any string
+                adapter.validate_json(text)
+
+
+@short_and_full(2, 60)
+def test_replies_to_written_schemas_are_valid(vocabulary, count):
+    for schema in WRITTEN:
+        texts = replies(vocabulary.schema(schema), count, compare=True)
+        assert texts, schema
+        for text in texts:
+            judge(schema).validate(json.loads(text))
+
+
+def test_the_judge_checks_every_format():
+    assert set(FORMATS.split()) <= set(judge({}).format_checker.checkers)
+
+
+@short_and_full(300, 10000)
+def test_random_schemas_agree_with_jsonschema(vocabulary, count):
+    refused = valid = 0
+    for seed in range(count):
+        chance = random.Random(seed)
+        schema = with_any_members(random_schema(chance))
+        values = [random_value(chance) for _ in range(25)]
+        validator = judge(schema)
+        try:
+            matcher = vocabulary.schema(schema)
+        except LatheError as error:
+            is_empty = "no value satisfies" in str(error)
+            assert is_empty or "cannot be enforced" in str(error), schema
+            assert not is_empty or not any(map(validator.is_valid, values)), schema
+            refused += not is_empty
+            continue
+        for text in replies(matcher, 2, seed, compare=seed % 8 == 0):
+            assert validator.is_valid(json.loads(text)), (schema, text)
+        for value in values:
+            valid += validator.is_valid(value)
+            assert accepts(matcher, value) == validator.is_valid(value), (schema, value)
+    assert refused < 0.1 * count
+    assert valid > 2 * count
+
+
+def test_numbers_at_their_bounds(vocabulary):
+    bounds = [-1e21, -1000, -99.99, -1, -0.05, 0, 1e-7, 0.1, 0.25, 9, 10, 100.5, 2**53 + 1]
+    sizes = [1e-8, 1e-7, 0.05, 0.051, 0.1, 0.2, 0.25, 0.3, 1, 8.9, 9, 9.01, 10, 99.99, 99.991, 100]
+    sizes += [100.5, 101, 999, 1000, 1001, 2**53, 2**53 + 1, 2**53 + 2, 10**21, 2 * 10**21]
+    plain = [*(f"{decimal.Decimal(str(size)):f}" for size in sizes), "0.050", "1.0"]
+    texts = [sign + text for sign in ("", "-") for text in plain]
+    for bound in bounds:
+        for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
+            schema = {"type": "integer" if abs(bound) > 2**53 else "number", keyword: bound}
+            matcher, validator = vocabulary.schema(schema), judge(schema)
+            for text in ["0", *(t for t in texts if schema["type"] == "number" or "." not in t)]:
+                assert matcher.matches(text) == validator.is_valid(json.loads(text)), (schema, text)
+    number = vocabulary.schema({"type": "number", "exclusiveMaximum": 1})
+    assert number.matches("1.5e-3")
+    for text in ("0.99999999999999999", "1e0", "01", "-", ".5", "0.", "-1e999", "NaN", "+0"):
+        assert not number.matches(text), text
+
+
+def test_strings_are_counted_in_characters_however_written(vocabulary):
+    matcher = vocabulary.schema(string(minLength=2, maxLength=2))
+    for text in ("ab", "é🦙", r"\n\"", r"\ud83e\udd99\u00E9", r"\/\\"):
+        assert matcher.matches(f'"{text}"'), text
+    for text in ("a", "abc", r"\ud83e\udd99", r"\ud83ea", r"a\udd99", r"\xa", "a\n", "a\\"):
+        assert not matcher.matches(f'"{text}"'), text
+    for data in (b"a\xc0\x80", b"a\xed\xa0\x80", b"a\xf4\x90\x80\x80", b"a\x80", b"a\xff"):
+        assert not matcher.matches(b'"' + data + b'"'), data
+
+
+def test_usual_layouts_are_accepted_and_endless_space_is_not(vocabulary):
+    value = {"a": [1, {"b": []}, {}], "c": None}
+    matcher = vocabulary.schema({"type": "object"})
+    for layout in ({}, {"indent": 2}, {"indent": "\t"}, {"separators": (",", ":")}):
+        assert matcher.matches(json.dumps(value, **layout))
+    assert matcher.matches(json.dumps(value, indent=4).replace("\n", "\r\n"))
+    assert not matcher.accept_markup("{\n\n")
+    assert not matcher.accept_markup("{\n" + " " * 100)
+
+
+def test_listed_properties_come_in_order_and_alone(vocabulary):
+    schema = {"properties": {"a": {}, "b": {}}}
+    matcher = vocabulary.schema(schema)
+    assert matcher.matches('{"a": 1, "b": 2}')
+    assert matcher.matches('{"b": 2}')
+    for text in ('{"b": 2, "a": 1}', '{"a": 1, "a": 1}', '{"c": 1}'):
+        assert not matcher.matches(text)
+    opened = vocabulary.schema(
+        {"properties": {"a": {"type": "null"}}, "additionalProperties": True}
+    )
+    assert opened.matches('{"a": null, "c": 1}')
+    assert not opened.matches(r'{"\u0061": 1}')
+
+
+def test_older_drafts_and_openapi(vocabulary):
+    pair = {"items": [{"$ref": "#/definitions/n"}], "additionalItems": {"type": "null"}}
+    pair["definitions"] = {"n": {"type": "integer", "minimum": 1, "exclusiveMinimum": True}}
+    matcher = vocabulary.schema(pair)
+    assert [matcher.matches(text) for text in ("[2, null]", "[1]", "[2, 2]")] == [1, 0, 0]
+    nullable = vocabulary.schema({"type": "integer", "nullable": True, "enum": None})
+    assert [nullable.matches(text) for text in ("1", "null", "true")] == [1, 1, 0]
+
+
+def test_deep_replies_to_ambiguous_recursion_stay_cheap(vocabulary):
+    branches = [closed(left={"$ref": "#"}, op={"const": sign}) for sign in "+-*/"]
+    matcher = vocabulary.schema({"anyOf": [*branches, {"type": "null"}]})
+    assert matcher.matches('{"left":' * 5000 + "null" + ',"op":"*"}' * 5000)
+
+
+# ---- Refusals ----
+
+REFUSED = [
+    ("pattern", string(pattern=r"(a)\1"), "back-references"),
+    ("pattern", string(pattern="(?<=a)b"), "lookbehind"),
+    ("pattern", string(pattern="[a"), "not closed"),
+    ("pattern", string(pattern="a[ab]{40}$"), "too"),
+    ("pattern", string(pattern="((a{1000}){1000}){1000}"), "too large"),
+    ("format", string(format="regex"), "not a known format"),
+    ("uniqueItems", {"items": {"type": "integer"}, "uniqueItems": True}, "enum"),
+    ("contains", {"contains": {"const": 1}}, "not supported"),
+    ("minProperties", {"minProperties": 2}, "repeat"),
+    ("multipleOf", {"multipleOf": 1234567}, "states"),
+    ("minimum", {"minimum": 10**30}, "too large"),
+    ("minLength", {"minLength": "3"}, "whole number"),
+    ("type", {"type": "str"}, "the types are"),
+    ("$ref", {"$ref": "#/$defs/missing"}, "not found"),
+    ("$ref", {"$ref": "other.json"}, "not found"),
+    ("patternProperties", {"patternProperties": {r"\bx": {}}}, "word boundaries"),
+    ("unevaluatedProperties", {"allOf": [{}], "unevaluatedProperties": False}, "allOf"),
+]
+
+
+@pytest.mark.parametrize(("keyword", "inner", "reason"), REFUSED)
+def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, keyword, inner, reason):
+    """Known fault 13. In a function's arguments, known fault 12, it is left out instead."""
+    schema = closed(code=inner, count={"type": "integer", "maximum": 5})
+    with pytest.raises(LatheError) as caught:
+        vocabulary.schema(schema, name="the response schema")
+    start = f'the response schema: "{keyword}" at #/properties/code cannot be enforced: '
+    assert str(caught.value).startswith(start)
+    assert reason in str(caught.value)
+    arguments = vocabulary.schema(schema, is_arguments=True)
+    assert arguments.matches('{"count": 5, "code": "x"}')
+    assert not arguments.matches('{"count": 6, "code": "x"}')
+
+
+def doubling(keyword):
+    definitions = {str(n): {keyword: [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    return {"$defs": definitions | {"60": {"required": ["a"]}}, "$ref": "#/$defs/0"}
+
+
+HOPELESS = [
+    (False, "no value satisfies"),
+    (closed(a={"$ref": "#"}), "no value satisfies"),
+    ([], "must be an object"),
+    ({"$ref": "#"}, "refers to itself"),
+    ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "refers to itself"),
+    ({"not": {"$ref": "#"}}, "refers to itself"),
+    ({"oneOf": [{"$ref": "#"}, {"type": "null"}]}, "refers to itself"),
+    (doubling("allOf"), "too large"),
+    (doubling("anyOf"), "too large"),
+    (string(minLength=2**30), "too large"),
+    ({"description": "x" * 2**20}, "the limit is 1048576"),
+]
+
+
+@pytest.mark.parametrize(("schema", "reason"), HOPELESS, ids=range(len(HOPELESS)))
+def test_hopeless_schemas_are_refused_but_never_as_arguments(vocabulary, schema, reason):
+    with pytest.raises(LatheError, match=reason):
+        vocabulary.schema(schema)
+    assert vocabulary.schema(schema, is_arguments=True).matches('{"a": {}}')
+
+
+def test_large_real_schemas_are_within_the_limits(vocabulary):
+    wide = closed(**{f"field{n}": string(description="Some words. " * 5) for n in range(5000)})
+    assert vocabulary.schema(wide).matches(json.dumps(dict.fromkeys(wide["required"], "x")))
+    assert vocabulary.schema({"enum": [f"word {n}" for n in range(50000)]}).matches('"word 49999"')
+    fields = {f"field{n}": string() for n in range(10)}
+    tagged = {"oneOf": [closed(**fields, kind={"const": f"k{n}"}) for n in range(300)]}
+    assert vocabulary.schema(tagged).matches(json.dumps(dict.fromkeys(fields, "") | {"kind": "k7"}))
+    titled = {"oneOf": [{"const": f"k{n}", "title": "A name"} for n in range(1000)]}
+    assert vocabulary.schema(titled).matches('"k999"')
+
+
+# ---- Function arguments ----
+
+
+def test_dozens_of_functions_with_unusual_schemas(vocabulary):
+    """Known fault 12."""
+    schemas = [
+        {"type": "object", "properties": {}},
+        closed(edit=closed(text=string(maxLength=65536))),
+        *(closed(x=string(pattern=f"a[ab]{{{n}}}$"), y=SAFE_INTEGER) for n in range(30, 70)),
+        closed(last=string(maxLength=1)),
+    ]
+    builder = Builder()
+    calls = [
+        builder.sequence(builder.text(f"f{n} "), builder.value(schema, is_arguments=True))
+        for n, schema in enumerate(schemas)
+    ]
+    matcher = vocabulary.compile(builder, builder.choice(*calls))
+    assert matcher.matches("f0 {}")
+    assert not matcher.matches('f0 {"a": 1}')
+    assert matcher.matches("f1 " + json.dumps({"edit": {"text": "é" * 65536}}))
+    assert not matcher.matches("f1 " + json.dumps({"edit": {"text": "é" * 65537}}))
+    assert matcher.matches('f41 {"y": 1, "x": "anything"}')
+    assert not matcher.matches('f41 {"y": "1", "x": "anything"}')
+    assert matcher.matches('f42 {"last": "a"}')
+    assert not matcher.matches('f42 {"last": 1}')
+
+
+EDIT = {
+    "properties": {
+        "text": string(),
+        "all": {"type": "boolean"},
+        "mode": {"enum": ["a b", None]},
+        "lines": {"type": "array", "items": closed(n=SAFE_INTEGER, s=string(maxLength=3))},
+    },
+    "required": ["text"],
+}
+
+
+def test_tagged_arguments_take_strings_byte_for_byte(vocabulary):
+    """Known fault 10."""
+
+    def tags(**values):
+        return "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+
+    matcher = vocabulary.schema(EDIT, is_arguments=True, **TAGGED)
+    assert matcher.matches(tags(text='    if a < "b\\":\n\t</parameter> x\n'))
+    assert matcher.matches(tags(all=True, text="", mode="a b", lines='[{"s": "\\n", "n": 1}]'))
+    assert matcher.matches(tags(text="x", all="false", mode=None))
+    assert not matcher.matches(tags(all=True))
+    assert not matcher.matches(tags(text="x", mode='"a b"'))
+    assert not matcher.matches(tags(text="x\n</parameter>\ny"))
+    assert not matcher.matches(tags(text="x") * 2)
+    assert vocabulary.schema({"properties": {}}, is_arguments=True, **TAGGED).must_end()
+
+
+def test_quoted_arguments(vocabulary):
+    matcher = vocabulary.schema(EDIT, is_arguments=True, **QUOTED)
+    quote = QUOTED["quote"]
+    assert matcher.matches('{lines:[{s:@\n@,n:1}],mode:@a b@,text:@"\\@}'.replace("@", quote))
+    assert not matcher.matches('{text:"x"}')
+
+
+@pytest.mark.parametrize("style", [{}, TAGGED, QUOTED, {"quote": "'''"}], ids=range(4))
+def test_masks_of_arguments_equal_their_twins(vocabulary, style):
+    for schema in (EDIT, {}, EDIT | {"additionalProperties": string(maxLength=40)}):
+        matcher = vocabulary.schema(schema, is_arguments=True, **style)
+        for seed in range(3):
+            matcher.wander(random.Random(seed), limit=30, compare=True)
+
+
+# ---- Regular expressions ----
+
+
+def random_pattern(chance, depth=3):
+    kind = chance.randrange(7 if depth else 1)
+    if kind == 0:
+        atoms = ["a", "b", "é", ".", r"\d", r"\w", r"\W", r"\s", "[a-c]", "[^b1]", r"[\d.]", r"\."]
+        return chance.choice(atoms)
+    left, right = random_pattern(chance, depth - 1), random_pattern(chance, depth - 1)
+    quantifier = chance.choice(["*", "+", "?", "{2}", "{0,2}", "{1,}", "{1,3}?", "+?"])
+    look = chance.choice([f"(?={left})", f"(?!{left})", "^"])
+    choices = [f"({left}|{right})", f"(?:{left}){quantifier}", f"({left}|$)", look + right]
+    return [left + right, left + right, *choices][kind - 1]
+
+
+@short_and_full(200, 10000)
+def test_random_patterns_agree_with_re(vocabulary, count):
+    refused = 0
+    for seed in range(count):
+        chance = random.Random(seed)
+        pattern = random_pattern(chance)
+        # These two mean a little more in Python than in ECMAScript.
+        python = re.sub(r"(?<![\\d])\.", "[^\n\r\u2028\u2029]", pattern).replace("$", r"\Z")
+        oracle = re.compile(python.replace(r"\s", r"(?u:[^\S\x1c-\x1f\x85]|\ufeff)"), re.ASCII)
+        texts = ["".join(chance.choices("aab1é. \n", k=chance.randrange(5))) for _ in range(30)]
+        try:
+            anywhere = vocabulary.schema({"pattern": pattern})
+        except LatheError as error:
+            assert "a lookahead or $ inside a repetition" in str(error), pattern
+            refused += 1
+            continue
+        for text in texts:
+            assert anywhere.matches(json.dumps(text)) == bool(oracle.search(text)), (pattern, text)
+        try:
+            whole = vocabulary.regex(pattern)
+        except LatheError as error:
+            assert "matches no text" in str(error), pattern
+            assert not any(map(oracle.fullmatch, texts)), pattern
+            continue
+        for text in texts:
+            assert whole.matches(text) == bool(oracle.fullmatch(text)), (pattern, text)
+        for text in replies(whole, 2, seed, compare=seed % 4 == 0):
+            assert oracle.fullmatch(text), (pattern, text)
+    assert refused < 0.05 * count
+
+
+def test_the_rest_of_the_pattern_syntax(vocabulary):
+    for pattern, good, bad in [
+        (r"\p{Lu}\P{L}+", "É1 ", "Éa"),
+        (r"(?i)straße[k-m]", "STRAßEL", "STRAßEN"),
+        (r"(?s)a.b", "a\nb", "ab"),
+        (r"(?P<x>\x41)(?<y>\u00e9)\u{1F999}\ud83e\udd99", "Aé🦙🦙", "Ae🦙🦙"),
+        (r"a{,2}{b}[+-\d]\-\/", "a{b}--/", "aaa{b}--/"),
+    ]:
+        matcher = vocabulary.regex(pattern)
+        assert matcher.matches(good), pattern
+        assert not matcher.matches(bad), pattern
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "[a-z]{3,90}",
+        "[ab ]{40}",
+        "[^,]{0,80}",
+        ".{2,}",
+        "(a|b){70,}",
+        r"#\w{2,60}!",
+        "[A-Z][a-z]{0,30}",
+    ],
+)
+def test_masks_near_a_bound_on_length_equal_their_twins(vocabulary, pattern):
+    for text in replies(vocabulary.regex(pattern), 3, compare=True):
+        assert re.fullmatch(pattern, text)
+    for schema in (string(pattern=f"^{pattern}$"), string(pattern=f"^{pattern}", maxLength=99)):
+        for text in replies(vocabulary.schema(schema), 2, compare=True):
+            judge(schema).validate(json.loads(text))
+
+
+# ---- Matchers ----
+
+
+def test_control_tokens_come_only_from_markup(vocabulary):
+    control, (stop, *_) = vocabulary.texts.index(b"<|im_start|>"), vocabulary.stops
+    builder = Builder()
+    root = builder.sequence(builder.until("</think>"), builder.markup("<|im_start|>!"))
+    matcher = vocabulary.compile(builder, root)
+    matcher.wander(random.Random(0), limit=20, compare=True)
+    assert not {control, stop} & set(matcher.allowed())
+    assert matcher.accept_markup("a </thin </think>")
+    assert list(matcher.allowed()) == [control]
+    assert not any(map(matcher.accept, (stop, -1, vocabulary.count - 1, vocabulary.count)))
+    assert matcher.accept(control)
+    assert matcher.accept_markup("!")
+    assert matcher.must_end()
+    assert matcher.accept(stop)
+    assert list(matcher.allowed()) == vocabulary.stops
+
+
+def test_rolling_back_restores_each_mask(vocabulary):
+    matcher, masks = vocabulary.schema({"type": "array"}), []
+    for piece in ("[", '{"a', '":', "[1", "2", '],"', "b", '":""}', "]"):
+        masks.append(list(matcher.allowed()))
+        assert not matcher.accept_markup(piece + "\0")
+        assert matcher.accept_markup(piece)
+    copy = matcher.copy()
+    copy.roll_back(4)
+    assert list(copy.allowed()) == masks[-4]
+    while masks:
+        matcher.roll_back(1)
+        assert list(matcher.allowed()) == masks.pop()
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@short_and_full(1, 2)
+def test_masks_on_real_vocabularies_equal_their_twins(shared_data, name, count):
+    real = Vocabulary(shared_data / "vocab" / f"ggml-vocab-{name}.gguf")
+    for schema in [EDIT] if count == 1 else [EDIT, string(minLength=150, maxLength=200), *WRITTEN]:
+        for seed in range(count):
+            real.schema(schema).wander(random.Random(seed), limit=40, compare=True)
+
+
+def test_a_first_token_loses_its_space(shared_data):
+    real = Vocabulary(shared_data / "vocab" / "ggml-vocab-llama-spm.gguf")
+    matcher = real.regex("(yes| no) ?[a-z]*", drop_leading_space=True)
+    assert replies(matcher, 2, compare=True)
+    allowed = {real.texts[token] for token in matcher.allowed()}
+    assert {b"yes", b" yes", b" ", b" yesterday"} <= allowed
+    assert b" no" not in allowed
+    assert matcher.accept(real.texts.index(b" "))
+    assert b" no" in {real.texts[token] for token in matcher.allowed()}
+
+
+# ---- The public test suite ----
+
+
+def suite_outcomes(vocabulary, paths):
+    """The cases, by their validity and by "taken", "not taken" or the schema "refused"."""
+    outcomes = collections.defaultdict(list)
+    for path in paths:
+        for group in json.loads(path.read_text()):
+            matcher, refusal = None, None
+            try:
+                matcher = vocabulary.schema(with_any_members(group["schema"]))
+            except LatheError as error:
+                if "no value satisfies" not in str(error):
+                    assert "cannot be enforced" in str(error), group["description"]
+                    refusal = "refused"
+            for case in group["tests"]:
+                outcome = "taken" if matcher and accepts(matcher, case["data"]) else "not taken"
+                outcomes[case["valid"], refusal or outcome].append((path.stem, case["data"]))
+    print({key: len(cases) for key, cases in outcomes.items()})
+    return outcomes
+
+
+@pytest.fixture
+def suite():
+    if not os.environ.get("JSON_SCHEMA_TEST_SUITE"):
+        pytest.skip("JSON_SCHEMA_TEST_SUITE does not name a clone of the JSON Schema test suite")
+    return Path(os.environ["JSON_SCHEMA_TEST_SUITE"], "tests", "draft2020-12")
+
+
+def test_the_json_schema_test_suite(vocabulary, suite):
+    # These two hold that formats, and keywords that a remote schema switches off, are not enforced.
+    paths = [path for path in suite.glob("*.json") if path.stem not in ("format", "vocabulary")]
+    outcomes = suite_outcomes(vocabulary, paths)
+    assert outcomes[False, "taken"] == outcomes[True, "not taken"] == []
+    assert len(outcomes[True, "taken"]) > 400
+
+
+def test_the_suite_s_formats(vocabulary, suite):
+    """Formats take only the usual spellings, so some valid strings are left out."""
+    outcomes = suite_outcomes(vocabulary, suite.glob("optional/format/*.json"))
+    assert outcomes[False, "taken"] == []
+    taken = {name for name, data in outcomes[True, "taken"] if isinstance(data, str)}
+    assert taken >= set(FORMATS.split())
