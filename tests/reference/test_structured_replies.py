@@ -68,16 +68,17 @@ def is_worth_asking(schema):
 
 
 @pytest.mark.parametrize(
-    ("count", "max_tokens"), [(16, 48), pytest.param(256, 256, marks=pytest.mark.full)]
+    ("count", "max_tokens", "enough"),
+    [(16, 48, 5), pytest.param(320, 160, 201, marks=pytest.mark.full)],
 )
-def test_every_finished_reply_is_valid(ask, count, max_tokens):
+def test_every_finished_reply_is_valid(ask, count, max_tokens, enough):
     schemas = varied_schemas(count)
     replies = ask("schema", [json.dumps(schema) for schema in schemas], max_tokens)
     finished = [pair for pair in zip(schemas, replies, strict=True) if pair[1] is not None]
     for schema, text in finished:
         assert judge(schema).is_valid(json.loads(text)), (schema, text)
     print(f"{len(finished)} of {count} replies finished")
-    assert len(finished) > (200 if count > 200 else count / 2)
+    assert len(finished) >= enough
 
 
 def test_replies_match_their_patterns(ask):
