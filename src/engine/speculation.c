@@ -69,11 +69,19 @@ static bool draft_has_room(const speculation *p, const scheduler *s) {
     return tokens + (p->replies - 1) * 2 * KV_BLOCK_TOKENS <= drafter_capacity(p->drafter);
 }
 
+/* A token that ends the reply is never run, so is no use as a guess. */
+static int32_t count_before_stop(const job *j, const lathe_token *guesses, int32_t count) {
+    for (int32_t i = 0; i < count && !j->request->ignore_stop_tokens; i++)
+        if (tokenizer_is_stop(j->model->tokenizer, guesses[i])) return i;
+    return count;
+}
+
 /* Of `count` guesses that follow the sequence's tokens. */
 static void try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
     choice *c = choice_of(t->sequence);
-    if (count > 0)
-        count = choice_fit_drafts(c, c->sequence.tokens + c->sequence.token_count, count);
+    const lathe_token *guesses = c->sequence.tokens + c->sequence.token_count;
+    count = count_before_stop(c->job, guesses, count);
+    if (count > 0) count = choice_fit_drafts(c, guesses, count);
     if (count == 0 || !scheduler_guess(s, t, count)) return;
     c->job->drafted_tokens += count;
     p->guesses += count;

@@ -111,6 +111,20 @@ def test_lookup_changes_no_bit(models, design):
     assert choices == ask_afresh(models[design], user(PROSE[:100]), **REPETITIVE)
 
 
+@pytest.mark.parametrize("design", ["gpt_oss", "qwen3_5_text"])
+def test_guesses_keep_to_a_schema(models, design):
+    items = {"enum": ["1234567890", "1234509876"]}
+    schema = {"type": "array", "items": items, "minItems": 10, "maxItems": 10}
+    form = {"type": "json_schema", "json_schema": {"name": "codes", "schema": schema}}
+    fields = {"response_format": form, "max_tokens": 400, "ignore_eos": False}
+    expected = ask_afresh(models[design], user("Hi"), **fields)
+    assert len(json.loads(expected[0]["message"]["content"])) == 10
+    for flags in [[], ["--no-lookup", "--draft", models["llama"]]]:
+        with serve(models[design], *flags) as server:
+            assert ask(server, user("Hi"), **fields)[0] == expected
+            assert server.metric(DRAFTED) > 0
+
+
 @pytest.mark.parametrize(
     ("design", "draft"), [("llama", "qwen3_5_text"), ("qwen3_5_text", "gemma3_text")]
 )

@@ -148,6 +148,35 @@ static void a_draft_draws_the_models_own_random_numbers(void **state) {
     rig_free(model);
 }
 
+/* The model would rather write anything else, so only masks keep it and its draft to the form. */
+static void fill_in_form(lathe_model *model) {
+    lathe_request request = rig_request(model, prompt, 20, 2000);
+    request.temperature = 1;
+    request.seed = 1;
+    request.schema = "{\"type\": \"array\", \"minItems\": 20, \"maxItems\": 20, \"items\": "
+                     "{\"enum\": [{\"answer\": \"yes\"}, {\"answer\": \"perhaps\"}]}}";
+    result = *rig_run(model, &request);
+    assert_int_equal(result.choices[0].finish, LATHE_FINISH_STOP_TOKEN);
+    rig_free(model);
+}
+
+static void guesses_keep_to_a_schema(void **state) {
+    (void)state;
+    static rig_reply plain;
+    fill_in_form(rig_load_design(DESIGNS[0], PLAIN));
+    plain = result.choices[0];
+    for (size_t i = 0; i < COUNT_OF(DESIGNS); i++) {
+        fill_in_form(rig_load_design(DESIGNS[i], LOOKUP));
+        assert_string_equal(result.choices[0].text, plain.text);
+        assert_in_range(result.end.accepted_tokens, plain.count / 2, result.end.drafted_tokens - 1);
+
+        fill_in_form(load_with_draft(DESIGNS[i], 0, 100));
+        assert_string_equal(result.choices[0].text, plain.text);
+        assert_true(result.end.accepted_tokens > plain.count / 2);
+        assert_int_equal(result.end.accepted_tokens, result.end.drafted_tokens);
+    }
+}
+
 static void a_failing_draft_is_named(void **state) {
     (void)state;
     lathe_model *model = load_with_draft(DESIGNS[3], 0, 100);
@@ -246,6 +275,7 @@ int main(void) {
         cmocka_unit_test(a_good_draft_speeds_up_new_text),
         cmocka_unit_test(a_wrong_or_slow_draft_is_left_idle),
         cmocka_unit_test(a_draft_draws_the_models_own_random_numbers),
+        cmocka_unit_test(guesses_keep_to_a_schema),
         cmocka_unit_test(a_failing_draft_is_named),
         cmocka_unit_test(guesses_change_no_reply),
     };
