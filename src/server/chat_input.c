@@ -76,15 +76,26 @@ static chat_text string_at(fields *f, const char *key) {
                        .length = (size_t)json_object_get_string_len(string)};
 }
 
-static void write_arguments(buffer *out, fields *f, const char *key, bool is_text) {
+static bool spells_object(chat_input *chat, fields *f, const char *key) {
+    chat_text text = string_at(f, key);
+    json_object *value = NULL;
+    if (fields_admit_json(f, key, &chat->argument_values, text.bytes, text.length))
+        json_parse_text(text.bytes, text.length, &value, NULL);
+    bool is_object = json_object_is_type(value, json_type_object);
+    json_object_put(value);
+    return is_object;
+}
+
+static void write_arguments(buffer *out, chat_input *chat, fields *f, const char *key) {
     json_object *arguments = field_any(f, key);
-    if (is_text) {
-        chat_text text = string_at(f, key);
-        json_write(out, "{'input':%.*s}", (int)text.length, text.bytes);
-    } else if (field_is_empty(f, key)) {
+    bool is_string = json_object_is_type(arguments, json_type_string);
+    if (field_is_empty(f, key)) {
         json_write(out, "{}");
-    } else if (json_object_is_type(arguments, json_type_object) ||
-               json_object_is_type(arguments, json_type_string)) {
+    } else if (is_string && !spells_object(chat, f, key)) {
+        /* A call that was cut short stays in an agent's history. A 400 would end its session. */
+        field_ignore(f, key);
+        json_write(out, "{}");
+    } else if (is_string || json_object_is_type(arguments, json_type_object)) {
         json_write_value(out, arguments);
     } else {
         field_fail(f, key, "must be an object, or its JSON text");
@@ -101,7 +112,12 @@ void chat_input_read_call(chat_input *chat, fields *f, const char *key, const ch
     json_write(out, "{");
     if (id) json_write(out, "'id':%s,", id);
     json_write(out, "'type':'function','function':{'name':%s,'arguments':", name);
-    write_arguments(out, f, key, called->takes_text);
+    if (called->takes_text) {
+        chat_text text = string_at(f, key);
+        json_write(out, "{'input':%.*s}", (int)text.length, text.bytes);
+    } else {
+        write_arguments(out, chat, f, key);
+    }
     json_write(out, "}}");
     if (out->failed || !name) problem_out_of_memory(f->problem);
     free(name);

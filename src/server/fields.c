@@ -10,9 +10,8 @@
 
 enum { UNREAD_LIST_LIMIT = 1024, UNREAD_KEY_LIMIT = 64 };
 
-/* Once parsed, the three bytes "{}," take most of a kilobyte, so a body's size is no bound. */
-static bool has_too_many_values(const char *text, size_t length) {
-    size_t containers = 0, commas = 0;
+bool fields_admit_json(fields *f, const char *key, json_census *seen, const char *text,
+                       size_t length) {
     char quote = 0; /* that opened the present string; json-c takes either kind */
     for (size_t at = 0; at < length; at++) {
         char byte = text[at];
@@ -22,17 +21,17 @@ static bool has_too_many_values(const char *text, size_t length) {
         } else if (byte == '"' || byte == '\'') {
             quote = byte;
         } else {
-            containers += byte == '{' || byte == '[';
-            commas += byte == ',';
+            seen->containers += byte == '{' || byte == '[';
+            seen->commas += byte == ',';
         }
     }
-    return containers > LIMIT_JSON_CONTAINERS || commas >= LIMIT_JSON_VALUES;
+    return (seen->containers <= LIMIT_JSON_CONTAINERS && seen->commas < LIMIT_JSON_VALUES) ||
+           field_fail(f, key, "is limited to %d values, and %d objects and arrays",
+                      LIMIT_JSON_VALUES, LIMIT_JSON_CONTAINERS);
 }
 
 bool fields_parse(fields *body, const char *text, size_t length) {
-    if (has_too_many_values(text, length))
-        return field_fail(body, "body", "is limited to %d values, and %d objects and arrays",
-                          LIMIT_JSON_VALUES, LIMIT_JSON_CONTAINERS);
+    if (!fields_admit_json(body, "body", &(json_census){0}, text, length)) return false;
     lathe_error error;
     if (json_parse_text(text, length, &body->object, &error) != LATHE_OK)
         return problem_from_error(body->problem, "body", &error);

@@ -178,6 +178,21 @@ def test_a_call_cut_short_is_never_given_as_whole(stage):
     reply = cut(OLLAMA)
     assert reply["done_reason"] == "length" and "tool_calls" not in reply["message"]
 
+    (call,) = choice["message"]["tool_calls"]  # an agent sends it back, and must be able to go on
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "That is not JSON."}
+    body = request(CHAT, functions=FUNCTIONS, messages=[*user("Hi"), choice["message"], result])
+    ignored = stage.server.call(CHAT, body).headers["X-Ignored-Fields"]
+    assert ignored == "messages[].tool_calls[].function.arguments"
+
+
+def test_the_ollama_client_declares_python_functions(stage):
+    def weather(city: str | int, days: int | None = None, units: list[str] = ()):
+        """Its schema has types such as "string, integer"."""
+
+    stage.script(markup(CALLS[0]) + END)
+    (call,) = stage.server.ollama().chat("model", user("Hi"), tools=[weather]).message.tool_calls
+    assert (call.function.name, call.function.arguments) == CALLS[0]
+
 
 def test_an_image_in_a_result_is_refused(stage):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
