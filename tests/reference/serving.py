@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -165,6 +166,9 @@ class Endpoint:
     def __init__(self, port):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
+        # A new client reads the system's certificates, which costs more than most tests.
+        self.openai, self.anthropic = cache(self.openai), cache(self.anthropic)
+        self.ollama = cache(self.ollama)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)

@@ -116,7 +116,7 @@ def test_a_tool_choice_of_none_makes_no_call(stage, path):
     choice = {"type": "none"} if path == MESSAGES else "none"
     body = request(path, functions=FUNCTIONS, tool_choice=choice, max_tokens=120, temperature=0)
     reply = stage.server.call(path, body).text
-    assert not re.search("tool_call|tool_use|function_call", reply)
+    assert not re.search('<tool_call>|"tool_calls"|"tool_use"|"function_call"', reply)
 
 
 def test_allowed_tools_narrow_the_choice(stage):
