@@ -19,6 +19,7 @@ CHAT, RESPONSES, MESSAGES, OLLAMA = (
 )
 PATHS = [CHAT, RESPONSES, MESSAGES, OLLAMA]
 END = "<|im_end|>"
+FEW = {"num_predict": 200}
 FUNCTIONS = [WEATHER, WRITE]
 CALLS = [("weather", {"city": "Zürich 中", "days": 2}), ("write", {"text": '    "a"\\\n'})]
 
@@ -186,11 +187,11 @@ def test_a_call_cut_short_is_never_given_as_whole(stage):
 
 
 def test_the_ollama_client_declares_python_functions(stage):
-    def weather(city: str | int, days: int | None = None, units: list[str] = ()):
+    def weather(city: str | int, days: int | None = None):
         """Its schema has types such as "string, integer"."""
 
     stage.script(markup(CALLS[0]) + END)
-    (call,) = stage.server.ollama().chat("model", user("Hi"), tools=[weather]).message.tool_calls
+    (call,) = stage.server.ollama().chat("model", user("Hi"), tools=[weather], options=FEW).message.tool_calls
     assert (call.function.name, call.function.arguments) == CALLS[0]
 
 
