@@ -28,15 +28,18 @@ class Reply:
 
 class Conversation:
     """`ask` takes `choice` ("none", "required" or a name), `parallel`, `effort` ("none" is off),
-    `budget`, `shape` (a Pydantic class) and `extra` (more of the body)."""
+    `budget`, `shape` (a Pydantic class), `sampling` and `extra` (more of the body)."""
 
     def __init__(self, server, stream, question="Hi", functions=(), model="model"):
         self.server, self.stream, self.functions, self.model = server, stream, functions, model
         self.history, self.call_ids, self.parsed = user(question), [], None
 
-    def ask(self, max_tokens=1000, budget=None, extra=None, **settings):
-        extra = {"seed": 1} | (extra or {})
+    def ask(self, max_tokens=1000, budget=None, sampling=None, extra=None, **settings):
+        extra = self.place_sampling(sampling or {"seed": 1}) | (extra or {})
         return self.send(max_tokens, budget, extra, **settings)
+
+    def place_sampling(self, sampling):
+        return sampling
 
 
 def given(**fields):
@@ -165,6 +168,9 @@ class Messages(Conversation):
 class Ollama(Conversation):
     """Its client sends no tool choice, budget or unknown field, so those go as plain HTTP."""
 
+    def place_sampling(self, sampling):
+        return {"options": sampling}
+
     def send(self, max_tokens, budget, extra, choice=None, parallel=None, effort=None, shape=None):
         import ollama
 
@@ -174,7 +180,7 @@ class Ollama(Conversation):
             tools=[{"type": "function", "function": each} for each in self.functions],
             think=False if effort == "none" else effort,
             format=shape and shape.model_json_schema(),
-            options={"num_predict": max_tokens, "seed": extra.pop("seed")},
+            options={"num_predict": max_tokens} | extra.pop("options"),
             stream=self.stream,
         )
         if choice not in (None, "none", "required"):

@@ -147,7 +147,7 @@ def run_agent(server, model_class, stream, tool, **settings):
                 name="Forecaster",
                 instructions="Use the function.",
                 model=model_class("model", client),
-                tools=[agents.function_tool(tool)],
+                tools=[tool],
                 output_type=Advice,
                 model_settings=agents.ModelSettings(max_tokens=200, temperature=0, **settings),
             )
@@ -174,6 +174,7 @@ AGENT_MODELS = [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel]
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("model_class", AGENT_MODELS)
 def test_the_agents_sdk_runs_its_loop(stage, model_class, stream):
+    @agents.function_tool
     def weather(city: str, days: int) -> str:
         return f"{days} wet days in {city}"
 
@@ -186,6 +187,8 @@ def test_the_agents_sdk_runs_its_loop(stage, model_class, stream):
 
 
 # ---- A trained model, which knows nothing of calls and so must be made to write them ----
+
+TERSE = {"frequency_penalty": 2}  # it would fill each gap in the markup with white space
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +204,7 @@ def trained(real_model, tmp_path_factory):
 def test_a_trained_model_completes_the_loop(trained, kind, stream):
     weather = function("weather", "The forecast", city={"type": "string", "enum": ["Oslo", "Rome"]})
     chat = kind(trained, stream, "What is the weather in Oslo?", [weather])
-    settings = {"effort": "none", "extra": {"temperature": 0}}
+    settings = {"effort": "none", "sampling": {"temperature": 0} | TERSE}
     reply = chat.ask(choice="required", parallel=False, **settings)
     assert reply.finish == "calls"
     assert reply.calls in ([("weather", {"city": city})] for city in ["Oslo", "Rome"])
@@ -217,11 +220,12 @@ def test_a_trained_model_completes_the_loop(trained, kind, stream):
 def test_the_agents_sdk_drives_a_trained_model(trained, model_class):
     asked = []
 
+    @agents.function_tool(is_enabled=lambda *_: not asked)  # or it would call for ever
     def weather(city: Literal["Oslo", "Rome"]) -> str:
         asked.append(city)
         return "Heavy rain."
 
     no_thinking = {"chat_template_kwargs": {"enable_thinking": False}}
-    settings = {"tool_choice": "weather", "extra_body": no_thinking}
+    settings = {"tool_choice": "weather", "extra_body": no_thinking | TERSE}
     result = run_agent(trained, model_class, True, weather, **settings)
     assert asked and isinstance(result.final_output, Advice)

@@ -191,7 +191,11 @@ def test_the_ollama_client_declares_python_functions(stage):
         """Its schema has types such as "string, integer"."""
 
     stage.script(markup(CALLS[0]) + END)
-    (call,) = stage.server.ollama().chat("model", user("Hi"), tools=[weather], options=FEW).message.tool_calls
+    (call,) = (
+        stage.server.ollama()
+        .chat("model", user("Hi"), tools=[weather], options=FEW)
+        .message.tool_calls
+    )
     assert (call.function.name, call.function.arguments) == CALLS[0]
 
 
