@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "base/buffer.h"
+#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
@@ -293,10 +294,10 @@ static lathe_status pair_results(json_object *messages, const chat_habits *habit
         lathe_status status = results ? LATHE_OK : FAIL_MEMORY(error);
         while (status == LATHE_OK && at < count && is_result(item_at(messages, at)))
             status = json_edit_append(results, json_object_get(item_at(messages, at++)), error);
-        if (status == LATHE_OK && json_length(calls) > CHAT_MAX_TOOLS)
-            status =
-                FAIL(error, LATHE_ERROR_ARGUMENT, "a message holds %zu calls, but the most is %d",
-                     json_length(calls), CHAT_MAX_TOOLS);
+        int64_t most = max64((int64_t)json_length(calls), (int64_t)json_length(results));
+        if (status == LATHE_OK && most > CHAT_MAX_TOOLS)
+            status = FAIL(error, LATHE_ERROR_ARGUMENT,
+                          "one turn may have at most %d calls or results", CHAT_MAX_TOOLS);
         if (status == LATHE_OK)
             status = append_exchange(out, message, calls, results, habits, error);
         json_object_put(calls);

@@ -147,6 +147,7 @@ def test_the_switch_and_the_effort_stand_in_for_each_other(published):
         (QUESTION, [{"function": {"name": "f", "parameters": 1}}], "parameters of function 0"),
         (QUESTION, TOOLS * 2, 'functions 0 and 1 are both "weather"'),
         (calling(call("a", '{"city": ')), TOOLS, r"messages\[1\].tool_calls\[0\].*arguments"),
+        (calling(*[call("a", {})] * 1025), TOOLS, "at most 1024 calls"),
         (calling({"id": "a"}), TOOLS, r"messages\[1\].tool_calls\[0\].*name"),
         ({"role": "assistant", "tool_calls": "weather"}, TOOLS, "must be a list"),
     ],

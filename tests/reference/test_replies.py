@@ -255,7 +255,7 @@ BOUNDED = [
         either={"type": ["string", "boolean"]},
         place=PLACE | {"additionalProperties": False},
     ),
-    tool("put", ["ratio"], ratio=NUMBER, anything={}),
+    tool("put", ["iso:8601"], ratio=NUMBER, anything={}, **{"iso:8601": {"type": "boolean"}}),
     tool("now"),
 ]
 

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/common.h"
 #include "text/reply/value_types.h"
 
 void arguments_start(arguments_reader *reader, const markup *m, const grammar_style *style,
@@ -75,15 +74,16 @@ static size_t read_json(arguments_reader *r, span text, buffer *json) {
 
 static match_kind starts_value(const arguments_reader *r, span text) {
     text = span_from(text, markup_space(text));
-    if (text.length > 0 && text.data[0] && strchr("{[-0123456789", text.data[0]))
-        return MATCH_WHOLE;
-    const char *const starts[] = {r->style->quote, "true", "false", "null", "None"};
-    match_kind best = MATCH_NONE;
-    for (size_t i = 0; i < COUNT_OF(starts); i++) {
-        match_kind each = markup_match(r->markup, starts[i], text).kind;
-        if (each > best) best = each;
+    if (text.length > 0 && (text.data[0] == '{' || text.data[0] == '[')) return MATCH_WHOLE;
+    match quote = markup_match(r->markup, r->style->quote, text);
+    if (quote.kind != MATCH_NONE) return quote.kind;
+    /* A number or a word is a value only if no other colon follows it, as in "iso:8601:true". */
+    for (size_t at = 0; at < text.length; at++) {
+        if (text.data[at] == ':') return MATCH_NONE;
+        if (text.data[at] == ',' || text.data[at] == '}')
+            return value_types_starting((span){text.data, 1}) ? MATCH_WHOLE : MATCH_NONE;
     }
-    return best;
+    return MATCH_PARTIAL;
 }
 
 /* A key may hold a colon, so it ends at the first that a value follows. */
