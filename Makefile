@@ -44,9 +44,14 @@ clean:
 	rm -rf $(BUILD)
 
 # A kernel file's name ends with the instruction set that it is compiled for.
-ifeq ($(findstring x86_64,$(shell $(CC) -dumpmachine)),x86_64)
+ARCHITECTURE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+ifeq ($(ARCHITECTURE),x86_64)
 FLAGS_avx2 := -mavx2 -mfma -mf16c
+FLAGS_avxvnni := $(FLAGS_avx2) -mavxvnni
 FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+else ifneq ($(filter aarch64 arm64,$(ARCHITECTURE)),)
+FLAGS_neon := -march=armv8.2-a+dotprod
+FLAGS_i8mm := $(FLAGS_neon)+i8mm
 endif
 instruction_flags = $(FLAGS_$(lastword $(subst _, ,$(basename $(notdir $(1))))))
 

@@ -34,6 +34,10 @@ list_missing() {
     fi
     [ "$purpose" = test ] || return 0
     need_program g++ g++
+    if [ "$(uname -m)" = x86_64 ] && has_program apt-get; then
+        need_program aarch64-linux-gnu-gcc 'gcc-aarch64-linux-gnu libc6-dev-arm64-cross'
+        need_program qemu-aarch64 qemu-user
+    fi
     need_library cmocka libcmocka-dev
     need_clang_tool clang-format
     need_clang_tool clang-tidy

@@ -110,8 +110,8 @@ def run_lint(check: str, jobs: int) -> Result:
     return with_status(Result(passed=int(status == 0), output=output), status)
 
 
-def run_unit_tests(build: str, program: Path) -> Result:
-    status, output = execute_on(build, [str(program)])
+def run_unit_tests(build: str, *command: str) -> Result:
+    status, output = execute_on(build, list(command))
     result = Result(output=output)
     for name, printed, verdict in CMOCKA_TEST.findall(output):
         if verdict == "OK":
@@ -121,6 +121,14 @@ def run_unit_tests(build: str, program: Path) -> Result:
         else:
             result.failures.append(name)
     return with_status(result, status)
+
+
+def run_arm64_suite(build: str) -> Result:
+    program = Path(build, "conformance")
+    if not (program.exists() and shutil.which("qemu-aarch64")):
+        return Result(skip_reasons=["no ARM64 cross-compiler, libraries or qemu-user"])
+    emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
+    return run_unit_tests(build, *emulator, str(program), "neon", "i8mm")
 
 
 def with_asan_runtime(command: list[str]) -> list[str]:
@@ -160,7 +168,8 @@ def unit_stages(build: str) -> Iterator[Stage]:
             program = Path(each, "tests", source.stem)
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
             if program.exists() or not each.endswith("-tsan"):
-                yield str(program), partial(run_unit_tests, each, program)
+                yield str(program), partial(run_unit_tests, each, str(program))
+    yield "conformance on ARM64", partial(run_arm64_suite, f"{build}-arm64")
 
 
 def pytest_stages(build: str, full: bool) -> Iterator[Stage]:

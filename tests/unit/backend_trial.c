@@ -8,19 +8,13 @@
 
 #include <cmocka.h>
 
+#include "backends/cpu/kernels.h"
 #include "base/common.h"
 #include "engine/rounding.h"
 #include "plan/reference.h"
 #include "plan/sampling.h"
 
-const char *trial_instruction_set(int index) {
-#ifdef __x86_64__
-    static const char *const names[] = {"plain", "avx2", "avx512", NULL};
-#else
-    static const char *const names[] = {"plain", NULL};
-#endif
-    return names[index];
-}
+const char *trial_instruction_set(int index) { return cpu_level_name(index); }
 
 static void *zeroed(int64_t count, size_t size) {
     void *memory = calloc((size_t)count, size);

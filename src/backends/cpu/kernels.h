@@ -66,7 +66,11 @@ typedef struct cpu_kernels {
     void (*round_to_f16)(const float *x, int count, uint16_t *out);
 } cpu_kernels;
 
-extern const cpu_kernels cpu_kernels_plain, cpu_kernels_avx2, cpu_kernels_avx512;
+extern const cpu_kernels cpu_kernels_plain, cpu_kernels_avx2, cpu_kernels_avxvnni,
+    cpu_kernels_avx512, cpu_kernels_neon, cpu_kernels_i8mm;
+
+/* This architecture's instruction sets from the plainest up, and then NULL. */
+const char *cpu_level_name(int index);
 
 /* The best table that this processor runs, capped by the environment variable LATHE_CPU. */
 lathe_status cpu_kernels_choose(const cpu_kernels **kernels, lathe_error *error);

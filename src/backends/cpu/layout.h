@@ -60,19 +60,26 @@ static inline size_t scaling_bytes(scaling s, int chunks) {
     }
 }
 
+/* While the magnitudes of 16 neighbouring activations add up to no more than this, their product
+ * with a group of weights fits an int16, which one instruction can scale and add. Real activations
+ * are peaked, and few strips are flat enough to exceed it. Those are multiplied in two halves. */
+enum { MAX_GROUP_MAGNITUDE = INT16_MAX / 32 };
+
 /* One token's activations for one strip, as int8. Weights with group scales take one scale for the
- * strip, which keeps their sums in integers for all 256 columns; the others take one a chunk. */
+ * strip, which keeps their sums in integers for all 256 columns; the others take one a chunk.
+ * A "start" is a lane of a partial sum that opens a dot product and takes the codes' zero off. */
 typedef struct quantised_strip {
     _Alignas(64) int8_t codes[STRIP_COLUMNS];
     union {
         struct {
-            float scale;
-            int16_t sums_of_16[16];
-            int16_t sums_of_32[STRIP_CHUNKS];
+            int32_t group_starts[16]; /* for a zero of 32 */
+            int16_t chunk_sums[STRIP_CHUNKS];
+            float scale, flat_scale; /* one of the two is zero */
         };
         struct {
+            int32_t chunk_starts[STRIP_CHUNKS]; /* for a zero of 1 */
             float chunk_scales[STRIP_CHUNKS];
-            int32_t negated_chunk_sums[STRIP_CHUNKS];
+            float scaled_chunk_sums[STRIP_CHUNKS];
         };
     };
 } quantised_strip;

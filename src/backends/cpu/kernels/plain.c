@@ -2,10 +2,11 @@
 #define LANES 4
 #define QUANTISED_TILE 2
 #define FLOAT_TILE 4
+#define PAIRED_PARTIALS 0
+#define CENTRES_BYTES 0
 #include "backends/cpu/kernels/vector.h"
 #include "base/half.h"
 
-typedef uint16_t unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t lane_shorts __attribute__((vector_size(2 * LANES)));
 typedef int8_t lane_bytes __attribute__((vector_size(LANES)));
 
@@ -57,17 +58,15 @@ INLINE ints dot_pairs(ints sum, ints a, ints b) {
     return sum + low_shorts(a) * low_shorts(b) + (a >> 16) * (b >> 16);
 }
 
-INLINE ints dot_step(ints partial, words codes, ints x, int code_bits UNUSED) {
-    ints even = (ints)((shorts)(codes & 0x00ff00ffU) * ((shorts)((words)x << 8) >> 8));
-    ints odd = (ints)((shorts)((unsigned_shorts)codes >> 8) * ((shorts)x >> 8));
+INLINE ints dot_step(ints partial, words codes, const int8_t *x, int step, int code_bits UNUSED) {
+    ints four = splat_word(x + 4 * step);
+    ints even = (ints)((shorts)(codes & 0x00ff00ffU) * ((shorts)((words)four << 8) >> 8));
+    ints odd = (ints)((shorts)((unsigned_shorts)codes >> 8) * ((shorts)four >> 8));
     return partial + low_shorts(even) + (even >> 16) + low_shorts(odd) + (odd >> 16);
 }
 
-INLINE int dot_steps(int code_bits UNUSED) { return CHUNK_STEPS; }
-INLINE ints dot_widen(ints partial, int code_bits UNUSED) { return partial; }
-INLINE ints dot_widen_scaled(ints partial, ints factor) { return partial * factor; }
+INLINE ints dot_scaled(ints total, ints partial, ints factor) { return total + partial * factor; }
 INLINE ints dot_factor(ints factor) { return factor; }
-INLINE bool dot_is_centred(int code_bits UNUSED) { return false; }
 
 #define KERNEL_TABLE cpu_kernels_plain
 #define KERNEL_TABLE_NAME "plain"

@@ -6,9 +6,6 @@
 #include "backends/cpu/kernels/vector.h"
 #include "base/half.h"
 
-/* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
-#define ROUNDER 0x1.8p23F
-
 INLINE float add_lanes(floats values) {
     UNROLLED (int width = LANES / 2; width >= 1; width /= 2) {
         UNROLLED (int i = 0; i < width; i++) values[i] += values[i + width];
@@ -30,54 +27,6 @@ INLINE floats exponential(floats x) {
     UNROLLED (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(taylor[i]));
     floats power = (floats)(((words)rounded + 127) << 23);
     return (floats)((ints)(series * power) & in_range);
-}
-
-/* Writes `count` codes and returns their scale. Magnitudes are compared as integers, among which
- * NaN is the largest, so a NaN spoils the scale and is not lost on the way to the sampler. */
-INLINE float quantise(const float *x, int count, int8_t *codes) {
-    int32_t peak_bits = 0;
-    for (int i = 0; i < count; i++) {
-        int32_t bits = (int32_t)(float_bits(x[i]) & 0x7fffffff);
-        peak_bits = bits > peak_bits ? bits : peak_bits;
-    }
-    float peak = float_from_bits((uint32_t)peak_bits);
-    floats inverse = splat(peak > 1e-30F ? 127 / peak : 0);
-    for (int i = 0; i < count; i += LANES) {
-        floats rounded = multiply_add(load_floats(x + i), inverse, splat(ROUNDER));
-        store_int8(codes + i, (ints)((words)rounded - float_bits(ROUNDER)));
-    }
-    return peak / 127;
-}
-
-/* fours[i] = the sum of codes 4i to 4i + 3. */
-INLINE void add_fours(const int8_t *codes, int32_t fours[STRIP_COLUMNS / 4]) {
-    for (int i = 0; i < STRIP_COLUMNS; i += VECTOR_BYTES) {
-        ints sums = dot_step((ints){0}, (words){0} + 0x01010101U, (ints)load_words(codes + i), 4);
-        store_floats(fours + i / 4, (floats)dot_widen(sums, 4));
-    }
-}
-
-static void quantise_strip(const float *x, quantised_strip *out) {
-    out->scale = quantise(x, STRIP_COLUMNS, out->codes);
-    int32_t fours[STRIP_COLUMNS / 4];
-    add_fours(out->codes, fours);
-    for (int i = 0; i < 16; i++)
-        out->sums_of_16[i] = fours[4 * i] + fours[4 * i + 1] + fours[4 * i + 2] + fours[4 * i + 3];
-    for (int i = 0; i < STRIP_CHUNKS; i++)
-        out->sums_of_32[i] = out->sums_of_16[2 * i] + out->sums_of_16[2 * i + 1];
-}
-
-static void quantise_chunks(const float *x, int chunks, quantised_strip *out) {
-    for (int c = 0; c < chunks; c++)
-        out->chunk_scales[c] =
-            quantise(x + c * CHUNK_COLUMNS, CHUNK_COLUMNS, out->codes + c * CHUNK_COLUMNS);
-    int32_t fours[STRIP_COLUMNS / 4];
-    add_fours(out->codes, fours);
-    for (int c = 0; c < chunks; c++) {
-        int32_t sum = 0;
-        for (int i = 0; i < CHUNK_STEPS; i++) sum -= fours[c * CHUNK_STEPS + i];
-        out->negated_chunk_sums[c] = sum;
-    }
 }
 
 static float dot(const float *a, const float *b, int count) {

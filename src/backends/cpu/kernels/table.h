@@ -1,6 +1,7 @@
 /* Compiles every kernel for the including file's vectors, into the table KERNEL_TABLE. */
 #pragma once
 
+#include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/floats.h"
 #include "backends/cpu/kernels/quantised.h"
 #include "backends/cpu/kernels/recurrent.h"

@@ -1,7 +1,12 @@
 /* The kernels are written once, over vectors of LANES 32-bit lanes. An instruction set's file
  * defines LANES, includes this, supplies the primitives below, and then includes kernels/table.h.
  *
- * It also defines QUANTISED_TILE and FLOAT_TILE: how many tokens' sums its registers hold. */
+ * It also defines:
+ *
+ *     QUANTISED_TILE, FLOAT_TILE  how many tokens' sums its registers hold
+ *     PAIRED_PARTIALS  1 if a lane of a partial sum is two int16, for the first and the second two
+ *                      columns of each step, which may wrap on the way; 0 if it is an int32
+ *     CENTRES_BYTES    1 if dot_step itself takes the zero off 8-bit codes, with int32 lanes */
 #pragma once
 
 #include <string.h>
@@ -13,6 +18,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __SANITIZE_ADDRESS__ /* unrolled, the checked code takes minutes to compile */
 #define UNROLLED for
+#elif defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)") for
 #else
 #define UNROLLED _Pragma("GCC unroll 16") for
 #endif
@@ -20,10 +27,14 @@
 
 enum { PANEL_ROWS = 2 * LANES, VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
 
+/* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
+#define ROUNDER 0x1.8p23F
+
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE floats splat(float value);
 INLINE floats multiply_add(floats a, floats b, floats c);
@@ -39,16 +50,11 @@ INLINE words look_up(const uint8_t *table, words indexes);
 /* Each lane's two int16 products, added to `sum`. */
 INLINE ints dot_pairs(ints sum, ints a, ints b);
 
-/* Dot products of unsigned codes and signed activations, four to a lane. A partial sum starts at
- * zero, takes up to dot_steps(code_bits) steps, and is then widened to int32. */
-INLINE int dot_steps(int code_bits);
-INLINE ints dot_step(ints partial, words codes, ints x, int code_bits);
-INLINE ints dot_widen(ints partial, int code_bits);
-/* The same times a small factor, which dot_factor has prepared. Not for 8-bit codes. */
-INLINE ints dot_widen_scaled(ints partial, ints factor);
+/* Adds each lane's four unsigned codes times x[4 * step] to x[4 * step + 3]. */
+INLINE ints dot_step(ints partial, words codes, const int8_t *x, int step, int code_bits);
+/* Adds a partial sum that fits an int16, times a small factor that dot_factor has prepared. */
+INLINE ints dot_scaled(ints total, ints partial, ints factor);
 INLINE ints dot_factor(ints factor);
-/* Whether dot_step has already subtracted the codes' zero. */
-INLINE bool dot_is_centred(int code_bits);
 
 INLINE floats load_floats(const void *from) {
     floats values;
@@ -79,6 +85,8 @@ INLINE ints splat_word(const void *from) {
     memcpy(&word, from, sizeof word);
     return (ints){0} + word;
 }
+
+INLINE words each_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
 
 /* Into the second-level cache. The address may lie past its array, so it is formed as a number. */
 INLINE void prefetch(const void *base, size_t offset) {

@@ -3,8 +3,10 @@
 #include <immintrin.h>
 
 #define LANES 16
-#define QUANTISED_TILE 4
+#define QUANTISED_TILE 6
 #define FLOAT_TILE 12
+#define PAIRED_PARTIALS 0
+#define CENTRES_BYTES 0
 #include "backends/cpu/kernels/vector.h"
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
@@ -39,16 +41,16 @@ INLINE ints dot_pairs(ints sum, ints a, ints b) {
     return sum;
 }
 
-INLINE ints dot_step(ints partial, words codes, ints x, int code_bits UNUSED) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(x));
+INLINE ints dot_step(ints partial, words codes, const int8_t *x, int step, int code_bits UNUSED) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(splat_word(x + 4 * step)));
     return partial;
 }
 
-INLINE int dot_steps(int code_bits UNUSED) { return CHUNK_STEPS; }
-INLINE ints dot_widen(ints partial, int code_bits UNUSED) { return partial; }
-INLINE ints dot_widen_scaled(ints partial, ints factor) { return partial * factor; }
-INLINE ints dot_factor(ints factor) { return factor; }
-INLINE bool dot_is_centred(int code_bits UNUSED) { return false; }
+INLINE ints dot_scaled(ints total, ints partial, ints factor) {
+    return dot_pairs(total, partial, factor);
+}
+
+INLINE ints dot_factor(ints factor) { return factor & 0xffff; }
 
 #define KERNEL_TABLE cpu_kernels_avx512
 #define KERNEL_TABLE_NAME "avx512"
