@@ -130,6 +130,14 @@ def test_numbers_at_their_bounds(vocabulary):
         assert not number.matches(text), text
 
 
+def test_multiples_survive_being_read_as_doubles(vocabulary):
+    threes, cents = (vocabulary.schema({"multipleOf": unit}) for unit in (3, 0.03))
+    assert threes.matches("2345234545123452345")
+    assert not threes.matches("2345234545123452345.0")
+    assert cents.matches("9999999999999.99")
+    assert not cents.matches("99999999999999.99")
+
+
 def test_strings_are_counted_in_characters_however_written(vocabulary):
     matcher = vocabulary.schema(string(minLength=2, maxLength=2))
     for text in ("ab", "é🦙", r"\n\"", r"\ud83e\udd99\u00E9", r"\/\\"):

@@ -1,5 +1,7 @@
 #include "text/grammar/number.h"
 
+#include <float.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,6 +86,7 @@ typedef struct number_machine {
     bool is_integer;
     uint32_t divisor; /* multipleOf is divisor / 10^scale; 0 for none */
     int scale;
+    int most_whole; /* digits before the point */
     int whole_matters, fraction_matters;
 } number_machine;
 
@@ -98,7 +101,7 @@ static void end_whole_part(const number_machine *m, number_state *s) {
 
 static bool take_digit(const number_machine *m, number_state *s, int digit) {
     bool in_whole = s->phase <= IN_WHOLE;
-    if (s->phase == IN_WHOLE && !s->is_nonzero) return false;
+    if (s->phase == IN_WHOLE && (!s->is_nonzero || s->digits >= m->most_whole)) return false;
     for (int i = 0; i < 2; i++) {
         const decimal *bound = &m->bounds[i];
         int at = in_whole ? s->digits : bound->whole + s->digits;
@@ -187,15 +190,22 @@ const automaton *number_compile(workspace *w, const number_limits *limits) {
         .bounds = {decimal_of_bound(limits->low, limits->is_integer, INFINITY),
                    decimal_of_bound(limits->high, limits->is_integer, -INFINITY)},
         .is_integer = limits->is_integer,
+        .most_whole = INT_MAX,
     };
+    m.whole_matters = (int)max64(m.bounds[0].whole, m.bounds[1].whole) + 1;
     if (limits->multiple_of) {
         decimal unit = decimal_of(number_value(limits->multiple_of));
         unsigned long long divisor = strtoull(unit.digits, NULL, 10);
         if (divisor > UINT32_MAX) workspace_fail(w, "it has too many digits");
         m.divisor = (uint32_t)divisor;
         m.scale = unit.fraction;
+        /* A reader makes a double of what has a point, and rounding would spoil a multiple. */
+        m.is_integer |= m.scale == 0;
+        if (!m.is_integer) {
+            m.most_whole = DBL_DIG - m.scale;
+            m.whole_matters = (int)max64(m.whole_matters, m.most_whole);
+        }
     }
-    m.whole_matters = (int)max64(m.bounds[0].whole, m.bounds[1].whole) + 1;
     m.fraction_matters = (int)max64(m.scale, max64(m.bounds[0].fraction, m.bounds[1].fraction));
     workspace_spend(w, 1000 * (int64_t)m.fraction_matters); /* decimal_of's printing */
     span characters = {"0123456789+-.eE", 15};
