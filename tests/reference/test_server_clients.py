@@ -272,3 +272,14 @@ def test_metrics_are_what_prometheus_reads(server):
     block, blocks = next(key[2:] for key in after if key[0] == "vllm:cache_config_info")
     assert math.prod(map(int, (block, blocks))) >= 512
     assert server.json("/health") == {"status": "ok"}
+
+
+def test_the_clients_send_their_keys(tmp_path):
+    with serve(write_model(tmp_path / "tiny"), "--api-key", "sesame") as server:
+        request = {"model": "tiny", "messages": user("Hi"), "max_tokens": 1}
+        server.openai("sesame").chat.completions.create(**request)
+        server.anthropic("sesame").messages.create(**request)
+        with pytest.raises(openai.AuthenticationError):
+            server.openai("sesam").chat.completions.create(**request)
+        with pytest.raises(anthropic.AuthenticationError):
+            server.anthropic("sesame2").messages.create(**request)

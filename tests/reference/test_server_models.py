@@ -174,7 +174,7 @@ def test_pull_run_and_delete(registry, weights):
         assert last_file.digest == f"sha256:{sha256(weights[1])}"
         assert last_file.completed == last_file.total == len(weights[1])
         assert client.pull("fresh").status == "success"
-        assert [model.id for model in server.openai().models.list()] == ["fresh:latest"]
+        assert [model["id"] for model in server.json("/v1/models")["data"]] == ["fresh:latest"]
         assert server.json("/api/show", {"name": "fresh"})["system"] == "Be new."
         assert answer(server, None) == answer(server, "fresh")  # the only model needs no name
 

@@ -6,8 +6,6 @@ import select
 import socket
 from contextlib import ExitStack, suppress
 
-import anthropic
-import openai
 import pytest
 from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until, write_model
 
@@ -314,13 +312,10 @@ def test_a_request_with_no_host_gets_a_403(server):
 def test_the_api_key(model, by_flag):
     arguments, env = (["--api-key", "sesame"], {}) if by_flag else ([], {"LATHE_API_KEY": "sesame"})
     with serve(model, *arguments, env=env) as server:
-        request = {"model": "tiny", "messages": user("Hi"), "max_tokens": 1}
-        server.openai("sesame").chat.completions.create(**request)
-        server.anthropic("sesame").messages.create(**request)
-        with pytest.raises(openai.AuthenticationError):
-            server.openai("sesam").chat.completions.create(**request)
-        with pytest.raises(anthropic.AuthenticationError):
-            server.anthropic("sesame2").messages.create(**request)
+        for header, value in [("Authorization", "Bearer sesame"), ("x-api-key", "sesame")]:
+            server.call(CHAT, GOOD[CHAT], headers={header: value})
+            for wrong in [value[:-1], value + "2"]:
+                server.call(CHAT, GOOD[CHAT], status=401, headers={header: wrong})
         for path in [*GOOD, "/api/pull", "/api/delete", "/api/tags", "/v1/models", "/metrics"]:
             server.call(path, status=401)
         server.call("/health")
