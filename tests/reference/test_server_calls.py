@@ -1,6 +1,8 @@
 """Function calls, reasoning and structured output in every dialect, with a scripted model."""
 
+import copy
 import json
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -408,6 +410,44 @@ def test_token_counts_include_the_functions(stage):
         usage = stage.server.json(path, body)["usage"]
         total = usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
         assert stage.server.json(path + counter, body)["input_tokens"] == total > 300
+
+
+# ---- Bad input ----
+
+
+def places_in(value):
+    """Each (container, key) beneath a JSON value."""
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else []
+    for key in keys:
+        yield value, key
+        yield from places_in(value[key])
+
+
+@pytest.mark.parametrize(("path", "kind"), list(zip(PATHS, KINDS, strict=True)))
+def test_any_value_anywhere_in_an_agents_request_gets_an_answer(stage, path, kind):
+    stage.script(think("Hm.") + "Looking." + markup(*CALLS) + END)
+    chat = kind(stage.server, False, functions=FUNCTIONS)
+    chat.ask()
+    chat.give("RAIN", "SAVED")
+    whole = request(path, functions=FUNCTIONS, schema=Verdict.model_json_schema(), max_tokens=3)
+    history = json.dumps(chat.history, default=lambda item: item.model_dump(exclude_none=True))
+    whole["input" if path == RESPONSES else "messages"] = json.loads(history)
+    named = {"type": "tool" if path == MESSAGES else "function", "name": "write"}
+    whole |= {"tool_choice": named, "reasoning": {"effort": "low"}, "thinking": {"type": "enabled"}}
+    stage.server.call(path, whole)
+
+    stage.script(markup(CALLS[1]) + END)  # which ends, should the limit on tokens be replaced
+    values = [None, True, -1, 2.5, "", "a\0", "text", "é" * 300, [], [[]], [None], {}, [{}]]
+    choose = random.Random(0).choice
+    for _ in range(150):
+        body = copy.deepcopy(whole)
+        container, key = choose(list(places_in(body)))
+        container[key] = choose(values)
+        connection = stage.server.send(path, body)
+        response = connection.getresponse()
+        assert response.status in (200, 400, 404), (body, response.read())
+        assert response.read().decode()
+        connection.close()
 
 
 # ---- Streams that fail or wait ----
