@@ -54,8 +54,9 @@ static void count_types(const blueprint *b, type_total totals[TYPE_COUNT]) {
 /* The values of GGUF's "general.file_type" that stand for a mix of types. */
 static const char *mix_name(const checkpoint *source, const char *otherwise) {
     static const char *const NAMES[] = {
-        [2] = "Q4_0",    [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",    [9] = "Q5_1",
-        [14] = "Q4_K_S", [15] = "Q4_K_M", [16] = "Q5_K_S", [17] = "Q5_K_M", [18] = "Q6_K"};
+        [2] = "Q4_0",    [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",
+        [9] = "Q5_1",    [14] = "Q4_K_S", [15] = "Q4_K_M", [16] = "Q5_K_S",
+        [17] = "Q5_K_M", [18] = "Q6_K",   [38] = "MXFP4"};
     uint64_t code = (uint64_t)json_get_integer(checkpoint_config(source), "general.file_type", -1);
     return code < COUNT_OF(NAMES) && NAMES[code] ? NAMES[code] : otherwise;
 }
@@ -115,9 +116,7 @@ static void tally_layer(report *r, json_object *list, json_object *entry) {
     report_add(r, list, NULL, entry);
 }
 
-/* NULL for an op that says nothing of the design. */
 static json_object *describe_part(report *r, const op *o) {
-    if (o->kind != OP_ATTENTION && o->kind != OP_DELTA_RULE && o->kind != OP_EXPERTS) return NULL;
     json_object *entry = json_object_new_object();
     report_string(r, entry, "op", op_kind_name(o->kind));
     report_integer(r, entry, "layers", 1);
@@ -141,10 +140,10 @@ static json_object *describe_part(report *r, const op *o) {
 
 static void add_design(report *r, json_object *root, const plan *p) {
     json_object *parts = report_add(r, root, "design", json_object_new_array());
-    for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
-        json_object *entry = describe_part(r, o);
-        if (entry) tally_layer(r, parts, entry);
-    }
+    static const op_kind KINDS[] = {OP_ATTENTION, OP_DELTA_RULE, OP_EXPERTS};
+    for (size_t i = 0; i < COUNT_OF(KINDS); i++)
+        for (const op *o = p->ops; o < p->ops + p->op_count; o++)
+            if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));
 }
 
 static void add_memory(report *r, json_object *root, const blueprint *b) {

@@ -116,7 +116,7 @@ value_id plan_linear(plan_builder *builder, value_id x, linear_op linear) {
 
 value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary) {
     op added = unary(OP_ROTARY, x, width_of(builder, x));
-    assert((rotary.head_size - rotary.kept_columns) % 2 == 0 &&
+    assert(!builder->selected && (rotary.head_size - rotary.kept_columns) % 2 == 0 &&
            added.width % rotary.head_size == 0);
     added.rotary = rotary;
     return append(builder, added);

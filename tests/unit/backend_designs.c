@@ -254,6 +254,35 @@ static void values_beyond_16_bits_survive(void **state) {
     trial_close(t);
 }
 
+/* Every fifth block gets one of the least exponents, which encoders give to blocks of zeros. */
+static void shift_exponents(const weight *w, int shift) {
+    size_t bytes = (size_t)block_info_of(TYPE_MXFP4)->block_bytes;
+    uint8_t *blocks = (uint8_t *)w->data;
+    for (size_t i = 0; i < weight_bytes(w) / bytes; i++)
+        blocks[i * bytes] = (uint8_t)(i % 5 ? blocks[i * bytes] + shift : (int)(i % 3));
+}
+
+static void spread_exponents(plan *p) {
+    const experts_op *experts = &first_op(p, OP_EXPERTS)->experts;
+    for (int32_t i = 0; i < experts->count; i++) {
+        shift_exponents(&experts->experts[i].up, -30);
+        shift_exponents(&experts->experts[i].down, 30);
+    }
+}
+
+/* No 16-bit float holds such scales. */
+static void mxfp4_exponents_keep_their_range(void **state) {
+    random_shape shape = small_shape(state);
+    shape.layers = 1;
+    shape.types[0] = TYPE_MXFP4;
+    shape.width = shape.expert_width = 96;
+    trial *t = suite_open((trial_options){shape, .alter = spread_exponents});
+    trial_advance(t, 0, 70);
+    trial_advance(t, 0, 1);
+    assert_false(t->results[0].not_finite);
+    trial_close(t);
+}
+
 /* ---- Windows ---- */
 
 /* Two sequences hand blocks to each other, in steps both shorter and longer than the window. */
@@ -346,6 +375,7 @@ void suite_add_designs(void) {
         CPU_CASE(experts_that_do_not_fit_stay_mapped),
     };
     static const backend_case routed[] = {BACKEND_CASE(the_lowest_expert_wins_a_tie),
+                                          BACKEND_CASE(mxfp4_exponents_keep_their_range),
                                           BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case beside[] = {BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case hybrid[] = {BACKEND_CASE(states_are_kept_shared_and_resumed),
