@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/half.h"
+#include "plan/random_plan.h"
 
 static bool is_quantised(const weight *w) { return block_info_of(w->type)->code_bits > 0; }
 
@@ -56,6 +57,15 @@ static double length_of(const float *row, int32_t width) {
     double squares = 0;
     for (int32_t i = 0; i < width; i++) squares += (double)row[i] * row[i];
     return sqrt(squares);
+}
+
+void rounding_imitate(const op *o, kv_type cache, float *row, uint64_t *random_state) {
+    bool is_feed_forward = o->kind == OP_GATED_FFN || o->kind == OP_EXPERTS;
+    if (!is_feed_forward && o->kind != OP_LINEAR && o->kind != OP_ATTENTION) return;
+    double share = (rounding_is_int8(o, cache) ? 0.01 : 0.0005) * (is_feed_forward ? 2 : 1);
+    float size = (float)(share * length_of(row, o->width) / sqrt(o->width));
+    for (int32_t i = 0; i < o->width; i++)
+        row[i] += random_plan_bits(random_state) >> 31 ? size : -size;
 }
 
 static int compare_doubles(const void *a, const void *b) {

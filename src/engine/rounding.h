@@ -14,6 +14,9 @@ int32_t rounding_sources(const plan *p, const op *o, value_id sources[ROUNDING_M
 /* If `value` is the keys or values of an attention op, rounds one row of it as the cache does. */
 void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row);
 
+/* Adds to one row of the op's value as much noise as a sound back end's rounding usually does. */
+void rounding_imitate(const op *o, kv_type cache, float *row, uint64_t *random_state);
+
 /* The median length of rows[count][width]. `scratch` holds `count` doubles. */
 double rounding_usual_length(const float *rows, int32_t count, int32_t width, double *scratch);
 

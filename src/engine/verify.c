@@ -6,7 +6,10 @@
  * runs its fused kernels and recorded graphs as in use, and only the logits are compared.
  *
  * Both times, the reference chooses experts by the device's router logits, which the first has
- * checked. So a near-tie cannot part the two, while a wrong choice from sound logits does. */
+ * checked. So a near-tie cannot part the two, while a wrong choice from sound logits does.
+ *
+ * Some models magnify rounding from layer to layer. So before the logits are found too far off, the
+ * reference runs a third time, with noise of the size of sound rounding, to see what that does. */
 #include "engine/verify.h"
 
 #include <math.h>
@@ -23,7 +26,8 @@
 #include "text/tokenizer.h"
 
 enum { STRETCH = 48, SINGLE_STEPS = 6 };
-enum { RUNS = 2 };           /* traced, then plain: each is a sequence with its own cache */
+/* Each is a sequence with its own cache. Only the reference makes the noisy run. */
+typedef enum run { RUN_TRACED, RUN_PLAIN, RUN_NOISY, RUNS } run;
 enum { NARROW_WINDOW = 20 }; /* positions; the built-in text is well past that */
 
 /* Bounds on rounding_error. */
@@ -31,6 +35,8 @@ static const double FLOAT_TOLERANCE = 0.01;     /* 16-bit operands */
 static const double INT8_TOLERANCE = 0.10;      /* 8-bit activations or cache */
 static const double PASS_TOLERANCE = 0.05;      /* the logits of a whole pass... */
 static const double INT8_PASS_TOLERANCE = 0.25; /* ...and of one with 8-bit values on the way */
+static const double NOISE_MARGIN = 2;           /* ...or this many times what the noise does... */
+static const double WIDEST_TOLERANCE = 0.8;     /* ...short of passing unrelated logits */
 
 static const char BUILT_IN_TEXT[] =
     "A lathe turns a piece of wood or metal against a fixed tool. The oldest known picture of one, "
@@ -61,12 +67,13 @@ typedef struct verifier {
     float **traced;   /* [op_count][STRETCH][width] of the device */
     bool *was_traced; /* [op_count][STRETCH] */
     bool *is_int8;    /* [op_count][STRETCH]: rounded to 8 bits since the last traced values */
-    float *logits;    /* [device, reference][STRETCH][vocabulary] */
+    float *logits;    /* [device, reference][RUNS][STRETCH][vocabulary] */
 
     int64_t values_compared;
     int64_t routes, same_routes; /* choices of experts, for one token in one layer */
     int32_t positions, same_top_token;
-    double largest_error, largest_logit_error;
+    double largest_error, largest_logit_error, logit_tolerance;
+    uint64_t noise;
     difference first;
 } verifier;
 
@@ -150,72 +157,114 @@ static void count_routes(void *context, value_id value, const float *rows, int32
     }
 }
 
+static void add_noise(void *context, value_id value, const float *rows, int32_t count) {
+    verifier *v = context;
+    const op *o = &v->blueprint->plan->ops[value];
+    for (int64_t row = 0; row < count; row++)
+        rounding_imitate(o, v->blueprint->kv_type, (float *)rows + row * o->width, &v->noise);
+}
+
 static double pass_tolerance(const blueprint *b) {
     return model_rounds_to_int8(b) ? INT8_PASS_TOLERANCE : PASS_TOLERANCE;
 }
 
-static float *logits_at(const verifier *v, const device *d, int32_t position) {
-    int64_t row = (d == &v->reference ? STRETCH : 0) + position - v->start;
+static float *logits_at(const verifier *v, const device *d, run r, int32_t position) {
+    int64_t row = ((d == &v->reference ? RUNS : 0) + r) * STRETCH + position - v->start;
     return v->logits + row * v->blueprint->traits.vocabulary;
 }
 
-static void compare_logits(verifier *v, bool judged) {
+static double logit_error(const verifier *v, float *seen, float *truth) {
+    int32_t vocabulary = v->blueprint->traits.vocabulary;
+    rounding_centre(seen, vocabulary);
+    rounding_centre(truth, vocabulary);
+    return rounding_error(seen, truth, vocabulary, 0);
+}
+
+/* How far a run's logits get, in this stretch, from those of the reference's plain run. */
+static double largest_drift(const verifier *v, const device *d, run r) {
+    double largest = 0;
+    for (int32_t at = v->start; at < v->end; at++)
+        largest = fmax(largest, logit_error(v, logits_at(v, d, r, at),
+                                            logits_at(v, &v->reference, RUN_PLAIN, at)));
+    return largest;
+}
+
+static void compare_logits(verifier *v, double tolerance) {
     const blueprint *b = v->blueprint;
     int32_t vocabulary = b->traits.vocabulary;
-    for (int32_t position = v->start; position < v->end; position++) {
-        float *seen = logits_at(v, &v->device, position);
-        float *truth = logits_at(v, &v->reference, position);
-        rounding_centre(seen, vocabulary);
-        rounding_centre(truth, vocabulary);
-        double error = rounding_error(seen, truth, vocabulary, 0);
+    bool judged = !v->first.found; /* a faulty op says more than the logits that it spoils */
+    v->logit_tolerance = fmax(v->logit_tolerance, tolerance);
+    for (int32_t at = v->start; at < v->end; at++) {
+        float *seen = logits_at(v, &v->device, RUN_PLAIN, at);
+        float *truth = logits_at(v, &v->reference, RUN_PLAIN, at);
+        double error = logit_error(v, seen, truth);
         v->largest_logit_error = fmax(v->largest_logit_error, error);
         v->same_top_token += top_token(seen, vocabulary) == top_token(truth, vocabulary);
         v->positions++;
-        if (judged) judge(v, position, b->plan->logits, error, pass_tolerance(b));
+        if (!judged) continue;
+        judge(v, at, b->plan->logits, error, tolerance);
+        /* However sensitive the model, tracing must not have changed what the device computes. */
+        error = logit_error(v, seen, logits_at(v, &v->device, RUN_TRACED, at));
+        judge(v, at, b->plan->logits, error, PASS_TOLERANCE);
     }
 }
 
 /* ---- Running ---- */
 
 /* Gives the run just the blocks that its sliding layers need for these positions. */
-static const int32_t *slide(verifier *v, int32_t run, int32_t start, int32_t end) {
+static const int32_t *slide(verifier *v, run r, int32_t start, int32_t end) {
     if (!v->ring) return NULL;
-    int32_t *table = v->window_blocks + run * v->block_count;
+    int32_t *table = v->window_blocks + r * v->block_count;
     int64_t first = max64(0, start + 1 - v->blueprint->plan->window) / KV_BLOCK_TOKENS;
     for (int32_t i = 0; i < v->block_count; i++)
-        table[i] = i >= first && i * KV_BLOCK_TOKENS < end ? i % v->ring * RUNS + run : -1;
+        table[i] = i >= first && i * KV_BLOCK_TOKENS < end ? i % v->ring * RUNS + (int32_t)r : -1;
     return table;
 }
 
-static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_t end, bool traced,
+static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_t end, run r,
                              lathe_error *error) {
     step_output outputs[STRETCH];
     step_result results[STRETCH];
     int32_t count = end - start;
     for (int32_t i = 0; i < count; i++)
-        outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, start + i)};
-    int32_t run = traced ? 0 : 1;
+        outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, r, start + i)};
     step_sequence only = {.token_count = count,
                           .position = start,
-                          .blocks = v->blocks + run * v->block_count,
-                          .window_blocks = slide(v, run, start, end),
-                          .state_from = run,
-                          .state_to = run};
+                          .blocks = v->blocks + r * v->block_count,
+                          .window_blocks = slide(v, r, start, end),
+                          .state_from = r,
+                          .state_to = r};
     step s = {v->tokens + start, count, &only, 1, outputs, count, NULL, v};
     if (d == &v->reference)
-        s.trace = traced ? follow_device : count_routes;
-    else if (traced)
+        s.trace = r == RUN_TRACED ? follow_device : r == RUN_PLAIN ? count_routes : add_noise;
+    else if (r == RUN_TRACED)
         s.trace = record_device;
     v->step_start = start;
     TRY(d->backend->submit(d->runner, &s, error));
     return d->backend->wait(d->runner, results, error);
 }
 
-static lathe_status run_both(verifier *v, bool traced, lathe_error *error) {
-    TRY(run_step(v, &v->device, v->start, v->singles_from, traced, error));
+static lathe_status run_both(verifier *v, run r, lathe_error *error) {
+    TRY(run_step(v, &v->device, v->start, v->singles_from, r, error));
     for (int32_t position = v->singles_from; position < v->end; position++)
-        TRY(run_step(v, &v->device, position, position + 1, traced, error));
-    return run_step(v, &v->reference, v->start, v->end, traced, error);
+        TRY(run_step(v, &v->device, position, position + 1, r, error));
+    return run_step(v, &v->reference, v->start, v->end, r, error);
+}
+
+static lathe_status check_stretch(verifier *v, lathe_error *error) {
+    TRY(run_both(v, RUN_TRACED, error));
+    TRY(run_both(v, RUN_PLAIN, error));
+    double tolerance = pass_tolerance(v->blueprint);
+    bool is_far = !v->first.found && largest_drift(v, &v->device, RUN_PLAIN) > tolerance;
+    /* A later stretch may need the noisy run's cache. */
+    if (is_far || v->end < v->token_count)
+        TRY(run_step(v, &v->reference, v->start, v->end, RUN_NOISY, error));
+    if (is_far) {
+        double explained = NOISE_MARGIN * largest_drift(v, &v->reference, RUN_NOISY);
+        tolerance = fmax(tolerance, fmin(explained, WIDEST_TOLERANCE));
+    }
+    compare_logits(v, tolerance);
+    return LATHE_OK;
 }
 
 static lathe_status run_stretches(verifier *v, lathe_error *error) {
@@ -227,10 +276,7 @@ static lathe_status run_stretches(verifier *v, lathe_error *error) {
         v->end = v->start + divide_up(left, divide_up(left, STRETCH));
         v->singles_from = max64(v->end - SINGLE_STEPS, v->start + 1);
         memset(v->was_traced, 0, flags * sizeof *v->was_traced);
-        TRY(run_both(v, true, error));
-        TRY(run_both(v, false, error));
-        /* A faulty op says more than the logits that it spoils. */
-        compare_logits(v, !v->first.found);
+        TRY(check_stretch(v, error));
     }
     return LATHE_OK;
 }
@@ -244,7 +290,8 @@ static bool allocate(verifier *v) {
     v->traced = (float **)calloc(ops, sizeof *v->traced);
     v->was_traced = calloc(ops * STRETCH, sizeof *v->was_traced);
     v->is_int8 = calloc(ops * STRETCH, sizeof *v->is_int8);
-    v->logits = calloc((size_t)v->blueprint->traits.vocabulary * 2 * STRETCH, sizeof *v->logits);
+    v->logits =
+        calloc((size_t)v->blueprint->traits.vocabulary * 2 * RUNS * STRETCH, sizeof *v->logits);
     if (!v->blocks || !v->window_blocks || !v->traced || !v->was_traced || !v->is_int8 ||
         !v->logits)
         return false;
@@ -298,7 +345,7 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
     report_number(&r, root, "tolerance",
                   model_rounds_to_int8(b) ? INT8_TOLERANCE : FLOAT_TOLERANCE);
     report_number(&r, root, "largest_logit_error", v->largest_logit_error);
-    report_number(&r, root, "logit_tolerance", pass_tolerance(b));
+    report_number(&r, root, "logit_tolerance", v->logit_tolerance);
     if (v->first.found)
         add_difference(&r, root, b->plan, &v->first);
     else

@@ -76,6 +76,18 @@ static void the_cpu_passes_although_rounding_changes_routes(void **state) {
     }
 }
 
+/* Each of its layers magnifies the errors of those before it. */
+static void a_sensitive_model_raises_no_alarm(void **state) {
+    (void)state;
+    random_shape shape = shape_of(DESIGN_BESIDE, TYPE_Q8_0);
+    shape.layers = 8;
+    shape.experts = 0;
+    json_object *report = verify_shape(shape, &cpu_backend, 2 * TOKENS);
+    assert_true(json_get_number(report, "largest_logit_error", 0) > 0.25);
+    assert_true(json_get_bool(report, "agree", false));
+    json_object_put(report);
+}
+
 /* ---- A faulty back end: the reference, with one op of the last layer wrong in some steps ---- */
 
 typedef enum occasion { NEVER, ALWAYS, IN_SINGLE_STEPS, IN_UNTRACED_SINGLE_STEPS } occasion;
@@ -199,6 +211,7 @@ int main(void) {
     folder = byte_model_write("lasttoken");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_cpu_passes_although_rounding_changes_routes),
+        cmocka_unit_test(a_sensitive_model_raises_no_alarm),
         cmocka_unit_test(the_op_at_fault_is_named),
         cmocka_unit_test(a_fault_that_tracing_hides_is_caught),
         cmocka_unit_test(a_short_row_is_judged_against_the_usual_length),
