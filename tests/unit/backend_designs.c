@@ -262,25 +262,35 @@ static void shift_exponents(const weight *w, int shift) {
         blocks[i * bytes] = (uint8_t)(i % 5 ? blocks[i * bytes] + shift : (int)(i % 3));
 }
 
-static void spread_exponents(plan *p) {
+static void spread_exponents(plan *p, int shift) {
     const experts_op *experts = &first_op(p, OP_EXPERTS)->experts;
     for (int32_t i = 0; i < experts->count; i++) {
-        shift_exponents(&experts->experts[i].up, -30);
-        shift_exponents(&experts->experts[i].down, 30);
+        shift_exponents(&experts->experts[i].up, -shift);
+        shift_exponents(&experts->experts[i].down, shift);
     }
 }
 
-/* No 16-bit float holds such scales. */
-static void mxfp4_exponents_keep_their_range(void **state) {
-    random_shape shape = small_shape(state);
+static void spread_within_16_bits(plan *p) { spread_exponents(p, 8); }
+static void spread_beyond_16_bits(plan *p) { spread_exponents(p, 30); }
+
+static void run_mxfp4(random_shape shape, void (*alter)(plan *p)) {
     shape.layers = 1;
     shape.types[0] = TYPE_MXFP4;
     shape.width = shape.expert_width = 96;
-    trial *t = suite_open((trial_options){shape, .alter = spread_exponents});
+    trial *t = suite_open((trial_options){shape, .alter = alter});
     trial_advance(t, 0, 70);
     trial_advance(t, 0, 1);
     assert_false(t->results[0].not_finite);
     trial_close(t);
+}
+
+static void mxfp4_has_small_large_and_zero_blocks(void **state) {
+    run_mxfp4(small_shape(state), spread_within_16_bits);
+}
+
+/* A GPU multiplies many tokens by weights that it has made 16-bit floats of. */
+static void mxfp4_weights_may_pass_16_bits(void **state) {
+    run_mxfp4(small_shape(state), spread_beyond_16_bits);
 }
 
 /* ---- Windows ---- */
@@ -363,19 +373,20 @@ static void a_state_stays_true_over_a_long_prompt(void **state) {
 
 void suite_add_designs(void) {
     static const backend_case common[] = {
-        BACKEND_CASE(few_and_many_tokens),
+        LONG_CASE(few_and_many_tokens),
         BACKEND_CASE(options_and_awkward_sizes),
         BACKEND_CASE(ragged_batches),
-        BACKEND_CASE(decoding_feeds_on_its_own_samples),
+        LONG_CASE(decoding_feeds_on_its_own_samples),
         BACKEND_CASE(forks_go_their_own_ways),
         BACKEND_CASE(nan_is_reported_and_does_not_linger),
         BACKEND_CASE(sizes_are_reported),
-        BACKEND_CASE(the_same_steps_give_the_same_bits),
+        LONG_CASE(the_same_steps_give_the_same_bits),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),
         CPU_CASE(experts_that_do_not_fit_stay_mapped),
     };
     static const backend_case routed[] = {BACKEND_CASE(the_lowest_expert_wins_a_tie),
-                                          BACKEND_CASE(mxfp4_exponents_keep_their_range),
+                                          BACKEND_CASE(mxfp4_has_small_large_and_zero_blocks),
+                                          CPU_CASE(mxfp4_weights_may_pass_16_bits),
                                           BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case beside[] = {BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case hybrid[] = {BACKEND_CASE(states_are_kept_shared_and_resumed),

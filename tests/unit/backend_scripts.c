@@ -11,7 +11,8 @@
 
 void suite_run_step_sizes(trial *t) {
     static const int32_t sizes[] = {33, 1, 2, 3, 7, 9};
-    for (size_t i = 0; i < COUNT_OF(sizes); i++) trial_advance(t, 0, sizes[i]);
+    size_t count = suite_is_short() ? 3 : COUNT_OF(sizes);
+    for (size_t i = 0; i < count; i++) trial_advance(t, 0, sizes[i]);
 }
 
 void suite_run_ragged_step(trial *t) {

@@ -28,11 +28,20 @@ static char absence[sizeof(lathe_error)];
 
 bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
 
+bool suite_is_short(void) {
+#ifdef __SANITIZE_ADDRESS__
+    return !suite_is_full();
+#else
+    return getenv("LATHE_TEST_SHORT") != NULL;
+#endif
+}
+
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }
 
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state) {
     const char *only = getenv("LATHE_TEST_ONLY");
     for (size_t i = 0; i < count; i++) {
+        if (cases[i].is_long && suite_is_short()) continue;
         if (listed_count == COUNT_OF(listed)) abort();
         listed_case *next = &listed[listed_count];
         *next = (listed_case){.body = cases[i], .state = state};

@@ -4,7 +4,10 @@
  * "shim" or "gpu". One that is named may not be skipped. Plug-ins are looked for in the build
  * folder that holds the program. LATHE_TEST_ONLY keeps the cases whose names contain it, as in
  *
- *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2 */
+ *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2
+ *
+ * LATHE_TEST_FULL asks for a longer form. LATHE_TEST_SHORT asks for a shorter one, for emulators,
+ * which is also what a build under AddressSanitizer runs. */
 #pragma once
 
 #include "backend_trial.h"
@@ -13,12 +16,15 @@ typedef struct backend_case {
     const char *name;
     void (*run)(void **state);
     bool cpu_only;
+    bool is_long; /* the short form leaves it out */
 } backend_case;
 
 #define BACKEND_CASE(function) \
-    { #function, function, false }
+    { .name = #function, .run = (function) }
 #define CPU_CASE(function) \
-    { #function, function, true }
+    { .name = #function, .run = (function), .cpu_only = true }
+#define LONG_CASE(function) \
+    { .name = #function, .run = (function), .is_long = true }
 
 /* Names them "group/name". Each gets `state` as *state. */
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state);
@@ -27,6 +33,7 @@ void suite_add_designs(void);
 int suite_run(int count, char **arguments);
 
 bool suite_is_full(void);
+bool suite_is_short(void);
 /* On the target that is running. */
 trial *suite_open(trial_options options);
 

@@ -98,7 +98,7 @@ static void head_sizes_groups_and_cache_types(void **state) {
         shape.head_norms = i % 3 == 0;
         shape.adjacent_pairs = i % 4 < 2;
         trial *t = suite_open((trial_options){shape, .kv_type = i % 2 ? KV_Q8 : KV_F16});
-        trial_advance(t, 0, 67);
+        trial_advance(t, 0, suite_is_short() ? 35 : 67);
         trial_advance(t, 0, 1);
         trial_close(t);
     }
@@ -296,7 +296,7 @@ static void bits_do_not_depend_on_batch_chunks_or_threads(void **state) {
         {96, 160, 67, 2, 6, 2, 80, {TYPE_Q8_0, TYPE_Q4_0, TYPE_Q5_1}, 3, .biases = true},
         {72, 139, 67, 2, 3, 1, 32, {TYPE_BF16, TYPE_F16, TYPE_F32}, 3, .adjacent_pairs = true},
     };
-    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i++)
+    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i += suite_is_short() ? 3 : 1)
         suite_expect_invariant_bits(shapes[i / 2], i % 2 ? KV_Q8 : KV_F16);
 }
 
@@ -312,15 +312,15 @@ int main(int count, char **arguments) {
         BACKEND_CASE(a_long_row_is_summed_whole),
         BACKEND_CASE(repacking_adds_at_most_five_percent),
         BACKEND_CASE(head_sizes_groups_and_cache_types),
-        BACKEND_CASE(ragged_batches),
-        BACKEND_CASE(long_contexts),
+        LONG_CASE(ragged_batches),
+        LONG_CASE(long_contexts),
         BACKEND_CASE(decoding_feeds_on_its_own_samples),
         BACKEND_CASE(sequences_share_and_copy_blocks),
         BACKEND_CASE(values_beyond_16_bits_survive),
         BACKEND_CASE(nan_is_reported),
         BACKEND_CASE(sampling_follows_its_definition),
-        BACKEND_CASE(cutoffs_keep_exactly_the_right_tokens),
-        BACKEND_CASE(the_same_steps_give_the_same_bits),
+        LONG_CASE(cutoffs_keep_exactly_the_right_tokens),
+        LONG_CASE(the_same_steps_give_the_same_bits),
         BACKEND_CASE(fusion_is_described),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),
     };
