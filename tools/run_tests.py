@@ -24,6 +24,7 @@ REFERENCE_TESTS = Path("tests/reference")
 LOADS_LIBRARY = ["test_chat_prompt.py", "test_replies.py", "test_tokenizer.py"]
 ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", *LOADS_LIBRARY]
 TSAN_TESTS = ["test_server*.py"]
+SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TIME_LIMIT_SECONDS = 3600
 CMOCKA_TEST = re.compile(
@@ -176,6 +177,8 @@ def pytest_stages(build: str, full: bool) -> Iterator[Stage]:
     selections = {build: ["test_*.py"], f"{build}-asan": ASAN_TESTS, f"{build}-tsan": TSAN_TESTS}
     for each, patterns in selections.items():
         for path in sorted(path for pattern in patterns for path in REFERENCE_TESTS.glob(pattern)):
+            if each != build and not full and path.name in SANITIZED_ONLY_IF_FULL:
+                continue
             if each == build or path.name not in NEEDS_TORCH:
                 yield f"{path.name} on {each}", partial(run_pytest, each, path, full)
 
