@@ -126,7 +126,7 @@ static void run_gates(void *context, int64_t task, int thread) {
                                     job->call.inner + b.first * job->inner_width);
     int64_t panels = gated.matrix->panels, run = task % job->runs;
     for (int64_t panel = panels * run / job->runs; panel < panels * (run + 1) / job->runs; panel++)
-        product_run_panel(&gated, &x, panel, scratch);
+        product_run_panels(&gated, &x, (panel_run){panel, 1}, scratch);
 }
 
 static input_strips inner_of(const experts_job *job, bundle b) {
@@ -161,7 +161,7 @@ static void run_downs(void *context, int64_t run, int thread) {
         const float *bias = job->call.op->experts[visits->expert].down_bias;
         input_strips inner = inner_of(job, job->bundles[b]);
         for (int64_t panel = first; panel < end; panel++) {
-            strips_multiply(&inner, down, panel, bias, scratch, sums);
+            strips_multiply(&inner, down, (panel_run){panel, 1}, bias, scratch, sums);
             for (int64_t i = 0; i < inner.tokens; i++)
                 kernels->blend(job->call.out + visits[i].row * width + panel * kernels->panel_rows,
                                1, sums + i * kernels->panel_rows, visits[i].share,

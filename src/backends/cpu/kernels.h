@@ -8,14 +8,11 @@
 #include "lathe.h"
 #include "plan/plan.h"
 
-/* In bytes, as measured on Zen 4. One token streams weights as fast as they come, and the hardware
- * runs well ahead by itself. More tokens pause on each strip, so must ask for the next meanwhile.
- */
-static inline size_t prefetch_distance(int tokens) { return tokens == 1 ? 1024 : 12288; }
-
-/* sums[token][row] += strip * x[token], for one strip of a quantised panel. */
-typedef void quantised_kernel(const uint8_t *strip, int chunks, const quantised_strip *x,
-                              int tokens, float *sums /* [tokens][panel_rows] */);
+/* sums[token][row] += strip * x[token], for one strip of a quantised panel. As many bytes as the
+ * strip has are prefetched from `ahead`. */
+typedef void quantised_kernel(const uint8_t *strip, const uint8_t *ahead, int chunks,
+                              const quantised_strip *x, int tokens,
+                              float *sums /* [tokens][panel_rows] */);
 
 /* sums[token][row] += weights[column][row] * x[token][column], for a panel's worth of rows. */
 typedef struct float_product {

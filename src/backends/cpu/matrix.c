@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "backends/cpu/prefetch.h"
 #include "base/error.h"
 
 /* A task repacks about this much and then releases it, which bounds the peak of resident memory. */
@@ -64,13 +65,20 @@ static inline void put_chunk(lane to, const uint8_t *codes, int bits) {
         put_six_bit_steps(to, 0, steps);
         put_six_bit_steps(to, 3, steps + 4);
     } else {
+        uint32_t low = bits == 4 ? ~0U : 0x0f0f0f0fU;
         for (int i = 0; i < 4; i++)
-            put_word(to, i, (steps[2 * i] & 0x0f0f0f0fU) | (steps[2 * i + 1] & 0x0f0f0f0fU) << 4);
+            put_word(to, i, (steps[2 * i] & low) | (steps[2 * i + 1] & low) << 4);
         if (bits == 4) return;
         uint32_t fifth = 0;
         for (int i = 0; i < CHUNK_STEPS; i++) fifth |= (steps[i] >> 4 & 0x01010101U) << i;
         put_word(to, 4, fifth);
     }
+}
+
+static inline lane put_chunks(lane to, const uint8_t *codes, int chunks, int bits) {
+    for (int c = 0; c < chunks; c++, to.at += to.stride * bits)
+        put_chunk(to, codes + c * CHUNK_COLUMNS, bits);
+    return to;
 }
 
 /* The kernels split even bytes from odd ones, which leaves neighbouring groups paired. */
@@ -89,9 +97,9 @@ static void put_group_scales(lane to, const unpacked_block *block, bool has_mini
     put_six_bit_steps(to, 0, steps);
 }
 
-static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, int chunks, int row,
-                                 uint8_t *strip) {
-    const block_info *type = block_info_of(m->source->type);
+static void repack_quantised_row(const packed_matrix *m, const block_info *type,
+                                 const uint8_t *source, int chunks, int row,
+                                 uint8_t *restrict strip) {
     int block_chunks = type->block_values / CHUNK_COLUMNS;
     size_t rows = (size_t)m->kernels->panel_rows;
     uint8_t *scales = strip;
@@ -107,8 +115,12 @@ static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, 
         scales += (type->has_mins ? 4 : type->scale_is_exponent ? 1 : 2) * rows;
         if (scaling_has_groups(m->scaling))
             put_group_scales((lane){scales + 4 * row, 4 * rows}, &block, type->has_mins);
-        for (int c = 0; c < block_chunks; c++, codes.at += codes.stride * m->code_bits)
-            put_chunk(codes, block.codes + c * CHUNK_COLUMNS, m->code_bits);
+        switch (m->code_bits) { /* a constant width gives each its own straight code */
+        case 4: codes = put_chunks(codes, block.codes, block_chunks, 4); break;
+        case 5: codes = put_chunks(codes, block.codes, block_chunks, 5); break;
+        case 6: codes = put_chunks(codes, block.codes, block_chunks, 6); break;
+        default: codes = put_chunks(codes, block.codes, block_chunks, 8); break;
+        }
     }
 }
 
@@ -125,6 +137,7 @@ static void repack_float_row(const packed_matrix *m, const uint8_t *source, int 
 static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch, uint8_t *strip) {
     int rows = m->kernels->panel_rows;
     size_t row_bytes = m->panel_bytes / rows, row_strip_bytes = m->strip_bytes / rows;
+    const block_info *type = block_info_of(m->source->type);
     const uint8_t *sources[MAX_PANEL_ROWS];
     for (int row = 0; row < rows; row++)
         sources[row] = weight_row(m->source, min64(panel * rows + row, m->source->rows - 1),
@@ -133,8 +146,13 @@ static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch
         int columns = (int)min64(STRIP_COLUMNS, m->source->columns - s * STRIP_COLUMNS);
         for (int row = 0; row < rows; row++) {
             const uint8_t *from = sources[row] + s * row_strip_bytes;
+            /* A row touches every line of its strip, and each miss would stall the stores. */
+            for (size_t at = 0; at < row_strip_bytes; at += CACHE_LINE) {
+                prefetch_near(strip, m->strip_bytes + row * row_strip_bytes + at);
+                prefetch(from, m->panel_bytes + at);
+            }
             if (m->code_bits)
-                repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
+                repack_quantised_row(m, type, from, columns / CHUNK_COLUMNS, row, strip);
             else
                 repack_float_row(m, from, columns, row, strip);
         }

@@ -21,9 +21,9 @@ product product_of_gate(const gated_ffn_op *ffn, const packed_matrix *matrices, 
 
 size_t product_scratch_bytes(int tokens);
 
-/* One panel of one product, on this thread. `scratch` has room for product_scratch_bytes and then
+/* Some panels of one product, on this thread. `scratch` has room for product_scratch_bytes and then
  * matrix_scratch_bytes. */
-void product_run_panel(const product *p, const input_strips *x, int64_t panel, uint8_t *scratch);
+void product_run_panels(const product *p, const input_strips *x, panel_run run, uint8_t *scratch);
 
 /* Prepares x[tokens][columns] at the start of the workspace's shared memory. */
 input_strips product_prepare(const workspace *w, const float *x, int tokens, int64_t columns,

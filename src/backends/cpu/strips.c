@@ -2,7 +2,12 @@
 
 #include <string.h>
 
+#include "backends/cpu/prefetch.h"
 #include "base/common.h"
+
+/* In bytes. One token streams weights as fast as they come, and the hardware runs well ahead by
+ * itself. More tokens pause on each strip, so must ask for the next meanwhile. */
+static size_t prefetch_distance(int tokens) { return tokens == 1 ? 1024 : 12288; }
 
 static bool includes(form_set forms, input_form form) { return forms >> form & 1; }
 
@@ -43,34 +48,46 @@ void strips_copy(const input_strips *to, int token, const input_strips *from, in
     }
 }
 
-void strips_multiply(const input_strips *x, const packed_matrix *m, int64_t panel,
+static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_t strip,
+                           const uint8_t *weights, const uint8_t *ahead, float *sums) {
+    const cpu_kernels *kernels = m->kernels;
+    int columns = (int)min64(STRIP_COLUMNS, x->columns - strip * STRIP_COLUMNS);
+    int64_t at = strip * x->tokens;
+    if (m->form != INPUT_FLOATS) {
+        const quantised_strip *codes = m->form == INPUT_CHUNKS ? x->by_chunk : x->by_strip;
+        kernels->multiply_quantised[m->scaling][m->code_bits](
+            weights, ahead, columns / CHUNK_COLUMNS, codes + at, x->tokens, sums);
+        return;
+    }
+    kernels->multiply_floats[m->element](&(float_product){
+        .weights = weights,
+        .column_stride = kernels->panel_rows * element_bytes(m->element),
+        .columns = columns,
+        .upcoming = ahead,
+        .x = x->floats[at].values,
+        .tokens = x->tokens,
+        .sums = sums,
+        .sums_stride = (size_t)kernels->panel_rows,
+    });
+}
+
+void strips_multiply(const input_strips *x, const packed_matrix *m, panel_run run,
                      const float *bias, uint8_t *scratch, float *sums) {
     const cpu_kernels *kernels = m->kernels;
-    int panel_rows = kernels->panel_rows;
-    const uint8_t *strip = matrix_panel(m, panel, scratch);
-    memset(sums, 0, sizeof *sums * x->tokens * panel_rows);
-    for (int64_t first = 0, at = 0; first < x->columns; first += STRIP_COLUMNS) {
-        int columns = (int)min64(STRIP_COLUMNS, x->columns - first);
-        if (m->form == INPUT_FLOATS) {
-            kernels->multiply_floats[m->element](&(float_product){
-                .weights = strip,
-                .column_stride = panel_rows * element_bytes(m->element),
-                .columns = columns,
-                .upcoming = strip + prefetch_distance(x->tokens),
-                .x = x->floats[at].values,
-                .tokens = x->tokens,
-                .sums = sums,
-                .sums_stride = (size_t)panel_rows,
-            });
-        } else {
-            const quantised_strip *codes = m->form == INPUT_CHUNKS ? x->by_chunk : x->by_strip;
-            kernels->multiply_quantised[m->scaling][m->code_bits](strip, columns / CHUNK_COLUMNS,
-                                                                  codes + at, x->tokens, sums);
+    int64_t rows = kernels->panel_rows, panel_sums = x->tokens * rows;
+    size_t distance = run.count > 1 ? m->strip_bytes : prefetch_distance(x->tokens);
+    const uint8_t *panels = matrix_panel(m, run.first, scratch);
+    memset(sums, 0, sizeof *sums * run.count * panel_sums);
+    for (int64_t strip = 0; strip * STRIP_COLUMNS < x->columns; strip++)
+        for (int i = 0; i < run.count; i++) {
+            const uint8_t *weights = panels + i * m->panel_bytes + strip * m->strip_bytes;
+            bool ends_run = run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns;
+            const uint8_t *ahead = ends_run
+                                       ? address_ahead(panels, (run.count + i) * m->panel_bytes)
+                                       : address_ahead(weights, distance);
+            multiply_strip(x, m, strip, weights, ahead, sums + i * panel_sums);
         }
-        strip += m->strip_bytes;
-        at += x->tokens;
-    }
-    for (int64_t t = 0; bias && t < x->tokens; t++)
-        kernels->blend(sums + t * panel_rows, 1, bias + panel * panel_rows, 1,
-                       matrix_rows_in_panel(m, panel));
+    for (int64_t panel = run.first; bias && panel < run.first + run.count; panel++)
+        for (int t = 0; t < x->tokens; t++, sums += rows)
+            kernels->blend(sums, 1, bias + panel * rows, 1, matrix_rows_in_panel(m, panel));
 }

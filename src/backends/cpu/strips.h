@@ -23,7 +23,13 @@ input_strips strips_lay_out(void *memory, int tokens, int64_t columns, form_set 
 void strips_write(const input_strips *to, int token, const float *x, const cpu_kernels *kernels);
 void strips_copy(const input_strips *to, int token, const input_strips *from, int from_token);
 
-/* sums[token][row] = panel * x[token] + bias. `bias` is the whole matrix's, or NULL. `scratch` has
- * room for matrix_scratch_bytes. */
-void strips_multiply(const input_strips *x, const packed_matrix *m, int64_t panel,
+/* Neighbouring panels that take turns at each strip of activations, while that is in the cache. */
+typedef struct panel_run {
+    int64_t first;
+    int count; /* 1 for a matrix that stays in its file */
+} panel_run;
+
+/* sums[panel][token][row] = panel * x[token] + bias. `bias` is the whole matrix's, or NULL.
+ * `scratch` has room for matrix_scratch_bytes. */
+void strips_multiply(const input_strips *x, const packed_matrix *m, panel_run run,
                      const float *bias, uint8_t *scratch, float *sums);

@@ -235,7 +235,7 @@ static __attribute__((noinline)) void multiply_flat(quantised_kernel *kernel, co
     for (int parity = 0; parity < 2; parity++) {
         quantised_strip half;
         halve_strip(x, parity, &half);
-        kernel(strip, STRIP_CHUNKS, &half, 1, sums);
+        kernel(strip, strip, STRIP_CHUNKS, &half, 1, sums);
     }
 }
 
@@ -270,12 +270,13 @@ INLINE void expand_chunk(strip_format format, open_strip strip, int c, words out
 }
 
 INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, const uint8_t *bytes,
-                           int chunks, const quantised_strip *x, int tokens, float *sums) {
+                           const uint8_t *ahead, int chunks, const quantised_strip *x, int tokens,
+                           float *sums) {
     strip_format packed = {kind, bits, false};
     strip_scales scales;
     decode_scales(packed, bytes, chunks, &scales);
     open_strip strip = {.codes = bytes + PANEL_ROWS * scaling_bytes(kind, chunks),
-                        .ahead = bytes + prefetch_distance(tokens),
+                        .ahead = ahead,
                         .chunks = chunks,
                         .scales = &scales,
                         .whole = bytes,
@@ -295,10 +296,10 @@ INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, con
     }
 }
 
-#define QUANTISED_KERNEL(name, kind, bits)                                                   \
-    static void name(const uint8_t *strip, int chunks, const quantised_strip *x, int tokens, \
-                     float *sums) {                                                          \
-        multiply_strip(name, kind, bits, strip, chunks, x, tokens, sums);                    \
+#define QUANTISED_KERNEL(name, kind, bits)                                       \
+    static void name(const uint8_t *strip, const uint8_t *ahead, int chunks,     \
+                     const quantised_strip *x, int tokens, float *sums) {        \
+        multiply_strip(name, kind, bits, strip, ahead, chunks, x, tokens, sums); \
     }
 QUANTISED_KERNEL(multiply_chunk_4, SCALING_CHUNK, 4)
 QUANTISED_KERNEL(multiply_chunk_5, SCALING_CHUNK, 5)

@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/prefetch.h"
 
 /* Kernels are specialised by inlining with constant arguments, and loops over registers unrolled.
  */
@@ -25,7 +26,7 @@
 #endif
 #define UNUSED __attribute__((unused))
 
-enum { PANEL_ROWS = 2 * LANES, VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+enum { PANEL_ROWS = 2 * LANES, VECTOR_BYTES = 4 * LANES };
 
 /* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
 #define ROUNDER 0x1.8p23F
@@ -87,9 +88,3 @@ INLINE ints splat_word(const void *from) {
 }
 
 INLINE words each_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
-
-/* Into the second-level cache. The address may lie past its array, so it is formed as a number. */
-INLINE void prefetch(const void *base, size_t offset) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
-}
