@@ -14,12 +14,12 @@ def draw_ratios(title: str, ratios: dict[str, float]) -> str:
     ]
     for row, (label, ratio) in enumerate(ratios.items()):
         top, length = TOP + row * ROW_HEIGHT, round(ratio * unit)
+        end = LABEL_WIDTH + max(length, round(unit))
         colour = "#2b6cb0" if ratio >= 1 else "#c05621"
         shapes += [
             f'<text x="{LABEL_WIDTH - 8}" y="{top + 14}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{LABEL_WIDTH}" y="{top}" width="{length}" height="18" fill="{colour}"/>',
-            f'<text x="{LABEL_WIDTH + max(length, round(unit)) + 6}" y="{top + 14}">'
-            f"{ratio:.2f}x</text>",
+            f'<text x="{end + 6}" y="{top + 14}">{ratio:.2f}x</text>',
         ]
     par = LABEL_WIDTH + round(unit)
     shapes.append(f'<path d="M{par} {TOP - 6}V{height - 8}" stroke="black" stroke-dasharray="3"/>')

@@ -11,6 +11,7 @@
 
 #include "base/common.h"
 
+#ifdef __AVX2__
 enum { TRIES = 5, CHAINS = 12, ROUNDS = 10000000 };
 
 /* Without VNNI, a product and its addition are two instructions. */
@@ -84,3 +85,4 @@ int main(void) {
     printf("{\"bytes\": %.3g, \"int8\": %.3g, \"float\": %.3g}\n", read, int8, float32);
     free(data);
 }
+#endif

@@ -17,3 +17,10 @@ test-build-arm64:
 	$(MAKE) BUILD=$(BUILD)-arm64 CC='$(ARM64_CC) -isystem $(ARM64_ROOT)/usr/include' CFLAGS=-O2 \
 		CORE_PACKAGES= COMMAND_PACKAGES= \
 		$(BUILD)-arm64/conformance
+
+# On another processor, clang-tidy would see the ARM64 kernels as an empty file.
+ifneq ($(shell command -v $(ARM64_CC)),)
+ARM64_CHECKED := $(BUILD)/tidy/src/backends/cpu/kernels/arm_i8mm.c.passed
+$(ARM64_CHECKED): TIDY_FLAGS := --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm
+$(ARM64_CHECKED): package_flags :=
+endif

@@ -55,8 +55,11 @@ check-clang-format:
 check-clang-tidy: $(C_SOURCES:%=$(BUILD)/tidy/%.passed)
 $(BUILD)/tidy/%.passed: % $(C_HEADERS) .clang-tidy
 	@mkdir -p $(@D)
-	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) -fno-caret-diagnostics
+	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) $(TIDY_FLAGS) \
+		-fno-caret-diagnostics
 	@touch $@
+
+$(BUILD)/tidy/bench/limits.c.passed: TIDY_FLAGS := $(FLAGS_avx2)
 
 check-ruff:
 	@$(PYTHON_BIN)/ruff check
