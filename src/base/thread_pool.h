@@ -10,6 +10,8 @@ typedef void thread_task(void *context, int64_t task, int thread);
 
 /* Physical cores that this process may use, within its affinity and its container's quota. */
 int thread_count_default(void);
+/* The same on Linux, by the folders proc and sys that lie in `root`. */
+int thread_count_under(const char *root);
 
 /* `threads` counts the caller of thread_pool_run. */
 lathe_status thread_pool_create(int threads, thread_pool **out, lathe_error *error);
