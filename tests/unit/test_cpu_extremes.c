@@ -10,13 +10,17 @@
 #include <cmocka.h>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/layout.h"
 #include "base/common.h"
 #include "base/half.h"
 #include "plan/builder.h"
 
 /* ---- Integer sums ---- */
 
-enum { COLUMNS = 512, SIGNS = 2, MANY_TOKENS = 29 };
+/* What a token's codes add up to in every 16 columns: the most that they can, the most that is
+ * multiplied in one pass, and the least that is not. A token has each with each sign. */
+static const int MAGNITUDES[] = {16 * 127, MAX_GROUP_MAGNITUDE, MAX_GROUP_MAGNITUDE + 1};
+enum { COLUMNS = 512, KINDS = 2 * COUNT_OF(MAGNITUDES), MANY_TOKENS = 29 };
 
 /* A row of weights for each: between them, every type's least and greatest codes and scales. */
 static const uint8_t CODE_FILLS[] = {0x00, 0x77, 0x7f, 0x80, 0xff};
@@ -40,17 +44,25 @@ static void fill_block(block_type type, int row, uint8_t *block) {
     if (info->has_mins) memcpy(block + 2, &scale, sizeof scale);
 }
 
-/* Token 0 is all ones and token 1 all minus ones, so every activation's code is 127 or -127. */
+/* Codes over 128, which quantise exactly. The first two columns of each four are filled first,
+ * because AVX2 adds those in an int16 of their own. */
+static float activation_at(int token, int column) {
+    int rank = column % 4 / 2 * 8 + column % 16 / 4 * 2 + column % 2;
+    int64_t code = min64(127, max64(0, MAGNITUDES[token / 2] - 127 * rank));
+    return (float)(token % 2 ? -code : code) / 128;
+}
+
 static plan *one_product(weight matrix) {
-    static float table[SIGNS][COLUMNS];
-    for (int i = 0; i < COLUMNS; i++) table[1][i] = -(table[0][i] = 1);
+    static float table[KINDS][COLUMNS];
+    for (int token = 0; token < KINDS; token++)
+        for (int i = 0; i < COLUMNS; i++) table[token][i] = activation_at(token, i);
     plan_builder builder = {0};
-    weight signs = {.name = "signs",
-                    .type = TYPE_F32,
-                    .rows = SIGNS,
-                    .columns = COLUMNS,
-                    .data = (const uint8_t *)table};
-    value_id hidden = plan_select(&builder, plan_embed(&builder, signs));
+    weight inputs = {.name = "inputs",
+                     .type = TYPE_F32,
+                     .rows = KINDS,
+                     .columns = COLUMNS,
+                     .data = (const uint8_t *)table};
+    value_id hidden = plan_select(&builder, plan_embed(&builder, inputs));
     plan_linear(&builder, hidden, (linear_op){.matrix = matrix});
     plan *p;
     assert_int_equal(plan_finish(&builder, hidden, &p, NULL), LATHE_OK);
@@ -62,7 +74,7 @@ static void multiply(const plan *p, int32_t count, float logits[][ROWS]) {
     step_output outputs[MANY_TOKENS];
     step_result results[MANY_TOKENS];
     for (int32_t i = 0; i < count; i++) {
-        tokens[i] = i % SIGNS;
+        tokens[i] = i % KINDS;
         outputs[i] = (step_output){.row = i, .logits = logits[i]};
     }
     runner *r;
@@ -92,10 +104,12 @@ static void check_largest_sums(block_type type, int32_t tokens) {
     multiply(p, tokens, logits);
     for (int row = 0; row < ROWS; row++) {
         block_decode(type, bytes + row * row_bytes, weights, COLUMNS);
-        float sum = 0; /* exact: the weights are small multiples of a power of two */
-        for (int i = 0; i < COLUMNS; i++) sum += weights[i];
-        for (int32_t t = 0; t < tokens; t++)
-            assert_float_equal(logits[t][row], (t % SIGNS ? -sum : sum), 0.01F);
+        for (int32_t t = 0; t < tokens; t++) {
+            double sum = 0; /* exact: all are small multiples of a power of two */
+            for (int i = 0; i < COLUMNS; i++)
+                sum += (double)weights[i] * activation_at(t % KINDS, i);
+            assert_float_equal(logits[t][row], sum, 0.01F);
+        }
     }
     plan_free(p);
 }
@@ -105,6 +119,7 @@ static void the_largest_codes_do_not_overflow(void **state) {
     for (block_type type = 0; type < TYPE_COUNT; type++) {
         if (!block_info_of(type)->code_bits) continue;
         check_largest_sums(type, 1);
+        check_largest_sums(type, KINDS);
         check_largest_sums(type, MANY_TOKENS);
     }
 }
