@@ -24,9 +24,9 @@ static void count_packed_experts(const checkpoint *source, const plan *p, type_t
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
         if (o->kind != OP_EXPERTS) continue;
         const gated_ffn_op *ffn = o->experts.experts;
-        const weight *matrices[] = {&ffn->gate, &ffn->up, &ffn->down};
+        const weight matrices[] = {ffn->gate, ffn->up, ffn->down};
         for (size_t i = 0; i < COUNT_OF(matrices); i++) {
-            const weight *w = matrices[i];
+            const weight *w = &matrices[i];
             if (!w->exponents) continue;
             total->tensors += checkpoint_find_tensor(source, w->name)->data == w->data;
             total->parameters += o->experts.count * w->rows * w->columns;

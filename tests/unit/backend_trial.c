@@ -23,7 +23,9 @@ static void *zeroed(int64_t count, size_t size) {
 }
 
 static void expect_ok(lathe_status status, const lathe_error *error) {
-    if (status != LATHE_OK) fail_msg("%s", error->message);
+    if (status == LATHE_OK) return;
+    fail_msg("%s", error->message);
+    abort(); /* not reached, which cmocka's header does not tell the analyser */
 }
 
 static float bound_for(const trial_options *options) {
