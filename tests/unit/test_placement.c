@@ -78,7 +78,7 @@ static void shared_plans_agree_with_the_reference(void **state) {
         trial *t = trial_open(&split, &(trial_options){.shape = CUTS[i].shape, .threads = 1});
         assert_non_null(strstr(t->info.device, ") + cpu ("));
         assert_int_equal(t->info.host_weight_bytes > 0, wanted.expert_layers + wanted.layers > 0);
-        t->traced = false; /* its twin is traced instead */
+        t->traced = false;   /* its twin is traced instead */
         trial_feed(t, 0, 9); /* with no outputs */
         trial_run(t);
         trial_advance(t, 0, 26);
