@@ -23,9 +23,7 @@ static void *zeroed(int64_t count, size_t size) {
 }
 
 static void expect_ok(lathe_status status, const lathe_error *error) {
-    if (status == LATHE_OK) return;
-    fail_msg("%s", error->message);
-    abort(); /* not reached, which cmocka's header does not tell the analyser */
+    if (status != LATHE_OK) fail_msg("%s", error->message);
 }
 
 static float bound_for(const trial_options *options) {
@@ -72,7 +70,7 @@ trial *trial_open(const backend *tested, const trial_options *options) {
     *t = (trial){
         .tested = tested, .shape = options->shape, .bound = bound_for(options), .traced = true};
     lathe_error error;
-    expect_ok(random_plan_build(&t->shape, &t->plan, &error), &error);
+    expect_ok(random_plan_build(&options->shape, &t->plan, &error), &error);
     if (options->alter) options->alter(t->plan);
     int32_t context = options->context ? options->context : 256;
     t->table_length = (int32_t)divide_up(context, KV_BLOCK_TOKENS);
