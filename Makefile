@@ -56,7 +56,7 @@ endif
 instruction_flags = $(FLAGS_$(lastword $(subst _, ,$(basename $(notdir $(1))))))
 
 # The CPU back end leans on the compiler to unroll and vectorise its short loops.
-$(BUILD)/obj/src/backends/cpu/%.o: CFLAGS += $(if $(SANITIZE),,-O3)
+$(BUILD)/obj/src/backends/cpu/%.o: override CFLAGS += $(if $(SANITIZE),,-O3)
 
 include $(wildcard mk/*.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -49,7 +49,8 @@ class Trial:
     model: Path
     engines: dict[str, Engine]
     depth: int = 0
-    is_thorough: bool = False  # adds a batch, the first token and memory
+    is_thorough: bool = False  # adds a batch and the first token
+    peak_megabytes: float = 0  # of lathe's resident memory
     build: str = "native"
 
 
@@ -58,6 +59,9 @@ def prompt_work(model: Path) -> tuple[str, float]:
     reader = gguf.GGUFReader(model)
     counts = {key.split(".")[-1]: value for key, value in reader.fields.items()}
     matrices = [t for t in reader.tensors if t.name.startswith("blk.") and len(t.shape) > 1]
+    # Of the last layer, a prompt's tokens need only attention.
+    last = f"blk.{counts['block_count'].contents() - 1}."
+    matrices = [t for t in matrices if not t.name.startswith((f"{last}ffn", f"{last}attn_output"))]
     weights = 0.0
     for matrix in matrices:
         is_experts = len(matrix.shape) == 3
@@ -83,6 +87,8 @@ def run_trial(trial: Trial, rows: dict[str, Row]) -> None:
         prompt.figures[name].append(rates.prompt)
         generation.figures[name].append(rates.generation)
         generation.work_per_token = rates.bytes_per_token or generation.work_per_token
+        if name == US:
+            trial.peak_megabytes = max(trial.peak_megabytes, rates.peak_megabytes)
         if not trial.is_thorough:
             continue
         batched = rows[f"{trial.name}, generation, batch {BATCH}"]
@@ -90,9 +96,7 @@ def run_trial(trial: Trial, rows: dict[str, Row]) -> None:
         batched.limit, batched.work_per_token = generation.limit, generation.work_per_token / BATCH
         first = rows[f"{trial.name}, seconds to the first token"]
         first.figures[name].append(engine.first_token_seconds(model))
-        memory = rows[f"{trial.name}, peak resident MB"]
-        memory.figures[name].append(rates.peak_megabytes)
-        first.less_is_better = memory.less_is_better = True
+        first.less_is_better = True
 
 
 def measure_limits(build: str, threads: int) -> dict[str, float]:
@@ -101,7 +105,9 @@ def measure_limits(build: str, threads: int) -> dict[str, float]:
         program = Path(folder, "limits")
         source = [f"-I{BENCH.parent / 'src'}", BENCH / "limits.c"]
         run("cc", "-O2", "-fopenmp", *flags, *source, "-o", program)
-        limits = json.loads(run("env", f"OMP_NUM_THREADS={threads}", program).output)
+        limits = json.loads(
+            run("env", f"OMP_NUM_THREADS={threads}", "OMP_PROC_BIND=true", program).output
+        )
     return {f"{build} {name}": limit for name, limit in limits.items()}
 
 
@@ -166,7 +172,7 @@ def parse_options() -> argparse.Namespace:
     add("--also", type=absolute, nargs="+", default=[], metavar="GGUF", help="other files to time")
     add("--only", nargs="+", metavar="NAME", help="rows to keep, by their text before the comma")
     add("--chart", type=absolute, help="an SVG file to write")
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--threads", type=int, required=True, help="the number of physical cores suits all three")
     add("--rounds", type=int, default=3)
     return parser.parse_args()
 
@@ -187,6 +193,9 @@ def main() -> None:
         for trial in trials:
             run_trial(trial, rows)
     print_table(rows, limits)
+    for trial in trials:
+        size = trial.model.stat().st_size / 1e6
+        print(f"{trial.name}: {trial.peak_megabytes:.0f} MB resident for a file of {size:.0f} MB")
     if options.chart:
         ratios = {title: row.ratio() for title, row in rows.items()}
         options.chart.write_text(draw_ratios("lathe against the best peer in each row", ratios))

@@ -96,10 +96,10 @@ class Peer:
     folder: Path
     threads: int
     is_ik: bool = False
-    repacks: bool = False  # ik_llama.cpp's -rtr
+    repacks: bool = False  # ik_llama.cpp's -rtr, with Q, K and V merged
 
     def run(self, program: str, model: Path, *options: object) -> Outcome:
-        repack: list[object] = ["-rtr", 1] if program == "llama-bench" else ["-rtr"]
+        repack = ["-rtr", "1", "-mqkv", "1"] if program == "llama-bench" else ["-rtr", "-mqkv"]
         common = ["-m", model, "-t", self.threads, *(repack if self.repacks else [])]
         return run(self.folder / program, *common, *options)
 
@@ -110,8 +110,9 @@ class Peer:
             prompt, generation = (last_row(outcome, title) for title in ("S_PP t/s", "S_TG t/s"))
         else:
             sizes = ["-p", PROMPT_TOKENS, "-n", GENERATED_TOKENS, *(["-d", depth] if depth else [])]
-            outcome = self.run("llama-bench", model, *sizes, "-r", 1, "-o", "json")
-            prompt, generation = (row["avg_ts"] for row in json.loads(outcome.output))
+            runs = 2 if self.is_ik else 1  # it warms up with one token, and the others with all
+            outcome = self.run("llama-bench", model, *sizes, "-r", runs, "-o", "json")
+            prompt, generation = (row["samples_ts"][-1] for row in json.loads(outcome.output))
         return Rates(prompt, generation, outcome.peak_megabytes)
 
     def batched_rate(self, model: Path) -> float:
@@ -119,7 +120,7 @@ class Peer:
         return last_row(self.run("llama-batched-bench", model, *sizes), "S_TG t/s")
 
     def first_token_seconds(self, model: Path) -> float:
-        program = ["llama-cli"] if self.is_ik else ["llama-completion", "-no-cnv"]
+        program = ["llama-cli"] if self.is_ik else ["llama-completion", "-no-cnv", "-fit", "off"]
         options = ["-p", FIRST_PROMPT, "-n", 1, "-c", 512, "--temp", 0]
         quiet = ["--no-warmup", "--no-display-prompt"]
         return self.run(program[0], model, *program[1:], *options, *quiet).seconds_to_output

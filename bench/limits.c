@@ -18,6 +18,9 @@ enum { TRIES = 5, CHAINS = 12, ROUNDS = 10000000 };
 #ifdef __AVX512VNNI__
 enum { VECTOR_BYTES = 64 };
 #define INT8_STEP "vpdpbusd %2, %2, %0"
+#elif defined(__AVXVNNI__)
+enum { VECTOR_BYTES = 32 };
+#define INT8_STEP "%{vex%} vpdpbusd %2, %2, %0"
 #else
 enum { VECTOR_BYTES = 32 };
 #define INT8_STEP "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"

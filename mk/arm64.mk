@@ -2,21 +2,22 @@
 ARM64_CC := aarch64-linux-gnu-gcc
 ARM64_ROOT := $(CURDIR)/.tools/arm64
 ARM64_LIBS := $(ARM64_ROOT)/usr/lib/aarch64-linux-gnu
-# The suite needs only these, and so none of the other libraries.
-SUITE_SOURCES := tests/unit/test_backends.c $(wildcard tests/unit/backend_*.c) src/engine/rounding.c \
+ARM64_TESTS := test_backends test_cpu_extremes
+# These tests need only the following, and so none of the other libraries.
+SUITE_SOURCES := $(wildcard tests/unit/backend_*.c) src/engine/rounding.c \
 	$(filter-out %/json.c,$(call sources_in,$(addprefix src/,base quant plan backends/cpu)))
 
-$(BUILD)/conformance: $(call objects_of,$(SUITE_SOURCES))
+$(BUILD)/emulated/%: $(BUILD)/obj/tests/unit/%.o $(call objects_of,$(SUITE_SOURCES))
+	@mkdir -p $(@D)
 	@$(CC) -o $@ $^ -L$(ARM64_LIBS) -Wl,-rpath,$(ARM64_LIBS) -lcmocka -l:libutf8proc.a -pthread -lm
 
-# Without the compiler, or where the system's sources have no ARM64 packages, the run is skipped.
+# Skipped without the compiler, and away from Debian, whose sources hold every architecture.
 .PHONY: test-build-arm64
 test-build-arm64:
-	@command -v $(ARM64_CC) >/dev/null || exit 0; \
-	[ -e $(ARM64_ROOT)/installed ] || tools/install-arm64-libraries.sh $(ARM64_ROOT) || exit 0; \
+	@command -v $(ARM64_CC) >/dev/null && grep -qx ID=debian /etc/os-release || exit 0; \
+	{ [ -e $(ARM64_ROOT)/installed ] || tools/install-arm64-libraries.sh $(ARM64_ROOT); } && \
 	$(MAKE) BUILD=$(BUILD)-arm64 CC='$(ARM64_CC) -isystem $(ARM64_ROOT)/usr/include' CFLAGS=-O2 \
-		CORE_PACKAGES= COMMAND_PACKAGES= \
-		$(BUILD)-arm64/conformance
+		CORE_PACKAGES= COMMAND_PACKAGES= $(ARM64_TESTS:%=$(BUILD)-arm64/emulated/%)
 
 # On another processor, clang-tidy would see the ARM64 kernels as an empty file.
 ifneq ($(shell command -v $(ARM64_CC)),)

@@ -124,12 +124,12 @@ def run_unit_tests(build: str, *command: str) -> Result:
     return with_status(result, status)
 
 
-def run_arm64_suite(build: str) -> Result:
-    program = Path(build, "conformance")
+def run_on_arm64(build: str, test: str, *arguments: str) -> Result:
+    program = Path(build, "emulated", test)
     if not (program.exists() and shutil.which("qemu-aarch64")):
-        return Result(skip_reasons=["no ARM64 cross-compiler, libraries or qemu-user"])
+        return Result(skip_reasons=["needs Debian's ARM64 cross-compiler and qemu-user"])
     emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
-    return run_unit_tests(build, *emulator, str(program), "neon", "i8mm")
+    return run_unit_tests(build, *emulator, str(program), *arguments)
 
 
 def with_asan_runtime(command: list[str]) -> list[str]:
@@ -170,7 +170,8 @@ def unit_stages(build: str) -> Iterator[Stage]:
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
             if program.exists() or not each.endswith("-tsan"):
                 yield str(program), partial(run_unit_tests, each, str(program))
-    yield "conformance on ARM64", partial(run_arm64_suite, f"{build}-arm64")
+    for test, *arguments in (["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]):
+        yield f"{test} on ARM64", partial(run_on_arm64, f"{build}-arm64", test, *arguments)
 
 
 def pytest_stages(build: str, full: bool) -> Iterator[Stage]:

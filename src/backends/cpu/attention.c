@@ -16,6 +16,8 @@ enum {
     STRIP_FLOATS = sizeof(float_strip) / sizeof(float),
     /* With fewer tiles a thread than this, the spans are shared out too. */
     TILES_TO_FILL_A_THREAD = 4,
+    /* For the shared spans' results. Work that would need more has enough tiles to go round. */
+    MAX_PARTIALS_BYTES = 32 << 20,
 };
 
 /* A sequence's queries on one key head are numbered token by token, and then head by head. */
@@ -65,9 +67,9 @@ size_t attention_shared_bytes(const attention_op *shape, const layer_cache *cach
                               const runner_options *options) {
     int64_t tiles = (int64_t)options->max_tokens * shape->heads / TILE_QUERIES +
                     (int64_t)options->max_sequences * shape->kv_heads;
-    return tile_bytes(tiles) + partial_bytes(TILE_QUERIES, cache->value_columns) *
-                                   TILES_TO_FILL_A_THREAD * threads *
-                                   divide_up(options->context, SPAN);
+    int64_t spans = (int64_t)TILES_TO_FILL_A_THREAD * threads * divide_up(options->context, SPAN);
+    int64_t partials = spans * (int64_t)partial_bytes(TILE_QUERIES, cache->value_columns);
+    return tile_bytes(tiles) + min64(partials, MAX_PARTIALS_BYTES);
 }
 
 static const row_place *place_of(const attention_job *job, const tile *t, int query) {
@@ -328,7 +330,8 @@ void attention_run(const workspace *w, const attention_call *call) {
         workspace_for_rows(w, call->step->token_count, 2 * shape->kv_heads * shape->head_size,
                            cache_row, &job);
     int spans = list_tiles(&job);
-    if (job.tile_count >= TILES_TO_FILL_A_THREAD * w->threads || spans == job.tile_count) {
+    if (job.tile_count >= TILES_TO_FILL_A_THREAD * w->threads || spans == job.tile_count ||
+        spans * job.partial_bytes > MAX_PARTIALS_BYTES) {
         thread_pool_run(w->pool, job.tile_count, run_whole_tile, &job);
         return;
     }

@@ -5,9 +5,16 @@
 #include "backends/cpu/prefetch.h"
 #include "base/common.h"
 
-/* In bytes. One token streams weights as fast as they come, and the hardware runs well ahead by
- * itself. More tokens pause on each strip, so must ask for the next meanwhile. */
-static size_t prefetch_distance(int tokens) { return tokens == 1 ? 1024 : 12288; }
+/* In bytes, as measured on Zen 4 and Ice Lake. One token streams weights as fast as they come, and
+ * AMD's hardware runs well ahead by itself. More tokens pause on each strip, so must ask for the
+ * next meanwhile. */
+static size_t prefetch_distance(int tokens) {
+    if (tokens > 1) return 12288;
+#ifdef __x86_64__
+    if (__builtin_cpu_is("amd")) return 1024;
+#endif
+    return 4096;
+}
 
 static bool includes(form_set forms, input_form form) { return forms >> form & 1; }
 
