@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -79,7 +80,9 @@ def run_trial(trial: Trial, rows: dict[str, Row]) -> None:
     prompt = rows[f"{trial.name}, prompt of {PROMPT_TOKENS}"]
     generation = rows[f"{trial.name}, generation"]
     if not prompt.limit:
-        limit, prompt.work_per_token = prompt_work(model)
+        # In another process, because the engines would inherit this one's peak of memory.
+        with ProcessPoolExecutor(1) as reader:
+            limit, prompt.work_per_token = reader.submit(prompt_work, model).result()
         prompt.limit, generation.limit = f"{trial.build} {limit}", f"{trial.build} bytes"
     for name, engine in trial.engines.items():
         rates = engine.rates(model, trial.depth)

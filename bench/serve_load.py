@@ -102,7 +102,8 @@ def server_command(engine: str, options: argparse.Namespace, slots: int, context
     command: list[object]
     if engine == LATHE:
         command = [options.lathe, "serve", options.model, "--threads", options.threads]
-        command += ["--device", options.device, "--max-running", slots]
+        # Random weights repeat themselves, which would make guessing look far too good.
+        command += ["--device", options.device, "--max-running", slots, "--no-lookup"]
     else:
         # A slot and a cache of its own for each client, and no copying of idle caches to memory.
         command = [options.llama_cpp / PEER, "--model", options.model, "--threads", options.threads]

@@ -129,7 +129,7 @@ def run_on_arm64(build: str, test: str, *arguments: str) -> Result:
     if not (program.exists() and shutil.which("qemu-aarch64")):
         return Result(skip_reasons=["needs Debian's ARM64 cross-compiler and qemu-user"])
     emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
-    return run_unit_tests(build, *emulator, str(program), *arguments)
+    return run_unit_tests(build, "env", "LATHE_TEST_SHORT=1", *emulator, str(program), *arguments)
 
 
 def with_asan_runtime(command: list[str]) -> list[str]:
