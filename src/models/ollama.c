@@ -64,8 +64,12 @@ static void adapt_gemma3(loader *l) {
     rename_setting(l, "rope.global.freq_base", "rope.freq_base");
     rename_setting(l, "rope.local.freq_base", "rope.freq_base_swa");
     /* The sizes that have the long context reach it by linear scaling. */
-    if (json_object_get_int64(stated(l, "context_length").value) >= 131072)
-        supply(l, "rope.scaling.factor", json_object_new_double(8));
+    int64_t context = json_object_get_int64(stated(l, "context_length").value);
+    if (context >= 131072) supply(l, "rope.scaling.factor", json_object_new_double(8));
+    /* The 1B file, known by its depth, states a cap that the model never had. */
+    if (json_object_get_int64(stated(l, "block_count").value) == 26 &&
+        json_object_get_int64(stated(l, "attention.sliding_window").value) < context)
+        json_object_object_del(l->settings, stated(l, "final_logit_softcapping").key);
 }
 
 /* It lists the key heads of each layer, with 0 for a recurrent one. */

@@ -217,6 +217,12 @@ OLLAMA_FORMS = [
         dict.fromkeys(["gemma3.rope.scaling.type", "gemma3.rope.scaling.factor"])
         | {"gemma3.attention.layer_norm_rms_epsilon": None},
     ),
+    (
+        "gemma3_text",
+        {"num_hidden_layers": 26, "hidden_size": 32, "rope_scaling": None},
+        {"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"},
+        {"gemma3.final_logit_softcapping": 3.0},  # 30 in the file, which tiny logits would not feel
+    ),
     ("gemma4_text-experts", {}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}, {}),
     (
         "qwen3_5_moe_text",
