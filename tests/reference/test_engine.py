@@ -1,11 +1,13 @@
 """Prefix reuse and speculation on tiny models of each design: neither may change a reply's bits."""
 
 import json
+import re
 import shutil
 
 import pytest
 from serving import serve, user, write_model
 from tiny_models import PROSE, make_model, save_model
+from transformers import AutoTokenizer
 
 # Full attention; windows; windows with sinks and experts; borrowed caches; recurrent layers.
 DESIGNS = ["llama", "gemma3_text", "gpt_oss", "gemma4_text-small", "qwen3_5_text"]
@@ -64,6 +66,42 @@ def test_a_chat_resumes_and_gives_what_a_fresh_server_does(models, design):
         check([{"role": "system", "content": PROSE[:200]}, *user("Why?")], PROSE[:200])  # a branch
         check(user(PROSE[1400:1800]), PROSE[1400:1800])  # unrelated
         assert server.metric("lathe:checkpoint_bytes") > 0
+
+
+@pytest.mark.parametrize(
+    ("design", "name"),
+    [
+        ("qwen3_5_text", "Qwen3.5-4B"),
+        ("gemma4_text-dense", "google-gemma-4-31B-it"),
+        ("gpt_oss", "openai-gpt-oss-120b"),
+    ],
+)
+def test_a_chat_resumes_under_its_makers_template(design, name, shared_data, tmp_path):
+    """Each of these opens a reply in one way, and writes it in another once it is over."""
+    template = (shared_data / "chat-templates" / f"{name}.jinja").read_text()
+    extended = AutoTokenizer.from_pretrained(
+        save_model(make_model(design, vocab_size=576), tmp_path)
+    )
+    markers = sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", template)))
+    extended.add_tokens(markers, special_tokens=True)
+    extended.bos_token, extended.chat_template = "<|endoftext|>", template
+    extended.save_pretrained(tmp_path)
+
+    system = [{"role": "system", "content": PROSE[:500]}]
+    first = system + user(PROSE[500:1000])
+    history = [*first, {"role": "assistant", "content": "Yes."}]
+    chats = [
+        (history + user(PROSE[1000:1400]), "Yes." + PROSE[1000:1400]),
+        (history + user(PROSE[1000:1400]), ""),
+        (history + user("Why?"), "Why?"),
+        (system + user("How?"), "How?"),
+    ]
+    with serve(tmp_path) as server, serve(tmp_path, "--checkpoint-mb", 0) as forgetful:
+        ask(server, first)
+        for messages, new_text in chats:
+            choices, usage = ask(server, messages)
+            assert choices == ask(forgetful, messages)[0]
+            assert tokens_run(usage) <= len(extended.encode(new_text)) + TURN_MARKUP
 
 
 @pytest.mark.full
