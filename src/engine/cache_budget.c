@@ -1,8 +1,11 @@
 #include "engine/cache_budget.h"
 
 #include "base/common.h"
+#include "plan/totals.h"
 
 static const int64_t DEFAULT_CHECKPOINT_BYTES = (int64_t)2 << 30;
+/* A generous guess at all but the weights and the caches. */
+static const int64_t SCRATCH_BYTES = 256 << 20;
 
 enum {
     DEFAULT_CHECKPOINTS = 256,
@@ -10,6 +13,21 @@ enum {
     MOST_KEPT = 1 << 20, /* of either kind, however small they are */
     GUESSING_STATES = 1, /* beside the sequences' own, so that guessed tokens can be taken back */
 };
+
+/* A quarter is left to the rest of the machine. Tables that are only looked up stay in their file.
+ * So do experts that cannot fit, and the CPU back end then leaves half of the memory free. */
+int64_t cache_budget_on_host(const plan *p, int64_t available) {
+    plan_totals totals = plan_totals_of(p);
+    int64_t busy = (int64_t)totals.multiplied.bytes, idle = (int64_t)totals.idle.bytes;
+    if (idle > 0 && busy + idle > available - available / 16) return max64(available - busy, 0) / 8;
+    return max64(available - busy - idle - SCRATCH_BYTES, 0) / 4 * 3;
+}
+
+/* At least an eighth, even if weights must then stay on the host. */
+int64_t cache_budget_on_gpu(const plan *p, int64_t available) {
+    int64_t weights = (int64_t)plan_totals_of(p).all.bytes;
+    return max64(available - weights - 4 * SCRATCH_BYTES, available / 8);
+}
 
 static int64_t checkpoint_budget(const blueprint *b, int64_t spare_bytes, int64_t bytes_each) {
     if (b->options.checkpoint_bytes) return max64(b->options.checkpoint_bytes, 0);

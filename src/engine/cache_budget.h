@@ -4,6 +4,10 @@
 #include "engine/blueprint.h"
 #include "engine/scheduler.h"
 
+/* What the caches may take, out of the bytes that are free before the weights are loaded. */
+int64_t cache_budget_on_host(const plan *p, int64_t available);
+int64_t cache_budget_on_gpu(const plan *p, int64_t available);
+
 /* Sizes the windows and states in limits->cache, out of `spare_bytes`, for sequences of up to
  * `context` tokens. Unless the caller asked for a number, it lowers limits->max_sequences to what
  * has room for a state. Returns the bytes that they take. */

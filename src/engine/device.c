@@ -25,21 +25,14 @@ static const device_class HOST = {512, 64, 64, 4, 1 << 14, true};
 static const device_class GPU = {2048, 1024, 256, 16, 1 << 19, false};
 
 enum {
-    PROMPT_OUTPUTS = 64,       /* rows of a step kept for scoring prompts */
-    SMALLEST_CACHE = 4096,     /* tokens; short of memory, paging beats refusing to run */
-    USEFUL_CACHE = 8192,       /* tokens; weights leave a GPU to make room for this many */
-    SCRATCH_BYTES = 256 << 20, /* a generous guess at all but the weights and the cache */
+    PROMPT_OUTPUTS = 64,   /* rows of a step kept for scoring prompts */
+    SMALLEST_CACHE = 4096, /* tokens; short of memory, paging beats refusing to run */
+    USEFUL_CACHE = 8192,   /* tokens; weights leave a GPU to make room for this many */
 };
 
-/* What the caches may take. On the host, that leaves a quarter of what is free to the rest of the
- * machine. A GPU keeps an eighth for them even if weights must then stay on the host. */
 static int64_t spare_bytes(const blueprint *b, const backend *chosen) {
-    int64_t weights = (int64_t)blueprint_weight_bytes(b);
-    if (chosen->spare_memory) {
-        int64_t on_device = (int64_t)chosen->spare_memory();
-        return max64(on_device - weights - 4 * (int64_t)SCRATCH_BYTES, on_device / 8);
-    }
-    return max64((int64_t)memory_available() - weights - SCRATCH_BYTES, 0) / 4 * 3;
+    return chosen->spare_memory ? cache_budget_on_gpu(b->plan, (int64_t)chosen->spare_memory())
+                                : cache_budget_on_host(b->plan, (int64_t)memory_available());
 }
 
 /* `spare` is what the windows and states have left. */

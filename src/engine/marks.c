@@ -30,7 +30,8 @@ void marks_foresee(sequence *prompt, const lathe_tokenizer *tokenizer) {
     int32_t first_end = 1;
     while (first_end < last && !tokenizer_is_stop(tokenizer, prompt->tokens[first_end - 1]))
         first_end++;
-    if (first_end < last) sequence_mark(prompt, first_end);
+    prompt->first_message_end = first_end < last ? first_end : 0;
+    sequence_mark(prompt, prompt->first_message_end);
 
     /* An edit anywhere else then costs a bounded multiple of its distance from the end. */
     for (int64_t distance = NEAREST_RUNG; 2 * distance <= last; distance *= RUNG_RATIO)

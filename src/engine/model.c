@@ -97,7 +97,7 @@ static void log_checkpoints(const blueprint *b, const device *d) {
     if (kept < one && b->options.checkpoint_bytes >= 0)
         blueprint_log(b, true,
                       "a checkpoint takes %.1f MB, more than their budget: each turn of a "
-                      "conversation may be read again from its start",
+                      "conversation may be read again from its start; raise --checkpoint-mb",
                       one);
 }
 

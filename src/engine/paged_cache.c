@@ -172,6 +172,20 @@ static int32_t resume_blocks(paged_cache *cache, shelf *from, sequence *s, int32
     return i;
 }
 
+/* Counts the checkpoint at a position that the sequence has skipped as used, if there is one. */
+static void renew_checkpoint(paged_cache *cache, const sequence *s, int32_t position) {
+    if (position == 0 || position >= s->computed) return;
+    int32_t last = (position - 1) / KV_BLOCK_TOKENS;
+    shelf *windows = &cache->windows, *states = &cache->states;
+    for (int32_t i = window_start(cache, position); cache->window && i <= last; i++) {
+        prefix_key key = key_of(cache, s, i, position);
+        shelf_renew(windows, prefix_cache_find(&windows->prefixes, key, NO_BLOCK).block);
+    }
+    if (!paged_cache_is_recurrent(cache)) return;
+    prefix_key key = key_of(cache, s, last, position);
+    shelf_renew(states, prefix_cache_find_whole(&states->prefixes, key).block);
+}
+
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
     int32_t matched = match_full_blocks(cache, s);
     int32_t start = find_checkpoint(cache, s, matched);
@@ -192,6 +206,8 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
         s->window_end = resume_blocks(cache, &cache->windows, s, s->window_blocks, s->window_first);
     }
     if (paged_cache_is_recurrent(cache)) resume_state(cache, s);
+    /* Or a long chat would push out the system prompt's, which the next chat starts from. */
+    renew_checkpoint(cache, s, s->first_message_end);
     return paged_cache_grow(cache, s);
 }
 

@@ -35,6 +35,7 @@ typedef struct sequence {
     /* Positions at which a later request is likely to branch off, so are worth a checkpoint. */
     int32_t marks[SEQUENCE_MAX_MARKS];
     int32_t mark_count;
+    int32_t first_message_end; /* one of the marks, or 0 */
 
     /* The scheduler's own. */
     sequence_state state;

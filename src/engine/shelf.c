@@ -65,6 +65,12 @@ void shelf_discard(shelf *from, int32_t block) {
     block_pool_release(&from->pool, block, false);
 }
 
+void shelf_renew(shelf *from, int32_t block) {
+    if (block == NO_BLOCK) return;
+    block_pool_share(&from->pool, block);
+    block_pool_release(&from->pool, block, true);
+}
+
 void shelf_spoil(shelf *from, int32_t block) {
     if (from->prefixes.entries[block].count == 0) return;
     block_pool_share(&from->pool, block);

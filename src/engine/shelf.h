@@ -42,6 +42,8 @@ int32_t shelf_publish(shelf *from, int32_t block, prefix_key key);
 void shelf_keep(shelf *from, int32_t block);
 /* Lets go of a block, which is forgotten unless it has another holder. */
 void shelf_discard(shelf *from, int32_t block);
+/* Makes a listed block the last to be evicted. Does nothing for NO_BLOCK. */
+void shelf_renew(shelf *from, int32_t block);
 /* Forgets a block whose contents cannot be trusted, whether it is held, kept or empty. */
 void shelf_spoil(shelf *from, int32_t block);
 

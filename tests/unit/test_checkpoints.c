@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "engine/cache_budget.h"
 #include "engine/paged_cache.h"
 #include "engine_rig.h"
 
@@ -84,9 +85,9 @@ static void later_turns_of_a_long_chat_cost_their_own_size(void **state) {
     lathe_model *model = load(state, (lathe_model_options){.context = RIG_LONGEST_PROMPT});
     add_question(15000, 1);
     assert_int_equal(ask(model), chat.count);
-    for (uint64_t turn = 2; turn < 6; turn++) {
+    for (uint64_t text = 2; text < 6; text++) {
         add_reply();
-        add_question(60, turn);
+        add_question(60, text);
         /* The reply's last token was never run. */
         assert_int_equal(ask(model), 2 + 60 + 1 + ROLE);
     }
@@ -146,10 +147,14 @@ static int64_t bytes_touched(const rig_design *design) {
            (design->is_recurrent ? (fake.highest_ids[CACHE_STATE] + 1) * FAKE_STATE_BYTES : 0);
 }
 
+static int64_t checkpoint_size(const rig_design *design) {
+    return paged_cache_window_claim(design->window, INT16_MAX) * FAKE_WINDOW_BLOCK_BYTES +
+           design->is_recurrent * FAKE_STATE_BYTES;
+}
+
 static void checkpoints_stay_within_their_budget(void **state) {
     const rig_design *design = *state;
-    int64_t one = paged_cache_window_claim(design->window, INT16_MAX) * FAKE_WINDOW_BLOCK_BYTES +
-                  design->is_recurrent * FAKE_STATE_BYTES;
+    int64_t one = checkpoint_size(design);
     int64_t chunk = design->window ? 512 / KV_BLOCK_TOKENS * FAKE_WINDOW_BLOCK_BYTES : 0;
     int64_t budget = 5 * one;
     lathe_model *model = load(state, (lathe_model_options){.checkpoint_bytes = budget});
@@ -165,6 +170,41 @@ static void checkpoints_stay_within_their_budget(void **state) {
     assert_true(rig_activity(model).checkpoint_bytes > budget - one);
     assert_in_range(bytes_touched(design), 1, budget + 2 * one + chunk);
     rig_free(model);
+}
+
+static void the_system_prompt_outlasts_a_long_chat(void **state) {
+    lathe_model_options options = {.context = RIG_LONGEST_PROMPT,
+                                   .checkpoint_bytes = 8 * checkpoint_size(*state)};
+    lathe_model *model = load(state, options);
+    add_message(700, 1);
+    int32_t after_system = chat.count;
+    for (uint64_t text = 2; text < 14; text++) {
+        add_question(300, text);
+        ask(model);
+        add_reply();
+    }
+    chat.count = after_system;
+    add_question(80, 99);
+    assert_int_equal(ask(model), 81 + ROLE);
+    rig_free(model);
+}
+
+/* A table of 4 GiB, and 128 experts of 192 MiB each, eight of them for a token. */
+static void caches_have_room_beside_experts_that_exceed_memory(void **state) {
+    (void)state;
+    const int64_t gib = (int64_t)1 << 30;
+    weight matrix = {.type = TYPE_F32, .rows = 4096, .columns = 4096};
+    gated_ffn_op expert = {.gate = matrix, .up = matrix, .down = matrix};
+    op ops[] = {
+        {.kind = OP_EMBED, .embed.table = {.type = TYPE_F32, .rows = 1 << 18, .columns = 4096}},
+        {.kind = OP_EXPERTS, .experts = {.experts = &expert, .count = 128, .chosen = 8}},
+    };
+    plan p = {.ops = ops, .op_count = COUNT_OF(ops)};
+    assert_in_range(cache_budget_on_host(&p, 16 * gib), gib, 2 * gib);
+    assert_in_range(cache_budget_on_host(&p, 28 * gib), 2 * gib, 3 * gib); /* not the table's */
+    assert_int_equal(cache_budget_on_host(&p, gib), 0);
+    assert_int_equal(cache_budget_on_gpu(&p, 16 * gib), 2 * gib);
+    assert_int_equal(cache_budget_on_gpu(&p, 48 * gib), 19 * gib);
 }
 
 static void no_budget_means_no_reuse(void **state) {
@@ -250,6 +290,8 @@ int main(void) {
         ON_EACH(an_edit_deep_in_a_prompt_costs_a_multiple_of_its_depth),
         ON(windowed, a_window_stops_growing),
         ON_EACH(checkpoints_stay_within_their_budget),
+        ON_EACH(the_system_prompt_outlasts_a_long_chat),
+        cmocka_unit_test(caches_have_room_beside_experts_that_exceed_memory),
         ON_EACH(no_budget_means_no_reuse),
         ON_EACH(choices_run_their_prompt_once),
         ON_EACH(choices_survive_preemption),
