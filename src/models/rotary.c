@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/common.h"
 #include "base/json.h"
 
 typedef struct rotary_reader {
@@ -129,21 +130,25 @@ static setting scaling_type(const rotary_reader *r) {
     return type.value ? type : grouped(r, (names){"type", NULL});
 }
 
+/* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
+static void refuse_other_scalings(const rotary_reader *r) {
+    static const names known[] = {{"default", "default"}, {"none", "none"}, {"dynamic", "dynamic"},
+                                  {"linear", "linear"},   {"yarn", "yarn"}, {"proportional", NULL},
+                                  {"llama3", NULL}};
+    setting type = scaling_type(r);
+    const char *name = loader_text(r->l, type, "default");
+    for (size_t i = 0; i < COUNT_OF(known); i++)
+        if (loader_name(r->l, known[i]) && strcmp(name, known[i].hugging_face) == 0) return;
+    loader_refuse(r->l, type, "that rotary scaling");
+}
+
 /* Returns the magnitude. */
 static double apply_scaling(const rotary_reader *r, int32_t *context) {
-    setting type = scaling_type(r);
-    const char *name = loader_text(r->l, type, r->l->is_gguf ? "linear" : "default");
+    const char *name = loader_text(r->l, scaling_type(r), r->l->is_gguf ? "linear" : "default");
     if (strcmp(name, "yarn") == 0) return scale_as_yarn(r, context);
-    if (strcmp(name, "linear") == 0)
-        scale_linearly(r);
-    else if (strcmp(name, "proportional") == 0 && !r->l->is_gguf)
-        scale_proportionally(r);
-    else if (strcmp(name, "llama3") == 0 && !r->l->is_gguf)
-        scale_as_llama3(r, *context);
-    /* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
-    else if (strcmp(name, "default") != 0 && strcmp(name, "none") != 0 &&
-             strcmp(name, "dynamic") != 0)
-        loader_refuse(r->l, type, "that rotary scaling");
+    if (strcmp(name, "linear") == 0) scale_linearly(r);
+    if (strcmp(name, "proportional") == 0) scale_proportionally(r);
+    if (strcmp(name, "llama3") == 0) scale_as_llama3(r, *context);
     return 1;
 }
 
@@ -201,6 +206,7 @@ rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t 
                       int32_t *context) {
     rotary_reader r = {.l = l, .habits = habits, .is_sliding = is_sliding};
     find_settings(&r);
+    refuse_other_scalings(&r);
     r.pairs = turned_columns(&r, head_size) / 2;
     rotary_op rotary = {.head_size = head_size,
                         .kept_columns = head_size - 2 * r.pairs,

@@ -257,6 +257,7 @@ REFUSALS = {
     ],
     "gpt_oss": [
         (rotary("longrope"), 'rope_type = "longrope"'),
+        (rotary("other", partial_rotary_factor=0.5), 'rope_type = "other"'),
         ({"layer_types": ["chunked_attention", FULL]}, 'layer_types = "chunked_attention"'),
         ({"swiglu_limit": -1}, "swiglu_limit = -1"),
     ],
