@@ -289,6 +289,18 @@ def test_dozens_of_functions_with_unusual_schemas(vocabulary):
     assert not matcher.matches('f42 {"last": 1}')
 
 
+def test_a_parameter_that_lists_no_properties_takes_any(vocabulary):
+    schema = closed(data={"type": "object", "properties": {}})
+    assert vocabulary.schema(schema, is_arguments=True).matches('{"data": {"a": 1}}')
+
+
+def test_a_url_may_name_a_container_or_an_ipv6_address(vocabulary):
+    schema = string(format="uri")
+    for url in ("http://my_app_1:8000/a", "https://[::1]:3000/?q=1"):
+        judge(schema).validate(url)
+        assert accepts(vocabulary.schema(schema), url)
+
+
 EDIT = {
     "properties": {
         "text": string(),

@@ -48,7 +48,10 @@
 
 #define URI_CHARACTER(others) "([A-Za-z0-9._~!$&'()*+,;=" others "-]|%" HEX HEX ")"
 #define PORT "(:([1-5]?\\d{1,4}|6[0-4]\\d{3}))?"
-#define AUTHORITY "//(" URI_CHARACTER(":") "+@)?(" HOST "|" IPV4 ")" PORT
+/* Containers' names often have underscores. */
+#define URI_LABEL "\\w+(-\\w+)*"
+#define URI_HOST "((" URI_LABEL "\\.)*(?=[A-Za-z])" URI_LABEL "|" IPV4 "|\\[" IPV6 "\\])"
+#define AUTHORITY "//(" URI_CHARACTER(":") "+@)?" URI_HOST PORT
 #define PATH "(/" URI_CHARACTER(":@/") "*)?"
 #define QUERY_AND_FRAGMENT "(\\?" URI_CHARACTER(":@/?") "*)?(#" URI_CHARACTER(":@/?") "*)?"
 /* Readers of URLs insist on a host after these schemes. */

@@ -55,7 +55,8 @@ typedef struct grammar_style {
      * be enforced is left out, so the schema never fails to compile. Otherwise members come in the
      * schema's order, and a keyword that cannot be enforced is an error that names it. */
     bool is_arguments;
-    /* Gemma 4: strings stand unescaped between two of these, and keys are bare. */
+    /* Gemma 4: strings stand unescaped between two of these, and keys are bare, unless that
+     * would be ambiguous. */
     const char *quote;
     /* Tagged parameters: the outer object has no braces or commas, and each member is
      *     before_key KEY after_key VALUE after_value

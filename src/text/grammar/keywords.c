@@ -277,6 +277,10 @@ static condition *read_unique(reading k) {
 
 static condition *read_properties(reading k) {
     if (!is_object(k.value)) return unenforced(k, "it must be an object");
+    /* Many tools write this for a parameter that takes any object. */
+    if (k.r->rigour != RIGOUR_EXACT && k.schema != k.r->root &&
+        json_object_object_length(k.value) == 0)
+        return k.r->always;
     condition_list each = {0};
     json_object_object_foreach(k.value, name, schema) {
         LIST_ADD(k.r->w, each,

@@ -1,4 +1,6 @@
 /* The rules for objects. */
+#include <string.h>
+
 #include "text/grammar/writer.h"
 
 typedef LIST(text_form) text_form_list;
@@ -27,14 +29,33 @@ static span key_opening(const object_writer *o) {
     return span_of(o->has_bare_keys ? "" : "\"");
 }
 
+/* Whether a reader of bare keys could take some of this name for a value, or for the object's end.
+ */
+static bool needs_marks(span name) {
+    bool after_colon = false;
+    for (size_t i = 0; i < name.length; i++) {
+        char byte = name.bytes[i];
+        if (i == 0 && ((uint8_t)byte <= ' ' || byte == '}')) return true;
+        if (after_colon && strchr("{[,}", byte)) return true;
+        after_colon |= byte == ':';
+    }
+    return false;
+}
+
+static span write_key(const object_writer *o, span name) {
+    workspace *w = o->r->w;
+    if (!o->has_bare_keys) return write_json_string(w, name);
+    if (o->is_tagged || !needs_marks(name)) return span_join(w, key_opening(o), name);
+    span mark = compiler_markup(o->out->c, o->out->style->quote);
+    return span_join(w, span_join(w, mark, name), mark);
+}
+
 static rule_id write_named_member(const object_writer *o, const member_form *member) {
     bool is_allowed = false;
     for (uint32_t i = 0; i < o->names.count && !is_allowed; i++)
         is_allowed = text_form_has(&o->names.items[i], member->name);
     if (!is_allowed) return RULE_NOTHING;
-    span key = o->has_bare_keys ? span_join(o->r->w, key_opening(o), member->name)
-                                : write_json_string(o->r->w, member->name);
-    return write_member(o, rule_word(o->out->c, key), member->value);
+    return write_member(o, rule_word(o->out->c, write_key(o, member->name)), member->value);
 }
 
 /* ---- Members that the schema does not name ---- */

@@ -4,22 +4,25 @@
 
 #include "text/reply/value_types.h"
 
-void arguments_start(arguments_reader *reader, const markup *m, const grammar_style *style,
-                     json_object *parameters) {
-    *reader = (arguments_reader){.markup = m,
-                                 .style = style,
-                                 .parameters = parameters,
-                                 .brackets = reader->brackets,
-                                 .key = reader->key};
+void arguments_start(arguments_reader *reader, const reply_rules *rules,
+                     const reply_function *function) {
+    arguments_free(reader);
+    *reader = (arguments_reader){.markup = &rules->language->markup,
+                                 .style = &rules->language->format.calls->arguments,
+                                 .parameters = function->parameters,
+                                 .as_json = rules->calls_as_json};
+    buffer_append_string(&reader->unmatched, function->name);
 }
 
 void arguments_free(arguments_reader *reader) {
     buffer_free(&reader->brackets);
     buffer_free(&reader->key);
+    buffer_free(&reader->unmatched);
+    grammar_matcher_free(reader->matcher);
 }
 
 static void append_escaped(buffer *json, span text) {
-    static const char SPECIAL[] = "\"\\\n\t\r", LETTERS[] = "\"\\ntr";
+    static const char SPECIAL[] = "\"\\\b\f\n\r\t", LETTERS[] = "\"\\bfnrt";
     for (const char *at = text.data; at < text.data + text.length; at++) {
         const char *special = *at ? strchr(SPECIAL, *at) : NULL;
         if (special)
@@ -86,10 +89,13 @@ static match_kind starts_value(const arguments_reader *r, span text) {
     return MATCH_PARTIAL;
 }
 
-/* A key may hold a colon, so it ends at the first that a value follows. */
+/* A key may hold a colon, so it ends at the first that a value follows. One that this would misread
+ * stands between marks, as a string. */
 static size_t read_bare_key(arguments_reader *r, span text, buffer *json) {
     if (markup_is_space(text.data[0])) return 1;
-    if (text.data[0] == '}') {
+    match_kind quote = markup_match(r->markup, r->style->quote, text).kind;
+    if (quote == MATCH_PARTIAL) return 0;
+    if (quote == MATCH_WHOLE || text.data[0] == '}') {
         r->place = BETWEEN_VALUES;
         return 0;
     }
@@ -151,6 +157,31 @@ static size_t read_tagged_key(arguments_reader *r, span text, buffer *json) {
     return end.end;
 }
 
+static bool takes(grammar_matcher *matcher, span text) {
+    return grammar_matcher_accept_markup(matcher, text.data, text.length);
+}
+
+/* Whether the schema refuses this JSON as the value of the member in hand. */
+static bool is_refused(arguments_reader *r, span value) {
+    if (!r->matcher) r->matcher = grammar_matcher_create(r->as_json, false);
+    r->unmatched.failed |= !r->matcher;
+    if (!r->matcher || !takes(r->matcher, span_of(&r->unmatched))) return false;
+    buffer_truncate(&r->unmatched, 0);
+    if (!takes(r->matcher, value)) return true;
+    bool is_whole = takes(r->matcher, (span){",", 1}) || takes(r->matcher, (span){"}", 1});
+    grammar_matcher_roll_back(r->matcher, is_whole ? 2 : 1);
+    return !is_whole;
+}
+
+/* Appends the value as JSON, unless it is to be read as a string. */
+static bool append_typed(arguments_reader *r, span value, buffer *json) {
+    size_t start = json->length;
+    if (!value_append_typed(json, value, r->types)) return false;
+    if (!(r->types & TYPE_STRING) || !is_refused(r, span_from(span_of(json), start))) return true;
+    buffer_truncate(json, start);
+    return false;
+}
+
 /* A value is held back until it ends, unless it can only be a string. */
 static size_t read_tagged_value(arguments_reader *r, span text, buffer *json) {
     const char *ending = r->style->after_value;
@@ -159,7 +190,7 @@ static size_t read_tagged_value(arguments_reader *r, span text, buffer *json) {
         span value = {text.data, from + end.start};
         unsigned types = value_types_starting(value) & r->types;
         if (types && end.kind != MATCH_WHOLE) return 0;
-        if (types && value_append_typed(json, value, r->types)) {
+        if (types && append_typed(r, value, json)) {
             r->place = BETWEEN_VALUES;
             return from + end.end;
         }
@@ -186,12 +217,15 @@ size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
     while (used < text.length && reader->place != ARGUMENTS_DONE) {
         arguments_place before = reader->place;
         span rest = span_from(text, used);
+        size_t written = json->length;
         size_t step = reader->style->before_key ? read_tagged(reader, rest, json)
                       : reader->style->quote    ? read_marked(reader, rest, json)
                                                 : read_json(reader, rest, json);
+        if (reader->as_json && json->length > written)
+            buffer_append(&reader->unmatched, json->data + written, json->length - written);
         if (step == 0 && reader->place == before) break;
         used += step;
     }
-    json->failed |= reader->brackets.failed || reader->key.failed;
+    json->failed |= reader->brackets.failed || reader->key.failed || reader->unmatched.failed;
     return used;
 }

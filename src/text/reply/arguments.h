@@ -2,7 +2,7 @@
  * The text has been accepted by the grammar of the same style. */
 #pragma once
 
-#include "text/reply/markup.h"
+#include "text/reply/rules.h"
 
 typedef enum arguments_place {
     BETWEEN_VALUES,
@@ -23,10 +23,14 @@ typedef struct arguments_reader {
     buffer key;
     unsigned types; /* that the parameter `key` may have */
     bool has_members;
+    /* The rules' `calls_as_json`, or NULL. It is followed only when a value's type is in doubt. */
+    grammar *as_json;
+    grammar_matcher *matcher;
+    buffer unmatched; /* the name and JSON that `matcher` has yet to be given */
 } arguments_reader;
 
-void arguments_start(arguments_reader *reader, const markup *m, const grammar_style *style,
-                     json_object *parameters);
+void arguments_start(arguments_reader *reader, const reply_rules *rules,
+                     const reply_function *function);
 void arguments_free(arguments_reader *reader);
 
 /* Appends to `json` what is certain, and returns the bytes used. The rest must be given again, with

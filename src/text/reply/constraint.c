@@ -47,6 +47,23 @@ static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules,
     return grammar_choice(b, forms, (size_t)call_form_count(format));
 }
 
+static lathe_status compile_calls_as_json(reply_rules *rules, grammar_part *scratch,
+                                          lathe_error *error) {
+    if (!rules->language->format.calls->arguments.before_key) return LATHE_OK;
+    grammar_builder b = {0};
+    for (size_t i = 0; i < rules->function_count; i++) {
+        const reply_function *function = &rules->functions[i];
+        grammar_part name = grammar_text(&b, function->name);
+        scratch[i] = GRAMMAR_SEQUENCE(
+            &b, name, describe_arguments(&b, function, (grammar_style){.is_arguments = true}));
+    }
+    grammar_part any = grammar_choice(&b, scratch, rules->function_count);
+    lathe_status status =
+        grammar_compile(rules->language->grammars, &b, any, &rules->calls_as_json, error);
+    grammar_builder_free(&b);
+    return status;
+}
+
 /* A function marked "strict" is refused unless all of its schema can be enforced. */
 static lathe_status check_strict_functions(const reply_rules *rules, grammar_part *scratch,
                                            lathe_error *error) {
@@ -147,6 +164,7 @@ static lathe_status compile_both(reply_rules *rules, const lathe_request *reques
                          .gap_is_exact = request->regex != NULL};
     if (parts.may_call) {
         TRY(blame("tools", check_strict_functions(rules, scratch, error), error));
+        TRY(blame("tools", compile_calls_as_json(rules, scratch, error), error));
         parts.calls =
             describe_calls(b, rules, request->no_parallel_calls || request->tool_name, scratch);
         TRY(blame("tools", grammar_compile(cache, b, parts.calls, &rules->calls, error), error));

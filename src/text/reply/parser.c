@@ -245,8 +245,7 @@ static void read_name(reply_parser *p, cursor *c) {
     buffer_append(&p->output.call_text, name.data, name.length);
     p->call_count++;
     add_piece(p, LATHE_EVENT_CALL_START, start);
-    arguments_start(&p->arguments, p->markup, &p->rules->language->format.calls->arguments,
-                    reply_rules_find(p->rules, name)->parameters);
+    arguments_start(&p->arguments, p->rules, reply_rules_find(p->rules, name));
     use(c, found.end);
     p->place = BEFORE_ARGUMENTS;
 }

@@ -191,6 +191,7 @@ void reply_rules_free(reply_rules *rules) {
     if (!rules) return;
     if (rules->whole) grammar_release(rules->whole);
     if (rules->calls) grammar_release(rules->calls);
+    if (rules->calls_as_json) grammar_release(rules->calls_as_json);
     free(rules->functions);
     json_object_put(rules->tools);
     free(rules);

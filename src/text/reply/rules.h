@@ -56,6 +56,8 @@ typedef struct reply_rules {
     bool has_fixed_answer; /* a schema or a regex, inside which markup is only text */
     grammar *whole;        /* the reply from its first token, or NULL if it is free until a call */
     grammar *calls;        /* from the opening of the first call, or NULL without functions */
+    /* Where strings have no quotes: a name, then its arguments as JSON. It tells 12 from "12". */
+    grammar *calls_as_json;
 } reply_rules;
 
 /* Checks the request's fields from `chat` on, and compiles its grammars. `*out` is NULL for a

@@ -7,13 +7,13 @@
 #include "base/common.h"
 
 /* References may form a loop, or fan out, so a search is bounded. Past the bound anything goes. */
-enum { MAX_SCHEMAS_VISITED = 1000, TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION };
+enum { MAX_SCHEMAS_VISITED = 1000 };
 
 static const struct {
     const char *name;
     unsigned types;
-} TYPE_NAMES[] = {{"string", TYPE_STRING},   {"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN},
-                  {"integer", TYPE_INTEGER}, {"number", TYPE_NUMBER}, {"array", TYPE_ARRAY},
+} TYPE_NAMES[] = {{"string", TYPE_STRING},  {"null", TYPE_NULL},     {"boolean", TYPE_BOOLEAN},
+                  {"integer", TYPE_NUMBER}, {"number", TYPE_NUMBER}, {"array", TYPE_ARRAY},
                   {"object", TYPE_OBJECT}};
 
 static const struct {
@@ -190,12 +190,8 @@ bool value_append_typed(buffer *json, span text, unsigned types) {
         buffer_append_string(json, WORDS[i].json);
         return true;
     }
-    unsigned type = value_types_starting(text);
-    /* Where a string would do, "1.50" is not bent into an integer. */
-    if (type == TYPE_NUMBER && (types & TYPE_STRING) && memchr(text.data, '.', text.length))
-        type = TYPE_FRACTION;
     span rest = text;
-    if (!(type & types) || !skip_value(&rest, 0) || rest.length) return false;
+    if (!(value_types_starting(text) & types) || !skip_value(&rest, 0) || rest.length) return false;
     buffer_append(json, text.data, text.length);
     return true;
 }

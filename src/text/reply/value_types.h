@@ -7,11 +7,10 @@ enum {
     TYPE_STRING = 1,
     TYPE_NULL = 2,
     TYPE_BOOLEAN = 4,
-    TYPE_INTEGER = 8,
-    TYPE_FRACTION = 16,
-    TYPE_ARRAY = 32,
-    TYPE_OBJECT = 64,
-    TYPE_ANY = 127,
+    TYPE_NUMBER = 8,
+    TYPE_ARRAY = 16,
+    TYPE_OBJECT = 32,
+    TYPE_ANY = 63,
 };
 
 /* The types that a function's schema, which may be NULL, allows for its parameter `key`. */
