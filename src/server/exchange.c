@@ -121,7 +121,7 @@ static void *run_handler(void *context) {
     if (parse_body(c)) c->handler(x);
     json_object_put(x->body.object);
     if (x->out.failed) problem_out_of_memory(&x->problem);
-    if (x->problem.status) {
+    if (x->problem.status && (!x->has_told_problem || x->out.failed)) {
         buffer_free(&x->out);
         x->out = (buffer){0};
         if (x->streaming) buffer_append_string(&x->out, c->dialect->before_late_problem);

@@ -32,6 +32,7 @@ struct exchange {
     double arrived; /* by seconds_now */
     double flushed; /* when bytes were last streamed, or else the same */
     bool streaming; /* exchange_flush has been called */
+    bool has_told_problem; /* `out` already ends the stream with it */
 };
 
 /* ---- On the handler's thread ---- */

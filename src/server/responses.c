@@ -224,15 +224,17 @@ static void write_opening_event(event_writer *w, const char *subject) {
 /* Some clients learn of a failure only from this event, and others from the error after it. */
 static void write_failure(event_writer *w) {
     exchange *x = w->g->x;
-    problem cause = x->problem;
+    const char *message = x->problem.message;
     start_event(w, "failed", "");
     json_write(w->out, "'response':");
     start_response(w->g, "failed");
-    json_write(w->out, "'error':{'code':'server_error','message':%s},'output':[]}", cause.message);
+    json_write(w->out, "'error':{'code':'server_error','message':%s},'output':[]}", message);
     end_event(w);
-    x->problem = (problem){0};
-    exchange_flush(x);
-    x->problem = cause;
+    json_write(w->out,
+               "event: error\ndata: {'type':'error','sequence_number':%d,'code':'server_error',"
+               "'message':%s,'param':null,'error':{'type':'server_error','message':%s}}\n\n",
+               w->count, message, message);
+    x->has_told_problem = true;
 }
 
 static void respond_streamed(generation *g) {

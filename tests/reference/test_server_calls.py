@@ -9,6 +9,7 @@ from typing import Literal
 
 import pytest
 from agent_clients import KINDS, WEATHER, WRITE, Reply, every_client, function
+from openai.types.responses import ResponseErrorEvent
 from pydantic import BaseModel
 from scripted import CALLING_TEMPLATE, FAILURE, QWEN_TOKENS, staged
 from serving import read_events, user, write_model
@@ -458,7 +459,9 @@ def test_a_failure_is_a_streams_last_event(stage, path):
     stage.script("Going well" + FAILURE)
     *earlier, last = events(stage, path)
     assert "the script says to fail" in str(last["error"]) and len(earlier) >= 5
-    assert path != RESPONSES or earlier[-1]["response"]["status"] == "failed"
+    if path == RESPONSES:
+        assert earlier[-1]["response"]["status"] == "failed"
+        assert ResponseErrorEvent.model_validate(last).sequence_number == len(earlier)
 
 
 @pytest.mark.full
