@@ -88,7 +88,8 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
  *                 "tool_calls": [{"id", "function": {"name", "arguments": object or JSON text}}]},
  *                {"role": "tool", "content", "tool_call_id" or "name"}, ...]
  *   "enable_thinking": true or false
- *   "reasoning_effort": "low", "medium" or "high" */
+ *   "reasoning_effort": "low", "medium" or "high"
+ *   "continue_final_message": true, if the last message is the start of the assistant's answer */
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
                                lathe_token **tokens, size_t *count, lathe_error *error);
 enum { LATHE_CHAT_CALLS = 1, LATHE_CHAT_REASONS = 2 };

@@ -357,11 +357,15 @@ void chat_input_write(buffer *out, const chat_input *chat, const char *default_s
             write_function(out, &chat_input_functions(chat)[i]);
         json_write(out, "],");
     }
+    /* An empty turn has begun nothing, so the model is still free to reason. */
+    const chat_turn *last = chat_input_last(chat);
+    bool is_begun = chat->continues_last && (last->parts.length || last->reasoning.length);
+    if (is_begun) json_write(out, "'continue_final_message':true,");
     json_write(out, "'messages':[");
     const char *first_role = turns_of(chat)->role;
     if (default_system && strcmp(first_role, "system") != 0 && strcmp(first_role, "developer") != 0)
         json_write(out, "{'role':'system','content':%s}", default_system);
-    for (size_t i = 0; i < chat_input_count(chat) - chat->continues_last; i++)
+    for (size_t i = 0; i < chat_input_count(chat) - (chat->continues_last && !is_begun); i++)
         write_turn(out, &turns_of(chat)[i]);
     json_write(out, "]}");
 }

@@ -115,7 +115,7 @@ static void read_template_settings(chat_input *chat, fields *body) {
     chat->template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
     chat->opens_no_reply = !field_bool(body, "add_generation_prompt", true);
     if (!field_bool(body, "continue_final_message", false)) return;
-    chat->opens_no_reply = false; /* the last message's turn is opened as a reply's would be */
+    chat->opens_no_reply = false; /* an empty last message is replaced by a reply's opening */
     chat_input_continue_assistant(chat);
     if (!chat->continues_last)
         field_fail(

@@ -85,22 +85,6 @@ static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *toke
     return append_tokens(out, tokens, repeats_bos, count, p);
 }
 
-/* `last` is the start of the reply, which the model goes on from. */
-static bool append_opening(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
-                           const chat_turn *last, problem *p) {
-    const chat_text *parts = (const chat_text *)last->parts.data;
-    for (size_t i = 0; i < last->parts.length / sizeof *parts; i++) {
-        lathe_token *tokens;
-        size_t count;
-        lathe_error error;
-        if (lathe_tokenize(tokenizer, parts[i].bytes, parts[i].length, 0, &tokens, &count,
-                           &error) != LATHE_OK)
-            return problem_from_error(p, t->input_field, &error);
-        if (!append_tokens(out, tokens, 0, count, p)) return false;
-    }
-    return true;
-}
-
 bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
                           const char *default_system, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
@@ -109,6 +93,5 @@ bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
         return problem_set(p, STATUS_BAD_REQUEST, t->format_field,
                            "cannot be enforced on a reply that the last message has begun");
     return append_ids(out, model, t->history, "context", p) &&
-           append_turns(out, t, tokenizer, default_system, p) &&
-           (!begun || append_opening(out, t, tokenizer, begun, p));
+           append_turns(out, t, tokenizer, default_system, p);
 }

@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include "base/buffer.h"
-#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
@@ -100,6 +99,22 @@ static lathe_status spell_default(json_object *property, bool *changed, lathe_er
     return text ? set_text(property, "default", text, error) : FAIL_MEMORY(error);
 }
 
+/* Draft 3's "required": true, which tools still write, is no list for a template to search. */
+static void drop_required_flags(json_object *schema, bool *changed) {
+    if (!json_object_is_type(schema, json_type_object)) return;
+    if (json_object_is_type(json_get(schema, "required"), json_type_boolean)) {
+        json_object_object_del(schema, "required");
+        *changed = true;
+    }
+    drop_required_flags(json_get(schema, "items"), changed);
+    json_object *properties = json_get_object(schema, "properties");
+    if (!properties) return;
+    json_object_object_foreach(properties, key, property) {
+        (void)key;
+        drop_required_flags(property, changed);
+    }
+}
+
 lathe_status chat_complete_tools(chat_rendering *rendering, bool *changed, lathe_error *error) {
     json_object *tools = json_get(rendering->variables, "tools");
     for (size_t i = 0; i < json_length(tools); i++) {
@@ -107,6 +122,7 @@ lathe_status chat_complete_tools(chat_rendering *rendering, bool *changed, lathe
         TRY(supply(function, "description", json_object_new_string(""), changed, error));
         TRY(supply(function, "parameters", json_object_new_object(), changed, error));
         json_object *parameters = json_get(function, "parameters");
+        drop_required_flags(parameters, changed);
         TRY(supply(parameters, "properties", json_object_new_object(), changed, error));
         json_object *properties = json_get_object(parameters, "properties");
         if (!properties) continue;
@@ -236,9 +252,10 @@ static lathe_status fit_message(json_object *message, size_t index, const chat_h
 /* ---- Results ---- */
 
 /* Removes from `results` the one that answers `call`, and links the two. It has the call's id; or
- * none, and the function's name; or neither, and comes first. `*found` may be left NULL. */
-static lathe_status take_result(json_object *results, json_object *call, json_object **found,
-                                lathe_error *error) {
+ * none, and the function's name; or neither, and comes first. Only an id will do for a call that
+ * other messages have followed. `*found` may be left NULL. */
+static lathe_status take_result(json_object *results, json_object *call, bool is_latest,
+                                json_object **found, lathe_error *error) {
     const char *id = json_get_string(call, "id", ""), *name = name_of(call);
     size_t best = 0;
     int best_rank = 0;
@@ -248,7 +265,7 @@ static lathe_status take_result(json_object *results, json_object *call, json_ob
         int rank = *its_id ? 3 * !strcmp(its_id, id) : *its_name ? 2 * !strcmp(its_name, name) : 1;
         if (rank > best_rank) best = i, best_rank = rank;
     }
-    if (best_rank == 0) return LATHE_OK;
+    if (best_rank < (is_latest ? 1 : 3)) return LATHE_OK;
     json_object *result = item_at(results, best);
     TRY(set_text(result, "tool_call_id", id, error));
     TRY(set_text(result, "name", name, error));
@@ -269,38 +286,54 @@ static lathe_status append_single_call(json_object *out, json_object *message, j
     return json_edit_append(calls, json_object_get(call), error);
 }
 
+static lathe_status check_turn_size(json_object *list, lathe_error *error) {
+    if (json_length(list) <= CHAT_MAX_TOOLS) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT, "one turn may have at most %d calls or results",
+                CHAT_MAX_TOOLS);
+}
+
 /* Many templates show no ids, so results are put in the order of their calls. */
 static lathe_status append_exchange(json_object *out, json_object *message, json_object *calls,
-                                    json_object *results, const chat_habits *habits,
+                                    bool is_latest, json_object *results, const chat_habits *habits,
                                     lathe_error *error) {
+    TRY(check_turn_size(calls, error));
     if (!habits->needs_single_calls || !calls)
         TRY(json_edit_append(out, json_object_get(message), error));
     for (size_t i = 0; i < json_length(calls); i++) {
         json_object *call = item_at(calls, i), *result = NULL;
         if (habits->needs_single_calls) TRY(append_single_call(out, message, call, i == 0, error));
-        TRY(take_result(results, call, &result, error));
+        TRY(take_result(results, call, is_latest, &result, error));
         if (result) TRY(json_edit_append(out, json_object_get(result), error));
     }
-    for (size_t i = 0; i < json_length(results); i++)
+    for (size_t i = 0; is_latest && i < json_length(results); i++) {
+        if (!calls && habits->needs_calls)
+            TRY(set_text(item_at(results, i), "role", "user", error));
         TRY(json_edit_append(out, json_object_get(item_at(results, i)), error));
+    }
     return LATHE_OK;
 }
 
+/* A run of results may answer any of the messages since the last such run: some clients give each
+ * call a message of its own, or put an instruction before the results. */
 static lathe_status pair_results(json_object *messages, const chat_habits *habits, json_object *out,
                                  lathe_error *error) {
     for (size_t at = 0, count = json_length(messages); at < count;) {
-        json_object *message = item_at(messages, at++), *results = json_object_new_array();
-        json_object *calls = json_object_get(json_get(message, "tool_calls"));
+        size_t first = at++;
+        if (is_result(item_at(messages, first)) && habits->needs_calls)
+            TRY(set_text(item_at(messages, first), "role", "user", error));
+        while (at < count && !is_result(item_at(messages, at))) at++;
+        size_t end = at;
+        json_object *results = json_object_new_array();
         lathe_status status = results ? LATHE_OK : FAIL_MEMORY(error);
         while (status == LATHE_OK && at < count && is_result(item_at(messages, at)))
             status = json_edit_append(results, json_object_get(item_at(messages, at++)), error);
-        int64_t most = max64((int64_t)json_length(calls), (int64_t)json_length(results));
-        if (status == LATHE_OK && most > CHAT_MAX_TOOLS)
-            status = FAIL(error, LATHE_ERROR_ARGUMENT,
-                          "one turn may have at most %d calls or results", CHAT_MAX_TOOLS);
-        if (status == LATHE_OK)
-            status = append_exchange(out, message, calls, results, habits, error);
-        json_object_put(calls);
+        if (status == LATHE_OK) status = check_turn_size(results, error);
+        for (size_t i = first; status == LATHE_OK && i < end; i++) {
+            json_object *message = item_at(messages, i);
+            json_object *calls = json_object_get(json_get(message, "tool_calls"));
+            status = append_exchange(out, message, calls, i + 1 == end, results, habits, error);
+            json_object_put(calls);
+        }
         json_object_put(results);
         TRY(status);
     }

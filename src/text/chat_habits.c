@@ -107,6 +107,16 @@ static reasoning_place find_reasoning_place(trial *t) {
     return REASONING_NOT_SHOWN;
 }
 
+static bool shows_stray_result(trial *t) {
+    buffer text = {0};
+    buffer_printf(&text,
+                  QUESTION ", {\"role\": \"assistant\", \"content\": \"a\"}, "
+                           "{\"role\": \"tool\", \"tool_call_id\": \"%s0\", \"content\": \"" RESULT
+                           "\"}",
+                  t->id);
+    return render(t, &text) && find(t, RESULT);
+}
+
 static void learn(trial *t, chat_habits *habits) {
     if (!find_form_of_calls(t, habits)) return;
     habits->drops_calls = !find(t, FIRST_CALL);
@@ -116,6 +126,7 @@ static void learn(trial *t, chat_habits *habits) {
                             (find(t, "None") && !prints_none) ||
                             (!habits->drops_calls && !find(t, FIRST_CALL));
     habits->needs_single_calls = !render_calls(t, NO_CONTENT, 2) || !find(t, SECOND_CALL);
+    habits->needs_calls = !shows_stray_result(t);
     habits->reasoning = find_reasoning_place(t);
     if (habits->reasoning == REASONING_NOT_SHOWN) return;
     render_calls(t, "\"content\": \"" SAID "\", \"thinking\": \"t\"", 1);

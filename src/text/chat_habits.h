@@ -16,6 +16,7 @@ typedef struct chat_habits {
     bool needs_short_ids;      /* Mistral's nine letters and digits */
     bool needs_text_arguments; /* JSON text, not an object */
     bool needs_single_calls;   /* one in each message */
+    bool needs_calls;          /* it drops or refuses a result that follows none */
     bool needs_content;        /* it fails on null, or prints it */
     /* What the model said before a call is shown in its place only if given as reasoning. */
     bool content_is_reasoning;

@@ -222,8 +222,9 @@ static lathe_status find_markers(const jinja_output *output, size_t count, lathe
     const char *at = output->text, *end = at + output->length;
     while ((at = memmem(at, (size_t)(end - at), CHAT_MARKER, length))) {
         at += length;
-        size_t number = strtoull(at, NULL, 10);
-        if (number < count) seen[number] = true;
+        char *after;
+        size_t number = strtoull(at, &after, 10);
+        if (after > at && number < count) seen[number] = true;
     }
     bool has_all = !memchr(seen, false, count);
     free(seen);
@@ -266,14 +267,34 @@ static bool is_said_to_model(json_object *message) {
     return has_role(message, "user") || is_instruction(message);
 }
 
-/* Agents send user and system messages straight after a user's, or after a function's result. Each
- * such message becomes a paragraph of the one before it. */
-static lathe_status join_unanswered(json_object *messages, bool *changed, lathe_error *error) {
+static bool is_plain_answer(json_object *message) {
+    return has_role(message, "assistant") && !json_get(message, "tool_calls") &&
+           json_get_string(message, "content", NULL);
+}
+
+static bool may_join(json_object *first, json_object *later) {
+    if (is_plain_answer(first)) return is_plain_answer(later);
+    return (has_role(first, "user") || has_role(first, "tool")) && is_said_to_model(later);
+}
+
+/* A client sends back even a reply that was empty, or was cut short before it said anything. */
+static void drop_empty_answers(json_object *messages, bool *changed) {
+    for (size_t i = json_length(messages); i-- > 0;) {
+        json_object *message = item_at(messages, i);
+        if (!is_plain_answer(message) || json_object_get_string_len(json_get(message, "content")))
+            continue;
+        json_object_array_del_idx(messages, i, 1);
+        *changed = true;
+    }
+}
+
+/* Agents send user and system messages straight after a user's, or after a function's result, and
+ * one answer after another. Each such message becomes a paragraph of the one before it. */
+static lathe_status join_neighbours(json_object *messages, bool *changed, lathe_error *error) {
     for (size_t first = 0; first < json_length(messages); first++) {
         json_object *message = item_at(messages, first);
-        if (!has_role(message, "user") && !has_role(message, "tool")) continue;
         size_t end = first + 1;
-        while (end < json_length(messages) && is_said_to_model(item_at(messages, end))) end++;
+        while (end < json_length(messages) && may_join(message, item_at(messages, end))) end++;
         if (end == first + 1) continue;
         buffer text = {0};
         for (size_t i = first; i < end; i++) add_paragraph(&text, item_at(messages, i));
@@ -295,8 +316,44 @@ static lathe_status render_with_repairs(chat_rendering *rendering, json_object *
     if (changed) status = render_keeping_instructions(rendering, messages, output, error);
     if (status != LATHE_ERROR_ARGUMENT) return status;
     changed = false;
-    TRY(join_unanswered(messages, &changed, error));
+    drop_empty_answers(messages, &changed);
+    TRY(join_neighbours(messages, &changed, error));
     return changed ? render_keeping_instructions(rendering, messages, output, error) : status;
+}
+
+/* ---- A reply that the caller has begun. Its turn is rendered as a whole one, then cut. ---- */
+
+#define BEGUN_END CHAT_MARKER "end"
+
+static lathe_status mark_begun_reply(chat_rendering *rendering, json_object *messages,
+                                     lathe_error *error) {
+    json_object *last = item_at(messages, json_length(messages) - 1);
+    if (!has_role(last, "assistant") || json_length(json_get(last, "tool_calls")))
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "continue_final_message needs a last message from the assistant, with no call");
+    buffer text = {0};
+    append_member(&text, last, "content");
+    buffer_append_string(&text, BEGUN_END);
+    TRY(set_content(last, &text, error));
+    return json_edit_set(rendering->variables, "add_generation_prompt",
+                         json_object_new_boolean(false), error);
+}
+
+static lathe_status cut_at_begun_reply(jinja_output *output, lathe_error *error) {
+    const size_t length = strlen(BEGUN_END);
+    size_t end = output->length;
+    while (end >= length && memcmp(output->text + end - length, BEGUN_END, length) != 0) end--;
+    if (end < length)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "the chat template leaves out the last message, so it cannot be continued");
+    output->length = end -= length;
+    output->text[end] = 0;
+    jinja_span *spans = output->user_spans;
+    size_t count = output->user_span_count;
+    while (count > 0 && spans[count - 1].start >= end) count--;
+    if (count > 0 && spans[count - 1].end > end) spans[count - 1].end = end;
+    output->user_span_count = count;
+    return LATHE_OK;
 }
 
 lathe_status chat_render_messages(chat_rendering *rendering, jinja_output *output,
@@ -306,9 +363,12 @@ lathe_status chat_render_messages(chat_rendering *rendering, jinja_output *outpu
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "\"messages\" must be a list of at least one message");
     json_object_get(messages); /* trial renderings replace the variable */
+    bool is_begun = json_get_bool(rendering->variables, "continue_final_message", false);
     lathe_status status = tidy_messages(rendering, messages, error);
+    if (status == LATHE_OK && is_begun) status = mark_begun_reply(rendering, messages, error);
     if (status == LATHE_OK) status = chat_fit_calls(rendering, &messages, error);
     if (status == LATHE_OK) status = render_with_repairs(rendering, messages, output, error);
+    if (status == LATHE_OK && is_begun) status = cut_at_begun_reply(output, error);
     json_object_put(messages);
     return status;
 }

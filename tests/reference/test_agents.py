@@ -10,7 +10,7 @@ import pytest
 from agent_clients import KINDS, WEATHER, WRITE, Reply, function
 from pydantic import BaseModel
 from scripted import CALLING_TEMPLATE, QWEN_TOKENS, staged
-from serving import serve, write_model
+from serving import serve, user, write_model
 
 agents.set_tracing_disabled(True)  # it would upload each run
 
@@ -131,6 +131,17 @@ def test_each_familys_markup(families, name, kind):
         assert chat.ask(effort="high") == Reply("Rain.")
         shown = [thought, "Oslo", *results]
         assert sorted(shown, key=families.transcript().index) == shown
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
+def test_a_begun_answer_is_not_taken_for_reasoning(families, name):
+    families.script(" blue." + FAMILIES[name].eos, model=name)
+    messages = [*user("The sky?"), {"role": "assistant", "content": "It is"}]
+    reply = families.server.anthropic().messages.create(model=name, messages=messages, max_tokens=9)
+    assert [block.text for block in reply.content] == [" blue."]
+    assert families.transcript().endswith(
+        ("</think>\n\nIt is blue.", "final<|message|>It is blue.")
+    )
 
 
 # ---- The Agents SDK ----

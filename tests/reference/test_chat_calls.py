@@ -1,6 +1,7 @@
 """Declared functions, earlier calls and their results, put into each published template's form."""
 
 import json
+import re
 
 import pytest
 from text_support import LatheError, LatheTokenizer, byte_level_tokenizer, library, write_folder
@@ -44,6 +45,19 @@ def published(shared_data, tmp_path):
     return load
 
 
+def transformers_prompt(source, messages, tools=None, **settings):
+    reference = PreTrainedTokenizerFast(
+        tokenizer_object=byte_level_tokenizer("qwen2"), bos_token="<s>", eos_token="</s>"
+    )
+    return reference.apply_chat_template(
+        messages, tools, chat_template=source, tokenize=False, **settings
+    )
+
+
+def answer(text):
+    return {"role": "assistant", "content": text}
+
+
 def call(identifier, arguments):
     function = {"name": "weather", "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}
@@ -66,16 +80,11 @@ def test_abilities(published, name):
 @pytest.mark.parametrize("name", CALLERS)
 def test_what_a_client_sends_gives_the_prompt_that_transformers_makes(published, name):
     ours = published(name)
-    reference = PreTrainedTokenizerFast(
-        tokenizer_object=byte_level_tokenizer("qwen2"), bos_token="<s>", eos_token="</s>"
-    )
-    answer = result("abcDEF123", "sunny")
-    native = [QUESTION, calling(call("abcDEF123", {"city": "Tromsø"}), content=""), answer]
-    expected = reference.apply_chat_template(
-        native, TOOLS, chat_template=ours.source, add_generation_prompt=True, tokenize=False
-    )
+    sunny = result("abcDEF123", "sunny")
+    native = [QUESTION, calling(call("abcDEF123", {"city": "Tromsø"}), content=""), sunny]
+    expected = transformers_prompt(ours.source, native, TOOLS, add_generation_prompt=True)
     function = {"arguments": json.dumps({"city": "Tromsø"}), "name": "weather"}
-    sent = [QUESTION, calling({"id": "abcDEF123", "function": function}), answer]
+    sent = [QUESTION, calling({"id": "abcDEF123", "function": function}), sunny]
     assert ours.prompt(sent, tools=TOOLS) == expected
 
 
@@ -113,12 +122,42 @@ def test_rule_5_in_an_agents_conversation(published, name):
 
 
 @pytest.mark.parametrize("name", CALLERS)
+def test_histories_as_agents_leave_them(published, name):
+    ours = published(name)
+    first, second = calling(call("a", {"city": "@1"})), calling(call("b", {"city": "@3"}))
+    later = {"role": "user", "content": "@3"}
+    for messages in (
+        [QUESTION, first, second, result("a", "@2"), result("b", "@4")],
+        [QUESTION, first, later, result("a", "@2")],
+        [QUESTION, answer("@1"), answer("@2"), later],
+        [QUESTION, answer("@1"), {"role": "user", "content": "@2"}, answer(""), later],
+        [result("a", "@1"), {"role": "user", "content": "@2"}],
+        [QUESTION, answer("@1"), result("a", "@2")],
+    ):
+        shown = re.findall(r"@\d", ours.prompt(messages, tools=TOOLS))
+        assert shown == sorted(re.findall(r"@\d", json.dumps(messages))), messages
+
+
+@pytest.mark.parametrize("name", ABILITIES)
+def test_a_begun_reply_is_where_transformers_puts_it(published, name):
+    ours, messages = published(name), [QUESTION, answer("It is")]
+    expected = transformers_prompt(ours.source, messages, continue_final_message=True)
+    assert ours.prompt(messages, continue_final_message=True) == expected
+    messages[1] = answer("It is ")
+    assert ours.prompt(messages, continue_final_message=True) == expected + " "
+    with pytest.raises(LatheError, match="needs a last message from the assistant"):
+        ours.chat([QUESTION], continue_final_message=True)
+
+
+@pytest.mark.parametrize("name", CALLERS)
 def test_rule_12_functions_that_leave_things_out(published, name):
     level = {"type": "integer", "enum": [1, 2], "default": 1}
+    flagged = PARAMETERS | {"required": True}
     functions = [
         {"name": "BARE"},
         {"name": "EMPTY", "parameters": {"type": "object"}},
         {"name": "CHOICE", "parameters": {"properties": {"level": level}}},
+        {"name": "FLAGGED", "parameters": {"properties": {"place": flagged}}},
     ]
     tools = [{"type": "function", "function": function} for function in functions]
     prompt = published(name).prompt([QUESTION], tools=tools)

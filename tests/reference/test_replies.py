@@ -139,6 +139,39 @@ def test_what_models_write_beside_their_templates_form(speaker, name, text, part
         assert model.reply(text, CHAT, seed).parts == parts
 
 
+def either(*schemas):
+    return {"anyOf": list(schemas)}
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm"])
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (either(TEXT, {"type": "integer", "minimum": 100}), ["12", 120, "120.5", "1e5"]),
+        ({"enum": ["1", 12, "true", False]}, ["1", 12, "true", False]),
+        (either(TEXT, {"type": "array", "items": NUMBER}), ['["a"]', [1], "[1"]),
+        (either(TEXT, PLACE | {"required": ["line"]}), ['{"note": "a"}', {"line": 1}]),
+    ],
+)
+def test_an_unquoted_value_is_a_string_if_nothing_else_fits(speaker, turn, name, schema, values):
+    chat = PLAIN | {"tools": [tool("f", note=TEXT, a=schema, b=schema)]}
+    calls = [("f", {"note": '\b"é', "a": a, "b": b}) for a in values for b in values[:2]]
+    text = turn(name, "Hm" * FAMILIES[name].reasons, "", calls)
+    assert speaker(name).reply(text, chat).parts[2] == calls
+
+
+@pytest.mark.parametrize("markup_tokens", [True, False])
+def test_a_key_that_looks_like_gemmas_markup_is_quoted(speaker, markup_tokens):
+    keys = ["a:[", "a:{b", "a:1,b", "a: 1}", " a", "}"]
+    chat = PLAIN | {"tools": [tool("f", keys, **dict.fromkeys(keys, NUMBER))]}
+    members = ",".join(f'<|"|>{key}<|"|>:1' for key in keys)
+    model = speaker("gemma4", markup_tokens=markup_tokens)
+    reply = model.reply(f"<|tool_call>call:f{{{members}}}<tool_call|>", chat)
+    assert reply.parts[2] == [("f", dict.fromkeys(keys, 1))]
+    bare = model.reply("<|tool_call>call:f{a:[:1", chat, max_tokens=30)
+    assert model.refused(bare)[-1] == b"a"
+
+
 def test_the_format_can_be_named(speaker):
     source = "{{ tools | tojson }}{{ messages[0].content }}"
     with pytest.raises(LatheError, match="tools: .*--reply-format"):
@@ -359,6 +392,13 @@ def test_an_effort_is_a_budget_where_the_template_has_none(speaker):
     text = "<think>" + "".join(map(str, range(900))) + "</think>a"
     assert model.reply(text, chat, then=("\n</think>\n\n", "b")).reasoning_tokens == 2048
     assert model.reply(text, PLAIN | {"reasoning_effort": "high"}).answer == "a"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_reply_that_the_caller_began_goes_on_as_the_answer(speaker, name):
+    messages = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    chat = PLAIN | {"messages": messages, "continue_final_message": True}
+    assert speaker(name).reply(" blue.", chat).parts == ("", " blue.", [])
 
 
 # ---- Endings ----
