@@ -28,7 +28,7 @@ SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TIME_LIMIT_SECONDS = 3600
 CMOCKA_TEST = re.compile(
-    r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1\b", re.DOTALL | re.MULTILINE
+    r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1$", re.DOTALL | re.MULTILINE
 )
 
 
