@@ -26,6 +26,7 @@ ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", *LOADS_LIBRA
 TSAN_TESTS = ["test_server*.py"]
 SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
+TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_speculation"}
 TIME_LIMIT_SECONDS = 3600
 CMOCKA_TEST = re.compile(
     r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1$", re.DOTALL | re.MULTILINE
@@ -163,10 +164,12 @@ def run_pytest(build: str, path: Path, full: bool) -> Result:
     return result if has_only_long_forms else with_status(result, status)
 
 
-def unit_stages(build: str) -> Iterator[Stage]:
+def unit_stages(build: str, full: bool) -> Iterator[Stage]:
     for source in sorted(Path("tests/unit").glob("test_*.c")):
         for each in (build, f"{build}-asan", f"{build}-tsan"):
             program = Path(each, "tests", source.stem)
+            if each.endswith("-tsan") and not full and source.stem in TSAN_ONLY_IF_FULL:
+                continue
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
             if program.exists() or not each.endswith("-tsan"):
                 yield str(program), partial(run_unit_tests, each, str(program))
@@ -227,9 +230,13 @@ def main() -> int:
 
     lint = [(check, partial(run_lint, check, options.jobs)) for check in LINT_CHECKS]
     build = os.environ.get("BUILD", "build")
-    tests = [] if options.lint_only else [*unit_stages(build), *pytest_stages(build, options.full)]
-    # Most tests start several threads, so each gets two cores. Lint takes what they leave idle.
-    with ThreadPoolExecutor(1) as linter, ThreadPoolExecutor(max(1, options.jobs // 2)) as tester:
+    tests = (
+        []
+        if options.lint_only
+        else [*unit_stages(build, options.full), *pytest_stages(build, options.full)]
+    )
+    # Tests keep between one and two cores busy each. Lint takes what they leave idle.
+    with ThreadPoolExecutor(1) as linter, ThreadPoolExecutor(options.jobs // 2 + 1) as tester:
         batches = [linter.map(run_stage, lint), tester.map(run_stage, tests)]
         try:
             return summarise([result for batch in batches for result in batch])
