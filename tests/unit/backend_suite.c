@@ -26,15 +26,14 @@ static size_t listed_count;
 static const backend *tested; /* NULL if this machine lacks the target */
 static char absence[sizeof(lathe_error)];
 
-bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
-
-bool suite_is_short(void) {
+/* AddressSanitizer takes one form shorter than was asked for, as it is several times slower. */
 #ifdef __SANITIZE_ADDRESS__
-    return !suite_is_full();
+bool suite_is_full(void) { return false; }
+bool suite_is_short(void) { return getenv("LATHE_TEST_FULL") == NULL; }
 #else
-    return getenv("LATHE_TEST_SHORT") != NULL;
+bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
+bool suite_is_short(void) { return getenv("LATHE_TEST_SHORT") != NULL; }
 #endif
-}
 
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }
 
