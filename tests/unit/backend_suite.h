@@ -7,7 +7,7 @@
  *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2
  *
  * LATHE_TEST_FULL asks for a longer form. LATHE_TEST_SHORT asks for a shorter one, for emulators,
- * which is also what a build under AddressSanitizer runs. */
+ * which is also what a build under AddressSanitizer runs by default. */
 #pragma once
 
 #include "backend_trial.h"
