@@ -1,4 +1,4 @@
-/* 16-bit floats, as their bit patterns. */
+/* 16- and 8-bit floats, as their bit patterns. */
 #pragma once
 
 #include <stdint.h>
@@ -24,6 +24,13 @@ static inline float float_from_f16(uint16_t bits) {
     if (rest >= 0x7c00U << 13) return float_from_bits(sign | 0x7f800000U | rest);
     /* Scaling moves the exponent to its new bias, and normalises subnormals on the way. */
     return float_from_bits(sign | float_bits(float_from_bits(rest) * 0x1p112F));
+}
+
+/* Four bits of exponent and three of mantissa, with no infinity. In an f16's low exponent bits and
+ * top mantissa bits, they spell 1/256 of their value. */
+static inline float float_from_e4m3(uint8_t bits) {
+    if ((bits & 0x7f) == 0x7f) return float_from_bits(0x7fc00000);
+    return 256 * float_from_f16((uint16_t)((bits & 0x80) << 8 | (bits & 0x7f) << 7));
 }
 
 /* Rounds to nearest, ties to even. */

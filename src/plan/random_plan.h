@@ -17,7 +17,7 @@ typedef struct random_shape {
     int32_t width, ffn_width, vocabulary, layers;
     int32_t heads, kv_heads, head_size;
     /* Matrices take these types in turn, so every width must suit each of them. */
-    block_type types[TYPE_COUNT];
+    block_type types[12];
     int32_t type_count;
     bool biases, head_norms, adjacent_pairs, tied;
     float residual_size; /* of a typical embedding value; 0 for 1 */

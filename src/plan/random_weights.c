@@ -43,13 +43,38 @@ static void fill_floats(random_maker *m, block_type type, int64_t count, float s
     }
 }
 
+static uint32_t scale_bits(scale_format format, float scale) {
+    switch (format) {
+    case SCALE_F16: return f16_from_float(scale);
+    case SCALE_BF16: return float_bits(scale) >> 16;
+    case SCALE_F32: return float_bits(scale);
+    default: return (uint32_t)(128 + lrintf(log2f(fabsf(scale))));
+    }
+}
+
+static bool has_min_scale(const block_info *info) {
+    return info->has_mins && !info->mins_are_zero_points;
+}
+
 static void set_scales(block_type type, uint8_t *block, float scale, float min_scale) {
     const block_info *info = block_info_of(type);
-    uint16_t halves[] = {f16_from_float(scale), f16_from_float(min_scale)};
-    if (info->scale_is_exponent)
-        block[info->scale_offset] = (uint8_t)(128 + lrintf(log2f(fabsf(scale))));
-    else
-        memcpy(block + info->scale_offset, halves, (info->has_mins ? 2 : 1) * sizeof *halves);
+    size_t bytes = (size_t)scale_bytes(info->scale_format);
+    for (int i = 0; i <= has_min_scale(info); i++) {
+        uint32_t bits = scale_bits(info->scale_format, i ? min_scale : scale);
+        memcpy(block + info->scale_offset + i * bytes, &bits, bytes);
+    }
+}
+
+/* Takes out what no file holds: NaN, negative 8-bit scales, and zero points far from the middle. */
+static void tame_block(const block_info *info, uint8_t *block) {
+    uint8_t *after_scale = block + scale_bytes(info->scale_format);
+    int floats = info->codes_are_e4m3 ? info->block_values : info->groups_are_e4m3 ? 16 : 0;
+    for (int i = 0; i < floats; i++) {
+        if ((after_scale[i] & 0x7f) == 0x7f) after_scale[i]--;
+        if (info->groups_are_e4m3) after_scale[i] &= 0x7f;
+    }
+    if (info->mins_are_zero_points)
+        *after_scale = (uint8_t)((1 << (info->code_bits - 1)) - *after_scale % 2);
 }
 
 typedef struct moments {
@@ -74,8 +99,9 @@ static moments moments_with(block_type type, uint8_t *block, float scale, float 
 static void fill_block(random_maker *m, block_type type, float size, uint8_t *block) {
     const block_info *info = block_info_of(type);
     for (int at = 0; at < info->block_bytes; at++) block[at] = random_plan_bits(&m->state) >> 24;
+    tame_block(info, block);
     float minimum = 0; /* for a scale of 1 */
-    if (info->has_mins)
+    if (has_min_scale(info))
         minimum = -moments_with(type, block, 1, 0).mean / moments_with(type, block, 0, 1).mean;
     float scale =
         size * random_between(m, 0.5F, 1.25F) / moments_with(type, block, 1, minimum).size;
@@ -101,7 +127,7 @@ static uint8_t *new_bytes(random_maker *m, size_t count) {
 
 weight random_matrix(random_maker *m, block_type type, int64_t rows, int64_t columns, float size) {
     const block_info *info = block_info_of(type);
-    int64_t blocks = rows * columns / info->block_values;
+    int64_t blocks = rows * divide_up(columns, info->block_values);
     uint8_t *data = new_bytes(m, (size_t)(blocks * info->block_bytes));
     if (data) (info->code_bits ? fill_blocks : fill_floats)(m, type, blocks, size, data);
     return (weight){.name = "random", .type = type, .rows = rows, .columns = columns, .data = data};

@@ -1,10 +1,23 @@
 /* The types that weights are stored in, and their plain decoding. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
+/* How a block's scale is written. */
+typedef enum scale_format {
+    SCALE_F16,
+    SCALE_BF16,
+    SCALE_F32,
+    SCALE_EXPONENT, /* a byte e that stands for 2^(e - 128) */
+} scale_format;
+
+/* 2, 3, 4, 5, 6 or 8 bits; groups of 32, 64 or 128; scales in F16, BF16 or F32. */
+enum { GROUPED_TYPE_COUNT = 6 * 3 * 3 };
+
 typedef enum block_type {
+    /* GGUF's, byte for byte. */
     TYPE_F32,
     TYPE_F16,
     TYPE_BF16,
@@ -17,8 +30,24 @@ typedef enum block_type {
     TYPE_Q5_K,
     TYPE_Q6_K,
     TYPE_MXFP4,
-    TYPE_COUNT,
+    TYPE_Q2_K,
+    TYPE_Q3_K,
+    TYPE_IQ4_NL,
+    TYPE_IQ4_XS,
+    /* Other files keep codes and scales apart, and a row is gathered into blocks of these types.
+     * Their codes are one little-endian stream of bits. */
+    TYPE_FP8,   /* f32 scale, e4m3 codes[128] */
+    TYPE_NVFP4, /* f32 scale, e4m3 group scales[16], e2m1 codes[256] */
+    /* scale, offset, codes[group]: scale * code + offset. See block_type_affine. */
+    TYPE_FIRST_AFFINE,
+    /* scale, uint8 zero, codes[group]: scale * (code - zero). See block_type_zero_point. */
+    TYPE_FIRST_ZERO_POINT = TYPE_FIRST_AFFINE + GROUPED_TYPE_COUNT,
+    TYPE_COUNT = TYPE_FIRST_ZERO_POINT + GROUPED_TYPE_COUNT,
 } block_type;
+
+/* Both give TYPE_COUNT if there is no such type. */
+block_type block_type_affine(int64_t bits, int64_t group, scale_format scales);
+block_type block_type_zero_point(int64_t bits, int64_t group, scale_format scales);
 
 enum { BLOCK_MAX_VALUES = 256, BLOCK_MAX_GROUPS = 16 };
 
@@ -30,8 +59,7 @@ enum { BLOCK_MAX_VALUES = 256, BLOCK_MAX_GROUPS = 16 };
  * without group scales has one group with a scale of 1, and a minimum of 1 if it has minimums.
  * A type with a code table has code_table[codes[i]] in place of codes[i] - code_zero. */
 typedef struct unpacked_block {
-    uint16_t scale;     /* f16; or a byte e that stands for 2^(e - 128), if scale_is_exponent */
-    uint16_t min_scale; /* f16 */
+    uint32_t scale, min_scale; /* their bits, in the type's scale_format */
     int8_t group_scales[BLOCK_MAX_GROUPS];
     uint8_t group_mins[BLOCK_MAX_GROUPS];
     uint8_t codes[BLOCK_MAX_VALUES]; /* each below 2^code_bits */
@@ -42,18 +70,31 @@ typedef struct block_info {
     int block_values; /* 1 for floats */
     int block_bytes;
     int code_bits; /* 0 for floats, which have none of the fields below */
-    int code_zero;
     int group_values;
-    int has_mins;
+    void (*unpack)(const struct block_info *info, const uint8_t *block, unpacked_block *out);
+    int code_zero;
     const int8_t *code_table; /* [16], or NULL */
-    int scale_is_exponent;
-    int scale_offset; /* in the block's bytes; the minimums' scale, if any, follows it */
-    void (*unpack)(const uint8_t *block, unpacked_block *out);
+    scale_format scale_format;
+    int scale_offset; /* in the block's bytes; the minimums' scale, if it has its own, follows */
+    bool has_mins;
+    bool mins_are_zero_points; /* min_scale equals scale, so a minimum is a code */
+    bool groups_are_e4m3;      /* group_scales holds the bits of 8-bit floats */
+    bool codes_are_e4m3;       /* and so does `codes` */
 } block_info;
 
 const block_info *block_info_of(block_type type);
 
-/* `values` is a whole number of blocks. */
+static inline void block_unpack(const block_info *info, const uint8_t *block, unpacked_block *out) {
+    info->unpack(info, block, out);
+}
+
+static inline int scale_bytes(scale_format format) {
+    return format == SCALE_F32 ? 4 : format == SCALE_EXPONENT ? 1 : 2;
+}
+
+float scale_value(scale_format format, uint32_t bits);
+
+/* A quantised row has a multiple of 32 values. If they end inside a block, that is stored whole. */
 size_t block_row_bytes(block_type type, int64_t values);
-/* `source` needs no alignment. */
+/* Writes `values` floats. `source` needs no alignment. */
 void block_decode(block_type type, const void *source, float *out, int64_t values);

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 # In the order of block_type.
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
-TYPES += ["MXFP4"]
+TYPES += ["MXFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"]
 
 
 class Weight(c.Structure):
@@ -32,8 +32,8 @@ class Weight(c.Structure):
 def decode(tmp_path_factory):
     """Reads a matrix as back ends do. liblathe.so does not export these functions."""
     path = tmp_path_factory.mktemp("blocks") / "blocks.so"
-    sources = ["src/quant/quant.c", "src/plan/weight.c"]
-    flags = ["-std=c11", "-shared", "-fPIC", "-Iinclude", "-Isrc"]
+    sources = ["src/quant/quant.c", "src/quant/unpack.c", "src/plan/weight.c"]
+    flags = ["-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Iinclude", "-Isrc"]
     subprocess.run(["cc", *flags, *sources, "-o", path, "-lm"], cwd=ROOT, check=True)
     library = c.CDLL(str(path), os.RTLD_LAZY)
     library.weight_row.restype = c.c_void_p

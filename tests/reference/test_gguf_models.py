@@ -92,5 +92,5 @@ def test_version_2(tmp_path):
 
 
 def test_unsupported_type_is_named(llama_cpp, tmp_path):
-    with pytest.raises(LatheError, match=r"tensor \S+ has type Q2_K"):
-        Model(quantise(llama_cpp, save_gguf(make_model("llama"), tmp_path), "Q2_K"))
+    with pytest.raises(LatheError, match=r"tensor \S+ has type TQ2_0"):
+        Model(quantise(llama_cpp, save_gguf(make_model("llama"), tmp_path), "TQ2_0"))

@@ -28,7 +28,7 @@ static const random_shape SMALL = {.width = 64,
 
 static void every_weight_type(void **state) {
     (void)state;
-    for (block_type type = 0; type < TYPE_COUNT; type++) {
+    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
         random_shape shape = SMALL;
         int block = block_info_of(type)->block_values;
         shape.layers = 1;
@@ -74,7 +74,7 @@ static void a_long_row_is_summed_whole(void **state) {
 
 static void repacking_adds_at_most_five_percent(void **state) {
     (void)state;
-    for (block_type type = 0; type < TYPE_COUNT; type++) {
+    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
         random_shape shape = {256, 256, 1024, 1, 4, 4, 64, {type}, 1, .tied = true};
         trial *t = suite_open((trial_options){shape, .unchecked = true});
         uint64_t file_bytes = (7 * 256 + 1024) * block_row_bytes(type, 256);

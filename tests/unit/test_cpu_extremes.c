@@ -35,7 +35,7 @@ static void fill_block(block_type type, int row, uint8_t *block) {
         memcpy(block + info->scale_offset, &scale, sizeof scale);
         return;
     }
-    if (info->scale_is_exponent) {
+    if ((info->scale_format == SCALE_EXPONENT)) {
         block[0] = 128 - 7;
         return;
     }
@@ -116,7 +116,7 @@ static void check_largest_sums(block_type type, int32_t tokens) {
 
 static void the_largest_codes_do_not_overflow(void **state) {
     (void)state;
-    for (block_type type = 0; type < TYPE_COUNT; type++) {
+    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
         if (!block_info_of(type)->code_bits) continue;
         check_largest_sums(type, 1);
         check_largest_sums(type, KINDS);

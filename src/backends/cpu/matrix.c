@@ -28,9 +28,9 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
     }
     if (type->block_values == CHUNK_COLUMNS) {
         out->form = INPUT_CHUNKS;
-        out->scaling = type->has_mins            ? SCALING_CHUNK_MINIMUM
-                       : type->scale_is_exponent ? SCALING_CHUNK_EXPONENT
-                                                 : SCALING_CHUNK;
+        out->scaling = type->has_mins                           ? SCALING_CHUNK_MINIMUM
+                       : (type->scale_format == SCALE_EXPONENT) ? SCALING_CHUNK_EXPONENT
+                                                                : SCALING_CHUNK;
     } else {
         out->form = INPUT_STRIPS;
         out->scaling = type->has_mins ? SCALING_GROUP_MINIMUM : SCALING_GROUP;
@@ -106,13 +106,13 @@ static void repack_quantised_row(const packed_matrix *m, const block_info *type,
     lane codes = {strip + rows * scaling_bytes(m->scaling, chunks) + 4 * row, 4 * rows};
     for (int first = 0; first < chunks; first += block_chunks, source += type->block_bytes) {
         unpacked_block block;
-        type->unpack(source, &block);
-        if (type->scale_is_exponent)
+        block_unpack(type, source, &block);
+        if ((type->scale_format == SCALE_EXPONENT))
             scales[row] = (uint8_t)block.scale;
         else
             memcpy(scales + 2 * row, &block.scale, 2);
         if (type->has_mins) memcpy(scales + 2 * (rows + row), &block.min_scale, 2);
-        scales += (type->has_mins ? 4 : type->scale_is_exponent ? 1 : 2) * rows;
+        scales += (type->has_mins ? 4 : (type->scale_format == SCALE_EXPONENT) ? 1 : 2) * rows;
         if (scaling_has_groups(m->scaling))
             put_group_scales((lane){scales + 4 * row, 4 * rows}, &block, type->has_mins);
         switch (m->code_bits) { /* a constant width gives each its own straight code */

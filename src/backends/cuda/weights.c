@@ -44,8 +44,10 @@ static const weight *member_of(const stack *s, int64_t index) {
 static bool has_layout(const block_info *info) {
     int bits = info->code_bits;
     if (bits == 0) return true;
-    if (info->code_table || info->scale_is_exponent)
-        return info->code_table && info->scale_is_exponent && info->block_values == CUDA_CHUNK;
+    if (info > block_info_of(TYPE_MXFP4)) return false;
+    if (info->code_table || (info->scale_format == SCALE_EXPONENT))
+        return info->code_table && (info->scale_format == SCALE_EXPONENT) &&
+               info->block_values == CUDA_CHUNK;
     if (bits == 6)
         return info->block_values > CUDA_CHUNK && info->group_values == 16 && !info->has_mins;
     return (bits == 4 || bits == 5 || bits == 8) && info->group_values == CUDA_CHUNK;
@@ -81,8 +83,8 @@ static packing plan_packing(const weight_store *store, stack matrices) {
     int low_bits = info->code_bits == 8 ? 8 : 4;
     p.row_bytes[VALUES] = chunks * CUDA_CHUNK * low_bits / 8;
     p.row_bytes[HIGH_BITS] = chunks * CUDA_CHUNK * (info->code_bits - low_bits) / 8;
-    int scale_bytes = info->scale_is_exponent ? 1 : info->has_mins ? 4 : 2;
-    p.row_bytes[SCALES] = source->columns / info->block_values * scale_bytes;
+    int scale_size = (info->scale_format == SCALE_EXPONENT) ? 1 : info->has_mins ? 4 : 2;
+    p.row_bytes[SCALES] = source->columns / info->block_values * scale_size;
     p.row_bytes[GROUPS] = info->block_values > CUDA_CHUNK ? chunks * 2 : 0;
     return p;
 }
@@ -115,15 +117,15 @@ static void pack_codes(int bits, const uint8_t *codes, uint8_t *next[PLANES]) {
 
 static void pack_block(const packing *p, const uint8_t *bytes, uint8_t *next[PLANES]) {
     unpacked_block block;
-    p->info->unpack(bytes, &block);
+    block_unpack(p->info, bytes, &block);
     if (p->layout == LAYOUT_TABLE4) {
         *next[SCALES]++ = (uint8_t)block.scale;
         for (int i = 0; i < CUDA_CHUNK; i += 2)
             *next[VALUES]++ = (uint8_t)(block.codes[i] | block.codes[i + 1] << 4);
         return;
     }
-    append(&next[SCALES], &block.scale, sizeof block.scale);
-    if (p->info->has_mins) append(&next[SCALES], &block.min_scale, sizeof block.min_scale);
+    append(&next[SCALES], &block.scale, 2);
+    if (p->info->has_mins) append(&next[SCALES], &block.min_scale, 2);
     for (int chunk = 0; chunk < p->info->block_values / CUDA_CHUNK; chunk++) {
         pack_codes(p->info->code_bits, block.codes + chunk * CUDA_CHUNK, next);
         if (p->layout == LAYOUT_CODES6) {
