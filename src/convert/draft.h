@@ -1,0 +1,57 @@
+/* A model as the output will hold it: its settings, and where each tensor's bytes come from. */
+#pragma once
+
+#include "base/buffer.h"
+#include "formats/checkpoint.h"
+#include "plan/weight.h"
+
+/* How rows lie in the file. All but the first are for gpt-oss's experts in safetensors. */
+typedef enum arrangement {
+    ARRANGE_ROWS,
+    ARRANGE_COLUMNS,         /* floats, with each matrix of the stack transposed */
+    ARRANGE_MXFP4_CODES,     /* bytes: each block's codes, neighbours sharing a byte */
+    ARRANGE_MXFP4_EXPONENTS, /* bytes: each block's exponent */
+} arrangement;
+
+typedef struct draft_tensor {
+    char name[160];
+    int rank;
+    int64_t shape[TENSOR_MAX_RANK]; /* outermost first */
+    block_type type;                /* as it will be stored */
+    arrangement arrangement;
+
+    /* Its rows are those of these matrices, which are alike in shape and type, one after another.
+     */
+    const weight *parts; /* [part_count] */
+    int32_t part_count;
+    bool pairs_alternate;        /* parts 0 and 1 give a row in turn, then parts 2 and 3... */
+    const int32_t *row_order;    /* [rows of a part] the row that goes to each place; or NULL */
+    const int32_t *column_order; /* [columns] likewise */
+} draft_tensor;
+
+/* Starts as {0}. */
+typedef struct draft {
+    /* Every GGUF key by its full name, the tokenizer's arrays among them; or else config.json. A
+     * GGUF float is always a JSON double. */
+    json_object *settings;
+    json_object *files; /* a folder's other files: the text of each, by its name */
+    buffer tensors;     /* draft_tensor[], layer by layer */
+    buffer allocations; /* void *[] */
+    bool is_portable;   /* as in lathe_convert_options */
+} draft;
+
+static inline size_t draft_tensor_count(const draft *d) {
+    return d->tensors.length / sizeof(draft_tensor);
+}
+
+static inline draft_tensor *draft_tensor_at(const draft *d, size_t index) {
+    return (draft_tensor *)d->tensors.data + index;
+}
+
+draft_tensor *draft_find_tensor(const draft *d, const char *name); /* or NULL */
+/* In the file. A row that ends inside a block is filled up with zeros. */
+uint64_t draft_tensor_bytes(const draft_tensor *t);
+
+/* Zeroed memory that lasts as long as the draft, or NULL. */
+void *draft_allocate(draft *d, size_t bytes);
+void draft_free(draft *d);
