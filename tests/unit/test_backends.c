@@ -26,16 +26,49 @@ static const random_shape SMALL = {.width = 64,
 
 /* ---- Weights and shapes ---- */
 
+/* Of the many grouped types, the usual form takes enough for every width, group and scale format.
+ */
+static bool is_tried(block_type type) {
+    const block_type grouped[] = {
+        block_type_affine(2, 128, SCALE_F16),     block_type_affine(3, 64, SCALE_BF16),
+        block_type_affine(4, 64, SCALE_BF16),     block_type_affine(5, 32, SCALE_F32),
+        block_type_affine(6, 64, SCALE_F16),      block_type_affine(8, 32, SCALE_BF16),
+        block_type_zero_point(4, 128, SCALE_F16), block_type_zero_point(8, 128, SCALE_F32)};
+    if (type > TYPE_MXFP4 && !suite_is_cpu()) return false; /* until CUDA has their layouts */
+    for (size_t i = 0; i < COUNT_OF(grouped); i++)
+        if (type == grouped[i]) return true;
+    return type < TYPE_FIRST_AFFINE || suite_is_full();
+}
+
 static void every_weight_type(void **state) {
     (void)state;
-    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
+    for (block_type type = 0; type < TYPE_COUNT; type++) {
+        if (!is_tried(type)) continue;
         random_shape shape = SMALL;
         int block = block_info_of(type)->block_values;
         shape.layers = 1;
         shape.types[0] = type;
-        shape.width = block == 1 ? 72 : block == 32 ? 96 : 256;
-        shape.ffn_width = block == 1 ? 139 : block == 32 ? 160 : 512;
-        shape.heads = block == 256 ? 8 : 6;
+        shape.width = block == 1 ? 72 : block == 32 ? 96 : block;
+        shape.ffn_width = block == 1 ? 139 : block == 32 ? 160 : block == 256 ? 512 : 256 + block;
+        shape.heads = block > 64 ? 8 : 6;
+        trial *t = suite_open((trial_options){.shape = shape});
+        suite_run_step_sizes(t);
+        trial_close(t);
+    }
+}
+
+static void rows_that_end_inside_a_block(void **state) {
+    (void)state;
+    const block_type types[] = {TYPE_Q4_K, TYPE_NVFP4, TYPE_FP8,
+                                block_type_zero_point(4, 128, SCALE_F16)};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (!is_tried(TYPE_FP8)) continue;
+        random_shape shape = SMALL;
+        shape.layers = 1;
+        shape.types[0] = types[i];
+        shape.width = 96;
+        shape.ffn_width = 320;
+        shape.heads = 2;
         trial *t = suite_open((trial_options){.shape = shape});
         suite_run_step_sizes(t);
         trial_close(t);
@@ -74,7 +107,8 @@ static void a_long_row_is_summed_whole(void **state) {
 
 static void repacking_adds_at_most_five_percent(void **state) {
     (void)state;
-    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
+    for (block_type type = 0; type < TYPE_COUNT; type++) {
+        if (!is_tried(type)) continue;
         random_shape shape = {256, 256, 1024, 1, 4, 4, 64, {type}, 1, .tied = true};
         trial *t = suite_open((trial_options){shape, .unchecked = true});
         uint64_t file_bytes = (7 * 256 + 1024) * block_row_bytes(type, 256);
@@ -308,6 +342,7 @@ static void fusion_is_described(void **state) {
 int main(int count, char **arguments) {
     static const backend_case cases[] = {
         BACKEND_CASE(every_weight_type),
+        BACKEND_CASE(rows_that_end_inside_a_block),
         BACKEND_CASE(mixed_types_at_width_576),
         BACKEND_CASE(a_long_row_is_summed_whole),
         BACKEND_CASE(repacking_adds_at_most_five_percent),

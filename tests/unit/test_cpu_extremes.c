@@ -26,22 +26,32 @@ enum { COLUMNS = 512, KINDS = 2 * COUNT_OF(MAGNITUDES), MANY_TOKENS = 29 };
 static const uint8_t CODE_FILLS[] = {0x00, 0x77, 0x7f, 0x80, 0xff};
 enum { FILLS = COUNT_OF(CODE_FILLS), ROWS = FILLS * FILLS };
 
+/* Where a type's group scales lie. */
+static const struct {
+    int first, count;
+} GROUP_BYTES[TYPE_FIRST_AFFINE] = {
+    [TYPE_Q4_K] = {4, 12}, [TYPE_Q5_K] = {4, 12},  [TYPE_Q6_K] = {192, 16},
+    [TYPE_Q2_K] = {0, 16}, [TYPE_Q3_K] = {96, 12}, [TYPE_IQ4_XS] = {2, 6},
+};
+
 static void fill_block(block_type type, int row, uint8_t *block) {
     const block_info *info = block_info_of(type);
-    const uint16_t scale = f16_from_float(0x1p-7F);
+    const uint32_t scales[] = {[SCALE_F16] = f16_from_float(0x1p-7F),
+                               [SCALE_BF16] = float_bits(0x1p-7F) >> 16,
+                               [SCALE_F32] = float_bits(0x1p-7F),
+                               [SCALE_EXPONENT] = 128 - 7};
+    int bytes = scale_bytes(info->scale_format);
+    uint8_t *scale = block + info->scale_offset, second_fill = CODE_FILLS[row / FILLS];
     memset(block, CODE_FILLS[row % FILLS], info->block_bytes);
-    if (type == TYPE_Q6_K) {
-        memset(block + 192, CODE_FILLS[row / FILLS], 16);
-        memcpy(block + info->scale_offset, &scale, sizeof scale);
-        return;
-    }
-    if ((info->scale_format == SCALE_EXPONENT)) {
-        block[0] = 128 - 7;
-        return;
-    }
-    if (info->block_values == 256) memset(block + 4, CODE_FILLS[row / FILLS], 12);
-    memcpy(block, &scale, sizeof scale);
-    if (info->has_mins) memcpy(block + 2, &scale, sizeof scale);
+    if (type < TYPE_FIRST_AFFINE)
+        memset(block + GROUP_BYTES[type].first, second_fill, GROUP_BYTES[type].count);
+    memcpy(scale, &scales[info->scale_format], bytes);
+    if (info->groups_are_e4m3) /* from subnormal to the largest */
+        memset(scale + bytes, row / FILLS * 0x7e / (FILLS - 1) | (row < FILLS) * 3, 16);
+    else if (info->mins_are_zero_points)
+        scale[bytes] = second_fill >> (8 - info->code_bits);
+    else if (info->has_mins)
+        memcpy(scale + bytes, scale, bytes);
 }
 
 /* Codes over 128, which quantise exactly. The first two columns of each four are filled first,
@@ -116,8 +126,8 @@ static void check_largest_sums(block_type type, int32_t tokens) {
 
 static void the_largest_codes_do_not_overflow(void **state) {
     (void)state;
-    for (block_type type = 0; type <= TYPE_MXFP4; type++) {
-        if (!block_info_of(type)->code_bits) continue;
+    for (block_type type = 0; type < TYPE_COUNT; type++) {
+        if (!block_info_of(type)->code_bits || type == TYPE_FP8) continue; /* those take floats */
         check_largest_sums(type, 1);
         check_largest_sums(type, KINDS);
         check_largest_sums(type, MANY_TOKENS);

@@ -10,8 +10,8 @@
 
 /* sums[token][row] += strip * x[token], for one strip of a quantised panel. As many bytes as the
  * strip has are prefetched from `ahead`. */
-typedef void quantised_kernel(const uint8_t *strip, const uint8_t *ahead, int chunks,
-                              const quantised_strip *x, int tokens,
+typedef void quantised_kernel(const block_info *type, const uint8_t *strip, const uint8_t *ahead,
+                              int chunks, const quantised_strip *x, int tokens,
                               float *sums /* [tokens][panel_rows] */);
 
 /* sums[token][row] += weights[column][row] * x[token][column], for a panel's worth of rows. */
@@ -43,11 +43,10 @@ typedef struct cpu_kernels {
     const char *name;
     int panel_rows;
     /* By scaling and code bits; NULL where no file type needs one. */
-    quantised_kernel *multiply_quantised[SCALING_GROUP_MINIMUM + 1][9];
+    quantised_kernel *multiply_quantised[SCALING_COUNT][9];
     void (*multiply_floats[ELEMENT_COUNT])(const float_product *product);
 
-    void (*quantise_strip)(const float *x, quantised_strip *out);
-    void (*quantise_chunks)(const float *x, int chunks, quantised_strip *out);
+    void (*quantise[INPUT_FORM_COUNT])(const float *x, int chunks, quantised_strip *out);
     void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);
     void (*gate)(activation how, const float *gates, const float *x, int64_t count, float *out);
     void (*scale)(scale_op how, const float *x, int64_t count, float *out);

@@ -8,18 +8,26 @@
  * multiplies by four activations. A chunk of 32 columns is eight such steps, packed into
  * `code_bits` vectors. Each vector is followed by its twin for the panel's second half.
  *
+ *     2 bits  vector i holds steps 4i to 4i + 3, from its lowest bits up
+ *     3 bits  vector i holds steps 2i and 2i + 1. The top two bits of vectors 0 and 1 start steps 6
+ *             and 7, and those of vector 2 end them
  *     4 bits  vector i holds step 2i in its low nibbles and step 2i + 1 in its high ones
  *     5 bits  the same, then a vector whose bit s is the fifth bit of step s
  *     6 bits  twice: three vectors hold a step each, and their top two bits make up a fourth
  *     8 bits  a vector for each step
  *
  * A strip of a quantised panel is its scales, then its chunks. A strip of a float panel is
- * [column][row]. Repacking changes no value and adds no byte, apart from padding the last panel. */
+ * [column][row], and each 128 columns of an FP8 panel are f32 scale[row], then codes[pair of
+ * columns][row][2]. Repacking changes no value. It adds 4% to Q3_K and 2% to IQ4_XS, and to the
+ * other types only the padding of the last panel. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "base/common.h"
+#include "quant/quant.h"
 
 enum {
     STRIP_COLUMNS = 256,
@@ -27,37 +35,49 @@ enum {
     STRIP_CHUNKS = STRIP_COLUMNS / CHUNK_COLUMNS,
     CHUNK_STEPS = 8,
     MAX_PANEL_ROWS = 32,
+    FP8_BLOCK_COLUMNS = 128,
 };
 
-/* How codes become weights, and how a strip stores that for each half of the panel. */
+/* How codes become weights. A strip stores each block's scale[half][lane] in the type's own format,
+ * followed by its minimum's scale or its uint8 zero point if it has one, and by its groups' scales.
+ */
 typedef enum scaling {
-    /* scale * (code - zero), where zero is half the codes' range. f16 scale[chunk][half][lane] */
-    SCALING_CHUNK,
-    /* scale * code - minimum. f16 [chunk][scale, minimum][half][lane] */
-    SCALING_CHUNK_MINIMUM,
-    /* 2^(exponent - 127) * the 4-bit float that the code spells. uint8 exponent[chunk][half][lane]
-     */
-    SCALING_CHUNK_EXPONENT,
-    /* scale * group scale * (code - zero), in groups of 16. f16 scale[half][lane], then four
-     * vectors a half of int8 group scales, in the order 0, 2, 1, 3 within a lane */
+    SCALING_CHUNK,          /* f16 scale * (code - zero), where zero is half the codes' range */
+    SCALING_CHUNK_MINIMUM,  /* scale * code - minimum, for blocks of one, two or four chunks */
+    SCALING_PAIR_MINIMUM,   /* the same, multiplied two chunks at a time */
+    SCALING_CHUNK_EXPONENT, /* a power of two * the 4-bit float that the code spells */
+    /* f16 scale * a table's byte, with int8 group scales[chunk][half][lane] in blocks of 256 */
+    SCALING_CHUNK_TABLE,
+    /* f16 scale * group scale * (code - zero), in groups of 16. Group scales are four vectors a
+     * half of int8, in the order 0, 2, 1, 3 within a lane */
     SCALING_GROUP,
-    /* scale * group scale * code - minimum scale * group minimum, in groups of 32. f16 [scale,
-     * minimum scale][half][lane], then three vectors a half, packed like 6-bit codes: two steps of
-     * group scales and two of group minimums, in the order 0, 2, 1, 3 */
+    /* f16 scale * group scale * code - f16 minimum scale * group minimum. Groups of 32 have three
+     * vectors a half, packed like 6-bit codes: two steps of scales and two of minimums, in the
+     * order above. Groups of 16 have four, with a scale in each low nibble and a minimum above it
+     */
     SCALING_GROUP_MINIMUM,
+    /* f32 scale * e4m3 group scale[group][half][lane] * a 4-bit float, in groups of 16 */
+    SCALING_GROUP_FLOAT,
+    SCALING_COUNT,
 } scaling;
 
 static inline bool scaling_has_groups(scaling s) { return s >= SCALING_GROUP; }
 
+/* What one row of a block has, apart from its codes and its groups' scales. */
+static inline int block_scale_bytes(const block_info *type) {
+    int scale = scale_bytes(type->scale_format);
+    return scale + (type->mins_are_zero_points ? 1 : type->has_mins ? scale : 0);
+}
+
 /* Bytes of scales for one row of a strip. */
-static inline size_t scaling_bytes(scaling s, int chunks) {
-    switch (s) {
-    case SCALING_CHUNK: return 2 * (size_t)chunks;
-    case SCALING_CHUNK_MINIMUM: return 4 * (size_t)chunks;
-    case SCALING_CHUNK_EXPONENT: return (size_t)chunks;
-    case SCALING_GROUP: return 2 + 16;
-    default: return 4 + 12;
-    }
+static inline size_t strip_scale_bytes(const block_info *type, int chunks) {
+    int blocks =
+        (chunks * CHUNK_COLUMNS + type->block_values - 1) >> __builtin_ctz(type->block_values);
+    int groups = type->group_values == type->block_values ? 0
+                 : type->group_values == 16               ? 2 * chunks
+                 : type->has_mins                         ? 12
+                                                          : chunks;
+    return (size_t)blocks * block_scale_bytes(type) + groups;
 }
 
 /* While the magnitudes of 16 neighbouring activations add up to no more than this, their product
@@ -65,15 +85,25 @@ static inline size_t scaling_bytes(scaling s, int chunks) {
  * are peaked, and few strips are flat enough to exceed it. Those are multiplied in two halves. */
 enum { MAX_GROUP_MAGNITUDE = INT16_MAX / 32 };
 
+/* The form in which a matrix takes its activations: as floats, or with a scale for so many. */
+typedef enum input_form {
+    INPUT_FLOATS,
+    INPUT_CHUNKS,
+    INPUT_PAIRS,
+    INPUT_STRIPS,
+    INPUT_FORM_COUNT
+} input_form;
+
 /* One token's activations for one strip, as int8. Weights with group scales take one scale for the
- * strip, which keeps their sums in integers for all 256 columns; the others take one a chunk.
- * A "start" is a lane of a partial sum that opens a dot product and takes the codes' zero off. */
+ * strip, which keeps their sums in integers for all 256 columns; the others take one a chunk, or
+ * one for two chunks, which the first of them holds along with their start and their sum. A "start"
+ * is a lane of a partial sum that opens a dot product and takes the codes' zero off. */
 typedef struct quantised_strip {
     _Alignas(64) int8_t codes[STRIP_COLUMNS];
     union {
         struct {
             int32_t group_starts[16]; /* for a zero of 32 */
-            int16_t chunk_sums[STRIP_CHUNKS];
+            int16_t group_sums[16], chunk_sums[STRIP_CHUNKS];
             float scale, flat_scale; /* one of the two is zero */
         };
         struct {
@@ -95,9 +125,10 @@ typedef enum element_type {
     ELEMENT_F16,
     ELEMENT_BF16,
     ELEMENT_INT8,
+    ELEMENT_FP8,
     ELEMENT_COUNT,
 } element_type;
 
 static inline size_t element_bytes(element_type type) {
-    return type == ELEMENT_F32 ? 4 : type == ELEMENT_INT8 ? 1 : 2;
+    return type == ELEMENT_F32 ? 4 : type >= ELEMENT_INT8 ? 1 : 2;
 }

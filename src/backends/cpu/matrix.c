@@ -8,36 +8,65 @@
 /* A task repacks about this much and then releases it, which bounds the peak of resident memory. */
 enum { TASK_BYTES = 2 << 20 };
 
+static scaling scaling_of(const block_info *type, int64_t columns) {
+    if (type->groups_are_e4m3) return SCALING_GROUP_FLOAT;
+    if (type->code_table)
+        return type->scale_format == SCALE_EXPONENT ? SCALING_CHUNK_EXPONENT : SCALING_CHUNK_TABLE;
+    if (type->block_values == STRIP_COLUMNS)
+        return type->has_mins ? SCALING_GROUP_MINIMUM : SCALING_GROUP;
+    if (!type->has_mins) return SCALING_CHUNK;
+    bool is_paired = type->code_bits == 4 && type->block_values > CHUNK_COLUMNS &&
+                     columns % (2 * CHUNK_COLUMNS) == 0;
+    return is_paired ? SCALING_PAIR_MINIMUM : SCALING_CHUNK_MINIMUM;
+}
+
+static element_type element_of(block_type type) {
+    switch (type) {
+    case TYPE_F32: return ELEMENT_F32;
+    case TYPE_F16: return ELEMENT_F16;
+    case TYPE_BF16: return ELEMENT_BF16;
+    default: return ELEMENT_FP8;
+    }
+}
+
+/* Of one row, over that many columns of a strip. */
+static size_t packed_bytes(const block_info *type, int columns) {
+    if (!type->code_bits) return (size_t)columns * type->block_bytes;
+    if (!columns) return 0;
+    return strip_scale_bytes(type, columns / CHUNK_COLUMNS) + (size_t)columns / 8 * type->code_bits;
+}
+
 lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, packed_matrix *out,
                              lathe_error *error) {
     const block_info *type = block_info_of(source->type);
-    *out = (packed_matrix){
-        .source = source,
-        .kernels = kernels,
-        .code_bits = type->code_bits,
-        .panels = divide_up(source->rows, kernels->panel_rows),
-        .strip_bytes = kernels->panel_rows * block_row_bytes(source->type, STRIP_COLUMNS),
-        .panel_bytes = kernels->panel_rows * block_row_bytes(source->type, source->columns),
-    };
-    if (!type->code_bits) {
-        out->form = INPUT_FLOATS;
-        out->element = source->type == TYPE_F32   ? ELEMENT_F32
-                       : source->type == TYPE_F16 ? ELEMENT_F16
-                                                  : ELEMENT_BF16;
-        return LATHE_OK;
-    }
-    if (type->block_values == CHUNK_COLUMNS) {
-        out->form = INPUT_CHUNKS;
-        out->scaling = type->has_mins                           ? SCALING_CHUNK_MINIMUM
-                       : (type->scale_format == SCALE_EXPONENT) ? SCALING_CHUNK_EXPONENT
-                                                                : SCALING_CHUNK;
+    packed_matrix m = {.source = source,
+                       .kernels = kernels,
+                       .type = type,
+                       .columns = source->columns,
+                       .panels = divide_up(source->rows, kernels->panel_rows)};
+    if (type->code_bits && source->columns % CHUNK_COLUMNS != 0)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "%s has %lld columns, and a matrix of %s needs a multiple of 32", source->name,
+                    (long long)source->columns, type->name);
+    if (!type->code_bits || type->codes_are_e4m3) {
+        m.form = INPUT_FLOATS;
+        m.element = element_of(source->type);
     } else {
-        out->form = INPUT_STRIPS;
-        out->scaling = type->has_mins ? SCALING_GROUP_MINIMUM : SCALING_GROUP;
+        m.scaling = scaling_of(type, source->columns);
+        m.form = scaling_has_groups(m.scaling)       ? INPUT_STRIPS
+                 : m.scaling == SCALING_PAIR_MINIMUM ? INPUT_PAIRS
+                                                     : INPUT_CHUNKS;
+        if (m.scaling == SCALING_GROUP || m.scaling == SCALING_GROUP_MINIMUM)
+            m.columns = round_up(m.columns, STRIP_COLUMNS);
+        if (!kernels->multiply_quantised[m.scaling][type->code_bits])
+            return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                        "the CPU has no kernel for %s, the type of %s", type->name, source->name);
     }
-    if (kernels->multiply_quantised[out->scaling][out->code_bits]) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "the CPU has no kernel for %s, the type of %s",
-                type->name, source->name);
+    m.strip_bytes = kernels->panel_rows * packed_bytes(type, STRIP_COLUMNS);
+    m.panel_bytes = m.columns / STRIP_COLUMNS * m.strip_bytes +
+                    kernels->panel_rows * packed_bytes(type, (int)(m.columns % STRIP_COLUMNS));
+    *out = m;
+    return LATHE_OK;
 }
 
 /* One row's place in a run of vectors. */
@@ -61,6 +90,14 @@ static inline void put_chunk(lane to, const uint8_t *codes, int bits) {
     memcpy(steps, codes, sizeof steps);
     if (bits == 8) {
         for (int i = 0; i < CHUNK_STEPS; i++) put_word(to, i, steps[i]);
+    } else if (bits == 2) {
+        for (int i = 0; i < CHUNK_STEPS; i += 4)
+            put_word(to, i / 4,
+                     steps[i] | steps[i + 1] << 2 | steps[i + 2] << 4 | steps[i + 3] << 6);
+    } else if (bits == 3) {
+        uint32_t tops[3] = {steps[6] << 6 & 0xc0c0c0c0U, steps[7] << 6 & 0xc0c0c0c0U,
+                            (steps[6] & 0x04040404U) << 4 | (steps[7] & 0x04040404U) << 5};
+        for (int i = 0; i < 3; i++) put_word(to, i, steps[2 * i] | steps[2 * i + 1] << 3 | tops[i]);
     } else if (bits == 6) {
         put_six_bit_steps(to, 0, steps);
         put_six_bit_steps(to, 3, steps + 4);
@@ -87,40 +124,76 @@ static uint32_t four_groups(const void *groups) {
     return g[0] | (uint32_t)g[2] << 8 | (uint32_t)g[1] << 16 | (uint32_t)g[3] << 24;
 }
 
-static void put_group_scales(lane to, const unpacked_block *block, bool has_minimums) {
-    if (!has_minimums) {
-        for (int i = 0; i < 4; i++) put_word(to, i, four_groups(block->group_scales + 4 * i));
-        return;
+/* `groups` is where the strip's group scales start. */
+static void put_group_scales(const packed_matrix *m, const unpacked_block *block, int chunks,
+                             int row, uint8_t *groups) {
+    size_t rows = (size_t)m->kernels->panel_rows;
+    lane to = {groups + 4 * row, 4 * rows};
+    if (m->type->code_table) {
+        for (int i = 0; i < chunks * CHUNK_COLUMNS / m->type->group_values; i++)
+            groups[i * rows + row] = (uint8_t)block->group_scales[i];
+    } else if (m->type->group_values == 16) {
+        for (int i = 0; i < 4; i++)
+            put_word(to, i,
+                     four_groups(block->group_scales + 4 * i) |
+                         four_groups(block->group_mins + 4 * i) << 4);
+    } else {
+        uint32_t steps[4] = {four_groups(block->group_scales), four_groups(block->group_scales + 4),
+                             four_groups(block->group_mins), four_groups(block->group_mins + 4)};
+        put_six_bit_steps(to, 0, steps);
     }
-    uint32_t steps[4] = {four_groups(block->group_scales), four_groups(block->group_scales + 4),
-                         four_groups(block->group_mins), four_groups(block->group_mins + 4)};
-    put_six_bit_steps(to, 0, steps);
 }
 
-static void repack_quantised_row(const packed_matrix *m, const block_info *type,
-                                 const uint8_t *source, int chunks, int row,
+/* Writes one row's entry of scale[row]; returns the end of that array. */
+static inline uint8_t *put_scale(uint8_t *scales, size_t rows, int row, uint32_t bits, int bytes) {
+    if (bytes == 2)
+        memcpy(scales + 2 * row, &bits, 2);
+    else if (bytes == 4)
+        memcpy(scales + 4 * row, &bits, 4);
+    else
+        scales[row] = (uint8_t)bits;
+    return scales + bytes * rows;
+}
+
+static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, int chunks, int row,
                                  uint8_t *restrict strip) {
-    int block_chunks = type->block_values / CHUNK_COLUMNS;
+    const block_info *type = m->type;
+    int block_chunks = type->block_values / CHUNK_COLUMNS, bytes = scale_bytes(type->scale_format);
     size_t rows = (size_t)m->kernels->panel_rows;
     uint8_t *scales = strip;
-    lane codes = {strip + rows * scaling_bytes(m->scaling, chunks) + 4 * row, 4 * rows};
+    lane codes = {strip + rows * strip_scale_bytes(type, chunks) + 4 * row, 4 * rows};
     for (int first = 0; first < chunks; first += block_chunks, source += type->block_bytes) {
+        int count = (int)min64(block_chunks, chunks - first);
         unpacked_block block;
         block_unpack(type, source, &block);
-        if ((type->scale_format == SCALE_EXPONENT))
-            scales[row] = (uint8_t)block.scale;
-        else
-            memcpy(scales + 2 * row, &block.scale, 2);
-        if (type->has_mins) memcpy(scales + 2 * (rows + row), &block.min_scale, 2);
-        scales += (type->has_mins ? 4 : (type->scale_format == SCALE_EXPONENT) ? 1 : 2) * rows;
-        if (scaling_has_groups(m->scaling))
-            put_group_scales((lane){scales + 4 * row, 4 * rows}, &block, type->has_mins);
-        switch (m->code_bits) { /* a constant width gives each its own straight code */
-        case 4: codes = put_chunks(codes, block.codes, block_chunks, 4); break;
-        case 5: codes = put_chunks(codes, block.codes, block_chunks, 5); break;
-        case 6: codes = put_chunks(codes, block.codes, block_chunks, 6); break;
-        default: codes = put_chunks(codes, block.codes, block_chunks, 8); break;
+        scales = put_scale(scales, rows, row, block.scale, bytes);
+        if (type->mins_are_zero_points)
+            scales = put_scale(scales, rows, row, block.group_mins[0], 1);
+        else if (type->has_mins)
+            scales = put_scale(scales, rows, row, block.min_scale, bytes);
+        if (type->group_values < type->block_values)
+            put_group_scales(m, &block, count, row, scales);
+        switch (type->code_bits) { /* a constant width gives each its own straight code */
+        case 2: codes = put_chunks(codes, block.codes, count, 2); break;
+        case 3: codes = put_chunks(codes, block.codes, count, 3); break;
+        case 4: codes = put_chunks(codes, block.codes, count, 4); break;
+        case 5: codes = put_chunks(codes, block.codes, count, 5); break;
+        case 6: codes = put_chunks(codes, block.codes, count, 6); break;
+        default: codes = put_chunks(codes, block.codes, count, 8); break;
         }
+    }
+}
+
+static void repack_fp8_row(const packed_matrix *m, const uint8_t *source, int columns, int row,
+                           uint8_t *restrict strip) {
+    size_t rows = (size_t)m->kernels->panel_rows;
+    for (int first = 0; first < columns; first += FP8_BLOCK_COLUMNS) {
+        unpacked_block block;
+        block_unpack(m->type, source, &block);
+        source += m->type->block_bytes;
+        strip = put_scale(strip, rows, row, block.scale, 4);
+        for (int c = 0; c < min64(FP8_BLOCK_COLUMNS, columns - first); c += 2, strip += 2 * rows)
+            memcpy(strip + 2 * row, block.codes + c, 2);
     }
 }
 
@@ -133,26 +206,28 @@ static void repack_float_row(const packed_matrix *m, const uint8_t *source, int 
         for (int c = 0; c < columns; c++) memcpy(strip + 2 * (c * rows + row), source + 2 * c, 2);
 }
 
-/* `scratch` has room for a panel. Lanes past the last row repeat it. */
+/* `scratch` has room for a panel of the source's rows. Lanes past the last row repeat it. */
 static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch, uint8_t *strip) {
     int rows = m->kernels->panel_rows;
-    size_t row_bytes = m->panel_bytes / rows, row_strip_bytes = m->strip_bytes / rows;
-    const block_info *type = block_info_of(m->source->type);
+    size_t row_bytes = weight_row_bytes(m->source);
+    size_t row_strip_bytes = block_row_bytes(m->source->type, STRIP_COLUMNS);
     const uint8_t *sources[MAX_PANEL_ROWS];
     for (int row = 0; row < rows; row++)
         sources[row] = weight_row(m->source, min64(panel * rows + row, m->source->rows - 1),
                                   scratch + row * row_bytes);
-    for (int64_t s = 0; s * STRIP_COLUMNS < m->source->columns; s++, strip += m->strip_bytes) {
-        int columns = (int)min64(STRIP_COLUMNS, m->source->columns - s * STRIP_COLUMNS);
+    for (int64_t s = 0; s * STRIP_COLUMNS < m->columns; s++, strip += m->strip_bytes) {
+        int columns = (int)min64(STRIP_COLUMNS, m->columns - s * STRIP_COLUMNS);
         for (int row = 0; row < rows; row++) {
             const uint8_t *from = sources[row] + s * row_strip_bytes;
             /* A row touches every line of its strip, and each miss would stall the stores. */
             for (size_t at = 0; at < row_strip_bytes; at += CACHE_LINE) {
                 prefetch_near(strip, m->strip_bytes + row * row_strip_bytes + at);
-                prefetch(from, m->panel_bytes + at);
+                prefetch(from, rows * row_bytes + at);
             }
-            if (m->code_bits)
-                repack_quantised_row(m, type, from, columns / CHUNK_COLUMNS, row, strip);
+            if (m->form != INPUT_FLOATS)
+                repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
+            else if (m->element == ELEMENT_FP8)
+                repack_fp8_row(m, from, columns, row, strip);
             else
                 repack_float_row(m, from, columns, row, strip);
         }

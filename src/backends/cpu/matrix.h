@@ -4,23 +4,21 @@
 #include "backends/cpu/workspace.h"
 #include "base/common.h"
 
-/* The form in which a matrix takes its activations. */
-typedef enum input_form { INPUT_FLOATS, INPUT_CHUNKS, INPUT_STRIPS, INPUT_FORM_COUNT } input_form;
-
 typedef struct packed_matrix {
     const weight *source;
     const cpu_kernels *kernels;
     input_form form;
-    scaling scaling;      /* if quantised */
-    int code_bits;        /* 0 for floats */
-    element_type element; /* if floats */
+    const block_info *type;
+    scaling scaling;      /* unless it takes floats */
+    element_type element; /* if it does */
+    int64_t columns;      /* the source's, padded to whole strips if its kernel takes only those */
     int64_t panels;
     size_t strip_bytes; /* of a whole strip; a panel's last may be shorter */
     size_t panel_bytes;
     uint8_t *data; /* [panels][panel_bytes]; NULL if it stays in its file */
 } packed_matrix;
 
-/* Fills in everything but `data`. Fails if no kernel takes the weight's type. */
+/* Fills in everything but `data`. Fails if no kernel takes the weight. */
 lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, packed_matrix *out,
                              lathe_error *error);
 
@@ -29,7 +27,9 @@ static inline int matrix_rows_in_panel(const packed_matrix *m, int64_t panel) {
 }
 
 /* What a thread needs in order to repack one panel. */
-static inline size_t matrix_scratch_bytes(const packed_matrix *m) { return 2 * m->panel_bytes; }
+static inline size_t matrix_scratch_bytes(const packed_matrix *m) {
+    return m->panel_bytes + m->kernels->panel_rows * weight_row_bytes(m->source);
+}
 
 /* Writes each one's `data`, and lets go of its source's pages. */
 void matrix_repack(const workspace *w, const packed_matrix *matrices, int count);

@@ -19,9 +19,8 @@ static size_t prefetch_distance(int tokens) {
 static bool includes(form_set forms, input_form form) { return forms >> form & 1; }
 
 size_t strips_bytes(int64_t tokens, int64_t columns, form_set forms) {
-    size_t bytes =
-        includes(forms, INPUT_FLOATS) * sizeof(float_strip) +
-        (includes(forms, INPUT_CHUNKS) + includes(forms, INPUT_STRIPS)) * sizeof(quantised_strip);
+    size_t bytes = includes(forms, INPUT_FLOATS) * sizeof(float_strip) +
+                   __builtin_popcount(forms >> INPUT_CHUNKS) * sizeof(quantised_strip);
     return bytes * tokens * divide_up(columns, STRIP_COLUMNS);
 }
 
@@ -29,8 +28,8 @@ input_strips strips_lay_out(void *memory, int tokens, int64_t columns, form_set 
     input_strips x = {.tokens = tokens, .columns = columns};
     int64_t count = tokens * divide_up(columns, STRIP_COLUMNS);
     quantised_strip *next = memory;
-    if (includes(forms, INPUT_CHUNKS)) x.by_chunk = next, next += count;
-    if (includes(forms, INPUT_STRIPS)) x.by_strip = next, next += count;
+    for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
+        if (includes(forms, form)) x.quantised[form] = next, next += count;
     if (includes(forms, INPUT_FLOATS)) x.floats = (float_strip *)next;
     return x;
 }
@@ -39,9 +38,10 @@ void strips_write(const input_strips *to, int token, const float *x, const cpu_k
     for (int64_t first = 0, at = token; first < to->columns; first += STRIP_COLUMNS) {
         int columns = (int)min64(STRIP_COLUMNS, to->columns - first);
         if (to->floats) memcpy(to->floats[at].values, x + first, columns * sizeof *x);
-        if (to->by_chunk)
-            kernels->quantise_chunks(x + first, columns / CHUNK_COLUMNS, &to->by_chunk[at]);
-        if (to->by_strip) kernels->quantise_strip(x + first, &to->by_strip[at]);
+        for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
+            if (to->quantised[form])
+                kernels->quantise[form](x + first, columns / CHUNK_COLUMNS,
+                                        &to->quantised[form][at]);
         at += to->tokens;
     }
 }
@@ -50,20 +50,20 @@ void strips_copy(const input_strips *to, int token, const input_strips *from, in
     for (int64_t strip = 0; strip * STRIP_COLUMNS < to->columns; strip++) {
         int64_t at = strip * to->tokens + token, source = strip * from->tokens + from_token;
         if (to->floats) to->floats[at] = from->floats[source];
-        if (to->by_chunk) to->by_chunk[at] = from->by_chunk[source];
-        if (to->by_strip) to->by_strip[at] = from->by_strip[source];
+        for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
+            if (to->quantised[form]) to->quantised[form][at] = from->quantised[form][source];
     }
 }
 
 static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_t strip,
                            const uint8_t *weights, const uint8_t *ahead, float *sums) {
     const cpu_kernels *kernels = m->kernels;
-    int columns = (int)min64(STRIP_COLUMNS, x->columns - strip * STRIP_COLUMNS);
+    int columns = (int)min64(STRIP_COLUMNS, m->columns - strip * STRIP_COLUMNS);
     int64_t at = strip * x->tokens;
     if (m->form != INPUT_FLOATS) {
-        const quantised_strip *codes = m->form == INPUT_CHUNKS ? x->by_chunk : x->by_strip;
-        kernels->multiply_quantised[m->scaling][m->code_bits](
-            weights, ahead, columns / CHUNK_COLUMNS, codes + at, x->tokens, sums);
+        kernels->multiply_quantised[m->scaling][m->type->code_bits](
+            m->type, weights, ahead, columns / CHUNK_COLUMNS, x->quantised[m->form] + at, x->tokens,
+            sums);
         return;
     }
     kernels->multiply_floats[m->element](&(float_product){

@@ -14,7 +14,7 @@ typedef struct input_strips {
     int tokens;
     int64_t columns;
     float_strip *floats;
-    quantised_strip *by_chunk, *by_strip;
+    quantised_strip *quantised[INPUT_FORM_COUNT]; /* by form, after INPUT_FLOATS */
 } input_strips;
 
 size_t strips_bytes(int64_t tokens, int64_t columns, form_set forms);

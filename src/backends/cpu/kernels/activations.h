@@ -58,13 +58,20 @@ INLINE int32_t start_of(uint32_t halves, uint32_t count, uint32_t zero) {
 INLINE void sum_strip(quantised_strip *x) {
     uint32_t halves[STRIP_GROUPS];
     add_groups(x->codes, false, halves);
-    for (int i = 0; i < STRIP_GROUPS; i++) x->group_starts[i] = start_of(halves[i], 16, 32);
+    for (int i = 0; i < STRIP_GROUPS; i++) {
+        x->group_starts[i] = start_of(halves[i], 16, 32);
+        x->group_sums[i] = (int16_t)(both_halves(halves[i]) - 128 * 16);
+    }
     for (int c = 0; c < STRIP_CHUNKS; c++)
-        x->chunk_sums[c] =
-            (int16_t)(both_halves(halves[2 * c] + halves[2 * c + 1]) - 128 * CHUNK_COLUMNS);
+        x->chunk_sums[c] = (int16_t)(x->group_sums[2 * c] + x->group_sums[2 * c + 1]);
 }
 
-static void quantise_strip(const float *x, quantised_strip *out) {
+static void quantise_strip(const float *x, int chunks, quantised_strip *out) {
+    float padded[STRIP_COLUMNS];
+    if (chunks < STRIP_CHUNKS) {
+        memset(padded, 0, sizeof padded);
+        x = memcpy(padded, x, sizeof *x * chunks * CHUNK_COLUMNS);
+    }
     float scale = quantise(x, STRIP_COLUMNS, out->codes);
     uint32_t halves[STRIP_GROUPS];
     add_groups(out->codes, true, halves);
@@ -85,15 +92,26 @@ static void halve_strip(const quantised_strip *flat, int parity, quantised_strip
     sum_strip(out);
 }
 
-static void quantise_chunks(const float *x, int chunks, quantised_strip *out) {
-    for (int c = 0; c < chunks; c++, x += CHUNK_COLUMNS)
-        out->chunk_scales[c] = quantise(x, CHUNK_COLUMNS, out->codes + c * CHUNK_COLUMNS);
+/* Each `span` chunks share a scale. */
+INLINE void quantise_spans(const float *x, int chunks, int span, quantised_strip *out) {
+    int columns = span * CHUNK_COLUMNS;
+    for (int c = 0; c < chunks; c += span, x += columns)
+        out->chunk_scales[c] = quantise(x, columns, out->codes + c * CHUNK_COLUMNS);
     uint32_t halves[STRIP_GROUPS];
     add_groups(out->codes, false, halves);
-    for (int c = 0; c < chunks; c++) {
-        uint32_t chunk = halves[2 * c] + halves[2 * c + 1];
-        out->chunk_starts[c] = start_of(chunk, CHUNK_COLUMNS, 1);
+    for (int c = 0; c < chunks; c += span) {
+        uint32_t sum = 0;
+        for (int i = 0; i < 2 * span; i++) sum += halves[2 * c + i];
+        out->chunk_starts[c] = start_of(sum, columns, 1);
         out->scaled_chunk_sums[c] =
-            out->chunk_scales[c] * (float)(both_halves(chunk) - 128 * CHUNK_COLUMNS);
+            out->chunk_scales[c] * (float)(both_halves(sum) - 128 * columns);
     }
+}
+
+static void quantise_chunks(const float *x, int chunks, quantised_strip *out) {
+    quantise_spans(x, chunks, 1, out);
+}
+
+static void quantise_pairs(const float *x, int chunks, quantised_strip *out) {
+    quantise_spans(x, chunks, 2, out);
 }

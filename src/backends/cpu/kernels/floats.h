@@ -55,3 +55,40 @@ static void multiply_f32(const float_product *p) { multiply_floats(ELEMENT_F32, 
 static void multiply_f16(const float_product *p) { multiply_floats(ELEMENT_F16, p); }
 static void multiply_bf16(const float_product *p) { multiply_floats(ELEMENT_BF16, p); }
 static void multiply_int8(const float_product *p) { multiply_floats(ELEMENT_INT8, p); }
+
+/* Each pair of columns becomes two columns of f16, which hold 1/256 of the values. */
+INLINE void expand_fp8(const uint8_t *codes, int columns, shorts *out) {
+    for (int i = 0; i < columns; i += 2, codes += VECTOR_BYTES) {
+        shorts pair = (shorts)load_words(codes), kept = (shorts)((words){0} + 0xbf80bf80U);
+        out[i] = (shorts)((unsigned_shorts)pair << 8) >> 1 & kept;
+        out[i + 1] = pair >> 1 & kept;
+    }
+}
+
+static void multiply_fp8(const float_product *p) {
+    enum { TOKENS = 4 * FLOAT_TILE, BLOCK_BYTES = PANEL_ROWS * (4 + FP8_BLOCK_COLUMNS) };
+    shorts halves[FP8_BLOCK_COLUMNS];
+    floats unscaled[TOKENS][2];
+    for (int first = 0; first < p->columns; first += FP8_BLOCK_COLUMNS) {
+        size_t start = (size_t)first / FP8_BLOCK_COLUMNS * BLOCK_BYTES;
+        const uint8_t *scales = p->weights + start;
+        float_product part = {.weights = (const uint8_t *)halves,
+                              .column_stride = sizeof *halves,
+                              .columns = (int)min64(FP8_BLOCK_COLUMNS, p->columns - first),
+                              .upcoming = address_ahead(p->upcoming, start),
+                              .sums = (float *)unscaled,
+                              .sums_stride = PANEL_ROWS};
+        expand_fp8(scales + 2 * VECTOR_BYTES, part.columns, halves);
+        for (int done = 0; done < p->tokens; done += TOKENS) {
+            part.x = p->x + done * (sizeof(float_strip) / sizeof(float)) + first;
+            part.tokens = (int)min64(TOKENS, p->tokens - done);
+            memset(unscaled, 0, part.tokens * sizeof *unscaled);
+            multiply_f16(&part);
+            for (int i = 0; i < 2 * part.tokens; i++) {
+                float *sum = p->sums + (done + i / 2) * p->sums_stride + i % 2 * LANES;
+                floats scale = load_floats(scales + i % 2 * VECTOR_BYTES) * 256;
+                store_floats(sum, multiply_add(unscaled[i / 2][i % 2], scale, load_floats(sum)));
+            }
+        }
+    }
+}

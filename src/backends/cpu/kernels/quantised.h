@@ -2,111 +2,13 @@
 #pragma once
 
 #include "backends/cpu/kernels/activations.h"
+#include "backends/cpu/kernels/unpacking.h"
 
 enum {
     /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
     EXPAND_TOKENS = 24,
     PACKED_TILE = 4, /* the largest tile that unpacks codes as it goes */
 };
-
-/* The constants that a kernel is specialised on. */
-typedef struct strip_format {
-    scaling scaling;
-    int code_bits;
-    bool is_expanded; /* to a byte a code */
-} strip_format;
-
-/* 4-bit floats are multiplied as the 5-bit codes, with a zero of 16, of twice their values. */
-static const uint8_t codes_of_floats[16] = {16, 17, 18, 19, 20, 22, 24, 28,
-                                            16, 15, 14, 13, 12, 10, 8,  4};
-
-INLINE int multiplied_bits(strip_format format) {
-    return format.scaling == SCALING_CHUNK_EXPONENT ? 5 : format.code_bits;
-}
-
-/* A strip's scales, decoded once for all its tokens. The last index is the half of the panel. */
-typedef struct strip_scales {
-    floats scales[STRIP_CHUNKS][2], offsets[STRIP_CHUNKS][2]; /* with groups, only the first */
-    ints group_factors[16][2];
-    ints minimum_pairs[4][2]; /* two int16, to multiply two groups' sums of activations */
-} strip_scales;
-
-INLINE words load_half(const uint8_t *packed, int index, int half) {
-    return load_words(packed + (2 * index + half) * VECTOR_BYTES);
-}
-
-/* Step `step` of a chunk, for one half of the panel. */
-INLINE words unpack_step(const uint8_t *packed, int bits, int step, int half) {
-    if (bits == 8) return load_half(packed, step, half);
-    if (bits == 6) {
-        int first = step / 4 * 3;
-        if (step % 4 < 3) return load_half(packed, first + step % 4, half) & each_byte(0x3f);
-        return (load_half(packed, first, half) >> 6 & each_byte(0x03)) |
-               (load_half(packed, first + 1, half) >> 4 & each_byte(0x0c)) |
-               (load_half(packed, first + 2, half) >> 2 & each_byte(0x30));
-    }
-    words codes = load_half(packed, step / 2, half) >> step % 2 * 4 & each_byte(0x0f);
-    if (bits == 4) return codes;
-    words fifth = load_half(packed, 4, half);
-    return codes | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & each_byte(0x10));
-}
-
-INLINE words codes_of_step(strip_format format, const uint8_t *chunk, int step, int half) {
-    if (format.is_expanded) return load_half(chunk, step, half);
-    words codes = unpack_step(chunk, format.code_bits, step, half);
-    return format.scaling == SCALING_CHUNK_EXPONENT ? look_up(codes_of_floats, codes) : codes;
-}
-
-/* Spreads each lane's four signed bytes over two vectors of int16 pairs. */
-INLINE void split_into_pairs(words bytes, ints *first, ints *second) {
-    *first = (ints)((shorts)(bytes << 8) >> 8);
-    *second = (ints)((shorts)bytes >> 8);
-}
-
-INLINE void split_pair(ints pair, ints *first, ints *second) {
-    *first = dot_factor((ints)((words)pair << 16) >> 16);
-    *second = dot_factor(pair >> 16);
-}
-
-INLINE void decode_group_scales(const uint8_t *groups, bool has_minimums, strip_scales *out) {
-    UNROLLED (int h = 0; h < 2; h++) {
-        ints pairs[8];
-        UNROLLED (int i = 0; i < 4; i++) {
-            words bytes = unpack_step(groups, has_minimums ? 6 : 8, i, h);
-            split_into_pairs(bytes, &pairs[2 * i], &pairs[2 * i + 1]);
-        }
-        UNROLLED (int i = 0; i < 8; i++) {
-            if (has_minimums && i >= 4)
-                out->minimum_pairs[i - 4][h] = pairs[i];
-            else
-                split_pair(pairs[i], &out->group_factors[2 * i][h],
-                           &out->group_factors[2 * i + 1][h]);
-        }
-    }
-}
-
-/* Codes with a scale a chunk are always centred, so a chunk's minimum moves to make up for it. */
-INLINE void decode_scales(strip_format format, const uint8_t *strip, int chunks,
-                          strip_scales *out) {
-    scaling kind = format.scaling;
-    bool has_minimums = kind == SCALING_CHUNK_MINIMUM || kind == SCALING_GROUP_MINIMUM;
-    if (kind == SCALING_CHUNK_EXPONENT) {
-        for (int i = 0; i < 2 * chunks; i++)
-            out->scales[i / 2][i % 2] =
-                (floats)((words)load_int8(strip + i * LANES) << 24 >> 1) / 2;
-        return;
-    }
-    for (int c = 0; c < (scaling_has_groups(kind) ? 1 : chunks); c++) {
-        UNROLLED (int h = 0; h < 2; h++) {
-            out->scales[c][h] = load_f16(strip + h * 2 * LANES);
-            if (has_minimums) out->offsets[c][h] = -load_f16(strip + (2 + h) * 2 * LANES);
-            if (kind == SCALING_CHUNK_MINIMUM)
-                out->offsets[c][h] += out->scales[c][h] * (float)(1 << (format.code_bits - 1));
-        }
-        strip += (has_minimums ? 2 : 1) * VECTOR_BYTES;
-    }
-    if (scaling_has_groups(kind)) decode_group_scales(strip, has_minimums, out);
-}
 
 INLINE size_t chunk_bytes(strip_format format) {
     return 2 * (size_t)(format.is_expanded ? 8 : format.code_bits) * VECTOR_BYTES;
@@ -115,8 +17,12 @@ INLINE size_t chunk_bytes(strip_format format) {
 /* Each step asks for its share of the bytes to come, scales included. Asked for in bursts, they
  * would overflow the core's queue of misses and stall it. */
 INLINE void prefetch_step(strip_format format, const uint8_t *ahead, int chunk, int step) {
-    size_t bytes = chunk_bytes(format) +
-                   PANEL_ROWS * scaling_bytes(format.scaling, STRIP_CHUNKS) / STRIP_CHUNKS;
+    /* For one row of a strip, in the commonest type with that scaling. */
+    static const int usual_scale_bytes[SCALING_COUNT] = {16, 32, 16, 8, 16, 18, 20, 20};
+    int scales = format.scaling == SCALING_GROUP_MINIMUM && !has_groups_of_16(format)
+                     ? 16
+                     : usual_scale_bytes[format.scaling];
+    size_t bytes = chunk_bytes(format) + PANEL_ROWS * scales / STRIP_CHUNKS;
     int lines = (int)((bytes + CACHE_LINE - 1) / CACHE_LINE);
     int first = lines * step / CHUNK_STEPS, end = lines * (step + 1) / CHUNK_STEPS;
     UNROLLED (int line = first; line < end; line++)
@@ -129,6 +35,7 @@ typedef struct open_strip {
     const uint8_t *ahead; /* where to prefetch a strip's worth of bytes from */
     int chunks;
     const strip_scales *scales;
+    const block_info *type;
     const uint8_t *whole; /* as `kernel` takes it */
     quantised_kernel *kernel;
 } open_strip;
@@ -146,8 +53,8 @@ INLINE void dot_run(strip_format format, open_strip strip, int c, const quantise
 #endif
     UNROLLED (int step = first_step; step < first_step + count; step++) {
         if (!format.is_expanded) prefetch_step(format, strip.ahead, c, step);
-        words low = codes_of_step(format, chunk, step, 0);
-        words high = codes_of_step(format, chunk, step, 1);
+        words low = codes_of_step(format, strip.scales, chunk, step, 0);
+        words high = codes_of_step(format, strip.scales, chunk, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
             const int8_t *codes = x[t].codes + c * CHUNK_COLUMNS;
             partial[t][0] = dot_step(partial[t][0], low, codes, step, bits);
@@ -156,39 +63,55 @@ INLINE void dot_run(strip_format format, open_strip strip, int c, const quantise
     }
 }
 
-/* Group scales are applied in integers, so floats are touched once in 256 columns. A run of steps
- * is as long as MAX_GROUP_MAGNITUDE allows. */
+INLINE floats finish_partial(ints partial, int bits) {
+    bool is_paired = PAIRED_PARTIALS && bits < 8;
+    return to_floats(is_paired ? dot_pairs((ints){0}, partial, (ints){0} + 0x00010001) : partial);
+}
+
+INLINE floats sum_minimums(strip_format format, const strip_scales *scales,
+                           const quantised_strip *x, int half) {
+    const int16_t *sums = has_groups_of_16(format) ? x->group_sums : x->chunk_sums;
+    int pairs = has_groups_of_16(format) ? 8 : 4;
+    ints minimums = {0};
+    UNROLLED (int i = 0; i < pairs; i++)
+        minimums = dot_pairs(minimums, scales->minimum_pairs[i][half], splat_word(sums + 2 * i));
+    return to_floats(minimums);
+}
+
+/* Integer group scales are applied in integers, so floats are touched once in 256 columns. A run
+ * of steps is as long as its group and MAX_GROUP_MAGNITUDE allow. */
 INLINE void multiply_tile_by_groups(strip_format format, open_strip strip, const quantised_strip *x,
                                     int tokens, float *sums) {
     const strip_scales *scales = strip.scales;
-    bool has_minimums = format.scaling == SCALING_GROUP_MINIMUM;
-    int run = format.code_bits == 4 ? CHUNK_STEPS : 4;
-    ints totals[QUANTISED_TILE][2], partial[QUANTISED_TILE][2];
+    bool has_offsets = has_minimums(format.scaling),
+         in_floats = format.scaling == SCALING_GROUP_FLOAT;
+    int run = multiplied_bits(format) == 4 ? CHUNK_STEPS : 4;
+    ints totals[QUANTISED_TILE][2], partial[QUANTISED_TILE][2]; /* the totals may be floats' bits */
     UNROLLED (int t = 0; t < tokens; t++) totals[t][0] = totals[t][1] = (ints){0};
-    for (int c = 0; c < STRIP_CHUNKS; c++) {
+    for (int c = 0; c < (in_floats ? strip.chunks : STRIP_CHUNKS); c++) {
         UNROLLED (int step = 0; step < CHUNK_STEPS; step += run) {
-            int group = has_minimums ? c : 2 * c + step / run;
+            int group = has_groups_of_16(format) ? 2 * c + step / run : c;
             UNROLLED (int t = 0; t < tokens; t++)
                 partial[t][0] = partial[t][1] =
-                    has_minimums ? (ints){0} : splat_word(&x[t].group_starts[group]);
+                    has_offsets ? (ints){0} : splat_word(&x[t].group_starts[group]);
             dot_run(format, strip, c, x, step, run, tokens, partial);
             UNROLLED (int t = 0; t < tokens; t++)
                 UNROLLED (int h = 0; h < 2; h++) {
-                    totals[t][h] =
-                        dot_scaled(totals[t][h], partial[t][h], scales->group_factors[group][h]);
+                    ints factor = scales->group_factors[group][h];
+                    totals[t][h] = in_floats
+                                       ? (ints)multiply_add(finish_partial(partial[t][h], 6),
+                                                            (floats)factor, (floats)totals[t][h])
+                                       : dot_scaled(totals[t][h], partial[t][h], factor);
                 }
         }
     }
     UNROLLED (int t = 0; t < tokens; t++)
         UNROLLED (int h = 0; h < 2; h++) {
-            floats value = to_floats(totals[t][h]) * scales->scales[0][h];
-            if (has_minimums) {
-                ints minimums = {0};
-                UNROLLED (int i = 0; i < 4; i++)
-                    minimums = dot_pairs(minimums, scales->minimum_pairs[i][h],
-                                         splat_word(x[t].chunk_sums + 2 * i));
-                value = multiply_add(to_floats(minimums), scales->offsets[0][h], value);
-            }
+            floats total = in_floats ? (floats)totals[t][h] : to_floats(totals[t][h]);
+            floats value = total * scales->scales[0][h];
+            if (has_offsets)
+                value = multiply_add(sum_minimums(format, scales, &x[t], h), scales->offsets[0][h],
+                                     value);
             float *sum = sums + t * PANEL_ROWS + h * LANES;
             store_floats(sum, multiply_add(value, splat(x[t].scale), load_floats(sum)));
         }
@@ -201,27 +124,30 @@ INLINE ints start_chunk(const int32_t *start, int bits) {
                            : (ints)(lanes << (bits - 1));
 }
 
-INLINE floats finish_chunk(ints partial, int bits) {
-    bool is_paired = PAIRED_PARTIALS && bits < 8;
-    return to_floats(is_paired ? dot_pairs((ints){0}, partial, (ints){0} + 0x00010001) : partial);
+INLINE void dot_span(strip_format format, open_strip strip, int c, const quantised_strip *x,
+                     int tokens, floats values[][2]) {
+    int bits = multiplied_bits(format), span = chunks_at_a_time(format.scaling);
+    ints partial[QUANTISED_TILE][2];
+    UNROLLED (int t = 0; t < tokens; t++)
+        partial[t][0] = partial[t][1] = start_chunk(&x[t].chunk_starts[c], bits);
+    UNROLLED (int i = 0; i < span; i++)
+        dot_run(format, strip, c + i, x, 0, CHUNK_STEPS, tokens, partial);
+    UNROLLED (int i = 0; i < 2 * tokens; i++)
+        values[i / 2][i % 2] = finish_partial(partial[i / 2][i % 2], bits);
 }
 
 INLINE void multiply_tile_by_chunks(strip_format format, open_strip strip, const quantised_strip *x,
                                     int tokens, float *sums) {
     const strip_scales *scales = strip.scales;
-    int bits = multiplied_bits(format);
-    floats totals[QUANTISED_TILE][2];
-    ints partial[QUANTISED_TILE][2];
+    floats totals[QUANTISED_TILE][2], dots[QUANTISED_TILE][2];
     UNROLLED (int i = 0; i < 2 * tokens; i++) totals[i / 2][i % 2] = load_floats(sums + i * LANES);
-    for (int c = 0; c < strip.chunks; c++) {
-        UNROLLED (int t = 0; t < tokens; t++)
-            partial[t][0] = partial[t][1] = start_chunk(&x[t].chunk_starts[c], bits);
-        dot_run(format, strip, c, x, 0, CHUNK_STEPS, tokens, partial);
+    for (int c = 0; c < strip.chunks; c += chunks_at_a_time(format.scaling)) {
+        dot_span(format, strip, c, x, tokens, dots);
         UNROLLED (int t = 0; t < tokens; t++)
             UNROLLED (int h = 0; h < 2; h++) {
-                floats value = finish_chunk(partial[t][h], bits) * scales->scales[c][h];
+                floats value = dots[t][h] * scales->scales[c][h];
                 totals[t][h] = multiply_add(value, splat(x[t].chunk_scales[c]), totals[t][h]);
-                if (format.scaling == SCALING_CHUNK_MINIMUM)
+                if (has_minimums(format.scaling))
                     totals[t][h] = multiply_add(scales->offsets[c][h],
                                                 splat(x[t].scaled_chunk_sums[c]), totals[t][h]);
             }
@@ -230,12 +156,14 @@ INLINE void multiply_tile_by_chunks(strip_format format, open_strip strip, const
 }
 
 /* Its tile has added nothing for this token. */
-static __attribute__((noinline)) void multiply_flat(quantised_kernel *kernel, const uint8_t *strip,
-                                                    const quantised_strip *x, float *sums) {
+static __attribute__((noinline)) void multiply_flat(quantised_kernel *kernel,
+                                                    const block_info *type, const uint8_t *strip,
+                                                    int chunks, const quantised_strip *x,
+                                                    float *sums) {
     for (int parity = 0; parity < 2; parity++) {
         quantised_strip half;
         halve_strip(x, parity, &half);
-        kernel(strip, strip, STRIP_CHUNKS, &half, 1, sums);
+        kernel(type, strip, strip, chunks, &half, 1, sums);
     }
 }
 
@@ -253,7 +181,8 @@ INLINE int multiply_tiles(strip_format format, open_strip strip, const quantised
         multiply_tile_by_groups(format, strip, x + done, tile, tile_sums);
         UNROLLED (int t = 0; t < tile; t++)
             if (__builtin_expect(float_bits(x[done + t].flat_scale) != 0, 0))
-                multiply_flat(strip.kernel, strip.whole, &x[done + t], tile_sums + t * PANEL_ROWS);
+                multiply_flat(strip.kernel, strip.type, strip.whole, strip.chunks, &x[done + t],
+                              tile_sums + t * PANEL_ROWS);
     }
     return done;
 }
@@ -262,23 +191,25 @@ INLINE void expand_chunk(strip_format format, open_strip strip, int c, words out
     UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
         prefetch_step(format, strip.ahead, c, step);
         UNROLLED (int h = 0; h < 2; h++)
-            out[step][h] = codes_of_step(format, strip.codes + c * chunk_bytes(format), step, h);
+            out[step][h] =
+                codes_of_step(format, strip.scales, strip.codes + c * chunk_bytes(format), step, h);
     }
 #ifdef MULTIPLIES_MATRICES
-    arrange_as_matrices(out, format.code_bits);
+    arrange_as_matrices(out, multiplied_bits(format));
 #endif
 }
 
-INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, const uint8_t *bytes,
-                           const uint8_t *ahead, int chunks, const quantised_strip *x, int tokens,
-                           float *sums) {
+INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, const block_info *type,
+                           const uint8_t *bytes, const uint8_t *ahead, int chunks,
+                           const quantised_strip *x, int tokens, float *sums) {
     strip_format packed = {kind, bits, false};
     strip_scales scales;
-    decode_scales(packed, bytes, chunks, &scales);
-    open_strip strip = {.codes = bytes + PANEL_ROWS * scaling_bytes(kind, chunks),
+    decode_scales(packed, type, bytes, chunks, &scales);
+    open_strip strip = {.codes = bytes + PANEL_ROWS * strip_scale_bytes(type, chunks),
                         .ahead = ahead,
                         .chunks = chunks,
                         .scales = &scales,
+                        .type = type,
                         .whole = bytes,
                         .kernel = kernel};
     int done = 0;
@@ -296,17 +227,20 @@ INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, con
     }
 }
 
-#define QUANTISED_KERNEL(name, kind, bits)                                       \
-    static void name(const uint8_t *strip, const uint8_t *ahead, int chunks,     \
-                     const quantised_strip *x, int tokens, float *sums) {        \
-        multiply_strip(name, kind, bits, strip, ahead, chunks, x, tokens, sums); \
+/* Each scaling and code width that some type has. */
+#define EACH_QUANTISED_KERNEL(X)                                                                \
+    X(CHUNK, 4)                                                                                 \
+    X(CHUNK, 5)                                                                                 \
+    X(CHUNK, 8) X(CHUNK_MINIMUM, 2) X(CHUNK_MINIMUM, 3) X(CHUNK_MINIMUM, 4) X(CHUNK_MINIMUM, 5) \
+        X(CHUNK_MINIMUM, 6) X(CHUNK_MINIMUM, 8) X(PAIR_MINIMUM, 4) X(CHUNK_EXPONENT, 4)         \
+            X(CHUNK_TABLE, 4) X(GROUP, 3) X(GROUP, 6) X(GROUP_MINIMUM, 2) X(GROUP_MINIMUM, 4)   \
+                X(GROUP_MINIMUM, 5) X(GROUP_FLOAT, 4)
+
+#define DEFINE_KERNEL(kind, bits)                                                                  \
+    static void multiply_##kind##_##bits(const block_info *type, const uint8_t *strip,             \
+                                         const uint8_t *ahead, int chunks,                         \
+                                         const quantised_strip *x, int tokens, float *sums) {      \
+        multiply_strip(multiply_##kind##_##bits, SCALING_##kind, bits, type, strip, ahead, chunks, \
+                       x, tokens, sums);                                                           \
     }
-QUANTISED_KERNEL(multiply_chunk_4, SCALING_CHUNK, 4)
-QUANTISED_KERNEL(multiply_chunk_5, SCALING_CHUNK, 5)
-QUANTISED_KERNEL(multiply_chunk_8, SCALING_CHUNK, 8)
-QUANTISED_KERNEL(multiply_chunk_minimum_4, SCALING_CHUNK_MINIMUM, 4)
-QUANTISED_KERNEL(multiply_chunk_minimum_5, SCALING_CHUNK_MINIMUM, 5)
-QUANTISED_KERNEL(multiply_chunk_exponent_4, SCALING_CHUNK_EXPONENT, 4)
-QUANTISED_KERNEL(multiply_group_6, SCALING_GROUP, 6)
-QUANTISED_KERNEL(multiply_group_minimum_4, SCALING_GROUP_MINIMUM, 4)
-QUANTISED_KERNEL(multiply_group_minimum_5, SCALING_GROUP_MINIMUM, 5)
+EACH_QUANTISED_KERNEL(DEFINE_KERNEL)
