@@ -81,9 +81,9 @@ typedef struct moments {
     float mean, size; /* the second is the root mean square */
 } moments;
 
-static moments moments_with(block_type type, uint8_t *block, float scale, float min_scale) {
+static moments moments_with(block_type type, uint8_t *block, int count, float scale,
+                            float min_scale) {
     float values[BLOCK_MAX_VALUES], sum = 0, squares = 0;
-    int count = block_info_of(type)->block_values;
     set_scales(type, block, scale, min_scale);
     block_decode(type, block, values, count);
     for (int i = 0; i < count; i++) {
@@ -94,17 +94,18 @@ static moments moments_with(block_type type, uint8_t *block, float scale, float 
 }
 
 /* Random bytes, which need no encoder and reach codes that none would write, with scales to make
- * them of this `size`. Trained weights centre on zero. Blocks that did not would give every output
- * of a matrix a shared term, which magnifies rounding in the layers after it. */
-static void fill_block(random_maker *m, block_type type, float size, uint8_t *block) {
+ * the first `count` of this `size`. Trained weights centre on zero. Blocks that did not would give
+ * every output of a matrix a shared term, which magnifies rounding in the layers after it. */
+static void fill_block(random_maker *m, block_type type, int count, float size, uint8_t *block) {
     const block_info *info = block_info_of(type);
     for (int at = 0; at < info->block_bytes; at++) block[at] = random_plan_bits(&m->state) >> 24;
     tame_block(info, block);
     float minimum = 0; /* for a scale of 1 */
     if (has_min_scale(info))
-        minimum = -moments_with(type, block, 1, 0).mean / moments_with(type, block, 0, 1).mean;
+        minimum = -moments_with(type, block, count, 1, 0).mean /
+                  moments_with(type, block, count, 0, 1).mean;
     float scale =
-        size * random_between(m, 0.5F, 1.25F) / moments_with(type, block, 1, minimum).size;
+        size * random_between(m, 0.5F, 1.25F) / moments_with(type, block, count, 1, minimum).size;
     if (random_between(m, -1, 1) < 0) scale = -scale;
     set_scales(type, block, scale, scale * minimum);
 }
@@ -112,8 +113,10 @@ static void fill_block(random_maker *m, block_type type, float size, uint8_t *bl
 /* Most blocks of a large matrix repeat earlier ones, in random order. */
 static void fill_blocks(random_maker *m, block_type type, int64_t count, float size, uint8_t *out) {
     enum { DISTINCT = 128 };
-    size_t bytes = (size_t)block_info_of(type)->block_bytes;
-    for (int64_t i = 0; i < min64(count, DISTINCT); i++) fill_block(m, type, size, out + i * bytes);
+    const block_info *info = block_info_of(type);
+    size_t bytes = (size_t)info->block_bytes;
+    for (int64_t i = 0; i < min64(count, DISTINCT); i++)
+        fill_block(m, type, info->block_values, size, out + i * bytes);
     for (int64_t i = DISTINCT; i < count; i++)
         memcpy(out + i * bytes, out + random_plan_bits(&m->state) % DISTINCT * bytes, bytes);
 }
@@ -130,6 +133,9 @@ weight random_matrix(random_maker *m, block_type type, int64_t rows, int64_t col
     int64_t blocks = rows * divide_up(columns, info->block_values);
     uint8_t *data = new_bytes(m, (size_t)(blocks * info->block_bytes));
     if (data) (info->code_bits ? fill_blocks : fill_floats)(m, type, blocks, size, data);
+    int rest = (int)(columns % info->block_values);
+    for (int64_t row = 1; data && rest && row <= rows; row++)
+        fill_block(m, type, rest, size, data + (row * blocks / rows - 1) * info->block_bytes);
     return (weight){.name = "random", .type = type, .rows = rows, .columns = columns, .data = data};
 }
 
