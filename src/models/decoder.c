@@ -8,14 +8,25 @@
 
 /* ---- Tensors ---- */
 
-tensor_name decoder_name(const decoder *d, names part, const char *ending) {
-    const loader *l = d->loader;
+static tensor_name spell(const char *prefix, bool is_gguf, int32_t layer, const char *part,
+                         const char *ending) {
     tensor_name name;
-    if (l->builder.layer < 0)
-        snprintf(name.text, sizeof name.text, "%s%s%s", d->prefix, loader_name(l, part), ending);
+    if (layer < 0)
+        snprintf(name.text, sizeof name.text, "%s%s%s", prefix, part, ending);
     else
-        snprintf(name.text, sizeof name.text, "%s%s.%d.%s%s", d->prefix,
-                 l->is_gguf ? "blk" : "layers", l->builder.layer, loader_name(l, part), ending);
+        snprintf(name.text, sizeof name.text, "%s%s.%d.%s%s", prefix, is_gguf ? "blk" : "layers",
+                 layer, part, ending);
+    return name;
+}
+
+tensor_name decoder_name(const decoder *d, names part, const char *ending) {
+    loader *l = d->loader;
+    int32_t layer = l->builder.layer;
+    tensor_name name = spell(d->prefix, l->is_gguf, layer, loader_name(l, part), ending);
+    if (l->notes && part.hugging_face && part.gguf)
+        notes_spelling(l, name.text,
+                       (names){spell("model.", false, layer, part.hugging_face, ending).text,
+                               spell("", true, layer, part.gguf, ending).text});
     return name;
 }
 
@@ -46,7 +57,13 @@ value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_
 
 value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
     float *gains = decoder_vector(d, part, ".weight", group);
-    for (int32_t i = 0; gains && i < group; i++) gains[i] += d->gain_offset;
+    float offset = d->loader->is_gguf ? 0 : d->gain_offset;
+    for (int32_t i = 0; gains && i < group; i++) gains[i] += offset;
+    noted_tensor *noted = notes_last_tensor(d->loader);
+    if (noted) {
+        noted->is_gain = true;
+        noted->added = offset;
+    }
     return plan_norm(&d->loader->builder, x, (norm_op){gains, group, d->epsilon});
 }
 

@@ -4,6 +4,7 @@
 
 #include "models/family.h"
 #include "models/loader.h"
+#include "models/notes.h"
 #include "models/rotary.h"
 
 /* Which layers attend to the whole context. The others have a window, or are recurrent. */
@@ -21,7 +22,7 @@ typedef struct decoder {
 
     /* Llama's ways at first. A family changes these before it reads the settings. */
     activation activation;
-    float gain_offset; /* added to each gain in the file */
+    float gain_offset; /* added to each gain in safetensors; GGUF holds the sum */
     names ffn_norm;
     rotary_habits rotary_habits;
 

@@ -12,6 +12,8 @@ expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
     expert_set set = {.ffn_width = ffn_width};
     set.count = loader_count(l, count, REQUIRED);
     set.chosen = loader_count(l, chosen, REQUIRED);
+    notes_count(l, (names){"num_experts", "expert_count"}, set.count);
+    notes_count(l, (names){"num_local_experts", NULL}, set.count);
     if (set.count > MAX_EXPERTS) loader_refuse(l, count, "more than 4096 experts");
     if (set.chosen > set.count) loader_reject(l, chosen, "no more than there are experts");
     if (set.chosen > MAX_CHOSEN_EXPERTS) loader_refuse(l, chosen, "over 16 experts for a token");
@@ -88,6 +90,7 @@ static void read_one_by_one(decoder *d, const expert_set *set, const char *modul
 
 void experts_read(decoder *d, const expert_set *set, const char *module) {
     if (!set->experts) return;
+    if (d->loader->notes) d->loader->notes->expert_module = module;
     bool is_gguf = d->loader->is_gguf;
     if (decoder_has(d, (names){module, "ffn_gate_up_exps"}, is_gguf ? ".weight" : ".gate_up_proj"))
         read_stacked(d, set, module, true);

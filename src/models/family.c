@@ -15,6 +15,7 @@ typedef struct family {
     family_function *build;
 } family;
 
+/* GGUF files a family that it has no name for under the one above. */
 static const family families[] = {
     {{"llama", "llama"}, llama_build},
     {{"mistral", NULL}, mistral_build},
@@ -98,6 +99,16 @@ static void skip_other_parts(loader *l) {
     }
 }
 
+static void finish_notes(const decoder *d, const family *chosen) {
+    model_notes *notes = d->loader->notes;
+    while (!chosen->architecture.gguf) chosen--;
+    notes->architecture = (names){d->traits->family, chosen->architecture.gguf};
+    notes->stated = json_object_get(d->loader->settings);
+    notes->defaults = json_object_get(d->loader->defaults);
+    notes->gain_offset = d->gain_offset;
+    notes->rotary_habits = d->rotary_habits;
+}
+
 /* Returns the final hidden state. */
 static value_id build(loader *l, model_traits *traits) {
     if (l->is_gguf) ollama_adapt(l);
@@ -110,13 +121,19 @@ static value_id build(loader *l, model_traits *traits) {
     if (!l->builder.failed) loader_refuse_unused_tensors(l);
     usage_read_sampling(l, traits);
     usage_read_pooling(l, traits);
+    if (l->notes) finish_notes(&d, chosen);
     return d.hidden;
 }
 
 lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
                                lathe_error *error) {
+    return family_build_noted_plan(source, out, traits, NULL, error);
+}
+
+lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
+                                     model_notes *notes, lathe_error *error) {
     *out = NULL;
-    loader l = {.source = source, .error = error};
+    loader l = {.source = source, .notes = notes, .error = error};
     l.is_gguf = checkpoint_format_of(source) == FORMAT_GGUF;
     json_object *config = checkpoint_config(source);
     const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
@@ -127,6 +144,7 @@ lathe_status family_build_plan(const checkpoint *source, plan **out, model_trait
     l.used = calloc(checkpoint_tensor_count(source) + 1, sizeof *l.used);
     if (!l.used || json_object_deep_copy(text_config ? text_config : config, &l.settings, NULL))
         loader_fail(&l, LATHE_ERROR_MEMORY, "out of memory");
+    notes_start(&l);
     value_id hidden = l.status == LATHE_OK ? build(&l, traits) : 0;
     free(l.used);
     json_object_put(l.settings);

@@ -27,3 +27,8 @@ typedef struct model_traits {
  * it. Of the weights, only vectors (gains and biases) are read. */
 lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
                                lathe_error *error);
+
+/* The same, filling in `notes`, which the caller frees either way. */
+struct model_notes;
+lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
+                                     struct model_notes *notes, lathe_error *error);

@@ -53,13 +53,16 @@ static double score_divisor(decoder *d) {
     loader *l = d->loader;
     const model_traits *t = d->traits;
     double usual = t->layers == 62 ? (double)t->width / t->heads : t->head_size;
-    return sqrt(
-        loader_positive(l, loader_setting(l, (names){"query_pre_attn_scalar", NULL}), usual));
+    names name = {"query_pre_attn_scalar", NULL};
+    double square = loader_positive(l, loader_setting(l, name), usual);
+    notes_count(l, name, llround(square));
+    return sqrt(square);
 }
 
 void gemma3_build(decoder *d) {
     plan_builder *builder = &d->loader->builder;
-    d->gain_offset = d->loader->is_gguf ? 0 : 1;
+    d->gain_offset = 1;
+    notes_text(d->loader, (names){"model_type", NULL}, "gemma3_text");
     gemma_read_settings(d, gemma3_defaults);
     d->attention.scale = (float)(1 / score_divisor(d));
 

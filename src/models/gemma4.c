@@ -21,6 +21,7 @@ typedef struct gemma4 {
     /* The last attention that has them, by whether it is full; -1 before the first. */
     value_id lenders[2];
     attention_op lender_shapes[2];
+    int64_t first_ffn_width;
     int32_t input_width;   /* of a layer's own embedding; 0 if there are none */
     value_id layer_inputs; /* all of those, side by side */
 } gemma4;
@@ -69,6 +70,10 @@ static value_id own_attention(gemma4 *g, value_id x) {
     loader *l = d->loader;
     bool keys_are_values = d->is_full_layer && (l->is_gguf ? !decoder_has(d, VALUE_NAMES, ".weight")
                                                            : is_on(l, "attention_k_eq_v"));
+    if (keys_are_values) {
+        notes_flag(l, (names){"attention_k_eq_v", NULL}, true);
+        notes_count(l, (names){"num_global_key_value_heads", NULL}, d->attention.kv_heads);
+    }
     projections p;
     p.q = decoder_to_heads(d, x, QUERY_NAMES, d->attention.heads, BIAS_OPTIONAL);
     p.v = p.k = decoder_to_heads(d, x, KEY_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
@@ -103,6 +108,8 @@ static value_id routed_experts(decoder *d, value_id residual) {
     int32_t width = d->traits->width;
     int32_t ffn_width = decoder_count(d, "moe_intermediate_size", "expert_feed_forward_length");
     expert_set set = experts_new(d, "top_k_experts", ffn_width);
+    notes_flag(d->loader, (names){"enable_moe_block", NULL}, true);
+    notes_experts(d->loader, EXPERTS_FUSED);
     experts_read(d, &set, "experts");
     experts_op experts = experts_op_of(&set);
     experts.factors =
@@ -117,10 +124,13 @@ static value_id routed_experts(decoder *d, value_id residual) {
     return gemma_norm(d, x, "post_feedforward_layernorm_2", "post_ffw_norm_2");
 }
 
-static value_id feed_forward(decoder *d, value_id residual, bool is_borrower) {
+static value_id feed_forward(gemma4 *g, value_id residual, bool is_borrower) {
+    decoder *d = g->d;
     loader *l = d->loader;
     int64_t ffn_width = decoder_ffn_width(d); /* GGUF lists the doubled widths */
     if (is_borrower && is_on(l, "use_double_wide_mlp")) ffn_width *= 2;
+    if (l->builder.layer == 0) g->first_ffn_width = ffn_width;
+    notes_flag(l, (names){"use_double_wide_mlp", NULL}, ffn_width > g->first_ffn_width);
     value_id x = gemma_norm(d, residual, "pre_feedforward_layernorm", "ffn_norm");
     x = decoder_gated_ffn(d, x, (names){"mlp", ""}, ffn_width);
     if (is_on(l, "enable_moe_block") || decoder_has(d, (names){NULL, "ffn_gate_inp"}, ".weight")) {
@@ -142,6 +152,7 @@ static value_id embed_for_layers(const gemma4 *g, value_id embedded) {
     setting rows = loader_setting(l, (names){"vocab_size_per_layer_input", NULL});
     if (loader_count(l, rows, t->vocabulary) != t->vocabulary)
         loader_refuse(l, rows, "a second table for another vocabulary");
+    notes_count(l, rows.name, t->vocabulary);
     weight table = decoder_matrix(d, (names){"embed_tokens_per_layer", "per_layer_token_embd"},
                                   t->vocabulary, total);
     if (builder->failed) return embedded;
@@ -185,7 +196,7 @@ static value_id layer(gemma4 *g, value_id residual) {
     x = decoder_from_heads(d, x, BIAS_OPTIONAL);
     x = gemma_norm(d, x, "post_attention_layernorm", "post_attention_norm");
     residual = plan_add(builder, residual, x);
-    residual = plan_add(builder, residual, feed_forward(d, residual, is_borrower));
+    residual = plan_add(builder, residual, feed_forward(g, residual, is_borrower));
     if (g->input_width) residual = plan_add(builder, residual, layer_input(g, residual));
 
     names scalar = {"layer_scalar", "layer_output_scale.weight"};
@@ -193,8 +204,9 @@ static value_id layer(gemma4 *g, value_id residual) {
     return factor ? plan_scale(builder, residual, (scale_op){.factor = *factor}) : residual;
 }
 
-static void build(decoder *d, const char *defaults) {
+static void build(decoder *d, const char *model_type, const char *defaults) {
     loader *l = d->loader;
+    notes_text(l, (names){"model_type", NULL}, model_type);
     gemma_read_settings(d, defaults);
     setting shared =
         loader_setting(l, (names){"num_kv_shared_layers", "attention.shared_kv_layers"});
@@ -213,7 +225,10 @@ static void build(decoder *d, const char *defaults) {
 }
 
 void gemma4_build(decoder *d) {
-    build(d, "{'sliding_window': 512, 'hidden_size_per_layer_input': 256, " SHARED_DEFAULTS "}");
+    build(d, "gemma4_text",
+          "{'sliding_window': 512, 'hidden_size_per_layer_input': 256, " SHARED_DEFAULTS "}");
 }
 
-void gemma4_unified_build(decoder *d) { build(d, "{'sliding_window': 1024, " SHARED_DEFAULTS "}"); }
+void gemma4_unified_build(decoder *d) {
+    build(d, "gemma4_unified_text", "{'sliding_window': 1024, " SHARED_DEFAULTS "}");
+}

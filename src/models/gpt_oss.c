@@ -134,6 +134,7 @@ void gpt_oss_build(decoder *d) {
     loader *l = d->loader;
     d->ffn_norm.gguf = "post_attention_norm";
     d->rotary_habits.has_unrounded_range = true;
+    notes_experts(l, EXPERTS_ALTERNATING);
     decoder_read_settings(d, defaults);
     decoder_read_alternating_windows(d, 2);
     double limit = loader_positive(l, loader_setting(l, (names){"swiglu_limit", NULL}), 7);

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "models/notes.h"
 
 void loader_fail(loader *l, lathe_status status, const char *format, ...) {
     if (l->status != LATHE_OK) return;
@@ -48,7 +49,7 @@ setting loader_member(const json_object *object, const char *key) {
 }
 
 setting loader_setting(const loader *l, names name) {
-    setting s = {0};
+    setting s = {.name = name};
     if (!loader_name(l, name)) return s;
     if (l->is_gguf)
         snprintf(s.key, sizeof s.key, "%s.%s", l->architecture, name.gguf);
@@ -75,7 +76,7 @@ void loader_reject(loader *l, setting s, const char *expected) {
         loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", settings_place(l), s.key, remedy(l));
 }
 
-int32_t loader_count(loader *l, setting s, int32_t otherwise) {
+static int32_t read_count(loader *l, setting s, int32_t otherwise) {
     if (!s.value && otherwise != REQUIRED) return otherwise;
     double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
     if (value >= 1 && value <= INT32_MAX && value == floor(value)) return (int32_t)value;
@@ -83,12 +84,21 @@ int32_t loader_count(loader *l, setting s, int32_t otherwise) {
     return 1;
 }
 
-int32_t loader_count_or_zero(loader *l, setting s) {
-    return json_is_number(s.value) && json_object_get_double(s.value) == 0 ? 0
-                                                                           : loader_count(l, s, 0);
+static int32_t noted_count(loader *l, setting s, int32_t value) {
+    if (l->notes) notes_setting(l, s, json_object_new_int(value));
+    return value;
 }
 
-double loader_positive(loader *l, setting s, double otherwise) {
+int32_t loader_count(loader *l, setting s, int32_t otherwise) {
+    return noted_count(l, s, read_count(l, s, otherwise));
+}
+
+int32_t loader_count_or_zero(loader *l, setting s) {
+    bool is_zero = json_is_number(s.value) && json_object_get_double(s.value) == 0;
+    return noted_count(l, s, is_zero ? 0 : read_count(l, s, 0));
+}
+
+static double read_positive(loader *l, setting s, double otherwise) {
     if (!s.value && otherwise != REQUIRED) return otherwise;
     double value = json_is_number(s.value) ? json_object_get_double(s.value) : 0;
     if (value > 1e-30 && value < 1e30) return value;
@@ -96,10 +106,18 @@ double loader_positive(loader *l, setting s, double otherwise) {
     return 1;
 }
 
+double loader_positive(loader *l, setting s, double otherwise) {
+    double value = read_positive(l, s, otherwise);
+    if (l->notes) notes_setting(l, s, json_object_new_double(value));
+    return value;
+}
+
 bool loader_flag(loader *l, setting s, bool otherwise) {
-    if (json_object_is_type(s.value, json_type_boolean)) return json_object_get_boolean(s.value);
-    if (s.value) loader_reject(l, s, "true or false");
-    return otherwise;
+    bool is_flag = json_object_is_type(s.value, json_type_boolean);
+    if (s.value && !is_flag) loader_reject(l, s, "true or false");
+    bool value = is_flag ? json_object_get_boolean(s.value) : otherwise;
+    if (l->notes) notes_setting(l, s, json_object_new_boolean(value));
+    return value;
 }
 
 const char *loader_text(loader *l, setting s, const char *otherwise) {
@@ -176,6 +194,7 @@ weight loader_weight(loader *l, const char *name, tensor_shape shape) {
     w.name = t->name;
     w.type = t->type;
     w.data = t->data;
+    notes_tensor(l, name, shape, w);
     return w;
 }
 
@@ -191,6 +210,8 @@ float *loader_floats(loader *l, const char *name, tensor_shape shape) {
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is impossibly large; %s", name, remedy(l));
     float *values = l->status == LATHE_OK ? plan_new_floats(&l->builder, count) : NULL;
     if (!values) return NULL;
+    noted_tensor *noted = notes_last_tensor(l);
+    if (noted) noted->floats = values;
     block_decode(w.type, w.data, values, count);
     for (int64_t i = 0; i < count; i++)
         if (!isfinite(values[i]))

@@ -27,6 +27,7 @@ typedef struct loader {
     json_object *defaults;    /* owned; or NULL */
     const tensor_alias *aliases; /* ends with NULLs; or NULL */
     bool *used;                  /* [tensor count] */
+    struct model_notes *notes;   /* or NULL */
     plan_builder builder;
     lathe_status status;
     lathe_error *error;
@@ -44,6 +45,7 @@ static inline const char *loader_name(const loader *l, names name) {
 typedef struct setting {
     char key[96];
     json_object *value; /* NULL if absent or null */
+    names name;         /* if it was asked for by them */
 } setting;
 
 enum { REQUIRED = -1 }; /* in place of a default */

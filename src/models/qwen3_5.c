@@ -41,6 +41,8 @@ static delta_rule_op read_delta_rule(decoder *d) {
                     "valid recurrent layer; correct them, or download the model again",
                     l->is_gguf ? "the ssm settings" : "the linear_ settings", rule.key_heads,
                     rule.key_size, rule.value_heads, rule.value_size);
+    notes_count(l, (names){"linear_value_head_dim", NULL}, rule.value_size);
+    notes_count(l, (names){NULL, "ssm.inner_size"}, (int64_t)rule.value_size * rule.value_heads);
     float *rates = decoder_vector(d, (names){"linear_attn.A_log", "ssm_a"}, "", rule.value_heads);
     for (int32_t h = 0; rates && !l->is_gguf && h < rule.value_heads; h++)
         rates[h] = -expf(rates[h]);
@@ -138,13 +140,15 @@ static void skip_prediction_layers(decoder *d) {
     }
 }
 
-static void read_settings(decoder *d) {
+static void read_settings(decoder *d, const char *model_type) {
     loader *l = d->loader;
-    d->gain_offset = l->is_gguf ? 0 : 1;
+    d->gain_offset = 1;
+    notes_text(l, (names){"model_type", NULL}, model_type);
     d->ffn_norm.gguf = "post_attention_norm";
     /* Its three rotary axes are for images. In text they have one position, and act as one. */
     d->rotary_habits.may_be_partial = true;
     decoder_read_settings(d, "{'head_dim': 256, 'partial_rotary_factor': 0.25,"
+                             " 'mrope_section': [11, 11, 10],"
                              " 'linear_conv_kernel_dim': 4, 'num_experts_per_tok': 8}");
     skip_prediction_layers(d);
     names interval = {"full_attention_interval", "full_attention_interval"};
@@ -162,11 +166,12 @@ static void read_settings(decoder *d) {
 }
 
 void qwen3_5_build(decoder *d) {
-    read_settings(d);
+    read_settings(d, "qwen3_5_text");
     decoder_build(d, mix_tokens, decoder_feed_forward);
 }
 
 void qwen3_5_moe_build(decoder *d) {
-    read_settings(d);
+    read_settings(d, "qwen3_5_moe_text");
+    notes_experts(d->loader, EXPERTS_FUSED);
     decoder_build(d, mix_tokens, mixture);
 }

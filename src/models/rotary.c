@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "models/notes.h"
 
 typedef struct rotary_reader {
     loader *l;
@@ -210,17 +211,21 @@ rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t 
     r.pairs = turned_columns(&r, head_size) / 2;
     rotary_op rotary = {.head_size = head_size,
                         .kept_columns = head_size - 2 * r.pairs,
-                        .adjacent_pairs = habits.adjacent_pairs,
+                        .adjacent_pairs = habits.adjacent_pairs && l->is_gguf,
                         .magnitude = 1};
     rotary.frequencies = r.frequencies = plan_new_floats(&l->builder, r.pairs);
     if (!r.frequencies) return rotary;
     /* Rounded to float where transformers rounds: far positions multiply any difference. */
     for (int32_t pair = 0; pair < r.pairs; pair++)
         r.frequencies[pair] = 1 / powf((float)r.base, (float)pair / (float)r.pairs);
-    if (l->is_gguf && is_sliding) return rotary; /* its scaling is for the full layers */
-    double magnitude = apply_scaling(&r, context);
-    apply_divisors(&r);
-    magnitude *= loader_positive(l, grouped(&r, (names){NULL, "rope.scaling.attn_factor"}), 1);
-    rotary.magnitude = (float)magnitude;
+    bool is_scaled = !(l->is_gguf && is_sliding); /* GGUF's scaling is for the full layers */
+    if (is_scaled) {
+        double magnitude = apply_scaling(&r, context);
+        apply_divisors(&r);
+        magnitude *= loader_positive(l, grouped(&r, (names){NULL, "rope.scaling.attn_factor"}), 1);
+        rotary.magnitude = (float)magnitude;
+    }
+    const char *type = is_scaled ? loader_text(l, scaling_type(&r), "default") : "default";
+    if (l->notes) l->notes->rotaries[is_sliding] = (noted_rotary){r.scaling, type, r.base, rotary};
     return rotary;
 }

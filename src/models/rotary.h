@@ -5,7 +5,7 @@
 
 /* What a family does that its files do not say. */
 typedef struct rotary_habits {
-    bool adjacent_pairs;
+    bool adjacent_pairs;      /* in GGUF, whose query and key rows are in another order */
     bool may_be_partial;      /* it can leave the end of each head unturned */
     bool differs_by_layer;    /* sliding layers have settings of their own */
     bool has_unrounded_range; /* of YaRN, in GGUF, which has no key for config.json's "truncate" */

@@ -142,21 +142,23 @@ static setting window_setting(const loader *l) {
 void decoder_read_window(decoder *d) {
     loader *l = d->loader;
     int32_t window = loader_count_or_zero(l, window_setting(l));
-    /* GGUF does not say which layers of such a family have it. Until it is full, none differ. */
-    if (l->is_gguf) {
+    setting list = loader_setting(l, (names){"layer_types", "attention.sliding_window_pattern"});
+    /* Other converters do not say which layers have it. Until it is full, none differ. */
+    if (l->is_gguf && !json_length(list.value)) {
         if (window) d->context_limit = (int32_t)min64(window, MAX_CONTEXT);
         return;
     }
     d->window = window;
-    d->pattern = (layer_pattern){.list = loader_setting(l, (names){"layer_types", NULL}),
-                                 .other_type = "sliding_attention"};
+    d->pattern = (layer_pattern){.list = list, .other_type = "sliding_attention"};
 }
 
 void decoder_read_qwen_windows(decoder *d) {
     loader *l = d->loader;
     decoder_read_window(d);
-    if (!loader_flag(l, loader_setting(l, (names){"use_sliding_window", NULL}), false))
+    if (!loader_flag(l, loader_setting(l, (names){"use_sliding_window", NULL}), l->is_gguf))
         d->window = 0;
+    notes_flag(l, (names){"use_sliding_window", NULL}, d->window);
+    notes_count(l, (names){"max_window_layers", NULL}, 0);
     d->pattern.leading =
         loader_count_or_zero(l, loader_setting(l, (names){"max_window_layers", NULL}));
 }

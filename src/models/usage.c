@@ -4,6 +4,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "models/notes.h"
 
 /* A file in the model's folder, or NULL. The caller releases it. */
 static json_object *read_json(loader *l, const char *name) {
@@ -19,6 +20,7 @@ static double recommended(loader *l, const json_object *settings, names name, do
     setting s = loader_member(settings, loader_name(l, name));
     if (!s.value) return otherwise;
     double value = json_object_get_double(s.value);
+    notes_sampling(l, name, value);
     if (json_is_number(s.value) && value >= least && value <= most) return value;
     loader_fail(l, LATHE_ERROR_FORMAT, "%s in %s should be a number from %g to %g; correct it",
                 s.key, l->is_gguf ? "the GGUF metadata" : "generation_config.json", least, most);
@@ -58,7 +60,10 @@ void usage_read_sampling(loader *l, model_traits *traits) {
     traits->top_p = (float)recommended(l, settings, top_p, 0, 1, 0.95);
     traits->min_p = (float)recommended(l, settings, min_p, 0, 1, 0);
     traits->repeat_penalty = (float)recommended(l, settings, penalty, 0.001, 1000, 1);
-    if (!json_get_bool(file, "do_sample", true)) traits->temperature = 0;
+    if (!json_get_bool(file, "do_sample", true)) {
+        traits->temperature = 0;
+        notes_sampling(l, temperature, 0);
+    }
     read_suppressed_tokens(l, settings, traits);
     json_object_put(file);
 }
@@ -84,6 +89,7 @@ static void choose_pooling(loader *l, setting s, model_traits *traits) {
             strcmp(s.key, poolings[i].flag) == 0 ||
             strcmp(json_object_get_string(s.value), poolings[i].mode) == 0) {
             traits->pooling = poolings[i].kind;
+            if (l->notes) l->notes->states_pooling = !is_number || poolings[i].gguf_number != 0;
             return;
         }
     }

@@ -1,0 +1,74 @@
+/* What a family knows of the other format, written down as it reads a model, for `lathe convert`.
+ *
+ * A setting or tensor that is read under both of its names is noted with no help from the family.
+ * Nothing is noted unless the loader has notes. */
+#pragma once
+
+#include "models/rotary.h"
+
+typedef struct noted_tensor {
+    /* As the formats usually spell it, without any prefix for towers. NULL where one lacks it. */
+    names name;
+    int32_t layer;
+    tensor_shape shape;
+    weight stored;
+    const float *floats; /* the plan's copy, if it keeps one */
+    bool is_gain;        /* the decoder's gain_offset applies to it */
+    float added;         /* to each gain in this file */
+} noted_tensor;
+
+typedef struct noted_rotary {
+    const json_object *scaling; /* config.json's group of settings, or NULL */
+    const char *type;           /* of the scaling, in either format's word */
+    double base;
+    rotary_op op; /* its head_size is 0 if no layer has this rotation */
+} noted_rotary;
+
+/* How Hugging Face's files of a family keep a layer's experts. */
+typedef enum expert_layout {
+    EXPERTS_APART,       /* N.gate_proj, N.up_proj and N.down_proj */
+    EXPERTS_NUMBERED,    /* N.w1, N.w3 and N.w2 */
+    EXPERTS_FUSED,       /* gate_up_proj and down_proj, each a stack */
+    EXPERTS_ALTERNATING, /* the same, with gate and up rows alternating, and floats transposed */
+} expert_layout;
+
+/* Starts as {0}. It points into the plan and the checkpoint. */
+typedef struct model_notes {
+    bool is_gguf;       /* the spelling that was read */
+    names architecture; /* in both */
+    /* The settings that were read, and the family's defaults for them. */
+    json_object *stated, *defaults;
+    /* The settings that both formats have, in each one's spelling. Rotary ones are in `rotaries`.
+     */
+    json_object *hugging_face, *gguf;
+    /* The sampling settings that the model states, likewise. */
+    json_object *hugging_face_sampling, *gguf_sampling;
+    bool states_pooling;
+
+    json_object *spellings; /* a tensor's two names, by the one that is read */
+    buffer tensors;         /* noted_tensor[], in the order of reading */
+    float gain_offset;
+    rotary_habits rotary_habits;
+    noted_rotary rotaries[2]; /* the usual one and the sliding layers' */
+    expert_layout expert_layout;
+    const char *expert_module; /* static */
+} model_notes;
+
+void notes_start(loader *l);
+void notes_free(model_notes *notes);
+
+/* For a family: a setting that one format states, and the other only implies. */
+void notes_count(loader *l, names name, int64_t value);
+void notes_flag(loader *l, names name, bool value);
+void notes_text(loader *l, names name, const char *value);
+void notes_experts(loader *l, expert_layout layout);
+
+/* ---- For the loader and the decoder ---- */
+
+/* Takes over `value`. Of a setting that differs by layer, the first value is kept. */
+void notes_setting(loader *l, setting s, json_object *value);
+void notes_sampling(loader *l, names name, double value);
+void notes_spelling(loader *l, const char *read_as, names name);
+void notes_tensor(loader *l, const char *read_as, tensor_shape shape, weight stored);
+/* The tensor that was noted last, or NULL if there are no notes or the loader has failed. */
+noted_tensor *notes_last_tensor(const loader *l);
