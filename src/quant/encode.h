@@ -1,0 +1,14 @@
+/* Turning floats into the types that weights are stored in. */
+#pragma once
+
+#include "quant/quant.h"
+
+/* F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K. */
+bool block_can_encode(block_type type);
+
+/* Writes block_row_bytes(type, count) bytes, which need no alignment. A last block that the values
+ * do not fill is completed with zeros. The same values give the same bytes on every machine.
+ *
+ * Returns false if the type cannot hold some value. One that is too large is then stored as the
+ * largest that fits, and a NaN as zero. Float types hold infinities and NaNs as they are. */
+bool block_encode(block_type type, const float *values, void *out, int64_t count);
