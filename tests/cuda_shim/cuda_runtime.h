@@ -61,6 +61,9 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
     return shim_bits_as<T>(shim_exchange(mask, shim_bits_as<uint64_t>(value), lane_xor));
 }
 
+void cudaGridDependencySynchronize();
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
+
 inline void __threadfence() {}
 inline int atomicAdd(int *address, int value) { return (*address += value) - value; }
 inline unsigned atomicInc(unsigned *address, unsigned limit) {
@@ -105,12 +108,28 @@ using cudaGraphExec_t = struct CUgraphExec_st *;
 struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount;
+    size_t sharedMemPerBlockOptin;
+};
+
+struct cudaFuncAttributes {
+    int ptxVersion;
+};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
 };
 
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
     cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
 };
 
 const char *cudaGetErrorString(cudaError_t error);
@@ -136,8 +155,20 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 
-cudaError_t shim_launch(const cudaLaunchConfig_t &config, std::function<void()> thread,
-                        const void *arguments, size_t bytes);
+int shim_built_capability();
+cudaError_t shim_allow_shared(const void *kernel, int bytes);
+cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
+                        std::function<void()> thread, const void *arguments, size_t bytes);
+
+template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *out, Kernel *) {
+    out->ptxVersion = shim_built_capability();
+    return cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute, int bytes) {
+    return shim_allow_shared((const void *)kernel, bytes);
+}
 
 template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Arguments),
@@ -148,5 +179,5 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
     Arguments checked = arguments;
     __builtin_clear_padding(&checked);
     return shim_launch(
-        *config, [=] { kernel(arguments); }, &checked, sizeof checked);
+        *config, (const void *)kernel, [=] { kernel(arguments); }, &checked, sizeof checked);
 }

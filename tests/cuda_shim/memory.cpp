@@ -15,6 +15,7 @@ constexpr size_t ALIGNMENT = 256, POISONED_BYTES = 4 << 20;
 struct allocation {
     unsigned char *pages;
     size_t page_bytes, bytes;
+    bool uploaded_to;
 };
 
 struct heap {
@@ -32,7 +33,7 @@ struct heap {
         mprotect(pages, page_bytes, protection);
         mprotect(pages + page_bytes, page, PROT_NONE);
         *memory = pages + (page_bytes - bytes) / ALIGNMENT * ALIGNMENT;
-        allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes};
+        allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes, false};
         used += bytes;
         return cudaSuccess;
     }
@@ -68,6 +69,15 @@ bool shim_is_pinned(const void *address, size_t bytes) { return pinned.holds(add
 void shim_open_device_memory(bool open) {
     for (const auto &[start, found] : device.allocations)
         mprotect(found.pages, found.page_bytes, open ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+void shim_guard_device_memory() {
+    for (const auto &[start, found] : device.allocations)
+        mprotect(found.pages, found.page_bytes, found.uploaded_to ? PROT_READ : PROT_NONE);
+}
+
+void shim_note_upload(const void *address) {
+    std::prev(device.allocations.upper_bound((uintptr_t)address))->second.uploaded_to = true;
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {

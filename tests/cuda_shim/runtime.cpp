@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <map>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -30,6 +31,7 @@ struct CUstream_st {
 
 static std::mutex runtime_mutex;
 static std::set<cudaStream_t> streams;
+static std::map<const void *, size_t> allowed_shared; /* by kernel */
 static thread_local bool capturing;
 
 shim_lock::shim_lock() { runtime_mutex.lock(); }
@@ -69,10 +71,19 @@ cudaError_t cudaGetDeviceCount(int *count) {
     return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
+static int gpu_capability() { return shim_setting("LATHE_SHIM_CAPABILITY", 90); }
+
+int shim_built_capability() { return shim_setting("LATHE_SHIM_BUILT_FOR", gpu_capability()); }
+
+static size_t gpu_shared_limit() {
+    int capability = gpu_capability();
+    return capability < 80 ? 64 * 1024 : capability == 90 ? SHIM_SHARED_LIMIT : 99 * 1024;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    int capability = shim_setting("LATHE_SHIM_CAPABILITY", 75);
+    int capability = gpu_capability();
     *properties = {"host shim", capability / 10, capability % 10,
-                   (int)shim_setting("LATHE_SHIM_MULTIPROCESSORS", 4)};
+                   (int)shim_setting("LATHE_SHIM_MULTIPROCESSORS", 4), gpu_shared_limit()};
     return cudaSuccess;
 }
 
@@ -131,6 +142,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     bool pageable = kind != cudaMemcpyDeviceToDevice &&
                     !shim_is_pinned(kind == cudaMemcpyHostToDevice ? from : to, bytes);
     if (pageable) refuse_in_capture("a copy of pageable memory");
+    if (kind == cudaMemcpyHostToDevice) shim_note_upload(to);
     enqueue(stream, [=] { memcpy(to, from, bytes); });
     if (pageable && kind == cudaMemcpyDeviceToHost) finish(stream);
     return stream->failure;
@@ -157,16 +169,26 @@ static void check_pointers(const void *arguments, size_t bytes) {
     }
 }
 
-cudaError_t shim_launch(const cudaLaunchConfig_t &config, std::function<void()> thread,
-                        const void *arguments, size_t bytes) {
+cudaError_t shim_allow_shared(const void *kernel, int bytes) {
+    shim_lock lock;
+    if ((size_t)bytes > gpu_shared_limit())
+        shim_fault("asking for %d bytes of shared memory", bytes);
+    allowed_shared[kernel] = bytes;
+    return cudaSuccess;
+}
+
+cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
+                        std::function<void()> thread, const void *arguments, size_t bytes) {
     shim_lock lock;
     dim3 grid = config.gridDim, block = config.blockDim;
     if (grid.x - 1 >= 0x7fffffffU || grid.y - 1 >= 65535 || grid.z - 1 >= 65535)
         shim_fault("a grid of %u x %u x %u blocks", grid.x, grid.y, grid.z);
     if (block.x - 1 >= SHIM_MAX_THREADS || block.x % 32 != 0 || block.y * block.z != 1)
         shim_fault("a block of %u x %u x %u threads", block.x, block.y, block.z);
-    if (config.dynamicSmemBytes > SHIM_SHARED_LIMIT)
+    if (config.dynamicSmemBytes > std::max(SHIM_SHARED_UNASKED, allowed_shared[kernel]))
         shim_fault("a block with %zu bytes of shared memory", config.dynamicSmemBytes);
+    if (config.numAttrs && shim_built_capability() < 90)
+        shim_fault("an overlapping launch of code that was built without the wait");
     check_pointers(arguments, bytes);
     return enqueue(config.stream, [=] { shim_run_grid(config, thread); });
 }

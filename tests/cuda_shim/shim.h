@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-constexpr size_t SHIM_SHARED_LIMIT = 48 * 1024;
+constexpr size_t SHIM_SHARED_UNASKED = 48 * 1024, SHIM_SHARED_LIMIT = 227 * 1024;
 constexpr unsigned SHIM_MAX_THREADS = 1024;
 
 /* Runs every thread of a launch. */
@@ -17,6 +17,9 @@ bool shim_is_device(const void *address, size_t bytes);
 bool shim_is_pinned(const void *address, size_t bytes);
 /* Device memory is unreadable except between these calls, so host code that touches it crashes. */
 void shim_open_device_memory(bool open);
+/* Leaves a kernel that has not waited for earlier ones only what the host uploaded, to read. */
+void shim_guard_device_memory();
+void shim_note_upload(const void *address);
 /* What follows a call that synchronises the whole device. Faults if this thread is capturing. */
 void shim_finish_all_streams(const char *call);
 

@@ -22,7 +22,7 @@ constexpr unsigned WARP = 32;
 constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10, CHECKED_BYTES = 4096;
 constexpr unsigned char UNSET = 0xff; /* NaN as a float of any size */
 
-enum stop { AT_BARRIER, AT_SHUFFLE, FINISHED };
+enum stop { AT_BARRIER, AT_SHUFFLE, AT_WAIT, FINISHED };
 
 /* For __builtin_setjmp: swapcontext would make a system call at every switch. */
 struct context {
@@ -42,6 +42,7 @@ fibre fibres[SHIM_MAX_THREADS];
 context scheduler;
 const std::function<void()> *kernel;
 int barrier_count;
+bool guarded; /* the kernel overlaps earlier ones, and none of its blocks has waited for them */
 std::minstd_rand order(shim_setting("LATHE_SHIM_SEED", 1));
 
 /* noipa: a caller must not assume that any register survives a switch. */
@@ -109,7 +110,15 @@ void run_block(size_t shared_bytes) {
     std::iota(warps, warps + count, 0);
     while (finished == 0) {
         std::shuffle(warps, warps + count, order);
-        for (unsigned i = 0; i < count; i++) finished += run_warp(warps[i]) == FINISHED;
+        stop stops[SHIM_MAX_THREADS / WARP];
+        for (unsigned i = 0; i < count; i++) stops[i] = run_warp(warps[i]);
+        for (unsigned i = 0; i < count; i++) {
+            if (stops[i] == AT_WAIT) {
+                if (std::exchange(guarded, false)) shim_open_device_memory(true);
+                stops[i] = run_warp(warps[i]);
+            }
+            finished += stops[i] == FINISHED;
+        }
         barrier_count = 0;
         for (unsigned thread = 0; thread < blockDim.x; thread++)
             barrier_count += fibres[thread].offered != 0;
@@ -133,6 +142,10 @@ int __syncthreads_count(int predicate) {
     return barrier_count;
 }
 
+void cudaGridDependencySynchronize() {
+    if (guarded) pause(AT_WAIT);
+}
+
 uint64_t shim_exchange(unsigned mask, uint64_t value, int lane_xor) {
     if (mask != 0xffffffffU || (unsigned)lane_xor >= WARP)
         shim_fault("a shuffle of part of a warp");
@@ -149,9 +162,13 @@ void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
     std::vector<unsigned> blocks(gridDim.x * gridDim.y * gridDim.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), order);
+    guarded = config.numAttrs > 0;
+    if (guarded) shim_guard_device_memory();
     for (unsigned block : blocks) {
         blockIdx =
             dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
         run_block(config.dynamicSmemBytes);
     }
+    /* The next kernel's wait would then say nothing about the one before this. */
+    if (guarded) shim_fault("a kernel ended without waiting for earlier ones");
 }

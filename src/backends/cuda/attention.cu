@@ -299,6 +299,7 @@ __device__ __forceinline__ void finish_lines(const attention_job &job, const blo
 template <int HeadSize>
 __global__ void __launch_bounds__(THREADS)
     attention_kernel(const __grid_constant__ attention_job job) {
+    begin_kernel();
     const cuda_attention &attention = job.attention;
     const block_task task(attention);
     if ((int)blockIdx.z >= task.splits) return;

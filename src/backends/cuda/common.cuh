@@ -19,6 +19,8 @@ __host__ __device__ constexpr int pieces_in(int n, int size) { return (n + size 
 __host__ __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int greater(int a, int b) { return a > b ? a : b; }
 
+/* Where the device overlaps kernels, this one may start while earlier ones still run. So it must
+ * call wait_for_earlier_kernels. */
 template <class Arguments>
 void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), dim3 grid,
             int threads, size_t shared_bytes, const Arguments &arguments) {
@@ -28,8 +30,40 @@ void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), di
     config.blockDim = dim3(threads);
     config.dynamicSmemBytes = shared_bytes;
     config.stream = device->stream;
-    device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &overlap;
+    config.numAttrs = device->overlaps && device->follows_kernel;
+    device->follows_kernel = true;
     device->failed_task = task;
+    if (shared_bytes > SHARED_LIMIT)
+        device->failure = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                               device->shared_limit);
+    if (!device->failure) device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
+}
+
+/* Once every block has called this or ended, the next kernel's blocks may take what room is left.
+ */
+__device__ __forceinline__ void let_next_kernel_start() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+    cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/* Before this, a thread may read only weights and the step's packet, and write only shared memory.
+ * The whole warp must call it. What an earlier kernel wrote must never be read with __ldg or
+ * through a __restrict__ pointer, as the compiler may move such a load above the wait. */
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+    cudaGridDependencySynchronize();
+#endif
+}
+
+/* For a kernel with nothing to do in between. */
+__device__ __forceinline__ void begin_kernel() {
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
 }
 
 /* All shared memory is sized at launch, which lets the host shim check its bounds. */

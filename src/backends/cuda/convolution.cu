@@ -37,6 +37,7 @@ struct sequence_column {
 /* The grid is [run][columns]. The one thread that reads a state's column also writes it. */
 __global__ void __launch_bounds__(THREADS)
     convolution_kernel(const __grid_constant__ cuda_convolution job) {
+    begin_kernel();
     int column = blockIdx.y * THREADS + threadIdx.x;
     if (column >= job.width) return;
     const cuda_tile run = job.recurrence.runs[blockIdx.x];

@@ -95,6 +95,7 @@ constexpr int STEP_COLUMNS = SIDE / WARPS;
 template <int KeySize>
 __global__ void __launch_bounds__(THREADS)
     step_kernel(const __grid_constant__ cuda_delta_rule job) {
+    begin_kernel();
     constexpr int EACH = KeySize / WARP;
     const cuda_sequence sequence = job.recurrence.sequences[blockIdx.x];
     if (job.summaries && sequence.long_runs_before >= 0) return;
@@ -277,6 +278,7 @@ template <int KeySize> __device__ __forceinline__ void solve(summary_shared<KeyS
 template <int KeySize>
 __global__ void __launch_bounds__(THREADS)
     summarise_kernel(const __grid_constant__ cuda_delta_rule job) {
+    begin_kernel();
     const cuda_tile run = job.recurrence.runs[blockIdx.x];
     const cuda_sequence sequence = job.recurrence.sequences[run.sequence];
     if (sequence.long_runs_before < 0) return;
@@ -419,6 +421,7 @@ template <int KeySize> struct warp_state {
 template <int KeySize>
 __global__ void __launch_bounds__(THREADS)
     walk_kernel(const __grid_constant__ cuda_delta_rule job) {
+    begin_kernel();
     const cuda_sequence sequence = job.recurrence.sequences[blockIdx.x];
     if (sequence.long_runs_before < 0) return;
     walk_shared<KeySize> &shared = shared_memory<walk_shared<KeySize>>();

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 extern "C" {
 #include "base/error.h"
@@ -16,7 +18,63 @@ extern "C" {
         }                                       \
     } while (0)
 
-enum { OLDEST_CAPABILITY = 75 };
+/* The same for work that no kernel may overlap. */
+#define QUEUE(device, task, call)         \
+    do {                                  \
+        ATTEMPT(device, task, call);      \
+        (device)->follows_kernel = false; \
+    } while (0)
+
+enum { OLDEST_CAPABILITY = 75, OVERLAPPING_CAPABILITY = 90 };
+
+/* Never run. The driver says which of the built architectures it would take it from. */
+static __global__ void probe_kernel(int) {}
+
+/* Of a block, on the GPUs of that capability that have the least. */
+static int32_t shared_limit_of(int32_t capability) {
+    return (capability < 80 ? 64 : capability < 90 ? 99 : 227) * 1024;
+}
+
+static lathe_status lower_capability(cuda_device *device, lathe_error *error) {
+    const char *asked = getenv("LATHE_CUDA_CAPABILITY");
+    if (!asked || !*asked) return LATHE_OK;
+    char *end;
+    long capability = strtol(asked, &end, 10);
+    if (*end || capability < OLDEST_CAPABILITY)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "LATHE_CUDA_CAPABILITY is \"%s\", but takes a number from 75 up, such as 86",
+                    asked);
+    if (capability < device->capability) device->capability = (int32_t)capability;
+    return LATHE_OK;
+}
+
+static lathe_status choose_features(cuda_device *device, const cudaDeviceProp &properties,
+                                    lathe_error *error) {
+    /* Code that the driver compiled from an older architecture's lacks the newer instructions,
+     * among them the wait that makes overlapping safe. */
+    cudaFuncAttributes built;
+    ATTEMPT(device, "loading its kernels", cudaFuncGetAttributes(&built, probe_kernel));
+    TRY(cuda_status(device, error));
+    if (built.ptxVersion < device->capability) device->capability = built.ptxVersion;
+    TRY(lower_capability(device, error));
+    device->shared_limit = shared_limit_of(device->capability);
+    if (properties.sharedMemPerBlockOptin < (size_t)device->shared_limit)
+        device->shared_limit = (int32_t)properties.sharedMemPerBlockOptin;
+    const char *overlap = getenv("LATHE_CUDA_OVERLAP");
+    device->overlaps =
+        device->capability >= OVERLAPPING_CAPABILITY && !(overlap && strcmp(overlap, "0") == 0);
+    device->tuning = getenv("LATHE_CUDA_TUNE");
+    return LATHE_OK;
+}
+
+int32_t cuda_tuned(const cuda_device *device, const char *name, int32_t otherwise) {
+    size_t length = strlen(name);
+    for (const char *at = device->tuning; at; at = strchr(at, ',')) {
+        at += *at == ',';
+        if (strncmp(at, name, length) == 0 && at[length] == '=') return atoi(at + length + 1);
+    }
+    return otherwise;
+}
 
 lathe_status cuda_find_gpu(lathe_error *error) {
     int driver = 0, count = 0;
@@ -46,11 +104,13 @@ lathe_status cuda_open(cuda_device *device, lathe_error *error) {
     TRY(cuda_status(device, error));
     snprintf(device->name, sizeof device->name, "%.63s", properties.name);
     device->multiprocessors = properties.multiProcessorCount;
-    if (properties.major * 10 + properties.minor < OLDEST_CAPABILITY)
+    device->capability = properties.major * 10 + properties.minor;
+    if (device->capability < OLDEST_CAPABILITY)
         return FAIL(error, LATHE_ERROR_DEVICE,
                     "%s has compute capability %d.%d, and lathe needs 7.5 or later: use --device "
                     "cpu",
                     device->name, properties.major, properties.minor);
+    TRY(choose_features(device, properties, error));
     ATTEMPT(device, "starting", cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     return cuda_status(device, error);
 }
@@ -110,28 +170,28 @@ void cuda_release_pinned(void *memory) {
 }
 
 void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes) {
-    ATTEMPT(device, "copying to the GPU",
-            cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream));
+    QUEUE(device, "copying to the GPU",
+          cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream));
 }
 
 void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes) {
-    ATTEMPT(device, "copying from the GPU",
-            cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream));
+    QUEUE(device, "copying from the GPU",
+          cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, device->stream));
 }
 
 void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes) {
-    ATTEMPT(device, "copying within the GPU",
-            cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream));
+    QUEUE(device, "copying within the GPU",
+          cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, device->stream));
 }
 
 void cuda_clear(cuda_device *device, void *memory, size_t bytes) {
-    ATTEMPT(device, "clearing GPU memory", cudaMemsetAsync(memory, 0, bytes, device->stream));
+    QUEUE(device, "clearing GPU memory", cudaMemsetAsync(memory, 0, bytes, device->stream));
 }
 
 void cuda_record_begin(cuda_device *device) {
     /* Thread-local, so that other threads may load and free their own models meanwhile. */
-    ATTEMPT(device, "recording a graph",
-            cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal));
+    QUEUE(device, "recording a graph",
+          cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal));
 }
 
 cuda_graph *cuda_record_end(cuda_device *device) {
@@ -139,7 +199,7 @@ cuda_graph *cuda_record_end(cuda_device *device) {
     cudaGraphExec_t graph = NULL;
     /* The stream must leave capture mode even if a launch failed. */
     cudaError_t result = cudaStreamEndCapture(device->stream, &recording);
-    ATTEMPT(device, "recording a graph", result);
+    QUEUE(device, "recording a graph", result);
     if (!device->failure) result = cudaGraphInstantiateWithFlags(&graph, recording, 0);
     if (recording) cudaGraphDestroy(recording);
     if (result == cudaErrorMemoryAllocation) return NULL;
@@ -148,7 +208,7 @@ cuda_graph *cuda_record_end(cuda_device *device) {
 }
 
 void cuda_replay(cuda_device *device, cuda_graph *graph) {
-    ATTEMPT(device, "replaying a graph", cudaGraphLaunch(graph, device->stream));
+    QUEUE(device, "replaying a graph", cudaGraphLaunch(graph, device->stream));
 }
 
 void cuda_graph_free(cuda_graph *graph) {

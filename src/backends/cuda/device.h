@@ -13,6 +13,12 @@ extern "C" {
 typedef struct cuda_device {
     char name[64];
     int32_t multiprocessors;
+    /* Such as 86: the least of the GPU's, that of the code built for it, and the one asked for. */
+    int32_t capability;
+    int32_t shared_limit; /* bytes that a block may have */
+    bool overlaps;        /* a kernel may start before the one before it ends */
+    bool follows_kernel;  /* the last work queued was one */
+    const char *tuning;   /* or NULL */
     struct CUstream_st *stream;
     int failure;             /* a cudaError_t */
     const char *failed_task; /* completes "while ..." */
@@ -29,6 +35,9 @@ void cuda_close(cuda_device *device);
 lathe_status cuda_status(const cuda_device *device, lathe_error *error);
 /* Returns once all queued work is done. */
 lathe_status cuda_wait(cuda_device *device, lathe_error *error);
+
+/* The value that LATHE_CUDA_TUNE=name=value,name=value gives to a choice between kernels. */
+int32_t cuda_tuned(const cuda_device *device, const char *name, int32_t otherwise);
 
 uint64_t cuda_free_bytes(cuda_device *device);
 /* Aligned to 256 bytes and not cleared. NULL on failure. */

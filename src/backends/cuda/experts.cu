@@ -17,6 +17,7 @@ struct route_job {
 /* A warp for each token, whose lane j keeps the j-th choice. NaN ranks first, so every choice is a
  * real expert and the shares pass the NaN on. */
 __global__ void route_kernel(const __grid_constant__ route_job job) {
+    begin_kernel();
     int token = blockIdx.x * ROUTE_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     if (token >= job.count) return;
     const float *logits = job.logits + (size_t)token * job.expert_count;
@@ -52,6 +53,7 @@ struct group_job {
  * changes no sum: each row of a tile is multiplied on its own. */
 __global__ void __launch_bounds__(GROUP_THREADS)
     group_kernel(const __grid_constant__ group_job job) {
+    begin_kernel();
     const cuda_visits &visits = job.visits;
     int *counts = &shared_memory<int>(), *next = counts + job.expert_count;
     for (int expert = threadIdx.x; expert < job.expert_count; expert += GROUP_THREADS)

@@ -90,6 +90,7 @@ __host__ __device__ inline int count_heads(const cuda_attention &job) {
 
 /* A row's warps take its query heads, then its key heads, then its value heads. */
 template <int HeadSize> __global__ void heads_kernel(const __grid_constant__ cuda_attention job) {
+    begin_kernel();
     int row = blockIdx.x, index = blockIdx.y * WARPS + threadIdx.x / WARP;
     if (index >= count_heads(job)) return;
     bool is_query = index < job.heads, is_value = index >= job.heads + job.kv_heads;

@@ -25,6 +25,7 @@ __device__ __forceinline__ void copy_chunk(const cuda_matrix &table, size_t chun
 
 /* A block for each row, a thread for each chunk. */
 __global__ void embed_kernel(const __grid_constant__ cuda_embedding job) {
+    begin_kernel();
     int token = job.rows[blockIdx.x].token;
     if (token < 0) token = job.last_results[-1 - token].token;
     float *out = job.out + (size_t)blockIdx.x * job.width;
@@ -42,6 +43,7 @@ struct stage_job {
 };
 
 __global__ void stage_kernel(const __grid_constant__ stage_job job) {
+    begin_kernel();
     stage_row(job.input, blockIdx.x, job.to, blockIdx.x, blockIdx.y, gridDim.y,
               shared_memory<reduce_space>());
 }

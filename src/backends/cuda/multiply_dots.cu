@@ -164,6 +164,7 @@ __device__ __forceinline__ void multiply_band(const dots_job &job, const cuda_st
 
 template <int Tokens>
 __global__ void __launch_bounds__(THREADS) dots_kernel(const __grid_constant__ dots_job job) {
+    begin_kernel();
     dots_shared &shared = shared_memory<dots_shared>();
     cuda_staged staged = job.staged;
     const cuda_visits &visits = job.product.visits;

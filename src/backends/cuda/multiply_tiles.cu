@@ -232,6 +232,7 @@ finish_tile(const tiles_job &job, const cuda_part &part, const tile_tokens &toke
 /* The grid is [band of rows][tile of tokens][split of the columns]. */
 template <int Tokens>
 __global__ void __launch_bounds__(THREADS) tiles_kernel(const __grid_constant__ tiles_job job) {
+    begin_kernel();
     const tile_tokens tokens(job.product, Tokens);
     if (tokens.tile.count == 0) return;
     tile_shared<Tokens> &shared = shared_memory<tile_shared<Tokens>>();

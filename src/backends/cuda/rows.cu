@@ -27,6 +27,7 @@ __host__ __device__ inline int span_of(const cuda_rowwise &job) {
 /* The grid is [row][span]. */
 __global__ void __launch_bounds__(MOST_THREADS)
     rowwise_kernel(const __grid_constant__ cuda_rowwise job) {
+    begin_kernel();
     size_t row = blockIdx.x;
     int first = blockIdx.y * span_of(job), end = lesser(first + span_of(job), job.width);
     float *out = job.out + row * job.width, norm_factor = 0.0F;
@@ -54,6 +55,7 @@ __global__ void __launch_bounds__(MOST_THREADS)
 
 /* A thread for each column. */
 __global__ void rotate_kernel(const __grid_constant__ cuda_rotation job) {
+    begin_kernel();
     int column = blockIdx.y * ROTATE_THREADS + threadIdx.x, in_head = column % job.head_size;
     if (column >= job.width) return;
     const cuda_turn &turn = job.turn;

@@ -211,6 +211,7 @@ __device__ void report_logprobs(const cuda_request &request, candidates row, ran
 
 __global__ void __launch_bounds__(THREADS)
     sample_kernel(const __grid_constant__ cuda_sampling job) {
+    begin_kernel();
     const cuda_request request = job.requests[blockIdx.x];
     cuda_result &result = job.results[blockIdx.x];
     float *logits = job.logits + (size_t)blockIdx.x * job.vocabulary;
