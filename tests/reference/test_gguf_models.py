@@ -10,6 +10,7 @@ from tiny_models import PROSE, VARIANTS, make_model, save_model, transformers_lo
 
 TEXT = PROSE[:300]
 TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+TYPES += ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"]
 
 
 def save_gguf(oracle, folder):
