@@ -27,8 +27,8 @@ static void count_packed_experts(const checkpoint *source, const plan *p, type_t
         const weight matrices[] = {ffn->gate, ffn->up, ffn->down};
         for (size_t i = 0; i < COUNT_OF(matrices); i++) {
             const weight *w = &matrices[i];
-            if (!w->exponents) continue;
-            total->tensors += checkpoint_find_tensor(source, w->name)->data == w->data;
+            if (!checkpoint_find_tensor(source, w->name)->unsupported_type) continue;
+            total->tensors += w->spelling.first_row == 0;
             total->parameters += o->experts.count * w->rows * w->columns;
             total->bytes += o->experts.count * (int64_t)weight_bytes(w);
         }

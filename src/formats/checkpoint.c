@@ -177,6 +177,16 @@ void checkpoint_free(checkpoint *source) {
 
 /* ---- Looking things up ---- */
 
+int64_t tensor_row_count(const tensor *t) {
+    int64_t rows = 1;
+    for (int i = 0; i < t->rank - 1; i++) rows *= t->shape[i];
+    return rows;
+}
+
+spelled_matrix tensor_matrix(const tensor *t) {
+    return (spelled_matrix){t->type, t->rank ? t->shape[t->rank - 1] : 1, t->data, &t->spelling};
+}
+
 checkpoint_format checkpoint_format_of(const checkpoint *source) { return source->format; }
 
 json_object *checkpoint_config(const checkpoint *source) { return source->config; }

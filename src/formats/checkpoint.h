@@ -4,10 +4,11 @@
 #include <json-c/json.h>
 
 #include "lathe.h"
-#include "quant/quant.h"
+#include "quant/spelling.h"
 
 enum { TENSOR_MAX_RANK = 4 };
 
+/* Codes and scales that a file keeps in several tensors appear as one, of their true shape. */
 typedef struct tensor {
     const char *name;
     block_type type;
@@ -16,8 +17,14 @@ typedef struct tensor {
     int rank;
     int64_t shape[TENSOR_MAX_RANK]; /* outermost first, as in PyTorch */
     const uint8_t *data;            /* in a mapped file; checked to lie inside it */
-    size_t bytes;
+    size_t bytes;                   /* at `data` */
+    matrix_spelling spelling;       /* all zero if those bytes are whole rows of blocks */
 } tensor;
+
+/* The last size gives the columns, and the others together the rows. */
+int64_t tensor_row_count(const tensor *t);
+/* For spelled_rows, which gives any tensor's rows as blocks of its type. */
+spelled_matrix tensor_matrix(const tensor *t);
 
 typedef enum checkpoint_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } checkpoint_format;
 

@@ -32,12 +32,6 @@ static weight stack(decoder *d, const expert_set *set, names part, const char *e
                          (tensor_shape){3, {set->count, rows, columns}});
 }
 
-static weight some_rows(weight w, int64_t first, int64_t count) {
-    w.data += first * weight_row_bytes(&w);
-    w.rows = count;
-    return w;
-}
-
 /* A fused tensor holds each expert's gate rows, then its up rows. Only GGUF has them apart. */
 static void read_stacked(decoder *d, const expert_set *set, const char *module, bool is_fused) {
     int64_t width = d->traits->width, ffn_width = set->ffn_width;
@@ -51,9 +45,9 @@ static void read_stacked(decoder *d, const expert_set *set, const char *module, 
                          is_gguf ? ".weight" : ".down_proj", width, ffn_width);
     if (d->loader->builder.failed) return;
     for (int32_t e = 0; e < set->count; e++) {
-        set->experts[e].gate = some_rows(gates, e * rows, ffn_width);
-        set->experts[e].up = some_rows(ups, (e + 1) * rows - ffn_width, ffn_width);
-        set->experts[e].down = some_rows(downs, e * width, width);
+        set->experts[e].gate = weight_pick_rows(gates, e * rows, ffn_width, 1);
+        set->experts[e].up = weight_pick_rows(ups, (e + 1) * rows - ffn_width, ffn_width, 1);
+        set->experts[e].down = weight_pick_rows(downs, e * width, width, 1);
     }
 }
 

@@ -171,7 +171,7 @@ static value_id layer_input(const gemma4 *g, value_id residual) {
     decoder *d = g->d;
     plan_builder *builder = &d->loader->builder;
     int32_t width = d->traits->width, size = g->input_width;
-    slice_op own = {builder->layer * size, size, d->traits->layers * size};
+    slice_op own = {builder->layer * size, size, d->traits->layers * size, NULL};
     value_id gate = decoder_linear(d, residual, (names){"per_layer_input_gate", "inp_gate"}, size,
                                    width, BIAS_NONE);
     value_id x = plan_gate(builder, gate, plan_slice(builder, g->layer_inputs, own), d->activation);

@@ -18,26 +18,18 @@ static value_id attention(decoder *d, value_id x) {
 
 enum { MXFP4_VALUES = 32, MXFP4_CODE_BYTES = 16 };
 
-/* Expert 0's matrix in `part`, and how far on the next expert's lies. */
-typedef struct expert_stack {
-    weight first;
-    size_t expert_stride;
-} expert_stack;
-
 /* MXFP4 comes as codes and exponents, by rows. Floats come by columns. */
-static expert_stack read_stack(decoder *d, const char *part, int32_t count, int64_t rows,
-                               int64_t columns) {
+static weight read_stack(decoder *d, const char *part, int32_t count, int64_t rows,
+                         int64_t columns) {
     loader *l = d->loader;
     names name = {part, NULL};
     if (!decoder_has(d, name, "_blocks")) {
         weight w = loader_weight(l, decoder_name(d, name, "").text,
                                  (tensor_shape){3, {count, columns, rows}});
-        if (!w.data) return (expert_stack){0};
         w.rows = rows;
         w.columns = columns;
-        w.row_stride = block_row_bytes(w.type, 1);
-        w.column_stride = rows * w.row_stride;
-        return (expert_stack){w, columns * w.column_stride};
+        w.spelling = (matrix_spelling){SPELLED_TRANSPOSED, .file_rows = rows};
+        return w;
     }
     /* Rounded up, so that a width of broken blocks is not taken for the one below it. */
     int64_t blocks = (columns + MXFP4_VALUES - 1) / MXFP4_VALUES;
@@ -45,37 +37,33 @@ static expert_stack read_stack(decoder *d, const char *part, int32_t count, int6
                                        (tensor_shape){4, {count, rows, blocks, MXFP4_CODE_BYTES}});
     const tensor *exponents = loader_bytes(l, decoder_name(d, name, "_scales").text,
                                            (tensor_shape){3, {count, rows, blocks}});
-    if (!codes || !exponents) return (expert_stack){0};
+    if (!codes || !exponents) return (weight){0};
     if (columns % MXFP4_VALUES != 0)
         loader_fail(l, LATHE_ERROR_FORMAT,
                     "tensor %s has blocks of 32 columns, which the widths in config.json do not "
                     "fill; correct them, or download the model again",
                     codes->name);
-    weight w = {.name = codes->name,
-                .type = TYPE_MXFP4,
-                .rows = rows,
-                .columns = columns,
-                .data = codes->data,
-                .row_stride = (size_t)blocks * MXFP4_CODE_BYTES,
-                .exponents = exponents->data};
-    return (expert_stack){w, rows * w.row_stride};
+    return (weight){codes->name,
+                    TYPE_MXFP4,
+                    rows,
+                    columns,
+                    codes->data,
+                    {SPELLED_STREAMS, .group_rows = 1, .group_columns = MXFP4_VALUES,
+                     .scales = {exponents->data, (size_t)blocks, 1}}};
 }
 
 /* Every `step`th row of an expert's matrix, from `first` on. */
-static weight pick_rows(expert_stack stack, int32_t expert, int first, int step) {
-    weight w = stack.first;
-    size_t offset = expert * stack.expert_stride + first * w.row_stride;
-    w.data += offset;
-    if (w.exponents) w.exponents += offset / MXFP4_CODE_BYTES;
-    w.rows /= step;
-    w.row_stride *= step;
-    return w;
+static weight pick_rows(weight w, int32_t expert, int first, int step) {
+    if (w.spelling.kind != SPELLED_TRANSPOSED)
+        return weight_pick_rows(w, expert * w.rows + first, w.rows / step, step);
+    w.data += expert * weight_bytes(&w);
+    return weight_pick_rows(w, first, w.rows / step, step);
 }
 
 static void read_alternating_matrices(decoder *d, const expert_set *set) {
     int64_t width = d->traits->width, ffn_width = set->ffn_width;
-    expert_stack both = read_stack(d, "mlp.experts.gate_up_proj", set->count, 2 * ffn_width, width);
-    expert_stack down = read_stack(d, "mlp.experts.down_proj", set->count, width, ffn_width);
+    weight both = read_stack(d, "mlp.experts.gate_up_proj", set->count, 2 * ffn_width, width);
+    weight down = read_stack(d, "mlp.experts.down_proj", set->count, width, ffn_width);
     if (d->loader->builder.failed) return;
     for (int32_t e = 0; e < set->count; e++) {
         set->experts[e].gate = pick_rows(both, e, 0, 2);

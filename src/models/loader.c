@@ -195,6 +195,7 @@ weight loader_weight(loader *l, const char *name, tensor_shape shape) {
     w.type = t->type;
     w.data = t->data;
     notes_tensor(l, name, shape, w);
+    w.spelling = t->spelling;
     return w;
 }
 

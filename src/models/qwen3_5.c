@@ -16,9 +16,9 @@ static value_id gated_attention(decoder *d, value_id x) {
     projections p;
     p.k = decoder_to_heads(d, x, KEY_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
     p.v = decoder_to_heads(d, x, VALUE_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
-    p.q = plan_slice(builder, both, (slice_op){0, size, 2 * size});
+    p.q = plan_slice(builder, both, (slice_op){0, size, 2 * size, NULL});
     x = decoder_attend(d, decoder_norm_heads(d, p));
-    value_id gate = plan_slice(builder, both, (slice_op){size, size, 2 * size});
+    value_id gate = plan_slice(builder, both, (slice_op){size, size, 2 * size, NULL});
     return decoder_from_heads(d, plan_gate(builder, gate, x, sigmoid_gate), BIAS_OPTIONAL);
 }
 

@@ -97,6 +97,8 @@ typedef struct gate_op {
 /* Out of every `period` columns, `count` from `first` on. */
 typedef struct slice_op {
     int32_t first, count, period;
+    /* [count], or NULL. With it, the op only rearranges: column i is the input's order[i]. */
+    const int32_t *order;
 } slice_op;
 
 /* The experts with the largest logits are chosen, the lowest index winning a tie. Each one's share

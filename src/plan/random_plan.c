@@ -150,8 +150,8 @@ static value_id attention(random_maker *m, value_id x, rotary_op rotary) {
     value_id k = linear(m, x, s->kv_heads * size);
     value_id v = linear(m, x, s->kv_heads * size);
     if (is_gated) {
-        gates = plan_slice(&m->builder, q, (slice_op){size, size, 2 * size});
-        q = plan_slice(&m->builder, q, (slice_op){0, size, 2 * size});
+        gates = plan_slice(&m->builder, q, (slice_op){size, size, 2 * size, NULL});
+        q = plan_slice(&m->builder, q, (slice_op){0, size, 2 * size, NULL});
     }
     if (s->head_norms) {
         q = group_norm(m, q, size);
@@ -240,8 +240,9 @@ static value_id layer_with_experts_beside(random_maker *m, value_id x, layer_par
     x = add(m, x, norm(m, change));
     if (s->per_layer_width) {
         int32_t size = s->per_layer_width;
-        value_id own = plan_slice(&m->builder, parts->per_layer_inputs,
-                                  (slice_op){m->builder.layer * size, size, s->layers * size});
+        value_id own =
+            plan_slice(&m->builder, parts->per_layer_inputs,
+                       (slice_op){m->builder.layer * size, size, s->layers * size, NULL});
         value_id gated = gate(m, linear(m, x, size), own, ACTIVATION_GELU);
         x = add(m, x, norm(m, linear(m, gated, s->width)));
     }

@@ -1,22 +1,17 @@
 /* A matrix as its file holds it. */
 #pragma once
 
-#include "quant/quant.h"
+#include "quant/spelling.h"
 
 /* The bytes stay mapped for as long as the plan lives. Two ops may name the same bytes, as a tied
- * output head does. The fields after `data` are zero where rows and their blocks simply follow one
- * another. Back ends read through weight_row, which hides them. */
+ * output head does. Back ends read through weight_rows, which hides the spelling. */
 typedef struct weight {
     const char *name;
     block_type type;
     int64_t rows;    /* outputs */
-    int64_t columns; /* inputs; a whole number of blocks */
+    int64_t columns; /* inputs; a multiple of 32 if quantised */
     const uint8_t *data;
-    size_t row_stride;    /* in bytes, if rows are interleaved with others or transposed */
-    size_t column_stride; /* in bytes, for transposed floats */
-    /* MXFP4 as safetensors holds it: `data` has 16 bytes of codes a block, neighbours sharing a
-     * byte, and this has the block's exponent. Its rows are a sixteenth as far apart. */
-    const uint8_t *exponents;
+    matrix_spelling spelling;
 } weight;
 
 static inline size_t weight_row_bytes(const weight *w) {
@@ -25,9 +20,16 @@ static inline size_t weight_row_bytes(const weight *w) {
 
 static inline uint64_t weight_bytes(const weight *w) { return w->rows * weight_row_bytes(w); }
 
-/* The row as consecutive blocks of its type: in place, or gathered in `scratch`, which has room for
- * weight_row_bytes. */
-const uint8_t *weight_row(const weight *w, int64_t row, uint8_t *scratch);
+/* Rows as consecutive blocks of their type: in place, or gathered in `scratch`, which has room for
+ * `count` times weight_row_bytes. To read a whole matrix, ask for 32 rows or so at a time. */
+row_run weight_rows(const weight *w, int64_t first, int64_t count, uint8_t *scratch);
+
+static inline const uint8_t *weight_row(const weight *w, int64_t row, uint8_t *scratch) {
+    return weight_rows(w, row, 1, scratch).data;
+}
+
+/* The matrix of `count` rows, `step` apart, from `first` on. */
+weight weight_pick_rows(weight w, int64_t first, int64_t count, int64_t step);
 
 /* Lets the system drop the file's pages that hold these rows. They can still be read. */
 void weight_release_rows(const weight *w, int64_t first, int64_t count);

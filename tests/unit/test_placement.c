@@ -182,7 +182,7 @@ static value_id norm(tangle *t, value_id x, int32_t group) {
 static value_id slice(tangle *t, int32_t width) {
     int32_t count = width > 1 ? width / 2 : 1;
     value_id wider = linear(t, any(t), 3 * width);
-    return plan_slice(&t->maker.builder, wider, (slice_op){count, count, 3 * count});
+    return plan_slice(&t->maker.builder, wider, (slice_op){count, count, 3 * count, NULL});
 }
 
 static value_id rotate(tangle *t, value_id x) {

@@ -1,0 +1,266 @@
+#include "quant/spelling.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "base/memory.h"
+
+enum { WORD_BYTES = 4, WORD_BITS = 32, MXFP4_CODE_BYTES = 16, NVFP4_GROUP = 16 };
+
+/* One call's work. In a gathered block of any type, the codes come last. */
+typedef struct gathering {
+    spelled_matrix m;
+    const block_info *info;
+    int64_t first, step, count; /* of the file's rows */
+    uint8_t *out;               /* [count][row_bytes] */
+    size_t row_bytes, code_bytes, head_bytes;
+} gathering;
+
+static uint32_t word_at(const uint8_t *bytes) {
+    uint32_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word;
+}
+
+static int64_t file_row(const matrix_spelling *s, int64_t row) {
+    return s->first_row + row * (1 + s->skipped_rows);
+}
+
+static size_t stream_bytes(spelled_matrix m) {
+    return (size_t)m.columns / 8 * (size_t)block_info_of(m.type)->code_bits;
+}
+
+/* Value `index` of a stream whose words are `stride` bytes apart. */
+static uint32_t stream_value(const uint8_t *words, size_t stride, int bits, int64_t index) {
+    int64_t word = index * bits / WORD_BITS, shift = index * bits % WORD_BITS;
+    uint32_t value = word_at(words + word * stride) >> shift;
+    if (shift + bits > WORD_BITS)
+        value |= word_at(words + (word + 1) * stride) << (WORD_BITS - shift);
+    return value & ((1U << bits) - 1);
+}
+
+static int64_t awq_place(int64_t row) { return row / 8 * 8 + row % 8 / 2 + row % 2 * 4; }
+
+/* ---- What comes before a block's codes ---- */
+
+static const uint8_t *plane_row(const matrix_spelling *s, group_plane p, int64_t row) {
+    return p.data + row / s->group_rows * p.row_stride;
+}
+
+static uint8_t zero_point(const matrix_spelling *s, int bits, int64_t row, int64_t group) {
+    if (!s->zeros.data) return (uint8_t)(1 << (bits - 1));
+    uint32_t zero = stream_value(s->zeros.data + group * s->zeros.group_stride, s->zeros.row_stride,
+                                 bits, s->kind == SPELLED_AWQ ? awq_place(row) : row);
+    return (uint8_t)((zero + s->zeros_lack_one) & ((1U << bits) - 1));
+}
+
+/* Sizes that are constant compile to a move, not a call. */
+static void copy_float(uint8_t *to, const uint8_t *from, int bytes) {
+    if (bytes == 2)
+        memcpy(to, from, 2);
+    else
+        memcpy(to, from, 4);
+}
+
+static void write_head(const gathering *g, int64_t row, const uint8_t *scale, int64_t group,
+                       uint8_t *block) {
+    const matrix_spelling *s = g->m.spelling;
+    int bytes = scale_bytes(g->info->scale_format);
+    if (g->m.type == TYPE_MXFP4) {
+        *block = *scale;
+    } else if (g->m.type == TYPE_FP8) {
+        uint32_t bits = 0;
+        memcpy(&bits, scale, (size_t)scale_bytes(s->fp8_scales));
+        float value = scale_value(s->fp8_scales, bits);
+        memcpy(block, &value, sizeof value);
+    } else {
+        copy_float(block, scale, bytes);
+        if (g->info->mins_are_zero_points)
+            block[bytes] = zero_point(s, g->info->code_bits, row, group);
+        else
+            copy_float(block + bytes, s->offsets.data + (scale - s->scales.data), bytes);
+    }
+}
+
+static void gather_heads(const gathering *g, int64_t row, uint8_t *block) {
+    const matrix_spelling *s = g->m.spelling;
+    const uint8_t *scales = plane_row(s, s->scales, row);
+    int64_t group = 0, group_end = s->group_columns;
+    for (int64_t at = 0; at < g->m.columns; at += g->info->block_values) {
+        if (at == group_end) {
+            group++;
+            group_end += s->group_columns;
+        }
+        write_head(g, row, scales + group * s->scales.group_stride, group, block);
+        block += g->info->block_bytes;
+    }
+}
+
+static void gather_nvfp4_heads(const gathering *g, int64_t row, uint8_t *block) {
+    const matrix_spelling *s = g->m.spelling;
+    const uint8_t *scales = plane_row(s, s->scales, row);
+    for (int64_t at = 0; at < g->m.columns; at += g->info->block_values) {
+        memcpy(block, &s->tensor_scale, sizeof(float));
+        memcpy(block + sizeof(float), scales + at / NVFP4_GROUP,
+               (size_t)min64(g->info->block_values, g->m.columns - at) / NVFP4_GROUP);
+        block += g->info->block_bytes;
+    }
+}
+
+/* ---- Codes ---- */
+
+/* Byte i of a block holds columns i and i + 16. */
+static void pair_halves(const uint8_t *restrict stream, uint8_t *restrict out) {
+    for (int i = 0; i < MXFP4_CODE_BYTES / 2; i++) {
+        uint8_t early = stream[i], late = stream[MXFP4_CODE_BYTES / 2 + i];
+        out[2 * i] = (uint8_t)((early & 0x0f) | late << 4);
+        out[2 * i + 1] = (uint8_t)(early >> 4 | (late & 0xf0));
+    }
+}
+
+static void gather_stream(const gathering *g, int64_t row, uint8_t *block) {
+    size_t length = stream_bytes(g->m);
+    const uint8_t *stream = g->m.data + row * length;
+    for (size_t at = 0; at < length; at += g->code_bytes, block += g->info->block_bytes) {
+        uint8_t *codes = block + g->head_bytes;
+        size_t bytes = (size_t)min64((int64_t)g->code_bytes, (int64_t)(length - at));
+        if (g->m.type == TYPE_MXFP4)
+            pair_halves(stream + at, codes);
+        else
+            memcpy(codes, stream + at, bytes);
+        for (size_t i = 0; g->m.spelling->codes_are_signed && i < bytes; i++) codes[i] ^= 0x80;
+    }
+}
+
+/* Where word `word` of the first row's stream goes. */
+static uint8_t *word_place(const gathering *g, size_t word) {
+    uint32_t at = (uint32_t)word * WORD_BYTES, code_bytes = (uint32_t)g->code_bytes;
+    return g->out + (size_t)(at / code_bytes + 1) * g->head_bytes + at;
+}
+
+static void gather_gptq(const gathering *g) {
+    for (size_t word = 0; word < stream_bytes(g->m) / WORD_BYTES; word++) {
+        const uint8_t *from = g->m.data + (word * g->m.spelling->file_rows + g->first) * WORD_BYTES;
+        uint8_t *to = word_place(g, word);
+        for (int64_t i = 0; i < g->count; i++)
+            memcpy(to + i * g->row_bytes, from + i * g->step * WORD_BYTES, WORD_BYTES);
+    }
+}
+
+/* Swaps the `bits`-wide fields of `a` that `mask` leaves out with those of `b` that it covers. */
+static inline void trade(uint32_t *a, uint32_t *b, int bits, uint32_t mask) {
+    uint32_t difference = (*a >> bits ^ *b) & mask;
+    *a ^= difference << bits;
+    *b ^= difference;
+}
+
+static void transpose_nibbles(uint32_t words[8]) {
+    for (int i = 0; i < 4; i++) trade(&words[i], &words[i + 4], 16, 0x0000ffff);
+    for (int i = 0; i < 4; i++)
+        trade(&words[i / 2 * 2 + i], &words[i / 2 * 2 + i + 2], 8, 0x00ff00ff);
+    for (int i = 0; i < 4; i++) trade(&words[2 * i], &words[2 * i + 1], 4, 0x0f0f0f0f);
+}
+
+/* Eight columns' words become a word for each of eight rows. */
+static void gather_awq(const gathering *g) {
+    size_t column_bytes = (size_t)g->m.spelling->file_rows / 2;
+    for (size_t word = 0; word < (size_t)g->m.columns / 8; word++) {
+        const uint8_t *columns = g->m.data + 8 * word * column_bytes;
+        uint8_t *to = word_place(g, word);
+        for (int64_t i = 0, row = g->first; i < g->count;) {
+            int64_t eight = row / 8;
+            uint32_t words[8];
+            for (int c = 0; c < 8; c++)
+                words[c] = word_at(columns + c * column_bytes + eight * WORD_BYTES);
+            transpose_nibbles(words);
+            for (; i < g->count && row / 8 == eight; i++, row += g->step)
+                memcpy(to + i * g->row_bytes, &words[awq_place(row % 8)], WORD_BYTES);
+        }
+    }
+}
+
+/* Code by code, into blocks that are zeroed. */
+static void gather_in_order(const gathering *g, int64_t row, uint8_t *block) {
+    const matrix_spelling *s = g->m.spelling;
+    bool is_gptq = s->kind == SPELLED_GPTQ;
+    const uint8_t *words = g->m.data + row * (is_gptq ? WORD_BYTES : stream_bytes(g->m));
+    size_t stride = is_gptq ? (size_t)s->file_rows * WORD_BYTES : WORD_BYTES;
+    int bits = g->info->code_bits;
+    for (int64_t at = 0; at < g->m.columns; block += g->info->block_bytes) {
+        uint8_t *codes = block + g->head_bytes;
+        for (int i = 0; i < g->info->block_values && at < g->m.columns; i += 8, at += 8) {
+            uint64_t eight = 0;
+            for (int j = 0; j < 8; j++)
+                eight |= (uint64_t)stream_value(words, stride, bits, s->column_order[at + j])
+                         << j * bits;
+            memcpy(codes + i / 8 * bits, &eight, (size_t)bits);
+        }
+    }
+}
+
+static void gather_transposed(const gathering *g) {
+    int bytes = g->info->block_bytes;
+    for (int64_t column = 0; column < g->m.columns; column++) {
+        const uint8_t *from = g->m.data + (column * g->m.spelling->file_rows + g->first) * bytes;
+        for (int64_t i = 0; i < g->count; i++)
+            copy_float(g->out + i * g->row_bytes + column * bytes, from + i * g->step * bytes,
+                       bytes);
+    }
+}
+
+/* ---- Rows ---- */
+
+static void gather_quantised(const gathering *g) {
+    const matrix_spelling *s = g->m.spelling;
+    for (int64_t i = 0; i < g->count; i++) {
+        int64_t row = g->first + i * g->step;
+        uint8_t *blocks = g->out + i * g->row_bytes;
+        if (g->m.columns % g->info->block_values)
+            memset(blocks + g->row_bytes - g->info->block_bytes, 0, (size_t)g->info->block_bytes);
+        (g->m.type == TYPE_NVFP4 ? gather_nvfp4_heads : gather_heads)(g, row, blocks);
+        if (s->column_order)
+            gather_in_order(g, row, blocks);
+        else if (s->kind == SPELLED_STREAMS)
+            gather_stream(g, row, blocks);
+    }
+    if (s->kind == SPELLED_GPTQ && !s->column_order) gather_gptq(g);
+    if (s->kind == SPELLED_AWQ) gather_awq(g);
+}
+
+row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *scratch) {
+    gathering g = {.m = m,
+                   .info = block_info_of(m.type),
+                   .first = file_row(m.spelling, first),
+                   .step = 1 + m.spelling->skipped_rows,
+                   .count = count,
+                   .row_bytes = block_row_bytes(m.type, m.columns)};
+    if (m.spelling->kind == SPELLED_BLOCKS)
+        return (row_run){m.data + g.first * g.row_bytes, g.step * g.row_bytes};
+    g.out = scratch;
+    g.code_bytes = (size_t)g.info->block_values / 8 * (size_t)g.info->code_bits;
+    g.head_bytes = (size_t)g.info->block_bytes - g.code_bytes;
+    (m.spelling->kind == SPELLED_TRANSPOSED ? gather_transposed : gather_quantised)(&g);
+    return (row_run){scratch, g.row_bytes};
+}
+
+void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all) {
+    const matrix_spelling *s = m.spelling;
+    size_t row_bytes = block_info_of(m.type)->code_bits && s->kind != SPELLED_BLOCKS
+                           ? stream_bytes(m)
+                           : block_row_bytes(m.type, m.columns);
+    if (s->kind != SPELLED_BLOCKS && s->kind != SPELLED_STREAMS) {
+        if (!all) return;
+        region_release_file_pages(m.data, s->file_rows * row_bytes);
+        if (s->scales.data)
+            region_release_file_pages(s->scales.data, divide_up(m.columns, s->group_columns) *
+                                                          s->scales.group_stride);
+        return;
+    }
+    int64_t start = file_row(s, first), end = file_row(s, first + count - 1) + 1;
+    region_release_file_pages(m.data + start * row_bytes, (end - start) * row_bytes);
+    const group_plane planes[] = {s->scales, s->offsets};
+    for (size_t i = 0; i < COUNT_OF(planes); i++)
+        if (planes[i].data && s->group_rows == 1)
+            region_release_file_pages(plane_row(s, planes[i], start),
+                                      (end - start) * planes[i].row_stride);
+}
