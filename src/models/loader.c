@@ -194,8 +194,8 @@ weight loader_weight(loader *l, const char *name, tensor_shape shape) {
     w.name = t->name;
     w.type = t->type;
     w.data = t->data;
-    notes_tensor(l, name, shape, w);
     w.spelling = t->spelling;
+    notes_tensor(l, name, shape, w);
     return w;
 }
 
