@@ -60,6 +60,10 @@ inline void __syncwarp() { shim_exchange(0xffffffffU, 0, 0); }
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
     return shim_bits_as<T>(shim_exchange(mask, shim_bits_as<uint64_t>(value), lane_xor));
 }
+uint64_t shim_read_lane(unsigned mask, uint64_t value, int lane);
+template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
+    return shim_bits_as<T>(shim_read_lane(mask, shim_bits_as<uint64_t>(value), lane));
+}
 
 void cudaGridDependencySynchronize();
 inline void cudaTriggerProgrammaticLaunchCompletion() {}

@@ -12,6 +12,8 @@ void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
 /* Notes that this lane made a call which its whole warp must make alike. The warp's notes are
  * compared when it next meets. */
 void shim_note_warp_call(const void *address);
+/* Faults if this thread has asynchronous copies under way. */
+void shim_expect_no_copies();
 
 bool shim_is_device(const void *address, size_t bytes);
 bool shim_is_pinned(const void *address, size_t bytes);

@@ -63,6 +63,7 @@ fibre &pause(stop where) {
 void fibre_main() {
     for (;;) {
         (*kernel)();
+        shim_expect_no_copies();
         pause(FINISHED);
     }
 }
