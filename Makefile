@@ -58,5 +58,12 @@ instruction_flags = $(FLAGS_$(lastword $(subst _, ,$(basename $(notdir $(1))))))
 # The CPU back end leans on the compiler to unroll and vectorise its short loops.
 $(BUILD)/obj/src/backends/cpu/%.o: override CFLAGS += $(if $(SANITIZE),,-O3)
 
+# Tracking variables through them would double the kernels' compile time.
+KERNEL_DEBUG := $(if $(filter -g,$(CFLAGS)),-g1)
+$(BUILD)/obj/src/backends/cpu/kernels/%.o: override CFLAGS += $(KERNEL_DEBUG)
+
+# Where clang-tidy leaves a mark for each file that passed.
+TIDY := $(BUILD)/tidy$(if $(LATHE_TEST_FULL),-full)
+
 include $(wildcard mk/*.mk)
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -21,7 +21,7 @@ test-build-arm64:
 
 # On another processor, clang-tidy would see the ARM64 kernels as an empty file.
 ifneq ($(shell command -v $(ARM64_CC)),)
-ARM64_CHECKED := $(BUILD)/tidy/src/backends/cpu/kernels/arm_i8mm.c.passed
+ARM64_CHECKED := $(TIDY)/src/backends/cpu/kernels/arm_i8mm.c.passed
 $(ARM64_CHECKED): TIDY_FLAGS := --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm
 $(ARM64_CHECKED): package_flags :=
 endif

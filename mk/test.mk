@@ -52,14 +52,17 @@ test-build-tsan:
 check-clang-format:
 	@$(CLANG_FORMAT) --dry-run --Werror $(FORMATTED_FILES)
 
-check-clang-tidy: $(C_SOURCES:%=$(BUILD)/tidy/%.passed)
-$(BUILD)/tidy/%.passed: % $(C_HEADERS) .clang-tidy
+# The path analyser takes nine tenths of clang-tidy's time, so only the long form lets it go as deep
+# as it would.
+TIDY_DEPTH := $(if $(LATHE_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=25000)
+check-clang-tidy: $(C_SOURCES:%=$(TIDY)/%.passed)
+$(TIDY)/%.passed: % $(C_HEADERS) .clang-tidy
 	@mkdir -p $(@D)
 	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) $(TIDY_FLAGS) \
-		-fno-caret-diagnostics
+		$(TIDY_DEPTH) -fno-caret-diagnostics
 	@touch $@
 
-$(BUILD)/tidy/bench/limits.c.passed: TIDY_FLAGS := $(FLAGS_avx2)
+$(TIDY)/bench/limits.c.passed: TIDY_FLAGS := $(FLAGS_avx2)
 
 check-ruff:
 	@$(PYTHON_BIN)/ruff check

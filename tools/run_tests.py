@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,11 +11,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
+
+from processes import execute, execute_pytest, kill_group, running_groups
 
 LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "layers"]
 REFERENCE_TESTS = Path("tests/reference")
@@ -27,7 +27,6 @@ TSAN_TESTS = ["test_server*.py"]
 SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_speculation"}
-TIME_LIMIT_SECONDS = 3600
 CMOCKA_TEST = re.compile(
     r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1$", re.DOTALL | re.MULTILINE
 )
@@ -47,36 +46,6 @@ class Result:
 
 
 Stage = tuple[str, Callable[[], Result]]
-# Each command leads its own process group, which the terminal's Ctrl-C does not reach.
-running_groups: set[int] = set()
-
-
-def kill_group(group: int) -> None:
-    running_groups.discard(group)
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-
-
-def execute(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
-    """Returns the exit status and the output. Whatever the command leaves running is killed."""
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            command,
-            env=os.environ | environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        running_groups.add(process.pid)
-        try:
-            process.wait(TIME_LIMIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            log.write(f"\nStopped after {TIME_LIMIT_SECONDS} seconds.\n".encode())
-        finally:
-            kill_group(process.pid)
-        log.seek(0)
-        return process.wait(), log.read().decode(errors="replace")
 
 
 def without_address_randomisation(command: list[str]) -> list[str]:
@@ -146,11 +115,16 @@ def with_asan_runtime(command: list[str]) -> list[str]:
 def run_pytest(build: str, path: Path, full: bool) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
-        command += ["--tb=short", f"--junitxml={report}", f"--basetemp={folder}/files"]
-        if build.endswith("-asan") and path.name in LOADS_LIBRARY:
-            command = with_asan_runtime(command)
-        status, output = execute_on(build, command if full else [*command, "-m", "not full"])
+        arguments = ["-q", "-p", "no:cacheprovider", str(path), "--tb=short"]
+        arguments += [f"--junitxml={report}", f"--basetemp={folder}/files"]
+        arguments += [] if full else ["-m", "not full"]
+        command = [sys.executable, "-m", "pytest", *arguments]
+        if not build.endswith(("-asan", "-tsan")):
+            status, output = execute_pytest(arguments, {"LATHE_BUILD": build})
+        elif build.endswith("-asan") and path.name in LOADS_LIBRARY:
+            status, output = execute_on(build, with_asan_runtime(command))
+        else:
+            status, output = execute_on(build, command)
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     result = Result(output=output)
     for case in cases:
@@ -219,6 +193,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="checks to run at once")
     parser.add_argument("--full", action="store_true", help="add the long forms")
     parser.add_argument("--lint-only", action="store_true")
+    parser.add_argument("--only", default="", help="a pattern that stages' names must contain")
     options = parser.parse_args()
     if options.full:
         os.environ["LATHE_TEST_FULL"] = "1"
@@ -227,13 +202,18 @@ def main() -> int:
     # uv installs no bytecode, and container images often forbid caching it. Each stage would then
     # compile its imports afresh, which takes longer than most stages' tests.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Stages share the cores, so the oracles' threads must not spin while they wait.
+    os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
-    lint = [(check, partial(run_lint, check, options.jobs)) for check in LINT_CHECKS]
+    lint: list[Stage] = [(check, partial(run_lint, check, options.jobs)) for check in LINT_CHECKS]
     build = os.environ.get("BUILD", "build")
     tests = (
         []
         if options.lint_only
         else [*unit_stages(build, options.full), *pytest_stages(build, options.full)]
+    )
+    lint, tests = (
+        [stage for stage in stages if re.search(options.only, stage[0])] for stages in (lint, tests)
     )
     # Tests keep between one and two cores busy each. Lint takes what they leave idle.
     with ThreadPoolExecutor(1) as linter, ThreadPoolExecutor(options.jobs // 2 + 1) as tester:

@@ -72,8 +72,8 @@ typedef struct block_info {
     int code_bits; /* 0 for floats, which have none of the fields below */
     int group_values;
     void (*unpack)(const struct block_info *info, const uint8_t *block, unpacked_block *out);
-    int code_zero;
     const int8_t *code_table; /* [16], or NULL */
+    int code_zero;
     scale_format scale_format;
     int scale_offset; /* in the block's bytes; the minimums' scale, if it has its own, follows */
     bool has_mins;

@@ -17,7 +17,7 @@
 /* Kernels are specialised by inlining with constant arguments, and loops over registers unrolled.
  */
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __SANITIZE_ADDRESS__ /* unrolled, the checked code takes minutes to compile */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) /* or compiling takes minutes */
 #define UNROLLED for
 #elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)") for
