@@ -3,6 +3,29 @@ BUILD ?= build
 CFLAGS ?= -O2 -g
 SANITIZE ?=
 
+VERSION := $(shell sed -n 's/.*lathe_version.*"\(.*\)".*/\1/p' src/engine/library.c)
+# It changes only if programs that were linked with an older library would stop working.
+ABI_VERSION := 0
+
+# What differs between Linux and macOS. Plug-ins end in .so on both. macOS has GNU make 3.81.
+TARGET := $(shell $(CC) -dumpmachine)
+ON_MACOS := $(findstring -apple-,$(TARGET))$(findstring -macos,$(TARGET))
+ifeq ($(ON_MACOS),)
+LIBRARY_LINK := liblathe.so
+LIBRARY_FILE := liblathe.so.$(ABI_VERSION)
+LIBRARY_FLAGS := -Wl,-soname,$(LIBRARY_FILE)
+# For a library or a plug-in: only lathe_ names show, and no name is left undefined.
+EXPORT_FLAGS := -Wl,--version-script=mk/exports.map $(if $(SANITIZE),,-Wl,-z,defs)
+# In a run path, the folder of the file that holds it.
+OWN_FOLDER := $$ORIGIN
+else
+LIBRARY_LINK := liblathe.dylib
+LIBRARY_FILE := liblathe.$(ABI_VERSION).dylib
+LIBRARY_FLAGS := -Wl,-install_name,@rpath/$(LIBRARY_FILE) -Wl,-current_version,$(VERSION)
+EXPORT_FLAGS := -Wl,-exported_symbols_list,mk/exports.list
+OWN_FOLDER := @loader_path
+endif
+
 CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash
 COMMAND_PACKAGES := libcurl libcrypto libedit libevent libevent_pthreads
 package_flags = $(shell pkg-config $(1) $(2) 2>/dev/null)
@@ -22,20 +45,25 @@ COMMAND_SOURCES := $(call sources_in,src/hub src/server src/cli)
 
 .PHONY: all clean
 .SECONDARY:
-all: $(BUILD)/lathe $(BUILD)/liblathe.so
+all: $(BUILD)/lathe $(BUILD)/$(LIBRARY_LINK)
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@echo "  CC $<"
-	@$(CC) $(C_FLAGS) $(CFLAGS) $(SANITIZE_FLAGS) $(call instruction_flags,$<) -MMD -MP -c $< -o $@
+	@$(CC) $(C_FLAGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE_FLAGS) $(call instruction_flags,$<) \
+		-MMD -MP -c $< -o $@
 
+# For the command and the tests: every name shows. mk/install.mk makes the one for other programs.
 $(BUILD)/liblathe.a: $(call objects_of,$(LIBRARY_SOURCES))
 	@rm -f $@
 	@$(AR) rcs $@ $^
 
-$(BUILD)/liblathe.so: $(call objects_of,$(LIBRARY_SOURCES)) mk/exports.map
-	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared -Wl,--version-script=mk/exports.map -o $@ \
+$(BUILD)/$(LIBRARY_FILE): $(call objects_of,$(LIBRARY_SOURCES)) $(wildcard mk/exports.*)
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared $(LIBRARY_FLAGS) $(EXPORT_FLAGS) -o $@ \
 		$(filter %.o,$^) $(CORE_LIBS)
+
+$(BUILD)/$(LIBRARY_LINK): $(BUILD)/$(LIBRARY_FILE)
+	@ln -sf $(<F) $@
 
 $(BUILD)/lathe: $(call objects_of,$(COMMAND_SOURCES)) $(BUILD)/liblathe.a
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(COMMAND_LIBS)
@@ -44,7 +72,7 @@ clean:
 	rm -rf $(BUILD)
 
 # A kernel file's name ends with the instruction set that it is compiled for.
-ARCHITECTURE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+ARCHITECTURE := $(firstword $(subst -, ,$(TARGET)))
 ifeq ($(ARCHITECTURE),x86_64)
 FLAGS_avx2 := -mavx2 -mfma -mf16c
 FLAGS_avxvnni := $(FLAGS_avx2) -mavxvnni

@@ -48,7 +48,8 @@ def run(*command: object) -> Outcome:
         log = errors.read().decode(errors="replace")
     if status:
         sys.exit(f"{' '.join(words)} failed:\n{log[-2000:]}")
-    return Outcome(output.decode(errors="replace"), log, usage.ru_maxrss * 1024 / 1e6, seconds)
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Outcome(output.decode(errors="replace"), log, peak_bytes / 1e6, seconds)
 
 
 def last_row(outcome: Outcome, title: str) -> float:

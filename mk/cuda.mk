@@ -17,7 +17,8 @@ CUDA_EXPORTS := src/backends/cuda/exports.map
 CUDA_LIBS = $(call package_flags,--libs,libutf8proc) -lm
 
 .PHONY: cuda cuda-shim cuda-flags-changed
-cuda-shim: $(BUILD)/liblathe-cuda-shim.so
+# macOS has no CUDA, and the shim switches stacks in a way that its compiler lacks.
+cuda-shim: $(if $(ON_MACOS),,$(BUILD)/liblathe-cuda-shim.so)
 
 $(CUDA_SUPPORT): $(call objects_of,$(call sources_in,src/base src/quant src/plan))
 	@rm -f $@

@@ -3,7 +3,7 @@ EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 
 all: $(EXAMPLES)
 
-$(EXAMPLES): $(BUILD)/examples/%: $(BUILD)/obj/examples/%.o $(BUILD)/liblathe.so
+$(EXAMPLES): $(BUILD)/examples/%: $(BUILD)/obj/examples/%.o $(BUILD)/$(LIBRARY_LINK)
 	@mkdir -p $(@D)
-	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $< -L$(BUILD) -Wl,-rpath,'$$ORIGIN/..' -llathe \
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $< -L$(BUILD) -Wl,-rpath,'$(OWN_FOLDER)/..' -llathe \
 		$(call package_flags,--libs,json-c) -pthread

@@ -18,6 +18,11 @@ run: build-packages
 build-packages test-packages: %-packages:
 	@CC='$(CC)' tools/install-packages.sh $*
 
+# Homebrew leaves clang-format and clang-tidy off the path.
+ifneq ($(ON_MACOS),)
+export PATH := $(PATH):$(shell brew --prefix 2>/dev/null)/opt/llvm@14/bin
+endif
+
 PYTHON_BIN := .tools/venv/bin
 python-packages: test-packages
 	@tools/install-python.sh tests/requirements.txt

@@ -2,13 +2,15 @@
 UNIT_SOURCES := $(wildcard tests/unit/test_*.c)
 UNIT_HELPERS := $(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c))
 
+$(BUILD)/obj/tests/%.o: C_FLAGS += $(call package_flags,--cflags,cmocka)
+
 $(BUILD)/tests/helpers.a: $(call objects_of,$(UNIT_HELPERS))
 	@mkdir -p $(@D)
 	@rm -f $@
 	@$(AR) rcs $@ $^
 
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/tests/helpers.a $(BUILD)/liblathe.a
-	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ -lcmocka $(CORE_LIBS)
+	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(call package_flags,--libs,cmocka) $(CORE_LIBS)
 
 UNIT_PROGRAMS := $(UNIT_SOURCES:tests/unit/%.c=$(BUILD)/tests/%)
 # Those that run several threads are also built under ThreadSanitizer.

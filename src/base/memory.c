@@ -46,6 +46,24 @@ void region_release_file_pages(const void *bytes, size_t length) {
     madvise((uint8_t *)bytes - into_page, length + into_page, MADV_DONTNEED);
 }
 
+#ifdef __APPLE__
+#include <mach/mach.h>
+
+/* All but what Activity Monitor calls used: programs' own, wired and compressed pages. */
+uint64_t memory_available(void) {
+    uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * page_bytes();
+    vm_statistics64_data_t pages;
+    mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+    mach_port_t host = mach_host_self();
+    kern_return_t result = host_statistics64(host, HOST_VM_INFO64, (host_info64_t)&pages, &count);
+    mach_port_deallocate(mach_task_self(), host);
+    if (result != KERN_SUCCESS) return total;
+    uint64_t used = ((uint64_t)pages.internal_page_count + pages.wire_count +
+                     pages.compressor_page_count - pages.purgeable_count) *
+                    vm_kernel_page_size;
+    return used < total ? total - used : 0;
+}
+#else
 /* The number after `label` at the start of a line of a kernel's status file. */
 static bool read_counter(const char *folder, const char *name, const char *label, uint64_t *value) {
     char line[4096];
@@ -123,3 +141,4 @@ uint64_t memory_available(void) {
     }
     return available;
 }
+#endif

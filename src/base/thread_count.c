@@ -100,6 +100,16 @@ int thread_count_under(const char *root) {
 }
 
 int thread_count_default(void) { return thread_count_under(""); }
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+
+/* The performance cores, where there are two kinds: a job would wait for the slower ones. */
+int thread_count_default(void) {
+    int cores = 1;
+    if (sysctlbyname("hw.perflevel0.physicalcpu", &cores, &(size_t){sizeof cores}, NULL, 0) != 0)
+        sysctlbyname("hw.physicalcpu", &cores, &(size_t){sizeof cores}, NULL, 0);
+    return cores;
+}
 #else
 int thread_count_default(void) { return (int)max64(sysconf(_SC_NPROCESSORS_ONLN), 1); }
 #endif

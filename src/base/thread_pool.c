@@ -9,6 +9,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/thread.h"
 
 /* Jobs within a step are microseconds apart, far less than a wake-up costs. So a waiting thread
  * spins, then yields in case there are more threads than cores, and only then sleeps. */
@@ -121,7 +122,7 @@ lathe_status thread_pool_create(int threads, thread_pool **out, lathe_error *err
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         worker *w = &pool->workers[pool->threads];
         w->pool = pool;
-        int problem = pthread_create(&w->thread, NULL, worker_main, w);
+        int problem = thread_start(&w->thread, worker_main, w);
         if (!problem) continue;
         thread_pool_free(pool);
         return FAIL(error, LATHE_ERROR_MEMORY, "cannot start %d threads: %s; ask for fewer",

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/thread.h"
 #include "engine/batch.h"
 #include "engine/deadline.h"
 #include "engine/marks.h"
@@ -239,7 +240,7 @@ static int start_thread(engine *e) {
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
-    int code = pthread_create(&e->thread, NULL, run, e);
+    int code = thread_start(&e->thread, run, e);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return code;
 }

@@ -1,4 +1,5 @@
 /* The public calls that put work on a model's engine. */
+#include <sys/random.h>
 #include <unistd.h>
 
 #include "base/error.h"

@@ -7,6 +7,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/thread.h"
 #include "engine/sized_struct.h"
 #include "text/reply/rules.h"
 
@@ -34,7 +35,7 @@ static lathe_status load_tokenizer_and_device(lathe_model *model, const backend 
                                               lathe_error *error) {
     tokenizer_task task = {.model = model};
     pthread_t thread;
-    int code = pthread_create(&thread, NULL, load_tokenizer, &task);
+    int code = thread_start(&thread, load_tokenizer, &task);
     if (code != 0) return FAIL(error, LATHE_ERROR_IO, "cannot start a thread: %s", strerror(code));
     lathe_status status = device_open(&model->device, &model->blueprint, forced, error);
     pthread_join(thread, NULL);

@@ -8,6 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/thread.h"
 #include "server/service.h"
 
 /* What a model needs beside its weights to be of use: scratch, and some cache. */
@@ -302,7 +303,7 @@ model_pool *model_pool_new(const server_options *options) {
     if (!pool) return NULL;
     *pool = (model_pool){
         .options = options, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    if (!pthread_create(&pool->sweeper, NULL, sweep, pool)) return pool;
+    if (!thread_start(&pool->sweeper, sweep, pool)) return pool;
     free(pool);
     return NULL;
 }

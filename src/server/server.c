@@ -5,6 +5,7 @@
 #include <event2/event.h>
 #include <event2/listener.h>
 #include <event2/thread.h>
+#include <limits.h>
 #include <math.h>
 #include <netdb.h>
 #include <signal.h>
@@ -135,6 +136,9 @@ static lathe_status prepare_process(server *self, lathe_error *error) {
     struct rlimit files;
     if (!getrlimit(RLIMIT_NOFILE, &files)) {
         files.rlim_cur = files.rlim_max;
+#ifdef __APPLE__ /* its hard limit is infinite, which it refuses as a soft one */
+        if (files.rlim_cur > OPEN_MAX) files.rlim_cur = OPEN_MAX;
+#endif
         setrlimit(RLIMIT_NOFILE, &files);
     }
     signal(SIGPIPE, SIG_IGN);

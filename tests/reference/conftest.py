@@ -2,13 +2,20 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("LATHE_BUILD", "build")
+LIBRARY = BUILD / ("liblathe.dylib" if sys.platform == "darwin" else "liblathe.so")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "darwin" and item.path.name.startswith("test_cuda"):
+        pytest.skip("macOS has neither CUDA nor its host shim")
 
 
 @pytest.fixture(scope="session", autouse=True)

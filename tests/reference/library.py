@@ -3,6 +3,7 @@
 import ctypes as c
 import functools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BUILD = Path(__file__).resolve().parents[2] / os.environ.get("LATHE_BUILD", "build")
+LIBRARY = BUILD / ("liblathe.dylib" if sys.platform == "darwin" else "liblathe.so")
 EVENT_TOKEN, EVENT_EMBEDDING, EVENT_END = 1, 3, 4
 
 Floats = NDArray[np.float32]
@@ -103,7 +105,7 @@ class LatheError(Exception):
 
 @functools.cache
 def library() -> c.CDLL:
-    loaded = c.CDLL(str(BUILD / "liblathe.so"))
+    loaded = c.CDLL(str(LIBRARY))
     loaded.lathe_model_describe.restype = c.POINTER(Info)
     loaded.lathe_stream_next.restype = c.POINTER(Event)
     return loaded

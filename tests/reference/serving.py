@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -254,11 +255,13 @@ class Server(Endpoint):
         self.process.wait()
 
     def memory_bytes(self):
+        if sys.platform == "darwin":
+            return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", str(self.process.pid)]))
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return 1024 * sum(map(int, re.findall(r"(?:VmRSS|VmSwap):\s*(\d+)", status)))
 
     def is_sanitized(self):
-        return re.search(r"lib[at]san", Path(f"/proc/{self.process.pid}/maps").read_text())
+        return re.search(rb"__[at]san_init", Path(self.process.args[0]).read_bytes())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import BUILD
+from conftest import LIBRARY
 
 
 class Error(ctypes.Structure):
@@ -18,7 +18,7 @@ class RenderError(Exception):
 
 @pytest.fixture(scope="module")
 def render():
-    library = ctypes.CDLL(str(BUILD / "liblathe.so"))
+    library = ctypes.CDLL(str(LIBRARY))
 
     def call(source, variables):
         text, length, error = ctypes.c_void_p(), ctypes.c_size_t(), Error()

@@ -44,6 +44,7 @@ def test_make_run_passes_text_untouched(tmp_path, prompt):
         (0, ["apt-get"], 0, "Missing: libjson-c-dev. Installing with apt-get.\n"),
         (1000, ["apt-get", "sudo"], 0, "Missing: libjson-c-dev. Installing with sudo apt-get.\n"),
         (1000, ["apt-get"], 1, "As root, run this, then try again: apt-get install libjson-c-dev"),
+        (501, ["brew"], 0, "Missing: json-c. Installing with brew.\n"),
         (0, [], 1, "equivalents of these Debian packages, then try again: libjson-c-dev\n"),
     ],
 )
@@ -53,6 +54,7 @@ def test_missing_package(tmp_path, user_id, programs, status, message):
         "id": f"echo {user_id}",
         "pkg-config": '[ "$2" != json-c ] || [ -e installed ]',
         "apt-get": '[ "$1" = update ] || echo "$@" > installed',
+        "brew": '[ "$2" = pkgconf ] || echo "$@" > installed',
         "sudo": ': > used-sudo; "$@"',
     }
     folder = tmp_path / "bin"
@@ -66,7 +68,8 @@ def test_missing_package(tmp_path, user_id, programs, status, message):
     assert message in result.stderr
     assert (tmp_path / "used-sudo").exists() == ("sudo" in programs)
     if status == 0:
-        assert (tmp_path / "installed").read_text().endswith(" libjson-c-dev\n")
+        package = "json-c" if "brew" in programs else "libjson-c-dev"
+        assert (tmp_path / "installed").read_text().endswith(f" {package}\n")
         assert run(*install, cwd=tmp_path, env={"PATH": str(folder)}).stderr == ""
 
 

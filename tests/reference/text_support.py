@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-from conftest import BUILD
+from conftest import LIBRARY
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -28,7 +28,7 @@ class LatheError(Exception):
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(BUILD / "liblathe.so"))
+    return ctypes.CDLL(str(LIBRARY))
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -148,8 +148,10 @@ int suite_run(int count, char **arguments) {
                                                      : run_target(arguments[i], folder, true);
     if (count == 1) {
         failures += run_instruction_sets();
+#ifndef __APPLE__ /* which has neither CUDA nor its shim */
         failures += run_target("shim", folder, true);
         failures += run_target("gpu", folder, false);
+#endif
     }
     return failures > 0;
 }

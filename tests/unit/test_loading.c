@@ -65,7 +65,11 @@ static void only_auto_falls_back_to_the_cpu(void **state) {
     setenv("LATHE_CUDA_PLUGIN", "/no/such/plugin.so", 1);
     expect_cpu("/no/such/plugin.so");
     expect_refusal(cuda, LATHE_ERROR_DEVICE, "/no/such/plugin.so");
+#ifdef __APPLE__
+    setenv("LATHE_CUDA_PLUGIN", "/usr/lib/libSystem.B.dylib", 1);
+#else
     setenv("LATHE_CUDA_PLUGIN", "libm.so.6", 1);
+#endif
     expect_refusal(cuda, LATHE_ERROR_DEVICE, "not a plug-in");
     unsetenv("LATHE_CUDA_PLUGIN");
 }

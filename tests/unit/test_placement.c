@@ -295,8 +295,20 @@ static void ops_in_any_order(void **state) {
     }
 }
 
+#ifdef __APPLE__
+static void the_shim_runs_here(void **state) {
+    (void)state;
+    print_message("macOS has neither CUDA nor its host shim\n");
+    skip();
+}
+#endif
+
 int main(int count, char **arguments) {
     (void)count;
+#ifdef __APPLE__
+    const struct CMUnitTest absent[] = {cmocka_unit_test(the_shim_runs_here)};
+    return cmocka_run_group_tests(absent, NULL, NULL);
+#endif
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/../liblathe-cuda-shim.so", dirname(arguments[0]));
     void *library = dlopen(path, RTLD_NOW);

@@ -105,6 +105,7 @@ static void others_take_the_tasks_of_a_stalled_thread(void **state) {
     thread_pool_free(pool);
 }
 
+#ifdef __linux__
 static void default_count_respects_affinity(void **state) {
     (void)state;
     cpu_set_t all, one;
@@ -217,6 +218,7 @@ static void default_count_respects_quotas(void **state) {
         if (count != min64(QUOTAS[i].cores, processors)) fail_msg("case %zu gives %d", i, count);
     }
 }
+#endif
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -224,9 +226,11 @@ int main(void) {
         cmocka_unit_test(sleeping_threads_wake_for_a_job),
         cmocka_unit_test(an_idle_pool_stops_using_the_processor),
         cmocka_unit_test(others_take_the_tasks_of_a_stalled_thread),
+#ifdef __linux__
         cmocka_unit_test(default_count_respects_affinity),
         cmocka_unit_test(threads_of_one_core_count_once),
         cmocka_unit_test(default_count_respects_quotas),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

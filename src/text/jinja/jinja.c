@@ -5,7 +5,7 @@
 #include "text/jinja/interpreter.h"
 
 #include <inttypes.h>
-#include <json.h>
+#include <json-c/json.h>
 #include <locale.h>
 #include <stdlib.h>
 
