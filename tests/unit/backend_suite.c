@@ -35,8 +35,6 @@ bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
 bool suite_is_short(void) { return getenv("LATHE_TEST_SHORT") != NULL; }
 #endif
 
-bool suite_is_cpu(void) { return tested == &cpu_backend; }
-
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }
 
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state) {

@@ -34,7 +34,6 @@ int suite_run(int count, char **arguments);
 
 bool suite_is_full(void);
 bool suite_is_short(void);
-bool suite_is_cpu(void);
 /* On the target that is running. */
 trial *suite_open(trial_options options);
 

@@ -34,7 +34,6 @@ static bool is_tried(block_type type) {
         block_type_affine(4, 64, SCALE_BF16),     block_type_affine(5, 32, SCALE_F32),
         block_type_affine(6, 64, SCALE_F16),      block_type_affine(8, 32, SCALE_BF16),
         block_type_zero_point(4, 128, SCALE_F16), block_type_zero_point(8, 128, SCALE_F32)};
-    if (type > TYPE_MXFP4 && !suite_is_cpu()) return false; /* until CUDA has their layouts */
     for (size_t i = 0; i < COUNT_OF(grouped); i++)
         if (type == grouped[i]) return true;
     return type < TYPE_FIRST_AFFINE || suite_is_full();
@@ -62,7 +61,6 @@ static void rows_that_end_inside_a_block(void **state) {
     const block_type types[] = {TYPE_Q4_K, TYPE_NVFP4, TYPE_FP8,
                                 block_type_zero_point(4, 128, SCALE_F16)};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        if (!is_tried(TYPE_FP8)) continue;
         random_shape shape = SMALL;
         shape.layers = 1;
         shape.types[0] = types[i];

@@ -38,21 +38,10 @@ static lathe_status check_count(const op *o, const char *what, int32_t count, in
                 what, most);
 }
 
-static lathe_status check_ffn(const gated_ffn_op *ffn, lathe_error *error) {
-    TRY(weight_check_type(&ffn->gate, error));
-    TRY(weight_check_type(&ffn->up, error));
-    return weight_check_type(&ffn->down, error);
-}
-
 lathe_status arguments_check(const op *o, lathe_error *error) {
     switch (o->kind) {
-    case OP_EMBED: return weight_check_type(&o->embed.table, error);
-    case OP_LINEAR: return weight_check_type(&o->linear.matrix, error);
-    case OP_GATED_FFN: return check_ffn(&o->gated_ffn, error);
     case OP_ATTENTION: return check_attention(o, error);
-    case OP_EXPERTS:
-        TRY(check_count(o, "experts", o->experts.count, CUDA_MAX_EXPERTS, error));
-        return check_ffn(o->experts.experts, error);
+    case OP_EXPERTS: return check_count(o, "experts", o->experts.count, CUDA_MAX_EXPERTS, error);
     case OP_DELTA_RULE:
         return check_count(o, "columns in a recurrent key", o->delta_rule.key_size,
                            CUDA_MAX_KEY_SIZE, error);
@@ -95,12 +84,13 @@ static void claim_staging(resident_plan *r, const task *t, int64_t each, int64_t
     working_memory *work = &r->work;
     int64_t chunks = each * divide_up(width, CUDA_CHUNK), rows = working_rows(work, t);
     int64_t dot_chunks = CUDA_DOT_TOKENS * chunks;
-    r->staged = (cuda_staged){
+    r->products.split = r->split;
+    r->products.staged = (cuda_staged){
         working_scratch(work, SCRATCH_CODES, dot_chunks, CUDA_CHUNK),
         working_scratch(work, SCRATCH_CODE_SCALES, dot_chunks, 4 * sizeof(float)),
         working_scratch(work, SCRATCH_FLOATS, dot_chunks, CUDA_CHUNK * sizeof(float)),
         working_scratch(work, SCRATCH_HALVES, rows * chunks, CUDA_CHUNK * sizeof(uint16_t)),
-        working_scratch(work, SCRATCH_HALF_SCALES, rows * each, sizeof(float)),
+        working_scratch(work, SCRATCH_FACTORS, rows * each, sizeof(float)),
     };
 }
 

@@ -1,5 +1,6 @@
 /* Routed experts. The choices never leave the device, and no launch depends on them: the products
  * look up their experts as they run. */
+#include "backends/cuda/multiply.cuh"
 #include "backends/cuda/ranks.cuh"
 
 namespace {
@@ -84,10 +85,7 @@ static_assert(2 * CUDA_MAX_EXPERTS * sizeof(int) <= SHARED_LIMIT, "");
 
 /* Into tiles that are a third larger than an expert's usual visits, so that most need only one. */
 void group_visits(cuda_device *device, cuda_visits *visits, int expert_count) {
-    visits->tile_size = CUDA_SMALLEST_TILE;
-    while (visits->tile_size < CUDA_TILE_SIDE &&
-           3 * visits->tile_size * expert_count < 4 * visits->count)
-        visits->tile_size *= 2;
+    visits->tile_size = tile_for(device, pieces_in(4 * visits->count, 3 * expert_count));
     visits->tile_count = cuda_most_expert_tiles(visits->count, expert_count, visits->tile_size);
     launch(device, "grouping tokens by expert", group_kernel, dim3(1), GROUP_THREADS,
            2 * expert_count * sizeof(int), group_job{*visits, expert_count});
@@ -95,7 +93,8 @@ void group_visits(cuda_device *device, cuda_visits *visits, int expert_count) {
 
 } // namespace
 
-void cuda_run_experts(cuda_device *device, const cuda_experts *experts, const cuda_staged *space) {
+void cuda_run_experts(cuda_device *device, const cuda_experts *experts,
+                      const cuda_product_space *space) {
     int count = experts->count;
     cuda_visits visits = experts->visits;
     visits.count = count * experts->chosen;
@@ -104,18 +103,16 @@ void cuda_run_experts(cuda_device *device, const cuda_experts *experts, const cu
            route_job{experts->logits, experts->factors, experts->shares, visits.experts,
                      experts->expert_count, experts->chosen, count, experts->renormalise});
     /* Grouping pays once tokens are likely to share experts. */
-    bool grouped = count > CUDA_DOT_TOKENS || visits.count > experts->expert_count;
-    if (grouped) group_visits(device, &visits, experts->expert_count);
-    auto multiply = [&](cuda_product product, int per_input) {
+    if (count > tuned_within(device, "visit_tokens", CUDA_DOT_TOKENS, 0, CUDA_DOT_TOKENS) ||
+        visits.count > experts->expert_count)
+        group_visits(device, &visits, experts->expert_count);
+    auto visiting = [&](cuda_product product, int per_input) {
         product.visits = visits;
         product.visits.per_input = per_input;
         product.input.count = visits.count / per_input;
-        const cuda_split_space unsplit = {};
-        if (grouped)
-            cuda_multiply_tiles(device, &product, space, &unsplit);
-        else
-            cuda_multiply_dots(device, &product, space);
+        return product;
     };
-    multiply(experts->widen, experts->chosen);
-    multiply(experts->narrow, 1);
+    cuda_product widen = visiting(experts->widen, experts->chosen);
+    cuda_product narrow = visiting(experts->narrow, 1);
+    cuda_feed_forward(device, &widen, &narrow, space);
 }

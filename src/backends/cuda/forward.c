@@ -10,14 +10,6 @@ static size_t value_bytes(const resident_plan *r, value_id value, int32_t count)
 
 /* ---- On the GPU. Each of these completes a copy of the task's arguments. ---- */
 
-static void multiply(resident_plan *r, cuda_product product, int32_t count) {
-    product.input.count = count;
-    if (count <= CUDA_DOT_TOKENS)
-        cuda_multiply_dots(&r->device, &product, &r->staged);
-    else
-        cuda_multiply_tiles(&r->device, &product, &r->staged, &r->split);
-}
-
 static void attend(resident_plan *r, cache_kind kind, cuda_attention attention) {
     attention.rows = r->packet.rows;
     attention.row_count = r->packet.row_count;
@@ -45,10 +37,13 @@ static void launch_task(resident_plan *r, const task *t, task_arguments a, int32
         a.embedding.count = count;
         cuda_embed(device, &a.embedding);
         break;
-    case OP_LINEAR: multiply(r, a.products[0], count); break;
+    case OP_LINEAR:
+        a.products[0].input.count = count;
+        cuda_multiply(device, a.products, &r->products);
+        break;
     case OP_GATED_FFN:
-        multiply(r, a.products[0], count);
-        multiply(r, a.products[1], count);
+        a.products[0].input.count = a.products[1].input.count = count;
+        cuda_feed_forward(device, &a.products[0], &a.products[1], &r->products);
         break;
     case OP_ROTARY:
         a.rotation.rows = packet->rows;
@@ -66,7 +61,7 @@ static void launch_task(resident_plan *r, const task *t, task_arguments a, int32
         break;
     default:
         a.experts.count = a.rowwise.count = count;
-        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &r->staged);
+        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &r->products);
         if (t->core->kind == OP_SELECT) a.rowwise.pick = packet->picks;
         cuda_run_rowwise(device, &a.rowwise);
     }

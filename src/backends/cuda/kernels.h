@@ -11,8 +11,8 @@ extern "C" {
 
 enum {
     CUDA_CHUNK = 32,        /* a matrix's row is cut into chunks of this many columns */
-    CUDA_DOT_TOKENS = 8,    /* larger steps use tensor cores */
-    CUDA_TILE_SIDE = 128,   /* most matrix rows, and most tokens, in a tensor-core tile */
+    CUDA_STRIP = 8,         /* rows of a matrix that are stored together */
+    CUDA_DOT_TOKENS = 8,    /* larger steps always use tensor cores */
     CUDA_BLOCK_TOKENS = 32, /* KV_BLOCK_TOKENS */
     CUDA_QUERY_LINES = 64,  /* pairs of token and query head that share one read of the cache */
     CUDA_NARROW_HEAD = 256, /* a wider head takes two warps, which halves the query lines */
@@ -29,37 +29,62 @@ enum {
 };
 
 typedef enum cuda_layout {
+    LAYOUT_CODES2, /* unsigned codes of this many bits */
+    LAYOUT_CODES3,
     LAYOUT_CODES4,
     LAYOUT_CODES5,
-    LAYOUT_CODES6, /* the one layout with a group scale for each half of a chunk */
+    LAYOUT_CODES6,
     LAYOUT_CODES8,
     LAYOUT_TABLE4, /* indexes into a table of codes */
-    LAYOUT_F16,
+    LAYOUT_E4M3,
+    LAYOUT_F16, /* from here on, there are no scales */
     LAYOUT_BF16,
     LAYOUT_F32,
 } cuda_layout;
 
-/* A repacked weight: up to four planes, each indexed by row * chunks + chunk.
+/* From byte `start` of a strip: [cell][CUDA_STRIP][bytes], where a cell serves 2^shift chunks. */
+typedef struct cuda_plane {
+    int32_t start, bytes, shift;
+} cuda_plane;
+
+typedef enum cuda_scale_form { SCALES_F16, SCALES_TOP_OF_F32, SCALES_EXPONENT } cuda_scale_form;
+typedef enum cuda_group_form { GROUPS_BYTES, GROUPS_NIBBLES, GROUPS_E4M3 } cuda_group_form;
+
+/* In each half of a chunk, value = scale * group_scale * (code - zero) - min_scale * group_min.
+ * Types differ in where those lie, so each is picked from its cell by a byte permutation. */
+typedef struct cuda_scaling {
+    cuda_scale_form scale_form;
+    cuda_group_form group_form;
+    /* __byte_perm's selectors, which put a scale at the top of a word. Past its cell are zeros. */
+    uint32_t scale_pick, min_scale_pick;
+    /* The byte of the cell, or one of the two below. Group scales are stored plus 128. A byte of
+     * nibbles has a scale below a minimum, and they are spread to bytes i and i + 2 first. */
+    uint32_t group_scale_at[2], group_min_at[2];
+    float zero;
+} cuda_scaling;
+enum { CUDA_NO_GROUP_MIN = 4, CUDA_NO_GROUP_SCALE = 6 };
+
+/* A repacked weight. Its rows are interleaved in strips of CUDA_STRIP, so that a warp's reads are
+ * contiguous. A strip has up to four planes:
  *
- * values     Floats, padded with zeros to whole chunks; or signed 8-bit codes; or 16 bytes whose
- *            byte i holds the low four bits of codes i and i + 16; or, for table indexes, those
- *            of columns 2i and 2i + 1.
- * high_bits  With code i = 4 * w + b: for 5 bits, bit w of byte b; for 6 bits, bits 2 * (w % 4) and
- *            the next of byte 4 * (w / 4) + b.
- * scales     For each block, an f16 scale and, with `has_mins`, an f16 scale of the minimums. With
- *            a table, a byte e that stands for 2^(e - 128).
- * groups     Two bytes: the group's scale and minimum or, for 6 bits, the scales of the two halves.
- *            NULL where a block is one chunk.
+ * values     First, in cells of 16 bytes: floats, padded with zeros to whole chunks, or codes. Word
+ *            w of a chunk's codes has columns 4w, 4w + 2, 4w + 1 and 4w + 3 in its bytes. Four low
+ *            bits lie at bit 4 * (w / 4) of the bytes of word w % 4. Two, in cells of 8 bytes, lie
+ *            at bit 2 * (w % 4) of word w / 4. Table indexes are nibbles, in the order of the
+ * codes. high bits  Two, as above; or one, at bit w of the bytes of a single word. scales     A
+ * block's scale, then that of its minimums if they have their own. groups     The small scales and
+ * minimums of a chunk, or a block's zero point.
  *
- * Experts' matrices follow one another in each plane, and `rows` counts those of one. */
+ * Each expert starts a new strip, and `rows` counts those of one. */
 typedef struct cuda_matrix {
-    const uint8_t *values, *high_bits, *scales, *groups;
+    const uint8_t *strips;
+    /* For each strip, the exponent bits of a float. Divided by it, the weights suit f16's range. */
+    const uint8_t *units;
     cuda_layout layout;
-    int32_t rows, chunks;
-    int32_t block_shift; /* a block is 2^block_shift chunks */
-    int32_t code_zero;
-    int32_t has_mins;
-    uint32_t table[4]; /* sixteen signed codes */
+    int32_t rows, chunks, strip_bytes;
+    cuda_plane high_bits, scales, groups;
+    cuda_scaling scaling;
+    uint32_t table[4]; /* sixteen codes */
 } cuda_matrix;
 
 /* Room for kernels that split a sum over thread blocks, the last of which adds the parts up. */
@@ -184,12 +209,18 @@ typedef struct cuda_input {
 
 /* An input in the forms that products read. Rows are padded with zeros to whole chunks. */
 typedef struct cuda_staged {
-    int8_t *codes;      /* [count][chunks][CUDA_CHUNK] */
+    int8_t *codes;      /* [count][chunks][CUDA_CHUNK], in the order of a matrix's codes */
     float *code_scales; /* [count][chunks][4]: scale, the sum of each half, unused */
     float *floats;      /* [count][chunks][CUDA_CHUNK] */
     uint16_t *halves;   /* [count][chunks][CUDA_CHUNK], scaled to stay in range */
-    float *half_scales; /* [count] */
+    float *factors;     /* [count], by which a row's products are still to be multiplied */
 } cuda_staged;
+
+/* The scratch that products share. */
+typedef struct cuda_product_space {
+    cuda_staged staged;
+    cuda_split_space split;
+} cuda_product_space;
 
 typedef struct cuda_part {
     cuda_matrix matrix;
@@ -209,7 +240,7 @@ typedef struct cuda_visits {
     int32_t *order;          /* [count] the visits, grouped by expert */
     cuda_expert_tile *tiles; /* [tile_count], the spare ones empty */
     int32_t count, tile_count;
-    int32_t tile_size;
+    int32_t tile_size; /* 0 if they are not grouped */
     int32_t per_input; /* visit v multiplies input row v / per_input */
 } cuda_visits;
 
@@ -222,12 +253,12 @@ typedef struct cuda_product {
     cuda_visits visits;
 } cuda_product;
 
-/* Writes the forms in `to` that are not NULL. */
-void cuda_stage(cuda_device *device, const cuda_input *input, const cuda_staged *to);
-/* For up to CUDA_DOT_TOKENS rows, or for visits one by one. */
-void cuda_multiply_dots(cuda_device *device, const cuda_product *product, const cuda_staged *space);
-void cuda_multiply_tiles(cuda_device *device, const cuda_product *product, const cuda_staged *space,
-                         const cuda_split_space *split);
+/* These choose the kernels that suit the batch. */
+void cuda_multiply(cuda_device *device, const cuda_product *product,
+                   const cuda_product_space *space);
+/* `narrow` reads the two parts of `widen` through a gate. Their own outputs may go unwritten. */
+void cuda_feed_forward(cuda_device *device, const cuda_product *widen, const cuda_product *narrow,
+                       const cuda_product_space *space);
 
 /* Routes each token, and runs its experts. A cuda_rowwise then mixes their outputs. */
 typedef struct cuda_experts {
@@ -240,14 +271,15 @@ typedef struct cuda_experts {
     bool renormalise;
 } cuda_experts;
 
-enum { CUDA_SMALLEST_TILE = 32 };
+enum { CUDA_SMALLEST_TILE = 8 };
 
 /* Each expert that is visited may end in a tile that is not full. */
 static inline int32_t cuda_most_expert_tiles(int32_t visits, int32_t experts, int32_t tile_size) {
     return visits / tile_size + (visits < experts ? visits : experts);
 }
 
-void cuda_run_experts(cuda_device *device, const cuda_experts *experts, const cuda_staged *space);
+void cuda_run_experts(cuda_device *device, const cuda_experts *experts,
+                      const cuda_product_space *space);
 
 typedef struct cuda_embedding {
     cuda_matrix table;

@@ -1,9 +1,28 @@
 /* Reading a repacked matrix. kernels.h describes the layouts. */
 #pragma once
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/mma.cuh"
 
-__host__ __device__ constexpr bool holds_codes(cuda_layout layout) { return layout < LAYOUT_F16; }
+/* A piece is eight columns, a quarter of a chunk. */
+constexpr int PIECE = 8, CHUNK_PIECES = CUDA_CHUNK / PIECE;
+
+__host__ __device__ constexpr bool holds_integers(cuda_layout l) { return l < LAYOUT_E4M3; }
+__host__ __device__ constexpr bool has_scales(cuda_layout l) { return l < LAYOUT_F16; }
+/* Whether the halves of a chunk may be scaled differently. */
+__host__ __device__ constexpr bool is_halved(cuda_layout l) {
+    return l == LAYOUT_CODES2 || l == LAYOUT_CODES3 || l == LAYOUT_CODES6 || l == LAYOUT_TABLE4;
+}
+/* A share is what a thread loads at once: a chunk, or as much of one as fits in 32 bytes. */
+__host__ __device__ constexpr int chunk_shares(cuda_layout l) {
+    return has_scales(l) ? 1 : l == LAYOUT_F32 ? 4 : 2;
+}
+__host__ __device__ constexpr int share_pieces(cuda_layout l) {
+    return CHUNK_PIECES / chunk_shares(l);
+}
+/* Of the first plane. */
+__host__ __device__ constexpr int share_bytes(cuda_layout l) {
+    return l <= LAYOUT_CODES3 ? 8 : l <= LAYOUT_CODES6 || l == LAYOUT_TABLE4 ? 16 : 32;
+}
 
 template <cuda_layout Layout> struct layout_constant {
     static constexpr cuda_layout value = Layout;
@@ -12,55 +31,162 @@ template <cuda_layout Layout> struct layout_constant {
 /* Calls `body` with the layout as a compile-time constant. */
 template <class Body> __device__ __forceinline__ void with_layout(cuda_layout layout, Body body) {
     switch (layout) {
+    case LAYOUT_CODES2: body(layout_constant<LAYOUT_CODES2>()); break;
+    case LAYOUT_CODES3: body(layout_constant<LAYOUT_CODES3>()); break;
     case LAYOUT_CODES4: body(layout_constant<LAYOUT_CODES4>()); break;
     case LAYOUT_CODES5: body(layout_constant<LAYOUT_CODES5>()); break;
     case LAYOUT_CODES6: body(layout_constant<LAYOUT_CODES6>()); break;
     case LAYOUT_CODES8: body(layout_constant<LAYOUT_CODES8>()); break;
     case LAYOUT_TABLE4: body(layout_constant<LAYOUT_TABLE4>()); break;
+    case LAYOUT_E4M3: body(layout_constant<LAYOUT_E4M3>()); break;
     case LAYOUT_F16: body(layout_constant<LAYOUT_F16>()); break;
     case LAYOUT_BF16: body(layout_constant<LAYOUT_BF16>()); break;
     case LAYOUT_F32: body(layout_constant<LAYOUT_F32>()); break;
     }
 }
 
-template <class T> __device__ __forceinline__ T read_plane(const uint8_t *plane, size_t index) {
-    return __ldg(reinterpret_cast<const T *>(plane) + index);
+/* ---- Strips ---- */
+
+/* Of the strip that holds an expert's row. Past the edge, of its last. */
+__device__ __forceinline__ size_t strip_index(const cuda_matrix &matrix, int expert, int row) {
+    return (size_t)expert * pieces_in(matrix.rows, CUDA_STRIP) +
+           lesser(row, matrix.rows - 1) / CUDA_STRIP;
 }
 
-/* A chunk of codes as it was loaded. Loading is apart from unpacking so that several loads can be
- * in flight. */
-struct packed_chunk {
-    uint4 low, high;
-    unsigned scales, groups;
+__device__ __forceinline__ const uint8_t *strip_of(const cuda_matrix &matrix, int expert, int row) {
+    return matrix.strips + strip_index(matrix, expert, row) * matrix.strip_bytes;
+}
+
+__device__ __forceinline__ float unit_of(const cuda_matrix &matrix, int expert, int row) {
+    return __uint_as_float((unsigned)__ldg(matrix.units + strip_index(matrix, expert, row)) << 23);
+}
+
+/* Of a power of two. */
+__device__ __forceinline__ float inverse_of(float unit) {
+    return __uint_as_float((254U << 23) - __float_as_uint(unit));
+}
+
+__device__ __forceinline__ unsigned cell_offset(const cuda_plane &plane, int chunk, int row) {
+    return plane.start + ((chunk >> plane.shift) * CUDA_STRIP + row) * plane.bytes;
+}
+
+/* A warp asks for a strip's chunks from `first` up to `end`, and does not wait for them. */
+__device__ __forceinline__ void prefetch_chunks(const cuda_matrix &matrix, const uint8_t *strip,
+                                                int first, int end) {
+    constexpr int STRIDE = 64;
+    auto ask = [&](const cuda_plane &plane) {
+        unsigned stop = cell_offset(plane, end - 1, CUDA_STRIP);
+#pragma unroll 1
+        for (unsigned at = cell_offset(plane, first, 0) + threadIdx.x % WARP * STRIDE; at < stop;
+             at += WARP * STRIDE)
+            prefetch_to_l2(strip + at);
+    };
+    if (first >= end) return;
+    ask({0, chunk_shares(matrix.layout) * share_bytes(matrix.layout), 0});
+    ask(matrix.high_bits);
+    ask(matrix.scales);
+    ask(matrix.groups);
+}
+
+/* ---- Loading, which is apart from unpacking so that several loads can be in flight ---- */
+
+struct packed_share {
+    unsigned words[8]; /* the first plane's, and from the fifth the high bits */
+    unsigned scales[2], groups;
 };
 
-/* value[i] = scale[i / 16] * code[i] - offset[i / 16], with four signed codes in a word. */
-struct open_chunk {
-    int words[8];
-    float scale[2], offset[2];
+template <int Bytes> __device__ __forceinline__ void read_words(const uint8_t *from, unsigned *to) {
+    if constexpr (Bytes == 16) {
+        uint4 four = __ldg(reinterpret_cast<const uint4 *>(from));
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    } else if constexpr (Bytes == 8) {
+        uint2 two = __ldg(reinterpret_cast<const uint2 *>(from));
+        to[0] = two.x, to[1] = two.y;
+    } else {
+        to[0] = __ldg(reinterpret_cast<const unsigned *>(from));
+    }
+}
+
+/* `row` counts within the strip. Small cells are read with the neighbours in their word, so that
+ * one instruction serves cells of any size. */
+template <cuda_layout Layout>
+__device__ __forceinline__ packed_share load_share(const cuda_matrix &matrix, const uint8_t *strip,
+                                                   int row, int share) {
+    constexpr int BYTES = share_bytes(Layout), CELL = lesser(BYTES, 16);
+    constexpr int HIGH = Layout == LAYOUT_CODES6                              ? 8
+                         : Layout == LAYOUT_CODES3 || Layout == LAYOUT_CODES5 ? 4
+                                                                              : 0;
+    packed_share packed = {};
+    const uint8_t *values = strip + (unsigned)(share * CUDA_STRIP * BYTES + row * CELL);
+    read_words<CELL>(values, packed.words);
+    if constexpr (BYTES > CELL) read_words<CELL>(values + CUDA_STRIP * CELL, packed.words + 4);
+    if constexpr (HIGH > 0)
+        read_words<HIGH>(strip + cell_offset({matrix.high_bits.start, HIGH, 0}, share, row),
+                         packed.words + 4);
+    if constexpr (has_scales(Layout)) {
+        const uint8_t *scales = strip + (cell_offset(matrix.scales, share, row) & ~3U);
+        read_words<4>(scales, packed.scales);
+        if (Layout < LAYOUT_TABLE4 && matrix.scales.bytes > 4)
+            read_words<4>(scales + 4, packed.scales + 1);
+        if (Layout != LAYOUT_E4M3 && matrix.groups.bytes)
+            read_words<4>(strip + (cell_offset(matrix.groups, share, row) & ~3U), &packed.groups);
+    }
+    return packed;
+}
+
+/* ---- Scales ---- */
+
+/* The 8-bit floats in bytes 1 and 3, as f16 of 1/256 their value. */
+__device__ __forceinline__ unsigned halves_of_e4m3(unsigned word) {
+    return (word & 0x80008000U) | (word >> 1 & 0x3f803f80U);
+}
+
+/* In each half of a chunk, value = scale * (code - zero) - minimum. */
+struct chunk_scaling {
+    float scale[2], minimum[2];
 };
 
 template <cuda_layout Layout>
-__device__ __forceinline__ packed_chunk load_chunk(const cuda_matrix &matrix, size_t chunk) {
-    packed_chunk packed = {};
-    packed.low = read_plane<uint4>(matrix.values, Layout == LAYOUT_CODES8 ? 2 * chunk : chunk);
-    if (Layout == LAYOUT_CODES8) packed.high = read_plane<uint4>(matrix.values, 2 * chunk + 1);
-    if (Layout == LAYOUT_CODES5) packed.high.x = read_plane<unsigned>(matrix.high_bits, chunk);
-    if (Layout == LAYOUT_CODES6) {
-        uint2 high = read_plane<uint2>(matrix.high_bits, chunk);
-        packed.high.x = high.x;
-        packed.high.y = high.y;
+__device__ __forceinline__ chunk_scaling scaling_of(const cuda_matrix &matrix, int row,
+                                                    const packed_share &packed) {
+    if (!has_scales(Layout)) return {};
+    if (Layout == LAYOUT_E4M3) {
+        float scale = 256.0F * __uint_as_float(packed.scales[0]);
+        return {{scale, scale}, {}};
     }
-    if (Layout == LAYOUT_TABLE4) {
-        packed.scales = read_plane<unsigned char>(matrix.scales, chunk);
-        return packed;
+    const cuda_scaling &how = matrix.scaling;
+    unsigned scales = packed.scales[0] >> (row * matrix.scales.bytes & 3) * 8;
+    unsigned groups = packed.groups >> (row * matrix.groups.bytes & 3) * 8;
+    auto pick_scale = [&](unsigned pick) {
+        unsigned bits = __byte_perm(scales, packed.scales[1], pick);
+        if (Layout == LAYOUT_TABLE4 && how.scale_form == SCALES_EXPONENT)
+            bits = bits >> 25 ? (bits >> 1) - (1 << 23) : 1 << (21 + (bits >> 24)); /* subnormal */
+        return how.scale_form == SCALES_F16 ? low_half(bits >> 16) : __uint_as_float(bits);
+    };
+    if (Layout == LAYOUT_CODES2 && how.group_form == GROUPS_NIBBLES)
+        groups = (groups & 0x0f0f) | 0x8080 | (groups & 0xf0f0) << 12;
+    /* A byte at the foot of the float 2^23 adds itself to it. The constant's bytes are those of
+     * CUDA_NO_GROUP_MIN, zero, CUDA_NO_GROUP_SCALE and that exponent. */
+    auto pick_byte = [&](unsigned at, float bias) {
+        return __uint_as_float(__byte_perm(groups, 0x4b810001U, 0x7550 | at)) - (0x1p23F + bias);
+    };
+    float scale = pick_scale(how.scale_pick);
+    float min_scale = Layout == LAYOUT_TABLE4 ? 0.0F : pick_scale(how.min_scale_pick);
+    chunk_scaling scaling = {};
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float group = pick_byte(how.group_scale_at[is_halved(Layout) ? half : 0], 128.0F);
+        if (Layout == LAYOUT_TABLE4 && how.group_form == GROUPS_E4M3)
+            group = 256.0F * low_half(halves_of_e4m3(half ? groups : groups << 8));
+        scaling.scale[half] = scale * group;
+        if (Layout != LAYOUT_TABLE4)
+            scaling.minimum[half] =
+                min_scale * pick_byte(how.group_min_at[Layout == LAYOUT_CODES2 ? half : 0], 0.0F);
     }
-    size_t block = chunk >> matrix.block_shift;
-    packed.scales = matrix.has_mins ? read_plane<unsigned>(matrix.scales, block)
-                                    : read_plane<unsigned short>(matrix.scales, block);
-    packed.groups = matrix.groups ? read_plane<unsigned short>(matrix.groups, chunk) : 0x0101;
-    return packed;
+    return scaling;
 }
+
+/* ---- Codes ---- */
 
 /* The codes of the four lowest indexes. A permutation picks among eight bytes, so one looks in each
  * half of the table and a third chooses between them. */
@@ -70,106 +196,84 @@ __device__ __forceinline__ unsigned look_up(const uint32_t (&table)[4], unsigned
                        0x3210 | (indexes & 0x8888) >> 1);
 }
 
-__device__ __forceinline__ open_chunk unpack_indexes(const cuda_matrix &matrix,
-                                                     const packed_chunk &packed) {
-    const unsigned indexes[4] = {packed.low.x, packed.low.y, packed.low.z, packed.low.w};
-    unsigned exponent = packed.scales; /* the two lowest give subnormal numbers */
-    float scale = __uint_as_float(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23);
-    open_chunk chunk = {{}, {scale, scale}, {}};
-#pragma unroll
-    for (int w = 0; w < 8; w++)
-        chunk.words[w] = (int)look_up(matrix.table, indexes[w / 2] >> 16 * (w % 2));
-    return chunk;
+/* High nibbles are left where they lie, so a half's codes come multiplied by this. */
+__host__ __device__ constexpr int code_step(cuda_layout layout, int half) {
+    return layout == LAYOUT_CODES4 && half ? 16 : 1;
 }
 
+/* Word w of a chunk: columns 4w, 4w + 2, 4w + 1 and 4w + 3. */
 template <cuda_layout Layout>
-__device__ __forceinline__ open_chunk unpack_chunk(const cuda_matrix &matrix,
-                                                   const packed_chunk &packed) {
-    if (Layout == LAYOUT_TABLE4) return unpack_indexes(matrix, packed);
-    const unsigned low[4] = {packed.low.x, packed.low.y, packed.low.z, packed.low.w};
-    const unsigned high[4] = {packed.high.x, packed.high.y, packed.high.z, packed.high.w};
-    open_chunk chunk;
-#pragma unroll
-    for (int w = 0; w < 8; w++) {
-        unsigned word = low[w % 4] >> 4 * (w / 4) & 0x0f0f0f0fU;
-        if (Layout == LAYOUT_CODES5) word |= (high[0] >> w & 0x01010101U) << 4;
-        if (Layout == LAYOUT_CODES6) word |= (high[w / 4] >> 2 * (w % 4) & 0x03030303U) << 4;
-        if (Layout == LAYOUT_CODES8) word = w < 4 ? low[w % 4] : high[w % 4];
-        chunk.words[w] = (int)word;
-    }
-    constexpr bool halved = Layout == LAYOUT_CODES6;
-    float minimum = halved ? 0.0F : low_half(packed.scales >> 16) * (float)(packed.groups >> 8);
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        chunk.scale[side] = low_half(packed.scales) * signed_byte(packed.groups, halved ? side : 0);
-        chunk.offset[side] = chunk.scale[side] * (float)matrix.code_zero + minimum;
-    }
-    return chunk;
+__device__ __forceinline__ unsigned code_word(const cuda_matrix &matrix, const packed_share &packed,
+                                              int w) {
+    const unsigned *low = packed.words, *high = packed.words + 4;
+    if (share_bytes(Layout) == 32) return low[w];
+    if (Layout == LAYOUT_TABLE4) return look_up(matrix.table, low[w / 2] >> w % 2 * 16);
+    if (Layout == LAYOUT_CODES4) return low[w % 4] & 0x0f0f0f0fU << w / 4 * 4;
+    unsigned word = share_bytes(Layout) == 8 ? low[w / 4] >> w % 4 * 2 & 0x03030303U
+                                             : low[w % 4] >> w / 4 * 4 & 0x0f0f0f0fU;
+    if (Layout == LAYOUT_CODES3) word |= (high[0] >> w & 0x01010101U) << 2;
+    if (Layout == LAYOUT_CODES5) word |= (high[0] >> w & 0x01010101U) << 4;
+    if (Layout == LAYOUT_CODES6) word |= (high[w / 4] >> w % 4 * 2 & 0x03030303U) << 4;
+    return word;
 }
 
-/* A piece is eight columns, a quarter of a chunk. */
-constexpr int PIECE = 8, CHUNK_PIECES = CUDA_CHUNK / PIECE;
-
-__device__ __forceinline__ void expand_codes(const open_chunk &chunk, int piece,
-                                             float (&out)[PIECE]) {
-#pragma unroll
-    for (int i = 0; i < PIECE; i++)
-        out[i] = chunk.scale[piece / 2] * signed_byte(chunk.words[2 * piece + i / 4], i % 4) -
-                 chunk.offset[piece / 2];
-}
-
+/* Columns 2i and 2i + 1 of a chunk, in 16 bits each: integers, or f16 for 8-bit floats. */
 template <cuda_layout Layout>
-__device__ __forceinline__ void expand_16_bits(uint4 bits, float (&out)[PIECE]) {
-    const unsigned pairs[4] = {bits.x, bits.y, bits.z, bits.w};
-#pragma unroll
-    for (int i = 0; i < PIECE; i++) {
-        unsigned value = pairs[i / 2] >> 16 * (i % 2);
-        out[i] = Layout == LAYOUT_F16 ? low_half(value) : __uint_as_float(value << 16);
-    }
+__device__ __forceinline__ unsigned code_pair(const cuda_matrix &matrix, const packed_share &packed,
+                                              int i) {
+    unsigned word = code_word<Layout>(matrix, packed, i / 2);
+    if (Layout == LAYOUT_E4M3) return halves_of_e4m3(i % 2 ? word : word << 8);
+    /* The compiler folds the second form's mask into that of the nibbles. */
+    if (i % 2 && Layout != LAYOUT_CODES4) return __byte_perm(word, 0, 0x4341);
+    return word >> i % 2 * 8 & 0x00ff00ffU;
 }
 
-__device__ __forceinline__ void join_floats(float4 first, float4 second, float (&out)[PIECE]) {
-    out[0] = first.x, out[1] = first.y, out[2] = first.z, out[3] = first.w;
-    out[4] = second.x, out[5] = second.y, out[6] = second.z, out[7] = second.w;
-}
+/* ---- Values ---- */
 
+/* Column i of a share, exactly. */
 template <cuda_layout Layout>
-__device__ __forceinline__ void load_floats(const cuda_matrix &matrix, size_t piece,
-                                            float (&out)[PIECE]) {
-    if (Layout == LAYOUT_F32)
-        join_floats(read_plane<float4>(matrix.values, 2 * piece),
-                    read_plane<float4>(matrix.values, 2 * piece + 1), out);
-    else
-        expand_16_bits<Layout>(read_plane<uint4>(matrix.values, piece), out);
+__device__ __forceinline__ float value_in(const cuda_matrix &matrix, const packed_share &packed,
+                                          const chunk_scaling &scaling, int i) {
+    if (Layout == LAYOUT_F32) return __uint_as_float(packed.words[i % 8]);
+    unsigned pair =
+        has_scales(Layout) ? code_pair<Layout>(matrix, packed, i / 2) : packed.words[i / 2 % 8];
+    if (Layout == LAYOUT_BF16) return __uint_as_float(i % 2 ? pair & 0xffff0000U : pair << 16);
+    unsigned bits = pair >> i % 2 * 16 & 0xffff;
+    int half = i / (CUDA_CHUNK / 2);
+    if (Layout == LAYOUT_F16) return low_half(bits);
+    if (Layout == LAYOUT_E4M3) return scaling.scale[0] * low_half(bits);
+    return scaling.scale[half] * ((float)(bits / code_step(Layout, half)) - matrix.scaling.zero) -
+           scaling.minimum[half];
 }
 
-/* A product's parts are cut into bands of `band_rows` rows, numbered through all the parts. */
-__host__ __device__ inline int count_bands(const cuda_product &product, int band_rows) {
-    int bands = 0;
-    for (int i = 0; i < product.part_count; i++)
-        bands += pieces_in(product.parts[i].matrix.rows, band_rows);
-    return bands;
-}
+/* Turns a share into f16, in its strip's units. The bits of an integer code are those of the
+ * subnormal f16 code * 2^-24, so one multiply-add gives two weights. */
+template <cuda_layout Layout> struct half_scaling {
+    unsigned scale[2], offset[2]; /* each twice over */
+    float stretch;
 
-__device__ __forceinline__ const cuda_part &find_band(const cuda_product &product, int band_rows,
-                                                      int band, int *first_row) {
-    int i = 0;
-    while (band * band_rows >= product.parts[i].matrix.rows)
-        band -= pieces_in(product.parts[i++].matrix.rows, band_rows);
-    *first_row = band * band_rows;
-    return product.parts[i];
-}
+    half_scaling() = default;
+    __device__ __forceinline__ half_scaling(const cuda_matrix &matrix, int row,
+                                            const packed_share &packed, float unit)
+        : stretch(inverse_of(unit)) {
+        chunk_scaling from = scaling_of<Layout>(matrix, row, packed);
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float step = from.scale[half] * stretch;
+            float lift = holds_integers(Layout) ? 0x1p24F / code_step(Layout, half) : 1.0F;
+            float shift = -step * matrix.scaling.zero - from.minimum[half] * stretch;
+            scale[half] = pack_halves(step * lift, step * lift);
+            offset[half] = holds_integers(Layout) ? pack_halves(shift, shift) : 0;
+        }
+    }
 
-/* The first chunk of one of an expert's rows. Past the edge, that of its last. */
-__device__ __forceinline__ size_t row_start(const cuda_matrix &matrix, int expert, int row) {
-    return ((size_t)expert * matrix.rows + lesser(row, matrix.rows - 1)) * matrix.chunks;
-}
-
-/* Drops rows that a band or tile computed past the edge. */
-__device__ __forceinline__ void write_output(const cuda_product &product, const cuda_part &part,
-                                             int expert, int token, int row, float sum) {
-    if (row >= part.matrix.rows) return;
-    size_t at = (size_t)token * part.matrix.rows + row;
-    if (part.bias) sum += part.bias[(size_t)expert * part.matrix.rows + row];
-    part.out[at] = product.addend ? product.addend[at] + sum : sum;
-}
+    /* Columns 2i and 2i + 1 of the share. */
+    __device__ __forceinline__ unsigned pair(const cuda_matrix &matrix, const packed_share &packed,
+                                             int i) const {
+        if (Layout == LAYOUT_F16) return packed.words[i % 8];
+        if (has_scales(Layout))
+            return fma_halves(code_pair<Layout>(matrix, packed, i), scale[i / 8], offset[i / 8]);
+        return pack_halves(value_in<Layout>(matrix, packed, {}, 2 * i) * stretch,
+                           value_in<Layout>(matrix, packed, {}, 2 * i + 1) * stretch);
+    }
+};

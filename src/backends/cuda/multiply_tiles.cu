@@ -1,284 +1,323 @@
-/* Matrix products for many tokens, on tensor cores. A block expands a tile of weights to f16 in
- * shared memory, so no matrix is ever expanded whole; sums are 32-bit. When there are too few
- * tiles to fill the GPU, the columns are split over several blocks. With experts, a tile's tokens
- * are visits to one of them. */
-#include <mma.h>
-
-#include "backends/cuda/matrix.cuh"
+/* Matrix products for several tokens, on tensor cores. Weights go from memory to registers, become
+ * f16 there, and are the first operand; tokens are the second, and pass through shared memory.
+ *
+ * A sum may take its columns in any order, so lane 4 g + t supplies all of chunk t in a slice of
+ * four, for row g of each of its warp's strips and for token g of each eight. When there are too
+ * few tiles to fill the GPU, the slices are split over several blocks. With experts, a tile's
+ * tokens are visits to one of them. */
+#include "backends/cuda/multiply.cuh"
 
 namespace {
 
-using namespace nvcuda;
-
-constexpr int THREADS = 256, SIDE = CUDA_FRAGMENT;
-constexpr int TILE_ROWS = CUDA_TILE_SIDE;
-/* A slice is the columns in shared memory at one time: a chunk of weights for each thread. */
-constexpr int SLICE_CHUNKS = THREADS / TILE_ROWS, SLICE_PIECES = SLICE_CHUNKS * CHUNK_PIECES;
-/* One piece of padding puts neighbouring lines in different banks. */
-constexpr int LINE_PIECES = SLICE_PIECES + 1;
-/* The warps form a grid over the tile: four along its rows, two along its tokens. */
-constexpr int ROW_WARPS = 4, TOKEN_WARPS = 2, ROW_FRAGMENTS = TILE_ROWS / ROW_WARPS / SIDE;
-static_assert(TILE_ROWS * CUDA_TILE_SIDE <= CUDA_SPLIT_FLOATS, "a tile's sums fit a partial");
+constexpr int MOST_WARPS = 8, WARP_STRIPS = 4, WARP_ROWS = WARP_STRIPS * CUDA_STRIP;
+constexpr int SLICE_CHUNKS = 4, SLICE_PIECES = SLICE_CHUNKS * CHUNK_PIECES;
+constexpr int GROUP = 8 /* tokens */, STAGES = 3, LARGEST_TILE = 64;
+/* Before compute capability 8.0 there is one kernel, which skips its empty groups. */
+constexpr int OLDER_TILE = 32;
+static_assert(MOST_WARPS * WARP_ROWS * LARGEST_TILE <= CUDA_SPLIT_FLOATS, "sums fit a partial");
 
 struct tiles_job {
     cuda_product product;
     cuda_staged staged;
     cuda_split_space split;
+    int tile_size;
     int split_slices; /* that each block takes */
+    int prefetch_chunks;
 };
 
-template <int Tokens> struct alignas(32) tile_shared {
-    uint4 weights[TILE_ROWS][LINE_PIECES]; /* f16 */
-    uint4 inputs[Tokens][LINE_PIECES];     /* f16 */
-    float patches[THREADS / WARP][SIDE * SIDE];
+template <int Tokens> struct tile_shared {
+    uint4 inputs[STAGES][Tokens][SLICE_PIECES]; /* f16, each piece at its swizzled place */
+    int input_rows[Tokens], output_rows[Tokens];
 };
-static_assert(sizeof(tile_shared<CUDA_TILE_SIDE>) <= SHARED_LIMIT, "");
 
-/* The tokens of a block's tile. */
-struct tile_tokens {
-    const cuda_visits &visits;
+/* Spreads over all banks what eight neighbouring lanes read: a piece of each chunk of two tokens.
+ */
+__device__ __forceinline__ int swizzled(int token, int piece) {
+    return piece ^ (piece / 8 | token % 2 * 2);
+}
+
+template <int Tokens, bool Older> struct tile_work {
+    static constexpr int GROUPS = Tokens / GROUP, PAIRS = WARP_STRIPS / 2;
+    const tiles_job &job;
+    const cuda_part &part;
+    tile_shared<Tokens> &shared;
     cuda_expert_tile tile;
+    int first_row;  /* of this warp */
+    int first, end; /* slices */
+    float units[WARP_STRIPS];
+    float sums[GROUPS][PAIRS][4];
 
-    __device__ tile_tokens(const cuda_product &product, int size) : visits(product.visits) {
-        int first = blockIdx.y * size;
-        if (visits.experts)
-            tile = visits.tiles[blockIdx.y];
-        else
-            tile = {0, first, lesser(size, product.input.count - first)};
+    __device__ __forceinline__ const uint8_t *strip(int index) const {
+        return strip_of(part.matrix, tile.expert, first_row + index * CUDA_STRIP);
     }
-    __device__ int output_row(int token) const {
-        return visits.experts ? visits.order[tile.first + token] : tile.first + token;
-    }
-    __device__ int input_row(int output_row) const {
-        return visits.experts ? output_row / visits.per_input : output_row;
-    }
-};
 
-/* A thread's share of a slice, held in registers while the slice before it is multiplied. */
-template <int Tokens> struct slice_share {
-    static constexpr int INPUT_PIECES = Tokens * SLICE_PIECES / THREADS;
-    uint4 weights[CHUNK_PIECES]; /* 16-bit floats, or the fields of a packed_chunk */
-    uint4 inputs[INPUT_PIECES];
-    int input_rows[INPUT_PIECES]; /* -1 past the tile's last token */
-    size_t first_chunk;
-
-    __device__ __forceinline__ void aim(const tile_tokens &tokens, const cuda_matrix &matrix,
-                                        int first_row) {
-        first_chunk = row_start(matrix, tokens.tile.expert, first_row + threadIdx.x / SLICE_CHUNKS);
+    __device__ __forceinline__ void prefetch_weights() {
+        int from = first * SLICE_CHUNKS;
+        int to = lesser(lesser(end * SLICE_CHUNKS, part.matrix.chunks), from + job.prefetch_chunks);
 #pragma unroll
-        for (int i = 0; i < INPUT_PIECES; i++) {
-            int token = (i * THREADS + threadIdx.x) / SLICE_PIECES;
-            input_rows[i] =
-                token < tokens.tile.count ? tokens.input_row(tokens.output_row(token)) : -1;
+        for (int s = 0; s < WARP_STRIPS; s++)
+            units[s] = unit_of(part.matrix, tile.expert, first_row + s * CUDA_STRIP);
+#pragma unroll 1
+        for (int s = 0; s < WARP_STRIPS; s++) prefetch_chunks(part.matrix, strip(s), from, to);
+    }
+
+    /* Tokens past the tile's last repeat it. */
+    __device__ __forceinline__ void list_tokens() {
+        const cuda_visits &visits = job.product.visits;
+        for (int token = threadIdx.x; token < Tokens; token += blockDim.x) {
+            int row = tile.first + lesser(token, tile.count - 1);
+            if (visits.experts) row = visits.order[row];
+            shared.output_rows[token] = row;
+            shared.input_rows[token] = visits.experts ? row / visits.per_input : row;
         }
+        __syncthreads();
     }
 
-    template <cuda_layout Layout>
-    __device__ __forceinline__ void load_weights(const cuda_matrix &matrix, size_t chunk) {
-        if constexpr (holds_codes(Layout)) {
-            packed_chunk packed = load_chunk<Layout>(matrix, chunk);
-            weights[0] = packed.low;
-            weights[1] = packed.high;
-            weights[2] = make_uint4(packed.scales, packed.groups, 0, 0);
-        } else {
+    /* Past the last chunk inputs are zero, and weights repeat it. */
+    __device__ __forceinline__ void copy_slice(int slice) {
+        int pieces = part.matrix.chunks * CHUNK_PIECES, piece = threadIdx.x % SLICE_PIECES;
+        int column = slice * SLICE_PIECES + piece, count = slice < end ? tile.count : 0;
+        const uint4 *halves =
+            reinterpret_cast<const uint4 *>(job.staged.halves) + lesser(column, pieces - 1);
+#pragma unroll 2
+        for (int token = threadIdx.x / SLICE_PIECES; token < count;
+             token += blockDim.x / SLICE_PIECES) {
+            uint4 *to = &shared.inputs[slice % STAGES][token][swizzled(token, piece)];
+            const uint4 *from = halves + (size_t)shared.input_rows[token] * pieces;
+            if (Older)
+                *to = column < pieces ? *from : make_uint4(0, 0, 0, 0);
+            else
+                copy_async(to, from, column < pieces);
+        }
+        if (!Older) commit_copies();
+    }
+
+    /* `weights` is [pair of strips][half of the piece], each a first operand. Lines of tokens past
+     * the tile's last are never written, and spoil only their own sums. */
+    __device__ __forceinline__ void add_piece(const unsigned (&weights)[PAIRS][2][4],
+                                              const uint4 *inputs) {
 #pragma unroll
-            for (int i = 0; i < CHUNK_PIECES; i++) {
-                if constexpr (Layout == LAYOUT_F32) {
-                    float values[PIECE];
-                    load_floats<Layout>(matrix, chunk * CHUNK_PIECES + i, values);
-                    weights[i] = pack_halves(values);
+        for (int group = 0; group < GROUPS; group++) {
+            if (Older && group * GROUP >= tile.count) break;
+            uint4 four = inputs[group * GROUP * SLICE_PIECES];
+            const unsigned b[2][2] = {{four.x, four.y}, {four.z, four.w}};
+#pragma unroll
+            for (int i = 0; i < 2 * PAIRS; i++) {
+                const unsigned(&a)[4] = weights[i % PAIRS][i / PAIRS];
+                float(&to)[4] = sums[group][i % PAIRS];
+                if (Older) {
+                    mma_16x8x8(to, a[0], a[1], b[i / PAIRS][0]);
+                    mma_16x8x8(to, a[2], a[3], b[i / PAIRS][1]);
                 } else {
-                    weights[i] = read_plane<uint4>(matrix.values, chunk * CHUNK_PIECES + i);
+                    mma_16x8x16(to, a, b[i / PAIRS][0], b[i / PAIRS][1]);
                 }
             }
         }
     }
 
-    template <cuda_layout Layout>
-    __device__ __forceinline__ void store_weights(const cuda_matrix &matrix, uint4 *to) const {
+    /* A step is one share from each lane. The next step's weights load while it is multiplied. */
+    template <cuda_layout Layout> __device__ __forceinline__ void add_slices() {
+        constexpr int SHARES = chunk_shares(Layout), PIECES = share_pieces(Layout);
+        const cuda_matrix &matrix = part.matrix;
+        int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+        int last_chunk = lesser(end * SLICE_CHUNKS, matrix.chunks) - 1;
+        const uint8_t *strips[WARP_STRIPS];
+        packed_share next[WARP_STRIPS], now[WARP_STRIPS];
+        auto load = [&](unsigned step) {
+            int chunk = lesser(step / SHARES * SLICE_CHUNKS + t, last_chunk);
 #pragma unroll
-        for (int i = 0; i < CHUNK_PIECES; i++) {
-            float values[PIECE];
-            if constexpr (holds_codes(Layout)) {
-                packed_chunk packed = {weights[0], weights[1], weights[2].x, weights[2].y};
-                expand_codes(unpack_chunk<Layout>(matrix, packed), i, values);
-                to[i] = pack_halves(values);
-            } else if constexpr (Layout == LAYOUT_BF16) {
-                expand_16_bits<Layout>(weights[i], values);
-                to[i] = pack_halves(values);
-            } else {
-                to[i] = weights[i];
-            }
-        }
-    }
-
-    /* Past an edge, weights repeat the last row or chunk, and inputs are zero. */
-    __device__ __forceinline__ void load(const tiles_job &job, const cuda_matrix &matrix,
-                                         int slice) {
-        int chunk = lesser(slice * SLICE_CHUNKS + threadIdx.x % SLICE_CHUNKS, matrix.chunks - 1);
-        with_layout(matrix.layout, [&](auto layout) {
-            load_weights<decltype(layout)::value>(matrix, first_chunk + chunk);
-        });
-        const uint4 *halves = reinterpret_cast<const uint4 *>(job.staged.halves);
-        int pieces = matrix.chunks * CHUNK_PIECES;
-        int piece = slice * SLICE_PIECES + threadIdx.x % SLICE_PIECES;
+            for (int s = 0; s < WARP_STRIPS; s++)
+                next[s] = load_share<Layout>(matrix, strips[s], g, chunk * SHARES + step % SHARES);
+        };
 #pragma unroll
-        for (int i = 0; i < INPUT_PIECES; i++) {
-            inputs[i] = make_uint4(0, 0, 0, 0);
-            if (input_rows[i] >= 0 && piece < pieces)
-                inputs[i] = halves[(size_t)input_rows[i] * pieces + piece];
-        }
-    }
-
-    __device__ __forceinline__ void store(const cuda_matrix &matrix,
-                                          tile_shared<Tokens> &shared) const {
-        uint4 *line = shared.weights[threadIdx.x / SLICE_CHUNKS];
-        with_layout(matrix.layout, [&](auto layout) {
-            store_weights<decltype(layout)::value>(matrix, line + threadIdx.x % SLICE_CHUNKS *
-                                                                      CHUNK_PIECES);
-        });
-#pragma unroll
-        for (int i = 0; i < INPUT_PIECES; i++)
-            shared.inputs[(i * THREADS + threadIdx.x) / SLICE_PIECES][threadIdx.x % SLICE_PIECES] =
-                inputs[i];
-    }
-};
-
-/* A warp's part of the tile's sums, as [token][row]. */
-template <int Tokens> struct warp_sums {
-    static constexpr int TOKEN_FRAGMENTS = Tokens / TOKEN_WARPS / SIDE;
-    wmma::fragment<wmma::accumulator, SIDE, SIDE, SIDE, float> sums[TOKEN_FRAGMENTS][ROW_FRAGMENTS];
-
-    __device__ static int token_of(int fragment) {
-        return (threadIdx.x / WARP / ROW_WARPS * TOKEN_FRAGMENTS + fragment) * SIDE;
-    }
-    __device__ static int row_of(int fragment) {
-        return (threadIdx.x / WARP % ROW_WARPS * ROW_FRAGMENTS + fragment) * SIDE;
-    }
-
-    __device__ __forceinline__ void clear() {
-#pragma unroll
-        for (int i = 0; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS; i++)
-            wmma::fill_fragment(sums[i / ROW_FRAGMENTS][i % ROW_FRAGMENTS], 0.0F);
-    }
-
-    __device__ __forceinline__ void add_slice(const tile_shared<Tokens> &shared) {
-        wmma::fragment<wmma::matrix_a, SIDE, SIDE, SIDE, __half, wmma::row_major> inputs;
-        wmma::fragment<wmma::matrix_b, SIDE, SIDE, SIDE, __half, wmma::col_major>
-            weights[ROW_FRAGMENTS];
-#pragma unroll
-        for (int piece = 0; piece < SLICE_PIECES; piece += SIDE / PIECE) {
-#pragma unroll
-            for (int r = 0; r < ROW_FRAGMENTS; r++)
-                wmma::load_matrix_sync(
-                    weights[r], reinterpret_cast<const __half *>(&shared.weights[row_of(r)][piece]),
-                    LINE_PIECES * PIECE);
-#pragma unroll
-            for (int t = 0; t < TOKEN_FRAGMENTS; t++) {
-                wmma::load_matrix_sync(
-                    inputs, reinterpret_cast<const __half *>(&shared.inputs[token_of(t)][piece]),
-                    LINE_PIECES * PIECE);
-#pragma unroll
-                for (int r = 0; r < ROW_FRAGMENTS; r++)
-                    wmma::mma_sync(sums[t][r], inputs, weights[r], sums[t][r]);
-            }
-        }
-    }
-
-    /* Calls take(token, row, sum), with indexes inside the tile. Which lane holds which sum is not
-     * defined, so they pass through shared memory. */
-    template <class Take>
-    __device__ __forceinline__ void hand_out(tile_shared<Tokens> &shared, Take take) const {
-        float *patch = shared.patches[threadIdx.x / WARP];
-#pragma unroll
-        for (int i = 0; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS; i++) {
-            int t = i / ROW_FRAGMENTS, r = i % ROW_FRAGMENTS;
-            wmma::store_matrix_sync(patch, sums[t][r], SIDE, wmma::mem_row_major);
-            __syncwarp();
+        for (int s = 0; s < WARP_STRIPS; s++) strips[s] = strip(s);
+        load(first * SHARES);
 #pragma unroll 1
-            for (int at = threadIdx.x % WARP; at < SIDE * SIDE; at += WARP)
-                take(token_of(t) + at / SIDE, row_of(r) + at % SIDE, patch[at]);
-            __syncwarp();
+        for (unsigned step = first * SHARES; step < (unsigned)end * SHARES; step++) {
+            half_scaling<Layout> scaling[WARP_STRIPS];
+#pragma unroll
+            for (int s = 0; s < WARP_STRIPS; s++) {
+                now[s] = next[s];
+                scaling[s] = {matrix, g, now[s], units[s]};
+            }
+            load(step + 1);
+            if (step % SHARES == 0) {
+                if (!Older) wait_for_copies<STAGES - 2>();
+                __syncthreads();
+                copy_slice(step / SHARES + STAGES - 1);
+            }
+            if (first_row >= matrix.rows) continue;
+            const uint4 *line = shared.inputs[step / SHARES % STAGES][g];
+#pragma unroll
+            for (int piece = 0; piece < PIECES; piece++) {
+                unsigned weights[PAIRS][2][4];
+#pragma unroll
+                for (int i = 0; i < 4 * WARP_STRIPS; i++) {
+                    int s = i / 4, pair = i % 4;
+                    weights[s / 2][pair / 2][pair % 2 * 2 + s % 2] =
+                        scaling[s].pair(matrix, now[s], 4 * piece + pair);
+                }
+                add_piece(weights,
+                          line + swizzled(g, t * CHUNK_PIECES + step % SHARES * PIECES + piece));
+            }
+        }
+    }
+
+    /* True in the block that ends up with the sums of all the splits, added in a fixed order. */
+    __device__ __forceinline__ bool join_splits() {
+        constexpr int EACH = GROUPS * PAIRS, IN_FLIGHT = greater(1, 16 / EACH);
+        int index = blockIdx.y * gridDim.x + blockIdx.x, splits = gridDim.z;
+        float4 *partials = reinterpret_cast<float4 *>(job.split.partials) +
+                           (size_t)index * splits * EACH * blockDim.x + threadIdx.x;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            float(&sum)[4] = sums[i / PAIRS][i % PAIRS];
+            partials[(blockIdx.z * EACH + i) * blockDim.x] =
+                make_float4(sum[0], sum[1], sum[2], sum[3]);
+            sum[0] = sum[1] = sum[2] = sum[3] = 0.0F;
+        }
+        if (!arrived_last(job.split.arrivals + index, splits)) return false;
+#pragma unroll 1
+        for (int split = 0; split < splits; split += IN_FLIGHT) {
+            float4 loaded[IN_FLIGHT * EACH];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT * EACH; i++)
+                loaded[i] = split + i / EACH < splits
+                                ? __ldcg(partials + (split * EACH + i) * blockDim.x)
+                                : make_float4(0.0F, 0.0F, 0.0F, 0.0F);
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT * EACH; i++) {
+                float(&sum)[4] = sums[i % EACH / PAIRS][i % PAIRS];
+                sum[0] += loaded[i].x, sum[1] += loaded[i].y;
+                sum[2] += loaded[i].z, sum[3] += loaded[i].w;
+            }
+        }
+        return true;
+    }
+
+    /* All loads come before any store, behind which they would have to wait their turn. */
+    __device__ __forceinline__ void write() {
+        int row = first_row + threadIdx.x % WARP / 4;
+        auto token_of = [](int i) { return i / 2 * GROUP + (int)threadIdx.x % 4 * 2 + i % 2; };
+        auto sum_of = [&](int i, int s) -> float & {
+            return sums[i / 2][s / 2][s % 2 * 2 + i % 2];
+        };
+        float biases[WARP_STRIPS];
+#pragma unroll
+        for (int s = 0; s < WARP_STRIPS; s++)
+            biases[s] = bias_of(part, tile.expert, row + s * CUDA_STRIP);
+#pragma unroll
+        for (int i = 0; i < 2 * GROUPS; i++) {
+            float factor = job.staged.factors[shared.input_rows[token_of(i)]];
+#pragma unroll
+            for (int s = 0; s < WARP_STRIPS; s++)
+                sum_of(i, s) =
+                    sum_of(i, s) * factor * units[s] + biases[s] +
+                    addend_of(job.product, shared.output_rows[token_of(i)], row + s * CUDA_STRIP);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * GROUPS; i++) {
+            if (token_of(i) >= tile.count) break;
+#pragma unroll
+            for (int s = 0; s < WARP_STRIPS; s++)
+                write_output(part, shared.output_rows[token_of(i)], row + s * CUDA_STRIP,
+                             sum_of(i, s));
         }
     }
 };
 
-template <int Tokens>
-__device__ __forceinline__ void
-finish_tile(const tiles_job &job, const cuda_part &part, const tile_tokens &tokens, int first_row,
-            const warp_sums<Tokens> &sums, tile_shared<Tokens> &shared) {
-    auto write = [&](int token, int row, float sum) {
-        if (token >= tokens.tile.count) return;
-        int to = tokens.output_row(token);
-        write_output(job.product, part, tokens.tile.expert, to, first_row + row,
-                     sum * job.staged.half_scales[tokens.input_row(to)]);
-    };
-    if (gridDim.z == 1) return sums.hand_out(shared, write);
-    constexpr int TILE = Tokens * TILE_ROWS;
-    int tile = blockIdx.y * gridDim.x + blockIdx.x;
-    float *partials = job.split.partials + (size_t)tile * gridDim.z * TILE;
-    sums.hand_out(shared, [&](int token, int row, float sum) {
-        partials[blockIdx.z * TILE + token * TILE_ROWS + row] = sum;
-    });
-    if (!arrived_last(job.split.arrivals + tile, gridDim.z)) return;
-    for (int at = threadIdx.x; at < TILE; at += THREADS) {
-        float sum = 0.0F;
-        for (unsigned split = 0; split < gridDim.z; split++)
-            sum += __ldcg(partials + split * TILE + at);
-        write(at / TILE_ROWS, at % TILE_ROWS, sum);
+/* The grid is [tile of tokens][band of rows][split of the slices], so that blocks which run
+ * together share their weights in the cache. */
+template <int Tokens, bool Older>
+__global__ void __launch_bounds__(MOST_WARPS *WARP, Tokens <= 16 ? 2 : 1)
+    tiles_kernel(const __grid_constant__ tiles_job job) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+    if (!Older) return; /* never launched, so not worth compiling */
+#endif
+    let_next_kernel_start();
+    const cuda_product &product = job.product;
+    int first_token = blockIdx.x * job.tile_size;
+    cuda_expert_tile tile = {0, first_token,
+                             lesser(job.tile_size, product.input.count - first_token)};
+    if (product.visits.experts) {
+        wait_for_earlier_kernels();
+        tile = product.visits.tiles[blockIdx.x];
+        if (tile.count == 0) return;
     }
+    int first_row, first = blockIdx.z * job.split_slices;
+    const cuda_part &part =
+        product.parts[find_band(product, blockDim.x / WARP * WARP_ROWS, blockIdx.y, &first_row)];
+    tile_work<Tokens, Older> work = {
+        job,
+        part,
+        shared_memory<tile_shared<Tokens>>(),
+        tile,
+        first_row + (int)threadIdx.x / WARP * WARP_ROWS,
+        first,
+        lesser(first + job.split_slices, pieces_in(part.matrix.chunks, SLICE_CHUNKS)),
+        {},
+        {}};
+    work.prefetch_weights();
+    work.list_tokens();
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES - 1; stage++) work.copy_slice(first + stage);
+    with_layout(part.matrix.layout,
+                [&](auto layout) { work.template add_slices<decltype(layout)::value>(); });
+    if (gridDim.z == 1 || work.join_splits()) work.write();
 }
 
-/* The grid is [band of rows][tile of tokens][split of the columns]. */
-template <int Tokens>
-__global__ void __launch_bounds__(THREADS) tiles_kernel(const __grid_constant__ tiles_job job) {
-    begin_kernel();
-    const tile_tokens tokens(job.product, Tokens);
-    if (tokens.tile.count == 0) return;
-    tile_shared<Tokens> &shared = shared_memory<tile_shared<Tokens>>();
-    int first_row;
-    const cuda_part &part = find_band(job.product, TILE_ROWS, blockIdx.x, &first_row);
-    int first = blockIdx.z * job.split_slices;
-    int end = lesser(first + job.split_slices, pieces_in(part.matrix.chunks, SLICE_CHUNKS));
-    warp_sums<Tokens> sums;
-    sums.clear();
-    slice_share<Tokens> share = {};
-    share.aim(tokens, part.matrix, first_row);
-    share.load(job, part.matrix, first);
-    for (int slice = first; slice < end; slice++) {
-        share.store(part.matrix, shared);
-        __syncthreads();
-        if (slice + 1 < end) share.load(job, part.matrix, slice + 1);
-        sums.add_slice(shared);
-        __syncthreads();
-    }
-    finish_tile(job, part, tokens, first_row, sums, shared);
-}
-
-constexpr int MAX_SPLITS = 16, MIN_SPLIT_SLICES = 2;
-
-template <int Tokens> void launch_tiles(cuda_device *device, tiles_job job) {
-    int bands = count_bands(job.product, TILE_ROWS);
-    const cuda_visits &visits = job.product.visits;
-    int token_tiles =
-        visits.experts ? visits.tile_count : pieces_in(job.product.input.count, Tokens);
-    int slices = pieces_in(job.product.parts[0].matrix.chunks, SLICE_CHUNKS);
-    int blocks = lesser(job.split.blocks, 2 * device->multiprocessors);
-    int splits = greater(1, lesser(blocks / (bands * token_tiles), MAX_SPLITS));
-    job.split_slices = greater(pieces_in(slices, splits), MIN_SPLIT_SLICES);
-    launch(device, "multiplying on tensor cores", tiles_kernel<Tokens>,
-           dim3(bands, token_tiles, pieces_in(slices, job.split_slices)), THREADS,
+template <int Tokens, bool Older = false>
+void launch_tiles(cuda_device *device, dim3 grid, int warps, const tiles_job &job) {
+    launch(device, "multiplying on tensor cores", tiles_kernel<Tokens, Older>, grid, warps * WARP,
            sizeof(tile_shared<Tokens>), job);
+}
+
+/* One block adds up all the splits of a tile, so larger tiles can afford fewer. */
+dim3 choose_grid(const cuda_device *device, int bands, tiles_job *job) {
+    const cuda_product &product = job->product;
+    int slices = pieces_in(product.parts[0].matrix.chunks, SLICE_CHUNKS);
+    job->tile_size = product.visits.tile_size, job->split_slices = slices;
+    if (product.visits.experts) return dim3(product.visits.tile_count, bands);
+    int filling = device->multiprocessors * tuned_within(device, "tile_fill", 90, 0, 400) / 100;
+    int split_tokens = tuned_within(device, "split_tokens", 256, 0, 4096);
+    for (job->tile_size = tile_for(device, product.input.count);; job->tile_size /= 2) {
+        int tiles = pieces_in(product.input.count, job->tile_size);
+        int resident = tuned_within(device, "tile_resident", job->tile_size <= 16 ? 4 : 2, 1, 4);
+        int splits =
+            lesser(resident * device->multiprocessors, job->split.blocks) / (bands * tiles);
+        job->split_slices =
+            pieces_in(slices, greater(1, lesser(splits, split_tokens / job->tile_size)));
+        splits = pieces_in(slices, job->split_slices);
+        /* Smaller tiles read the weights again, but are better than an idle GPU. */
+        if (job->tile_size == GROUP || bands * tiles * splits >= filling)
+            return dim3(tiles, bands, splits);
+    }
 }
 
 } // namespace
 
-void cuda_multiply_tiles(cuda_device *device, const cuda_product *product, const cuda_staged *space,
-                         const cuda_split_space *split) {
-    tiles_job job = {*product, {NULL, NULL, NULL, space->halves, space->half_scales}, *split, 0};
-    cuda_stage(device, &product->input, &job.staged);
-    int tokens = product->visits.experts ? product->visits.tile_size : product->input.count;
-    if (tokens <= CUDA_SMALLEST_TILE) return launch_tiles<CUDA_SMALLEST_TILE>(device, job);
-    if (tokens <= 64) return launch_tiles<64>(device, job);
-    launch_tiles<CUDA_TILE_SIDE>(device, job);
+int tile_for(const cuda_device *device, int tokens) {
+    int largest = device->capability < 80 ? OLDER_TILE : LARGEST_TILE;
+    int most = tuned_within(device, "tile_tokens", largest, GROUP, largest), size = GROUP;
+    while (size < tokens && 2 * size <= most) size *= 2;
+    return size;
+}
+
+void multiply_tiles(cuda_device *device, const cuda_product &product,
+                    const cuda_product_space &space) {
+    const cuda_staged &all = space.staged;
+    tiles_job job = {product, {NULL, NULL, NULL, all.halves, all.factors}, space.split, 0, 0, 0};
+    stage_input(device, product.input, job.staged);
+    int warps = tuned_within(device, "tile_warps", 4, 1, MOST_WARPS);
+    dim3 grid = choose_grid(device, count_bands(product, warps * WARP_ROWS), &job);
+    job.prefetch_chunks = chunks_in_bytes(product.parts[0].matrix,
+                                          tuned_within(device, "tile_prefetch", 2048, 0, 1 << 20));
+    if (device->capability < 80) return launch_tiles<OLDER_TILE, true>(device, grid, warps, job);
+    switch (job.tile_size) {
+    case 8: return launch_tiles<8>(device, grid, warps, job);
+    case 16: return launch_tiles<16>(device, grid, warps, job);
+    case 32: return launch_tiles<32>(device, grid, warps, job);
+    default: return launch_tiles<LARGEST_TILE>(device, grid, warps, job);
+    }
 }

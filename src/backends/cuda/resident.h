@@ -37,7 +37,7 @@ typedef struct resident_plan {
     weight_store weights;
     uint64_t unread_bytes; /* of tables and experts that one token does not read */
     working_memory work;
-    cuda_staged staged;
+    cuda_product_space products;
     cuda_split_space split;
     cuda_result *results; /* [max_outputs] */
     step_packet packet;

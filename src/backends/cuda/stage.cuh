@@ -1,104 +1,102 @@
-/* Turning a product's input into the forms that it multiplies: the norm or the gate, then int8
- * with a scale for each chunk, floats, or f16 with a scale for the row. */
+/* Turning a product's input into the forms that it multiplies: the gains or the gate, then int8
+ * with a scale for each chunk, or floats. A norm's factor is left for the product's output, so that
+ * one pass over the row is enough. */
 #pragma once
 
 #include "backends/cuda/common.cuh"
 
-/* A row's largest f16 is this, which leaves room above and 24 binary places below. */
-constexpr float HALF_LIMIT = 1024.0F;
+/* A quad is four neighbouring columns, which are loaded together. */
+constexpr int CHUNK_QUADS = CUDA_CHUNK / 4;
 
-/* A quad is four neighbouring columns, which are loaded together. Zero past the row's end. */
-__device__ __forceinline__ void read_quad(const float *row, int width, int quad, float (&out)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) out[i] = 4 * quad + i < width ? row[4 * quad + i] : 0.0F;
+__host__ __device__ inline int quads_of(const cuda_input &input) {
+    return pieces_in(input.width, CUDA_CHUNK) * CHUNK_QUADS;
 }
 
-/* Before the norm's factor. */
-__device__ __forceinline__ void input_quad(const cuda_input &input, size_t start, int quad,
-                                           float (&out)[4]) {
-    float ups[4] = {}, gains[4] = {1.0F, 1.0F, 1.0F, 1.0F};
-    read_quad(input.values + start, input.width, quad, out);
-    if (input.up) read_quad(input.up + start, input.width, quad, ups);
-    if (input.gains) read_quad(input.gains, input.width, quad, gains);
+/* A quad as it was loaded. Past the row's end it is zero. */
+struct input_quad {
+    float values[4], others[4]; /* the ups or the gains */
+
+    input_quad() = default;
+    __device__ __forceinline__ input_quad(const cuda_input &input, int row, int quad) {
+        size_t start = (size_t)row * input.width;
+        const float *from = input.values + start;
+        const float *beside = input.up ? input.up + start : input.gains ? input.gains : from;
+        if (input.width % 4 == 0) {
+            float4 a = {}, b = {};
+            if (4 * quad < input.width) {
+                a = reinterpret_cast<const float4 *>(from)[quad];
+                b = reinterpret_cast<const float4 *>(beside)[quad];
+            }
+            values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
+            others[0] = b.x, others[1] = b.y, others[2] = b.z, others[3] = b.w;
+            return;
+        }
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (input.up) out[i] = activate(input.activation, out[i], ups[i]);
-        out[i] *= gains[i];
+        for (int i = 0, at = 4 * quad; i < 4; i++, at++) {
+            values[i] = at < input.width ? from[at] : 0.0F;
+            others[i] = at < input.width ? beside[at] : 0.0F;
+        }
     }
-}
 
-__device__ __forceinline__ float norm_factor(const cuda_input &input, size_t start,
+    /* Applies the gate or the gains. Returns the sum of squares from before. */
+    __device__ __forceinline__ float finish(const cuda_input &input) {
+        float squares = 0.0F;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            squares += values[i] * values[i];
+            if (input.up) values[i] = activate(input.activation, values[i], others[i]);
+            if (input.gains) values[i] *= others[i];
+        }
+        return squares;
+    }
+};
+
+/* From each thread's sum of squares. The whole block must call it. */
+__device__ __forceinline__ float norm_factor(const cuda_input &input, float squares,
                                              reduce_space &space) {
-    float squares = 0.0F, values[4];
-    for (int quad = threadIdx.x; 4 * quad < input.width; quad += blockDim.x) {
-        read_quad(input.values + start, input.width, quad, values);
-        for (float value : values) squares += value * value;
-    }
-    squares = block_reduce(squares, add_values(), space);
-    return 1.0F / sqrtf(squares / (float)input.width + input.epsilon);
+    if (!input.gains) return 1.0F;
+    return 1.0F /
+           sqrtf(block_reduce(squares, add_values(), space) / (float)input.width + input.epsilon);
 }
 
-__device__ __forceinline__ float largest_input(const cuda_input &input, size_t start,
-                                               reduce_space &space) {
-    unsigned largest = 0;
-    float values[4];
-    for (int quad = threadIdx.x; 4 * quad < input.width; quad += blockDim.x) {
-        input_quad(input, start, quad, values);
-        for (float value : values) largest = keep_larger()(largest, magnitude_bits(value));
-    }
-    return __uint_as_float(block_reduce(largest, keep_larger(), space));
-}
-
-/* Eight neighbouring lanes hold a chunk, four values each. The whole warp must call it. */
-__device__ __forceinline__ void stage_codes(const float (&values)[4], const cuda_staged &to,
-                                            size_t quad, bool inside) {
+/* Eight neighbouring lanes hold a chunk. The whole warp must call it. */
+__device__ __forceinline__ void stage_quad(const float (&values)[4], const cuda_staged &to,
+                                           size_t quad, bool inside) {
+    if (to.floats && inside)
+        reinterpret_cast<float4 *>(to.floats)[quad] =
+            make_float4(values[0], values[1], values[2], values[3]);
+    if (!to.codes) return;
     unsigned bits = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++) bits = keep_larger()(bits, magnitude_bits(values[i]));
-    float largest = __uint_as_float(warp_reduce<8>(bits, keep_larger()));
-    float stretch = stretch_factor(largest, 127.0F), scale = largest / 127.0F;
+    float largest = __uint_as_float(warp_reduce<CHUNK_QUADS>(bits, keep_larger()));
+    float stretch = stretch_factor(largest, 127.0F), scale = largest * (1.0F / 127.0F);
     unsigned word = 0;
     int sum = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         int code = (signed char)__float2int_rn(values[i] * stretch);
-        word |= (unsigned)(code & 0xff) << 8 * i;
+        word |= (unsigned)(code & 0xff) << (i % 2 * 16 + i / 2 * 8);
         sum += code;
     }
-    sum = warp_reduce<4>(sum, add_values());
-    int other_sum = __shfl_xor_sync(WHOLE_WARP, sum, 4);
+    sum = warp_reduce<CHUNK_QUADS / 2>(sum, add_values());
+    int other_sum = __shfl_xor_sync(WHOLE_WARP, sum, CHUNK_QUADS / 2);
     if (!inside) return;
     reinterpret_cast<unsigned *>(to.codes)[quad] = word;
-    if (quad % 8 == 0)
-        reinterpret_cast<float4 *>(to.code_scales)[quad / 8] =
+    if (quad % CHUNK_QUADS == 0)
+        reinterpret_cast<float4 *>(to.code_scales)[quad / CHUNK_QUADS] =
             make_float4(scale, scale * (float)sum, scale * (float)other_sum, 0.0F);
 }
 
-/* Stages one of `slices` interleaved shares of row `from`. The whole block must call it. */
-__device__ __forceinline__ void stage_row(const cuda_input &input, int from, const cuda_staged &to,
-                                          int row, int slice, int slices, reduce_space &space) {
-    size_t start = (size_t)from * input.width;
-    float factor = input.gains ? norm_factor(input, start, space) : 1.0F;
-    float stretch = 0.0F;
-    if (to.halves) {
-        float largest = largest_input(input, start, space) * factor;
-        stretch = stretch_factor(largest, HALF_LIMIT);
-        if (threadIdx.x == 0 && slice == 0) to.half_scales[row] = largest / HALF_LIMIT;
+/* Stages row `from` as row `row`, and returns its factor. The whole block must call it. */
+__device__ __forceinline__ float stage_row(const cuda_input &input, int from, const cuda_staged &to,
+                                           int row, reduce_space &space) {
+    int quads = quads_of(input), lane = threadIdx.x % WARP;
+    float squares = 0.0F;
+    for (int quad = threadIdx.x; quad - lane < quads; quad += blockDim.x) {
+        input_quad mine(input, from, quad);
+        squares += mine.finish(input);
+        stage_quad(mine.values, to, (size_t)row * quads + quad, quad < quads);
     }
-    int quads = pieces_in(input.width, CUDA_CHUNK) * (CUDA_CHUNK / 4), lane = threadIdx.x % WARP;
-    for (int quad = slice * blockDim.x + threadIdx.x; quad - lane < quads;
-         quad += slices * blockDim.x) {
-        float values[4];
-        input_quad(input, start, quad, values);
-        for (float &value : values) value *= factor;
-        size_t at = (size_t)row * quads + quad;
-        if (to.codes) stage_codes(values, to, at, quad < quads);
-        if (to.floats && quad < quads)
-            reinterpret_cast<float4 *>(to.floats)[at] =
-                make_float4(values[0], values[1], values[2], values[3]);
-        if (to.halves && quad < quads)
-            reinterpret_cast<uint2 *>(to.halves)[at] =
-                make_uint2(pack_halves(values[0] * stretch, values[1] * stretch),
-                           pack_halves(values[2] * stretch, values[3] * stretch));
-    }
+    return norm_factor(input, squares, space);
 }

@@ -1,13 +1,12 @@
 #include "backends/cuda/weights.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "backends/cuda/repack.h"
 #include "base/common.h"
 #include "base/error.h"
 
-enum { ALIGNMENT = 128, BATCH_BYTES = 32 << 20, TASK_ROWS = 16 };
-enum { VALUES, HIGH_BITS, SCALES, GROUPS, PLANES };
+enum { SECTOR = 32, LINE = 128, LARGE_BYTES = 64 << 10, BATCH_BYTES = 32 << 20, TASK_STRIPS = 4 };
 
 /* Matrices of one shape and type, to be stored one after another. */
 typedef struct stack {
@@ -17,16 +16,12 @@ typedef struct stack {
     int32_t count;
 } stack;
 
+/* A batch of strips that is being repacked into the store's staging. */
 typedef struct packing {
     const weight_store *store;
     stack source;
-    const block_info *info;
-    cuda_layout layout;
-    int32_t chunks;
-    size_t row_bytes[PLANES];
-    /* The batch of rows that is being repacked. */
-    int64_t first_row, rows;
-    uint8_t *planes[PLANES];
+    const cuda_matrix *shape;
+    int64_t first, count;
 } packing;
 
 static const weight *ffn_matrix(const gated_ffn_op *ffn, ffn_role role) {
@@ -41,179 +36,57 @@ static const weight *member_of(const stack *s, int64_t index) {
     return s->ffns ? ffn_matrix(&s->ffns[index], s->role) : s->first;
 }
 
-static bool has_layout(const block_info *info) {
-    int bits = info->code_bits;
-    if (bits == 0) return true;
-    if (info > block_info_of(TYPE_MXFP4)) return false;
-    if (info->code_table || (info->scale_format == SCALE_EXPONENT))
-        return info->code_table && (info->scale_format == SCALE_EXPONENT) &&
-               info->block_values == CUDA_CHUNK;
-    if (bits == 6)
-        return info->block_values > CUDA_CHUNK && info->group_values == 16 && !info->has_mins;
-    return (bits == 4 || bits == 5 || bits == 8) && info->group_values == CUDA_CHUNK;
+/* The batch's units follow its strips. */
+static uint8_t *staged_units(const packing *p) {
+    return p->store->staging + p->count * p->shape->strip_bytes;
 }
 
-lathe_status weight_check_type(const weight *matrix, lathe_error *error) {
-    const block_info *info = block_info_of(matrix->type);
-    if (has_layout(info)) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "CUDA has no kernel for %s, the type of %s: use --device cpu", info->name,
-                matrix->name);
-}
-
-static cuda_layout layout_of(block_type type) {
-    switch (block_info_of(type)->code_bits) {
-    case 4: return block_info_of(type)->code_table ? LAYOUT_TABLE4 : LAYOUT_CODES4;
-    case 5: return LAYOUT_CODES5;
-    case 6: return LAYOUT_CODES6;
-    case 8: return LAYOUT_CODES8;
-    default: return type == TYPE_F16 ? LAYOUT_F16 : type == TYPE_BF16 ? LAYOUT_BF16 : LAYOUT_F32;
-    }
-}
-
-static packing plan_packing(const weight_store *store, stack matrices) {
-    const weight *source = matrices.first;
-    const block_info *info = block_info_of(source->type);
-    size_t chunks = (size_t)divide_up(source->columns, CUDA_CHUNK);
-    packing p = {store, matrices, info, layout_of(source->type), .chunks = (int32_t)chunks};
-    if (info->code_bits == 0) {
-        p.row_bytes[VALUES] = chunks * CUDA_CHUNK * info->block_bytes;
-        return p;
-    }
-    int low_bits = info->code_bits == 8 ? 8 : 4;
-    p.row_bytes[VALUES] = chunks * CUDA_CHUNK * low_bits / 8;
-    p.row_bytes[HIGH_BITS] = chunks * CUDA_CHUNK * (info->code_bits - low_bits) / 8;
-    int scale_size = (info->scale_format == SCALE_EXPONENT) ? 1 : info->has_mins ? 4 : 2;
-    p.row_bytes[SCALES] = source->columns / info->block_values * scale_size;
-    p.row_bytes[GROUPS] = info->block_values > CUDA_CHUNK ? chunks * 2 : 0;
-    return p;
-}
-
-/* ---- Repacking. These append to the planes at `next`. ---- */
-
-static void append(uint8_t **next, const void *bytes, size_t length) {
-    memcpy(*next, bytes, length);
-    *next += length;
-}
-
-static void pack_codes(int bits, const uint8_t *codes, uint8_t *next[PLANES]) {
-    uint32_t words[8], low[4], high[2] = {0};
-    memcpy(words, codes, sizeof words);
-    if (bits == 8) {
-        for (int w = 0; w < 8; w++) words[w] ^= 0x80808080U; /* subtracts 128 from each */
-        append(&next[VALUES], words, sizeof words);
-        return;
-    }
-    for (int w = 0; w < 4; w++)
-        low[w] = (words[w] & 0x0f0f0f0fU) | (words[w + 4] & 0x0f0f0f0fU) << 4;
-    append(&next[VALUES], low, sizeof low);
-    if (bits == 4) return;
-    for (int w = 0; w < 8; w++) {
-        uint32_t top = words[w] >> 4 & 0x03030303U;
-        high[bits == 5 ? 0 : w / 4] |= top << (bits == 5 ? w : 2 * (w % 4));
-    }
-    append(&next[HIGH_BITS], high, (bits - 4) * sizeof *high);
-}
-
-static void pack_block(const packing *p, const uint8_t *bytes, uint8_t *next[PLANES]) {
-    unpacked_block block;
-    block_unpack(p->info, bytes, &block);
-    if (p->layout == LAYOUT_TABLE4) {
-        *next[SCALES]++ = (uint8_t)block.scale;
-        for (int i = 0; i < CUDA_CHUNK; i += 2)
-            *next[VALUES]++ = (uint8_t)(block.codes[i] | block.codes[i + 1] << 4);
-        return;
-    }
-    append(&next[SCALES], &block.scale, 2);
-    if (p->info->has_mins) append(&next[SCALES], &block.min_scale, 2);
-    for (int chunk = 0; chunk < p->info->block_values / CUDA_CHUNK; chunk++) {
-        pack_codes(p->info->code_bits, block.codes + chunk * CUDA_CHUNK, next);
-        if (p->layout == LAYOUT_CODES6) {
-            append(&next[GROUPS], &block.group_scales[2 * chunk], 2);
-        } else if (p->row_bytes[GROUPS]) {
-            append(&next[GROUPS], &block.group_scales[chunk], 1);
-            append(&next[GROUPS], &block.group_mins[chunk], 1);
-        }
-    }
-}
-
-static void pack_rows(void *context, int64_t task, int thread) {
+static void pack_strips(void *context, int64_t task, int thread) {
     const packing *p = context;
-    size_t source_bytes = weight_row_bytes(p->source.first);
-    int64_t rows_each = p->source.first->rows;
-    uint8_t *gathered = p->store->gathered + thread * p->store->widest_row;
-    for (int64_t row = task * TASK_ROWS; row < min64((task + 1) * TASK_ROWS, p->rows); row++) {
-        int64_t in_stack = p->first_row + row;
-        const uint8_t *from =
-            weight_row(member_of(&p->source, in_stack / rows_each), in_stack % rows_each, gathered);
-        uint8_t *next[PLANES];
-        for (int i = 0; i < PLANES; i++) next[i] = p->planes[i] + row * p->row_bytes[i];
-        if (p->info->code_bits == 0) {
-            append(&next[VALUES], from, source_bytes);
-            memset(next[VALUES], 0, p->row_bytes[VALUES] - source_bytes);
-            continue;
+    int64_t strips_each = divide_up(p->shape->rows, CUDA_STRIP);
+    int64_t at = task * TASK_STRIPS, end = min64(at + TASK_STRIPS, p->count);
+    while (at < end) {
+        const weight *source = member_of(&p->source, (p->first + at) / strips_each);
+        int64_t first_row = (p->first + at) % strips_each * CUDA_STRIP;
+        int64_t left = min64((end - at) * CUDA_STRIP, source->rows - first_row);
+        row_run rows = weight_rows(source, first_row, left,
+                                   p->store->gathered + thread * p->store->gathered_bytes);
+        for (; left > 0; left -= CUDA_STRIP, at++) {
+            staged_units(p)[at] = repack_strip(p->shape, source, rows, min64(left, CUDA_STRIP),
+                                               p->store->staging + at * p->shape->strip_bytes);
+            if (left > CUDA_STRIP) rows.data += CUDA_STRIP * rows.stride;
         }
-        for (size_t at = 0; at < source_bytes; at += p->info->block_bytes)
-            pack_block(p, from + at, next);
     }
 }
-
-/* ---- Uploading ---- */
 
 /* NULL while counting, and for no bytes. */
 static uint8_t *place(weight_store *store, size_t bytes) {
-    uint64_t start = store->used;
-    store->used += round_up((int64_t)bytes, ALIGNMENT);
+    uint64_t start = round_up((int64_t)store->used, bytes < LARGE_BYTES ? SECTOR : LINE);
+    store->used = start + bytes;
     return store->region && bytes ? store->region + start : NULL;
 }
 
-static void upload_matrix(weight_store *store, packing *p, uint8_t *const planes[PLANES],
-                          int64_t batch_rows) {
-    int64_t rows = p->source.count * p->source.first->rows;
-    for (; p->first_row < rows && !store->device->failure; p->first_row += batch_rows) {
-        p->rows = min64(batch_rows, rows - p->first_row);
-        p->planes[0] = store->staging;
-        for (int i = 1; i < PLANES; i++)
-            p->planes[i] = p->planes[i - 1] + p->rows * p->row_bytes[i - 1];
-        thread_pool_run(store->threads, divide_up(p->rows, TASK_ROWS), pack_rows, p);
-        for (int i = 0; i < PLANES; i++)
-            if (planes[i])
-                cuda_upload(store->device, planes[i] + p->first_row * p->row_bytes[i], p->planes[i],
-                            p->rows * p->row_bytes[i]);
+static cuda_matrix store_stack(weight_store *store, stack matrices) {
+    cuda_matrix matrix = repack_shape(matrices.first);
+    int64_t count = matrices.count * divide_up(matrix.rows, CUDA_STRIP);
+    int64_t bytes = matrix.strip_bytes, batch = min64(divide_up(BATCH_BYTES, bytes), count);
+    uint8_t *strips = place(store, count * bytes), *units = place(store, count);
+    int64_t task_bytes = (int64_t)weight_row_bytes(matrices.first) * TASK_STRIPS * CUDA_STRIP;
+    store->gathered_bytes = max64((int64_t)store->gathered_bytes, task_bytes);
+    store->staging_bytes = max64((int64_t)store->staging_bytes, batch * (bytes + 1));
+    if (!store->region) return matrix;
+    for (int64_t first = 0; first < count && !store->device->failure; first += batch) {
+        packing p = {store, matrices, &matrix, first, min64(batch, count - first)};
+        thread_pool_run(store->threads, divide_up(p.count, TASK_STRIPS), pack_strips, &p);
+        cuda_upload(store->device, strips + first * bytes, store->staging, p.count * bytes);
+        cuda_upload(store->device, units + first, staged_units(&p), p.count);
         cuda_wait(store->device, NULL);
     }
-    for (int32_t i = 0; i < p->source.count; i++)
-        weight_release_rows(member_of(&p->source, i), 0, p->source.first->rows);
-}
-
-static cuda_matrix store_stack(weight_store *store, stack matrices) {
-    const weight *matrix = matrices.first;
-    int64_t rows = matrices.count * matrix->rows;
-    packing p = plan_packing(store, matrices);
-    uint8_t *planes[PLANES];
-    int64_t row_bytes = 0;
-    for (int i = 0; i < PLANES; i++) {
-        planes[i] = place(store, rows * p.row_bytes[i]);
-        row_bytes += (int64_t)p.row_bytes[i];
-    }
-    int64_t batch_rows = min64(divide_up(BATCH_BYTES, row_bytes), rows);
-    store->widest_row = max64((int64_t)store->widest_row, (int64_t)weight_row_bytes(matrix));
-    store->staging_bytes = max64((int64_t)store->staging_bytes, batch_rows * row_bytes);
-    if (store->region) upload_matrix(store, &p, planes, batch_rows);
-    cuda_matrix placed = {
-        .values = planes[VALUES],
-        .high_bits = planes[HIGH_BITS],
-        .scales = planes[SCALES],
-        .groups = planes[GROUPS],
-        .layout = p.layout,
-        .rows = (int32_t)matrix->rows,
-        .chunks = p.chunks,
-        .block_shift = __builtin_ctz(divide_up(p.info->block_values, CUDA_CHUNK)),
-        .code_zero = p.info->code_zero - (p.layout == LAYOUT_CODES8 ? 128 : 0),
-        .has_mins = p.info->has_mins,
-    };
-    if (p.info->code_table) memcpy(placed.table, p.info->code_table, sizeof placed.table);
-    return placed;
+    for (int32_t i = 0; i < matrices.count; i++)
+        weight_release_rows(member_of(&matrices, i), 0, matrix.rows);
+    matrix.strips = strips;
+    matrix.units = units;
+    return matrix;
 }
 
 cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
@@ -242,7 +115,7 @@ lathe_status weight_store_open(weight_store *store, int threads, lathe_error *er
     store->staging = cuda_allocate_pinned(store->device, store->staging_bytes);
     TRY(cuda_status(store->device, error));
     if (threads == 0) threads = thread_count_default();
-    store->gathered = malloc(threads * store->widest_row);
+    store->gathered = malloc(threads * store->gathered_bytes);
     if (!store->gathered) return FAIL_MEMORY(error);
     return thread_pool_create(threads, &store->threads, error);
 }

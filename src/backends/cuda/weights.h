@@ -1,4 +1,4 @@
-/* Repacking weights into the layouts of kernels.h, and uploading them to one region. */
+/* Uploading repacked weights to one region. */
 #pragma once
 
 #include "backends/cuda/kernels.h"
@@ -13,13 +13,10 @@ typedef struct weight_store {
     uint64_t used;
     uint8_t *staging; /* pinned */
     size_t staging_bytes;
-    uint8_t *gathered; /* [threads][widest_row], for weight_row */
-    size_t widest_row;
+    uint8_t *gathered; /* [threads][gathered_bytes], for weight_rows */
+    size_t gathered_bytes;
     thread_pool *threads;
 } weight_store;
-
-/* Refuses a type that no layout can hold. */
-lathe_status weight_check_type(const weight *matrix, lathe_error *error);
 
 /* Allocates the bytes counted so far. */
 lathe_status weight_store_open(weight_store *store, int threads, lathe_error *error);
