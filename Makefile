@@ -26,7 +26,7 @@ EXPORT_FLAGS := -Wl,-exported_symbols_list,mk/exports.list
 OWN_FOLDER := @loader_path
 endif
 
-CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash
+CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash zlib
 COMMAND_PACKAGES := libcurl libcrypto libedit libevent libevent_pthreads
 package_flags = $(shell pkg-config $(1) $(2) 2>/dev/null)
 

@@ -129,7 +129,7 @@ typedef struct lathe_model_options {
     int32_t cpu_expert_layers, cpu_layers;
 } lathe_model_options;
 
-/* `path` is a GGUF file (any part of a split one) or a Hugging Face folder. */
+/* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */
 lathe_status lathe_model_load(const char *path, const lathe_model_options *options,
                               lathe_model **model, lathe_error *error);
 /* Free the model's streams first. */
@@ -167,7 +167,7 @@ void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as they were fused */
 /* Describes a model as a JSON object, without reading its weights:
  *
- *   {"format": "gguf" or "safetensors", "family": "qwen2",
+ *   {"format": "gguf", "safetensors" or "apr", "family": "qwen2",
  *    "layers", "width", "heads", "kv_heads", "head_size", "feed_forward", "vocabulary",
  *    "context",                  the model's own
  *    "design": [{"op", "layers", ...}],      one for each set of layers in which that op is alike:

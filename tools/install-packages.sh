@@ -29,6 +29,7 @@ list_missing() {
     need_library libpcre2-8 libpcre2-dev pcre2
     need_library libutf8proc libutf8proc-dev utf8proc
     need_library libxxhash libxxhash-dev xxhash
+    need_library zlib zlib1g-dev zlib
     need_library libcurl libcurl4-openssl-dev curl
     need_library libcrypto libssl-dev openssl@3
     need_library libedit libedit-dev libedit

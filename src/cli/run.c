@@ -201,7 +201,7 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
         .operands = "MODEL [PROMPT]",
         .summary =
             "Answers PROMPT, piped input, or both together. With neither, starts a chat.\n"
-            "MODEL is a GGUF file, a Hugging Face folder, or a name, which is pulled if it is\n"
+            "MODEL is a GGUF or APR file, a Hugging Face folder, or a name, pulled if it is\n"
             "not yet stored. Sampling defaults come from the model.",
         .fewest_operands = 1,
         .most_operands = 2,

@@ -88,8 +88,7 @@ static void add_shapes(report *r, json_object *root, const blueprint *b) {
     int64_t feed_forward = 0;
     for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
         if (o->kind == OP_GATED_FFN) feed_forward = max64(feed_forward, o->gated_ffn.up.rows);
-    bool is_gguf = checkpoint_format_of(b->source) == FORMAT_GGUF;
-    report_string(r, root, "format", is_gguf ? "gguf" : "safetensors");
+    report_string(r, root, "format", checkpoint_format_name(b->source));
     report_string(r, root, "family", traits->family);
     report_integer(r, root, "layers", traits->layers);
     report_integer(r, root, "width", traits->width);

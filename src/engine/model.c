@@ -152,6 +152,8 @@ lathe_status model_load_on(const backend *forced, const char *path,
     lathe_model *loaded = calloc(1, sizeof *loaded);
     if (!loaded) return FAIL_MEMORY(error);
     lathe_status status = blueprint_open(&loaded->blueprint, path, options, error);
+    const blueprint *b = &loaded->blueprint;
+    if (status == LATHE_OK) status = checkpoint_verify(b->source, b->options.threads, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
     if (status == LATHE_OK)
         *model = loaded;

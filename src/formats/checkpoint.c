@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -25,6 +26,22 @@ char *reader_copy_string(checkpoint *source, const char *data, size_t length) {
     memcpy(copy, data, length);
     copy[length] = '\0';
     return copy;
+}
+
+void *reader_keep(checkpoint *source, buffer *bytes) {
+    buffer_append(bytes, "", 0);
+    void **slot = bytes->failed ? NULL : buffer_extend(&source->allocations, sizeof *slot);
+    if (!slot) {
+        buffer_free(bytes);
+        return NULL;
+    }
+    *slot = bytes->data;
+    *bytes = (buffer){0};
+    return *slot;
+}
+
+bool reader_view_is(string_view view, const char *text) {
+    return view.length == strlen(text) && memcmp(view.data, text, view.length) == 0;
 }
 
 static bool starts_with(const mapped_file *file, const char *start) {
@@ -134,6 +151,16 @@ lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYT
 
 /* ---- Opening ---- */
 
+/* Its first bytes decide, since a file in a store may have any name. */
+lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error) {
+    mapped_file *file;
+    TRY(mapped_file_open(path, &file, error));
+    bool is_apr =
+        starts_with(file, "APR") || (reader_ends_with(path, ".apr") && !starts_with(file, "GGUF"));
+    mapped_file_free(file);
+    return is_apr ? apr_read(source, path, error) : gguf_read(source, path, error);
+}
+
 static lathe_status read_path(checkpoint *source, const char *path, lathe_error *error) {
     struct stat facts;
     if (stat(path, &facts) != 0) {
@@ -142,7 +169,7 @@ static lathe_status read_path(checkpoint *source, const char *path, lathe_error 
         return FAIL(error, LATHE_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
     }
     if (S_ISDIR(facts.st_mode)) return folder_read(source, path, NULL, error);
-    if (!reader_ends_with(path, ".safetensors")) return gguf_read(source, path, error);
+    if (!reader_ends_with(path, ".safetensors")) return reader_read_file(source, path, error);
     const char *slash = strrchr(path, '/');
     const char *folder = slash ? reader_copy_string(source, path, (size_t)(slash + 1 - path)) : ".";
     if (!folder) return FAIL_MEMORY(error);
@@ -189,6 +216,14 @@ spelled_matrix tensor_matrix(const tensor *t) {
 
 checkpoint_format checkpoint_format_of(const checkpoint *source) { return source->format; }
 
+const char *checkpoint_format_name(const checkpoint *source) {
+    return source->apr_path ? "apr" : source->format == FORMAT_GGUF ? "gguf" : "safetensors";
+}
+
+bool checkpoint_has_gguf_tokenizer(const checkpoint *source) {
+    return !source->folder || checkpoint_array(source, "tokenizer.ggml.tokens");
+}
+
 json_object *checkpoint_config(const checkpoint *source) { return source->config; }
 
 lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error) {
@@ -225,7 +260,11 @@ static lathe_status map_optional(const checkpoint *source, const char *name, cha
                                  mapped_file **file, lathe_error *error) {
     *file = NULL;
     if (!source->folder) return LATHE_OK;
-    TRY(reader_join(source->folder, name, path, error));
+    char own_name[PATH_BYTES];
+    snprintf(own_name, sizeof own_name, "%s.%s", source->stem ? source->stem : "", name);
+    if (!source->stem || reader_join(source->folder, own_name, path, NULL) != LATHE_OK ||
+        access(path, F_OK) != 0)
+        TRY(reader_join(source->folder, name, path, error));
     lathe_error failure;
     lathe_status status = mapped_file_open(path, file, &failure);
     if (status == LATHE_ERROR_NOT_FOUND) return LATHE_OK;

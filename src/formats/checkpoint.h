@@ -26,18 +26,27 @@ int64_t tensor_row_count(const tensor *t);
 /* For spelled_rows, which gives any tensor's rows as blocks of its type. */
 spelled_matrix tensor_matrix(const tensor *t);
 
+/* How settings and tensors are spelled. An APR file is shown in whichever its weights follow. */
 typedef enum checkpoint_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } checkpoint_format;
 
 typedef struct checkpoint checkpoint;
 
-/* `path` is a GGUF file, any part of a split one, a Hugging Face folder, or a safetensors file in
- * such a folder. A folder may lack weights, so that its tokenizer alone can be read. */
+/* `path` is a GGUF file, any part of a split one, an APR file, a Hugging Face folder, or a
+ * safetensors file in such a folder. A folder may lack weights, so that its tokenizer alone can be
+ * read. */
 lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error);
 void checkpoint_free(checkpoint *source);
 /* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */
 lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error);
 
+/* Reads the whole file and checks its checksum, if it has one. 0 threads means the default. */
+lathe_status checkpoint_verify(const checkpoint *source, int threads, lathe_error *error);
+
 checkpoint_format checkpoint_format_of(const checkpoint *source);
+const char *checkpoint_format_name(const checkpoint *source); /* "gguf", "safetensors" or "apr" */
+/* Whether the tokenizer is in GGUF's keys, and not in a folder's files. In APR, either goes with
+ * either spelling of the rest. */
+bool checkpoint_has_gguf_tokenizer(const checkpoint *source);
 size_t checkpoint_tensor_count(const checkpoint *source);
 const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index); /* in order of name */
 const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name); /* or NULL */

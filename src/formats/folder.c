@@ -161,15 +161,16 @@ static lathe_status read_hugging_face(checkpoint *source, const listing *files, 
 
 static lathe_status read_listing(checkpoint *source, const listing *files, const char *chosen,
                                  lathe_error *error) {
-    const char *safetensors[2], *ggufs[2];
+    const char *safetensors[2], *singles[2];
     find_models(files, ".safetensors", safetensors);
-    find_models(files, ".gguf", ggufs);
-    if (chosen || safetensors[0] || !ggufs[0])
+    find_models(files, ".gguf", singles);
+    if (!singles[0]) find_models(files, ".apr", singles);
+    if (chosen || safetensors[0] || !singles[0])
         return read_hugging_face(source, files, chosen, error);
-    if (ggufs[1]) return fail_several(files, ggufs, error);
+    if (singles[1]) return fail_several(files, singles, error);
     char path[PATH_BYTES];
-    TRY(reader_join(files->folder, ggufs[0], path, error));
-    return gguf_read(source, path, error);
+    TRY(reader_join(files->folder, singles[0], path, error));
+    return reader_read_file(source, path, error);
 }
 
 lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/half.h"
 #include "base/json.h"
+#include "formats/gguf_types.h"
 #include "formats/reader.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read in place");
@@ -39,24 +40,6 @@ enum {
     MAX_TENSORS = 1 << 20,
     MAX_SETTING_VALUES = 1 << 20,
     MAX_ARRAY_ITEMS = 1 << 24,
-};
-
-/* Tensor types by GGUF's numbers. */
-static const struct {
-    uint32_t id;
-    block_type type;
-} supported_types[] = {
-    {0, TYPE_F32},   {1, TYPE_F16},   {2, TYPE_Q4_0},    {3, TYPE_Q4_1},
-    {6, TYPE_Q5_0},  {7, TYPE_Q5_1},  {8, TYPE_Q8_0},    {12, TYPE_Q4_K},
-    {13, TYPE_Q5_K}, {14, TYPE_Q6_K}, {30, TYPE_BF16},   {39, TYPE_MXFP4},
-    {10, TYPE_Q2_K}, {11, TYPE_Q3_K}, {20, TYPE_IQ4_NL}, {23, TYPE_IQ4_XS},
-};
-
-static const char *const other_type_names[] = {
-    [9] = "Q8_1",   [15] = "Q8_K",  [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
-    [19] = "IQ1_S", [21] = "IQ3_S", [22] = "IQ2_S",   [24] = "I8",     [25] = "I16",
-    [26] = "I32",   [27] = "I64",   [28] = "F64",     [29] = "IQ1_M",  [34] = "TQ1_0",
-    [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0",    [42] = "Q2_0",
 };
 
 /* Reads one file. After a failure every read gives zeros, so callers check now and then. */
@@ -216,12 +199,11 @@ static void read_setting(cursor *c, json_object *settings) {
 /* ---- Tensors ---- */
 
 static void set_tensor_type(cursor *c, uint32_t id, tensor *t) {
-    for (size_t i = 0; i < COUNT_OF(supported_types); i++) {
-        if (supported_types[i].id != id) continue;
-        t->type = supported_types[i].type;
+    if (gguf_type_of_number(id) != TYPE_COUNT) {
+        t->type = gguf_type_of_number(id);
         return;
     }
-    t->unsupported_type = id < COUNT_OF(other_type_names) ? other_type_names[id] : NULL;
+    t->unsupported_type = gguf_other_type_name(id);
     if (t->unsupported_type) return;
     char name[32];
     snprintf(name, sizeof name, "number %" PRIu32, id);

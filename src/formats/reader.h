@@ -16,7 +16,10 @@ typedef struct named_array {
 
 struct checkpoint {
     checkpoint_format format;
-    const char *folder; /* NULL for GGUF */
+    const char *folder; /* NULL for a file that needs no others */
+    const char *stem; /* or NULL; STEM.tokenizer.json then comes before tokenizer.json, and so on */
+    const char *apr_path;           /* NULL for other formats */
+    const mapped_file *checksummed; /* ends with the CRC-32 of the rest; or NULL */
     json_object *config;
     lathe_error weights_error; /* why a folder has no tensors; LATHE_OK if it has */
     buffer tensors;            /* tensor[], sorted by name once open */
@@ -28,6 +31,9 @@ struct checkpoint {
 /* Memory that lasts as long as the checkpoint, or NULL. */
 void *reader_allocate(checkpoint *source, size_t bytes);
 char *reader_copy_string(checkpoint *source, const char *data, size_t length);
+/* Takes over a buffer's bytes for as long, and leaves it empty. NULL if it had failed. */
+void *reader_keep(checkpoint *source, buffer *bytes);
+bool reader_view_is(string_view view, const char *text);
 
 /* Maps a file for as long as the checkpoint lasts. Refuses what failed downloads leave behind. */
 lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
@@ -53,7 +59,10 @@ bool reader_ends_with(const char *text, const char *end);
 lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYTES],
                          lathe_error *error);
 
+/* A GGUF or APR file. */
+lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error);
 lathe_status gguf_read(checkpoint *source, const char *path, lathe_error *error);
+lathe_status apr_read(checkpoint *source, const char *path, lathe_error *error);
 lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error *error);
 /* `weights` names one safetensors file to use, or is NULL to look for them. */
 lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,

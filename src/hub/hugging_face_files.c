@@ -72,7 +72,7 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
     return add_file(tree, "model.safetensors", "model.safetensors", model, error);
 }
 
-/* ---- GGUF files ---- */
+/* ---- GGUF files, and APR files, which are chosen in the same way ---- */
 
 /* STEM.gguf, or STEM-00001-of-00003.gguf and its fellows. */
 typedef struct gguf_set {
@@ -81,15 +81,26 @@ typedef struct gguf_set {
     int parts;        /* 0 when it is not split */
 } gguf_set;
 
+/* APR's only where it is asked for by name, or is all that there is. */
+static const char *choose_extension(const json_object *tree, const char *tag) {
+    bool has_gguf = false, has_apr = false;
+    for (size_t i = 0; i < json_length(tree); i++) {
+        has_gguf |= name_ends_with(path_at(tree, i), ".gguf");
+        has_apr |= name_ends_with(path_at(tree, i), ".apr");
+    }
+    return has_apr && (!has_gguf || name_ends_with(tag, ".apr")) ? ".apr" : ".gguf";
+}
+
 /* False for anything but a language model's weights. */
-static bool read_gguf_set(const char *path, gguf_set *set) {
-    if (!name_ends_with(path, ".gguf") || strlen(path) >= sizeof set->stem ||
+static bool read_gguf_set(const char *path, const char *extension, gguf_set *set) {
+    if (!name_ends_with(path, extension) || strlen(path) >= sizeof set->stem ||
         strcasestr(last_part(path), "mmproj") || name_ends_with(path, "imatrix.gguf"))
         return false;
-    size_t length = strlen(path) - strlen(".gguf"), numbering = strlen("-00001-of-00003");
+    size_t length = strlen(path) - strlen(extension), numbering = strlen("-00001-of-00003");
     const char *tail = length > numbering ? path + length - numbering : "";
-    bool split = *tail == '-' && strspn(tail + 1, "0123456789") == 5 &&
-                 !strncmp(tail + 6, "-of-", 4) && strspn(tail + 10, "0123456789") == 5;
+    bool split = !strcmp(extension, ".gguf") && *tail == '-' &&
+                 strspn(tail + 1, "0123456789") == 5 && !strncmp(tail + 6, "-of-", 4) &&
+                 strspn(tail + 10, "0123456789") == 5;
     *set = (gguf_set){.path = path, .parts = split ? (int)strtol(tail + 10, NULL, 10) : 0};
     memcpy(set->stem, path, split ? length - numbering : length);
     return true;
@@ -107,10 +118,12 @@ static bool has_tag(const gguf_set *set, const char *tag) {
 /* Among sets with the tag (any, for NULL), the one with the plainest name, and whole rather than
  * split. Returns whether there is one; `has_rival` tells of another with a different stem. */
 static bool find_set(const json_object *tree, const char *tag, gguf_set *best, bool *has_rival) {
+    const char *extension = choose_extension(tree, tag ? tag : "");
     bool found = *has_rival = false;
     for (size_t i = 0; i < json_length(tree); i++) {
         gguf_set set;
-        if (!read_gguf_set(path_at(tree, i), &set) || (tag && !has_tag(&set, tag))) continue;
+        if (!read_gguf_set(path_at(tree, i), extension, &set) || (tag && !has_tag(&set, tag)))
+            continue;
         bool same = found && strcmp(set.stem, best->stem) == 0;
         *has_rival |= found && !same;
         if (!found || strlen(set.stem) < strlen(best->stem) || (same && !set.parts)) *best = set;
@@ -121,10 +134,11 @@ static bool find_set(const json_object *tree, const char *tag, gguf_set *best, b
 
 static lathe_status refuse_tag(const json_object *tree, const model_name *name, const char *tag,
                                lathe_error *error) {
+    const char *extension = choose_extension(tree, tag);
     buffer tags = {0};
     for (size_t i = 0; i < json_length(tree); i++) {
         gguf_set set;
-        if (!read_gguf_set(path_at(tree, i), &set)) continue;
+        if (!read_gguf_set(path_at(tree, i), extension, &set)) continue;
         const char *word = set.stem + strlen(set.stem);
         while (word > set.stem && !strchr("-./", word[-1])) word--;
         char item[MANIFEST_PATH_SIZE + 2];
@@ -143,6 +157,24 @@ static lathe_status refuse_tag(const json_object *tree, const model_name *name, 
     return LATHE_ERROR_NOT_FOUND;
 }
 
+/* An APR file may rely on these to lie beside it. */
+static lathe_status add_apr_files(const json_object *tree, const gguf_set *set, manifest *model,
+                                  lathe_error *error) {
+    static const char *const companions[] = {"config.json", "generation_config.json",
+                                             "tokenizer.json", "tokenizer_config.json",
+                                             "chat_template.jinja"};
+    TRY(add_file(tree, set->path, last_part(set->path), model, error));
+    int folder_length = (int)(last_part(set->path) - set->path);
+    for (size_t i = 0; i < COUNT_OF(companions); i++) {
+        char path[MANIFEST_PATH_SIZE + 32];
+        snprintf(path, sizeof path, "%s.%s", set->stem, companions[i]);
+        if (!hugging_face_entry(tree, path))
+            snprintf(path, sizeof path, "%.*s%s", folder_length, set->path, companions[i]);
+        if (hugging_face_entry(tree, path)) TRY(add_file(tree, path, companions[i], model, error));
+    }
+    return LATHE_OK;
+}
+
 lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
                                       lathe_error *error) {
     bool untagged = name_has_default_tag(&model->name), has_rival;
@@ -153,6 +185,7 @@ lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
     } else if (!untagged || !find_set(tree, NULL, &set, &has_rival) || has_rival) {
         return refuse_tag(tree, &model->name, tag, error);
     }
+    if (name_ends_with(set.path, ".apr")) return add_apr_files(tree, &set, model, error);
     if (!set.parts) return add_file(tree, set.path, last_part(set.path), model, error);
     for (int part = 1; part <= set.parts; part++) {
         char path[MANIFEST_PATH_SIZE + 32];

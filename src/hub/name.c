@@ -54,7 +54,7 @@ static bool split(char *text, model_name *name) {
 static bool is_address(const char *text) { return strncmp(text, SCHEME, strlen(SCHEME)) == 0; }
 
 /* Turns what follows "https://" on a page of Hugging Face into a name: a repository's main page or
- * list of files means the repository, and a GGUF file's page or download link means that file. */
+ * list of files means the repository, and a model file's page or download link means that file. */
 static void simplify_address(char *address) {
     address[strcspn(address, "?#")] = '\0';
     size_t length = strlen(address);
@@ -66,7 +66,7 @@ static void simplify_address(char *address) {
                    !strncmp(rest, "/resolve/main/", strlen("/resolve/main/"));
     if (strcmp(rest, "/tree/main") == 0) {
         *rest = '\0';
-    } else if (is_file && name_ends_with(rest, ".gguf")) {
+    } else if (is_file && (name_ends_with(rest, ".gguf") || name_ends_with(rest, ".apr"))) {
         const char *file = strrchr(rest, '/') + 1;
         *rest = ':';
         memmove(rest + 1, file, strlen(file) + 1);

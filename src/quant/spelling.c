@@ -208,6 +208,41 @@ static void gather_transposed(const gathering *g) {
     }
 }
 
+/* ---- APR's blocks ---- */
+
+static void gather_apr_q4(const gathering *g) {
+    for (int64_t i = 0; i < g->count; i++) {
+        const uint8_t *from = g->m.data + (g->first + i * g->step) * g->row_bytes;
+        uint8_t *to = g->out + i * g->row_bytes;
+        for (size_t at = 0; at < g->row_bytes; at += (size_t)g->info->block_bytes) {
+            memcpy(to + at, from + at, 2);
+            pair_halves(from + at + 2, to + at + 2);
+        }
+    }
+}
+
+/* An f16 scale times a 6-bit one is exact as a float. */
+static void gather_flat_q4_k(const gathering *g) {
+    enum { GROUP = 32, GROUPS = 8 };
+    const block_info *q4_k = block_info_of(TYPE_Q4_K);
+    int64_t row_groups = g->m.columns / GROUP, unpacked = -1;
+    unpacked_block block = {0};
+    uint8_t *to = g->out;
+    for (int64_t i = 0; i < g->count * row_groups; i++, to += g->info->block_bytes) {
+        int64_t place = (g->first + i / row_groups * g->step) * row_groups + i % row_groups;
+        int64_t group = place % GROUPS;
+        if (unpacked != place / GROUPS)
+            block_unpack(q4_k, g->m.data + place / GROUPS * q4_k->block_bytes, &block);
+        unpacked = place / GROUPS;
+        float head[2] = {scale_value(SCALE_F16, block.scale) * (float)block.group_scales[group],
+                         -scale_value(SCALE_F16, block.min_scale) * (float)block.group_mins[group]};
+        memcpy(to, head, sizeof head);
+        const uint8_t *codes = block.codes + group * GROUP;
+        for (int j = 0; j < GROUP / 2; j++)
+            to[sizeof head + j] = (uint8_t)(codes[2 * j] | codes[2 * j + 1] << 4);
+    }
+}
+
 /* ---- Rows ---- */
 
 static void gather_quantised(const gathering *g) {
@@ -239,12 +274,23 @@ row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *sc
     g.out = scratch;
     g.code_bytes = (size_t)g.info->block_values / 8 * (size_t)g.info->code_bits;
     g.head_bytes = (size_t)g.info->block_bytes - g.code_bytes;
-    (m.spelling->kind == SPELLED_TRANSPOSED ? gather_transposed : gather_quantised)(&g);
+    switch (m.spelling->kind) {
+    case SPELLED_TRANSPOSED: gather_transposed(&g); break;
+    case SPELLED_APR_Q4: gather_apr_q4(&g); break;
+    case SPELLED_FLAT_Q4_K: gather_flat_q4_k(&g); break;
+    default: gather_quantised(&g);
+    }
     return (row_run){scratch, g.row_bytes};
 }
 
 void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all) {
     const matrix_spelling *s = m.spelling;
+    if (s->kind == SPELLED_APR_Q4 || s->kind == SPELLED_FLAT_Q4_K) {
+        size_t bytes = (size_t)m.columns / 32 * 18; /* a row of either, on average */
+        int64_t start = file_row(s, first), end = file_row(s, first + count - 1) + 1;
+        region_release_file_pages(m.data + start * bytes, (end - start) * bytes);
+        return;
+    }
     size_t row_bytes = block_info_of(m.type)->code_bits && s->kind != SPELLED_BLOCKS
                            ? stream_bytes(m)
                            : block_row_bytes(m.type, m.columns);

@@ -13,6 +13,8 @@ typedef enum spelling_kind {
     SPELLED_STREAMS,    /* [rows] streams of codes */
     SPELLED_GPTQ,       /* [words of a row's stream][file_rows] */
     SPELLED_AWQ,        /* [columns][file_rows / 8] words, of rows 0, 2, 4, 6, 1, 3, 5, 7 */
+    SPELLED_APR_Q4,     /* as Q4_0's blocks, but neighbours share a byte */
+    SPELLED_FLAT_Q4_K,  /* Q4_K blocks that run on from row to row; gathered as AFFINE4_G32_F32 */
 } spelling_kind;
 
 /* Something that each group of values has. Strides are in bytes; 0 repeats an entry. */

@@ -89,7 +89,7 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
                          const char *template_override, lathe_error *error) {
     tokenizer->model.words = &tokenizer->words;
     tokenizer->infill.prefix = NO_TOKEN;
-    if (checkpoint_format_of(source) == FORMAT_GGUF)
+    if (checkpoint_has_gguf_tokenizer(source))
         TRY(tokenizer_read_gguf(tokenizer, source, error));
     else
         TRY(tokenizer_read_folder(tokenizer, source, error));
