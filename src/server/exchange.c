@@ -120,14 +120,7 @@ static void *run_handler(void *context) {
     exchange *x = &c->x;
     if (parse_body(c)) c->handler(x);
     json_object_put(x->body.object);
-    if (x->out.failed) problem_out_of_memory(&x->problem);
-    if (x->problem.status && (!x->has_told_problem || x->out.failed)) {
-        buffer_free(&x->out);
-        x->out = (buffer){0};
-        if (x->streaming) buffer_append_string(&x->out, c->dialect->before_late_problem);
-        c->dialect->write_problem(&x->out, &x->problem);
-        if (x->streaming) buffer_append_string(&x->out, c->dialect->after_late_problem);
-    }
+    exchange_conclude(x, c->dialect);
     if (x->problem.status >= STATUS_INTERNAL)
         service_log(x->service->options, true, "%s failed: %s", x->path, x->problem.message);
     int status = x->problem.status ? x->problem.status : STATUS_OK;

@@ -47,6 +47,17 @@ void exchange_wait(exchange *x);
 /* From any thread. `context` is the exchange. */
 void exchange_notify(void *context);
 
+/* Once the handler has returned: if there is a problem, x->out comes to tell of it. */
+static inline void exchange_conclude(exchange *x, const dialect *speaks) {
+    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->problem.status && (!x->has_told_problem || x->out.failed)) {
+        buffer_free(&x->out);
+        if (x->streaming) buffer_append_string(&x->out, speaks->before_late_problem);
+        speaks->write_problem(&x->out, &x->problem);
+        if (x->streaming) buffer_append_string(&x->out, speaks->after_late_problem);
+    }
+}
+
 /* ---- On the loop's thread ---- */
 
 /* Takes the request over. On failure it is still the caller's. */

@@ -8,13 +8,20 @@
 
 struct json_object;
 
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+#define JINJA_BOUND(usual) ((usual) / 128) /* a fuzzer cannot wait on each endless template */
+#else
+#define JINJA_BOUND(usual) (usual)
+#endif
+
 /* Templates come with downloaded models, so each one is bounded. */
 enum {
     JINJA_MAX_SOURCE_BYTES = 4 << 20,
     JINJA_MAX_SYNTAX_DEPTH = 400, /* of blocks and expressions in the source */
     JINJA_MAX_DEPTH = 1000,       /* of blocks, expressions, macro calls and data, as it runs */
-    JINJA_MAX_STEPS = 500000000,  /* a step is one operation, one item or 16 bytes of text */
-    JINJA_MAX_MEMORY_BYTES = 1 << 30,
+    /* A step is one operation, one item or 16 bytes of text. */
+    JINJA_MAX_STEPS = JINJA_BOUND(500000000),
+    JINJA_MAX_MEMORY_BYTES = JINJA_BOUND(1 << 30),
 };
 
 /* Immutable: any number of threads may render one template at once. */

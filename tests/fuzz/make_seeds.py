@@ -1,0 +1,263 @@
+"""Writes each fuzz target's first inputs to FOLDER/NAME/, and its dictionary to FOLDER/NAME.dict."""
+
+import argparse
+import json
+import random
+import re
+import struct
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+REFERENCE = ROOT / "tests/reference"
+TEMPLATES = ROOT.parent / "shared/data/chat-templates"
+sys.path.insert(0, str(REFERENCE))
+
+# A target's dictionary is the short string literals of the code that it reaches.
+MODEL_SOURCES = ["formats/*.c", "models/*.c", "quant/*.c", "plan/weight.c"]
+SOURCES = {
+    "gguf": [*MODEL_SOURCES, "text/tokenizer_gguf.c"],
+    "safetensors": MODEL_SOURCES,
+    "tokenizer": ["text/tokenizer*.c"],
+    "jinja": ["text/jinja/*.c"],
+    "schema": ["text/grammar/*.c"],
+    "reply": ["text/reply/*.c"],
+    "request": ["server/*.c", "text/chat*.c", "text/grammar/keywords.c"],
+}
+EDGES = "0 -1 1e308 1e-320 NaN 65536 2147483647 4294967296 9223372036854775807 null true [] {}"
+ESCAPES = r"\u0000 \ud800 \u00e9 (?: (?= (?! {2,9} \p{L} [^ {{ }} {% %} é 😀"
+
+
+def dictionary(patterns):
+    code = "".join(p.read_text() for each in patterns for p in sorted((ROOT / "src").glob(each)))
+    words = {*re.findall(r'"([^"\\\s]{2,40})"', re.sub("#include.*", "", code))}
+    words |= {*EDGES.split(), *ESCAPES.split()}
+    return "".join('"' + "".join(rf"\x{b:02x}" for b in w.encode()) + '"\n' for w in sorted(words))
+
+
+def packed(files):
+    """A folder as fuzz_unpack reads it."""
+    texts = {
+        name: text if isinstance(text, str) else json.dumps(text, separators=(",", ":"))
+        for name, text in files.items()
+    }
+    return "".join(f"\f{name}\n{text}" for name, text in texts.items())
+
+
+# ---- Models. The targets supply the weights' bytes ----
+
+
+def gguf_header(path):
+    import gguf
+
+    return path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+
+
+def folder_headers(folder):
+    files = {path.name: json.loads(path.read_text()) for path in folder.glob("*config.json")}
+    files.pop("tokenizer_config.json", None)
+    for path in folder.glob("*.safetensors.index.json"):
+        files[path.name] = json.loads(path.read_text())
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            files[path.name] = file.read(struct.unpack("<Q", file.read(8))[0]).decode().strip()
+    return packed(files)
+
+
+def family_seeds(scratch):
+    """Every design that the tests know, as a folder and as GGUF. This takes torch."""
+    import gguf_files
+    import tiny_models
+
+    small = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    for variant, settings in (tiny_models.VARIANTS | tiny_models.DESIGNS).items():
+        changes = small | {"num_key_value_heads": 1}
+        if "vocab_size_per_layer_input" in settings:
+            changes["vocab_size_per_layer_input"] = small["vocab_size"]
+        folder = scratch / variant
+        tiny_models.make_model(variant, **changes).save_pretrained(folder)
+        yield "safetensors", folder_headers(folder)
+        tokenizer = {"model": {"type": "BPE", "vocab": VOCABULARY, "merges": MERGES}}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"added_tokens": []}))
+        yield "gguf", gguf_header(gguf_files.write_gguf(folder, scratch / "model.gguf", "Q8_0"))
+
+
+LLAMA_TENSORS = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "layers.0.input_layernorm": "blk.0.attn_norm",
+    "layers.0.post_attention_layernorm": "blk.0.ffn_norm",
+    **{f"layers.0.self_attn.{x}_proj": f"blk.0.attn_{x}" for x in "qkv"},
+    "layers.0.self_attn.o_proj": "blk.0.attn_output",
+    **{f"layers.0.mlp.{x}_proj": f"blk.0.ffn_{x}" for x in ["gate", "up", "down"]},
+}
+WIDTH = 64
+
+
+def llama_folder(quantization=None, matrix=None):
+    """`matrix` maps each ending of a layer's matrix to its type, shape and bytes an item."""
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2}
+    config |= dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], WIDTH)
+    config |= {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, **(quantization or {})}
+    header, end = {}, 0
+    for name in LLAMA_TENSORS:
+        parts = {"weight": ("BF16", [WIDTH] if "norm" in name else [WIDTH, WIDTH], 2)}
+        for ending, (kind, shape, size) in (matrix if matrix and "proj" in name else parts).items():
+            for extent in shape:
+                size *= extent
+            entry = {"dtype": kind, "shape": shape, "data_offsets": [end, end := end + size]}
+            header[f"model.{name}.{ending}"] = entry
+    return config, header
+
+
+def folder_seeds():
+    config, header = llama_folder()
+    yield packed({"config.json": config, "model.safetensors": header})
+    yield packed(
+        {
+            "config.json": config,
+            "generation_config.json": {"temperature": 0.5, "top_k": 3, "eos_token_id": [0]},
+            "model.safetensors.index.json": {"weight_map": dict.fromkeys(header, "a.safetensors")},
+            "a.safetensors": json.dumps(header) + "\n<<",
+        }
+    )
+
+
+def gguf_seeds(scratch):
+    import gguf
+    import numpy as np
+
+    for model, kind in [("gpt2", "Q8_0"), ("llama", "F16"), ("gemma4", "Q4_0")]:
+        writer = gguf.GGUFWriter(scratch / "model.gguf", "llama")
+        writer.add_block_count(1)
+        writer.add_head_count(2)
+        for setting in ["context_length", "embedding_length", "feed_forward_length"]:
+            getattr(writer, f"add_{setting}")(WIDTH)
+        writer.add_layer_norm_rms_eps(1e-5)
+        writer.add_array("general.tags", [["a"], ["b", "c"]])
+        writer.add_tokenizer_model(model)
+        writer.add_tokenizer_pre("llama-bpe")
+        writer.add_token_list(list(VOCABULARY))
+        writer.add_token_types([2, 3, 4, 6] + [1] * (len(VOCABULARY) - 4))
+        writer.add_token_scores([-float(i) for i in VOCABULARY.values()])
+        writer.add_token_merges(MERGES)
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(1)
+        writer.add_chat_template(TEMPLATE)
+        for name in LLAMA_TENSORS.values():
+            stored = gguf.GGMLQuantizationType["F32" if "norm" in name else kind]
+            zeros = np.zeros([WIDTH] if "norm" in name else [WIDTH, WIDTH], np.float32)
+            writer.add_tensor(f"{name}.weight", gguf.quantize(zeros, stored), raw_dtype=stored)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        yield gguf_header(scratch / "model.gguf")
+
+
+# ---- Text ----
+
+PIECES = "<unk> <s> <think> <0x0A> a b ab Ġ Ġb ▁ ▁b 1 2 Ã © é Ċ <fim_prefix> <fim_suffix> <fim_middle>"
+VOCABULARY = {piece: index for index, piece in enumerate(PIECES.split())}
+MERGES = ["a b", "Ġ b", "▁ b"]
+TEMPLATE = "{{ bos_token }}{% for m in messages %}<s>{{ m.role }} {{ m.content }}{% endfor %}<s>"
+
+
+def tokenizer_seeds():
+    def steps(key, *items):
+        return {"type": "Sequence", key: [{"type": i} if isinstance(i, str) else i for i in items]}
+
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    split = {"type": "Split", "pattern": {"Regex": r" ?\p{L}+|\s+(?!\S)"}, "behavior": "Isolated"}
+    frame = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"<s>": {"ids": [1]}},
+    }
+    stages = [
+        {"pre_tokenizer": steps("pretokenizers", split, "Digits", "ByteLevel")},
+        {"normalizer": steps("normalizers", "NFKC", "Strip", {"type": "Prepend", "prepend": "▁"})},
+        {"normalizer": replace, "decoder": steps("decoders", "Fuse", {"type": "Strip", "start": 1})},
+        {"pre_tokenizer": steps("pretokenizers", "Punctuation", "WhitespaceSplit", "Metaspace")},
+    ]
+    flags = dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], True)
+    added = [{"id": 1, "content": "<s>", "special": True}, {"id": 2, "content": "<think>", **flags}]
+    for index, stage in enumerate(stages):
+        model = {"type": "BPE", "vocab": VOCABULARY, "unk_token": "<unk>", "byte_fallback": True}
+        model["merges"] = [line.split() for line in MERGES] if index % 2 else MERGES
+        config = {"bos_token": "<s>", "eos_token": {"content": "a"}}
+        config["added_tokens_decoder"] = {"30": {"content": "<|im_end|>"}}
+        config["chat_template"] = [{"name": "default", "template": TEMPLATE}]
+        tokenizer = stage | {"model": model, "added_tokens": added, "post_processor": frame}
+        files = {"tokenizer.json": tokenizer, "tokenizer_config.json": config}
+        yield "ab b, <think> 12é<s>\n" + packed(files)
+
+
+def jinja_seeds():
+    for line in (REFERENCE / "jinja_snippets.txt").read_text().splitlines():
+        yield line.removeprefix("!").translate(str.maketrans("⏎␍⇥", "\n\r\t"))
+    yield from (path.read_text() for path in sorted(TEMPLATES.glob("*.jinja")))
+
+
+def schema_seeds():
+    import grammar_schemas
+
+    chance = random.Random(0)
+    schemas = [*grammar_schemas.WRITTEN, *(grammar_schemas.random_schema(chance) for _ in range(60))]
+    for index, schema in enumerate(schemas):
+        yield f'{index % 4}{json.dumps(schema)}\f{{"a":[1,"b"],"":-2.5e1}}"}}]}}'
+    for pattern in [r"(?:a|é){2,5}[^\d\s]+?\.", r"^(?=.*1)(?!b)\w*$", r"\p{L}\x41\u00e9[a-c-]{3,}"]:
+        yield f"4{pattern}\faé1ab.."
+
+
+ARGUMENTS = r'{"n": 12, "s": "a\n\u00e9", "a": [true, {"b": null}]}'
+# In the order of fuzz_reply.c's formats.
+REPLIES = [
+    f'<think>\nr\n</think>\n\nA\n<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>',
+    "<think>r<tool_call>\n<function=f>\n<parameter=u>\n12\n</parameter>\n<parameter=a>\nTrue\n"
+    "</parameter>\n</function>\n</tool_call>",
+    "<tool_call>f<arg_key>s</arg_key><arg_value>é</arg_value></tool_call><tool_call>f2</tool_call>",
+    f'<|python_tag|>{{"name": "f", "parameters": {ARGUMENTS}}}',
+    f"[THINK]r[/THINK]A[TOOL_CALLS]f[CALL_ID]a1[ARGS]{ARGUMENTS}[TOOL_CALLS]f2[ARGS]{{}}",
+    '<|channel>thought\nr<channel|><|tool_call>call:f{s:<|"|>a"<|"|>,a:{b:[1]}}<tool_call|>',
+    "<|channel|>analysis<|message|>r<|end|><|start|>assistant<|channel|>commentary to=functions.f "
+    f"json<|message|>{ARGUMENTS}",
+    f'[TOOL_CALLS][{{"name": "f", "arguments": {ARGUMENTS}, "id": "a1"}}]',
+]
+
+
+def reply_seeds():
+    for index, reply in enumerate(REPLIES):
+        yield from (f"{index}{settings}{reply}" for settings in "@ABDHP")
+
+
+def all_seeds(scratch, with_families):
+    kinds = {
+        "gguf": gguf_seeds(scratch),
+        "safetensors": folder_seeds(),
+        "tokenizer": tokenizer_seeds(),
+        "jinja": jinja_seeds(),
+        "schema": schema_seeds(),
+        "reply": reply_seeds(),
+        "request": Path(__file__).with_name("requests.txt").read_text().splitlines(),
+    }
+    yield from ((name, seed) for name, seeds in kinds.items() for seed in seeds)
+    if with_families:
+        yield from family_seeds(scratch)
+
+
+def write_seeds(folder, with_families=False):
+    with tempfile.TemporaryDirectory() as scratch:
+        for index, (name, seed) in enumerate(all_seeds(Path(scratch), with_families)):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            data = seed.encode() if isinstance(seed, str) else seed
+            (folder / name / f"seed-{index}").write_bytes(data)
+    for name, patterns in SOURCES.items():
+        (folder / f"{name}.dict").write_text(dictionary(patterns))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    write_seeds(parser.parse_args().folder, with_families=True)
