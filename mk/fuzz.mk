@@ -32,10 +32,16 @@ $(BUILD)/fuzz/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(FUZZ_DRIVER) $(BUILD)/f
 		$(BUILD)/liblathe.a
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) $(FUZZ_ENGINE) $(FUZZ_WRAPS) -o $@ $^ $(COMMAND_LIBS)
 
+FAILING_CALLS = $(shell sed -n 's/^WRAP.\([a-z0-9_]*\),.*/\1/p' tests/fuzz/support/failures.c)
+$(BUILD)/fuzz/fail_allocations: $(BUILD)/obj/tests/fuzz/fail_allocations.o \
+		$(BUILD)/fuzz/support.a $(BUILD)/liblathe.a
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) $(FUZZ_WRAPS) $(FAILING_CALLS:%=-Wl,--wrap=%) -o $@ $^ \
+		$(COMMAND_LIBS)
+
 .PHONY: fuzz fuzz-programs
 fuzz-programs: $(FUZZ_PROGRAMS)
 fuzz:
 	@$(MAKE) BUILD=$(BUILD)-fuzz CC='$(FUZZ_CC)' SANITIZE=address,undefined,fuzzer-no-link \
 		CFLAGS='-O1 -g1' fuzz-programs
 
-test-programs: $(if $(findstring address,$(SANITIZE)),$(FUZZ_PROGRAMS))
+test-programs: $(if $(findstring address,$(SANITIZE)),$(FUZZ_PROGRAMS) $(BUILD)/fuzz/fail_allocations)

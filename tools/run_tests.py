@@ -22,9 +22,10 @@ LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "lay
 REFERENCE_TESTS = Path("tests/reference")
 # The pytest files that also run on a sanitized build.
 LOADS_LIBRARY = ["test_chat_prompt.py", "test_replies.py", "test_tokenizer.py"]
-ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", *LOADS_LIBRARY]
+ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", "test_fuzz.py", *LOADS_LIBRARY]
 TSAN_TESTS = ["test_server*.py"]
 SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
+NEEDS_ASAN = {"test_fuzz.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_speculation"}
 CMOCKA_TEST = re.compile(
@@ -157,7 +158,7 @@ def pytest_stages(build: str, full: bool) -> Iterator[Stage]:
         for path in sorted(path for pattern in patterns for path in REFERENCE_TESTS.glob(pattern)):
             if each != build and not full and path.name in SANITIZED_ONLY_IF_FULL:
                 continue
-            if each == build or path.name not in NEEDS_TORCH:
+            if path.name not in (NEEDS_ASAN if each == build else NEEDS_TORCH):
                 yield f"{path.name} on {each}", partial(run_pytest, each, path, full)
 
 

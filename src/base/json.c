@@ -1,7 +1,9 @@
 #include "base/json.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/error.h"
 
@@ -16,6 +18,20 @@ static lathe_status fail_at(const char *text, size_t offset, const char *cause,
                 cause);
 }
 
+/* json-c's own check lets surrogates and overlong forms through. */
+static lathe_status check_encoding(const char *text, size_t length, lathe_error *error) {
+    const uint8_t *bytes = (const uint8_t *)text;
+    for (size_t at = 0; at < length; at++) {
+        if (bytes[at] > 0 && bytes[at] < 0x80) continue;
+        int32_t character;
+        ptrdiff_t size = utf8proc_iterate(bytes + at, (ptrdiff_t)(length - at), &character);
+        if (size < 2)
+            return fail_at(text, at, "it is not UTF-8 text; save or send it as UTF-8", error);
+        at += (size_t)size - 1;
+    }
+    return LATHE_OK;
+}
+
 lathe_status json_parse_text(const char *text, size_t length, json_object **out,
                              lathe_error *error) {
     *out = NULL;
@@ -25,10 +41,16 @@ lathe_status json_parse_text(const char *text, size_t length, json_object **out,
     }
     if (length == 0) return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON: the text is empty");
     if (length >= INT_MAX) return FAIL(error, LATHE_ERROR_FORMAT, "JSON text is limited to 2 GB");
+    TRY(check_encoding(text, length, error));
     json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
     if (!tokener) return FAIL_MEMORY(error);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    errno = 0;
     json_object *value = json_tokener_parse_ex(tokener, text, (int)length);
+    if (!value && errno == ENOMEM) { /* json-c 0.16 has no error for this, and claims success */
+        json_tokener_free(tokener);
+        return FAIL_MEMORY(error);
+    }
     size_t end = json_tokener_get_parse_end(tokener);
     /* A zero byte tells json-c that no more is coming. */
     if (json_tokener_get_error(tokener) == json_tokener_continue)

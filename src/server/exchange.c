@@ -97,7 +97,7 @@ static void hand_over(channel *c, int status, bool finished) {
 }
 
 bool exchange_flush(exchange *x) {
-    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->out.failed || x->ignored.failed) problem_out_of_memory(&x->problem);
     if (x->problem.status) return false;
     if (x->out.length) x->flushed = seconds_now();
     x->streaming = true;

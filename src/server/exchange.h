@@ -49,7 +49,7 @@ void exchange_notify(void *context);
 
 /* Once the handler has returned: if there is a problem, x->out comes to tell of it. */
 static inline void exchange_conclude(exchange *x, const dialect *speaks) {
-    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->out.failed || x->ignored.failed) problem_out_of_memory(&x->problem);
     if (x->problem.status && (!x->has_told_problem || x->out.failed)) {
         buffer_free(&x->out);
         if (x->streaming) buffer_append_string(&x->out, speaks->before_late_problem);

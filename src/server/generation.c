@@ -22,11 +22,11 @@ static bool check_prompts(generation *g) {
     /* A reply needs room for a token. */
     int context = lathe_model_describe(g->model)->context;
     size_t room = (size_t)context - (!t->embed && t->max_tokens != 0), echoed = 0;
-    for (prompt *each = g->prompts; each < g->prompts + g->prompt_count; each++) {
+    for (size_t i = 0; i < g->prompt_count; i++) {
+        prompt *each = &g->prompts[i];
         size_t length = prompt_length(each);
         char field[FIELD_NAME_SIZE];
-        snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%td]" : "%s", t->input_field,
-                 each - g->prompts);
+        snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, i);
         if (!length) return problem_set(p, STATUS_BAD_REQUEST, field, "is empty");
         if (length > room && t->truncate) {
             prompt_truncate(each, g->model, room);

@@ -20,7 +20,7 @@ static const char TOOLS[] =
     "\"properties\": {\"x\": {\"type\": \"string\", \"description\": \"x\"}}}}}]";
 
 typedef struct trial {
-    const chat_rendering *rendering;
+    chat_rendering *rendering;
     const char *id;
     bool text_arguments;
     jinja_output output; /* of the last rendering; its text is NULL if that failed */
@@ -45,6 +45,7 @@ static bool render(trial *t, buffer *messages) {
                                    NULL);
     }
     if (status == LATHE_OK) status = chat_render(&copy, &t->output, NULL);
+    t->rendering->budget = copy.budget;
     t->out_of_memory |= status == LATHE_ERROR_MEMORY;
     json_object_put(copy.variables);
     buffer_free(&text);
@@ -133,8 +134,7 @@ static void learn(trial *t, chat_habits *habits) {
     habits->content_is_reasoning = !find(t, SAID) || find(t, SAID) > find(t, FIRST_CALL);
 }
 
-lathe_status chat_habits_learn(const chat_rendering *rendering, chat_habits *habits,
-                               lathe_error *error) {
+lathe_status chat_habits_learn(chat_rendering *rendering, chat_habits *habits, lathe_error *error) {
     trial t = {.rendering = rendering};
     *habits = (chat_habits){0};
     learn(&t, habits);
@@ -142,7 +142,7 @@ lathe_status chat_habits_learn(const chat_rendering *rendering, chat_habits *hab
     return t.out_of_memory ? FAIL_MEMORY(error) : LATHE_OK;
 }
 
-lathe_status chat_shows_tools(const chat_rendering *rendering, bool *shown, lathe_error *error) {
+lathe_status chat_shows_tools(chat_rendering *rendering, bool *shown, lathe_error *error) {
     trial t = {.rendering = rendering};
     buffer messages = {0};
     buffer_append_string(&messages, QUESTION);

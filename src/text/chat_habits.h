@@ -23,6 +23,5 @@ typedef struct chat_habits {
     reasoning_place reasoning;
 } chat_habits;
 
-lathe_status chat_habits_learn(const chat_rendering *rendering, chat_habits *habits,
-                               lathe_error *error);
-lathe_status chat_shows_tools(const chat_rendering *rendering, bool *shown, lathe_error *error);
+lathe_status chat_habits_learn(chat_rendering *rendering, chat_habits *habits, lathe_error *error);
+lathe_status chat_shows_tools(chat_rendering *rendering, bool *shown, lathe_error *error);

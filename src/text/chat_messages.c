@@ -253,10 +253,11 @@ static lathe_status render_keeping_instructions(chat_rendering *rendering, json_
     if (status == LATHE_OK)
         status = try_arrangement(rendering, messages, &marked, AS_GIVEN, output, error);
     bool can_move = status == LATHE_ERROR_ARGUMENT && marked.marker_count > 0;
-    for (arrangement how = AS_GIVEN + 1; can_move && status != LATHE_OK && how < ARRANGEMENT_COUNT;
-         how++)
-        if (try_arrangement(rendering, messages, &marked, how, output, NULL) == LATHE_OK)
-            status = LATHE_OK;
+    for (arrangement how = AS_GIVEN + 1; can_move && how < ARRANGEMENT_COUNT; how++) {
+        lathe_status outcome = try_arrangement(rendering, messages, &marked, how, output, NULL);
+        can_move = outcome == LATHE_ERROR_ARGUMENT;
+        if (!can_move) status = outcome == LATHE_OK ? LATHE_OK : FAIL_MEMORY(error);
+    }
     json_object_put(marked.messages);
     return status;
 }
@@ -277,31 +278,43 @@ static bool may_join(json_object *first, json_object *later) {
     return (has_role(first, "user") || has_role(first, "tool")) && is_said_to_model(later);
 }
 
+/* The list is closed up in one pass: deleting messages one by one would be quadratic. */
+static void keep(json_object *messages, size_t *kept, json_object *message) {
+    json_object_array_put_idx(messages, (*kept)++, json_object_get(message));
+}
+
+static void drop_the_rest(json_object *messages, size_t kept, bool *changed) {
+    if (kept == json_length(messages)) return;
+    json_object_array_del_idx(messages, kept, json_length(messages) - kept);
+    *changed = true;
+}
+
 /* A client sends back even a reply that was empty, or was cut short before it said anything. */
 static void drop_empty_answers(json_object *messages, bool *changed) {
-    for (size_t i = json_length(messages); i-- > 0;) {
+    size_t kept = 0;
+    for (size_t i = 0; i < json_length(messages); i++) {
         json_object *message = item_at(messages, i);
         if (!is_plain_answer(message) || json_object_get_string_len(json_get(message, "content")))
-            continue;
-        json_object_array_del_idx(messages, i, 1);
-        *changed = true;
+            keep(messages, &kept, message);
     }
+    drop_the_rest(messages, kept, changed);
 }
 
 /* Agents send user and system messages straight after a user's, or after a function's result, and
  * one answer after another. Each such message becomes a paragraph of the one before it. */
 static lathe_status join_neighbours(json_object *messages, bool *changed, lathe_error *error) {
-    for (size_t first = 0; first < json_length(messages); first++) {
+    size_t kept = 0;
+    for (size_t first = 0, end; first < json_length(messages); first = end) {
         json_object *message = item_at(messages, first);
-        size_t end = first + 1;
+        end = first + 1;
         while (end < json_length(messages) && may_join(message, item_at(messages, end))) end++;
+        keep(messages, &kept, message);
         if (end == first + 1) continue;
         buffer text = {0};
         for (size_t i = first; i < end; i++) add_paragraph(&text, item_at(messages, i));
         TRY(set_content(message, &text, error));
-        json_object_array_del_idx(messages, first + 1, end - first - 1);
-        *changed = true;
     }
+    drop_the_rest(messages, kept, changed);
     return LATHE_OK;
 }
 

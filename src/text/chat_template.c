@@ -142,10 +142,9 @@ lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates
     return LATHE_OK;
 }
 
-lathe_status chat_render(const chat_rendering *rendering, jinja_output *output,
-                         lathe_error *error) {
-    return jinja_render(rendering->compiled, rendering->variables, rendering->trusted_names, output,
-                        error);
+lathe_status chat_render(chat_rendering *rendering, jinja_output *output, lathe_error *error) {
+    return jinja_render(rendering->compiled, rendering->variables, rendering->trusted_names,
+                        &rendering->budget, output, error);
 }
 
 void chat_rendering_free(chat_rendering *rendering) {

@@ -51,13 +51,14 @@ typedef struct chat_rendering {
     json_object *variables;
     const char *trusted_names[NAMED_TOKEN_COUNT + 1];
     jinja_template *owned;
+    jinja_budget budget;
 } chat_rendering;
 
 /* `source` replaces the model's template; then `chat` may be NULL. `variables` is JSON text. Call
  * chat_rendering_free whether or not this succeeds. */
 lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates *chat,
                                  const char *source, const char *variables, lathe_error *error);
-lathe_status chat_render(const chat_rendering *rendering, jinja_output *output, lathe_error *error);
+lathe_status chat_render(chat_rendering *rendering, jinja_output *output, lathe_error *error);
 void chat_rendering_free(chat_rendering *rendering);
 
 /* Stands for a message in a trial rendering: no filter changes digits, and no template has these.

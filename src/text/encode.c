@@ -12,11 +12,13 @@ typedef struct encoder {
     buffer *tokens;
     lathe_error *error;
     pattern_scratch *patterns;
+    size_t growth_left;
     bpe_scratch merging;
     text_store normalized[TEXT_MAX_STEPS], pre_tokenized[TEXT_MAX_STEPS]; /* one for each step */
 } encoder;
 
-static lathe_status encoder_start(encoder *state) {
+static lathe_status encoder_start(encoder *state, size_t length) {
+    state->growth_left = text_allowed_growth(length);
     state->patterns = pattern_scratch_new();
     return state->patterns ? LATHE_OK : FAIL_MEMORY(state->error);
 }
@@ -33,7 +35,8 @@ static void encoder_free(encoder *state) {
 static lathe_status rewrite(encoder *state, const text_step *step, text_piece *piece,
                             text_store *store) {
     if (step->kind == TEXT_STEP_PREPEND && (state->flags & TOKENIZE_CONTINUATION)) return LATHE_OK;
-    return text_step_rewrite(step, piece, store, state->patterns, state->error);
+    return text_step_rewrite(step, piece, store, state->patterns, &state->growth_left,
+                             state->error);
 }
 
 static lathe_status normalize(encoder *state, text_piece *piece) {
@@ -138,7 +141,7 @@ lathe_status tokenizer_add_normalized(lathe_tokenizer *tokenizer, added_token en
         return FAIL(error, LATHE_ERROR_FORMAT, "token %d is not valid UTF-8", entry.token);
     encoder state = {.tokenizer = tokenizer, .error = error};
     text_piece piece = {.text = text, .length = length};
-    lathe_status status = encoder_start(&state);
+    lathe_status status = encoder_start(&state, length);
     if (status == LATHE_OK) status = normalize(&state, &piece);
     if (status == LATHE_OK)
         status =
@@ -160,7 +163,7 @@ lathe_status tokenizer_encode(const lathe_tokenizer *tokenizer, text_piece text,
                     (uint8_t)text.text[valid], valid);
     encoder state = {.tokenizer = tokenizer, .flags = flags, .tokens = tokens, .error = error};
     text.is_first = true;
-    lathe_status status = encoder_start(&state);
+    lathe_status status = encoder_start(&state, text.length);
     if (status == LATHE_OK)
         status = encode_around(&state, &tokenizer->raw_tokens, text, encode_normalized);
     encoder_free(&state);

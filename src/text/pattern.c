@@ -56,6 +56,7 @@ static lathe_status compile_code(const char *source, uint32_t options, pattern *
                                    &code, &offset, NULL);
     if (!compiled->code) {
         free(compiled);
+        if (code == PCRE2_ERROR_HEAP_FAILED) return FAIL_MEMORY(error);
         PCRE2_UCHAR reason[160];
         pcre2_get_error_message(code, reason, sizeof reason);
         return FAIL(error, LATHE_ERROR_UNSUPPORTED, "%s", (const char *)reason);
@@ -120,9 +121,11 @@ lathe_status pattern_next(pattern_search *search, lathe_error *error) {
     int result = match_once(search);
     if (result == PCRE2_ERROR_JIT_STACKLIMIT && !scratch->stack) {
         scratch->stack = pcre2_jit_stack_create(FIRST_STACK_BYTES, MAX_STACK_BYTES, NULL);
+        if (!scratch->stack) return FAIL_MEMORY(error);
         pcre2_jit_stack_assign(scratch->context, NULL, scratch->stack);
         result = match_once(search);
     }
+    if (result == PCRE2_ERROR_NOMEMORY) return FAIL_MEMORY(error);
     if (result < PCRE2_ERROR_NOMATCH) {
         PCRE2_UCHAR reason[160];
         pcre2_get_error_message(result, reason, sizeof reason);

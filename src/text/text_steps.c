@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/common.h"
 #include "base/error.h"
 #include "text/utf8.h"
 #include "text/vocabulary.h"
@@ -146,10 +147,11 @@ static void normalize_unicode(text_store *store, const text_step *step, text_pie
 /* ---- The other rewrites ---- */
 
 static lathe_status replace_matches(text_store *store, const text_step *step, text_piece piece,
-                                    pattern_scratch *scratch, lathe_error *error) {
+                                    pattern_scratch *scratch, size_t most_bytes,
+                                    lathe_error *error) {
     pattern_search search = {
         .compiled = step->matcher, .scratch = scratch, .text = piece.text, .length = piece.length};
-    while (store->text.length <= TEXT_MAX_BYTES) {
+    while (store->text.length <= most_bytes && !store->text.failed) {
         size_t done = search.end;
         TRY(pattern_next(&search, error));
         store_unchanged(store, text_slice(piece, done, search.start));
@@ -167,13 +169,16 @@ static bool needs_prefix(const text_step *step, text_piece piece) {
 }
 
 lathe_status text_step_rewrite(const text_step *step, text_piece *piece, text_store *store,
-                               pattern_scratch *scratch, lathe_error *error) {
+                               pattern_scratch *scratch, size_t *growth_left, lathe_error *error) {
     if (piece->length == 0) return LATHE_OK;
+    size_t most_bytes = (size_t)min64((int64_t)(piece->length + *growth_left), TEXT_MAX_BYTES);
     buffer_truncate(&store->text, 0);
     buffer_truncate(&store->from_user, 0);
     switch (step->kind) {
     case TEXT_STEP_UNICODE: normalize_unicode(store, step, *piece); break;
-    case TEXT_STEP_REPLACE: TRY(replace_matches(store, step, *piece, scratch, error)); break;
+    case TEXT_STEP_REPLACE:
+        TRY(replace_matches(store, step, *piece, scratch, most_bytes, error));
+        break;
     case TEXT_STEP_PREPEND:
         if (needs_prefix(step, *piece)) buffer_append_string(&store->text, step->text);
         inherit_origin(store, text_slice(*piece, 0, 0));
@@ -188,6 +193,11 @@ lathe_status text_step_rewrite(const text_step *step, text_piece *piece, text_st
     if (store->text.failed || store->from_user.failed) return FAIL_MEMORY(error);
     if (store->text.length > TEXT_MAX_BYTES)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "the normalised text is longer than 1 GiB");
+    if (store->text.length > most_bytes)
+        return FAIL(
+            error, LATHE_ERROR_FORMAT,
+            "the tokenizer's rules make this text over 64 times longer; its file is faulty");
+    if (store->text.length > piece->length) *growth_left -= store->text.length - piece->length;
     piece->text = store->text.data;
     piece->length = store->text.length;
     if (piece->from_user) piece->from_user = store->from_user.data;

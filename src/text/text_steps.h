@@ -68,9 +68,14 @@ typedef struct text_store {
 } text_store;
 void text_store_free(text_store *store);
 
-/* Applies any step but a split. The piece may then point into `store`. */
+/* The bytes that all steps together may add to a text. Steps come from the model's file, and each
+ * could multiply the last one's work. Real ones add at most 22 bytes for one. */
+static inline size_t text_allowed_growth(size_t length) { return 64 * length + 1024; }
+
+/* Applies any step but a split. The piece may then point into `store`. What it adds is taken from
+ * `growth_left`. */
 lathe_status text_step_rewrite(const text_step *step, text_piece *piece, text_store *store,
-                               pattern_scratch *scratch, lathe_error *error);
+                               pattern_scratch *scratch, size_t *growth_left, lathe_error *error);
 
 #define GPT2_PATTERN \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"

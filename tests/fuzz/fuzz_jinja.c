@@ -20,7 +20,8 @@ static void render(const jinja_template *compiled, const char *variables) {
     if (json_parse_text(variables, strlen(variables), &parsed, NULL) != LATHE_OK) return;
     lathe_error error;
     jinja_output output;
-    if (fuzz_succeeded(jinja_render(compiled, parsed, NULL, &output, &error), &error)) {
+    lathe_status status = jinja_render(compiled, parsed, NULL, &(jinja_budget){0}, &output, &error);
+    if (fuzz_succeeded(status, &error)) {
         REQUIRE(fuzz_is_utf8(output.text, output.length));
         size_t end = 0;
         for (size_t i = 0; i < output.user_span_count; i++) {

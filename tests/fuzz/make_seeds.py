@@ -1,4 +1,4 @@
-"""Writes each fuzz target's first inputs to FOLDER/NAME/, and its dictionary to FOLDER/NAME.dict."""
+"""Writes each fuzz target's first inputs to FOLDER/NAME/, and its words to FOLDER/NAME.dict."""
 
 import argparse
 import json
@@ -158,7 +158,9 @@ def gguf_seeds(scratch):
 
 # ---- Text ----
 
-PIECES = "<unk> <s> <think> <0x0A> a b ab Ġ Ġb ▁ ▁b 1 2 Ã © é Ċ <fim_prefix> <fim_suffix> <fim_middle>"
+PIECES = (
+    "<unk> <s> <think> <0x0A> a b ab Ġ Ġb ▁ ▁b 1 2 Ã © é Ċ <fim_prefix> <fim_suffix> <fim_middle>"
+)
 VOCABULARY = {piece: index for index, piece in enumerate(PIECES.split())}
 MERGES = ["a b", "Ġ b", "▁ b"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}<s>{{ m.role }} {{ m.content }}{% endfor %}<s>"
@@ -178,7 +180,10 @@ def tokenizer_seeds():
     stages = [
         {"pre_tokenizer": steps("pretokenizers", split, "Digits", "ByteLevel")},
         {"normalizer": steps("normalizers", "NFKC", "Strip", {"type": "Prepend", "prepend": "▁"})},
-        {"normalizer": replace, "decoder": steps("decoders", "Fuse", {"type": "Strip", "start": 1})},
+        {
+            "normalizer": replace,
+            "decoder": steps("decoders", "Fuse", {"type": "Strip", "start": 1}),
+        },
         {"pre_tokenizer": steps("pretokenizers", "Punctuation", "WhitespaceSplit", "Metaspace")},
     ]
     flags = dict.fromkeys(["lstrip", "rstrip", "single_word", "normalized"], True)
@@ -204,7 +209,10 @@ def schema_seeds():
     import grammar_schemas
 
     chance = random.Random(0)
-    schemas = [*grammar_schemas.WRITTEN, *(grammar_schemas.random_schema(chance) for _ in range(60))]
+    schemas = [
+        *grammar_schemas.WRITTEN,
+        *(grammar_schemas.random_schema(chance) for _ in range(60)),
+    ]
     for index, schema in enumerate(schemas):
         yield f'{index % 4}{json.dumps(schema)}\f{{"a":[1,"b"],"":-2.5e1}}"}}]}}'
     for pattern in [r"(?:a|é){2,5}[^\d\s]+?\.", r"^(?=.*1)(?!b)\w*$", r"\p{L}\x41\u00e9[a-c-]{3,}"]:
@@ -214,15 +222,19 @@ def schema_seeds():
 ARGUMENTS = r'{"n": 12, "s": "a\n\u00e9", "a": [true, {"b": null}]}'
 # In the order of fuzz_reply.c's formats.
 REPLIES = [
-    f'<think>\nr\n</think>\n\nA\n<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>',
-    "<think>r<tool_call>\n<function=f>\n<parameter=u>\n12\n</parameter>\n<parameter=a>\nTrue\n"
-    "</parameter>\n</function>\n</tool_call>",
+    f'<think>r</think>\n\nA<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>',
+    (
+        "<think>r<tool_call>\n<function=f>\n<parameter=u>\n12\n</parameter>\n<parameter=a>\nTrue\n"
+        "</parameter>\n</function>\n</tool_call>"
+    ),
     "<tool_call>f<arg_key>s</arg_key><arg_value>é</arg_value></tool_call><tool_call>f2</tool_call>",
     f'<|python_tag|>{{"name": "f", "parameters": {ARGUMENTS}}}',
     f"[THINK]r[/THINK]A[TOOL_CALLS]f[CALL_ID]a1[ARGS]{ARGUMENTS}[TOOL_CALLS]f2[ARGS]{{}}",
     '<|channel>thought\nr<channel|><|tool_call>call:f{s:<|"|>a"<|"|>,a:{b:[1]}}<tool_call|>',
-    "<|channel|>analysis<|message|>r<|end|><|start|>assistant<|channel|>commentary to=functions.f "
-    f"json<|message|>{ARGUMENTS}",
+    (
+        "<|channel|>analysis<|message|>r<|end|><|start|>assistant<|channel|>commentary "
+        f"to=functions.f json<|message|>{ARGUMENTS}"
+    ),
     f'[TOOL_CALLS][{{"name": "f", "arguments": {ARGUMENTS}, "id": "a1"}}]',
 ]
 

@@ -1,5 +1,6 @@
-"""A long mixed load on a server of its own, with tiny models: every dialect, schemas, calls, clients
-that leave, and more models than may be loaded. Fails on any error, a lost block or a growing process.
+"""A long mixed load on a server of its own, with tiny models: every dialect, schemas, calls,
+clients that leave, and more models than may be loaded. It fails on any error, on a lost block, or
+if the process grows.
 
     python tests/reference/soak.py --minutes 30"""
 
@@ -95,7 +96,7 @@ def call_function(server, chance, model):
     path, body = chat_request("anthropic", model, conversation(chance), False, 600)
     body["tools"] = [{"name": "f", "input_schema": schema}]
     body["tool_choice"] = {"type": "tool", "name": "f"}
-    [reply] = post(server, path, body | {"thinking": {"type": "disabled"}})
+    [reply] = post(server, path, body | {"thinking": {"type": "disabled"}, "temperature": 1})
     assert reply["stop_reason"] == "tool_use", reply
     jsonschema.validate(reply["content"][-1]["input"], schema)
 

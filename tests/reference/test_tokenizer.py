@@ -349,6 +349,17 @@ def test_bad_gguf(tmp_path, change, message):
         LatheTokenizer(write_gguf(tmp_path / "vocab.gguf", **keys))
 
 
+@pytest.mark.parametrize("stage", ["normalizer", "pre_tokenizer"])
+def test_rules_cannot_swell_a_text_without_bound(tmp_path, stage):
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    if stage == "normalizer":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace("a", "a" * 9)] * 24)
+    else:
+        tokenizer.pre_tokenizer = pre.Sequence([pre.ByteLevel(use_regex=False)] * 12)
+    with pytest.raises(LatheError, match="over 64 times longer"):
+        LatheTokenizer(write_folder(tmp_path, tokenizer)).encode("aé")
+
+
 def test_missing_or_cut_tokenizer_json(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     save_file({"weight": numpy.zeros(1, numpy.float32)}, tmp_path / "model.safetensors")

@@ -73,6 +73,13 @@ static void test_bad_json(void **state) {
         assert_int_equal(json_parse_text(texts[i], strlen(texts[i]), &json, NULL),
                          LATHE_ERROR_FORMAT);
     assert_int_equal(json_parse_text("{}\0{}", 5, &json, NULL), LATHE_ERROR_FORMAT);
+    /* A surrogate, an overlong slash, and UTF-16 with and without its mark. */
+    static const char others[][7] = {"\"\xed\xa0\x80\" ", "\"\xc0\xaf\"  ", "\xff\xfe{\0}",
+                                     "{\0}\0\n"};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        assert_int_equal(json_parse_text(others[i], 6, &json, &error), LATHE_ERROR_FORMAT);
+        assert_non_null(strstr(error.message, "not UTF-8"));
+    }
     char deep[4 * JSON_MAX_DEPTH];
     memset(deep, '[', sizeof deep / 2);
     memset(deep + sizeof deep / 2, ']', sizeof deep / 2);

@@ -13,6 +13,7 @@
 #include "base/common.h"
 #include "byte_model.h"
 #include "text/grammar/grammar.h"
+#include "text/grammar/workspace.h"
 
 enum { MASK_WORDS = BYTE_MODEL_VOCABULARY / 32, SMALL_CACHE = 256 << 10, THREADS = 4 };
 
@@ -163,10 +164,45 @@ static void any_value_of_any_keyword_is_safe(void **state) {
     grammar_cache_free(cache);
 }
 
+static void take_much(void *w) { workspace_allocate(w, GATE_SMALL_BYTES + 1, 1); }
+static void take_little(void *w) { workspace_allocate(w, GATE_SMALL_BYTES / 2, 1); }
+
+static void *compile_large(void *w) {
+    return workspace_try(w, GATE_SMALL_BYTES, take_much, w) ? w : NULL;
+}
+
+static int waiting_at(workspace_gate *gate) {
+    pthread_mutex_lock(&gate->lock);
+    int count = gate->waiting;
+    pthread_mutex_unlock(&gate->lock);
+    return count;
+}
+
+static void large_compilations_take_turns(void **state) {
+    (void)state;
+    workspace_gate gate = WORKSPACE_GATE_INITIALIZER;
+    workspace all[GATE_PLACES + 2], *late = &all[GATE_PLACES], *small = late + 1;
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        all[i] = (workspace){.gate = &gate, .work_limit = GATE_SMALL_BYTES};
+    for (int i = 0; i < GATE_PLACES; i++) assert_non_null(compile_large(&all[i]));
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, compile_large, late), 0);
+    while (waiting_at(&gate) == 0) sched_yield();
+    assert_int_equal(late->scratch.bytes, 0);
+    assert_true(workspace_try(small, GATE_SMALL_BYTES, take_little, small));
+    workspace_finish(&all[0]);
+    void *finished;
+    pthread_join(thread, &finished);
+    assert_non_null(finished);
+    for (size_t i = 1; i < COUNT_OF(all); i++) workspace_finish(&all[i]);
+    assert_int_equal(gate.inside, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_least_recently_used_goes_first),
         cmocka_unit_test(threads_share_a_cache_of_any_size),
+        cmocka_unit_test(large_compilations_take_turns),
         cmocka_unit_test(any_value_of_any_keyword_is_safe),
     };
     return cmocka_run_group_tests(tests, open_tokenizer, close_tokenizer);

@@ -23,7 +23,8 @@ static lathe_status render_with(json_object *variables, const char *source, size
     jinja_template *compiled;
     *output = (jinja_output){0};
     lathe_status status = jinja_compile(source, length, &compiled, error);
-    if (status == LATHE_OK) status = jinja_render(compiled, variables, TRUSTED, output, error);
+    if (status == LATHE_OK)
+        status = jinja_render(compiled, variables, TRUSTED, &(jinja_budget){0}, output, error);
     jinja_free(compiled);
     return status;
 }
@@ -93,6 +94,7 @@ static void origin_survives_every_operation(void **state) {
 static void errors_name_the_line(void **state) {
     (void)state;
     assert_fails("a\r\n{# \n #}{{ 1 + }}", LATHE_ERROR_FORMAT, "line 3: expected an expression");
+    assert_fails("\ncaf\xe9", LATHE_ERROR_FORMAT, "line 2: byte 0xE9 is not UTF-8");
     assert_fails("\n{% if u %}\n\n", LATHE_ERROR_FORMAT, "line 2: this block is never closed");
     assert_fails("{% if u %}\n{% endfor %}", LATHE_ERROR_FORMAT, "line 2: expected 'endif'");
     assert_fails("{% macro m() %}\n{{ no.x }}{% endmacro %}\n{{ m() }}", LATHE_ERROR_ARGUMENT,
@@ -190,7 +192,8 @@ static void *render_repeatedly(void *argument) {
     worker *w = argument;
     for (int i = 0; i < RENDERINGS; i++) {
         jinja_output output;
-        if (jinja_render(w->compiled, w->variables, TRUSTED, &output, NULL) == LATHE_OK)
+        if (jinja_render(w->compiled, w->variables, TRUSTED, &(jinja_budget){0}, &output, NULL) ==
+            LATHE_OK)
             w->matches += strcmp(output.text, "ab a<b [\"user\", \"end\"]") == 0;
         jinja_output_free(&output);
     }

@@ -10,6 +10,7 @@ struct grammar_cache {
     const lathe_tokenizer *tokenizer;
     int32_t token_count;
     lru *lru;
+    workspace_gate gate;
     pthread_mutex_t index_lock;
     token_index *tokens; /* NULL until the first compilation */
 };
@@ -23,7 +24,10 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
         free(cache);
         return FAIL_MEMORY(error);
     }
-    *cache = (grammar_cache){.tokenizer = tokenizer, .token_count = token_count, .lru = objects};
+    *cache = (grammar_cache){.tokenizer = tokenizer,
+                             .token_count = token_count,
+                             .lru = objects,
+                             .gate = WORKSPACE_GATE_INITIALIZER};
     pthread_mutex_init(&cache->index_lock, NULL);
     *out = cache;
     return LATHE_OK;
@@ -34,6 +38,8 @@ void grammar_cache_free(grammar_cache *cache) {
     lru_free(cache->lru);
     token_index_free(cache->tokens);
     pthread_mutex_destroy(&cache->index_lock);
+    pthread_mutex_destroy(&cache->gate.lock);
+    pthread_cond_destroy(&cache->gate.opened);
     free(cache);
 }
 
@@ -76,11 +82,11 @@ static lathe_status compile_new(grammar_cache *cache, const grammar_builder *bui
     const token_index *tokens = index_tokens(cache);
     grammar *made = tokens ? malloc(sizeof *made) : NULL;
     if (!made) return FAIL_MEMORY(error);
-    workspace w = {.work_limit = WORK_FOR_GRAMMAR};
+    workspace w = {.gate = &cache->gate, .work_limit = WORK_FOR_GRAMMAR};
     compilation job = {.compiler = {.w = &w, .tokens = tokens}, .builder = builder, .root = root};
     bool is_made = workspace_try(&w, WORK_FOR_GRAMMAR, make_rules, &job);
     json_object_put(job.compiler.schema);
-    arena_free(&w.scratch);
+    workspace_finish(&w);
     *made = (grammar){.shared = {.bytes = sizeof *made + w.kept.bytes, .destroy = destroy_grammar},
                       .rules = job.rules,
                       .memory = w.kept,

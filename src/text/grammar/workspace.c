@@ -26,6 +26,26 @@ void arena_free(arena *memory) {
     memory->bytes = 0;
 }
 
+static void pass_gate(workspace *w) {
+    workspace_gate *gate = w->gate;
+    pthread_mutex_lock(&gate->lock);
+    gate->waiting++;
+    while (gate->inside == GATE_PLACES) pthread_cond_wait(&gate->opened, &gate->lock);
+    gate->waiting--;
+    gate->inside++;
+    pthread_mutex_unlock(&gate->lock);
+    w->is_inside_gate = true;
+}
+
+void workspace_finish(workspace *w) {
+    arena_free(&w->scratch);
+    if (!w->is_inside_gate) return;
+    pthread_mutex_lock(&w->gate->lock);
+    w->gate->inside--;
+    if (w->gate->waiting) pthread_cond_signal(&w->gate->opened);
+    pthread_mutex_unlock(&w->gate->lock);
+}
+
 bool workspace_try(workspace *w, int64_t allowance, void (*task)(void *), void *argument) {
     jmp_buf here, *const outer = w->handler;
     const int64_t outer_limit = w->work_limit;
@@ -64,6 +84,8 @@ static void *allocate(workspace *w, arena *memory, size_t count, size_t size) {
     if (!block || block->size - block->used < bytes) {
         bool is_large = bytes > BLOCK_BYTES / 4;
         size_t room = is_large ? bytes : BLOCK_BYTES;
+        if (!w->is_inside_gate && w->scratch.bytes + w->kept.bytes + room > GATE_SMALL_BYTES)
+            pass_gate(w);
         block = calloc(1, sizeof *block + room);
         if (!block) {
             (void)FAIL_MEMORY(&w->failure);

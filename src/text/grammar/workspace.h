@@ -4,6 +4,7 @@
  * checks for one. Allocation counts as work, so one limit bounds both time and memory. */
 #pragma once
 
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdbool.h>
 
@@ -17,13 +18,31 @@ typedef struct arena {
 
 void arena_free(arena *memory);
 
+/* Any number of requests may compile at once, so only a few may be large; the rest of the large
+ * wait, and the small never do. */
+enum { GATE_SMALL_BYTES = 1 << 20, GATE_PLACES = 4 };
+
+typedef struct workspace_gate {
+    pthread_mutex_t lock;
+    pthread_cond_t opened;
+    int inside, waiting;
+} workspace_gate;
+
+#define WORKSPACE_GATE_INITIALIZER \
+    { .lock = PTHREAD_MUTEX_INITIALIZER, .opened = PTHREAD_COND_INITIALIZER }
+
 typedef struct workspace {
+    workspace_gate *gate;
+    bool is_inside_gate;
     arena scratch;            /* lasts for the compilation */
     arena kept;               /* lasts as long as the grammar */
     int64_t work, work_limit; /* a unit is a few nanoseconds, or four bytes */
     jmp_buf *handler;
     lathe_error failure;
 } workspace;
+
+/* Frees the scratch, and gives up any place at the gate. */
+void workspace_finish(workspace *w);
 
 /* Runs `task` with at most `allowance` more work. False, with `failure` set, if it fails. Running
  * out of memory ends the outermost attempt. */

@@ -36,8 +36,10 @@ static _Noreturn void fail_memory(context *c) {
 }
 
 void jinja_spend(context *c, int64_t steps) {
-    if (steps > JINJA_MAX_STEPS - c->steps)
+    if (steps > JINJA_MAX_STEPS - c->steps) {
+        c->has_overrun = true;
         jinja_fail(c, "the template ran past its limit of %d steps", JINJA_MAX_STEPS);
+    }
     c->steps += steps;
 }
 
@@ -51,9 +53,11 @@ static void check_memory(context *c, size_t count, size_t size) {
     size_t added, total;
     if (__builtin_mul_overflow(count, size, &added) ||
         __builtin_add_overflow(added, c->allocated_bytes + 2 * c->bytes.length, &total) ||
-        total > JINJA_MAX_MEMORY_BYTES)
+        total > JINJA_MAX_MEMORY_BYTES) {
+        c->has_overrun = true;
         jinja_fail(c, "the template needs more than its limit of %d MiB of memory",
                    JINJA_MAX_MEMORY_BYTES >> 20);
+    }
     jinja_spend_bytes(c, added / 4);
 }
 

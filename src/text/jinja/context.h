@@ -37,6 +37,7 @@ typedef struct context {
     int line;
     int depth, max_depth;
     int64_t steps;
+    bool has_overrun; /* its steps or its memory */
 
     allocation *newest;
     size_t allocation_count, pinned_count, allocated_bytes;

@@ -8,6 +8,7 @@
 #include <json-c/json.h>
 #include <locale.h>
 #include <stdlib.h>
+#include <utf8proc.h>
 
 struct jinja_template {
     const node *first_statement;
@@ -40,11 +41,24 @@ typedef struct compilation {
     const node *first_statement;
 } compilation;
 
+static void check_encoding(context *c, text source) {
+    const uint8_t *bytes = (const uint8_t *)source.bytes;
+    for (size_t at = 0; at < source.length;) {
+        int32_t character;
+        ptrdiff_t size = utf8proc_iterate(bytes + at, (ptrdiff_t)(source.length - at), &character);
+        if (size < 0) jinja_fail(c, "byte 0x%02X is not UTF-8; save it as UTF-8", bytes[at]);
+        c->line += character == '\n';
+        at += (size_t)size;
+    }
+    c->line = 1;
+}
+
 static void compile(context *c, void *job) {
     compilation *work = job;
     if (work->source.length > JINJA_MAX_SOURCE_BYTES)
         jinja_fail(c, "the template is longer than the limit of %d MiB",
                    JINJA_MAX_SOURCE_BYTES >> 20);
+    check_encoding(c, work->source);
     work->first_statement = jinja_parse(c, jinja_tokenize(c, work->source));
 }
 
@@ -193,18 +207,27 @@ static lathe_status take_output(context *c, jinja_output *output) {
 }
 
 lathe_status jinja_render(const jinja_template *compiled, json_object *variables,
-                          const char *const *trusted_names, jinja_output *output,
-                          lathe_error *error) {
+                          const char *const *trusted_names, jinja_budget *budget,
+                          jinja_output *output, lathe_error *error) {
     *output = (jinja_output){0};
+    if (budget->overrun.status)
+        return FAIL(error, budget->overrun.status, "%s", budget->overrun.message);
+    if (budget->steps >= JINJA_MAX_STEPS)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "the template ran past its limit of %d steps",
+                    JINJA_MAX_STEPS);
     if (!json_object_is_type(variables, json_type_object))
         return FAIL(error, LATHE_ERROR_ARGUMENT, "a template's variables must be a JSON object");
-    context c = {.error = error,
+    lathe_error failure;
+    context c = {.error = &failure,
                  .failure_status = LATHE_ERROR_ARGUMENT,
                  .line = 1,
                  .max_depth = JINJA_MAX_DEPTH};
     rendering work = {.compiled = compiled, .variables = variables, .trusted_names = trusted_names};
     lathe_status status = guarded(&c, render, &work);
     if (status == LATHE_OK) status = take_output(&c, output);
+    budget->steps += c.steps;
+    if (c.has_overrun) budget->overrun = failure;
+    if (status != LATHE_OK && error) *error = failure;
     free_context(&c);
     return status;
 }

@@ -38,6 +38,14 @@ typedef struct jinja_output {
     size_t user_span_count;
 } jinja_output;
 
+/* Shared by the renderings that one prompt takes, so that trying again cannot multiply the bounds:
+ * none starts once they have together spent the steps, or one has run out of steps or memory.
+ * Starts as {0}. */
+typedef struct jinja_budget {
+    int64_t steps;
+    lathe_error overrun;
+} jinja_budget;
+
 /* A syntax error is LATHE_ERROR_FORMAT. Messages start with "template line N: ". */
 lathe_status jinja_compile(const char *source, size_t length, jinja_template **compiled,
                            lathe_error *error);
@@ -50,7 +58,7 @@ void jinja_free(jinja_template *compiled);
  * raise_exception, a run-time error and a passed bound are LATHE_ERROR_ARGUMENT. On failure
  * `output` is left empty. */
 lathe_status jinja_render(const jinja_template *compiled, struct json_object *variables,
-                          const char *const *trusted_names, jinja_output *output,
-                          lathe_error *error);
+                          const char *const *trusted_names, jinja_budget *budget,
+                          jinja_output *output, lathe_error *error);
 /* Frees what `output` holds and empties it. To keep the text, take it and set the field to NULL. */
 void jinja_output_free(jinja_output *output);

@@ -68,7 +68,7 @@ static void send_output(call *c) {
 }
 
 bool exchange_flush(exchange *x) {
-    if (x->out.failed) problem_out_of_memory(&x->problem);
+    if (x->out.failed || x->ignored.failed) problem_out_of_memory(&x->problem);
     if (x->problem.status) return false;
     x->streaming = true;
     send_output((call *)x);
@@ -126,6 +126,8 @@ answer in_process_call(const char *request, size_t length, int patience) {
     memcpy(result.problem, x->problem.message, sizeof result.problem);
     return result;
 }
+
+void in_process_unload(void) { model_pool_unload(shared.pool, &served); }
 
 bool in_process_is_idle(void) {
     static model_status models[MODEL_POOL_LIMIT];

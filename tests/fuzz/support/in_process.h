@@ -17,5 +17,6 @@ void in_process_stop(void);
 /* `request` is a path, a space and a body. The client leaves once the handler has asked after it
  * `patience` times. The status is 0 if there is no such route. Free the body. */
 answer in_process_call(const char *request, size_t length, int patience);
+void in_process_unload(void);
 /* Whether the handlers have let go of every model. */
 bool in_process_is_idle(void);

@@ -76,12 +76,12 @@ void fuzz_try_model(const char *path) {
 
 /* They follow the byte model's stop token. Those that start with "<|" become control tokens. */
 static const char *const PIECES[] = {
-    "<|im_start|>", "<|im_end|>",   "<think>",      "</think>",       "<tool_call>",
-    "</tool_call>", "<|channel|>",  "<|message|>",  "<|end|>",        "<|start|>",
-    "<|return|>",   "<|tool_call>", "<tool_call|>", "<|\\\"|>",       "<|channel>",
-    "<channel|>",   "[TOOL_CALLS]", "[ARGS]",       "<|python_tag|>", "\\\": \\\"",
-    "\\\"}",        ">\\n",         "12",           "true,",          "\\u4e2d\\\\",
-    "<arg_key>",    "\\n</",        " {\\\"",       "<|fim_prefix|>", "<|fim_suffix|>",
+    "<|im_start|>",  "<|im_end|>",   "<think>",      "</think>",       "<tool_call>",
+    "</tool_call>",  "<|channel|>",  "<|message|>",  "<|end|>",        "<|start|>",
+    "<|return|>",    "<|tool_call>", "<tool_call|>", "<|\\\"|>",       "<|channel>",
+    "<channel|>",    "[TOOL_CALLS]", "[ARGS]",       "<|python_tag|>", "\\\": \\\"",
+    "\\\"}",         ">\\n",         "12",           "true,",          "\\u4e2d\\\\",
+    "<arg_key>",     "\\n</",        " {\\\"",       "<|fim_prefix|>", "<|fim_suffix|>",
     "<|fim_middle|>"};
 
 static const char TEMPLATE[] =
