@@ -127,6 +127,7 @@ typedef struct lathe_model_options {
     /* With a GPU: of the first layers, how many run their experts on the CPU, and how many run
      * there whole. If both are 0, as few as its memory allows. Negative: none. */
     int32_t cpu_expert_layers, cpu_layers;
+    bool no_graphs; /* with a GPU: launch each kernel directly, which is slower */
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */

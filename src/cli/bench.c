@@ -17,7 +17,7 @@ typedef struct bench_settings {
     int64_t prompt, generate, depth, repeat;
     int batches[BATCH_SIZES_LIMIT];
     int batch_count;
-    bool json;
+    bool json, no_graphs;
 } bench_settings;
 
 typedef struct bench_sequence {
@@ -240,6 +240,7 @@ static lathe_status load_and_run(cli_model *model, const bench_settings *setting
     for (int i = 0; i < settings->batch_count; i++)
         largest = (int)max64(largest, settings->batches[i]);
     model->options.no_lookup = true;
+    model->options.no_graphs = settings->no_graphs;
     model->options.max_running = model->options.max_waiting = largest;
     /* With room for spare tokens and for each sequence's last, part-filled block. */
     model->options.kv_tokens = largest * (longest_sequence(settings) + spare_tokens(largest) + 256);
@@ -278,6 +279,7 @@ int command_bench(int argc, char **argv) {
          .maximum = TOKEN_LIMIT},
         {"repeat", "N", "timed runs, after one warm-up (default: 3)", .integer = &settings.repeat,
          .minimum = 1, .maximum = REPEAT_LIMIT},
+        {"no-graphs", NULL, "on a GPU, launch each kernel directly", .flag = &settings.no_graphs},
         {"json", NULL, "print a JSON array", .flag = &settings.json},
         {0},
     };

@@ -126,7 +126,8 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
                               .context = d->context,
                               .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS),
                               .window_blocks = d->limits.cache.counts[CACHE_WINDOW],
-                              .states = d->limits.cache.counts[CACHE_STATE]};
+                              .states = d->limits.cache.counts[CACHE_STATE],
+                              .no_graphs = b->options.no_graphs};
     if (chosen->spare_memory) offer_host(b, &options);
     double start = seconds_now();
     runner *prepared = NULL;

@@ -9,6 +9,7 @@
 #include "engine/batch.h"
 #include "engine/deadline.h"
 #include "engine/marks.h"
+#include "engine/run_ahead.h"
 #include "engine/stream.h"
 
 /* Requests sent in a burst should share their first step. So an idle engine starts once none has
@@ -40,6 +41,7 @@ struct engine {
     job_list jobs;
     scheduler scheduler;
     speculation speculation;
+    run_ahead ahead;
     batch batch;
 };
 
@@ -176,9 +178,11 @@ static bool copy_blocks(engine *e) {
 static lathe_status try_step(engine *e, lathe_error *error) {
     const backend *chosen = e->options.backend;
     scheduler *s = &e->scheduler;
-    TRY(speculation_extend(&e->speculation, s, error));
+    TRY(speculation_extend(&e->speculation, s, e->ahead.has_started, error));
+    bool goes_on = e->options.runs_ahead && run_ahead_decide(&e->ahead, s, &e->speculation);
     double start = e->options.step_clock();
     batch_build(&e->batch, s);
+    e->batch.step.goes_on = goes_on;
     TRY(chosen->submit(e->options.runner, &e->batch.step, error));
     batch_fill_masks(&e->batch, s);
     TRY(chosen->wait(e->options.runner, e->batch.results, error));

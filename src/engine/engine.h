@@ -13,6 +13,7 @@ typedef struct engine_options {
     job_model model;
     scheduler_limits limits;
     bool uses_lookup;
+    bool runs_ahead;
     drafter *drafter; /* or NULL; it outlives the engine too */
     int32_t max_waiting;
     int64_t window_block_bytes, state_bytes;

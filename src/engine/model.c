@@ -125,6 +125,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                                         .traits = &b->traits},
                               .limits = d->limits,
                               .uses_lookup = !b->options.no_lookup,
+                              .runs_ahead = d->info.runs_ahead,
                               .drafter = model->drafter,
                               .max_waiting = b->options.max_waiting,
                               .window_block_bytes = (int64_t)d->info.window_block_bytes,

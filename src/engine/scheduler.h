@@ -55,6 +55,9 @@ void scheduler_choose(scheduler *s);
  * guesses, once the copies have been made. False if there is no room to spare. Such a turn must
  * then be recorded, or its sequence removed, before the next choice. */
 bool scheduler_guess(scheduler *s, turn *t, int32_t count);
+/* Gives each chosen turn, whose one token is its sequence's last, the blocks for the token after
+ * it, once the copies have been made. False if there is no room to spare. */
+bool scheduler_look_ahead(scheduler *s);
 /* Records that a turn was run, and that its first `kept` rows held real tokens. A sequence left
  * with nothing pending must then be given another token, or be removed. */
 void scheduler_advance(scheduler *s, const turn *done, int32_t kept);

@@ -82,14 +82,18 @@ static void try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
     const lathe_token *guesses = c->sequence.tokens + c->sequence.token_count;
     count = count_before_stop(c->job, guesses, count);
     if (count > 0) count = choice_fit_drafts(c, guesses, count);
-    if (count == 0 || !scheduler_guess(s, t, count)) return;
+    p->held_back |= count > 0 && p->has_started;
+    if (count == 0 || p->has_started || !scheduler_guess(s, t, count)) return;
     c->job->drafted_tokens += count;
     p->guesses += count;
 }
 
-lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error) {
+lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
+                                lathe_error *error) {
     p->replies = p->uses_lookup || p->drafter ? count_replies(p, s) : 0;
     p->guesses = 0;
+    p->has_started = has_started;
+    p->held_back = false;
     if (!p->replies || !step_meter_is_ready(&p->meter, p->replies)) return LATHE_OK;
 
     bool may_draft = draft_has_room(p, s);

@@ -18,6 +18,8 @@ typedef struct speculation {
     /* Of the step in hand. */
     int32_t replies; /* 0 if it is not one to guess in */
     int32_t guesses;
+    bool has_started; /* the back end ran ahead into it, so guesses would throw that work away */
+    bool held_back;   /* guesses, for that reason */
 } speculation;
 
 void speculation_init(speculation *p, bool uses_lookup, drafter *d);
@@ -25,6 +27,6 @@ void speculation_init(speculation *p, bool uses_lookup, drafter *d);
 bool speculation_adopt(const speculation *p, job *j);
 
 /* Adds guesses to the turns that the scheduler chose. Only the draft model's device can fail. */
-lathe_status speculation_extend(speculation *p, scheduler *s, lathe_error *error);
+lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started, lathe_error *error);
 /* Learns from a step that took this long, once its results have been delivered. */
 void speculation_review(speculation *p, const scheduler *s, double seconds);

@@ -234,7 +234,7 @@ static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_
                           .window_blocks = slide(v, r, start, end),
                           .state_from = r,
                           .state_to = r};
-    step s = {v->tokens + start, count, &only, 1, outputs, count, NULL, v};
+    step s = {v->tokens + start, count, &only, 1, outputs, count, .trace_context = v};
     if (d == &v->reference)
         s.trace = r == RUN_TRACED ? follow_device : r == RUN_PLAIN ? count_routes : add_noise;
     else if (r == RUN_TRACED)

@@ -36,6 +36,7 @@ typedef struct runner_options {
     int64_t needed_blocks;
     bool is_placed;
     placement placement;
+    bool no_graphs;
 } runner_options;
 
 typedef struct runner_info {
@@ -50,6 +51,7 @@ typedef struct runner_info {
     uint64_t mapped_bytes; /* of experts that did not fit, and are read from the file at each use */
     placement placement;
     uint64_t host_weight_bytes; /* that a GPU left to the host */
+    bool runs_ahead;            /* it makes use of step.goes_on */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */

@@ -76,4 +76,7 @@ typedef struct step {
      * `verify`: it may be slow, but changes no result. */
     void (*trace)(void *context, value_id value, const float *rows, int32_t count);
     void *trace_context;
+    /* Each sequence has one token and samples the next, and has the blocks for that one too. The
+     * next step is likely to run just those tokens, so a back end may start on it unasked. */
+    bool goes_on;
 } step;

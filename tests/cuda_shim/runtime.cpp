@@ -25,8 +25,13 @@ struct CUgraphExec_st {
 struct CUstream_st {
     work_list waiting;
     cudaGraph_t capture = nullptr;
-    long long replays = 0;
+    size_t finished = 0; /* pieces of work */
+    long long kernels = 0, replays = 0, early_waits = 0;
     cudaError_t failure = cudaSuccess;
+};
+struct CUevent_st {
+    cudaStream_t stream;
+    size_t after; /* this many pieces of its work */
 };
 
 static std::mutex runtime_mutex;
@@ -93,11 +98,13 @@ static void refuse_in_capture(const char *call) {
     if (capturing) shim_fault("%s while capturing a graph", call);
 }
 
-static void finish(cudaStream_t stream) {
-    if (stream->waiting.empty()) return;
+static void finish(cudaStream_t stream, size_t most = SIZE_MAX) {
+    size_t count = std::min(most, stream->waiting.size());
+    if (count == 0) return;
     shim_open_device_memory(true);
-    for (const auto &work : std::exchange(stream->waiting, {}))
-        if (!stream->failure) work();
+    for (size_t i = 0; i < count && !stream->failure; i++) stream->waiting[i]();
+    stream->waiting.erase(stream->waiting.begin(), stream->waiting.begin() + count);
+    stream->finished += count;
     shim_open_device_memory(false);
 }
 
@@ -121,6 +128,9 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     shim_lock lock;
     finish(stream);
+    if (shim_setting("LATHE_SHIM_COUNTS", 0))
+        fprintf(stderr, "CUDA shim: %lld kernels, %lld replays, %lld waits with work left\n",
+                stream->kernels, stream->replays, stream->early_waits);
     streams.erase(stream);
     delete stream;
     return cudaSuccess;
@@ -130,6 +140,32 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     shim_lock lock;
     refuse_in_capture("cudaStreamSynchronize");
     finish(stream);
+    return stream->failure;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+    *event = new CUevent_st{};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    shim_lock lock;
+    refuse_in_capture("cudaEventRecord");
+    *event = {stream, stream->finished + stream->waiting.size()};
+    return stream->failure;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    shim_lock lock;
+    refuse_in_capture("cudaEventSynchronize");
+    cudaStream_t stream = event->stream;
+    if (event->after > stream->finished) finish(stream, event->after - stream->finished);
+    stream->early_waits += !stream->waiting.empty();
     return stream->failure;
 }
 
@@ -190,7 +226,10 @@ cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
     if (config.numAttrs && shim_built_capability() < 90)
         shim_fault("an overlapping launch of code that was built without the wait");
     check_pointers(arguments, bytes);
-    return enqueue(config.stream, [=] { shim_run_grid(config, thread); });
+    return enqueue(config.stream, [=] {
+        config.stream->kernels++;
+        shim_run_grid(config, thread);
+    });
 }
 
 /* ---- Graphs ---- */

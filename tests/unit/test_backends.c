@@ -12,6 +12,7 @@
 #include <cmocka.h>
 
 #include "base/common.h"
+#include "plan/sampling.h"
 
 static const random_shape SMALL = {.width = 64,
                                    .ffn_width = 96,
@@ -173,6 +174,31 @@ static void decoding_feeds_on_its_own_samples(void **state) {
     suite_decode_own_samples(SMALL);
 }
 
+/* A back end that has started on the next step must notice each way in which it differs. */
+static void a_step_that_goes_on_may_be_followed_by_any(void **state) {
+    (void)state;
+    enum { SAME, OTHER_TOKEN, FEWER, OTHER_SEQUENCE, FORKED };
+    static const int changes[] = {SAME,  SAME, SAME, OTHER_TOKEN,    SAME,
+                                  FEWER, SAME, SAME, OTHER_SEQUENCE, FORKED};
+    trial *t = suite_open((trial_options){.shape = SMALL});
+    t->traced = false;
+    /* The third waits where the second will be when it takes its place. */
+    static const int32_t prompts[] = {29, 3, 10};
+    for (int32_t i = 0; i < 3; i++) trial_ask(t, trial_feed(t, i, prompts[i]));
+    trial_run(t);
+    for (size_t n = 0; n < COUNT_OF(changes); n++) {
+        if (changes[n] == FORKED) trial_fork(t, 0, 1);
+        for (int32_t i = 0; i < (changes[n] == FEWER ? 1 : 2); i++) {
+            int32_t row = trial_feed(t, changes[n] == OTHER_SEQUENCE ? 2 * i : i, 1);
+            t->tokens[row] = (t->results[i].token + (changes[n] == OTHER_TOKEN)) % SMALL.vocabulary;
+            trial_ask(t, row);
+        }
+        t->step.goes_on = true;
+        trial_run(t);
+    }
+    trial_close(t);
+}
+
 static void sequences_share_and_copy_blocks(void **state) {
     (void)state;
     for (kv_type type = KV_F16; type <= KV_Q8; type++) {
@@ -229,14 +255,14 @@ static void nan_is_reported(void **state) {
 
 /* ---- Sampling ---- */
 
-enum { LARGE_VOCABULARY = 5003, ADJUSTMENTS = 600 };
+enum { LARGE_VOCABULARY = 5003, REAL_VOCABULARY = 151936, ADJUSTMENTS = 600 };
 
 #define ONE_OF(t, ...) \
     ((float[]){__VA_ARGS__})[trial_below((t), sizeof((float[]){__VA_ARGS__}) / sizeof(float))]
 
 typedef struct sampling_lists {
     logit_adjustment adjustments[ADJUSTMENTS];
-    uint32_t allowed[LARGE_VOCABULARY / 32 + 1];
+    uint32_t allowed[REAL_VOCABULARY / 32 + 1];
 } sampling_lists;
 
 static void ask_at_random(trial *t, step_output *output, sampling_lists *lists) {
@@ -290,8 +316,8 @@ static void sampling_follows_its_definition(void **state) {
 /* With a handful of tokens left, one too many or too few soon changes a sample. */
 static void cutoffs_keep_exactly_the_right_tokens(void **state) {
     (void)state;
-    /* Leaders this far apart share a GPU thread, which defeats its first guess at the cutoff. */
-    static const logit_adjustment leaders[] = {{3, 1, 9}, {515, 1, 9}, {1027, 1, 9}};
+    /* Leaders this close share a GPU's stretch, which defeats its first guess at the cutoff. */
+    static const logit_adjustment leaders[] = {{3, 1, 9}, {35, 1, 9}, {201, 1, 9}};
     static const sampling cutoffs[] = {
         {leaders, COUNT_OF(leaders), .temperature = 9, .top_k = 2, .top_p = 1},
         {.temperature = 9, .top_k = 2, .top_p = 1},
@@ -310,6 +336,71 @@ static void cutoffs_keep_exactly_the_right_tokens(void **state) {
             s->draw = random_plan_bits(&t->random);
         }
         trial_run(t);
+    }
+    trial_close(t);
+}
+
+/* Too many tokens for a GPU to shortlist, and more stretches than it has threads for a row. */
+static void sampling_at_a_real_vocabulary(void **state) {
+    (void)state;
+    static sampling_lists lists[TRIAL_OUTPUTS];
+    random_shape shape = {32, 32, REAL_VOCABULARY, 1, 1, 1, 32, {TYPE_Q8_0}, .type_count = 1};
+    trial *t = suite_open((trial_options){.shape = shape});
+    t->traced = false;
+    for (int round = 0; round < (suite_is_full() ? 8 : 1); round++) {
+        trial_feed(t, 0, 1);
+        for (int i = 0; i < 6; i++) ask_at_random(t, trial_ask(t, 0), &lists[i]);
+        trial_run(t);
+    }
+    trial_close(t);
+}
+
+/* Against the CPU's sampler on draws of its own, by Pearson's test. */
+static void samples_are_distributed_as_on_the_cpu(void **state) {
+    (void)state;
+    enum { VOCABULARY = 300, CPU_DRAWS = 20000, LIKELY = 7 };
+    static const logit_adjustment leaders[LIKELY] = {{3, 1, 30},   {70, 1, 29},  {131, 1, 28},
+                                                     {200, 1, 31}, {256, 1, 29}, {257, 1, 27},
+                                                     {299, 1, 30}};
+    static const sampling settings[] = {
+        {leaders, LIKELY, .temperature = 2, .top_p = 0.8F},
+        {leaders, LIKELY, .temperature = 2, .top_k = 5, .top_p = 1, .min_p = 0.2F},
+    };
+    random_shape shape = {32, 32, VOCABULARY, 1, 1, 1, 32, {TYPE_F32}, .type_count = 1};
+    trial *t = suite_open((trial_options){shape, .unchecked = true});
+    t->traced = false;
+    int rounds = suite_is_full() ? 50 : 4;
+    for (size_t n = 0; n < COUNT_OF(settings); n++) {
+        double seen[VOCABULARY] = {0}, expected[VOCABULARY] = {0};
+        for (int round = 0; round < rounds; round++) {
+            t->positions[0] = 0;
+            trial_feed(t, 0, 1);
+            for (int i = 0; i < TRIAL_OUTPUTS; i++) {
+                sampling *s = &trial_ask(t, 0)->sampling;
+                *s = settings[n];
+                s->draw = random_plan_bits(&t->random);
+            }
+            trial_run(t);
+            for (int i = 0; i < TRIAL_OUTPUTS; i++) seen[t->results[i].token]++;
+        }
+        step_output output = {.sample = true, .sampling = settings[n]};
+        for (int i = 0; i < CPU_DRAWS; i++) {
+            float scratch[2 * VOCABULARY];
+            step_result result;
+            output.sampling.draw = random_plan_bits(&t->random);
+            sample_row(&output, t->logits, VOCABULARY, scratch, &result);
+            expected[result.token] += (double)rounds * TRIAL_OUTPUTS / CPU_DRAWS;
+        }
+        double chi_square = 0;
+        int drawn = 0;
+        for (int i = 0; i < VOCABULARY; i++) {
+            drawn += seen[i] > 0;
+            if (seen[i] > 0 || expected[i] > 0)
+                chi_square += pow(seen[i] - expected[i], 2) / expected[i];
+        }
+        assert_in_range(drawn, 3, LIKELY);
+        assert_true(chi_square <
+                    28); /* exceeded by chance once in 10,000, at 6 degrees of freedom */
     }
     trial_close(t);
 }
@@ -348,11 +439,14 @@ int main(int count, char **arguments) {
         LONG_CASE(ragged_batches),
         LONG_CASE(long_contexts),
         BACKEND_CASE(decoding_feeds_on_its_own_samples),
+        BACKEND_CASE(a_step_that_goes_on_may_be_followed_by_any),
         BACKEND_CASE(sequences_share_and_copy_blocks),
         BACKEND_CASE(values_beyond_16_bits_survive),
         BACKEND_CASE(nan_is_reported),
         BACKEND_CASE(sampling_follows_its_definition),
         LONG_CASE(cutoffs_keep_exactly_the_right_tokens),
+        LONG_CASE(sampling_at_a_real_vocabulary),
+        LONG_CASE(samples_are_distributed_as_on_the_cpu),
         LONG_CASE(the_same_steps_give_the_same_bits),
         BACKEND_CASE(fusion_is_described),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),

@@ -397,6 +397,10 @@ void arguments_bind(resident_plan *r, const runner_options *options) {
     r->packet = packet_for(r->fused.plan, options);
     r->packet.device = working_scratch(work, SCRATCH_PACKET, 1, r->packet.capacity);
     r->results = working_scratch(work, SCRATCH_RESULTS, work->max_outputs, sizeof *r->results);
+    r->stretches =
+        working_scratch(work, SCRATCH_STRETCHES,
+                        work->max_outputs * divide_up(r->packet.vocabulary, CUDA_STRETCH_TOKENS),
+                        sizeof *r->stretches);
     int32_t blocks = SPLIT_BLOCKS_EACH * r->device.multiprocessors;
     r->split = (cuda_split_space){
         working_scratch(work, SCRATCH_PARTIALS, blocks, CUDA_SPLIT_FLOATS * sizeof(float)),

@@ -1,16 +1,15 @@
 /* The CUDA back end's entry points. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "backends/cuda/forward.h"
+#include "backends/cuda/head_start.h"
 #include "backends/cuda/self_check.h"
 #include "base/common.h"
 #include "base/error.h"
 
 enum {
-    /* Summed over a runner's graphs. A layer's kernels take about 100 KB of GPU memory in each, so
-     * this is half of the reserve. Larger batches go without: their kernels outlast their launches.
-     */
+    /* Summed over the graphs that a runner keeps. A layer's kernels take about 100 KB of GPU memory
+     * in each, so this is half of the reserve. The least recently used make room for new ones. */
     MOST_RECORDED_LAYERS = 1280,
     GUESSING_SHAPES = CUDA_DOT_TOKENS - 1, /* one sequence's token with 1, 2... guesses after it */
 };
@@ -19,18 +18,22 @@ enum {
  * when the driver has loaded its kernels. */
 typedef struct recording {
     bool seen, recorded;
+    int64_t last_used; /* counted in steps */
 } recording;
 
 struct runner {
     resident_plan resident;
     recording *shapes; /* [shape_count]: the guessing shapes, then decoding by batch size */
-    int32_t shape_count;
+    int32_t shape_count, most_recorded;
+    int64_t steps;
     /* [shape_count][task_count], at the first task of each run on the GPU. One that did not fit in
      * memory stays NULL. */
     cuda_graph **graphs;
     cuda_result *results; /* pinned, [max_outputs] */
     lathe_token *tokens;  /* [max_tokens], as the host needs them */
     const step *running;
+    bool runs_ahead;
+    head_start ahead;
 };
 
 static void free_runner(runner *r) {
@@ -39,6 +42,7 @@ static void free_runner(runner *r) {
     for (int32_t i = 0; i < r->shape_count * r->resident.fused.task_count; i++)
         cuda_graph_free(r->graphs[i]);
     cuda_release_pinned(r->results);
+    head_start_free(&r->ahead);
     resident_free(&r->resident);
     free(r->shapes);
     free((void *)r->graphs);
@@ -46,29 +50,35 @@ static void free_runner(runner *r) {
     free(r);
 }
 
-static int32_t count_shapes(const plan *p, const runner_options *options) {
-    const char *graphs = getenv("LATHE_CUDA_GRAPHS");
-    if (graphs && strcmp(graphs, "0") == 0) return 0;
+static int32_t count_shapes(const runner_options *options) {
+    if (options->no_graphs || cuda_is_switched_off("LATHE_CUDA_GRAPHS")) return 0;
+    return GUESSING_SHAPES + options->max_sequences;
+}
+
+static int32_t count_kept_shapes(const plan *p) {
     int64_t layers = 1;
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) layers = max64(layers, o->layer + 1);
-    int64_t batches =
-        min64(options->max_sequences, MOST_RECORDED_LAYERS / layers - GUESSING_SHAPES);
-    return (int32_t)(GUESSING_SHAPES + max64(batches, 1));
+    return (int32_t)max64(MOST_RECORDED_LAYERS / layers, 1);
 }
 
 static lathe_status load(runner *r, const plan *p, const runner_options *options, runner_info *info,
                          lathe_error *error) {
     TRY(resident_load(&r->resident, p, options, info, error));
-    size_t shapes = (size_t)count_shapes(p, options);
+    size_t shapes = (size_t)count_shapes(options);
     r->shapes = calloc(shapes + 1, sizeof *r->shapes);
     r->graphs =
         (cuda_graph **)calloc(shapes * r->resident.fused.task_count + 1, sizeof(cuda_graph *));
     r->tokens = calloc((size_t)options->max_tokens, sizeof *r->tokens);
     if (!r->shapes || !r->graphs || !r->tokens) return FAIL_MEMORY(error);
     r->shape_count = (int32_t)shapes;
+    r->most_recorded = cuda_tuned(&r->resident.device, "graphs_kept", count_kept_shapes(p));
     r->results =
         cuda_allocate_pinned(&r->resident.device, (options->max_outputs + 1) * sizeof *r->results);
-    return cuda_status(&r->resident.device, error);
+    /* Neither a recurrent state nor the host's part of a step could be taken back. */
+    info->runs_ahead = r->runs_ahead = !r->resident.host_runner && info->state_bytes == 0 &&
+                                       !cuda_is_switched_off("LATHE_CUDA_RUN_AHEAD");
+    return head_start_open(&r->ahead, &r->resident.packet, &r->resident.device,
+                           options->max_sequences, error);
 }
 
 static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
@@ -97,6 +107,23 @@ static int32_t shape_of(const runner *r, const step *s) {
     return shape < r->shape_count ? shape : -1;
 }
 
+/* Before another shape is recorded. A graph that is still running is freed once it ends. */
+static void make_room_for_graphs(runner *r) {
+    recording *oldest = NULL;
+    int32_t recorded = 0, tasks = r->resident.fused.task_count;
+    for (recording *each = r->shapes; each < r->shapes + r->shape_count; each++) {
+        recorded += each->recorded;
+        if (each->recorded && (!oldest || each->last_used < oldest->last_used)) oldest = each;
+    }
+    if (!oldest || recorded < r->most_recorded) return;
+    cuda_graph **graphs = &r->graphs[(oldest - r->shapes) * tasks];
+    for (int32_t i = 0; i < tasks; i++) {
+        cuda_graph_free(graphs[i]);
+        graphs[i] = NULL;
+    }
+    *oldest = (recording){0};
+}
+
 static lathe_status run_on_gpu(runner *r, const step *s, int32_t first, int32_t end,
                                lathe_error *error) {
     resident_plan *resident = &r->resident;
@@ -123,28 +150,46 @@ static step with_known_tokens(runner *r, step s) {
     return s;
 }
 
-static lathe_status submit(runner *r, const step *s, lathe_error *error) {
+static lathe_status run_forward(runner *r, const step *s, lathe_error *error) {
     resident_plan *resident = &r->resident;
     const task *tasks = resident->fused.tasks;
     step for_host = resident->host_runner ? with_known_tokens(r, *s) : *s;
-    packet_send_rows(&resident->packet, &resident->device, s);
+    int32_t shape = shape_of(r, s);
+    if (shape >= 0 && r->shapes[shape].seen && !r->shapes[shape].recorded) make_room_for_graphs(r);
     for (int32_t first = 0, end = 0; first < resident->fused.task_count; first = ++end) {
         while (end < resident->fused.task_count && tasks[end].core) end++;
         if (end > first) TRY(run_on_gpu(r, s, first, end, error));
         if (end < resident->fused.task_count)
             TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
     }
-    int32_t shape = shape_of(r, s);
-    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen};
-    r->running = s;
+    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen, ++r->steps};
     return cuda_status(&resident->device, error);
+}
+
+static lathe_status submit(runner *r, const step *s, lathe_error *error) {
+    step_packet *packet = &r->resident.packet;
+    r->running = s;
+    if (head_start_claim(&r->ahead, packet, s, r->results)) return LATHE_OK;
+    packet_write_rows(packet, s);
+    cuda_upload(&r->resident.device, packet->device, packet->host, packet->length);
+    return run_forward(r, s, error);
+}
+
+/* Waits for the step, but leaves the GPU at work on the next. */
+static lathe_status wait_and_go_on(runner *r, const step *s, lathe_error *error) {
+    cuda_device *device = &r->resident.device;
+    head_start_foresee(&r->ahead, &r->resident.packet, device, s);
+    cuda_mark(device);
+    run_forward(r, &r->ahead.step, NULL); /* a failure sticks */
+    return cuda_wait_for_mark(device, error);
 }
 
 /* Sampling is queued only now, behind the forward pass, as masks may be written until now. */
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->running;
     lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
-    TRY(cuda_wait(&r->resident.device, error));
+    bool goes_on = s->goes_on && r->runs_ahead && !s->trace && queued == LATHE_OK;
+    TRY(goes_on ? wait_and_go_on(r, s, error) : cuda_wait(&r->resident.device, error));
     TRY(queued);
     for (int32_t i = 0; i < s->output_count; i++) {
         const cuda_result *from = &r->results[i];
@@ -159,6 +204,7 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
                                lathe_error *error) {
     resident_plan *resident = &r->resident;
     if (from == to) return LATHE_OK;
+    r->ahead.length = 0; /* it may have read what this replaces */
     for (int32_t i = 0; i < resident->fused.task_count; i++) {
         const cache_part *part = &resident->arguments[i].cache;
         if (part->kind == kind && part->bytes)

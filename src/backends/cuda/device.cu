@@ -60,11 +60,15 @@ static lathe_status choose_features(cuda_device *device, const cudaDeviceProp &p
     device->shared_limit = shared_limit_of(device->capability);
     if (properties.sharedMemPerBlockOptin < (size_t)device->shared_limit)
         device->shared_limit = (int32_t)properties.sharedMemPerBlockOptin;
-    const char *overlap = getenv("LATHE_CUDA_OVERLAP");
     device->overlaps =
-        device->capability >= OVERLAPPING_CAPABILITY && !(overlap && strcmp(overlap, "0") == 0);
+        device->capability >= OVERLAPPING_CAPABILITY && !cuda_is_switched_off("LATHE_CUDA_OVERLAP");
     device->tuning = getenv("LATHE_CUDA_TUNE");
     return LATHE_OK;
+}
+
+bool cuda_is_switched_off(const char *variable) {
+    const char *value = getenv(variable);
+    return value && strcmp(value, "0") == 0;
 }
 
 int32_t cuda_tuned(const cuda_device *device, const char *name, int32_t otherwise) {
@@ -112,11 +116,13 @@ lathe_status cuda_open(cuda_device *device, lathe_error *error) {
                     device->name, properties.major, properties.minor);
     TRY(choose_features(device, properties, error));
     ATTEMPT(device, "starting", cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
+    ATTEMPT(device, "starting", cudaEventCreateWithFlags(&device->mark, cudaEventDisableTiming));
     return cuda_status(device, error);
 }
 
 void cuda_close(cuda_device *device) {
     if (device->stream) cudaStreamDestroy(device->stream);
+    if (device->mark) cudaEventDestroy(device->mark);
 }
 
 lathe_status cuda_status(const cuda_device *device, lathe_error *error) {
@@ -136,6 +142,15 @@ lathe_status cuda_wait(cuda_device *device, lathe_error *error) {
     cudaError_t result = cudaStreamSynchronize(device->stream);
     ATTEMPT(device, "running queued work", result);
     return cuda_status(device, error);
+}
+
+void cuda_mark(cuda_device *device) {
+    QUEUE(device, "marking its work", cudaEventRecord(device->mark, device->stream));
+}
+
+lathe_status cuda_wait_for_mark(cuda_device *device, lathe_error *error) {
+    ATTEMPT(device, "running queued work", cudaEventSynchronize(device->mark));
+    return device->failure ? cuda_wait(device, error) : LATHE_OK;
 }
 
 uint64_t cuda_free_bytes(cuda_device *device) {

@@ -20,6 +20,7 @@ typedef struct cuda_device {
     bool follows_kernel;  /* the last work queued was one */
     const char *tuning;   /* or NULL */
     struct CUstream_st *stream;
+    struct CUevent_st *mark;
     int failure;             /* a cudaError_t */
     const char *failed_task; /* completes "while ..." */
 } cuda_device;
@@ -36,6 +37,12 @@ lathe_status cuda_status(const cuda_device *device, lathe_error *error);
 /* Returns once all queued work is done. */
 lathe_status cuda_wait(cuda_device *device, lathe_error *error);
 
+/* Marks the work queued so far, and waits for that alone. */
+void cuda_mark(cuda_device *device);
+lathe_status cuda_wait_for_mark(cuda_device *device, lathe_error *error);
+
+/* Whether the environment variable is 0. */
+bool cuda_is_switched_off(const char *variable);
 /* The value that LATHE_CUDA_TUNE=name=value,name=value gives to a choice between kernels. */
 int32_t cuda_tuned(const cuda_device *device, const char *name, int32_t otherwise);
 

@@ -370,11 +370,22 @@ void cuda_run_delta_rule(cuda_device *device, const cuda_delta_rule *rule);
 
 /* ---- Sampling ---- */
 
+enum { CUDA_STRETCH_TOKENS = 256 };
+
+/* What one warp found in a stretch of a row. Index 0 is of the raw logits, and 1 of the scores that
+ * are sampled from. Tokens are held with their scores, as ranks.cuh defines. */
+typedef struct cuda_stretch {
+    uint64_t best[2];
+    uint64_t luckiest; /* the token that the draw would pick if the stretch were all */
+    float total[2];    /* of the weights, that of the best being 1 */
+} cuda_stretch;
+
 typedef struct cuda_sampling {
     float *logits; /* [count][vocabulary]; adjusted in place, then put back */
     const cuda_request *requests;
     int32_t *lists;
     cuda_result *results;
+    cuda_stretch *stretches; /* [count][stretches in the vocabulary] */
     int32_t vocabulary, count;
 } cuda_sampling;
 

@@ -14,12 +14,15 @@ step_packet packet_for(const plan *p, const runner_options *options) {
     int32_t vocabulary = p->ops[p->logits].width;
     size_t block_ids = divide_up(options->context, KV_BLOCK_TOKENS) * (p->window ? 2 : 1);
     size_t adjustments = min64((int64_t)options->max_outputs * vocabulary, MAX_ADJUSTMENTS);
-    size_t capacity =
-        options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
-        options->max_outputs * (sizeof(cuda_request) + sizeof(int32_t) + mask_bytes(vocabulary)) +
-        options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t)) +
-        adjustments * sizeof(cuda_adjustment) + _Alignof(cuda_request);
-    return (step_packet){.capacity = capacity, .vocabulary = vocabulary, .window = p->window};
+    size_t rows = options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
+                  options->max_outputs * sizeof(int32_t) +
+                  options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t));
+    size_t requests = options->max_outputs * (sizeof(cuda_request) + mask_bytes(vocabulary)) +
+                      adjustments * sizeof(cuda_adjustment) + _Alignof(cuda_request);
+    return (step_packet){.capacity = rows + requests,
+                         .rows_capacity = rows,
+                         .vocabulary = vocabulary,
+                         .window = p->window};
 }
 
 /* Returns where the device will find the next `bytes`. */
@@ -95,7 +98,7 @@ static void write_sequences(step_packet *packet, const step *s) {
     }
 }
 
-void packet_send_rows(step_packet *packet, cuda_device *device, const step *s) {
+void packet_write_rows(step_packet *packet, const step *s) {
     packet->length = 0;
     packet->row_count = s->token_count;
     packet->output_count = s->output_count;
@@ -116,7 +119,6 @@ void packet_send_rows(step_packet *packet, cuda_device *device, const step *s) {
     write_sequences(packet, s);
     for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++)
         if (packet->tile_rows[kind]) write_tiles(packet, kind, s);
-    cuda_upload(device, packet->device, packet->host, packet->length);
 }
 
 /* ---- Requests ---- */

@@ -8,7 +8,7 @@
 typedef struct step_packet {
     uint8_t *host;   /* pinned */
     uint8_t *device; /* where the kernels read it */
-    size_t capacity, length;
+    size_t capacity, rows_capacity, length;
     int32_t vocabulary, window;
     /* The most in a tile of each kind, a state's tiles being runs. 0 if no kernel reads them. */
     int32_t tile_rows[CACHE_KIND_COUNT];
@@ -27,6 +27,7 @@ typedef struct step_packet {
 
 /* Without its memory and its tile_rows. */
 step_packet packet_for(const plan *p, const runner_options *options);
-void packet_send_rows(step_packet *packet, cuda_device *device, const step *s);
+/* Into the first `length` bytes of `host`, for the caller to upload. */
+void packet_write_rows(step_packet *packet, const step *s);
 lathe_status packet_send_requests(step_packet *packet, cuda_device *device, const step *s,
                                   lathe_error *error);

@@ -40,6 +40,7 @@ typedef struct resident_plan {
     cuda_product_space products;
     cuda_split_space split;
     cuda_result *results; /* [max_outputs] */
+    cuda_stretch *stretches;
     step_packet packet;
     uint8_t *caches; /* every cache_part */
 

@@ -23,6 +23,7 @@ typedef enum scratch_kind {
     SCRATCH_ARRIVALS,
     SCRATCH_PACKET,
     SCRATCH_RESULTS,
+    SCRATCH_STRETCHES,
     SCRATCH_KINDS,
 } scratch_kind;
 

@@ -1,0 +1,55 @@
+#include "backends/cuda/head_start.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+
+lathe_status head_start_open(head_start *h, const step_packet *packet, cuda_device *device,
+                             int32_t max_sequences, lathe_error *error) {
+    h->tokens = calloc((size_t)max_sequences, sizeof *h->tokens);
+    h->sequences = calloc((size_t)max_sequences, sizeof *h->sequences);
+    if (!h->tokens || !h->sequences) return FAIL_MEMORY(error);
+    for (int32_t i = 0; i < max_sequences; i++) h->tokens[i] = token_from_last_step(i);
+    h->rows = cuda_allocate_pinned(device, packet->rows_capacity);
+    return cuda_status(device, error);
+}
+
+void head_start_free(head_start *h) {
+    free(h->tokens);
+    free(h->sequences);
+    cuda_release_pinned(h->rows);
+}
+
+void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device, const step *s) {
+    h->step = *s;
+    h->step.tokens = h->tokens;
+    h->step.sequences = h->sequences;
+    for (int32_t i = 0; i < s->sequence_count; i++) {
+        h->sequences[i] = s->sequences[i];
+        h->sequences[i].position++;
+    }
+    /* The packet's own bytes may still be waiting to be uploaded. */
+    uint8_t *own = packet->host;
+    packet->host = h->rows;
+    packet_write_rows(packet, &h->step);
+    packet->host = own;
+    h->length = packet->length;
+    cuda_upload(device, packet->device, h->rows, h->length);
+}
+
+bool head_start_claim(head_start *h, step_packet *packet, const step *s,
+                      const cuda_result *results) {
+    size_t length = h->length;
+    h->length = 0;
+    if (length == 0 || s->trace || s->token_count != h->step.token_count ||
+        s->sequence_count != h->step.sequence_count || s->output_count != h->step.output_count)
+        return false;
+    for (int32_t i = 0; i < s->token_count; i++)
+        if (s->tokens[i] != h->tokens[i] && s->tokens[i] != results[i].token) return false;
+    /* Kernels know of a step only through its counts and its packet. */
+    step same = *s;
+    same.tokens = h->tokens;
+    packet_write_rows(packet, &same);
+    return packet->length == length && memcmp(packet->host, h->rows, length) == 0;
+}

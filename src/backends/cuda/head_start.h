@@ -1,0 +1,28 @@
+/* Starting on the next step while the host is still busy with this one's results.
+ *
+ * The next step is foreseen as the same sequences one position on, each fed its sample. Its forward
+ * pass writes only working memory, and a position of the cache that nothing has filled. So if
+ * another step is submitted in its place, there is nothing to undo. */
+#pragma once
+
+#include "backends/cuda/packet.h"
+
+typedef struct head_start {
+    step step;
+    lathe_token *tokens;      /* [max_sequences] */
+    step_sequence *sequences; /* [max_sequences] */
+    uint8_t *rows;            /* pinned: the step's packet */
+    size_t length;            /* of those; 0 if no step has been started */
+} head_start;
+
+/* `h` starts zeroed, and is freed even after a failure. */
+lathe_status head_start_open(head_start *h, const step_packet *packet, cuda_device *device,
+                             int32_t max_sequences, lathe_error *error);
+void head_start_free(head_start *h);
+
+/* Uploads the step that follows `s`, whose kernels the caller then queues. */
+void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device, const step *s);
+/* Whether `s` is the step that was started, given the last one's `results`. If so, the packet is
+ * left as if `s` had been written to it. */
+bool head_start_claim(head_start *h, step_packet *packet, const step *s,
+                      const cuda_result *results);
