@@ -19,22 +19,6 @@ static int most_bytes_first(const void *a, const void *b) {
     return (difference > 0) - (difference < 0);
 }
 
-/* Safetensors holds MXFP4 as plain bytes, of which only the plan knows the meaning. */
-static void count_packed_experts(const checkpoint *source, const plan *p, type_total *total) {
-    for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
-        if (o->kind != OP_EXPERTS) continue;
-        const gated_ffn_op *ffn = o->experts.experts;
-        const weight matrices[] = {ffn->gate, ffn->up, ffn->down};
-        for (size_t i = 0; i < COUNT_OF(matrices); i++) {
-            const weight *w = &matrices[i];
-            if (!checkpoint_find_tensor(source, w->name)->unsupported_type) continue;
-            total->tensors += w->spelling.first_row == 0;
-            total->parameters += o->experts.count * w->rows * w->columns;
-            total->bytes += o->experts.count * (int64_t)weight_bytes(w);
-        }
-    }
-}
-
 static void count_types(const blueprint *b, type_total totals[TYPE_COUNT]) {
     const checkpoint *source = b->source;
     for (int type = 0; type < TYPE_COUNT; type++)
@@ -42,12 +26,11 @@ static void count_types(const blueprint *b, type_total totals[TYPE_COUNT]) {
     for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
         const tensor *t = checkpoint_tensor_at(source, i);
         if (t->unsupported_type) continue;
-        const block_info *block = block_info_of(t->type);
+        int64_t rows = tensor_row_count(t), columns = tensor_matrix(t).columns;
         totals[t->type].tensors++;
-        totals[t->type].parameters += (int64_t)t->bytes / block->block_bytes * block->block_values;
-        totals[t->type].bytes += (int64_t)t->bytes;
+        totals[t->type].parameters += rows * columns;
+        totals[t->type].bytes += rows * (int64_t)block_row_bytes(t->type, columns);
     }
-    count_packed_experts(source, b->plan, &totals[TYPE_MXFP4]);
     qsort(totals, TYPE_COUNT, sizeof *totals, most_bytes_first);
 }
 
@@ -83,11 +66,20 @@ static void add_types(report *r, json_object *root, const blueprint *b) {
     }
 }
 
+/* 0 for other ops. One whose matrices are in act-order is planned as products around a gate. */
+static int64_t feed_forward_width(const plan *p, const op *o) {
+    if (o->kind == OP_GATED_FFN) return o->gated_ffn.up.rows;
+    if (o->kind != OP_GATE) return 0;
+    const op *gate = &p->ops[o->inputs[0]], *up = &p->ops[o->inputs[1]];
+    return gate->kind == OP_LINEAR && up->kind == OP_LINEAR && gate->width == up->width ? o->width
+                                                                                        : 0;
+}
+
 static void add_shapes(report *r, json_object *root, const blueprint *b) {
     const model_traits *traits = &b->traits;
     int64_t feed_forward = 0;
     for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
-        if (o->kind == OP_GATED_FFN) feed_forward = max64(feed_forward, o->gated_ffn.up.rows);
+        feed_forward = max64(feed_forward, feed_forward_width(b->plan, o));
     report_string(r, root, "format", checkpoint_format_name(b->source));
     report_string(r, root, "family", traits->family);
     report_integer(r, root, "layers", traits->layers);

@@ -1,6 +1,7 @@
 #include "formats/checkpoint.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -212,6 +213,25 @@ int64_t tensor_row_count(const tensor *t) {
 
 spelled_matrix tensor_matrix(const tensor *t) {
     return (spelled_matrix){t->type, t->rank ? t->shape[t->rank - 1] : 1, t->data, &t->spelling};
+}
+
+shape_text shape_spell(const int64_t *shape, int rank) {
+    shape_text out = {""};
+    for (int i = 0; i < rank; i++) {
+        size_t length = strlen(out.text);
+        snprintf(out.text + length, sizeof out.text - length, "%s%" PRId64, i ? ", " : "",
+                 shape[i]);
+    }
+    return out;
+}
+
+bool shapes_agree(const int64_t *shape, int rank, const int64_t *other, int other_rank) {
+    for (int i = 0, j = 0;; i++, j++) {
+        while (i < rank && shape[i] == 1) i++;
+        while (j < other_rank && other[j] == 1) j++;
+        if (i == rank || j == other_rank) return i == rank && j == other_rank;
+        if (shape[i] != other[j]) return false;
+    }
 }
 
 checkpoint_format checkpoint_format_of(const checkpoint *source) { return source->format; }

@@ -26,6 +26,14 @@ int64_t tensor_row_count(const tensor *t);
 /* For spelled_rows, which gives any tensor's rows as blocks of its type. */
 spelled_matrix tensor_matrix(const tensor *t);
 
+typedef struct shape_text {
+    char text[24 * TENSOR_MAX_RANK];
+} shape_text;
+
+shape_text shape_spell(const int64_t *shape, int rank);
+/* Whether the shapes are the same but for sizes of 1, which leave values where they are. */
+bool shapes_agree(const int64_t *shape, int rank, const int64_t *other, int other_rank);
+
 /* How settings and tensors are spelled. An APR file is shown in whichever its weights follow. */
 typedef enum checkpoint_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } checkpoint_format;
 

@@ -149,8 +149,9 @@ static lathe_status read_hugging_face(checkpoint *source, const listing *files, 
         error_set(reason, LATHE_ERROR_UNSUPPORTED,
                   "%s holds an adapter, not a whole model; merge it into its base model first",
                   files->folder);
-    else if (read_weights(source, files, chosen, reason) == LATHE_OK)
-        reader_index_tensors(source, files->folder, reason);
+    else if (read_weights(source, files, chosen, reason) == LATHE_OK &&
+             reader_index_tensors(source, files->folder, reason) == LATHE_OK)
+        quantised_join(source, reason);
     if (reason->status == LATHE_OK) return LATHE_OK;
     buffer_truncate(&source->tensors, 0);
     /* A tokenizer is of use without weights, so the failure can wait until they are asked for. */

@@ -63,6 +63,8 @@ lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYT
 lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error);
 lathe_status gguf_read(checkpoint *source, const char *path, lathe_error *error);
 lathe_status apr_read(checkpoint *source, const char *path, lathe_error *error);
+/* Replaces the parts of each quantised matrix in a folder's indexed tensors by one tensor. */
+lathe_status quantised_join(checkpoint *source, lathe_error *error);
 lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error *error);
 /* `weights` names one safetensors file to use, or is NULL to look for them. */
 lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,

@@ -31,6 +31,19 @@ static lathe_status set_type(checkpoint *source, const char *name, tensor *t, la
     return t->unsupported_type ? LATHE_OK : FAIL_MEMORY(error);
 }
 
+/* Of floats, and of the types that quantised weights are made of. 0 for any other. */
+static int value_bytes(const tensor *t) {
+    static const struct {
+        const char *name;
+        int bytes;
+    } parts[] = {{"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E8M0", 1},
+                 {"U32", 4}, {"I32", 4}, {"I64", 8}};
+    if (!t->unsupported_type) return block_info_of(t->type)->block_bytes;
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (strcmp(t->unsupported_type, parts[i].name) == 0) return parts[i].bytes;
+    return 0;
+}
+
 /* Dimensions beyond TENSOR_MAX_RANK are folded into the last. */
 static bool set_shape(const json_object *shape, tensor *t) {
     for (size_t i = 0; i < json_length(shape); i++) {
@@ -59,10 +72,8 @@ static lathe_status read_tensor(checkpoint *source, const payload *file, const c
                     "%s is corrupt: tensor %s lacks a valid type, shape or place" DOWNLOAD_AGAIN,
                     file->path, name);
     TRY(set_type(source, type, &t, error));
-    bool is_bytes = strcmp(type, "U8") == 0; /* packed weights are read from these */
-    bool sized =
-        reader_tensor_bytes(&t, 1, is_bytes ? 1 : block_info_of(t.type)->block_bytes, &t.bytes);
-    if (!sized || ((is_bytes || !t.unsupported_type) && t.bytes != (size_t)(end - begin)))
+    int bytes = value_bytes(&t);
+    if (!reader_tensor_bytes(&t, 1, bytes, &t.bytes) || (bytes && t.bytes != (size_t)(end - begin)))
         return FAIL(error, LATHE_ERROR_FORMAT,
                     "%s is corrupt: the shape of tensor %s disagrees with its size" DOWNLOAD_AGAIN,
                     file->path, name);

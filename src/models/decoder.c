@@ -57,7 +57,7 @@ value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_
 
 value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
     float *gains = decoder_vector(d, part, ".weight", group);
-    float offset = d->loader->is_gguf ? 0 : d->gain_offset;
+    float offset = d->loader->is_gguf || d->gains_have_offset ? 0 : d->gain_offset;
     for (int32_t i = 0; gains && i < group; i++) gains[i] += offset;
     noted_tensor *noted = notes_last_tensor(d->loader);
     if (noted) {
@@ -167,6 +167,7 @@ value_id decoder_embed(decoder *d) {
         !l->is_gguf && !loader_has(l, name.text) && loader_has(l, head_name(d)) && has_tied_head(l);
     d->table = loader_matrix(l, is_under_head ? head_name(d) : name.text, d->traits->vocabulary,
                              d->traits->width);
+    loader_refuse_column_order(l, &d->table, "embeddings");
     return plan_embed(&l->builder, d->table);
 }
 

@@ -22,7 +22,8 @@ typedef struct decoder {
 
     /* Llama's ways at first. A family changes these before it reads the settings. */
     activation activation;
-    float gain_offset; /* added to each gain in safetensors; GGUF holds the sum */
+    float gain_offset;      /* added to each gain in safetensors; GGUF holds the sum */
+    bool gains_have_offset; /* already, in this folder */
     names ffn_norm;
     rotary_habits rotary_habits;
 

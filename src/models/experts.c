@@ -28,21 +28,37 @@ expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
 
 static weight stack(decoder *d, const expert_set *set, names part, const char *ending, int64_t rows,
                     int64_t columns) {
-    return loader_weight(d->loader, decoder_name(d, part, ending).text,
-                         (tensor_shape){3, {set->count, rows, columns}});
+    weight w = loader_weight(d->loader, decoder_name(d, part, ending).text,
+                             (tensor_shape){3, {set->count, rows, columns}});
+    loader_refuse_column_order(d->loader, &w, "experts");
+    return w;
 }
 
-/* A fused tensor holds each expert's gate rows, then its up rows. Only GGUF has them apart. */
+/* As GGUF and MLX have them. */
+static weight stack_apart(decoder *d, const expert_set *set, const char *module, const char *role,
+                          int64_t rows, int64_t columns) {
+    char hugging_face[64], gguf[64];
+    snprintf(hugging_face, sizeof hugging_face, "%s.%s_proj", module, role);
+    snprintf(gguf, sizeof gguf, "ffn_%s_exps", role);
+    return stack(d, set, (names){hugging_face, gguf}, ".weight", rows, columns);
+}
+
+/* A fused tensor holds each expert's gate rows, then its up rows. */
 static void read_stacked(decoder *d, const expert_set *set, const char *module, bool is_fused) {
     int64_t width = d->traits->width, ffn_width = set->ffn_width;
     int64_t rows = is_fused ? 2 * ffn_width : ffn_width; /* of one expert in `gates` and `ups` */
     bool is_gguf = d->loader->is_gguf;
-    weight gates = stack(d, set, (names){module, is_fused ? "ffn_gate_up_exps" : "ffn_gate_exps"},
-                         is_gguf ? ".weight" : ".gate_up_proj", rows, width);
-    weight ups =
-        is_fused ? gates : stack(d, set, (names){module, "ffn_up_exps"}, ".weight", rows, width);
-    weight downs = stack(d, set, (names){module, "ffn_down_exps"},
-                         is_gguf ? ".weight" : ".down_proj", width, ffn_width);
+    weight gates, ups, downs;
+    if (is_fused) {
+        gates = ups = stack(d, set, (names){module, "ffn_gate_up_exps"},
+                            is_gguf ? ".weight" : ".gate_up_proj", rows, width);
+        downs = stack(d, set, (names){module, "ffn_down_exps"}, is_gguf ? ".weight" : ".down_proj",
+                      width, ffn_width);
+    } else {
+        gates = stack_apart(d, set, module, "gate", rows, width);
+        ups = stack_apart(d, set, module, "up", rows, width);
+        downs = stack_apart(d, set, module, "down", width, ffn_width);
+    }
     if (d->loader->builder.failed) return;
     for (int32_t e = 0; e < set->count; e++) {
         set->experts[e].gate = weight_pick_rows(gates, e * rows, ffn_width, 1);
@@ -59,6 +75,7 @@ static weight one_matrix(decoder *d, const char *module, int32_t expert, names r
     snprintf(hugging_face, sizeof hugging_face, "%s.%d.%s", module, expert, role.hugging_face);
     snprintf(gguf, sizeof gguf, "%s.%d", role.gguf, expert);
     weight w = decoder_matrix(d, (names){hugging_face, gguf}, usual.rows, usual.columns);
+    loader_refuse_column_order(d->loader, &w, "experts");
     if (w.data && expert > 0 && w.type != usual.type)
         loader_fail(d->loader, LATHE_ERROR_UNSUPPORTED,
                     "tensors %s and %s differ in type, and lathe needs a layer's experts alike; "
@@ -88,7 +105,8 @@ void experts_read(decoder *d, const expert_set *set, const char *module) {
     bool is_gguf = d->loader->is_gguf;
     if (decoder_has(d, (names){module, "ffn_gate_up_exps"}, is_gguf ? ".weight" : ".gate_up_proj"))
         read_stacked(d, set, module, true);
-    else if (is_gguf && !decoder_has(d, (names){NULL, "ffn_gate.0"}, ".weight"))
+    else if (is_gguf ? !decoder_has(d, (names){NULL, "ffn_gate.0"}, ".weight")
+                     : decoder_has(d, (names){module, NULL}, ".gate_proj.weight"))
         read_stacked(d, set, module, false);
     else
         read_one_by_one(d, set, module);

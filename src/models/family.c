@@ -67,14 +67,6 @@ static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
     if (strcmp(json_get_string(config, "general.type", ""), "adapter") == 0)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "this is an adapter, not a whole model; merge it into its base model first");
-    const json_object *quantisation = json_get_object(config, "quantization_config");
-    const char *method = json_get_string(quantisation, "quant_method", "another tool");
-    bool is_readable = strcmp(method, "mxfp4") == 0 && is_named(l->architecture, "gpt_oss");
-    if ((quantisation && !is_readable) || json_get_object(config, "quantization"))
-        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "lathe does not read weights quantised by %s (quantization_config in "
-                    "config.json); use the original model or a GGUF copy",
-                    method);
     return LATHE_OK;
 }
 
@@ -109,9 +101,24 @@ static void finish_notes(const decoder *d, const family *chosen) {
     notes->rotary_habits = d->rotary_habits;
 }
 
+/* mlx-lm stacks each of the experts' three matrices, in a module of its own. */
+static const tensor_alias mlx_aliases[] = {
+    {"experts.gate_proj.weight", "switch_mlp.gate_proj.weight"},
+    {"experts.up_proj.weight", "switch_mlp.up_proj.weight"},
+    {"experts.down_proj.weight", "switch_mlp.down_proj.weight"},
+    {"experts.gate_proj.weight", "experts.switch_glu.gate_proj.weight"},
+    {"experts.up_proj.weight", "experts.switch_glu.up_proj.weight"},
+    {"experts.down_proj.weight", "experts.switch_glu.down_proj.weight"},
+    {"experts.down_proj_bias", "experts.down_proj.bias"},
+    {NULL, NULL},
+};
+
 /* Returns the final hidden state. */
 static value_id build(loader *l, model_traits *traits) {
-    if (l->is_gguf) ollama_adapt(l);
+    if (l->is_gguf)
+        ollama_adapt(l);
+    else
+        l->aliases = mlx_aliases;
     const family *chosen = find_family(l);
     if (!chosen) return 0;
     skip_other_parts(l);

@@ -14,42 +14,28 @@ static value_id attention(decoder *d, value_id x) {
     return decoder_from_heads(d, x, BIAS_OPTIONAL);
 }
 
-/* ---- Experts as safetensors has them, with gate and up rows alternating ---- */
+/* ---- Experts as transformers has them, with gate and up rows alternating ---- */
 
-enum { MXFP4_VALUES = 32, MXFP4_CODE_BYTES = 16 };
-
-/* MXFP4 comes as codes and exponents, by rows. Floats come by columns. */
+/* The first expert's matrix. MXFP4 comes by rows, and floats by columns. */
 static weight read_stack(decoder *d, const char *part, int32_t count, int64_t rows,
                          int64_t columns) {
     loader *l = d->loader;
-    names name = {part, NULL};
-    if (!decoder_has(d, name, "_blocks")) {
-        weight w = loader_weight(l, decoder_name(d, name, "").text,
-                                 (tensor_shape){3, {count, columns, rows}});
-        w.rows = rows;
-        w.columns = columns;
-        w.spelling = (matrix_spelling){SPELLED_TRANSPOSED, .file_rows = rows};
-        return w;
+    tensor_name name = decoder_name(d, (names){part, NULL}, "");
+    const tensor *stored = loader_find(l, name.text);
+    if (stored && stored->type == TYPE_MXFP4) {
+        weight all = loader_weight(l, name.text, (tensor_shape){3, {count, rows, columns}});
+        return weight_pick_rows(all, 0, rows, 1);
     }
-    /* Rounded up, so that a width of broken blocks is not taken for the one below it. */
-    int64_t blocks = (columns + MXFP4_VALUES - 1) / MXFP4_VALUES;
-    const tensor *codes = loader_bytes(l, decoder_name(d, name, "_blocks").text,
-                                       (tensor_shape){4, {count, rows, blocks, MXFP4_CODE_BYTES}});
-    const tensor *exponents = loader_bytes(l, decoder_name(d, name, "_scales").text,
-                                           (tensor_shape){3, {count, rows, blocks}});
-    if (!codes || !exponents) return (weight){0};
-    if (columns % MXFP4_VALUES != 0)
-        loader_fail(l, LATHE_ERROR_FORMAT,
-                    "tensor %s has blocks of 32 columns, which the widths in config.json do not "
-                    "fill; correct them, or download the model again",
-                    codes->name);
-    return (weight){codes->name,
-                    TYPE_MXFP4,
-                    rows,
-                    columns,
-                    codes->data,
-                    {SPELLED_STREAMS, .group_rows = 1, .group_columns = MXFP4_VALUES,
-                     .scales = {exponents->data, (size_t)blocks, 1}}};
+    if (stored && block_info_of(stored->type)->code_bits)
+        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                    "tensor %s has type %s, and lathe reads this family's experts in MXFP4 or "
+                    "floats; use the original model, or a GGUF or MLX copy",
+                    name.text, block_info_of(stored->type)->name);
+    weight w = loader_weight(l, name.text, (tensor_shape){3, {count, columns, rows}});
+    w.rows = rows;
+    w.columns = columns;
+    w.spelling = (matrix_spelling){SPELLED_TRANSPOSED, .file_rows = rows};
+    return w;
 }
 
 /* Every `step`th row of an expert's matrix, from `first` on. */
@@ -72,7 +58,7 @@ static void read_alternating_matrices(decoder *d, const expert_set *set) {
     }
 }
 
-/* ---- Experts in either format ---- */
+/* ---- Experts in any format ---- */
 
 /* [count][length] */
 static const float *bias_table(decoder *d, names part, int32_t count, int64_t length) {
@@ -80,12 +66,14 @@ static const float *bias_table(decoder *d, names part, int32_t count, int64_t le
                          (tensor_shape){2, {count, length}});
 }
 
-static void read_biases(decoder *d, const expert_set *set) {
+static void read_biases(decoder *d, const expert_set *set, bool is_alternating) {
     int64_t width = d->traits->width, ffn_width = set->ffn_width, total = set->count * ffn_width;
     const float *gates, *ups;
-    if (d->loader->is_gguf) {
-        gates = bias_table(d, (names){NULL, "ffn_gate_exps.bias"}, set->count, ffn_width);
-        ups = bias_table(d, (names){NULL, "ffn_up_exps.bias"}, set->count, ffn_width);
+    if (!is_alternating) {
+        gates = bias_table(d, (names){"mlp.experts.gate_proj.bias", "ffn_gate_exps.bias"},
+                           set->count, ffn_width);
+        ups = bias_table(d, (names){"mlp.experts.up_proj.bias", "ffn_up_exps.bias"}, set->count,
+                         ffn_width);
     } else {
         names part = {"mlp.experts.gate_up_proj_bias", NULL};
         const float *both = bias_table(d, part, set->count, 2 * ffn_width);
@@ -109,11 +97,12 @@ static value_id mixture(decoder *d, value_id x) {
     int32_t ffn_width = decoder_count(d, "intermediate_size", "expert_feed_forward_length");
     expert_set set = experts_new(d, "num_experts_per_tok", ffn_width);
     if (!set.experts) return x;
-    if (d->loader->is_gguf)
-        experts_read(d, &set, "mlp.experts");
-    else
+    bool is_alternating = decoder_has(d, (names){"mlp.experts.gate_up_proj_bias", NULL}, "");
+    if (is_alternating)
         read_alternating_matrices(d, &set);
-    read_biases(d, &set);
+    else
+        experts_read(d, &set, "mlp.experts");
+    read_biases(d, &set, is_alternating);
     value_id logits = experts_route(d, x, &set, "mlp.router", BIAS_REQUIRED);
     return plan_experts(&d->loader->builder, x, logits, experts_op_of(&set));
 }

@@ -1,9 +1,9 @@
 #include "models/loader.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -134,21 +134,7 @@ void loader_refuse(loader *l, setting s, const char *feature) {
 
 /* ---- Tensors ---- */
 
-typedef struct shape_text {
-    char text[24 * TENSOR_MAX_RANK];
-} shape_text;
-
-static shape_text spell_shape(const int64_t *shape, int rank) {
-    shape_text out = {""};
-    for (int i = 0; i < rank; i++) {
-        size_t length = strlen(out.text);
-        snprintf(out.text + length, sizeof out.text - length, "%s%" PRId64, i ? ", " : "",
-                 shape[i]);
-    }
-    return out;
-}
-
-static const tensor *find_tensor(const loader *l, const char *name) {
+const tensor *loader_find(const loader *l, const char *name) {
     const tensor *t = checkpoint_find_tensor(l->source, name);
     for (const tensor_alias *alias = l->aliases; !t && alias && alias->usual; alias++) {
         const char *ending = strstr(name, alias->usual);
@@ -160,27 +146,28 @@ static const tensor *find_tensor(const loader *l, const char *name) {
     return t;
 }
 
-bool loader_has(const loader *l, const char *name) { return find_tensor(l, name) != NULL; }
+bool loader_has(const loader *l, const char *name) { return loader_find(l, name) != NULL; }
 
-/* `type` is a type that is wanted although it holds no weights, or NULL. */
-static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape,
-                                 const char *type) {
-    const tensor *t = find_tensor(l, name);
+/* Files disagree about sizes of 1, as in a convolution's filters or a matrix of one row. */
+static bool has_shape(const tensor *t, tensor_shape shape) {
+    bool needs_its_rows = block_info_of(t->type)->code_bits;
+    return shapes_agree(t->shape, t->rank, shape.sizes, shape.rank) &&
+           (!needs_its_rows || tensor_matrix(t).columns == shape.sizes[shape.rank - 1]);
+}
+
+static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape) {
+    const tensor *t = loader_find(l, name);
     if (!t)
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is missing; %s", name, remedy(l));
-    else if (type && (!t->unsupported_type || strcmp(t->unsupported_type, type) != 0))
-        loader_fail(l, LATHE_ERROR_FORMAT,
-                    "tensor %s should have type %s; download the model again", name, type);
-    else if (!type && t->unsupported_type)
+    else if (t->unsupported_type)
         loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                     "tensor %s has type %s, which lathe does not read; use a copy of the model in "
                     "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or 16-bit floats",
                     name, t->unsupported_type);
-    else if (t->rank != shape.rank ||
-             memcmp(t->shape, shape.sizes, (size_t)shape.rank * sizeof *shape.sizes) != 0)
+    else if (!has_shape(t, shape))
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s has shape [%s], but %s implies [%s]; %s",
-                    name, spell_shape(t->shape, t->rank).text, settings_place(l),
-                    spell_shape(shape.sizes, shape.rank).text, remedy(l));
+                    name, shape_spell(t->shape, t->rank).text, settings_place(l),
+                    shape_spell(shape.sizes, shape.rank).text, remedy(l));
     if (!t || l->status != LATHE_OK) return NULL;
     l->used[t - checkpoint_tensor_at(l->source, 0)] = true;
     return t;
@@ -189,7 +176,7 @@ static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape
 weight loader_weight(loader *l, const char *name, tensor_shape shape) {
     weight w = {.rows = 1, .columns = shape.sizes[shape.rank - 1]};
     for (int i = 0; i < shape.rank - 1; i++) w.rows *= shape.sizes[i];
-    const tensor *t = take_tensor(l, name, shape, NULL);
+    const tensor *t = take_tensor(l, name, shape);
     if (!t) return w;
     w.name = t->name;
     w.type = t->type;
@@ -207,13 +194,18 @@ float *loader_floats(loader *l, const char *name, tensor_shape shape) {
     weight w = loader_weight(l, name, shape);
     if (!w.data) return NULL;
     int64_t count = w.rows * w.columns;
+    loader_refuse_column_order(l, &w, "vectors");
     if (count > INT32_MAX)
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s is impossibly large; %s", name, remedy(l));
     float *values = l->status == LATHE_OK ? plan_new_floats(&l->builder, count) : NULL;
     if (!values) return NULL;
     noted_tensor *noted = notes_last_tensor(l);
     if (noted) noted->floats = values;
-    block_decode(w.type, w.data, values, count);
+    uint8_t *scratch = malloc(weight_row_bytes(&w));
+    if (!scratch) loader_fail(l, LATHE_ERROR_MEMORY, "out of memory");
+    for (int64_t row = 0; scratch && row < w.rows; row++)
+        block_decode(w.type, weight_row(&w, row, scratch), values + row * w.columns, w.columns);
+    free(scratch);
     for (int64_t i = 0; i < count; i++)
         if (!isfinite(values[i]))
             loader_fail(l, LATHE_ERROR_FORMAT,
@@ -225,21 +217,35 @@ float *loader_vector(loader *l, const char *name, int64_t length) {
     return loader_floats(l, name, (tensor_shape){1, {length}});
 }
 
-const tensor *loader_bytes(loader *l, const char *name, tensor_shape shape) {
-    return take_tensor(l, name, shape, "U8");
-}
-
 void loader_skip(loader *l, const char *prefix) {
     for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++)
         if (strncmp(checkpoint_tensor_at(l->source, i)->name, prefix, strlen(prefix)) == 0)
             l->used[i] = true;
 }
 
+void loader_refuse_column_order(loader *l, const weight *w, const char *role) {
+    if (!w->spelling.column_order) return;
+    loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                "tensor %s is quantised in act-order (g_idx), which lathe does not implement for "
+                "%s; use a copy of the model with desc_act false, or an AWQ or GGUF copy",
+                w->name, role);
+}
+
+/* AutoGPTQ gave every matrix a bias, whether or not the model has one. */
+static bool is_bias_of_zeros(const tensor *t) {
+    const char *ending = strrchr(t->name, '.');
+    if (!ending || strcmp(ending, ".bias") != 0 || t->unsupported_type) return false;
+    for (size_t i = 0; i < t->bytes; i++)
+        if (t->data[i] != 0) return false;
+    return true;
+}
+
 void loader_refuse_unused_tensors(loader *l) {
     for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++) {
-        const char *name = checkpoint_tensor_at(l->source, i)->name;
+        const tensor *t = checkpoint_tensor_at(l->source, i);
+        const char *name = t->name;
         /* Old checkpoints saved rotary tables, which follow from the settings. */
-        if (l->used[i] || strstr(name, ".rotary_emb.")) continue;
+        if (l->used[i] || strstr(name, ".rotary_emb.") || is_bias_of_zeros(t)) continue;
         loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                     "tensor %s has no place in the %s model that %s describes; check that the "
                     "files belong together, or choose another model",

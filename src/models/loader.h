@@ -77,6 +77,7 @@ typedef struct tensor_shape {
     int64_t sizes[TENSOR_MAX_RANK]; /* outermost first */
 } tensor_shape;
 
+const tensor *loader_find(const loader *l, const char *name); /* or NULL */
 bool loader_has(const loader *l, const char *name);
 
 /* The last size gives the columns, and the others together the rows. */
@@ -85,8 +86,8 @@ weight loader_matrix(loader *l, const char *name, int64_t rows, int64_t columns)
 /* Decoded into floats that the plan owns; NULL after a failure. */
 float *loader_floats(loader *l, const char *name, tensor_shape shape);
 float *loader_vector(loader *l, const char *name, int64_t length);
-/* A safetensors tensor of type U8; NULL after a failure. */
-const tensor *loader_bytes(loader *l, const char *name, tensor_shape shape);
+/* For a weight in a role where the plan cannot rearrange the columns of its input. */
+void loader_refuse_column_order(loader *l, const weight *w, const char *role);
 
 /* Lets the tensors whose names start with `prefix` go unread. */
 void loader_skip(loader *l, const char *prefix);

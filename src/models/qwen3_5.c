@@ -99,18 +99,6 @@ static value_id mix_tokens(decoder *d, value_id x) {
 
 /* ---- Experts ---- */
 
-static value_id shared_expert_gate(decoder *d, value_id x) {
-    loader *l = d->loader;
-    tensor_name name =
-        decoder_name(d, (names){"mlp.shared_expert_gate", "ffn_gate_inp_shexp"}, ".weight");
-    /* Its one row is a vector in some GGUF files. */
-    const tensor *stored = checkpoint_find_tensor(l->source, name.text);
-    weight row = stored && stored->rank == 1
-                     ? loader_weight(l, name.text, (tensor_shape){1, {d->traits->width}})
-                     : loader_matrix(l, name.text, 1, d->traits->width);
-    return plan_linear(&l->builder, x, (linear_op){.matrix = row});
-}
-
 static value_id mixture(decoder *d, value_id x) {
     plan_builder *builder = &d->loader->builder;
     int32_t ffn_width = decoder_count(d, "moe_intermediate_size", "expert_feed_forward_length");
@@ -119,7 +107,7 @@ static value_id mixture(decoder *d, value_id x) {
     expert_set set = experts_new(d, "num_experts_per_tok", ffn_width);
     experts_read(d, &set, "mlp.experts");
     value_id logits = experts_route(d, x, &set, "mlp.gate", BIAS_NONE);
-    value_id gate = shared_expert_gate(d, x);
+    value_id gate = project(d, x, "mlp.shared_expert_gate", "ffn_gate_inp_shexp", 1);
     value_id shared = decoder_gated_ffn(d, x, (names){"mlp.shared_expert", "_shexp"}, shared_width);
     shared = plan_gate(builder, gate, shared, sigmoid_gate);
     return plan_add(builder, shared, plan_experts(builder, x, logits, experts_op_of(&set)));
@@ -140,9 +128,20 @@ static void skip_prediction_layers(decoder *d) {
     }
 }
 
+/* mlx-lm adds the offset to the gains when it turns the filters, and knows its own files by them.
+ */
+static bool has_turned_filters(const checkpoint *source) {
+    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
+        const tensor *t = checkpoint_tensor_at(source, i);
+        if (strstr(t->name, ".linear_attn.conv1d.weight")) return t->rank == 3 && t->shape[2] == 1;
+    }
+    return false;
+}
+
 static void read_settings(decoder *d, const char *model_type) {
     loader *l = d->loader;
     d->gain_offset = 1;
+    d->gains_have_offset = has_turned_filters(l->source);
     notes_text(l, (names){"model_type", NULL}, model_type);
     d->ffn_norm.gguf = "post_attention_norm";
     /* Its three rotary axes are for images. In text they have one position, and act as one. */

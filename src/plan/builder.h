@@ -28,6 +28,7 @@ gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count);
 
 value_id plan_embed(plan_builder *builder, weight table);
 value_id plan_norm(plan_builder *builder, value_id x, norm_op norm);
+/* This and plan_gated_ffn add the ops that a matrix with a column order needs. */
 value_id plan_linear(plan_builder *builder, value_id x, linear_op linear);
 value_id plan_rotary(plan_builder *builder, value_id x, rotary_op rotary);
 /* Fills in attention.cache_index. */

@@ -3,6 +3,7 @@
 
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 
@@ -107,8 +108,24 @@ value_id plan_norm(plan_builder *builder, value_id x, norm_op norm) {
     return append(builder, added);
 }
 
+/* `x` with its columns in the order of the matrix's gathered rows. Neighbours that read one input,
+ * as Q, K and V do, were usually given one order, and then share the op. */
+static value_id in_column_order(plan_builder *builder, value_id x, const weight *matrix) {
+    const int32_t *order = matrix->spelling.column_order;
+    if (!order || builder->failed) return x;
+    int32_t width = width_of(builder, x);
+    for (value_id earlier = x + 1; earlier < op_count(builder); earlier++) {
+        const op *o = (const op *)builder->ops.data + earlier;
+        if (o->kind == OP_SLICE && o->inputs[0] == x && o->slice.order &&
+            memcmp(o->slice.order, order, width * sizeof *order) == 0)
+            return earlier;
+    }
+    return plan_slice(builder, x, (slice_op){0, width, width, order});
+}
+
 value_id plan_linear(plan_builder *builder, value_id x, linear_op linear) {
     assert_width(builder, x, linear.matrix.columns);
+    x = in_column_order(builder, x, &linear.matrix);
     op added = unary(OP_LINEAR, x, linear.matrix.rows);
     added.linear = linear;
     return append(builder, added);
@@ -152,6 +169,13 @@ value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
     assert_width(builder, x, ffn.gate.columns);
     assert_width(builder, x, ffn.up.columns);
     assert(ffn.gate.rows == ffn.up.rows && ffn.down.columns == ffn.up.rows);
+    if (ffn.gate.spelling.column_order || ffn.up.spelling.column_order ||
+        ffn.down.spelling.column_order) {
+        value_id gate = plan_linear(builder, x, (linear_op){ffn.gate, ffn.gate_bias});
+        value_id up = plan_linear(builder, x, (linear_op){ffn.up, ffn.up_bias});
+        return plan_linear(builder, plan_gate(builder, gate, up, ffn.activation),
+                           (linear_op){ffn.down, ffn.down_bias});
+    }
     op added = unary(OP_GATED_FFN, x, ffn.down.rows);
     added.gated_ffn = ffn;
     return append(builder, added);

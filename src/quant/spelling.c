@@ -5,7 +5,7 @@
 #include "base/common.h"
 #include "base/memory.h"
 
-enum { WORD_BYTES = 4, WORD_BITS = 32, MXFP4_CODE_BYTES = 16, NVFP4_GROUP = 16 };
+enum { WORD_BYTES = 4, WORD_BITS = 32, MXFP4_CODE_BYTES = 16, NVFP4_GROUP = 16, ORDERED_ROWS = 32 };
 
 /* One call's work. In a gathered block of any type, the codes come last. */
 typedef struct gathering {
@@ -31,7 +31,7 @@ static size_t stream_bytes(spelled_matrix m) {
 }
 
 /* Value `index` of a stream whose words are `stride` bytes apart. */
-static uint32_t stream_value(const uint8_t *words, size_t stride, int bits, int64_t index) {
+static inline uint32_t stream_value(const uint8_t *words, size_t stride, int bits, int64_t index) {
     int64_t word = index * bits / WORD_BITS, shift = index * bits % WORD_BITS;
     uint32_t value = word_at(words + word * stride) >> shift;
     if (shift + bits > WORD_BITS)
@@ -54,12 +54,14 @@ static uint8_t zero_point(const matrix_spelling *s, int bits, int64_t row, int64
     return (uint8_t)((zero + s->zeros_lack_one) & ((1U << bits) - 1));
 }
 
-/* Sizes that are constant compile to a move, not a call. */
-static void copy_float(uint8_t *to, const uint8_t *from, int bytes) {
+/* The usual sizes compile to a move, not a call. */
+static inline void copy_bytes(uint8_t *to, const void *from, int bytes) {
     if (bytes == 2)
         memcpy(to, from, 2);
-    else
+    else if (bytes == 4)
         memcpy(to, from, 4);
+    else
+        memcpy(to, from, (size_t)bytes);
 }
 
 static void write_head(const gathering *g, int64_t row, const uint8_t *scale, int64_t group,
@@ -74,11 +76,11 @@ static void write_head(const gathering *g, int64_t row, const uint8_t *scale, in
         float value = scale_value(s->fp8_scales, bits);
         memcpy(block, &value, sizeof value);
     } else {
-        copy_float(block, scale, bytes);
+        copy_bytes(block, scale, bytes);
         if (g->info->mins_are_zero_points)
             block[bytes] = zero_point(s, g->info->code_bits, row, group);
         else
-            copy_float(block + bytes, s->offsets.data + (scale - s->scales.data), bytes);
+            copy_bytes(block + bytes, s->offsets + (scale - s->scales.data), bytes);
     }
 }
 
@@ -99,8 +101,9 @@ static void gather_heads(const gathering *g, int64_t row, uint8_t *block) {
 static void gather_nvfp4_heads(const gathering *g, int64_t row, uint8_t *block) {
     const matrix_spelling *s = g->m.spelling;
     const uint8_t *scales = plane_row(s, s->scales, row);
+    float matrix_scale = s->matrix_scales ? s->matrix_scales[row / s->matrix_rows] : 1;
     for (int64_t at = 0; at < g->m.columns; at += g->info->block_values) {
-        memcpy(block, &s->tensor_scale, sizeof(float));
+        memcpy(block, &matrix_scale, sizeof(float));
         memcpy(block + sizeof(float), scales + at / NVFP4_GROUP,
                (size_t)min64(g->info->block_values, g->m.columns - at) / NVFP4_GROUP);
         block += g->info->block_bytes;
@@ -179,21 +182,28 @@ static void gather_awq(const gathering *g) {
     }
 }
 
-/* Code by code, into blocks that are zeroed. */
-static void gather_in_order(const gathering *g, int64_t row, uint8_t *block) {
+/* Code by code. Neighbouring rows are taken together, as GPTQ keeps their words side by side. */
+static void gather_in_order(const gathering *g) {
     const matrix_spelling *s = g->m.spelling;
     bool is_gptq = s->kind == SPELLED_GPTQ;
-    const uint8_t *words = g->m.data + row * (is_gptq ? WORD_BYTES : stream_bytes(g->m));
-    size_t stride = is_gptq ? (size_t)s->file_rows * WORD_BYTES : WORD_BYTES;
+    size_t row_stride = is_gptq ? WORD_BYTES : stream_bytes(g->m);
+    size_t word_stride = is_gptq ? (size_t)s->file_rows * WORD_BYTES : WORD_BYTES;
+    const uint8_t *first = g->m.data + g->first * row_stride;
     int bits = g->info->code_bits;
-    for (int64_t at = 0; at < g->m.columns; block += g->info->block_bytes) {
-        uint8_t *codes = block + g->head_bytes;
-        for (int i = 0; i < g->info->block_values && at < g->m.columns; i += 8, at += 8) {
-            uint64_t eight = 0;
-            for (int j = 0; j < 8; j++)
-                eight |= (uint64_t)stream_value(words, stride, bits, s->column_order[at + j])
-                         << j * bits;
-            memcpy(codes + i / 8 * bits, &eight, (size_t)bits);
+    for (int64_t at = 0; at < g->m.columns; at += 8) {
+        uint8_t *to = g->out + (at / g->info->block_values + 1) * g->head_bytes + at / 8 * bits;
+        for (int64_t row = 0; row < g->count; row += ORDERED_ROWS) {
+            int64_t count = min64(ORDERED_ROWS, g->count - row);
+            uint64_t eights[ORDERED_ROWS] = {0};
+            for (int c = 0; c < 8; c++) {
+                int64_t column = s->column_order[at + c];
+                const uint8_t *words = first + row * g->step * row_stride;
+                for (int64_t i = 0; i < count; i++, words += g->step * row_stride)
+                    eights[i] |= (uint64_t)stream_value(words, word_stride, bits, column)
+                                 << c * bits;
+            }
+            for (int64_t i = 0; i < count; i++)
+                copy_bytes(to + (row + i) * g->row_bytes, &eights[i], bits);
         }
     }
 }
@@ -203,7 +213,7 @@ static void gather_transposed(const gathering *g) {
     for (int64_t column = 0; column < g->m.columns; column++) {
         const uint8_t *from = g->m.data + (column * g->m.spelling->file_rows + g->first) * bytes;
         for (int64_t i = 0; i < g->count; i++)
-            copy_float(g->out + i * g->row_bytes + column * bytes, from + i * g->step * bytes,
+            copy_bytes(g->out + i * g->row_bytes + column * bytes, from + i * g->step * bytes,
                        bytes);
     }
 }
@@ -253,13 +263,14 @@ static void gather_quantised(const gathering *g) {
         if (g->m.columns % g->info->block_values)
             memset(blocks + g->row_bytes - g->info->block_bytes, 0, (size_t)g->info->block_bytes);
         (g->m.type == TYPE_NVFP4 ? gather_nvfp4_heads : gather_heads)(g, row, blocks);
-        if (s->column_order)
-            gather_in_order(g, row, blocks);
-        else if (s->kind == SPELLED_STREAMS)
-            gather_stream(g, row, blocks);
+        if (s->kind == SPELLED_STREAMS && !s->column_order) gather_stream(g, row, blocks);
     }
-    if (s->kind == SPELLED_GPTQ && !s->column_order) gather_gptq(g);
-    if (s->kind == SPELLED_AWQ) gather_awq(g);
+    if (s->column_order)
+        gather_in_order(g);
+    else if (s->kind == SPELLED_GPTQ)
+        gather_gptq(g);
+    else if (s->kind == SPELLED_AWQ)
+        gather_awq(g);
 }
 
 row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *scratch) {
@@ -304,9 +315,8 @@ void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all) {
     }
     int64_t start = file_row(s, first), end = file_row(s, first + count - 1) + 1;
     region_release_file_pages(m.data + start * row_bytes, (end - start) * row_bytes);
-    const group_plane planes[] = {s->scales, s->offsets};
-    for (size_t i = 0; i < COUNT_OF(planes); i++)
-        if (planes[i].data && s->group_rows == 1)
-            region_release_file_pages(plane_row(s, planes[i], start),
-                                      (end - start) * planes[i].row_stride);
+    if (!s->scales.data || s->group_rows != 1) return;
+    size_t at = start * s->scales.row_stride, bytes = (end - start) * s->scales.row_stride;
+    region_release_file_pages(s->scales.data + at, bytes);
+    if (s->offsets) region_release_file_pages(s->offsets + at, bytes);
 }

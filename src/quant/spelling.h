@@ -34,8 +34,10 @@ typedef struct matrix_spelling {
     int64_t group_rows, group_columns;
     group_plane scales;
     scale_format fp8_scales; /* other types keep their scales as the file has them */
-    float tensor_scale;      /* of NVFP4 */
-    group_plane offsets;     /* of affine types; laid out like the scales */
+    const uint8_t *offsets;  /* of affine types; laid out like the scales */
+    /* NVFP4 has one more scale for each matrix of a stack. NULL stands for ones. */
+    const float *matrix_scales;
+    int64_t matrix_rows;
     /* A group's zero points are one stream down the rows, and row_stride leads to its next word.
      * Without them, zero is the middle code. */
     group_plane zeros;

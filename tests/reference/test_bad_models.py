@@ -53,7 +53,7 @@ def refused(lathe):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         (rotary("longrope"), 'rope_type = "longrope"'),
         (rotary("linear"), "lacks factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised by awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised by hqq"),
     ],
 )
 def test_configuration(changes, cause, folder, refused):

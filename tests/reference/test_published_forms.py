@@ -253,7 +253,6 @@ REFUSALS = {
         ({"num_experts_per_tok": 7}, "num_experts_per_tok = 7"),
         ({"num_local_experts": 64, "num_experts_per_tok": 17}, "over 16 experts"),
         ({"num_local_experts": 7}, r"experts.6.gate_proj.weight is missing"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised by mxfp4"),
     ],
     "gpt_oss": [
         (rotary("longrope"), 'rope_type = "longrope"'),

@@ -90,6 +90,11 @@ static void slice_row(void *context, int64_t row, int thread) {
     const execution *e = context;
     const slice_op *slice = &e->op->slice;
     const float *x = input_row(e, 0, row) + slice->first;
+    if (slice->order) {
+        float *out = output_row(e, row);
+        for (int32_t i = 0; i < slice->count; i++) out[i] = x[slice->order[i]];
+        return;
+    }
     for (int32_t at = 0; at < e->op->width; at += slice->count, x += slice->period)
         memcpy(output_row(e, row) + at, x, slice->count * sizeof *x);
 }

@@ -211,14 +211,13 @@ static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch
     int rows = m->kernels->panel_rows;
     size_t row_bytes = weight_row_bytes(m->source);
     size_t row_strip_bytes = block_row_bytes(m->source->type, STRIP_COLUMNS);
-    const uint8_t *sources[MAX_PANEL_ROWS];
-    for (int row = 0; row < rows; row++)
-        sources[row] = weight_row(m->source, min64(panel * rows + row, m->source->rows - 1),
-                                  scratch + row * row_bytes);
+    int64_t count = min64(rows, m->source->rows - panel * rows);
+    row_run sources = weight_rows(m->source, panel * rows, count, scratch);
     for (int64_t s = 0; s * STRIP_COLUMNS < m->columns; s++, strip += m->strip_bytes) {
         int columns = (int)min64(STRIP_COLUMNS, m->columns - s * STRIP_COLUMNS);
         for (int row = 0; row < rows; row++) {
-            const uint8_t *from = sources[row] + s * row_strip_bytes;
+            const uint8_t *from =
+                sources.data + min64(row, count - 1) * sources.stride + s * row_strip_bytes;
             /* A row touches every line of its strip, and each miss would stall the stores. */
             for (size_t at = 0; at < row_strip_bytes; at += CACHE_LINE) {
                 prefetch_near(strip, m->strip_bytes + row * row_strip_bytes + at);

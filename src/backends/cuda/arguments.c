@@ -178,17 +178,20 @@ static cuda_experts bind_experts(resident_plan *r, const task *t) {
 
 /* ---- Work on each row ---- */
 
-static cuda_view slice_view(const resident_plan *r, const op *o) {
+static cuda_view slice_view(resident_plan *r, const op *o) {
     const float *rows = rows_of(r, o->inputs[0]);
+    /* Uploading only copies, and these are as wide as floats. */
+    const int32_t *order =
+        (const int32_t *)vector(r, (const float *)o->slice.order, o->slice.count);
     return (cuda_view){rows ? rows + o->slice.first : NULL, op_of(r, o->inputs[0])->width,
-                       o->slice.count, o->slice.period};
+                       o->slice.count, o->slice.period, order};
 }
 
 static cuda_view whole_view(const float *rows, int32_t width) {
-    return (cuda_view){rows, width, width, width};
+    return (cuda_view){rows, width, width, width, NULL};
 }
 
-static cuda_view gate_view(const resident_plan *r, value_id gate) {
+static cuda_view gate_view(resident_plan *r, value_id gate) {
     const op *o = op_of(r, gate);
     cuda_view view =
         absorbed(r, gate, OP_SLICE) ? slice_view(r, o) : whole_view(rows_of(r, gate), o->width);

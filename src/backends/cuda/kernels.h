@@ -155,6 +155,7 @@ typedef struct cuda_activation {
 typedef struct cuda_view {
     const float *values;
     int32_t stride, count, period;
+    const int32_t *order; /* [count], or NULL; c is first replaced by order[c] */
 } cuda_view;
 
 /* The ops that need no matrix, in the order of these fields. Each is off where it is zero. */

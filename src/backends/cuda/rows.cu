@@ -6,6 +6,7 @@ namespace {
 constexpr int MOST_THREADS = 1024, ROTATE_THREADS = 256;
 
 __device__ __forceinline__ float read_view(const cuda_view &view, size_t row, int column) {
+    if (view.order) column = view.order[column];
     return view.values[row * view.stride + column / view.count * view.period + column % view.count];
 }
 

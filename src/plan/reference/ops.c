@@ -83,7 +83,8 @@ static void scale(const scale_op *settings, const float *x, int64_t values, floa
 
 static void slice(const slice_op *settings, const float *x, int64_t values, float *out) {
     for (int64_t at = 0; at < values; at += settings->count, x += settings->period)
-        memcpy(out + at, x + settings->first, (size_t)settings->count * sizeof *out);
+        for (int32_t i = 0; i < settings->count; i++)
+            out[at + i] = x[settings->order ? settings->order[i] : settings->first + i];
 }
 
 /* Unlike fminf and fmaxf, it keeps NaN. */
