@@ -1,13 +1,11 @@
 #include "base/memory.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/common.h"
 #include "base/mapped_file.h"
+#include "base/system_files.h"
 
 enum { HUGE_PAGE_BYTES = 2 << 20 };
 
@@ -64,81 +62,29 @@ uint64_t memory_available(void) {
     return used < total ? total - used : 0;
 }
 #else
-/* The number after `label` at the start of a line of a kernel's status file. */
-static bool read_counter(const char *folder, const char *name, const char *label, uint64_t *value) {
-    char line[4096];
-    if (snprintf(line, sizeof line, "%s/%s", folder, name) >= (int)sizeof line) return false;
-    FILE *file = fopen(line, "re");
-    if (!file) return false;
-    bool found = false;
-    while (!found && fgets(line, sizeof line, file)) {
-        if (strncmp(line, label, strlen(label)) != 0) continue;
-        char *digits = line + strlen(label);
-        char *end;
-        uint64_t number = strtoull(digits, &end, 10);
-        found = end != digits; /* "max" is no limit */
-        if (found) *value = number;
-    }
-    fclose(file);
-    return found;
-}
-
-/* The files of one version of Linux's control groups. */
-typedef struct group_files {
-    const char *root;
-    const char *controller; /* as /proc/self/cgroup spells it */
-    const char *limit, *usage, *active_cache, *inactive_cache;
-} group_files;
-
-static const group_files group_versions[] = {
-    {"/sys/fs/cgroup", "::", "memory.max", "memory.current", "active_file ", "inactive_file "},
-    {"/sys/fs/cgroup/memory", ":memory:", "memory.limit_in_bytes", "memory.usage_in_bytes",
-     "total_active_file ", "total_inactive_file "},
-};
-
 /* Cached file pages count as used, but the kernel gives them up on demand. */
-static uint64_t room_in_group(const group_files *files, const char *folder) {
-    uint64_t limit, usage = 0, active = 0, inactive = 0;
-    if (!read_counter(folder, files->limit, "", &limit)) return UINT64_MAX;
-    read_counter(folder, files->usage, "", &usage);
-    read_counter(folder, "memory.stat", files->active_cache, &active);
-    read_counter(folder, "memory.stat", files->inactive_cache, &inactive);
-    uint64_t held = usage > active + inactive ? usage - active - inactive : 0;
-    return limit > held ? limit - held : 0;
-}
-
-/* A limit may be set on this process's group or on any group above it. */
-static uint64_t room_in_groups(const group_files *files) {
-    char folder[4096], line[2048];
-    snprintf(folder, sizeof folder, "%s", files->root);
-    FILE *list = fopen("/proc/self/cgroup", "re");
-    if (!list) return UINT64_MAX;
-    while (fgets(line, sizeof line, list)) {
-        line[strcspn(line, "\n")] = '\0';
-        const char *found = strstr(line, files->controller);
-        if (found)
-            snprintf(folder, sizeof folder, "%s%s", files->root, found + strlen(files->controller));
-    }
-    fclose(list);
-    uint64_t least = UINT64_MAX;
-    for (;;) {
-        uint64_t room = room_in_group(files, folder);
-        if (room < least) least = room;
-        char *slash = strrchr(folder + strlen(files->root), '/');
-        if (!slash) return least;
-        *slash = '\0';
-    }
+static int64_t room_in_group(const char *folder, bool is_version_2) {
+    static const struct {
+        const char *limit, *usage, *caches[2];
+    } versions[] = {
+        {"memory.limit_in_bytes",
+         "memory.usage_in_bytes",
+         {"total_active_file ", "total_inactive_file "}},
+        {"memory.max", "memory.current", {"active_file ", "inactive_file "}},
+    };
+    int64_t limit = system_file_number(folder, versions[is_version_2].limit, "", 0);
+    if (limit < 0) return INT64_MAX;
+    int64_t held = system_file_number(folder, versions[is_version_2].usage, "", 0);
+    for (int i = 0; i < 2; i++)
+        held -= max64(
+            system_file_number(folder, "memory.stat", versions[is_version_2].caches[i], 0), 0);
+    return max64(limit - max64(held, 0), 0);
 }
 
 uint64_t memory_available(void) {
-    uint64_t kilobytes;
-    uint64_t available = read_counter("/proc", "meminfo", "MemAvailable:", &kilobytes)
-                             ? kilobytes * 1024
-                             : (uint64_t)sysconf(_SC_PHYS_PAGES) * page_bytes();
-    for (size_t i = 0; i < COUNT_OF(group_versions); i++) {
-        uint64_t room = room_in_groups(&group_versions[i]);
-        if (room < available) available = room;
-    }
-    return available;
+    int64_t kilobytes = system_file_number("/proc", "meminfo", "MemAvailable:", 0);
+    int64_t available =
+        kilobytes >= 0 ? kilobytes * 1024 : sysconf(_SC_PHYS_PAGES) * (int64_t)page_bytes();
+    return (uint64_t)min64(available, control_groups_least("", "memory", room_in_group));
 }
 #endif

@@ -84,8 +84,7 @@ def test_16_bits(form, device, real_model, sources, passage, truth):
 @pytest.mark.parametrize(
     ("form", "kind"),
     [
-        ("real", "Q8_0"),
-        *(full("real", kind) for kind in ["Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]),
+        *(full("real", kind) for kind in ["Q8_0", "Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]),
         *(full("widened", kind) for kind in ["Q4_K_M", "Q5_K_M", "Q6_K"]),
     ],
 )

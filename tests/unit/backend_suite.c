@@ -12,6 +12,7 @@
 #include <cmocka.h>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/kernels.h"
 #include "base/common.h"
 
 typedef struct listed_case {
@@ -129,8 +130,8 @@ static int run_target(const char *name, const char *folder, bool required) {
 
 static int run_instruction_sets(void) {
     int failures = 0;
-    for (int i = 0; trial_instruction_set(i); i++)
-        failures += run_target(trial_instruction_set(i), NULL, false);
+    for (int i = 0; cpu_level_name(i); i++)
+        failures += run_target(cpu_level_name(i), NULL, false);
     return failures;
 }
 

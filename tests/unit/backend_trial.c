@@ -8,13 +8,10 @@
 
 #include <cmocka.h>
 
-#include "backends/cpu/kernels.h"
 #include "base/common.h"
 #include "engine/rounding.h"
 #include "plan/reference.h"
 #include "plan/sampling.h"
-
-const char *trial_instruction_set(int index) { return cpu_level_name(index); }
 
 static void *zeroed(int64_t count, size_t size) {
     void *memory = calloc((size_t)count, size);

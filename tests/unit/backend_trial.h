@@ -66,9 +66,6 @@ typedef struct trial {
     value_id last_traced;
 } trial;
 
-/* The values of LATHE_CPU on this architecture, from index 0 until NULL. */
-const char *trial_instruction_set(int index);
-
 trial *trial_open(const backend *tested, const trial_options *options);
 void trial_close(trial *t);
 

@@ -10,7 +10,7 @@
 #include <cmocka.h>
 
 #include "backends/cpu/cpu.h"
-#include "backends/cpu/layout.h"
+#include "backends/cpu/kernels.h"
 #include "base/common.h"
 #include "base/half.h"
 #include "plan/builder.h"
@@ -224,9 +224,9 @@ int main(void) {
     };
     int failures = 0;
     /* The variable is a cap, so a level that the processor lacks repeats the one below. */
-    for (int i = 0; trial_instruction_set(i); i++) {
-        setenv("LATHE_CPU", trial_instruction_set(i), 1);
-        failures += cmocka_run_group_tests_name(trial_instruction_set(i), tests, NULL, NULL);
+    for (int i = 0; cpu_level_name(i); i++) {
+        setenv("LATHE_CPU", cpu_level_name(i), 1);
+        failures += cmocka_run_group_tests_name(cpu_level_name(i), tests, NULL, NULL);
     }
     return failures > 0;
 }
