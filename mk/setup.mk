@@ -10,12 +10,12 @@ unexport MODEL PROMPT
 run: export LATHE_RUN_MODEL := $(value MODEL)
 run: export LATHE_RUN_PROMPT := $(value PROMPT)
 
-.PHONY: run build-packages test-packages python-packages python-packages-full llama-cpp
+.PHONY: run build-packages test-packages test-full-packages python-packages python-packages-full llama-cpp
 run: build-packages
 	@$(MAKE) $(IN_PARALLEL) --silent all >&2
 	@$(BUILD)/lathe run -- "$$LATHE_RUN_MODEL" "$$LATHE_RUN_PROMPT" </dev/null
 
-build-packages test-packages: %-packages:
+build-packages test-packages test-full-packages: %-packages:
 	@CC='$(CC)' tools/install-packages.sh $*
 
 # Homebrew leaves clang-format and clang-tidy off the path.

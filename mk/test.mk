@@ -30,7 +30,7 @@ TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 	check-clang-format check-clang-tidy check-ruff check-ruff-format check-mypy check-layers
 
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
-test test-full: test-packages
+test test-full: %: %-packages
 	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp \
 		test-build test-build-asan test-build-tsan test-build-arm64
 	@BUILD='$(BUILD)' $(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) $(if $(filter test-full,$@),--full)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the system packages that are missing for `build`, or for `test`, saying so first.
+# Installs the system packages that are missing for `build`, `test` or `test-full`, saying so first.
 set -eu
 purpose=$1
 
@@ -9,7 +9,6 @@ uses_homebrew() { ! has_program apt-get && has_program brew; }
 name_package() { if uses_homebrew; then echo "${3:-$2}"; else echo "$2"; fi; }
 need_program() { has_program "$1" || name_package "$@"; }
 need_library() { pkg-config --exists "$1" 2>/dev/null || name_package "$@"; }
-
 # Releases of these tools disagree on layout and warnings, so version 14 is preferred.
 need_clang_tool() {
     has_program "$1-14" && return
@@ -37,13 +36,21 @@ list_missing() {
     if has_program apt-get && [ ! -s /etc/ssl/certs/ca-certificates.crt ]; then
         echo ca-certificates
     fi
-    [ "$purpose" = test ] || return 0
+    [ "$purpose" != build ] || return 0
     need_program g++ g++
     if [ "$(uname -m)" = x86_64 ] && has_program apt-get; then
         need_program aarch64-linux-gnu-gcc 'gcc-aarch64-linux-gnu libc6-dev-arm64-cross'
         need_program qemu-aarch64 qemu-user
     fi
     need_library cmocka libcmocka-dev cmocka
+    need_program cmake cmake
+    # For the chat page's tests. Ubuntu has Chromium only as a snap.
+    if ! has_program chromium && grep -qx ID=debian /etc/os-release 2>/dev/null; then
+        need_program chromium-headless-shell chromium-headless-shell
+    fi
+    if [ "$purpose" = test-full ]; then
+        for program in git zsh fish; do need_program $program $program; done
+    fi
     need_clang_tool clang-format
     need_clang_tool clang-tidy
     python3 -c 'import ensurepip' 2>/dev/null || name_package python3 python3-venv python

@@ -43,7 +43,8 @@ typedef struct cli_option {
     cli_list *list;
     int64_t *integer;
     double *number;
-    double minimum, maximum; /* of an integer or a number, inclusive */
+    double minimum, maximum;    /* of an integer or a number, inclusive */
+    const char *const *choices; /* the values that shells complete, then NULL; may be NULL */
 } cli_option;
 
 /* --device, --threads, --context, --kv-type and --chat-template. Starts as {0}. */

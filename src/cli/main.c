@@ -4,16 +4,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/common.h"
-#include "cli/cli.h"
+#include "cli/describe.h"
 
-static const struct {
-    const char *name;
-    int (*run)(int argc, char **argv);
-    const char *summary;
-} COMMANDS[] = {
+const cli_command CLI_COMMANDS[] = {
     {"run", command_run, "Answer a prompt, or chat"},
-    {"serve", command_serve, "Serve the OpenAI, Ollama and Anthropic APIs"},
+    {"serve", command_serve, "Serve a chat page and the OpenAI, Ollama and Anthropic APIs"},
     {"pull", command_pull, "Download a model"},
     {"list", command_list, "List the stored models"},
     {"rm", command_rm, "Remove a stored model"},
@@ -23,12 +18,15 @@ static const struct {
     {"perplexity", command_perplexity, "Measure how well a model predicts a text"},
     {"verify", command_verify, "Compare a device with the plain CPU path"},
     {"bench", command_bench, "Time prompt processing and generation"},
+    {"manual", command_manual, NULL},
+    {"complete", command_complete, NULL},
+    {0},
 };
 
 static void print_help(FILE *stream) {
     fputs("Usage: lathe COMMAND [OPTION...]\n\nRuns large language models.\n\nCommands:\n", stream);
-    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-        fprintf(stream, "  %-12s%s\n", COMMANDS[i].name, COMMANDS[i].summary);
+    for (const cli_command *command = CLI_COMMANDS; command->name; command++)
+        if (command->summary) fprintf(stream, "  %-12s%s\n", command->name, command->summary);
     fputs(
         "\nTry: lathe run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n"
         "`lathe COMMAND --help` lists a command's options; `lathe --version` gives the release.\n",
@@ -36,8 +34,8 @@ static void print_help(FILE *stream) {
 }
 
 static int run_command(int argc, char **argv) {
-    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-        if (strcmp(argv[0], COMMANDS[i].name) == 0) return COMMANDS[i].run(argc, argv);
+    for (const cli_command *command = CLI_COMMANDS; command->name; command++)
+        if (strcmp(argv[0], command->name) == 0) return command->run(argc, argv);
     cli_note("there is no command \"%s\"; see `lathe --help`", argv[0]);
     return EXIT_USAGE;
 }

@@ -5,14 +5,21 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/cli.h"
+#include "cli/describe.h"
 
 enum { OPTION_LIMIT = 48, FIRST_LONG_CODE = 256 };
 
 typedef struct option_table {
-    cli_option options[OPTION_LIMIT];
+    cli_option options[OPTION_LIMIT + 1]; /* [count], then one with no name */
     int count;
 } option_table;
+
+static const char *const DEVICES[] = {"auto", "cpu", "cuda", "mlx", NULL};
+static const char *const KV_TYPES[] = {"f16", "q8", NULL};
+
+/* Set while cli_describe runs a command. */
+static cli_describer *describer;
+static void *describer_context;
 
 static void add_options(option_table *table, const cli_option *options) {
     for (; options && options->name; options++) {
@@ -23,12 +30,14 @@ static void add_options(option_table *table, const cli_option *options) {
 
 static void add_model_options(option_table *table, cli_model_flags *flags) {
     const cli_option options[] = {
-        {"device", "D", "auto, cpu, cuda or mlx (default: auto)", .text = &flags->device},
+        {"device", "D", "auto, cpu, cuda or mlx (default: auto)", .text = &flags->device,
+         .choices = DEVICES},
         {"threads", "N", "CPU threads (default: one for each core)", .integer = &flags->threads,
          .minimum = 1, .maximum = 1024},
         {"context", "N", "most tokens in a sequence (default: the model's own)",
          .integer = &flags->context, .minimum = 2, .maximum = 1 << 24},
-        {"kv-type", "T", "f16, or q8 for a cache of half the size", .text = &flags->kv_type},
+        {"kv-type", "T", "f16, or q8 for a cache of half the size", .text = &flags->kv_type,
+         .choices = KV_TYPES},
         {"chat-template", "FILE", "a Jinja template to use in place of the model's",
          .text = &flags->chat_template_path},
         {"cpu-experts", "N", "with a GPU, run N layers' experts on the CPU (default: as needed)",
@@ -153,11 +162,11 @@ static int check_arguments(const char *command, const cli_syntax *syntax,
         return cli_usage_error(command, "\"%s\" is one argument too many (quote text with spaces)",
                                arguments->operands[syntax->most_operands]);
     const cli_model_flags *flags = syntax->model_flags;
-    const char *const devices[] = {"auto", "cpu", "cuda", "mlx", "reference", NULL};
-    if (flags && flags->device && !is_one_of(flags->device, devices))
+    if (flags && flags->device && !is_one_of(flags->device, DEVICES) &&
+        strcmp(flags->device, "reference") != 0)
         return cli_usage_error(command, "--device takes auto, cpu, cuda or mlx, not \"%s\"",
                                flags->device);
-    if (flags && flags->kv_type && !is_one_of(flags->kv_type, (const char *[]){"f16", "q8", NULL}))
+    if (flags && flags->kv_type && !is_one_of(flags->kv_type, KV_TYPES))
         return cli_usage_error(command, "--kv-type takes f16 or q8, not \"%s\"", flags->kv_type);
     return EXIT_SUCCESS;
 }
@@ -172,6 +181,11 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
         add_generation_options(&table, syntax->model_flags);
     add_options(&table, (cli_option[]){{"help", NULL, "show this help", 'h', .flag = &help}, {0}});
 
+    if (describer) {
+        describer(syntax, table.options, describer_context);
+        *arguments = (cli_arguments){0};
+        return false;
+    }
     *arguments = (cli_arguments){.exit_status = read_options(&table, argc, argv)};
     if (arguments->exit_status != EXIT_SUCCESS) return false;
     if (help) {
@@ -182,4 +196,12 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
     arguments->count = argc - optind;
     arguments->exit_status = check_arguments(argv[0], syntax, arguments);
     return arguments->exit_status == EXIT_SUCCESS;
+}
+
+void cli_describe(const cli_command *command, cli_describer *describe, void *context) {
+    describer = describe;
+    describer_context = context;
+    command->run(1, (char *[]){(char *)command->name, NULL});
+    describer = NULL;
+    describer_context = NULL;
 }

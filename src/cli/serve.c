@@ -44,7 +44,8 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
     const cli_syntax syntax = {
         .operands = "[MODEL...]",
         .summary =
-            "Serves each MODEL, and every stored one, to OpenAI, Ollama and Anthropic clients.",
+            "Serves each MODEL, and every stored one, to OpenAI, Ollama and Anthropic clients.\n"
+            "In a browser, the server's address is a chat page.",
         .most_operands = MODEL_POOL_LIMIT,
         .options = options,
         .model_flags = &flags->model,

@@ -67,6 +67,25 @@ static bool origin_is_allowed(const service *s, const char *origin) {
     return is_local(host);
 }
 
+/* The chat page, opened from another machine. By DNS rebinding, a stranger's page can also have
+ * this server's host as its origin; but then under a name of its own, and without the key. */
+static bool is_own_page(const service *s, const char *origin, const char *authority) {
+    const char *rest = !strncmp(origin, "http://", 7)    ? origin + 7
+                       : !strncmp(origin, "https://", 8) ? origin + 8
+                                                         : NULL;
+    if (!rest || strcasecmp(rest, authority) != 0) return false;
+    char host[HOST_SIZE];
+    strip_port(authority, host);
+    struct in6_addr address;
+    bool is_known = s->options->api_key || !strcasecmp(host, s->options->host) ||
+                    inet_pton(AF_INET, host, &address) == 1 ||
+                    inet_pton(AF_INET6, host, &address) == 1;
+    string_list named = s->options->allowed_hosts;
+    for (size_t i = 0; i < named.count; i++)
+        is_known |= !strcasecmp(named.items[i], host) || !strcasecmp(named.items[i], authority);
+    return is_known;
+}
+
 bool access_check_site(const service *s, struct evhttp_request *request, problem *p) {
     const char *host = header_of(request, "Host"), *origin = header_of(request, "Origin");
     if (!host) host = "";
@@ -75,7 +94,7 @@ bool access_check_site(const service *s, struct evhttp_request *request, problem
                            "\"%.200s\" is not allowed; the server's --allow-host can allow it",
                            host);
     if (!origin) return true;
-    if (!origin_is_allowed(s, origin))
+    if (!origin_is_allowed(s, origin) && !is_own_page(s, origin, host))
         return problem_set(p, STATUS_FORBIDDEN, "Origin",
                            "\"%.200s\" is not allowed; the server's --allow-origin can allow it",
                            origin);

@@ -10,6 +10,7 @@
 #include "server/intake.h"
 #include "server/json_writer.h"
 #include "server/metrics.h"
+#include "server/page.h"
 
 /* These answer on the loop, so they work however busy the server is. Each returns its type. */
 
@@ -112,6 +113,7 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
         exchange_reply_now(s, request, STATUS_NO_CONTENT, NULL, &out);
         return true;
     }
+    if (page_answer(s, request, path)) return true;
     const route *r = find_route(path);
     if (!r) return problem_set(p, STATUS_NOT_FOUND, NULL, "there is no route %.200s", path);
     if (!r->needs_no_key && !access_check_key(s, request, p)) return false;

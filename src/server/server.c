@@ -161,6 +161,7 @@ static lathe_status serve(server *self, lathe_error *error) {
                     "LATHE_API_KEY",
                     self->url);
     service_log(s->options, false, "listening on %s", self->url);
+    service_log(s->options, false, "open that address in a browser to chat");
     if (event_base_dispatch(s->loop) < 0)
         return FAIL(error, LATHE_ERROR_IO, "the event loop failed");
     return LATHE_OK;

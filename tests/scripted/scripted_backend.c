@@ -4,13 +4,15 @@
  * The file that SCRIPT_FILE names is read at every step. It holds 32-bit integers: pairs of a cue
  * and a reply, each a count and then that many tokens. The first pair whose cue occurs in the
  * sequence applies, and the likeliest token is the one that carries its reply on. A negative one
- * fails the step. While the file SCRIPT_PAUSE exists, no step ends. A sequence that reaches the end
+ * fails the step. While the file SCRIPT_PAUSE exists, no step ends that starts at or beyond
+ * the position given by that file's length. A sequence that reaches the end
  * of its reply is saved to SCRIPT_TRANSCRIPT. SCRIPT_ROOM, if set, is the number of models that the
  * device has memory for. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -82,9 +84,15 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     return LATHE_OK;
 }
 
+static bool is_paused(const step *s) {
+    const char *path = getenv("SCRIPT_PAUSE");
+    struct stat file;
+    return path && !stat(path, &file) && s->sequences->position >= file.st_size;
+}
+
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->submitted;
-    for (const char *pause = getenv("SCRIPT_PAUSE"); pause && !access(pause, F_OK);) usleep(10000);
+    while (is_paused(s)) usleep(10000);
     read_script(r);
     int32_t row = 0, output = 0;
     for (const step_sequence *each = s->sequences; each < s->sequences + s->sequence_count;

@@ -1,0 +1,59 @@
+#include "server/page.h"
+
+#include <string.h>
+
+#include "base/common.h"
+#include "server/exchange.h"
+
+typedef struct page_file {
+    const char *name;
+    size_t size;
+    const unsigned char *bytes;
+} page_file;
+
+static const page_file FILES[] = {
+#include "page_files.inc" /* written by mk/page.mk */
+};
+
+/* Only this server's own files run or load, no string can be parsed as HTML, and no other page can
+ * frame this one. */
+static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src 'self'; "
+                             "img-src 'self'; connect-src 'self'; base-uri 'none'; "
+                             "form-action 'none'; frame-ancestors 'none'; "
+                             "require-trusted-types-for 'script'; trusted-types 'none'";
+
+static const char *type_of(const page_file *file) {
+    static const char *const TYPES[][2] = {{".html", "text/html; charset=utf-8"},
+                                           {".css", "text/css; charset=utf-8"},
+                                           {".js", "text/javascript; charset=utf-8"},
+                                           {".svg", "image/svg+xml"}};
+    for (size_t i = 0; i < COUNT_OF(TYPES); i++)
+        if (strstr(file->name, TYPES[i][0])) return TYPES[i][1];
+    return "application/octet-stream";
+}
+
+static const page_file *find_file(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(FILES); i++)
+        if (!strcmp(FILES[i].name, name)) return &FILES[i];
+    return NULL;
+}
+
+bool page_answer(service *s, struct evhttp_request *request, const char *path) {
+    if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD))) return false;
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    const page_file *file = NULL;
+    if (!strcmp(path, "/")) { /* Ollama's clients ask here whether the server is up */
+        const char *accepted =
+            evhttp_find_header(evhttp_request_get_input_headers(request), "Accept");
+        evhttp_add_header(headers, "Vary", "Accept");
+        if (accepted && strstr(accepted, "text/html")) file = find_file("index.html");
+    } else if (!strncmp(path, "/page/", strlen("/page/"))) {
+        file = find_file(path + strlen("/page/"));
+    }
+    if (!file) return false;
+    evhttp_add_header(headers, "Content-Security-Policy", POLICY);
+    evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
+    const buffer content = {.data = (char *)file->bytes, .length = file->size};
+    exchange_reply_now(s, request, STATUS_OK, type_of(file), &content);
+    return true;
+}
