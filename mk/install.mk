@@ -6,7 +6,7 @@ STRIP ?= strip
 
 # One object, in which only lathe_ names stay global: the rest cannot clash with a program's own.
 STATIC_LIBRARY := $(BUILD)/public/liblathe.a
-$(STATIC_LIBRARY): $(call objects_of,$(LIBRARY_SOURCES))
+$(BUILD)/public/liblathe.a: $(call objects_of,$(LIBRARY_SOURCES))
 	@mkdir -p $(@D)
 ifeq ($(ON_MACOS),)
 	@$(CC) -r -nostdlib $(if $(filter -flto%,$(CFLAGS)),-flinker-output=nolto-rel) -o $(@:.a=.o) $^

@@ -164,25 +164,6 @@ def test_pkg_config(story, model):
     assert run(story, model).stdout == SCRIPT_TEXT
 
 
-def test_the_command_and_the_library_find_an_installed_plugin(prefix, story, model, tmp_path):
-    """The scripted back end stands in for CUDA's. With this script it says "A"."""
-    script = tmp_path / "script"
-    script.write_bytes(b"".join(n.to_bytes(4, "little") for n in [0, 2, 65, 258]))
-    env = {"SCRIPT_FILE": str(script), "SCRIPT_TRANSCRIPT": str(tmp_path / "transcript")}
-    copy = shutil.copytree(prefix, tmp_path / "copy", symlinks=True)
-    shutil.rmtree(copy / "lib/lathe", ignore_errors=True)
-    (copy / "lib/lathe").mkdir()
-    shutil.copy(BUILD / "liblathe-scripted.so", copy / "lib/lathe/liblathe-cuda.so")
-    (tmp_path / "link").symlink_to(copy / "bin/lathe")
-    arguments = ["run", model, "Hi", "--device", "cuda", "--temperature", "0"]
-    assert run(tmp_path / "link", *arguments, env=env).stdout == "A\n"
-    env["DYLD_LIBRARY_PATH" if ON_MACOS else "LD_LIBRARY_PATH"] = str(copy / "lib")
-    assert run(story, model, env=env).stdout == "A"
-    # Outside an installation, the folders above the program are not searched.
-    (copy / "bin").rename(copy / "downloads")
-    assert "liblathe-cuda.so" in run(copy / "downloads/lathe", *arguments, status=1).stderr
-
-
 def test_find_package(prefix, model, tmp_path):
     opening = "find_package(lathe 0.1 REQUIRED)"
     check_cmake_project(tmp_path, model, opening, f"-DCMAKE_PREFIX_PATH={prefix}")

@@ -71,6 +71,8 @@ def test_the_tree_builds_for_apple_silicon(tmp_path):
         "AR": f"{zig} ar --format=darwin",
         "CFLAGS": "-O0",
         "NVCC": "",
+        "MLX_HOME": "",
+        "STATIC_LIBRARY": "",  # it needs Apple's own linker
         # Zig takes a processor's name where other compilers take an architecture's.
         "FLAGS_neon": "-mcpu=apple_m1",
         "FLAGS_i8mm": "-mcpu=apple_m2",

@@ -51,7 +51,11 @@ export async function listModels() {
 
 // Yields a reply's events. Ollama's dialect is the one whose last event has the server's timings.
 export async function* chat(body, signal) {
-  const response = await request("api/chat", { method: "POST", body: JSON.stringify(body), signal });
+  const response = await request("api/chat", {
+    method: "POST",
+    body: JSON.stringify(body),
+    signal,
+  });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unfinished = ""; ; ) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
@@ -72,7 +76,9 @@ export async function readLoad() {
   if (!response.ok) throw new Error(response.status === 401 ? "Needs the API key" : "Unavailable");
   const lines = (await response.text()).split("\n");
   const values = (name) =>
-    lines.filter((line) => line.startsWith(`vllm:${name}{`)).map((line) => Number(line.split(" ").at(-1)));
+    lines
+      .filter((line) => line.startsWith(`vllm:${name}{`))
+      .map((line) => Number(line.split(" ").at(-1)));
   const total = (name) => values(name).reduce((sum, value) => sum + value, 0);
   return {
     running: total("num_requests_running"),

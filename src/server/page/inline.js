@@ -20,7 +20,11 @@ const LONGEST_MARKS = 3;
 
 function link(href, children, source) {
   if (!/^(https?:\/\/|mailto:)/i.test(href)) return source;
-  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, children);
+  return element(
+    "a",
+    { href, title: href, target: "_blank", rel: "noopener noreferrer" },
+    children,
+  );
 }
 
 // The span that `ticks` open just before `start`, and where it ends; nothing if it is not closed.

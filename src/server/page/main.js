@@ -6,7 +6,8 @@ import * as store from "./store.js";
 import { scrollToEnd, showMessages } from "./transcript.js";
 
 const LOAD_INTERVAL_MS = 2000;
-const NO_MODELS = "The server has no models. Get one with “lathe pull NAME”, or name one after “lathe serve”.";
+const NO_MODELS =
+  "The server has no models. Get one with “lathe pull NAME”, or name one after “lathe serve”.";
 const prompt = byId("prompt");
 const picker = byId("model");
 
@@ -23,7 +24,8 @@ function notify(text, { isError = true, action } = {}) {
   notice.replaceChildren(element("span", {}, [text]), action ?? "");
 }
 
-const titleOf = ({ messages }) => Array.from(messages[0].content.trim().slice(0, 200)).slice(0, 80).join("");
+const titleOf = ({ messages }) =>
+  Array.from(messages[0].content.trim().slice(0, 200)).slice(0, 80).join("");
 
 function showList() {
   const newestFirst = [...conversations.values()].sort((a, b) => b.changed - a.changed);
@@ -31,8 +33,15 @@ function showList() {
     const title = titleOf(conversation);
     const ariaCurrent = conversation === current ? "true" : null;
     return element("li", {}, [
-      element("button", { className: "title", dir: "auto", ariaCurrent, onclick: () => open(conversation) }, [title]),
-      quietButton("×", () => remove(conversation), { ariaLabel: `Delete ${title}`, title: "Delete" }),
+      element(
+        "button",
+        { className: "title", dir: "auto", ariaCurrent, onclick: () => open(conversation) },
+        [title],
+      ),
+      quietButton("×", () => remove(conversation), {
+        ariaLabel: `Delete ${title}`,
+        title: "Delete",
+      }),
     ]);
   });
   byId("conversations").replaceChildren(...items);
@@ -102,7 +111,10 @@ function followStorage() {
   const streaming = [...conversations.values()].filter(({ id }) => streams.has(id));
   const stored = store.loadConversations().conversations;
   const isSame = (saved) => saved.changed === conversations.get(saved.id)?.changed;
-  const merged = [...stored.map((saved) => (isSame(saved) ? conversations.get(saved.id) : saved)), ...streaming];
+  const merged = [
+    ...stored.map((saved) => (isSame(saved) ? conversations.get(saved.id) : saved)),
+    ...streaming,
+  ];
   conversations = new Map(merged.map((conversation) => [conversation.id, conversation]));
   current = conversations.get(current.id) ?? current;
   showList();
@@ -153,7 +165,8 @@ async function answer(turns) {
     notify(reply.error);
   }
   conversation.changed = Date.now();
-  if (conversations.has(conversation.id)) (conversation.messages.length ? keep : forget)(conversation);
+  if (conversations.has(conversation.id))
+    (conversation.messages.length ? keep : forget)(conversation);
   showCurrent();
   byId("spoken").textContent = reply.content;
   return !isRefused;
@@ -196,17 +209,21 @@ async function refreshModels() {
     pickModel(wanted);
     showLoad();
   } catch (problem) {
-    notify(problem.message, { action: quietButton("Try again", () => (notify(""), refreshModels())) });
+    notify(problem.message, {
+      action: quietButton("Try again", () => (notify(""), refreshModels())),
+    });
   }
 }
 
 async function showLoad() {
   const load = await readLoad().catch((problem) => ({ problem }));
-  byId("requests").textContent = load.problem?.message ?? `Server: ${load.running} running, ${load.waiting} waiting`;
+  byId("requests").textContent =
+    load.problem?.message ?? `Server: ${load.running} running, ${load.waiting} waiting`;
   byId("cache").hidden = Boolean(load.problem);
   if (load.problem) return;
   byId("cache").querySelector("meter").value = load.cache;
-  byId("cache").querySelector("span").textContent = `${Math.round(100 * load.cache)}% of cache in use`;
+  byId("cache").querySelector("span").textContent =
+    `${Math.round(100 * load.cache)}% of cache in use`;
 }
 
 async function watchLoad() {
@@ -247,12 +264,17 @@ function start() {
   addEventListener("keydown", onPageKey);
   addEventListener("storage", followStorage);
   addEventListener("focus", () => picker.value && refreshModels());
-  addEventListener("pagehide", () => conversations.forEach((each) => streams.has(each.id) && keep(each)));
+  addEventListener("pagehide", () =>
+    conversations.forEach((each) => streams.has(each.id) && keep(each)),
+  );
 
   const { conversations: stored, unread } = store.loadConversations();
   conversations = new Map(stored.map((conversation) => [conversation.id, conversation]));
   open(conversations.get(location.hash.slice(1)) ?? current);
-  if (unread) notify(`Stored conversations that this version cannot read: ${unread}. They are left as they are.`);
+  if (unread)
+    notify(
+      `Stored conversations that this version cannot read: ${unread}. They are left as they are.`,
+    );
   refreshModels();
   watchLoad();
 }

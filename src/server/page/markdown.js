@@ -30,7 +30,10 @@ function readFence(lines, at) {
   const closes = (line) => line.startsWith(fence) && line === fence[0].repeat(line.length);
   const end = endOf(lines, at + 1, (line) => !closes(line.trim()));
   const build = () => {
-    const text = lines.slice(at + 1, end).map((line) => dedent(line, indent.length)).join("\n");
+    const text = lines
+      .slice(at + 1, end)
+      .map((line) => dedent(line, indent.length))
+      .join("\n");
     const code = element("code", {}, highlight(text, language));
     return element("div", { className: "code" }, [
       element("div", {}, [element("span", {}, [language]), copyButton(() => text, code)]),
@@ -88,7 +91,10 @@ function readList(lines, at, depth) {
 }
 
 function cellsOf(line) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
@@ -110,7 +116,11 @@ function readTable(lines, at) {
   };
   const build = () => {
     const head = element("thead", {}, [row("th", lines[at])]);
-    const body = element("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)));
+    const body = element(
+      "tbody",
+      {},
+      lines.slice(at + 2, end).map((line) => row("td", line)),
+    );
     return element("div", { className: "table" }, [element("table", {}, [head, body])]);
   };
   return { end, build };
@@ -121,9 +131,13 @@ function startsBlock(line) {
 }
 
 function readParagraph(lines, at) {
-  const belongs = (line, index) => !isBlank(line) && !startsBlock(line) && !startsTable(lines, index);
+  const belongs = (line, index) =>
+    !isBlank(line) && !startsBlock(line) && !startsTable(lines, index);
   const end = endOf(lines, at + 1, belongs);
-  const text = lines.slice(at, end).map((line) => line.trim()).join("\n");
+  const text = lines
+    .slice(at, end)
+    .map((line) => line.trim())
+    .join("\n");
   return { end, build: () => element("p", { dir: "auto" }, renderInline(text)) };
 }
 

@@ -9,7 +9,8 @@ const applyTheme = () => (document.documentElement.dataset.theme = settings.fiel
 export function setUpSettings() {
   applyTheme();
   byId("open-settings").onclick = () => {
-    for (const field of form.querySelectorAll("[name]")) field.value = settings.fields[field.name] ?? "";
+    for (const field of form.querySelectorAll("[name]"))
+      field.value = settings.fields[field.name] ?? "";
     byId("settings").showModal();
   };
   form.onsubmit = () => {

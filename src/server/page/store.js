@@ -31,12 +31,16 @@ function write(key, record) {
 
 function isConversation(record) {
   const isMessage = (message) => typeof message?.content === "string";
-  return Array.isArray(record?.messages) && record.messages.length && record.messages.every(isMessage);
+  return (
+    Array.isArray(record?.messages) && record.messages.length && record.messages.every(isMessage)
+  );
 }
 
 // `unread` counts those that are damaged or of another version. They are left as they are.
 export function loadConversations() {
-  const keys = (attempt(() => Object.keys(localStorage)) ?? []).filter((key) => key.startsWith(CONVERSATION));
+  const keys = (attempt(() => Object.keys(localStorage)) ?? []).filter((key) =>
+    key.startsWith(CONVERSATION),
+  );
   const conversations = keys.map(read).filter(isConversation);
   return { conversations, unread: keys.length - conversations.length };
 }
@@ -47,13 +51,16 @@ export function newConversation() {
 }
 
 // False if there was no room.
-export const saveConversation = (conversation) => write(CONVERSATION + conversation.id, conversation);
-export const deleteConversation = ({ id }) => attempt(() => localStorage.removeItem(CONVERSATION + id));
+export const saveConversation = (conversation) =>
+  write(CONVERSATION + conversation.id, conversation);
+export const deleteConversation = ({ id }) =>
+  attempt(() => localStorage.removeItem(CONVERSATION + id));
 
 export const loadSettings = () => ({ fields: {}, ...read(SETTINGS) });
 export const saveSettings = (settings) => write(SETTINGS, settings);
 
-export const loadKey = () => attempt(() => sessionStorage.getItem(API_KEY) ?? localStorage.getItem(API_KEY));
+export const loadKey = () =>
+  attempt(() => sessionStorage.getItem(API_KEY) ?? localStorage.getItem(API_KEY));
 
 export function saveKey(key, beyondThisTab) {
   attempt(() => {

@@ -13,13 +13,19 @@ function describe({ model, ending, usage }) {
     facts.push(tokens === 1 ? "1 token" : `${tokens} tokens`);
     // The clock starts at the first token.
     if (tokens > 1 && seconds > 0) facts.push(`${((tokens - 1) / seconds).toFixed(1)} tokens/s`);
-    facts.push(`${Math.floor((100 * cachedTokens) / promptTokens)}% of ${promptTokens} prompt tokens cached`);
+    facts.push(
+      `${Math.floor((100 * cachedTokens) / promptTokens)}% of ${promptTokens} prompt tokens cached`,
+    );
   }
   return facts.filter(Boolean).join(" · ");
 }
 
 function questionView(message) {
-  return { article: element("article", { className: "user", dir: "auto", ariaLabel: "You" }, [message.content]) };
+  return {
+    article: element("article", { className: "user", dir: "auto", ariaLabel: "You" }, [
+      message.content,
+    ]),
+  };
 }
 
 function replyView(reply, regenerate) {
@@ -29,8 +35,17 @@ function replyView(reply, regenerate) {
   const error = element("p", { className: "error" });
   const again = quietButton("Regenerate", regenerate);
   const facts = element("span");
-  const about = element("div", { className: "about" }, [copyButton(() => reply.content, answer), again, facts]);
-  const article = element("article", { className: "assistant", ariaLabel: "Reply" }, [fold, answer, error, about]);
+  const about = element("div", { className: "about" }, [
+    copyButton(() => reply.content, answer),
+    again,
+    facts,
+  ]);
+  const article = element("article", { className: "assistant", ariaLabel: "Reply" }, [
+    fold,
+    answer,
+    error,
+    about,
+  ]);
   let wasThinking = false;
 
   function update(isLast, isStreaming) {
@@ -59,7 +74,10 @@ export function showMessages(messages, isStreaming, regenerate) {
   const list = byId("messages");
   messages.forEach((message, index) => {
     if (!views.has(message))
-      views.set(message, message.role === "user" ? questionView(message) : replyView(message, regenerate));
+      views.set(
+        message,
+        message.role === "user" ? questionView(message) : replyView(message, regenerate),
+      );
     const { article, update } = views.get(message);
     const isPlaced = list.children[index] === article;
     // Only the last two turns can have changed since they were placed.
