@@ -208,6 +208,28 @@ lathe_status lathe_inspect(const char *path, const lathe_model_options *options,
 lathe_status lathe_verify(const char *path, const lathe_model_options *options,
                           const lathe_token *tokens, size_t count, char **json, lathe_error *error);
 
+/* ---- Conversion ---- */
+
+typedef struct lathe_convert_options {
+    size_t size;
+    /* "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m" or "q4_0". NULL keeps each tensor's
+     * type, wherever the output can hold it. */
+    const char *type;
+    bool portable; /* keep an APR file to the types that the format's other readers take */
+    bool replace;  /* an existing output; never the input, or a folder that holds other things */
+    int32_t threads;
+    /* Both are called on the caller's thread. `progress` counts bytes of weights, and cancels the
+     * conversion by returning false. `log` says what was left out, or stored in another type. */
+    bool (*progress)(void *context, uint64_t done, uint64_t total);
+    void (*log)(void *context, bool is_warning, const char *line);
+    void *context;
+} lathe_convert_options;
+
+/* Writes the model at `input_path` as GGUF or APR if `output_path` ends with .gguf or .apr, and
+ * otherwise as a Hugging Face folder. The output appears whole, or not at all. */
+lathe_status lathe_convert(const char *input_path, const char *output_path,
+                           const lathe_convert_options *options, lathe_error *error);
+
 /* ---- Generation ---- */
 
 typedef struct lathe_logit_bias {

@@ -35,7 +35,7 @@ static lathe_status map_descriptor(int descriptor, const char *path, mapped_file
     if (facts.st_size == 0) return LATHE_OK;
     void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (data == MAP_FAILED) return fail_from_errno("map", path, error);
-    *file = (mapped_file){data, (size_t)facts.st_size};
+    *file = (mapped_file){data, (size_t)facts.st_size, facts.st_dev, facts.st_ino};
     return LATHE_OK;
 }
 

@@ -1,11 +1,15 @@
 /* Files mapped for reading. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "lathe.h"
 
 typedef struct mapped_file {
     const uint8_t *data; /* [size], not zero-ended; NULL for an empty file */
     size_t size;
+    dev_t device; /* with the next, which file it is */
+    ino_t inode;
 } mapped_file;
 
 /* Fails with LATHE_ERROR_NOT_FOUND if there is no such file. Messages name the path. */

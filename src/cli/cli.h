@@ -11,6 +11,7 @@ enum { EXIT_USAGE = 2 }; /* beside EXIT_SUCCESS and EXIT_FAILURE */
 
 /* argv[0] is the subcommand's name. Each returns the exit status. */
 int command_bench(int argc, char **argv);
+int command_convert(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_list(int argc, char **argv);
 int command_perplexity(int argc, char **argv);

@@ -17,6 +17,7 @@ const cli_command CLI_COMMANDS[] = {
     {"template", command_template, "Render a chat template"},
     {"perplexity", command_perplexity, "Measure how well a model predicts a text"},
     {"verify", command_verify, "Compare a device with the plain CPU path"},
+    {"convert", command_convert, "Write a model in another format or type"},
     {"bench", command_bench, "Time prompt processing and generation"},
     {"manual", command_manual, NULL},
     {"complete", command_complete, NULL},

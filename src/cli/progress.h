@@ -1,4 +1,4 @@
-/* Showing a download. */
+/* Showing how far a download or a conversion has come. */
 #pragma once
 
 #include "lathe.h"
@@ -9,6 +9,19 @@ typedef struct size_text {
 
 /* In decimal units, as the hubs give them: "269 MB". */
 size_text progress_format_size(double bytes);
+
+/* Drawn only if standard error is a terminal. */
+typedef struct progress_bar {
+    bool on_terminal;
+    bool line_open; /* the cursor is on a bar that will be drawn again */
+    double began, last_drawn;
+    uint64_t bytes_at_start; /* so that a resumed file's rate is true */
+    const char *activity;    /* shown in place of the rate; or NULL */
+} progress_bar;
+
+progress_bar progress_start(void);
+void progress_show(progress_bar *bar, const char *name, uint64_t done, uint64_t total);
+void progress_erase(progress_bar *bar);
 
 /* hub_pull, with a bar when standard error is a terminal and a line for each file otherwise. */
 lathe_status progress_pull(const char *name, lathe_error *error);

@@ -13,7 +13,7 @@ uint64_t draft_tensor_bytes(const draft_tensor *t) {
     uint64_t rows = (uint64_t)t->parts->rows * (uint64_t)t->part_count;
     uint64_t columns = (uint64_t)t->parts->columns;
     if (t->arrangement == ARRANGE_MXFP4_CODES) return rows * columns / 2;
-    if (t->arrangement == ARRANGE_MXFP4_EXPONENTS) return rows * columns / 32;
+    if (t->arrangement == ARRANGE_MXFP4_EXPONENTS) return rows * columns / MXFP4_BLOCK_VALUES;
     return rows * block_row_bytes(t->type, t->parts->columns);
 }
 
@@ -31,4 +31,5 @@ void draft_free(draft *d) {
     buffer_free(&d->tensors);
     json_object_put(d->settings);
     json_object_put(d->files);
+    *d = (draft){0};
 }

@@ -13,14 +13,17 @@ typedef enum arrangement {
     ARRANGE_MXFP4_EXPONENTS, /* bytes: each block's exponent */
 } arrangement;
 
+enum { MXFP4_BLOCK_VALUES = 32 };
+
 typedef struct draft_tensor {
     char name[160];
     int rank;
     int64_t shape[TENSOR_MAX_RANK]; /* outermost first */
     block_type type;                /* as it will be stored */
     arrangement arrangement;
+    bool is_vector; /* gains, biases and the like, which stay in floats */
 
-    /* Its rows are those of these matrices, which are alike in shape and type, one after another.
+    /* Its rows are those of these matrices, which are alike in shape, one after another.
      */
     const weight *parts; /* [part_count] */
     int32_t part_count;
@@ -34,7 +37,7 @@ typedef struct draft {
     /* Every GGUF key by its full name, the tokenizer's arrays among them; or else config.json. A
      * GGUF float is always a JSON double. */
     json_object *settings;
-    json_object *files; /* a folder's other files: the text of each, by its name */
+    json_object *files; /* a folder's other files: by name, each one's text or JSON */
     buffer tensors;     /* draft_tensor[], layer by layer */
     buffer allocations; /* void *[] */
     bool is_portable;   /* as in lathe_convert_options */

@@ -251,6 +251,16 @@ lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *e
     return source->weights_error.status;
 }
 
+bool checkpoint_reads_file(const checkpoint *source, const char *path) {
+    struct stat facts;
+    if (stat(path, &facts) != 0) return false;
+    for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++) {
+        const mapped_file *file = ((mapped_file **)source->files.data)[i];
+        if (file && file->device == facts.st_dev && file->inode == facts.st_ino) return true;
+    }
+    return false;
+}
+
 size_t checkpoint_tensor_count(const checkpoint *source) {
     return source->tensors.length / sizeof(tensor);
 }

@@ -55,6 +55,8 @@ const char *checkpoint_format_name(const checkpoint *source); /* "gguf", "safete
 /* Whether the tokenizer is in GGUF's keys, and not in a folder's files. In APR, either goes with
  * either spelling of the rest. */
 bool checkpoint_has_gguf_tokenizer(const checkpoint *source);
+/* Whether the file holds some of its weights, under this name or another. */
+bool checkpoint_reads_file(const checkpoint *source, const char *path);
 size_t checkpoint_tensor_count(const checkpoint *source);
 const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index); /* in order of name */
 const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name); /* or NULL */

@@ -76,6 +76,23 @@ void bpe_add_scored_merges(bpe_model *model, const float *scores) {
     }
 }
 
+static int compare_ranks(const void *a, const void *b) {
+    const bpe_merge *first = a, *second = b;
+    if (first->rank != second->rank) return first->rank < second->rank ? -1 : 1;
+    if (first->result != second->result) return first->result < second->result ? -1 : 1;
+    return (first->left > second->left) - (first->left < second->left);
+}
+
+bpe_merge *bpe_sorted_merges(const bpe_model *model, size_t *count) {
+    const buffer *merges = &model->merges;
+    bpe_merge *sorted = malloc(merges->length + sizeof *sorted);
+    *count = sorted ? merges->length / sizeof *sorted : 0;
+    if (!*count) return sorted;
+    memcpy(sorted, merges->data, merges->length);
+    qsort(sorted, *count, sizeof *sorted, compare_ranks);
+    return sorted;
+}
+
 static const bpe_merge *merge_in_slot(const bpe_model *model, size_t slot) {
     uint32_t number = model->slots[slot];
     return number ? (const bpe_merge *)model->merges.data + (number - 1) : NULL;

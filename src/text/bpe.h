@@ -33,6 +33,8 @@ lathe_status bpe_add_merge_line(bpe_model *model, const char *line, size_t lengt
 void bpe_add_scored_merges(bpe_model *model, const float *scores);
 lathe_status bpe_finish(bpe_model *model, lathe_error *error);
 void bpe_free(bpe_model *model);
+/* Best first. The caller frees them; NULL if there is no memory. */
+bpe_merge *bpe_sorted_merges(const bpe_model *model, size_t *count);
 
 /* Working memory, kept from word to word. Starts as {0}. */
 typedef struct bpe_scratch {

@@ -13,6 +13,7 @@ enum { FIRST_STACK_BYTES = 32 << 10, MAX_STACK_BYTES = 64 << 20 };
 
 struct pattern {
     pcre2_code *code;
+    char source[];
 };
 
 struct pattern_scratch {
@@ -46,12 +47,13 @@ static bool translate(const char *source, buffer *out) {
     return true;
 }
 
-static lathe_status compile_code(const char *source, uint32_t options, pattern **out,
-                                 lathe_error *error) {
+static lathe_status compile_code(const char *given, const char *source, uint32_t options,
+                                 pattern **out, lathe_error *error) {
     int code;
     size_t offset;
-    pattern *compiled = malloc(sizeof *compiled);
+    pattern *compiled = malloc(sizeof *compiled + strlen(given) + 1);
     if (!compiled) return FAIL_MEMORY(error);
+    memcpy(compiled->source, given, strlen(given) + 1);
     compiled->code = pcre2_compile((PCRE2_SPTR)source, PCRE2_ZERO_TERMINATED, PCRE2_UTF | options,
                                    &code, &offset, NULL);
     if (!compiled->code) {
@@ -72,18 +74,20 @@ lathe_status pattern_compile(const char *source, bool is_literal, pattern **out,
     buffer translated = {0};
     lathe_status status;
     if (is_literal)
-        status = compile_code(source, PCRE2_LITERAL, out, error);
+        status = compile_code(source, source, PCRE2_LITERAL, out, error);
     else if (!translate(source, &translated))
         status = FAIL(error, LATHE_ERROR_UNSUPPORTED, "nested character classes are not supported");
     else if (translated.failed)
         status = FAIL_MEMORY(error);
     else
-        status = compile_code(translated.data,
+        status = compile_code(source, translated.data,
                               PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, out, error);
     buffer_free(&translated);
     if (status != LATHE_OK) error_prefix(error, "the pattern \"%.80s\"", source);
     return status;
 }
+
+const char *pattern_source(const pattern *compiled) { return compiled->source; }
 
 void pattern_free(pattern *compiled) {
     if (!compiled) return;

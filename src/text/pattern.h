@@ -8,6 +8,7 @@ typedef struct pattern pattern;
 lathe_status pattern_compile(const char *source, bool is_literal, pattern **out,
                              lathe_error *error);
 void pattern_free(pattern *compiled);
+const char *pattern_source(const pattern *compiled); /* as it was given */
 
 /* Working memory for any number of searches on one thread. NULL if there is no memory. */
 typedef struct pattern_scratch pattern_scratch;

@@ -54,6 +54,17 @@ void tokenizer_mark_stop(lathe_tokenizer *tokenizer, int64_t token) {
     if (vocabulary_has(&tokenizer->words, token)) tokenizer->words.entries[token].is_stop = true;
 }
 
+bool tokenizer_is_usual_stop(const char *spelling) {
+    for (size_t i = 0; i < COUNT_OF(STOP_SPELLINGS); i++)
+        if (strcmp(spelling, STOP_SPELLINGS[i]) == 0) return true;
+    return false;
+}
+
+lathe_token tokenizer_named_token(const lathe_tokenizer *tokenizer, named_token_kind name) {
+    const char *spelling = tokenizer->chat.named_tokens[name];
+    return spelling ? vocabulary_find_string(&tokenizer->words, spelling) : NO_TOKEN;
+}
+
 static lathe_token find_added(const vocabulary *words, const char *spelling) {
     lathe_token token = vocabulary_find_string(words, spelling);
     if (token == NO_TOKEN) return NO_TOKEN;

@@ -4,6 +4,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "text/split_schemes.h"
 #include "text/tokenizer_private.h"
 
 #define KEY(name) "tokenizer.ggml." name
@@ -27,16 +28,7 @@
 #define DEEPSEEK_V3_CJK "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+"
 #define DEEPSEEK_CODER_CJK "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
 
-enum { MAX_PATTERNS = 5 };
-enum { USES_NFC = 1, IGNORES_MERGES = 2, ADDS_BOS = 4 };
-
-typedef struct split_scheme {
-    const char *names; /* each between spaces */
-    unsigned traits;
-    const char *patterns[MAX_PATTERNS]; /* each splits the pieces that the last one left */
-} split_scheme;
-
-static const split_scheme SPLIT_SCHEMES[] = {
+const split_scheme SPLIT_SCHEMES[] = {
     {" gpt-2 phi-2 jais exaone4 mellum trillion granite-docling ", 0, {GPT2_PATTERN}},
     {" mpt olmo ", USES_NFC, {GPT2_PATTERN}},
     {" smollm starcoder refact codeshell minerva-7b ", 0, {"\\p{N}", GPT2_PATTERN}},
@@ -56,6 +48,7 @@ static const split_scheme SPLIT_SCHEMES[] = {
     {" falcon ", 0, {"[\\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"}},
     {" default ", 0, {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
 };
+const size_t SPLIT_SCHEME_COUNT = COUNT_OF(SPLIT_SCHEMES);
 
 static const split_scheme *find_scheme(const char *name) {
     size_t length = strlen(name);
@@ -67,8 +60,6 @@ static const split_scheme *find_scheme(const char *name) {
 }
 
 /* ---- Tokens ---- */
-
-enum { GGUF_NORMAL = 1, GGUF_UNKNOWN, GGUF_CONTROL, GGUF_USER_DEFINED, GGUF_UNUSED, GGUF_BYTE };
 
 static token_kind kind_of(int32_t type, string_view spelling) {
     if (type == GGUF_UNKNOWN || type == GGUF_CONTROL) return TOKEN_CONTROL;

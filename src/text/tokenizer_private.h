@@ -54,6 +54,12 @@ void tokenizer_mark_stop(lathe_tokenizer *tokenizer, int64_t token);
 lathe_status tokenizer_add_normalized(lathe_tokenizer *tokenizer, added_token entry,
                                       const char *text, size_t length, lathe_error *error);
 
+/* ---- Writing ---- */
+
+/* Whether a token ends a reply by its spelling alone. */
+bool tokenizer_is_usual_stop(const char *spelling);
+lathe_token tokenizer_named_token(const lathe_tokenizer *tokenizer, named_token_kind name);
+
 /* ---- Encoding ---- */
 
 /* Beside LATHE_TOKENIZE_CONTROL: the text continues another, so nothing is put in front of it. */

@@ -1,0 +1,63 @@
+/* One conversion, and its stages:
+ *
+ *     checkpoint -> family, taking notes -> draft -> types -> target writes -> check -> rename */
+#pragma once
+
+#include "base/json_build.h"
+#include "convert/target.h"
+#include "models/family.h"
+#include "models/notes.h"
+
+typedef struct conversion {
+    lathe_convert_options options;
+    const target *target;
+    const struct type_mix *mix; /* NULL: each tensor keeps its type */
+
+    checkpoint *source;
+    plan *plan;
+    model_traits traits;
+    model_notes notes;
+    lathe_tokenizer *tokenizer; /* NULL if the model has none */
+
+    draft draft;
+    bool failed; /* an allocation for the draft did */
+} conversion;
+
+void conversion_log(const conversion *c, bool is_warning, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* ---- Tensors, in tensors.c. Each starts with the type of its source. ---- */
+
+void conversion_draft_tensors(conversion *c);
+/* Adds a tensor whose values the caller fills in; NULL after a failure. */
+float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape);
+
+/* ---- Settings, in settings.c and rotary_settings.c ---- */
+
+/* Each may use the tensors' names. */
+void conversion_draft_settings(conversion *c);
+void conversion_draft_rotary(conversion *c);
+/* Sets a key of config.json, or a GGUF key after its architecture's prefix. Takes over `value`. */
+json_object *conversion_set(conversion *c, const char *key, json_object *value);
+/* The source's setting of that name, or NULL. */
+json_object *conversion_stated(const conversion *c, const char *key);
+/* With the fewest digits that give this float back. */
+json_object *conversion_real(double value);
+
+/* ---- What goes with the model, in usage.c: its tokenizer, sampling defaults and pooling ---- */
+
+lathe_status conversion_draft_usage(conversion *c, lathe_error *error);
+/* Whether a model's folder may have this file, which is named from the folder. */
+bool conversion_is_model_file(const char *name);
+
+/* ---- Types, in types.c ---- */
+
+lathe_status conversion_find_mix(conversion *c, lathe_error *error);
+/* Chooses each tensor's type, says what was stored in place of what, and names it in the settings.
+ */
+void conversion_choose_types(conversion *c);
+
+/* ---- In check.c ---- */
+
+/* Reads what was written at `path`, and fails unless it does the source's mathematics. */
+lathe_status conversion_check(const conversion *c, const char *path, lathe_error *error);

@@ -1,0 +1,381 @@
+/* Each tensor's name in the output, and how its rows and values change on the way there. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/json.h"
+#include "convert/conversion.h"
+
+static void *allocate(conversion *c, int64_t count, size_t item_bytes) {
+    void *items = draft_allocate(&c->draft, (size_t)count * item_bytes);
+    if (!items) c->failed = true;
+    return items;
+}
+
+static const char *target_name(const conversion *c, names name) {
+    return c->target->has_gguf_names ? name.gguf : name.hugging_face;
+}
+
+/* `parts` must last as long as the draft. The result is valid until the next tensor is added. */
+static draft_tensor *add(conversion *c, const char *name, tensor_shape shape, const weight *parts,
+                         int32_t part_count) {
+    draft_tensor *t = parts ? buffer_extend(&c->draft.tensors, sizeof *t) : NULL;
+    if (!t) {
+        c->failed = true;
+        return NULL;
+    }
+    *t = (draft_tensor){
+        .rank = shape.rank, .type = parts->type, .parts = parts, .part_count = part_count};
+    snprintf(t->name, sizeof t->name, "%s", name);
+    memcpy(t->shape, shape.sizes, sizeof t->shape);
+    return t;
+}
+
+static draft_tensor *add_matrix(conversion *c, const char *name, const weight *w) {
+    return add(c, name, (tensor_shape){2, {w->rows, w->columns}}, w, 1);
+}
+
+static weight weight_of_shape(tensor_shape shape) {
+    weight w = {.rows = 1, .columns = shape.rank ? shape.sizes[shape.rank - 1] : 1};
+    for (int i = 0; i < shape.rank - 1; i++) w.rows *= shape.sizes[i];
+    return w;
+}
+
+float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape) {
+    weight *w = allocate(c, 1, sizeof *w);
+    if (!w) return NULL;
+    *w = weight_of_shape(shape);
+    float *values = allocate(c, w->rows * w->columns, sizeof *values);
+    w->type = TYPE_F32;
+    w->data = (const uint8_t *)values;
+    draft_tensor *t = values ? add(c, name, shape, w, 1) : NULL;
+    if (!t) return NULL;
+    t->is_vector = true;
+    return values;
+}
+
+/* ---- Orders of rows ---- */
+
+/* In each run of `down * across` items, each of `size` rows, the items are written along the rows
+ * of a table and read down its columns. The first `kept` rows stay. */
+typedef struct shuffle {
+    int64_t kept, down, across, size;
+} shuffle;
+
+/* NULL if nothing moves. */
+static const int32_t *order_of(conversion *c, shuffle s, int64_t count) {
+    if (s.down <= 1 || s.across <= 1) return NULL;
+    int32_t *order = allocate(c, count, sizeof *order);
+    for (int64_t place = 0; order && place < count; place++) {
+        int64_t item = place < s.kept ? 0 : (place - s.kept) / s.size % (s.down * s.across);
+        int64_t from = item % s.down * s.across + item / s.down;
+        order[place] = (int32_t)(place + (from - item) * s.size);
+    }
+    return order;
+}
+
+static const op *find_op(const conversion *c, int32_t layer, op_kind kind) {
+    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++)
+        if (o->layer == layer && o->kind == kind) return o;
+    return NULL;
+}
+
+static bool is_part(const noted_tensor *noted, const char *part) {
+    const char *found = strstr(noted->name.gguf, part);
+    return found && found[-1] == '.' && (found[strlen(part)] == '.' || !found[strlen(part)]);
+}
+
+/* Llama's GGUF has the two columns of each rotary pair side by side. */
+static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
+    const op *o = find_op(c, noted->layer, OP_ROTARY);
+    bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_habits.adjacent_pairs;
+    if (!o || o->rotary.adjacent_pairs == is_adjacent) return (shuffle){0};
+    int64_t pairs = o->rotary.head_size / 2;
+    return is_adjacent ? (shuffle){0, 2, pairs, 1} : (shuffle){0, pairs, 2, 1};
+}
+
+/* GGUF has a recurrent layer's value heads in an order that cycles through the key heads. */
+static shuffle shuffle_value_heads(const conversion *c, const noted_tensor *noted) {
+    const op *o = find_op(c, noted->layer, OP_DELTA_RULE);
+    if (!o || o->delta_rule.tiled_heads == c->target->has_gguf_names) return (shuffle){0};
+    const delta_rule_op *rule = &o->delta_rule;
+    int64_t sharers = rule->value_heads / rule->key_heads;
+    shuffle s = rule->tiled_heads ? (shuffle){0, sharers, rule->key_heads, rule->value_size}
+                                  : (shuffle){0, rule->key_heads, sharers, rule->value_size};
+    if (is_part(noted, "attn_qkv") || is_part(noted, "ssm_conv1d"))
+        s.kept = 2 * (int64_t)rule->key_heads * rule->key_size;
+    else if (is_part(noted, "ssm_a") || is_part(noted, "ssm_dt") || is_part(noted, "ssm_alpha") ||
+             is_part(noted, "ssm_beta"))
+        s.size = 1;
+    else if (!is_part(noted, "attn_gate") && !is_part(noted, "ssm_out"))
+        return (shuffle){0};
+    return s;
+}
+
+/* Along the outermost dimension, or the innermost for ssm_out. */
+static const int32_t *new_order(conversion *c, const noted_tensor *noted, int64_t count) {
+    bool is_turned = is_part(noted, "attn_q") || is_part(noted, "attn_k");
+    return order_of(c, is_turned ? shuffle_pairs(c, noted) : shuffle_value_heads(c, noted), count);
+}
+
+/* ---- Tensors that both formats have ---- */
+
+static void add_noted_matrix(conversion *c, const noted_tensor *noted) {
+    const weight *w = &noted->stored;
+    draft_tensor *t = add_matrix(c, target_name(c, noted->name), w);
+    if (t && is_part(noted, "ssm_out"))
+        t->column_order = new_order(c, noted, w->columns);
+    else if (t)
+        t->row_order = new_order(c, noted, w->rows);
+}
+
+static float respell_value(const conversion *c, const noted_tensor *noted, float value) {
+    bool to_gguf = c->target->has_gguf_names;
+    if (noted->is_gain) return value + (noted->added - (to_gguf ? 0 : c->notes.gain_offset));
+    if (to_gguf == c->notes.is_gguf || !is_part(noted, "ssm_a")) return value;
+    return to_gguf ? -expf(value) : logf(-value);
+}
+
+static void add_noted_floats(conversion *c, const noted_tensor *noted) {
+    const weight *w = &noted->stored;
+    tensor_shape shape = noted->shape;
+    int64_t count = w->rows * w->columns, rows = shape.sizes[0], columns = count / rows;
+    if (is_part(noted, "ssm_conv1d"))
+        shape = c->target->has_gguf_names ? (tensor_shape){2, {rows, columns}}
+                                          : (tensor_shape){3, {rows, 1, columns}};
+    const int32_t *order = new_order(c, noted, rows);
+    float *stored = allocate(c, count, sizeof *stored);
+    uint8_t *scratch = allocate(c, 1, weight_row_bytes(w));
+    float *values = conversion_add_floats(c, target_name(c, noted->name), shape);
+    if (!stored || !scratch || !values) return;
+    for (int64_t row = 0; row < w->rows; row++)
+        block_decode(w->type, weight_row(w, row, scratch), stored + row * w->columns, w->columns);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t row = order ? order[i / columns] : i / columns;
+        values[i] = respell_value(c, noted, stored[row * columns + i % columns]);
+    }
+}
+
+/* ---- Experts, which are taken from the plan ---- */
+
+typedef enum expert_role { ROLE_GATE, ROLE_UP, ROLE_DOWN, ROLE_COUNT } expert_role;
+
+static const weight *matrix_in_role(const gated_ffn_op *expert, expert_role role) {
+    return role == ROLE_GATE ? &expert->gate : role == ROLE_UP ? &expert->up : &expert->down;
+}
+
+static const float *bias_in_role(const gated_ffn_op *expert, expert_role role) {
+    return role == ROLE_GATE ? expert->gate_bias
+           : role == ROLE_UP ? expert->up_bias
+                             : expert->down_bias;
+}
+
+typedef struct tensor_label {
+    char text[sizeof((draft_tensor *)NULL)->name];
+} tensor_label;
+
+static tensor_label expert_name(const conversion *c, const op *o, const char *part,
+                                const char *ending) {
+    tensor_label name;
+    if (c->target->has_gguf_names)
+        snprintf(name.text, sizeof name.text, "blk.%d.%s%s", o->layer, part, ending);
+    else
+        snprintf(name.text, sizeof name.text, "model.layers.%d.%s.%s%s", o->layer,
+                 c->notes.expert_module, part, ending);
+    return name;
+}
+
+/* One role of every expert, or two roles. */
+typedef struct expert_stack {
+    const char *part;
+    expert_role first;
+    int roles;
+} expert_stack;
+
+static const expert_stack GGUF_STACKS[] = {
+    {"ffn_gate_exps", ROLE_GATE, 1}, {"ffn_up_exps", ROLE_UP, 1}, {"ffn_down_exps", ROLE_DOWN, 1}};
+static const expert_stack FUSED_STACKS[] = {{"gate_up_proj", ROLE_GATE, 2},
+                                            {"down_proj", ROLE_DOWN, 1}};
+
+static draft_tensor *add_stack(conversion *c, const op *o, expert_stack stack, const char *ending) {
+    int32_t count = o->experts.count * stack.roles;
+    weight *parts = allocate(c, count, sizeof *parts);
+    if (!parts) return NULL;
+    for (int32_t i = 0; i < count; i++)
+        parts[i] =
+            *matrix_in_role(&o->experts.experts[i / stack.roles], stack.first + i % stack.roles);
+    tensor_shape shape = {3, {o->experts.count, stack.roles * parts->rows, parts->columns}};
+    return add(c, expert_name(c, o, stack.part, ending).text, shape, parts, count);
+}
+
+/* Two roles alternate. */
+static void add_biases(conversion *c, const op *o, expert_stack stack, const char *ending) {
+    const gated_ffn_op *experts = o->experts.experts;
+    if (!bias_in_role(experts, stack.first)) return;
+    int64_t length = stack.roles * matrix_in_role(experts, stack.first)->rows;
+    float *values = conversion_add_floats(c, expert_name(c, o, stack.part, ending).text,
+                                          (tensor_shape){2, {o->experts.count, length}});
+    for (int32_t e = 0; values && e < o->experts.count; e++)
+        for (int64_t i = 0; i < length; i++)
+            *values++ = bias_in_role(&experts[e], stack.first + i % stack.roles)[i / stack.roles];
+}
+
+static void add_alternating_stack(conversion *c, const op *o, expert_stack stack,
+                                  const char *ending, arrangement way) {
+    draft_tensor *t = add_stack(c, o, stack, ending);
+    if (!t) return;
+    int64_t rows = t->shape[1], columns = t->shape[2];
+    t->arrangement = way;
+    t->pairs_alternate = stack.roles == 2;
+    t->shape[1] = way == ARRANGE_COLUMNS ? columns : rows;
+    t->shape[2] = way == ARRANGE_COLUMNS ? rows : columns / MXFP4_BLOCK_VALUES;
+    if (way == ARRANGE_MXFP4_CODES) t->shape[t->rank++] = MXFP4_BLOCK_VALUES / 2;
+}
+
+/* A folder says of all its experts at once that they are MXFP4. */
+static bool keeps_mxfp4(const conversion *c) {
+    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++)
+        for (expert_role role = 0; o->kind == OP_EXPERTS && role < ROLE_COUNT; role++)
+            if (matrix_in_role(o->experts.experts, role)->type != TYPE_MXFP4) return false;
+    return !c->mix;
+}
+
+static void add_alternating_experts(conversion *c, const op *o) {
+    for (size_t i = 0; i < COUNT_OF(FUSED_STACKS); i++) {
+        if (keeps_mxfp4(c)) {
+            add_alternating_stack(c, o, FUSED_STACKS[i], "_blocks", ARRANGE_MXFP4_CODES);
+            add_alternating_stack(c, o, FUSED_STACKS[i], "_scales", ARRANGE_MXFP4_EXPONENTS);
+        } else {
+            add_alternating_stack(c, o, FUSED_STACKS[i], "", ARRANGE_COLUMNS);
+        }
+        add_biases(c, o, FUSED_STACKS[i], "_bias");
+    }
+}
+
+static void add_experts_apart(conversion *c, const op *o, bool is_numbered) {
+    static const char *const roles[2][ROLE_COUNT] = {{"gate_proj", "up_proj", "down_proj"},
+                                                     {"w1", "w3", "w2"}};
+    for (int32_t e = 0; e < o->experts.count; e++) {
+        for (expert_role role = 0; role < ROLE_COUNT; role++) {
+            char part[32];
+            snprintf(part, sizeof part, "%d.%s", e, roles[is_numbered][role]);
+            add_matrix(c, expert_name(c, o, part, ".weight").text,
+                       matrix_in_role(&o->experts.experts[e], role));
+        }
+    }
+}
+
+static void add_experts(conversion *c, const op *o) {
+    expert_layout layout = c->notes.expert_layout;
+    if (c->target->has_gguf_names) {
+        for (size_t i = 0; i < COUNT_OF(GGUF_STACKS); i++) {
+            add_stack(c, o, GGUF_STACKS[i], ".weight");
+            add_biases(c, o, GGUF_STACKS[i], ".bias");
+        }
+    } else if (layout == EXPERTS_ALTERNATING) {
+        add_alternating_experts(c, o);
+    } else if (layout == EXPERTS_FUSED) {
+        for (size_t i = 0; i < COUNT_OF(FUSED_STACKS); i++) add_stack(c, o, FUSED_STACKS[i], "");
+    } else {
+        add_experts_apart(c, o, layout == EXPERTS_NUMBERED);
+    }
+}
+
+static bool belongs_to_experts(const noted_tensor *noted, const op *o) {
+    for (int32_t e = 0; o && e < o->experts.count; e++) {
+        for (expert_role role = 0; role < ROLE_COUNT; role++) {
+            const gated_ffn_op *expert = &o->experts.experts[e];
+            if (noted->floats ? noted->floats == bias_in_role(expert, role)
+                              : noted->stored.name == matrix_in_role(expert, role)->name)
+                return true;
+        }
+    }
+    return false;
+}
+
+/* ---- The whole model ---- */
+
+static const noted_tensor *noted_end(const conversion *c) {
+    return (const noted_tensor *)(c->notes.tensors.data + c->notes.tensors.length);
+}
+
+/* The table and the head are found in the plan, since either may be saved under the other's name.
+ */
+static void respell_tensors(conversion *c) {
+    const weight *table = NULL, *head = NULL;
+    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++) {
+        if (o->kind == OP_EMBED && !table) table = &o->embed.table;
+        if (o->kind == OP_LINEAR) head = &o->linear.matrix;
+    }
+    if (!table || !head) return;
+    add_matrix(c, target_name(c, (names){"model.embed_tokens.weight", "token_embd.weight"}), table);
+    int32_t layer = -1;
+    const op *experts = NULL;
+    for (const noted_tensor *noted = (const noted_tensor *)c->notes.tensors.data;
+         noted < noted_end(c); noted++) {
+        if (noted->layer != layer) {
+            layer = noted->layer;
+            experts = find_op(c, layer, OP_EXPERTS);
+            if (experts) add_experts(c, experts);
+        }
+        if (!noted->name.gguf || noted->stored.name == table->name ||
+            belongs_to_experts(noted, experts))
+            continue;
+        if (noted->floats)
+            add_noted_floats(c, noted);
+        else
+            add_noted_matrix(c, noted);
+    }
+    if (head->name != table->name)
+        add_matrix(c, target_name(c, (names){"lm_head.weight", "output.weight"}), head);
+}
+
+static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
+    tensor_shape shape = {stored->rank, {0}};
+    memcpy(shape.sizes, stored->shape, sizeof shape.sizes);
+    weight *w = allocate(c, 1, sizeof *w);
+    if (!w) return;
+    *w = weight_of_shape(shape);
+    w->name = stored->name;
+    w->type = stored->type;
+    w->data = stored->data;
+    w->spelling = stored->spelling;
+    draft_tensor *t = add(c, stored->name, shape, w, 1);
+    if (t) t->is_vector = is_vector;
+}
+
+/* Returns how many were left out. Those that the family reads come first, in its order. */
+static size_t copy_tensors(conversion *c, bool keeps_unread) {
+    size_t count = checkpoint_tensor_count(c->source), left_out = 0;
+    bool *is_read = allocate(c, (int64_t)count, sizeof *is_read);
+    if (!is_read) return 0;
+    for (const noted_tensor *noted = (const noted_tensor *)c->notes.tensors.data;
+         noted < noted_end(c); noted++) {
+        const tensor *stored = checkpoint_find_tensor(c->source, noted->stored.name);
+        if (!stored || is_read[stored - checkpoint_tensor_at(c->source, 0)]) continue;
+        is_read[stored - checkpoint_tensor_at(c->source, 0)] = true;
+        if (keeps_unread) copy_tensor(c, stored, noted->floats);
+    }
+    for (size_t i = 0; i < count; i++) {
+        const tensor *stored = checkpoint_tensor_at(c->source, i);
+        if (is_read[i]) continue;
+        if (keeps_unread && !stored->unsupported_type && stored->bytes &&
+            strlen(stored->name) < sizeof(tensor_label))
+            copy_tensor(c, stored, false);
+        else
+            left_out += !stored->unsupported_type || c->notes.is_gguf;
+    }
+    return left_out;
+}
+
+void conversion_draft_tensors(conversion *c) {
+    bool keeps_names = c->notes.is_gguf && c->target->has_gguf_names;
+    size_t left_out = copy_tensors(c, keeps_names);
+    if (!keeps_names) respell_tensors(c);
+    if (left_out)
+        conversion_log(c, true,
+                       "left out %zu tensors that lathe does not use for text, such as those for "
+                       "images or sound",
+                       left_out);
+}
