@@ -126,7 +126,7 @@ static bool set_apr_q8(tensor *t) {
     matrix_spelling spelling = {.kind = SPELLED_STREAMS,
                                 .group_rows = 1,
                                 .group_columns = round_up(columns_of(t), 128),
-                                .scales = {t->data},
+                                .scales.data = t->data,
                                 .codes_are_signed = true};
     t->data += sizeof(float);
     t->bytes -= sizeof(float);
