@@ -259,7 +259,7 @@ static lathe_status read_index(apr_reader *r, const mapped_file *file, const apr
         return FAIL(r->error, LATHE_ERROR_UNSUPPORTED,
                     "%s is realizar's dump of floats, with JSON for a tensor index" IMPORT_AGAIN,
                     r->path);
-    mapped_file data = {c.end, file->size - h->data_offset};
+    mapped_file data = {.data = c.end, .size = file->size - h->data_offset};
     uint64_t data_end = 0;
     for (uint32_t i = 0; i < h->tensor_count; i++) TRY(read_entry(r, &c, data, &data_end));
     /* Nothing but the length says that there is a footer. */
