@@ -23,6 +23,7 @@ typedef struct device_class {
 
 static const device_class HOST = {512, 64, 64, 4, 1 << 14, true};
 static const device_class GPU = {2048, 1024, 256, 16, 1 << 19, false};
+static const device_class UNIFIED = {2048, 256, 32, 4, 1 << 14, true}; /* a GPU in the host's memory */
 
 enum {
     PROMPT_OUTPUTS = 64,   /* rows of a step kept for scoring prompts */
@@ -145,18 +146,34 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
     return LATHE_OK;
 }
 
-static lathe_status prepare_cuda(device *d, const blueprint *b, lathe_error *error) {
-    const backend *cuda = NULL;
-    TRY(plugin_load("LATHE_CUDA_PLUGIN", "liblathe-cuda.so", &cuda, error));
-    return prepare(d, b, cuda, &GPU, error);
+typedef struct plugin_device {
+    const char *name, *title, *variable, *file;
+    const device_class *class;
+} plugin_device;
+
+static const plugin_device CUDA = {"cuda", "CUDA", "LATHE_CUDA_PLUGIN", "liblathe-cuda.so", &GPU};
+static const plugin_device MLX = {"mlx", "MLX", "LATHE_MLX_PLUGIN", "liblathe-mlx.so", &UNIFIED};
+
+/* Elsewhere MLX has only its CPU device, which is far slower than our own. */
+#ifdef __APPLE__
+static const plugin_device *const BEST = &MLX;
+#else
+static const plugin_device *const BEST = &CUDA;
+#endif
+
+static lathe_status prepare_plugin(device *d, const blueprint *b, const plugin_device *plugin,
+                                   lathe_error *error) {
+    const backend *loaded = NULL;
+    TRY(plugin_load(plugin->variable, plugin->file, &loaded, error));
+    return prepare(d, b, loaded, plugin->class, error);
 }
 
 static lathe_status prepare_best(device *d, const blueprint *b, lathe_error *error) {
-    lathe_error cuda_error = {0};
-    lathe_status status = prepare_cuda(d, b, &cuda_error);
+    lathe_error cause = {0};
+    lathe_status status = prepare_plugin(d, b, BEST, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     if (status != LATHE_ERROR_NOT_FOUND)
-        blueprint_log(b, true, "using the CPU, as CUDA failed: %s", cuda_error.message);
+        blueprint_log(b, true, "using the CPU, as %s failed: %s", BEST->title, cause.message);
     return prepare(d, b, &cpu_backend, &HOST, error);
 }
 
@@ -167,17 +184,18 @@ lathe_status device_open(device *d, const blueprint *b, const backend *forced, l
     if (strcmp(name, "auto") == 0) return prepare_best(d, b, error);
     if (strcmp(name, "cpu") == 0) return prepare(d, b, &cpu_backend, &HOST, error);
     if (strcmp(name, "reference") == 0) return prepare(d, b, &reference_backend, &HOST, error);
-    if (strcmp(name, "cuda") != 0)
+    const plugin_device *plugin = strcmp(name, MLX.name) == 0 ? &MLX : &CUDA;
+    if (strcmp(name, plugin->name) != 0)
         return FAIL(error, LATHE_ERROR_ARGUMENT,
-                    "device is \"%s\", but this build has only auto, cpu, cuda and reference",
+                    "device is \"%s\", but this build has only auto, cpu, cuda, mlx and reference",
                     name);
 
     lathe_error cause = {0};
-    lathe_status status = prepare_cuda(d, b, &cause);
+    lathe_status status = prepare_plugin(d, b, plugin, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     /* To the caller, "not found" would be about the model. */
     if (status == LATHE_ERROR_NOT_FOUND) status = LATHE_ERROR_DEVICE;
-    return FAIL(error, status, "cannot use the device cuda: %s", cause.message);
+    return FAIL(error, status, "cannot use the device %s: %s", name, cause.message);
 }
 
 void device_close(device *d) {

@@ -3,20 +3,28 @@
 #include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#ifndef __APPLE__
+#include <link.h>
+#endif
+
 #include "base/error.h"
 
-/* The file that this code was loaded from. The loader's name for the main program is empty. */
+/* The file that this code was loaded from. */
 static bool find_own_file(char path[PATH_MAX]) {
     static const char marker = 0;
     Dl_info info;
+#ifdef __APPLE__
+    return dladdr(&marker, &info) && realpath(info.dli_fname, path);
+#else
+    /* Here dladdr names the main program as it was typed, and the loader's name for it is empty. */
     struct link_map *object = NULL;
     if (!dladdr1(&marker, &info, (void **)&object, RTLD_DL_LINKMAP)) return false;
     return realpath(object->l_name[0] ? object->l_name : "/proc/self/exe", path) != NULL;
+#endif
 }
 
 static lathe_status open_plugin(const char *path, const backend **out, lathe_error *error) {

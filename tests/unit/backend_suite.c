@@ -86,7 +86,7 @@ static void try_cpu(const char *level) {
     try_backend(&cpu_backend, device);
 }
 
-static void try_plugin(const char *folder, const char *file) {
+static void try_plugin(const char *folder, const char *file, const char *device) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/../%s", folder, file);
     void *library = dlopen(path, RTLD_NOW);
@@ -96,7 +96,7 @@ static void try_plugin(const char *folder, const char *file) {
     }
     const backend *(*entry)(int) = (const backend *(*)(int))dlsym(library, "lathe_backend");
     if (!entry || entry(BACKEND_VERSION + 1)) abort();
-    try_backend(entry(BACKEND_VERSION), "cuda");
+    try_backend(entry(BACKEND_VERSION), device);
 }
 
 static void the_target_runs_here(void **state) {
@@ -116,14 +116,17 @@ static int run_cases(const char *target, bool is_cpu) {
 }
 
 static int run_target(const char *name, const char *folder, bool required) {
-    bool is_shim = strcmp(name, "shim") == 0, is_cpu = !is_shim && strcmp(name, "gpu") != 0;
     tested = NULL;
-    if (is_cpu)
-        try_cpu(name);
+    if (strcmp(name, "shim") == 0)
+        try_plugin(folder, "liblathe-cuda-shim.so", "cuda");
+    else if (strcmp(name, "gpu") == 0)
+        try_plugin(folder, "liblathe-cuda.so", "cuda");
+    else if (strcmp(name, "mlx") == 0)
+        try_plugin(folder, "liblathe-mlx.so", "mlx");
     else
-        try_plugin(folder, is_shim ? "liblathe-cuda-shim.so" : "liblathe-cuda.so");
+        try_cpu(name);
     print_message("Target: %s\n", name);
-    if (tested || !required) return run_cases(name, is_cpu);
+    if (tested || !required) return run_cases(name, tested == &cpu_backend);
     print_error("%s\n", absence);
     return 1;
 }

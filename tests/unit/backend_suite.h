@@ -1,7 +1,7 @@
 /* Runs the conformance suite's cases on each target.
  *
  * The program's arguments name targets: an instruction set of the CPU, "cpu" for all that it has,
- * "shim" or "gpu". One that is named may not be skipped. Plug-ins are looked for in the build
+ * "shim", "gpu" or "mlx", which runs only if named. One that is named may not be skipped. Plug-ins are looked for in the build
  * folder that holds the program. LATHE_TEST_ONLY keeps the cases whose names contain it, as in
  *
  *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2

@@ -1,0 +1,112 @@
+/* The MLX back end's entry points. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backends/mlx/runner.h"
+#include "backends/mlx/self_check.h"
+#include "base/common.h"
+#include "base/error.h"
+
+static void free_runner(runner *r) {
+    if (!r) return;
+    runner_release(r);
+    free(r);
+}
+
+static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
+                                      runner_info *info, lathe_error *error) {
+    const char *device = NULL;
+    TRY(mx_open(&device, error));
+    *info = (runner_info){0};
+    snprintf(info->device, sizeof info->device, "mlx (%s)", device);
+    runner *r = malloc(sizeof *r);
+    if (!r) return FAIL_MEMORY(error);
+    *r = (runner){.plan = p, .options = *options};
+    lathe_status status = runner_load(r, info, error);
+    if (status == LATHE_OK)
+        *out = r;
+    else
+        free_runner(r);
+    return status;
+}
+
+/* ---- Steps ---- */
+
+/* Lanes hold the only copy of many blocks, so a failure of MLX is final. */
+static lathe_status leave(runner *r, lathe_error *error) {
+    lathe_error failure = {0};
+    if (mx_leave(&failure) != LATHE_OK && r->failure.status == LATHE_OK) r->failure = failure;
+    if (r->failure.status == LATHE_OK) return LATHE_OK;
+    return FAIL(error, r->failure.status, "%s; load the model again", r->failure.message);
+}
+
+static lathe_status submit(runner *r, const step *s, lathe_error *error) {
+    mx_enter();
+    lathe_status status = r->failure.status;
+    for (size_t i = 0; status == LATHE_OK && i < COUNT_OF(r->caches); i++)
+        status = lanes_place(&r->caches[i], s, error);
+    if (status == LATHE_OK) {
+        for (size_t i = 0; i < COUNT_OF(r->caches); i++) lanes_commit(&r->caches[i], s);
+        r->step = s;
+        mx_sweep();
+        forward_start(r);
+    }
+    TRY(leave(r, error));
+    return status;
+}
+
+/* Sampling is built only now, behind the forward pass, as masks may be written until now. */
+static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
+    mx_enter();
+    if (r->step->output_count > 0)
+        sample_outputs(r, results);
+    else
+        mx_finish();
+    for (value_id value = 0; value < r->plan->op_count; value++) mx_hold(&r->values[value], NULL);
+    return leave(r, error);
+}
+
+static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t to,
+                               lathe_error *error) {
+    if (from == to) return LATHE_OK;
+    mx_enter();
+    if (kind != CACHE_STATE) lanes_copy_block(&r->caches[kind], from, to);
+    for (prepared_op *o = r->ops; kind == CACHE_STATE && o < r->ops + r->plan->op_count; o++)
+        if (o->states) mx_hold(&o->states[to], o->states[from]);
+    return leave(r, error);
+}
+
+/* ---- The back end ---- */
+
+static void describe_fusion(const runner *r, value_id *kernel_of) {
+    for (value_id value = 0; value < r->plan->op_count; value++)
+        kernel_of[value] = r->ops[value].kernel;
+}
+
+static const backend mlx_backend;
+
+static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
+                            runner_info *info, lathe_error *error) {
+    *out = NULL;
+    const char *device = NULL;
+    TRY(mx_open(&device, error));
+    backend unchecked = mlx_backend;
+    unchecked.prepare = prepare_unchecked;
+    TRY(self_check_run(&unchecked, p, options->kv_type, error));
+    return prepare_unchecked(p, options, out, info, error);
+}
+
+static const backend mlx_backend = {
+    .name = "mlx",
+    .prepare = prepare,
+    .free = free_runner,
+    .submit = submit,
+    .wait = wait_for_step,
+    .copy_block = copy_block,
+    .describe_fusion = describe_fusion,
+};
+
+const backend *lathe_backend(int version);
+const backend *lathe_backend(int version) {
+    return version == BACKEND_VERSION ? &mlx_backend : NULL;
+}

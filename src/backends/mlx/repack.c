@@ -1,0 +1,189 @@
+#include "backends/mlx/repack.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/half.h"
+
+/* ---- Formats ---- */
+
+static row_format requantised(int64_t columns) {
+    return (row_format){{MX_AFFINE, 8, columns % 64 ? 32 : 64}, MX_F16, .is_requantised = true};
+}
+
+/* BF16 weights become F16, which holds them, as their products are then 8 times as exact. */
+row_format repack_format(block_type type, int64_t columns) {
+    const block_info *info = block_info_of(type);
+    if (!info->code_bits) return (row_format){.type = type == TYPE_F32 ? MX_F32 : MX_F16};
+    if (type == TYPE_MXFP4) return (row_format){{MX_MXFP4, 4, 32}, .type = MX_BF16};
+    if (type == TYPE_NVFP4) return (row_format){{MX_NVFP4, 4, 16}, .type = MX_BF16};
+    if (info->group_values < 32 || info->code_table || info->codes_are_e4m3)
+        return requantised(columns);
+    static const mx_type types[] = {
+        [SCALE_F16] = MX_F16, [SCALE_BF16] = MX_BF16, [SCALE_F32] = MX_F32};
+    int32_t group = columns % info->group_values ? 32 : info->group_values;
+    return (row_format){{MX_AFFINE, info->code_bits, group}, .type = types[info->scale_format]};
+}
+
+bool repack_reconsider(row_format *format, block_type type, int64_t columns, row_findings found) {
+    if (found.has_mixed_scale) {
+        *format = requantised(columns);
+        return true;
+    }
+    bool was_f16 = type == TYPE_F16 || (type >= TYPE_FIRST_AFFINE && type < TYPE_FIRST_ZERO_POINT);
+    bool suits_f16 = found.largest == 0 || (found.largest > 0x1p-10F && found.largest < 0x1p15F);
+    if (format->type != MX_F16 || was_f16 || suits_f16) return false;
+    format->type = MX_BF16;
+    return true;
+}
+
+mx_type repack_part_type(row_format format, int part) {
+    if (format.layout.mode == MX_FLOATS) return format.type;
+    if (part == MX_CODES) return MX_U32;
+    return format.layout.mode == MX_AFFINE ? format.type : MX_U8;
+}
+
+int64_t repack_part_columns(row_format format, int part, int64_t columns) {
+    mx_layout layout = format.layout;
+    if (layout.mode == MX_FLOATS) return part == MX_CODES ? columns : 0;
+    if (part == MX_CODES) return columns * layout.bits / 32;
+    return part == MX_SCALES || layout.mode == MX_AFFINE ? columns / layout.group : 0;
+}
+
+/* ---- Writing ---- */
+
+static inline float larger(float a, float b) { return a > b ? a : b; }
+
+/* Returns the value as it was rounded. */
+static inline float store(mx_type type, uint8_t *array, int64_t index, float value) {
+    if (type == MX_F32) {
+        memcpy(array + 4 * index, &value, sizeof value);
+        return value;
+    }
+    uint32_t bits = float_bits(value);
+    uint16_t half = type == MX_F16 ? f16_from_float(value)
+                                   : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    memcpy(array + 2 * index, &half, sizeof half);
+    return type == MX_F16 ? float_from_f16(half) : float_from_bf16(half);
+}
+
+/* As one little-endian stream of bits. Eight codes close up into pairs, fours and `bits` bytes. */
+static inline void join_codes_of(const uint8_t *codes, int64_t count, int bits, uint8_t *out) {
+    for (int64_t at = 0; at < count; at += 8, out += bits) {
+        uint64_t eight;
+        memcpy(&eight, codes + at, sizeof eight);
+        eight = (eight & 0x00ff00ff00ff00ffU) | (eight >> 8 & 0x00ff00ff00ff00ffU) << bits;
+        eight = (eight & 0x0000ffff0000ffffU) | (eight >> 16 & 0x0000ffff0000ffffU) << 2 * bits;
+        eight = (eight & 0xffffffffU) | eight >> 32 << 4 * bits;
+        memcpy(out, &eight, (size_t)bits);
+    }
+}
+
+static void join_codes(const uint8_t *codes, int64_t count, int bits, uint8_t *out) {
+    if (bits == 8)
+        memcpy(out, codes, (size_t)count);
+    else if (bits == 4) /* the commonest gets code of its own */
+        join_codes_of(codes, count, 4, out);
+    else
+        join_codes_of(codes, count, bits, out);
+}
+
+/* ---- Rows ---- */
+
+static void repack_floats(block_type type, const uint8_t *source, int64_t columns, mx_type wanted,
+                          uint8_t *out, row_findings *found) {
+    if (type != TYPE_BF16 || wanted == MX_BF16) {
+        memcpy(out, source, block_row_bytes(type, columns));
+        return;
+    }
+    float largest = found->largest;
+    for (int64_t i = 0; i < columns; i++) {
+        uint16_t half;
+        memcpy(&half, source + 2 * i, sizeof half);
+        largest = larger(fabsf(float_from_bf16(half)), largest);
+        store(MX_F16, out, i, float_from_bf16(half));
+    }
+    found->largest = largest;
+}
+
+/* The codes are chosen against the scale and the offset as they were rounded. */
+static void requantise_group(const float *values, row_format format, repacked_row out,
+                             int64_t group, row_findings *found) {
+    int32_t count = format.layout.group;
+    float least = values[0], most = values[0], poison = 0;
+    for (int32_t i = 0; i < count; i++) {
+        least = values[i] < least ? values[i] : least;
+        most = larger(values[i], most);
+        poison += values[i] * 0; /* NaN must stay NaN */
+    }
+    found->largest = larger(larger(-least, most), found->largest);
+    float offset = store(format.type, out.parts[MX_OFFSETS], group, least);
+    float scale = store(format.type, out.parts[MX_SCALES], group, (most - offset) / 255 + poison);
+    float inverse = scale > 0 ? 1 / scale : 0;
+    uint8_t *codes = out.parts[MX_CODES] + group * count;
+    for (int32_t i = 0; i < count; i++) {
+        float code = larger((values[i] - offset) * inverse + 0.5F, 0);
+        codes[i] = (uint8_t)(code < 255 ? code : 255);
+    }
+}
+
+/* `first` and `count` are the block's columns. */
+static void repack_affine_scales(const block_info *info, const unpacked_block *block, int64_t first,
+                                 int64_t count, row_format format, repacked_row out,
+                                 row_findings *found) {
+    float outer = scale_value(info->scale_format, block->scale);
+    float outer_minimum = info->has_mins ? scale_value(info->scale_format, block->min_scale) : 0;
+    for (int64_t at = 0; at < count; at += format.layout.group) {
+        int64_t from = at / info->group_values, to = (first + at) / format.layout.group;
+        float scale = outer * (float)block->group_scales[from];
+        float rounded = store(format.type, out.parts[MX_SCALES], to, scale);
+        float offset =
+            -rounded * (float)info->code_zero - outer_minimum * (float)block->group_mins[from];
+        store(format.type, out.parts[MX_OFFSETS], to, offset);
+        float top = offset + scale * (float)((1 << info->code_bits) - 1);
+        found->largest = larger(larger(fabsf(offset), fabsf(top)), found->largest);
+    }
+}
+
+static void repack_block(const block_info *info, const uint8_t *source, int64_t first,
+                         int64_t count, row_format format, repacked_row out, row_findings *found) {
+    mx_layout layout = format.layout;
+    unpacked_block block;
+    block_unpack(info, source, &block);
+    join_codes(block.codes, count, layout.bits, out.parts[MX_CODES] + first / 8 * layout.bits);
+    if (layout.mode == MX_AFFINE) {
+        repack_affine_scales(info, &block, first, count, format, out, found);
+    } else if (layout.mode == MX_MXFP4) {
+        out.parts[MX_SCALES][first / layout.group] = (uint8_t)block.scale;
+    } else {
+        memcpy(out.parts[MX_SCALES] + first / layout.group, block.group_scales,
+               (size_t)(count / layout.group));
+        /* The code table that the scale was meant for is doubled. */
+        float factor = 2 * scale_value(info->scale_format, block.scale);
+        found->has_mixed_scale |= first > 0 && factor != *out.factor;
+        *out.factor = factor;
+    }
+}
+
+void repack_row(block_type type, const uint8_t *source, int64_t columns, row_format format,
+                repacked_row out, row_findings *found) {
+    const block_info *info = block_info_of(type);
+    if (format.layout.mode == MX_FLOATS) {
+        repack_floats(type, source, columns, format.type, out.parts[MX_CODES], found);
+        return;
+    }
+    int64_t run = format.is_requantised ? BLOCK_MAX_VALUES : info->block_values;
+    size_t run_bytes = block_row_bytes(type, run);
+    for (int64_t first = 0; first < columns; first += run, source += run_bytes) {
+        int64_t count = min64(run, columns - first);
+        if (!format.is_requantised) {
+            repack_block(info, source, first, count, format, out, found);
+            continue;
+        }
+        float values[BLOCK_MAX_VALUES];
+        block_decode(type, source, values, count);
+        for (int64_t at = 0; at < count; at += format.layout.group)
+            requantise_group(values + at, format, out, (first + at) / format.layout.group, found);
+    }
+}

@@ -1,0 +1,62 @@
+/* A plan as MLX runs it. */
+#pragma once
+
+#include "backends/mlx/lanes.h"
+#include "backends/mlx/matrix.h"
+#include "plan/backend.h"
+
+/* What an op needs beside its settings. */
+typedef struct prepared_op {
+    value_id kernel;    /* the op whose product also gives this one's value, or itself */
+    value_id last_use;  /* after which its value is let go */
+    bool is_modest;     /* as in `product` */
+    const matrix *tied; /* an earlier op's table, in place of `in` */
+    /* A table; or linear ops of one input; or a gate, and then `up` too unless their types differ */
+    matrix in, up, down;
+    int32_t first_row; /* of a linear op, in its kernel's matrix */
+    mx_array *constants[4];
+    int32_t first_part; /* of an attention op's keys and then values, among its lanes' */
+    mx_array **states;  /* [options.states] of a recurrent op. Equal states share an array. */
+} prepared_op;
+
+struct runner {
+    const plan *plan;
+    runner_options options;
+    prepared_op *ops; /* [op_count] */
+    lane_set caches[CACHE_STATE];
+
+    const step *step;     /* that is running */
+    int32_t row_count;    /* of the values being built: its tokens, and after OP_SELECT its outputs */
+    mx_array **values;    /* [op_count], each [rows, width] in any float type while it is alive */
+    mx_array *positions;  /* [token_count] */
+    mx_array **pieces;    /* [2 * max_sequences + max_tokens], to be joined */
+    lathe_token *sampled; /* [max_outputs] by the last step */
+    lathe_error failure;  /* of MLX in a step, after which the caches cannot be trusted */
+};
+
+/* Even after a failure, the runner must be given to runner_release. */
+lathe_status runner_load(runner *r, runner_info *info, lathe_error *error);
+void runner_release(runner *r);
+
+/* Builds and starts the step's forward pass. It leaves the logits and the hidden states held. */
+void forward_start(runner *r);
+/* Samples, and waits for the step. */
+void sample_outputs(runner *r, step_result *results);
+
+/* ---- Ops with files of their own. Those that prepare are called inside mx_enter. ---- */
+
+bool attention_prepare(runner *r, value_id value);
+mx_array *attention_run(runner *r, value_id value);
+
+mx_array *gate_run(activation how, mx_array *gate, mx_array *x, mx_type type);
+mx_array *gated_ffn_run(const runner *r, value_id value);
+mx_array *experts_run(const runner *r, value_id value);
+
+void convolution_prepare(runner *r, value_id value);
+mx_array *convolution_run(runner *r, value_id value);
+void delta_rule_prepare(runner *r, value_id value);
+mx_array *delta_rule_run(runner *r, value_id value);
+
+static inline mx_array *input_of(const runner *r, value_id value, int input) {
+    return r->values[r->plan->ops[value].inputs[input]];
+}
