@@ -106,7 +106,7 @@ typedef struct lathe_model lathe_model;
 
 typedef struct lathe_model_options {
     size_t size;
-    const char *device;        /* "auto", "cpu", "cuda", or "reference" for the plain float path */
+    const char *device;        /* "auto", "cpu", "cuda", "mlx", or "reference": plain floats */
     const char *kv_type;       /* "f16" or "q8" */
     const char *chat_template; /* Jinja source that replaces the model's own */
     int32_t threads;

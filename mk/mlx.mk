@@ -7,6 +7,8 @@ MLX_HOME ?= $(patsubst %/include,%,$(firstword $(wildcard $(MLX_FETCHED)/mlx/inc
 MLX_PLUGIN := $(BUILD)/liblathe-mlx.so
 MLX_WRAPPER := $(BUILD)/obj/src/backends/mlx/library.o
 MLX_SUPPORT := $(BUILD)/obj/mlx-support.a
+# What `make install` puts beside the plug-in. On Linux, libmlx stays with its own libraries.
+MLX_RUNTIME_FILES := $(if $(MLX_HOME),$(wildcard $(MLX_HOME)/lib/*.dylib $(MLX_HOME)/lib/*.metallib))
 ON_APPLE_SILICON := $(if $(ON_MACOS),$(filter aarch64 arm64,$(ARCHITECTURE)))
 
 .PHONY: mlx mlx-package test-build-mlx metal-check

@@ -32,7 +32,7 @@ TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
 test test-full: %: %-packages
 	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp \
-		test-build test-build-asan test-build-tsan test-build-arm64
+		test-build test-build-asan test-build-tsan test-build-arm64 test-build-mlx
 	@BUILD='$(BUILD)' $(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) $(if $(filter test-full,$@),--full)
 
 lint: python-packages

@@ -148,6 +148,7 @@ def unit_stages(build: str, full: bool) -> Iterator[Stage]:
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
             if program.exists() or not each.endswith("-tsan"):
                 yield str(program), partial(run_unit_tests, each, str(program))
+    yield "MLX's conformance", partial(run_unit_tests, build, f"{build}/tests/test_backends", "mlx")
     for test, *arguments in (["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]):
         yield f"{test} on ARM64", partial(run_on_arm64, f"{build}-arm64", test, *arguments)
 

@@ -23,7 +23,8 @@ typedef struct device_class {
 
 static const device_class HOST = {512, 64, 64, 4, 1 << 14, true};
 static const device_class GPU = {2048, 1024, 256, 16, 1 << 19, false};
-static const device_class UNIFIED = {2048, 256, 32, 4, 1 << 14, true}; /* a GPU in the host's memory */
+static const device_class UNIFIED = {2048, 256,     32,
+                                     4,    1 << 14, true}; /* a GPU in the host's memory */
 
 enum {
     PROMPT_OUTPUTS = 64,   /* rows of a step kept for scoring prompts */

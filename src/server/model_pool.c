@@ -286,7 +286,7 @@ size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]
             .users = r->users,
             .seconds_left = seconds_left(r),
             .bytes = info->weight_bytes,
-            .on_gpu = !strncmp(info->device, "cuda", 4),
+            .on_gpu = !strncmp(info->device, "cuda", 4) || !strncmp(info->device, "mlx (Apple", 10),
             .context = info->context,
             .block_tokens = info->block_tokens,
             .load.size = sizeof status->load,

@@ -99,3 +99,23 @@ def test_quantised(form, kind, llama_cpp, sources, passage, truth):
     print(f"\n{form} {kind}: mean KL {ours:.5f}, llama.cpp {theirs:.5f}, {ours / theirs:.2f}x")
     assert theirs < 0.5, "the file itself is wrong"
     assert ours <= 1.1 * theirs
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        *(("widened", kind) for kind in ["Q4_K_M", "Q6_K", "Q3_K_M"]),
+        *(("real", kind) for kind in ["Q8_0", "Q4_0", "IQ4_NL"]),
+    ],
+)
+def test_what_mlx_adds_to_a_quantised_file(form, kind, llama_cpp, sources, passage, truth):
+    """The figures of docs/metal.md. MLX's CPU device is slow, so there are few positions."""
+    path, tokens = quantise(llama_cpp, sources(form), kind), passage[1][:100]
+    with Model(path, "reference") as exact, Model(path, "mlx") as mlx, Model(path) as cpu:
+        decoded = exact.logits(tokens)
+        added, added_on_cpu = (mean_kl(decoded, model.logits(tokens)) for model in (mlx, cpu))
+    path.unlink()
+    own = mean_kl(truth[: len(tokens)], decoded)
+    print(f"\n{form} {kind}: the file {own:.2g}, MLX {added:.2g}, the CPU {added_on_cpu:.2g}")
+    assert added < 0.002

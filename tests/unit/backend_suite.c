@@ -25,6 +25,7 @@ static listed_case listed[128];
 static size_t listed_count;
 
 static const backend *tested; /* NULL if this machine lacks the target */
+static void *plugin;
 static char absence[sizeof(lathe_error)];
 
 /* AddressSanitizer takes one form shorter than was asked for, as it is several times slower. */
@@ -35,6 +36,9 @@ bool suite_is_short(void) { return getenv("LATHE_TEST_FULL") == NULL; }
 bool suite_is_full(void) { return getenv("LATHE_TEST_FULL") != NULL; }
 bool suite_is_short(void) { return getenv("LATHE_TEST_SHORT") != NULL; }
 #endif
+
+bool suite_is_mlx(void) { return strcmp(tested->name, "mlx") == 0; }
+void *suite_plugin(void) { return plugin; }
 
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }
 
@@ -89,12 +93,12 @@ static void try_cpu(const char *level) {
 static void try_plugin(const char *folder, const char *file, const char *device) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/../%s", folder, file);
-    void *library = dlopen(path, RTLD_NOW);
-    if (!library) {
+    plugin = dlopen(path, RTLD_NOW);
+    if (!plugin) {
         snprintf(absence, sizeof absence, "%s", dlerror());
         return;
     }
-    const backend *(*entry)(int) = (const backend *(*)(int))dlsym(library, "lathe_backend");
+    const backend *(*entry)(int) = (const backend *(*)(int))dlsym(plugin, "lathe_backend");
     if (!entry || entry(BACKEND_VERSION + 1)) abort();
     try_backend(entry(BACKEND_VERSION), device);
 }
@@ -109,7 +113,7 @@ static int run_cases(const char *target, bool is_cpu) {
     struct CMUnitTest tests[COUNT_OF(listed)] = {cmocka_unit_test(the_target_runs_here)};
     size_t count = !tested;
     for (const listed_case *c = listed; tested && c < listed + listed_count; c++)
-        if (is_cpu || !c->body.cpu_only)
+        if ((is_cpu || !c->body.cpu_only) && (suite_is_mlx() || !c->body.mlx_only))
             tests[count++] = (struct CMUnitTest){
                 .name = c->name, .test_func = c->body.run, .initial_state = (void *)c->state};
     return _cmocka_run_group_tests(target, tests, count, NULL, NULL);

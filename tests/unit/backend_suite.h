@@ -1,8 +1,9 @@
 /* Runs the conformance suite's cases on each target.
  *
  * The program's arguments name targets: an instruction set of the CPU, "cpu" for all that it has,
- * "shim", "gpu" or "mlx", which runs only if named. One that is named may not be skipped. Plug-ins are looked for in the build
- * folder that holds the program. LATHE_TEST_ONLY keeps the cases whose names contain it, as in
+ * "shim", "gpu" or "mlx", which runs only if named. One that is named may not be skipped. Plug-ins
+ * are looked for in the build folder that holds the program. LATHE_TEST_ONLY keeps the cases whose
+ * names contain it, as in
  *
  *     LATHE_TEST_ONLY=hybrid/ build/tests/test_backends avx2
  *
@@ -15,7 +16,7 @@
 typedef struct backend_case {
     const char *name;
     void (*run)(void **state);
-    bool cpu_only;
+    bool cpu_only, mlx_only;
     bool is_long; /* the short form leaves it out */
 } backend_case;
 
@@ -29,11 +30,14 @@ typedef struct backend_case {
 /* Names them "group/name". Each gets `state` as *state. */
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state);
 void suite_add_designs(void);
+void suite_add_mlx(void);
 /* Takes main's arguments, and returns its status. */
 int suite_run(int count, char **arguments);
 
 bool suite_is_full(void);
 bool suite_is_short(void);
+bool suite_is_mlx(void);
+void *suite_plugin(void); /* for dlsym */
 /* On the target that is running. */
 trial *suite_open(trial_options options);
 

@@ -66,6 +66,7 @@ trial *trial_open(const backend *tested, const trial_options *options) {
     trial *t = zeroed(1, sizeof *t);
     *t = (trial){
         .tested = tested, .shape = options->shape, .bound = bound_for(options), .traced = true};
+    t->table_bound = INFINITY;
     lathe_error error;
     expect_ok(random_plan_build(&options->shape, &t->plan, &error), &error);
     if (options->alter) options->alter(t->plan);
@@ -197,6 +198,18 @@ static void record_seen(void *context, value_id value, const float *rows, int32_
     buffer_append(&t->seen[value], rows, bytes_of(t, value, count));
 }
 
+/* MLX has one level of scales, and neither small groups nor tables of codes: see docs/metal.md. */
+static float repacking_loss(const trial *t, block_type type) {
+    const block_info *info = block_info_of(type);
+    if (strcmp(t->tested->name, "mlx") != 0 || !info->code_bits || type == TYPE_MXFP4)
+        return BOUND_EXACT;
+    /* 64 values span at most sqrt(2 * 64) of their usual size; rounding costs step / sqrt(12). */
+    if (info->group_values < 32 || info->code_table || info->codes_are_e4m3) return 0.013F;
+    if (type == TYPE_Q4_K || type == TYPE_Q5_K || info->mins_are_zero_points)
+        return info->scale_format == SCALE_BF16 ? 0.01F : 0.001F;
+    return BOUND_EXACT;
+}
+
 /* The reference shows its own storage, so writing to it changes what its later ops read. */
 static void record_expected(void *context, value_id value, const float *rows, int32_t count) {
     trial *t = context;
@@ -208,8 +221,8 @@ static void record_expected(void *context, value_id value, const float *rows, in
     for (int32_t i = rounding_sources(t->plan, o, sources) - 1; i >= 0; i--)
         is_rough |= !t->seen[sources[i]].length && t->bounds[sources[i]] > BOUND_FLOATS;
     t->bounds[value] = is_rough ? t->bound : BOUND_FLOATS;
-    /* Repacking loses nothing, so a looked-up row differs by one rounding at most. */
-    if (o->kind == OP_EMBED) t->bounds[value] = 1e-6F;
+    if (o->kind == OP_EMBED)
+        t->bounds[value] = fminf(t->table_bound, repacking_loss(t, o->embed.table.type));
     if (o->kind == OP_EXPERTS && !t->seen[o->inputs[1]].length)
         fail_msg("%s did not trace op %d, a router's logits", t->info.device, o->inputs[1]);
     if (!is_followed(t) || !seen->length) return;

@@ -18,6 +18,8 @@ enum { TRIAL_STATES = TRIAL_SEQUENCES + 3 };
  * int8 cache about as much again. A dropped term or a wrong index costs far more. */
 #define BOUND_FLOATS 0.004F
 #define BOUND_INT8 0.04F
+/* Repacking loses nothing, so a looked-up row differs by one rounding at most. */
+#define BOUND_EXACT 1e-6F
 
 typedef struct trial_options {
     random_shape shape;
@@ -37,7 +39,7 @@ typedef struct trial {
     runner_options limits;
     runner_info info;
     random_shape shape;
-    float bound, worst;
+    float bound, table_bound, worst;
     uint64_t random;
     bool traced; /* starts true */
     int32_t table_length;

@@ -106,6 +106,7 @@ static void a_long_row_is_summed_whole(void **state) {
 
 static void repacking_adds_at_most_five_percent(void **state) {
     (void)state;
+    if (suite_is_mlx()) return; /* it keeps to MLX's layouts, whose sizes backend_mlx.c checks */
     for (block_type type = 0; type < TYPE_COUNT; type++) {
         if (!is_tried(type)) continue;
         random_shape shape = {256, 256, 1024, 1, 4, 4, 64, {type}, 1, .tied = true};
@@ -453,5 +454,6 @@ int main(int count, char **arguments) {
     };
     suite_add("dense", cases, COUNT_OF(cases), NULL);
     suite_add_designs();
+    suite_add_mlx();
     return suite_run(count, arguments);
 }

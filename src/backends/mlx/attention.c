@@ -27,8 +27,8 @@ static bool add_parts(runner *r, const attention_op *a) {
     int32_t groups = size / cache_layout(r, a).group;
     bool is_added = true;
     for (int part = 0; part < MX_PARTS; part++)
-        is_added &= lanes_add_part(set, part ? MX_F16 : MX_U32, a->kv_heads,
-                                   part ? groups : size / 4) >= 0;
+        is_added &=
+            lanes_add_part(set, part ? MX_F16 : MX_U32, a->kv_heads, part ? groups : size / 4) >= 0;
     return is_added;
 }
 

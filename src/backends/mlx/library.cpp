@@ -107,10 +107,11 @@ array quantised_product(const array &x, const mx_matrix *m, bool by_rows) {
 
 void choose_device() {
     std::string built_for = std::to_string(MLX_VERSION_MAJOR) + "." +
- std::to_string(MLX_VERSION_MINOR) + "." + std::to_string(MLX_VERSION_PATCH);
+                            std::to_string(MLX_VERSION_MINOR) + "." +
+                            std::to_string(MLX_VERSION_PATCH);
     if (!std::string(mx::version()).starts_with(built_for))
-        throw std::runtime_error("lathe was built for MLX " + built_for + ", not " +
-                                 mx::version() + ": build it again");
+        throw std::runtime_error("lathe was built for MLX " + built_for + ", not " + mx::version() +
+                                 ": build it again");
 #ifdef __APPLE__
     mx::Device device = mx::Device::gpu;
 #else
@@ -406,9 +407,11 @@ mx_array *mx_attention(const mx_array *q, const mx_array *k, const mx_array *v, 
     return made([&] {
         bool slides = window > 0 && window < of(k).shape(2);
         const char *mask = slides || of(q).shape(2) > 1 ? "causal" : "";
-        return mx::fast::scaled_dot_product_attention(of(q), of(k), of(v), scale,
-                                                      slides ? window : -1, mask, std::nullopt,
-                                                      if_any(sinks));
+        /* Widening a lone query would copy its whole cache. */
+        array queries = of(q).shape(2) > 1 ? operand(of(q)) : of(q);
+        array out = mx::fast::scaled_dot_product_attention(
+            queries, of(k), of(v), scale, slides ? window : -1, mask, std::nullopt, if_any(sinks));
+        return mx::astype(out, of(q).dtype());
     });
 }
 
@@ -419,9 +422,9 @@ mx_array *mx_convolve_columns(const mx_array *x, const mx_array *filters) {
 mx_array *mx_delta_rule(mx_array *const inputs[MX_DELTA_INPUTS], mx_array **state) {
     return made([&] {
         arrays in = all_of(inputs, MX_DELTA_INPUTS);
-        arrays out = mx::fast::gated_delta_update(in[MX_DELTA_Q], in[MX_DELTA_K], in[MX_DELTA_V],
-                                                  in[MX_DELTA_DECAY], in[MX_DELTA_STRENGTH],
-                                                  if_any(*state));
+        arrays out =
+            mx::fast::gated_delta_update(in[MX_DELTA_Q], in[MX_DELTA_K], in[MX_DELTA_V],
+                                         in[MX_DELTA_DECAY], in[MX_DELTA_STRENGTH], if_any(*state));
         *state = temporary(out[1]);
         return out[0];
     });

@@ -33,7 +33,8 @@ typedef struct mx_shape {
 
 /* ---- The device ---- */
 
-/* Chooses the device, once for the process, and gives its name: Metal's GPU on macOS, else "cpu". */
+/* Chooses the device, once for the process, and gives its name: Metal's GPU on macOS, else "cpu".
+ */
 lathe_status mx_open(const char **name, lathe_error *error);
 /* Threads take turns: all models share one stream. */
 void mx_enter(void);

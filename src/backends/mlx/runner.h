@@ -11,7 +11,8 @@ typedef struct prepared_op {
     value_id last_use;  /* after which its value is let go */
     bool is_modest;     /* as in `product` */
     const matrix *tied; /* an earlier op's table, in place of `in` */
-    /* A table; or linear ops of one input; or a gate, and then `up` too unless their types differ */
+    /* A table; or linear ops of one input; or a gate, and then `up` too unless their types differ
+     */
     matrix in, up, down;
     int32_t first_row; /* of a linear op, in its kernel's matrix */
     mx_array *constants[4];
@@ -25,9 +26,9 @@ struct runner {
     prepared_op *ops; /* [op_count] */
     lane_set caches[CACHE_STATE];
 
-    const step *step;     /* that is running */
-    int32_t row_count;    /* of the values being built: its tokens, and after OP_SELECT its outputs */
-    mx_array **values;    /* [op_count], each [rows, width] in any float type while it is alive */
+    const step *step;  /* that is running */
+    int32_t row_count; /* of the values being built: its tokens, and after OP_SELECT its outputs */
+    mx_array **values; /* [op_count], each [rows, width] in any float type while it is alive */
     mx_array *positions;  /* [token_count] */
     mx_array **pieces;    /* [2 * max_sequences + max_tokens], to be joined */
     lathe_token *sampled; /* [max_outputs] by the last step */

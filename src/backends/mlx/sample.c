@@ -181,7 +181,7 @@ typedef enum reading {
     LARGEST_SCORE,
     LIKELIEST,
     DRAWN,
-    TOTAL, /* of e^(logit - largest) */
+    TOTAL,      /* of e^(logit - largest) */
     TOP_TOKENS, /* [outputs][most_top] */
     LOGITS,
     HIDDEN,
