@@ -39,7 +39,7 @@ static lathe_status run_steps(const backend *b, runner *r, const self_check *che
             tokens[t] = (lathe_token)(random_plan_bits(&state) % VOCABULARY);
         step_output output = output_of_step(check, i);
         output.logits = out->logits[i];
-        step s = {tokens, sequence.token_count, &sequence, 1, &output, 1, NULL, NULL};
+        step s = {tokens, sequence.token_count, &sequence, 1, &output, .output_count = 1};
         TRY(b->submit(r, &s, error));
         TRY(b->wait(r, &out->results[i], error));
     }

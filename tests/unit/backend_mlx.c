@@ -181,6 +181,7 @@ static void nvfp4_goes_over_without_loss(void **state) {
                           {TYPE_NVFP4},
                           .type_count = 1,
                           .design = DESIGN_ROUTED,
+                          .head_norms = true,
                           .experts = 3,
                           .chosen = 2,
                           .expert_width = 32};

@@ -31,6 +31,7 @@ namespace {
 struct session {
     std::mutex turn;
     std::optional<mx::Stream> stream;
+    std::optional<mx::Stream> callers_stream; /* the program may use MLX too */
     std::string device_name;
     uint64_t device_bytes = 0;
     std::deque<mx_array> temporaries;
@@ -145,13 +146,18 @@ lathe_status mx_open(const char **name, lathe_error *error) {
 
 void mx_enter(void) {
     the.turn.lock();
-    if (the.stream) attempt([] { mx::set_default_stream(*the.stream); });
+    if (!the.stream) return;
+    attempt([] {
+        the.callers_stream = mx::peek_default_stream(the.stream->device);
+        mx::set_default_stream(*the.stream);
+    });
 }
 
 lathe_status mx_leave(lathe_error *error) {
     std::lock_guard held(the.turn, std::adopt_lock);
     mx_sweep();
     the.wanted.clear();
+    if (the.callers_stream) mx::set_default_stream(*the.callers_stream);
     if (error && the.failure.status != LATHE_OK) *error = the.failure;
     return std::exchange(the.failure.status, LATHE_OK);
 }
