@@ -157,7 +157,7 @@ static void score_keys(const attention_job *job, const span_view *view, int quer
                     .weights = view->heads[b] + skipped + slot * bytes,
                     .column_stride = KV_BLOCK_TOKENS * bytes,
                     .columns = columns,
-                    .upcoming = next + skipped + slot * bytes * columns,
+                    .ahead.from = next + skipped + slot * bytes * columns,
                     .x = scratch->queries[first / STRIP_COLUMNS]->values,
                     .tokens = queries,
                     .sums = scratch->scores->values + b * KV_BLOCK_TOKENS + slot,
@@ -182,7 +182,7 @@ static void weigh_values(const attention_job *job, const span_view *view, int qu
                 .column_stride = cache->value_columns * bytes,
                 /* Later slots hold another sequence's leavings, which may not even be finite. */
                 .columns = (int)min64(KV_BLOCK_TOKENS, view->positions - b * KV_BLOCK_TOKENS),
-                .upcoming = next + column * bytes * KV_BLOCK_TOKENS,
+                .ahead.from = next + column * bytes * KV_BLOCK_TOKENS,
                 .x = scratch->scores->values + b * KV_BLOCK_TOKENS,
                 .tokens = queries,
                 .sums = out->sums + column,

@@ -112,6 +112,12 @@ static void group_by_expert(experts_job *job) {
     }
 }
 
+/* The gate, up and down matrices of the bundle after this one, or of the first. */
+static const packed_matrix *matrices_after(const experts_job *job, int64_t b) {
+    int32_t expert = job->visits[job->bundles[(b + 1) % job->bundle_count].first].expert;
+    return &job->call.matrices[3 * (size_t)expert];
+}
+
 static void run_gates(void *context, int64_t task, int thread) {
     const experts_job *job = context;
     bundle b = job->bundles[task / job->runs];
@@ -124,9 +130,11 @@ static void run_gates(void *context, int64_t task, int thread) {
     product gated = product_of_gate(&job->call.op->experts[visits->expert],
                                     &job->call.matrices[3 * (size_t)visits->expert],
                                     job->call.inner + b.first * job->inner_width);
+    const packed_matrix *following = matrices_after(job, task / job->runs);
+    gated.after_up = following[1].data;
     int64_t panels = gated.matrix->panels, run = task % job->runs;
     for (int64_t panel = panels * run / job->runs; panel < panels * (run + 1) / job->runs; panel++)
-        product_run_panels(&gated, &x, (panel_run){panel, 1}, scratch);
+        product_run_panels(&gated, &x, (panel_run){panel, 1, .next = following[0].data}, scratch);
 }
 
 static input_strips inner_of(const experts_job *job, bundle b) {
@@ -160,8 +168,12 @@ static void run_downs(void *context, int64_t run, int thread) {
         const packed_matrix *down = &job->call.matrices[3 * (size_t)visits->expert + 2];
         const float *bias = job->call.op->experts[visits->expert].down_bias;
         input_strips inner = inner_of(job, job->bundles[b]);
+        const uint8_t *next =
+            address_ahead(matrices_after(job, b)[2].data,
+                          (b + 1 < job->bundle_count ? first : end) * down->panel_bytes);
         for (int64_t panel = first; panel < end; panel++) {
-            strips_multiply(&inner, down, (panel_run){panel, 1}, bias, scratch, sums);
+            strips_multiply(&inner, down, (panel_run){panel, 1, first, end - first, next}, bias,
+                            scratch, sums);
             for (int64_t i = 0; i < inner.tokens; i++)
                 kernels->blend(job->call.out + visits[i].row * width + panel * kernels->panel_rows,
                                1, sums + i * kernels->panel_rows, visits[i].share,

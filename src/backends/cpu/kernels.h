@@ -5,12 +5,12 @@
 #pragma once
 
 #include "backends/cpu/layout.h"
+#include "backends/cpu/prefetch.h"
 #include "lathe.h"
 #include "plan/plan.h"
 
-/* sums[token][row] += strip * x[token], for one strip of a quantised panel. As many bytes as the
- * strip has are prefetched from `ahead`. */
-typedef void quantised_kernel(const block_info *type, const uint8_t *strip, const uint8_t *ahead,
+/* sums[token][row] += strip * x[token], for one strip of a quantised panel. */
+typedef void quantised_kernel(const block_info *type, const uint8_t *strip, const read_ahead *ahead,
                               int chunks, const quantised_strip *x, int tokens,
                               float *sums /* [tokens][panel_rows] */);
 
@@ -19,8 +19,8 @@ typedef struct float_product {
     const uint8_t *weights;
     size_t column_stride; /* in bytes */
     int columns;
-    const uint8_t *upcoming; /* as many bytes as the call reads are prefetched from here */
-    const float *x;          /* tokens are a float_strip apart */
+    read_ahead ahead;
+    const float *x; /* tokens are a float_strip apart */
     int tokens;
     float *sums;
     size_t sums_stride; /* in floats */

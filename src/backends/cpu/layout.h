@@ -36,6 +36,9 @@ enum {
     CHUNK_STEPS = 8,
     MAX_PANEL_ROWS = 32,
     FP8_BLOCK_COLUMNS = 128,
+    /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
+    EXPAND_TOKENS = 24,
+    STREAMED_FLOAT_TOKENS = 8, /* the most for which floats are read ahead in streams */
 };
 
 /* How codes become weights. A strip stores each block's scale[half][lane] in the type's own format,

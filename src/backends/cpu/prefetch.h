@@ -11,6 +11,14 @@ static inline const void *address_ahead(const void *base, size_t offset) {
     return (const void *)((uintptr_t)base + offset); // NOLINT(performance-no-int-to-ptr)
 }
 
+/* What a kernel asks for while it multiplies a strip: as many bytes as it reads. */
+typedef struct read_ahead {
+    const uint8_t *from;
+    /* With a `window` of 0, they lie in a row at `from`. Otherwise that many bytes at `from` are
+     * cut into streams that advance together, and `done` of them have been asked for. */
+    size_t window, done;
+} read_ahead;
+
 /* Into the second-level cache. Macros, because GCC drops a call whose only effect is a prefetch. */
 #define prefetch(base, offset) __builtin_prefetch(address_ahead(base, offset), 0, 2)
 /* Into the first-level cache. */

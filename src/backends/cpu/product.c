@@ -50,6 +50,7 @@ void product_run_panels(const product *p, const input_strips *x, panel_run run, 
     scratch += product_scratch_bytes(x->tokens);
     strips_multiply(x, p->matrix, run, p->bias, scratch, sums);
     if (p->up) {
+        run.next = p->after_up;
         strips_multiply(x, p->up, run, p->up_bias, scratch, sums + count);
         kernels->gate(p->activation, sums, sums + count, count, sums);
     }
@@ -87,7 +88,7 @@ static void run_task(void *context, int64_t task, int thread) {
     const product *p = job->products;
     for (; task >= run_count(job, p); p++) task -= run_count(job, p);
     int64_t first = task * job->run_panels;
-    panel_run run = {first, (int)min64(job->run_panels, p->matrix->panels - first)};
+    panel_run run = {first, .count = (int)min64(job->run_panels, p->matrix->panels - first)};
     product_run_panels(p, &job->strips, run, workspace_scratch(job->workspace, thread));
 }
 

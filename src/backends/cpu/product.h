@@ -12,8 +12,9 @@ typedef struct product {
     const packed_matrix *up;
     const float *up_bias;
     activation activation;
-    const float *residual; /* [tokens][rows] to add, or NULL */
-    float *out;            /* [tokens][rows] */
+    const float *residual;   /* [tokens][rows] to add, or NULL */
+    float *out;              /* [tokens][rows] */
+    const uint8_t *after_up; /* as a panel_run's `next` */
 } product;
 
 /* The first half of a feed-forward, whose gate and up are matrices[0] and matrices[1]. */

@@ -5,9 +5,33 @@
 #include "backends/cpu/prefetch.h"
 #include "base/common.h"
 
-/* In bytes, as measured on Zen 4 and Ice Lake. One token streams weights as fast as they come, and
- * AMD's hardware runs well ahead by itself. More tokens pause on each strip, so must ask for the
- * next meanwhile. */
+/* Intel's hardware follows a stream in each page, and several together give a core a third more
+ * bandwidth than one, as measured on Ice Lake. */
+static bool reads_in_streams(const packed_matrix *m, int tokens) {
+#ifdef __x86_64__
+    int most = m->form == INPUT_FLOATS ? STREAMED_FLOAT_TOKENS : EXPAND_TOKENS - 1;
+    return m->data && tokens <= most && __builtin_cpu_is("intel");
+#else
+    (void)m, (void)tokens;
+    return false;
+#endif
+}
+
+/* Cuts the run's span into windows, and asks for each while the one before it is multiplied. */
+static read_ahead ahead_in_streams(const packed_matrix *m, panel_run run, const uint8_t *weights) {
+    const uint8_t *span = m->data + run.span_first * m->panel_bytes;
+    int64_t bytes = (run.span_count ? run.span_count : m->panels) * (int64_t)m->panel_bytes;
+    /* These sizes make each stream a page long. */
+    int64_t window = m->form == INPUT_FLOATS ? 32 << 10 : 8 * (int64_t)m->strip_bytes;
+    if (bytes < 2 * window) window = bytes;
+    int64_t done = (weights - span) % window, end = weights - span - done + window;
+    const uint8_t *after = run.next ? run.next : span + bytes;
+    return (read_ahead){end < bytes ? span + end : after, (size_t)window, (size_t)done};
+}
+
+/* In bytes, as measured on Zen 4. One token takes weights as fast as they come, and AMD's hardware
+ * runs well ahead by itself. More tokens pause on each strip, so must ask for the next meanwhile.
+ */
 static size_t prefetch_distance(int tokens) {
     if (tokens > 1) return 12288;
 #ifdef __x86_64__
@@ -56,7 +80,7 @@ void strips_copy(const input_strips *to, int token, const input_strips *from, in
 }
 
 static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_t strip,
-                           const uint8_t *weights, const uint8_t *ahead, float *sums) {
+                           const uint8_t *weights, const read_ahead *ahead, float *sums) {
     const cpu_kernels *kernels = m->kernels;
     int columns = (int)min64(STRIP_COLUMNS, m->columns - strip * STRIP_COLUMNS);
     int64_t at = strip * x->tokens;
@@ -70,7 +94,7 @@ static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_
         .weights = weights,
         .column_stride = kernels->panel_rows * element_bytes(m->element),
         .columns = columns,
-        .upcoming = ahead,
+        .ahead = *ahead,
         .x = x->floats[at].values,
         .tokens = x->tokens,
         .sums = sums,
@@ -84,15 +108,17 @@ void strips_multiply(const input_strips *x, const packed_matrix *m, panel_run ru
     int64_t rows = kernels->panel_rows, panel_sums = x->tokens * rows;
     size_t distance = run.count > 1 ? m->strip_bytes : prefetch_distance(x->tokens);
     const uint8_t *panels = matrix_panel(m, run.first, scratch);
+    bool in_streams = reads_in_streams(m, x->tokens);
     memset(sums, 0, sizeof *sums * run.count * panel_sums);
     for (int64_t strip = 0; strip * STRIP_COLUMNS < x->columns; strip++)
         for (int i = 0; i < run.count; i++) {
             const uint8_t *weights = panels + i * m->panel_bytes + strip * m->strip_bytes;
             bool ends_run = run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns;
-            const uint8_t *ahead = ends_run
-                                       ? address_ahead(panels, (run.count + i) * m->panel_bytes)
-                                       : address_ahead(weights, distance);
-            multiply_strip(x, m, strip, weights, ahead, sums + i * panel_sums);
+            read_ahead ahead = {
+                .from = ends_run ? address_ahead(panels, (run.count + i) * m->panel_bytes)
+                                 : address_ahead(weights, distance)};
+            if (in_streams) ahead = ahead_in_streams(m, run, weights);
+            multiply_strip(x, m, strip, weights, &ahead, sums + i * panel_sums);
         }
     for (int64_t panel = run.first; bias && panel < run.first + run.count; panel++)
         for (int t = 0; t < x->tokens; t++, sums += rows)

@@ -27,6 +27,10 @@ void strips_copy(const input_strips *to, int token, const input_strips *from, in
 typedef struct panel_run {
     int64_t first;
     int count; /* 1 for a matrix that stays in its file */
+    /* They are part of this span of panels, which the thread reads in order, and then goes on to
+     * `next`. A span of 0 is the whole matrix, and NULL is the bytes that follow it. */
+    int64_t span_first, span_count;
+    const uint8_t *next;
 } panel_run;
 
 /* sums[panel][token][row] = panel * x[token] + bias. `bias` is the whole matrix's, or NULL.

@@ -12,6 +12,17 @@ INLINE floats load_elements(element_type type, const uint8_t *from) {
     }
 }
 
+/* For the line that is read at `offset`. */
+INLINE void prefetch_floats(const read_ahead *ahead, size_t offset, int tokens) {
+    enum { STREAMS = 8 };
+    size_t line = offset / CACHE_LINE;
+    if (tokens <= STREAMED_FLOAT_TOKENS && ahead->window)
+        prefetch_near(ahead->from, ahead->done / STREAMS + line / STREAMS * CACHE_LINE +
+                                       line % STREAMS * (ahead->window / STREAMS));
+    else
+        prefetch(ahead->from, offset);
+}
+
 INLINE void multiply_float_tile(element_type type, const float_product *p, int first, int tokens) {
     enum { X_STRIDE = sizeof(float_strip) / sizeof(float) };
     size_t half_bytes = LANES * element_bytes(type);
@@ -25,7 +36,7 @@ INLINE void multiply_float_tile(element_type type, const float_product *p, int f
     const uint8_t *weights = p->weights;
     for (int column = 0; column < p->columns; column++) {
         UNROLLED (size_t at = 0; at < 2 * half_bytes; at += CACHE_LINE)
-            prefetch(p->upcoming, 2 * half_bytes * column + at);
+            prefetch_floats(&p->ahead, 2 * half_bytes * column + at, tokens);
         floats low = load_elements(type, weights + column * p->column_stride);
         floats high = load_elements(type, weights + column * p->column_stride + half_bytes);
         UNROLLED (int t = 0; t < tokens; t++) {
@@ -75,9 +86,13 @@ static void multiply_fp8(const float_product *p) {
         float_product part = {.weights = (const uint8_t *)halves,
                               .column_stride = sizeof *halves,
                               .columns = (int)min64(FP8_BLOCK_COLUMNS, p->columns - first),
-                              .upcoming = address_ahead(p->upcoming, start),
+                              .ahead = p->ahead,
                               .sums = (float *)unscaled,
                               .sums_stride = PANEL_ROWS};
+        if (part.ahead.window)
+            part.ahead.done += start;
+        else
+            part.ahead.from = address_ahead(part.ahead.from, start);
         expand_fp8(scales + 2 * VECTOR_BYTES, part.columns, halves);
         for (int done = 0; done < p->tokens; done += TOKENS) {
             part.x = p->x + done * (sizeof(float_strip) / sizeof(float)) + first;

@@ -4,41 +4,49 @@
 #include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/unpacking.h"
 
-enum {
-    /* From this many tokens, spelling a strip's codes out as bytes first repays its stores. */
-    EXPAND_TOKENS = 24,
-    PACKED_TILE = 4, /* the largest tile that unpacks codes as it goes */
-};
+enum { PACKED_TILE = 4 }; /* the largest tile that unpacks codes as it goes */
 
 INLINE size_t chunk_bytes(strip_format format) {
     return 2 * (size_t)(format.is_expanded ? 8 : format.code_bits) * VECTOR_BYTES;
 }
 
-/* Each step asks for its share of the bytes to come, scales included. Asked for in bursts, they
- * would overflow the core's queue of misses and stall it. */
-INLINE void prefetch_step(strip_format format, const uint8_t *ahead, int chunk, int step) {
+/* The cache lines that cover a chunk and its share of the scales. */
+INLINE int chunk_lines(strip_format format) {
     /* For one row of a strip, in the commonest type with that scaling. */
     static const int usual_scale_bytes[SCALING_COUNT] = {16, 32, 16, 8, 16, 18, 20, 20};
-    int scales = format.scaling == SCALING_GROUP_MINIMUM && !has_groups_of_16(format)
+    int scales = scaling_has_groups(format.scaling) && !has_groups_of_16(format)
                      ? 16
                      : usual_scale_bytes[format.scaling];
-    size_t bytes = chunk_bytes(format) + PANEL_ROWS * scales / STRIP_CHUNKS;
-    int lines = (int)((bytes + CACHE_LINE - 1) / CACHE_LINE);
-    int first = lines * step / CHUNK_STEPS, end = lines * (step + 1) / CHUNK_STEPS;
-    UNROLLED (int line = first; line < end; line++)
-        prefetch(ahead, chunk * bytes + (size_t)line * CACHE_LINE);
+    return (int)divide_up((int64_t)chunk_bytes(format) + PANEL_ROWS * scales / STRIP_CHUNKS,
+                          CACHE_LINE);
 }
 
 /* What a strip's tiles share. */
 typedef struct open_strip {
     const uint8_t *codes;
-    const uint8_t *ahead; /* where to prefetch a strip's worth of bytes from */
+    const uint8_t *ahead;             /* the first line to ask for... */
+    size_t line_stride, chunk_stride; /* ...and from it to a chunk's next, and the next chunk's */
     int chunks;
     const strip_scales *scales;
     const block_info *type;
     const uint8_t *whole; /* as `kernel` takes it */
     quantised_kernel *kernel;
 } open_strip;
+
+/* Each step asks for its share of the bytes to come. Asked for in bursts, they would overflow the
+ * core's queue of misses and stall it. */
+INLINE void prefetch_step(strip_format format, open_strip strip, int chunk, int step,
+                          bool is_near) {
+    int lines = chunk_lines(format);
+    int first = lines * step / CHUNK_STEPS, end = lines * (step + 1) / CHUNK_STEPS;
+    UNROLLED (int line = first; line < end; line++) {
+        size_t offset = chunk * strip.chunk_stride + line * strip.line_stride;
+        if (is_near)
+            prefetch_near(strip.ahead, offset);
+        else
+            prefetch(strip.ahead, offset);
+    }
+}
 
 /* Adds to partial[token][half] the dot products over `count` steps of one chunk. */
 INLINE void dot_run(strip_format format, open_strip strip, int c, const quantised_strip *x,
@@ -52,7 +60,7 @@ INLINE void dot_run(strip_format format, open_strip strip, int c, const quantise
     }
 #endif
     UNROLLED (int step = first_step; step < first_step + count; step++) {
-        if (!format.is_expanded) prefetch_step(format, strip.ahead, c, step);
+        if (!format.is_expanded) prefetch_step(format, strip, c, step, true);
         words low = codes_of_step(format, strip.scales, chunk, step, 0);
         words high = codes_of_step(format, strip.scales, chunk, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
@@ -163,7 +171,7 @@ static __attribute__((noinline)) void multiply_flat(quantised_kernel *kernel,
     for (int parity = 0; parity < 2; parity++) {
         quantised_strip half;
         halve_strip(x, parity, &half);
-        kernel(type, strip, strip, chunks, &half, 1, sums);
+        kernel(type, strip, &(read_ahead){.from = strip}, chunks, &half, 1, sums);
     }
 }
 
@@ -189,7 +197,7 @@ INLINE int multiply_tiles(strip_format format, open_strip strip, const quantised
 
 INLINE void expand_chunk(strip_format format, open_strip strip, int c, words out[CHUNK_STEPS][2]) {
     UNROLLED (int step = 0; step < CHUNK_STEPS; step++) {
-        prefetch_step(format, strip.ahead, c, step);
+        prefetch_step(format, strip, c, step, false);
         UNROLLED (int h = 0; h < 2; h++)
             out[step][h] =
                 codes_of_step(format, strip.scales, strip.codes + c * chunk_bytes(format), step, h);
@@ -200,13 +208,16 @@ INLINE void expand_chunk(strip_format format, open_strip strip, int c, words out
 }
 
 INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, const block_info *type,
-                           const uint8_t *bytes, const uint8_t *ahead, int chunks,
+                           const uint8_t *bytes, const read_ahead *ahead, int chunks,
                            const quantised_strip *x, int tokens, float *sums) {
     strip_format packed = {kind, bits, false};
+    size_t lines = (size_t)chunk_lines(packed);
     strip_scales scales;
     decode_scales(packed, type, bytes, chunks, &scales);
     open_strip strip = {.codes = bytes + PANEL_ROWS * strip_scale_bytes(type, chunks),
-                        .ahead = ahead,
+                        .ahead = address_ahead(ahead->from, ahead->done / lines),
+                        .line_stride = ahead->window ? ahead->window / lines : CACHE_LINE,
+                        .chunk_stride = ahead->window ? CACHE_LINE : lines * CACHE_LINE,
                         .chunks = chunks,
                         .scales = &scales,
                         .type = type,
@@ -220,6 +231,7 @@ INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, con
         expanded.codes = (const uint8_t *)codes;
         done = multiply_tiles((strip_format){kind, bits, true}, expanded, x, done, tokens,
                               QUANTISED_TILE, sums);
+        strip.line_stride = strip.chunk_stride = 0; /* all has been asked for */
     }
     UNROLLED (int tile = PACKED_TILE; tile >= 1; tile--) {
         if (tile <= QUANTISED_TILE)
@@ -228,17 +240,18 @@ INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, con
 }
 
 /* Each scaling and code width that some type has. */
-#define EACH_QUANTISED_KERNEL(X)                                                                \
-    X(CHUNK, 4)                                                                                 \
-    X(CHUNK, 5)                                                                                 \
-    X(CHUNK, 8) X(CHUNK_MINIMUM, 2) X(CHUNK_MINIMUM, 3) X(CHUNK_MINIMUM, 4) X(CHUNK_MINIMUM, 5) \
-        X(CHUNK_MINIMUM, 6) X(CHUNK_MINIMUM, 8) X(PAIR_MINIMUM, 4) X(CHUNK_EXPONENT, 4)         \
-            X(CHUNK_TABLE, 4) X(GROUP, 3) X(GROUP, 6) X(GROUP_MINIMUM, 2) X(GROUP_MINIMUM, 4)   \
+#define EACH_QUANTISED_KERNEL(X)                                                              \
+    X(CHUNK, 4)                                                                               \
+    X(CHUNK, 5)                                                                               \
+    X(CHUNK, 8)                                                                               \
+    X(CHUNK_MINIMUM, 2) X(CHUNK_MINIMUM, 3) X(CHUNK_MINIMUM, 4) X(CHUNK_MINIMUM, 5)           \
+        X(CHUNK_MINIMUM, 6) X(CHUNK_MINIMUM, 8) X(PAIR_MINIMUM, 4) X(CHUNK_EXPONENT, 4)       \
+            X(CHUNK_TABLE, 4) X(GROUP, 3) X(GROUP, 6) X(GROUP_MINIMUM, 2) X(GROUP_MINIMUM, 4) \
                 X(GROUP_MINIMUM, 5) X(GROUP_FLOAT, 4)
 
 #define DEFINE_KERNEL(kind, bits)                                                                  \
     static void multiply_##kind##_##bits(const block_info *type, const uint8_t *strip,             \
-                                         const uint8_t *ahead, int chunks,                         \
+                                         const read_ahead *ahead, int chunks,                      \
                                          const quantised_strip *x, int tokens, float *sums) {      \
         multiply_strip(multiply_##kind##_##bits, SCALING_##kind, bits, type, strip, ahead, chunks, \
                        x, tokens, sums);                                                           \
