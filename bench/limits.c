@@ -35,16 +35,20 @@ static int thread_count(void) {
     return count;
 }
 
-static double bytes_per_second(const vector *data, size_t count) {
+/* Some processors read fastest through one page after another, and some through several at once. */
+static inline double bytes_per_second(const vector *data, size_t count, size_t streams) {
+    enum { PAGE = 4096 / VECTOR_BYTES, LINE = 64 / VECTOR_BYTES };
     double start = seconds_now();
 #pragma omp parallel
     {
         vector sum = {0};
 #pragma omp for schedule(static)
-        for (size_t i = 0; i < count; i++) {
-            __builtin_prefetch(data + i + 1024 / VECTOR_BYTES);
-            sum += data[i];
-        }
+        for (size_t window = 0; window < count; window += streams * PAGE)
+            for (size_t i = 0; i < streams * PAGE; i++) {
+                size_t line = i / LINE, next = window + streams * PAGE;
+                __builtin_prefetch(data + next + line % streams * PAGE + line / streams * LINE);
+                sum += data[window + i];
+            }
         __asm__ volatile("" : : "x"(sum));
     }
     return (double)(count * sizeof *data) / (seconds_now() - start);
@@ -81,7 +85,9 @@ int main(void) {
     memset(data, 1, bytes);
     double read = 0, int8 = 0, float32 = 0;
     for (int i = 0; i < TRIES; i++) {
-        read = larger(read, bytes_per_second(data, bytes / sizeof *data));
+        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 1));
+        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 8));
+        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 16));
         int8 = larger(int8, operations_per_second(1));
         float32 = larger(float32, operations_per_second(4));
     }
