@@ -94,7 +94,7 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
         .show_timings = prompt || settings->verbose,
     };
     lathe_request_init(chat.model, &chat.request, sizeof chat.request);
-    hub_apply_parameters(&model->stored, &chat.request);
+    TRY(hub_apply_parameters(&model->stored, &chat.request, error));
     apply_settings(settings, &chat.request);
     lathe_status status = !prompt         ? terminal_chat(&chat, error)
                           : settings->raw ? conversation_continue(&chat, prompt, error)

@@ -162,6 +162,7 @@ static void add_template(report *r, json_object *root, const blueprint *b) {
     lathe_tokenizer *tokenizer = NULL;
     lathe_error error;
     bool loaded = !tokenizer_load(b->source, b->options.chat_template, &tokenizer, &error);
+    r->failed |= !loaded && error.status == LATHE_ERROR_MEMORY;
     if (!loaded) blueprint_log(b, true, "the model cannot run: %s", error.message);
     report_add(r, root, "has_chat_template",
                json_object_new_boolean(loaded && lathe_chat_template(tokenizer)));

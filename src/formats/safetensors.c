@@ -112,6 +112,8 @@ lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error 
     if (status == LATHE_OK && json_object_is_type(header, json_type_object)) {
         payload rest = {path, file->data + data_start, file->size - data_start};
         status = read_tensors(source, &rest, header, error);
+    } else if (status == LATHE_ERROR_MEMORY) {
+        status = FAIL_MEMORY(error);
     } else {
         status = FAIL(error, LATHE_ERROR_FORMAT,
                       "%s is corrupt: its header is not a JSON object" DOWNLOAD_AGAIN, path);

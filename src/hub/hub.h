@@ -43,7 +43,8 @@ enum { HUB_REPEAT_WINDOW = 64 };
 
 /* Lays the model's parameters over the defaults from lathe_request_init. request->stops then
  * points into `model`. */
-void hub_apply_parameters(const hub_model *model, lathe_request *request);
+lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request,
+                                  lathe_error *error);
 
 typedef struct hub_entry {
     char name[HUB_NAME_SIZE];

@@ -33,7 +33,8 @@ static const char *remedy(const loader *l) {
 }
 
 static const char *spell(json_object *value) {
-    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text ? text : "?"; /* out of memory, while already failing */
 }
 
 void loader_set_defaults(loader *l, const char *json) {

@@ -79,8 +79,9 @@ static chat_text string_at(fields *f, const char *key) {
 static bool spells_object(chat_input *chat, fields *f, const char *key) {
     chat_text text = string_at(f, key);
     json_object *value = NULL;
-    if (fields_admit_json(f, key, &chat->argument_values, text.bytes, text.length))
-        json_parse_text(text.bytes, text.length, &value, NULL);
+    if (fields_admit_json(f, key, &chat->argument_values, text.bytes, text.length) &&
+        json_parse_text(text.bytes, text.length, &value, NULL) == LATHE_ERROR_MEMORY)
+        problem_out_of_memory(f->problem);
     bool is_object = json_object_is_type(value, json_type_object);
     json_object_put(value);
     return is_object;

@@ -174,8 +174,8 @@ const char *field_choice(fields *f, const char *key, const char *choices) {
         if (strlen(word) == length && !strncmp(word, choice, length)) return word;
         choice += length;
     }
-    field_fail(f, key, "%.64s is not supported; use one of: %s",
-               json_object_to_json_string(field_any(f, key)), choices);
+    const char *given = json_object_to_json_string(field_any(f, key));
+    field_fail(f, key, "%.64s is not supported; use one of: %s", given ? given : "it", choices);
     return NULL;
 }
 

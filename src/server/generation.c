@@ -82,7 +82,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     lathe_request r;
     lathe_request_init(g->model, &r, sizeof r);
     if (!isnan(t->sampling.repeat_penalty)) r.repeat_window = HUB_REPEAT_WINDOW;
-    hub_apply_parameters(&g->named.source, &r);
+    if (hub_apply_parameters(&g->named.source, &r, NULL)) problem_out_of_memory(&g->x->problem);
     apply_sampling(&t->sampling, &r);
     r.max_tokens = (int32_t)given_or(t->max_tokens, r.max_tokens);
     if (t->has_seed) r.seed = t->seed;
@@ -153,6 +153,7 @@ static bool fill_window(generation *g) {
     for (int i = 0; i < slots && g->submitted < g->prompt_count; i++) {
         if (g->running[i].stream) continue;
         lathe_request request = request_for(g, &g->prompts[g->submitted]);
+        if (g->x->problem.status) return false;
         lathe_stream *stream;
         lathe_error error;
         lathe_status status =

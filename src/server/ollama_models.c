@@ -94,7 +94,9 @@ void ollama_ps(exchange *x) {
 /* As a Modelfile spells them: a line for each value. */
 static void write_parameters(buffer *out, const char *manifest_json) {
     json_object *parameters = NULL;
-    if (manifest_json) json_parse_text(manifest_json, strlen(manifest_json), &parameters, NULL);
+    if (manifest_json)
+        out->failed |= json_parse_text(manifest_json, strlen(manifest_json), &parameters, NULL) ==
+                       LATHE_ERROR_MEMORY;
     buffer lines = {0};
     json_object_iter member;
     if (json_object_is_type(parameters, json_type_object)) {
@@ -155,7 +157,8 @@ static void write_abilities(buffer *out, const json_object *report,
     const char *source = lathe_chat_template(tokenizer);
     lathe_token *tokens = NULL;
     size_t count;
-    bool inserts = lathe_infill_prompt(tokenizer, "", "", &tokens, &count, NULL) == LATHE_OK;
+    lathe_status inserting = lathe_infill_prompt(tokenizer, "", "", &tokens, &count, NULL);
+    out->failed |= inserting == LATHE_ERROR_MEMORY;
     lathe_free(tokens);
     json_write(out, ",'template':%s,'capabilities':", source ? source : "");
     if (is_for_embeddings(report)) {
@@ -165,7 +168,7 @@ static void write_abilities(buffer *out, const json_object *report,
     unsigned abilities = lathe_chat_abilities(tokenizer);
     json_write(out, "['completion'");
     if (abilities & LATHE_CHAT_CALLS) json_write(out, ",'tools'");
-    if (inserts) json_write(out, ",'insert'");
+    if (inserting == LATHE_OK) json_write(out, ",'insert'");
     if (abilities & LATHE_CHAT_REASONS) json_write(out, ",'thinking'");
     json_write(out, "]");
 }

@@ -26,7 +26,9 @@ static void write_item_id(const generation *g, const part *p) {
 /* The free text of a call to a custom tool; empty if the call was cut short. */
 static void write_custom_input(buffer *out, const part *call) {
     json_object *arguments = NULL;
-    if (call->is_whole_call) json_parse_text(call->text.data, call->text.length, &arguments, NULL);
+    if (call->is_whole_call)
+        out->failed |= json_parse_text(call->text.data, call->text.length, &arguments, NULL) ==
+                       LATHE_ERROR_MEMORY;
     json_object *input = json_get(arguments, "input");
     json_write(out, "%.*s", json_object_get_string_len(input), json_object_get_string(input));
     json_object_put(arguments);

@@ -5,13 +5,16 @@
  * Of the allocations that one call stack makes, the first RANKS are failed. Each run must say that
  * memory ran out, or else give what it gives unharmed. The sanitizer finds what leaks. */
 #include <ctype.h>
+#include <errno.h>
 #include <limits.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "server/problem.h"
 #include "support/failures.h"
 #include "support/fuzz.h"
 #include "support/in_process.h"
+#include "text/reply/reply.h"
 
 /* What a run came to, as text that can be compared. */
 typedef struct outcome {
@@ -23,13 +26,19 @@ typedef void task(const char *argument, outcome *result);
 
 static int failed_count, wrong_count;
 
+/* Where the system refuses a mapping or a thread, the message quotes it. */
+static bool tells_of_memory(const outcome *result) {
+    return result->is_out_of_memory || strstr(result->text, strerror(ENOMEM)) ||
+           strstr(result->text, strerror(EAGAIN));
+}
+
 static void fail_in_turn(task *run, const char *argument, const outcome *expected) {
     static outcome result;
     for (;;) {
         failures_arm();
         run(argument, &result);
         bool has_failed = failures_disarm();
-        if (!(has_failed && result.is_out_of_memory) && strcmp(result.text, expected->text) != 0) {
+        if (!(has_failed && tells_of_memory(&result)) && strcmp(result.text, expected->text) != 0) {
             fprintf(stderr, "%.80s gave\n%.600s\nwhen this failed:\n", argument, result.text);
             failures_print_last();
             wrong_count++;
@@ -95,6 +104,47 @@ static void try_task(const char *argument, task *run) {
     fail_in_turn(run, argument, &expected);
 }
 
+/* ---- Calls that a model makes unasked, which random weights never do ---- */
+
+static lathe_status follow(reply *r, const char *text, outcome *result, lathe_error *error) {
+    for (const char *at = text; *at; at++) TRY(reply_push(r, *at, error));
+    TRY(reply_finish(r, true, error));
+    const reply_output *said = &r->parser.output;
+    snprintf(result->text, sizeof result->text, "%s|%s|%s", said->reasoning.data,
+             said->answer.data ? said->answer.data : "",
+             said->call_text.data ? said->call_text.data : "");
+    return LATHE_OK;
+}
+
+static lathe_tokenizer *tokenizer;
+
+static void parse_reply(const char *text, outcome *result) {
+    lathe_request asked = {.chat =
+                               "{\"tools\": [{\"function\": {\"name\": \"f\", \"parameters\": "
+                               "{\"properties\": {\"n\": {}, \"s\": {\"type\": \"string\"}}}}}]}"};
+    lathe_error error;
+    reply_language *language;
+    reply_rules *rules = NULL;
+    lathe_status status =
+        reply_language_create(tokenizer, FUZZ_MASK_WORDS * 32, "qwen-xml", &language, &error);
+    if (status == LATHE_OK) status = reply_rules_create(language, &asked, &rules, &error);
+    reply *r = rules ? reply_create(rules, &(text_decoder){.tokenizer = tokenizer}) : NULL;
+    if (rules) status = r ? follow(r, text, result, &error) : FAIL_MEMORY(&error);
+    report(status, &error, result);
+    reply_free(r);
+    reply_rules_free(rules);
+    reply_language_free(language);
+}
+
+static void try_replies(void) {
+    REQUIRE(lathe_tokenizer_open(fuzz_chat_model(), &tokenizer, NULL) == LATHE_OK);
+    try_task("<think>r</think>\n\nA\n<tool_call>\n<function=f>\n<parameter=s>\n12\n</parameter>\n"
+             "<parameter=n>\n[12]\n</parameter>\n</function>\n</tool_call>",
+             parse_reply);
+    try_task("<think>r<tool_call>\n<function=f>\n</function>\n</tool_call>", parse_reply);
+    lathe_tokenizer_free(tokenizer);
+}
+
 /* ---- The server ---- */
 
 /* Without what differs from run to run: ids, times and counts of cached tokens. */
@@ -128,6 +178,7 @@ int main(int argc, char **argv) {
         try_task(argv[i], load);
         try_task(argv[i], inspect);
     }
+    try_replies();
     in_process_start(fuzz_chat_model());
     FILE *requests = fopen(argv[2], "r");
     REQUIRE(requests);

@@ -23,6 +23,7 @@ from serving import chat_request, read_events, serve
 MODELS = {"gemma3_text": 12, "qwen3_5_text": 6, "llama": 1, "qwen3_moe": 1}
 CLIENTS, REQUESTS_A_ROUND = 6, 24
 WORDS = tiny_models.PROSE.split()
+ENOUGH_TOKENS = 1200  # for random weights that fill every gap in a value with white space
 ALLOWED_GROWTH_BYTES = 8 << 20
 
 
@@ -86,14 +87,15 @@ def embed(server, chance, model):
 
 def answer_in_schema(server, chance, model):
     schema = some_schema(chance)
-    path, body = chat_request("ollama", model, conversation(chance), False, 300)
+    path, body = chat_request("ollama", model, conversation(chance), False, ENOUGH_TOKENS)
     [reply] = post(server, path, body | {"format": schema, "think": False})
+    assert reply["done_reason"] == "stop", reply
     jsonschema.validate(json.loads(reply["message"]["content"]), schema)
 
 
 def call_function(server, chance, model):
     schema = some_schema(chance)
-    path, body = chat_request("anthropic", model, conversation(chance), False, 600)
+    path, body = chat_request("anthropic", model, conversation(chance), False, ENOUGH_TOKENS)
     body["tools"] = [{"name": "f", "input_schema": schema}]
     body["tool_choice"] = {"type": "tool", "name": "f"}
     [reply] = post(server, path, body | {"thinking": {"type": "disabled"}, "temperature": 1})

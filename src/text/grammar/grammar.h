@@ -117,6 +117,8 @@ lathe_status grammar_matcher_mask_plain(grammar_matcher *matcher, uint32_t *allo
 bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token);
 /* Takes text that was written before the constraint began, as markup. It counts as one token. */
 bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup, size_t length);
+/* Whether memory has run out, which makes those two refuse whatever they are given. */
+bool grammar_matcher_is_out_of_memory(const grammar_matcher *matcher);
 /* Forgets the last `count` accepted tokens; there must be that many. */
 void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count);
 

@@ -121,6 +121,10 @@ bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup,
     return move_to(matcher, next);
 }
 
+bool grammar_matcher_is_out_of_memory(const grammar_matcher *matcher) {
+    return chart_is_out_of_memory(&matcher->chart) || matcher->history.failed;
+}
+
 void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count) {
     if (count == 0) return;
     assert(count <= matcher->history.length / sizeof(position));

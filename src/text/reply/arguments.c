@@ -226,6 +226,7 @@ size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
         if (step == 0 && reader->place == before) break;
         used += step;
     }
+    json->failed |= reader->matcher && grammar_matcher_is_out_of_memory(reader->matcher);
     json->failed |= reader->brackets.failed || reader->key.failed || reader->unmatched.failed;
     return used;
 }

@@ -106,6 +106,7 @@ static grammar_matcher *match_calls(reply_parser *p, span text) {
         spelled.failed ? NULL : grammar_matcher_create(p->rules->calls, false);
     p->failed |= !matcher;
     if (matcher && !grammar_matcher_accept_markup(matcher, spelled.data, spelled.length)) {
+        p->failed |= grammar_matcher_is_out_of_memory(matcher);
         grammar_matcher_free(matcher);
         matcher = NULL;
     }

@@ -37,9 +37,11 @@ static bool is_closing(const reply *r) {
 lathe_status reply_push(reply *r, lathe_token token, lathe_error *error) {
     reply_parser *parser = &r->parser;
     const reply_language *language = parser->rules->language;
-    if (r->matcher && !grammar_matcher_accept(r->matcher, token))
+    if (r->matcher && !grammar_matcher_accept(r->matcher, token)) {
+        if (grammar_matcher_is_out_of_memory(r->matcher)) return FAIL_MEMORY(error);
         return FAIL(error, LATHE_ERROR_DEVICE, "token %d was sampled, which the mask forbids",
                     token);
+    }
     if (tokenizer_is_stop(language->tokenizer, token)) return LATHE_OK;
 
     bool is_forced = is_closing(r), was_reasoning = parser->place == IN_REASONING;
