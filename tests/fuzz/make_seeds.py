@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import re
 import struct
@@ -95,23 +96,65 @@ LLAMA_TENSORS = {
 WIDTH = 64
 
 
-def llama_folder(quantization=None, matrix=None):
-    """`matrix` maps each ending of a layer's matrix to its type, shape and bytes an item."""
+def llama_folder(quantization=None, quantised=None):
+    """`quantised` replaces one matrix: it maps each part's ending to a type and a shape."""
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2}
     config |= dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size"], WIDTH)
-    config |= {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, **(quantization or {})}
+    config |= {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "max_position_embeddings": 64}
+    config["quantization_config"] = quantization
     header, end = {}, 0
     for name in LLAMA_TENSORS:
-        parts = {"weight": ("BF16", [WIDTH] if "norm" in name else [WIDTH, WIDTH], 2)}
-        for ending, (kind, shape, size) in (matrix if matrix and "proj" in name else parts).items():
-            for extent in shape:
-                size *= extent
+        parts = {"weight": ("BF16", WIDTH) if "norm" in name else ("BF16", WIDTH, WIDTH)}
+        for ending, (kind, *shape) in (
+            quantised if quantised and "down" in name else parts
+        ).items():
+            size = int(re.search(r"\d+", kind)[0]) // 8 * math.prod(shape)
             entry = {"dtype": kind, "shape": shape, "data_offsets": [end, end := end + size]}
             header[f"model.{name}.{ending}"] = entry
     return config, header
 
 
+def quantised_seeds():
+    def method(name, **settings):
+        return {"quant_method": name, "bits": 4, "group_size": 32, **settings}
+
+    def compressed(form, **weights):
+        groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+        return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+
+    words, halves, fp8 = ("U32", 64, 8), ("F16", 64, 2), ("F8_E4M3", 64, 64)
+    columns = {"qzeros": ("I32", 2, 8), "scales": ("F16", 2, 64)}
+    packed_ints = {"weight_packed": ("I32", 64, 8), "weight_shape": ("I64", 2)}
+    fp4 = {"weight": ("U8", 64, 32), "weight_scale": ("F8_E4M3", 64, 4)}
+    for settings, parts in [
+        (method("mlx"), {"weight": words, "scales": halves, "biases": halves}),
+        (method("mlx", mode="mxfp4"), {"weight": words, "scales": ("U8", 64, 2)}),
+        (method("mlx", mode="nvfp4"), {"weight": words, "scales": ("U8", 64, 4)}),
+        (method("awq"), {"qweight": ("I32", 64, 8), **columns}),
+        (method("gptq", dynamic={"a": {}}), {"qweight": ("I32", 8, 64), **columns}),
+        (method("gptq"), {"qweight": ("I32", 8, 64), "g_idx": ("I32", 64), **columns}),
+        (method("fp8"), {"weight": fp8, "weight_scale": ("F32", 1), "input_scale": ("F32", 1)}),
+        (
+            method("fp8", weight_block_size=[48, 128]),
+            {"weight": fp8, "weight_scale_inv": ("F32", 2, 1)},
+        ),
+        (method("modelopt", quant_algo="NVFP4"), fp4 | {"weight_scale_2": ("F32",)}),
+        (
+            compressed("int-quantized", type="int", num_bits=8, strategy="channel"),
+            {"weight": ("I8", 64, 64), "weight_scale": ("BF16", 64, 1)},
+        ),
+        (
+            compressed("pack-quantized", type="int", num_bits=4, group_size=32),
+            packed_ints | {"weight_scale": halves, "weight_zero_point": ("I32", 8, 2)},
+        ),
+    ]:
+        config, header = llama_folder(settings, parts)
+        data = "00001000" if "g_idx" in parts else "p0000000" if "weight_shape" in parts else "<<"
+        yield packed({"config.json": config, "model.safetensors": f"{json.dumps(header)}\n{data}"})
+
+
 def folder_seeds():
+    yield from quantised_seeds()
     config, header = llama_folder()
     yield packed({"config.json": config, "model.safetensors": header})
     yield packed(

@@ -81,7 +81,7 @@ static void write_safetensors(const char *name, const char *text) {
     if (pattern_bytes) {
         char *data = buffer_extend(&file, left);
         REQUIRE(data);
-        for (size_t i = 0; i < left; i++) data[i] = pattern[i % pattern_bytes];
+        for (size_t i = 0; i < left; i++) data[i] = (char)(pattern[i % pattern_bytes] ^ '0');
         left = 0;
     }
     fuzz_write(name, file.data, file.length, left);

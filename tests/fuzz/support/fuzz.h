@@ -39,7 +39,7 @@ const char *fuzz_folder(void);
 const char *fuzz_write(const char *name, const void *data, size_t size, size_t zeros);
 /* Writes a folder from one input: each file is a form feed, its name, a newline and its text. The
  * text of a .safetensors file is its header, then optionally a newline and bytes that are repeated
- * to make its data. */
+ * to make its data, each XORed with '0'. */
 const char *fuzz_unpack(fuzz_input input);
 
 /* ---- Using what was read (models.c) ---- */
