@@ -102,6 +102,10 @@ int command_serve(int argc, char **argv) {
     if (!parse(argc, argv, &flags, &arguments)) return arguments.exit_status;
     /* An unset shell variable must not leave the server open. */
     if (flags.api_key && !*flags.api_key) return cli_usage_error("serve", "--api-key is empty");
+    if (flags.api_key && strpbrk(flags.api_key, "\r\n"))
+        return cli_usage_error("serve",
+                               "the API key holds a line ending, which no client can send; "
+                               "was its file saved with CRLF?");
     if (flags.model.draft && arguments.count == 0)
         return cli_usage_error("serve", "--draft needs a MODEL to guess for");
     if (flags.aliases.count > (size_t)arguments.count)

@@ -340,3 +340,4 @@ def test_the_command_explains_what_is_wrong(lathe, server, model):
     assert "--alias" in lathe("serve", model, model, "--port", 0, status=1).stderr
     assert "--alias" in lathe("serve", "--alias", "a", status=2).stderr
     assert "--api-key" in lathe("serve", "--api-key", "", status=2).stderr
+    assert "CRLF" in lathe("serve", "--port", 0, env={"LATHE_API_KEY": "k\r"}, status=2).stderr
