@@ -24,8 +24,8 @@ from tiny_models import (
 )
 
 TOKENS = tokenizer().encode(PROSE)[:100]
-# The reference differs from transformers by the order of its sums; the CPU also by its f16 cache.
-TOLERANCE = {"reference": 5e-5, "cpu": 3e-3}
+# The reference differs from transformers by the order of its sums; the others also by an f16 cache.
+TOLERANCE = {"reference": 5e-5, "cpu": 3e-3, "mlx": 3e-3}
 
 
 def assert_matches(path, oracle, device="reference", tokens=TOKENS):
