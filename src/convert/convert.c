@@ -13,7 +13,7 @@
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
-static const target *const TARGETS[] = {&gguf_target};
+static const target *const TARGETS[] = {&gguf_target, &apr_target};
 
 void conversion_log(const conversion *c, bool is_warning, const char *format, ...) {
     if (!c->options.log) return;

@@ -205,6 +205,17 @@ static mixer start_mixing(const conversion *c) {
     return m;
 }
 
+/* APR can fill rows of Q4_K up to whole blocks. Rows that are so already are copied, but the
+ * format's other readers expect that only of the matrices that they multiply. */
+static block_type stored_type(const conversion *c, const draft_tensor *t, block_type wanted) {
+    int64_t columns = t->parts->columns;
+    if (c->target == &apr_target && wanted == TYPE_Q4_K && columns % BLOCK_MAX_VALUES != 0) {
+        if (c->draft.is_portable && is_table(t)) return TYPE_F16;
+        if (t->parts->type == wanted) return wanted;
+    }
+    return c->target->stored_type(wanted, columns, c->draft.is_portable);
+}
+
 void conversion_choose_types(conversion *c) {
     mixer m = start_mixing(c);
     substitution substitutions[MAX_SUBSTITUTIONS] = {0};
@@ -221,7 +232,7 @@ void conversion_choose_types(conversion *c) {
         block_type possible = !is_possible                                   ? TYPE_F16
                               : t->column_order && !block_can_encode(wanted) ? TYPE_Q8_0
                                                                              : wanted;
-        t->type = c->target->stored_type(possible, columns, c->draft.is_portable);
+        t->type = stored_type(c, t, possible);
         int block_values = block_info_of(wanted)->block_values;
         bool is_for_width =
             columns % block_values != 0 &&
