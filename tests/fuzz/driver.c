@@ -3,9 +3,11 @@
  *     fuzz_NAME RUNS DICTIONARY SEED...
  *
  * The same arguments give the same inputs. One that fails is left in ./failed-input. */
+#include <fcntl.h>
 #include <sanitizer/common_interface_defs.h>
 #include <signal.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "../unit/byte_model.h"
 #include "base/common.h"
@@ -14,15 +16,13 @@
 static buffer input;
 
 static void save_input(void) {
-    FILE *file = fopen("failed-input", "wb");
-    if (!file) return;
-    fwrite(input.data, 1, input.length, file);
-    fclose(file);
+    int file = open("failed-input", O_WRONLY | O_CREAT | O_TRUNC, 0644);
+    if (file >= 0 && write(file, input.data, input.length) >= 0) close(file);
 }
 
 static void on_abort(int number) {
     (void)number;
-    save_input(); /* NOLINT(bugprone-signal-handler): the process is ending */
+    save_input();
 }
 
 static void read_file(const char *path, buffer *contents) {

@@ -33,12 +33,12 @@ typedef struct workspace_gate {
 
 typedef struct workspace {
     workspace_gate *gate;
-    bool is_inside_gate;
     arena scratch;            /* lasts for the compilation */
     arena kept;               /* lasts as long as the grammar */
     int64_t work, work_limit; /* a unit is a few nanoseconds, or four bytes */
     jmp_buf *handler;
     lathe_error failure;
+    bool is_inside_gate;
 } workspace;
 
 /* Frees the scratch, and gives up any place at the gate. */
