@@ -98,14 +98,17 @@ static moments moments_with(block_type type, uint8_t *block, int count, float sc
  * every output of a matrix a shared term, which magnifies rounding in the layers after it. */
 static void fill_block(random_maker *m, block_type type, int count, float size, uint8_t *block) {
     const block_info *info = block_info_of(type);
-    for (int at = 0; at < info->block_bytes; at++) block[at] = random_plan_bits(&m->state) >> 24;
-    tame_block(info, block);
-    float minimum = 0; /* for a scale of 1 */
-    if (has_min_scale(info))
-        minimum = -moments_with(type, block, count, 1, 0).mean /
-                  moments_with(type, block, count, 0, 1).mean;
-    float scale =
-        size * random_between(m, 0.5F, 1.25F) / moments_with(type, block, count, 1, minimum).size;
+    float scale, minimum = 0; /* the second is for a scale of 1 */
+    do { /* again if the values are all in one group, and it drew a scale or a minimum of zero */
+        for (int at = 0; at < info->block_bytes; at++)
+            block[at] = random_plan_bits(&m->state) >> 24;
+        tame_block(info, block);
+        if (has_min_scale(info))
+            minimum = -moments_with(type, block, count, 1, 0).mean /
+                      moments_with(type, block, count, 0, 1).mean;
+        scale = size * random_between(m, 0.5F, 1.25F) /
+                moments_with(type, block, count, 1, minimum).size;
+    } while (!isfinite(scale * minimum));
     if (random_between(m, -1, 1) < 0) scale = -scale;
     set_scales(type, block, scale, scale * minimum);
 }

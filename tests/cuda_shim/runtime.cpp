@@ -60,6 +60,7 @@ long long shim_setting(const char *name, long long otherwise) {
 /* ---- The device ---- */
 
 const char *cudaGetErrorString(cudaError_t error) {
+    if (error == cudaErrorUnknown) return "unknown error";
     return error == cudaErrorMemoryAllocation ? "out of memory"
                                               : "an illegal memory access was encountered";
 }
@@ -113,7 +114,7 @@ void shim_finish_all_streams(const char *call) {
     for (cudaStream_t stream : streams) finish(stream);
 }
 
-static cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+cudaError_t shim_enqueue(cudaStream_t stream, std::function<void()> work) {
     if (!streams.count(stream)) shim_fault("work for a stream that does not exist");
     (stream->capture ? stream->capture->work : stream->waiting).push_back(std::move(work));
     return stream->failure;
@@ -179,7 +180,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
                     !shim_is_pinned(kind == cudaMemcpyHostToDevice ? from : to, bytes);
     if (pageable) refuse_in_capture("a copy of pageable memory");
     if (kind == cudaMemcpyHostToDevice) shim_note_upload(to);
-    enqueue(stream, [=] { memcpy(to, from, bytes); });
+    shim_enqueue(stream, [=] { memcpy(to, from, bytes); });
     if (pageable && kind == cudaMemcpyDeviceToHost) finish(stream);
     return stream->failure;
 }
@@ -187,7 +188,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
     shim_lock lock;
     if (!shim_is_device(memory, bytes)) shim_fault("cudaMemsetAsync outside device memory");
-    return enqueue(stream, [=] { memset(memory, value, bytes); });
+    return shim_enqueue(stream, [=] { memset(memory, value, bytes); });
 }
 
 /* ---- Launches ---- */
@@ -226,7 +227,7 @@ cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
     if (config.numAttrs && shim_built_capability() < 90)
         shim_fault("an overlapping launch of code that was built without the wait");
     check_pointers(arguments, bytes);
-    return enqueue(config.stream, [=] {
+    return shim_enqueue(config.stream, [=] {
         config.stream->kernels++;
         shim_run_grid(config, thread);
     });
@@ -262,9 +263,9 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     stream->replays++;
     /* Two faults of a real GPU: one that it reports, and one that it does not. */
     if (stream->replays == shim_setting("LATHE_SHIM_FAIL_REPLAY", 0))
-        enqueue(stream, [=] { stream->failure = cudaErrorIllegalAddress; });
+        shim_enqueue(stream, [=] { stream->failure = cudaErrorIllegalAddress; });
     if (stream->replays == shim_setting("LATHE_SHIM_SKIP_REPLAY", 0)) return cudaSuccess;
-    for (const auto &work : graph->work) enqueue(stream, work);
+    for (const auto &work : graph->work) shim_enqueue(stream, work);
     return stream->failure;
 }
 

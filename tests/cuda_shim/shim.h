@@ -22,6 +22,8 @@ void shim_open_device_memory(bool open);
 /* Leaves a kernel that has not waited for earlier ones only what the host uploaded, to read. */
 void shim_guard_device_memory();
 void shim_note_upload(const void *address);
+/* The caller holds the lock. */
+cudaError_t shim_enqueue(cudaStream_t stream, std::function<void()> work);
 /* What follows a call that synchronises the whole device. Faults if this thread is capturing. */
 void shim_finish_all_streams(const char *call);
 

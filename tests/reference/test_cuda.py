@@ -68,6 +68,12 @@ def test_a_seed_draws_the_same_text_as_on_the_cpu(lathe, folder):
     assert on_gpu == lathe("run", folder, "--device", "cpu", *options).stdout
 
 
+@pytest.mark.parametrize("library", ["0", "1", "2"], ids=["missing", "sound", "without-kernels"])
+def test_prompts_agree_whatever_cublaslt_offers(lathe, folder, library):
+    env = {"LATHE_SHIM_BLAS": library, "LATHE_CUDA_TUNE": "blas_tokens=2"}
+    check_agreement(lathe, folder, env=env)
+
+
 # What the machine is like, what the message must hold, and whether --device auto mentions it.
 FAULTS = [
     ({"LATHE_SHIM_DRIVER": "0"}, ["no NVIDIA driver"], False),
@@ -76,6 +82,8 @@ FAULTS = [
     ({"LATHE_SHIM_CAPABILITY": "61"}, ["6.1", "7.5"], True),
     ({"LATHE_SHIM_MEGABYTES": "275"}, ["275 MB free", "MB for weights"], True),
     ({"LATHE_SHIM_SKIP_REPLAY": "2"}, ["failed its self-check"], True),
+    ({"LATHE_SHIM_BLAS": "3"}, ["multiplying with cuBLASLt", "blas_tokens=0"], True),
+    ({"LATHE_SHIM_BLAS": "4"}, ["self-check on F32 weights through cuBLASLt"], True),
 ]
 
 

@@ -386,7 +386,7 @@ void suite_add_designs(void) {
     };
     static const backend_case routed[] = {BACKEND_CASE(the_lowest_expert_wins_a_tie),
                                           BACKEND_CASE(mxfp4_has_small_large_and_zero_blocks),
-                                          CPU_CASE(mxfp4_weights_may_pass_16_bits),
+                                          BACKEND_CASE(mxfp4_weights_may_pass_16_bits),
                                           BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case beside[] = {BACKEND_CASE(values_beyond_16_bits_survive)};
     static const backend_case hybrid[] = {BACKEND_CASE(states_are_kept_shared_and_resumed),

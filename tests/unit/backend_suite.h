@@ -31,6 +31,7 @@ typedef struct backend_case {
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state);
 void suite_add_designs(void);
 void suite_add_mlx(void);
+void suite_add_products(void);
 /* Takes main's arguments, and returns its status. */
 int suite_run(int count, char **arguments);
 

@@ -455,5 +455,6 @@ int main(int count, char **arguments) {
     suite_add("dense", cases, COUNT_OF(cases), NULL);
     suite_add_designs();
     suite_add_mlx();
+    suite_add_products();
     return suite_run(count, arguments);
 }

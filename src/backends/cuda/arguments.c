@@ -94,6 +94,13 @@ static void claim_staging(resident_plan *r, const task *t, int64_t each, int64_t
     };
 }
 
+static void claim_panel(resident_plan *r, const task *t, const cuda_product *product) {
+    if (!r->products.blas || !cuda_wants_blas(&r->device, working_rows(&r->work, t))) return;
+    for (int32_t i = 0; i < product->part_count; i++)
+        r->products.panel = working_scratch(
+            &r->work, SCRATCH_PANEL, 1, cuda_panel_bytes(&r->device, &product->parts[i].matrix));
+}
+
 static cuda_input bind_input(resident_plan *r, const task *t) {
     value_id x = t->core->inputs[0];
     const op *norm = absorbed(r, x, OP_NORM);
@@ -123,6 +130,7 @@ static cuda_product bind_linears(resident_plan *r, const task *t) {
         part->bias = vector(r, linear->bias, linear->matrix.rows);
         part->out = rows_of(r, value);
     }
+    claim_panel(r, t, &product);
     return product;
 }
 
@@ -150,6 +158,8 @@ static void bind_feed_forward(resident_plan *r, const task *t, cuda_product prod
     bind_ffns(r, t, &t->core->gated_ffn, 1, 1, &products[0], &products[1]);
     products[1].parts[0].out = rows_of(r, t->last);
     products[1].addend = addend_of(r, t);
+    claim_panel(r, t, &products[0]);
+    claim_panel(r, t, &products[1]);
 }
 
 static cuda_experts bind_experts(resident_plan *r, const task *t) {

@@ -3,7 +3,7 @@
  * so a recorded step can be replayed. */
 #pragma once
 
-#include "backends/cuda/device.h"
+#include "backends/cuda/blas.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -57,6 +57,7 @@ typedef struct cuda_scaling {
     cuda_group_form group_form;
     /* __byte_perm's selectors, which put a scale at the top of a word. Past its cell are zeros. */
     uint32_t scale_pick, min_scale_pick;
+    uint32_t wide_min_mask; /* all ones if, in place of those zeros, comes the cell of groups */
     /* The byte of the cell, or one of the two below. Group scales are stored plus 128. A byte of
      * nibbles has a scale below a minimum, and they are spread to bytes i and i + 2 first. */
     uint32_t group_scale_at[2], group_min_at[2];
@@ -73,7 +74,8 @@ enum { CUDA_NO_GROUP_MIN = 4, CUDA_NO_GROUP_SCALE = 6 };
  *            at bit 2 * (w % 4) of word w / 4. Table indexes are nibbles, in the order of the
  * codes. high bits  Two, as above; or one, at bit w of the bytes of a single word. scales     A
  * block's scale, then that of its minimums if they have their own. groups     The small scales and
- * minimums of a chunk, or a block's zero point.
+ * minimums of a chunk, or a block's zero point; or a 32-bit scale
+ *            of minimums, which would make the other cell too wide.
  *
  * Each expert starts a new strip, and `rows` counts those of one. */
 typedef struct cuda_matrix {
@@ -221,7 +223,12 @@ typedef struct cuda_staged {
 typedef struct cuda_product_space {
     cuda_staged staged;
     cuda_split_space split;
+    cuda_blas *blas; /* on the host; or NULL */
+    uint16_t *panel; /* with `blas`, the most cuda_panel_bytes of any matrix but an expert's */
 } cuda_product_space;
+
+bool cuda_wants_blas(const cuda_device *device, int32_t tokens);
+size_t cuda_panel_bytes(const cuda_device *device, const cuda_matrix *matrix);
 
 typedef struct cuda_part {
     cuda_matrix matrix;

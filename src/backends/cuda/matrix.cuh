@@ -92,7 +92,7 @@ __device__ __forceinline__ void prefetch_chunks(const cuda_matrix &matrix, const
 
 struct packed_share {
     unsigned words[8]; /* the first plane's, and from the fifth the high bits */
-    unsigned scales[2], groups;
+    unsigned scales, groups;
 };
 
 template <int Bytes> __device__ __forceinline__ void read_words(const uint8_t *from, unsigned *to) {
@@ -108,7 +108,8 @@ template <int Bytes> __device__ __forceinline__ void read_words(const uint8_t *f
 }
 
 /* `row` counts within the strip. Small cells are read with the neighbours in their word, so that
- * one instruction serves cells of any size. */
+ * one instruction serves cells of any size. Even an empty plane is read: nvcc follows a load that
+ * has a condition with a move, which waits for it. */
 template <cuda_layout Layout>
 __device__ __forceinline__ packed_share load_share(const cuda_matrix &matrix, const uint8_t *strip,
                                                    int row, int share) {
@@ -123,14 +124,10 @@ __device__ __forceinline__ packed_share load_share(const cuda_matrix &matrix, co
     if constexpr (HIGH > 0)
         read_words<HIGH>(strip + cell_offset({matrix.high_bits.start, HIGH, 0}, share, row),
                          packed.words + 4);
-    if constexpr (has_scales(Layout)) {
-        const uint8_t *scales = strip + (cell_offset(matrix.scales, share, row) & ~3U);
-        read_words<4>(scales, packed.scales);
-        if (Layout < LAYOUT_TABLE4 && matrix.scales.bytes > 4)
-            read_words<4>(scales + 4, packed.scales + 1);
-        if (Layout != LAYOUT_E4M3 && matrix.groups.bytes)
-            read_words<4>(strip + (cell_offset(matrix.groups, share, row) & ~3U), &packed.groups);
-    }
+    if constexpr (has_scales(Layout))
+        read_words<4>(strip + (cell_offset(matrix.scales, share, row) & ~3U), &packed.scales);
+    if constexpr (holds_integers(Layout))
+        read_words<4>(strip + (cell_offset(matrix.groups, share, row) & ~3U), &packed.groups);
     return packed;
 }
 
@@ -151,14 +148,14 @@ __device__ __forceinline__ chunk_scaling scaling_of(const cuda_matrix &matrix, i
                                                     const packed_share &packed) {
     if (!has_scales(Layout)) return {};
     if (Layout == LAYOUT_E4M3) {
-        float scale = 256.0F * __uint_as_float(packed.scales[0]);
+        float scale = 256.0F * __uint_as_float(packed.scales);
         return {{scale, scale}, {}};
     }
     const cuda_scaling &how = matrix.scaling;
-    unsigned scales = packed.scales[0] >> (row * matrix.scales.bytes & 3) * 8;
+    unsigned scales = packed.scales >> (row * matrix.scales.bytes & 3) * 8;
     unsigned groups = packed.groups >> (row * matrix.groups.bytes & 3) * 8;
-    auto pick_scale = [&](unsigned pick) {
-        unsigned bits = __byte_perm(scales, packed.scales[1], pick);
+    auto pick_scale = [&](unsigned pick, unsigned beyond) {
+        unsigned bits = __byte_perm(scales, beyond, pick);
         if (Layout == LAYOUT_TABLE4 && how.scale_form == SCALES_EXPONENT)
             bits = bits >> 25 ? (bits >> 1) - (1 << 23) : 1 << (21 + (bits >> 24)); /* subnormal */
         return how.scale_form == SCALES_F16 ? low_half(bits >> 16) : __uint_as_float(bits);
@@ -170,8 +167,10 @@ __device__ __forceinline__ chunk_scaling scaling_of(const cuda_matrix &matrix, i
     auto pick_byte = [&](unsigned at, float bias) {
         return __uint_as_float(__byte_perm(groups, 0x4b810001U, 0x7550 | at)) - (0x1p23F + bias);
     };
-    float scale = pick_scale(how.scale_pick);
-    float min_scale = Layout == LAYOUT_TABLE4 ? 0.0F : pick_scale(how.min_scale_pick);
+    float scale = pick_scale(how.scale_pick, 0);
+    float min_scale = Layout == LAYOUT_TABLE4
+                          ? 0.0F
+                          : pick_scale(how.min_scale_pick, packed.groups & how.wide_min_mask);
     chunk_scaling scaling = {};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -254,8 +253,8 @@ template <cuda_layout Layout> struct half_scaling {
 
     half_scaling() = default;
     __device__ __forceinline__ half_scaling(const cuda_matrix &matrix, int row,
-                                            const packed_share &packed, float unit)
-        : stretch(inverse_of(unit)) {
+                                            const packed_share &packed, float inverse_unit)
+        : stretch(inverse_unit) {
         chunk_scaling from = scaling_of<Layout>(matrix, row, packed);
 #pragma unroll
         for (int half = 0; half < 2; half++) {

@@ -9,6 +9,11 @@ static bool suits_dots(const cuda_device *device, const cuda_product &product) {
 void cuda_multiply(cuda_device *device, const cuda_product *product,
                    const cuda_product_space *space) {
     if (suits_dots(device, *product)) return multiply_dots(device, *product, space->staged);
+    stage_input(device, product->input,
+                {NULL, NULL, NULL, space->staged.halves, space->staged.factors});
+    if (space->blas && !product->visits.experts && cuda_wants_blas(device, product->input.count) &&
+        multiply_panels(device, *product, *space))
+        return;
     multiply_tiles(device, *product, *space);
 }
 

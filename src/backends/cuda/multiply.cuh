@@ -13,8 +13,20 @@ void feed_forward_dots(cuda_device *device, const cuda_product &widen, const cud
 
 /* The least tile that holds this many tokens, or else the largest. */
 int tile_for(const cuda_device *device, int tokens);
+/* Both take an input that has been staged as halves. The second may decline the product. */
 void multiply_tiles(cuda_device *device, const cuda_product &product,
                     const cuda_product_space &space);
+bool multiply_panels(cuda_device *device, const cuda_product &product,
+                     const cuda_product_space &space);
+
+/* A slice is the chunks of a row that four neighbouring lanes take. */
+constexpr int SLICE_CHUNKS = 4, SLICE_PIECES = SLICE_CHUNKS * CHUNK_PIECES;
+
+/* A piece's place in a line of shared memory. Eight neighbouring lanes take the same piece of each
+ * chunk in two lines, and this spreads them over all the banks. */
+__device__ __forceinline__ unsigned swizzled(unsigned line, unsigned piece) {
+    return piece ^ (piece / 8 | line % 2 * 2);
+}
 
 /* Where the setting is a count that only makes sense within limits. */
 inline int tuned_within(const cuda_device *device, const char *name, int otherwise, int least,

@@ -158,30 +158,34 @@ struct warp_task {
                                          const cuda_staged &input) const {
         constexpr int IN_FLIGHT = share_bytes(Layout) == 32 ? 2 : Layout == LAYOUT_CODES6 ? 3 : 4;
         int row = threadIdx.x % CUDA_STRIP;
-        float total = 0.0F;
-#pragma unroll 1
-        for (int at = first + threadIdx.x % WARP / CUDA_STRIP; at < end;
-             at += IN_FLIGHT * STEP_SHARES) {
-            packed_share packed[IN_FLIGHT];
+        int lane_share = threadIdx.x % WARP / CUDA_STRIP;
+        packed_share packed[IN_FLIGHT];
+        auto load = [&](int at) {
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; i++)
-                packed[i] =
-                    load_share<Layout>(matrix, strip, row, lesser(at + i * STEP_SHARES, end - 1));
-                /* A branch around the last steps would take their loads with it. */
+                packed[i] = load_share<Layout>(matrix, strip, row,
+                                               lesser(at + i * STEP_SHARES + lane_share, end - 1));
+        };
+        float total = 0.0F;
+        if (first >= end) return total;
+        /* Loads end the loop's body. At its start, nvcc would move each down to its use. */
+        load(first);
+#pragma unroll 1
+        for (int at = first;;) {
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                int share = lesser(at + i * STEP_SHARES, end - 1);
+            for (int i = 0; i < IN_FLIGHT; i++, at += STEP_SHARES) {
+                int share = at + lane_share;
+                if (share >= end) continue;
                 chunk_scaling scaling = scaling_of<Layout>(matrix, row, packed[i]);
-                float dot;
                 if constexpr (holds_integers(Layout))
-                    dot = dot_codes<Layout>(matrix, packed[i], scaling, input, share);
+                    total += dot_codes<Layout>(matrix, packed[i], scaling, input, share);
                 else
-                    dot = dot_floats<Layout>(matrix, packed[i], input, share) *
-                          (has_scales(Layout) ? scaling.scale[0] : 1.0F);
-                total += (at + i * STEP_SHARES < end ? 1.0F : 0.0F) * dot;
+                    total += dot_floats<Layout>(matrix, packed[i], input, share) *
+                             (has_scales(Layout) ? scaling.scale[0] : 1.0F);
             }
+            if (at >= end) return total;
+            load(at);
         }
-        return total;
     }
 };
 

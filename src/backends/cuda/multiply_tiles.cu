@@ -10,10 +10,12 @@
 namespace {
 
 constexpr int MOST_WARPS = 8, WARP_STRIPS = 4, WARP_ROWS = WARP_STRIPS * CUDA_STRIP;
-constexpr int SLICE_CHUNKS = 4, SLICE_PIECES = SLICE_CHUNKS * CHUNK_PIECES;
-constexpr int GROUP = 8 /* tokens */, STAGES = 3, LARGEST_TILE = 64;
-/* Before compute capability 8.0 there is one kernel, which skips its empty groups. */
-constexpr int OLDER_TILE = 32;
+constexpr int GROUP = 8 /* tokens */, STAGES = 3;
+/* A tile is one group or one of these. Before compute capability 8.0 the first of them serves
+ * alone, and skips its empty groups. */
+constexpr int MIDDLE_TILE = 32, LARGEST_TILE = 64;
+/* Warps that a multiprocessor has registers for. */
+constexpr int resident_warps(int tile_size) { return tile_size == GROUP ? 12 : 8; }
 static_assert(MOST_WARPS * WARP_ROWS * LARGEST_TILE <= CUDA_SPLIT_FLOATS, "sums fit a partial");
 
 struct tiles_job {
@@ -30,21 +32,15 @@ template <int Tokens> struct tile_shared {
     int input_rows[Tokens], output_rows[Tokens];
 };
 
-/* Spreads over all banks what eight neighbouring lanes read: a piece of each chunk of two tokens.
- */
-__device__ __forceinline__ int swizzled(int token, int piece) {
-    return piece ^ (piece / 8 | token % 2 * 2);
-}
-
 template <int Tokens, bool Older> struct tile_work {
     static constexpr int GROUPS = Tokens / GROUP, PAIRS = WARP_STRIPS / 2;
     const tiles_job &job;
     const cuda_part &part;
     tile_shared<Tokens> &shared;
     cuda_expert_tile tile;
-    int first_row;  /* of this warp */
-    int first, end; /* slices */
-    float units[WARP_STRIPS];
+    int first_row;                /* of this warp */
+    int first, end;               /* slices */
+    float stretches[WARP_STRIPS]; /* the inverses of their units */
     float sums[GROUPS][PAIRS][4];
 
     __device__ __forceinline__ const uint8_t *strip(int index) const {
@@ -56,7 +52,8 @@ template <int Tokens, bool Older> struct tile_work {
         int to = lesser(lesser(end * SLICE_CHUNKS, part.matrix.chunks), from + job.prefetch_chunks);
 #pragma unroll
         for (int s = 0; s < WARP_STRIPS; s++)
-            units[s] = unit_of(part.matrix, tile.expert, first_row + s * CUDA_STRIP);
+            stretches[s] =
+                inverse_of(unit_of(part.matrix, tile.expert, first_row + s * CUDA_STRIP));
 #pragma unroll 1
         for (int s = 0; s < WARP_STRIPS; s++) prefetch_chunks(part.matrix, strip(s), from, to);
     }
@@ -74,16 +71,17 @@ template <int Tokens, bool Older> struct tile_work {
     }
 
     /* Past the last chunk inputs are zero, and weights repeat it. */
-    __device__ __forceinline__ void copy_slice(int slice) {
-        int pieces = part.matrix.chunks * CHUNK_PIECES, piece = threadIdx.x % SLICE_PIECES;
-        int column = slice * SLICE_PIECES + piece, count = slice < end ? tile.count : 0;
-        const uint4 *halves =
-            reinterpret_cast<const uint4 *>(job.staged.halves) + lesser(column, pieces - 1);
-#pragma unroll 2
-        for (int token = threadIdx.x / SLICE_PIECES; token < count;
-             token += blockDim.x / SLICE_PIECES) {
-            uint4 *to = &shared.inputs[slice % STAGES][token][swizzled(token, piece)];
-            const uint4 *from = halves + (size_t)shared.input_rows[token] * pieces;
+    __device__ __forceinline__ void copy_slice(int slice, unsigned stage) {
+        unsigned pieces = part.matrix.chunks * CHUNK_PIECES, piece = threadIdx.x % SLICE_PIECES;
+        unsigned column = slice * SLICE_PIECES + piece, token = threadIdx.x / SLICE_PIECES;
+        const uint4 *halves = reinterpret_cast<const uint4 *>(job.staged.halves);
+        /* A thread's tokens are all even or all odd, so its place in their lines is the same. */
+        unsigned place = swizzled(token, piece), count = slice < end ? tile.count : 0;
+#pragma unroll 1
+        for (; token < count; token += blockDim.x / SLICE_PIECES) {
+            uint4 *to = &shared.inputs[stage][token][place];
+            const uint4 *from =
+                halves + (shared.input_rows[token] * pieces + lesser(column, pieces - 1));
             if (Older)
                 *to = column < pieces ? *from : make_uint4(0, 0, 0, 0);
             else
@@ -132,22 +130,24 @@ template <int Tokens, bool Older> struct tile_work {
 #pragma unroll
         for (int s = 0; s < WARP_STRIPS; s++) strips[s] = strip(s);
         load(first * SHARES);
+        unsigned stage = STAGES - 1;
 #pragma unroll 1
         for (unsigned step = first * SHARES; step < (unsigned)end * SHARES; step++) {
             half_scaling<Layout> scaling[WARP_STRIPS];
 #pragma unroll
             for (int s = 0; s < WARP_STRIPS; s++) {
                 now[s] = next[s];
-                scaling[s] = {matrix, g, now[s], units[s]};
+                scaling[s] = {matrix, g, now[s], stretches[s]};
             }
             load(step + 1);
             if (step % SHARES == 0) {
                 if (!Older) wait_for_copies<STAGES - 2>();
                 __syncthreads();
-                copy_slice(step / SHARES + STAGES - 1);
+                copy_slice(step / SHARES + STAGES - 1, stage); /* over the slice before */
+                stage = stage == STAGES - 1 ? 0 : stage + 1;
             }
             if (first_row >= matrix.rows) continue;
-            const uint4 *line = shared.inputs[step / SHARES % STAGES][g];
+            const uint4 *line = shared.inputs[stage][g];
 #pragma unroll
             for (int piece = 0; piece < PIECES; piece++) {
                 unsigned weights[PAIRS][2][4];
@@ -212,7 +212,7 @@ template <int Tokens, bool Older> struct tile_work {
 #pragma unroll
             for (int s = 0; s < WARP_STRIPS; s++)
                 sum_of(i, s) =
-                    sum_of(i, s) * factor * units[s] + biases[s] +
+                    sum_of(i, s) * factor * inverse_of(stretches[s]) + biases[s] +
                     addend_of(job.product, shared.output_rows[token_of(i)], row + s * CUDA_STRIP);
         }
 #pragma unroll
@@ -229,7 +229,7 @@ template <int Tokens, bool Older> struct tile_work {
 /* The grid is [tile of tokens][band of rows][split of the slices], so that blocks which run
  * together share their weights in the cache. */
 template <int Tokens, bool Older>
-__global__ void __launch_bounds__(MOST_WARPS *WARP, Tokens <= 16 ? 2 : 1)
+__global__ void __launch_bounds__(resident_warps(Tokens) * WARP, 1)
     tiles_kernel(const __grid_constant__ tiles_job job) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
     if (!Older) return; /* never launched, so not worth compiling */
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP, Tokens <= 16 ? 2 : 1)
     work.list_tokens();
     wait_for_earlier_kernels();
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++) work.copy_slice(first + stage);
+    for (int stage = 0; stage < STAGES - 1; stage++) work.copy_slice(first + stage, stage);
     with_layout(part.matrix.layout,
                 [&](auto layout) { work.template add_slices<decltype(layout)::value>(); });
     if (gridDim.z == 1 || work.join_splits()) work.write();
@@ -274,16 +274,20 @@ void launch_tiles(cuda_device *device, dim3 grid, int warps, const tiles_job &jo
 }
 
 /* One block adds up all the splits of a tile, so larger tiles can afford fewer. */
-dim3 choose_grid(const cuda_device *device, int bands, tiles_job *job) {
+dim3 choose_grid(const cuda_device *device, int warps, tiles_job *job) {
     const cuda_product &product = job->product;
+    int bands = count_bands(product, warps * WARP_ROWS);
     int slices = pieces_in(product.parts[0].matrix.chunks, SLICE_CHUNKS);
     job->tile_size = product.visits.tile_size, job->split_slices = slices;
     if (product.visits.experts) return dim3(product.visits.tile_count, bands);
     int filling = device->multiprocessors * tuned_within(device, "tile_fill", 90, 0, 400) / 100;
     int split_tokens = tuned_within(device, "split_tokens", 256, 0, 4096);
-    for (job->tile_size = tile_for(device, product.input.count);; job->tile_size /= 2) {
+    for (job->tile_size = tile_for(device, product.input.count);;
+         job->tile_size = job->tile_size == LARGEST_TILE ? MIDDLE_TILE : GROUP) {
         int tiles = pieces_in(product.input.count, job->tile_size);
-        int resident = tuned_within(device, "tile_resident", job->tile_size <= 16 ? 4 : 2, 1, 4);
+        int resident =
+            tuned_within(device, "tile_resident", resident_warps(job->tile_size), warps, 64) /
+            warps;
         int splits =
             lesser(resident * device->multiprocessors, job->split.blocks) / (bands * tiles);
         job->split_slices =
@@ -298,26 +302,23 @@ dim3 choose_grid(const cuda_device *device, int bands, tiles_job *job) {
 } // namespace
 
 int tile_for(const cuda_device *device, int tokens) {
-    int largest = device->capability < 80 ? OLDER_TILE : LARGEST_TILE;
-    int most = tuned_within(device, "tile_tokens", largest, GROUP, largest), size = GROUP;
-    while (size < tokens && 2 * size <= most) size *= 2;
-    return size;
+    int most = cuda_tuned(device, "tile_tokens", LARGEST_TILE);
+    if (tokens <= GROUP || most < MIDDLE_TILE) return GROUP;
+    bool large = tokens > MIDDLE_TILE && most >= LARGEST_TILE && device->capability >= 80;
+    return large ? LARGEST_TILE : MIDDLE_TILE;
 }
 
 void multiply_tiles(cuda_device *device, const cuda_product &product,
                     const cuda_product_space &space) {
-    const cuda_staged &all = space.staged;
-    tiles_job job = {product, {NULL, NULL, NULL, all.halves, all.factors}, space.split, 0, 0, 0};
-    stage_input(device, product.input, job.staged);
+    tiles_job job = {product, space.staged, space.split, 0, 0, 0};
     int warps = tuned_within(device, "tile_warps", 4, 1, MOST_WARPS);
-    dim3 grid = choose_grid(device, count_bands(product, warps * WARP_ROWS), &job);
+    dim3 grid = choose_grid(device, warps, &job);
     job.prefetch_chunks = chunks_in_bytes(product.parts[0].matrix,
                                           tuned_within(device, "tile_prefetch", 2048, 0, 1 << 20));
-    if (device->capability < 80) return launch_tiles<OLDER_TILE, true>(device, grid, warps, job);
+    if (device->capability < 80) return launch_tiles<MIDDLE_TILE, true>(device, grid, warps, job);
     switch (job.tile_size) {
-    case 8: return launch_tiles<8>(device, grid, warps, job);
-    case 16: return launch_tiles<16>(device, grid, warps, job);
-    case 32: return launch_tiles<32>(device, grid, warps, job);
+    case GROUP: return launch_tiles<GROUP>(device, grid, warps, job);
+    case MIDDLE_TILE: return launch_tiles<MIDDLE_TILE>(device, grid, warps, job);
     default: return launch_tiles<LARGEST_TILE>(device, grid, warps, job);
     }
 }

@@ -30,7 +30,8 @@ static bool has_min_scale(const block_info *info) {
 static void describe_scales(const block_info *info, cuda_matrix *m) {
     cuda_scaling *s = &m->scaling;
     int bytes = scale_bytes(info->scale_format);
-    m->scales.bytes = has_min_scale(info) ? 2 * bytes : bytes;
+    s->wide_min_mask = has_min_scale(info) && bytes == 4 ? UINT32_MAX : 0;
+    m->scales.bytes = has_min_scale(info) && !s->wide_min_mask ? 2 * bytes : bytes;
     m->scales.shift = __builtin_ctz(info->block_values / CUDA_CHUNK);
     s->scale_form = info->scale_format == SCALE_F16 ? SCALES_F16
                     : bytes == 1                    ? SCALES_EXPONENT
@@ -52,6 +53,7 @@ static void describe_groups(const block_info *info, cuda_matrix *m) {
                                                : GROUPS_BYTES;
     if (grouped) m->groups.bytes = halved || info->has_mins ? 2 : 1;
     if (info->mins_are_zero_points) m->groups = (cuda_plane){.bytes = 1, .shift = m->scales.shift};
+    if (s->wide_min_mask) m->groups = m->scales;
     for (int half = 0; half < 2; half++) {
         s->group_scale_at[half] = !grouped ? CUDA_NO_GROUP_SCALE : halved ? half : 0;
         s->group_min_at[half] = info->mins_are_zero_points    ? 0
@@ -80,6 +82,7 @@ cuda_matrix repack_shape(const weight *source) {
     append_plane(&m, &m.high_bits);
     append_plane(&m, &m.scales);
     append_plane(&m, &m.groups);
+    if (m.groups.bytes == 0) m.groups = (cuda_plane){0}; /* it is read all the same */
     /* Whole cache lines, or as near as half a percent more bytes allows. */
     int64_t alignment = 128;
     while (alignment > CELL && round_up(m.strip_bytes, alignment) > m.strip_bytes * 1.005)
@@ -224,7 +227,9 @@ static void pack_block(row_writer *w, const uint8_t *from, int64_t first_chunk, 
     size_t bytes = (size_t)scale_bytes(info->scale_format);
     uint8_t *scales = cell_of(w, w->shape->scales, first_chunk);
     memcpy(scales, &block.scale, bytes);
-    if (has_min_scale(info)) memcpy(scales + bytes, &block.min_scale, bytes);
+    if (has_min_scale(info))
+        memcpy(bytes == 4 ? cell_of(w, w->shape->groups, first_chunk) : scales + bytes,
+               &block.min_scale, bytes);
     for (int at = 0; at < values; at += CUDA_CHUNK) {
         int64_t chunk = first_chunk + at / CUDA_CHUNK;
         int group = at / info->group_values;

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/product_check.h"
 #include "base/common.h"
 #include "base/error.h"
 #include "plan/random_plan.h"
@@ -147,6 +148,7 @@ static bool needs(const op *o, check_kind kind) {
 lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
                             lathe_error *error) {
     static atomic_bool passed[KV_Q8 + 1][CHECK_KINDS];
+    TRY(product_check_run(p, error));
     for (const op *o = p->ops; o < p->ops + p->op_count; o++)
         for (check_kind kind = 0; kind < CHECK_KINDS; kind++) {
             if (passed[type][kind] || !needs(o, kind)) continue;
