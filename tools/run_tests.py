@@ -22,7 +22,14 @@ LINT_CHECKS = ["clang-format", "clang-tidy", "ruff", "ruff-format", "mypy", "lay
 REFERENCE_TESTS = Path("tests/reference")
 # The pytest files that also run on a sanitized build.
 LOADS_LIBRARY = ["test_chat_prompt.py", "test_replies.py", "test_tokenizer.py"]
-ASAN_TESTS = ["test_cli*.py", "test_hub*.py", "test_bad_models.py", "test_fuzz.py", *LOADS_LIBRARY]
+ASAN_TESTS = [
+    "test_cli*.py",
+    "test_hub*.py",
+    "test_bad_models.py",
+    "test_apr_files.py",
+    "test_fuzz.py",
+    *LOADS_LIBRARY,
+]
 TSAN_TESTS = ["test_server*.py"]
 SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_ASAN = {"test_fuzz.py"}
