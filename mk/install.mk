@@ -12,7 +12,7 @@ ifeq ($(ON_MACOS),)
 	@$(CC) -r -nostdlib $(if $(filter -flto%,$(CFLAGS)),-flinker-output=nolto-rel) -o $(@:.a=.o) $^
 	@$(OBJCOPY) --wildcard --keep-global-symbol='lathe_*' $(@:.a=.o)
 else
-	@$(LD) -r -exported_symbols_list mk/exports.list -o $(@:.a=.o) $^
+	@$(CC) -r -nostdlib $(EXPORT_FLAGS) -o $(@:.a=.o) $^
 endif
 	@rm -f $@
 	@$(AR) rcs $@ $(@:.a=.o)
@@ -66,7 +66,7 @@ install: all $(STATIC_LIBRARY)
 	chmod 755 "$$root/bin/lathe"; \
 	ln -sf $(LIBRARY_FILE) "$$root/lib/$(LIBRARY_LINK)"; \
 	manual=$$($(BUILD)/lathe manual); printf '%s\n' "$$manual" | place $(MANUAL_PAGE); \
-	rm -rf "$$root/lib/lathe"; \
+	rm -f "$$root"/lib/lathe/liblathe-*.so; \
 	for file in $(PLUGIN_FILES); do \
 		[ ! -e $$file ] || place lib/lathe/$${file##*/} <$$file; \
 	done; \
@@ -78,7 +78,8 @@ install: all $(STATIC_LIBRARY)
 uninstall:
 	@set -e; $(find_root); [ -d "$$root" ] || exit 0; cd "$$root"; \
 	for pair in $(INSTALLED_FILES) :lib/$(LIBRARY_LINK) :$(MANUAL_PAGE); do rm -f $${pair#*:}; done; \
-	rm -rf lib/lathe lib/cmake/lathe share/doc/lathe
+	rm -f lib/lathe/liblathe-*.so $(addprefix lib/lathe/,$(notdir $(MLX_RUNTIME_FILES))); \
+	rmdir lib/lathe lib/cmake/lathe share/doc/lathe/* share/doc/lathe 2>/dev/null || true
 
 PACKAGES ?= $(BUILD)/packages
 ARCHIVE_NAME := lathe-$(VERSION)-$(if $(ON_MACOS),macos,linux)-$(ARCHITECTURE)
@@ -90,7 +91,7 @@ stage = $(MAKE) -o all install PREFIX=$(1) DESTDIR="$$work/$(2)" $(if $(ON_MACOS
 	done
 
 package: all $(STATIC_LIBRARY)
-	@set -e; mkdir -p $(PACKAGES); work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	+@set -e; mkdir -p $(PACKAGES); work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(call stage,/usr/local,archive); \
 	mv "$$work/archive/usr/local" "$$work/$(ARCHIVE_NAME)"; \
 	tar -czf $(PACKAGES)/$(ARCHIVE_NAME).tar.gz -C "$$work" \

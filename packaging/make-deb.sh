@@ -30,7 +30,7 @@ find usr -type f -exec md5sum {} + | sort -k 2 >DEBIAN/md5sums
 # toolkit's, only leave a plug-in unusable when they are missing.
 mkdir debian
 : >debian/control
-depends=$(find usr/bin usr/lib -type f \( -path 'usr/bin/*' -o -name '*.so*' \) \
+depends=$(find "$root/usr/bin" "$root/usr/lib" -type f \( -name lathe -o -name '*.so*' \) \
     -exec dpkg-shlibdeps -O --warnings=0 --ignore-missing-info -xlathe {} +)
 rm -r debian
 

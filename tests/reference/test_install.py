@@ -116,8 +116,8 @@ def test_the_deb_names_its_libraries_and_runs_a_model(packages, model, tmp_path)
 def test_install_and_uninstall(model, tmp_path):
     place = "/opt/it's A&B"
     root, settings = tmp_path / place[1:], [f"DESTDIR={tmp_path}", f"PREFIX={place}"]
-    (root / "lib").mkdir(parents=True)
-    (root / "lib/libother.so").touch()
+    (root / "lib/lathe").mkdir(parents=True)
+    (root / "lib/lathe/notes").touch()
     make("install", *settings)
     make("install", *settings)
     check_command(root / "bin/lathe", model)
@@ -128,7 +128,7 @@ def test_install_and_uninstall(model, tmp_path):
         unit = (root / "lib/systemd/system/lathe.service").read_text()
         assert f'ExecStart="{place}/bin/lathe" serve' in unit
     make("uninstall", *settings)
-    assert files_in(root) == {"lib/libother.so"}
+    assert files_in(root) == {"lib/lathe/notes"}
 
 
 def test_a_prefix_may_start_with_a_tilde(tmp_path):
@@ -162,6 +162,25 @@ def story(prefix, tmp_path_factory):
 
 def test_pkg_config(story, model):
     assert run(story, model).stdout == SCRIPT_TEXT
+
+
+def test_the_command_and_the_library_find_an_installed_plugin(prefix, story, model, tmp_path):
+    """The scripted back end stands in for CUDA's. With this script it says "A"."""
+    script = tmp_path / "script"
+    script.write_bytes(b"".join(n.to_bytes(4, "little") for n in [0, 2, 65, 258]))
+    env = {"SCRIPT_FILE": str(script), "SCRIPT_TRANSCRIPT": str(tmp_path / "transcript")}
+    copy = shutil.copytree(prefix, tmp_path / "copy", symlinks=True)
+    shutil.rmtree(copy / "lib/lathe", ignore_errors=True)
+    (copy / "lib/lathe").mkdir()
+    shutil.copy(BUILD / "liblathe-scripted.so", copy / "lib/lathe/liblathe-cuda.so")
+    (tmp_path / "link").symlink_to(copy / "bin/lathe")
+    arguments = ["run", model, "Hi", "--device", "cuda", "--temperature", "0"]
+    assert run(tmp_path / "link", *arguments, env=env).stdout == "A\n"
+    env["DYLD_LIBRARY_PATH" if ON_MACOS else "LD_LIBRARY_PATH"] = str(copy / "lib")
+    assert run(story, model, env=env).stdout == "A"
+    # Outside an installation, the folders above the program are not searched.
+    (copy / "bin").rename(copy / "downloads")
+    assert "liblathe-cuda.so" in run(copy / "downloads/lathe", *arguments, status=1).stderr
 
 
 def test_find_package(prefix, model, tmp_path):
