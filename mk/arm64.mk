@@ -20,7 +20,7 @@ test-build-arm64:
 		CORE_PACKAGES= COMMAND_PACKAGES= $(ARM64_TESTS:%=$(BUILD)-arm64/emulated/%)
 
 # On another processor, clang-tidy would see the ARM64 kernels as an empty file.
-ifneq ($(shell command -v $(ARM64_CC)),)
+ifneq ($(shell command -v $(ARM64_CC) 2>/dev/null),)
 ARM64_CHECKED := $(TIDY)/src/backends/cpu/kernels/arm_i8mm.c.passed
 $(ARM64_CHECKED): TIDY_FLAGS := --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm
 $(ARM64_CHECKED): package_flags :=

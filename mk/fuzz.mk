@@ -44,4 +44,6 @@ fuzz:
 	@$(MAKE) BUILD=$(BUILD)-fuzz CC='$(FUZZ_CC)' SANITIZE=address,undefined,fuzzer-no-link \
 		CFLAGS='-O1 -g1' fuzz-programs
 
+ifeq ($(ON_MACOS),) # its linker has no --wrap
 test-programs: $(if $(findstring address,$(SANITIZE)),$(FUZZ_PROGRAMS) $(BUILD)/fuzz/fail_allocations)
+endif

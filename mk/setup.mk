@@ -34,7 +34,7 @@ python-packages-full: python-packages
 LLAMA_CPP_VERSION := 9222
 LLAMA_CPP_HOME := .tools/llama.cpp-$(LLAMA_CPP_VERSION)
 ifeq ($(LLAMA_CPP_BIN),)
-ifneq ($(wildcard $(LLAMA_CPP_HOME)/installed)$(shell command -v micromamba),)
+ifneq ($(wildcard $(LLAMA_CPP_HOME)/installed)$(shell command -v micromamba 2>/dev/null),)
 override LLAMA_CPP_BIN := $(CURDIR)/$(LLAMA_CPP_HOME)/bin
 endif
 endif

@@ -46,7 +46,9 @@ int command_convert(int argc, char **argv) {
     int64_t threads = 0;
     const cli_option flags[] = {
         {"type", "T", "f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 (default: as in IN)",
-         .text = &options.type},
+         .text = &options.type,
+         .choices = (const char *[]){"f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m",
+                                     "q4_0", NULL}},
         {"portable", NULL, "Keep an .apr file to the types that the format's other readers take",
          .flag = &options.portable},
         {"force", NULL, "Replace OUT if it exists", .flag = &options.replace},

@@ -56,7 +56,7 @@ class Browser:
 
 class Tab:
     def __init__(self, browser, context, url):
-        self.browser = browser
+        self.browser, self.context = browser, context
         target = browser.call("Target.createTarget", url="about:blank", **context)
         self.session = browser.call("Target.attachToTarget", flatten=True, **target)["sessionId"]
         for domain in ["Runtime", "Log", "Network"]:
@@ -115,6 +115,11 @@ class Tab:
         event["windowsVirtualKeyCode"] = KEY_CODES[key]
         self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **event)
         self.call("Input.dispatchKeyEvent", type="keyUp", **event)
+
+    def clipboard(self):
+        permissions = ["clipboardReadWrite", "clipboardSanitizedWrite"]
+        self.browser.call("Browser.grantPermissions", permissions=permissions, **self.context)
+        return self.js("navigator.clipboard.readText()")
 
     def resize(self, width, height):
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}

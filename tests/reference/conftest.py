@@ -11,11 +11,17 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("LATHE_BUILD", "build")
 LIBRARY = BUILD / ("liblathe.dylib" if sys.platform == "darwin" else "liblathe.so")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOT_ON_MACOS = {
+    "test_cuda": "macOS has neither CUDA nor its host shim",
+    "test_fuzz": "the fuzz targets need the linker's --wrap, which macOS lacks",
+    "test_soak": "the soak test counts open files in /proc, which macOS lacks",
+}
 
 
 def pytest_runtest_setup(item):
-    if sys.platform == "darwin" and item.path.name.startswith("test_cuda"):
-        pytest.skip("macOS has neither CUDA nor its host shim")
+    for start, reason in NOT_ON_MACOS.items():
+        if sys.platform == "darwin" and item.path.name.startswith(start):
+            pytest.skip(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -235,6 +235,7 @@ COMPLETIONS = {
     "run -n 5 mod": "run -n 5 model.gguf",
     "run model.gguf mod": "run model.gguf mod",
     "run --chat-template mod": "run --chat-template model.gguf",
+    "convert a b --type q6": "convert a b --type q6_k",
     "rm tin": "rm tiny:1b",
     "run tiny:1": "run tiny:1b",
 }

@@ -154,6 +154,12 @@ def test_a_conversation_by_keyboard(stage, page):
     page.prefer("dark")
     picture(page, "dark")
 
+    page.clipboard()
+    for place, text in [(".code", page.texts("pre")[0]), (".about", SHOWCASE)]:
+        page.click(f"{place} button", "Copy")
+        page.wait(f"$('{place} button').textContent != 'Copy'")
+        assert page.clipboard() == text
+
     page.click("#prompt")
     stage.script(f"Gladly.{END}")
     ask(page, "Thanks")
@@ -369,6 +375,9 @@ def test_the_key_is_asked_for_from_another_machine(models, open_tab, tmp_path):
         stage.script_path.write_bytes(b"".join(n.to_bytes(4, "little") for n in [0, 2, 65, 258]))
         ask(page, "Hello")
         assert page.texts(ANSWER) == ["A"]
+        page.click(".about button", "Copy")  # such a page has no clipboard
+        page.wait("getSelection().toString().trim() == 'A'")
+        page.click("#prompt")
     ask(page, "Are you there?")
     assert page.texts("#notice") == ["The server cannot be reached."]
 

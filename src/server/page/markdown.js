@@ -3,7 +3,7 @@ import { copyButton, element } from "./dom.js";
 import { highlight } from "./highlight.js";
 import { renderInline } from "./inline.js";
 
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})\s*(\S*)/;
+const FENCE = /^( *)(`{3,}(?![^`]*`)|~{3,})\s*(\S*)/;
 const HEADING = /^ {0,3}(#{1,6})(?: |$)/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-+*]|\d{1,9}[.)])(?: {1,4}|$)/;
