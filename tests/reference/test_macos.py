@@ -77,8 +77,10 @@ def test_the_tree_builds_for_apple_silicon(tmp_path):
         "FLAGS_neon": "-mcpu=apple_m1",
         "FLAGS_i8mm": "-mcpu=apple_m2",
     }
+    mlx = [path.relative_to(ROOT).with_suffix(".o") for path in ROOT.glob("src/backends/mlx/*.c")]
+    targets = ["test-programs", *(build / "obj" / path for path in mlx)]
     result = subprocess.run(
-        ["make", "--keep-going", "test-programs", *(f"{k}={v}" for k, v in settings.items())],
+        ["make", "-k", "-j2", *targets, *(f"{k}={v}" for k, v in settings.items())],
         cwd=ROOT,
         env={"PATH": os.environ["PATH"], "HOME": tmp_path, "PKG_CONFIG_LIBDIR": tmp_path},
         capture_output=True,
