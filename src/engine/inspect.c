@@ -159,14 +159,12 @@ static void add_habits(report *r, json_object *root, const model_traits *traits)
 
 /* A model whose tokenizer cannot be read is still worth describing. */
 static void add_template(report *r, json_object *root, const blueprint *b) {
-    lathe_tokenizer *tokenizer = NULL;
     lathe_error error;
-    bool loaded = !tokenizer_load(b->source, b->options.chat_template, &tokenizer, &error);
+    bool has_template;
+    bool loaded = !tokenizer_survey(b->source, b->options.chat_template, &has_template, &error);
     r->failed |= !loaded && error.status == LATHE_ERROR_MEMORY;
     if (!loaded) blueprint_log(b, true, "the model cannot run: %s", error.message);
-    report_add(r, root, "has_chat_template",
-               json_object_new_boolean(loaded && lathe_chat_template(tokenizer)));
-    if (loaded) lathe_tokenizer_free(tokenizer);
+    report_add(r, root, "has_chat_template", json_object_new_boolean(has_template));
 }
 
 static void add_tensor(report *r, json_object *list, const char *name, const char *type,

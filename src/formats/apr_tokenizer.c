@@ -96,11 +96,16 @@ static int32_t guess_type(string_view token, bool is_first) {
     return is_listed(token, shown, COUNT_OF(shown)) ? GGUF_USER_DEFINED : GGUF_CONTROL;
 }
 
-static lathe_status guess_types(apr_reader *r) {
+static lathe_status guess_types(apr_reader *r, bool is_byte_level) {
     const metadata_array *tokens = &r->arrays[APR_VOCABULARY];
     int32_t *types = reader_allocate(r->source, tokens->count * sizeof *types);
     if (!types) return FAIL_MEMORY(r->error);
     for (size_t i = 0; i < tokens->count; i++) types[i] = guess_type(tokens->strings[i], i == 0);
+    /* Byte-level tokenizers add their tokens at either end. Qwen has a plain <s> in between. */
+    size_t first = 0, end = is_byte_level ? tokens->count : 0;
+    while (first < end && types[first] != GGUF_NORMAL) first++;
+    while (first < end && types[end - 1] != GGUF_NORMAL) end--;
+    for (size_t i = first; i < end; i++) types[i] = GGUF_NORMAL;
     r->arrays[APR_TOKEN_TYPES] = (metadata_array){.count = tokens->count, .integers = types};
     return LATHE_OK;
 }
@@ -233,7 +238,7 @@ lathe_status apr_adapt_tokenizer(apr_reader *r) {
     if (splitting) TRY(apr_supply(r, KEY("pre"), json_object_new_string(splitting)));
     for (const apr_key *key = APR_PLAIN_KEYS; key->apr; key++)
         TRY(apr_share(r, key->gguf, json_get(r->metadata, key->apr)));
-    if (!r->arrays[APR_TOKEN_TYPES].count) TRY(guess_types(r));
+    if (!r->arrays[APR_TOKEN_TYPES].count) TRY(guess_types(r, is_byte_level));
     if (!is_byte_level && !r->arrays[APR_SCORES].count && r->arrays[APR_MERGES].count)
         TRY(score_by_merges(r));
     TRY(find_template(r));

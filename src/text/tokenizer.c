@@ -129,6 +129,18 @@ lathe_status tokenizer_load(const checkpoint *source, const char *template_overr
     return status;
 }
 
+lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,
+                              bool *has_template, lathe_error *error) {
+    *has_template = false;
+    lathe_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
+    if (!tokenizer) return FAIL_MEMORY(error);
+    tokenizer->is_surveyed = true;
+    lathe_status status = load(tokenizer, source, template_override, error);
+    *has_template = status == LATHE_OK && lathe_chat_template(tokenizer);
+    lathe_tokenizer_free(tokenizer);
+    return status;
+}
+
 lathe_status lathe_tokenizer_open(const char *path, lathe_tokenizer **tokenizer,
                                   lathe_error *error) {
     if (!path || !tokenizer)

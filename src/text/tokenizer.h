@@ -10,6 +10,9 @@
  * gives LATHE_ERROR_NOT_FOUND. */
 lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
                             lathe_tokenizer **out, lathe_error *error);
+/* Checks that it would load, but for the merges, which are most of the work. */
+lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,
+                              bool *has_template, lathe_error *error);
 
 /* One more than the highest id. A model may have more logits: those ids decode to nothing. */
 int32_t tokenizer_size(const lathe_tokenizer *tokenizer);

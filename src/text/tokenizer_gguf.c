@@ -154,7 +154,7 @@ static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *so
     const metadata_array *merges = checkpoint_array(source, KEY("merges"));
     if (!merges || (merges->count > 0 && !merges->strings))
         return fail_on_array(KEY("merges"), error);
-    for (size_t i = 0; i < merges->count; i++)
+    for (size_t i = 0; i < merges->count && !tokenizer->is_surveyed; i++)
         TRY(bpe_add_merge_line(&tokenizer->model, merges->strings[i].data,
                                merges->strings[i].length, error));
     return LATHE_OK;
@@ -213,7 +213,7 @@ static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpo
     const metadata_array *scores = checkpoint_array(source, KEY("scores"));
     if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
         return fail_on_array(KEY("scores"), error);
-    bpe_add_scored_merges(&tokenizer->model, scores->floats);
+    if (!tokenizer->is_surveyed) bpe_add_scored_merges(&tokenizer->model, scores->floats);
     tokenizer->model.fuse_unknown = true;
     return read_named_tokens(tokenizer, config, true, error);
 }

@@ -32,6 +32,7 @@ struct lathe_tokenizer {
     bpe_model model;
     token_frame before, after; /* BOS and EOS, where the model expects them */
     bool has_leading_space;    /* SentencePiece's, which decoding removes */
+    bool is_surveyed;          /* it will never encode, so a GGUF's merges are left unread */
     infill_markers infill;
     chat_templates chat;
 };

@@ -143,6 +143,14 @@ def test_a_known_vocabulary_needs_nothing_else(lathe, real_model, path):
     assert lathe("template", path, stdin=MESSAGES).stdout == "!" + prompt
 
 
+def test_only_tags_at_the_ends_of_a_vocabulary_are_special(lathe, path):
+    pieces = ["<a>", *"<>as", "<s>", "Ġ", "<think>", "<unk>"]
+    metadata = {"tokenizer.vocabulary": pieces, "tokenizer.merges": []}
+    write_apr(path, metadata | {"tokenizer.pre_type": "qwen2"}, {})
+    ids = json.loads(lathe("tokenize", path, stdin="<a><s><think>").stdout)
+    assert [pieces[i] for i in ids] == ["<a>", *"<s>", "<think>"]
+
+
 @pytest.mark.parametrize("scores", [None, [0.0] * 265 + [-3, -1.5e0, -2.0, -1e9]])
 def test_sentencepiece_by_merges_or_scores(lathe, path, scores):
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcde"]
