@@ -19,6 +19,7 @@ sys.path.insert(0, str(REFERENCE))
 MODEL_SOURCES = ["formats/*.c", "models/*.c", "quant/*.c", "plan/weight.c"]
 SOURCES = {
     "gguf": [*MODEL_SOURCES, "text/tokenizer_gguf.c"],
+    "apr": ["formats/apr*.c", "text/tokenizer_gguf.c"],
     "safetensors": MODEL_SOURCES,
     "tokenizer": ["text/tokenizer*.c"],
     "jinja": ["text/jinja/*.c"],
@@ -199,6 +200,37 @@ def gguf_seeds(scratch):
         yield gguf_header(scratch / "model.gguf")
 
 
+def apr_seeds():
+    from apr_files import HEADER, Entry, apr_bytes
+
+    shapes = {"architecture": "llama", "num_layers": 1, "n_heads": 2, "rope_type": 0}
+    shapes |= {"hidden_size": WIDTH, "ffn_dim": WIDTH}
+    kept = {"general.architecture": "llama", "tokenizer.ggml.model": "llama"}
+    kept |= {f"llama.{x}_length": WIDTH for x in ["context", "embedding", "feed_forward"]}
+    kept |= {"llama.block_count": 1, "llama.attention.head_count": 2}
+    kept |= {"llama.attention.layer_norm_rms_epsilon": 1e-5, "tokenizer.ggml.eos_token_ids": [1]}
+    words = {"tokenizer.vocabulary": list(VOCABULARY), "tokenizer.merges": MERGES}
+    scores = {"tokenizer.scores": [i / -2 for i in VOCABULARY.values()]}
+    byte_level = {"tokenizer.model": "gpt2", "tokenizer.pre_type": "qwen2"}
+    typed = {key: {"t": "u32", "v": value} for key, value in kept.items()}
+    for metadata, has_gguf_names, code, size in [
+        (shapes, False, 128, 2304),
+        (shapes | {"architecture": "mistral"}, False, 129, 4100),
+        (shapes | byte_level | {"chat_template": TEMPLATE}, True, 12, 2304),
+        (shapes | {"original_format": "gguf", "tokenizer.token_type": [1] * 20}, False, 12, 9216),
+        (scores | {"lathe.gguf": kept, "tied_embeddings": True}, True, 8, 4352),
+        (scores | {"gguf.kv": typed}, False, 6, 2816),
+    ]:
+        entries = {"output.weight": Entry(code, (WIDTH, WIDTH), bytes(size * has_gguf_names))}
+        for name, gguf_name in LLAMA_TENSORS.items():
+            matrix, norm = Entry(code, (WIDTH, WIDTH), bytes(size)), Entry(1, (WIDTH,), bytes(128))
+            chosen = gguf_name if has_gguf_names else f"model.{name}"
+            entries[f"{chosen}.weight"] = norm if "norm" in name else matrix
+        data = apr_bytes(metadata | words, entries)
+        *_, length, index_at, data_at, _ = HEADER.unpack_from(data)
+        yield data[: 64 + length] + b"\f" + data[index_at:data_at]
+
+
 # ---- Text ----
 
 PIECES = (
@@ -290,6 +322,7 @@ def reply_seeds():
 def all_seeds(scratch, with_families):
     kinds = {
         "gguf": gguf_seeds(scratch),
+        "apr": apr_seeds(),
         "safetensors": folder_seeds(),
         "tokenizer": tokenizer_seeds(),
         "jinja": jinja_seeds(),
