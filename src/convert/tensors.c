@@ -375,7 +375,7 @@ void conversion_draft_tensors(conversion *c) {
     if (!keeps_names) respell_tensors(c);
     if (left_out)
         conversion_log(c, true,
-                       "left out %zu tensors that lathe does not use for text, such as those for "
+                       "left out %zu tensor%s that lathe does not use for text, such as those for "
                        "images or sound",
-                       left_out);
+                       left_out, left_out == 1 ? "" : "s");
 }
