@@ -5,7 +5,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/common.h"
 #include "base/json.h"
 #include "convert/conversion.h"
 #include "convert/output.h"
@@ -13,7 +12,7 @@
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
-static const target *const TARGETS[] = {&gguf_target, &apr_target};
+static const target *const TARGETS[] = {&gguf_target, &apr_target, NULL};
 
 void conversion_log(const conversion *c, bool is_warning, const char *format, ...) {
     if (!c->options.log) return;
@@ -42,8 +41,8 @@ static lathe_status read_options(conversion *c, const char *output_path,
             "as %.*s",
             (int)(extension - output_path), output_path);
     c->target = &safetensors_target;
-    for (size_t i = 0; extension && i < COUNT_OF(TARGETS); i++)
-        if (strcasecmp(extension, TARGETS[i]->extension) == 0) c->target = TARGETS[i];
+    for (const target *const *each = TARGETS; extension && *each; each++)
+        if (strcasecmp(extension, (*each)->extension) == 0) c->target = *each;
     c->draft.is_portable = c->options.portable;
     if (c->options.portable && (!extension || strcasecmp(extension, ".apr") != 0))
         return FAIL(error, LATHE_ERROR_ARGUMENT, "only an .apr file has a portable form");
