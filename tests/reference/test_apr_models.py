@@ -20,7 +20,7 @@ from apr_files import (
 )
 from gguf_files import write_gguf
 from library import LatheError, Model, mean_kl, relative_error
-from tiny_models import make_model, save_model, tokenizer, transformers_logits
+from tiny_models import DESIGNS, make_model, save_model, tokenizer, transformers_logits
 
 TOKENS = list(range(0, 512, 16))
 AS_F32 = partial(as_gguf_type, "F32")
@@ -198,3 +198,19 @@ def test_converting_the_formats_own_types(lathe, kind, tmp_path):
         with Model(tmp_path / name, "reference") as model:
             expected, logits = transformers_logits(oracle, TOKENS), model.logits(TOKENS)
         assert relative_error(expected, logits) < (5e-5 if is_exact else 0.2)
+
+
+@pytest.mark.parametrize("variant", ["llama-3", "mistral", "qwen2-yarn", "qwen3", *DESIGNS])
+def test_every_family_goes_from_gguf_to_apr_and_back(lathe, variant, tmp_path):
+    folder, experts = save_model(make_model(variant), tmp_path), "MXFP4" * (variant == "gpt_oss")
+    source = write_gguf(folder, tmp_path / "m.gguf", "Q5_0", expert_kind=experts)
+    apr, back = tmp_path / "m.apr", tmp_path / "back.gguf"
+    lathe("convert", source, apr, "--threads", 1)
+    lathe("convert", apr, back, "--threads", 1)
+    (keys, tensors), (keys_back, tensors_back) = read_gguf(source), read_gguf(back)
+    assert tensors_back == tensors
+    assert keys_back.items() >= keys.items()
+    greedy = ["Hello", "--temperature", 0, "-n", 32, "--threads", 1, "--device", "cpu"]
+    assert len({lathe("run", path, *greedy).stdout for path in [source, apr, back]}) == 1
+    with Model(source) as original, Model(apr) as converted:
+        assert np.array_equal(original.logits(TOKENS), converted.logits(TOKENS))
