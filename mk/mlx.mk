@@ -63,3 +63,10 @@ $(MLX_PLUGIN): $(call objects_of,$(wildcard src/backends/mlx/*.c)) $(MLX_WRAPPER
 # A second make, because the first may have just installed MLX.
 test-build-mlx: python-packages test-build
 	@$(MAKE) mlx
+
+# The one command for a Mac's owner. The names travel in the environment, as for `run`.
+metal-check: export LATHE_CHECK_MODEL = $(value MODEL)
+metal-check: test-packages mlx-package
+	@$(MAKE) $(IN_PARALLEL) --silent all mlx $(BUILD)/tests/test_backends
+	@python3 bench/check_metal.py --build '$(BUILD)' $(CHECK_FLAGS) -- "$$LATHE_CHECK_MODEL" \
+		$(if $(GGUF),"$$GGUF")

@@ -155,7 +155,8 @@ def unit_stages(build: str, full: bool) -> Iterator[Stage]:
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
             if program.exists() or not each.endswith("-tsan"):
                 yield str(program), partial(run_unit_tests, each, str(program))
-    yield "MLX's conformance", partial(run_unit_tests, build, f"{build}/tests/test_backends", "mlx")
+    on_mlx = ["env", *([] if full else ["LATHE_TEST_SHORT=1"]), f"{build}/tests/test_backends"]
+    yield "test_backends on MLX", partial(run_unit_tests, build, *on_mlx, "mlx")
     for test, *arguments in (["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]):
         yield f"{test} on ARM64", partial(run_on_arm64, f"{build}-arm64", test, *arguments)
 

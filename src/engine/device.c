@@ -166,6 +166,8 @@ static lathe_status prepare_plugin(device *d, const blueprint *b, const plugin_d
                                    lathe_error *error) {
     const backend *loaded = NULL;
     TRY(plugin_load(plugin->variable, plugin->file, &loaded, error));
+    if (plugin == &MLX && (b->options.cpu_layers > 0 || b->options.cpu_expert_layers > 0))
+        blueprint_log(b, true, "MLX runs the whole model, so no layers or experts go to the CPU");
     return prepare(d, b, loaded, plugin->class, error);
 }
 
