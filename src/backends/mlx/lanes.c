@@ -47,7 +47,9 @@ lathe_status lanes_init(lane_set *set, int32_t window, int64_t blocks, int32_t m
 static void clear_lane(const lane_set *set, lane *l) {
     for (int32_t i = 0; i < set->part_count; i++) mx_hold(&l->arrays[i], NULL);
     free(l->slots);
-    *l = (lane){.arrays = l->arrays};
+    l->slots = NULL;
+    l->first = l->capacity = l->end = 0;
+    l->last_step = 0;
 }
 
 void lanes_free(lane_set *set) {
