@@ -225,8 +225,7 @@ static void release_op(prepared_op *prepared, int64_t states) {
     matrix_free(&prepared->in);
     matrix_free(&prepared->up);
     matrix_free(&prepared->down);
-    for (size_t i = 0; i < COUNT_OF(prepared->constants); i++)
-        mx_hold(&prepared->constants[i], NULL);
+    for (int i = 0; i < OP_CONSTANTS; i++) mx_hold(&prepared->constants[i], NULL);
     for (int64_t i = 0; prepared->states && i < states; i++) mx_hold(&prepared->states[i], NULL);
     free((void *)prepared->states);
 }

@@ -5,6 +5,8 @@
 #include "backends/mlx/matrix.h"
 #include "plan/backend.h"
 
+enum { OP_CONSTANTS = 4 };
+
 /* What an op needs beside its settings. */
 typedef struct prepared_op {
     value_id kernel;    /* the op whose product also gives this one's value, or itself */
@@ -15,7 +17,7 @@ typedef struct prepared_op {
      */
     matrix in, up, down;
     int32_t first_row; /* of a linear op, in its kernel's matrix */
-    mx_array *constants[4];
+    mx_array *constants[OP_CONSTANTS];
     int32_t first_part; /* of an attention op's keys and then values, among its lanes' */
     mx_array **states;  /* [options.states] of a recurrent op. Equal states share an array. */
 } prepared_op;

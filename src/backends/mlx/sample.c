@@ -117,7 +117,7 @@ static mx_array *stirred(mx_array *bits, float count) {
     return mx_binary(MX_XOR, bits, shifted(bits, count));
 }
 
-enum { IN_WEIGHT, IN_LEAST, IN_DRAW, IN_ORDINAL, IN_FACTORS };
+enum { IN_WEIGHT, IN_LEAST, IN_DRAW, IN_ORDINAL, IN_FACTORS, IN_COUNT = IN_FACTORS + 3 };
 
 /* The largest logit - log(-log(u)) is the largest weight / -log(u); u is sampling_uniform. */
 static mx_array *merit_of(mx_array *const *in) {
@@ -163,14 +163,14 @@ static mx_array *draw(const batch *b, mx_array *scores, mx_array *largest) {
             least_weight = mx_binary(MX_MAX, least_weight, least_by_share(b, weights));
         }
     }
-    mx_array *in[IN_FACTORS + COUNT_OF(factors)] = {
-        [IN_WEIGHT] = FUSED(weight_of, scores, largest, temperature, least_score),
-        [IN_LEAST] = mx_binary(MX_MIN, least_weight, number(1)),
-        [IN_DRAW] = COLUMN(b, MX_U64, sampling.draw),
-        [IN_ORDINAL] = mx_range(MX_U64, 1, b->vocabulary + 1)};
+    mx_array *in[IN_COUNT] = {[IN_WEIGHT] =
+                                  FUSED(weight_of, scores, largest, temperature, least_score),
+                              [IN_LEAST] = mx_binary(MX_MIN, least_weight, number(1)),
+                              [IN_DRAW] = COLUMN(b, MX_U64, sampling.draw),
+                              [IN_ORDINAL] = mx_range(MX_U64, 1, b->vocabulary + 1)};
     for (size_t i = 0; i < COUNT_OF(factors); i++)
         in[IN_FACTORS + i] = mx_copy_of(MX_U64, SHAPE(1), &factors[i]);
-    return mx_unary(MX_ROW_ARGMAX, mx_fuse(merit_of, in, COUNT_OF(in)));
+    return mx_unary(MX_ROW_ARGMAX, mx_fuse(merit_of, in, IN_COUNT));
 }
 
 /* ---- Results ---- */
