@@ -48,13 +48,17 @@ static void add_types(report *r, json_object *root, const blueprint *b) {
     type_total totals[TYPE_COUNT];
     count_types(b, totals);
     int64_t parameters = 0;
-    for (int i = 0; i < TYPE_COUNT; i++) parameters += totals[i].parameters;
+    const type_total *commonest = totals; /* 16-bit embeddings may outweigh it in bytes */
+    for (int i = 0; i < TYPE_COUNT; i++) {
+        parameters += totals[i].parameters;
+        if (totals[i].parameters > commonest->parameters) commonest = &totals[i];
+    }
     report_integer(r, root, "parameters", parameters);
     plan_totals matrices = plan_totals_of(b->plan);
     report_integer(r, root, "idle_parameters", (int64_t)matrices.idle.values);
     report_integer(r, root, "bytes_per_token", (int64_t)matrices.multiplied.bytes);
     report_integer(r, root, "weight_bytes", (int64_t)blueprint_weight_bytes(b));
-    report_string(r, root, "quantization", mix_name(b->source, totals[0].name));
+    report_string(r, root, "quantization", mix_name(b->source, commonest->name));
     json_object *types = report_add(r, root, "types", json_object_new_array());
     for (const type_total *total = totals; total < totals + TYPE_COUNT; total++) {
         if (total->tensors == 0) continue;

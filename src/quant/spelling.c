@@ -157,27 +157,40 @@ static inline void trade(uint32_t *a, uint32_t *b, int bits, uint32_t mask) {
     *b ^= difference;
 }
 
-static void transpose_nibbles(uint32_t words[8]) {
-    for (int i = 0; i < 4; i++) trade(&words[i], &words[i + 4], 16, 0x0000ffff);
-    for (int i = 0; i < 4; i++)
-        trade(&words[i / 2 * 2 + i], &words[i / 2 * 2 + i + 2], 8, 0x00ff00ff);
-    for (int i = 0; i < 4; i++) trade(&words[2 * i], &words[2 * i + 1], 4, 0x0f0f0f0f);
+static inline void transpose_nibbles(uint32_t words[8]) {
+#pragma GCC unroll 3
+    for (int apart = 4; apart > 0; apart /= 2) {
+        uint32_t mask = UINT32_MAX / ((1U << 4 * apart) + 1); /* 0x0000ffff to 0x0f0f0f0f */
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++)
+            if (!(i & apart)) trade(&words[i], &words[i + apart], 4 * apart, mask);
+    }
 }
 
-/* Eight columns' words become a word for each of eight rows. */
+/* Eight columns' words become a word for each of eight rows, of which those wanted are kept. */
 static void gather_awq(const gathering *g) {
-    size_t column_bytes = (size_t)g->m.spelling->file_rows / 2;
-    for (size_t word = 0; word < (size_t)g->m.columns / 8; word++) {
+    size_t column_bytes = (size_t)g->m.spelling->file_rows / 2, row_bytes = g->row_bytes;
+    size_t first = (size_t)g->first, step = (size_t)g->step, end = first + g->count * step;
+    size_t word_count = (size_t)g->m.columns / 8;
+    for (size_t word = 0; word < word_count; word++) {
         const uint8_t *columns = g->m.data + 8 * word * column_bytes;
+        /* Columns are pages apart, where the processor does not look ahead by itself. */
+        for (size_t c = 16; c < 24 && word + 2 < word_count; c++)
+            __builtin_prefetch(columns + c * column_bytes + first / 2);
         uint8_t *to = word_place(g, word);
-        for (int64_t i = 0, row = g->first; i < g->count;) {
-            int64_t eight = row / 8;
+        for (size_t row = first; row < end;) {
+            size_t start = row / 8 * 8;
             uint32_t words[8];
-            for (int c = 0; c < 8; c++)
-                words[c] = word_at(columns + c * column_bytes + eight * WORD_BYTES);
+#pragma GCC unroll 8
+            for (int c = 0; c < 8; c++) words[c] = word_at(columns + c * column_bytes + start / 2);
             transpose_nibbles(words);
-            for (; i < g->count && row / 8 == eight; i++, row += g->step)
-                memcpy(to + i * g->row_bytes, &words[awq_place(row % 8)], WORD_BYTES);
+#pragma GCC unroll 8
+            for (int i = 0; i < 8; i++) {
+                if (start + i != row || row == end) continue;
+                memcpy(to, &words[awq_place(i)], WORD_BYTES);
+                to += row_bytes;
+                row += step;
+            }
         }
     }
 }

@@ -85,6 +85,8 @@ def kill_pull_halfway(hub):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_run_pulls_only_the_files_needed(lathe, hub, tmp_path, sharded):
     files = write_folder(tmp_path / "folder", sharded=sharded)
+    settings = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+    files |= dict.fromkeys(settings, b'{"quant_method": "fp8"}')
     extras = ["README.md", "consolidated.safetensors", "onnx/model.onnx", "model-Q4_K_M.gguf"]
     hub.publish("Acme/Tiny", dict.fromkeys(extras, b"extra") | files)
     assert lathe("run", "acme/tiny", *GREEDY).stdout == lathe("run", "folder", *GREEDY).stdout
