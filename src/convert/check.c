@@ -93,7 +93,7 @@ lathe_status conversion_check(const conversion *c, const char *path, lathe_error
     lathe_tokenizer *tokenizer = NULL;
     model_traits traits;
     lathe_status status = checkpoint_open(path, &written, error);
-    if (status == LATHE_OK) status = family_build_plan(written, &written_plan, &traits, error);
+    if (status == LATHE_OK) status = family_build_plan(written, 0, &written_plan, &traits, error);
     if (status == LATHE_OK && c->tokenizer)
         status = tokenizer_load(written, NULL, &tokenizer, error);
     if (status != LATHE_OK && status != LATHE_ERROR_MEMORY) {

@@ -55,7 +55,8 @@ lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_op
     TRY(read_options(b, options, error));
     double start = seconds_now();
     TRY(checkpoint_open(path, &b->source, error));
-    lathe_status status = family_build_plan(b->source, &b->plan, &b->traits, error);
+    lathe_status status =
+        family_build_plan(b->source, b->options.context, &b->plan, &b->traits, error);
     if (status != LATHE_OK) {
         if (error && !strstr(error->message, path)) error_prefix(error, "%s", path);
         return status;
@@ -72,8 +73,11 @@ void blueprint_close(blueprint *b) {
 
 uint64_t blueprint_weight_bytes(const blueprint *b) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < checkpoint_tensor_count(b->source); i++)
-        bytes += checkpoint_tensor_at(b->source, i)->bytes;
+    for (size_t i = 0; i < checkpoint_tensor_count(b->source); i++) {
+        const tensor *t = checkpoint_tensor_at(b->source, i);
+        size_t row_bytes = block_row_bytes(t->type, tensor_matrix(t).columns);
+        bytes += t->unsupported_type ? t->bytes : tensor_row_count(t) * row_bytes;
+    }
     return bytes;
 }
 

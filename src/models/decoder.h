@@ -45,7 +45,7 @@ typedef struct decoder {
 typedef void family_function(decoder *d);
 family_function llama_build, mistral_build, mixtral_build, qwen2_build, qwen3_build,
     qwen3_moe_build, qwen3_5_build, qwen3_5_moe_build, gemma3_build, gemma4_build,
-    gemma4_unified_build, gpt_oss_build;
+    gemma4_unified_build, gpt_oss_build, phi3_build;
 
 /* ---- Settings, in settings.c ---- */
 

@@ -29,6 +29,7 @@ static const family families[] = {
     {{"gemma4", "gemma4"}, gemma4_build},
     {{"gemma4_unified", NULL}, gemma4_unified_build},
     {{"gpt_oss", "gpt-oss"}, gpt_oss_build},
+    {{"phi3", "phi3"}, phi3_build},
 };
 
 /* A model that can have towers for images or sound adds "_text" to its type when it has none. */
@@ -132,15 +133,10 @@ static value_id build(loader *l, model_traits *traits) {
     return d.hidden;
 }
 
-lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
-                               lathe_error *error) {
-    return family_build_noted_plan(source, out, traits, NULL, error);
-}
-
-lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
-                                     model_notes *notes, lathe_error *error) {
+static lathe_status load(loader l, plan **out, model_traits *traits) {
+    const checkpoint *source = l.source;
+    lathe_error *error = l.error;
     *out = NULL;
-    loader l = {.source = source, .notes = notes, .error = error};
     l.is_gguf = checkpoint_format_of(source) == FORMAT_GGUF;
     json_object *config = checkpoint_config(source);
     const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
@@ -159,4 +155,14 @@ lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model
     if (l.status == LATHE_OK) return plan_finish(&l.builder, hidden, out, error);
     plan_abandon(&l.builder);
     return l.status;
+}
+
+lathe_status family_build_plan(const checkpoint *source, int32_t context, plan **out,
+                               model_traits *traits, lathe_error *error) {
+    return load((loader){.source = source, .context = context, .error = error}, out, traits);
+}
+
+lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
+                                     model_notes *notes, lathe_error *error) {
+    return load((loader){.source = source, .notes = notes, .error = error}, out, traits);
 }

@@ -24,9 +24,10 @@ typedef struct model_traits {
 } model_traits;
 
 /* Checks every tensor against the configuration. The plan points into `source`, which must outlive
- * it. Of the weights, only vectors (gains and biases) are read. */
-lathe_status family_build_plan(const checkpoint *source, plan **out, model_traits *traits,
-                               lathe_error *error);
+ * it. Of the weights, only vectors (gains and biases) are read. `context` is the longest sequence
+ * that will be run, or 0 for the model's own; LongRoPE depends on it. */
+lathe_status family_build_plan(const checkpoint *source, int32_t context, plan **out,
+                               model_traits *traits, lathe_error *error);
 
 /* The same, filling in `notes`, which the caller frees either way. */
 struct model_notes;

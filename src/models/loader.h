@@ -28,6 +28,7 @@ typedef struct loader {
     const tensor_alias *aliases; /* ends with NULLs; or NULL */
     bool *used;                  /* [tensor count] */
     struct model_notes *notes;   /* or NULL */
+    int32_t context;             /* that the model is opened with; 0 for its own */
     plan_builder builder;
     lathe_status status;
     lathe_error *error;

@@ -126,6 +126,47 @@ static void scale_proportionally(const rotary_reader *r) {
         r->frequencies[pair] = pair < turning ? (float)(r->frequencies[pair] / factor) : 0;
 }
 
+static void read_long_rope_list(const rotary_reader *r, const char *key, float *divisors) {
+    setting list = loader_member(r->scaling, key);
+    if (json_length(list.value) != (size_t)r->pairs)
+        loader_reject(r->l, list, "a list with a number for each pair of turned columns");
+    for (int32_t pair = 0; pair < r->pairs && r->l->status == LATHE_OK; pair++) {
+        setting item = loader_for_layer(r->l, list, pair);
+        divisors[pair] = (float)loader_positive(r->l, item, REQUIRED);
+    }
+}
+
+/* A divisor for each pair; NULL after a failure. */
+static const float *long_rope_divisors(const rotary_reader *r, names name) {
+    if (r->l->is_gguf) return loader_vector(r->l, name.gguf, r->pairs);
+    float *divisors = plan_new_floats(&r->l->builder, r->pairs);
+    if (divisors) read_long_rope_list(r, name.hugging_face, divisors);
+    return r->l->status == LATHE_OK ? divisors : NULL;
+}
+
+/* LongRoPE has one set of divisors for the original context, and another for longer ones. The
+ * context that the model is opened with decides, so that cached keys stay valid as a sequence
+ * grows. Returns the magnitude, which GGUF states apart. */
+static double scale_as_long_rope(const rotary_reader *r, int32_t context) {
+    loader *l = r->l;
+    const float *longer = long_rope_divisors(r, (names){"long_factor", "rope_factors_long.weight"});
+    const float *shorter =
+        long_rope_divisors(r, (names){"short_factor", "rope_factors_short.weight"});
+    double original = original_context(r, context);
+    const float *divisors = (l->context ? l->context : context) > original ? longer : shorter;
+    for (int32_t pair = 0; divisors && pair < r->pairs; pair++) {
+        if (!(divisors[pair] > 0))
+            loader_fail(l, LATHE_ERROR_FORMAT,
+                        "a rope_factors tensor holds a number that is not positive; download the "
+                        "model again");
+        r->frequencies[pair] /= divisors[pair];
+    }
+    if (l->is_gguf) return 1;
+    double factor = scaling_factor(r, context / original);
+    double usual = factor > 1 && original > 1 ? sqrt(1 + log(factor) / log(original)) : 1;
+    return loader_positive(l, grouped(r, (names){"attention_factor", NULL}), usual);
+}
+
 static setting scaling_type(const rotary_reader *r) {
     setting type = grouped(r, (names){"rope_type", "rope.scaling.type"});
     return type.value ? type : grouped(r, (names){"type", NULL});
@@ -133,9 +174,10 @@ static setting scaling_type(const rotary_reader *r) {
 
 /* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
 static void refuse_other_scalings(const rotary_reader *r) {
-    static const names known[] = {{"default", "default"}, {"none", "none"}, {"dynamic", "dynamic"},
-                                  {"linear", "linear"},   {"yarn", "yarn"}, {"proportional", NULL},
-                                  {"llama3", NULL}};
+    static const names known[] = {
+        {"default", "default"}, {"none", "none"},         {"dynamic", "dynamic"},
+        {"linear", "linear"},   {"yarn", "yarn"},         {"proportional", NULL},
+        {"llama3", NULL},       {"longrope", "longrope"}, {"su", NULL}};
     setting type = scaling_type(r);
     const char *name = loader_text(r->l, type, "default");
     for (size_t i = 0; i < COUNT_OF(known); i++)
@@ -146,6 +188,11 @@ static void refuse_other_scalings(const rotary_reader *r) {
 /* Returns the magnitude. */
 static double apply_scaling(const rotary_reader *r, int32_t *context) {
     const char *name = loader_text(r->l, scaling_type(r), r->l->is_gguf ? "linear" : "default");
+    /* Phi-3's first files called LongRoPE "su" or "yarn", and GGUF's give it no name. */
+    if (strcmp(name, "longrope") == 0 || strcmp(name, "su") == 0 ||
+        (strcmp(name, "yarn") == 0 && json_get(r->scaling, "long_factor")) ||
+        loader_has(r->l, "rope_factors_long.weight"))
+        return scale_as_long_rope(r, *context);
     if (strcmp(name, "yarn") == 0) return scale_as_yarn(r, context);
     if (strcmp(name, "linear") == 0) scale_linearly(r);
     if (strcmp(name, "proportional") == 0) scale_proportionally(r);

@@ -75,6 +75,19 @@ static lathe_status fail_on_array(const char *key, lathe_error *error) {
                 key);
 }
 
+/* Phi-3's markers take the white space after them, which GGUF has no way to say. */
+static bool takes_spaces(const checkpoint *source, string_view spelling) {
+    static const char *const others[] = {"<unk>", "<s>", "<|endoftext|>"};
+    const char *architecture =
+        json_get_string(checkpoint_config(source), "general.architecture", "");
+    if (strcmp(architecture, "phi3") != 0) return false;
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (spelling.length == strlen(others[i]) &&
+            memcmp(spelling.data, others[i], spelling.length) == 0)
+            return false;
+    return true;
+}
+
 static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *source,
                                 token_alphabet alphabet, lathe_error *error) {
     const metadata_array *spellings = checkpoint_array(source, KEY("tokens"));
@@ -92,6 +105,7 @@ static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *so
         TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
         if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
         added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
+        entry.strip_right = alphabet == ALPHABET_SENTENCEPIECE && takes_spaces(source, spelling);
         TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length, error));
     }
     return LATHE_OK;

@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "gemma4_text": Arch.GEMMA4,
     "gemma4_unified_text": Arch.GEMMA4,
     "gpt_oss": Arch.GPT_OSS,
+    "phi3": Arch.PHI3,
 }
 # config.json's key, and the writer's method for it.
 PLAIN_SETTINGS = {
@@ -81,6 +82,10 @@ def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> No
             getattr(writer, f"add_{method}")(stated[key])
     if architecture in (Arch.GEMMA3, Arch.GEMMA4, Arch.GPT_OSS):
         writer.add_sliding_window(config.sliding_window)
+    if architecture == Arch.PHI3:
+        share = config.rope_parameters["partial_rotary_factor"]
+        writer.add_rope_dimension_count(int(head_size_of(config) * share))
+        writer.add_sliding_window(config.sliding_window or 0)
     if architecture == Arch.GEMMA4:
         add_gemma_4_layers(writer, config)
         return
@@ -108,7 +113,12 @@ def add_rotary(writer: gguf.GGUFWriter, config: Any) -> None:
     if rotary["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rotary["rope_type"]))
         writer.add_rope_scaling_factor(rotary["factor"])
-    if rotary["rope_type"] == "yarn":
+    if rotary["rope_type"] == "longrope":
+        writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS["longrope"](config)[1])
+        for reach in ("long", "short"):
+            factors = np.array(rotary[f"{reach}_factor"], np.float32)
+            writer.add_tensor(f"rope_factors_{reach}.weight", factors)
+    if rotary["rope_type"] in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(rotary["original_max_position_embeddings"])
     if rotary["rope_type"] == "llama3":
         head_size = head_size_of(config)

@@ -51,7 +51,7 @@ def refused(lathe):
         ({"num_key_value_heads": 3}, "num_key_value_heads = 3"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        (rotary("longrope"), 'rope_type = "longrope"'),
+        (rotary("longrope"), "lacks long_factor"),
         (rotary("linear"), "lacks factor"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised by hqq"),
     ],

@@ -1,4 +1,4 @@
-"""Gemma's tokenizers, and the tokens that end each family's replies."""
+"""Gemma's and Phi-3's tokenizers, and the tokens that end each family's replies."""
 
 import ctypes
 import io
@@ -21,8 +21,9 @@ from text_support import (
     write_gguf,
 )
 from tiny_models import edit_json, make_model, save_model
-from tokenizers import Tokenizer, models, normalizers, trainers
-from transformers import AutoTokenizer, GemmaTokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers, trainers
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
+from transformers.tokenization_utils_base import generate_merges
 
 Type = gguf.TokenType
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -140,6 +141,52 @@ def test_gemma_3_gguf(tmp_path):
     assert ours.chat(messages) == reference.encode(prompt, add_bos=True)
 
 
+PHI_3_MARKERS = ["<|endoftext|>", "<|assistant|>", "<|system|>", "<|end|>", "<|user|>"]
+
+
+def test_phi_3_chat(shared_data, tmp_path):
+    """Its tokenizer is Llama 2's, and markers that take the white space after them."""
+    fields = gguf.GGUFReader(shared_data / "vocab" / "ggml-vocab-llama-spm.gguf").fields
+    count = 2000  # of the pieces, the commonest are enough
+    pieces, scores, kinds = (
+        fields[f"tokenizer.ggml.{key}"].contents(slice(count))
+        for key in ("tokens", "scores", "token_type")
+    )
+    letters = sorted({c for piece in pieces[259:] for c in piece} - set(pieces))
+    pieces, scores = pieces + letters, scores + [-1e6] * len(letters)
+    ids = {piece: i for i, piece in enumerate(pieces)}
+    merges = generate_merges(ids, dict(zip(pieces, scores, strict=True)))
+    backend = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.add_special_tokens(
+        [AddedToken(m, rstrip=m != "<|endoftext|>", normalized=False) for m in PHI_3_MARKERS]
+    )
+    template = (
+        shared_data / "chat-templates" / "microsoft-Phi-3.5-mini-instruct.jinja"
+    ).read_text()
+    reference = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template
+    )
+    reference.save_pretrained(tmp_path / "folder")
+    path = write_gguf(
+        tmp_path / "vocab.gguf",
+        template,
+        "phi3",
+        model="llama",
+        tokens=pieces + PHI_3_MARKERS,
+        scores=scores + [-1000.0] * len(PHI_3_MARKERS),
+        token_type=kinds
+        + [int(Type.NORMAL)] * len(letters)
+        + [int(Type.CONTROL)] * len(PHI_3_MARKERS),
+        add_bos_token=False,
+    )
+    messages = conversation("system: Be brief.", "user:  \n Hi there ", "assistant: Ho", "user: Go")
+    for form in (tmp_path / "folder", path):
+        assert LatheTokenizer(form).chat(messages) == reference_ids(reference, messages)
+
+
 def test_ollamas_gpt_oss_splits_text_as_gpt_4o_does(tmp_path):
     reference = byte_level_tokenizer("gpt-4o")
     path = write_gguf(tmp_path / "vocab.gguf", family="gptoss", **gguf_keys(reference, "default"))
@@ -159,8 +206,9 @@ def reply_when_pushed_to(model, token):
         (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>", "<|channel|>"]),
         (["<end_of_turn>"], ["<start_of_turn>"]),
         (["<turn|>", "<|tool_response>"], ["<|turn>", "<channel|>", "<tool_call|>"]),
+        (["<|end|>"], ["<|assistant|>"]),
     ],
-    ids=["gpt-oss", "gemma-3", "gemma-4"],
+    ids=["gpt-oss", "gemma-3", "gemma-4", "phi-3"],
 )
 def test_stops_that_the_files_do_not_declare(stops, others, tmp_path):
     sizes = {"vocab_size": 512 + len(stops + others), "hidden_size": 32, "intermediate_size": 32}

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 from expert_ties import typical_error, without_near_ties
-from gguf_files import write_gguf
-from library import LatheError, Model
+from gguf_files import llama_cpp_logits, write_gguf
+from library import LatheError, Model, relative_error
 from safetensors.torch import load_file, save_file
 from test_families import TOKENS, TOLERANCE, assert_matches
 from tiny_models import (
@@ -255,7 +255,7 @@ REFUSALS = {
         ({"num_local_experts": 7}, r"experts.6.gate_proj.weight is missing"),
     ],
     "gpt_oss": [
-        (rotary("longrope"), 'rope_type = "longrope"'),
+        (rotary("longrope"), "lacks long_factor"),
         (rotary("other", partial_rotary_factor=0.5), 'rope_type = "other"'),
         ({"layer_types": ["chunked_attention", FULL]}, 'layer_types = "chunked_attention"'),
         ({"swiglu_limit": -1}, "swiglu_limit = -1"),
@@ -287,4 +287,59 @@ def test_settings_are_refused_by_name(variant, tmp_path):
     for changes, cause in REFUSALS[variant]:
         path.write_text(json.dumps(original | changes))
         with pytest.raises(LatheError, match=cause):
+            Model(tmp_path)
+
+
+def long_rope(pairs):
+    """Phi-3.5's and Phi-4-mini's settings, as their makers spell them, over 64 positions."""
+    factors = {"short_factor": np.linspace(1, 2, pairs), "long_factor": np.linspace(1, 30, pairs)}
+    scaling = {"type": "longrope"} | {key: values.tolist() for key, values in factors.items()}
+    return {"rope_scaling": scaling, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+
+
+PHI_SIZES = {"hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 2}
+PHI_MODELS = {
+    "Phi-3-mini-4k": {"sliding_window": 23},
+    "Phi-3.5-mini": long_rope(48) | {"sliding_window": 262144},
+    "Phi-4-mini": long_rope(36)
+    | {"partial_rotary_factor": 0.75, "tie_word_embeddings": True, "num_key_value_heads": 1},
+}
+
+
+def save_phi(name, folder):
+    path = save_model(make_model("phi3", **PHI_SIZES | PHI_MODELS[name]), folder) / "config.json"
+    edit_json(path, remove=["rope_parameters"], **PHI_MODELS[name])
+    return folder, write_gguf(folder, folder / "model.gguf")
+
+
+@pytest.mark.parametrize("name", PHI_MODELS)
+def test_phi(name, tmp_path):
+    """transformers picks LongRoPE's factors by the text's length, and lathe by its context."""
+    paths, oracle = save_phi(name, tmp_path), reloaded(tmp_path)
+    within_original = transformers_logits(oracle, TOKENS[:60])
+    for path in paths:
+        for device in TOLERANCE:
+            assert_matches(path, oracle, device)
+        with Model(path, "reference", context=64) as model:
+            assert (
+                relative_error(within_original, model.logits(TOKENS[:60])) < TOLERANCE["reference"]
+            )
+
+
+def test_llama_cpp_reads_long_rope_alike(llama_cpp, tmp_path):
+    path = save_phi("Phi-4-mini", tmp_path)[1]
+    tokens, theirs = llama_cpp_logits(llama_cpp, path, PROSE[:150])
+    with Model(path, "reference") as model:
+        assert relative_error(theirs, model.logits(tokens)) < TOLERANCE["cpu"]
+
+
+def test_long_rope_under_its_older_names_and_with_bad_factors(tmp_path):
+    save_phi("Phi-3.5-mini", tmp_path)
+    oracle, scaling = reloaded(tmp_path), long_rope(48)["rope_scaling"]
+    for name in ("su", "yarn"):
+        edit_json(tmp_path / "config.json", rope_scaling=scaling | {"type": name})
+        assert_matches(tmp_path, oracle)
+    for factors in ([1.0] * 47, [0.0] * 48, ["1"] * 48):
+        edit_json(tmp_path / "config.json", rope_scaling=scaling | {"short_factor": factors})
+        with pytest.raises(LatheError, match="has short_factor = "):
             Model(tmp_path)

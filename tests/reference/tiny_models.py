@@ -56,6 +56,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "qwen2-yarn": rotary("yarn", **STRETCH),
     "qwen3": {"head_dim": 128},
     "qwen3-yarn": {"head_dim": 64, "tie_word_embeddings": True, **rotary("yarn", **STRETCH)},
+    "phi3": {"pad_token_id": 0},
 }
 
 # Designs with experts, windows or recurrent layers. These are narrower, and no width is a square.

@@ -117,7 +117,7 @@ static bool loads(const char *path) {
     model_traits traits;
     lathe_error error = {0};
     lathe_status status = checkpoint_open(path, &source, &error);
-    if (status == LATHE_OK) status = family_build_plan(source, &p, &traits, &error);
+    if (status == LATHE_OK) status = family_build_plan(source, 0, &p, &traits, &error);
     if (status == LATHE_OK) run_one_token(p, &traits);
     assert_int_equal(error.status, status);
     assert_int_not_equal(status, LATHE_ERROR_MEMORY);
