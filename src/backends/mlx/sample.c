@@ -55,6 +55,28 @@ static mx_array *column_of(const batch *b, mx_type type, size_t offset) {
 
 static mx_array *number(float value) { return mx_scalar(MX_F32, value); }
 
+/* ---- Sums. One float that ran along a whole row would lose the many small weights. ---- */
+
+enum { RUN = 256 };
+
+/* [outputs, runs, RUN] */
+static mx_array *in_runs(const batch *b, const mx_array *weights) {
+    int32_t zeros = (int32_t)round_up(b->vocabulary, RUN) - b->vocabulary;
+    return mx_reshape(mx_pad_columns(weights, zeros), SHAPE(b->count, -1, RUN));
+}
+
+static mx_array *total_of(const batch *b, const mx_array *weights) {
+    return mx_unary(MX_ROW_SUM, mx_sum(in_runs(b, weights), -1));
+}
+
+static mx_array *running_sums_of(const batch *b, const mx_array *weights) {
+    mx_array *within = mx_unary(MX_ROW_RUNNING_SUM, in_runs(b, weights));
+    mx_array *totals = mx_reshape(mx_slice(within, -1, RUN - 1, 1), SHAPE(b->count, -1));
+    mx_array *before = mx_binary(MX_SUBTRACT, mx_unary(MX_ROW_RUNNING_SUM, totals), totals);
+    mx_array *sums = mx_binary(MX_ADD, within, mx_reshape(before, SHAPE(b->count, -1, 1)));
+    return mx_slice(mx_reshape(sums, SHAPE(b->count, -1)), -1, 0, b->vocabulary);
+}
+
 /* ---- Adjustments and masks ---- */
 
 static mx_array *adjusted(mx_array *const *in) {
@@ -143,7 +165,7 @@ static mx_array *least_by_rank(const batch *b, const mx_array *ranked) {
 /* [outputs, 1]: the weight of the last token that top-p keeps, from weights in falling order. */
 static mx_array *least_by_share(const batch *b, const mx_array *weights) {
     mx_array *share = COLUMN(b, MX_F32, sampling.top_p);
-    mx_array *sums = mx_unary(MX_ROW_RUNNING_SUM, weights);
+    mx_array *sums = running_sums_of(b, weights);
     mx_array *wanted = mx_binary(MX_MULTIPLY, share, mx_slice(sums, -1, b->vocabulary - 1, 1));
     mx_array *least =
         mx_unary(MX_ROW_MAX, mx_where(mx_binary(MX_AT_LEAST, sums, wanted), weights, number(0)));
@@ -197,8 +219,8 @@ static void build(const runner *r, const batch *b, mx_array *out[READINGS]) {
     out[LIKELIEST] = mx_unary(MX_ROW_ARGMAX, scores);
     if (b->draws) out[DRAWN] = draw(b, scores, out[LARGEST_SCORE]);
     if (b->wants_logprobs)
-        out[TOTAL] = mx_unary(
-            MX_ROW_SUM, FUSED(weight_of, logits, out[LARGEST_LOGIT], number(1), number(-INFINITY)));
+        out[TOTAL] =
+            total_of(b, FUSED(weight_of, logits, out[LARGEST_LOGIT], number(1), number(-INFINITY)));
     if (b->most_top)
         out[TOP_TOKENS] =
             mx_slice(mx_unary(MX_ROW_ARGSORT, mx_unary(MX_NEGATE, logits)), -1, 0, b->most_top);
