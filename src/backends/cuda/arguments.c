@@ -283,7 +283,7 @@ static void bind_attention(resident_plan *r, const task *t, kv_type type,
                            task_arguments *arguments) {
     const attention_op *a = &t->core->attention;
     int32_t line_bytes = type == KV_Q8 ? a->head_size + (int32_t)sizeof(float) : 2 * a->head_size;
-    int64_t lines = (int64_t)r->work.max_tokens * a->heads + CUDA_FRAGMENT;
+    int64_t lines = (int64_t)r->work.max_tokens * a->heads;
     cuda_attention *attention = &arguments->attention;
     *attention = (cuda_attention){
         .queries = bind_heads(r, t->core->inputs[0]),

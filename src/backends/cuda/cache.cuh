@@ -14,6 +14,25 @@ __device__ __forceinline__ float *slab_scales(const cuda_attention &job, uint8_t
     return reinterpret_cast<float *>(slab + SLAB_LINES * job.head_size);
 }
 
+/* Eight columns of a line as the cache holds them: f16, or codes and then their scale. */
+template <bool Quantised>
+__device__ __forceinline__ uint4 read_cached(const cuda_attention &job, uint8_t *slab, int line,
+                                             int piece) {
+    int index = line * (job.head_size / 8) + piece;
+    if (!Quantised) return reinterpret_cast<const uint4 *>(slab)[index];
+    uint2 codes = reinterpret_cast<const uint2 *>(slab)[index];
+    return make_uint4(codes.x, codes.y, __float_as_uint(slab_scales(job, slab)[line]), 0);
+}
+
+template <bool Quantised> __device__ __forceinline__ uint4 cached_halves(uint4 cached) {
+    if (!Quantised) return cached;
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        values[i] = __uint_as_float(cached.z) * signed_byte(i < 4 ? cached.x : cached.y, i % 4);
+    return pack_halves(values);
+}
+
 __host__ __device__ inline int padded_head_size(const cuda_attention &job) {
     return pieces_in(job.head_size, CUDA_FRAGMENT) * CUDA_FRAGMENT;
 }

@@ -16,8 +16,12 @@ static void attend(resident_plan *r, cache_kind kind, cuda_attention attention) 
     attention.tiles = r->packet.tiles[kind];
     attention.tile_count = r->packet.tile_counts[kind];
     attention.lists = r->packet.lists;
-    cuda_store_heads(&r->device, &attention);
-    cuda_attend(&r->device, &attention, &r->split);
+    if (r->packet.sequence_count == r->packet.row_count) {
+        cuda_attend_tokens(&r->device, &attention, &r->split);
+    } else {
+        cuda_store_heads(&r->device, &attention);
+        cuda_attend_prompts(&r->device, &attention, &r->split);
+    }
 }
 
 static void describe_runs(const step_packet *packet, cuda_recurrence *recurrence) {

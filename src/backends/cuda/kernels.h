@@ -95,7 +95,7 @@ typedef struct cuda_split_space {
     uint32_t *arrivals; /* [blocks], zero between kernels */
     int32_t blocks;
 } cuda_split_space;
-enum { CUDA_SPLIT_FLOATS = CUDA_QUERY_LINES * (CUDA_NARROW_HEAD + 2) };
+enum { CUDA_SPLIT_FLOATS = CUDA_QUERY_LINES * (CUDA_NARROW_HEAD + 4) };
 
 /* ---- What a step tells the device ---- */
 
@@ -328,16 +328,18 @@ typedef struct cuda_attention {
     const cuda_tile *tiles;
     const int32_t *lists;
     int32_t row_count, tile_count;
-    /* f16 [kv_heads][row_count][heads / kv_heads][head_size rounded up to CUDA_FRAGMENT], with
-     * CUDA_FRAGMENT more lines after it that may be read. */
+    /* f16 [kv_heads][row_count][heads / kv_heads][head_size rounded up to CUDA_FRAGMENT] */
     uint16_t *query_lines;
     float *out; /* [row_count][heads][head_size] */
 } cuda_attention;
 
 /* Normalises and rotates the heads, and writes the query lines and the cache. */
 void cuda_store_heads(cuda_device *device, const cuda_attention *attention);
-void cuda_attend(cuda_device *device, const cuda_attention *attention,
-                 const cuda_split_space *split);
+void cuda_attend_prompts(cuda_device *device, const cuda_attention *attention,
+                         const cuda_split_space *split);
+/* Does the work of both, for a step in which each sequence has one row. */
+void cuda_attend_tokens(cuda_device *device, const cuda_attention *attention,
+                        const cuda_split_space *split);
 
 /* ---- Recurrent ops ---- */
 
