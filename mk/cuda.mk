@@ -1,13 +1,14 @@
 # The CUDA plug-in, built when nvcc is present, and its twin over the host shim. See docs/cuda.md.
 NVCC ?= $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
-# Compute capabilities, or "native". Code for x.0 runs on every x.y; the driver compiles the first
-# one's PTX for any other GPU. The default leaves out what this nvcc does not know.
+# Compute capabilities, or "native". Code for x.0 runs on every x.y; the driver compiles the PTX
+# of the first, or of 90, for any other GPU. The default leaves out what this nvcc does not know.
 CUDA_ARCH ?= $(filter 75 80 90 120,$(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)))
 
 cuda_targets = $(if $(filter native,$(1)),-arch=native,$(foreach a,$(1),-gencode \
-	arch=compute_$(a),code=sm_$(a)) -gencode arch=compute_$(firstword $(1)),code=compute_$(firstword $(1)))
-NVCC_FLAGS = -std=c++17 -O2 -Iinclude -Isrc -lineinfo -Xcompiler -fPIC,-Wall,-Wextra \
-	$(call cuda_targets,$(CUDA_ARCH))
+	arch=compute_$(a),code=sm_$(a)) $(foreach a,$(sort $(firstword $(1)) $(filter 90,$(1))),-gencode \
+	arch=compute_$(a),code=compute_$(a)))
+NVCC_COMMON_FLAGS := -std=c++17 -O2 -Iinclude -Isrc -Xcompiler -fPIC,-Wall,-Wextra -Xfatbin -compress-all
+NVCC_FLAGS = $(NVCC_COMMON_FLAGS) -lineinfo $(call cuda_targets,$(CUDA_ARCH))
 
 CUDA_KERNELS := $(wildcard src/backends/cuda/*.cu)
 CUDA_HOST_OBJECTS := $(call objects_of,$(wildcard src/backends/cuda/*.c))
@@ -15,6 +16,8 @@ CUDA_HOST_OBJECTS := $(call objects_of,$(wildcard src/backends/cuda/*.c))
 CUDA_SUPPORT := $(BUILD)/obj/cuda-support.a
 CUDA_EXPORTS := src/backends/cuda/exports.map
 CUDA_LIBS = $(call package_flags,--libs,libutf8proc) -lm
+LINK_CUDA = $(NVCC) -shared -cudart static -Xlinker -z,defs,--version-script=$(CUDA_EXPORTS) -o $@ \
+	$(filter %.o %.a,$^) $(CUDA_LIBS)
 
 .PHONY: cuda cuda-shim cuda-flags-changed
 # macOS has no CUDA, and the shim switches stacks in a way that its compiler lacks.
@@ -46,8 +49,7 @@ $(BUILD)/obj/%.cu.o: %.cu $(BUILD)/obj/cuda-flags
 
 $(BUILD)/liblathe-cuda.so: $(CUDA_KERNELS:%=$(BUILD)/obj/%.o) $(CUDA_HOST_OBJECTS) $(CUDA_SUPPORT) \
 		$(CUDA_EXPORTS)
-	@$(NVCC) -shared -cudart static -Xlinker -z,defs,--version-script=$(CUDA_EXPORTS) -o $@ \
-		$(filter %.o %.a,$^) $(CUDA_LIBS)
+	@$(LINK_CUDA)
 
 # Kernels always get the alignment check, as a GPU faults on what a CPU lets pass. The shim's own
 # files switch stacks, which sanitizers cannot follow, and ThreadSanitizer cannot in kernels either.

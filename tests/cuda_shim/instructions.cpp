@@ -147,7 +147,10 @@ void shim_expect_no_copies() {
     if (!copies[threadIdx.x].empty()) shim_fault("a thread ended without waiting for its copies");
 }
 
-void prefetch_to_l2(const void *address) { (void)*static_cast<const volatile char *>(address); }
+/* It changes nothing that a kernel sees, so it may come before the wait for earlier kernels. */
+void prefetch_to_l2(const void *address) {
+    if (!shim_is_device(address, 1)) shim_fault("%p is outside device memory", address);
+}
 
 int dot_bytes(unsigned codes, int signed_codes, int sum) {
 #pragma GCC unroll 4

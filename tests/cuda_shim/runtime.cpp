@@ -26,7 +26,7 @@ struct CUstream_st {
     work_list waiting;
     cudaGraph_t capture = nullptr;
     size_t finished = 0; /* pieces of work */
-    long long kernels = 0, replays = 0, early_waits = 0;
+    long long kernels = 0, overlapping = 0, replays = 0, early_waits = 0;
     cudaError_t failure = cudaSuccess;
 };
 struct CUevent_st {
@@ -130,8 +130,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     shim_lock lock;
     finish(stream);
     if (shim_setting("LATHE_SHIM_COUNTS", 0))
-        fprintf(stderr, "CUDA shim: %lld kernels, %lld replays, %lld waits with work left\n",
-                stream->kernels, stream->replays, stream->early_waits);
+        fprintf(
+            stderr,
+            "CUDA shim: %lld kernels, %lld overlapping, %lld replays, %lld waits with work left\n",
+            stream->kernels, stream->overlapping, stream->replays, stream->early_waits);
     streams.erase(stream);
     delete stream;
     return cudaSuccess;
@@ -229,6 +231,7 @@ cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
     check_pointers(arguments, bytes);
     return shim_enqueue(config.stream, [=] {
         config.stream->kernels++;
+        config.stream->overlapping += config.numAttrs;
         shim_run_grid(config, thread);
     });
 }

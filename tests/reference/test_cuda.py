@@ -2,12 +2,16 @@
 
 import ctypes
 import json
+import os
 import re
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import BUILD
+from conftest import BUILD, ROOT
+from serving import serve
 from tiny_models import make_model, save_model, tokenizer, transformers_logits
 
 SHIM = {"LATHE_CUDA_PLUGIN": str(BUILD / "liblathe-cuda-shim.so")}
@@ -74,12 +78,106 @@ def test_prompts_agree_whatever_cublaslt_offers(lathe, folder, library):
     check_agreement(lathe, folder, env=env)
 
 
+# The second is a GPU that runs what the driver compiled from older code, which lacks the wait.
+@pytest.mark.parametrize("older", [{"LATHE_SHIM_CAPABILITY": "75"}, {"LATHE_SHIM_BUILT_FOR": "75"}])
+def test_verify_agrees_on_an_older_gpu(lathe, folder, older):
+    check_agreement(lathe, folder, env=older)
+
+
+COUNTED = SHIM | {"LATHE_SHIM_COUNTS": "1"}
+
+
+def counts_in(log):
+    """Of the model's own stream, which is the last to close."""
+    pattern = r"shim: (\d+) kernels, (\d+) overlapping, (\d+) replays, (\d+) waits with work left"
+    numbers = map(int, re.findall(pattern, log)[-1])
+    return SimpleNamespace(
+        **dict(zip(["kernels", "overlapping", "replays", "ahead"], numbers, strict=True))
+    )
+
+
+def count_bench(lathe, folder, *options, env=None):
+    sizes = ["--prompt", 0, "--generate", 7, "--repeat", 1]  # two replies of 8 tokens: 16 steps
+    result = lathe("bench", folder, "--device", "cuda", *sizes, *options, env=COUNTED | (env or {}))
+    return counts_in(result.stderr)
+
+
+def test_bench_replays_five_overlapping_kernels_a_layer_ahead_of_the_host(lathe, model, folder):
+    counts = count_bench(lathe, folder)
+    # Beside the layers: the embedding, the choice of rows, the head and two for sampling.
+    assert counts.kernels == 16 * (5 * model.config.num_hidden_layers + 5)
+    assert counts.overlapping == counts.kernels - 16 * 2  # all but those behind an upload
+    assert (counts.replays, counts.ahead) == (15, 12)
+
+
+def test_each_of_those_can_be_turned_off(lathe, folder):
+    switches = {"LATHE_CUDA_OVERLAP": "0", "LATHE_CUDA_RUN_AHEAD": "0"}
+    counts = count_bench(lathe, folder, "--no-graphs", env=switches)
+    assert (counts.overlapping, counts.replays, counts.ahead) == (0, 0, 0)
+    assert count_bench(lathe, folder, env={"LATHE_CUDA_CAPABILITY": "89"}).overlapping == 0
+
+
+def test_a_new_batch_size_takes_the_place_of_an_old_graph(lathe, folder):
+    def replays(kept):
+        tuned = {"LATHE_CUDA_TUNE": f"graphs_kept={kept}"}
+        return count_bench(lathe, folder, "--batch", "1,2,1", env=tuned).replays
+
+    assert 40 < replays(1) < replays(2)
+
+
+def test_a_served_batch_runs_ahead_and_says_the_same(folder):
+    """The replies cross from one block of the cache to the next, and are penalised."""
+    request = {"prompt": [5] * 10, "n": 2, "max_tokens": 28, "seed": 3, "temperature": 1}
+    request |= {"frequency_penalty": 1, "ignore_eos": True}
+    replies = []
+    for runs_ahead in (1, 0):
+        settings = COUNTED | {"LATHE_CUDA_RUN_AHEAD": runs_ahead}
+        with serve(folder, "--device", "cuda", "--no-lookup", env=settings) as server:
+            replies.append(server.post("/v1/completions", request)["choices"])
+            server.process.terminate()
+            server.process.wait()
+            assert (counts_in(server.log_path.read_text()).ahead >= 8) == bool(runs_ahead)
+    assert replies[0] == replies[1]
+
+
+def rehearse(tmp_path, *arguments, env=None):
+    command = [sys.executable, ROOT / "bench/check_gpu.py", "--rehearse", "--rounds", 1]
+    command += ["--build", BUILD, "--models", tmp_path, *arguments]
+    return subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        check=False,
+        env=os.environ | (env or {}),
+    )
+
+
+def test_the_gpu_check_prints_its_table(tmp_path, llama_cpp):
+    result = rehearse(tmp_path, "ops", "experts", "--llama-cpp", llama_cpp)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "passed: every op" in result.stdout
+    assert len(re.findall(r"\| [\d.]+x \| [\d.]+x (met|MISSED) \|", result.stdout)) == 4
+
+
+def test_the_gpu_check_times_nothing_on_a_faulty_gpu(tmp_path):
+    result = rehearse(tmp_path, "ops", "dense", env={"LATHE_SHIM_SKIP_REPLAY": "2"})
+    assert result.returncode == 1
+    assert "not run: dense, as a check failed" in result.stdout
+
+
+@pytest.mark.full
+def test_the_whole_gpu_check(tmp_path, llama_cpp):
+    result = rehearse(tmp_path, "--llama-cpp", llama_cpp)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 # What the machine is like, what the message must hold, and whether --device auto mentions it.
 FAULTS = [
     ({"LATHE_SHIM_DRIVER": "0"}, ["no NVIDIA driver"], False),
     ({"LATHE_SHIM_GPUS": "0"}, ["sees no GPU"], False),
     ({"LATHE_SHIM_DRIVER": "12040"}, ["12.4", "13.0", "update the driver"], True),
     ({"LATHE_SHIM_CAPABILITY": "61"}, ["6.1", "7.5"], True),
+    ({"LATHE_CUDA_CAPABILITY": "8.6"}, ['"8.6"', "such as 86"], True),
     ({"LATHE_SHIM_MEGABYTES": "275"}, ["275 MB free", "MB for weights"], True),
     ({"LATHE_SHIM_SKIP_REPLAY": "2"}, ["failed its self-check"], True),
     ({"LATHE_SHIM_BLAS": "3"}, ["multiplying with cuBLASLt", "blas_tokens=0"], True),

@@ -131,7 +131,7 @@ static void head_sizes_groups_and_cache_types(void **state) {
         shape.kv_heads = cases[i / 2].kv_heads;
         shape.head_norms = i % 3 == 0;
         shape.adjacent_pairs = i % 4 < 2;
-        trial *t = suite_open((trial_options){shape, .kv_type = i % 2 ? KV_Q8 : KV_F16});
+        trial *t = suite_open((trial_options){shape, i % 2 ? KV_Q8 : KV_F16, .context = 70});
         trial_advance(t, 0, suite_is_short() ? 35 : 67);
         trial_advance(t, 0, 1);
         trial_close(t);
@@ -350,7 +350,8 @@ static void sampling_at_a_real_vocabulary(void **state) {
     t->traced = false;
     for (int round = 0; round < (suite_is_full() ? 8 : 1); round++) {
         trial_feed(t, 0, 1);
-        for (int i = 0; i < 6; i++) ask_at_random(t, trial_ask(t, 0), &lists[i]);
+        for (int i = 0; i < (suite_is_full() ? 12 : 4); i++)
+            ask_at_random(t, trial_ask(t, 0), &lists[i]);
         trial_run(t);
     }
     trial_close(t);

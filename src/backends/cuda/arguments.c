@@ -279,9 +279,10 @@ static cuda_heads bind_heads(resident_plan *r, value_id x) {
     return heads;
 }
 
-static void bind_attention(resident_plan *r, const task *t, kv_type type,
+static void bind_attention(resident_plan *r, const task *t, const runner_options *options,
                            task_arguments *arguments) {
     const attention_op *a = &t->core->attention;
+    kv_type type = options->kv_type;
     int32_t line_bytes = type == KV_Q8 ? a->head_size + (int32_t)sizeof(float) : 2 * a->head_size;
     int64_t lines = (int64_t)r->work.max_tokens * a->heads;
     cuda_attention *attention = &arguments->attention;
@@ -291,6 +292,7 @@ static void bind_attention(resident_plan *r, const task *t, kv_type type,
         .heads = a->heads,
         .kv_heads = a->kv_heads,
         .head_size = a->head_size,
+        .context = options->context,
         .window = a->window,
         .scale = a->scale,
         .query_lines = working_scratch(&r->work, SCRATCH_INNER, lines,
@@ -387,7 +389,8 @@ static cuda_matrix bind_table(resident_plan *r, const weight *table) {
     return matrix;
 }
 
-static void bind_task(resident_plan *r, const task *t, kv_type type, task_arguments *arguments) {
+static void bind_task(resident_plan *r, const task *t, const runner_options *options,
+                      task_arguments *arguments) {
     switch (t->core->kind) {
     case OP_EMBED:
         arguments->embedding = (cuda_embedding){
@@ -396,7 +399,7 @@ static void bind_task(resident_plan *r, const task *t, kv_type type, task_argume
     case OP_LINEAR: arguments->products[0] = bind_linears(r, t); break;
     case OP_GATED_FFN: bind_feed_forward(r, t, arguments->products); break;
     case OP_ROTARY: arguments->rotation = bind_rotation(r, t); break;
-    case OP_ATTENTION: bind_attention(r, t, type, arguments); break;
+    case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
     default: bind_rowwise(r, t, arguments);
@@ -420,7 +423,7 @@ void arguments_bind(resident_plan *r, const runner_options *options) {
         working_scratch(work, SCRATCH_ARRIVALS, blocks, sizeof(uint32_t)), blocks};
     for (int32_t i = 0; i < r->fused.task_count; i++) {
         r->arguments[i].cache = (cache_part){0};
-        if (tasks[i].core) bind_task(r, &tasks[i], options->kv_type, &r->arguments[i]);
+        if (tasks[i].core) bind_task(r, &tasks[i], options, &r->arguments[i]);
     }
     for (int32_t i = 0; i < r->fused.task_count; i++)
         if (tasks[i].core && tasks[i].core->kind == OP_EMBED)

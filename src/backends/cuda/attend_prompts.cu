@@ -45,7 +45,7 @@ struct tile_task {
 /* Positions that no line sees become zeros: they may hold NaN, which a weight of zero would not
  * cancel. So do columns past the head's end. */
 template <bool Quantised, int HeadSize, int Keys>
-__device__ __forceinline__ void fill_stage(const cuda_attention &job, const tile_task &task,
+__device__ __forceinline__ void fill_lines(const cuda_attention &job, const tile_task &task,
                                            int first, stage<HeadSize, Keys> &to) {
     constexpr int PIECES = HeadSize / 8, RUN = lesser(Keys, CUDA_BLOCK_TOKENS); /* in one slab */
     int piece = threadIdx.x % PIECES, last_piece = job.head_size / 8 - 1;
@@ -71,6 +71,15 @@ __device__ __forceinline__ void fill_stage(const cuda_attention &job, const tile
             }
         }
     }
+}
+
+template <class Stage>
+__device__ __forceinline__ void fill_stage(const cuda_attention &job, const tile_task &task,
+                                           int first, Stage &to) {
+    if (job.cache.quantised)
+        fill_lines<true>(job, task, first, to);
+    else
+        fill_lines<false>(job, task, first, to);
     commit_copies();
 }
 
@@ -120,7 +129,8 @@ template <int HeadSize, int Keys> struct warp_attention {
     }
 
     __device__ __forceinline__ void score(stage<HeadSize, Keys> &from, products &scores) {
-#pragma unroll
+        /* Unrolled further, the loads of a wide head's queries push the sums out of registers. */
+#pragma unroll(HOLDS_QUERIES ? 8 : 2)
         for (int i = 0; i < HeadSize / SIDE; i++) {
             unsigned(&query)[4] = queries[HOLDS_QUERIES ? i : 0], keys[4];
             if (!HOLDS_QUERIES) read_queries(i, query);
@@ -208,8 +218,8 @@ template <int HeadSize, int Keys> struct warp_attention {
     }
 };
 
-template <int HeadSize, int Keys, bool Quantised>
-__global__ void __launch_bounds__(THREADS)
+template <int HeadSize, int Keys>
+__global__ void __launch_bounds__(THREADS, HeadSize *Keys <= 4096 ? 3 : 1)
     prompts_kernel(const __grid_constant__ attention_job job) {
     let_next_kernel_start();
     const cuda_attention &attention = job.attention;
@@ -218,14 +228,14 @@ __global__ void __launch_bounds__(THREADS)
     wait_for_earlier_kernels();
 
     stage<HeadSize, Keys> *stages = &shared_memory<stage<HeadSize, Keys>>(); /* two */
-    fill_stage<Quantised>(attention, task, task.part.first, stages[0]);
+    fill_stage(attention, task, task.part.first, stages[0]);
     warp_attention<HeadSize, Keys> state(attention, task);
     bool has_lines = state.first_line() < task.lines; /* the same for a whole warp */
     for (int first = task.part.first, turn = 0; first < task.part.end; first += Keys, turn ^= 1) {
         wait_for_copies<0>();
         __syncthreads(); /* this stage is whole, and every warp has done with the other */
         if (first + Keys < task.part.end)
-            fill_stage<Quantised>(attention, task, first + Keys, stages[turn ^ 1]);
+            fill_stage(attention, task, first + Keys, stages[turn ^ 1]);
         if (has_lines) state.take_stage(stages[turn], first);
     }
     if (has_lines) state.write(job);
@@ -238,16 +248,15 @@ void launch_prompts(cuda_device *device, const attention_job &job) {
     static_assert(SHARED_BYTES <= 64 * 1024, "the most that compute capability 7.5 gives a block");
     int tiles = job.attention.tile_count, kv_heads = job.attention.kv_heads;
     dim3 grid(tiles, kv_heads, count_splits(device, &job.split, tiles * kv_heads));
-    auto kernel = job.attention.cache.quantised ? prompts_kernel<HeadSize, Keys, true>
-                                                : prompts_kernel<HeadSize, Keys, false>;
-    launch(device, "attending to a prompt", kernel, grid, THREADS, SHARED_BYTES, job);
+    launch(device, "attending to a prompt", prompts_kernel<HeadSize, Keys>, grid, THREADS,
+           SHARED_BYTES, job);
 }
 
 } // namespace
 
 void cuda_attend_prompts(cuda_device *device, const cuda_attention *attention,
                          const cuda_split_space *split) {
-    attention_job job = {*attention, *split, cuda_tuned(device, "prompt_split_keys", 128)};
+    attention_job job = job_for(attention, split, cuda_tuned(device, "prompt_split_keys", 128));
     /* Longer stages spend less on the softmax, where there is room for several blocks of them. */
     bool is_long =
         cuda_tuned(device, "prompt_keys", device->shared_limit > 128 * 1024 ? 64 : 32) == 64;

@@ -271,7 +271,7 @@ __global__ void __launch_bounds__(THREADS, HeadSize <= 128 ? 2 : 1)
 
 void cuda_attend_tokens(cuda_device *device, const cuda_attention *attention,
                         const cuda_split_space *split) {
-    attention_job job = {*attention, *split, cuda_tuned(device, "token_split_keys", 256)};
+    attention_job job = job_for(attention, split, cuda_tuned(device, "token_split_keys", 256));
     int each = attention->kv_heads * pieces_in(attention->heads / attention->kv_heads, LINES);
     dim3 grid(attention->row_count, each, count_splits(device, split, attention->row_count * each));
     with_head_size(attention->head_size, [&](auto size) {

@@ -19,6 +19,12 @@ struct attention_job {
     int fewest_split_keys;
 };
 
+/* A context that nears its limit is split however short that is, so small checks meet the merge. */
+inline attention_job job_for(const cuda_attention *attention, const cuda_split_space *split,
+                             int fewest_split_keys) {
+    return {*attention, *split, lesser(fewest_split_keys, attention->context / 5 * 4)};
+}
+
 __device__ __forceinline__ int first_seen(const cuda_attention &job, int position) {
     return job.window ? greater(position + 1 - job.window, 0) : 0;
 }

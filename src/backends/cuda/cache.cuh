@@ -25,12 +25,11 @@ __device__ __forceinline__ uint4 read_cached(const cuda_attention &job, uint8_t 
 }
 
 template <bool Quantised> __device__ __forceinline__ uint4 cached_halves(uint4 cached) {
-    if (!Quantised) return cached;
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; i++)
         values[i] = __uint_as_float(cached.z) * signed_byte(i < 4 ? cached.x : cached.y, i % 4);
-    return pack_halves(values);
+    return Quantised ? pack_halves(values) : cached;
 }
 
 __host__ __device__ inline int padded_head_size(const cuda_attention &job) {

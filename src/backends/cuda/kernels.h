@@ -321,6 +321,7 @@ typedef struct cuda_attention {
     cuda_heads queries, keys, values; /* the last two are zero if the cache is borrowed */
     cuda_cache cache;
     int32_t heads, kv_heads, head_size;
+    int32_t context;    /* the most positions in a sequence */
     int32_t window;     /* 0 for none */
     const float *sinks; /* [heads], or NULL */
     float scale;

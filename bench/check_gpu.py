@@ -1,0 +1,169 @@
+#!/usr/bin/env python3
+"""Checks the CUDA back end on a GPU, and then times it beside llama.cpp.
+
+Runs the named stages, or all of them in order. Once a check has failed, nothing is timed.
+Needs `numpy` and `gguf`, and the folder that `make gpu-bundle` fills, here or on another machine.
+The exit status is 1 if something failed, and 3 if only a target was missed.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gpu_speed
+from gpu_rig import FAMILIES, Rig, RunError, Settings, find_tool
+
+SUITE = "tests/test_backends"
+# Between them, these launch every kind of kernel.
+SANITIZED_CASES = [
+    "dense/mixed_types",
+    "dense/head_sizes",
+    "dense/a_step_that_goes_on",
+    "dense/sampling_follows",
+    "routed/decoding",
+    "hybrid/decoding",
+    "clamped/decoding",
+    "products/",
+]
+
+
+def run_suite(rig: Rig, name: str, settings: Settings, program: str = SUITE) -> None:
+    if rig.rehearsal:
+        settings = settings | {"LATHE_TEST_ONLY": "dense/a_step_that_goes_on"}
+    elif rig.only:
+        settings = settings | {"LATHE_TEST_ONLY": rig.only}
+    rig.check(name, *rig.ours(program, settings), "shim" if rig.rehearsal else "gpu")
+
+
+def check_ops(rig: Rig) -> None:
+    run_suite(rig, "every op against its twin", {"LATHE_TEST_FULL": "1"})
+
+
+def check_older(rig: Rig) -> None:
+    for capability in ("86", "75"):
+        run_suite(
+            rig, f"the paths of capability {capability}", {"LATHE_CUDA_CAPABILITY": capability}
+        )
+    if (rig.build / "oldest").is_dir():
+        run_suite(rig, "the code that is built for capability 75", {}, f"oldest/{SUITE}")
+    else:
+        rig.omit("the code that is built for capability 75, which only the bundle has")
+
+
+def check_families(rig: Rig) -> None:
+    for name in FAMILIES:
+        if rig.only not in name:
+            continue
+        command = [*rig.ours("lathe"), *gpu_speed.verify_arguments(rig, rig.model(name))]
+        rig.check(f"verify {name}", *command)
+        if name == "llama":
+            rig.check(f"verify {name} with an int8 cache", *command, "--kv-type", "q8")
+            rig.check(f"verify {name} with a layer on the CPU", *command, "--cpu-layers", 1)
+
+
+def check_with_sanitizer(rig: Rig) -> None:
+    sanitizer = find_tool("compute-sanitizer")
+    if not sanitizer:
+        rig.omit("memcheck and racecheck, as compute-sanitizer was not found")
+        return
+    for case in SANITIZED_CASES:
+        for tool in ("memcheck", "racecheck") if rig.only in case else ():
+            under = [sanitizer, "--tool", tool, "--error-exitcode", 1]
+            settings = {"LATHE_TEST_SHORT": "1", "LATHE_TEST_ONLY": case}
+            target = "shim" if rig.rehearsal else "gpu"
+            rig.check(f"{tool} on {case}", *rig.ours(SUITE, settings, under), target)
+
+
+Stages = dict[str, Callable[[Rig], None]]
+CHECKS: Stages = {
+    "ops": check_ops,
+    "older": check_older,
+    "verify": check_families,
+    "sanitize": check_with_sanitizer,
+}
+TIMINGS: Stages = {
+    "bandwidth": gpu_speed.measure_bandwidth,
+    "dense": lambda rig: gpu_speed.compare_models(rig, "dense"),
+    "experts": lambda rig: gpu_speed.compare_models(rig, "experts"),
+    "designs": lambda rig: gpu_speed.compare_models(rig, "designs"),
+    "serve": gpu_speed.compare_servers,
+    "sweep": gpu_speed.sweep,
+}
+STAGES = CHECKS | TIMINGS
+
+
+def run_stages(rig: Rig, names: list[str], minutes: float) -> None:
+    is_wrong = False
+    for name, stage in STAGES.items():
+        if name not in names:
+            continue
+        if is_wrong and name in TIMINGS:
+            rig.omit(f"{name}, as a check failed")
+            continue
+        print(f"\n## {name}\n", flush=True)
+        rig.deadline = time.monotonic() + 60 * minutes
+        try:
+            stage(rig)
+        except (RunError, OSError, SystemExit) as error:  # serve_load exits when a server fails
+            rig.fail(name, error)
+        is_wrong |= name in CHECKS and bool(rig.faults)
+
+
+def parse_options() -> argparse.Namespace:
+    here = Path(__file__).resolve().parent
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    add("--llama-cpp", type=Path, metavar="FOLDER", help="of llama.cpp's programs")
+    add("--build", type=Path, metavar="FOLDER", help="the bundle, if this file is not in it")
+    add("--models", type=Path, metavar="FOLDER", help="keeps the generated models: 30 GB for all")
+    add("--only", default="", metavar="TEXT", help="keeps the cases, models or variants named so")
+    add("--rounds", type=int, default=2, help="in which the engines take turns (default: 2)")
+    add("--minutes", type=float, default=9.5, help="the limit on each stage (default: 9.5)")
+    add("--rehearse", action="store_true", help="run over the host shim, on tiny models")
+    options = parser.parse_args()
+    for name in set(options.stages) - set(STAGES):
+        parser.error(f"there is no stage {name}: choose from {', '.join(STAGES)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not options.build:
+        built = here.parent / ("build" if options.rehearse else "build/gpu-bundle")
+        options.build = here if (here / "lathe").is_file() else built
+    needed = [options.build / "lathe"]
+    if options.llama_cpp:
+        needed += [options.llama_cpp / "llama-bench", options.llama_cpp / "llama-batched-bench"]
+    for path in needed:
+        if not path.is_file():
+            parser.error(f"there is no {path}")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    models = options.models or Path(tempfile.gettempdir(), "lathe-gpu-models")
+    rig = Rig(
+        options.build.resolve(),
+        models,
+        options.llama_cpp,
+        options.rounds,
+        options.rehearse,
+        options.only,
+    )
+    if rig.rehearsal:
+        print("A rehearsal over the host shim: its rates and verdicts on speed mean nothing.")
+    run_stages(rig, options.stages or list(STAGES), options.minutes)
+    print("\n## Summary\n")
+    for title, names in (
+        ("Failed", rig.faults),
+        ("Missed", rig.misses),
+        ("Not run", rig.omissions),
+    ):
+        print(f"{title}: {'; '.join(names) or 'nothing'}")
+    sys.exit(1 if rig.faults else 3 if rig.misses and not rig.rehearsal else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""What the stages of check_gpu.py share: the build, the models, the clock and the verdicts."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from synth_gguf import SHAPES, Shape, write_file
+
+# One of each family, with real head sizes.
+FAMILIES = {
+    "llama": Shape("llama", 2, 256, 4, 1, 128, 512, 512),
+    "qwen2": Shape("qwen2", 2, 256, 6, 1, 128, 256, 512),
+    "qwen3": Shape("qwen3", 2, 256, 4, 2, 64, 256, 512),
+    "mixtral": Shape("llama", 1, 256, 2, 1, 128, 256, 512, 4, 2),
+    "qwen3-moe": Shape("qwen3moe", 1, 256, 2, 1, 128, 256, 512, 8, 2),
+    "gemma3": Shape("gemma3", 6, 256, 2, 1, 256, 256, 512),
+    "gemma4": Shape("gemma4", 6, 256, 2, 1, 256, 64, 512, 4, 2, 256),
+    "qwen3.5": Shape("qwen35moe", 4, 256, 2, 1, 256, 256, 512, 4, 2, 256),
+    "gpt-oss": Shape("gpt-oss", 2, 256, 8, 1, 64, 256, 512, 4, 2),
+}
+# What a rehearsal times in place of every real shape.
+TINY = Shape("qwen2", 1, 64, 2, 1, 32, 64, 288)
+
+Settings = dict[str, str]
+
+
+class RunError(Exception):
+    """A program failed or ran out of time."""
+
+
+@dataclass
+class Rig:
+    build: Path
+    models: Path
+    llama_cpp: Path | None
+    rounds: int
+    rehearsal: bool
+    only: str  # keeps the models, cases and variants whose names contain it
+    deadline: float = 0  # of the stage in hand
+    faults: list[str] = field(default_factory=list)
+    omissions: list[str] = field(default_factory=list)
+    misses: list[str] = field(default_factory=list)
+    bandwidth: float = 0  # bytes a second, once measured
+
+    def ours(
+        self, program: str, settings: Settings | None = None, under: Sequence[object] = ()
+    ) -> list[object]:
+        """The start of a command for a program of the build, which may bring its own libraries."""
+        variables = dict(settings or {})
+        if (self.build / "lib").is_dir():
+            folders = [str(self.build / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+            variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        if self.rehearsal:
+            variables["LATHE_CUDA_PLUGIN"] = str(self.build / "liblathe-cuda-shim.so")
+        words = [f"{name}={value}" for name, value in variables.items()]
+        return ["env", *words, *under, self.build / program]
+
+    def run(self, *command: object) -> subprocess.CompletedProcess[str]:
+        words = [str(word) for word in command]
+        seconds = self.deadline - time.monotonic()
+        if seconds <= 0:
+            raise RunError("the stage ran out of time: use --only or --minutes")
+        try:
+            result = subprocess.run(
+                words,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=seconds,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise RunError(str(error)) from error
+        if result.returncode:
+            output = f"{result.stdout[-1000:]}{result.stderr[-2000:]}"
+            raise RunError(f"{' '.join(words)} ended with status {result.returncode}:\n{output}")
+        return result
+
+    def check(self, name: str, *command: object) -> bool:
+        start = time.monotonic()
+        try:
+            self.run(*command)
+        except RunError as error:
+            self.fail(name, error)
+            return False
+        print(f"passed: {name} ({time.monotonic() - start:.0f} s)", flush=True)
+        return True
+
+    def fail(self, name: str, reason: object) -> None:
+        self.faults.append(name)
+        print(f"FAILED: {name}: {reason}", flush=True)
+
+    def omit(self, what: str) -> None:
+        self.omissions.append(what)
+        print(f"not run: {what}", flush=True)
+
+    def verdict(self, name: str, is_met: bool) -> str:
+        if not is_met:
+            self.misses.append(name)
+        return "met" if is_met else "MISSED"
+
+    def model(self, name: str) -> Path:
+        """Writes the file unless an earlier run did."""
+        if self.rehearsal and name in SHAPES:
+            name = "tiny"
+        path = self.models / f"{name}.gguf"
+        if not path.exists():
+            self.models.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_suffix(".part")
+            write_file(str(unfinished), name, (SHAPES | FAMILIES | {"tiny": TINY})[name])
+            unfinished.rename(path)
+        return path
+
+
+def find_tool(name: str) -> str | None:
+    return shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
