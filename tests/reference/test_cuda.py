@@ -133,7 +133,7 @@ def test_a_served_batch_runs_ahead_and_says_the_same(folder):
     for runs_ahead in (1, 0):
         settings = COUNTED | {"LATHE_CUDA_RUN_AHEAD": runs_ahead}
         with serve(folder, "--device", "cuda", "--no-lookup", env=settings) as server:
-            replies.append(server.post("/v1/completions", request)["choices"])
+            replies.append(server.json("/v1/completions", request)["choices"])
             server.process.terminate()
             server.process.wait()
             assert (counts_in(server.log_path.read_text()).ahead >= 8) == bool(runs_ahead)

@@ -56,7 +56,7 @@ static const random_shape SHAPES[CHECK_KINDS] = {
     [CHECK_WIDE_HEADS] = {
         .design = DESIGN_BESIDE, .width = 32, .ffn_width = 32, .vocabulary = VOCABULARY,
         .layers = 2, .heads = 1, .kv_heads = 1, .head_size = 256, .full_head_size = 512,
-        .window = 21, .per_layer_width = 8, .types = {TYPE_F16}, .type_count = 1},
+        .window = 21, .per_layer_width = 32, .types = {TYPE_F16}, .type_count = 1},
     [CHECK_RECURRENT] = {
         .design = DESIGN_HYBRID, .width = 32, .ffn_width = 32, .vocabulary = VOCABULARY,
         .layers = 1, .heads = 1, .kv_heads = 1, .head_size = 32, .taps = 4, .key_heads = 1,
