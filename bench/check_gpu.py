@@ -26,7 +26,8 @@ SANITIZED_CASES = [
     "routed/decoding",
     "hybrid/decoding",
     "clamped/decoding",
-    "products/",
+    "products/floats",
+    "dense/every_weight_type",
 ]
 
 
