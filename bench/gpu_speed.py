@@ -106,11 +106,11 @@ def time_peer(rig: Rig, folder: Path, model: Path, work: Work) -> float:
         # The first run warms it up.
         sizes = ["-c", work.batch * 256, "-npp", 1, "-ntg", tokens]
         sizes += ["-npl", f"{work.batch},{work.batch}", "--output-format", "jsonl"]
-        result = rig.run(folder / "llama-batched-bench", *common, "-fa", "on", *sizes)
-        rates = re.findall(r'"speed_tg": ([\d.]+)', result.stdout + result.stderr)
-        if not rates:
-            raise RunError(f"llama-batched-bench gave no rate:\n{result.stderr[-2000:]}")
-        return max(map(float, rates))
+        for _ in range(20):  # it can exit before its logging thread has printed
+            result = rig.run(folder / "llama-batched-bench", *common, "-fa", "on", *sizes)
+            if rates := re.findall(r'"speed_tg": ([\d.]+)', result.stdout + result.stderr)[1:]:
+                return float(rates[0])
+        raise RunError(f"llama-batched-bench gave no rate:\n{result.stderr[-2000:]}")
     sizes = ["-p", work.prompt, "-n", 0 if work.prompt else tokens, "-d", work.depth, "-ub", steps]
     result = rig.run(folder / "llama-bench", *common, "-fa", 1, *sizes, "-r", 3, "-o", "json")
     rows = json.loads(result.stdout)
