@@ -206,7 +206,7 @@ def compare_servers(rig: Rig) -> None:
         rig.omit(f"the servers, which need a folder with {serve_load.PEER}")
         return
     model = rig.model("qwen2.5-1.5b")
-    crowds = [as_run(rig, work)[0].batch for work in (ONE, EIGHT, MANY)]
+    crowds = [1, 2, 3] if rig.rehearsal else [1, 8, 64]
     tokens = as_run(rig, ONE)[1]
     options = Namespace(
         lathe=rig.build / "lathe", llama_cpp=rig.llama_cpp, model=model, device="cuda"
