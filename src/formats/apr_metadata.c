@@ -1,5 +1,6 @@
 /* An APR file's JSON. The tokenizer's arrays can have 800,000 items, and making a JSON object of
  * each would be most of the time of opening the file. So they are lifted out of the text first. */
+#include <errno.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -52,7 +53,9 @@ static string_view scan_string(scanner *s, bool *has_escapes) {
 static json_object *parse_item(scanner *s, const char *start) {
     if (s->at == s->end) return NULL;
     json_tokener_reset(s->tokener);
+    errno = 0;
     json_object *item = json_tokener_parse_ex(s->tokener, start, (int)(s->at + 1 - start));
+    s->items.failed |= !item && errno == ENOMEM;
     if (start + json_tokener_get_parse_end(s->tokener) >= s->at) return item;
     json_object_put(item);
     return NULL;
@@ -115,6 +118,7 @@ static lathe_status read_array(scanner *s, int which) {
             is_valid = has_strings ? read_string(s) : read_number(s, which == APR_TOKEN_TYPES);
             array.count++;
         } while (is_valid && accept(s, ','));
+        if (s->items.failed) return FAIL_MEMORY(s->r->error);
         if (!is_valid || !accept(s, ']'))
             return FAIL(s->r->error, LATHE_ERROR_FORMAT,
                         "%s is corrupt: its %s is not a JSON array of %s" DOWNLOAD_AGAIN,
