@@ -191,6 +191,28 @@ static void nvfp4_goes_over_without_loss(void **state) {
     trial_close(t);
 }
 
+static void shift_bf16(const weight *w, int shift) {
+    uint16_t *halves = (uint16_t *)w->data;
+    for (int64_t i = 0; i < w->rows * w->columns; i++)
+        if (halves[i] & 0x7f80) halves[i] = (uint16_t)(halves[i] + shift * 0x80);
+}
+
+static void shrink_up_beside_gate(plan *p) {
+    const op *o = p->ops;
+    while (o->kind != OP_GATED_FFN) o++;
+    shift_bf16(&o->gated_ffn.up, -30);
+    shift_bf16(&o->gated_ffn.down, 30);
+}
+
+static void joined_weights_keep_their_own_ranges(void **state) {
+    (void)state;
+    random_shape shape = TINY;
+    shape.types[0] = TYPE_BF16;
+    trial *t = suite_open((trial_options){shape, .alter = shrink_up_beside_gate});
+    suite_run_step_sizes(t);
+    trial_close(t);
+}
+
 /* ---- Failures ---- */
 
 static void turn_an_odd_count(plan *p) {
@@ -247,6 +269,7 @@ void suite_add_mlx(void) {
         MLX_CASE(lanes_follow_any_history),
         MLX_CASE(each_type_takes_the_bits_that_the_manual_says),
         MLX_CASE(nvfp4_goes_over_without_loss),
+        MLX_CASE(joined_weights_keep_their_own_ranges),
         MLX_CASE(an_exception_becomes_a_status_that_lasts),
         MLX_CASE(the_self_check_refuses_wrong_logits),
     };

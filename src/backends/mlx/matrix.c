@@ -64,8 +64,7 @@ static lathe_status allocate(matrix *m, loading *l, int32_t stack, lathe_error *
         l->row_bytes[part] = columns * mx_type_bytes(type);
         m->bytes += max64(stack, 1) * m->rows * l->row_bytes[part];
     }
-    if (l->format.layout.mode == MX_NVFP4)
-        l->start.factor = new_row_vector(&m->row_factors, stack, m->rows);
+    if (l->format.has_factors) l->start.factor = new_row_vector(&m->row_factors, stack, m->rows);
     bool is_full = mx_spare_bytes() == 0;
     TRY(mx_leave(error));
     if (!is_full) return LATHE_OK;
@@ -73,22 +72,24 @@ static lathe_status allocate(matrix *m, loading *l, int32_t stack, lathe_error *
                 "the weights exceed the memory that MLX may use: choose a smaller model");
 }
 
-static row_findings repack_sources(loading *l, const matrix_source *sources, int32_t count,
-                                   thread_pool *threads, int thread_count) {
-    memset(l->findings, 0, thread_count * sizeof *l->findings);
+/* False if one of them has changed the format, so that all must be done again. */
+static bool repack_sources(loading *l, const matrix_source *sources, int32_t count,
+                           thread_pool *threads, int thread_count) {
     l->source_row = 0;
     for (int32_t i = 0; i < count; i++) {
+        memset(l->findings, 0, thread_count * sizeof *l->findings);
         l->source = sources[i].weight;
         thread_pool_run(threads, divide_up(l->source->rows, TASK_ROWS), repack_task, l);
+        row_findings all = {0};
+        for (const row_findings *found = l->findings; found < l->findings + thread_count; found++) {
+            if (found->largest > all.largest) all.largest = found->largest;
+            all.has_mixed_scale |= found->has_mixed_scale;
+        }
+        if (repack_reconsider(&l->format, l->source->type, l->columns, all)) return false;
         weight_release_rows(l->source, 0, l->source->rows);
         l->source_row += l->source->rows;
     }
-    row_findings all = {0};
-    for (const row_findings *found = l->findings; found < l->findings + thread_count; found++) {
-        if (found->largest > all.largest) all.largest = found->largest;
-        all.has_mixed_scale |= found->has_mixed_scale;
-    }
-    return all;
+    return true;
 }
 
 static lathe_status load_bias(matrix *m, const matrix_source *sources, int32_t count, int32_t stack,
@@ -115,10 +116,8 @@ lathe_status matrix_load(matrix *m, const matrix_source *sources, int32_t count,
                  .scratch = malloc(thread_count * (TASK_ROWS * weight_row_bytes(first))),
                  .findings = malloc(thread_count * sizeof *l.findings)};
     lathe_status status = l.scratch && l.findings ? LATHE_OK : FAIL_MEMORY(error);
-    while (status == LATHE_OK && (status = allocate(m, &l, stack, error)) == LATHE_OK) {
-        row_findings found = repack_sources(&l, sources, count, threads, thread_count);
-        if (!repack_reconsider(&l.format, first->type, first->columns, found)) break;
-    }
+    while (status == LATHE_OK && (status = allocate(m, &l, stack, error)) == LATHE_OK)
+        if (repack_sources(&l, sources, count, threads, thread_count)) break;
     free(l.scratch);
     free(l.findings);
     return status == LATHE_OK ? load_bias(m, sources, count, stack, error) : status;

@@ -17,7 +17,8 @@ row_format repack_format(block_type type, int64_t columns) {
     const block_info *info = block_info_of(type);
     if (!info->code_bits) return (row_format){.type = type == TYPE_F32 ? MX_F32 : MX_F16};
     if (type == TYPE_MXFP4) return (row_format){{MX_MXFP4, 4, 32}, .type = MX_BF16};
-    if (type == TYPE_NVFP4) return (row_format){{MX_NVFP4, 4, 16}, .type = MX_BF16};
+    if (type == TYPE_NVFP4)
+        return (row_format){{MX_NVFP4, 4, 16}, .type = MX_BF16, .has_factors = true};
     if (info->group_values < 32 || info->code_table || info->codes_are_e4m3)
         return requantised(columns);
     static const mx_type types[] = {
@@ -33,8 +34,11 @@ bool repack_reconsider(row_format *format, block_type type, int64_t columns, row
     }
     bool was_f16 = type == TYPE_F16 || (type >= TYPE_FIRST_AFFINE && type < TYPE_FIRST_ZERO_POINT);
     bool suits_f16 = found.largest == 0 || (found.largest > 0x1p-10F && found.largest < 0x1p15F);
-    if (format->type != MX_F16 || was_f16 || suits_f16) return false;
-    format->type = MX_BF16;
+    if (format->type != MX_F16 || format->has_factors || was_f16 || suits_f16) return false;
+    if (format->layout.mode == MX_FLOATS)
+        format->has_factors = true;
+    else
+        format->type = MX_BF16;
     return true;
 }
 
@@ -91,20 +95,28 @@ static void join_codes(const uint8_t *codes, int64_t count, int bits, uint8_t *o
 
 /* ---- Rows ---- */
 
-static void repack_floats(block_type type, const uint8_t *source, int64_t columns, mx_type wanted,
-                          uint8_t *out, row_findings *found) {
-    if (type != TYPE_BF16 || wanted == MX_BF16) {
-        memcpy(out, source, block_row_bytes(type, columns));
+static inline float bf16_at(const uint8_t *row, int64_t index) {
+    uint16_t half;
+    memcpy(&half, row + 2 * index, sizeof half);
+    return float_from_bf16(half);
+}
+
+static void repack_floats(block_type type, const uint8_t *source, int64_t columns, repacked_row out,
+                          row_findings *found) {
+    if (type != TYPE_BF16) {
+        memcpy(out.parts[MX_CODES], source, block_row_bytes(type, columns));
         return;
     }
-    float largest = found->largest;
-    for (int64_t i = 0; i < columns; i++) {
-        uint16_t half;
-        memcpy(&half, source + 2 * i, sizeof half);
-        largest = larger(fabsf(float_from_bf16(half)), largest);
-        store(MX_F16, out, i, float_from_bf16(half));
+    float largest = 0, factor = 1;
+    for (int64_t i = 0; i < columns; i++) largest = larger(fabsf(bf16_at(source, i)), largest);
+    found->largest = larger(largest, found->largest);
+    if (out.factor) { /* a power of two that leaves the row as small as trained ones are */
+        if (largest > 0x1p-120F && largest < 0x1p120F) factor = ldexpf(1, ilogbf(largest) + 4);
+        *out.factor = factor;
     }
-    found->largest = largest;
+    float inverse = 1 / factor;
+    for (int64_t i = 0; i < columns; i++)
+        store(MX_F16, out.parts[MX_CODES], i, bf16_at(source, i) * inverse);
 }
 
 /* The codes are chosen against the scale and the offset as they were rounded. */
@@ -170,7 +182,7 @@ void repack_row(block_type type, const uint8_t *source, int64_t columns, row_for
                 repacked_row out, row_findings *found) {
     const block_info *info = block_info_of(type);
     if (format.layout.mode == MX_FLOATS) {
-        repack_floats(type, source, columns, format.type, out.parts[MX_CODES], found);
+        repack_floats(type, source, columns, out, found);
         return;
     }
     int64_t run = format.is_requantised ? BLOCK_MAX_VALUES : info->block_values;

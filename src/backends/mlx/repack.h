@@ -8,9 +8,10 @@ typedef struct row_format {
     mx_layout layout;
     mx_type type;        /* of floats or affine scales, and so of the rows that it multiplies */
     bool is_requantised; /* the codes are new ones, for the decoded values */
+    bool has_factors;    /* each row is stored divided by a factor of its own */
 } row_format;
 
-/* What repacking found out about the rows so far. It starts as zeros. */
+/* What repacking found out about one weight so far. It starts as zeros. */
 typedef struct row_findings {
     float largest;        /* of the weights' sizes, where they might not suit 16-bit floats */
     bool has_mixed_scale; /* an NVFP4 row whose blocks do not share their outer scale */
@@ -18,7 +19,7 @@ typedef struct row_findings {
 
 typedef struct repacked_row {
     uint8_t *parts[MX_PARTS];
-    float *factor; /* the row's own, in MX_NVFP4 alone */
+    float *factor; /* if the format has them */
 } repacked_row;
 
 row_format repack_format(block_type type, int64_t columns);
