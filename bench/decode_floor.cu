@@ -68,7 +68,8 @@ static float median_ms(const std::vector<double> &stages, const uint4 *weights, 
     CHECK(cudaStreamCreate(&stream));
     CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     for (size_t i = 0; i < stages.size(); i++) {
-        cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+        cudaLaunchAttribute overlap = {};
+        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         overlap.val.programmaticStreamSerializationAllowed = 1;
         cudaLaunchConfig_t config = {dim3(blocks), dim3(THREADS), 0,
                                      stream,       &overlap,      launch != PLAIN};
