@@ -137,8 +137,7 @@ static int run_target(const char *name, const char *folder, bool required) {
 
 static int run_instruction_sets(void) {
     int failures = 0;
-    for (int i = 0; cpu_level_name(i); i++)
-        failures += run_target(cpu_level_name(i), NULL, false);
+    for (int i = 0; cpu_level_name(i); i++) failures += run_target(cpu_level_name(i), NULL, false);
     return failures;
 }
 
