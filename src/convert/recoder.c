@@ -14,8 +14,9 @@ enum { RUN_VALUES = 1 << 22, TASK_ROWS = 32 };
 struct recoder {
     thread_pool *pool;
     int threads;
-    buffer bytes;   /* of the run */
-    buffer scratch; /* a row_scratch's worth for each thread */
+    buffer bytes;      /* of the run */
+    buffer scratch;    /* a row_scratch's worth for each thread */
+    buffer importance; /* float[columns] of the matrix in hand */
 };
 
 typedef struct run {
@@ -24,6 +25,7 @@ typedef struct run {
     size_t row_bytes;   /* in the output */
     size_t float_bytes; /* of a row, rounded up to whole blocks; no type takes more */
     uint8_t *bytes, *scratch;
+    float *importance; /* [columns], or NULL */
     atomic_bool has_bad_value;
 } run;
 
@@ -47,6 +49,7 @@ void recoder_free(recoder *r) {
     thread_pool_free(r->pool);
     buffer_free(&r->bytes);
     buffer_free(&r->scratch);
+    buffer_free(&r->importance);
     free(r);
 }
 
@@ -65,18 +68,29 @@ static const weight *locate(const draft_tensor *t, int64_t *row) {
     return &t->parts[t->pairs_alternate ? 2 * matrix + within % 2 : matrix];
 }
 
-/* From blocks of the part's type to blocks of the tensor's. */
-static const uint8_t *recode_row(run *job, const weight *part, const uint8_t *stored,
-                                 const row_scratch *scratch) {
-    const draft_tensor *t = job->tensor;
+static bool is_copied(const draft_tensor *t, const weight *part) {
+    return part->type == t->type && !t->column_order && !part->spelling.column_order;
+}
+
+/* In the output's order of columns. */
+static const float *decode_row(const draft_tensor *t, const weight *part, const uint8_t *stored,
+                               const row_scratch *scratch) {
     const int32_t *places = part->spelling.column_order;
-    if (part->type == t->type && !t->column_order && !places) return stored;
     float *values = scratch->decoded, *spare = scratch->reordered;
     block_decode(part->type, stored, places ? spare : values, part->columns);
     for (int64_t i = 0; places && i < part->columns; i++) values[places[i]] = spare[i];
     for (int64_t i = 0; t->column_order && i < part->columns; i++)
         spare[i] = values[t->column_order[i]];
-    if (!block_encode(t->type, t->column_order ? spare : values, scratch->encoded, part->columns))
+    return t->column_order ? spare : values;
+}
+
+/* From blocks of the part's type to blocks of the tensor's. */
+static const uint8_t *recode_row(run *job, const weight *part, const uint8_t *stored,
+                                 const row_scratch *scratch) {
+    const draft_tensor *t = job->tensor;
+    if (is_copied(t, part)) return stored;
+    if (!block_encode(t->type, decode_row(t, part, stored, scratch), job->importance,
+                      scratch->encoded, part->columns))
         job->has_bad_value = true;
     return scratch->encoded;
 }
@@ -116,11 +130,32 @@ static void place_row(const run *job, int64_t index, const uint8_t *row) {
 
 /* ---- A run of rows ---- */
 
-static void make_rows(void *context, int64_t task, int thread) {
-    run *job = context;
+static row_scratch scratch_of(const run *job, int thread) {
     size_t size = job->float_bytes;
     uint8_t *own = job->scratch + (size_t)thread * SCRATCH_ROWS * size;
-    row_scratch scratch = {(float *)own, (float *)(own + size), own + 2 * size, own + 3 * size};
+    return (row_scratch){(float *)own, (float *)(own + size), own + 2 * size, own + 3 * size};
+}
+
+/* From a sample of the part's rows, since the whole of it would take a second pass over the file.
+ */
+static void weigh_columns(const run *job, const weight *part) {
+    enum { SAMPLES = 64, SAMPLE_ROWS = 8 };
+    row_scratch scratch = scratch_of(job, 0);
+    memset(job->importance, 0, part->columns * sizeof *job->importance);
+    for (int64_t first = 0; first < part->rows; first += max64(SAMPLE_ROWS, part->rows / SAMPLES)) {
+        int64_t count = min64(SAMPLE_ROWS, part->rows - first);
+        row_run rows = weight_rows(part, first, count, scratch.gathered);
+        for (int64_t row = 0; row < count; row++) {
+            const float *x = decode_row(job->tensor, part, rows.data + row * rows.stride, &scratch);
+            for (int64_t i = 0; i < part->columns; i++) job->importance[i] += x[i] * x[i];
+        }
+    }
+    block_importance_from_squares(job->importance, part->columns);
+}
+
+static void make_rows(void *context, int64_t task, int thread) {
+    run *job = context;
+    row_scratch scratch = scratch_of(job, thread);
     const draft_tensor *t = job->tensor;
     int64_t start = task * TASK_ROWS, end = min64(start + TASK_ROWS, job->rows);
     int64_t together = t->row_order || t->pairs_alternate ? 1 : end - start;
@@ -163,6 +198,13 @@ lathe_status recoder_run(recoder *r, const draft_tensor *t, int64_t first, recod
     job.bytes = resize(&r->bytes, job.rows * job.row_bytes);
     job.scratch = resize(&r->scratch, (size_t)r->threads * SCRATCH_ROWS * job.float_bytes);
     if (!job.bytes || !job.scratch) return FAIL_MEMORY(error);
+    if (first % matrix_rows(t) == 0 && !resize(&r->importance, job.float_bytes))
+        return FAIL_MEMORY(error);
+    const weight *part = locate(t, &(int64_t){first});
+    if (block_weighs_columns(t->type) && !is_copied(t, part)) {
+        job.importance = (float *)r->importance.data;
+        if (first % matrix_rows(t) == 0) weigh_columns(&job, part);
+    }
     thread_pool_run(r->pool, divide_up(job.rows, TASK_ROWS), make_rows, &job);
     release_source(&job);
     if (job.has_bad_value)

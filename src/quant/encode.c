@@ -166,7 +166,7 @@ static bool limit_values(float *x, int count, float limit) {
     return false;
 }
 
-static void encode_block(block_type type, const float *x, uint8_t *out) {
+static void encode_block(block_type type, const float *x, const float *importance, uint8_t *out) {
     const block_info *info = block_info_of(type);
     unpacked_block block;
     if (type == TYPE_Q8_0) {
@@ -174,15 +174,30 @@ static void encode_block(block_type type, const float *x, uint8_t *out) {
     } else if (info->block_values == 32) {
         encode_nibbles(info, x, out);
     } else if (type == TYPE_Q6_K) {
-        search_centred_block(info, x, &block);
+        search_centred_block(info, x, importance, &block);
         pack_q6_k(&block, out);
     } else {
-        search_block_with_mins(info, x, &block);
+        search_block_with_mins(info, x, importance, &block);
         pack_q4_k_or_q5_k(info, &block, out);
     }
 }
 
-bool block_encode(block_type type, const float *values, void *out, int64_t count) {
+bool block_weighs_columns(block_type type) {
+    return block_info_of(type)->block_values == BLOCK_MAX_VALUES;
+}
+
+/* Training leaves small weights on the inputs that are large, so a column's errors count in inverse
+ * proportion to its mean square. That needs no text to calibrate on. */
+void block_importance_from_squares(float *columns, int64_t count) {
+    double total = 0;
+    for (int64_t i = 0; i < count; i++) total += sqrtf(columns[i]);
+    float usual = (float)(total / (double)count);
+    for (int64_t i = 0; i < count; i++) /* 0 / 0 counts as the least */
+        columns[i] = fminf(fmaxf(usual * usual / columns[i], 0.05F), 100);
+}
+
+bool block_encode(block_type type, const float *values, const float *importance, void *out,
+                  int64_t count) {
     if (type == TYPE_F32) {
         memcpy(out, values, (size_t)count * sizeof *values);
         return true;
@@ -190,14 +205,16 @@ bool block_encode(block_type type, const float *values, void *out, int64_t count
     if (type == TYPE_F16 || type == TYPE_BF16) return encode_halves(type, values, out, count);
     const block_info *info = block_info_of(type);
     uint8_t *bytes = out;
-    float x[BLOCK_MAX_VALUES] = {0};
+    float x[BLOCK_MAX_VALUES] = {0}, weights[BLOCK_MAX_VALUES];
     bool held = true;
     for (int64_t at = 0; at < count; at += info->block_values, bytes += info->block_bytes) {
         size_t given = (size_t)min64(info->block_values, count - at);
         memcpy(x, values + at, given * sizeof *x);
         memset(x + given, 0, ((size_t)info->block_values - given) * sizeof *x);
         held &= limit_values(x, info->block_values, largest_value(type));
-        encode_block(type, x, bytes);
+        for (size_t i = 0; i < (size_t)info->block_values; i++)
+            weights[i] = importance && i < given ? importance[at + i] : 1;
+        encode_block(type, x, weights, bytes);
     }
     return held;
 }

@@ -5,9 +5,9 @@
  * 2. The block can only store steps and minimums that are multiples of its two scales. Try the
  *    multiples around that grid, each with the codes that suit it.
  *
- * Errors are weighted towards large values: a model suffers more from shrunken outliers than plain
- * squared error says. Eight groups are searched side by side, so that compilers make vector code
- * without reordering any sum. */
+ * Errors are weighted by their column's importance, and towards large values: a model suffers more
+ * from shrunken outliers than plain squared error says. Eight groups are searched side by side, so
+ * that compilers make vector code without reordering any sum. */
 #include "quant/encode_search.h"
 
 #include <math.h>
@@ -53,27 +53,31 @@ static inline float clamp(float value, float low, float high) {
 /* The small term keeps an empty group's quotients at zero, with no branch. */
 static inline float quotient(float a, float b) { return a / (b + copysignf(0x1p-80F, b)); }
 
-static void load_groups(const block_info *info, const float *restrict x, groups *restrict g) {
+static void load_groups(const block_info *info, const float *restrict x,
+                        const float *restrict importance, groups *restrict g) {
     int length = info->group_values;
-    float squares[LANES] = {0};
+    float squares[LANES] = {0}, total_importance[LANES] = {0};
     g->length = length;
     g->lowest_code = (float)-info->code_zero;
     g->highest_code = (float)((1 << info->code_bits) - 1 - info->code_zero);
     EACH_LANE g->sum_w[lane] = g->sum_wx[lane] = g->low[lane] = g->high[lane] = 0;
     for (int i = 0; i < length; i++) EACH_LANE g->x[i][lane] = x[lane * length + i];
+    for (int i = 0; i < length; i++) EACH_LANE g->w[i][lane] = importance[lane * length + i];
     for (int i = 0; i < length; i++) {
         EACH_LANE {
             float value = g->x[i][lane];
             squares[lane] += value * value;
+            total_importance[lane] += g->w[i][lane];
             g->low[lane] = value < g->low[lane] ? value : g->low[lane];
             g->high[lane] = value > g->high[lane] ? value : g->high[lane];
         }
     }
-    float per_typical[LANES];
+    float per_typical[LANES], per_usual[LANES];
+    EACH_LANE per_usual[lane] = (float)length / total_importance[lane];
     EACH_LANE per_typical[lane] = 1 / (sqrtf(squares[lane] / (float)length) + 0x1p-40F);
     for (int i = 0; i < length; i++) {
         EACH_LANE {
-            g->w[i][lane] = 1 + fabsf(g->x[i][lane]) * per_typical[lane];
+            g->w[i][lane] *= per_usual[lane] * (1 + fabsf(g->x[i][lane]) * per_typical[lane]);
             g->sum_w[lane] += g->w[i][lane];
             g->sum_wx[lane] += g->w[i][lane] * g->x[i][lane];
         }
@@ -181,10 +185,11 @@ static grid fit_with_mins(const groups *g) {
     return best.grid;
 }
 
-void search_block_with_mins(const block_info *info, const float *x, unpacked_block *out) {
+void search_block_with_mins(const block_info *info, const float *x, const float *importance,
+                            unpacked_block *out) {
     enum { MOST = 63 };
     groups g;
-    load_groups(info, x, &g);
+    load_groups(info, x, importance, &g);
     grid ideal = fit_with_mins(&g), tried;
     float widest = 0, deepest = 0;
     EACH_LANE {
@@ -231,13 +236,14 @@ static grid fit_centred(const groups *g) {
     return best.grid;
 }
 
-void search_centred_block(const block_info *info, const float *x, unpacked_block *out) {
+void search_centred_block(const block_info *info, const float *x, const float *importance,
+                          unpacked_block *out) {
     enum { LEAST = -128, MOST = 127, HALF = BLOCK_MAX_VALUES / 2 };
     groups g[2];
     grid ideal[2], tried = {0};
     float widest = 0;
     for (int half = 0; half < 2; half++) {
-        load_groups(info, x + half * HALF, &g[half]);
+        load_groups(info, x + half * HALF, importance + half * HALF, &g[half]);
         ideal[half] = fit_centred(&g[half]);
         EACH_LANE if (fabsf(ideal[half].step[lane]) > fabsf(widest)) widest =
             ideal[half].step[lane];

@@ -455,13 +455,8 @@ def test_published_vocabularies(name, shared_data, convert, tmp_path):
 # ---- Trained weights ----
 
 
-FALLS_SHORT = pytest.mark.xfail(
-    reason="with K-quants throughout, our perplexity is 3 to 4% above llama-quantize's"
-)
-
-
 @pytest.mark.full
-@pytest.mark.parametrize("widened", [False, pytest.param(True, marks=FALLS_SHORT)])
+@pytest.mark.parametrize("widened", [False, True])
 def test_q4_k_m_is_as_good_as_llama_quantize(widened, real_model, llama_cpp, lathe, tmp_path):
     """The real width leaves most tensors to Q5_0, and the widened one gives them all K-quants."""
     from test_accuracy import widen

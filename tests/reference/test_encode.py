@@ -34,7 +34,7 @@ def encode(tmp_path_factory):
     def run(kind, x, held=True):
         x = np.ascontiguousarray(x, np.float32)
         out = blocks_for(kind, x)
-        assert function(TYPES.index(kind), x.ctypes, out.ctypes, c.c_int64(x.size)) == held
+        assert function(TYPES.index(kind), x.ctypes, None, out.ctypes, c.c_int64(x.size)) == held
         return out
 
     return run
