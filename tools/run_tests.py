@@ -113,11 +113,14 @@ def run_on_arm64(build: str, test: str, *arguments: str) -> Result:
 def with_asan_runtime(command: list[str]) -> list[str]:
     """Lets Python load a sanitized library. Leaks go unchecked, as the interpreter has its own."""
     compiler = os.environ.get("CC", "cc").split()
+    on_macos = sys.platform == "darwin"
+    names = ["libclang_rt.asan_osx_dynamic.dylib"] if on_macos else ["libasan.so", "libstdc++.so"]
     runtimes = [
         subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in names
     ]
-    return ["env", f"LD_PRELOAD={' '.join(runtimes)}", "LSAN_OPTIONS=detect_leaks=0", *command]
+    preload = "DYLD_INSERT_LIBRARIES" if on_macos else "LD_PRELOAD"
+    return ["env", f"{preload}={':'.join(runtimes)}", "LSAN_OPTIONS=detect_leaks=0", *command]
 
 
 def run_pytest(build: str, path: Path, full: bool) -> Result:
