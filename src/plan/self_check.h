@@ -4,12 +4,13 @@
 #include "plan/backend.h"
 #include "plan/random_plan.h"
 
-enum { SELF_CHECK_VOCABULARY = 96, SELF_CHECK_STEPS = 8, SELF_CHECK_POSITIONS = 256 };
+enum { SELF_CHECK_STEPS = 8, SELF_CHECK_POSITIONS = 160 };
 
 typedef struct self_check {
-    const char *name;   /* of what it tries, such as "experts and windows" */
-    random_shape shape; /* its vocabulary is set by the check */
-    /* Of one sequence, up to the first 0; at most SELF_CHECK_POSITIONS in all. */
+    const char *name; /* of what it tries, such as "experts and windows" */
+    random_shape shape;
+    /* Of one sequence, up to the first 0; at most SELF_CHECK_POSITIONS in all. A single token is
+     * the last step's sample. If two end the list, the first goes on. */
     int32_t step_tokens[SELF_CHECK_STEPS];
 } self_check;
 

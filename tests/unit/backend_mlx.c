@@ -24,13 +24,23 @@ static size_t ask_mlx(const char *mangled_name) {
 
 static size_t active_bytes(void) { return ask_mlx("_ZN3mlx4core17get_active_memoryEv"); }
 
+static void decode_own_sample(trial *t, bool goes_on) {
+    int32_t row = trial_feed(t, 0, 1);
+    t->tokens[row] = t->results[0].token;
+    trial_ask(t, row);
+    t->step.goes_on = goes_on;
+    trial_run(t);
+}
+
 /* The most that is allocated at once, beyond what was there, while sequence 0 decodes. */
 static size_t bytes_to_decode(trial *t) {
     void (*reset)(void) =
         (void (*)(void))dlsym(suite_plugin(), "_ZN3mlx4core17reset_peak_memoryEv");
     size_t before = active_bytes();
     if (reset) reset();
-    for (int i = 0; i < 5; i++) trial_advance(t, 0, 1);
+    for (int i = 0; i < 8; i++) decode_own_sample(t, i >= 2);
+    t->positions[0]--; /* which was not foreseen */
+    decode_own_sample(t, false);
     return ask_mlx("_ZN3mlx4core15get_peak_memoryEv") - before;
 }
 
@@ -119,6 +129,46 @@ static void lanes_follow_any_history(void **state) {
         if (t->step.token_count) trial_run(t);
     }
     trial_close(t);
+}
+
+/* ---- Running ahead ---- */
+
+static op *first_attention(plan *p) {
+    op *o = p->ops;
+    while (o->kind != OP_ATTENTION) o++;
+    return o;
+}
+
+/* The replies cross blocks, outgrow their lanes and slide their windows. Before the last step the
+ * plan is spoilt, which goes unseen only if its first layer has already been started. */
+static void a_head_start_is_used_and_changes_no_bit(void **state) {
+    (void)state;
+    enum { STEPS = 44, PROMPT = 250 };
+    random_shape shapes[] = {TINY, TINY};
+    shapes[0].layers = 7;
+    shapes[1].design = DESIGN_BESIDE;
+    shapes[1].layers = 2;
+    shapes[1].window = 40;
+    shapes[1].full_head_size = 32;
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        trial_options options = {shapes[i], i ? KV_Q8 : KV_F16, .context = 512, .unchecked = true};
+        trial *plain = suite_open(options), *ahead = suite_open(options);
+        assert_true(ahead->info.runs_ahead);
+        const int32_t prompts[] = {1, PROMPT / 2, PROMPT / 2};
+        for (size_t n = 0; n < COUNT_OF(prompts); n++) {
+            trial_advance(plain, 0, prompts[n]);
+            trial_advance(ahead, 0, prompts[n]);
+        }
+        for (int n = 1; n <= STEPS; n++) {
+            bool lacks_block = shapes[i].window && (ahead->positions[0] + 1) % KV_BLOCK_TOKENS == 0;
+            if (n == STEPS) first_attention(ahead->plan)->attention.scale = 0;
+            decode_own_sample(plain, false);
+            decode_own_sample(ahead, !lacks_block);
+            assert_memory_equal(ahead->logits, plain->logits, SUITE_VOCABULARY * sizeof(float));
+        }
+        trial_close(plain);
+        trial_close(ahead);
+    }
 }
 
 /* ---- Weights ---- */
@@ -267,6 +317,7 @@ void suite_add_mlx(void) {
         MLX_CASE(a_window_holds_no_more_as_it_slides),
         MLX_CASE(blocks_outlive_their_lanes),
         MLX_CASE(lanes_follow_any_history),
+        MLX_CASE(a_head_start_is_used_and_changes_no_bit),
         MLX_CASE(each_type_takes_the_bits_that_the_manual_says),
         MLX_CASE(nvfp4_goes_over_without_loss),
         MLX_CASE(joined_weights_keep_their_own_ranges),

@@ -1,7 +1,9 @@
 /* A step's forward pass, as a graph that the device starts on while the rest is being built. */
 #include "backends/mlx/runner.h"
+#include "base/common.h"
+#include "base/error.h"
 
-/* The first layer starts alone, as the device is idle until then. */
+/* The first layer starts alone, as the device may be idle until then. */
 enum { LAYERS_AT_ONCE = 4 };
 
 /* [count], for the caller to fill; or NULL. */
@@ -10,28 +12,24 @@ static int32_t *new_indexes(mx_array **out, int32_t count) {
     return mx_data(*out);
 }
 
-static void hold_positions(runner *r) {
-    const step *s = r->step;
+static mx_array *positions_of(const step *s) {
     mx_array *array = NULL;
     int32_t *positions = new_indexes(&array, s->token_count);
     for (int32_t i = 0; positions && i < s->sequence_count; i++)
         for (int32_t t = 0; t < s->sequences[i].token_count; t++)
             *positions++ = s->sequences[i].position + t;
-    mx_hold(&r->positions, array);
+    return array;
+}
+
+static mx_array *tokens_of(const runner *r, const step *s) {
+    mx_array *array = NULL;
+    int32_t *tokens = new_indexes(&array, s->token_count);
+    for (int32_t i = 0; tokens && i < s->token_count; i++) tokens[i] = known_token(r, s->tokens[i]);
+    return array;
 }
 
 static const matrix *matrix_of(const prepared_op *prepared) {
     return prepared->tied ? prepared->tied : &prepared->in;
-}
-
-static mx_array *embed(const runner *r, value_id value) {
-    mx_array *array = NULL;
-    int32_t *tokens = new_indexes(&array, r->step->token_count);
-    for (int32_t i = 0; tokens && i < r->step->token_count; i++) {
-        lathe_token token = r->step->tokens[i];
-        tokens[i] = token >= 0 ? token : r->sampled[token_from_last_step(token)];
-    }
-    return matrix_look_up(matrix_of(&r->ops[value]), array);
 }
 
 static mx_array *select_rows(runner *r, value_id value) {
@@ -104,7 +102,7 @@ static mx_array *slice(const runner *r, value_id value) {
 static mx_array *run_op(runner *r, value_id value) {
     const op *o = &r->plan->ops[value];
     switch (o->kind) {
-    case OP_EMBED: return embed(r, value);
+    case OP_EMBED: return matrix_look_up(matrix_of(&r->ops[value]), r->tokens);
     case OP_NORM: return norm(r, value);
     case OP_LINEAR: return linear(r, value);
     case OP_ROTARY: return rotary(r, value);
@@ -132,11 +130,9 @@ static bool ends_a_batch_of_layers(const op *o) {
     return o->layer >= 0 && o[1].layer > o->layer && o->layer % LAYERS_AT_ONCE == 0;
 }
 
-void forward_start(runner *r) {
+static void start_ops(runner *r, value_id first, value_id end) {
     const plan *p = r->plan;
-    r->row_count = r->step->token_count;
-    hold_positions(r);
-    for (value_id value = 0; value < p->op_count; value++) {
+    for (value_id value = first; value < end; value++) {
         const op *o = &p->ops[value];
         if (o->kind == OP_SELECT && r->step->output_count == 0) break;
         mx_hold(&r->values[value], run_op(r, value));
@@ -145,10 +141,42 @@ void forward_start(runner *r) {
             if (r->ops[o->inputs[i]].last_use == value && o->inputs[i] != p->hidden)
                 mx_hold(&r->values[o->inputs[i]], NULL);
         if (r->step->trace) trace(r, value);
-        if (value == p->logits || ends_a_batch_of_layers(o)) {
+        if (value == p->logits || value == end - 1 || ends_a_batch_of_layers(o)) {
             mx_want(r->values[value]);
             mx_start();
         }
     }
     mx_start();
+}
+
+/* They end before OP_SELECT, so they are the same whatever outputs a step asks for. */
+value_id forward_count_opening_ops(const plan *p) {
+    value_id count = 0;
+    while (p->ops[count].kind != OP_SELECT && p->ops[count].layer <= LAYERS_AT_ONCE) count++;
+    return count;
+}
+
+lathe_status forward_open(runner *r, const step *s, const mx_array *tokens, lathe_error *error) {
+    for (size_t i = 0; i < COUNT_OF(r->caches); i++) TRY(lanes_place(&r->caches[i], s, error));
+    for (size_t i = 0; i < COUNT_OF(r->caches); i++) lanes_commit(&r->caches[i], s);
+    mx_hold(&r->tokens, tokens ? tokens : tokens_of(r, s));
+    mx_hold(&r->positions, positions_of(s));
+    mx_sweep();
+    r->step = s;
+    r->row_count = s->token_count;
+    start_ops(r, 0, r->opening_ops);
+    mx_hold(&r->opening_end, r->values[r->opening_ops - 1]);
+    return LATHE_OK;
+}
+
+void forward_complete(runner *r, const step *s) {
+    r->step = s;
+    start_ops(r, r->opening_ops, r->plan->op_count);
+}
+
+void forward_release(runner *r) {
+    for (value_id value = 0; value < r->plan->op_count; value++) mx_hold(&r->values[value], NULL);
+    mx_hold(&r->tokens, NULL);
+    mx_hold(&r->positions, NULL);
+    mx_hold(&r->opening_end, NULL);
 }

@@ -267,3 +267,12 @@ void lanes_commit(lane_set *set, const step *s) {
         l->end = sequence->position + sequence->token_count;
     }
 }
+
+bool lanes_are_placed(const lane_set *set, const step *s) {
+    for (int32_t i = 0; set->pool && i < s->sequence_count; i++) {
+        reach r = reach_of(set, &s->sequences[i]);
+        for (int32_t index = r.first; index < r.end; index++)
+            if (!holds(set, set->of_sequence[i], index, r.table[index])) return false;
+    }
+    return true;
+}

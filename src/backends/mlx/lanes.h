@@ -66,6 +66,8 @@ void lanes_free(lane_set *set);
 lathe_status lanes_place(lane_set *set, const step *s, lathe_error *error);
 /* Notes that the placed step will write its blocks. */
 void lanes_commit(lane_set *set, const step *s);
+/* Whether the lanes of the last step hold just the blocks of this one, sequence by sequence. */
+bool lanes_are_placed(const lane_set *set, const step *s);
 void lanes_copy_block(lane_set *set, int32_t from, int32_t to);
 
 /* Where a position lies along the third axis of a lane's arrays. */

@@ -191,13 +191,14 @@ void mx_finish(void) {
     attempt([] { mx::synchronize(*the.stream); });
 }
 
+void mx_wait(mx_array *a) {
+    attempt([&] { array(of(a)).eval(); });
+}
+
 void *mx_data(mx_array *a) {
     void *data = nullptr;
-    attempt([&] {
-        array evaluated = of(a);
-        evaluated.eval();
-        data = evaluated.data<void>();
-    });
+    mx_wait(a);
+    attempt([&] { data = a->value.data<void>(); });
     return data;
 }
 

@@ -55,6 +55,8 @@ void mx_want(const mx_array *a);
 void mx_start(void);
 /* Waits until the device is idle and has let go of its inputs. */
 void mx_finish(void);
+/* Waits for one array, and leaves the device at work on what was started after it. */
+void mx_wait(mx_array *a);
 /* Waits for an array, which must be contiguous. The host and the GPU share these bytes. */
 void *mx_data(mx_array *a);
 

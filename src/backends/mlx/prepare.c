@@ -214,10 +214,15 @@ lathe_status runner_load(runner *r, runner_info *info, lathe_error *error) {
     r->values = (mx_array **)calloc(op_count, sizeof(mx_array *));
     r->pieces = (mx_array **)calloc(pieces, sizeof(mx_array *));
     r->sampled = calloc((size_t)options->max_outputs + 1, sizeof *r->sampled);
-    if (!r->ops || !r->values || !r->pieces || !r->sampled) return FAIL_MEMORY(error);
+    r->foreseen = calloc((size_t)options->max_sequences, sizeof *r->foreseen);
+    if (!r->ops || !r->values || !r->pieces || !r->sampled || !r->foreseen)
+        return FAIL_MEMORY(error);
     info->threads = options->threads ? options->threads : thread_count_default();
     find_last_uses(r);
+    r->opening_ops = forward_count_opening_ops(r->plan);
     TRY(prepare_ops(r, info, error));
+    /* A recurrent state could not be taken back. */
+    info->runs_ahead = r->runs_ahead = info->state_bytes == 0;
     return prepare_caches(r, info, error);
 }
 
@@ -233,16 +238,15 @@ static void release_op(prepared_op *prepared, int64_t states) {
 void runner_release(runner *r) {
     mx_enter();
     mx_finish();
-    for (value_id value = 0; r->ops && r->values && value < r->plan->op_count; value++) {
+    for (value_id value = 0; r->ops && value < r->plan->op_count; value++)
         release_op(&r->ops[value], r->options.states);
-        mx_hold(&r->values[value], NULL);
-    }
+    if (r->values) forward_release(r);
     for (size_t i = 0; i < COUNT_OF(r->caches); i++) lanes_free(&r->caches[i]);
-    mx_hold(&r->positions, NULL);
     mx_trim();
     mx_leave(NULL);
     free(r->ops);
     free((void *)r->values);
     free((void *)r->pieces);
     free(r->sampled);
+    free(r->foreseen);
 }

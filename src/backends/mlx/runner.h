@@ -27,24 +27,52 @@ struct runner {
     runner_options options;
     prepared_op *ops; /* [op_count] */
     lane_set caches[CACHE_STATE];
+    value_id
+        opening_ops; /* a step's first few layers, which may be started before it is asked for */
+    bool runs_ahead;
 
     const step *step;  /* that is running */
     int32_t row_count; /* of the values being built: its tokens, and after OP_SELECT its outputs */
     mx_array **values; /* [op_count], each [rows, width] in any float type while it is alive */
-    mx_array *positions;  /* [token_count] */
-    mx_array **pieces;    /* [2 * max_sequences + max_tokens], to be joined */
-    lathe_token *sampled; /* [max_outputs] by the last step */
-    lathe_error failure;  /* of MLX in a step, after which the caches cannot be trusted */
+    mx_array *tokens, *positions; /* [token_count] */
+    mx_array *opening_end;        /* the last value of the opening ops */
+    mx_array **pieces;            /* [2 * max_sequences + max_tokens], to be joined */
+    lathe_token *sampled;         /* [max_outputs] by the last step */
+    step_sequence *foreseen;      /* [max_sequences] */
+    int32_t foreseen_count;       /* of those whose opening ops have been started unasked; or 0 */
+    lathe_error failure;          /* of MLX in a step, after which the caches cannot be trusted */
 };
 
 /* Even after a failure, the runner must be given to runner_release. */
 lathe_status runner_load(runner *r, runner_info *info, lathe_error *error);
 void runner_release(runner *r);
 
-/* Builds and starts the step's forward pass. It leaves the logits and the hidden states held. */
-void forward_start(runner *r);
-/* Samples, and waits for the step. */
-void sample_outputs(runner *r, step_result *results);
+/* ---- A step, in order. All are called inside mx_enter. ---- */
+
+value_id forward_count_opening_ops(const plan *p);
+/* Gives `s` its lanes and starts its opening ops, on `tokens` if those are not NULL. A failure
+ * starts nothing. */
+lathe_status forward_open(runner *r, const step *s, const mx_array *tokens, lathe_error *error);
+/* Starts the other ops. It leaves the logits and the hidden states held. */
+void forward_complete(runner *r, const step *s);
+void forward_release(runner *r);
+
+/* What the host reads of a step's outputs. Those that nobody asked for stay NULL. */
+typedef enum reading {
+    READ_LARGEST_LOGIT, /* [outputs], like the next three; NaN if the row holds any */
+    READ_LARGEST_SCORE,
+    READ_TOKEN,
+    READ_TOTAL,      /* of e^(logit - largest) */
+    READ_TOP_TOKENS, /* [outputs][the largest top_count] */
+    READ_LOGITS,
+    READ_HIDDEN,
+    READINGS
+} reading;
+
+/* Starts sampling from the running step's logits. `held` starts zeroed. */
+void sample_start(const runner *r, mx_array *held[READINGS]);
+/* Waits for those arrays alone, and lets go of them. */
+void sample_read(runner *r, const step *s, mx_array *held[READINGS], step_result *results);
 
 /* ---- Ops with files of their own. Those that prepare are called inside mx_enter. ---- */
 
@@ -62,4 +90,8 @@ mx_array *delta_rule_run(runner *r, value_id value);
 
 static inline mx_array *input_of(const runner *r, value_id value, int input) {
     return r->values[r->plan->ops[value].inputs[input]];
+}
+
+static inline lathe_token known_token(const runner *r, lathe_token token) {
+    return token >= 0 ? token : r->sampled[token_from_last_step(token)];
 }

@@ -14,8 +14,10 @@ typedef struct batch {
     bool masks, draws, cuts_by_rank, cuts_by_share, wants_logprobs, wants_logits, wants_hidden;
 } batch;
 
+static const float LEAST_TEMPERATURE = 0x1p-126F;
+
 static bool is_drawn(const step_output *output) {
-    return output->sample && output->sampling.temperature >= 0x1p-126F;
+    return output->sample && output->sampling.temperature >= LEAST_TEMPERATURE;
 }
 
 static int32_t kept_by_rank(const batch *b, const step_output *output) {
@@ -23,9 +25,8 @@ static int32_t kept_by_rank(const batch *b, const step_output *output) {
     return k > 0 && k < b->vocabulary ? k : b->vocabulary;
 }
 
-static batch survey(const runner *r) {
-    batch b = {r->step->outputs, r->step->output_count,
-               .vocabulary = r->plan->ops[r->plan->logits].width};
+static batch survey(const runner *r, const step *s) {
+    batch b = {s->outputs, s->output_count, .vocabulary = r->plan->ops[r->plan->logits].width};
     for (const step_output *o = b.outputs; o < b.outputs + b.count; o++) {
         if (o->sample)
             b.most_adjustments = (int32_t)max64(b.most_adjustments, o->sampling.adjustment_count);
@@ -172,7 +173,14 @@ static mx_array *least_by_share(const batch *b, const mx_array *weights) {
     return mx_where(mx_binary(MX_AT_LEAST, share, number(1)), number(0), least);
 }
 
-static mx_array *draw(const batch *b, mx_array *scores, mx_array *largest) {
+/* Of inputs drawn token, likeliest token, temperature, least temperature, largest score and
+ * infinity. The two constants are inputs because a GPU's formulas get theirs as rounded text. */
+static mx_array *drawn_or_likeliest(mx_array *const *in) {
+    mx_array *if_finite = mx_where(mx_binary(MX_GREATER, in[5], in[4]), in[0], in[1]);
+    return mx_where(mx_binary(MX_AT_LEAST, in[2], in[3]), if_finite, in[1]);
+}
+
+static mx_array *draw(const batch *b, mx_array *scores, mx_array *largest, mx_array *likeliest) {
     static const uint64_t factors[] = {0x9e3779b97f4a7c15U, 0xbf58476d1ce4e5b9U,
                                        0x94d049bb133111ebU};
     mx_array *temperature = COLUMN(b, MX_F32, sampling.temperature);
@@ -192,57 +200,48 @@ static mx_array *draw(const batch *b, mx_array *scores, mx_array *largest) {
                               [IN_ORDINAL] = mx_range(MX_U64, 1, b->vocabulary + 1)};
     for (size_t i = 0; i < COUNT_OF(factors); i++)
         in[IN_FACTORS + i] = mx_copy_of(MX_U64, SHAPE(1), &factors[i]);
-    return mx_unary(MX_ROW_ARGMAX, mx_fuse(merit_of, in, IN_COUNT));
+    mx_array *drawn = mx_unary(MX_ROW_ARGMAX, mx_fuse(merit_of, in, IN_COUNT));
+    return FUSED(drawn_or_likeliest, drawn, likeliest, temperature, number(LEAST_TEMPERATURE),
+                 largest, number(INFINITY));
 }
 
 /* ---- Results ---- */
-
-/* What the host reads. Those that nobody asked for stay NULL. */
-typedef enum reading {
-    LARGEST_LOGIT, /* [outputs], like the next four; NaN if the row holds any */
-    LARGEST_SCORE,
-    LIKELIEST,
-    DRAWN,
-    TOTAL,      /* of e^(logit - largest) */
-    TOP_TOKENS, /* [outputs][most_top] */
-    LOGITS,
-    HIDDEN,
-    READINGS
-} reading;
 
 static void build(const runner *r, const batch *b, mx_array *out[READINGS]) {
     mx_array *logits = mx_cast(r->values[r->plan->logits], MX_F32), *scores = logits;
     if (b->most_adjustments) scores = adjust(b, scores);
     if (b->masks) scores = mask(b, scores);
-    out[LARGEST_LOGIT] = mx_unary(MX_ROW_MAX, logits);
-    out[LARGEST_SCORE] = scores == logits ? out[LARGEST_LOGIT] : mx_unary(MX_ROW_MAX, scores);
-    out[LIKELIEST] = mx_unary(MX_ROW_ARGMAX, scores);
-    if (b->draws) out[DRAWN] = draw(b, scores, out[LARGEST_SCORE]);
+    out[READ_LARGEST_LOGIT] = mx_unary(MX_ROW_MAX, logits);
+    out[READ_LARGEST_SCORE] =
+        scores == logits ? out[READ_LARGEST_LOGIT] : mx_unary(MX_ROW_MAX, scores);
+    out[READ_TOKEN] = mx_unary(MX_ROW_ARGMAX, scores);
+    if (b->draws) out[READ_TOKEN] = draw(b, scores, out[READ_LARGEST_SCORE], out[READ_TOKEN]);
     if (b->wants_logprobs)
-        out[TOTAL] =
-            total_of(b, FUSED(weight_of, logits, out[LARGEST_LOGIT], number(1), number(-INFINITY)));
+        out[READ_TOTAL] = total_of(
+            b, FUSED(weight_of, logits, out[READ_LARGEST_LOGIT], number(1), number(-INFINITY)));
     if (b->most_top)
-        out[TOP_TOKENS] =
+        out[READ_TOP_TOKENS] =
             mx_slice(mx_unary(MX_ROW_ARGSORT, mx_unary(MX_NEGATE, logits)), -1, 0, b->most_top);
-    if (b->wants_logits || b->wants_logprobs) out[LOGITS] = logits;
-    if (b->wants_hidden) out[HIDDEN] = mx_cast(r->values[r->plan->hidden], MX_F32);
+    if (b->wants_logits || b->wants_logprobs) out[READ_LOGITS] = logits;
+    if (b->wants_hidden) out[READ_HIDDEN] = mx_cast(r->values[r->plan->hidden], MX_F32);
 }
 
 static step_result result_of(const batch *b, const void *const data[READINGS], int32_t index) {
     const step_output *output = &b->outputs[index];
-    float largest = ((const float *)data[LARGEST_LOGIT])[index];
-    float largest_score = ((const float *)data[LARGEST_SCORE])[index];
+    float largest = ((const float *)data[READ_LARGEST_LOGIT])[index];
+    float largest_score = ((const float *)data[READ_LARGEST_SCORE])[index];
     if (!isfinite(largest) || (output->sample && largest_score == -INFINITY))
         return (step_result){.not_finite = true};
-    const lathe_token *chosen = data[is_drawn(output) && !isinf(largest_score) ? DRAWN : LIKELIEST];
+    const lathe_token *chosen = data[READ_TOKEN];
     step_result result = {.token = output->sample ? chosen[index] : output->target};
     if (!output->want_logprob && output->top_count == 0) return result;
-    const float *logits = (const float *)data[LOGITS] + (int64_t)index * b->vocabulary;
-    float log_total = logf(((const float *)data[TOTAL])[index]);
+    const float *logits = (const float *)data[READ_LOGITS] + (int64_t)index * b->vocabulary;
+    float log_total = logf(((const float *)data[READ_TOTAL])[index]);
     if (output->want_logprob) result.logprob = logits[result.token] - largest - log_total;
     for (int32_t i = 0; i < output->top_count; i++) {
         lathe_token token =
-            i < b->most_top ? ((const lathe_token *)data[TOP_TOKENS])[index * b->most_top + i] : -1;
+            i < b->most_top ? ((const lathe_token *)data[READ_TOP_TOKENS])[index * b->most_top + i]
+                            : -1;
         result.top[i] =
             (lathe_logprob){token, token < 0 ? -INFINITY : logits[token] - largest - log_total};
     }
@@ -253,10 +252,9 @@ static void copy_row(float *to, const float *rows, int64_t index, int32_t width)
     if (to && rows) memcpy(to, rows + index * width, width * sizeof *to);
 }
 
-void sample_outputs(runner *r, step_result *results) {
-    batch b = survey(r);
-    mx_array *built[READINGS] = {0}, *held[READINGS] = {0};
-    const void *data[READINGS] = {0};
+void sample_start(const runner *r, mx_array *held[READINGS]) {
+    batch b = survey(r, r->step);
+    mx_array *built[READINGS] = {0};
     build(r, &b, built);
     for (reading i = 0; i < READINGS; i++) {
         if (!built[i]) continue;
@@ -264,14 +262,18 @@ void sample_outputs(runner *r, step_result *results) {
         mx_want(held[i]);
     }
     mx_start();
-    mx_finish();
+}
+
+void sample_read(runner *r, const step *s, mx_array *held[READINGS], step_result *results) {
+    batch b = survey(r, s);
+    const void *data[READINGS] = {0};
     /* The first is read last: if it is there, MLX has not failed. */
     for (int i = READINGS - 1; i >= 0; i--) data[i] = held[i] ? mx_data(held[i]) : NULL;
     for (int32_t i = 0; data[0] && i < b.count; i++) {
         results[i] = result_of(&b, data, i);
         r->sampled[i] = results[i].token;
-        copy_row(b.outputs[i].logits, data[LOGITS], i, b.vocabulary);
-        copy_row(b.outputs[i].hidden, data[HIDDEN], i, r->plan->ops[r->plan->hidden].width);
+        copy_row(b.outputs[i].logits, data[READ_LOGITS], i, b.vocabulary);
+        copy_row(b.outputs[i].hidden, data[READ_HIDDEN], i, r->plan->ops[r->plan->hidden].width);
     }
     for (reading i = 0; i < READINGS; i++) mx_hold(&held[i], NULL);
 }

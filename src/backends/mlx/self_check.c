@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "plan/self_check.h"
 
+enum { VOCABULARY = 96 };
+
 typedef enum check_kind { CHECK_DENSE, CHECK_EXPERTS, CHECK_RECURRENT, CHECK_KINDS } check_kind;
 
 /* Heads of 64 and these step sizes reach each of Metal's attention and product kernels. */
@@ -14,7 +16,7 @@ static const self_check CHECKS[CHECK_KINDS] = {
         {.width = 128, .ffn_width = 128, .layers = 1, .heads = 2, .kv_heads = 1, .head_size = 64,
          .biases = true, .head_norms = true,
          .types = {TYPE_Q5_1, TYPE_Q4_0, TYPE_BF16, TYPE_Q8_0}, .type_count = 4},
-        {35, 3, 1}},
+        {35, 3, 1, 1}},
     /* Every expert is chosen, or rounding could tip a near tie and fail a sound GPU. */
     [CHECK_EXPERTS] = {"experts and windows",
         {.design = DESIGN_CLAMPED, .width = 64, .layers = 1, .heads = 2, .kv_heads = 1,
@@ -41,6 +43,7 @@ lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
         check_kind kind = check_for(o);
         if (passed[type][kind]) continue;
         self_check check = CHECKS[kind];
+        check.shape.vocabulary = VOCABULARY;
         if (kind == CHECK_RECURRENT) { /* MLX chooses its kernel by these sizes */
             check.shape.key_heads = o->delta_rule.key_heads;
             check.shape.value_heads = o->delta_rule.value_heads;

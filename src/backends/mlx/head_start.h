@@ -1,0 +1,17 @@
+/* Starting on the next step while the host is still busy with this one's results.
+ *
+ * The next step is foreseen as the same sequences one position on, each fed its sample, which stays
+ * on the device. Only its opening ops are started. They keep the GPU busy until the step is asked
+ * for, and write only a position that nothing has filled, so there is never anything to undo. The
+ * later layers must wait in any case: MLX copies a cache that a kernel in flight still reads.
+ *
+ * All are called inside mx_enter. */
+#pragma once
+
+#include "backends/mlx/runner.h"
+
+/* In place of forward_release, once the running step's sampling has been started. */
+void head_start_begin(runner *r, const mx_array *samples);
+/* Whether `s` is the step that was begun. If not, that one is dropped. */
+bool head_start_claim(runner *r, const step *s);
+void head_start_drop(runner *r);
