@@ -6,9 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from expert_ties import without_near_ties
+from library import log_softmax
 from serving import serve
-from test_cuda_designs import GREEDY, ONE_OF_EACH, PROMPT, check_next_token, greedy_reply, saved
-from tiny_models import DESIGNS, PROSE, tokenizer
+from test_cuda_designs import (
+    GREEDY,
+    ONE_OF_EACH,
+    PROMPT,
+    TOLERANCE,
+    check_next_token,
+    greedy_reply,
+    saved,
+)
+from tiny_models import DESIGNS, PROSE, tokenizer, transformers_logits
 
 MLX = ["--device", "mlx"]
 
@@ -58,6 +67,21 @@ def test_serve_batches_and_reuses_prefixes(tiny):
             n >= 32
             for n in pool.map(check_next_token, [server] * 3, [tiny.oracle] * 3, [first] * 3)
         )
+
+
+def test_replies_that_run_ahead_say_what_transformers_does(dense):
+    """A batch starts to run ahead after 16 steps, and then crosses into its next block."""
+    prompt, expected = tokenizer().encode(PROSE)[:10], []
+    body = {"prompt": list(prompt), "temperature": 0, "max_tokens": 28, "logprobs": 1}
+    for _ in range(body["max_tokens"]):
+        logprobs = log_softmax(transformers_logits(dense.oracle, prompt))[-1]
+        prompt.append(int(logprobs.argmax()))
+        expected.append(logprobs.max())
+    with serve(dense.folder, *MLX, "--no-lookup") as server:
+        for count in (1, 3):
+            reply = server.json("/v1/completions", body | {"n": count, "ignore_eos": True})
+            actual = [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]]
+            assert actual == [pytest.approx(expected, abs=TOLERANCE)] * count
 
 
 @pytest.mark.full

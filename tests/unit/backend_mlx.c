@@ -38,7 +38,9 @@ static size_t bytes_to_decode(trial *t) {
         (void (*)(void))dlsym(suite_plugin(), "_ZN3mlx4core17reset_peak_memoryEv");
     size_t before = active_bytes();
     if (reset) reset();
-    for (int i = 0; i < 8; i++) decode_own_sample(t, i >= 2);
+    /* Metal lets go of a kernel's inputs a moment after it ends, and a tiny model gains on that. */
+    bool goes_on = strcmp(t->info.device, "mlx (cpu)") == 0;
+    for (int i = 0; i < 8; i++) decode_own_sample(t, goes_on && i >= 2);
     t->positions[0]--; /* which was not foreseen */
     decode_own_sample(t, false);
     return ask_mlx("_ZN3mlx4core15get_peak_memoryEv") - before;

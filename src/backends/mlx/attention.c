@@ -2,11 +2,7 @@
 #include "backends/mlx/runner.h"
 #include "base/common.h"
 
-enum {
-    POSITION_AXIS = 2,
-    WIDEST_FUSED_HEAD = 128, /* for many queries. With wider heads MLX forms all the scores... */
-    MOST_SCORES = 1 << 27,   /* ...so the queries are cut into runs that have no more than these. */
-};
+enum { POSITION_AXIS = 2 };
 
 /* KV_Q8 is MLX's 8-bit affine layout here, over heads padded to whole groups. */
 static int32_t cached_size(const runner *r, const attention_op *a) {
@@ -107,8 +103,13 @@ static mx_array *attend(const runner *r, value_id value, const lane *l, mx_array
                         a->window, sinks);
 }
 
-static int32_t most_queries(const attention_op *a, const step_sequence *s) {
-    if (a->head_size <= WIDEST_FUSED_HEAD) return s->token_count;
+/* Metal's fused kernel takes many queries only for heads of these sizes. For others MLX forms all
+ * the scores, so the queries are cut into runs that have no more than MOST_SCORES. */
+static int32_t most_queries(const runner *r, const attention_op *a, const step_sequence *s) {
+    enum { MOST_SCORES = 1 << 27 };
+    static const int32_t fused_sizes[] = {64, 72, 80, 96, 128};
+    for (size_t i = 0; i < COUNT_OF(fused_sizes); i++)
+        if (cached_size(r, a) == fused_sizes[i]) return s->token_count;
     int64_t seen = (a->window ? min64(a->window, s->position) : s->position) + s->token_count;
     return (int32_t)max64(MOST_SCORES / (seen * a->heads), 1);
 }
@@ -125,7 +126,7 @@ mx_array *attention_run(runner *r, value_id value) {
         const step_sequence *s = &r->step->sequences[i];
         const lane *l = r->caches[attention_cache_kind(a)].of_sequence[i];
         for (int32_t done = 0, count; done < s->token_count; done += count, row += count) {
-            count = (int32_t)min64(most_queries(a, s), s->token_count - done);
+            count = (int32_t)min64(most_queries(r, a, s), s->token_count - done);
             mx_array *queries = mx_slice(q, POSITION_AXIS, row, count);
             mx_array *out = attend(r, value, l, queries, s->position + done, count);
             r->pieces[piece_count++] = mx_swap_axes(out, 1, POSITION_AXIS);
