@@ -239,21 +239,26 @@ INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, con
     }
 }
 
-/* Each scaling and code width that some type has. */
-#define EACH_QUANTISED_KERNEL(X)                                                              \
-    X(CHUNK, 4)                                                                               \
-    X(CHUNK, 5)                                                                               \
-    X(CHUNK, 8)                                                                               \
-    X(CHUNK_MINIMUM, 2) X(CHUNK_MINIMUM, 3) X(CHUNK_MINIMUM, 4) X(CHUNK_MINIMUM, 5)           \
-        X(CHUNK_MINIMUM, 6) X(CHUNK_MINIMUM, 8) X(PAIR_MINIMUM, 4) X(CHUNK_EXPONENT, 4)       \
-            X(CHUNK_TABLE, 4) X(GROUP, 3) X(GROUP, 6) X(GROUP_MINIMUM, 2) X(GROUP_MINIMUM, 4) \
-                X(GROUP_MINIMUM, 5) X(GROUP_FLOAT, 4)
-
-#define DEFINE_KERNEL(kind, bits)                                                                  \
-    static void multiply_##kind##_##bits(const block_info *type, const uint8_t *strip,             \
-                                         const read_ahead *ahead, int chunks,                      \
-                                         const quantised_strip *x, int tokens, float *sums) {      \
-        multiply_strip(multiply_##kind##_##bits, SCALING_##kind, bits, type, strip, ahead, chunks, \
-                       x, tokens, sums);                                                           \
+#define QUANTISED_KERNEL(name, kind, bits)                                                  \
+    static void name(const block_info *type, const uint8_t *strip, const read_ahead *ahead, \
+                     int chunks, const quantised_strip *x, int tokens, float *sums) {       \
+        multiply_strip(name, kind, bits, type, strip, ahead, chunks, x, tokens, sums);      \
     }
-EACH_QUANTISED_KERNEL(DEFINE_KERNEL)
+QUANTISED_KERNEL(multiply_chunk_4, SCALING_CHUNK, 4)
+QUANTISED_KERNEL(multiply_chunk_5, SCALING_CHUNK, 5)
+QUANTISED_KERNEL(multiply_chunk_8, SCALING_CHUNK, 8)
+QUANTISED_KERNEL(multiply_chunk_minimum_2, SCALING_CHUNK_MINIMUM, 2)
+QUANTISED_KERNEL(multiply_chunk_minimum_3, SCALING_CHUNK_MINIMUM, 3)
+QUANTISED_KERNEL(multiply_chunk_minimum_4, SCALING_CHUNK_MINIMUM, 4)
+QUANTISED_KERNEL(multiply_chunk_minimum_5, SCALING_CHUNK_MINIMUM, 5)
+QUANTISED_KERNEL(multiply_chunk_minimum_6, SCALING_CHUNK_MINIMUM, 6)
+QUANTISED_KERNEL(multiply_chunk_minimum_8, SCALING_CHUNK_MINIMUM, 8)
+QUANTISED_KERNEL(multiply_pair_minimum_4, SCALING_PAIR_MINIMUM, 4)
+QUANTISED_KERNEL(multiply_chunk_exponent_4, SCALING_CHUNK_EXPONENT, 4)
+QUANTISED_KERNEL(multiply_chunk_table_4, SCALING_CHUNK_TABLE, 4)
+QUANTISED_KERNEL(multiply_group_3, SCALING_GROUP, 3)
+QUANTISED_KERNEL(multiply_group_6, SCALING_GROUP, 6)
+QUANTISED_KERNEL(multiply_group_minimum_2, SCALING_GROUP_MINIMUM, 2)
+QUANTISED_KERNEL(multiply_group_minimum_4, SCALING_GROUP_MINIMUM, 4)
+QUANTISED_KERNEL(multiply_group_minimum_5, SCALING_GROUP_MINIMUM, 5)
+QUANTISED_KERNEL(multiply_group_float_4, SCALING_GROUP_FLOAT, 4)

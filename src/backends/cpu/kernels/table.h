@@ -7,12 +7,27 @@
 #include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
 
-#define KERNEL_ENTRY(kind, bits) [SCALING_##kind][bits] = multiply_##kind##_##bits,
-
 const cpu_kernels KERNEL_TABLE = {
     .name = KERNEL_TABLE_NAME,
     .panel_rows = PANEL_ROWS,
-    .multiply_quantised = {EACH_QUANTISED_KERNEL(KERNEL_ENTRY)},
+    .multiply_quantised[SCALING_CHUNK][4] = multiply_chunk_4,
+    .multiply_quantised[SCALING_CHUNK][5] = multiply_chunk_5,
+    .multiply_quantised[SCALING_CHUNK][8] = multiply_chunk_8,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][2] = multiply_chunk_minimum_2,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][3] = multiply_chunk_minimum_3,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][4] = multiply_chunk_minimum_4,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][5] = multiply_chunk_minimum_5,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][6] = multiply_chunk_minimum_6,
+    .multiply_quantised[SCALING_CHUNK_MINIMUM][8] = multiply_chunk_minimum_8,
+    .multiply_quantised[SCALING_PAIR_MINIMUM][4] = multiply_pair_minimum_4,
+    .multiply_quantised[SCALING_CHUNK_EXPONENT][4] = multiply_chunk_exponent_4,
+    .multiply_quantised[SCALING_CHUNK_TABLE][4] = multiply_chunk_table_4,
+    .multiply_quantised[SCALING_GROUP][3] = multiply_group_3,
+    .multiply_quantised[SCALING_GROUP][6] = multiply_group_6,
+    .multiply_quantised[SCALING_GROUP_MINIMUM][2] = multiply_group_minimum_2,
+    .multiply_quantised[SCALING_GROUP_MINIMUM][4] = multiply_group_minimum_4,
+    .multiply_quantised[SCALING_GROUP_MINIMUM][5] = multiply_group_minimum_5,
+    .multiply_quantised[SCALING_GROUP_FLOAT][4] = multiply_group_float_4,
     .multiply_floats[ELEMENT_F32] = multiply_f32,
     .multiply_floats[ELEMENT_F16] = multiply_f16,
     .multiply_floats[ELEMENT_BF16] = multiply_bf16,
