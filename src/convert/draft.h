@@ -21,10 +21,10 @@ typedef struct draft_tensor {
     int64_t shape[TENSOR_MAX_RANK]; /* outermost first */
     block_type type;                /* as it will be stored */
     arrangement arrangement;
-    bool is_vector; /* gains, biases and the like, which stay in floats */
+    bool is_vector;   /* gains, biases and the like, which stay in floats */
+    bool moves_codes; /* `type` is not its source's, but takes the same codes and scales */
 
-    /* Its rows are those of these matrices, which are alike in shape, one after another.
-     */
+    /* Its rows are those of these matrices, which are alike in shape, one after another. */
     const weight *parts; /* [part_count] */
     int32_t part_count;
     bool pairs_alternate;        /* parts 0 and 1 give a row in turn, then parts 2 and 3... */

@@ -89,9 +89,11 @@ static const uint8_t *recode_row(run *job, const weight *part, const uint8_t *st
                                  const row_scratch *scratch) {
     const draft_tensor *t = job->tensor;
     if (is_copied(t, part)) return stored;
-    if (!block_encode(t->type, decode_row(t, part, stored, scratch), job->importance,
-                      scratch->encoded, part->columns))
-        job->has_bad_value = true;
+    bool is_held = t->moves_codes ? block_move_codes(part->type, stored, t->type, scratch->encoded,
+                                                     part->columns)
+                                  : block_encode(t->type, decode_row(t, part, stored, scratch),
+                                                 job->importance, scratch->encoded, part->columns);
+    if (!is_held) job->has_bad_value = true;
     return scratch->encoded;
 }
 

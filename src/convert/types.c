@@ -125,9 +125,11 @@ static block_type wanted_in_folder(const conversion *c, const draft_tensor *t) {
 
 /* ---- The whole model ---- */
 
+typedef enum reason { FOR_FORMAT, FOR_WIDTH, WITH_SAME_VALUES } reason;
+
 typedef struct substitution {
     block_type wanted, stored;
-    bool is_for_width;
+    reason why;
     int count;
 } substitution;
 
@@ -136,9 +138,7 @@ enum { MAX_SUBSTITUTIONS = 32 };
 static void count_substitution(substitution *all, substitution added) {
     for (substitution *s = all; s < all + MAX_SUBSTITUTIONS; s++) {
         if (!s->count) *s = added;
-        if (s->wanted != added.wanted || s->stored != added.stored ||
-            s->is_for_width != added.is_for_width)
-            continue;
+        if (s->wanted != added.wanted || s->stored != added.stored || s->why != added.why) continue;
         s->count++;
         return;
     }
@@ -148,7 +148,10 @@ static void report_substitutions(const conversion *c, const substitution *all) {
     for (const substitution *s = all; s < all + MAX_SUBSTITUTIONS && s->count; s++) {
         const block_info *wanted = block_info_of(s->wanted), *stored = block_info_of(s->stored);
         const char *noun = s->count == 1 ? "tensor" : "tensors";
-        if (s->is_for_width)
+        if (s->why == WITH_SAME_VALUES)
+            conversion_log(c, false, "stored %d %s as %s, which keeps the codes and scales of %s",
+                           s->count, noun, stored->name, wanted->name);
+        else if (s->why == FOR_WIDTH)
             conversion_log(c, true, "stored %d %s as %s, since %s needs rows of a multiple of %d",
                            s->count, noun, stored->name, wanted->name, wanted->block_values);
         else
@@ -216,6 +219,44 @@ static block_type stored_type(const conversion *c, const draft_tensor *t, block_
     return c->target->stored_type(wanted, columns, c->draft.is_portable);
 }
 
+/* Not if their columns move, or if the matrices of a stack differ in type. */
+static bool can_keep_blocks(const draft_tensor *t) {
+    for (const weight *part = t->parts; part < t->parts + t->part_count; part++)
+        if (part->type != t->parts->type || part->spelling.column_order) return false;
+    return !t->column_order;
+}
+
+/* Or TYPE_COUNT. */
+static block_type type_with_same_values(const draft_tensor *t) {
+    if (!can_keep_blocks(t)) return TYPE_COUNT;
+    bool is_centred = true;
+    for (int32_t i = 0; i < t->part_count && is_centred; i++)
+        is_centred = weight_is_centred(&t->parts[i]);
+    return block_type_with_same_values(t->parts->type, is_centred);
+}
+
+static void choose_type(const conversion *c, draft_tensor *t, block_type wanted) {
+    block_type same = type_with_same_values(t), possible = wanted;
+    if (!is_float(wanted)) {
+        bool is_f16_folder = !c->target->has_gguf_names && folder_type(c) == TYPE_F16;
+        if (t->parts->columns % 32 != 0 || is_f16_folder)
+            possible = TYPE_F16;
+        else if (!c->mix && same != TYPE_COUNT && stored_type(c, t, same) == same)
+            possible = same;
+        else if (!can_keep_blocks(t) && !block_can_encode(wanted))
+            possible = TYPE_Q8_0;
+    }
+    t->type = stored_type(c, t, possible);
+    t->moves_codes = t->type == same;
+}
+
+static reason reason_for(const conversion *c, const draft_tensor *t, block_type wanted) {
+    if (t->moves_codes && !c->mix) return WITH_SAME_VALUES;
+    int block_values = block_info_of(wanted)->block_values;
+    bool is_held = c->target->stored_type(wanted, block_values, c->draft.is_portable) == wanted;
+    return is_held && t->parts->columns % block_values != 0 ? FOR_WIDTH : FOR_FORMAT;
+}
+
 void conversion_choose_types(conversion *c) {
     mixer m = start_mixing(c);
     substitution substitutions[MAX_SUBSTITUTIONS] = {0};
@@ -226,21 +267,12 @@ void conversion_choose_types(conversion *c) {
             continue;
         block_type wanted =
             c->target->has_gguf_names ? wanted_in_gguf(&m, t) : wanted_in_folder(c, t);
-        int64_t columns = t->parts->columns;
-        /* Blocks cannot be copied when their columns move. */
-        bool is_possible = is_float(wanted) || columns % 32 == 0;
-        block_type possible = !is_possible                                   ? TYPE_F16
-                              : t->column_order && !block_can_encode(wanted) ? TYPE_Q8_0
-                                                                             : wanted;
-        t->type = stored_type(c, t, possible);
-        int block_values = block_info_of(wanted)->block_values;
-        bool is_for_width =
-            columns % block_values != 0 &&
-            c->target->stored_type(wanted, block_values, c->draft.is_portable) == wanted;
+        choose_type(c, t, wanted);
         if (t->type != wanted)
-            count_substitution(substitutions, (substitution){wanted, t->type, is_for_width, 0});
-        rounded_twice +=
-            c->mix && t->type != t->parts->type && !is_float(t->type) && !is_float(t->parts->type);
+            count_substitution(substitutions,
+                               (substitution){wanted, t->type, reason_for(c, t, wanted), 0});
+        rounded_twice += c->mix && t->type != t->parts->type && !t->moves_codes &&
+                         !is_float(t->type) && !is_float(t->parts->type);
         kept_mxfp4 += c->mix && t->type == TYPE_MXFP4;
     }
     report_substitutions(c, substitutions);

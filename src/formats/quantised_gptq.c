@@ -47,6 +47,13 @@ static bool has_shape(const tensor *part, int64_t first, int64_t second) {
     return part->rank == 2 && part->shape[0] == first && part->shape[1] == second;
 }
 
+/* A layer's own group is a power of two, or the row. The last of `count` may be unfinished. */
+static int64_t group_for(int64_t columns, int64_t count) {
+    int64_t group = 1;
+    while (group < columns && divide_up(columns, group) > count) group *= 2;
+    return group;
+}
+
 /* `t` has its shape and kind. */
 static void join_groups(joiner *j, tensor t, int64_t bits, const tensor *zeros) {
     const tensor *scales = joiner_require(j, ".scales");
@@ -54,8 +61,8 @@ static void join_groups(joiner *j, tensor t, int64_t bits, const tensor *zeros) 
     int64_t rows = t.shape[0], columns = t.shape[1];
     int64_t group = max64(integer_setting(j, "group_size", "q_group_size", 128), 0);
     if (group == 0 || group > columns) group = columns;
-    if (differs_by_layer(j) && scales->shape[0] > 0 && columns % scales->shape[0] == 0)
-        group = columns / scales->shape[0];
+    if (differs_by_layer(j) && scales->shape[0] != divide_up(columns, group))
+        group = group_for(columns, scales->shape[0]);
     int64_t groups = divide_up(columns, group), words = divide_up(rows * bits, 32);
     if (!has_shape(scales, groups, rows)) joiner_reject(j, scales);
     if (!has_shape(zeros, groups, words) || !part_is(zeros, "I32")) joiner_reject(j, zeros);

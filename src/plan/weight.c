@@ -16,6 +16,8 @@ weight weight_pick_rows(weight w, int64_t first, int64_t count, int64_t step) {
     return w;
 }
 
+bool weight_is_centred(const weight *w) { return spelled_is_centred(matrix_of(w), w->rows); }
+
 void weight_release_rows(const weight *w, int64_t first, int64_t count) {
     spelled_release(matrix_of(w), first, count, count == w->rows);
 }

@@ -31,5 +31,8 @@ static inline const uint8_t *weight_row(const weight *w, int64_t row, uint8_t *s
 /* The matrix of `count` rows, `step` apart, from `first` on. */
 weight weight_pick_rows(weight w, int64_t first, int64_t count, int64_t step);
 
+/* Whether every zero point is the middle code, or there are none. */
+bool weight_is_centred(const weight *w);
+
 /* Lets the system drop the file's pages that hold these rows. They can still be read. */
 void weight_release_rows(const weight *w, int64_t first, int64_t count);

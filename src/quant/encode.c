@@ -72,7 +72,18 @@ static void round_codes(const float *restrict x, float low, float scale, int zer
     }
 }
 
-/* A scale, an offset if the type has one, fifth bits if it has them, then nibbles. */
+/* A block ends with fifth bits, if its type has them, and then nibbles. */
+static void pack_nibbles(const block_info *info, const uint8_t *restrict codes,
+                         uint8_t *restrict out) {
+    uint8_t *nibbles = out + info->block_bytes - 16;
+    for (int i = 0; i < 16; i++) nibbles[i] = (uint8_t)((codes[i] & 15) | codes[16 + i] << 4);
+    if (info->code_bits == 4) return;
+    uint32_t fifth_bits = 0;
+    for (int i = 0; i < 32; i++) fifth_bits |= (uint32_t)(codes[i] >> 4) << i;
+    memcpy(nibbles - sizeof fifth_bits, &fifth_bits, sizeof fifth_bits);
+}
+
+/* It starts with a scale, and an offset if its type has one. */
 static void encode_nibbles(const block_info *info, const float *restrict x, uint8_t *restrict out) {
     int top = (1 << info->code_bits) - 1;
     float low = 0, scale;
@@ -89,13 +100,9 @@ static void encode_nibbles(const block_info *info, const float *restrict x, uint
         scale = extreme_of(x) / (float)-info->code_zero;
     }
     store_u16(out, f16_from_float(scale));
-    uint8_t codes[32], *nibbles = out + info->block_bytes - 16;
+    uint8_t codes[32];
     round_codes(x, low, scale, info->code_zero, top, codes);
-    for (int i = 0; i < 16; i++) nibbles[i] = (uint8_t)((codes[i] & 15) | codes[16 + i] << 4);
-    if (info->code_bits == 4) return;
-    uint32_t fifth_bits = 0;
-    for (int i = 0; i < 32; i++) fifth_bits |= (uint32_t)(codes[i] >> 4) << i;
-    memcpy(nibbles - sizeof fifth_bits, &fifth_bits, sizeof fifth_bits);
+    pack_nibbles(info, codes, out);
 }
 
 /* ---- Blocks of 256 values with a scale for each group ---- */
@@ -215,6 +222,47 @@ bool block_encode(block_type type, const float *values, const float *importance,
         for (size_t i = 0; i < (size_t)info->block_values; i++)
             weights[i] = importance && i < given ? importance[at + i] : 1;
         encode_block(type, x, weights, bytes);
+    }
+    return held;
+}
+
+/* ---- Codes that move to another type as they are ---- */
+
+block_type block_type_with_same_values(block_type type, bool is_centred) {
+    const block_info *info = block_info_of(type);
+    if (type < TYPE_FIRST_AFFINE || info->scale_format == SCALE_F32) return TYPE_COUNT;
+    int bits = info->code_bits;
+    if (!info->mins_are_zero_points)
+        return bits <= 4 ? TYPE_Q4_1 : bits == 5 ? TYPE_Q5_1 : TYPE_COUNT;
+    /* A code less its zero point takes one more bit. An offset would have to be rounded. */
+    bits += !is_centred;
+    return bits <= 4 ? TYPE_Q4_0 : bits == 5 ? TYPE_Q5_0 : bits <= 8 ? TYPE_Q8_0 : TYPE_COUNT;
+}
+
+bool block_move_codes(block_type from, const void *source, block_type to, void *out,
+                      int64_t count) {
+    const block_info *old = block_info_of(from), *info = block_info_of(to);
+    const uint8_t *stored = source;
+    uint8_t *bytes = out;
+    bool held = true;
+    for (int64_t at = 0; at < count; at += old->block_values, stored += old->block_bytes) {
+        unpacked_block block;
+        block_unpack(old, stored, &block);
+        const float head[2] = {scale_value(old->scale_format, block.scale),
+                               -scale_value(old->scale_format, block.min_scale)};
+        held &= fabsf(head[0]) <= F16_LARGEST && fabsf(head[1]) <= F16_LARGEST;
+        int shift = info->has_mins ? 0 : info->code_zero - block.group_mins[0];
+        for (int64_t first = 0; first < min64(old->block_values, count - at); first += 32) {
+            uint8_t codes[32];
+            for (int i = 0; i < 32; i++) codes[i] = (uint8_t)(block.codes[first + i] + shift);
+            store_u16(bytes, f16_from_float(head[0]));
+            if (info->has_mins) store_u16(bytes + 2, f16_from_float(head[1]));
+            if (to == TYPE_Q8_0)
+                for (int i = 0; i < 32; i++) bytes[2 + i] = codes[i] ^ 0x80;
+            else
+                pack_nibbles(info, codes, bytes);
+            bytes += info->block_bytes;
+        }
     }
     return held;
 }

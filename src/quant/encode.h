@@ -19,3 +19,10 @@ void block_importance_from_squares(float *columns, int64_t count);
  * largest that fits, and a NaN as zero. Float types hold infinities and NaNs as they are. */
 bool block_encode(block_type type, const float *values, const float *importance, void *out,
                   int64_t count);
+
+/* The smallest of GGUF's types that takes the codes and scales of an affine or zero-point type as
+ * they are, or TYPE_COUNT. `is_centred` says that every zero point is the middle code. Only a BF16
+ * scale or offset under 2^-17 is rounded, as the F16 scale of any other choice would be. */
+block_type block_type_with_same_values(block_type type, bool is_centred);
+/* Rewrites `count` values in the type that this gave. False if a scale is beyond F16's range. */
+bool block_move_codes(block_type from, const void *source, block_type to, void *out, int64_t count);

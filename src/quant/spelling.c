@@ -307,6 +307,15 @@ row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *sc
     return (row_run){scratch, g.row_bytes};
 }
 
+bool spelled_is_centred(spelled_matrix m, int64_t count) {
+    const matrix_spelling *s = m.spelling;
+    int bits = block_info_of(m.type)->code_bits;
+    for (int64_t group = 0; s->zeros.data && group * s->group_columns < m.columns; group++)
+        for (int64_t row = 0; row < count; row++)
+            if (zero_point(s, bits, file_row(s, row), group) != 1 << (bits - 1)) return false;
+    return true;
+}
+
 void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all) {
     const matrix_spelling *s = m.spelling;
     if (s->kind == SPELLED_APR_Q4 || s->kind == SPELLED_FLAT_Q4_K) {

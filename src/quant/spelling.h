@@ -66,6 +66,9 @@ typedef struct row_run {
  * stored by columns gathers many times faster in runs of 32 rows than row by row. */
 row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *scratch);
 
+/* Whether every zero point of the first `count` rows is the middle code, or there are none. */
+bool spelled_is_centred(spelled_matrix m, int64_t count);
+
 /* Lets the system drop the file's pages that hold these rows. Where every row touches every page,
  * that is only worth doing if they are `all` the rows. */
 void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all);

@@ -162,6 +162,7 @@ SCHEMES = {
     "awq-32": awq(32, "INT4_G32_F16"),
     "gptq": gptq(4, 128, "INT4_G128_F16", sym=True),
     "gptq-v2": gptq(4, 64, "INT4_G64_F16", sym=False, checkpoint_format="gptq_v2"),
+    "gptq-8-bit": gptq(8, 64, "INT8_G64_F16", sym=True),
     "gptq-8-bit-rows": gptq(8, -1, "INT8_G128_F16", sym=False, desc_act=True),
     "gptq-2-bit-256": gptq(2, 256, "INT2_G128_F16", sym=False),
     "gptq-3-bit": gptq(3, 32, "INT3_G32_F16", "quantize_config.json", sym=False),

@@ -297,16 +297,26 @@ USUAL_SCHEMES = ["awq", "gptq-act-order", "nvfp4", "fp8-deepseek"]
 
 
 @pytest.mark.parametrize("name", [n if n in USUAL_SCHEMES else full(n) for n in SCHEMES])
-def test_quantised_folders_are_inputs(name, lathe, convert, tmp_path):
+def test_quantised_folders_become_floats(name, convert, tmp_path):
     oracle = make_model("llama", num_hidden_layers=1, intermediate_size=128)
     folder, twin = write_quantised(oracle, SCHEMES[name], tmp_path)
     expected = lathe_logits(twin)
     floats = convert(folder, tmp_path / "floats", "--type", "f32")
     logits = transformers_logits(load_in_transformers(floats), TOKENS)
     assert relative_error(expected, logits) < EXACT
-    said = lathe("convert", folder, tmp_path / "model.gguf").stderr
-    assert name == "mxfp4" or f"Q8_0, since GGUF cannot hold {SCHEMES[name].type_name}" in said
-    assert relative_error(expected, lathe_logits(tmp_path / "model.gguf")) < 0.03
+
+
+@pytest.mark.parametrize(("name", "mix"), [("awq", []), ("gptq", ["--type", "q4_0"])])
+def test_16_bit_quantised_folders_are_rounded_once_at_most(name, mix, convert, tmp_path):
+    """As published, all but their matrices are F16."""
+    oracle = make_model("llama", num_hidden_layers=1, intermediate_size=128).half()
+    folder, twin = write_quantised(oracle, SCHEMES[name], tmp_path)
+    floats = load_file(twin / "model.safetensors")
+    copy = load_file(convert(folder, tmp_path / "copy") / "model.safetensors")
+    torch.testing.assert_close(copy, {n: t.half() for n, t in floats.items()}, rtol=0, atol=0)
+    path = convert(convert(folder, tmp_path / "model.apr", *mix), tmp_path / "model.gguf")
+    up = decoded(tensors_of(path)["blk.0.ffn_up.weight"])
+    np.testing.assert_array_equal(up, floats["model.layers.0.mlp.up_proj.weight"])
 
 
 @pytest.mark.full

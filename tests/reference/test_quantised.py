@@ -3,7 +3,9 @@
 import functools
 import json
 import shutil
+from unittest import mock
 
+import gguf
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -33,7 +35,6 @@ from tiny_models import (
 mx.disable_compile()  # which would run a C++ compiler for each activation
 
 TOKENS = tokenizer().encode(PROSE)[:40]
-FAST_DEVICES = ["cpu", "mlx"]
 # Rows of 192 and 320 end inside a block of 128 or 256, and 320 rows inside a tile.
 SMALL = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 320, "head_dim": 32}
 WHOLE = SMALL | {"hidden_size": 256, "intermediate_size": 128}
@@ -48,15 +49,29 @@ def present(device):
     return device != "mlx" or (BUILD / "liblathe-mlx.so").exists()
 
 
-def check_devices(folder, expected, bound, fast_bound=0.04):
+def check_devices(folder, expected, bound, cpu_bound=0.04, mlx_bound=0.04):
     """The fast devices round activations to 8 bits, or scales to 16; the reference does not."""
     assert relative_error(expected, logits(folder)) <= bound
-    for device in filter(present, FAST_DEVICES):
-        assert typical_error(expected, logits(folder, device)) < fast_bound, device
+    assert typical_error(expected, logits(folder, "cpu")) < cpu_bound
+    assert not present("mlx") or typical_error(expected, logits(folder, "mlx")) < mlx_bound
 
 
 def inspect(lathe, folder):
     return json.loads(lathe("inspect", folder, "--json").stdout)
+
+
+def check_gguf_copy(lathe, folder, twin, holder, is_exact):
+    """The gguf package decodes the folder's conversion, and that of its twin in floats."""
+    said, copies = [], []
+    for source in folder, twin:
+        said.append(lathe("convert", source, source / "copy.gguf", "--threads", 1).stderr)
+        copies.append({t.name: t for t in gguf.GGUFReader(source / "copy.gguf").tensors})
+    assert f"as {holder}, {'which keeps' if is_exact else 'since GGUF cannot hold'}" in said[0]
+    assert {t.tensor_type.name for n, t in copies[0].items() if "ffn_up" in n} == {holder}
+    for name, expected in copies[1].items():
+        stored = copies[0][name]
+        error = np.abs(gguf.dequantize(stored.data, stored.tensor_type) - expected.data).max()
+        assert error <= (0 if is_exact else np.abs(expected.data).max() / 220), name
 
 
 # ---- MLX ----
@@ -67,6 +82,28 @@ def mlx_logits(folder, tokens=TOKENS):
     model, _ = load_model(folder)
     model.set_dtype(mx.float32)
     return np.array(model(mx.array([tokens]))[0])
+
+
+def mlx_logits_with(folder, tokens, change):
+    """With a change to the inputs of each quantised product."""
+
+    def multiply(x, *parts, transpose, **settings):  # NumPy is many times faster than mlx-cpu
+        assert transpose
+        matrix = np.array(mx.dequantize(*parts, **settings, dtype=mx.float32))
+        return mx.array(change(np.array(x)) @ matrix.T)
+
+    def gather(x, *parts, original=mx.gather_qmm, **settings):
+        return original(mx.array(change(np.array(x))), *parts, **settings)
+
+    with mock.patch.multiple(mx, quantized_matmul=multiply, gather_qmm=gather):
+        return mlx_logits(folder, tokens)
+
+
+def to_8_bits(x, columns):
+    """As `cpu` rounds activations. It may err by as much as this makes mlx-lm err."""
+    runs = x.reshape(-1, columns)
+    steps = np.abs(runs).max(-1, keepdims=True).clip(1e-30) / 127
+    return (np.round(runs / steps) * steps).reshape(x.shape)
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +166,8 @@ def test_mlx_affine(lathe, plain, bits, group, scales, tmp_path):
     report = inspect(lathe, folder)
     assert report["quantization"] == f"AFFINE{bits}_G{group}_{scales}"
     assert report["parameters"] == inspect(lathe, twin)["parameters"]
+    holder = "Q8_0" if bits > 5 or scales == "F32" else "Q5_1" if bits == 5 else "Q4_1"
+    check_gguf_copy(lathe, folder, twin, holder, is_exact=holder != "Q8_0")
 
 
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4"])
@@ -212,7 +251,9 @@ def test_each_family_as_mlx_lm_converts_it(variant, tmp_path):
     mlx_lm.convert(str(source), floats, dequantize=True)
     assert relative_error(expected, logits(floats)) < 5e-5
     mlx_lm.convert(str(source), quantised, quantize=True, q_group_size=32)
-    check_devices(quantised, mlx_logits(quantised), 1e-4, 0.1)  # as in test_designs.py
+    expected = mlx_logits(quantised)
+    rounded = mlx_logits_with(quantised, TOKENS, lambda x: to_8_bits(x, 32))
+    check_devices(quantised, expected, 1e-4, 1.3 * typical_error(expected, rounded), 0.005)
 
 
 def test_mlx_nvfp4_with_a_scale_for_each_expert(tmp_path):
@@ -229,19 +270,29 @@ def real_mlx(real_model, tmp_path_factory):
     """SmolLM2 as mlx-lm quantises it by default, some tokens, and mlx-lm's logits for them."""
     folder = tmp_path_factory.mktemp("real") / "mlx"
     mlx_lm.convert(str(real_model), folder, quantize=True)
-    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(PROSE)[:8]
-    return folder, tokens, mlx_logits(folder, tokens)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(PROSE)[:128]
+    return folder, tokens, mlx_logits_with(folder, tokens, lambda x: x)
 
 
-@pytest.mark.parametrize(("device", "bound"), [("reference", 1e-8), ("cpu", 0.02), ("mlx", 0.02)])
-def test_real_model_quantised_by_mlx_lm(real_mlx, device, bound):
+@pytest.mark.parametrize(
+    ("device", "positions", "bound"),
+    [("reference", 8, 1e-8), ("cpu", 128, 0.008), ("mlx", 8, 0.002)],
+)
+def test_real_model_quantised_by_mlx_lm(real_mlx, device, positions, bound):
     """In KL divergence. The quantisation itself moves this model by 0.38."""
     if not present(device):
         pytest.skip("the MLX back end is not built")
     folder, tokens, expected = real_mlx
-    divergence = mean_kl(expected, logits(folder, device, tokens))
+    divergence = mean_kl(expected[:positions], logits(folder, device, tokens[:positions]))
     print(f"\n{device}: mean KL from mlx-lm {divergence:.2g}")
     assert divergence < bound
+
+
+@pytest.mark.full
+def test_the_real_models_error_on_the_cpu_is_that_of_its_activations(real_mlx):
+    folder, tokens, expected = real_mlx
+    rounded = mlx_logits_with(folder, tokens, lambda x: to_8_bits(x, 64))
+    assert mean_kl(expected, logits(folder, "cpu", tokens)) < 1.3 * mean_kl(expected, rounded)
 
 
 # ---- For NVIDIA cards ----
@@ -250,6 +301,18 @@ def test_real_model_quantised_by_mlx_lm(real_mlx, device, bound):
 @functools.cache
 def small_model(variant="qwen2"):
     return make_model(variant, **SMALL)
+
+
+# GGUF's smallest type with the same values. There is none for 32-bit scales or scattered groups.
+HOLDERS = {
+    "awq": "Q5_0",
+    "awq-32": "Q5_0",
+    "gptq": "Q4_0",
+    "gptq-v2": "Q5_0",
+    "gptq-2-bit-256": "Q4_0",
+    "gptq-3-bit": "Q4_0",
+    "gptq-8-bit": "Q8_0",
+}
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -264,14 +327,17 @@ def test_scheme(lathe, name, tmp_path):
     assert report["weight_bytes"] == sum(entry["bytes"] for entry in report["types"])
     matrices = [t for n, t in small_model().named_parameters() if n.endswith("_proj.weight")]
     assert types[SCHEMES[name].type_name]["parameters"] == sum(t.numel() for t in matrices)
+    if name != "mxfp4":  # which GGUF has
+        check_gguf_copy(lathe, folder, twin, HOLDERS.get(name, "Q8_0"), is_exact=name in HOLDERS)
 
 
 @pytest.mark.parametrize(
     "name", ["awq-32", "gptq", "packed-zeros", "fp8-deepseek", "nvfp4-modelopt"]
 )
-def test_quantised_experts(name, tmp_path):
+def test_quantised_experts(lathe, name, tmp_path):
     folder, twin = write_quantised(small_model("qwen3_moe"), SCHEMES[name], tmp_path)
     check_devices(folder, logits(twin), 1e-5)
+    check_gguf_copy(lathe, folder, twin, HOLDERS.get(name, "Q8_0"), is_exact=name in HOLDERS)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-blocks"])
@@ -298,10 +364,16 @@ def test_stacked_fp8_experts(tmp_path):
     check_devices(tmp_path, transformers_logits(oracle, TOKENS), 5e-5)
 
 
-def test_gptq_with_settings_for_each_layer(tmp_path):
-    folder, twin = write_quantised(small_model(), SCHEMES["gptq-v2"], tmp_path)
-    stated = {"bits": 8, "group_size": 128, "dynamic": {"+:.*": {"bits": 4, "group_size": 64}}}
-    edit_json(folder / "config.json", quantization_config=SCHEMES["gptq-v2"].settings | stated)
+@pytest.mark.parametrize(
+    ("name", "group"), [("gptq-v2", 128), ("gptq", 128), ("gptq", 32), ("gptq-8-bit-rows", 32)]
+)
+def test_gptq_with_settings_for_each_layer(name, group, tmp_path):
+    """A row of 192 in two groups has 128 and 64, not 96 twice."""
+    folder, twin = write_quantised(small_model(), SCHEMES[name], tmp_path)
+    settings = SCHEMES[name].settings
+    own = {"+:.*": {key: settings[key] for key in ("bits", "group_size")}}
+    stated = {"bits": 2, "group_size": group, "dynamic": own}
+    edit_json(folder / "config.json", quantization_config=settings | stated)
     assert np.array_equal(logits(folder), logits(twin))
 
 
