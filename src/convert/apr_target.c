@@ -210,10 +210,9 @@ static lathe_status write_model(const draft *model, json_object *metadata, apr_e
     for (size_t i = 0; i < count; i++)
         entries[i] = (apr_entry){draft_tensor_at(model, i)->name, draft_tensor_at(model, i), 0};
     /* The format's other readers cannot tie the head to the table. */
-    const draft_tensor *table = draft_find_tensor(model, "token_embd.weight");
-    bool is_tied = table && !draft_find_tensor(model, "output.weight");
-    if (is_tied) entries[count++] = (apr_entry){"output.weight", table, 0};
-    TRY(describe(metadata, model, is_tied, error));
+    const draft_tensor *tied = draft_tied_table(model);
+    if (tied) entries[count++] = (apr_entry){"output.weight", tied, 0};
+    TRY(describe(metadata, model, tied != NULL, error));
     const char *text = json_object_to_json_string_ext(metadata, JSON_C_TO_STRING_NOSLASHESCAPE);
     return text ? apr_write_container(text, entries, count, out, error) : FAIL_MEMORY(error);
 }
@@ -231,5 +230,6 @@ static lathe_status write_apr(const draft *model, output *out, lathe_error *erro
 const target apr_target = {.name = "APR",
                            .extension = ".apr",
                            .has_gguf_names = true,
+                           .copies_tied_head = true,
                            .stored_type = stored_type,
                            .write = write_apr};

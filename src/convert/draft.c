@@ -9,6 +9,10 @@ draft_tensor *draft_find_tensor(const draft *d, const char *name) {
     return NULL;
 }
 
+const draft_tensor *draft_tied_table(const draft *d) {
+    return draft_find_tensor(d, "output.weight") ? NULL : draft_find_tensor(d, "token_embd.weight");
+}
+
 uint64_t draft_tensor_bytes(const draft_tensor *t) {
     uint64_t rows = (uint64_t)t->parts->rows * (uint64_t)t->part_count;
     uint64_t columns = (uint64_t)t->parts->columns;

@@ -52,6 +52,8 @@ static inline draft_tensor *draft_tensor_at(const draft *d, size_t index) {
 }
 
 draft_tensor *draft_find_tensor(const draft *d, const char *name); /* or NULL */
+/* Under GGUF's names, the table if it is the head too; or else NULL. */
+const draft_tensor *draft_tied_table(const draft *d);
 /* In the file. A row that ends inside a block is filled up with zeros. */
 uint64_t draft_tensor_bytes(const draft_tensor *t);
 

@@ -78,8 +78,6 @@ void output_watch(output *out, output_watcher *watch, void *context) {
 static lathe_status report(output *out, uint64_t more_bytes, lathe_error *error) {
     const lathe_convert_options *options = out->options;
     out->done_bytes += more_bytes;
-    /* A target may write a tensor twice. */
-    if (out->done_bytes > out->total_bytes) out->total_bytes = out->done_bytes;
     if (!options->progress ||
         options->progress(options->context, out->done_bytes, out->total_bytes))
         return LATHE_OK;
@@ -102,6 +100,8 @@ lathe_status output_write_draft(const target *format, const draft *model, const 
     output out = {.place = place, .options = options, .file = -1};
     for (size_t i = 0; i < draft_tensor_count(model); i++)
         out.total_bytes += draft_tensor_bytes(draft_tensor_at(model, i));
+    const draft_tensor *copied = format->copies_tied_head ? draft_tied_table(model) : NULL;
+    if (copied) out.total_bytes += draft_tensor_bytes(copied);
     lathe_status status = recoder_create(options->threads, &out.recoder, error);
     if (status == LATHE_OK) status = report(&out, 0, error);
     if (status == LATHE_OK && !place->is_folder) status = create_file(&out, place->path, error);

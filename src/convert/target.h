@@ -10,6 +10,7 @@ typedef struct target {
     const char *name;      /* for messages */
     const char *extension; /* of the file; NULL for a folder */
     bool has_gguf_names;   /* of settings and tensors; or else Hugging Face's */
+    bool copies_tied_head; /* `write` writes draft_tied_table a second time */
     /* `wanted` if the format can hold rows of that type and width; or else a type that it can hold,
      * and that block_encode writes. With a quantised `wanted`, `columns` is a multiple of 32. */
     block_type (*stored_type)(block_type wanted, int64_t columns, bool is_portable);
@@ -25,7 +26,7 @@ lathe_status output_start_file(output *out, const char *name, lathe_error *error
 lathe_status output_write(output *out, const void *bytes, size_t length, lathe_error *error);
 /* Writes zeros until the file's length is a multiple of `alignment`, which is at most 64. */
 lathe_status output_align(output *out, size_t alignment, lathe_error *error);
-/* Writes draft_tensor_bytes, made on all cores. Tensors may go in any order, or twice. */
+/* Writes draft_tensor_bytes, made on all cores. Tensors may go in any order. */
 lathe_status output_tensor(output *out, const draft_tensor *t, lathe_error *error);
 
 /* Shows every later byte to `watch`, for a checksum. */

@@ -201,7 +201,7 @@ static void name_type_in_config(conversion *c) {
 
 static mixer start_mixing(const conversion *c) {
     mixer m = {.c = c,
-               .is_tied = !draft_find_tensor(&c->draft, "output.weight"),
+               .is_tied = draft_tied_table(&c->draft) != NULL,
                .experts = json_get_integer(c->notes.gguf, "expert_count", 0)};
     for (size_t i = 0; i < draft_tensor_count(&c->draft); i++)
         m.value_count += is_values(draft_tensor_at(&c->draft, i));

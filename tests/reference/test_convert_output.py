@@ -134,6 +134,14 @@ def test_progress_can_cancel(name, source, place):
     assert seen[0][0] == 0 < seen[-1][0] == seen[-1][1] == seen[0][1]
 
 
+def test_progress_counts_aprs_copy_of_a_tied_head_from_the_start(real_model, place):
+    totals = []
+    for name in "m.gguf", "m.apr":
+        with pytest.raises(LatheError, match="cancelled"):
+            convert_with(lambda _, total: bool(totals.append(total)), real_model, place / name)
+    assert totals[1] - totals[0] == 49152 * 576 * 2
+
+
 def test_two_conversions_do_not_share_an_output(lathe, source, place):
     messages = []
 
