@@ -29,6 +29,10 @@ TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 .PHONY: test test-full lint format cuda-shim test-programs test-build test-build-asan test-build-tsan \
 	check-clang-format check-clang-tidy check-ruff check-ruff-format check-mypy check-layers
 
+# uv installs no bytecode, and container images often forbid caching it. Each stage would then
+# compile its imports afresh, which takes longer than most stages' tests.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
 test test-full: %: %-packages
 	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp \

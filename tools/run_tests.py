@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,7 @@ TSAN_TESTS = ["test_server*.py"]
 SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_ASAN = {"test_fuzz.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
-TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_speculation"}
+TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_jinja", "test_scale", "test_speculation"}
 CMOCKA_TEST = re.compile(
     r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1$", re.DOTALL | re.MULTILINE
 )
@@ -212,9 +213,8 @@ def main() -> int:
         os.environ["LATHE_TEST_FULL"] = "1"
     # Tests find programs such as vllm-router beside the interpreter.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    # uv installs no bytecode, and container images often forbid caching it. Each stage would then
-    # compile its imports afresh, which takes longer than most stages' tests.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # A shell's background job ignores it, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Stages share the cores, so the oracles' threads must not spin while they wait.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 

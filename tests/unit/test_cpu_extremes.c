@@ -127,7 +127,11 @@ static void check_largest_sums(block_type type, int32_t tokens) {
 static void the_largest_codes_do_not_overflow(void **state) {
     (void)state;
     for (block_type type = 0; type < TYPE_COUNT; type++) {
-        if (!block_info_of(type)->code_bits || type == TYPE_FP8) continue; /* those take floats */
+        const block_info *info = block_info_of(type);
+        if (!info->code_bits || info->codes_are_e4m3) continue; /* those take floats */
+        /* The other grouped types form the same integer sums as these. */
+        bool is_usual = type == block_type_affine(info->code_bits, 64, SCALE_BF16);
+        if (type >= TYPE_FIRST_AFFINE && !is_usual && !getenv("LATHE_TEST_FULL")) continue;
         check_largest_sums(type, 1);
         check_largest_sums(type, KINDS);
         check_largest_sums(type, MANY_TOKENS);

@@ -77,6 +77,7 @@ enum {
 static opening match_opening(const reply_parser *p, span text, unsigned needs) {
     const call_format *format = p->rules->calls ? p->rules->language->format.calls : NULL;
     opening best = {.kind = MATCH_NONE};
+    if (!format) return best;
     for (int i = 0; i < call_form_count(format); i++) {
         const call_form *form = &format->forms[i];
         if (!form->opener && (needs & NEEDS_OPENER)) continue;
