@@ -1,5 +1,6 @@
 /* The CPU back end where random weights do not take it: the largest integer sums, a cache full of
  * NaN, and far more threads than work. Each test runs on every instruction set. */
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -138,6 +139,21 @@ static void the_largest_codes_do_not_overflow(void **state) {
     }
 }
 
+static void an_8_bit_nan_spoils_its_row_alone(void **state) {
+    (void)state;
+    static uint8_t bytes[ROWS * 2 * COLUMNS];
+    for (block_type type = TYPE_FP8; type <= TYPE_NVFP4; type++) {
+        memset(bytes, 0x33, sizeof bytes);
+        bytes[block_row_bytes(type, COLUMNS) + 9] = 0xff; /* a code of one, a scale of the other */
+        plan *p = one_product(
+            (weight){.name = "nan", .type = type, .rows = ROWS, .columns = COLUMNS, .data = bytes});
+        float logits[1][ROWS];
+        multiply(p, 1, logits);
+        for (int row = 0; row < ROWS; row++) assert_int_equal(!!isnan(logits[0][row]), row == 1);
+        plan_free(p);
+    }
+}
+
 /* ---- Attention ---- */
 
 enum { VOCABULARY = 67, WIDTH = 64, POISON = VOCABULARY - 1, LONG_CONTEXT = 544 };
@@ -222,6 +238,7 @@ static void many_threads_share_windows_experts_and_states(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_largest_codes_do_not_overflow),
+        cmocka_unit_test(an_8_bit_nan_spoils_its_row_alone),
         cmocka_unit_test(nan_left_in_a_reused_block_is_not_seen),
         cmocka_unit_test(many_threads_give_the_bits_of_one),
         cmocka_unit_test(many_threads_share_windows_experts_and_states),

@@ -1,9 +1,11 @@
 #include "backends/cpu/matrix.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "backends/cpu/prefetch.h"
 #include "base/error.h"
+#include "base/half.h"
 
 /* A task repacks about this much and then releases it, which bounds the peak of resident memory. */
 enum { TASK_BYTES = 2 << 20 };
@@ -155,6 +157,13 @@ static inline uint8_t *put_scale(uint8_t *scales, size_t rows, int row, uint32_t
     return scales + bytes * rows;
 }
 
+/* The kernels would read an 8-bit NaN as a number, so it spoils its block's scale instead. */
+static uint32_t scale_unless_nan(uint32_t scale, const void *e4m3, int count) {
+    bool has_nan = false;
+    for (int i = 0; i < count; i++) has_nan |= (((const uint8_t *)e4m3)[i] & 0x7f) == 0x7f;
+    return has_nan ? float_bits(NAN) : scale;
+}
+
 static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, int chunks, int row,
                                  uint8_t *restrict strip) {
     const block_info *type = m->type;
@@ -166,6 +175,8 @@ static void repack_quantised_row(const packed_matrix *m, const uint8_t *source, 
         int count = (int)min64(block_chunks, chunks - first);
         unpacked_block block;
         block_unpack(type, source, &block);
+        if (type->groups_are_e4m3)
+            block.scale = scale_unless_nan(block.scale, block.group_scales, 2 * count);
         scales = put_scale(scales, rows, row, block.scale, bytes);
         if (type->mins_are_zero_points)
             scales = put_scale(scales, rows, row, block.group_mins[0], 1);
@@ -191,8 +202,9 @@ static void repack_fp8_row(const packed_matrix *m, const uint8_t *source, int co
         unpacked_block block;
         block_unpack(m->type, source, &block);
         source += m->type->block_bytes;
-        strip = put_scale(strip, rows, row, block.scale, 4);
-        for (int c = 0; c < min64(FP8_BLOCK_COLUMNS, columns - first); c += 2, strip += 2 * rows)
+        int count = (int)min64(FP8_BLOCK_COLUMNS, columns - first);
+        strip = put_scale(strip, rows, row, scale_unless_nan(block.scale, block.codes, count), 4);
+        for (int c = 0; c < count; c += 2, strip += 2 * rows)
             memcpy(strip + 2 * row, block.codes + c, 2);
     }
 }
