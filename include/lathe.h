@@ -127,7 +127,9 @@ typedef struct lathe_model_options {
     /* With a GPU: of the first layers, how many run their experts on the CPU, and how many run
      * there whole. If both are 0, as few as its memory allows. Negative: none. */
     int32_t cpu_expert_layers, cpu_layers;
-    bool no_graphs; /* with a GPU: launch each kernel directly, which is slower */
+    /* With a GPU: if not 0, launch each kernel directly, which is slower. It is this wide so as to
+     * lie past the padding of older programs' structs, which may hold anything. */
+    int64_t no_graphs;
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */
