@@ -1,6 +1,6 @@
 # The chat page's files, as rows of the table in src/server/page.c.
 PAGE_FILES := $(sort $(wildcard src/server/page/*))
-PAGE_USERS := $(BUILD)/obj/src/server/page.o $(BUILD)/tidy/src/server/page.c.passed
+PAGE_USERS := $(BUILD)/obj/src/server/page.o $(TIDY)/src/server/page.c.passed
 
 # The folder's own time changes when a file is removed.
 $(BUILD)/obj/page_files.inc: $(PAGE_FILES) src/server/page/.
