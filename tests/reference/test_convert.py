@@ -255,6 +255,7 @@ USUAL_MIXES = [(model, "q4_k_m") for model in ("untied", "tied", "odd")]
         (model, mix) if model == "narrow" or (model, mix) in USUAL_MIXES else full(model, mix)
         for model in MIXED_MODELS
         for mix in MIXES
+        if model != "odd" or mix not in ("q8_0", "q4_0")  # llama-quantize itself fails on those
     ],
 )
 def test_mixes_are_those_of_llama_cpp(model, mix, llama_cpp, convert, tmp_path):
