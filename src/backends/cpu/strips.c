@@ -113,11 +113,13 @@ void strips_multiply(const input_strips *x, const packed_matrix *m, panel_run ru
     for (int64_t strip = 0; strip * STRIP_COLUMNS < x->columns; strip++)
         for (int i = 0; i < run.count; i++) {
             const uint8_t *weights = panels + i * m->panel_bytes + strip * m->strip_bytes;
-            bool ends_run = run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns;
-            read_ahead ahead = {
-                .from = ends_run ? address_ahead(panels, (run.count + i) * m->panel_bytes)
-                                 : address_ahead(weights, distance)};
-            if (in_streams) ahead = ahead_in_streams(m, run, weights);
+            read_ahead ahead = {0};
+            if (in_streams)
+                ahead = ahead_in_streams(m, run, weights);
+            else if (run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns)
+                ahead.from = address_ahead(panels, (run.count + i) * m->panel_bytes); /* next run */
+            else
+                ahead.from = address_ahead(weights, distance);
             multiply_strip(x, m, strip, weights, &ahead, sums + i * panel_sums);
         }
     for (int64_t panel = run.first; bias && panel < run.first + run.count; panel++)
