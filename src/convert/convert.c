@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/json.h"
+#include "base/message.h"
 #include "convert/conversion.h"
 #include "convert/output.h"
 #include "engine/sized_struct.h"
@@ -15,13 +16,10 @@
 static const target *const TARGETS[] = {&gguf_target, &apr_target, NULL};
 
 void conversion_log(const conversion *c, bool is_warning, const char *format, ...) {
-    if (!c->options.log) return;
-    char line[1024];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
+    message_log(c->options.log, c->options.context, is_warning, format, arguments);
     va_end(arguments);
-    c->options.log(c->options.context, is_warning, line);
 }
 
 static lathe_status read_options(conversion *c, const char *output_path,

@@ -2,11 +2,11 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/message.h"
 #include "engine/sized_struct.h"
 
 static lathe_status check_counts(const lathe_model_options *options, lathe_error *error) {
@@ -107,11 +107,8 @@ uint64_t blueprint_sequence_bytes(const blueprint *b, int32_t tokens) {
 }
 
 void blueprint_log(const blueprint *b, bool is_warning, const char *format, ...) {
-    if (!b->options.log) return;
-    char line[1024];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(line, sizeof line, format, arguments);
+    message_log(b->options.log, b->options.log_context, is_warning, format, arguments);
     va_end(arguments);
-    b->options.log(b->options.log_context, is_warning, line);
 }

@@ -1,4 +1,4 @@
-/* Memory regions, mapped files and JSON parsing. */
+/* Memory regions, mapped files, JSON parsing and messages. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "base/mapped_file.h"
 #include "base/memory.h"
+#include "base/message.h"
 
 static void test_large_regions_are_aligned_and_lazy(void **state) {
     (void)state;
@@ -88,12 +89,32 @@ static void test_bad_json(void **state) {
     assert_non_null(strstr(error.message, "line 2, column 4"));
 }
 
+static void expect_line(void *expected, bool is_warning, const char *line) {
+    function_called();
+    assert_true(is_warning);
+    assert_string_equal(line, expected);
+}
+
+__attribute__((format(printf, 2, 3))) static void warn(char *expected, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    message_log(expect_line, expected, true, format, arguments);
+    va_end(arguments);
+}
+
+static void test_a_logged_name_stays_one_printable_line(void **state) {
+    (void)state;
+    expect_function_call(expect_line);
+    warn("left out é [2J x?", "left out %s", "é\x1b[2J\nx\xff");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_large_regions_are_aligned_and_lazy),
         cmocka_unit_test(test_releasing_pages_loses_nothing),
         cmocka_unit_test(test_json_values),
         cmocka_unit_test(test_bad_json),
+        cmocka_unit_test(test_a_logged_name_stays_one_printable_line),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
