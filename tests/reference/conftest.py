@@ -1,4 +1,4 @@
-"""Fixtures that the tests share."""
+"""The paths, the fixtures and the few helpers that tests of every area share."""
 
 import os
 import subprocess
@@ -16,6 +16,11 @@ NOT_ON_MACOS = {
     "test_fuzz": "the fuzz targets need the linker's --wrap, which macOS lacks",
     "test_soak": "the soak test counts open files in /proc, which macOS lacks",
 }
+
+
+def full(*values):
+    """A case that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def pytest_runtest_setup(item):
@@ -52,6 +57,13 @@ def lathe():
         return result
 
     return run
+
+
+def one_line(result):
+    """The message of a failed command, which must be all that it said but for progress."""
+    lines = [line for line in result.stderr.splitlines() if not line.endswith("digest checked")]
+    assert len(lines) == 1 and lines[0].startswith("lathe: ") and not result.stdout, result.stderr
+    return lines[0]
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def internal() -> c.CDLL:
 def call(name, *arguments):
     error = Error()
     if getattr(internal(), name)(*arguments, c.byref(error)):
-        raise LatheError(error.message.decode())
+        raise LatheError(error)
 
 
 class Builder:

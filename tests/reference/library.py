@@ -3,16 +3,14 @@
 import ctypes as c
 import functools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from conftest import LIBRARY
 from numpy.typing import NDArray
 
-BUILD = Path(__file__).resolve().parents[2] / os.environ.get("LATHE_BUILD", "build")
-LIBRARY = BUILD / ("liblathe.dylib" if sys.platform == "darwin" else "liblathe.so")
 EVENT_TOKEN, EVENT_EMBEDDING, EVENT_END = 1, 3, 4
 
 Floats = NDArray[np.float32]
@@ -100,7 +98,9 @@ class Event(c.Structure):
 
 
 class LatheError(Exception):
-    pass
+    def __init__(self, error: Error) -> None:
+        super().__init__(error.message.decode())
+        self.status = error.status
 
 
 @functools.cache
@@ -115,7 +115,16 @@ def call(name: str, *arguments: object) -> None:
     """Calls a function whose last parameter is the error."""
     error = Error()
     if getattr(library(), name)(*arguments, c.byref(error)):
-        raise LatheError(error.message.decode())
+        raise LatheError(error)
+
+
+def call_for_array(item: Any, name: str, *arguments: Any) -> Any:
+    """Calls a function that allocates its result, and gives a copy: bytes, or a list."""
+    array, count = c.POINTER(item)(), c.c_size_t()
+    call(name, *arguments, c.byref(array), c.byref(count))
+    items = array[: count.value]
+    library().lathe_free(array)
+    return items
 
 
 def token_array(tokens: Sequence[int]) -> c.Array[c.c_int32]:
@@ -128,7 +137,7 @@ def events(stream: c.c_void_p) -> Iterator[Event]:
         while (event := library().lathe_stream_next(stream, -1).contents).kind != EVENT_END:
             yield event
         if event.error:
-            raise LatheError(event.error.contents.message.decode())
+            raise LatheError(event.error.contents)
     finally:
         library().lathe_stream_free(stream)
 

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from conftest import full
 from gguf_files import llama_cpp_logits, quantise, write_gguf
 from library import Model, mean_kl
 from safetensors.torch import load_file, save_file
@@ -14,10 +15,6 @@ from tiny_models import PROSE, transformers_logits
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 POSITIONS = 1000
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")

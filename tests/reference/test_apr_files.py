@@ -1,6 +1,5 @@
 """APR files through the commands: spellings, tokenizers, and files that must be refused."""
 
-import functools
 import json
 import shutil
 import struct
@@ -28,8 +27,7 @@ def answer(lathe, original):
 
 @pytest.fixture
 def parts(original):
-    metadata, entries = functools.cache(from_gguf)(original)
-    return dict(metadata), dict(entries)
+    return from_gguf(original)
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from text_support import LatheError, LatheTokenizer, byte_level_tokenizer, library, write_folder
+from library import LatheError, library
+from text_support import LatheTokenizer, byte_level_tokenizer, write_folder
 from transformers import PreTrainedTokenizerFast
 
 CALLS, REASONS = 1, 2

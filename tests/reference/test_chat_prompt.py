@@ -1,10 +1,10 @@
 """Conversations to token ids, against `apply_chat_template`."""
 
 import pytest
+from library import LatheError
 from text_support import (
     ERROR_ARGUMENT,
     SAMPLES,
-    LatheError,
     LatheTokenizer,
     byte_level_tokenizer,
     gguf_keys,

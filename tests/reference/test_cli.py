@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 import pexpect
 import pytest
-from conftest import BUILD
-from mock_hub import folder_weights, one_line, write_folder
+from conftest import BUILD, one_line
 from serving import CHATML, PATIENCE, SCRIPT_TEXT, write_model
+from tiny_folder import folder_weights, write_folder
 from tokenizers import Tokenizer
 
 COMMANDS = [
@@ -21,6 +21,7 @@ COMMANDS = [
     "list",
     "rm",
     "inspect",
+    "convert",
     "tokenize",
     "template",
     "perplexity",

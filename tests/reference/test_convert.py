@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from conftest import full
 from expert_ties import typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, quantise, write_gguf
 from library import Model, relative_error
@@ -34,10 +35,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 TOKENS = np.random.default_rng(3).integers(512, size=40).tolist()
 EXACT = 1e-4  # of the logits' length, for floats summed in another order
 MIXES = ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 from conftest import BUILD
 from library import LatheError, call, fields
-from mock_hub import write_folder
+from tiny_folder import write_folder
 
 OUTPUTS = ["model.gguf", "model.apr", "copy"]
 Progress = c.CFUNCTYPE(c.c_bool, c.c_void_p, c.c_uint64, c.c_uint64)

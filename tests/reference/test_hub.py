@@ -11,9 +11,10 @@ from pathlib import Path
 import gguf
 import pexpect
 import pytest
-from conftest import BUILD
-from mock_hub import git_digest, mock_hub, ollama_model, one_line, sha256, tree_entry, write_folder
+from conftest import BUILD, one_line
+from mock_hub import git_digest, install, mock_hub, ollama_model, sha256, tree_entry
 from serving import PATIENCE, wait_until, write_model
+from tiny_folder import write_folder
 
 GREEDY = ["Hello", "--temperature", 0, "-n", 12, "--threads", 1]
 HALF = 100_000
@@ -432,14 +433,6 @@ MODELFILE = {
 }
 SAME_FLAGS = ["--system", MODELFILE["system"], "--temperature", 0, "-n", 30]
 SAME_FLAGS += ["--repeat-penalty", 1.5]
-
-
-def install(store, path, manifest, blobs):
-    (store / path).parent.mkdir(parents=True, exist_ok=True)
-    (store / path).write_text(json.dumps(manifest))
-    (store / "blobs").mkdir(exist_ok=True)
-    for digest, data in blobs.items():
-        (store / "blobs" / f"sha256-{digest}").write_bytes(data)
 
 
 def answer(lathe, *arguments, **options):

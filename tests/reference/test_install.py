@@ -10,9 +10,8 @@ import sys
 import pexpect
 import pytest
 from conftest import BUILD, ROOT
-from mock_hub import ollama_model
+from mock_hub import install, ollama_model
 from serving import SCRIPT_TEXT, write_model
-from test_hub import install
 
 ON_MACOS = sys.platform == "darwin"
 # The program that the manual shows.

@@ -5,31 +5,14 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import LIBRARY
-
-
-class Error(ctypes.Structure):
-    _fields_ = [("status", ctypes.c_int), ("message", ctypes.c_char * 512)]
-
-
-class RenderError(Exception):
-    pass
+from library import LatheError, call_for_array
 
 
 @pytest.fixture(scope="module")
 def render():
-    library = ctypes.CDLL(str(LIBRARY))
-
     def call(source, variables):
-        text, length, error = ctypes.c_void_p(), ctypes.c_size_t(), Error()
-        results = map(ctypes.byref, (text, length, error))
-        if library.lathe_template_render(
-            None, source.encode(), json.dumps(variables).encode(), *results
-        ):
-            raise RenderError(error.message.decode())
-        rendered = ctypes.string_at(text, length.value).decode()
-        library.lathe_free(text)
-        return rendered
+        arguments = None, source.encode(), json.dumps(variables).encode()
+        return call_for_array(ctypes.c_char, "lathe_template_render", *arguments).decode()
 
     return call
 
@@ -62,7 +45,7 @@ def test_language(render, reference, line):
     expected = reference(source, SNIPPET_VARIABLES)
     if snippet.startswith("!"):
         assert expected is None
-        with pytest.raises(RenderError, match="template line 1: "):
+        with pytest.raises(LatheError, match="template line 1: "):
             render(source, SNIPPET_VARIABLES)
     else:
         assert render(source, SNIPPET_VARIABLES) == expected
@@ -172,7 +155,7 @@ def compare(render, reference, source, variables, label):
     """Returns whether jinja2 rendered it."""
     before = reference(source, variables)
     if before is None:
-        with pytest.raises(RenderError):
+        with pytest.raises(LatheError):
             render(source, variables)
             pytest.fail(f"{label}: rendered what jinja2 refuses")
         return False

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import transformers
-from mock_hub import write_folder
+from tiny_folder import write_folder
 from tokenizers import Tokenizer, processors
 
 TEXT = (

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import ollama
 import pytest
-from mock_hub import mock_hub, ollama_model, sha256
+from mock_hub import install, mock_hub, ollama_model, sha256
 from scripted import SCRIPTED_DEVICE
 from serving import (
     DIALECTS,
@@ -25,13 +25,8 @@ PARAMETERS = {"temperature": 0, "num_predict": 9, "stop": ["never said"]}
 
 
 def add_to_ollama_store(store, name, weights, **layers):
-    manifest, blobs = ollama_model(weights, **layers)
-    (store / "blobs").mkdir(exist_ok=True)
-    for digest, content in blobs.items():
-        (store / "blobs" / f"sha256-{digest}").write_bytes(content)
-    folder = store / "manifests" / "registry.ollama.ai" / "library" / name
-    folder.mkdir(parents=True)
-    (folder / "latest").write_text(json.dumps(manifest))
+    path = f"manifests/registry.ollama.ai/library/{name}/latest"
+    install(store, path, *ollama_model(weights, **layers))
 
 
 @pytest.fixture(scope="module")

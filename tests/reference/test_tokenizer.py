@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import sentencepiece
+from library import LatheError
 from safetensors.numpy import save_file
 from text_support import (
     CONTROL,
     FRAME,
     MARKUP,
     PATTERNS,
-    LatheError,
     LatheTokenizer,
     byte_level_tokenizer,
     gguf_keys,

@@ -8,41 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-from conftest import LIBRARY
+from library import call, call_for_array, library
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
 
 CONTROL, FRAME = 1, 2
 ERROR_ARGUMENT = 1
-
-
-class ErrorRecord(ctypes.Structure):
-    _fields_ = [("status", ctypes.c_int), ("message", ctypes.c_char * 512)]
-
-
-class LatheError(Exception):
-    def __init__(self, record: ErrorRecord) -> None:
-        super().__init__(record.message.decode())
-        self.status = record.status
-
-
-@functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(LIBRARY))
-
-
-def call(name: str, *arguments: Any) -> None:
-    error = ErrorRecord()
-    if getattr(library(), name)(*arguments, ctypes.byref(error)):
-        raise LatheError(error)
-
-
-def call_for_array(item: Any, name: str, *arguments: Any) -> Any:
-    array, count = ctypes.POINTER(item)(), ctypes.c_size_t()
-    call(name, *arguments, ctypes.byref(array), ctypes.byref(count))
-    items = array[: count.value]
-    library().lathe_free(array)
-    return items
 
 
 class LatheTokenizer:
