@@ -33,7 +33,7 @@ pkg_check_modules(LATHE_DEPENDENCIES REQUIRED ${CORE_PACKAGES})
 lathe_read_variable(CORE_LIBS)
 lathe_read_variable(LIBRARY_FILE)
 
-# With no build type, the library is still optimised. Another compiler's warnings do not stop it.
+# With no build type, the library is still optimised.
 string(TOUPPER "${CMAKE_BUILD_TYPE}" type)
 set(flags "${CMAKE_C_FLAGS_${type}}")
 if(NOT type)
@@ -41,7 +41,7 @@ if(NOT type)
 endif()
 cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 add_custom_target(lathe_build ALL
-  COMMAND ${make} -j${cores} "CFLAGS=${CMAKE_C_FLAGS} ${flags} -Wno-error"
+  COMMAND ${make} -j${cores} "CFLAGS=${CMAKE_C_FLAGS} ${flags}"
     ${relative_build}/${LIBRARY_FILE} ${relative_build}/public/liblathe.a ${LATHE_PLUGINS}
   BYPRODUCTS "${build}/${LIBRARY_FILE}" "${build}/public/liblathe.a"
   VERBATIM)

@@ -29,8 +29,17 @@ endif
 CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash zlib
 COMMAND_PACKAGES := libcurl libcrypto libedit libevent libevent_pthreads
 package_flags = $(shell pkg-config $(1) $(2) 2>/dev/null)
+# Said after a compiler error, as that may be the reason.
+name_missing_packages = for package in $(CORE_PACKAGES) $(COMMAND_PACKAGES); do \
+	pkg-config --exists $$package 2>/dev/null || \
+	echo "pkg-config cannot find $$package: run make build-packages" >&2; done
 
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Werror
+# Warnings stop only the tests' builds, so that a newer compiler's cannot stop a user's.
+ifneq ($(filter test%,$(MAKECMDGOALS)),)
+export LATHE_STRICT := 1
+endif
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \
+	$(if $(LATHE_STRICT),-Werror)
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 # No implicit fused multiply-adds: a sum's rounding must not depend on how it was inlined.
 C_FLAGS = -std=c11 -D_GNU_SOURCE -Iinclude -Isrc -pthread -fPIC -ffp-contract=off $(WARNINGS) \
@@ -51,7 +60,7 @@ $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@echo "  CC $<"
 	@$(CC) $(C_FLAGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE_FLAGS) $(call instruction_flags,$<) \
-		-MMD -MP -c $< -o $@
+		-MMD -MP -c $< -o $@ || { $(name_missing_packages); exit 1; }
 
 # For the command and the tests: every name shows. mk/install.mk makes the one for other programs.
 $(BUILD)/liblathe.a: $(call objects_of,$(LIBRARY_SOURCES))
@@ -93,5 +102,6 @@ $(BUILD)/obj/src/backends/cpu/kernels/%.o: override CFLAGS += $(KERNEL_DEBUG)
 # Where clang-tidy leaves a mark for each file that passed.
 TIDY := $(BUILD)/tidy$(if $(LATHE_TEST_FULL),-full)
 
-include $(wildcard mk/*.mk)
+# Sorted, as make 3.82 to 4.2 does not, and some use the variables of earlier ones.
+include $(sort $(wildcard mk/*.mk))
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

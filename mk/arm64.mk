@@ -1,6 +1,7 @@
 # Cross-compiles the conformance suite for ARM64; tools/run_tests.py runs it under qemu-user.
 ARM64_CC := aarch64-linux-gnu-gcc
-ARM64_ROOT := $(CURDIR)/.tools/arm64
+# Relative, as the checkout's own path may have spaces. The tests run from there too.
+ARM64_ROOT := .tools/arm64
 ARM64_LIBS := $(ARM64_ROOT)/usr/lib/aarch64-linux-gnu
 ARM64_TESTS := test_backends test_cpu_extremes
 # These tests need only the following, and so none of the other libraries.

@@ -24,8 +24,11 @@ all: $(if $(SANITIZE),,$(STATIC_LIBRARY))
 # Paths travel in the environment, where spaces and quotes are safe. Some shells leave "=~/" as it is.
 install uninstall: export LATHE_PREFIX = $(PREFIX)
 install uninstall: export LATHE_DESTDIR = $(DESTDIR)
-find_root = case $$LATHE_PREFIX in \~/*) LATHE_PREFIX=$$HOME/$${LATHE_PREFIX\#??};; \
-	/*) ;; *) LATHE_PREFIX=$$PWD/$$LATHE_PREFIX;; esac; root=$$LATHE_DESTDIR$$LATHE_PREFIX
+# The checkout is refused, since uninstalling there would delete include/lathe.h.
+find_root = absolute() { case $$1 in \~ | \~/*) printf %s "$$HOME$${1\#?}";; \
+		'' | /*) printf %s "$$1";; *) printf %s "$$PWD/$$1";; esac; }; \
+	LATHE_PREFIX=$$(absolute "$$LATHE_PREFIX"); root=$$(absolute "$$LATHE_DESTDIR")$$LATHE_PREFIX; \
+	if [ "$${root:-.}" -ef . ]; then echo "PREFIX is empty, or is the checkout itself" >&2; exit 1; fi
 
 # Each is SOURCE:DESTINATION. A source that ends in .in has its @NAMES@ filled in.
 INSTALLED_FILES = \
@@ -71,7 +74,7 @@ install: all $(STATIC_LIBRARY)
 		[ ! -e $$file ] || place lib/lathe/$${file##*/} <$$file; \
 	done; \
 	if [ -z "$$LATHE_DESTDIR$(ON_MACOS)" ] && [ $$(id -u) = 0 ]; then \
-		case $$LATHE_PREFIX in /usr | /usr/local) /sbin/ldconfig || true;; esac; \
+		case $${LATHE_PREFIX%/} in /usr | /usr/local) /sbin/ldconfig || true;; esac; \
 	fi; \
 	echo "Installed lathe $(VERSION) in $$root"
 

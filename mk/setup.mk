@@ -40,7 +40,7 @@ endif
 endif
 export LLAMA_CPP_BIN
 # Judged by the value, which a second make inherits from the first.
-llama-cpp: $(if $(filter $(CURDIR)/$(LLAMA_CPP_HOME)/bin,$(LLAMA_CPP_BIN)),$(LLAMA_CPP_HOME)/installed)
+llama-cpp: $(if $(findstring $(CURDIR)/$(LLAMA_CPP_HOME)/bin,$(LLAMA_CPP_BIN)),$(LLAMA_CPP_HOME)/installed)
 
 $(LLAMA_CPP_HOME)/installed:
 	@echo "Installing llama.cpp from conda-forge into $(@D)." >&2

@@ -12,6 +12,16 @@ $(BUILD)/tests/helpers.a: $(call objects_of,$(UNIT_HELPERS))
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/tests/helpers.a $(BUILD)/liblathe.a
 	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(call package_flags,--libs,cmocka) $(CORE_LIBS)
 
+# The library with every symbol showing, so that Python can drive grammars directly.
+$(BUILD)/tests/libinternal.so: $(call objects_of,$(LIBRARY_SOURCES))
+	@mkdir -p $(@D)
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared $(if $(ON_MACOS),,-Xlinker -Bsymbolic) \
+		-o $@ $^ $(CORE_LIBS)
+
+# The back end that the server's tests load in place of CUDA's, to give a model its lines.
+$(BUILD)/liblathe-scripted.so: $(BUILD)/obj/tests/scripted/scripted_backend.o $(BUILD)/liblathe.a
+	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared -o $@ $^ $(CORE_LIBS)
+
 UNIT_PROGRAMS := $(UNIT_SOURCES:tests/unit/%.c=$(BUILD)/tests/%)
 # Those that run several threads are also built under ThreadSanitizer.
 THREADED_UNIT_PROGRAMS = $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(shell \
@@ -47,7 +57,8 @@ format: python-packages
 	$(PYTHON_BIN)/ruff check --fix-only --quiet
 	$(PYTHON_BIN)/ruff format
 
-test-programs: all cuda-shim $(if $(filter thread,$(SANITIZE)),$(THREADED_UNIT_PROGRAMS),$(UNIT_PROGRAMS))
+test-programs: all cuda-shim $(BUILD)/tests/libinternal.so $(BUILD)/liblathe-scripted.so \
+	$(if $(filter thread,$(SANITIZE)),$(THREADED_UNIT_PROGRAMS),$(UNIT_PROGRAMS))
 
 test-build: test-programs
 test-build-asan:
@@ -65,7 +76,7 @@ check-clang-tidy: $(C_SOURCES:%=$(TIDY)/%.passed)
 $(TIDY)/%.passed: % $(C_HEADERS) .clang-tidy
 	@mkdir -p $(@D)
 	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) $(TIDY_FLAGS) \
-		$(TIDY_DEPTH) -fno-caret-diagnostics
+		$(TIDY_DEPTH) -Werror -fno-caret-diagnostics
 	@touch $@
 
 $(TIDY)/bench/limits.c.passed: TIDY_FLAGS := $(FLAGS_avx2)

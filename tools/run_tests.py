@@ -213,8 +213,10 @@ def main() -> int:
         os.environ["LATHE_TEST_FULL"] = "1"
     # Tests find programs such as vllm-router beside the interpreter.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    # A shell's background job ignores it, and so would the programs that tests interrupt.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Each of these must also end the stages, which have process groups of their own. A shell's
+    # background job ignores SIGINT, and so would the programs that tests interrupt.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     # Stages share the cores, so the oracles' threads must not spin while they wait.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -228,6 +230,8 @@ def main() -> int:
     lint, tests = (
         [stage for stage in stages if re.search(options.only, stage[0])] for stages in (lint, tests)
     )
+    if not lint + tests:
+        parser.error(f"no stage's name contains {options.only}")
     # Tests keep between one and two cores busy each. Lint takes what they leave idle.
     with ThreadPoolExecutor(1) as linter, ThreadPoolExecutor(options.jobs // 2 + 1) as tester:
         batches = [linter.map(run_stage, lint), tester.map(run_stage, tests)]

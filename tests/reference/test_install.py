@@ -130,9 +130,13 @@ def test_install_and_uninstall(model, tmp_path):
     assert files_in(root) == {"lib/lathe/notes"}
 
 
-def test_a_prefix_may_start_with_a_tilde(tmp_path):
-    make("install", "PREFIX=~/.local", env={"HOME": str(tmp_path)})
-    assert "bin/lathe" in files_in(tmp_path / ".local")
+@pytest.mark.parametrize(
+    ("settings", "folder"),
+    [("PREFIX=~/.local", ".local"), ("PREFIX=~", "."), ("DESTDIR=~/stage PREFIX=", "stage")],
+)
+def test_a_folder_may_start_with_a_tilde(tmp_path, settings, folder):
+    make("install", *settings.split(), env={"HOME": str(tmp_path)})
+    assert "bin/lathe" in files_in(tmp_path / folder)
 
 
 def test_the_libraries_export_the_header_and_nothing_else(prefix):

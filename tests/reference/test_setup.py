@@ -1,9 +1,11 @@
-"""`make run`, the package installer and the layer check, on stand-ins for what they call."""
+"""The makefiles and the scripts in tools/, on stand-ins for what they call."""
 
 import os
+import select
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import ROOT
@@ -17,6 +19,68 @@ def write_script(path, body):
 
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The makefiles and the header, under a path with a space."""
+    folder = tmp_path / "my code"
+    for name in ["mk", "include"]:
+        shutil.copytree(ROOT / name, folder / name)
+    shutil.copy(ROOT / "Makefile", folder)
+    return folder
+
+
+def make(checkout, *arguments, **variables):
+    return run("make", *arguments, cwd=checkout, env={"PATH": os.environ["PATH"], **variables})
+
+
+@pytest.mark.parametrize("prefix", ["", "."])
+def test_uninstall_spares_the_checkout(checkout, prefix):
+    result = make(checkout, "uninstall", f"PREFIX={prefix}")
+    assert result.returncode and "PREFIX is empty, or is the checkout" in result.stderr
+    assert (checkout / "include/lathe.h").exists()
+
+
+def test_warnings_stop_only_the_tests_builds(checkout):
+    (checkout / "a.c").write_text("static int unused;\n")
+    (checkout / "mk/own.mk").write_text("test-own:\n\t$(MAKE) build/obj/a.o\n")
+    assert "-Werror" in make(checkout, "test-own").stderr
+    result = make(checkout, "build/obj/a.o")
+    assert result.returncode == 0 and "unused" in result.stderr
+
+
+def test_a_failed_build_names_the_missing_library(checkout):
+    (checkout / "a.c").write_text("#include <absent.h>\n")
+    result = make(checkout, "build/obj/a.o", "COMMAND_PACKAGES=libabsent")
+    assert result.returncode and result.stderr.count("pkg-config cannot find") == 1
+    assert "libabsent: run make build-packages" in result.stderr
+
+
+def test_the_arm64_libraries_go_inside_the_checkout(checkout):
+    write_script(checkout / "bin/grep", "true")  # any system passes for Debian
+    write_script(checkout / "tools/install-arm64-libraries.sh", 'mkdir -p "$1/here"; false')
+    make(checkout, "test-build-arm64", "ARM64_CC=true", PATH=f"bin:{os.environ['PATH']}")
+    assert (checkout / ".tools/arm64/here").exists()
+
+
+def test_choosing_no_stage_is_an_error():
+    result = run(sys.executable, "tools/run_tests.py", "--only", "misspelt", cwd=ROOT)
+    assert result.returncode == 2 and "no stage's name contains misspelt" in result.stderr
+
+
+def test_stopping_the_runner_stops_its_stages(tmp_path):
+    os.mkfifo(tmp_path / "alive")
+    write_script(tmp_path / "make", "exec sleep 60 >alive")
+    command = [sys.executable, ROOT / "tools/run_tests.py", "--only", "layers"]
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with (
+        subprocess.Popen(command, cwd=tmp_path, env=environment) as runner,
+        open(tmp_path / "alive") as stage,
+    ):
+        time.sleep(0.5)  # for the runner to note the stage's process
+        runner.terminate()
+        assert select.select([stage], [], [], 20)[0], "the stage outlived the runner"
 
 
 @pytest.mark.parametrize(
