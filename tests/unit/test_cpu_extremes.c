@@ -1,5 +1,5 @@
 /* The CPU back end where random weights do not take it: the largest integer sums, a cache full of
- * NaN, and far more threads than work. Each test runs on every instruction set. */
+ * NaN, and far more threads than work. Each test runs on every instruction set here. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -14,6 +14,7 @@
 #include "backends/cpu/kernels.h"
 #include "base/common.h"
 #include "base/half.h"
+#include "near.h"
 #include "plan/builder.h"
 
 /* ---- Integer sums ---- */
@@ -119,7 +120,7 @@ static void check_largest_sums(block_type type, int32_t tokens) {
             double sum = 0; /* exact: all are small multiples of a power of two */
             for (int i = 0; i < COLUMNS; i++)
                 sum += (double)weights[i] * activation_at(t % KINDS, i);
-            assert_float_equal(logits[t][row], sum, 0.01F);
+            assert_near(logits[t][row], sum, 0.01F);
         }
     }
     plan_free(p);
@@ -235,6 +236,12 @@ static void many_threads_share_windows_experts_and_states(void **state) {
     expect_the_bits_of_one_thread(shape, KV_F16);
 }
 
+static void the_level_runs_here(void **state) {
+    (void)state;
+    print_message("this processor lacks %s\n", getenv("LATHE_CPU"));
+    skip();
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_largest_codes_do_not_overflow),
@@ -243,11 +250,16 @@ int main(void) {
         cmocka_unit_test(many_threads_give_the_bits_of_one),
         cmocka_unit_test(many_threads_share_windows_experts_and_states),
     };
+    const struct CMUnitTest absent[] = {cmocka_unit_test(the_level_runs_here)};
     int failures = 0;
-    /* The variable is a cap, so a level that the processor lacks repeats the one below. */
     for (int i = 0; cpu_level_name(i); i++) {
-        setenv("LATHE_CPU", cpu_level_name(i), 1);
-        failures += cmocka_run_group_tests_name(cpu_level_name(i), tests, NULL, NULL);
+        const char *level = cpu_level_name(i);
+        const cpu_kernels *chosen;
+        setenv("LATHE_CPU", level, 1); /* only a cap */
+        if (cpu_kernels_choose(&chosen, NULL) != LATHE_OK) return EXIT_FAILURE;
+        failures += strcmp(chosen->name, level) == 0
+                        ? cmocka_run_group_tests_name(level, tests, NULL, NULL)
+                        : cmocka_run_group_tests_name(level, absent, NULL, NULL);
     }
     return failures > 0;
 }

@@ -5,6 +5,7 @@
 #include "base/common.h"
 #include "engine/penalties.h"
 #include "engine_rig.h"
+#include "near.h"
 
 enum { CONTEXT = 700, VOCABULARY = BYTE_MODEL_VOCABULARY };
 
@@ -103,8 +104,8 @@ static void check_logprobs(const lathe_event *event, const lathe_token *tokens, 
         better_than_third += logits[i] > logits[event->top[2].token];
     }
     assert_int_equal(better_than_third, 2);
-    assert_float_equal(event->logprob, (logits[event->token] - log(total)), 1e-4);
-    assert_float_equal(event->top[0].logprob, (logits[event->top[0].token] - log(total)), 1e-4);
+    assert_near(event->logprob, logits[event->token] - log(total), 1e-4);
+    assert_near(event->top[0].logprob, logits[event->top[0].token] - log(total), 1e-4);
 }
 
 static void logprobs_cover_a_cached_prompt_and_the_reply(void **state) {
@@ -162,7 +163,7 @@ static void check_embedding(lathe_model *model, int32_t first, int32_t last) {
     assert_int_equal(event->kind, LATHE_EVENT_EMBEDDING);
     assert_int_equal(event->prompt_tokens, 600);
     for (int i = 0; i < BYTE_MODEL_WIDTH; i++)
-        assert_float_equal(event->embedding[i], (sum[i] / length), 1e-6);
+        assert_near(event->embedding[i], sum[i] / length, 1e-6);
     assert_int_equal(lathe_stream_next(stream, -1)->kind, LATHE_EVENT_END);
     lathe_stream_free(stream);
 }
@@ -261,7 +262,7 @@ static void callers_built_against_other_releases_work(void **state) {
     } newer;
     memset(&newer, 0xff, sizeof newer);
     lathe_request_init(*state, &newer.known, sizeof newer);
-    assert_float_equal(newer.known.temperature, 0.6, 1e-6);
+    assert_near(newer.known.temperature, 0.6, 1e-6);
     newer.known.prompt = text;
     newer.known.prompt_count = 3;
     newer.known.max_tokens = 4;

@@ -10,6 +10,7 @@
 #include <cmocka.h>
 
 #include "base/common.h"
+#include "near.h"
 #include "plan/sampling.h"
 
 enum { MOST = 151936 };
@@ -155,15 +156,15 @@ static void test_logprobs_are_those_of_the_raw_logits(void **state) {
     step_output output = {.want_logprob = true, .target = 5, .top_count = MAX_TOP_LOGPROBS};
     step_result result;
     sample_row(&output, logits, MOST, scratch, &result);
-    assert_float_equal(result.logprob, logits[5] - log(total), 1e-5);
+    assert_near(result.logprob, logits[5] - log(total), 1e-5);
     output.sample = true;
     output.sampling = (sampling){&favour, 1, .temperature = 0.5F, .top_p = 1};
     sample_row(&output, logits, MOST, scratch, &result);
     assert_int_equal(result.token, 77);
-    assert_float_equal(result.logprob, logits[77] - log(total), 1e-5);
+    assert_near(result.logprob, logits[77] - log(total), 1e-5);
     for (int i = 0; i < MAX_TOP_LOGPROBS; i++) {
         assert_true(logits[result.top[i].token] == sorted[i]);
-        assert_float_equal(result.top[i].logprob, sorted[i] - log(total), 1e-5);
+        assert_near(result.top[i].logprob, sorted[i] - log(total), 1e-5);
     }
 }
 

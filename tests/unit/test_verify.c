@@ -12,6 +12,7 @@
 #include "byte_model.h"
 #include "engine/rounding.h"
 #include "engine/verify.h"
+#include "near.h"
 #include "plan/random_plan.h"
 #include "plan/reference.h"
 
@@ -202,8 +203,8 @@ static void a_short_row_is_judged_against_the_usual_length(void **state) {
     (void)state;
     const float truth[][2] = {{3, 4}, {0, 0.1F}, {5000, 0}};
     double usual = rounding_usual_length(truth[0], 3, 2, (double[3]){0});
-    assert_float_equal(rounding_error((float[]){0.05F, 0.1F}, truth[1], 2, usual), 0.01, 1e-6);
-    assert_float_equal(rounding_error((float[]){0, 0}, truth[0], 2, usual), 1, 1e-6);
+    assert_near(rounding_error((float[]){0.05F, 0.1F}, truth[1], 2, usual), 0.01, 1e-6);
+    assert_near(rounding_error((float[]){0, 0}, truth[0], 2, usual), 1, 1e-6);
     assert_true(isinf(rounding_error((float[]){NAN, 4}, truth[0], 2, usual)));
 }
 
