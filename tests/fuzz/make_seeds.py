@@ -171,6 +171,7 @@ def folder_seeds():
 def gguf_seeds(scratch):
     import gguf
     import numpy as np
+    from conftest import finish_gguf
 
     for model, kind in [("gpt2", "Q8_0"), ("llama", "F16"), ("gemma4", "Q4_0")]:
         writer = gguf.GGUFWriter(scratch / "model.gguf", "llama")
@@ -193,10 +194,7 @@ def gguf_seeds(scratch):
             stored = gguf.GGMLQuantizationType["F32" if "norm" in name else kind]
             zeros = np.zeros([WIDTH] if "norm" in name else [WIDTH, WIDTH], np.float32)
             writer.add_tensor(f"{name}.weight", gguf.quantize(zeros, stored), raw_dtype=stored)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish_gguf(writer)
         yield gguf_header(scratch / "model.gguf")
 
 

@@ -23,6 +23,13 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def pytest_runtest_setup(item):
     for start, reason in NOT_ON_MACOS.items():
         if sys.platform == "darwin" and item.path.name.startswith(start):
@@ -37,6 +44,13 @@ def private_store(tmp_path_factory):
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama-models")))
         patch.setenv("LATHE_OLLAMA_REGISTRY", "off")
         yield
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own holds the test's name and case, so a message that quoted a path would seem to
+    name whatever cause the test looks for."""
+    return tmp_path_factory.mktemp("t")
 
 
 @pytest.fixture(scope="session")

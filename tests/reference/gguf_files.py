@@ -11,6 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from conftest import finish_gguf
 from library import Floats
 from safetensors.torch import load_file
 from transformers import AutoConfig
@@ -238,10 +239,7 @@ def write_gguf(
     add_rotary(writer, config)
     add_tokenizer(writer, folder, pattern)
     add_tensors(writer, config, folder, kind, expert_kind or kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

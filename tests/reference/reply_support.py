@@ -13,6 +13,7 @@ import jinja2.ext
 import jinja2.sandbox
 import library
 import numpy as np
+from conftest import finish_gguf
 from serving import spell
 
 TOKEN, CHOICE_END, REASONING, CALL_START, ARGUMENTS, CALL_END = 1, 2, 5, 6, 7, 8
@@ -131,10 +132,7 @@ def write_model(path, template, vocabulary, kinds, eos):
         shapes[f"blk.0.{name}"] = (32, 32)
     for name, shape in shapes.items():
         writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
 
 
 @dataclass

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from conftest import BUILD
+from conftest import BUILD, finish_gguf
 
 PATIENCE = 120  # seconds; only a failing test waits this long
 CHATML = (
@@ -113,10 +113,7 @@ def write_model(path, seed=0, scripted=False, **settings):
     writer, vocabulary_size = start_model(path, **settings)
     for name, values in tiny_weights(seed, scripted, vocabulary_size).items():
         writer.add_tensor(f"{name}.weight", values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

@@ -8,6 +8,7 @@ import agents
 import openai
 import pytest
 from agent_clients import KINDS, WEATHER, WRITE, Reply, function
+from conftest import full
 from pydantic import BaseModel
 from scripted import CALLING_TEMPLATE, QWEN_TOKENS, staged
 from serving import serve, user, write_model
@@ -210,7 +211,7 @@ def trained(real_model, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.parametrize("stream", [full(False), True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_trained_model_completes_the_loop(trained, kind, stream):
     weather = function("weather", "The forecast", city={"type": "string", "enum": ["Oslo", "Rome"]})
@@ -225,9 +226,7 @@ def test_a_trained_model_completes_the_loop(trained, kind, stream):
     assert "tools" in trained.ollama().show("model").capabilities
 
 
-@pytest.mark.parametrize(
-    "model_class", [AGENT_MODELS[0], pytest.param(AGENT_MODELS[1], marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("model_class", [AGENT_MODELS[0], full(AGENT_MODELS[1])])
 def test_the_agents_sdk_drives_a_trained_model(trained, model_class):
     asked = []
 

@@ -1,13 +1,11 @@
 """The decoding of blocks, value by value, against the gguf package."""
 
 import ctypes as c
-import os
-import subprocess
 
 import gguf
 import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import BUILD
 
 # In the order of block_type.
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
@@ -15,13 +13,9 @@ TYPES += ["MXFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"]
 
 
 @pytest.fixture(scope="module")
-def decode(tmp_path_factory):
+def decode():
     """liblathe.so does not export block_decode."""
-    path = tmp_path_factory.mktemp("blocks") / "blocks.so"
-    sources = ["src/quant/quant.c", "src/quant/unpack.c"]
-    flags = ["-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Iinclude", "-Isrc"]
-    subprocess.run(["cc", *flags, *sources, "-o", path, "-lm"], cwd=ROOT, check=True)
-    library = c.CDLL(str(path), os.RTLD_LAZY)
+    library = c.CDLL(str(BUILD / "tests/libinternal.so"))
 
     def run(kind, rows, columns, data):
         out = np.empty((rows, columns), np.float32)

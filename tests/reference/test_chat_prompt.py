@@ -23,7 +23,7 @@ def chatml(turn=TURN):
 
 
 def refusing(condition):
-    return chatml("{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}" + TURN)
+    return chatml("{% if " + condition + " %}{{ raise_exception('not here') }}{% endif %}" + TURN)
 
 
 def conversation(*turns):
@@ -186,7 +186,7 @@ def test_content_in_parts_or_absent(with_template):
         (["hello"], r"messages\[0\] must be an object"),
         ([{"role": "user", "content": 5}], "must be a string"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
-        (conversation("system: S", "tool: a"), "no"),
+        (conversation("system: S", "tool: a"), "not here"),
     ],
 )
 def test_what_cannot_be_rendered_is_the_callers_error(with_template, messages, message):

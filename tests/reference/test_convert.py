@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from conftest import full
+from conftest import finish_gguf, full
 from expert_ties import typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, quantise, write_gguf
 from library import Model, relative_error
@@ -444,10 +444,7 @@ def test_published_vocabularies(name, shared_data, convert, tmp_path):
                 writer.add_key_value(key, field.contents(), *field.types)
     for tensor in tiny.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
 
     folder = convert(tmp_path / "model.gguf", tmp_path / "folder")
     written = Tokenizer.from_file(str(folder / "tokenizer.json"))

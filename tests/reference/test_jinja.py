@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from conftest import full
 from library import LatheError, call_for_array
 
 
@@ -185,7 +186,7 @@ def test_published_templates(render, reference, templates, tools):
         assert any(rendered), name
 
 
-@pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [100, full(1000)])
 def test_long_conversation(render, reference, templates, rounds):
     messages = [*ONE_CALL, say("assistant", "Wörds. " * 1000)] * rounds + [say("user", "And?")]
     for name, source in templates.items():

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conftest import full
 from expert_ties import without_near_ties
 from library import log_softmax
 from serving import serve
@@ -38,7 +39,7 @@ def dense(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("dense"), "qwen3", hidden_size=32)
 
 
-@pytest.mark.parametrize("cache", ["f16", pytest.param("q8", marks=pytest.mark.full)])
+@pytest.mark.parametrize("cache", ["f16", full("q8")])
 def test_verify_agrees(lathe, tiny, cache):
     options = [*MLX, "--kv-type", cache, "--json", "--prompt", PROMPT * 2]
     report = json.loads(lathe("verify", tiny.folder, *options).stdout)

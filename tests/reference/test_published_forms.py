@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from conftest import finish_gguf
 from expert_ties import typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, write_gguf
 from library import LatheError, Model, relative_error
@@ -194,10 +195,7 @@ def rewrite_gguf(source, path, renames, settings):
         writer.add_tensor(renamed(tensor.name), tensor.data)
     for name in ["v.patch_embd.weight", "a.conv1d.0.weight", "mm.0.weight", "mtp.fc.weight"]:
         writer.add_tensor(name, np.zeros((2, 2), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import BUILD
 from expert_ties import typical_error
 from library import LatheError, Model, mean_kl, relative_error
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -45,15 +44,11 @@ def logits(path, device="reference", tokens=TOKENS):
         return model.logits(tokens)
 
 
-def present(device):
-    return device != "mlx" or (BUILD / "liblathe-mlx.so").exists()
-
-
 def check_devices(folder, expected, bound, cpu_bound=0.04, mlx_bound=0.04):
     """The fast devices round activations to 8 bits, or scales to 16; the reference does not."""
     assert relative_error(expected, logits(folder)) <= bound
     assert typical_error(expected, logits(folder, "cpu")) < cpu_bound
-    assert not present("mlx") or typical_error(expected, logits(folder, "mlx")) < mlx_bound
+    assert typical_error(expected, logits(folder, "mlx")) < mlx_bound
 
 
 def inspect(lathe, folder):
@@ -280,8 +275,6 @@ def real_mlx(real_model, tmp_path_factory):
 )
 def test_real_model_quantised_by_mlx_lm(real_mlx, device, positions, bound):
     """In KL divergence. The quantisation itself moves this model by 0.38."""
-    if not present(device):
-        pytest.skip("the MLX back end is not built")
     folder, tokens, expected = real_mlx
     divergence = mean_kl(expected[:positions], logits(folder, device, tokens[:positions]))
     print(f"\n{device}: mean KL from mlx-lm {divergence:.2g}")

@@ -5,7 +5,7 @@ import re
 
 import jsonschema
 import pytest
-from conftest import BUILD
+from conftest import BUILD, full
 from library import LatheError, library
 from reply_support import FAMILIES, NONE, REQUIRED, Speaker, pieces_of, rendered_turn
 
@@ -87,7 +87,7 @@ def speaker(template, tmp_path, monkeypatch):
 # ---- Each format, as its template writes it ----
 
 
-@pytest.mark.parametrize("cuts", [4, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("cuts", [4, full(100)])
 @pytest.mark.parametrize("markup_tokens", [True, False])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_rendered_turn_parses_back_however_it_is_cut(speaker, turn, name, markup_tokens, cuts):

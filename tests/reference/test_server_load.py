@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
+from conftest import full
 from serving import (
     DIALECTS,
     PATIENCE,
@@ -204,9 +205,7 @@ def churn(server, numbers, connections):
     return {prompt: text for replies in at_once(client, shares) for prompt, text in replies.items()}
 
 
-@pytest.mark.parametrize(
-    ("requests", "connections"), [(250, 10), pytest.param(5000, 200, marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize(("requests", "connections"), [(250, 10), full(5000, 200)])
 def test_under_churn_answers_are_whole_and_memory_levels_off(model, requests, connections):
     with serve(model, "--kv-tokens", 4096) as server:
         memory = []

@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+from conftest import full
 from grammar_schemas import (
     WRITTEN,
     closed,
@@ -69,7 +70,7 @@ def is_worth_asking(schema):
 
 @pytest.mark.parametrize(
     ("count", "max_tokens", "enough"),
-    [(16, 48, 5), pytest.param(320, 160, 201, marks=pytest.mark.full)],
+    [(16, 48, 5), full(320, 160, 201)],
 )
 def test_every_finished_reply_is_valid(ask, count, max_tokens, enough):
     schemas = varied_schemas(count)
