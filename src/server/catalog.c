@@ -1,6 +1,5 @@
 #include "server/catalog.h"
 
-#include <openssl/sha.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
+#include "hub/digest.h"
 
 /* Ollama's clients add ":latest" to a name with no tag. */
 static const hub_model *find_served(const server_options *options, const char *name) {
@@ -74,9 +74,7 @@ static hub_entry entry_of_served(const hub_model *served) {
     char identity[HUB_NAME_SIZE + 32];
     int length =
         snprintf(identity, sizeof identity, "%s %lld", entry.name, (long long)entry.modified);
-    unsigned char digest[SHA256_DIGEST_LENGTH] = {0};
-    SHA256((const unsigned char *)identity, (size_t)length, digest);
-    for (size_t i = 0; i < sizeof digest; i++) snprintf(entry.digest + 2 * i, 3, "%02x", digest[i]);
+    digest_sha256(identity, (size_t)length, entry.digest);
     return entry;
 }
 

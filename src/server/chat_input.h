@@ -57,19 +57,17 @@ typedef struct chat_input {
 
 void chat_input_free(chat_input *chat);
 
-/* As lathe_chat_prompt's variables. `default_system`, if not NULL, opens a conversation that has no
- * system message at its start. Reasoning is asked only of a model that `can_reason`. */
-void chat_input_write(buffer *out, const chat_input *chat, const char *default_system,
-                      bool can_reason);
-
 /* ---- Turns. Text and calls go to the last one; `f` takes any problem. ---- */
 
 static inline size_t chat_input_count(const chat_input *chat) {
     return chat->turns.length / sizeof(chat_turn);
 }
+static inline chat_turn *chat_input_turns(const chat_input *chat) {
+    return (chat_turn *)chat->turns.data;
+}
 /* NULL if there is none. */
 static inline chat_turn *chat_input_last(const chat_input *chat) {
-    return chat->turns.length ? (chat_turn *)chat->turns.data + chat_input_count(chat) - 1 : NULL;
+    return chat->turns.length ? chat_input_turns(chat) + chat_input_count(chat) - 1 : NULL;
 }
 
 void chat_input_add_turn(chat_input *chat, fields *f, const char *role);

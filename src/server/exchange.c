@@ -12,13 +12,13 @@
 #include <strings.h>
 
 #include "base/common.h"
+#include "base/thread.h"
 #include "server/metrics.h"
 #include "server/request_limits.h"
 
 enum {
     UNSENT_BYTES_LIMIT = 64 << 10,    /* a handler waits while more than this is queued */
     PIPELINED_BYTES_LIMIT = 64 << 10, /* of the client's next request, read ahead */
-    HANDLER_STACK_BYTES = 8 << 20,    /* templates recurse; some systems give threads little */
 };
 
 /* An exchange as the loop sees it. It is freed once the handler has returned and the reply has
@@ -290,15 +290,6 @@ static void on_handler_news(evutil_socket_t unused, short what, void *context) {
     buffer_free(&bytes);
 }
 
-static bool start_thread(channel *c) {
-    pthread_attr_t attributes;
-    if (pthread_attr_init(&attributes)) return false;
-    pthread_attr_setstacksize(&attributes, HANDLER_STACK_BYTES);
-    bool started = !pthread_create(&c->thread, &attributes, run_handler, c);
-    pthread_attr_destroy(&attributes);
-    return started;
-}
-
 bool exchange_begin(service *s, struct evhttp_request *request, const char *path,
                     const dialect *speaks, exchange_handler *handler) {
     channel *c = malloc(sizeof *c);
@@ -321,7 +312,7 @@ bool exchange_begin(service *s, struct evhttp_request *request, const char *path
     };
     c->x.path = c->path;
     if (!c->path || !c->received || !c->wake || evbuffer_add_buffer(c->received, body) ||
-        !start_thread(c)) {
+        thread_start(&c->thread, run_handler, c)) {
         channel_free(c);
         return false;
     }

@@ -89,9 +89,7 @@ static task read_generation(exchange *x, const char *input_field) {
     read_format(&t, body);
     read_thinking(&t.chat, body);
     t.stream = field_bool(body, "stream", true);
-    t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
-    t.logprobs = field_bool(body, "logprobs", false);
-    if (t.top_logprobs && !t.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    task_read_logprobs(&t, body);
     return t;
 }
 

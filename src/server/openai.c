@@ -236,9 +236,7 @@ void openai_chat(exchange *x) {
     openai_read_chat(&t, body);
     if (field_any(body, "max_completion_tokens"))
         t.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
-    t.logprobs = field_bool(body, "logprobs", false);
-    t.top_logprobs = field_count(body, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
-    if (t.top_logprobs && !t.logprobs) field_fail(body, "top_logprobs", "needs \"logprobs\": true");
+    task_read_logprobs(&t, body);
     generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
 

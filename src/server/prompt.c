@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "server/chat_variables.h"
 
 static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
                        problem *p) {
@@ -73,7 +74,7 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
                          const char *default_system, problem *p) {
     bool reasons = lathe_chat_abilities(tokenizer) & LATHE_CHAT_REASONS;
-    chat_input_write(&out->chat, &t->chat, t->history ? NULL : default_system, reasons);
+    chat_variables_write(&out->chat, &t->chat, t->history ? NULL : default_system, reasons);
     lathe_token *tokens;
     size_t count;
     lathe_error error;

@@ -106,6 +106,12 @@ void task_read_stops(task *t, fields *f, const char *key) {
     }
 }
 
+void task_read_logprobs(task *t, fields *f) {
+    t->logprobs = field_bool(f, "logprobs", false);
+    t->top_logprobs = field_count(f, "top_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    if (t->top_logprobs && !t->logprobs) field_fail(f, "top_logprobs", "needs \"logprobs\": true");
+}
+
 /* ---- What the answer must match ---- */
 
 static bool claim_format(task *t, fields *f, const char *key) {

@@ -69,6 +69,8 @@ void task_read_prompts(task *t, fields *body);
 void task_read_sampling(task *t, fields *f);
 /* A string or an array of them. */
 void task_read_stops(task *t, fields *f, const char *key);
+/* A chat's "logprobs" and "top_logprobs". */
+void task_read_logprobs(task *t, fields *f);
 
 /* JSON mode: the schema of any object. */
 #define ANY_OBJECT_SCHEMA "{\"type\":\"object\"}"
