@@ -21,7 +21,7 @@ static void write_problem(buffer *out, const problem *p) {
                p->message);
 }
 
-const dialect ANTHROPIC_DIALECT = {write_problem, "text/event-stream",
+const dialect ANTHROPIC_DIALECT = {write_problem, EVENT_STREAM_TYPE,
                                    "event: error\ndata: ", "\n\n"};
 
 /* Here, unlike in OpenAI's API, the input count leaves out what came from the cache. */

@@ -8,6 +8,9 @@
 
 struct evhttp_request;
 
+/* Told no character set, Python's requests reads any text/ type as Latin-1. */
+#define EVENT_STREAM_TYPE "text/event-stream; charset=utf-8"
+
 typedef struct dialect {
     void (*write_problem)(buffer *out, const problem *p); /* as one JSON value */
     const char *stream_type;                              /* Content-Type */

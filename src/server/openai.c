@@ -18,7 +18,7 @@ static void write_problem(buffer *out, const problem *p) {
                p->field[0] ? p->field : NULL, p->code);
 }
 
-const dialect OPENAI_DIALECT = {write_problem, "text/event-stream", "data: ", "\n\n"};
+const dialect OPENAI_DIALECT = {write_problem, EVENT_STREAM_TYPE, "data: ", "\n\n"};
 
 /* ---- Requests ---- */
 
