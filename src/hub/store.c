@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "hub/digest.h"
 
+/* Fails only if there is no place for a store. Those who read it then take it for empty. */
 static lathe_status find_area(const char *area, disk_path *path, lathe_error *error) {
     disk_path data = disk_setting("XDG_DATA_HOME", disk_variable("HOME"), ".local/share");
     disk_path root = disk_setting("LATHE_HOME", data.text, "lathe");
@@ -79,7 +80,7 @@ static lathe_status read_model(const char *home, stored_model *model, lathe_erro
 lathe_status store_find(const model_name *name, stored_model *model, lathe_error *error) {
     disk_path home;
     *model = (stored_model){0};
-    TRY(store_home_of(name, &home, error));
+    if (store_home_of(name, &home, NULL) != LATHE_OK) return LATHE_ERROR_NOT_FOUND;
     return read_model(home.text, model, error);
 }
 
@@ -102,7 +103,7 @@ static lathe_status visit_home(void *context, const char *home, lathe_error *err
 
 lathe_status store_each(store_visitor *visit, void *context, lathe_error *error) {
     disk_path models;
-    TRY(find_area("models", &models, error));
+    if (find_area("models", &models, NULL) != LATHE_OK) return LATHE_OK;
     return disk_walk(models.text, 1, visit_home, &(store_walk){visit, context}, error);
 }
 

@@ -97,7 +97,10 @@ bool catalog_list(const server_options *options, hub_entry **entries, size_t *co
         all[i] = entry_of_served(&options->served[i]);
     for (size_t i = 0; i < stored_count; i++) {
         const hub_model *served = find_served(options, stored[i].name);
-        all[served ? (size_t)(served - options->served) : (*count)++] = stored[i];
+        if (!served)
+            all[(*count)++] = stored[i];
+        else if (!strcmp(served->name, stored[i].name)) /* or else an alias hides it */
+            all[served - options->served] = stored[i];
     }
     free(stored);
     *entries = all;
