@@ -194,6 +194,7 @@ static lathe_status describe_template(exchange *x, const catalog_model *model,
 
 void ollama_show(exchange *x) {
     const char *name = read_name(&x->body);
+    fields_list_unread(&x->body);
     catalog_model model;
     if (x->problem.status || !catalog_find(x->service->options, name, &model, &x->problem)) return;
     lathe_error error;
@@ -262,6 +263,7 @@ void ollama_pull(exchange *x) {
 void ollama_delete(exchange *x) {
     const char *name = require_name(&x->body);
     if (x->problem.status) return;
+    fields_list_unread(&x->body);
     /* A name that is not found may still be an unfinished download. */
     catalog_model model;
     bool found = catalog_find(x->service->options, name, &model, &(problem){0});

@@ -3,6 +3,7 @@
 #include <event2/buffer.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/common.h"
 #include "server/access.h"
@@ -74,6 +75,21 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
+/* A client's address often has "/v1" or a slash once too often, or too seldom. */
+static bool refuse_path(struct evhttp_request *request, problem *p) {
+    const char *asked = evhttp_request_get_uri(request), *nearest = "";
+    size_t longest = strlen("/");
+    for (const route *r = ROUTES; r < ROUTES + COUNT_OF(ROUTES); r++) {
+        const char *ending = r->path + (strncmp(r->path, "/v1/", 4) ? 0 : strlen("/v1"));
+        if (strlen(ending) <= longest || !strstr(asked, ending)) continue;
+        nearest = r->path;
+        longest = strlen(ending);
+    }
+    return problem_set(p, STATUS_NOT_FOUND, NULL, "there is no route %.*s%s%s",
+                       (int)min64((int64_t)strcspn(asked, "?"), 200), asked,
+                       *nearest ? "; check the client's address, as there is " : "", nearest);
+}
+
 const dialect *routes_dialect(const char *path) {
     if (!strncmp(path, "/api/", strlen("/api/"))) return &OLLAMA_DIALECT;
     if (!strncmp(path, "/v1/messages", strlen("/v1/messages"))) return &ANTHROPIC_DIALECT;
@@ -89,6 +105,17 @@ static bool check_method(struct evhttp_request *request, const route *r, problem
                                                         : "DELETE";
     evhttp_add_header(evhttp_request_get_output_headers(request), "Allow", wanted);
     return problem_set(p, STATUS_WRONG_METHOD, NULL, "%s takes %s", r->path, wanted);
+}
+
+static bool check_encoding(struct evhttp_request *request, problem *p) {
+    static const char *const COMPRESSED[] = {"gzip", "deflate", "br", "zstd"};
+    const char *name = "Content-Encoding";
+    const char *encoding = evhttp_find_header(evhttp_request_get_input_headers(request), name);
+    for (size_t i = 0; encoding && i < COUNT_OF(COMPRESSED); i++)
+        if (!strcasecmp(encoding, COMPRESSED[i]))
+            return problem_set(p, STATUS_BAD_REQUEST, name,
+                               "lathe does not support %s; send the body uncompressed", encoding);
+    return true;
 }
 
 static bool check_capacity(const service *s, struct evhttp_request *request, problem *p) {
@@ -115,7 +142,7 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
     }
     if (page_answer(s, request, path)) return true;
     const route *r = find_route(path);
-    if (!r) return problem_set(p, STATUS_NOT_FOUND, NULL, "there is no route %.200s", path);
+    if (!r) return refuse_path(request, p);
     if (!r->needs_no_key && !access_check_key(s, request, p)) return false;
     if (!check_method(request, r, p)) return false;
     if (r->answer) {
@@ -123,7 +150,7 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
         buffer_free(&out);
         return true;
     }
-    return check_capacity(s, request, p) &&
+    return check_encoding(request, p) && check_capacity(s, request, p) &&
            (exchange_begin(s, request, path, routes_dialect(path), r->handler) ||
             problem_set(p, STATUS_BUSY, NULL,
                         "the server cannot start a thread; try again shortly"));
