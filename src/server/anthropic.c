@@ -189,5 +189,6 @@ static void respond_count(generation *g) {
 
 void anthropic_count_tokens(exchange *x) {
     task t = anthropic_read_conversation(&x->body);
+    t.only_tokenizes = true;
     generation_run(x, &t, respond_count);
 }

@@ -16,53 +16,6 @@ static bool can_reason(const generation *g) {
     return task_is_chat(g->task) && lathe_chat_abilities(g->tokenizer) & LATHE_CHAT_REASONS;
 }
 
-static bool check_prompts(generation *g) {
-    const task *t = g->task;
-    problem *p = &g->x->problem;
-    /* A reply needs room for a token. */
-    int context = lathe_model_describe(g->model)->context;
-    size_t room = (size_t)context - (!t->embed && t->max_tokens != 0), echoed = 0;
-    for (size_t i = 0; i < g->prompt_count; i++) {
-        prompt *each = &g->prompts[i];
-        size_t length = prompt_length(each);
-        char field[FIELD_NAME_SIZE];
-        snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, i);
-        if (!length) return problem_set(p, STATUS_BAD_REQUEST, field, "is empty");
-        if (length > room && t->truncate) {
-            prompt_truncate(each, g->model, room);
-            g->usage.truncated_tokens += (long long)(length - room);
-        } else if (length > room) {
-            lathe_error error;
-            error_set(
-                &error, LATHE_ERROR_CONTEXT,
-                "the prompt is too long: it has %zu tokens, and the maximum context length is "
-                "%d tokens, reply included; shorten it, or serve with a larger --context",
-                length, context);
-            return problem_from_error(p, field, &error);
-        }
-        if (t->echo) echoed += length * (size_t)t->choices;
-    }
-    return echoed <= LIMIT_ECHOED ||
-           problem_set(p, STATUS_BAD_REQUEST, "echo",
-                       "would repeat %zu tokens, and the limit is %d a request", echoed,
-                       LIMIT_ECHOED);
-}
-
-static bool check_against_model(generation *g) {
-    const task *t = g->task;
-    const lathe_model_info *info = lathe_model_describe(g->model);
-    if (t->dimensions > info->width)
-        return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "dimensions",
-                           "must be at most %d, the model's width", info->width);
-    const lathe_logit_bias *biases = (const lathe_logit_bias *)t->biases.data;
-    for (size_t i = 0; i < t->biases.length / sizeof *biases; i++)
-        if (biases[i].token >= info->vocabulary)
-            return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "logit_bias",
-                               "%d is not a token id from 0 to %d", biases[i].token,
-                               info->vocabulary - 1);
-    return check_prompts(g);
-}
-
 static double given_or(double given, double otherwise) { return isnan(given) ? otherwise : given; }
 
 static void apply_sampling(const task_sampling *s, lathe_request *r) {
@@ -285,7 +238,6 @@ static bool is_heartbeat_due(const generation *g) {
 }
 
 static reply *wait_for_news(generation *g) {
-    if (!g->submitted && !check_against_model(g)) return NULL;
     while (g->completed < g->prompt_count && exchange_is_wanted(g->x) && fill_window(g)) {
         running_prompt *from;
         const lathe_event *event = poll_streams(g, &from);
@@ -333,6 +285,57 @@ static bool acquire_model(generation *g) {
     return true;
 }
 
+static bool check_against_model(generation *g) {
+    const task *t = g->task;
+    const lathe_model_info *info = lathe_model_describe(g->model);
+    if (t->dimensions > info->width)
+        return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "dimensions",
+                           "must be at most %d, the model's width", info->width);
+    const lathe_logit_bias *biases = (const lathe_logit_bias *)t->biases.data;
+    for (size_t i = 0; i < t->biases.length / sizeof *biases; i++)
+        if (biases[i].token >= info->vocabulary)
+            return problem_set(&g->x->problem, STATUS_BAD_REQUEST, "logit_bias",
+                               "%d is not a token id from 0 to %d", biases[i].token,
+                               info->vocabulary - 1);
+    return true;
+}
+
+/* `bound` is "" or "over ". */
+static bool refuse_length(generation *g, const char *field, const char *bound, size_t length) {
+    lathe_error error;
+    error_set(&error, LATHE_ERROR_CONTEXT,
+              "the prompt is too long: it has %s%zu tokens, and the maximum context length is "
+              "%d tokens, reply included; shorten it, or serve with a larger --context",
+              bound, length, lathe_model_describe(g->model)->context);
+    return problem_from_error(&g->x->problem, field, &error);
+}
+
+static bool build_prompt(generation *g, size_t index) {
+    const task *t = g->task;
+    problem *p = &g->x->problem;
+    prompt *built = &g->prompts[index];
+    json_object *input = task_is_chat(t) ? NULL : task_prompts(t)[index];
+    size_t context = (size_t)lathe_model_describe(g->model)->context;
+    char field[FIELD_NAME_SIZE];
+    snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, index);
+
+    if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(t, g->model, input))
+        return refuse_length(g, field, "over ", context);
+    bool is_built = task_is_chat(t)
+                        ? prompt_from_messages(built, t, g->model, g->named.source.system, p)
+                        : prompt_from_input(built, t, g->model, input, p);
+    if (!is_built || t->only_tokenizes) return is_built;
+
+    size_t length = prompt_length(built);
+    size_t room = context - (!t->embed && t->max_tokens != 0); /* a reply needs a token's worth */
+    if (!length) return problem_set(p, STATUS_BAD_REQUEST, field, "is empty");
+    if (length <= room) return true;
+    if (!t->truncate) return refuse_length(g, field, "", length);
+    prompt_truncate(built, g->model, room);
+    g->usage.truncated_tokens += (long long)(length - room);
+    return true;
+}
+
 static bool build_prompts(generation *g) {
     const task *t = g->task;
     problem *p = &g->x->problem;
@@ -347,11 +350,15 @@ static bool build_prompts(generation *g) {
 
     if (t->chat.reasoning_field[0] && !can_reason(g))
         field_ignore(&g->x->body, t->chat.reasoning_field);
-    if (task_is_chat(t))
-        return prompt_from_messages(g->prompts, t, g->model, g->named.source.system, p);
-    for (size_t i = 0; i < count; i++)
-        if (!prompt_from_input(&g->prompts[i], t, g->model, task_prompts(t)[i], p)) return false;
-    return true;
+    size_t echoed = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!build_prompt(g, i)) return false;
+        if (t->echo) echoed += prompt_length(&g->prompts[i]) * (size_t)t->choices;
+    }
+    return echoed <= LIMIT_ECHOED ||
+           problem_set(p, STATUS_BAD_REQUEST, "echo",
+                       "would repeat %zu tokens, and the limit is %d a request", echoed,
+                       LIMIT_ECHOED);
 }
 
 static bool choose_id(generation *g) {
@@ -381,7 +388,8 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     generation g = {.x = x, .task = t, .created = time(NULL), .heartbeat.is_heartbeat = true};
     if (!x->problem.status) {
         fields_list_unread(&x->body);
-        if (choose_id(&g) && acquire_model(&g) && build_prompts(&g)) respond(&g);
+        if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && build_prompts(&g))
+            respond(&g);
     }
     generation_free(&g);
     task_free(t);

@@ -96,3 +96,51 @@ bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
     return append_ids(out, model, t->history, "context", p) &&
            append_turns(out, t, tokenizer, default_system, p);
 }
+
+/* ---- Refusing early ---- */
+
+enum { PIECE_BYTES = 64 << 10 };
+
+typedef struct rough_count {
+    const lathe_tokenizer *tokenizer;
+    size_t bytes, tokens;
+    size_t enough; /* tokens after which only bytes are counted */
+} rough_count;
+
+static void count_text(rough_count *count, const char *text, size_t length) {
+    count->bytes += length;
+    for (size_t at = 0, end; at < length && count->tokens < count->enough; at = end) {
+        end = length - at > PIECE_BYTES ? at + PIECE_BYTES : length;
+        while (end < length && (text[end] & 0xc0) == 0x80) end++;
+        lathe_token *tokens;
+        size_t added;
+        if (lathe_tokenize(count->tokenizer, text + at, end - at, LATHE_TOKENIZE_CONTROL, &tokens,
+                           &added, NULL) != LATHE_OK)
+            return; /* the real pass will tell why */
+        lathe_free(tokens);
+        count->tokens += added;
+    }
+}
+
+static rough_count count_input(const task *t, const lathe_model *model, json_object *input,
+                               size_t enough) {
+    rough_count count = {.tokenizer = lathe_model_tokenizer(model), .enough = enough};
+    if (json_object_is_type(input, json_type_string))
+        count_text(&count, json_object_get_string(input),
+                   (size_t)json_object_get_string_len(input));
+    for (size_t i = 0; i < chat_input_count(&t->chat); i++) {
+        const chat_turn *turn = &chat_input_turns(&t->chat)[i];
+        if (!strcmp(turn->role, "assistant")) continue; /* a template may drop its reasoning */
+        const chat_text *parts = (const chat_text *)turn->parts.data;
+        for (size_t k = 0; k < turn->parts.length / sizeof *parts; k++)
+            count_text(&count, parts[k].bytes, parts[k].length);
+    }
+    return count;
+}
+
+bool prompt_is_far_too_long(const task *t, const lathe_model *model, json_object *input) {
+    /* Twice, since pieces make a few more tokens than the whole. */
+    size_t enough = 2 * (size_t)lathe_model_describe(model)->context;
+    return count_input(t, model, input, 0).bytes > LIMIT_COUNTED_BYTES &&
+           count_input(t, model, input, enough).tokens >= enough;
+}

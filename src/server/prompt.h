@@ -20,5 +20,8 @@ bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
 /* `input` is one of the task's prompts. */
 bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
                        problem *p);
+/* Whether a huge text is well beyond the context, told without tokenizing all of it. It is the
+ * task's conversation if that has one, and otherwise `input`. */
+bool prompt_is_far_too_long(const task *t, const lathe_model *model, json_object *input);
 /* Keeps the first `length` tokens, but still ends with the one that the model expects there. */
 void prompt_truncate(prompt *cut, const lathe_model *model, size_t length);

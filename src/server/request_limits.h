@@ -11,9 +11,10 @@ enum {
     LIMIT_SILENT_SECONDS = 300, /* that a client may neither send nor read */
     LIMIT_QUIET_SECONDS = 10,   /* that a stream goes without a sign of life */
     LIMIT_DRAIN_SECONDS = 60,
-    LIMIT_CHOICES = 128,    /* of one prompt */
-    LIMIT_REPLIES = 4096,   /* prompts times choices, in one request */
-    LIMIT_ECHOED = 1 << 20, /* prompt tokens times choices, with "echo" */
+    LIMIT_CHOICES = 128,           /* of one prompt */
+    LIMIT_REPLIES = 4096,          /* prompts times choices, in one request */
+    LIMIT_ECHOED = 1 << 20,        /* prompt tokens times choices, with "echo" */
+    LIMIT_COUNTED_BYTES = 1 << 20, /* of a prompt far too long, for an exact count of its tokens */
     LIMIT_FUNCTIONS = 1024,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,

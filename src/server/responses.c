@@ -279,5 +279,6 @@ static void respond_count(generation *g) {
 
 void responses_count_tokens(exchange *x) {
     task t = responses_read_conversation(&x->body);
+    t.only_tokenizes = true;
     generation_run(x, &t, respond_count);
 }

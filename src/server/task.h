@@ -22,6 +22,7 @@ typedef struct task {
     buffer prompts;       /* json_object *[]: each a string or an array of token ids */
     const char *suffix;   /* the text after the reply, for fill-in-the-middle */
     bool unframed;        /* add no BOS or EOS to a prompt */
+    bool only_tokenizes;  /* the model will not run, so the input may have any length */
     bool truncate;        /* cut an input to the context, instead of failing */
 
     /* What the answer must match: at most one of the two, given in `format_field`. */

@@ -33,6 +33,7 @@ void tokens_tokenize(exchange *x) {
         t.unframed = !field_bool(body, "add_special_tokens", true);
         read_one_input(&t, body, json_type_string);
     }
+    t.only_tokenizes = true;
     generation_run(x, &t, respond_tokens);
 }
 
@@ -56,5 +57,6 @@ static void respond_text(generation *g) {
 void tokens_detokenize(exchange *x) {
     task t = task_begin(&x->body, "tokens");
     read_one_input(&t, &x->body, json_type_array);
+    t.only_tokenizes = true;
     generation_run(x, &t, respond_text);
 }
