@@ -342,6 +342,16 @@ def test_conversations_are_kept_and_shared_between_tabs(stage, page, open_tab):
     assert "not saved" in page.texts("#notice")[0] and len(page.texts("article")) == 4
 
 
+def test_a_tab_keeps_the_settings_that_another_saved(stage, page, open_tab):
+    other = open_tab(stage.server.url)
+    other.click("#open-settings")
+    other.js("$('[name=seed]').value = 7; $('[name=theme]').value = 'dark'")
+    other.click("#settings button", "Save")
+    page.wait("getComputedStyle(document.body).colorScheme == 'dark'")
+    page.js("$('#model').dispatchEvent(new Event('change'))")
+    assert json.loads(page.js("localStorage['lathe.settings']"))["fields"]["seed"] == "7"
+
+
 def test_a_narrow_screen(stage, page):
     page.resize(360, 700)
     stage.script(f"{SHOWCASE}\n\n{'x' * 200}{END}")

@@ -168,6 +168,7 @@ async function answer(turns) {
   if (conversations.has(conversation.id))
     (conversation.messages.length ? keep : forget)(conversation);
   showCurrent();
+  showLoad();
   byId("spoken").textContent = reply.content;
   return !isRefused;
 }

@@ -3,17 +3,25 @@ import { copyButton, element } from "./dom.js";
 import { highlight } from "./highlight.js";
 import { renderInline } from "./inline.js";
 
-const FENCE = /^( *)(`{3,}(?![^`]*`)|~{3,})\s*(\S*)/;
+const FENCE = /^([ \t]*)(`{3,}(?![^`]*`)|~{3,})\s*(\S*)/;
 const HEADING = /^ {0,3}(#{1,6})(?: |$)/;
 const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-+*]|\d{1,9}[.)])(?: {1,4}|$)/;
+const ITEM = /^([ \t]*)([-+*]|\d{1,9}[.)])(?: {1,4}|\t|$)/;
 const DEEPEST = 12; // quotes and lists within each other; beyond it their marks stay text
 const WIDEST_TABLE = 64;
 
 const isBlank = (line) => line.trim() === "";
-const indentOf = (line) => line.search(/[^ ]|$/);
-const dedent = (line, columns) => line.slice(Math.min(indentOf(line), columns));
+const columnAfter = (column, character) => column + (character === "\t" ? 4 - (column % 4) : 1);
+const widthOf = (text) => [...text].reduce(columnAfter, 0);
+const indentOf = (line) => widthOf(/^[ \t]*/.exec(line)[0]);
 const isRule = (line) => /^(-{3,}|\*{3,}|_{3,})$/.test(line.replaceAll(" ", ""));
+
+// Tabs beyond those columns stay, as code needs them.
+function dedent(line, columns) {
+  let [at, column] = [0, 0];
+  while (column < columns && /[ \t]/.test(line.charAt(at))) column = columnAfter(column, line[at++]);
+  return " ".repeat(Math.max(column - columns, 0)) + line.slice(at);
+}
 
 function endOf(lines, start, belongs) {
   let end = start;
@@ -32,7 +40,7 @@ function readFence(lines, at) {
   const build = () => {
     const text = lines
       .slice(at + 1, end)
-      .map((line) => dedent(line, indent.length))
+      .map((line) => dedent(line, widthOf(indent)))
       .join("\n");
     const code = element("code", {}, highlight(text, language));
     return element("div", { className: "code" }, [
@@ -66,9 +74,9 @@ function readItem(lines, at) {
   const [start, indent] = ITEM.exec(lines[at]);
   const continues = (line, index) => !isBlank(lines[index - 1]) && !startsBlock(line);
   const belongs = (line, index) =>
-    isBlank(line) || indentOf(line) >= indent.length + 2 || continues(line, index);
+    isBlank(line) || indentOf(line) >= widthOf(indent) + 2 || continues(line, index);
   const end = endOf(lines, at + 1, belongs);
-  const rest = lines.slice(at + 1, end).map((line) => dedent(line, start.length));
+  const rest = lines.slice(at + 1, end).map((line) => dedent(line, widthOf(start)));
   return { end, inner: [lines[at].slice(start.length), ...rest] };
 }
 

@@ -2,12 +2,14 @@
 import { byId } from "./dom.js";
 import { loadSettings, saveSettings } from "./store.js";
 
-const settings = loadSettings();
+let settings = loadSettings();
 const form = byId("settings").querySelector("form");
 const applyTheme = () => (document.documentElement.dataset.theme = settings.fields.theme ?? "");
 
 export function setUpSettings() {
   applyTheme();
+  // Or else this tab's next save would undo another's.
+  addEventListener("storage", () => ((settings = loadSettings()), applyTheme()));
   byId("open-settings").onclick = () => {
     for (const field of form.querySelectorAll("[name]"))
       field.value = settings.fields[field.name] ?? "";
