@@ -266,3 +266,18 @@ def test_a_manifests_num_ctx_sets_the_context(tmp_path, weights):
         refusal = server.call("/v1/completions", body | {"model": "narrow"}, status=400)
         assert "128 tokens" in refusal.text
         assert sorted(model.context_length for model in server.ollama().ps().models) == [128, 65536]
+
+
+def test_a_file_is_served_without_a_home_folder(tmp_path):
+    homeless = dict.fromkeys(["HOME", "XDG_DATA_HOME", "LATHE_HOME"], "")
+    with serve(write_model(tmp_path / "tiny"), env=homeless) as server:
+        assert [model["id"] for model in server.json("/v1/models")["data"]] == ["tiny"]
+        server.call("/v1/models/absent", status=404)
+
+
+def test_an_alias_is_listed_in_place_of_the_stored_model_that_it_hides(store, tmp_path):
+    with serve(write_model(tmp_path / "tiny"), "--alias", "one", env=store) as server:
+        listed = {model["id"] for model in server.json("/v1/models")["data"]}
+        assert "one" in listed and "one:latest" not in listed
+        shown = server.call("/api/show", {"model": "one", "verbose": True})
+        assert shown.headers["X-Ignored-Fields"] == "verbose"

@@ -1,5 +1,6 @@
 """Who gets in, and what bad input gets back."""
 
+import gzip
 import json
 import random
 import select
@@ -201,6 +202,31 @@ def test_unknown_routes_and_methods(server):
         assert (response.status, response.read()) == (200, b"")
     assert server.send("/health", connection=connection).getresponse().status == 200
     connection.close()
+
+
+def test_a_wrong_address_is_told_the_route_that_it_missed(server):
+    missed = {"/chat/completions": CHAT, f"/{CHAT}": CHAT, f"/v1{MESSAGES}": MESSAGES}
+    for path, route in (missed | {"//api/chat": "/api/chat"}).items():
+        message = server.json(f"{path}?a=b", {}, status=404)["error"]["message"]
+        assert f" {path};" in message and message.endswith(f" {route}")
+
+
+def test_a_compressed_body_is_told_so(server):
+    body = gzip.compress(json.dumps(GOOD[CHAT]).encode())
+    reply = server.json(CHAT, body, status=400, headers={"Content-Encoding": "gzip"})
+    assert message_of(CHAT, reply).startswith("Content-Encoding: ")
+
+
+def test_a_huge_prompt_is_refused_uncounted_but_can_be_counted(server):
+    text = "字 " * (2**18 + 1)  # a token a byte
+    for path, change in [(COMPLETE, {"prompt": text}), (CHAT, {"messages": user(text)})]:
+        error = server.json(path, GOOD[path] | change, status=400)["error"]
+        assert error["code"] == "context_length_exceeded" and "over 512 tokens" in error["message"]
+    assert "has 4000 tokens" in server.call(COMPLETE, {"prompt": text[:2000]}, status=400).text
+    counted = server.json(f"{MESSAGES}/count_tokens", {"messages": user(text)})
+    assert counted["input_tokens"] > 2**20
+    cut = server.json("/api/embed", {"input": text, "truncate": True})
+    assert cut["truncated_tokens"] == 2**20 + 4 - 512
 
 
 def test_a_large_body_gets_a_413(server):

@@ -1,10 +1,12 @@
 """Prompts and streamed text, on every dialect, streamed and not."""
 
 import pytest
+import requests
 from serving import (
     BOS,
     CHATML,
     DIALECTS,
+    PATIENCE,
     SCRIPT_TEXT,
     TURN_END,
     TURN_START,
@@ -194,3 +196,10 @@ def test_a_trained_model_counts_up_to_a_stop_string(real_model):
         question = user("What is the capital of France?")
         for dialect in DIALECTS:
             assert "Paris" in "".join(chat_pieces(server, dialect, None, question, True))
+
+
+@pytest.mark.parametrize("dialect", ["openai", "anthropic"])
+def test_requests_decodes_a_stream_as_utf8(server, dialect):
+    path, body = chat_request(dialect, "script", user("Hi"), True)
+    with requests.post(server.url + path, json=body, stream=True, timeout=PATIENCE) as response:
+        assert "中" in "".join(response.iter_lines(decode_unicode=True))
