@@ -1,7 +1,6 @@
 #include "base/error.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/message.h"
@@ -22,7 +21,7 @@ void error_prefix(lathe_error *error, const char *format, ...) {
     char context[sizeof error->message];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(context, sizeof context, format, arguments);
+    message_format(context, sizeof context, format, arguments);
     va_end(arguments);
     error_set(error, error->status, "%s: %s", context, error->message);
 }

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Messages quote names from files and requests, and may be cut short. Whatever those held, the
- * result is one line of valid UTF-8 that is safe on a terminal and in JSON. */
+/* Messages quote names from files and requests. Whatever those held, the result is one line of
+ * valid UTF-8 that is safe on a terminal and in JSON. If it is too long, it loses its middle. */
 void message_format(char *line, size_t size, const char *format, va_list arguments)
     __attribute__((format(printf, 3, 0)));
 

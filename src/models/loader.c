@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/message.h"
 #include "models/notes.h"
 
 void loader_fail(loader *l, lathe_status status, const char *format, ...) {
@@ -15,7 +16,7 @@ void loader_fail(loader *l, lathe_status status, const char *format, ...) {
     char message[sizeof l->error->message];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    message_format(message, sizeof message, format, arguments);
     va_end(arguments);
     l->status = FAIL(l->error, status, "%s", message);
     l->builder.failed = true;

@@ -10,6 +10,7 @@
 #include <cmocka.h>
 
 #include "base/common.h"
+#include "base/error.h"
 #include "base/json.h"
 #include "base/mapped_file.h"
 #include "base/memory.h"
@@ -106,6 +107,24 @@ static void test_a_logged_name_stays_one_printable_line(void **state) {
     (void)state;
     expect_function_call(expect_line);
     warn("left out é [2J x?", "left out %s", "é\x1b[2J\nx\xff");
+    expect_function_call(expect_line);
+    warn("a   b   c", "%s", "a\u2028b\u2029c");
+}
+
+static void test_a_long_name_leaves_room_for_the_cause(void **state) {
+    (void)state;
+    enum { LETTERS = 2000 };
+    char path[2 * LETTERS + 1] = "";
+    for (size_t i = 0; i < LETTERS; i++) memcpy(path + 2 * i, "é", sizeof "é");
+    for (const char *const *verb = (const char *[]){"open", "map", NULL}; *verb; verb++) {
+        lathe_error error;
+        error_set(&error, LATHE_ERROR_IO, "cannot %s %s: it is a folder", *verb, path);
+        assert_memory_equal(error.message, "cannot ", strlen("cannot "));
+        assert_non_null(strstr(error.message, "é...é"));
+        error_prefix(&error, "in %s", path);
+        assert_memory_equal(error.message, "in é", strlen("in é"));
+        assert_string_equal(strrchr(error.message, ':'), ": it is a folder");
+    }
 }
 
 int main(void) {
@@ -115,6 +134,7 @@ int main(void) {
         cmocka_unit_test(test_json_values),
         cmocka_unit_test(test_bad_json),
         cmocka_unit_test(test_a_logged_name_stays_one_printable_line),
+        cmocka_unit_test(test_a_long_name_leaves_room_for_the_cause),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
