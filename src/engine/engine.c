@@ -1,6 +1,5 @@
 #include "engine/engine.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -238,17 +237,6 @@ static void destroy(engine *e) {
     free(e);
 }
 
-/* Signals are for the caller's threads, whose waits they are meant to interrupt. */
-static int start_thread(engine *e) {
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    int code = thread_start(&e->thread, run, e);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return code;
-}
-
 lathe_status engine_start(const engine_options *options, engine **out, lathe_error *error) {
     engine *e = calloc(1, sizeof *e);
     if (!e) return FAIL_MEMORY(error);
@@ -265,7 +253,7 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
         destroy(e);
         return FAIL_MEMORY(error);
     }
-    int code = start_thread(e);
+    int code = thread_start(&e->thread, run, e);
     if (code != 0) {
         destroy(e);
         return FAIL(error, LATHE_ERROR_IO, "cannot start the engine's thread: %s", strerror(code));

@@ -5,7 +5,9 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
 #include <unistd.h>
@@ -102,12 +104,39 @@ static void others_take_the_tasks_of_a_stalled_thread(void **state) {
     thread_pool_free(pool);
 }
 
+typedef struct masks {
+    sigset_t of_thread[2];
+    atomic_int arrived;
+} masks;
+
+/* Waits for the other task, so that each thread runs one. */
+static void note_mask(void *context, int64_t task, int thread) {
+    (void)task;
+    masks *m = context;
+    pthread_sigmask(SIG_BLOCK, NULL, &m->of_thread[thread]);
+    for (m->arrived++; m->arrived < 2;) sched_yield();
+}
+
+/* Or a program that blocks SIGTERM to wait for it would be killed through a worker. */
+static void workers_take_no_signals_but_their_own_faults(void **state) {
+    (void)state;
+    thread_pool *pool = NULL;
+    assert_int_equal(thread_pool_create(2, &pool, NULL), LATHE_OK);
+    masks m = {0};
+    thread_pool_run(pool, 2, note_mask, &m);
+    thread_pool_free(pool);
+    assert_false(sigismember(&m.of_thread[0], SIGTERM));
+    assert_true(sigismember(&m.of_thread[1], SIGTERM));
+    assert_false(sigismember(&m.of_thread[1], SIGBUS));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(sleeping_threads_wake_for_a_job),
         cmocka_unit_test(an_idle_pool_stops_using_the_processor),
         cmocka_unit_test(others_take_the_tasks_of_a_stalled_thread),
+        cmocka_unit_test(workers_take_no_signals_but_their_own_faults),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
