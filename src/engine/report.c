@@ -3,16 +3,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "base/json_build.h"
 
 json_object *report_add(report *r, json_object *parent, const char *key, json_object *value) {
-    if (parent && value &&
-        (key ? json_object_object_add(parent, key, value) : json_object_array_add(parent, value)) ==
-            0)
-        return value;
-    json_object_put(value);
-    r->failed = true;
-    return NULL;
+    return key ? json_put(&r->failed, parent, key, value) : json_push(&r->failed, parent, value);
 }
 
 void report_integer(report *r, json_object *parent, const char *key, int64_t value) {
@@ -24,7 +18,7 @@ void report_string(report *r, json_object *parent, const char *key, const char *
 }
 
 void report_null(report *r, json_object *object, const char *key) {
-    if (!object || json_object_object_add(object, key, NULL) != 0) r->failed = true;
+    json_put_null(&r->failed, object, key);
 }
 
 void report_number(report *r, json_object *object, const char *key, double value) {
