@@ -5,6 +5,7 @@
 #include "models/family.h"
 #include "models/loader.h"
 #include "models/notes.h"
+#include "models/registry.h"
 #include "models/rotary.h"
 
 /* Which layers attend to the whole context. The others have a window, or are recurrent. */
@@ -43,9 +44,8 @@ typedef struct decoder {
 
 /* A family's one entry point: adds the whole plan, or fails the loader. */
 typedef void family_function(decoder *d);
-family_function llama_build, mistral_build, mixtral_build, qwen2_build, qwen3_build,
-    qwen3_moe_build, qwen3_5_build, qwen3_5_moe_build, gemma3_build, gemma4_build,
-    gemma4_unified_build, gpt_oss_build, phi3_build;
+#define DECLARE_FAMILY(hugging_face, gguf, build) family_function build;
+FAMILIES(DECLARE_FAMILY)
 
 /* ---- Settings, in settings.c ---- */
 

@@ -11,26 +11,12 @@
 #include "models/usage.h"
 
 typedef struct family {
-    names architecture; /* config.json's model_type, and GGUF's general.architecture */
+    names architecture;
     family_function *build;
 } family;
 
-/* GGUF files a family that it has no name for under the one above. */
-static const family families[] = {
-    {{"llama", "llama"}, llama_build},
-    {{"mistral", NULL}, mistral_build},
-    {{"mixtral", NULL}, mixtral_build},
-    {{"qwen2", "qwen2"}, qwen2_build},
-    {{"qwen3", "qwen3"}, qwen3_build},
-    {{"qwen3_moe", "qwen3moe"}, qwen3_moe_build},
-    {{"qwen3_5", "qwen35"}, qwen3_5_build},
-    {{"qwen3_5_moe", "qwen35moe"}, qwen3_5_moe_build},
-    {{"gemma3", "gemma3"}, gemma3_build},
-    {{"gemma4", "gemma4"}, gemma4_build},
-    {{"gemma4_unified", NULL}, gemma4_unified_build},
-    {{"gpt_oss", "gpt-oss"}, gpt_oss_build},
-    {{"phi3", "phi3"}, phi3_build},
-};
+#define LIST_FAMILY(hugging_face, gguf, build) {{hugging_face, gguf}, build},
+static const family families[] = {FAMILIES(LIST_FAMILY)};
 
 /* A model that can have towers for images or sound adds "_text" to its type when it has none. */
 static bool is_named(const char *architecture, const char *name) {

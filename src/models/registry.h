@@ -1,0 +1,18 @@
+/* The families: config.json's model_type, GGUF's general.architecture, and the function that builds
+ * the plan. One that GGUF has no name for is converted to the nearest architecture above it. */
+#pragma once
+
+#define FAMILIES(FAMILY)                                  \
+    FAMILY("llama", "llama", llama_build)                 \
+    FAMILY("mistral", NULL, mistral_build)                \
+    FAMILY("mixtral", NULL, mixtral_build)                \
+    FAMILY("qwen2", "qwen2", qwen2_build)                 \
+    FAMILY("qwen3", "qwen3", qwen3_build)                 \
+    FAMILY("qwen3_moe", "qwen3moe", qwen3_moe_build)      \
+    FAMILY("qwen3_5", "qwen35", qwen3_5_build)            \
+    FAMILY("qwen3_5_moe", "qwen35moe", qwen3_5_moe_build) \
+    FAMILY("gemma3", "gemma3", gemma3_build)              \
+    FAMILY("gemma4", "gemma4", gemma4_build)              \
+    FAMILY("gemma4_unified", NULL, gemma4_unified_build)  \
+    FAMILY("gpt_oss", "gpt-oss", gpt_oss_build)           \
+    FAMILY("phi3", "phi3", phi3_build)
