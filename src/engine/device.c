@@ -37,6 +37,17 @@ static int64_t spare_bytes(const blueprint *b, const backend *chosen) {
                                 : cache_budget_on_host(b->plan, (int64_t)memory_available());
 }
 
+/* A sequence needs its whole window, so only a shorter context can make a very wide one fit. */
+static int32_t context_within(const blueprint *b, int64_t spare) {
+    int32_t context = blueprint_context(b);
+    if (b->options.context || !b->plan->window) return context;
+    uint64_t block_bytes =
+        blueprint_cache_bytes(b, CACHE_WINDOW) + blueprint_cache_bytes(b, CACHE_FULL);
+    int64_t blocks = spare / 4 * 3 / (int64_t)block_bytes; /* checkpoints may take the rest */
+    int64_t tokens = max64(blocks * KV_BLOCK_TOKENS, SMALLEST_CACHE);
+    return tokens < b->plan->window ? min64(context, tokens) : context;
+}
+
 /* `spare` is what the windows and states have left. */
 static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class, int32_t context,
                                    int64_t spare) {
@@ -114,9 +125,9 @@ static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for
 
 static lathe_status prepare(device *d, const blueprint *b, const backend *chosen,
                             const device_class *class, lathe_error *error) {
-    int32_t context = blueprint_context(b);
     *d = (device){.backend = chosen, .limits = limits_for(b, class)};
     int64_t spare = spare_bytes(b, chosen);
+    int32_t context = context_within(b, spare);
     spare -= cache_budget_divide(b, spare, context, &d->limits);
     int64_t cache_tokens = wanted_cache_tokens(b, class, context, spare);
     d->context = min64(context, cache_tokens);

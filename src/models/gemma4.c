@@ -155,6 +155,7 @@ static value_id embed_for_layers(const gemma4 *g, value_id embedded) {
     notes_count(l, rows.name, t->vocabulary);
     weight table = decoder_matrix(d, (names){"embed_tokens_per_layer", "per_layer_token_embd"},
                                   t->vocabulary, total);
+    loader_refuse_column_order(l, &table, "embeddings");
     if (builder->failed) return embedded;
 
     value_id x =

@@ -126,6 +126,17 @@ static void scale_proportionally(const rotary_reader *r) {
         r->frequencies[pair] = pair < turning ? (float)(r->frequencies[pair] / factor) : 0;
 }
 
+/* `divisors` is NULL after a failure. GGUF stops a pair with a huge one. */
+static void divide_frequencies(const rotary_reader *r, const float *divisors, const char *name) {
+    for (int32_t pair = 0; divisors && pair < r->pairs; pair++) {
+        if (divisors[pair] <= 0)
+            loader_fail(r->l, LATHE_ERROR_FORMAT,
+                        "tensor %s holds a number that is not positive; download the model again",
+                        name);
+        r->frequencies[pair] = divisors[pair] > 1e20F ? 0 : r->frequencies[pair] / divisors[pair];
+    }
+}
+
 static void read_long_rope_list(const rotary_reader *r, const char *key, float *divisors) {
     setting list = loader_member(r->scaling, key);
     if (json_length(list.value) != (size_t)r->pairs)
@@ -149,18 +160,15 @@ static const float *long_rope_divisors(const rotary_reader *r, names name) {
  * grows. Returns the magnitude, which GGUF states apart. */
 static double scale_as_long_rope(const rotary_reader *r, int32_t context) {
     loader *l = r->l;
-    const float *longer = long_rope_divisors(r, (names){"long_factor", "rope_factors_long.weight"});
-    const float *shorter =
-        long_rope_divisors(r, (names){"short_factor", "rope_factors_short.weight"});
+    names long_name = {"long_factor", "rope_factors_long.weight"};
+    names short_name = {"short_factor", "rope_factors_short.weight"};
+    const float *longer = long_rope_divisors(r, long_name);
+    const float *shorter = long_rope_divisors(r, short_name);
     double original = original_context(r, context);
-    const float *divisors = (l->context ? l->context : context) > original ? longer : shorter;
-    for (int32_t pair = 0; divisors && pair < r->pairs; pair++) {
-        if (!(divisors[pair] > 0))
-            loader_fail(l, LATHE_ERROR_FORMAT,
-                        "a rope_factors tensor holds a number that is not positive; download the "
-                        "model again");
-        r->frequencies[pair] /= divisors[pair];
-    }
+    if ((l->context ? l->context : context) > original)
+        divide_frequencies(r, longer, long_name.gguf);
+    else
+        divide_frequencies(r, shorter, short_name.gguf);
     if (l->is_gguf) return 1;
     double factor = scaling_factor(r, context / original);
     double usual = factor > 1 && original > 1 ? sqrt(1 + log(factor) / log(original)) : 1;
@@ -200,13 +208,10 @@ static double apply_scaling(const rotary_reader *r, int32_t *context) {
     return 1;
 }
 
-/* GGUF carries Llama 3's scaling as a divisor for each pair, and stops a pair with a huge one. */
+/* GGUF carries Llama 3's scaling as a divisor for each pair. */
 static void apply_divisors(const rotary_reader *r) {
     static const char name[] = "rope_freqs.weight";
-    if (!loader_has(r->l, name)) return;
-    const float *divisors = loader_vector(r->l, name, r->pairs);
-    for (int32_t pair = 0; divisors && pair < r->pairs; pair++)
-        r->frequencies[pair] = divisors[pair] > 1e20F ? 0 : r->frequencies[pair] / divisors[pair];
+    if (loader_has(r->l, name)) divide_frequencies(r, loader_vector(r->l, name, r->pairs), name);
 }
 
 static int32_t turned_columns(const rotary_reader *r, int32_t head_size) {

@@ -6,6 +6,8 @@
 #include "base/json.h"
 #include "models/decoder.h"
 
+enum { MAX_LAYERS = 1024 }; /* preparing a plan takes time in the square of its length */
+
 decoder decoder_start(loader *l, model_traits *traits) {
     l->builder.layer = -1;
     return (decoder){.loader = l,
@@ -117,7 +119,9 @@ void decoder_read_settings(decoder *d, const char *defaults) {
     refuse_other_layer_settings(l);
     traits->vocabulary = read_vocabulary(d);
     traits->width = decoder_count(d, "hidden_size", "embedding_length");
-    traits->layers = decoder_count(d, "num_hidden_layers", "block_count");
+    setting layers = loader_setting(l, (names){"num_hidden_layers", "block_count"});
+    traits->layers = loader_count(l, layers, REQUIRED);
+    if (traits->layers > MAX_LAYERS) loader_refuse(l, layers, "more than 1024 layers");
     traits->context = decoder_count(d, "max_position_embeddings", "context_length");
     setting epsilon =
         loader_setting(l, (names){"rms_norm_eps", "attention.layer_norm_rms_epsilon"});

@@ -30,7 +30,8 @@ static double recommended(loader *l, const json_object *settings, names name, do
 static void read_suppressed_tokens(loader *l, const json_object *settings, model_traits *traits) {
     const metadata_array *array = checkpoint_array(l->source, "tokenizer.ggml.suppress_tokens");
     const json_object *list = json_get(settings, "suppress_tokens");
-    size_t count = array && array->integers ? array->count : json_length(list);
+    bool is_array = array && array->integers;
+    size_t count = is_array ? array->count : json_length(list);
     if (count > MAX_SUPPRESSED_TOKENS) {
         loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                     "suppress_tokens lists %zu tokens, and the limit is %d; shorten the list",
@@ -38,9 +39,11 @@ static void read_suppressed_tokens(loader *l, const json_object *settings, model
         return;
     }
     for (size_t i = 0; i < count; i++) {
-        int64_t token = array && array->integers
-                            ? array->integers[i]
-                            : json_object_get_int64(json_object_array_get_idx(list, i));
+        const json_object *item = is_array ? NULL : json_object_array_get_idx(list, i);
+        if (!is_array && !json_is_number(item))
+            loader_fail(l, LATHE_ERROR_FORMAT,
+                        "suppress_tokens should list token ids; correct generation_config.json");
+        int64_t token = is_array ? array->integers[i] : json_object_get_int64(item);
         if (token >= 0 && token < traits->vocabulary)
             traits->suppressed[traits->suppressed_count++] = (lathe_token)token;
     }

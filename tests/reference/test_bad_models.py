@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import gguf
 import pytest
 from gguf_files import write_gguf
 from safetensors.torch import load_file, save_file
@@ -42,7 +43,8 @@ def refused(lathe):
         ({"model_type": "rwkv"}, 'family "rwkv".*llama, mistral, .*gpt_oss'),
         ({"intermediate_size": 97}, r"gate_proj.weight has shape \[96, 64\].*\[97, 64\]"),
         ({"num_hidden_layers": 3}, "layer_types = .* an item for each layer"),
-        ({"num_hidden_layers": 2_000_000_000, "layer_types": None}, "layers.2.input_.* is missing"),
+        ({"num_hidden_layers": 1024, "layer_types": None}, "layers.2.input_.* is missing"),
+        ({"num_hidden_layers": 2_000_000_000}, "more than 1024 layers"),
         ({"num_hidden_layers": 1}, r"tensor model.layers.1.\S+ has no place"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"hidden_size": None}, "lacks hidden_size"),
@@ -91,6 +93,28 @@ def test_unusable_tensor(change, cause, folder, refused):
     tensors["model.norm.weight"] = change(tensors["model.norm.weight"])
     save_file(tensors, folder / "model.safetensors")
     refused(folder, f"model.norm.weight {cause}")
+
+
+def test_rotary_divisor_of_zero(tmp_path, refused):
+    path = write_gguf(save_model(make_model("llama-3"), tmp_path), tmp_path / "model.gguf")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["rope_freqs.weight"].data[3] = 0
+    refused(path, "rope_freqs.weight holds a number that is not positive")
+
+
+def test_suppressed_tokens_are_ids(folder, refused):
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [5, "<|im_end|>"]}')
+    refused(folder, "suppress_tokens should list token ids")
+
+
+def test_a_window_too_wide_for_memory_shortens_the_context(tmp_path, lathe):
+    """One whole window would take 2 TB."""
+    reach = {"sliding_window": 1 << 24, "max_position_embeddings": 1 << 24}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 512}
+    folder = save_model(make_model("mistral", hidden_size=32, **reach, **heads), tmp_path)
+    result = lathe("run", folder, *GENERATE)
+    assert re.search(rf"the context is \d+ tokens, not the model's {1 << 24}", result.stderr)
+    assert result.stdout == lathe("run", folder, *GENERATE, "--context", 64).stdout
 
 
 def test_missing_shard(tmp_path, refused):
