@@ -50,6 +50,7 @@ value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_
     bool stated = l->is_gguf
                       ? decoder_has(d, part, ".bias")
                       : loader_flag(l, loader_setting(l, (names){"attention_bias", NULL}), false);
+    if (bias == BIAS_OPTIONAL) notes_flag(l, (names){"attention_bias", NULL}, stated);
     if (bias == BIAS_REQUIRED || (bias == BIAS_OPTIONAL && stated))
         linear.bias = decoder_vector(d, part, ".bias", rows);
     return plan_linear(&l->builder, x, linear);
