@@ -2,9 +2,11 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/buffer.h"
 #include "base/error.h"
 
 static lathe_status fail_at(const char *text, size_t offset, const char *cause,
@@ -32,16 +34,7 @@ static lathe_status check_encoding(const char *text, size_t length, lathe_error 
     return LATHE_OK;
 }
 
-lathe_status json_parse_text(const char *text, size_t length, json_object **out,
-                             lathe_error *error) {
-    *out = NULL;
-    if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
-        text += 3;
-        length -= 3;
-    }
-    if (length == 0) return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON: the text is empty");
-    if (length >= INT_MAX) return FAIL(error, LATHE_ERROR_FORMAT, "JSON text is limited to 2 GB");
-    TRY(check_encoding(text, length, error));
+static lathe_status parse(const char *text, size_t length, json_object **out, lathe_error *error) {
     json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
     if (!tokener) return FAIL_MEMORY(error);
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
@@ -65,6 +58,54 @@ lathe_status json_parse_text(const char *text, size_t length, json_object **out,
     }
     *out = value;
     return LATHE_OK;
+}
+
+enum { ESCAPE_BYTES = 6 };
+
+/* Of the \u escape at `at`, or 0 if there is none. */
+static int32_t escaped_unit(const char *at, const char *end) {
+    if (end - at < ESCAPE_BYTES || at[0] != '\\' || at[1] != 'u') return 0;
+    return (int32_t)strtol((char[]){at[2], at[3], at[4], at[5], 0}, NULL, 16);
+}
+
+/* json-c 0.16 joins a pair of escapes, and then takes the character for a surrogate if its low 16
+ * bits are one's. Copies valid JSON with those written as UTF-8, unless it has none. */
+static void unescape_misread_pairs(const char *text, size_t length, buffer *copy) {
+    const char *copied = text, *end = text + length;
+    for (const char *at = text; at < end && (at = memchr(at, '\\', (size_t)(end - at))); at += 2) {
+        int32_t high = escaped_unit(at, end);
+        int32_t low = high >> 10 == 0x36 ? escaped_unit(at + ESCAPE_BYTES, end) : 0;
+        if (low >> 10 != 0x37) continue;
+        int32_t character = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+        if ((character & 0xf800) != 0xd800) continue;
+        uint8_t bytes[4];
+        buffer_append(copy, copied, (size_t)(at - copied));
+        buffer_append(copy, bytes, (size_t)utf8proc_encode_char(character, bytes));
+        copied = at + 2 * ESCAPE_BYTES;
+    }
+    if (copied != text) buffer_append(copy, copied, (size_t)(end - copied));
+}
+
+lathe_status json_parse_text(const char *text, size_t length, json_object **out,
+                             lathe_error *error) {
+    *out = NULL;
+    if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
+        text += 3;
+        length -= 3;
+    }
+    if (length == 0) return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON: the text is empty");
+    if (length >= INT_MAX) return FAIL(error, LATHE_ERROR_FORMAT, "JSON text is limited to 2 GB");
+    TRY(check_encoding(text, length, error));
+    TRY(parse(text, length, out, error));
+    buffer copy = {0};
+    unescape_misread_pairs(text, length, &copy);
+    if (!copy.data && !copy.failed) return LATHE_OK;
+    json_object_put(*out);
+    *out = NULL;
+    lathe_status status =
+        copy.failed ? FAIL_MEMORY(error) : parse(copy.data, copy.length, out, error);
+    buffer_free(&copy);
+    return status;
 }
 
 json_object *json_get(const json_object *object, const char *key) {

@@ -3,9 +3,11 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
 #include <cmocka.h>
 
@@ -64,6 +66,22 @@ static void test_json_values(void **state) {
     assert_int_equal(json_parse_text("123", 2, &json, NULL), LATHE_OK);
     assert_int_equal(json_object_get_int(json), 12);
     json_object_put(json);
+}
+
+static void test_every_escaped_pair_is_its_character(void **state) {
+    (void)state;
+    for (int32_t offset = 0; offset < 0x100000; offset += 0x3ff) {
+        int high = 0xd800 + (offset >> 10), low = 0xdc00 + (offset & 0x3ff);
+        char character[5] = "", text[64], expected[64];
+        utf8proc_encode_char(0x10000 + offset, (uint8_t *)character);
+        snprintf(text, sizeof text, "\"\\u%x\\u%x \\\\u%x\\n\\u%X\\u%X\"", high, low, high, high,
+                 low);
+        snprintf(expected, sizeof expected, "%s \\u%x\n%s", character, high, character);
+        json_object *json;
+        assert_int_equal(json_parse_text(text, strlen(text), &json, NULL), LATHE_OK);
+        assert_string_equal(json_object_get_string(json), expected);
+        json_object_put(json);
+    }
 }
 
 static void test_bad_json(void **state) {
@@ -132,6 +150,7 @@ int main(void) {
         cmocka_unit_test(test_large_regions_are_aligned_and_lazy),
         cmocka_unit_test(test_releasing_pages_loses_nothing),
         cmocka_unit_test(test_json_values),
+        cmocka_unit_test(test_every_escaped_pair_is_its_character),
         cmocka_unit_test(test_bad_json),
         cmocka_unit_test(test_a_logged_name_stays_one_printable_line),
         cmocka_unit_test(test_a_long_name_leaves_room_for_the_cause),
