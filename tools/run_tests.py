@@ -27,6 +27,7 @@ ASAN_TESTS = [
     "test_cli*.py",
     "test_hub*.py",
     "test_bad_models.py",
+    "test_hostile_models.py",
     "test_apr_files.py",
     "test_fuzz.py",
     *LOADS_LIBRARY,

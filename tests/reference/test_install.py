@@ -11,7 +11,7 @@ import pexpect
 import pytest
 from conftest import BUILD, ROOT
 from mock_hub import install, ollama_model
-from serving import SCRIPT_TEXT, write_model
+from serving import PATIENCE, SCRIPT_TEXT, write_model
 
 ON_MACOS = sys.platform == "darwin"
 # The program that the manual shows.
@@ -261,7 +261,9 @@ def test_completion_in_a_terminal(prefix, model, tmp_path, shell):
     env |= {"OLLAMA_MODELS": str(tmp_path / "ollama"), "TERM": "vt100"}
     (tmp_path / ".local/share/fish/generated_completions").mkdir(parents=True)
     command, set_up = SHELLS[shell]
-    with pexpect.spawn(command, cwd=model.parent, env=env, encoding="utf-8") as terminal:
+    with pexpect.spawn(
+        command, cwd=model.parent, env=env, encoding="utf-8", timeout=PATIENCE
+    ) as terminal:
         terminal.delaybeforesend = None
         terminal.sendline(set_up.format(prefix / "share") + "; lathe ready")
         terminal.expect("got <ready>")
