@@ -42,7 +42,7 @@ static lathe_status read_options(conversion *c, const char *output_path,
     for (const target *const *each = TARGETS; extension && *each; each++)
         if (strcasecmp(extension, (*each)->extension) == 0) c->target = *each;
     c->draft.is_portable = c->options.portable;
-    if (c->options.portable && (!extension || strcasecmp(extension, ".apr") != 0))
+    if (c->options.portable && c->target != &apr_target)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "only an .apr file has a portable form");
     return conversion_find_mix(c, error);
 }

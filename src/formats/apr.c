@@ -14,8 +14,7 @@
 
 #define IMPORT_AGAIN "; make it again from the original model, with `lathe convert`"
 
-/* Far above any real file. They bound the memory that a damaged count can claim. */
-enum { MAX_TENSORS = 1 << 20, MAX_METADATA_BYTES = 1 << 28 };
+enum { MAX_METADATA_BYTES = 1 << 28 }; /* far above any real file's */
 
 /* ---- The header ---- */
 
@@ -103,8 +102,6 @@ static lathe_status read_header(const mapped_file *file, const char *path, apr_h
 
 enum { CODE_OLD_Q4 = 8, CODE_OLD_Q8 = 9, CODE_Q4 = 128, CODE_Q8 = 129 };
 
-static int64_t columns_of(const tensor *t) { return t->rank ? t->shape[t->rank - 1] : 1; }
-
 static bool has_bytes(const tensor *t, int64_t count, int64_t each) {
     int64_t bytes;
     return !__builtin_mul_overflow(count, each, &bytes) && t->bytes == (uint64_t)bytes;
@@ -112,7 +109,7 @@ static bool has_bytes(const tensor *t, int64_t count, int64_t each) {
 
 /* The kernels need rows that end where a group of 32 does. */
 static bool set_quantised(tensor *t, block_type type, matrix_spelling spelling) {
-    if (columns_of(t) % 32 != 0) {
+    if (tensor_matrix(t).columns % 32 != 0) {
         t->unsupported_type = "quantised in rows that are no multiple of 32";
         return true;
     }
@@ -125,7 +122,7 @@ static bool set_quantised(tensor *t, block_type type, matrix_spelling spelling) 
 static bool set_apr_q8(tensor *t) {
     matrix_spelling spelling = {.kind = SPELLED_STREAMS,
                                 .group_rows = 1,
-                                .group_columns = round_up(columns_of(t), 128),
+                                .group_columns = round_up(tensor_matrix(t).columns, 128),
                                 .scales.data = t->data,
                                 .codes_are_signed = true};
     t->data += sizeof(float);
@@ -135,7 +132,7 @@ static bool set_apr_q8(tensor *t) {
 
 static bool set_gguf_type(tensor *t, block_type type, int64_t values) {
     const block_info *info = block_info_of(type);
-    int64_t columns = columns_of(t);
+    int64_t columns = tensor_matrix(t).columns;
     if (!info->code_bits) {
         t->type = type;
         return has_bytes(t, values, info->block_bytes);
@@ -199,22 +196,10 @@ static uint64_t take_number(index_cursor *c, size_t bytes) {
     return value;
 }
 
-/* Dimensions beyond TENSOR_MAX_RANK are folded into the last. Returns the count of values, or -1
- * if the shape is absurd. */
-static int64_t take_shape(index_cursor *c, tensor *t) {
-    const int64_t most = INT64_C(1) << 48;
-    int64_t values = 1, bound = 1; /* the latter takes each 0 for a 1 */
-    for (uint64_t rank = take_number(c, 1); rank > 0; rank--) {
-        uint64_t size = take_number(c, 8);
-        if (size > (uint64_t)(most / bound)) return -1;
-        bound *= max64((int64_t)size, 1);
-        values *= (int64_t)size;
-        if (t->rank < TENSOR_MAX_RANK)
-            t->shape[t->rank++] = (int64_t)size;
-        else
-            t->shape[TENSOR_MAX_RANK - 1] *= (int64_t)size;
-    }
-    return values;
+static bool take_shape(index_cursor *c, tensor *t) {
+    for (uint64_t rank = take_number(c, 1); rank > 0; rank--)
+        if (!reader_add_size(t, take_number(c, 8))) return false;
+    return true;
 }
 
 /* `data` is the file from its first tensor on. Moves `*data_end` past this tensor. */
@@ -224,10 +209,10 @@ static lathe_status read_entry(apr_reader *r, index_cursor *c, mapped_file data,
     const char *name = (const char *)take(c, name_length);
     uint8_t code = (uint8_t)take_number(c, 1);
     tensor t = {0};
-    int64_t values = take_shape(c, &t);
+    bool has_shape = take_shape(c, &t);
     uint64_t offset = take_number(c, 8);
     t.bytes = take_number(c, 8);
-    if (c->overran || values < 0 || name_length == 0 || memchr(name, 0, name_length))
+    if (c->overran || !has_shape || name_length == 0 || memchr(name, 0, name_length))
         return FAIL(r->error, LATHE_ERROR_FORMAT,
                     "%s is corrupt: its tensor index is malformed" DOWNLOAD_AGAIN, r->path);
     t.name = reader_copy_string(r->source, name, name_length);
@@ -245,7 +230,7 @@ static lathe_status read_entry(apr_reader *r, index_cursor *c, mapped_file data,
     if (t.bytes == 0 && (!strcmp(t.name, "lm_head.weight") || !strcmp(t.name, "output.weight")))
         return LATHE_OK;
     t.data = data.data + offset;
-    if (!set_type(&t, code, values))
+    if (!set_type(&t, code, reader_value_count(&t)))
         return FAIL(r->error, LATHE_ERROR_FORMAT,
                     "%s is corrupt: the size of tensor %s does not fit its shape and its type, "
                     "number %d" DOWNLOAD_AGAIN,

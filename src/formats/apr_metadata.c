@@ -91,7 +91,7 @@ static bool read_whole_number(const char *at, const char *end, double *value) {
 static bool read_number(scanner *s, bool is_integer) {
     peek(s);
     const char *start = s->at;
-    while (s->at<s->end && * s->at> ' ' && *s->at != ',' && *s->at != ']') s->at++;
+    while (s->at != s->end && !strchr(",] \t\r\n", *s->at)) s->at++;
     double value;
     if (!read_whole_number(start, s->at, &value)) {
         json_object *item = is_integer ? NULL : parse_item(s, start);
@@ -116,7 +116,10 @@ static lathe_status read_array(scanner *s, int which) {
     if (!accept(s, ']')) {
         do {
             is_valid = has_strings ? read_string(s) : read_number(s, which == APR_TOKEN_TYPES);
-            array.count++;
+            if (++array.count > MAX_ARRAY_ITEMS)
+                return FAIL(s->r->error, LATHE_ERROR_UNSUPPORTED,
+                            "%s has over %d items in its %s, which is the limit", s->r->path,
+                            MAX_ARRAY_ITEMS, APR_ARRAYS[which].apr);
         } while (is_valid && accept(s, ','));
         if (s->items.failed) return FAIL_MEMORY(s->r->error);
         if (!is_valid || !accept(s, ']'))
@@ -162,11 +165,8 @@ static lathe_status parse(scanner *s) {
     apr_reader *r = s->r;
     if (!s->tokener) return FAIL_MEMORY(r->error);
     TRY(lift_arrays(s));
-    lathe_status status = json_parse_text(s->rest.data, s->rest.length, &r->metadata, NULL);
-    if (status == LATHE_ERROR_MEMORY) return FAIL_MEMORY(r->error);
-    if (json_object_is_type(r->metadata, json_type_object)) return LATHE_OK;
-    return FAIL(r->error, LATHE_ERROR_FORMAT,
-                "%s is corrupt: its metadata is not a JSON object" DOWNLOAD_AGAIN, r->path);
+    string_view rest = {s->rest.data, s->rest.length};
+    return reader_parse_header(r->path, "metadata", rest, &r->metadata, r->error);
 }
 
 lathe_status apr_parse_metadata(apr_reader *r, string_view text) {

@@ -9,146 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "formats/reader.h"
-
-/* ---- For the readers ---- */
-
-void *reader_allocate(checkpoint *source, size_t bytes) {
-    void **slot = buffer_extend(&source->allocations, sizeof *slot);
-    if (!slot) return NULL;
-    *slot = malloc(bytes ? bytes : 1);
-    return *slot;
-}
-
-char *reader_copy_string(checkpoint *source, const char *data, size_t length) {
-    char *copy = reader_allocate(source, length + 1);
-    if (!copy) return NULL;
-    memcpy(copy, data, length);
-    copy[length] = '\0';
-    return copy;
-}
-
-void *reader_keep(checkpoint *source, buffer *bytes) {
-    buffer_append(bytes, "", 0);
-    void **slot = bytes->failed ? NULL : buffer_extend(&source->allocations, sizeof *slot);
-    if (!slot) {
-        buffer_free(bytes);
-        return NULL;
-    }
-    *slot = bytes->data;
-    *bytes = (buffer){0};
-    return *slot;
-}
-
-bool reader_view_is(string_view view, const char *text) {
-    return view.length == strlen(text) && memcmp(view.data, text, view.length) == 0;
-}
-
-static bool starts_with(const mapped_file *file, const char *start) {
-    return file->size >= strlen(start) && memcmp(file->data, start, strlen(start)) == 0;
-}
-
-static lathe_status refuse_lfs_pointer(const mapped_file *file, const char *path,
-                                       lathe_error *error) {
-    if (!starts_with(file, "version https://git-lfs")) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_FORMAT,
-                "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
-                path);
-}
-
-lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
-                        lathe_error *error) {
-    mapped_file **slot = buffer_extend(&source->files, sizeof(mapped_file *));
-    if (!slot) return FAIL_MEMORY(error);
-    TRY(mapped_file_open(path, slot, error));
-    *file = *slot;
-    if ((*file)->size == 0)
-        return FAIL(error, LATHE_ERROR_FORMAT, "%s is empty" DOWNLOAD_AGAIN, path);
-    if (starts_with(*file, "<!DOCTYPE") || starts_with(*file, "<!doctype") ||
-        starts_with(*file, "<html"))
-        return FAIL(error, LATHE_ERROR_FORMAT,
-                    "%s is a web page, not a model; download the file itself, or use `lathe pull`",
-                    path);
-    return refuse_lfs_pointer(*file, path, error);
-}
-
-bool reader_tensor_bytes(const tensor *t, int block_values, int block_bytes, size_t *bytes) {
-    const int64_t most_values = INT64_C(1) << 56;
-    int64_t values = 1;
-    for (int i = 0; i < t->rank; i++)
-        if (t->shape[i] < 0 || __builtin_mul_overflow(values, t->shape[i], &values)) return false;
-    if (values > most_values) return false;
-    *bytes = (size_t)(values / block_values) * (size_t)block_bytes;
-    return true;
-}
-
-lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error) {
-    buffer_append(&source->tensors, added, sizeof *added);
-    return source->tensors.failed ? FAIL_MEMORY(error) : LATHE_OK;
-}
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
-}
-
-static int compare_places(const void *a, const void *b) {
-    const tensor *first = a, *second = b;
-    if (first->data != second->data)
-        return (uintptr_t)first->data < (uintptr_t)second->data ? -1 : 1;
-    return (first->bytes > second->bytes) - (first->bytes < second->bytes);
-}
-
-lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error) {
-    tensor *tensors = (tensor *)source->tensors.data;
-    size_t count = checkpoint_tensor_count(source);
-    if (count == 0) return LATHE_OK;
-    qsort(tensors, count, sizeof *tensors, compare_places);
-    for (size_t i = 1; i < count; i++)
-        if ((uintptr_t)tensors[i].data - (uintptr_t)tensors[i - 1].data < tensors[i - 1].bytes)
-            return FAIL(error, LATHE_ERROR_FORMAT,
-                        "%s is corrupt: tensors %s and %s overlap" DOWNLOAD_AGAIN, path,
-                        tensors[i - 1].name, tensors[i].name);
-    qsort(tensors, count, sizeof *tensors, compare_names);
-    for (size_t i = 1; i < count; i++)
-        if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
-            return FAIL(error, LATHE_ERROR_FORMAT,
-                        "%s is corrupt: tensor %s appears twice" DOWNLOAD_AGAIN, path,
-                        tensors[i].name);
-    return LATHE_OK;
-}
-
-bool reader_parse_part_name(const char *path, part_name *part) {
-    static const char pattern[] = "-#####-of-#####";
-    const char *extension = strrchr(path, '.');
-    if (!extension || (size_t)(extension - path) < strlen(pattern)) return false;
-    const char *start = extension - strlen(pattern);
-    for (size_t i = 0; pattern[i]; i++)
-        if (pattern[i] == '#' ? start[i] < '0' || start[i] > '9' : start[i] != pattern[i])
-            return false;
-    *part = (part_name){.number = (int)strtol(start + 1, NULL, 10),
-                        .count = (int)strtol(extension - 5, NULL, 10),
-                        .stem_length = (int)(start - path),
-                        .extension = extension};
-    return true;
-}
-
-void reader_part_path(const char *path, const part_name *part, int number, char out[PATH_BYTES]) {
-    snprintf(out, PATH_BYTES, "%.*s-%05d-of-%05d%s", part->stem_length, path, number, part->count,
-             part->extension);
-}
-
-bool reader_ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
-lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYTES],
-                         lathe_error *error) {
-    const char *separator = reader_ends_with(folder, "/") ? "" : "/";
-    if (snprintf(out, PATH_BYTES, "%s%s%s", folder, separator, name) < PATH_BYTES) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_ARGUMENT, "a path is longer than %d bytes: %s", PATH_BYTES - 1,
-                name);
-}
 
 /* ---- Opening ---- */
 
@@ -156,8 +17,8 @@ lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYT
 lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error) {
     mapped_file *file;
     TRY(mapped_file_open(path, &file, error));
-    bool is_apr =
-        starts_with(file, "APR") || (reader_ends_with(path, ".apr") && !starts_with(file, "GGUF"));
+    bool is_apr = reader_file_starts_with(file, "APR") ||
+                  (reader_ends_with(path, ".apr") && !reader_file_starts_with(file, "GGUF"));
     mapped_file_free(file);
     return is_apr ? apr_read(source, path, error) : gguf_read(source, path, error);
 }
@@ -272,8 +133,9 @@ const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index) {
 const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name) {
     size_t count = checkpoint_tensor_count(source);
     tensor wanted = {.name = name};
-    return count ? bsearch(&wanted, source->tensors.data, count, sizeof wanted, compare_names)
-                 : NULL;
+    return count
+               ? bsearch(&wanted, source->tensors.data, count, sizeof wanted, reader_compare_names)
+               : NULL;
 }
 
 const metadata_array *checkpoint_array(const checkpoint *source, const char *key) {
@@ -299,7 +161,7 @@ static lathe_status map_optional(const checkpoint *source, const char *name, cha
     lathe_status status = mapped_file_open(path, file, &failure);
     if (status == LATHE_ERROR_NOT_FOUND) return LATHE_OK;
     if (status != LATHE_OK) return FAIL(error, status, "%s", failure.message);
-    return refuse_lfs_pointer(*file, path, error);
+    return reader_refuse_lfs_pointer(*file, path, error);
 }
 
 lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
@@ -308,8 +170,11 @@ lathe_status checkpoint_read_text(const checkpoint *source, const char *name, ch
     mapped_file *file;
     buffer copy = {0};
     lathe_status status = map_optional(source, name, path, &file, error);
+    if (status == LATHE_OK && file && file->size && !length && memchr(file->data, 0, file->size))
+        status = FAIL(error, LATHE_ERROR_FORMAT,
+                      "%s is not UTF-8 text (it has a zero byte); save it as UTF-8", path);
     if (status == LATHE_OK && file) {
-        size_t mark = starts_with(file, "\xef\xbb\xbf") ? 3 : 0;
+        size_t mark = reader_file_starts_with(file, "\xef\xbb\xbf") ? 3 : 0;
         buffer_append(&copy, mark ? file->data + mark : file->data, file->size - mark);
         if (copy.failed) status = FAIL_MEMORY(error);
     }
@@ -326,7 +191,8 @@ lathe_status checkpoint_read_json(const checkpoint *source, const char *name, js
     *json = NULL;
     lathe_status status = map_optional(source, name, path, &file, error);
     if (status == LATHE_OK && file) {
-        status = json_parse_text((const char *)file->data, file->size, json, error);
+        status =
+            reader_parse_json((string_view){(const char *)file->data, file->size}, json, error);
         if (status != LATHE_OK && error)
             error_set(error, status, "%s: %s; correct it, or download it again", path,
                       error->message);

@@ -83,7 +83,8 @@ typedef struct metadata_array {
 const metadata_array *checkpoint_array(const checkpoint *source, const char *key);
 
 /* A file in the model's folder, without any byte-order mark; the caller frees the result. Both
- * succeed and give NULL if there is no such file, or if the checkpoint is GGUF. */
+ * succeed and give NULL if there is no such file, or if the checkpoint is GGUF. With a NULL
+ * `length`, a zero byte in the text is an error. */
 lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
                                   size_t *length, lathe_error *error);
 lathe_status checkpoint_read_json(const checkpoint *source, const char *name, json_object **json,

@@ -17,13 +17,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read in pla
 static const size_t value_bytes[VALUE_TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
 /* Far above any real file. They bound the memory that a damaged count can claim. */
-enum {
-    MAX_NESTING = 8,
-    MAX_NAME_BYTES = 65535,
-    MAX_TENSORS = 1 << 20,
-    MAX_SETTING_VALUES = 1 << 20,
-    MAX_ARRAY_ITEMS = 1 << 24,
-};
+enum { MAX_NESTING = 8, MAX_NAME_BYTES = 65535, MAX_SETTING_VALUES = 1 << 16 };
 
 /* Reads one file. After a failure every read gives zeros, so callers check now and then. */
 typedef struct cursor {
@@ -104,14 +98,23 @@ static double read_float(cursor *c, value_type type) {
     return type == VALUE_F32 ? float_from_bits((uint32_t)bits) : wide;
 }
 
+/* Each becomes a JSON value, of a hundred times the size that it may have in the file. */
+static void count_setting_values(cursor *c, uint64_t count) {
+    if (count > MAX_SETTING_VALUES - c->setting_values)
+        corrupt(c, "its settings have over 65536 values");
+    else
+        c->setting_values += count;
+}
+
 static json_object *read_value(cursor *c, value_type type, int depth);
 
 static json_object *read_array(cursor *c, int depth) {
     value_type type = read_type(c);
     uint64_t count = read_unsigned(c, 8);
     if (depth == MAX_NESTING) corrupt(c, "arrays are nested too deeply");
+    if (has_room(c, count, value_bytes[type])) count_setting_values(c, count);
     json_object *array = check_allocation(c, json_object_new_array());
-    for (uint64_t i = 0; i < count && has_room(c, count - i, value_bytes[type]); i++) {
+    for (uint64_t i = 0; i < count && c->status == LATHE_OK; i++) {
         json_object *item = read_value(c, type, depth + 1);
         if (json_object_array_add(array, item) == 0) continue;
         json_object_put(item);
@@ -121,7 +124,6 @@ static json_object *read_array(cursor *c, int depth) {
 }
 
 static json_object *read_value(cursor *c, value_type type, int depth) {
-    if (++c->setting_values > MAX_SETTING_VALUES) corrupt(c, "it has over a million settings");
     json_object *value;
     switch (type) {
     case VALUE_ARRAY: return read_array(c, depth);
@@ -166,6 +168,7 @@ static void read_tokenizer_array(cursor *c, const char *key) {
 
 static void read_setting(cursor *c, json_object *settings) {
     static const char tokenizer_prefix[] = "tokenizer.ggml.";
+    count_setting_values(c, 1);
     const char *key = read_name(c);
     value_type type = read_type(c);
     if (!key) return;
@@ -199,15 +202,14 @@ static uint64_t read_tensor(cursor *c, tensor *t) {
     uint64_t rank = read_unsigned(c, 4);
     if (rank > TENSOR_MAX_RANK) corrupt(c, "a tensor has too many dimensions");
     if (c->status != LATHE_OK) return 0;
-    t->rank = (int)rank;
-    for (int i = t->rank - 1; i >= 0; i--) t->shape[i] = read_integer(c, VALUE_I64);
+    uint64_t sizes[TENSOR_MAX_RANK]; /* innermost first */
+    for (uint64_t i = 0; i < rank; i++) sizes[i] = read_unsigned(c, 8);
+    bool has_shape = true;
+    while (rank > 0) has_shape &= reader_add_size(t, sizes[--rank]);
     set_tensor_type(c, (uint32_t)read_unsigned(c, 4), t);
-    const block_info *info = block_info_of(t->type);
-    int64_t columns = t->rank ? t->shape[t->rank - 1] : 1;
-    if (!reader_tensor_bytes(t, info->block_values, info->block_bytes, &t->bytes) ||
-        columns % info->block_values != 0)
+    if (!has_shape || tensor_matrix(t).columns % block_info_of(t->type)->block_values != 0)
         corrupt(c, "a tensor has an impossible shape");
-    if (t->unsupported_type) t->bytes = 0;
+    if (!t->unsupported_type) t->bytes = block_row_bytes(t->type, reader_value_count(t));
     return read_unsigned(c, 8);
 }
 

@@ -84,6 +84,7 @@ static bool is_about_activations(const tensor *t) {
 static void join_all(joiner *j) {
     const method *chosen = find_method(j);
     if (chosen && chosen->check) chosen->check(j);
+    joiner_read_groups(j);
     size_t count = checkpoint_tensor_count(j->source);
     for (size_t i = 0; chosen && i < count && j->status == LATHE_OK; i++) {
         j->codes = checkpoint_tensor_at(j->source, i);

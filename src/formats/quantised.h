@@ -4,6 +4,13 @@
 
 #include "formats/reader.h"
 
+/* The values that share a scale. */
+typedef struct tile {
+    int64_t rows, columns;
+} tile;
+
+enum { MAX_STATED_TILES = 64 };
+
 /* The first failure is kept in `status`; after it nothing is found and nothing is added. */
 typedef struct joiner {
     checkpoint *source;
@@ -13,6 +20,11 @@ typedef struct joiner {
     lathe_status status;
     lathe_error *error;
 
+    /* What the settings' config_groups say, whichever layers they are for. */
+    tile tiles[MAX_STATED_TILES]; /* [tile_count], all different */
+    int tile_count;
+    bool needs_zero_points;
+
     /* The current matrix. Its parts' names share their first stem_length bytes. */
     const tensor *codes;
     int stem_length;
@@ -21,6 +33,9 @@ typedef struct joiner {
 /* Called for each tensor as j->codes. If it holds a matrix's codes, joins that matrix. */
 typedef void join_function(joiner *j);
 join_function join_mlx, join_gptq, join_awq, join_scaled, join_mxfp4_blocks;
+
+/* Sets `tiles` and `needs_zero_points`. */
+void joiner_read_groups(joiner *j);
 
 /* Each refuses the variants of its method that lathe does not read. */
 void check_gptq_settings(joiner *j);

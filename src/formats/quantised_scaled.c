@@ -53,11 +53,6 @@ void check_compressed_tensors_settings(joiner *j) {
 
 /* ---- Scales in floats ---- */
 
-/* The values that share a scale. */
-typedef struct tile {
-    int64_t rows, columns;
-} tile;
-
 static bool is_tiled_by(const tensor *t, const tensor *scales, tile size) {
     int64_t rows = t->shape[t->rank - 2], columns = t->shape[t->rank - 1];
     if (size.rows < 1 || size.columns < 1 || size.rows > INT32_MAX || size.columns > INT32_MAX)
@@ -73,6 +68,29 @@ static tile listed_tile(const json_object *sizes) {
                   json_object_get_int64(json_object_array_get_idx(sizes, 1))};
 }
 
+static void add_tile(joiner *j, tile size) {
+    for (int i = 0; i < j->tile_count; i++)
+        if (j->tiles[i].rows == size.rows && j->tiles[i].columns == size.columns) return;
+    if (j->tile_count < MAX_STATED_TILES)
+        j->tiles[j->tile_count++] = size;
+    else
+        joiner_refuse(j, "in over %d sizes of group (config_groups)", MAX_STATED_TILES);
+}
+
+void joiner_read_groups(joiner *j) {
+    json_object *groups = json_get_object(j->settings, "config_groups");
+    if (!groups) return;
+    j->needs_zero_points = true;
+    json_object_iter group;
+    json_object_object_foreachC(groups, group) {
+        const json_object *weights = json_get(group.val, "weights");
+        const json_object *block = json_get_array(weights, "block_structure");
+        add_tile(j, block ? listed_tile(block)
+                          : (tile){1, json_get_integer(weights, "group_size", 0)});
+        if (json_get_bool(weights, "symmetric", true)) j->needs_zero_points = false;
+    }
+}
+
 /* compressed-tensors says by patterns which layers have which of its settings. Any that fits the
  * scales will do. Gives an empty tile if none does. */
 static tile find_tile(const joiner *j, const tensor *t, const tensor *scales) {
@@ -81,15 +99,8 @@ static tile find_tile(const joiner *j, const tensor *t, const tensor *scales) {
     const tile usual[] = {{t->shape[t->rank - 2], columns},
                           {1, columns},
                           stated ? listed_tile(stated) : (tile){128, 128}};
-    json_object *groups = json_get_object(j->settings, "config_groups");
-    json_object_iter group;
-    if (groups) json_object_object_foreachC(groups, group) {
-            const json_object *weights = json_get(group.val, "weights");
-            const json_object *block = json_get_array(weights, "block_structure");
-            tile size =
-                block ? listed_tile(block) : (tile){1, json_get_integer(weights, "group_size", 0)};
-            if (is_tiled_by(t, scales, size)) return size;
-        }
+    for (int i = 0; i < j->tile_count; i++)
+        if (is_tiled_by(t, scales, j->tiles[i])) return j->tiles[i];
     for (size_t i = 0; i < COUNT_OF(usual); i++)
         if (is_tiled_by(t, scales, usual[i])) return usual[i];
     return (tile){0, 0};
@@ -169,16 +180,6 @@ static int64_t stated_columns(const tensor *shape) {
     return columns;
 }
 
-static bool may_be_symmetric(const joiner *j) {
-    json_object *groups = json_get_object(j->settings, "config_groups");
-    if (!groups) return true;
-    json_object_iter group;
-    json_object_object_foreachC(groups, group) {
-        if (json_get_bool(json_get(group.val, "weights"), "symmetric", true)) return true;
-    }
-    return false;
-}
-
 /* Codes and zero points are both stored with half their range added. */
 static void join_packed_integers(joiner *j) {
     const tensor *scales = joiner_require(j, "_scale"), *shape = joiner_require(j, "_shape");
@@ -192,7 +193,7 @@ static void join_packed_integers(joiner *j) {
     if (!set_scales(j, &t, scales)) return;
     int64_t bits = row_bits / columns, groups = divide_up(columns, t.spelling.group_columns);
     joiner_set_integers(j, &t, bits, t.spelling.group_columns, scales);
-    const tensor *zeros = (may_be_symmetric(j) ? joiner_take : joiner_require)(j, "_zero_point");
+    const tensor *zeros = (j->needs_zero_points ? joiner_require : joiner_take)(j, "_zero_point");
     if (zeros && !part_is(zeros, "I8")) {
         int64_t zero_bits = t.shape[t.rank - 2] * bits;
         if (!part_is(zeros, "I32") || !part_fits(zeros, &t, divide_up(zero_bits, 32), groups) ||

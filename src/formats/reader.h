@@ -8,6 +8,8 @@
 #define DOWNLOAD_AGAIN "; download the model again"
 
 enum { PATH_BYTES = 4096 };
+/* Far above any real model: its tensors in all files, and the items of a tokenizer's array. */
+enum { MAX_TENSORS = 1 << 20, MAX_ARRAY_ITEMS = 1 << 24 };
 
 typedef struct named_array {
     const char *key;
@@ -38,10 +40,22 @@ bool reader_view_is(string_view view, const char *text);
 /* Maps a file for as long as the checkpoint lasts. Refuses what failed downloads leave behind. */
 lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
                         lathe_error *error);
+bool reader_file_starts_with(const mapped_file *file, const char *start);
+lathe_status reader_refuse_lfs_pointer(const mapped_file *file, const char *path,
+                                       lathe_error *error);
 
-/* The size of a tensor whose rows are whole blocks. False if it is absurdly large. */
-bool reader_tensor_bytes(const tensor *t, int block_values, int block_bytes, size_t *bytes);
+/* json_parse_text, but for text that would take too much memory. */
+lathe_status reader_parse_json(string_view text, json_object **json, lathe_error *error);
+/* The same for a `part` of a file that must be an object. The caller releases it either way. */
+lathe_status reader_parse_header(const char *path, const char *part, string_view text,
+                                 json_object **object, lathe_error *error);
+
+/* Adds an inner dimension; those beyond TENSOR_MAX_RANK are folded into the last. False if the
+ * sizes but for any zeros would multiply to over 2^48, so that no later product overflows. */
+bool reader_add_size(tensor *t, uint64_t size);
+int64_t reader_value_count(const tensor *t);
 lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error);
+int reader_compare_names(const void *a, const void *b); /* of two tensors */
 /* Sorts the tensors, and refuses two with one name or with shared bytes. */
 lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error);
 

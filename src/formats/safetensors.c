@@ -44,17 +44,9 @@ static int value_bytes(const tensor *t) {
     return 0;
 }
 
-/* Dimensions beyond TENSOR_MAX_RANK are folded into the last. */
 static bool set_shape(const json_object *shape, tensor *t) {
-    for (size_t i = 0; i < json_length(shape); i++) {
-        int64_t size = count_at(shape, i);
-        int64_t *last = &t->shape[TENSOR_MAX_RANK - 1];
-        if (size < 0) return false;
-        if (i < TENSOR_MAX_RANK)
-            t->shape[t->rank++] = size;
-        else if (__builtin_mul_overflow(*last, size, last))
-            return false;
-    }
+    for (size_t i = 0; i < json_length(shape); i++)
+        if (!reader_add_size(t, (uint64_t)count_at(shape, i))) return false;
     return true;
 }
 
@@ -73,7 +65,7 @@ static lathe_status read_tensor(checkpoint *source, const payload *file, const c
                     file->path, name);
     TRY(set_type(source, type, &t, error));
     int bytes = value_bytes(&t);
-    if (!reader_tensor_bytes(&t, 1, bytes, &t.bytes) || (bytes && t.bytes != (size_t)(end - begin)))
+    if (bytes && bytes * reader_value_count(&t) != end - begin)
         return FAIL(error, LATHE_ERROR_FORMAT,
                     "%s is corrupt: the shape of tensor %s disagrees with its size" DOWNLOAD_AGAIN,
                     file->path, name);
@@ -107,17 +99,10 @@ lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error 
         return FAIL(error, LATHE_ERROR_FORMAT, "%s is truncated inside its header" DOWNLOAD_AGAIN,
                     path);
     json_object *header;
-    lathe_status status = json_parse_text((const char *)file->data + sizeof header_bytes,
-                                          header_bytes, &header, NULL);
-    if (status == LATHE_OK && json_object_is_type(header, json_type_object)) {
-        payload rest = {path, file->data + data_start, file->size - data_start};
-        status = read_tensors(source, &rest, header, error);
-    } else if (status == LATHE_ERROR_MEMORY) {
-        status = FAIL_MEMORY(error);
-    } else {
-        status = FAIL(error, LATHE_ERROR_FORMAT,
-                      "%s is corrupt: its header is not a JSON object" DOWNLOAD_AGAIN, path);
-    }
+    string_view text = {(const char *)file->data + sizeof header_bytes, header_bytes};
+    payload rest = {path, file->data + data_start, file->size - data_start};
+    lathe_status status = reader_parse_header(path, "header", text, &header, error);
+    if (status == LATHE_OK) status = read_tensors(source, &rest, header, error);
     json_object_put(header);
     return status;
 }

@@ -91,10 +91,7 @@ UNPACKER(unpack_mxfp4) {
     out->min_scale = 0;
     out->group_scales[0] = 1;
     out->group_mins[0] = 0;
-    for (int i = 0; i < 16; i++) {
-        out->codes[i] = block[1 + i] & 15;
-        out->codes[16 + i] = block[1 + i] >> 4;
-    }
+    split_nibbles(block + 1, out->codes);
 }
 
 /* ---- Blocks of 256 values with a scale for each group ---- */
