@@ -5,18 +5,16 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "base/common.h"
 #include "base/error.h"
 #include "cli/cli.h"
 
-enum { BATCH_LIMIT = 1024, BATCH_SIZES_LIMIT = 32, REPEAT_LIMIT = 1000, TOKEN_LIMIT = 1 << 24 };
+enum { BATCH_LIMIT = 1024, REPEAT_LIMIT = 1000, TOKEN_LIMIT = 1 << 24 };
 
 typedef struct bench_settings {
     int64_t prompt, generate, depth, repeat;
-    int batches[BATCH_SIZES_LIMIT];
-    int batch_count;
+    cli_integers batches;
     bool json, no_graphs;
 } bench_settings;
 
@@ -224,8 +222,8 @@ static lathe_status run_tests(bench_round *round, const bench_settings *settings
                     longest_sequence(settings), context);
     if (!settings->json)
         puts("test      tokens  batch   depth    tokens/s    slowest    fastest  GB/s read");
-    for (int i = 0; i < settings->batch_count; i++) {
-        round->batch = settings->batches[i];
+    for (int i = 0; i < settings->batches.count; i++) {
+        round->batch = (int)settings->batches.items[i];
         if (settings->prompt) TRY(run_test(round, settings, false, json, error));
         if (settings->generate) TRY(run_test(round, settings, true, json, error));
     }
@@ -234,11 +232,14 @@ static lathe_status run_tests(bench_round *round, const bench_settings *settings
     return LATHE_OK;
 }
 
-static lathe_status load_and_run(cli_model *model, const bench_settings *settings,
+static lathe_status load_and_run(cli_model *model, char **operands, const void *context,
                                  lathe_error *error) {
+    (void)operands;
+    const bench_settings *settings = context;
     int largest = 1;
-    for (int i = 0; i < settings->batch_count; i++)
-        largest = (int)max64(largest, settings->batches[i]);
+    for (int i = 0; i < settings->batches.count; i++)
+        largest = (int)max64(largest, settings->batches.items[i]);
+    model->options.log = cli_log;
     model->options.no_lookup = true;
     model->options.no_graphs = settings->no_graphs;
     model->options.max_running = model->options.max_waiting = largest;
@@ -255,26 +256,15 @@ static lathe_status load_and_run(cli_model *model, const bench_settings *setting
     return status;
 }
 
-static bool parse_batches(const char *text, bench_settings *settings) {
-    for (char *end; settings->batch_count < BATCH_SIZES_LIMIT; text = end + 1) {
-        long batch = strtol(text, &end, 10);
-        if (batch < 1 || batch > BATCH_LIMIT) return false;
-        settings->batches[settings->batch_count++] = (int)batch;
-        if (*end != ',') return *end == '\0';
-    }
-    return false;
-}
-
 int command_bench(int argc, char **argv) {
-    cli_model_flags flags = {0};
-    bench_settings settings = {.prompt = 512, .generate = 128, .repeat = 3};
-    const char *batches = "1";
+    bench_settings settings = {.prompt = 512, .generate = 128, .repeat = 3, .batches = {{1}, 1}};
     const cli_option options[] = {
         {"prompt", "N", "tokens in the prompt test; 0 skips it (default: 512)",
          .integer = &settings.prompt, .maximum = TOKEN_LIMIT},
         {"generate", "N", "tokens in the generation test; 0 skips it (default: 128)",
          .integer = &settings.generate, .maximum = TOKEN_LIMIT},
-        {"batch", "N,N...", "sequences at once (default: 1)", .text = &batches},
+        {"batch", "N,N...", "sequences at once (default: 1)", .integers = &settings.batches,
+         .minimum = 1, .maximum = BATCH_LIMIT},
         {"depth", "N", "tokens already in each sequence (default: 0)", .integer = &settings.depth,
          .maximum = TOKEN_LIMIT},
         {"repeat", "N", "timed runs, after one warm-up (default: 3)", .integer = &settings.repeat,
@@ -287,21 +277,7 @@ int command_bench(int argc, char **argv) {
         .operands = "MODEL",
         .summary = "Times prompt processing and greedy generation on the path that `serve` uses.\n"
                    "Each rate is the median of the runs, summed over the batch.",
-        .fewest_operands = 1,
-        .most_operands = 1,
         .options = options,
-        .model_flags = &flags,
     };
-    cli_arguments arguments;
-    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
-    if (!parse_batches(batches, &settings))
-        return cli_usage_error(argv[0], "--batch takes sizes from 1 to %d, such as 1,8, not \"%s\"",
-                               BATCH_LIMIT, batches);
-
-    lathe_error error;
-    cli_model model = {.verbose = true};
-    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &flags, &error);
-    if (status == LATHE_OK) status = load_and_run(&model, &settings, &error);
-    cli_model_free(&model);
-    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+    return cli_model_command(syntax, argc, argv, load_and_run, &settings);
 }

@@ -25,7 +25,7 @@ int command_verify(int argc, char **argv);
 
 /* ---- Options ---- */
 
-enum { CLI_LIST_LIMIT = 256 };
+enum { CLI_LIST_LIMIT = 256, CLI_INTEGERS_LIMIT = 32 };
 
 /* The values of an option that may be repeated. They point into argv. */
 typedef struct cli_list {
@@ -33,7 +33,13 @@ typedef struct cli_list {
     size_t count;
 } cli_list;
 
-/* Set exactly one of the five targets. A target keeps its value when the option is absent. */
+/* A value such as 1,8. */
+typedef struct cli_integers {
+    int64_t items[CLI_INTEGERS_LIMIT];
+    int count;
+} cli_integers;
+
+/* Set exactly one of the six targets. A target keeps its value when the option is absent. */
 typedef struct cli_option {
     const char *name;       /* without the dashes; NULL ends a table */
     const char *value_name; /* for the help; NULL for a flag */
@@ -43,12 +49,14 @@ typedef struct cli_option {
     const char **text;
     cli_list *list;
     int64_t *integer;
+    cli_integers *integers;
     double *number;
-    double minimum, maximum;    /* of an integer or a number, inclusive */
-    const char *const *choices; /* the values that shells complete, then NULL; may be NULL */
+    double minimum, maximum;     /* of an integer or a number, inclusive */
+    const char *const *choices;  /* all that a text may be, in any case, then NULL; or NULL */
+    const char *unlisted_choice; /* one more, which is never offered */
 } cli_option;
 
-/* --device, --threads, --context, --kv-type and --chat-template. Starts as {0}. */
+/* The options of every command that loads a model. Starts as {0}. */
 typedef struct cli_model_flags {
     const char *device, *kv_type, *chat_template_path;
     int64_t threads, context;
@@ -60,9 +68,8 @@ typedef struct cli_model_flags {
 } cli_model_flags;
 
 typedef struct cli_syntax {
-    const char *operands; /* for the help, such as "MODEL [PROMPT]" */
+    const char *operands; /* such as "MODEL [PROMPT]" or "NAME...", which says how many to take */
     const char *summary;
-    int fewest_operands, most_operands;
     const cli_option *options;    /* may be NULL */
     cli_model_flags *model_flags; /* NULL for a command that loads no model */
     bool generates;               /* it also takes --draft and its kin */
@@ -80,6 +87,8 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
 /* ---- Messages, on standard error ---- */
 
 void cli_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* A log for the library, which prints every line. */
+void cli_log(void *context, bool is_warning, const char *line);
 /* Prints the error's line and returns EXIT_FAILURE. */
 int cli_fail(const lathe_error *error);
 /* Prints the line, points to `lathe COMMAND --help`, and returns EXIT_USAGE. */
@@ -93,6 +102,8 @@ int cli_usage_error(const char *command, const char *format, ...)
 lathe_status cli_read_text(const char *path, buffer *text, lathe_error *error);
 /* The same, byte for byte. */
 lathe_status cli_read_bytes(const char *path, buffer *bytes, lathe_error *error);
+/* Past any byte order mark, which "$(cat FILE)" brings into an argument. NULL stays NULL. */
+const char *cli_skip_mark(const char *text);
 /* Fails, naming `name`, unless the text is UTF-8 with no zero byte. */
 lathe_status cli_check_text(const char *name, const char *text, size_t length, lathe_error *error);
 
@@ -113,17 +124,24 @@ lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *o
 
 /* The one model of a command. Starts as {0}, and is freed whether or not a step failed. */
 typedef struct cli_model {
-    bool verbose; /* log the load's phases as well as its warnings */
+    cli_model_flags flags;
     hub_model stored, draft;
-    lathe_model_options options; /* may be adjusted between finding and loading */
+    lathe_model_options options; /* logs only warnings; may be adjusted before loading */
     buffer chat_template;
     lathe_model *loaded;
 } cli_model;
 
-lathe_status cli_model_find(cli_model *model, const char *argument, bool pull,
-                            const cli_model_flags *flags, lathe_error *error);
+lathe_status cli_model_find(cli_model *model, const char *argument, bool pull, lathe_error *error);
 lathe_status cli_model_load(cli_model *model, lathe_error *error);
 void cli_model_free(cli_model *model);
+
+/* `model` is found, but not loaded. `operands` are those after MODEL. */
+typedef lathe_status cli_model_job(cli_model *model, char **operands, const void *settings,
+                                   lathe_error *error);
+/* All of a command whose first operand is a stored MODEL, and whose own options fill `settings`.
+ * Returns the exit status. */
+int cli_model_command(cli_syntax syntax, int argc, char **argv, cli_model_job *job,
+                      const void *settings);
 
 /* For the commands that need no weights. */
 lathe_status cli_open_tokenizer(const char *argument, lathe_tokenizer **tokenizer,

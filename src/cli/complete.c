@@ -50,7 +50,7 @@ static void offer_operand(const cli_syntax *syntax, int index, const char *parti
     const char *name = syntax->operands;
     for (int i = 0; i < index && strchr(name, ' '); i++) name = strchr(name, ' ') + 1;
     name += *name == '[';
-    bool is_expected = index < syntax->most_operands && !is_named(name, "PROMPT");
+    bool is_expected = index < cli_operand_range_of(syntax).most && !is_named(name, "PROMPT");
     puts(is_expected && !is_named(name, "NAME") ? "files" : "words");
     if (is_expected && !is_named(name, "FILE") && !is_named(name, "OUT"))
         offer_stored_models(partial);

@@ -36,7 +36,7 @@ static bool show_progress(void *context, uint64_t done, uint64_t total) {
 
 static void show_line(void *context, bool is_warning, const char *line) {
     progress_erase(&((display *)context)->bar);
-    cli_note("%s%s", is_warning ? "warning: " : "", line);
+    cli_log(NULL, is_warning, line);
 }
 
 int command_convert(int argc, char **argv) {
@@ -49,10 +49,10 @@ int command_convert(int argc, char **argv) {
          .text = &options.type,
          .choices = (const char *[]){"f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m",
                                      "q4_0", NULL}},
-        {"portable", NULL, "Keep an .apr file to the types that the format's other readers take",
+        {"portable", NULL, "keep an .apr file to the types that the format's other readers take",
          .flag = &options.portable},
-        {"force", NULL, "Replace OUT if it exists", .flag = &options.replace},
-        {"threads", "N", "Threads to use (default: one for each core)", .integer = &threads,
+        {"force", NULL, "replace OUT if it exists", .flag = &options.replace},
+        {"threads", "N", "CPU threads (default: one for each core)", .integer = &threads,
          .minimum = 1, .maximum = 1024},
         {0},
     };
@@ -61,8 +61,6 @@ int command_convert(int argc, char **argv) {
         .summary =
             "Writes a model in another format or type. IN is a file, a folder or a hub name.\n"
             "OUT ends with .gguf or .apr, or names a folder for safetensors.",
-        .fewest_operands = 2,
-        .most_operands = 2,
         .options = flags,
     };
     cli_arguments arguments;

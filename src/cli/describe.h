@@ -11,6 +11,12 @@ typedef struct cli_command {
 
 extern const cli_command CLI_COMMANDS[];
 
+typedef struct cli_operand_range {
+    int fewest, most;
+} cli_operand_range;
+
+cli_operand_range cli_operand_range_of(const cli_syntax *syntax);
+
 /* `options` are all that the command takes, and end with a NULL name. */
 typedef void cli_describer(const cli_syntax *syntax, const cli_option *options, void *context);
 

@@ -50,11 +50,14 @@ lathe_status cli_check_text(const char *name, const char *text, size_t length, l
     return LATHE_OK;
 }
 
+const char *cli_skip_mark(const char *text) {
+    return text && strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text;
+}
+
 lathe_status cli_read_text(const char *path, buffer *text, lathe_error *error) {
     TRY(cli_read_bytes(path, text, error));
-    if (strncmp(text->data, "\xef\xbb\xbf", 3) == 0) {
-        memmove(text->data, text->data + 3, text->length - 3);
-        buffer_truncate(text, text->length - 3);
-    }
+    size_t mark = (size_t)(cli_skip_mark(text->data) - text->data);
+    memmove(text->data, text->data + mark, text->length - mark);
+    buffer_truncate(text, text->length - mark);
     return cli_check_text(name_of(path), text->data, text->length, error);
 }

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/cli.h"
@@ -17,7 +18,10 @@ static size_text size_of(const json_object *object, const char *key) {
 }
 
 static void print_count(double count) {
-    printf("%.3g %s", count / (count < 1e9 ? 1e6 : 1e9), count < 1e9 ? "million" : "billion");
+    static const char *const units[] = {"", " thousand", " million", " billion", " trillion"};
+    size_t unit = 0;
+    for (; count >= 999.5 && unit + 1 < COUNT_OF(units); unit++) count /= 1000;
+    printf("%.3g%s", count, units[unit]);
 }
 
 static void print_part(const json_object *part) {
@@ -116,36 +120,36 @@ static lathe_status print_report(const char *text, lathe_error *error) {
     return LATHE_OK;
 }
 
+typedef struct inspect_settings {
+    bool json, plan;
+} inspect_settings;
+
+static lathe_status inspect(cli_model *model, char **operands, const void *context,
+                            lathe_error *error) {
+    (void)operands;
+    const inspect_settings *settings = context;
+    char *report;
+    TRY(lathe_inspect(model->stored.path, &model->options, settings->plan ? LATHE_INSPECT_PLAN : 0,
+                      &report, error));
+    if (settings->json) puts(report);
+    lathe_status status = settings->json ? LATHE_OK : print_report(report, error);
+    lathe_free(report);
+    return status;
+}
+
 int command_inspect(int argc, char **argv) {
-    cli_model_flags flags = {0};
-    bool json = false, plan = false;
+    inspect_settings settings = {0};
     const cli_option options[] = {
-        {"json", NULL, "print a JSON object, with the metadata and every tensor", .flag = &json},
+        {"json", NULL, "print a JSON object, with the metadata and every tensor",
+         .flag = &settings.json},
         {"plan", NULL, "also prepare the model, and list its ops as they were fused",
-         .flag = &plan},
+         .flag = &settings.plan},
         {0},
     };
     const cli_syntax syntax = {
         .operands = "MODEL",
         .summary = "Shows a model's family, shapes and types, and the memory that it needs.",
-        .fewest_operands = 1,
-        .most_operands = 1,
         .options = options,
-        .model_flags = &flags,
     };
-    cli_arguments arguments;
-    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
-
-    lathe_error error;
-    cli_model model = {0};
-    char *report = NULL;
-    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &flags, &error);
-    if (status == LATHE_OK)
-        status = lathe_inspect(model.stored.path, &model.options, plan ? LATHE_INSPECT_PLAN : 0,
-                               &report, &error);
-    if (status == LATHE_OK && json) puts(report);
-    if (status == LATHE_OK && !json) status = print_report(report, &error);
-    lathe_free(report);
-    cli_model_free(&model);
-    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+    return cli_model_command(syntax, argc, argv, inspect, &settings);
 }

@@ -62,6 +62,9 @@ static int dispatch(int argc, char **argv) {
 int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN); /* a limit on file size is then reported like a full disk */
     int status = dispatch(argc, argv);
+    const char *carriage_return = argc > 1 ? strrchr(argv[argc - 1], '\r') : NULL;
+    if (status != EXIT_SUCCESS && carriage_return && !carriage_return[1])
+        cli_note("the last argument ends with a carriage return; was the script saved with CRLF?");
     errno = EIO; /* for a write that failed earlier */
     if ((fflush(stdout) != 0 || ferror(stdout)) && status == EXIT_SUCCESS) {
         cli_note("cannot write the output: %s", strerror(errno));

@@ -2,23 +2,23 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "base/error.h"
+#include "base/message.h"
 #include "cli/cli.h"
 
-/* Passing the text through an error makes it one printable line, whatever it quotes. */
-static lathe_error format_line(const char *format, va_list arguments) {
-    lathe_error line;
-    vsnprintf(line.message, sizeof line.message, format, arguments);
-    error_set(&line, LATHE_OK, "%s", line.message);
-    return line;
-}
+enum { LINE_BYTES = sizeof((lathe_error *)NULL)->message };
 
 void cli_note(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    lathe_error line = format_line(format, arguments);
+    char line[LINE_BYTES];
+    message_format(line, sizeof line, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "lathe: %s\n", line.message);
+    fprintf(stderr, "lathe: %s\n", line);
+}
+
+void cli_log(void *context, bool is_warning, const char *line) {
+    (void)context;
+    cli_note("%s%s", is_warning ? "warning: " : "", line);
 }
 
 int cli_fail(const lathe_error *error) {
@@ -29,8 +29,9 @@ int cli_fail(const lathe_error *error) {
 int cli_usage_error(const char *command, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    lathe_error line = format_line(format, arguments);
+    char line[LINE_BYTES];
+    message_format(line, sizeof line, format, arguments);
     va_end(arguments);
-    fprintf(stderr, "lathe: %s; see `lathe %s --help`\n", line.message, command);
+    fprintf(stderr, "lathe: %s; see `lathe %s --help`\n", line, command);
     return EXIT_USAGE;
 }

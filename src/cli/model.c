@@ -3,13 +3,8 @@
 #include "cli/cli.h"
 #include "cli/progress.h"
 
-static void log_everything(void *context, bool is_warning, const char *line) {
-    (void)context;
-    cli_note("%s%s", is_warning ? "warning: " : "", line);
-}
-
 static void log_warnings(void *context, bool is_warning, const char *line) {
-    if (is_warning) log_everything(context, is_warning, line);
+    if (is_warning) cli_log(context, is_warning, line);
 }
 
 /* A flag is -1 if not given, where the library takes 0 for its default and -1 for none. */
@@ -26,7 +21,7 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .chat_template = chat_template->data,
         .threads = (int32_t)flags->threads,
         .context = (int32_t)flags->context,
-        .log = log_everything,
+        .log = cli_log,
         .reply_format = flags->reply_format,
         .no_lookup = flags->no_lookup,
         .cpu_expert_layers = count_option(flags->cpu_experts),
@@ -61,13 +56,12 @@ lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *o
     return status;
 }
 
-lathe_status cli_model_find(cli_model *model, const char *argument, bool pull,
-                            const cli_model_flags *flags, lathe_error *error) {
-    TRY(cli_model_options(flags, &model->options, &model->chat_template, error));
+lathe_status cli_model_find(cli_model *model, const char *argument, bool pull, lathe_error *error) {
+    TRY(cli_model_options(&model->flags, &model->options, &model->chat_template, error));
     TRY(cli_find_model(argument, pull, &model->stored, error));
-    if (!model->verbose) model->options.log = log_warnings;
+    model->options.log = log_warnings;
     if (!model->options.context) model->options.context = model->stored.context;
-    return cli_find_draft(flags, &model->options, &model->draft, error);
+    return cli_find_draft(&model->flags, &model->options, &model->draft, error);
 }
 
 lathe_status cli_model_load(cli_model *model, lathe_error *error) {
@@ -79,6 +73,19 @@ void cli_model_free(cli_model *model) {
     hub_model_free(&model->stored);
     hub_model_free(&model->draft);
     buffer_free(&model->chat_template);
+}
+
+int cli_model_command(cli_syntax syntax, int argc, char **argv, cli_model_job *job,
+                      const void *settings) {
+    cli_model model = {0};
+    syntax.model_flags = &model.flags;
+    cli_arguments arguments;
+    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
+    lathe_error error;
+    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &error);
+    if (status == LATHE_OK) status = job(&model, arguments.operands + 1, settings, &error);
+    cli_model_free(&model);
+    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
 }
 
 lathe_status cli_open_tokenizer(const char *argument, lathe_tokenizer **tokenizer,

@@ -2,8 +2,10 @@
 #include <assert.h>
 #include <errno.h>
 #include <getopt.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 
 #include "cli/describe.h"
 
@@ -31,7 +33,7 @@ static void add_options(option_table *table, const cli_option *options) {
 static void add_model_options(option_table *table, cli_model_flags *flags) {
     const cli_option options[] = {
         {"device", "D", "auto, cpu, cuda or mlx (default: auto)", .text = &flags->device,
-         .choices = DEVICES},
+         .choices = DEVICES, .unlisted_choice = "reference"},
         {"threads", "N", "CPU threads (default: one for each core)", .integer = &flags->threads,
          .minimum = 1, .maximum = 1024},
         {"context", "N", "most tokens in a sequence (default: the model's own)",
@@ -46,7 +48,7 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
          .integer = &flags->cpu_layers, .maximum = 1e6},
         {0},
     };
-    flags->cpu_experts = flags->cpu_layers = -1;
+    flags->cpu_experts = flags->cpu_layers = flags->checkpoint_mb = -1;
     add_options(table, options);
 }
 
@@ -76,22 +78,56 @@ static void print_help(const char *command, const cli_syntax *syntax, const opti
     }
 }
 
-static bool parse_number(const cli_option *option, const char *text) {
+static bool is_in_range(const cli_option *option, double value) {
+    return errno == 0 && value >= option->minimum && value <= option->maximum; /* false for NaN */
+}
+
+/* Returns what follows the number, or NULL. */
+static const char *read_integer(const cli_option *option, const char *text, int64_t *value) {
     char *end;
     errno = 0;
-    bool whole = option->integer != NULL;
-    long long integer = whole ? strtoll(text, &end, 10) : 0;
-    double value = whole ? (double)integer : strtod(text, &end);
-    bool in_range = value >= option->minimum && value <= option->maximum; /* false for NaN */
-    if (end == text || *end || errno || !in_range) return false;
-    if (whole)
-        *option->integer = integer;
-    else
-        *option->number = value;
-    return true;
+    *value = strtoll(text, &end, 10);
+    return end != text && is_in_range(option, (double)*value) ? end : NULL;
+}
+
+static bool read_integers(const cli_option *option, const char *text) {
+    cli_integers *list = option->integers;
+    for (list->count = 0; list->count < CLI_INTEGERS_LIMIT; text++) {
+        text = read_integer(option, text, &list->items[list->count++]);
+        if (!text || *text != ',') return text && !*text;
+    }
+    return false;
+}
+
+static bool read_numbers(const cli_option *option, const char *text) {
+    if (option->integers) return read_integers(option, text);
+    if (option->integer) {
+        const char *rest = read_integer(option, text, option->integer);
+        return rest && !*rest;
+    }
+    char *end;
+    errno = 0;
+    *option->number = strtod(text, &end);
+    return end != text && !*end && is_in_range(option, *option->number);
+}
+
+static int set_choice(const char *command, const cli_option *option, const char *value) {
+    const char *const *choice = option->choices;
+    while (*choice && strcasecmp(value, *choice) != 0) choice++;
+    *option->text = *choice ? *choice : option->unlisted_choice;
+    if (*option->text && strcasecmp(value, *option->text) == 0) return EXIT_SUCCESS;
+    char all[256] = "";
+    for (choice = option->choices; *choice; choice++)
+        snprintf(all + strlen(all), sizeof all - strlen(all), "%s%s",
+                 !*all       ? ""
+                 : choice[1] ? ", "
+                             : " or ",
+                 *choice);
+    return cli_usage_error(command, "--%s takes %s, not \"%s\"", option->name, all, value);
 }
 
 static int set_option(const char *command, const cli_option *option, const char *value) {
+    if (option->choices) return set_choice(command, option, value);
     if (option->flag) {
         *option->flag = true;
     } else if (option->text) {
@@ -101,10 +137,12 @@ static int set_option(const char *command, const cli_option *option, const char 
             return cli_usage_error(command, "--%s may be given at most %d times", option->name,
                                    CLI_LIST_LIMIT);
         option->list->items[option->list->count++] = value;
-    } else if (!parse_number(option, value)) {
-        return cli_usage_error(command, "--%s takes a %s from %.10g to %.10g, not \"%s\"",
-                               option->name, option->integer ? "whole number" : "number",
-                               option->minimum, option->maximum, value);
+    } else if (!read_numbers(option, value)) {
+        const char *kind = option->integers  ? "a list such as 1,8 of whole numbers"
+                           : option->integer ? "a whole number"
+                                             : "a number";
+        return cli_usage_error(command, "--%s takes %s from %.10g to %.10g, not \"%s\"",
+                               option->name, kind, option->minimum, option->maximum, value);
     }
     return EXIT_SUCCESS;
 }
@@ -149,25 +187,25 @@ static int read_options(const option_table *table, int argc, char **argv) {
     return EXIT_SUCCESS;
 }
 
-static bool is_one_of(const char *text, const char *const *choices) {
-    while (*choices && strcmp(text, *choices) != 0) choices++;
-    return *choices != NULL;
+cli_operand_range cli_operand_range_of(const cli_syntax *syntax) {
+    cli_operand_range range = {0, 0};
+    for (const char *at = syntax->operands; *at; at++) {
+        if (at > syntax->operands && at[-1] != ' ') continue;
+        range.fewest += *at != '[';
+        range.most++;
+    }
+    if (strstr(syntax->operands, "...")) range.most = INT_MAX;
+    return range;
 }
 
-static int check_arguments(const char *command, const cli_syntax *syntax,
-                           const cli_arguments *arguments) {
-    if (arguments->count < syntax->fewest_operands)
+static int check_operands(const char *command, const cli_syntax *syntax,
+                          const cli_arguments *arguments) {
+    cli_operand_range range = cli_operand_range_of(syntax);
+    if (arguments->count < range.fewest)
         return cli_usage_error(command, "%s needs %s", command, syntax->operands);
-    if (arguments->count > syntax->most_operands)
+    if (arguments->count > range.most)
         return cli_usage_error(command, "\"%s\" is one argument too many (quote text with spaces)",
-                               arguments->operands[syntax->most_operands]);
-    const cli_model_flags *flags = syntax->model_flags;
-    if (flags && flags->device && !is_one_of(flags->device, DEVICES) &&
-        strcmp(flags->device, "reference") != 0)
-        return cli_usage_error(command, "--device takes auto, cpu, cuda or mlx, not \"%s\"",
-                               flags->device);
-    if (flags && flags->kv_type && !is_one_of(flags->kv_type, KV_TYPES))
-        return cli_usage_error(command, "--kv-type takes f16 or q8, not \"%s\"", flags->kv_type);
+                               arguments->operands[range.most]);
     return EXIT_SUCCESS;
 }
 
@@ -176,7 +214,6 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
     option_table table = {0};
     add_options(&table, syntax->options);
     if (syntax->model_flags) add_model_options(&table, syntax->model_flags);
-    if (syntax->model_flags) syntax->model_flags->checkpoint_mb = -1;
     if (syntax->model_flags && syntax->generates)
         add_generation_options(&table, syntax->model_flags);
     add_options(&table, (cli_option[]){{"help", NULL, "show this help", 'h', .flag = &help}, {0}});
@@ -194,7 +231,7 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
     }
     arguments->operands = argv + optind;
     arguments->count = argc - optind;
-    arguments->exit_status = check_arguments(argv[0], syntax, arguments);
+    arguments->exit_status = check_operands(argv[0], syntax, arguments);
     return arguments->exit_status == EXIT_SUCCESS;
 }
 

@@ -110,38 +110,37 @@ static lathe_status measure(lathe_model *model, const buffer *text, int64_t wind
     return LATHE_OK;
 }
 
+typedef struct perplexity_settings {
+    int64_t window;
+    bool json;
+} perplexity_settings;
+
+static lathe_status read_and_measure(cli_model *model, char **operands, const void *context,
+                                     lathe_error *error) {
+    const perplexity_settings *settings = context;
+    int64_t window = settings->window ? settings->window : model->flags.context;
+    buffer text = {0};
+    lathe_status status =
+        cli_read_text(strcmp(*operands, "-") == 0 ? NULL : *operands, &text, error);
+    if (status == LATHE_OK) status = cli_model_load(model, error);
+    if (status == LATHE_OK) status = measure(model->loaded, &text, window, settings->json, error);
+    buffer_free(&text);
+    return status;
+}
+
 int command_perplexity(int argc, char **argv) {
-    cli_model_flags flags = {0};
-    int64_t window = 0;
-    bool json = false;
+    perplexity_settings settings = {0};
     const cli_option options[] = {
         {"window", "N", "tokens in a window (default: --context if given, or 2048)",
-         .integer = &window, .minimum = 2, .maximum = INT32_MAX},
-        {"json", NULL, "print a JSON object", .flag = &json},
+         .integer = &settings.window, .minimum = 2, .maximum = INT32_MAX},
+        {"json", NULL, "print a JSON object", .flag = &settings.json},
         {0},
     };
     const cli_syntax syntax = {
         .operands = "MODEL FILE",
         .summary = "Measures how well the model predicts the text in FILE (- for standard input).\n"
                    "Lower is better. The text is cut into windows that do not overlap.",
-        .fewest_operands = 2,
-        .most_operands = 2,
         .options = options,
-        .model_flags = &flags,
     };
-    cli_arguments arguments;
-    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
-
-    const char *path = strcmp(arguments.operands[1], "-") == 0 ? NULL : arguments.operands[1];
-    lathe_error error;
-    cli_model model = {0};
-    buffer text = {0};
-    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &flags, &error);
-    if (status == LATHE_OK) status = cli_read_text(path, &text, &error);
-    if (status == LATHE_OK) status = cli_model_load(&model, &error);
-    if (status == LATHE_OK)
-        status = measure(model.loaded, &text, window ? window : flags.context, json, &error);
-    buffer_free(&text);
-    cli_model_free(&model);
-    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+    return cli_model_command(syntax, argc, argv, read_and_measure, &settings);
 }

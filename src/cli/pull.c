@@ -13,8 +13,6 @@ int command_pull(int argc, char **argv) {
                    "  owner/name:Q8_0     one quantisation from a GGUF repository\n"
                    "  name[:tag]          a model in Ollama's library\n"
                    "  ollama.com/owner/name[:tag]",
-        .fewest_operands = 1,
-        .most_operands = 1,
     };
     cli_arguments arguments;
     if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;

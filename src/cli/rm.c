@@ -10,8 +10,6 @@ int command_rm(int argc, char **argv) {
         .summary =
             "Removes stored models, or unfinished downloads of them. Ollama's store and the\n"
             "Hugging Face cache are never changed.",
-        .fewest_operands = 1,
-        .most_operands = INT_MAX,
     };
     cli_arguments arguments;
     if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;

@@ -137,16 +137,17 @@ static lathe_status read_schema(run_settings *settings, buffer *file, lathe_erro
 static int run(run_settings *settings, const char *name, const char *argument) {
     bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
     lathe_error error;
-    cli_model model = {.verbose = settings->verbose};
+    cli_model model = {.flags = settings->model};
     buffer prompt = {0}, schema_file = {0};
     lathe_status status = check_texts(settings, &error);
     if (status == LATHE_OK) status = read_schema(settings, &schema_file, &error);
-    if (status == LATHE_OK) status = cli_model_find(&model, name, true, &settings->model, &error);
+    if (status == LATHE_OK) status = cli_model_find(&model, name, true, &error);
     if (status == LATHE_OK) status = gather_prompt(argument, &prompt, &error);
     int exit_status = EXIT_SUCCESS;
     if (status == LATHE_OK && !is_chat && !prompt.length) {
         exit_status = cli_usage_error("run", "the prompt is empty: give PROMPT, or pipe text in");
     } else if (status == LATHE_OK) {
+        if (settings->verbose) model.options.log = cli_log;
         model.options.max_running = 1;
         status = cli_model_load(&model, &error);
         if (status == LATHE_OK) status = talk(&model, settings, prompt.data, &error);
@@ -204,8 +205,6 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
             "Answers PROMPT, piped input, or both together. With neither, starts a chat.\n"
             "MODEL is a GGUF or APR file, a Hugging Face folder, or a name, pulled if it is\n"
             "not yet stored. Sampling defaults come from the model.",
-        .fewest_operands = 1,
-        .most_operands = 2,
         .options = options,
         .model_flags = &settings->model,
         .generates = true,
@@ -215,7 +214,7 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
 
 /* EXIT_SUCCESS, unless some options cannot go together. */
 static int check_usage(const run_settings *settings) {
-    const char *reasoning = reasoning_option(settings), *effort = settings->effort;
+    const char *reasoning = reasoning_option(settings);
     const char *needs_template = settings->system     ? "--system"
                                  : settings->no_think ? "--no-think"
                                                       : reasoning;
@@ -225,9 +224,6 @@ static int check_usage(const run_settings *settings) {
         return cli_usage_error("run", "give --no-think or %s, not both", reasoning);
     if (settings->schema && settings->regex)
         return cli_usage_error("run", "give --schema or --regex, not both");
-    if (effort && strcmp(effort, "low") != 0 && strcmp(effort, "medium") != 0 &&
-        strcmp(effort, "high") != 0)
-        return cli_usage_error("run", "--reasoning-effort must be low, medium or high");
     return EXIT_SUCCESS;
 }
 
@@ -247,5 +243,8 @@ int command_run(int argc, char **argv) {
     cli_arguments arguments;
     if (!parse_settings(argc, argv, &settings, &arguments)) return arguments.exit_status;
     if (check_usage(&settings) != EXIT_SUCCESS) return EXIT_USAGE;
-    return run(&settings, arguments.operands[0], arguments.operands[1]);
+    settings.system = cli_skip_mark(settings.system);
+    settings.schema = cli_skip_mark(settings.schema);
+    settings.regex = cli_skip_mark(settings.regex);
+    return run(&settings, arguments.operands[0], cli_skip_mark(arguments.operands[1]));
 }

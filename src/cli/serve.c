@@ -18,10 +18,10 @@ typedef struct serve_flags {
 
 static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *arguments) {
     const cli_option options[] = {
-        {"host", "H", "address to listen on (default 127.0.0.1)", .text = &flags->host},
-        {"port", "P", "port to listen on (default 8080; 0 takes a free one)",
+        {"host", "H", "address to listen on (default: 127.0.0.1)", .text = &flags->host},
+        {"port", "P", "port to listen on (default: 8080; 0 takes a free one)",
          .integer = &flags->port, .maximum = 65535},
-        {"api-key", "K", "key that requests must carry (default $LATHE_API_KEY)",
+        {"api-key", "K", "key that requests must carry (default: $LATHE_API_KEY)",
          .text = &flags->api_key},
         {"alias", "NAME", "name to serve a MODEL by; repeat it for each, in order",
          .list = &flags->aliases},
@@ -33,11 +33,11 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
          .integer = &flags->kv_tokens, .minimum = 1, .maximum = 1e12},
         {"max-running", "N", "most sequences in one step", .integer = &flags->max_running,
          .minimum = 1, .maximum = 1024},
-        {"max-waiting", "N", "most requests in a model's queue; more get a 429 (default 512)",
+        {"max-waiting", "N", "most requests in a model's queue; more get a 429 (default: 512)",
          .integer = &flags->max_waiting, .minimum = 1, .maximum = 1e6},
-        {"max-loaded", "N", "most models in memory at once (default 4)",
+        {"max-loaded", "N", "most models in memory at once (default: 4)",
          .integer = &flags->max_loaded, .minimum = 1, .maximum = MODEL_POOL_LIMIT},
-        {"keep-alive", "SECONDS", "unload a stored model idle this long (default 300; -1 never)",
+        {"keep-alive", "SECONDS", "unload a stored model idle this long (default: 300; -1 never)",
          .number = &flags->keep_alive, .minimum = -1, .maximum = 1e9},
         {0},
     };
@@ -46,7 +46,6 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
         .summary =
             "Serves each MODEL, and every stored one, to OpenAI, Ollama and Anthropic clients.\n"
             "In a browser, the server's address is a chat page.",
-        .most_operands = MODEL_POOL_LIMIT,
         .options = options,
         .model_flags = &flags->model,
         .generates = true,
@@ -100,6 +99,8 @@ int command_serve(int argc, char **argv) {
     if (key && *key) flags.api_key = key;
     cli_arguments arguments;
     if (!parse(argc, argv, &flags, &arguments)) return arguments.exit_status;
+    if (arguments.count > MODEL_POOL_LIMIT)
+        return cli_usage_error("serve", "give at most %d models", MODEL_POOL_LIMIT);
     /* An unset shell variable must not leave the server open. */
     if (flags.api_key && !*flags.api_key) return cli_usage_error("serve", "--api-key is empty");
     if (flags.api_key && strpbrk(flags.api_key, "\r\n"))

@@ -28,8 +28,6 @@ int command_template(int argc, char **argv) {
         .operands = "MODEL|FILE.jinja",
         .summary = "Reads a JSON object of template variables (messages, tools,\n"
                    "add_generation_prompt, bos_token...) on standard input, and prints the prompt.",
-        .fewest_operands = 1,
-        .most_operands = 1,
         .options = (cli_option[]){{"chat-template", "FILE",
                                    "render FILE, with MODEL's bos_token and its kin",
                                    .text = &source_path},

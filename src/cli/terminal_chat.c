@@ -86,19 +86,35 @@ static bool read_message(EditLine *editor, buffer *message) {
     }
 }
 
+/* The word of a message such as "/clear", with any spaces around it; or else "". */
+typedef struct command_word {
+    char text[32];
+} command_word;
+
+static command_word find_command(const char *message) {
+    command_word word;
+    int end = 0;
+    if (sscanf(message, " /%31[a-zA-Z?] %n", word.text, &end) != 1 || message[end]) *word.text = 0;
+    return word;
+}
+
 static void take_turns(conversation *chat, EditLine *editor, History *lines, buffer *message) {
     while (read_message(editor, message) && !ferror(stdout)) {
         const char *text = message->data;
         if (!message->length || !text[strspn(text, " \t\n")]) continue;
         HistEvent event;
         history(lines, &event, H_ENTER, text);
+        command_word found = find_command(text);
+        const char *word = found.text;
+        if (!strcmp(word, "bye") || !strcmp(word, "exit") || !strcmp(word, "quit")) return;
         lathe_error error;
-        if (!strcmp(text, "/bye") || !strcmp(text, "/exit") || !strcmp(text, "/quit")) return;
-        if (!strcmp(text, "/help") || !strcmp(text, "/?")) {
-            fputs(HELP, stderr);
-        } else if (!strcmp(text, "/clear")) {
+        if (!strcmp(word, "clear")) {
             conversation_clear(chat);
             cli_note("cleared the conversation");
+        } else if (*word) {
+            if (strcmp(word, "help") != 0 && strcmp(word, "?") != 0)
+                cli_note("there is no command /%s", word);
+            fputs(HELP, stderr);
         } else if (conversation_answer(chat, text, &error) != LATHE_OK) {
             cli_fail(&error);
         }

@@ -23,8 +23,6 @@ int command_tokenize(int argc, char **argv) {
         .summary =
             "Turns standard input, byte for byte, into a JSON array of token ids. Adds no BOS\n"
             "or EOS, and needs only the model's tokenizer.",
-        .fewest_operands = 1,
-        .most_operands = 1,
         .options =
             (cli_option[]){{"plain", NULL, "treat spellings such as <|im_end|> as ordinary text",
                             .flag = &plain},

@@ -66,40 +66,39 @@ static lathe_status tokenize_prompt(const char *path, const char *prompt, lathe_
     return status;
 }
 
+typedef struct verify_settings {
+    const char *prompt;
+    bool json;
+} verify_settings;
+
+static lathe_status verify(cli_model *model, char **operands, const void *context,
+                           lathe_error *error) {
+    (void)operands;
+    const verify_settings *settings = context;
+    const char *path = model->stored.path;
+    lathe_token *tokens = NULL;
+    size_t count = 0;
+    if (settings->prompt) TRY(tokenize_prompt(path, settings->prompt, &tokens, &count, error));
+    char *report = NULL;
+    lathe_status status = lathe_verify(path, &model->options, tokens, count, &report, error);
+    if (status == LATHE_OK) status = judge(report, settings->json, error);
+    lathe_free(report);
+    lathe_free(tokens);
+    return status;
+}
+
 int command_verify(int argc, char **argv) {
-    cli_model_flags flags = {0};
-    const char *prompt = NULL;
-    bool json = false;
+    verify_settings settings = {0};
     const cli_option options[] = {
-        {"prompt", "TEXT", "the text to run (default: a built-in one)", .text = &prompt},
-        {"json", NULL, "print a JSON object", .flag = &json},
+        {"prompt", "TEXT", "the text to run (default: a built-in one)", .text = &settings.prompt},
+        {"json", NULL, "print a JSON object", .flag = &settings.json},
         {0},
     };
     const cli_syntax syntax = {
         .operands = "MODEL",
         .summary = "Runs --device and the plain CPU path side by side, position by position, and\n"
                    "names the first position, layer and op that differ. Fails if one does.",
-        .fewest_operands = 1,
-        .most_operands = 1,
         .options = options,
-        .model_flags = &flags,
     };
-    cli_arguments arguments;
-    if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
-
-    lathe_error error;
-    cli_model model = {0};
-    lathe_token *tokens = NULL;
-    size_t count = 0;
-    char *report = NULL;
-    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &flags, &error);
-    if (status == LATHE_OK && prompt)
-        status = tokenize_prompt(model.stored.path, prompt, &tokens, &count, &error);
-    if (status == LATHE_OK)
-        status = lathe_verify(model.stored.path, &model.options, tokens, count, &report, &error);
-    if (status == LATHE_OK) status = judge(report, json, &error);
-    lathe_free(report);
-    lathe_free(tokens);
-    cli_model_free(&model);
-    return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
+    return cli_model_command(syntax, argc, argv, verify, &settings);
 }

@@ -85,7 +85,12 @@ def test_help_and_version(lathe):
         ("run m --device tpu", "tpu"),
         ("run m --kv-type q3", "q3"),
         ("run m --raw --system s", "--system"),
+        ("run m --reasoning-effort most", 'low, medium or high, not "most"'),
+        ("convert m out.gguf --type q3", "--type"),
         ("bench m --batch 1,,8", "--batch"),
+        ("bench m --batch 1,0", "--batch"),
+        ("rm", "NAME..."),
+        ("serve" + " m" * 100, "at most"),
         ("perplexity m", "FILE"),
         ("list all", "all"),
     ],
@@ -93,6 +98,11 @@ def test_help_and_version(lathe):
 def test_wrong_usage(lathe, arguments, cause):
     message = one_line(lathe(*arguments.split(), status=2))
     assert cause in message and "--help" in message
+
+
+def test_a_script_saved_with_crlf(lathe, model):
+    assert "CRLF" in lathe("inspect", f"{model}\r", status=1).stderr
+    assert "CRLF" in lathe("inspect", model, "--json\r", status=2).stderr
 
 
 # ---- One answer ----
@@ -117,6 +127,7 @@ def test_prompt_piped_input_and_system(lathe, model, reply_to):
     assert answer(text) == answer(stdin=text) == answer(stdin="\ufeff" + text) == reply_to(text)
     assert answer("Why?", stdin="a\r\nb\n") == reply_to("a\r\nb\n\nWhy?") != reply_to("Why?")
     assert answer("Hi", "--system", "Be brief") == reply_to("Hi", system="Be brief")
+    assert answer("\ufeffHi", "--system", "\ufeffBe brief") == reply_to("Hi", system="Be brief")
     assert answer("--", "-1 + 2") == reply_to("-1 + 2")
     assert "empty" in one_line(lathe("run", model, status=2))
 
@@ -208,7 +219,8 @@ def test_a_chat_remembers_and_edits(model, reply_to):
         assert say(terminal, "\x1b[A") == [reply_to("Héllo 中", first, "Héllo 中")]  # Up
         say(terminal, "/clear")
         assert say(terminal, "\x1b[200~a\r\tb\x1b[201~") == [reply_to("a\n\tb")]  # a paste
-        say(terminal, "/clear")
+        assert "no command /claer" in say(terminal, "/claer")[0]
+        say(terminal, "/clear ")
         assert say(terminal, "one\\\rtwo") == [reply_to("one\ntwo")]
 
 

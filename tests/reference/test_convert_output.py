@@ -94,7 +94,7 @@ def test_a_folder_with_other_things_is_never_replaced(lathe, source, place):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["m.gguf", "--type", "q3"], 2, 'no type "q3"'),
+        (["m.gguf", "--type", "q3"], 2, 'or q4_0, not "q3"'),
         (["folder", "--type", "q8_0"], 2, "cannot hold q8_0"),
         (["m.gguf", "--portable"], 2, "only an .apr file"),
         (["m.safetensors"], 2, "name a folder"),
