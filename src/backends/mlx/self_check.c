@@ -36,22 +36,27 @@ static check_kind check_for(const op *o) {
     return is_unusual || o->kind == OP_EXPERTS ? CHECK_EXPERTS : CHECK_DENSE;
 }
 
+/* MLX chooses its recurrent kernel by these sizes, so a check holds for them alone. Never 0. */
+static uint64_t take_sizes(random_shape *shape, const delta_rule_op *rule) {
+    shape->key_heads = rule->key_heads;
+    shape->value_heads = rule->value_heads;
+    shape->key_size = rule->key_size;
+    shape->value_size = rule->value_size;
+    return (uint64_t)rule->key_heads << 48 ^ (uint64_t)rule->value_heads << 32 ^
+           (uint64_t)rule->key_size << 16 ^ (uint64_t)rule->value_size;
+}
+
 lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
                             lathe_error *error) {
-    static atomic_bool passed[KV_Q8 + 1][CHECK_KINDS];
+    static _Atomic uint64_t passed[KV_Q8 + 1][CHECK_KINDS]; /* the sizes that last did */
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
         check_kind kind = check_for(o);
-        if (passed[type][kind]) continue;
         self_check check = CHECKS[kind];
         check.shape.vocabulary = VOCABULARY;
-        if (kind == CHECK_RECURRENT) { /* MLX chooses its kernel by these sizes */
-            check.shape.key_heads = o->delta_rule.key_heads;
-            check.shape.value_heads = o->delta_rule.value_heads;
-            check.shape.key_size = o->delta_rule.key_size;
-            check.shape.value_size = o->delta_rule.value_size;
-        }
+        uint64_t sizes = kind == CHECK_RECURRENT ? take_sizes(&check.shape, &o->delta_rule) : 1;
+        if (passed[type][kind] == sizes) continue;
         TRY(self_check_against_reference(tested, &check, type, error));
-        passed[type][kind] = true;
+        passed[type][kind] = sizes;
     }
     return LATHE_OK;
 }
