@@ -15,6 +15,7 @@ FAMILIES = {
     "llama": Shape("llama", 2, 256, 4, 1, 128, 512, 512),
     "qwen2": Shape("qwen2", 2, 256, 6, 1, 128, 256, 512),
     "qwen3": Shape("qwen3", 2, 256, 4, 2, 64, 256, 512),
+    "phi3": Shape("phi3", 2, 192, 2, 2, 96, 256, 512),
     "mixtral": Shape("llama", 1, 256, 2, 1, 128, 256, 512, 4, 2),
     "qwen3-moe": Shape("qwen3moe", 1, 256, 2, 1, 128, 256, 512, 8, 2),
     "gemma3": Shape("gemma3", 6, 256, 2, 1, 256, 256, 512),
