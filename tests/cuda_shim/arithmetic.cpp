@@ -5,12 +5,11 @@
 
 #include "shim.h"
 
-int __dp4a(int a, int b, int sum) {
-#pragma GCC unroll 4
-    for (int shift = 0; shift < 32; shift += 8)
-        sum += (signed char)(a >> shift) * (signed char)(b >> shift);
-    return sum;
-}
+const std::vector<float> FLOAT_OF_HALF = [] {
+    std::vector<float> table(1 << 16);
+    for (size_t bits = 0; bits < table.size(); bits++) table[bits] = float_from_f16(bits);
+    return table;
+}();
 
 unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
     /* The instruction gives a selector's fourth bit a meaning that the function does not have. */
@@ -22,12 +21,6 @@ unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 }
 
 namespace nvcuda::wmma {
-
-static const std::vector<float> FLOAT_OF_HALF = [] {
-    std::vector<float> table(1 << 16);
-    for (size_t bits = 0; bits < table.size(); bits++) table[bits] = float_from_f16(bits);
-    return table;
-}();
 
 static unsigned first_row() { return threadIdx.x % 8 * 2; }
 static unsigned first_column() { return threadIdx.x % 32 / 8 * 4; }

@@ -55,14 +55,8 @@ std::vector<float> floats_of(const void *halves, cublasLtMatrixLayoutOpaque_t m,
 } // namespace
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
-    *handle = new cublasLtContext;
-    return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
-    shim_lock lock;
-    shim_finish_all_streams("cublasLtDestroy");
-    delete handle;
+    static cublasLtContext context;
+    *handle = &context;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -156,7 +150,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t how,
     { #name, reinterpret_cast < void *>(name) }
 static std::map<std::string, void *> symbols = {
     SYMBOL(cublasLtCreate),
-    SYMBOL(cublasLtDestroy),
     SYMBOL(cublasLtMatrixLayoutInit_internal),
     SYMBOL(cublasLtMatmulDescInit_internal),
     SYMBOL(cublasLtMatmulDescSetAttribute),

@@ -44,7 +44,6 @@ using cublasLtMatmulDesc_t = cublasLtMatmulDescOpaque_t *;
 using cublasLtMatmulPreference_t = cublasLtMatmulPreferenceOpaque_t *;
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle);
-cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle);
 cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t layout, size_t size,
                                                  cudaDataType type, uint64_t rows, uint64_t columns,
                                                  int64_t stride);

@@ -86,7 +86,6 @@ template <class T> T __ldcg(const T *address) { return *address; }
 inline unsigned __float_as_uint(float value) { return shim_bits_as<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return shim_bits_as<float>(bits); }
 inline int __float2int_rn(float value) { return value == value ? (int)lrintf(value) : 0; }
-int __dp4a(int a, int b, int sum);
 unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors);
 
 /* ---- The runtime ---- */
@@ -100,6 +99,7 @@ enum cudaError_t {
     cudaErrorNoKernelImageForDevice = 209,
     cudaErrorUnsupportedPtxVersion = 222,
     cudaErrorIllegalAddress = 700,
+    cudaErrorStreamCaptureInvalidated = 901,
     cudaErrorUnknown = 999,
 };
 enum cudaMemcpyKind {

@@ -12,12 +12,6 @@ namespace {
 
 constexpr unsigned WARP = 32;
 
-const std::vector<float> FLOAT_OF_HALF = [] {
-    std::vector<float> table(1 << 16);
-    for (size_t bits = 0; bits < table.size(); bits++) table[bits] = float_from_f16(bits);
-    return table;
-}();
-
 float half_in(unsigned pair, int index) { return FLOAT_OF_HALF[pair >> 16 * index & 0xffff]; }
 
 /* The last lane to arrive works for the whole warp. No other warp runs until all have left. */

@@ -99,6 +99,10 @@ static void refuse_in_capture(const char *call) {
     if (capturing) shim_fault("%s while capturing a graph", call);
 }
 
+/* What LATHE_SHIM_REFUSE_GRAPHS makes of every recording. */
+enum refusal { OUT_OF_MEMORY = 1, INVALIDATED };
+static bool graphs_are(refusal r) { return shim_setting("LATHE_SHIM_REFUSE_GRAPHS", 0) == r; }
+
 static void finish(cudaStream_t stream, size_t most = SIZE_MAX) {
     size_t count = std::min(most, stream->waiting.size());
     if (count == 0) return;
@@ -116,6 +120,7 @@ void shim_finish_all_streams(const char *call) {
 
 cudaError_t shim_enqueue(cudaStream_t stream, std::function<void()> work) {
     if (!streams.count(stream)) shim_fault("work for a stream that does not exist");
+    if (stream->capture && graphs_are(INVALIDATED)) return cudaErrorStreamCaptureInvalidated;
     (stream->capture ? stream->capture->work : stream->waiting).push_back(std::move(work));
     return stream->failure;
 }
@@ -250,12 +255,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     shim_lock lock;
     *graph = std::exchange(stream->capture, nullptr);
     capturing = false;
-    return stream->failure;
+    if (!*graph || !graphs_are(INVALIDATED)) return stream->failure;
+    delete std::exchange(*graph, nullptr);
+    return cudaErrorStreamCaptureInvalidated;
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph,
                                           unsigned long long) {
-    if (shim_setting("LATHE_SHIM_REFUSE_GRAPHS", 0)) return cudaErrorMemoryAllocation;
+    if (graphs_are(OUT_OF_MEMORY)) return cudaErrorMemoryAllocation;
     *out = new CUgraphExec_st{graph->work};
     return cudaSuccess;
 }

@@ -3,8 +3,12 @@
 
 #include <cuda_runtime.h>
 
+#include <vector>
+
 constexpr size_t SHIM_SHARED_UNASKED = 48 * 1024, SHIM_SHARED_LIMIT = 227 * 1024;
 constexpr unsigned SHIM_MAX_THREADS = 1024;
+
+extern const std::vector<float> FLOAT_OF_HALF; /* by its bits */
 
 /* Runs every thread of a launch. */
 void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread);

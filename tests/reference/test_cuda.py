@@ -204,9 +204,10 @@ def test_an_error_in_a_step_ends_the_reply_without_garbage(lathe, folder):
     assert len(cut.stdout) < len(whole)
 
 
-def test_steps_run_without_a_graph_that_does_not_fit(lathe, folder):
+@pytest.mark.parametrize("refusal", ["1", "2"], ids=["no-memory", "spoilt"])
+def test_steps_run_without_a_graph_that_cannot_be_made(lathe, folder, refusal):
     command = ["run", folder, "--device", "cuda", *GREEDY]
-    no_graphs = SHIM | {"LATHE_SHIM_REFUSE_GRAPHS": "1"}
+    no_graphs = SHIM | {"LATHE_SHIM_REFUSE_GRAPHS": refusal}
     assert lathe(*command, env=no_graphs).stdout == lathe(*command, env=SHIM).stdout
 
 

@@ -2,8 +2,8 @@
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 /* A toolkit may be installed without it. */
 #if __has_include(<cublasLt.h>)
@@ -12,7 +12,6 @@
 /* The descriptors live on the stack, through the calls behind the header's cublasLt...Init. */
 #define EACH_FUNCTION(DO)                     \
     DO(cublasLtCreate)                        \
-    DO(cublasLtDestroy)                       \
     DO(cublasLtMatrixLayoutInit_internal)     \
     DO(cublasLtMatmulDescInit_internal)       \
     DO(cublasLtMatmulDescSetAttribute)        \
@@ -27,24 +26,24 @@ struct cuda_blas {
     EACH_FUNCTION(DECLARE)
 };
 
-cuda_blas *cuda_blas_open(void) {
+static cuda_blas loaded;
+static bool has_started;
+
+static void start_library(void) {
     char file[32];
     snprintf(file, sizeof file, "libcublasLt.so.%d", CUBLAS_VER_MAJOR);
-    /* Never closed: its kernels stay registered with the driver. */
     void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
-    cuda_blas *blas = library ? static_cast<cuda_blas *>(malloc(sizeof *blas)) : NULL;
-    bool whole = blas;
+    bool whole = library;
 #define FIND(name) \
-    whole = whole && (blas->name = reinterpret_cast<decltype(&name)>(dlsym(library, #name)));
+    whole = whole && (loaded.name = reinterpret_cast<decltype(&name)>(dlsym(library, #name)));
     EACH_FUNCTION(FIND)
-    if (whole && blas->cublasLtCreate(&blas->handle) == CUBLAS_STATUS_SUCCESS) return blas;
-    free(blas);
-    return NULL;
+    has_started = whole && loaded.cublasLtCreate(&loaded.handle) == CUBLAS_STATUS_SUCCESS;
 }
 
-void cuda_blas_close(cuda_blas *blas) {
-    if (blas) blas->cublasLtDestroy(blas->handle);
-    free(blas);
+cuda_blas *cuda_blas_get(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_library);
+    return has_started ? &loaded : NULL;
 }
 
 /* cuBLAS keeps matrices by columns. So to it, this is out = transpose(weights) * inputs. */
@@ -94,8 +93,7 @@ bool cuda_blas_multiply(cuda_device *device, cuda_blas *blas, const cuda_blas_pr
 
 #else
 
-cuda_blas *cuda_blas_open(void) { return NULL; }
-void cuda_blas_close(cuda_blas *) {}
+cuda_blas *cuda_blas_get(void) { return NULL; }
 bool cuda_blas_multiply(cuda_device *, cuda_blas *, const cuda_blas_product *) { return false; }
 
 #endif

@@ -9,9 +9,10 @@ extern "C" {
 
 typedef struct cuda_blas cuda_blas;
 
-/* NULL, which is no failure, if the library is missing or does not start. */
-cuda_blas *cuda_blas_open(void);
-void cuda_blas_close(cuda_blas *blas);
+/* NULL, which is no failure, if the library is missing or does not start. All models share it, and
+ * it is never closed: that waits for the whole GPU, which is forbidden while any graph is recorded.
+ */
+cuda_blas *cuda_blas_get(void);
 
 /* out[token][row] = the sum over columns of inputs[token][column] * weights[row][column]. Every
  * pointer is aligned to 256 bytes. */

@@ -26,8 +26,8 @@ struct runner {
     recording *shapes; /* [shape_count]: the guessing shapes, then decoding by batch size */
     int32_t shape_count, most_recorded;
     int64_t steps;
-    /* [shape_count][task_count], at the first task of each run on the GPU. One that did not fit in
-     * memory stays NULL. */
+    /* [shape_count][task_count], at the first task of each run on the GPU. One that could not be
+     * made stays NULL. */
     cuda_graph **graphs;
     cuda_result *results; /* pinned, [max_outputs] */
     lathe_token *tokens;  /* [max_tokens], as the host needs them */

@@ -214,6 +214,13 @@ cuda_graph *cuda_record_end(cuda_device *device) {
     cudaGraphExec_t graph = NULL;
     /* The stream must leave capture mode even if a launch failed. */
     cudaError_t result = cudaStreamEndCapture(device->stream, &recording);
+    /* Another thread that waits for the whole GPU does this, and the launches after it fail too.
+     * A fault of their own comes back when they are run directly. */
+    if (result == cudaErrorStreamCaptureInvalidated) {
+        device->failure = cudaSuccess;
+        device->follows_kernel = false;
+        return NULL;
+    }
     QUEUE(device, "recording a graph", result);
     if (!device->failure) result = cudaGraphInstantiateWithFlags(&graph, recording, 0);
     if (recording) cudaGraphDestroy(recording);

@@ -62,7 +62,7 @@ void cuda_clear(cuda_device *device, void *memory, size_t bytes);
 
 /* Kernels queued between these two calls are recorded instead of run. */
 void cuda_record_begin(cuda_device *device);
-/* NULL, which is no failure, if the GPU has no memory left for the graph. */
+/* NULL, which is no failure, if the recording was spoilt or the GPU has no memory for it. */
 cuda_graph *cuda_record_end(cuda_device *device);
 void cuda_replay(cuda_device *device, cuda_graph *graph);
 void cuda_graph_free(cuda_graph *graph);

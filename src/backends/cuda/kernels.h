@@ -71,10 +71,10 @@ enum { CUDA_NO_GROUP_MIN = 4, CUDA_NO_GROUP_SCALE = 6 };
  * values     First, in cells of 16 bytes: floats, padded with zeros to whole chunks, or codes. Word
  *            w of a chunk's codes has columns 4w, 4w + 2, 4w + 1 and 4w + 3 in its bytes. Four low
  *            bits lie at bit 4 * (w / 4) of the bytes of word w % 4. Two, in cells of 8 bytes, lie
- *            at bit 2 * (w % 4) of word w / 4. Table indexes are nibbles, in the order of the
- * codes. high bits  Two, as above; or one, at bit w of the bytes of a single word. scales     A
- * block's scale, then that of its minimums if they have their own. groups     The small scales and
- * minimums of a chunk, or a block's zero point; or a 32-bit scale
+ *            at bit 2 * (w % 4) of word w / 4. Table indexes are nibbles, in the codes' order.
+ * high bits  Two, as above; or one, at bit w of the bytes of a single word.
+ * scales     A block's scale, then that of its minimums if they have their own.
+ * groups     The small scales and minimums of a chunk, or a block's zero point; or a 32-bit scale
  *            of minimums, which would make the other cell too wide.
  *
  * Each expert starts a new strip, and `rows` counts those of one. */

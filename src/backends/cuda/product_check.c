@@ -56,7 +56,7 @@ static lathe_status open_bench(bench *b, lathe_error *error) {
     b->space = (cuda_product_space){
         .staged = {s->codes, s->code_scales[0], s->floats, s->halves[0], s->factors},
         .split = {s->partials[0], s->arrivals, SPLIT_BLOCKS},
-        .blas = cuda_wants_blas(&b->device, INT32_MAX) ? cuda_blas_open() : NULL,
+        .blas = cuda_wants_blas(&b->device, INT32_MAX) ? cuda_blas_get() : NULL,
         .panel = s->panel[0]};
     random_maker maker = {0};
     for (int token = 0; token < MOST_TOKENS; token++)
@@ -140,7 +140,6 @@ lathe_status product_check_run(const plan *p, lathe_error *error) {
         passed[type] = status == LATHE_OK;
     }
     cuda_release(b->scratch);
-    cuda_blas_close(b->space.blas);
     cuda_close(&b->device);
     free(b);
     return status;

@@ -144,7 +144,7 @@ lathe_status resident_load(resident_plan *r, const plan *p, const runner_options
     *info = (runner_info){.threads = 1};
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);
     r->weights.device = &r->device;
-    if (cuda_wants_blas(&r->device, options->max_tokens)) r->products.blas = cuda_blas_open();
+    if (cuda_wants_blas(&r->device, options->max_tokens)) r->products.blas = cuda_blas_get();
     TRY(choose_placement(r, options, info, error));
     TRY(prepare_host(r, options, info, error));
 
@@ -168,7 +168,6 @@ void resident_free(resident_plan *r) {
     cuda_release(r->weights.region);
     cuda_release(r->caches);
     cuda_release_pinned(r->packet.host);
-    cuda_blas_close(r->products.blas);
     cuda_close(&r->device);
     fusion_free(&r->fused);
     free(r->arguments);
