@@ -1,6 +1,7 @@
 """The command on the CUDA back end, over the host shim; and the real plug-in without a driver."""
 
 import ctypes
+import importlib
 import json
 import os
 import re
@@ -108,6 +109,13 @@ def test_bench_replays_five_overlapping_kernels_a_layer_ahead_of_the_host(lathe,
     assert counts.kernels == 16 * (5 * model.config.num_hidden_layers + 5)
     assert counts.overlapping == counts.kernels - 16 * 2  # all but those behind an upload
     assert (counts.replays, counts.ahead) == (15, 12)
+
+
+def test_a_batch_takes_nine_kernels_a_layer(lathe, model, folder):
+    """Each product's input is staged by a kernel of its own, the head's too."""
+    counts = count_bench(lathe, folder, "--batch", 2)
+    steps = counts.replays + 1
+    assert counts.kernels == steps * (9 * model.config.num_hidden_layers + 6)
 
 
 def test_each_of_those_can_be_turned_off(lathe, folder):
@@ -224,6 +232,24 @@ def test_the_cache_shrinks_to_the_free_memory(lathe, tmp_path):
     assert lathe(*command, env=small_gpu).stdout
     failed = lathe(*command, "--context", 1_000_000, env=small_gpu, status=1)
     assert 100_000 < int(re.search(r"cache only (\d+) tokens", failed.stderr)[1]) < 230_000
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "most_mb"), [("qwen2.5-1.5b", 400), ("llama3-8b", 650)])
+def test_working_memory_leaves_the_driver_its_share(lathe, tmp_path, monkeypatch, name, most_mb):
+    """Of the 1 GB that is allowed beside weights and cache. Further layers would add none."""
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    synth = importlib.import_module("synth_gguf")
+    path = tmp_path / "model.gguf"
+    synth.write_file(str(path), name, synth.SHAPES[name]._replace(layers=2))
+    file_mb, reserve_mb = path.stat().st_size / 1e6, 2**28 / 1e6
+    full_gpu = SHIM | {"LATHE_SHIM_MEGABYTES": "330", "LATHE_SHIM_MULTIPROCESSORS": "132"}
+    command = ["inspect", path, "--plan", "--device", "cuda", "--cpu-experts", 0]
+    refused = lathe(*command, env=full_gpu, status=1)
+    path.unlink()
+    needs = re.search(r"needs (\d+) MB for weights and (\d+) MB", refused.stderr)
+    assert int(needs[1]) < 1.03 * file_mb
+    assert int(needs[2]) - reserve_mb < most_mb
 
 
 def test_a_head_size_without_a_kernel_is_named(lathe, tmp_path):

@@ -95,7 +95,7 @@ static void claim_staging(resident_plan *r, const task *t, int64_t each, int64_t
 }
 
 static void claim_panel(resident_plan *r, const task *t, const cuda_product *product) {
-    if (!r->products.blas || !cuda_wants_blas(&r->device, working_rows(&r->work, t))) return;
+    if (!r->products.blas || t->is_selected) return;
     for (int32_t i = 0; i < product->part_count; i++)
         r->products.panel = working_scratch(
             &r->work, SCRATCH_PANEL, 1, cuda_panel_bytes(&r->device, &product->parts[i].matrix));

@@ -35,6 +35,8 @@ static void describe_runs(const step_packet *packet, cuda_recurrence *recurrence
 static void launch_task(resident_plan *r, const task *t, task_arguments a, int32_t count) {
     cuda_device *device = &r->device;
     const step_packet *packet = &r->packet;
+    cuda_product_space space = r->products;
+    if (t->is_selected) space.blas = NULL; /* the logits lie where its panel would */
     switch (t->core->kind) {
     case OP_EMBED:
         a.embedding.rows = packet->rows;
@@ -43,11 +45,11 @@ static void launch_task(resident_plan *r, const task *t, task_arguments a, int32
         break;
     case OP_LINEAR:
         a.products[0].input.count = count;
-        cuda_multiply(device, a.products, &r->products);
+        cuda_multiply(device, a.products, &space);
         break;
     case OP_GATED_FFN:
         a.products[0].input.count = a.products[1].input.count = count;
-        cuda_feed_forward(device, &a.products[0], &a.products[1], &r->products);
+        cuda_feed_forward(device, &a.products[0], &a.products[1], &space);
         break;
     case OP_ROTARY:
         a.rotation.rows = packet->rows;
@@ -65,7 +67,7 @@ static void launch_task(resident_plan *r, const task *t, task_arguments a, int32
         break;
     default:
         a.experts.count = a.rowwise.count = count;
-        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &r->products);
+        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &space);
         if (t->core->kind == OP_SELECT) a.rowwise.pick = packet->picks;
         cuda_run_rowwise(device, &a.rowwise);
     }

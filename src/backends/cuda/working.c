@@ -28,17 +28,34 @@ static bool scales_in_place(const fused_plan *fused, int32_t task_index) {
     return core && core->kind == OP_SCALE && fused->values[core->inputs[0]].last_task == task_index;
 }
 
+/* The last task that may use the scratch which shares the logits' memory. */
+static int32_t last_layer_task(const fused_plan *fused) {
+    const task *t = &fused->tasks[fused->task_count - 1];
+    while (t->is_selected && t->core->kind != OP_GATED_FFN && t->core->kind != OP_EXPERTS) t--;
+    return (int32_t)(t - fused->tasks);
+}
+
+static int32_t buffer_for(working_memory *work, const fused_plan *fused, value_id value,
+                          size_t bytes) {
+    const plan *p = fused->plan;
+    int32_t task_index = fused->values[value].task;
+    if (scales_in_place(fused, task_index)) return work->buffer_of[p->ops[value].inputs[0]];
+    if (p->ops[value].width == p->ops[p->logits].width &&
+        work->buffers[SCRATCH_LOGITS].busy_until < task_index)
+        return SCRATCH_LOGITS;
+    return idle_buffer(work, task_index, bytes);
+}
+
 void working_place_values(working_memory *work, const fused_plan *fused) {
     memset(work->buffers, 0, work->buffer_count * sizeof *work->buffers);
     work->buffer_count = SCRATCH_KINDS;
+    work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused);
     for (value_id value = 0; value < fused->plan->op_count; value++) {
         const value_facts *facts = &fused->values[value];
         if (facts->is_absorbed || (facts->on_host && facts->last_task < 0)) continue;
         const op *o = &fused->plan->ops[value];
         size_t bytes = sizeof(float) * o->width * working_rows(work, &fused->tasks[facts->task]);
-        work->buffer_of[value] = scales_in_place(fused, facts->task)
-                                     ? work->buffer_of[o->inputs[0]]
-                                     : idle_buffer(work, facts->task, bytes);
+        work->buffer_of[value] = buffer_for(work, fused, value, bytes);
         working_buffer *buffer = &work->buffers[work->buffer_of[value]];
         if (bytes > buffer->bytes) buffer->bytes = bytes;
         buffer->busy_until = (int32_t)max64(facts->task, facts->last_task);
@@ -51,15 +68,34 @@ void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, si
     return buffer->memory;
 }
 
+/* Where a kind of scratch starts in the logits' memory. Each is aligned as an allocation is. */
+static int64_t place_in_logits(const working_memory *work, scratch_kind kind) {
+    int64_t start = 0;
+    for (scratch_kind i = 0; i < kind; i++) start += round_up((int64_t)work->buffers[i].bytes, 256);
+    return start;
+}
+
+/* Of a buffer from SCRATCH_LOGITS on. */
+static size_t allocated_bytes(const working_memory *work, int32_t index) {
+    int64_t least = index == SCRATCH_LOGITS ? place_in_logits(work, SCRATCH_LOGITS) : 0;
+    return max64((int64_t)work->buffers[index].bytes, least);
+}
+
 uint64_t working_bytes(const working_memory *work) {
     uint64_t bytes = 0;
-    for (int32_t i = 0; i < work->buffer_count; i++) bytes += work->buffers[i].bytes;
+    for (int32_t i = SCRATCH_LOGITS; i < work->buffer_count; i++) bytes += allocated_bytes(work, i);
     return bytes;
 }
 
 void working_allocate(working_memory *work, cuda_device *device) {
-    for (working_buffer *b = work->buffers; b < work->buffers + work->buffer_count; b++)
-        if (b->bytes) b->memory = cuda_allocate(device, b->bytes);
+    for (int32_t i = SCRATCH_LOGITS; i < work->buffer_count; i++) {
+        size_t bytes = allocated_bytes(work, i);
+        if (bytes) work->buffers[i].memory = cuda_allocate(device, bytes);
+    }
+    uint8_t *logits = work->buffers[SCRATCH_LOGITS].memory;
+    for (scratch_kind kind = 0; logits && kind < SCRATCH_LOGITS; kind++)
+        if (work->buffers[kind].bytes)
+            work->buffers[kind].memory = logits + place_in_logits(work, kind);
     static const scratch_kind start_at_zero[] = {SCRATCH_ARRIVALS, SCRATCH_RESULTS};
     for (size_t i = 0; i < COUNT_OF(start_at_zero); i++) {
         const working_buffer *b = &work->buffers[start_at_zero[i]];
@@ -79,7 +115,8 @@ lathe_status working_open(working_memory *work, const plan *p, const runner_opti
 }
 
 void working_free(working_memory *work) {
-    for (int32_t i = 0; i < work->buffer_count; i++) cuda_release(work->buffers[i].memory);
+    for (int32_t i = SCRATCH_LOGITS; i < work->buffer_count; i++)
+        cuda_release(work->buffers[i].memory);
     free(work->buffers);
     free(work->buffer_of);
 }

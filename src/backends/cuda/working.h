@@ -10,6 +10,9 @@ typedef enum scratch_kind {
     SCRATCH_GATES,
     SCRATCH_UPS,
     SCRATCH_INNER, /* query lines, the experts' outputs, or the delta rule's summaries */
+    SCRATCH_PANEL,
+    /* Those above are done with before the output head runs, so they lie end to end in this one. */
+    SCRATCH_LOGITS,
     SCRATCH_SHARES,
     SCRATCH_EXPERTS,
     SCRATCH_ORDER,
@@ -19,7 +22,6 @@ typedef enum scratch_kind {
     SCRATCH_FLOATS,
     SCRATCH_HALVES,
     SCRATCH_FACTORS,
-    SCRATCH_PANEL,
     SCRATCH_PARTIALS,
     SCRATCH_ARRIVALS,
     SCRATCH_PACKET,
