@@ -1,5 +1,4 @@
 /* A conversation to its prompt, as text or as ids. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -31,17 +30,17 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
     return status;
 }
 
+/* Encoding takes up to 40 bytes of memory for one of text, so a template may add only so much. */
 static lathe_status encode_prompt(const lathe_tokenizer *tokenizer, const jinja_output *prompt,
-                                  buffer *tokens, lathe_error *error) {
-    char *from_user = calloc(prompt->length + 1, 1);
-    if (!from_user) return FAIL_MEMORY(error);
-    for (size_t i = 0; i < prompt->user_span_count; i++) {
-        jinja_span span = prompt->user_spans[i];
-        memset(from_user + span.start, 1, span.end - span.start);
-    }
-    text_piece text = {.text = prompt->text, .length = prompt->length, .from_user = from_user};
+                                  size_t given_bytes, buffer *tokens, lathe_error *error) {
+    enum { MAX_GROWTH = 16 };
+    if (prompt->length > MAX_GROWTH * given_bytes + JINJA_MAX_SOURCE_BYTES)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "the chat template makes %zu bytes of a conversation of %zu; the limit is %d "
+                    "times as many, and %d MiB more",
+                    prompt->length, given_bytes, MAX_GROWTH, JINJA_MAX_SOURCE_BYTES >> 20);
+    text_piece text = {prompt->text, prompt->length, .from_user = prompt->from_user};
     lathe_status status = tokenizer_encode(tokenizer, text, LATHE_TOKENIZE_CONTROL, tokens, error);
-    free(from_user);
     tokenizer_ensure_start(tokenizer, tokens);
     return status;
 }
@@ -72,7 +71,8 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
             json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
     if (status == LATHE_OK) status = fit_thinking(&rendering, error);
     if (status == LATHE_OK) status = chat_render_messages(&rendering, &prompt, error);
-    if (status == LATHE_OK) status = encode_prompt(tokenizer, &prompt, &ids, error);
+    if (status == LATHE_OK)
+        status = encode_prompt(tokenizer, &prompt, strlen(variables), &ids, error);
     jinja_output_free(&prompt);
     chat_rendering_free(&rendering);
     return tokenizer_hand_over(status, &ids, tokens, count, error);

@@ -361,11 +361,6 @@ static lathe_status cut_at_begun_reply(jinja_output *output, lathe_error *error)
                     "the chat template leaves out the last message, so it cannot be continued");
     output->length = end -= length;
     output->text[end] = 0;
-    jinja_span *spans = output->user_spans;
-    size_t count = output->user_span_count;
-    while (count > 0 && spans[count - 1].start >= end) count--;
-    if (count > 0 && spans[count - 1].end > end) spans[count - 1].end = end;
-    output->user_span_count = count;
     return LATHE_OK;
 }
 

@@ -7,11 +7,11 @@
 #include <utf8proc.h>
 
 /* The offset of the first invalid byte, or `length`. */
-static inline size_t utf8_valid_length(const char *text, size_t length) {
+static inline size_t utf8_valid_length(const char *string, size_t length) {
     size_t at = 0;
     while (at < length) {
         int32_t character;
-        const uint8_t *bytes = (const uint8_t *)text + at;
+        const uint8_t *bytes = (const uint8_t *)string + at;
         ptrdiff_t size = *bytes < 0x80 ? 1 : utf8proc_iterate(bytes, length - at, &character);
         if (size < 0) break;
         at += (size_t)size;
@@ -26,17 +26,17 @@ static inline size_t utf8_length(char first_byte) {
     return byte < 0xC0 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
 }
 
-static inline int32_t utf8_character(const char *text) {
-    size_t length = utf8_length(text[0]);
-    if (length == 1) return (uint8_t)text[0];
-    int32_t character = text[0] & (0x7F >> length);
-    for (size_t i = 1; i < length; i++) character = character << 6 | (text[i] & 0x3F);
+static inline int32_t utf8_character(const char *string) {
+    size_t length = utf8_length(string[0]);
+    if (length == 1) return (uint8_t)string[0];
+    int32_t character = string[0] & (0x7F >> length);
+    for (size_t i = 1; i < length; i++) character = character << 6 | (string[i] & 0x3F);
     return character;
 }
 
 /* The start of the character that ends at `offset`, which is above zero. */
-static inline size_t utf8_previous(const char *text, size_t offset) {
+static inline size_t utf8_previous(const char *string, size_t offset) {
     do offset--;
-    while (offset > 0 && utf8_is_continuation(text[offset]));
+    while (offset > 0 && utf8_is_continuation(string[offset]));
     return offset;
 }

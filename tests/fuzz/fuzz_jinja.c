@@ -23,12 +23,7 @@ static void render(const jinja_template *compiled, const char *variables) {
     lathe_status status = jinja_render(compiled, parsed, NULL, &(jinja_budget){0}, &output, &error);
     if (fuzz_succeeded(status, &error)) {
         REQUIRE(fuzz_is_utf8(output.text, output.length));
-        size_t end = 0;
-        for (size_t i = 0; i < output.user_span_count; i++) {
-            jinja_span span = output.user_spans[i];
-            REQUIRE((!i || span.start > end) && span.end > span.start && span.end <= output.length);
-            end = span.end;
-        }
+        for (size_t i = 0; i < output.length; i++) REQUIRE((uint8_t)output.from_user[i] <= 1);
     }
     jinja_output_free(&output);
     json_object_put(parsed);

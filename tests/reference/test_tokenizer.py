@@ -375,3 +375,12 @@ def test_a_qwen_gguf_from_before_split_patterns_were_named(tmp_path):
     path = write_gguf(tmp_path / "old.gguf", family="qwen2", **gguf_keys(reference, None))
     text = "It'S 12345:\n\n\n    (self) => e\u0301;\n"
     assert LatheTokenizer(path).encode(text) == reference.encode(text, add_special_tokens=False).ids
+
+
+def test_a_template_cannot_make_a_huge_prompt_of_a_short_chat(tmp_path):
+    template = "{{ messages[0].content * 5000 }}"
+    folder = write_folder(tmp_path, byte_level_tokenizer("qwen2"), chat_template=template)
+    ours = LatheTokenizer(folder)
+    assert ours.decode(ours.chat([{"role": "user", "content": "a "}])) == "a " * 5000
+    with pytest.raises(LatheError, match=r"makes 5000000 bytes.*16 times"):
+        ours.chat([{"role": "user", "content": "a " * 500}])

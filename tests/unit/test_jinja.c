@@ -42,14 +42,14 @@ static void assert_renders(const char *source, const char *expected) {
     lathe_error error;
     if (render(source, &output, &error) != LATHE_OK) fail_msg("%s: %s", source, error.message);
     buffer marked = {0};
-    size_t at = 0;
-    for (size_t i = 0; i < output.user_span_count; i++) {
-        jinja_span span = output.user_spans[i];
-        buffer_printf(&marked, "%.*s«%.*s»", (int)(span.start - at), output.text + at,
-                      (int)(span.end - span.start), output.text + span.start);
-        at = span.end;
+    buffer_append_string(&marked, "");
+    bool is_open = false;
+    for (size_t i = 0; i <= output.length; i++) {
+        bool is_users = i < output.length && output.from_user[i];
+        if (is_users != is_open) buffer_append_string(&marked, is_users ? "«" : "»");
+        is_open = is_users;
+        buffer_append(&marked, output.text + i, i < output.length);
     }
-    buffer_append(&marked, output.text + at, output.length - at);
     assert_string_equal(marked.data, expected);
     buffer_free(&marked);
     jinja_output_free(&output);
@@ -165,6 +165,52 @@ static void size_and_work_are_bounded(void **state) {
                  LATHE_ERROR_ARGUMENT, "500000000 steps");
 }
 
+static int64_t steps_of(const char *setup, const char *work) {
+    buffer source = {0};
+    buffer_printf(&source, "%s%s", setup, work);
+    jinja_template *compiled;
+    assert_int_equal(jinja_compile(source.data, source.length, &compiled, NULL), LATHE_OK);
+    json_object *variables = json_tokener_parse(VARIABLES);
+    jinja_budget budget = {0};
+    jinja_output output;
+    lathe_error error;
+    if (jinja_render(compiled, variables, TRUSTED, &budget, &output, &error) != LATHE_OK)
+        fail_msg("%.80s: %s", work, error.message);
+    jinja_output_free(&output);
+    json_object_put(variables);
+    jinja_free(compiled);
+    buffer_free(&source);
+    return budget.steps;
+}
+
+static void assert_charged(const char *setup, const char *work, int64_t fewest) {
+    int64_t steps = steps_of(setup, work) - steps_of(setup, "");
+    if (steps < fewest) fail_msg("%.80s takes only %d steps", work, (int)steps);
+}
+
+/* Work that is not charged could be repeated for hours within the limit on steps. */
+static void work_that_writes_little_is_charged(void **state) {
+    (void)state;
+    assert_charged("{% set f = '%' ~ '-' * 16000 ~ 'd' %}", "{{ f % 1 }}", 1000);
+    assert_charged("{% set f = '%.' ~ '0' * 16000 ~ 'd' %}", "{{ f % 1 }}", 1000);
+    assert_charged("{% set f = '%z' * 8000 %}", "{{ strftime_now(f) }}", 1000);
+    assert_charged("{% set s = '\\t' * 16000 %}", "{{ s.expandtabs(0) }}", 1000);
+    assert_charged("{% set d = dict.fromkeys(range(1000)) %}", "{{ d | xmlattr }}", 1000);
+    assert_charged("", "{% set x = 1e308 % 1e-307 %}", 300);
+    assert_charged("", "{% set x = 1e308 | round(300) %}", 300);
+
+    buffer setup = {0}, work = {0};
+    buffer_printf(&setup, "{%% set a%064000d = 1 %%}", 0);
+    buffer_printf(&work, "{{ a%064000d }}", 1);
+    assert_charged(setup.data, work.data, 1000);
+    buffer_truncate(&work, 0);
+    for (int i = 0; i < 1000; i++) buffer_append_string(&work, i ? ", ()" : "{% set ()");
+    buffer_append_string(&work, " = rows %}");
+    assert_charged("{% set rows = [()] * 1000 %}", work.data, 1000);
+    buffer_free(&setup);
+    buffer_free(&work);
+}
+
 /* Each would pass the limit on memory if it kept every value that it made. */
 static void long_conversations_cost_their_length(void **state) {
     (void)state;
@@ -224,6 +270,7 @@ int main(void) {
         cmocka_unit_test(cut_templates_render_or_fail_cleanly),
         cmocka_unit_test(depth_is_bounded),
         cmocka_unit_test(size_and_work_are_bounded),
+        cmocka_unit_test(work_that_writes_little_is_charged),
         cmocka_unit_test(long_conversations_cost_their_length),
         cmocka_unit_test(threads_share_a_template),
     };

@@ -122,6 +122,7 @@ static value raise_exception(context *c, const call *a) {
 
 static value strftime_now(context *c, const call *a) {
     text pattern = jinja_require_string(c, a->parameters[0]);
+    jinja_spend(c, 32 + (int64_t)pattern.length);
     struct timespec now;
     struct tm local;
     clock_gettime(CLOCK_REALTIME, &now);

@@ -52,17 +52,17 @@ void jinja_enter(context *c) {
 static void check_memory(context *c, size_t count, size_t size) {
     size_t added, total;
     if (__builtin_mul_overflow(count, size, &added) ||
-        __builtin_add_overflow(added, c->allocated_bytes + 2 * c->bytes.length, &total) ||
+        __builtin_add_overflow(added, c->allocated_bytes, &total) ||
         total > JINJA_MAX_MEMORY_BYTES) {
         c->has_overrun = true;
         jinja_fail(c, "the template needs more than its limit of %d MiB of memory",
                    JINJA_MAX_MEMORY_BYTES >> 20);
     }
-    jinja_spend_bytes(c, added / 4);
 }
 
 void *jinja_allocate(context *c, size_t count, size_t size) {
     check_memory(c, count, size);
+    jinja_spend_bytes(c, count * size / 4);
     size_t total = sizeof(allocation) + count * size;
     allocation *added = calloc(1, total);
     if (!added) fail_memory(c);
@@ -127,7 +127,13 @@ char *jinja_place(context *c, run left, run right, size_t planes, room **chosen)
 
 /* Adds `length` bytes of one origin to the text being written, and returns them unset. */
 static char *extend(context *c, size_t length, uint8_t origin) {
-    check_memory(c, length, 2);
+    size_t spare = c->longest_text - c->bytes.length;
+    if (length > spare) {
+        check_memory(c, length - spare, 2);
+        c->longest_text += length - spare;
+        c->allocated_bytes += 2 * (length - spare);
+    }
+    jinja_spend_bytes(c, length / 2);
     char *bytes = buffer_extend(&c->bytes, length);
     uint8_t *origins = buffer_extend(&c->origins, length);
     if (!bytes || !origins) fail_memory(c);
@@ -165,6 +171,7 @@ void jinja_printf(context *c, uint8_t origin, const char *format, ...) {
     va_start(arguments, format);
     size_t length = (size_t)vsnprintf(NULL, 0, format, arguments);
     va_end(arguments);
+    jinja_spend(c, 4 + (int64_t)length); /* digits are slow to work out */
     char *bytes = extend(c, length, origin);
     va_start(arguments, format);
     vsnprintf(bytes, length + 1, format, arguments);

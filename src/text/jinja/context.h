@@ -44,6 +44,7 @@ typedef struct context {
 
     /* The output, and above it the strings under construction, innermost last. */
     buffer bytes, origins;
+    size_t longest_text; /* that they have held; they never shrink, so it is in allocated_bytes */
 } context;
 
 _Noreturn void jinja_fail(context *c, const char *format, ...)

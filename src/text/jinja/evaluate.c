@@ -1,14 +1,21 @@
 /* The values of expressions. */
 #include "text/jinja/interpreter.h"
 
+static const variable *find_variable(context *c, text name, const scope *s) {
+    int64_t work = 0; /* in quarters of a step */
+    const variable *v = NULL;
+    for (; s && !v; s = s->outer, work++)
+        for (v = s->newest; v; v = v->older) {
+            work += 1 + (v->name.length == name.length ? (int64_t)name.length / 16 : 0);
+            if (text_equal(v->name, name)) break;
+        }
+    jinja_spend(c, work / 4);
+    return v;
+}
+
 static value look_up(context *c, text name, const scope *s) {
-    for (; s; s = s->outer) {
-        int64_t passed = 0;
-        const variable *v = s->newest;
-        for (; v && !text_equal(v->name, name); v = v->older) passed++;
-        jinja_spend(c, passed / 4);
-        if (v) return v->value;
-    }
+    const variable *v = find_variable(c, name, s);
+    if (v) return v->value;
     const builtin *global = jinja_find_builtin(jinja_globals, name);
     if (!global) return value_undefined(name, NULL);
     return (value){.kind = VALUE_FUNCTION, .function = {.builtin = global}};

@@ -35,6 +35,7 @@ void jinja_assign(context *c, const node *target, value v, scope *s) {
         sequence items = jinja_iterate(c, v);
         int64_t used = 0;
         for (const node *part = target->items; part; part = part->next) {
+            jinja_spend(c, 1);
             if (used == items.length) jinja_fail(c, "not enough values to unpack");
             jinja_assign(c, part, sequence_item(items, used++), s);
         }

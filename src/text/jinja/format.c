@@ -21,6 +21,12 @@ typedef struct reader {
     size_t at;
 } reader;
 
+/* Pays for the whole pattern, since flags and zeros may run on without writing anything. */
+static reader start_reading(context *c, text pattern) {
+    jinja_spend(c, (int64_t)pattern.length);
+    return (reader){pattern, 0};
+}
+
 static char peek(const reader *r) { return r->at < r->source.length ? r->source.bytes[r->at] : 0; }
 static bool is_one_of(char byte, const char *choices) { return byte && strchr(choices, byte); }
 
@@ -29,10 +35,9 @@ static char accept_one_of(reader *r, const char *choices) {
     return r->source.bytes[r->at++];
 }
 
-static text read_until(context *c, reader *r, const char *stops) {
+static text read_until(reader *r, const char *stops) {
     size_t start = r->at;
     while (r->at < r->source.length && !is_one_of(peek(r), stops)) r->at++;
-    jinja_spend(c, (int64_t)(r->at - start) / 2 + 1);
     return text_part(r->source, start, r->at);
 }
 
@@ -185,7 +190,7 @@ static layout read_percent_layout(context *c, reader *r, cursor *arguments) {
 }
 
 static value read_named_argument(context *c, reader *r, value mapping) {
-    text key = read_until(c, r, ")");
+    text key = read_until(r, ")");
     if (!accept_one_of(r, ")") || mapping.kind != VALUE_DICT)
         jinja_fail(c, "%%(name) needs its closing bracket and a mapping");
     const value *found = jinja_dict_find(c, mapping.dict, value_string(key));
@@ -206,10 +211,10 @@ static void write_percent_field(context *c, const layout *l, value v, bool escap
 
 value jinja_format_percent(context *c, value pattern, value arguments) {
     cursor rest = {arguments.kind == VALUE_TUPLE ? arguments.list : sequence_of(&arguments, 1), 0};
-    reader r = {pattern.string, 0};
+    reader r = start_reading(c, pattern.string);
     size_t begin = jinja_begin(c);
     for (;;) {
-        jinja_write(c, read_until(c, &r, "%"));
+        jinja_write(c, read_until(&r, "%"));
         if (!accept_one_of(&r, "%")) break;
         if (accept_one_of(&r, "%")) {
             jinja_write(c, text_part(r.source, r.at - 1, r.at));
@@ -258,7 +263,7 @@ static layout read_brace_layout(context *c, text specification, bool for_number)
 
 /* An index if it is all digits, and otherwise a name. */
 static value read_key(context *c, reader *r, const char *stops) {
-    reader key = {read_until(c, r, stops), 0};
+    reader key = {read_until(r, stops), 0};
     int64_t index = read_count(c, &key);
     return key.at > 0 && key.at == key.source.length ? value_integer(index)
                                                      : value_string(key.source);
@@ -278,7 +283,7 @@ static value read_field(context *c, reader *r, cursor *positional, const dict *k
         v = *found;
     }
     for (char mark; (mark = accept_one_of(r, ".["));) {
-        v = mark == '.' ? jinja_attribute(c, v, read_until(c, r, ".[!:}"))
+        v = mark == '.' ? jinja_attribute(c, v, read_until(r, ".[!:}"))
                         : jinja_item(c, v, read_key(c, r, "]"));
         accept_one_of(r, "]");
     }
@@ -294,7 +299,7 @@ static void write_brace_field(context *c, reader *r, cursor *positional, const d
     value v = read_field(c, r, positional, keywords);
     size_t begin = jinja_begin(c);
     for (bool more = accept_one_of(r, ":"); more;) {
-        jinja_write(c, read_until(c, r, "{}"));
+        jinja_write(c, read_until(r, "{}"));
         more = accept_one_of(r, "{");
         if (more) write_brace_field(c, r, positional, keywords);
     }
@@ -312,10 +317,10 @@ static void write_brace_field(context *c, reader *r, cursor *positional, const d
 
 text jinja_format_braces(context *c, text pattern, sequence positional, const dict *keywords) {
     cursor arguments = {positional, 0};
-    reader r = {pattern, 0};
+    reader r = start_reading(c, pattern);
     size_t begin = jinja_begin(c);
     for (;;) {
-        jinja_write(c, read_until(c, &r, "{}"));
+        jinja_write(c, read_until(&r, "{}"));
         char brace = accept_one_of(&r, "{}");
         if (!brace) return jinja_end(c, begin);
         if (accept_one_of(&r, brace == '{' ? "{" : "}"))

@@ -3,12 +3,12 @@
 
 #include "base/error.h"
 #include "text/jinja/interpreter.h"
+#include "text/utf8.h"
 
 #include <inttypes.h>
 #include <json-c/json.h>
 #include <locale.h>
 #include <stdlib.h>
-#include <utf8proc.h>
 
 struct jinja_template {
     const node *first_statement;
@@ -42,15 +42,10 @@ typedef struct compilation {
 } compilation;
 
 static void check_encoding(context *c, text source) {
-    const uint8_t *bytes = (const uint8_t *)source.bytes;
-    for (size_t at = 0; at < source.length;) {
-        int32_t character;
-        ptrdiff_t size = utf8proc_iterate(bytes + at, (ptrdiff_t)(source.length - at), &character);
-        if (size < 0) jinja_fail(c, "byte 0x%02X is not UTF-8; save it as UTF-8", bytes[at]);
-        c->line += character == '\n';
-        at += (size_t)size;
-    }
-    c->line = 1;
+    size_t valid = utf8_valid_length(source.bytes, source.length);
+    if (valid == source.length) return;
+    for (size_t at = 0; at < valid; at++) c->line += source.bytes[at] == '\n';
+    jinja_fail(c, "byte 0x%02X is not UTF-8; save it as UTF-8", (uint8_t)source.bytes[valid]);
 }
 
 static void compile(context *c, void *job) {
@@ -188,21 +183,9 @@ static void render(context *c, void *job) {
 
 /* Moves the context's text into `output`. */
 static lathe_status take_output(context *c, jinja_output *output) {
-    buffer spans = {0};
-    for (size_t at = 0; at < c->origins.length; at++) {
-        if (c->origins.data[at] != ORIGIN_USER) continue;
-        jinja_span span = {.start = at};
-        while (at < c->origins.length && c->origins.data[at] == ORIGIN_USER) at++;
-        span.end = at;
-        buffer_append(&spans, &span, sizeof span);
-    }
-    if (spans.failed || !buffer_extend(&c->bytes, 0)) {
-        buffer_free(&spans);
-        return FAIL_MEMORY(c->error);
-    }
-    *output = (jinja_output){c->bytes.data, c->bytes.length, (jinja_span *)spans.data,
-                             spans.length / sizeof(jinja_span)};
-    c->bytes = (buffer){0};
+    if (!buffer_extend(&c->bytes, 0)) return FAIL_MEMORY(c->error);
+    *output = (jinja_output){c->bytes.data, c->bytes.length, c->origins.data};
+    c->bytes = c->origins = (buffer){0};
     return LATHE_OK;
 }
 
@@ -234,6 +217,6 @@ lathe_status jinja_render(const jinja_template *compiled, json_object *variables
 
 void jinja_output_free(jinja_output *output) {
     free(output->text);
-    free(output->user_spans);
+    free(output->from_user);
     *output = (jinja_output){0};
 }

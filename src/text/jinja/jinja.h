@@ -27,15 +27,10 @@ enum {
 /* Immutable: any number of threads may render one template at once. */
 typedef struct jinja_template jinja_template;
 
-typedef struct jinja_span {
-    size_t start, end; /* bytes [start, end) */
-} jinja_span;
-
 typedef struct jinja_output {
     char *text; /* from malloc; a zero byte follows it */
     size_t length;
-    jinja_span *user_spans; /* [user_span_count]: in order, none empty, none touching */
-    size_t user_span_count;
+    char *from_user; /* [length]: not zero where the user wrote the byte */
 } jinja_output;
 
 /* Shared by the renderings that one prompt takes, so that trying again cannot multiply the bounds:

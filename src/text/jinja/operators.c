@@ -2,6 +2,7 @@
 #include "text/jinja/value.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static _Noreturn void fail_overflow(context *c) {
     jinja_fail(c, "an integer does not fit in 64 bits");
@@ -47,6 +48,9 @@ static double float_arithmetic(context *c, operation op, double a, double b) {
     if (op == OP_POWER ? a == 0 && b < 0 : b == 0) jinja_fail(c, "division by zero");
     if (op == OP_POWER) return pow(a, b);
     if (op == OP_DIVIDE) return a / b;
+    int a_exponent = 0, b_exponent = 0;
+    if (isfinite(a) && isfinite(b)) frexp(a, &a_exponent), frexp(b, &b_exponent);
+    jinja_spend(c, abs(a_exponent - b_exponent) / 4); /* fmod divides a bit at a time */
     double remainder = fmod(a, b);
     if (remainder != 0 && (remainder < 0) != (b < 0)) remainder += b;
     return copysign(op == OP_MODULO ? remainder : round((a - remainder) / b),

@@ -167,6 +167,7 @@ static void write_json(context *c, value v, const json_style *style, int level);
 static void start_json_line(context *c, const json_style *style, int level) {
     if (!style->is_indented) return;
     write_mark(c, "\n");
+    if (style->indent.length == 0) return;
     for (int i = 0; i < level; i++) jinja_write_as(c, style->indent, ORIGIN_USER);
 }
 

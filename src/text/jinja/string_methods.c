@@ -206,6 +206,7 @@ static value zero_fill(context *c, const call *a) {
 static value expand_tabs(context *c, const call *a) {
     text t = a->subject.string;
     int64_t size = integer_or(c, a->parameters[0], 8), column = 0;
+    jinja_spend(c, (int64_t)t.length);
     size_t begin = jinja_begin(c);
     for (size_t at = 0; at < t.length;) {
         size_t start = at;

@@ -167,6 +167,7 @@ static value url_encode(context *c, const call *a) {
 
 static value xml_attributes(context *c, const call *a) {
     if (a->subject.kind != VALUE_DICT) jinja_fail(c, "'xmlattr' needs a mapping");
+    jinja_spend(c, a->subject.dict->count);
     bool needs_space = jinja_is_true(value_or(a->parameters[0], value_boolean(true)));
     size_t begin = jinja_begin(c);
     for (int64_t i = 0; i < a->subject.dict->count; i++) {

@@ -1,14 +1,13 @@
 #include "text/jinja/unicode.h"
 
 #include "base/common.h"
+#include "text/utf8.h"
 
 #include <utf8proc.h>
 
-static bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
-
 int32_t jinja_next_character(text t, size_t *at) {
     size_t start = (*at)++;
-    while (*at < t.length && is_continuation(t.bytes[*at])) ++*at;
+    while (*at < t.length && utf8_is_continuation(t.bytes[*at])) ++*at;
     int32_t character;
     utf8proc_ssize_t size = (utf8proc_ssize_t)(*at - start);
     bool is_whole = utf8proc_iterate((const uint8_t *)t.bytes + start, size, &character) == size;
@@ -16,16 +15,15 @@ int32_t jinja_next_character(text t, size_t *at) {
 }
 
 int32_t jinja_previous_character(text t, size_t *at) {
-    t.length = (*at)--;
-    while (*at > 0 && is_continuation(t.bytes[*at])) --*at;
-    size_t start = *at;
+    t.length = *at;
+    size_t start = *at = utf8_previous(t.bytes, *at);
     return jinja_next_character(t, &start);
 }
 
 int64_t jinja_character_count(context *c, text t) {
     jinja_spend_bytes(c, t.length);
     int64_t count = t.length > 0;
-    for (size_t i = 1; i < t.length; i++) count += !is_continuation(t.bytes[i]);
+    for (size_t i = 1; i < t.length; i++) count += !utf8_is_continuation(t.bytes[i]);
     return count;
 }
 
