@@ -229,6 +229,11 @@ def doubling(keyword):
     return {"$defs": definitions | {"60": {"required": ["a"]}}, "$ref": "#/$defs/0"}
 
 
+def every_name_against_every_form():
+    forms = [{"maxLength": n} for n in range(2000)]
+    return {"properties": {"a": {}, "x" * 200000: {}}, "propertyNames": {"anyOf": forms}}
+
+
 HOPELESS = [
     (False, "no value satisfies"),
     (closed(a={"$ref": "#"}), "no value satisfies"),
@@ -240,6 +245,7 @@ HOPELESS = [
     (doubling("allOf"), "too large"),
     (doubling("anyOf"), "too large"),
     (string(minLength=2**30), "too large"),
+    (every_name_against_every_form(), "too large"),
     ({"description": "x" * 2**20}, "the limit is 1048576"),
 ]
 
@@ -464,6 +470,28 @@ def test_masks_on_real_vocabularies_equal_their_twins(shared_data, name, count):
     for schema in [EDIT] if count == 1 else [EDIT, string(minLength=150, maxLength=200), *WRITTEN]:
         for seed in range(count):
             real.schema(schema).wander(random.Random(seed), limit=40, compare=True)
+
+
+def test_a_mask_that_would_walk_the_vocabulary_for_each_branch_is_refused(shared_data):
+    real = Vocabulary(shared_data / "vocab" / "ggml-vocab-gpt-2.gguf")
+
+    def opened(count):
+        branches = [string(pattern=f"^[^~]*~{n}$") for n in range(count)]
+        matcher = real.schema({"anyOf": branches})
+        assert matcher.accept_markup('"')
+        return matcher
+
+    few = opened(20)
+    assert list(few.allowed()) == list(few.allowed("grammar_matcher_mask_plain"))
+    with pytest.raises(LatheError, match="too ambiguous"):
+        opened(1000).allowed()
+
+
+def test_a_matcher_that_cannot_make_its_first_step_allows_nothing(vocabulary):
+    matcher = vocabulary.schema({"anyOf": [string(maxLength=n) for n in range(10000)]})
+    assert not matcher.accept_markup('"')
+    with pytest.raises(LatheError, match="too ambiguous"):
+        matcher.allowed()
 
 
 def test_a_first_token_loses_its_space(shared_data):

@@ -7,7 +7,6 @@
 typedef enum part_kind {
     PART_TEXT,
     PART_MARKUP,
-    PART_TOKEN,
     PART_UNTIL,
     PART_REGEX,
     PART_SPACE,
@@ -23,7 +22,6 @@ typedef struct part_record {
     part_kind kind;
     uint32_t content; /* the text, the schema's JSON, or `count` grammar_parts */
     uint32_t count;
-    lathe_token token;
     count_range times;
     uint32_t is_arguments, name, quote, before_key, after_key, after_value;
 } part_record;
@@ -68,10 +66,6 @@ grammar_part grammar_text(grammar_builder *builder, const char *text) {
 
 grammar_part grammar_markup(grammar_builder *builder, const char *markup) {
     return add_textual(builder, PART_MARKUP, markup);
-}
-
-grammar_part grammar_token(grammar_builder *builder, lathe_token token) {
-    return add_part(builder, (part_record){.kind = PART_TOKEN, .token = token});
 }
 
 grammar_part grammar_until(grammar_builder *builder, const char *markup) {
@@ -158,12 +152,6 @@ static rule_id translate_record(const translation *t, const part_record *record)
     switch (record->kind) {
     case PART_TEXT: return rule_word(c, compiler_text(c, text));
     case PART_MARKUP: return rule_word(c, compiler_markup(c, text));
-    case PART_TOKEN: {
-        char room[SPECIAL_BYTES];
-        span bytes = token_index_bytes(c->tokens, record->token, room);
-        if (bytes.length == 0) workspace_fail(c->w, "token %d cannot be written", record->token);
-        return rule_word(c, bytes);
-    }
     case PART_UNTIL:
         if (!text) return rule_text(c, compiler_any_text(c), ANY_COUNT, false);
         return SEQUENCE(c, rule_text(c, compiler_text_before(c, text), ANY_COUNT, false),

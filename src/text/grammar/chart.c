@@ -64,10 +64,10 @@ static bool open_call(chart *c, rule_id id) {
 
 /* `resumed` goes on when the rule has read something. The caller sees to the empty match. */
 static void call_rule(chart *c, rule_id id, item resumed) {
-    if (!open_call(c, id)) return;
+    if (c->is_overwhelmed || !open_call(c, id)) return;
     call *called = call_at(c, c->visits[id].call);
     for (uint32_t i = called->first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
-        c->work_left--;
+        chart_spend(c, 1);
         if (memcmp(&waiter_at(c, i)->resumed, &resumed, sizeof resumed) == 0) return; // NOLINT
     }
     waiter *added = append(c, &c->waiters, sizeof *added);
@@ -131,7 +131,7 @@ static bool advance_members(chart *c, const rule *r, item at) {
         open++;
         required += r->members.is_required[i];
     }
-    c->work_left -= r->count / 8;
+    chart_spend(c, r->count / 8);
     bool owes_separator = at.parent.position % 2;
     at.parent.position -= owes_separator;
     if (!owes_separator || rule_at(c, r->members.separator)->may_be_empty)
@@ -173,6 +173,8 @@ static void complete(chart *c, uint32_t index) {
     call_at(c, index)->completed_in = c->step;
     c->has_ended |= index == ROOT_CALL;
     for (uint32_t i = call_at(c, index)->first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
+        chart_spend(c, 1);
+        if (c->is_overwhelmed) return;
         item resumed = waiter_at(c, i)->resumed;
         if (advance(c, resumed)) complete(c, resumed.call);
     }
@@ -217,7 +219,7 @@ static void take_word_byte(chart *c, const span *words, item thread, uint8_t byt
 
 thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte) {
     uint32_t first = begin_step(c);
-    c->work_left -= set.count;
+    chart_spend(c, set.count);
     for (uint32_t i = 0; i < set.count; i++) {
         item thread = chart_threads(c, set)[i];
         const rule *r = rule_at(c, thread.rule);

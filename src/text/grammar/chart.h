@@ -61,6 +61,11 @@ static inline bool chart_is_out_of_memory(const chart *c) {
     return c->threads.failed || c->calls.failed || c->waiters.failed;
 }
 
+static inline void chart_spend(chart *c, int64_t work) {
+    c->work_left -= work;
+    if (c->work_left < 0) c->is_overwhelmed = true;
+}
+
 static inline item *chart_threads(const chart *c, thread_set set) {
     return (item *)c->threads.data + set.first;
 }

@@ -18,7 +18,8 @@ static count_range count_of(const shape *s, unsigned type) {
 
 /* ---- Strings and numbers ---- */
 
-bool text_form_has(const text_form *form, span text) {
+bool text_form_has(workspace *w, const text_form *form, span text) {
+    workspace_spend(w, 1 + (int64_t)text.length);
     if (form->is_listed) return span_list_has(form->words, text);
     int64_t length = 0;
     for (size_t i = 0; i < text.length; i++) length += !utf8_is_continuation(text.bytes[i]);
@@ -43,10 +44,8 @@ static text_form with_listed_values(schema_reader *r, const shape *s, unsigned t
         if (each->kind != CONDITION_LISTED || each->types != types) continue;
         span_list words = condition_words(r, each);
         uint32_t kept = 0;
-        for (uint32_t j = 0; j < words.count; j++) {
-            workspace_spend(r->w, (int64_t)words.items[j].length);
-            if (text_form_has(&form, words.items[j])) words.items[kept++] = words.items[j];
-        }
+        for (uint32_t j = 0; j < words.count; j++)
+            if (text_form_has(r->w, &form, words.items[j])) words.items[kept++] = words.items[j];
         words.count = kept;
         form.words = words;
         form.is_listed = true;

@@ -29,8 +29,6 @@ grammar_part grammar_text(grammar_builder *builder, const char *text);
 /* A template's own text: the spelling of a control token in it stands for that token. So one
  * description serves whether or not the vocabulary has a token for "[TOOL_CALLS]". */
 grammar_part grammar_markup(grammar_builder *builder, const char *markup);
-/* A control or stop token; any other token stands for its text. */
-grammar_part grammar_token(grammar_builder *builder, lathe_token token);
 /* Any text, up to and including the first `markup`. With NULL, any text at all. */
 grammar_part grammar_until(grammar_builder *builder, const char *markup);
 /* Text that the whole of `pattern` matches. */

@@ -13,10 +13,20 @@ typedef struct trie_walk {
     uint32_t *allowed;
 } trie_walk;
 
+/* Each thread of text has to try every byte. */
+static byte_set next_bytes(chart *c, thread_set set) {
+    enum { WORK_FOR_TEXT = 64 };
+    for (uint32_t i = 0; i < set.count; i++)
+        if (c->grammar->rules[chart_threads(c, set)[i].rule].kind == RULE_TEXT)
+            chart_spend(c, WORK_FOR_TEXT);
+    return chart_next_bytes(c, set);
+}
+
 static void walk_beneath(const trie_walk *walk, uint32_t node, thread_set set);
 
 /* Takes the node's own byte first. */
 static void walk_into(const trie_walk *walk, uint32_t node, thread_set set) {
+    if (walk->chart->is_overwhelmed) return;
     chart_mark mark = chart_here(walk->chart);
     thread_set next = chart_take_byte(walk->chart, set, walk->trie->nodes[node].byte);
     if (thread_set_is_live(next)) token_trie_allow(walk->trie, node, walk->allowed);
@@ -29,7 +39,7 @@ static void walk_beneath(const trie_walk *walk, uint32_t node, thread_set set) {
     const trie_node *nodes = walk->trie->nodes;
     uint32_t end = nodes[node].end;
     byte_set bytes = {{UINT64_MAX, UINT64_MAX, UINT64_MAX, UINT64_MAX}};
-    if (end - node >= NODES_WORTH_A_LIST) bytes = chart_next_bytes(walk->chart, set);
+    if (end - node >= NODES_WORTH_A_LIST) bytes = next_bytes(walk->chart, set);
     for (uint32_t child = node + 1; child < end; child = nodes[child].end)
         if (byte_set_has(&bytes, nodes[child].byte)) walk_into(walk, child, set);
 }
@@ -43,9 +53,9 @@ static void add_mask(uint32_t *restrict sum, const uint32_t *restrict added, siz
 
 static bool add_text_thread(const grammar *compiled, chart *c, item thread, uint32_t *allowed) {
     thread_set after = chart_after_call(c, thread.call);
-    byte_set follow = chart_next_bytes(c, after);
-    text_tokens *found =
-        text_tokens_find(compiled, &compiled->rules.rules[thread.rule].text, thread.text, &follow);
+    byte_set follow = next_bytes(c, after);
+    text_tokens *found = text_tokens_find(compiled, &compiled->rules.rules[thread.rule].text,
+                                          thread.text, &follow, c);
     if (!found) return false;
     add_mask(allowed, found->inside, compiled->tokens->mask_words);
     walk_beneath(&(trie_walk){c, &found->tails, allowed}, 0, after);
@@ -81,7 +91,7 @@ bool mask_fill(const grammar *compiled, chart *c, thread_set set, bool drops_spa
     for (uint32_t i = 0; i < set.count && has_memory && !c->is_overwhelmed; i++) {
         item thread = chart_threads(c, set)[i];
         if (compiled->rules.rules[thread.rule].kind != RULE_TEXT) continue;
-        c->work_left -= (int64_t)tokens->mask_words;
+        chart_spend(c, (int64_t)tokens->mask_words);
         has_memory = add_text_thread(compiled, c, thread, allowed);
         chart_go_back(c, mark);
     }

@@ -21,6 +21,7 @@ struct grammar_matcher {
     chart chart;
     position now;
     buffer history; /* position: the one before each accepted token */
+    bool is_lost;   /* its very first step was overwhelmed */
 };
 
 static grammar_matcher *new_matcher(grammar *compiled) {
@@ -33,13 +34,14 @@ static grammar_matcher *new_matcher(grammar *compiled) {
 
 grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
     grammar_matcher *matcher = new_matcher(compiled);
-    /* The work of the first step is bounded by the grammar's size. */
-    if (!matcher || !chart_start(&matcher->chart, &compiled->rules, INT64_MAX, &matcher->now.set)) {
+    if (!matcher ||
+        !chart_start(&matcher->chart, &compiled->rules, WORK_FOR_TOKEN, &matcher->now.set)) {
         grammar_matcher_free(matcher);
         return NULL;
     }
     matcher->now.mark = chart_here(&matcher->chart);
     matcher->now.drops_space = drop_leading_space;
+    matcher->is_lost = matcher->chart.is_overwhelmed;
     return matcher;
 }
 
@@ -47,6 +49,7 @@ grammar_matcher *grammar_matcher_copy(const grammar_matcher *matcher) {
     grammar_matcher *copy = new_matcher(matcher->compiled);
     if (!copy) return NULL;
     copy->now = matcher->now;
+    copy->is_lost = matcher->is_lost;
     buffer_append(&copy->history, matcher->history.data, matcher->history.length);
     if (chart_copy(&copy->chart, &matcher->chart) && !copy->history.failed) return copy;
     grammar_matcher_free(copy);
@@ -63,9 +66,9 @@ void grammar_matcher_free(grammar_matcher *matcher) {
 
 /* ---- Tokens ---- */
 
-static void allow_work(chart *c) {
-    c->work_left = WORK_FOR_TOKEN;
-    c->is_overwhelmed = false;
+static void allow_work(grammar_matcher *matcher) {
+    matcher->chart.work_left = WORK_FOR_TOKEN;
+    matcher->chart.is_overwhelmed = matcher->is_lost;
 }
 
 static thread_set take_bytes(chart *c, thread_set set, span bytes) {
@@ -103,13 +106,13 @@ static bool move_to(grammar_matcher *matcher, position next) {
 }
 
 bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token) {
-    allow_work(&matcher->chart);
+    allow_work(matcher);
     return move_to(matcher, after_token(matcher, token));
 }
 
 bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup, size_t length) {
     if (length > 0 && memchr(markup, SPECIAL_MARK, length)) return false;
-    allow_work(&matcher->chart);
+    allow_work(matcher);
     position next = matcher->now;
     char room[SPECIAL_BYTES];
     for (span left = {markup, length}; left.length > 0 && thread_set_is_live(next.set);) {
@@ -159,7 +162,7 @@ static lathe_status check_mask(const grammar_matcher *matcher, const uint32_t *a
 }
 
 lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, lathe_error *error) {
-    allow_work(&matcher->chart);
+    allow_work(matcher);
     if (!mask_fill(matcher->compiled, &matcher->chart, matcher->now.set, matcher->now.drops_space,
                    allowed))
         return FAIL_MEMORY(error);
@@ -171,7 +174,7 @@ lathe_status grammar_matcher_mask_plain(grammar_matcher *matcher, uint32_t *allo
     const token_index *tokens = matcher->compiled->tokens;
     memset(allowed, 0, tokens->mask_words * sizeof *allowed);
     for (lathe_token token = 0; token < tokens->token_count; token++) {
-        allow_work(&matcher->chart);
+        allow_work(matcher);
         if (thread_set_is_live(after_token(matcher, token).set)) mask_allow(allowed, token);
         chart_go_back(&matcher->chart, matcher->now.mark);
         if (matcher->chart.is_overwhelmed) break;

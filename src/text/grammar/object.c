@@ -53,7 +53,7 @@ static span write_key(const object_writer *o, span name) {
 static rule_id write_named_member(const object_writer *o, const member_form *member) {
     bool is_allowed = false;
     for (uint32_t i = 0; i < o->names.count && !is_allowed; i++)
-        is_allowed = text_form_has(&o->names.items[i], member->name);
+        is_allowed = text_form_has(o->r->w, &o->names.items[i], member->name);
     if (!is_allowed) return RULE_NOTHING;
     return write_member(o, rule_word(o->out->c, write_key(o, member->name)), member->value);
 }

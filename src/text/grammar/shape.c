@@ -152,12 +152,13 @@ static tag_list find_tags(schema_reader *r, partial_shape p) {
 }
 
 static bool tags_conflict(workspace *w, const tag *a, const tag *b) {
-    workspace_spend(w, 2);
+    workspace_spend(w, 2 + (a->member ? (int64_t)a->member->length / 64 : 0));
     if (a->member && b->member ? !span_equals(*a->member, *b->member) : a->member != b->member)
         return false;
-    workspace_spend(w, 4 * (int64_t)a->words.count);
-    for (uint32_t i = 0; i < a->words.count; i++)
+    for (uint32_t i = 0; i < a->words.count; i++) {
+        workspace_spend(w, 4 + (int64_t)a->words.items[i].length / 64);
         if (span_list_has(b->words, a->words.items[i])) return false;
+    }
     return true;
 }
 

@@ -25,7 +25,7 @@ typedef struct text_form {
 
 text_form form_of_string(schema_reader *r, const shape *s);
 text_form form_of_number(schema_reader *r, const shape *s);
-bool text_form_has(const text_form *form, span text);
+bool text_form_has(workspace *w, const text_form *form, span text);
 
 typedef struct array_form {
     count_range count;

@@ -13,6 +13,7 @@ typedef struct survey {
     const byte_set *follow;
     text_tokens *found;
     buffer tails; /* spelled_token */
+    int64_t nodes_tried;
 } survey;
 
 /* The text may end just before `node`, after `depth` bytes. */
@@ -38,6 +39,7 @@ static void walk(survey *s, uint32_t node, text_cursor at, size_t depth) {
     bool may_end = depth > 0 && text_is_complete(s->text, at);
     for (uint32_t child = node + 1, end = nodes[node].end; child < end; child = nodes[child].end) {
         uint8_t byte = nodes[child].byte;
+        s->nodes_tried++;
         if (may_end && byte_set_has(s->follow, byte)) note_exit(s, child, depth);
         text_cursor next = at;
         if (!text_take_byte(s->text, &next, byte)) continue;
@@ -75,14 +77,14 @@ static void destroy(stored *object) {
 /* Where a bound on length only cuts off the longer plain tokens, they are those of the same text
  * with no bound. False if that is not so, or if out of memory. */
 static bool cut_from_unbounded(const grammar *compiled, const text_rule *text, text_cursor at,
-                               const byte_set *follow, uint32_t *inside) {
+                               const byte_set *follow, chart *payer, uint32_t *inside) {
     if (at.phase != 0 || text_has_room(text, at, compiled->tokens->longest)) return false;
     if (text->language->farthest > 0 && !text_has_room(text, at, PLAIN_MAX_CHARACTERS))
         return false;
     text_rule unbounded = *text;
     unbounded.length.max = UNLIMITED;
     text_cursor same = {.state = at.state, .count = (int32_t)min64(at.count, text->length.min)};
-    text_tokens *whole = text_tokens_find(compiled, &unbounded, same, follow);
+    text_tokens *whole = text_tokens_find(compiled, &unbounded, same, follow, payer);
     if (!whole) return false;
     size_t words = compiled->tokens->mask_words;
     const uint32_t *fitting =
@@ -94,26 +96,28 @@ static bool cut_from_unbounded(const grammar *compiled, const text_rule *text, t
 
 /* Fills in the plain tokens, which are most of them, if that needs no walk. */
 static bool settle_plain_tokens(const grammar *compiled, const text_rule *text, text_cursor at,
-                                const byte_set *follow, uint32_t *inside) {
+                                const byte_set *follow, chart *payer, uint32_t *inside) {
     if (has_plain_byte(follow)) return false;
     int taken = plain_characters_taken(text, at);
-    if (taken == MIXED_FATES) return cut_from_unbounded(compiled, text, at, follow, inside);
+    if (taken == MIXED_FATES) return cut_from_unbounded(compiled, text, at, follow, payer, inside);
     size_t words = compiled->tokens->mask_words;
     memcpy(inside, compiled->tokens->plain + taken * words, words * sizeof *inside);
     return true;
 }
 
 static text_tokens *make(const grammar *compiled, const text_rule *text, text_cursor at,
-                         const byte_set *follow) {
+                         const byte_set *follow, chart *payer) {
     const token_index *tokens = compiled->tokens;
     size_t mask_bytes = tokens->mask_words * sizeof(uint32_t);
     text_tokens *found = calloc(1, sizeof *found + mask_bytes);
     if (!found) return NULL;
-    bool is_plain_settled = settle_plain_tokens(compiled, text, at, follow, found->inside);
+    bool is_plain_settled = settle_plain_tokens(compiled, text, at, follow, payer, found->inside);
     found->trie = is_plain_settled ? &tokens->not_plain : &tokens->all;
 
     survey s = {.tokens = tokens, .text = text, .follow = follow, .found = found};
     walk(&s, 0, at, 0);
+    /* At a discount, since later masks share the result. */
+    chart_spend(payer, s.nodes_tried / 4 + 4 * (int64_t)(s.tails.length / sizeof(spelled_token)));
     bool is_whole = !s.tails.failed && !found->branches.failed &&
                     token_trie_build(&found->tails, (spelled_token *)s.tails.data,
                                      s.tails.length / sizeof(spelled_token));
@@ -139,7 +143,7 @@ typedef struct text_key {
 } text_key;
 
 text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, text_cursor at,
-                              const byte_set *follow) {
+                              const byte_set *follow, chart *payer) {
     const automaton *language = text->language;
     int32_t longest = compiled->tokens->longest;
     text_key key = {
@@ -157,7 +161,7 @@ text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, te
     span bytes = {(const char *)&key, sizeof key};
     text_tokens *found = (text_tokens *)lru_find(compiled->lru, bytes);
     if (found) return found;
-    found = make(compiled, text, at, follow);
+    found = make(compiled, text, at, follow, payer);
     if (found) lru_add(compiled->lru, bytes, &found->shared);
     return found;
 }

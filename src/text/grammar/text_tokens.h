@@ -16,7 +16,7 @@ typedef struct text_tokens {
     uint32_t inside[]; /* [mask_words]: the tokens that the text takes whole */
 } text_tokens;
 
-/* `follow` has the bytes that may come after the text. The caller releases `shared`. NULL if out of
- * memory. */
+/* `follow` has the bytes that may come after the text. A walk, if one is needed, is charged to
+ * `payer`. The caller releases `shared`. NULL if out of memory. */
 text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, text_cursor at,
-                              const byte_set *follow);
+                              const byte_set *follow, chart *payer);
