@@ -102,6 +102,12 @@ static const added_token *longest_at(const added_tokens *set, text_piece piece, 
     return longest;
 }
 
+const added_token *added_tokens_get(const added_tokens *set, const char *text, size_t length) {
+    const added_token *entry =
+        longest_at(set, (text_piece){.text = text, .length = length}, 0, true);
+    return entry && entry->length == length ? entry : NULL;
+}
+
 added_match added_tokens_find(const added_tokens *set, text_piece piece, size_t offset,
                               bool match_control) {
     const char *text = piece.text;

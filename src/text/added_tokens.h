@@ -24,6 +24,9 @@ lathe_status added_tokens_add(added_tokens *set, added_token entry, const char *
 void added_tokens_sort(added_tokens *set);
 void added_tokens_free(added_tokens *set);
 
+/* The entry with exactly this text, or NULL. */
+const added_token *added_tokens_get(const added_tokens *set, const char *text, size_t length);
+
 typedef struct added_match {
     lathe_token token; /* NO_TOKEN, with both offsets at the piece's end, if there is none */
     size_t start, end;

@@ -11,7 +11,8 @@ import pytest
 import sentencepiece
 from library import EVENT_TOKEN, Model
 from test_chat_prompt import conversation, reference_ids
-from test_tokenizer import CORPUS, NEWLINES, assert_same_ids, assert_same_text
+from test_convert import model_with
+from test_tokenizer import CORPUS, NEWLINES, assert_same_ids, assert_same_text, sentencepiece_style
 from text_support import (
     FRAME,
     LatheTokenizer,
@@ -185,6 +186,17 @@ def test_phi_3_chat(shared_data, tmp_path):
     messages = conversation("system: Be brief.", "user:  \n Hi there ", "assistant: Ho", "user: Go")
     for form in (tmp_path / "folder", path):
         assert LatheTokenizer(form).chat(messages) == reference_ids(reference, messages)
+
+
+def test_phi_3_s_markers_still_take_spaces_after_conversion(lathe, tmp_path):
+    reference = sentencepiece_style("normalizer")
+    reference.add_special_tokens([AddedToken("<|user|>", rstrip=True, normalized=False)])
+    saved = model_with(reference, tmp_path / "saved", "phi3")
+    lathe("convert", saved, tmp_path / "model.gguf")
+    lathe("convert", tmp_path / "model.gguf", tmp_path / "back")
+    written = Tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json"))
+    text = "<s> a<|user|>\n Hi"
+    assert written.encode(text, add_special_tokens=False).ids == reference.encode(text).ids
 
 
 def test_ollamas_gpt_oss_splits_text_as_gpt_4o_does(tmp_path):
