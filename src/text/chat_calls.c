@@ -42,8 +42,9 @@ lathe_status chat_check_tools(json_object *tools, lathe_error *error) {
     if (json_length(tools) > CHAT_MAX_TOOLS)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "tools: %zu are declared, but the most is %d",
                     json_length(tools), CHAT_MAX_TOOLS);
-    for (size_t i = 0; i < json_length(tools); i++) {
-        const char *name = name_of(item_at(tools, i));
+    const char *names[CHAT_MAX_TOOLS];
+    for (size_t i = 0, count = json_length(tools); i < count; i++) {
+        const char *name = names[i] = name_of(item_at(tools, i));
         json_object *parameters = json_get(json_get(item_at(tools, i), "function"), "parameters");
         if (!is_name(name))
             return FAIL(
@@ -55,7 +56,7 @@ lathe_status chat_check_tools(json_object *tools, lathe_error *error) {
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "tools: the parameters of function %zu must be a JSON Schema object", i);
         for (size_t earlier = 0; earlier < i; earlier++)
-            if (strcmp(name, name_of(item_at(tools, earlier))) == 0)
+            if (strcmp(name, names[earlier]) == 0)
                 return FAIL(error, LATHE_ERROR_ARGUMENT,
                             "tools: functions %zu and %zu are both \"%s\"", earlier, i, name);
     }
@@ -251,27 +252,37 @@ static lathe_status fit_message(json_object *message, size_t index, const chat_h
 
 /* ---- Results ---- */
 
+typedef struct result {
+    json_object *message; /* the conversation holds it */
+    const char *id, *name;
+} result;
+
+/* Those of one turn that have yet to find their calls. */
+typedef struct result_list {
+    size_t count;
+    result items[CHAT_MAX_TOOLS];
+} result_list;
+
 /* Removes from `results` the one that answers `call`, and links the two. It has the call's id; or
  * none, and the function's name; or neither, and comes first. Only an id will do for a call that
  * other messages have followed. `*found` may be left NULL. */
-static lathe_status take_result(json_object *results, json_object *call, bool is_latest,
+static lathe_status take_result(result_list *results, json_object *call, bool is_latest,
                                 json_object **found, lathe_error *error) {
     const char *id = json_get_string(call, "id", ""), *name = name_of(call);
     size_t best = 0;
     int best_rank = 0;
-    for (size_t i = 0; i < json_length(results) && best_rank < 3; i++) {
-        const char *its_id = json_get_string(item_at(results, i), "tool_call_id", "");
-        const char *its_name = json_get_string(item_at(results, i), "name", "");
+    for (size_t i = 0; i < results->count && best_rank < 3; i++) {
+        const char *its_id = results->items[i].id, *its_name = results->items[i].name;
         int rank = *its_id ? 3 * !strcmp(its_id, id) : *its_name ? 2 * !strcmp(its_name, name) : 1;
         if (rank > best_rank) best = i, best_rank = rank;
     }
     if (best_rank < (is_latest ? 1 : 3)) return LATHE_OK;
-    json_object *result = item_at(results, best);
-    TRY(set_text(result, "tool_call_id", id, error));
-    TRY(set_text(result, "name", name, error));
-    *found = result; /* the conversation still holds it */
-    json_object_array_del_idx(results, best, 1);
-    return LATHE_OK;
+    *found = results->items[best].message;
+    results->count--;
+    memmove(&results->items[best], &results->items[best + 1],
+            (results->count - best) * sizeof(result));
+    TRY(set_text(*found, "tool_call_id", id, error));
+    return set_text(*found, "name", name, error);
 }
 
 /* The first call stays in `message`, with what else that holds. */
@@ -286,29 +297,29 @@ static lathe_status append_single_call(json_object *out, json_object *message, j
     return json_edit_append(calls, json_object_get(call), error);
 }
 
-static lathe_status check_turn_size(json_object *list, lathe_error *error) {
-    if (json_length(list) <= CHAT_MAX_TOOLS) return LATHE_OK;
+static lathe_status check_turn_size(size_t count, lathe_error *error) {
+    if (count <= CHAT_MAX_TOOLS) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT, "one turn may have at most %d calls or results",
                 CHAT_MAX_TOOLS);
 }
 
 /* Many templates show no ids, so results are put in the order of their calls. */
 static lathe_status append_exchange(json_object *out, json_object *message, json_object *calls,
-                                    bool is_latest, json_object *results, const chat_habits *habits,
+                                    bool is_latest, result_list *results, const chat_habits *habits,
                                     lathe_error *error) {
-    TRY(check_turn_size(calls, error));
+    TRY(check_turn_size(json_length(calls), error));
     if (!habits->needs_single_calls || !calls)
         TRY(json_edit_append(out, json_object_get(message), error));
     for (size_t i = 0; i < json_length(calls); i++) {
-        json_object *call = item_at(calls, i), *result = NULL;
+        json_object *call = item_at(calls, i), *answer = NULL;
         if (habits->needs_single_calls) TRY(append_single_call(out, message, call, i == 0, error));
-        TRY(take_result(results, call, is_latest, &result, error));
-        if (result) TRY(json_edit_append(out, json_object_get(result), error));
+        TRY(take_result(results, call, is_latest, &answer, error));
+        if (answer) TRY(json_edit_append(out, json_object_get(answer), error));
     }
-    for (size_t i = 0; is_latest && i < json_length(results); i++) {
+    for (size_t i = 0; is_latest && i < results->count; i++) {
         if (!calls && habits->needs_calls)
-            TRY(set_text(item_at(results, i), "role", "user", error));
-        TRY(json_edit_append(out, json_object_get(item_at(results, i)), error));
+            TRY(set_text(results->items[i].message, "role", "user", error));
+        TRY(json_edit_append(out, json_object_get(results->items[i].message), error));
     }
     return LATHE_OK;
 }
@@ -317,25 +328,28 @@ static lathe_status append_exchange(json_object *out, json_object *message, json
  * call a message of its own, or put an instruction before the results. */
 static lathe_status pair_results(json_object *messages, const chat_habits *habits, json_object *out,
                                  lathe_error *error) {
+    result_list results;
     for (size_t at = 0, count = json_length(messages); at < count;) {
         size_t first = at++;
         if (is_result(item_at(messages, first)) && habits->needs_calls)
             TRY(set_text(item_at(messages, first), "role", "user", error));
         while (at < count && !is_result(item_at(messages, at))) at++;
         size_t end = at;
-        json_object *results = json_object_new_array();
-        lathe_status status = results ? LATHE_OK : FAIL_MEMORY(error);
-        while (status == LATHE_OK && at < count && is_result(item_at(messages, at)))
-            status = json_edit_append(results, json_object_get(item_at(messages, at++)), error);
-        if (status == LATHE_OK) status = check_turn_size(results, error);
-        for (size_t i = first; status == LATHE_OK && i < end; i++) {
+        for (results.count = 0; at < count && is_result(item_at(messages, at)); at++) {
+            TRY(check_turn_size(results.count + 1, error));
+            json_object *message = item_at(messages, at);
+            results.items[results.count++] =
+                (result){message, json_get_string(message, "tool_call_id", ""),
+                         json_get_string(message, "name", "")};
+        }
+        for (size_t i = first; i < end; i++) {
             json_object *message = item_at(messages, i);
             json_object *calls = json_object_get(json_get(message, "tool_calls"));
-            status = append_exchange(out, message, calls, i + 1 == end, results, habits, error);
+            lathe_status status =
+                append_exchange(out, message, calls, i + 1 == end, &results, habits, error);
             json_object_put(calls);
+            TRY(status);
         }
-        json_object_put(results);
-        TRY(status);
     }
     return LATHE_OK;
 }

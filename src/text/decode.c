@@ -13,11 +13,6 @@ const char *lathe_token_bytes(const lathe_tokenizer *tokenizer, lathe_token toke
     return exists ? tokenizer->words.strings.data + tokenizer->words.entries[token].bytes : NULL;
 }
 
-static bool is_control(const lathe_tokenizer *tokenizer, lathe_token token) {
-    return vocabulary_has(&tokenizer->words, token) &&
-           tokenizer->words.entries[token].kind == TOKEN_CONTROL;
-}
-
 /* The second byte's range rules out overlong forms, surrogates and values past U+10FFFF. */
 static bool continues_character(const text_decoder *decoder, uint8_t byte) {
     uint8_t first = decoder->pending_count == 1 ? decoder->pending[0] : 0;
@@ -49,7 +44,7 @@ static void push_token(text_decoder *decoder, lathe_token token, buffer *text) {
 }
 
 void text_decoder_push(text_decoder *decoder, lathe_token token, buffer *text) {
-    if (!is_control(decoder->tokenizer, token)) push_token(decoder, token, text);
+    if (!tokenizer_is_control(decoder->tokenizer, token)) push_token(decoder, token, text);
 }
 
 void text_decoder_flush(text_decoder *decoder, buffer *text) {
@@ -80,7 +75,7 @@ static bool opens_new_text(const lathe_tokenizer *tokenizer, const lathe_token *
     const char *opener = tokenizer->chat.reply_opener;
     if (opener && ends_with_text(tokenizer, prompt, count, opener)) return true;
     for (size_t i = 0; i < count; i++)
-        if (!is_control(tokenizer, prompt[i])) return false;
+        if (!tokenizer_is_control(tokenizer, prompt[i])) return false;
     return true;
 }
 

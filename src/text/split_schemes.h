@@ -1,7 +1,7 @@
 /* The ways of splitting text that GGUF knows by name, in tokenizer.ggml.pre. */
 #pragma once
 
-#include <stddef.h>
+#include "text/text_steps.h"
 
 enum { MAX_PATTERNS = 5 };
 enum { USES_NFC = 1, IGNORES_MERGES = 2, ADDS_BOS = 4 };
@@ -15,5 +15,7 @@ typedef struct split_scheme {
 extern const split_scheme SPLIT_SCHEMES[];
 extern const size_t SPLIT_SCHEME_COUNT;
 
-/* The values of tokenizer.ggml.token_type. */
-enum { GGUF_NORMAL = 1, GGUF_UNKNOWN, GGUF_CONTROL, GGUF_USER_DEFINED, GGUF_UNUSED, GGUF_BYTE };
+/* NULL if there is none of that name. */
+const split_scheme *split_scheme_find(const char *name);
+lathe_status split_scheme_add_steps(const split_scheme *scheme, text_steps *steps,
+                                    lathe_error *error);

@@ -9,56 +9,6 @@
 
 #define KEY(name) "tokenizer.ggml." name
 
-#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define WORD_OPENER "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define WORDS_PATTERN(digits) \
-    CONTRACTION "|" WORD_OPENER "\\p{L}+|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
-#define CASED_WORDS_PATTERN(ending, digits)                                                      \
-    WORD_OPENER UPPER "*" LOWER "+" ending "|" WORD_OPENER UPPER "+" LOWER "*" ending "|" digits \
-                      "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
-#define QWEN35_PATTERN          \
-    CONTRACTION "|" WORD_OPENER \
-                "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
-#define DEEPSEEK_V3_PATTERN                                                  \
-    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|" \
-    " ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES
-#define DEEPSEEK_V3_CJK "[\\x{4E00}-\\x{9FA5}\\x{3040}-\\x{30FF}]+"
-#define DEEPSEEK_CODER_CJK "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
-
-const split_scheme SPLIT_SCHEMES[] = {
-    {" gpt-2 phi-2 jais exaone4 mellum trillion granite-docling ", 0, {GPT2_PATTERN}},
-    {" mpt olmo ", USES_NFC, {GPT2_PATTERN}},
-    {" smollm starcoder refact codeshell minerva-7b ", 0, {"\\p{N}", GPT2_PATTERN}},
-    {" qwen2 deepseek-r1-qwen ", USES_NFC, {WORDS_PATTERN("\\p{N}")}},
-    {" stablelm2 megrez hunyuan ", 0, {WORDS_PATTERN("\\p{N}")}},
-    {" qwen35 ", USES_NFC, {QWEN35_PATTERN}},
-    {" llama-bpe llama3 llama-v3 falcon3 lfm2 ",
-     IGNORES_MERGES | ADDS_BOS,
-     {WORDS_PATTERN("\\p{N}{1,3}")}},
-    {" dbrx smaug-bpe glm4 chatglm-bpe ", 0, {WORDS_PATTERN("\\p{N}{1,3}")}},
-    {" tekken pixtral ", IGNORES_MERGES | ADDS_BOS, {CASED_WORDS_PATTERN("", "\\p{N}")}},
-    {" gpt-4o llama4 ", 0, {CASED_WORDS_PATTERN(CONTRACTION "?", "\\p{N}{1,3}")}},
-    {" deepseek-v3 hunyuan-dense ", 0, {"\\p{N}{1,3}", DEEPSEEK_V3_CJK, DEEPSEEK_V3_PATTERN}},
-    {" deepseek-coder ",
-     0,
-     {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_CODER_CJK, "\\p{N}"}},
-    {" falcon ", 0, {"[\\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]{3}"}},
-    {" default ", 0, {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
-};
-const size_t SPLIT_SCHEME_COUNT = COUNT_OF(SPLIT_SCHEMES);
-
-static const split_scheme *find_scheme(const char *name) {
-    size_t length = strlen(name);
-    for (size_t i = 0; i < COUNT_OF(SPLIT_SCHEMES); i++)
-        for (const char *at = SPLIT_SCHEMES[i].names + 1; *at; at += strcspn(at, " ") + 1)
-            if (strcspn(at, " ") == length && memcmp(at, name, length) == 0)
-                return &SPLIT_SCHEMES[i];
-    return NULL;
-}
-
 /* ---- Tokens ---- */
 
 static token_kind kind_of(int32_t type, string_view spelling) {
@@ -194,7 +144,7 @@ static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "
                                "since May 2024, or use the model's Hugging Face folder");
-    const split_scheme *scheme = find_scheme(name);
+    const split_scheme *scheme = split_scheme_find(name);
     if (!scheme)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "the pre-tokenizer \"%.60s\" is not supported; use the model's Hugging Face "
@@ -204,8 +154,7 @@ static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint
     text_step nfc = {.kind = TEXT_STEP_UNICODE, .compose = true};
     if (scheme->traits & USES_NFC) TRY(text_steps_add(&tokenizer->normalizer, nfc, NULL, error));
     text_steps *steps = &tokenizer->pre_tokenizer;
-    for (int i = 0; i < MAX_PATTERNS && scheme->patterns[i]; i++)
-        TRY(text_steps_add_split(steps, scheme->patterns[i], SPLIT_ISOLATED, error));
+    TRY(split_scheme_add_steps(scheme, steps, error));
     TRY(text_steps_add(steps, (text_step){.kind = TEXT_STEP_SPELL_BYTES}, NULL, error));
     tokenizer->model.ignore_merges = scheme->traits & IGNORES_MERGES;
 

@@ -37,6 +37,9 @@ struct lathe_tokenizer {
     chat_templates chat;
 };
 
+/* The values of GGUF's tokenizer.ggml.token_type. */
+enum { GGUF_NORMAL = 1, GGUF_UNKNOWN, GGUF_CONTROL, GGUF_USER_DEFINED, GGUF_UNUSED, GGUF_BYTE };
+
 /* ---- Loading: each fills in a zeroed tokenizer ---- */
 
 lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,

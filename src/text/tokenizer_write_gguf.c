@@ -81,9 +81,7 @@ static lathe_status cut_probe(const text_steps *steps, pattern_scratch *scratch,
 static lathe_status cut_by_scheme(const split_scheme *scheme, pattern_scratch *scratch, cuts *made,
                                   lathe_error *error) {
     text_steps steps = {0};
-    lathe_status status = LATHE_OK;
-    for (int i = 0; i < MAX_PATTERNS && scheme->patterns[i] && status == LATHE_OK; i++)
-        status = text_steps_add_split(&steps, scheme->patterns[i], SPLIT_ISOLATED, error);
+    lathe_status status = split_scheme_add_steps(scheme, &steps, error);
     if (status == LATHE_OK) status = cut_probe(&steps, scratch, made, error);
     text_steps_free(&steps);
     return status;

@@ -69,13 +69,10 @@ static lathe_status check_strict_functions(const reply_rules *rules, grammar_par
                                            lathe_error *error) {
     grammar_builder builder = {0};
     size_t count = 0;
-    for (size_t i = 0; i < json_length(rules->tools); i++) {
-        json_object *declared = json_get(json_object_array_get_idx(rules->tools, i), "function");
-        const char *name = json_get_string(declared, "name", "");
-        const reply_function *function = reply_rules_find(rules, (span){name, strlen(name)});
-        if (function && json_get_bool(declared, "strict", false))
-            scratch[count++] = describe_arguments(&builder, function, (grammar_style){0});
-    }
+    for (size_t i = 0; i < rules->function_count; i++)
+        if (rules->functions[i].is_strict)
+            scratch[count++] =
+                describe_arguments(&builder, &rules->functions[i], (grammar_style){0});
     grammar *compiled = NULL;
     lathe_status status = LATHE_OK;
     if (count > 0)

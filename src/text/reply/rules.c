@@ -39,12 +39,11 @@ static lathe_status check_fields(const lathe_request *request, lathe_error *erro
  * then it is all the model's turn, with nothing that a user wrote. */
 static bool read_last_turn(const reply_language *language, const lathe_request *request,
                            buffer *text) {
-    const vocabulary *words = &language->tokenizer->words;
     size_t first = request->prompt_count;
     bool is_turn = false;
     while (first > 0 && !is_turn && request->prompt_count - first < OPENING_MAX_TOKENS) {
         lathe_token token = request->prompt[--first];
-        is_turn = vocabulary_has(words, token) && words->entries[token].kind == TOKEN_CONTROL &&
+        is_turn = tokenizer_is_control(language->tokenizer, token) &&
                   !markup_byte_of(&language->markup, token);
     }
     text_decoder decoder = {.tokenizer = language->tokenizer};
@@ -148,7 +147,8 @@ static lathe_status read_functions(reply_rules *rules, const lathe_request *requ
     for (size_t i = 0; i < count; i++) {
         json_object *declared = json_get(json_object_array_get_idx(tools, i), "function");
         reply_function function = {json_get_string(declared, "name", ""),
-                                   json_get(declared, "parameters")};
+                                   json_get(declared, "parameters"),
+                                   json_get_bool(declared, "strict", false)};
         if (!request->tool_name || strcmp(request->tool_name, function.name) == 0)
             rules->functions[rules->function_count++] = function;
     }

@@ -33,6 +33,7 @@ typedef enum reply_opening {
 typedef struct reply_function {
     const char *name;
     json_object *parameters; /* may be NULL */
+    bool is_strict;
 } reply_function;
 
 enum { REASONING_UNLIMITED = INT32_MAX };
@@ -45,9 +46,8 @@ typedef struct reply_rules {
     int32_t reasoning_budget;          /* 0 if reasoning is off */
     int gap;                           /* newlines after the reasoning that are not the answer's */
 
-    json_object *tools;
-    reply_function
-        *functions; /* [function_count]: those that may be called; they point into tools */
+    json_object *tools;        /* which `functions` point into */
+    reply_function *functions; /* [function_count]: those that may be called */
     size_t function_count;
     /* With LATHE_TOOLS_NONE, tokens that would open a call. */
     lathe_token banned[FORMAT_MAX_FORMS];

@@ -7,7 +7,7 @@
 #include "base/common.h"
 
 /* References may form a loop, or fan out, so a search is bounded. Past the bound anything goes. */
-enum { MAX_SCHEMAS_VISITED = 1000 };
+enum { WORK_FOR_SEARCH = 1000000, WORK_FOR_VISIT = 1000 }; /* in items of a list */
 
 static const struct {
     const char *name;
@@ -61,10 +61,18 @@ static unsigned types_stated(json_object *schema) {
 
 typedef struct search {
     json_object *root;
-    int visited;
+    size_t work;
 } search;
 
 static unsigned types_allowed(search *s, json_object *schema, const char *key);
+
+static bool may_visit(search *s, json_object *schema) {
+    static const char *const LISTS[] = {"type", "enum", "allOf", "anyOf", "oneOf"};
+    if (!json_object_is_type(schema, json_type_object) || s->work > WORK_FOR_SEARCH) return false;
+    s->work += WORK_FOR_VISIT + strlen(json_get_string(schema, "$ref", ""));
+    for (size_t i = 0; i < COUNT_OF(LISTS); i++) s->work += json_length(json_get(schema, LISTS[i]));
+    return true;
+}
 
 /* A branch that says nothing of `key` gives way to one that does. */
 static unsigned types_of_branches(search *s, json_object *branches, const char *key) {
@@ -78,8 +86,7 @@ static unsigned types_of_branches(search *s, json_object *branches, const char *
 
 /* Of the schema's member `key` or, with none, of its own value. */
 static unsigned types_allowed(search *s, json_object *schema, const char *key) {
-    if (!json_object_is_type(schema, json_type_object) || ++s->visited > MAX_SCHEMAS_VISITED)
-        return TYPE_ANY;
+    if (!may_visit(s, schema)) return TYPE_ANY;
     json_object *member = key ? json_get(json_get(schema, "properties"), key) : NULL;
     if (key && !member) member = json_get(schema, "additionalProperties");
     unsigned types = key ? types_allowed(s, member, NULL) : types_stated(schema);
