@@ -214,11 +214,6 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_count(c, "head_dim", all->sliding.head_size);
     set_count(c, "num_key_value_heads", all->sliding.kv_heads);
 
-    bool has_bias = false;
-    for (size_t i = 0; i < draft_tensor_count(&c->draft); i++)
-        has_bias |= strstr(draft_tensor_at(&c->draft, i)->name, ".o_proj.bias") != NULL;
-    conversion_set(c, "attention_bias", json_object_new_boolean(has_bias));
-
     unset(c, "sliding_window");
     if (c->plan->window) set_count(c, "sliding_window", c->plan->window);
     /* Where every layer is alike, only families that alternate need to be told. */
