@@ -41,7 +41,7 @@ typedef struct chat_input {
     bool continues_last; /* the last turn is the start of the reply */
     bool opens_no_reply; /* the template adds no generation prompt */
     json_object *template_variables;
-    json_census argument_values; /* in all the calls whose arguments came as text */
+    json_counts argument_values; /* in all the calls whose arguments came as text */
 
     buffer functions; /* chat_function[] */
     lathe_tool_choice tool_choice;

@@ -10,28 +10,20 @@
 
 enum { UNREAD_LIST_LIMIT = 1024, UNREAD_KEY_LIMIT = 64 };
 
-bool fields_admit_json(fields *f, const char *key, json_census *seen, const char *text,
+bool fields_admit_json(fields *f, const char *key, json_counts *seen, const char *text,
                        size_t length) {
-    char quote = 0; /* that opened the present string; json-c takes either kind */
-    for (size_t at = 0; at < length; at++) {
-        char byte = text[at];
-        if (quote) {
-            at += byte == '\\';
-            if (byte == quote) quote = 0;
-        } else if (byte == '"' || byte == '\'') {
-            quote = byte;
-        } else {
-            seen->containers += byte == '{' || byte == '[';
-            seen->commas += byte == ',';
-        }
-    }
-    return (seen->containers <= LIMIT_JSON_CONTAINERS && seen->commas < LIMIT_JSON_VALUES) ||
+    json_counts added = json_count(text, length);
+    seen->objects += added.objects;
+    seen->arrays += added.arrays;
+    seen->commas += added.commas;
+    size_t containers = seen->objects + seen->arrays;
+    return (containers <= LIMIT_JSON_CONTAINERS && seen->commas < LIMIT_JSON_VALUES) ||
            field_fail(f, key, "is limited to %d values, and %d objects and arrays",
                       LIMIT_JSON_VALUES, LIMIT_JSON_CONTAINERS);
 }
 
 bool fields_parse(fields *body, const char *text, size_t length) {
-    if (!fields_admit_json(body, "body", &(json_census){0}, text, length)) return false;
+    if (!fields_admit_json(body, "body", &(json_counts){0}, text, length)) return false;
     lathe_error error;
     if (json_parse_text(text, length, &body->object, &error) != LATHE_OK)
         return problem_from_error(body->problem, "body", &error);

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
+#include "base/json_census.h"
 #include "server/problem.h"
 
 enum { FIELDS_READ_LIMIT = 64 };
@@ -18,13 +19,8 @@ typedef struct fields {
     size_t read_count;
 } fields;
 
-typedef struct json_census {
-    size_t containers, commas;
-} json_census;
-
-/* Adds JSON text to what has been `seen`, and fails if that passes the limits. Once parsed, the
- * three bytes "{}," take most of a kilobyte, so a text's size is no bound. */
-bool fields_admit_json(fields *f, const char *key, json_census *seen, const char *text,
+/* Adds JSON text to what has been `seen`, and fails if that passes the limits. */
+bool fields_admit_json(fields *f, const char *key, json_counts *seen, const char *text,
                        size_t length);
 /* Parses a request's body into body->object, which the caller releases either way. */
 bool fields_parse(fields *body, const char *text, size_t length);
