@@ -88,8 +88,7 @@ static const char *listed_template(json_object *settings, const char *name) {
 static lathe_status read_template_file(chat_template *template, const checkpoint *source,
                                        const char *name, lathe_error *error) {
     char *text;
-    size_t length;
-    TRY(checkpoint_read_text(source, name, &text, &length, error));
+    TRY(checkpoint_read_text(source, name, &text, NULL, error));
     lathe_status status = chat_template_set(template, text, error);
     free(text);
     return status;

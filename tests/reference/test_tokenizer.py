@@ -384,3 +384,10 @@ def test_a_template_cannot_make_a_huge_prompt_of_a_short_chat(tmp_path):
     assert ours.decode(ours.chat([{"role": "user", "content": "a "}])) == "a " * 5000
     with pytest.raises(LatheError, match=r"makes 5000000 bytes.*16 times"):
         ours.chat([{"role": "user", "content": "a " * 500}])
+
+
+def test_a_template_saved_as_utf_16_is_refused_and_not_cut(tmp_path):
+    write_folder(tmp_path, byte_level_tokenizer("qwen2"))
+    (tmp_path / "chat_template.jinja").write_bytes("Say {{ messages }}".encode("utf-16-le"))
+    with pytest.raises(LatheError, match=r"chat_template\.jinja.*UTF-8"):
+        LatheTokenizer(tmp_path)
