@@ -33,6 +33,7 @@ static lathe_status describe_model(stored_model *found, hub_model *model, lathe_
     bool is_folder = strcmp(first, "config.json") == 0;
     disk_path path = is_folder ? found->folder : disk_format("%s/%s", found->folder.text, first);
     memcpy(model->name, found->entry.name, sizeof model->name);
+    memcpy(model->stored_name, model->name, sizeof model->name);
     model->system = contents->system.data;
     model->parameters = contents->parameters.data;
     contents->system = contents->parameters = (buffer){0};

@@ -16,8 +16,9 @@
 enum { HUB_NAME_SIZE = 384, HUB_DIGEST_SIZE = 65 };
 
 typedef struct hub_model {
-    char name[HUB_NAME_SIZE]; /* as hub_list spells it; for a path, the path's last part */
-    char *path;               /* for lathe_model_load */
+    char name[HUB_NAME_SIZE];        /* as hub_list spells it; for a path, the path's last part */
+    char stored_name[HUB_NAME_SIZE]; /* the same, whatever alias replaces that; "" for a path */
+    char *path;                      /* for lathe_model_load */
     /* From an Ollama manifest; otherwise NULL or 0. */
     char *system;     /* the system prompt for a chat that brings none */
     char *parameters; /* a JSON object in Ollama's terms: "temperature", "stop", "num_ctx"... */

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "hub/digest.h"
@@ -35,6 +36,16 @@ static bool name_only_model(const server_options *options, char name[HUB_NAME_SI
                        "is required, as the server has %zu models; /v1/models lists them", count);
 }
 
+/* An update removes the files of the version that the server started with. */
+static catalog_model present_version(const hub_model *served) {
+    catalog_model model = {.is_served = true};
+    model.owns_source = *served->stored_name && access(served->path, F_OK) != 0 &&
+                        hub_find(served->stored_name, &model.source, &(lathe_error){0}) == LATHE_OK;
+    if (!model.owns_source) model.source = *served;
+    memcpy(model.source.name, served->name, HUB_NAME_SIZE);
+    return model;
+}
+
 bool catalog_find(const server_options *options, const char *name, catalog_model *model,
                   problem *p) {
     *model = (catalog_model){0};
@@ -45,11 +56,12 @@ bool catalog_find(const server_options *options, const char *name, catalog_model
     }
     const hub_model *served = find_served(options, name);
     if (served) {
-        *model = (catalog_model){.source = *served, .is_served = true};
+        *model = present_version(served);
         return true;
     }
     lathe_error error;
     lathe_status status = hub_find(name, &model->source, &error);
+    model->owns_source = status == LATHE_OK;
     if (status == LATHE_OK) return true;
     if (status == LATHE_ERROR_ARGUMENT || status == LATHE_ERROR_NOT_FOUND)
         error_set(&error, LATHE_ERROR_NOT_FOUND,
@@ -58,7 +70,7 @@ bool catalog_find(const server_options *options, const char *name, catalog_model
 }
 
 void catalog_model_free(catalog_model *model) {
-    if (!model->is_served) hub_model_free(&model->source);
+    if (model->owns_source) hub_model_free(&model->source);
     *model = (catalog_model){0};
 }
 

@@ -7,7 +7,8 @@
 
 typedef struct catalog_model {
     hub_model source;
-    bool is_served; /* from the command line, which owns `source` */
+    bool is_served; /* named on the command line */
+    bool owns_source;
 } catalog_model;
 
 /* `name` is never read as a path. NULL or "" means the only model. */

@@ -191,6 +191,9 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
         free(fresh.path);
         return status;
     }
+    /* One of the same name is the version before an update, which nobody can ask for again. */
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+        if (r->model && !strcmp(r->name, fresh.name)) r->keep_alive = 0;
     for (*loaded = pool->residents; (*loaded)->model;) ++*loaded;
     **loaded = fresh;
     return LATHE_OK;

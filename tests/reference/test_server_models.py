@@ -181,6 +181,23 @@ def test_pull_run_and_delete(registry, weights):
             list(client.pull("absent", stream=True))  # an error inside the stream
 
 
+@pytest.mark.parametrize("arguments", [(), ("fresh",), ("fresh", "--alias", "mine")])
+def test_an_update_takes_the_place_of_the_loaded_version(registry, weights, store, arguments):
+    with serve(env=store) as server:
+        old, new = answer(server, "two"), answer(server, "three")
+    assert old != new
+    name = arguments[-1] if arguments else "fresh"
+    registry.publish_ollama("library/fresh:latest", weights[1])
+    with serve(*arguments, env={"LATHE_OLLAMA_REGISTRY": registry.url}) as server:
+        server.ollama().pull("fresh")
+        assert answer(server, name) == old
+        registry.publish_ollama("library/fresh:latest", weights[2])
+        server.ollama().pull("fresh")
+        assert answer(server, name) == new
+        wait_until(lambda: loaded(server) == [name], "the old version to be unloaded")
+        server.json("/api/show", {"model": name})
+
+
 def test_a_stalled_pull_holds_up_nobody_and_ends_with_its_client(registry, weights, tmp_path):
     registry.publish_ollama("library/slow:latest", weights[2])
     registry.cuts = [10**9, 100_000]  # the configuration comes whole, and the weights stall
