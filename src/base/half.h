@@ -18,6 +18,13 @@ static inline uint32_t float_bits(float value) {
 
 static inline float float_from_bf16(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
 
+/* Rounds to nearest, ties to even. */
+static inline uint16_t bf16_from_float(float value) {
+    uint32_t bits = float_bits(value);
+    if ((bits & 0x7fffffff) > 0x7f800000) return (uint16_t)(bits >> 16 | 0x40); /* NaN */
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
 static inline float float_from_f16(uint16_t bits) {
     uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
     uint32_t rest = (uint32_t)(bits & 0x7fff) << 13;

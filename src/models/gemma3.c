@@ -19,12 +19,6 @@ void gemma_read_settings(decoder *d, const char *defaults) {
     decoder_read_alternating_windows(d, 6);
 }
 
-/* To nearest, ties to even. */
-static float round_to_bf16(float value) {
-    uint32_t bits = float_bits(value);
-    return float_from_bf16((uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
-}
-
 /* The factor has the precision of the weights. Gemma is published in BF16, which is therefore what
  * a quantised table or a GGUF in F16 was made from. */
 value_id gemma_scale_embeddings(decoder *d, value_id x, const weight *table, int32_t width) {
@@ -32,7 +26,7 @@ value_id gemma_scale_embeddings(decoder *d, value_id x, const weight *table, int
     if (table->type == TYPE_F16 && !d->loader->is_gguf)
         factor = float_from_f16(f16_from_float(factor));
     else if (table->type != TYPE_F32)
-        factor = round_to_bf16(factor);
+        factor = float_from_bf16(bf16_from_float(factor));
     return plan_scale(&d->loader->builder, x, (scale_op){.factor = factor});
 }
 

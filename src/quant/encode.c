@@ -17,13 +17,6 @@ static void store_u16(uint8_t *bytes, uint32_t value) {
     memcpy(bytes, &half, sizeof half);
 }
 
-/* Rounds to nearest, ties to even. */
-static uint16_t bf16_from_float(float value) {
-    uint32_t bits = float_bits(value);
-    if (isnan(value)) return (uint16_t)(bits >> 16 | 0x40);
-    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
 static bool encode_halves(block_type type, const float *values, uint8_t *out, int64_t count) {
     uint16_t infinity = type == TYPE_F16 ? 0x7c00 : 0x7f80;
     bool held = true;

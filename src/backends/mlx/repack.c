@@ -65,9 +65,7 @@ static inline float store(mx_type type, uint8_t *array, int64_t index, float val
         memcpy(array + 4 * index, &value, sizeof value);
         return value;
     }
-    uint32_t bits = float_bits(value);
-    uint16_t half = type == MX_F16 ? f16_from_float(value)
-                                   : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    uint16_t half = type == MX_F16 ? f16_from_float(value) : bf16_from_float(value);
     memcpy(array + 2 * index, &half, sizeof half);
     return type == MX_F16 ? float_from_f16(half) : float_from_bf16(half);
 }
