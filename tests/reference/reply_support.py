@@ -13,8 +13,8 @@ import jinja2.ext
 import jinja2.sandbox
 import library
 import numpy as np
+from byte_models import spell
 from conftest import finish_gguf
-from serving import spell
 
 TOKEN, CHOICE_END, REASONING, CALL_START, ARGUMENTS, CALL_END = 1, 2, 5, 6, 7, 8
 FINISHES = ["stop", "stop string", "length", "context", "calls"]

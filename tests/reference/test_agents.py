@@ -8,10 +8,11 @@ import agents
 import openai
 import pytest
 from agent_clients import KINDS, WEATHER, WRITE, Reply, function
+from byte_models import write_model
 from conftest import full
 from pydantic import BaseModel
 from scripted import CALLING_TEMPLATE, QWEN_TOKENS, staged
-from serving import serve, user, write_model
+from serving import serve, user
 
 agents.set_tracing_disabled(True)  # it would upload each run
 

@@ -6,8 +6,9 @@ import struct
 
 import pytest
 from apr_files import APR_Q4, APR_Q8, Entry, apr_bytes, from_gguf, read_gguf, sealed, write_apr
+from byte_models import CHATML, write_model
 from mock_hub import mock_hub
-from serving import CHATML, serve, user, write_model
+from serving import serve, user
 from tokenizers import Tokenizer
 
 GREEDY = ["Hello", "--temperature", 0, "-n", 12, "--threads", 1]

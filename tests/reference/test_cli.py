@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 import pexpect
 import pytest
+from byte_models import CHATML, SCRIPT_TEXT, write_model
 from conftest import BUILD, one_line
-from serving import CHATML, PATIENCE, SCRIPT_TEXT, write_model
+from serving import PATIENCE
 from tiny_folder import folder_weights, write_folder
 from tokenizers import Tokenizer
 

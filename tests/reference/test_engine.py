@@ -5,7 +5,8 @@ import re
 import shutil
 
 import pytest
-from serving import serve, user, write_model
+from byte_models import write_model
+from serving import serve, user
 from tiny_models import PROSE, make_model, save_model
 from transformers import AutoTokenizer
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
+from byte_models import write_model
 from conftest import BUILD, ROOT
-from serving import write_model
 
 sys.path.insert(0, str(ROOT / "tests/fuzz"))
 from make_seeds import write_seeds

@@ -11,9 +11,10 @@ from pathlib import Path
 import gguf
 import pexpect
 import pytest
+from byte_models import write_model
 from conftest import BUILD, one_line
 from mock_hub import git_digest, install, mock_hub, ollama_model, sha256, tree_entry
-from serving import PATIENCE, wait_until, write_model
+from serving import PATIENCE, wait_until
 from tiny_folder import write_folder
 
 GREEDY = ["Hello", "--temperature", 0, "-n", 12, "--threads", 1]

@@ -9,9 +9,10 @@ import sys
 
 import pexpect
 import pytest
+from byte_models import SCRIPT_TEXT, write_model
 from conftest import BUILD, ROOT
 from mock_hub import install, ollama_model
-from serving import PATIENCE, SCRIPT_TEXT, write_model
+from serving import PATIENCE
 
 ON_MACOS = sys.platform == "darwin"
 # The program that the manual shows.

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 from browser import CONTROL, FAR_HOST, PROGRAM, SHIFT, chromium
+from byte_models import write_model
 from conftest import ROOT
 from markdown_it import MarkdownIt
 from scripted import CALLING_TEMPLATE, FAILURE, QWEN_TOKENS, staged
-from serving import serve, user, write_model
+from serving import serve, user
 
 END = "<|im_end|>"
 ANSWER = ".assistant > .markdown"

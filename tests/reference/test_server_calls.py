@@ -9,10 +9,11 @@ from typing import Literal
 
 import pytest
 from agent_clients import KINDS, WEATHER, WRITE, Reply, every_client, function
+from byte_models import write_model
 from openai.types.responses import ResponseErrorEvent
 from pydantic import BaseModel
 from scripted import CALLING_TEMPLATE, FAILURE, QWEN_TOKENS, staged
-from serving import read_events, user, write_model
+from serving import read_events, user
 
 CHAT, RESPONSES, MESSAGES, OLLAMA = (
     "/v1/chat/completions",

@@ -8,8 +8,9 @@ import ollama
 import openai
 import pytest
 import serving
+from byte_models import SCRIPT, SCRIPT_TEXT, WIDTH, write_model
 from prometheus_client.parser import text_string_to_metric_families
-from serving import SCRIPT, SCRIPT_TEXT, serve, user, write_model
+from serving import serve, user
 
 PROMPT_TOKENS = len("user\nHi\nassistant\n") + 3  # of user("Hi"): its bytes, and three controls
 
@@ -135,7 +136,7 @@ def test_embeddings(server):
 
     texts = ["one", "two words"]
     vectors = embed(texts)  # the client asks for base64, and decodes it
-    assert vectors.shape == (2, serving.WIDTH) and not np.allclose(*vectors)
+    assert vectors.shape == (2, WIDTH) and not np.allclose(*vectors)
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-6)
     np.testing.assert_array_equal(embed(texts, encoding_format="float"), vectors)
     np.testing.assert_array_equal(embed(list(b"one")), vectors[:1])

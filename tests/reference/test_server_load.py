@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
+from byte_models import write_model
 from conftest import full
 from serving import (
     DIALECTS,
@@ -19,7 +20,6 @@ from serving import (
     serve,
     user,
     wait_until,
-    write_model,
 )
 
 COMPLETE = "/v1/completions"

@@ -7,19 +7,10 @@ from datetime import UTC, datetime
 
 import ollama
 import pytest
+from byte_models import write_hollow_model, write_model
 from mock_hub import install, mock_hub, ollama_model, sha256
 from scripted import SCRIPTED_DEVICE
-from serving import (
-    DIALECTS,
-    chat_pieces,
-    chat_request,
-    read_events,
-    serve,
-    user,
-    wait_until,
-    write_hollow_model,
-    write_model,
-)
+from serving import DIALECTS, chat_pieces, chat_request, read_events, serve, user, wait_until
 
 PARAMETERS = {"temperature": 0, "num_predict": 9, "stop": ["never said"]}
 

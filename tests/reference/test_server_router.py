@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from serving import Endpoint, free_port, serve, user, wait_until, write_model
+from byte_models import write_model
+from serving import Endpoint, free_port, serve, user, wait_until
 
 ANSWERED = "vllm:e2e_request_latency_seconds_count"
 

@@ -8,7 +8,8 @@ import socket
 from contextlib import ExitStack, suppress
 
 import pytest
-from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until, write_model
+from byte_models import write_model
+from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until
 
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"

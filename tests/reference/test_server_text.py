@@ -2,20 +2,8 @@
 
 import pytest
 import requests
-from serving import (
-    BOS,
-    CHATML,
-    DIALECTS,
-    PATIENCE,
-    SCRIPT_TEXT,
-    TURN_END,
-    TURN_START,
-    chat_pieces,
-    chat_request,
-    serve,
-    user,
-    write_model,
-)
+from byte_models import BOS, CHATML, SCRIPT_TEXT, TURN_END, TURN_START, write_model
+from serving import DIALECTS, PATIENCE, chat_pieces, chat_request, serve, user
 
 REFUSE = "{{ raise_exception('this template refuses that') }}"
 ALTERNATING = (

@@ -3,8 +3,8 @@
 import json
 
 import numpy as np
+from byte_models import CHATML
 from safetensors.numpy import save_file
-from serving import CHATML
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 
