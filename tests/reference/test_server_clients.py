@@ -8,7 +8,16 @@ import ollama
 import openai
 import pytest
 import serving
-from byte_models import SCRIPT, SCRIPT_TEXT, WIDTH, write_model
+from byte_models import (
+    FIM_MIDDLE,
+    FIM_PREFIX,
+    FIM_SUFFIX,
+    SCRIPT,
+    SCRIPT_TEXT,
+    TURN_END,
+    WIDTH,
+    write_model,
+)
 from prometheus_client.parser import text_string_to_metric_families
 from serving import serve, user
 
@@ -121,7 +130,7 @@ def test_echo_scores_the_prompt_as_it_would_a_reply(server):
 
 
 def test_suffix_builds_the_infill_prompt(server):
-    ids = [serving.FIM_PREFIX, *b"def f(", serving.FIM_SUFFIX, *b"): pass", serving.FIM_MIDDLE]
+    ids = [FIM_PREFIX, *b"def f(", FIM_SUFFIX, *b"): pass", FIM_MIDDLE]
     expected = server.complete(ids, model="random")
     assert server.complete("def f(", suffix="): pass", model="random") == expected
     options = {"temperature": 0, "num_predict": 16}
@@ -224,7 +233,7 @@ def test_the_second_turn_reports_the_reused_prefix(server):
 
 def test_tokenize_and_detokenize(server):
     text = 'é"\\\n\x00\u2028<|im_end|>'
-    ids = [*text.removesuffix("<|im_end|>").encode(), serving.TURN_END]
+    ids = [*text.removesuffix("<|im_end|>").encode(), TURN_END]
     for key in ["prompt", "content"]:
         assert server.json("/tokenize", {"model": "random", key: text})["tokens"] == ids
         assert server.json("/detokenize", {"model": "random", "tokens": ids})[key] == text
