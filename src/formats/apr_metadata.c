@@ -1,6 +1,5 @@
 /* An APR file's JSON. The tokenizer's arrays can have 800,000 items, and making a JSON object of
  * each would be most of the time of opening the file. So they are lifted out of the text first. */
-#include <errno.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -17,9 +16,8 @@ const apr_key APR_ARRAYS[APR_ARRAY_COUNT] = {
 typedef struct scanner {
     apr_reader *r;
     const char *at, *end;
-    json_tokener *tokener; /* for the items that are not plain */
-    buffer items;          /* of the array that is being read */
-    buffer rest;           /* the text so far, with null for each array that was lifted */
+    buffer items; /* of the array that is being read */
+    buffer rest;  /* the text so far, with null for each array that was lifted */
 } scanner;
 
 static char peek(scanner *s) {
@@ -48,17 +46,12 @@ static string_view scan_string(scanner *s, bool *has_escapes) {
     return (string_view){start, (size_t)(at - start)};
 }
 
-/* The value at `start`, which ends where the scanner stands; or NULL. The byte after it is shown
- * too, since that is what ends a number. */
+/* The value at `start`, which ends where the scanner stands; or NULL. */
 static json_object *parse_item(scanner *s, const char *start) {
-    if (s->at == s->end) return NULL;
-    json_tokener_reset(s->tokener);
-    errno = 0;
-    json_object *item = json_tokener_parse_ex(s->tokener, start, (int)(s->at + 1 - start));
-    s->items.failed |= !item && errno == ENOMEM;
-    if (start + json_tokener_get_parse_end(s->tokener) >= s->at) return item;
-    json_object_put(item);
-    return NULL;
+    json_object *item;
+    lathe_status status = json_parse_text(start, (size_t)(s->at - start), &item, NULL);
+    s->items.failed |= status == LATHE_ERROR_MEMORY;
+    return item;
 }
 
 static bool read_string(scanner *s) {
@@ -163,16 +156,14 @@ static lathe_status lift_arrays(scanner *s) {
 
 static lathe_status parse(scanner *s) {
     apr_reader *r = s->r;
-    if (!s->tokener) return FAIL_MEMORY(r->error);
     TRY(lift_arrays(s));
     string_view rest = {s->rest.data, s->rest.length};
     return reader_parse_header(r->path, "metadata", rest, &r->metadata, r->error);
 }
 
 lathe_status apr_parse_metadata(apr_reader *r, string_view text) {
-    scanner s = {r, text.data, text.data + text.length, .tokener = json_tokener_new()};
+    scanner s = {.r = r, .at = text.data, .end = text.data + text.length};
     lathe_status status = parse(&s);
-    if (s.tokener) json_tokener_free(s.tokener);
     buffer_free(&s.items);
     buffer_free(&s.rest);
     return status;

@@ -160,6 +160,17 @@ def test_sentencepiece_by_merges_or_scores(lathe, path, scores):
     assert [pieces[i] for i in ids] == ["▁a", "bc", "de", "<0x0A>", "</s>"]
 
 
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_pieces_past_the_basic_plane(lathe, path, ensure_ascii):
+    """The low 16 bits of the second and third are those of a surrogate."""
+    rare = "\U0001f600\U0002d800\U0001dfff"
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *rare]
+    metadata = {"tokenizer.vocabulary": pieces, "tokenizer.scores": [0] * len(pieces)}
+    write_apr(path, json.dumps(metadata, ensure_ascii=ensure_ascii).encode(), {})
+    ids = json.loads(lathe("tokenize", path, stdin=rare).stdout)
+    assert [pieces[i] for i in ids] == ["▁", *rare]
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tiny model.tokenizer.json"])
 @pytest.mark.parametrize("embedded", [False, True])
 def test_a_tokenizer_beside_the_file(lathe, real_model, parts, path, name, embedded):
