@@ -11,7 +11,7 @@ from conftest import BUILD
 from library import Error, LatheError, fields
 
 COMPARED_TOKENS = 60  # of one reply, since the twin is slow
-POINTER_RESULTS = "grammar_matcher_create grammar_matcher_copy lathe_token_bytes"
+POINTER_RESULTS = "grammar_matcher_create lathe_token_bytes"
 BOOL_RESULTS = """grammar_matcher_accept grammar_matcher_accept_markup grammar_matcher_may_end
     grammar_matcher_must_end tokenizer_is_stop"""
 
@@ -108,9 +108,6 @@ class Matcher:
     def __del__(self):
         internal().grammar_matcher_free(self.handle)
 
-    def copy(self):
-        return Matcher(self.vocabulary, internal().grammar_matcher_copy(self.handle))
-
     def allowed(self, function="grammar_matcher_mask"):
         """The tokens of the mask."""
         words = np.full((self.vocabulary.count + 31) // 32, 0xA5A5A5A5, np.uint32)
@@ -143,19 +140,21 @@ class Matcher:
     def wander(self, chance: random.Random, limit=300, compare=False):
         """The bytes of a random reply, or None if it is not over in `limit` tokens. With `compare`,
         each mask must equal its plain twin."""
-        matcher, vocabulary, reply = self.copy(), self.vocabulary, b""
-        for step in range(limit):
-            tokens = matcher.allowed()
-            if compare and step < COMPARED_TOKENS:
-                assert np.array_equal(tokens, matcher.allowed("grammar_matcher_mask_plain")), reply
-            if matcher.must_end() or (matcher.may_end() and chance.random() < 0.3):
-                return reply
-            token = self._draw(chance, tokens)
-            if token in vocabulary.stops:
-                return reply
-            assert matcher.accept(token), reply
-            reply += vocabulary.texts[token]
-        return None
+        pieces, is_over = [], False
+        while len(pieces) < limit and not is_over:
+            tokens = self.allowed()
+            if compare and len(pieces) < COMPARED_TOKENS:
+                assert np.array_equal(tokens, self.allowed("grammar_matcher_mask_plain")), pieces
+            is_over = (
+                self.must_end()
+                or (self.may_end() and chance.random() < 0.3)
+                or (token := self._draw(chance, tokens)) in self.vocabulary.stops
+            )
+            if not is_over:
+                assert self.accept(token), pieces
+                pieces.append(self.vocabulary.texts[token])
+        self.roll_back(len(pieces))
+        return b"".join(pieces) if is_over else None
 
     def _draw(self, chance, tokens):
         """Leans to tokens that close something, or a string would hardly ever end."""

@@ -455,9 +455,9 @@ def test_rolling_back_restores_each_mask(vocabulary):
         masks.append(list(matcher.allowed()))
         assert not matcher.accept_markup(piece + "\0")
         assert matcher.accept_markup(piece)
-    copy = matcher.copy()
-    copy.roll_back(4)
-    assert list(copy.allowed()) == masks[-4]
+    matcher.roll_back(4)
+    assert list(matcher.allowed()) == masks[-4]
+    del masks[-4:]
     while masks:
         matcher.roll_back(1)
         assert list(matcher.allowed()) == masks.pop()

@@ -278,17 +278,6 @@ bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *fi
     return !chart_is_out_of_memory(c);
 }
 
-bool chart_copy(chart *copy, const chart *c) {
-    *copy = (chart){.grammar = c->grammar,
-                    .visits = calloc(c->grammar->count, sizeof *c->visits),
-                    .step = c->step,
-                    .is_overwhelmed = c->is_overwhelmed};
-    buffer_append(&copy->threads, c->threads.data, c->threads.length);
-    buffer_append(&copy->calls, c->calls.data, c->calls.length);
-    buffer_append(&copy->waiters, c->waiters.data, c->waiters.length);
-    return copy->visits && !chart_is_out_of_memory(copy);
-}
-
 void chart_free(chart *c) {
     buffer_free(&c->threads);
     buffer_free(&c->calls);

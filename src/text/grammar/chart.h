@@ -52,9 +52,8 @@ static inline bool byte_set_has(const byte_set *set, uint8_t byte) {
     return set->bits[byte / 64] >> byte % 64 & 1;
 }
 
-/* Both are false if out of memory; free the chart either way. */
+/* False if out of memory; free the chart either way. */
 bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first);
-bool chart_copy(chart *copy, const chart *c);
 void chart_free(chart *c);
 
 static inline bool chart_is_out_of_memory(const chart *c) {

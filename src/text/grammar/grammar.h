@@ -100,8 +100,6 @@ typedef struct grammar_matcher grammar_matcher;
 /* The matcher holds its own reference to `compiled`. `drop_leading_space` is text_decoder's: a
  * space that opens the first token is not part of the text. NULL if out of memory. */
 grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space);
-/* With the same history. NULL if out of memory. */
-grammar_matcher *grammar_matcher_copy(const grammar_matcher *matcher);
 void grammar_matcher_free(grammar_matcher *matcher);
 
 /* Writes all (token_count + 31) / 32 words of `allowed`: bit t % 32 of word t / 32 allows token t.

@@ -24,18 +24,12 @@ struct grammar_matcher {
     bool is_lost;   /* its very first step was overwhelmed */
 };
 
-static grammar_matcher *new_matcher(grammar *compiled) {
+grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
     grammar_matcher *matcher = calloc(1, sizeof *matcher);
     if (!matcher) return NULL;
     stored_retain(&compiled->shared);
     matcher->compiled = compiled;
-    return matcher;
-}
-
-grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
-    grammar_matcher *matcher = new_matcher(compiled);
-    if (!matcher ||
-        !chart_start(&matcher->chart, &compiled->rules, WORK_FOR_TOKEN, &matcher->now.set)) {
+    if (!chart_start(&matcher->chart, &compiled->rules, WORK_FOR_TOKEN, &matcher->now.set)) {
         grammar_matcher_free(matcher);
         return NULL;
     }
@@ -43,17 +37,6 @@ grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_spa
     matcher->now.drops_space = drop_leading_space;
     matcher->is_lost = matcher->chart.is_overwhelmed;
     return matcher;
-}
-
-grammar_matcher *grammar_matcher_copy(const grammar_matcher *matcher) {
-    grammar_matcher *copy = new_matcher(matcher->compiled);
-    if (!copy) return NULL;
-    copy->now = matcher->now;
-    copy->is_lost = matcher->is_lost;
-    buffer_append(&copy->history, matcher->history.data, matcher->history.length);
-    if (chart_copy(&copy->chart, &matcher->chart) && !copy->history.failed) return copy;
-    grammar_matcher_free(copy);
-    return NULL;
 }
 
 void grammar_matcher_free(grammar_matcher *matcher) {
