@@ -16,8 +16,8 @@ OBJECTS = b'{"__metadata__": [' + b"{}," * (1 << 18) + b"{}]}"
 NUMBERS = b'{"__metadata__": [' + b"0," * (1 << 22) + b"0]}"
 
 
-def safetensors(header, data_bytes=0):
-    return struct.pack("<Q", len(header)) + header + bytes(data_bytes)
+def safetensors(header):
+    return struct.pack("<Q", len(header)) + header
 
 
 def write_zeros(folder, config, shapes):
@@ -27,7 +27,8 @@ def write_zeros(folder, config, shapes):
         kind, size = ("F8_E4M3", 1) if name.endswith("_proj") else ("F32", 4)
         place = [end, end := end + size * math.prod(shape)]
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": place}
-    (folder / "model.safetensors").write_bytes(safetensors(json.dumps(header).encode(), end))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(safetensors(json.dumps(header).encode())) + end)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -86,6 +87,18 @@ def test_too_many_files(refusal, tmp_path):
 def test_an_empty_tensor_of_absurd_width(refusal, tmp_path):
     write_llama(tmp_path, more_shapes={"visual.weight": [0, 2**63 - 1]})
     assert "visual.weight lacks a valid type, shape" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"), [("cpu", "a step of 512 tokens needs"), ("reference", "out of memory")]
+)
+def test_a_layer_too_wide_for_memory(lathe, tmp_path, device, cause):
+    """The file is mostly a hole. Its weights take 6 GB, and one activation 512 GB."""
+    width = 1 << 28
+    shapes = {"gate": [width, 2], "up": [width, 2], "down": [2, width]}
+    shapes = {f"model.layers.0.mlp.{name}_proj.weight": shape for name, shape in shapes.items()}
+    write_llama(tmp_path, more_shapes=shapes, intermediate_size=width, max_position_embeddings=1024)
+    assert cause in lathe("bench", tmp_path, "--device", device, status=1).stderr.splitlines()[-1]
 
 
 def test_groups_of_settings_are_read_once(lathe, refusal, tmp_path):

@@ -205,9 +205,15 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
     size_t scratch = w->threads * w->scratch_bytes;
     size_t places = aligned(rows * sizeof *r->places), tokens = aligned(rows * sizeof *r->tokens);
     size_t results = options->max_outputs * sizeof *r->results;
-    TRY(reserve(&r->activations,
-                scratch + w->shared_bytes + values + inner + turns + places + tokens + results,
-                true, "activations", error));
+    size_t total = scratch + w->shared_bytes + values + inner + turns + places + tokens + results;
+    /* The system would grant the region, and then kill the process during a long prompt. */
+    uint64_t available = memory_available();
+    if (total > available)
+        return FAIL(error, LATHE_ERROR_MEMORY,
+                    "a step of %d tokens needs %zu MB of memory and %zu MB is available: close "
+                    "other programs, or use a model with narrower layers",
+                    rows, total >> 20, (size_t)(available >> 20));
+    TRY(reserve(&r->activations, total, true, "activations", error));
     uint8_t *next = r->activations.data;
     r->places = take(&next, places);
     r->tokens = take(&next, tokens);

@@ -127,7 +127,8 @@ static bool reserve_floats(runner *r, int32_t slot_count, const runner_options *
     uint64_t available = memory_available();
     uint64_t promised =
         options->window_blocks * info->window_block_bytes + options->states * info->state_bytes;
-    if (promised > available) return false;
+    /* Most slots are barely touched, but the widest op fills at least one. */
+    if (promised + r->slot_floats * sizeof(float) > available) return false;
     info->blocks =
         min64(options->blocks, (int64_t)((available - promised) / (info->block_bytes + 1)));
     int64_t floats = (slot_count + INNER_SLOTS) * r->slot_floats + scratch_floats + widest;
