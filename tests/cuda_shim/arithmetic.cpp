@@ -1,5 +1,9 @@
 /* The instructions that kernels spend their time in, kept out of the sanitizers' way. */
+#include <instructions.h>
 #include <mma.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 #include <vector>
 
@@ -11,14 +15,83 @@ const std::vector<float> FLOAT_OF_HALF = [] {
     return table;
 }();
 
-unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
-    /* The instruction gives a selector's fourth bit a meaning that the function does not have. */
-    if (selectors & 0x8888) shim_fault("a byte selector above 7");
-    uint64_t bytes = (uint64_t)high << 32 | low;
-    unsigned result = 0;
-    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
-    return result;
+namespace {
+
+/* A product of two f16 is exact as a float, so fusing it changes no bits, and every host agrees. */
+template <int Width, class Widen>
+__attribute__((always_inline)) inline void multiply(float (*sums)[16], const shim_operand &a,
+                                                    const void *b, int columns, Widen widen) {
+    typedef float vector __attribute__((vector_size(4 * Width), aligned(4)));
+    constexpr int PARTS = 16 / Width, COLUMNS = 8 / PARTS;
+    alignas(32) float left[16][16], right[2][COLUMNS * 8];
+    for (int k = 0; k < 16; k++) widen(left[k], a.columns[k], 16);
+    for (int first = 0; first < columns; first += COLUMNS) {
+        for (int half = 0; half < 2; half++)
+            widen(right[half], static_cast<const uint16_t *>(b) + (half * columns + first) * 8,
+                  COLUMNS * 8);
+        vector patch[8] = {};
+#pragma GCC unroll 16
+        for (int k = 0; k < 16; k++)
+#pragma GCC unroll 8
+            for (int i = 0; i < 8; i++)
+                patch[i] += ((vector *)left[k])[i % PARTS] * right[k / 8][i / PARTS * 8 + k % 8];
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++) ((vector *)sums[first])[i] += patch[i];
+    }
 }
+
+void widen_by_table(float *to, const uint16_t *from, int count) {
+    for (int i = 0; i < count; i++) to[i] = FLOAT_OF_HALF[from[i]];
+}
+
+#ifdef __x86_64__
+#define WITH_F16C __attribute__((target("avx2,fma,f16c")))
+
+/* Every processor with these two has F16C. */
+const bool HAS_F16C =
+    (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
+
+WITH_F16C void widen_by_f16c(float *to, const uint16_t *from, int count) {
+#pragma GCC unroll 4
+    for (int i = 0; i < count; i += 8)
+        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
+}
+
+WITH_F16C __attribute__((flatten)) void multiply_by_f16c(float (*sums)[16], const shim_operand &a,
+                                                         const void *b, int columns) {
+    multiply<8>(sums, a, b, columns, widen_by_f16c);
+}
+
+WITH_F16C unsigned fma_by_f16c(unsigned a, unsigned b, unsigned c) {
+    __m128 sum =
+        _mm_fmadd_ps(_mm_cvtph_ps(_mm_cvtsi32_si128(a)), _mm_cvtph_ps(_mm_cvtsi32_si128(b)),
+                     _mm_cvtph_ps(_mm_cvtsi32_si128(c)));
+    return _mm_cvtsi128_si32(_mm_cvtps_ph(sum, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
+} // namespace
+
+void shim_multiply(float (*sums)[16], const shim_operand &a, const void *b, int columns) {
+#ifdef __x86_64__
+    if (HAS_F16C) return multiply_by_f16c(sums, a, b, columns);
+#endif
+    multiply<4>(sums, a, b, columns, widen_by_table);
+}
+
+unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
+#ifdef __x86_64__
+    if (HAS_F16C) return fma_by_f16c(a, b, c);
+#endif
+    auto half = [&](int shift) -> unsigned {
+        auto of = [&](unsigned pair) { return FLOAT_OF_HALF[pair >> shift & 0xffff]; };
+        return f16_from_float(of(a) * of(b) + of(c));
+    };
+    return half(0) | half(16) << 16;
+}
+
+/* Adding minus zero changes nothing, not even the sign of a zero. */
+unsigned multiply_halves(unsigned a, unsigned b) { return fma_halves(a, b, 0x80008000); }
 
 namespace nvcuda::wmma {
 
@@ -29,7 +102,7 @@ static unsigned first_column() { return threadIdx.x % 32 / 8 * 4; }
 template <class T> static void check_matrix(const T *start, unsigned stride) {
     if ((uintptr_t)start % 32 != 0 || stride * sizeof(T) % 16 != 0)
         shim_fault("a wmma matrix at %p with a stride of %u is misaligned", (void *)start, stride);
-    shim_note_warp_call(start);
+    shim_note_warp_call((uintptr_t)start);
 }
 
 void fill_fragment(shim_sums &sums, float value) {
@@ -79,7 +152,7 @@ void load_matrix_sync(fragment<matrix_b, 16, 16, 16, __half, col_major> &to, con
 }
 
 void mma_sync(shim_sums &out, const shim_rows &a, const shim_columns &b, const shim_sums &sums) {
-    shim_note_warp_call(nullptr);
+    shim_note_warp_call(0);
     using four = float __attribute__((vector_size(16)));
     four patch[2], line;
     memcpy(patch, sums.x, sizeof patch);

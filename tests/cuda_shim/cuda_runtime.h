@@ -56,24 +56,33 @@ template <class To, class From> To shim_bits_as(From from) {
 
 /* These switch to other threads until all have arrived. */
 int __syncthreads_count(int predicate);
-uint64_t shim_exchange(unsigned mask, uint64_t value, int lane_xor);
+void __syncwarp();
+uint64_t shim_read_lane(unsigned mask, uint64_t value, int lane);
+unsigned __ballot_sync(unsigned mask, int predicate);
 
 inline void __syncthreads() { __syncthreads_count(0); }
 inline int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) > 0; }
-inline void __syncwarp() { shim_exchange(0xffffffffU, 0, 0); }
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
-    return shim_bits_as<T>(shim_exchange(mask, shim_bits_as<uint64_t>(value), lane_xor));
-}
-uint64_t shim_read_lane(unsigned mask, uint64_t value, int lane);
 template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
     return shim_bits_as<T>(shim_read_lane(mask, shim_bits_as<uint64_t>(value), lane));
 }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_xor) {
+    if ((unsigned)lane_xor >= 32) shim_fault("a shuffle with a lane outside the warp");
+    return __shfl_sync(mask, value, threadIdx.x ^ lane_xor);
+}
+
+/* Nothing else runs meanwhile, so a thread may poll only for what an earlier kernel wrote. */
+void __nanosleep(unsigned nanoseconds);
 
 void cudaGridDependencySynchronize();
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 inline void __threadfence() {}
 inline int atomicAdd(int *address, int value) { return (*address += value) - value; }
+inline unsigned atomicOr(unsigned *address, unsigned bits) {
+    unsigned old = *address;
+    *address = old | bits;
+    return old;
+}
 inline unsigned atomicInc(unsigned *address, unsigned limit) {
     unsigned old = *address;
     *address = old >= limit ? 0 : old + 1;
@@ -81,12 +90,31 @@ inline unsigned atomicInc(unsigned *address, unsigned limit) {
 }
 
 template <class T> T __ldg(const T *address) { return *address; }
+template <class T> T __ldca(const T *address) { return *address; }
 template <class T> T __ldcg(const T *address) { return *address; }
 
 inline unsigned __float_as_uint(float value) { return shim_bits_as<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return shim_bits_as<float>(bits); }
 inline int __float2int_rn(float value) { return value == value ? (int)lrintf(value) : 0; }
-unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors);
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+
+/* Inlined, so that constant selectors fold away. */
+__attribute__((always_inline)) inline unsigned __byte_perm(unsigned low, unsigned high,
+                                                           unsigned selectors) {
+    /* The instruction gives a selector's fourth bit a meaning that the function does not have. */
+    if (selectors & 0x8888) shim_fault("a byte selector above 7");
+    uint64_t bytes = (uint64_t)high << 32 | low;
+    return (bytes >> 8 * (selectors & 7) & 0xff) | (bytes >> 8 * (selectors >> 4 & 7) & 0xff) << 8 |
+           (bytes >> 8 * (selectors >> 8 & 7) & 0xff) << 16 |
+           (bytes >> 8 * (selectors >> 12 & 7) & 0xff) << 24;
+}
+
+/* Macros, because some C libraries declare these names. */
+#define __expf(x) expf(x)
+#define rsqrtf(x) (1.0F / sqrtf(x))
+/* A GPU multiplies by the reciprocal, and flushes a subnormal one to zero. */
+inline float __fdividef(float x, float y) { return x * (fabsf(y) > 0x1p126F ? 0.0F : 1.0F / y); }
 
 /* ---- The runtime ---- */
 
@@ -124,7 +152,10 @@ struct cudaDeviceProp {
 struct cudaFuncAttributes {
     int ptxVersion;
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaFuncAttribute {
+    cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+    cudaFuncAttributePreferredSharedMemoryCarveout,
+};
 
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
 struct cudaLaunchAttribute {
@@ -154,6 +185,7 @@ cudaError_t cudaFreeHost(void *memory);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags = 0);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
@@ -170,7 +202,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 
 int shim_built_capability();
-cudaError_t shim_allow_shared(const void *kernel, int bytes);
+cudaError_t shim_set_attribute(const void *kernel, cudaFuncAttribute attribute, int value);
 cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
                         std::function<void()> thread, const void *arguments, size_t bytes);
 
@@ -180,8 +212,8 @@ template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *ou
 }
 
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute, int bytes) {
-    return shim_allow_shared((const void *)kernel, bytes);
+cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute attribute, int value) {
+    return shim_set_attribute((const void *)kernel, attribute, value);
 }
 
 template <class Arguments>

@@ -1,61 +1,41 @@
 /* Instructions that the kernels write in PTX. */
 #include <instructions.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "base/half.h"
 #include "shim.h"
 
-extern unsigned char block_memory[];
-
 namespace {
 
-constexpr unsigned WARP = 32;
-
-float half_in(unsigned pair, int index) { return FLOAT_OF_HALF[pair >> 16 * index & 0xffff]; }
-
-/* The last lane to arrive works for the whole warp. No other warp runs until all have left. */
-template <class Operands, class Work> void meet(Operands &mine, Work work) {
-    static Operands *lanes[WARP];
-    static unsigned arrived;
-    shim_note_warp_call(lanes);
-    lanes[threadIdx.x % WARP] = &mine;
-    if (++arrived % WARP == 0) work(lanes);
-    __syncwarp();
-}
-
-void check_shared(const void *address, const char *instruction) {
-    size_t at = static_cast<const unsigned char *>(address) - block_memory;
-    if (at % 16 != 0 || at >= SHIM_SHARED_LIMIT)
-        shim_fault("%s at %p, which is misaligned or not shared memory", instruction, address);
-}
+constexpr unsigned WARP = SHIM_WARP;
 
 struct product {
     float *sums;
-    unsigned a[4], b[2];
+    const unsigned (&a)[4];
+    unsigned b0, b1;
 };
 
-template <int Depth> void multiply(product *(&lanes)[WARP]) {
-    using four = float __attribute__((vector_size(16)));
-    float a[16][Depth];
-    four b[Depth][2];
-    for (unsigned lane = 0; lane < WARP; lane++)
-        for (int i = 0; i < Depth / 4; i++) {
-            unsigned g = lane / 4, k = lane % 4 * 2 + i % 2 + i / 2 * 8;
-            a[g][k] = half_in(lanes[lane]->a[i / 2 * 2], i % 2);
-            a[g + 8][k] = half_in(lanes[lane]->a[i / 2 * 2 + 1], i % 2);
-            b[k][g / 4][g % 4] = half_in(lanes[lane]->b[i / 2], i % 2);
-        }
-    for (int row = 0; row < 16; row++) {
-        four sums[2] = {};
-        for (int k = 0; k < Depth; k++) {
-            sums[0] += a[row][k] * b[k][0];
-            sums[1] += a[row][k] * b[k][1];
-        }
-        for (int column = 0; column < 8; column++)
-            lanes[row % 8 * 4 + column / 2]->sums[row / 8 * 2 + column % 2] +=
-                sums[column / 4][column % 4];
+bool multiply(void *const *operands) {
+    shim_lanes<product> lanes = {operands};
+    shim_operand a;
+    unsigned b[2][WARP];
+    float sums[8][16] = {};
+#pragma GCC unroll 32
+    for (unsigned lane = 0; lane < WARP; lane++) {
+        a.set_lane(lane, lanes[lane].a);
+        b[0][lane] = lanes[lane].b0;
+        b[1][lane] = lanes[lane].b1;
     }
+    shim_multiply(sums, a, b, 8);
+#pragma GCC unroll 32
+    for (unsigned lane = 0; lane < WARP; lane++) {
+        float *mine = lanes[lane].sums;
+#pragma GCC unroll 4
+        for (unsigned i = 0; i < 4; i++) mine[i] += shim_sum_of(sums, lane, i);
+    }
+    return true;
 }
 
 struct matrix_load {
@@ -63,17 +43,29 @@ struct matrix_load {
     const uint16_t *row;
 };
 
-template <bool Transposed> void load_four(matrix_load *(&lanes)[WARP]) {
-    for (unsigned lane = 0; lane < WARP; lane++) {
-        check_shared(lanes[lane]->row, "ldmatrix");
+template <bool Transposed> bool load_four(void *const *operands) {
+    shim_lanes<matrix_load> lanes = {operands};
+    const uint16_t *rows[WARP];
+    for (unsigned lane = 0; lane < WARP; lane++)
+        shim_check_shared(rows[lane] = lanes[lane].row, 16, 16, "ldmatrix");
+    for (unsigned lane = 0; lane < WARP; lane++)
         for (unsigned i = 0, g = lane / 4, t = lane % 4; i < 4; i++) {
             auto element = [&](unsigned k) -> unsigned {
-                return Transposed ? lanes[8 * i + k]->row[g] : lanes[8 * i + g]->row[k];
+                return Transposed ? rows[8 * i + k][g] : rows[8 * i + g][k];
             };
-            lanes[lane]->out[i] = element(2 * t) | element(2 * t + 1) << 16;
+            lanes[lane].out[i] = element(2 * t) | element(2 * t + 1) << 16;
         }
-    }
+    return true;
 }
+
+void check_whole_warp(unsigned mask) {
+    if (mask != 0xffffffffU) shim_fault("a shuffle or vote of part of a warp");
+}
+
+struct shuffle {
+    uint64_t offered, received;
+    unsigned from;
+};
 
 struct pending_copy {
     void *to;
@@ -81,48 +73,84 @@ struct pending_copy {
     int commits; /* since it began */
 };
 std::vector<pending_copy> copies[SHIM_MAX_THREADS];
+size_t copies_under_way;
 
 } // namespace
 
 void mma_16x8x8(float (&sums)[4], unsigned a0, unsigned a1, unsigned b) {
-    product mine = {sums, {a0, a1}, {b}};
-    meet(mine, [](auto &lanes) { multiply<8>(lanes); });
+    mma_16x8x16(sums, {a0, a1, 0, 0}, b, 0);
 }
 
 void mma_16x8x16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    product mine = {sums, {a[0], a[1], a[2], a[3]}, {b0, b1}};
-    meet(mine, [](auto &lanes) { multiply<16>(lanes); });
+    product mine = {sums, a, b0, b1};
+    shim_meet(&mine, multiply);
+}
+
+void mma_16x8x16_halves(unsigned (&sums)[2], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    float wide[4];
+    for (int i = 0; i < 4; i++) wide[i] = FLOAT_OF_HALF[sums[i / 2] >> i % 2 * 16 & 0xffff];
+    mma_16x8x16(wide, a, b0, b1);
+    for (int i = 0; i < 2; i++)
+        sums[i] = f16_from_float(wide[2 * i]) | (unsigned)f16_from_float(wide[2 * i + 1]) << 16;
 }
 
 void load_matrices(unsigned (&out)[4], const void *row) {
     matrix_load mine = {out, static_cast<const uint16_t *>(row)};
-    meet(mine, [](auto &lanes) { load_four<false>(lanes); });
+    shim_meet(&mine, load_four<false>);
 }
 
 void load_matrices_transposed(unsigned (&out)[4], const void *row) {
     matrix_load mine = {out, static_cast<const uint16_t *>(row)};
-    meet(mine, [](auto &lanes) { load_four<true>(lanes); });
+    shim_meet(&mine, load_four<true>);
+}
+
+void __syncwarp() {
+    shim_meet(nullptr, [](void *const *) { return true; });
 }
 
 uint64_t shim_read_lane(unsigned mask, uint64_t value, int lane) {
-    if (mask != 0xffffffffU) shim_fault("a shuffle of part of a warp");
-    struct {
-        uint64_t offered, received;
-        unsigned from;
-    } mine = {value, 0, (unsigned)lane % WARP};
-    meet(mine, [](auto &lanes) {
-        for (auto *each : lanes) each->received = lanes[each->from]->offered;
+    check_whole_warp(mask);
+    shuffle mine = {value, 0, (unsigned)lane % WARP};
+    shim_meet(&mine, [](void *const *operands) {
+        shim_lanes<shuffle> lanes = {operands};
+        for (unsigned i = 0; i < WARP; i++) lanes[i].received = lanes[lanes[i].from].offered;
+        return true;
     });
     return mine.received;
 }
 
+unsigned __ballot_sync(unsigned mask, int predicate) {
+    check_whole_warp(mask);
+    unsigned mine = predicate != 0;
+    shim_meet(&mine, [](void *const *operands) {
+        shim_lanes<unsigned> lanes = {operands};
+        unsigned votes = 0;
+        for (unsigned i = 0; i < WARP; i++) votes |= lanes[i] << i;
+        for (unsigned i = 0; i < WARP; i++) lanes[i] = votes;
+        return true;
+    });
+    return mine;
+}
+
+unsigned warp_max(unsigned value) {
+    shim_meet(&value, [](void *const *operands) {
+        shim_lanes<unsigned> lanes = {operands};
+        unsigned largest = 0;
+        for (unsigned i = 0; i < WARP; i++) largest = std::max(largest, lanes[i]);
+        for (unsigned i = 0; i < WARP; i++) lanes[i] = largest;
+        return true;
+    });
+    return value;
+}
+
 void copy_async(void *to, const void *from, bool present) {
-    check_shared(to, "cp.async");
+    shim_check_shared(to, 16, 16, "cp.async");
     if ((uintptr_t)from % 16 != 0) shim_fault("cp.async from %p, which is misaligned", from);
     prefetch_to_l2(from);
     uint4 bytes = present ? *static_cast<const uint4 *>(from) : uint4{};
     copies[threadIdx.x].push_back({to, bytes, 0});
-    memset(to, 0xff, sizeof bytes);
+    copies_under_way++;
+    memset(to, SHIM_UNSET, sizeof bytes);
 }
 
 void commit_copies() {
@@ -134,11 +162,12 @@ void shim_wait_for_copies(int latest) {
     auto copy = mine.begin();
     for (; copy != mine.end() && copy->commits > latest; ++copy)
         memcpy(copy->to, &copy->bytes, sizeof copy->bytes);
+    copies_under_way -= copy - mine.begin();
     mine.erase(mine.begin(), copy);
 }
 
-void shim_expect_no_copies() {
-    if (!copies[threadIdx.x].empty()) shim_fault("a thread ended without waiting for its copies");
+void shim_end_async_copies() {
+    if (copies_under_way) shim_fault("a thread ended without waiting for its copies");
 }
 
 /* It changes nothing that a kernel sees, so it may come before the wait for earlier kernels. */
@@ -151,11 +180,4 @@ int dot_bytes(unsigned codes, int signed_codes, int sum) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += (unsigned char)(codes >> shift) * (signed char)(signed_codes >> shift);
     return sum;
-}
-
-unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
-    auto half = [&](int i) -> unsigned {
-        return f16_from_float(half_in(a, i) * half_in(b, i) + half_in(c, i));
-    };
-    return half(0) | half(1) << 16;
 }

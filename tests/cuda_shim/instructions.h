@@ -5,6 +5,7 @@
 
 void mma_16x8x8(float (&sums)[4], unsigned a0, unsigned a1, unsigned b);
 void mma_16x8x16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void mma_16x8x16_halves(unsigned (&sums)[2], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void load_matrices(unsigned (&out)[4], const void *row);
 void load_matrices_transposed(unsigned (&out)[4], const void *row);
 
@@ -17,3 +18,32 @@ template <int Latest> void wait_for_copies() { shim_wait_for_copies(Latest); }
 void prefetch_to_l2(const void *address);
 int dot_bytes(unsigned codes, int signed_codes, int sum);
 unsigned fma_halves(unsigned a, unsigned b, unsigned c);
+unsigned multiply_halves(unsigned a, unsigned b);
+inline unsigned both_low(unsigned pair) { return (pair & 0xffff) * 0x10001; }
+inline unsigned both_high(unsigned pair) { return (pair >> 16) * 0x10001; }
+unsigned warp_max(unsigned value);
+
+/* ---- From compute capability 9.0 ---- */
+
+void open_barrier(uint64_t *barrier, int arrivals);
+void arrive(uint64_t *barrier);
+void expect_bytes(uint64_t *barrier, int bytes);
+uint64_t cache_policy(bool is_read_once);
+/* Reads at once, but the destination holds NaN until a wait sees the phase complete. */
+void copy_in_bulk(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy);
+void wait_for_phase(uint64_t *barrier, int parity);
+
+/* The sums hold NaN until the wait, which is also when the lines are read. */
+void shim_wgmma(int tile, float *sums, const unsigned (&a)[4], const void *lines);
+template <int Tile> void wgmma(float (&sums)[Tile / 2], const unsigned (&a)[4], const void *lines) {
+    static_assert(Tile == 16 || Tile == 32 || Tile == 64 || Tile == 128);
+    shim_wgmma(Tile, sums, a, lines);
+}
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait();
+
+template <int N> void keep_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0); }
+template <int N> void claim_registers() { keep_registers<N>(); }
+inline void settle(unsigned &) {}
+inline void settle(float &) {}

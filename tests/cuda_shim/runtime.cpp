@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <deque>
 #include <map>
 #include <mutex>
 #include <set>
@@ -22,21 +23,25 @@ struct CUgraph_st {
 struct CUgraphExec_st {
     work_list work;
 };
+struct queued_work {
+    uint64_t ticket; /* rises across all streams */
+    std::function<void()> run;
+};
 struct CUstream_st {
-    work_list waiting;
+    std::deque<queued_work> waiting;
     cudaGraph_t capture = nullptr;
-    size_t finished = 0; /* pieces of work */
     long long kernels = 0, overlapping = 0, replays = 0, early_waits = 0;
     cudaError_t failure = cudaSuccess;
 };
 struct CUevent_st {
-    cudaStream_t stream;
-    size_t after; /* this many pieces of its work */
+    cudaStream_t stream; /* null until it is recorded */
+    uint64_t ticket;     /* of the last work that it follows */
 };
 
 static std::mutex runtime_mutex;
 static std::set<cudaStream_t> streams;
 static std::map<const void *, size_t> allowed_shared; /* by kernel */
+static uint64_t last_ticket;
 static thread_local bool capturing;
 
 shim_lock::shim_lock() { runtime_mutex.lock(); }
@@ -77,17 +82,17 @@ cudaError_t cudaGetDeviceCount(int *count) {
     return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
-static int gpu_capability() { return shim_setting("LATHE_SHIM_CAPABILITY", 90); }
+int shim_gpu_capability() { return shim_setting("LATHE_SHIM_CAPABILITY", 90); }
 
-int shim_built_capability() { return shim_setting("LATHE_SHIM_BUILT_FOR", gpu_capability()); }
+int shim_built_capability() { return shim_setting("LATHE_SHIM_BUILT_FOR", shim_gpu_capability()); }
 
 static size_t gpu_shared_limit() {
-    int capability = gpu_capability();
+    int capability = shim_gpu_capability();
     return capability < 80 ? 64 * 1024 : capability == 90 ? SHIM_SHARED_LIMIT : 99 * 1024;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    int capability = gpu_capability();
+    int capability = shim_gpu_capability();
     *properties = {"host shim", capability / 10, capability % 10,
                    (int)shim_setting("LATHE_SHIM_MULTIPROCESSORS", 4), gpu_shared_limit()};
     return cudaSuccess;
@@ -103,13 +108,19 @@ static void refuse_in_capture(const char *call) {
 enum refusal { OUT_OF_MEMORY = 1, INVALIDATED };
 static bool graphs_are(refusal r) { return shim_setting("LATHE_SHIM_REFUSE_GRAPHS", 0) == r; }
 
-static void finish(cudaStream_t stream, size_t most = SIZE_MAX) {
-    size_t count = std::min(most, stream->waiting.size());
-    if (count == 0) return;
+/* Device memory must be open. Work that waits for an event comes back here for another stream. */
+static void run_until(cudaStream_t stream, uint64_t ticket) {
+    while (!stream->waiting.empty() && stream->waiting.front().ticket <= ticket) {
+        queued_work work = std::move(stream->waiting.front());
+        stream->waiting.pop_front();
+        if (!stream->failure) work.run();
+    }
+}
+
+static void finish(cudaStream_t stream, uint64_t ticket = UINT64_MAX) {
+    if (stream->waiting.empty() || stream->waiting.front().ticket > ticket) return;
     shim_open_device_memory(true);
-    for (size_t i = 0; i < count && !stream->failure; i++) stream->waiting[i]();
-    stream->waiting.erase(stream->waiting.begin(), stream->waiting.begin() + count);
-    stream->finished += count;
+    run_until(stream, ticket);
     shim_open_device_memory(false);
 }
 
@@ -121,7 +132,10 @@ void shim_finish_all_streams(const char *call) {
 cudaError_t shim_enqueue(cudaStream_t stream, std::function<void()> work) {
     if (!streams.count(stream)) shim_fault("work for a stream that does not exist");
     if (stream->capture && graphs_are(INVALIDATED)) return cudaErrorStreamCaptureInvalidated;
-    (stream->capture ? stream->capture->work : stream->waiting).push_back(std::move(work));
+    if (stream->capture)
+        stream->capture->work.push_back(std::move(work));
+    else
+        stream->waiting.push_back({++last_ticket, std::move(work)});
     return stream->failure;
 }
 
@@ -164,7 +178,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     shim_lock lock;
     refuse_in_capture("cudaEventRecord");
-    *event = {stream, stream->finished + stream->waiting.size()};
+    *event = {stream, last_ticket};
     return stream->failure;
 }
 
@@ -172,9 +186,20 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     shim_lock lock;
     refuse_in_capture("cudaEventSynchronize");
     cudaStream_t stream = event->stream;
-    if (event->after > stream->finished) finish(stream, event->after - stream->finished);
+    if (!streams.count(stream)) return cudaSuccess;
+    finish(stream, event->ticket);
     stream->early_waits += !stream->waiting.empty();
     return stream->failure;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    shim_lock lock;
+    refuse_in_capture("cudaStreamWaitEvent");
+    return shim_enqueue(stream, [stream, record = *event] {
+        if (!streams.count(record.stream)) return;
+        run_until(record.stream, record.ticket);
+        stream->failure = record.stream->failure;
+    });
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
@@ -213,11 +238,15 @@ static void check_pointers(const void *arguments, size_t bytes) {
     }
 }
 
-cudaError_t shim_allow_shared(const void *kernel, int bytes) {
+cudaError_t shim_set_attribute(const void *kernel, cudaFuncAttribute attribute, int value) {
     shim_lock lock;
-    if ((size_t)bytes > gpu_shared_limit())
-        shim_fault("asking for %d bytes of shared memory", bytes);
-    allowed_shared[kernel] = bytes;
+    if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) {
+        if (value < -1 || value > 100) shim_fault("a carve-out of %d%%", value);
+        return cudaSuccess;
+    }
+    if ((size_t)value > gpu_shared_limit())
+        shim_fault("asking for %d bytes of shared memory", value);
+    allowed_shared[kernel] = value;
     return cudaSuccess;
 }
 

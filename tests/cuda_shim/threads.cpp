@@ -1,6 +1,6 @@
-/* A block's threads, as fibres. One runs until it reaches a barrier or a shuffle, and a warp runs
- * on alone until all its lanes need the rest of the block. The order of blocks, warps and lanes
- * keeps changing, so a missing barrier gives a wrong result. */
+/* A block's threads, as fibres. One runs until its warp must meet, and a warp runs on alone until
+ * it needs another. The order of blocks, warps and lanes keeps changing, so a missing barrier gives
+ * a wrong result. */
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -15,130 +15,192 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 /* Twice the limit, so that writing past a launch's share is seen. */
 alignas(128) unsigned char block_memory[2 * SHIM_SHARED_LIMIT];
+uint64_t shim_warp_calls[SHIM_MAX_THREADS];
 
 namespace {
 
-constexpr unsigned WARP = 32;
+constexpr unsigned WARP = SHIM_WARP, MOST_SLEEPS = 1 << 20;
 constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10, CHECKED_BYTES = 4096;
-constexpr unsigned char UNSET = 0xff; /* NaN as a float of any size */
 
-enum stop { AT_BARRIER, AT_SHUFFLE, AT_WAIT, FINISHED };
+/* Switching stacks, without the system call that swapcontext makes each time. `prepare` makes the
+ * first transfer to a context run `entry`. noipa: a caller of `transfer` must not assume that any
+ * register survives it. */
+#ifdef __x86_64__
+using context = void **; /* a stack, with six registers and a return address on top */
 
-/* For __builtin_setjmp: swapcontext would make a system call at every switch. */
+/* Unlike __builtin_longjmp, this keeps calls and returns paired, so returns stay predicted. */
+__attribute__((naked, noipa)) void transfer(context * /* from */, context * /* to */) {
+    asm("push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15\n"
+        "mov %rsp, (%rdi); mov (%rsi), %rsp\n"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret");
+}
+
+void prepare(context *fresh, char *stack, size_t bytes, void (*entry)()) {
+    *fresh = reinterpret_cast<void **>(stack + bytes) - 8;
+    (*fresh)[6] = reinterpret_cast<void *>(entry);
+}
+#else
 struct context {
     void *words[5];
 };
 
-struct fibre {
-    context resume;
-    bool started;
+__attribute__((noipa)) void jump(context *to) { __builtin_longjmp(to->words, 1); }
+
+__attribute__((noipa)) void transfer(context *from, context *to) {
+    if (__builtin_setjmp(from->words) == 0) jump(to);
+}
+
+__attribute__((noipa)) void prepare(context *fresh, char *stack, size_t bytes, void (*entry)()) {
+    static ucontext_t start;
+    static context creator, *created;
+    static void (*first_call)();
+    created = fresh;
+    first_call = entry;
+    if (getcontext(&start)) shim_fault("no context for a thread");
+    start.uc_stack.ss_sp = stack;
+    start.uc_stack.ss_size = bytes;
+    void (*park)() = [] {
+        void (*call)() = first_call;
+        transfer(created, &creator);
+        call();
+    };
+    makecontext(&start, park, 0);
+    if (__builtin_setjmp(creator.words) == 0) setcontext(&start);
+}
+#endif
+
+enum stop { READY, AT_MEETING, AT_BARRIER, AT_WAIT, FINISHED };
+
+struct warp_state {
     stop stopped;
-    uint64_t offered, received;
-    int lane_xor;
-    uint64_t calls; /* a hash of the warp-wide calls that it has made */
+    shim_warp_work work; /* of the meeting */
 };
 
-fibre fibres[SHIM_MAX_THREADS];
-context scheduler;
+context fibres[SHIM_MAX_THREADS], scheduler;
+void *operands[SHIM_MAX_THREADS];
+warp_state warps[SHIM_MAX_THREADS / WARP];
+unsigned started;         /* fibres */
+unsigned turn, lane_flip; /* a warp's lanes run in the order of turn ^ lane_flip */
+unsigned sleeps;
 const std::function<void()> *kernel;
-int barrier_count;
+size_t shared_bytes;
+int barrier_votes, barrier_count;
+bool gives_way;
 bool guarded; /* the kernel overlaps earlier ones, and none of its blocks has waited for them */
 std::minstd_rand order(shim_setting("LATHE_SHIM_SEED", 1));
 
-/* noipa: a caller must not assume that any register survives a switch. */
-__attribute__((noipa)) void jump(context &to) { __builtin_longjmp(to.words, 1); }
-
-__attribute__((noipa)) void transfer(context &from, context &to) {
-    if (__builtin_setjmp(from.words) == 0) jump(to);
-}
-
-fibre &pause(stop where) {
-    fibre &self = fibres[threadIdx.x];
-    self.stopped = where;
-    transfer(self.resume, scheduler);
-    return self;
+/* Goes straight to the next lane, and only the last one goes back to the scheduler. */
+inline void pause(stop where, shim_warp_work work = nullptr) {
+    unsigned self = threadIdx.x;
+    shim_note_warp_call((uintptr_t)work + where);
+    if (++turn == WARP) {
+        warps[self / WARP] = {where, work};
+        return transfer(&fibres[self], &scheduler);
+    }
+    threadIdx.x = self / WARP * WARP + (turn ^ lane_flip);
+    transfer(&fibres[self], &fibres[threadIdx.x]);
 }
 
 /* A fibre lives on from launch to launch. */
 void fibre_main() {
     for (;;) {
         (*kernel)();
-        shim_expect_no_copies();
         pause(FINISHED);
     }
 }
 
-__attribute__((noipa)) void start_fibre() {
-    static ucontext_t start;
-    void *stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (stack == MAP_FAILED || mprotect(stack, GUARD_BYTES, PROT_NONE) || getcontext(&start))
+void start_fibre(unsigned thread) {
+    auto *stack = static_cast<char *>(mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE,
+                                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    if (stack == MAP_FAILED || mprotect(stack, GUARD_BYTES, PROT_NONE))
         shim_fault("no memory for a thread's stack");
-    start.uc_stack.ss_sp = stack;
-    start.uc_stack.ss_size = STACK_BYTES;
-    makecontext(&start, fibre_main, 0);
-    if (__builtin_setjmp(scheduler.words) == 0) setcontext(&start);
+    /* Staggered, or the lanes' frames would all compete for the same sets of the cache. */
+    prepare(&fibres[thread], stack, STACK_BYTES - thread % WARP * 128, fibre_main);
 }
 
-void resume(unsigned thread) {
-    threadIdx.x = thread;
-    if (std::exchange(fibres[thread].started, true))
-        transfer(scheduler, fibres[thread].resume);
-    else
-        start_fibre();
+void run_lanes(unsigned warp) {
+    turn = 0;
+    lane_flip = order() % WARP;
+    threadIdx.x = warp * WARP + lane_flip;
+    transfer(&scheduler, &fibres[threadIdx.x]);
+    /* Every call that the kernels make is for a whole warp, so its lanes must stop together. */
+    const uint64_t *calls = shim_warp_calls + warp * WARP;
+    if (memcmp(calls, calls + 1, (WARP - 1) * sizeof *calls) == 0) return;
+    unsigned other = std::adjacent_find(calls, calls + WARP, std::not_equal_to()) - calls + 1;
+    shim_fault("lanes 0 and %u of warp %u parted at a call that all must make", other, warp);
 }
 
-/* Every call that the kernels make is for a whole warp, so its lanes must always stop together. */
-stop run_warp(unsigned warp) {
-    fibre *lanes = fibres + warp * WARP;
-    for (;;) {
-        unsigned shuffle = order();
-        for (unsigned i = 0; i < WARP; i++) resume(warp * WARP + (i ^ shuffle) % WARP);
-        for (unsigned i = 0; i < WARP; i++) {
-            if (lanes[i].stopped != lanes[0].stopped || lanes[i].calls != lanes[0].calls)
-                shim_fault("lanes 0 and %u of warp %u parted at a call that all must make", i,
-                           warp);
-            lanes[i].received = lanes[i ^ lanes[i].lane_xor].offered;
-        }
-        if (lanes[0].stopped != AT_SHUFFLE) return lanes[0].stopped;
+/* Returns whether the warp moved at all. */
+bool run_warp(unsigned warp) {
+    const warp_state &state = warps[warp];
+    bool moved = false;
+    gives_way = false;
+    while (!gives_way && (state.stopped == READY ||
+                          (state.stopped == AT_MEETING && state.work(operands + warp * WARP)))) {
+        run_lanes(warp);
+        moved = true;
     }
+    return moved;
 }
 
-void run_block(size_t shared_bytes) {
-    memset(block_memory, UNSET, shared_bytes + CHECKED_BYTES);
-    for (unsigned thread = 0; thread < blockDim.x; thread++) fibres[thread].calls = 0;
-    unsigned warps[SHIM_MAX_THREADS / WARP], count = blockDim.x / WARP, finished = 0;
-    std::iota(warps, warps + count, 0);
-    while (finished == 0) {
-        std::shuffle(warps, warps + count, order);
-        stop stops[SHIM_MAX_THREADS / WARP];
-        for (unsigned i = 0; i < count; i++) stops[i] = run_warp(warps[i]);
-        for (unsigned i = 0; i < count; i++) {
-            if (stops[i] == AT_WAIT) {
-                if (std::exchange(guarded, false)) shim_open_device_memory(true);
-                stops[i] = run_warp(warps[i]);
-            }
-            finished += stops[i] == FINISHED;
-        }
-        barrier_count = 0;
-        for (unsigned thread = 0; thread < blockDim.x; thread++)
-            barrier_count += fibres[thread].offered != 0;
+/* For when no warp can move. Returns false if all have finished. */
+bool release_warps(unsigned count) {
+    unsigned at[FINISHED + 1] = {};
+    for (unsigned warp = 0; warp < count; warp++) at[warps[warp].stopped]++;
+    if (at[FINISHED] == count) return false;
+    if (at[AT_WAIT]) {
+        guarded = false;
+        shim_open_device_memory(true);
+    } else if (at[AT_BARRIER] == count) {
+        barrier_count = std::exchange(barrier_votes, 0);
+    } else if (at[AT_MEETING]) {
+        shim_fault("no warp can go on: %u wait for a phase, %u are at a barrier and %u have left",
+                   at[AT_MEETING], at[AT_BARRIER], at[FINISHED]);
+    } else {
+        shim_fault("some warps left while others waited at a barrier");
     }
-    if (finished != count) shim_fault("some warps left while others waited at a barrier");
+    for (unsigned warp = 0; warp < count; warp++)
+        if (warps[warp].stopped == (at[AT_WAIT] ? AT_WAIT : AT_BARRIER))
+            warps[warp].stopped = READY;
+    return true;
+}
+
+void run_block() {
+    memset(block_memory, SHIM_UNSET, shared_bytes + CHECKED_BYTES);
+    sleeps = 0;
+    unsigned turns[SHIM_MAX_THREADS / WARP], count = blockDim.x / WARP;
+    std::iota(turns, turns + count, 0);
+    std::fill_n(warps, count, warp_state{READY, nullptr});
+    do {
+        for (bool moved = true; std::exchange(moved, false);) {
+            std::shuffle(turns, turns + count, order);
+            for (unsigned i = 0; i < count; i++) moved |= run_warp(turns[i]);
+        }
+    } while (release_warps(count));
+    shim_end_async_copies();
+    shim_end_hopper_work();
     const unsigned char *beyond = block_memory + shared_bytes;
-    if (beyond[0] != UNSET || memcmp(beyond, beyond + 1, CHECKED_BYTES - 1) != 0)
+    if (beyond[0] != SHIM_UNSET || memcmp(beyond, beyond + 1, CHECKED_BYTES - 1) != 0)
         shim_fault("a block wrote past its %zu bytes of shared memory", shared_bytes);
 }
 
 } // namespace
 
-void shim_note_warp_call(const void *address) {
-    uint64_t &calls = fibres[threadIdx.x].calls;
-    calls = calls * 1099511628211U + (uintptr_t)address + 1;
+void shim_check_shared(const void *address, size_t bytes, size_t alignment, const char *user) {
+    size_t at = (uintptr_t)address - (uintptr_t)block_memory;
+    if ((at & (alignment - 1)) != 0 || at > shared_bytes || bytes > shared_bytes - at)
+        shim_fault("%s at %p, which is misaligned or leaves shared memory", user, address);
 }
 
+void shim_meet(void *mine, shim_warp_work work) {
+    operands[threadIdx.x] = mine;
+    pause(AT_MEETING, work);
+}
+
+void shim_give_way() { gives_way = true; }
+
 int __syncthreads_count(int predicate) {
-    fibres[threadIdx.x].offered = predicate != 0;
+    barrier_votes += predicate != 0;
     pause(AT_BARRIER);
     return barrier_count;
 }
@@ -147,12 +209,8 @@ void cudaGridDependencySynchronize() {
     if (guarded) pause(AT_WAIT);
 }
 
-uint64_t shim_exchange(unsigned mask, uint64_t value, int lane_xor) {
-    if (mask != 0xffffffffU || (unsigned)lane_xor >= WARP)
-        shim_fault("a shuffle of part of a warp");
-    fibres[threadIdx.x].offered = value;
-    fibres[threadIdx.x].lane_xor = lane_xor;
-    return pause(AT_SHUFFLE).received;
+void __nanosleep(unsigned) {
+    if (++sleeps == MOST_SLEEPS) shim_fault("a thread polls for what no earlier kernel wrote");
 }
 
 void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread) {
@@ -160,6 +218,9 @@ void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
     gridDim = config.gridDim;
     blockDim = config.blockDim;
     threadIdx = dim3(0, 0, 0);
+    shared_bytes = config.dynamicSmemBytes;
+    for (; started < blockDim.x; started++) start_fibre(started);
+    shim_prepare_hopper();
     std::vector<unsigned> blocks(gridDim.x * gridDim.y * gridDim.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), order);
@@ -168,7 +229,7 @@ void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
     for (unsigned block : blocks) {
         blockIdx =
             dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
-        run_block(config.dynamicSmemBytes);
+        run_block();
     }
     /* The next kernel's wait would then say nothing about the one before this. */
     if (guarded) shim_fault("a kernel ended without waiting for earlier ones");
