@@ -2,11 +2,12 @@
 """Checks the CUDA back end on a GPU, and then times it beside llama.cpp.
 
 Runs the named stages, or all of them in order. Once a check has failed, nothing is timed.
-Needs `numpy` and `gguf`, and the folder that `make gpu-bundle` fills, here or on another machine.
+Needs `numpy`, `pyyaml` and the folder that `make gpu-bundle` fills, here or on another machine.
 The exit status is 1 if something failed, and 3 if only a target was missed.
 """
 
 import argparse
+import io
 import sys
 import tempfile
 import time
@@ -14,29 +15,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 import gpu_speed
+import gpu_table
 from gpu_rig import FAMILIES, Rig, RunError, Settings, find_tool
 
 SUITE = "tests/test_backends"
-# Between them, these launch every kind of kernel.
-SANITIZED_CASES = [
-    "dense/mixed_types",
-    "dense/head_sizes",
-    "dense/a_step_that_goes_on",
-    "dense/sampling_follows",
-    "routed/decoding",
-    "hybrid/decoding",
-    "clamped/decoding",
-    "products/floats",
-    "dense/every_weight_type",
-]
+SHORT: Settings = {"LATHE_TEST_SHORT": "1"}
+# Between them, these launch every kind of kernel. The suite's short form drops its long cases.
+SANITIZED_CASES: dict[str, Settings] = {
+    "dense/mixed_types": SHORT,
+    "dense/head_sizes": SHORT,
+    "dense/a_step_that_goes_on": SHORT,
+    "dense/sampling_follows": SHORT,
+    "routed/decoding": {},
+    "hybrid/decoding": {},
+    "clamped/decoding": {},
+    "products/floats": SHORT,
+    "dense/every_weight_type": SHORT,
+}
 
 
 def run_suite(rig: Rig, name: str, settings: Settings, program: str = SUITE) -> None:
-    if rig.rehearsal:
-        settings = settings | {"LATHE_TEST_ONLY": "dense/a_step_that_goes_on"}
-    elif rig.only:
-        settings = settings | {"LATHE_TEST_ONLY": rig.only}
-    rig.check(name, *rig.ours(program, settings), "shim" if rig.rehearsal else "gpu")
+    for text in ["dense/a_step_that_goes_on"] if rig.rehearsal else rig.only or [""]:
+        command = rig.ours(program, settings | {"LATHE_TEST_ONLY": text})
+        rig.check(f"{name}, in {text}" if text else name, *command, rig.suite_target)
 
 
 def check_ops(rig: Rig) -> None:
@@ -55,9 +56,7 @@ def check_older(rig: Rig) -> None:
 
 
 def check_families(rig: Rig) -> None:
-    for name in FAMILIES:
-        if rig.only not in name:
-            continue
+    for name in rig.chosen(FAMILIES):
         command = [*rig.ours("lathe"), *gpu_speed.verify_arguments(rig, rig.model(name))]
         rig.check(f"verify {name}", *command)
         if name == "llama":
@@ -66,16 +65,21 @@ def check_families(rig: Rig) -> None:
 
 
 def check_with_sanitizer(rig: Rig) -> None:
-    sanitizer = find_tool("compute-sanitizer")
-    if not sanitizer:
-        rig.omit("memcheck and racecheck, as compute-sanitizer was not found")
-        return
-    for case in SANITIZED_CASES:
-        for tool in ("memcheck", "racecheck") if rig.only in case else ():
-            under = [sanitizer, "--tool", tool, "--error-exitcode", 1]
-            settings = {"LATHE_TEST_SHORT": "1", "LATHE_TEST_ONLY": case}
-            target = "shim" if rig.rehearsal else "gpu"
-            rig.check(f"{tool} on {case}", *rig.ours(SUITE, settings, under), target)
+    """A rehearsal runs the cases bare, which shows whether the suite still has each."""
+    tools: dict[str, list[object]] = {"no sanitizer": []}
+    if not rig.rehearsal:
+        sanitizer = find_tool("compute-sanitizer")
+        if not sanitizer:
+            rig.omit("memcheck and racecheck, as compute-sanitizer was not found")
+            return
+        tools = {
+            tool: [sanitizer, "--tool", tool, "--error-exitcode", 1]
+            for tool in ("memcheck", "racecheck")
+        }
+    for case in rig.chosen(SANITIZED_CASES):
+        settings = SANITIZED_CASES[case] | {"LATHE_TEST_ONLY": case}
+        for tool, under in tools.items():
+            rig.check(f"{tool} on {case}", *rig.ours(SUITE, settings, under), rig.suite_target)
 
 
 Stages = dict[str, Callable[[Rig], None]]
@@ -87,9 +91,8 @@ CHECKS: Stages = {
 }
 TIMINGS: Stages = {
     "bandwidth": gpu_speed.measure_bandwidth,
-    "dense": lambda rig: gpu_speed.compare_models(rig, "dense"),
-    "experts": lambda rig: gpu_speed.compare_models(rig, "experts"),
-    "designs": lambda rig: gpu_speed.compare_models(rig, "designs"),
+    "table": gpu_table.print_table,
+    "memory": gpu_speed.check_memory,
     "serve": gpu_speed.compare_servers,
     "sweep": gpu_speed.sweep,
 }
@@ -120,9 +123,9 @@ def parse_options() -> argparse.Namespace:
     add("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
     add("--llama-cpp", type=Path, metavar="FOLDER", help="of llama.cpp's programs")
     add("--build", type=Path, metavar="FOLDER", help="the bundle, if this file is not in it")
-    add("--models", type=Path, metavar="FOLDER", help="keeps the generated models: 30 GB for all")
-    add("--only", default="", metavar="TEXT", help="keeps the cases, models or variants named so")
-    add("--rounds", type=int, default=2, help="in which the engines take turns (default: 2)")
+    add("--models", type=Path, metavar="FOLDER", help="keeps the generated models that fit in it")
+    add("--only", default="", metavar="TEXT,...", help="keeps the rows, cases or variants with one")
+    add("--rounds", type=int, default=1, help="in which the engines take turns (default: 1)")
     add("--minutes", type=float, default=9.5, help="the limit on each stage (default: 9.5)")
     add("--rehearse", action="store_true", help="run over the host shim, on tiny models")
     options = parser.parse_args()
@@ -144,6 +147,8 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a run that is cut short keeps its results
+        sys.stdout.reconfigure(line_buffering=True)
     models = options.models or Path(tempfile.gettempdir(), "lathe-gpu-models")
     rig = Rig(
         options.build.resolve(),
@@ -151,7 +156,7 @@ def main() -> None:
         options.llama_cpp,
         options.rounds,
         options.rehearse,
-        options.only,
+        [text.strip() for text in options.only.split(",") if text.strip()],
     )
     if rig.rehearsal:
         print("A rehearsal over the host shim: its rates and verdicts on speed mean nothing.")

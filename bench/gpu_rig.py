@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from synth_gguf import SHAPES, Shape, write_file
+from synth_gguf import MODELS, Shape, title, write_file
 
 # One of each family, with real head sizes.
 FAMILIES = {
@@ -23,8 +23,13 @@ FAMILIES = {
     "qwen3.5": Shape("qwen35moe", 4, 256, 2, 1, 256, 256, 512, 4, 2, 256),
     "gpt-oss": Shape("gpt-oss", 2, 256, 8, 1, 64, 256, 512, 4, 2),
 }
-# What a rehearsal times in place of every real shape.
-TINY = Shape("qwen2", 1, 64, 2, 1, 32, 64, 288)
+# What a rehearsal times in place of the real shapes.
+TINY = {
+    "tiny": Shape("qwen2", 1, 64, 2, 1, 32, 64, 288),
+    "tiny-moe": Shape("qwen3moe", 1, 64, 2, 1, 32, 64, 288, 4, 2),
+}
+GENERATED = MODELS | {name: (shape, None) for name, shape in (FAMILIES | TINY).items()}
+SPARE_BYTES = 2**30  # that a new model leaves free, if deleting others can see to it
 
 Settings = dict[str, str]
 
@@ -40,12 +45,25 @@ class Rig:
     llama_cpp: Path | None
     rounds: int
     rehearsal: bool
-    only: str  # keeps the models, cases and variants whose names contain it
+    only: list[str]  # if any, keeps the rows, cases and variants whose names contain one
     deadline: float = 0  # of the stage in hand
     faults: list[str] = field(default_factory=list)
     omissions: list[str] = field(default_factory=list)
     misses: list[str] = field(default_factory=list)
     bandwidth: float = 0  # bytes a second, once measured
+
+    @property
+    def suite_target(self) -> str:
+        return "shim" if self.rehearsal else "gpu"
+
+    def keeps(self, name: str) -> bool:
+        return not self.only or any(text in name for text in self.only)
+
+    def chosen(self, names: Iterable[str]) -> list[str]:
+        kept = [name for name in names if self.keeps(name)]
+        if not kept:
+            self.omit(f"a stage in which no name has {' or '.join(self.only)}")
+        return kept
 
     def ours(
         self, program: str, settings: Settings | None = None, under: Sequence[object] = ()
@@ -106,16 +124,31 @@ class Rig:
         return "met" if is_met else "MISSED"
 
     def model(self, name: str) -> Path:
-        """Writes the file unless an earlier run did."""
-        if self.rehearsal and name in SHAPES:
-            name = "tiny"
+        """Writes the file unless it is there, which may delete one that was returned before."""
+        if self.rehearsal and name in MODELS:
+            name = "tiny-moe" if MODELS[name][0].experts else "tiny"
         path = self.models / f"{name}.gguf"
         if not path.exists():
             self.models.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_suffix(".part")
-            write_file(str(unfinished), name, (SHAPES | FAMILIES | {"tiny": TINY})[name])
-            unfinished.rename(path)
+            shape, only_type = GENERATED[name]
+            write_file(str(path), name, shape, only_type, self.make_room)
         return path
+
+    def make_room(self, size: int) -> None:
+        """The largest go first, as the small ones are used again and again."""
+        paths = [self.models / f"{name}.gguf" for name in MODELS]
+        for path in sorted(filter(is_generated, paths), key=lambda path: -path.stat().st_size):
+            if shutil.disk_usage(self.models).free >= size + SPARE_BYTES:
+                return
+            path.unlink()
+
+
+def is_generated(path: Path) -> bool:
+    """A trained model may have the same file name."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return title(path.stem).encode() in file.read(256)
 
 
 def find_tool(name: str) -> str | None:

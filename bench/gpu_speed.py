@@ -1,4 +1,4 @@
-"""The stages of check_gpu.py that time things."""
+"""How check_gpu.py times each engine, and its stages that measure, but for the table."""
 
 import json
 import os
@@ -7,14 +7,13 @@ import statistics
 import subprocess
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import serve_load
 from gpu_rig import Rig, RunError, Settings, find_tool
-from serve_load import median_and_range, print_table
 
 
 class Work(NamedTuple):
@@ -24,21 +23,15 @@ class Work(NamedTuple):
 
     def __str__(self) -> str:
         if self.prompt:
-            return f"prompt of {self.prompt}"
-        return f"generation, batch {self.batch}" + (f", depth {self.depth}" if self.depth else "")
+            return f"prompt {self.prompt}"
+        return f"depth {self.depth}" if self.depth else f"batch {self.batch}"
 
 
 ONE, EIGHT, MANY, DEEP = Work(), Work(8), Work(64), Work(depth=8192)
 PROMPT, LONG_PROMPT = Work(prompt=512), Work(prompt=4096)
 
-# The ratios to llama.cpp that lathe aims for.
-DENSE = {ONE: 1.5, EIGHT: 2, Work(32): 2, MANY: 2, DEEP: 1.4, PROMPT: 2, LONG_PROMPT: 2}
-AHEAD = {ONE: 1.0, EIGHT: 1.0, PROMPT: 1.0}
-TARGETS = {
-    "dense": {"qwen2.5-1.5b": DENSE, "llama3-8b": DENSE},
-    "experts": {"qwen3-30b-a3b": {ONE: 1.5, EIGHT: 2, PROMPT: 2, LONG_PROMPT: 2}},
-    "designs": {"gemma4-moe-small": AHEAD, "qwen3.5-moe-small": AHEAD, "gpt-oss-small": AHEAD},
-}
+CPU_THREADS = 8  # of each engine, with experts on the CPU
+MEMORY_MODELS = ["llama3-8b", "qwen3-30b-a3b", "qwen2.5-1.5b"]
 
 # For each name in LATHE_CUDA_TUNE, the values to try and the work that it bears on.
 TUNINGS = {
@@ -47,23 +40,6 @@ TUNINGS = {
     "token_split_keys": ([128, 512], [DEEP]),
     "prompt_keys": ([32, 64], [LONG_PROMPT]),
     "prompt_split_keys": ([512], [PROMPT]),
-    "dot_warps": ([4, 8], [ONE]),
-    "dot_fill": ([45, 180, 360], [ONE]),
-    "dot_resident": ([16, 64], [ONE]),
-    "dot_prefetch": ([0, 16384, 65536], [ONE]),
-    "dot_shared_kb": ([0], [ONE]),
-    "dot_tokens": ([0, 4], [ONE, Work(4)]),
-    "gate_team": ([2], [ONE]),
-    "fused_gate": ([0], [ONE]),
-    "tile_warps": ([2, 8], [EIGHT, MANY]),
-    "tile_resident": ([4, 16, 24], [EIGHT, MANY]),
-    "tile_fill": ([0, 180], [EIGHT, MANY]),
-    "tile_prefetch": ([0, 8192, 32768], [EIGHT, MANY]),
-    "tile_tokens": ([8, 32], [MANY]),
-    "split_tokens": ([0, 128, 512], [EIGHT, MANY]),
-    "stage_warps": ([8], [EIGHT, MANY]),
-    "blas_tokens": ([0, 65, 1024], [PROMPT]),
-    "panel_mb": ([32, 512], [PROMPT]),
 }
 SWITCHES = ["LATHE_CUDA_GRAPHS", "LATHE_CUDA_OVERLAP", "LATHE_CUDA_RUN_AHEAD"]
 
@@ -74,49 +50,117 @@ class Rate(NamedTuple):
     cache_bytes: float
 
 
-def as_run(rig: Rig, work: Work) -> tuple[Work, int]:
+def as_run(rig: Rig, work: Work, cpu_experts: int = 0) -> tuple[Work, int]:
     """With the tokens to generate."""
     if rig.rehearsal:
         return Work(min(work.batch, 2), work.depth // 512, work.prompt // 256), 2
-    return work, 128
+    return work, 32 if cpu_experts else 128
 
 
-def time_lathe(rig: Rig, model: Path, work: Work, settings: Settings | None = None) -> Rate:
-    work, tokens = as_run(rig, work)
-    sizes = ["--prompt", work.prompt, "--generate", 0 if work.prompt else tokens]
-    sizes += ["--batch", work.batch, "--depth", work.depth, "--repeat", 1 if rig.rehearsal else 3]
-    result = rig.run(
-        *rig.ours("lathe", settings), "bench", model, "--device", "cuda", "--json", *sizes
-    )
-    (row,) = json.loads(result.stdout)
+class Load(NamedTuple):
+    """The sizes of works that share one load of a model: one depth, and at most one prompt."""
+
+    batches: list[int]
+    depth: int
+    prompt: int
+    tokens: int  # to generate
+
+
+def load_for(rig: Rig, works: Sequence[Work], cpu_experts: int) -> Load:
+    sized = [as_run(rig, work, cpu_experts) for work in works]
+    (depth,) = {work.depth for work, _ in sized}
+    (prompt,) = {work.prompt for work, _ in sized if work.prompt} or {0}
+    tokens = max(0 if work.prompt else tokens for work, tokens in sized)
+    return Load(sorted({work.batch for work, _ in sized}), depth, prompt, tokens)
+
+
+def listed(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def run_bench(
+    rig: Rig, model: Path, load: Load, options: Sequence[object], settings: Settings | None = None
+) -> dict[Work, Rate]:
+    sizes = ["--prompt", load.prompt, "--generate", load.tokens, "--depth", load.depth]
+    sizes += ["--batch", listed(load.batches)]
+    command = [*rig.ours("lathe", settings), "bench", model, "--device", "cuda", "--json"]
+    result = rig.run(*command, *sizes, *options)
     cache = re.search(r"shared cache of \d+ tokens, up to (\d+) MB", result.stderr)
     if not cache:
         raise RunError(f"lathe bench did not say how large its cache is:\n{result.stderr}")
-    if "run on the CPU" in result.stderr:
+    if "run on the CPU" in result.stderr and "--cpu-experts" not in options:
         raise RunError("the model does not fit on this GPU")
-    return Rate(row["tokens_per_second"], row.get("bytes_per_second", 0), int(cache[1]) * 1e6)
+    rates = {}
+    for row in json.loads(result.stdout):
+        work = Work(row["batch"], row["depth"], row["tokens"] if row["test"] == "prompt" else 0)
+        read = row.get("bytes_per_second", 0)
+        rates[work] = Rate(row["tokens_per_second"], read, int(cache[1]) * 1e6)
+    return rates
 
 
-def time_peer(rig: Rig, folder: Path, model: Path, work: Work) -> float:
-    """With flash attention, and the better of its usual and its large step for a long prompt."""
-    steps = "512,2048" if work.prompt > PROMPT.prompt else "512"
-    work, tokens = as_run(rig, work)
-    common = ["-m", model, "-ngl", 99, *(["-t", 1] if rig.rehearsal else [])]
-    if work.batch > 1:
-        # The first run warms it up.
-        sizes = ["-c", work.batch * 256, "-npp", 1, "-ntg", tokens]
-        sizes += ["-npl", f"{work.batch},{work.batch}", "--output-format", "jsonl"]
-        for _ in range(20):  # it can exit before its logging thread has printed
-            result = rig.run(folder / "llama-batched-bench", *common, "-fa", "on", *sizes)
-            if rates := re.findall(r'"speed_tg": ([\d.]+)', result.stdout + result.stderr)[1:]:
-                return float(rates[0])
-        raise RunError(f"llama-batched-bench gave no rate:\n{result.stderr[-2000:]}")
-    sizes = ["-p", work.prompt, "-n", 0 if work.prompt else tokens, "-d", work.depth, "-ub", steps]
-    result = rig.run(folder / "llama-bench", *common, "-fa", 1, *sizes, "-r", 3, "-o", "json")
-    rows = json.loads(result.stdout)
-    if not rig.rehearsal and "CUDA" not in rows[0]["backends"]:
-        raise RunError(f"this llama.cpp runs on {rows[0]['backends']}, not CUDA")
-    return float(max(statistics.median(row["samples_ts"]) for row in rows))
+def lathe_rates(
+    rig: Rig,
+    model: Path,
+    works: Sequence[Work],
+    cpu_experts: int = 0,
+    settings: Settings | None = None,
+) -> dict[Work, Rate]:
+    """In one run, which also spends time on the prompt at each batch size."""
+    options: list[object] = ["--repeat", 1 if rig.rehearsal else 3]
+    if cpu_experts:
+        options += ["--cpu-experts", cpu_experts, "--threads", 1 if rig.rehearsal else CPU_THREADS]
+    rates = run_bench(rig, model, load_for(rig, works, cpu_experts), options, settings)
+    return {work: rates[as_run(rig, work)[0]] for work in works}
+
+
+def time_lathe(rig: Rig, model: Path, work: Work, settings: Settings | None = None) -> Rate:
+    return lathe_rates(rig, model, [work], settings=settings)[work]
+
+
+def run_llama_bench(rig: Rig, command: list[object], load: Load, steps: str) -> dict[Work, float]:
+    """At the best of the steps' sizes."""
+    sizes = ["-p", load.prompt, "-n", load.tokens, "-d", load.depth, "-ub", steps]
+    rates: dict[Work, float] = {}
+    for row in json.loads(rig.run(*command, "-fa", 1, *sizes, "-r", 3, "-o", "json").stdout):
+        if not rig.rehearsal and "CUDA" not in row["backends"]:
+            raise RunError(f"this llama.cpp runs on {row['backends']}, not CUDA")
+        work = Work(1, row["n_depth"], row["n_prompt"])
+        rates[work] = max(rates.get(work, 0), statistics.median(row["samples_ts"]))
+    return rates
+
+
+def run_batched_bench(rig: Rig, command: list[object], load: Load) -> dict[Work, float]:
+    # It can exit before its logging thread has printed, so a brief run follows as well as warms up.
+    brief = max(load.tokens // 16, 1)
+    sizes = ["-c", max(load.batches) * 256, "-npp", 1, "-npl", listed(load.batches)]
+    sizes += ["-ntg", listed([brief, load.tokens, brief]), "--output-format", "jsonl"]
+    pattern = rf'"tg": {load.tokens}, "pl": (\d+),.*"speed_tg": ([\d.]+),'
+    for _ in range(20 if rig.rehearsal else 2):
+        result = rig.run(*command, "-fa", "on", *sizes)
+        found = re.findall(pattern, result.stdout + result.stderr)
+        if len(found) == len(load.batches):
+            return {Work(int(batch)): float(rate) for batch, rate in found}
+    raise RunError(f"llama-batched-bench left out a rate:\n{result.stderr[-2000:]}")
+
+
+def peer_rates(
+    rig: Rig, folder: Path, model: Path, works: Sequence[Work], cpu_experts: int
+) -> Iterator[tuple[Work, float]]:
+    """With flash attention: one run for lone sequences, and then one for batches."""
+    common = ["-m", model, "-ngl", 99, *(["-ncmoe", cpu_experts] if cpu_experts else [])]
+    if cpu_experts or rig.rehearsal:
+        common += ["-t", 1 if rig.rehearsal else CPU_THREADS]
+    if lone := [work for work in works if work.batch == 1]:
+        is_long = any(work.prompt > PROMPT.prompt for work in lone)
+        # Experts are copied to the GPU for each step of a prompt, so small steps cannot win.
+        steps = "2048" if cpu_experts else "512,2048" if is_long else "512"
+        load = load_for(rig, lone, cpu_experts)
+        rates = run_llama_bench(rig, [folder / "llama-bench", *common], load, steps)
+        yield from ((work, rates[as_run(rig, work)[0]]) for work in lone)
+    if batches := [work for work in works if work.batch > 1]:
+        load = load_for(rig, batches, cpu_experts)
+        rates = run_batched_bench(rig, [folder / "llama-batched-bench", *common], load)
+        yield from ((work, rates[as_run(rig, work)[0]]) for work in batches)
 
 
 def measure_bandwidth(rig: Rig) -> None:
@@ -149,56 +193,26 @@ def watching_memory() -> Iterator[list[float]]:
         gained.append((max(readings) - int(before)) * 2**20)
 
 
-def report_memory(rig: Rig, name: str, model: Path) -> None:
-    """In a run of its own, as watching may cost speed."""
+def report_memory(rig: Rig, name: str) -> None:
+    model = rig.model(name)
+    load = Load([2], 0, 2, 2) if rig.rehearsal else Load([MANY.batch], 0, 64, 16)
     with watching_memory() as gained:
-        cache = time_lathe(rig, model, MANY).cache_bytes
+        cache = run_bench(rig, model, load, ["--repeat", 1]).popitem()[1].cache_bytes
     if not gained:
         rig.omit(f"the device memory of {name}, which needs nvidia-smi")
         return
     bound = 1.1 * model.stat().st_size + cache + 1e9
     verdict = rig.verdict(f"{name}: device memory", gained[0] <= bound)
-    print(f"Device memory: {gained[0] / 1e6:.0f} MB, of at most {bound / 1e6:.0f} MB: {verdict}\n")
+    print(f"{name}: {gained[0] / 1e6:.0f} MB, of at most {bound / 1e6:.0f} MB: {verdict}")
 
 
-def compare_work(rig: Rig, name: str, work: Work, target: float) -> list[object]:
-    model = rig.model(name)
-    ours, theirs = [], []
-    for _ in range(rig.rounds):
-        ours.append(time_lathe(rig, model, work))
-        if rig.llama_cpp:
-            theirs.append(time_peer(rig, rig.llama_cpp, model, work))
-    rates = [rate.tokens for rate in ours]
-    read = statistics.median(rate.bytes_read for rate in ours)
-    share = f"{read / rig.bandwidth:.0%}" if read and rig.bandwidth else ""
-    row: list[object] = [work, median_and_range(rates, 0), share]
-    if not theirs:
-        return [*row, "", "", f"{target}x"]
-    ratio = statistics.median(rates) / statistics.median(theirs)
-    verdict = rig.verdict(f"{name}: {work}", ratio >= target)
-    return [*row, median_and_range(theirs, 0), f"{ratio:.2f}x", f"{target}x {verdict}"]
-
-
-def compare_models(rig: Rig, stage: str) -> None:
-    if not rig.bandwidth and not rig.rehearsal:
-        measure_bandwidth(rig)
-    if not rig.llama_cpp:
-        rig.omit("llama.cpp, as no folder was given")
-    for name, targets in TARGETS[stage].items():
-        if rig.only not in name:
-            continue
-        print(f"\n{name}\n")
-        rows = []
-        for work, target in targets.items():
-            try:
-                rows.append(compare_work(rig, name, work, target))
-            except RunError as error:
-                rig.fail(f"{name}: {work}", error)
-        print_table(
-            ["Work", "lathe, tokens/s", "Of bandwidth", "llama.cpp", "Ratio", "Target"], rows
-        )
-        if stage != "designs":  # whose windows and states are in no figure that lathe prints
-            report_memory(rig, name, rig.model(name))
+def check_memory(rig: Rig) -> None:
+    """In runs of its own, as watching may cost speed."""
+    for name in rig.chosen(MEMORY_MODELS):
+        try:
+            report_memory(rig, name)
+        except RunError as error:
+            rig.fail(f"{name}: device memory", error)
 
 
 def compare_servers(rig: Rig) -> None:
@@ -251,7 +265,7 @@ def sweep(rig: Rig) -> None:
     defaults: dict[Work, float] = {}
     print("| Variant | Work | Tokens/s | To the default |\n| --- | --- | --- | --- |")
     for name, settings, works in variants():
-        if rig.only not in name:
+        if not rig.keeps(name):
             continue
         if time.monotonic() > rig.deadline - 30:
             rig.omit(f"{name}, for lack of time")
