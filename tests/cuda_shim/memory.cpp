@@ -18,20 +18,33 @@ struct allocation {
     bool uploaded_to;
 };
 
+/* Allocations begin as private mappings of this. A page that is never touched then costs nothing,
+ * to fill or at each change of protection. */
+int file_of_nan() {
+    static const int file = [] {
+        std::vector<unsigned char> bytes(POISONED_BYTES, SHIM_UNSET);
+        int made = memfd_create("NaN", MFD_CLOEXEC);
+        if (write(made, bytes.data(), bytes.size()) != (ssize_t)bytes.size())
+            shim_fault("no memory for the NaN that allocations start as");
+        return made;
+    }();
+    return file;
+}
+
 struct heap {
     std::map<uintptr_t, allocation> allocations; /* by the address handed out */
     size_t used;
 
     cudaError_t allocate(void **memory, size_t bytes, int protection) {
         size_t page = getpagesize(), page_bytes = (bytes + page - 1) / page * page;
-        void *mapped = mmap(nullptr, page_bytes + page, PROT_READ | PROT_WRITE,
+        void *mapped = mmap(nullptr, page_bytes + page, PROT_NONE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (mapped == MAP_FAILED) return cudaErrorMemoryAllocation;
         auto *pages = static_cast<unsigned char *>(mapped);
-        /* Only the start: most of a large cache is never used, and should cost nothing. */
-        memset(pages, 0xff, std::min(page_bytes, POISONED_BYTES));
+        if (bytes && mmap(pages, std::min(page_bytes, POISONED_BYTES), PROT_NONE,
+                          MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file_of_nan(), 0) == MAP_FAILED)
+            shim_fault("no memory for the NaN that allocations start as");
         mprotect(pages, page_bytes, protection);
-        mprotect(pages + page_bytes, page, PROT_NONE);
         *memory = pages + (page_bytes - bytes) / ALIGNMENT * ALIGNMENT;
         allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes, false};
         used += bytes;
