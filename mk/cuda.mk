@@ -4,9 +4,12 @@ NVCC ?= $(shell PATH="$$PATH:/usr/local/cuda/bin" command -v nvcc)
 # of the first, or of 90, for any other GPU. The default leaves out what this nvcc does not know.
 CUDA_ARCH ?= $(filter 75 80 90 120,$(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)))
 
-cuda_targets = $(if $(filter native,$(1)),-arch=native,$(foreach a,$(1),-gencode \
-	arch=compute_$(a),code=sm_$(a)) $(foreach a,$(sort $(firstword $(1)) $(filter 90,$(1))),-gencode \
-	arch=compute_$(a),code=compute_$(a)))
+# Only Hopper runs the code of 90a, which has wgmma.
+machine_code = -gencode arch=compute_$(1),code=sm_$(1)
+targets_of = $(foreach a,$(patsubst 90,90a,$(1)),$(call machine_code,$(a))) \
+	$(foreach a,$(sort $(firstword $(1)) $(filter 90,$(1))),-gencode arch=compute_$(a),code=compute_$(a))
+native_capabilities = $(shell $(dir $(realpath $(NVCC)))__nvcc_device_query | tr , ' ')
+cuda_targets = $(call targets_of,$(if $(filter native,$(1)),$(native_capabilities),$(1)))
 NVCC_COMMON_FLAGS := -std=c++17 -O2 -Iinclude -Isrc -Xcompiler -fPIC,-Wall,-Wextra -Xfatbin -compress-all
 NVCC_FLAGS = $(NVCC_COMMON_FLAGS) -lineinfo $(call cuda_targets,$(CUDA_ARCH))
 

@@ -152,6 +152,7 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
         device_close(d);
         return status;
     }
+    if (d->info.warning.status != LATHE_OK) blueprint_log(b, true, "%s", d->info.warning.message);
     adapt_to_placement(d, b, options.is_placed);
     blueprint_log(b, false, "prepared %.1f MB of weights on %s in %.2f s",
                   (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);

@@ -4,7 +4,7 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 2 };
+enum { BACKEND_VERSION = 3 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -52,6 +52,7 @@ typedef struct runner_info {
     placement placement;
     uint64_t host_weight_bytes; /* that a GPU left to the host */
     bool runs_ahead;            /* it makes use of step.goes_on */
+    lathe_error warning;            /* for the user, unless its status is LATHE_OK */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */

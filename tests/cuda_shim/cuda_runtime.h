@@ -90,14 +90,12 @@ inline unsigned atomicInc(unsigned *address, unsigned limit) {
 }
 
 template <class T> T __ldg(const T *address) { return *address; }
-template <class T> T __ldca(const T *address) { return *address; }
 template <class T> T __ldcg(const T *address) { return *address; }
 
 inline unsigned __float_as_uint(float value) { return shim_bits_as<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return shim_bits_as<float>(bits); }
 inline int __float2int_rn(float value) { return value == value ? (int)lrintf(value) : 0; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 /* Inlined, so that constant selectors fold away. */
 __attribute__((always_inline)) inline unsigned __byte_perm(unsigned low, unsigned high,
@@ -112,6 +110,8 @@ __attribute__((always_inline)) inline unsigned __byte_perm(unsigned low, unsigne
 
 /* Macros, because some C libraries declare these names. */
 #define __expf(x) expf(x)
+#define __sinf(x) sinf(x)
+#define __cosf(x) cosf(x)
 #define rsqrtf(x) (1.0F / sqrtf(x))
 /* A GPU multiplies by the reciprocal, and flushes a subnormal one to zero. */
 inline float __fdividef(float x, float y) { return x * (fabsf(y) > 0x1p126F ? 0.0F : 1.0F / y); }

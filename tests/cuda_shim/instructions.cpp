@@ -77,10 +77,6 @@ size_t copies_under_way;
 
 } // namespace
 
-void mma_16x8x8(float (&sums)[4], unsigned a0, unsigned a1, unsigned b) {
-    mma_16x8x16(sums, {a0, a1, 0, 0}, b, 0);
-}
-
 void mma_16x8x16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     product mine = {sums, a, b0, b1};
     shim_meet(&mine, multiply);
@@ -173,11 +169,4 @@ void shim_end_async_copies() {
 /* It changes nothing that a kernel sees, so it may come before the wait for earlier kernels. */
 void prefetch_to_l2(const void *address) {
     if (!shim_is_device(address, 1)) shim_fault("%p is outside device memory", address);
-}
-
-int dot_bytes(unsigned codes, int signed_codes, int sum) {
-#pragma GCC unroll 4
-    for (int shift = 0; shift < 32; shift += 8)
-        sum += (unsigned char)(codes >> shift) * (signed char)(signed_codes >> shift);
-    return sum;
 }

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-void mma_16x8x8(float (&sums)[4], unsigned a0, unsigned a1, unsigned b);
 void mma_16x8x16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void mma_16x8x16_halves(unsigned (&sums)[2], const unsigned (&a)[4], unsigned b0, unsigned b1);
 void load_matrices(unsigned (&out)[4], const void *row);
@@ -16,7 +15,6 @@ void shim_wait_for_copies(int latest);
 template <int Latest> void wait_for_copies() { shim_wait_for_copies(Latest); }
 
 void prefetch_to_l2(const void *address);
-int dot_bytes(unsigned codes, int signed_codes, int sum);
 unsigned fma_halves(unsigned a, unsigned b, unsigned c);
 unsigned multiply_halves(unsigned a, unsigned b);
 inline unsigned both_low(unsigned pair) { return (pair & 0xffff) * 0x10001; }
@@ -45,5 +43,6 @@ void wgmma_wait();
 
 template <int N> void keep_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0); }
 template <int N> void claim_registers() { keep_registers<N>(); }
+inline bool is_leader() { return threadIdx.x % 32 == 0; }
 inline void settle(unsigned &) {}
 inline void settle(float &) {}

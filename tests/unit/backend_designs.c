@@ -192,6 +192,13 @@ static void bits_do_not_depend_on_batch_chunks_or_threads(void **state) {
         if (suite_is_full() || i == 1) suite_expect_invariant_bits(d->variants[i], KV_Q8);
 }
 
+static void bits_do_not_depend_on_the_rest_of_a_small_step(void **state) {
+    const design *d = *state;
+    suite_expect_invariant_bits_in_small_steps(d->small, KV_F16);
+    for (size_t i = 0; suite_is_full() && i < COUNT_OF(d->variants); i++)
+        suite_expect_invariant_bits_in_small_steps(d->variants[i], i % 2 ? KV_Q8 : KV_F16);
+}
+
 /* Each round allows only what the last one kept, so more layers' experts stay in their file. */
 static void expect_the_same_bits_when_mapped(random_shape shape) {
     float resident[SUITE_VOCABULARY];
@@ -381,6 +388,7 @@ void suite_add_designs(void) {
         BACKEND_CASE(nan_is_reported_and_does_not_linger),
         BACKEND_CASE(sizes_are_reported),
         LONG_CASE(the_same_steps_give_the_same_bits),
+        LONG_CASE(bits_do_not_depend_on_the_rest_of_a_small_step),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),
         CPU_CASE(experts_that_do_not_fit_stay_mapped),
     };

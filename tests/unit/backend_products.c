@@ -52,40 +52,56 @@ static void change(setting *s, const char *value) {
     if (value) setenv(s->name, value, 1);
 }
 
+static void restore(const setting *s) {
+    if (*s->before)
+        setenv(s->name, s->before, 1);
+    else
+        unsetenv(s->name);
+}
+
+/* Only the shim heeds the number of multiprocessors. One makes strips end in their warps, and
+ * many make a tile's sum split. */
 static const struct {
-    const char *tuning, *capability;
-    int32_t tokens[2];
+    const char *values[3];
+    int32_t tokens[3];
 } WAYS[] = {
-    {"tile_fill=0", NULL, {70, 20}},
-    {"tile_fill=0", "75", {41, 2}},
-    {"blas_tokens=9,panel_mb=0", NULL, {9, 0}},
-    {"dot_tokens=8,dot_shared_kb=0,stage_warps=1", NULL, {2, 1}},
-    {"dot_warps=6,gate_team=2,dot_resident=1,dot_fill=1000", NULL, {1, 0}},
-    {"dot_tokens=0,visit_tokens=0,tile_warps=1,stage_warps=1", NULL, {1, 0}},
-    {"tile_warps=8,tile_resident=32,fused_gate=0", NULL, {17, 1}},
+    {{"wide_cost=0,split_cost=0", NULL, "24"}, {70, 20, 3}},
+    {{NULL, "75", "1"}, {41, 2}},
+    {{"wide_cost=1000", NULL, "1"}, {70, 9, 8}},
+    {{"split_cost=0", NULL, "60"}, {41, 1}},
+    {{NULL, "86", "24"}, {70, 20, 9}},
+    {{NULL, "80", NULL}, {41, 5}},
 };
 
 static void run_each_way(trial_options options, size_t ways) {
-    setting tuning = {.name = "LATHE_CUDA_TUNE"}, capability = {.name = "LATHE_CUDA_CAPABILITY"};
-    bool is_cuda = true;
-    for (size_t i = 0; i < ways && is_cuda; i++) {
-        change(&tuning, WAYS[i].tuning);
-        change(&capability, WAYS[i].capability);
+    setting settings[] = {{.name = "LATHE_CUDA_TUNE"},
+                          {.name = "LATHE_CUDA_CAPABILITY"},
+                          {.name = "LATHE_SHIM_MULTIPROCESSORS"}};
+    for (size_t i = 0; i < (suite_is_cuda() ? ways : 1); i++) {
+        for (size_t n = 0; n < COUNT_OF(settings); n++) change(&settings[n], WAYS[i].values[n]);
         trial *t = suite_open(options);
-        is_cuda = strncmp(t->info.device, "cuda", 4) == 0;
-        for (int n = 0; n < 2 && WAYS[i].tokens[n]; n++) {
+        for (int n = 0; n < 3 && WAYS[i].tokens[n]; n++) {
             trial_advance(t, 0, WAYS[i].tokens[n]);
             assert_false(t->results[0].not_finite);
         }
         trial_close(t);
-        setenv(tuning.name, tuning.before, 1);
-        setenv(capability.name, capability.before, 1);
+        for (size_t n = 0; n < COUNT_OF(settings); n++) restore(&settings[n]);
     }
 }
 
 static void codes_in_every_kernel(void **state) {
     (void)state;
     run_each_way((trial_options){.shape = shape_of_codes()}, COUNT_OF(WAYS));
+}
+
+/* Gates share a matrix with ups of their type, in whole slices and in part of one. */
+static void gated_matrices_in_every_kernel(void **state) {
+    (void)state;
+    random_shape dense = {64, 288, 600, 1, 1, 1, 32, {TYPE_Q5_0}, .type_count = 1};
+    random_shape routed = EXPERTS;
+    routed.design = DESIGN_CLAMPED, routed.expert_width = 160, routed.type_count = 1;
+    run_each_way((trial_options){.shape = dense}, COUNT_OF(WAYS));
+    run_each_way((trial_options){.shape = routed}, COUNT_OF(WAYS));
 }
 
 static void floats_in_every_kernel(void **state) {
@@ -125,6 +141,7 @@ static void float_weights_may_pass_16_bits(void **state) {
 void suite_add_products(void) {
     static const backend_case cases[] = {
         LONG_CASE(codes_in_every_kernel),
+        LONG_CASE(gated_matrices_in_every_kernel),
         BACKEND_CASE(floats_in_every_kernel),
         LONG_CASE(experts_in_every_kernel),
         LONG_CASE(float_weights_may_pass_16_bits),

@@ -51,7 +51,10 @@ static void run_prompt(trial_options options, int32_t piece, int32_t others, flo
     options.unchecked = true;
     trial *t = suite_open(options);
     while (t->positions[0] < PROMPT) {
-        for (int32_t i = 1; i <= others; i++) trial_ask(t, trial_feed(t, i, i));
+        for (int32_t i = 1; i <= others; i++) {
+            if (t->positions[i] + i > t->limits.context) t->positions[i] = 0;
+            trial_ask(t, trial_feed(t, i, i));
+        }
         if (others) t->next_states[0] = t->states[0] ? 0 : TRIAL_SEQUENCES;
         trial_advance(t, 0, (int32_t)min64(piece, PROMPT - t->positions[0]));
     }
@@ -78,6 +81,21 @@ void suite_expect_invariant_bits(random_shape shape, kv_type cache) {
         options.threads = ways[w].threads;
         run_prompt(options, ways[w].piece, ways[w].others, pieced);
         assert_memory_equal(whole, pieced, sizeof whole);
+    }
+}
+
+void suite_expect_invariant_bits_in_small_steps(random_shape shape, kv_type cache) {
+    static const struct {
+        int32_t piece, others;
+    } ways[] = {{8, 0}, {2, 3}, {5, 2}};
+    if (suite_is_mlx()) return;
+    /* A context that is nearly full is split. */
+    trial_options options = {shape, cache, .context = PROMPT};
+    float alone[SUITE_VOCABULARY], together[SUITE_VOCABULARY];
+    run_prompt(options, 1, 0, alone);
+    for (size_t w = 0; w < COUNT_OF(ways); w++) {
+        run_prompt(options, ways[w].piece, ways[w].others, together);
+        assert_memory_equal(alone, together, sizeof alone);
     }
 }
 

@@ -38,6 +38,7 @@ bool suite_is_short(void) { return getenv("LATHE_TEST_SHORT") != NULL; }
 #endif
 
 bool suite_is_mlx(void) { return strcmp(tested->name, "mlx") == 0; }
+bool suite_is_cuda(void) { return strcmp(tested->name, "cuda") == 0; }
 void *suite_plugin(void) { return plugin; }
 
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }

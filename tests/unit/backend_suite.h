@@ -38,6 +38,7 @@ int suite_run(int count, char **arguments);
 bool suite_is_full(void);
 bool suite_is_short(void);
 bool suite_is_mlx(void);
+bool suite_is_cuda(void);
 void *suite_plugin(void); /* for dlsym */
 /* On the target that is running. */
 trial *suite_open(trial_options options);
@@ -55,4 +56,6 @@ void suite_decode_own_samples(random_shape shape);
 void suite_expect_repeatable(random_shape shape);
 /* Whatever the batch, the chunks and the threads. */
 void suite_expect_invariant_bits(random_shape shape, kv_type cache);
+/* Whatever shares a step of up to eight tokens: other sequences, or its own drafted tokens. */
+void suite_expect_invariant_bits_in_small_steps(random_shape shape, kv_type cache);
 void suite_expect_fusion(random_shape shape);

@@ -112,6 +112,8 @@ static void repacking_adds_at_most_five_percent(void **state) {
         random_shape shape = {256, 256, 1024, 1, 4, 4, 64, {type}, 1, .tied = true};
         trial *t = suite_open((trial_options){shape, .unchecked = true});
         uint64_t file_bytes = (7 * 256 + 1024) * block_row_bytes(type, 256);
+        /* CUDA multiplies by f16, so only its tables keep all of a 32-bit float. */
+        if (type == TYPE_F32 && suite_is_cuda()) file_bytes -= 7 * 256 * 256 * sizeof(uint16_t);
         assert_in_range(t->info.weight_bytes, file_bytes, file_bytes * 105 / 100);
         trial_close(t);
     }
@@ -425,6 +427,13 @@ static void bits_do_not_depend_on_batch_chunks_or_threads(void **state) {
         suite_expect_invariant_bits(shapes[i / 2], i % 2 ? KV_Q8 : KV_F16);
 }
 
+static void bits_do_not_depend_on_the_rest_of_a_small_step(void **state) {
+    (void)state;
+    random_shape shape = {256, 288, 67, 1, 9, 1, 32, {TYPE_Q4_K}, 1, .head_norms = true};
+    suite_expect_invariant_bits_in_small_steps(shape, KV_F16);
+    if (suite_is_full()) suite_expect_invariant_bits_in_small_steps(SMALL, KV_Q8);
+}
+
 static void fusion_is_described(void **state) {
     (void)state;
     suite_expect_fusion(SMALL);
@@ -450,6 +459,7 @@ int main(int count, char **arguments) {
         LONG_CASE(sampling_at_a_real_vocabulary),
         LONG_CASE(samples_are_distributed_as_on_the_cpu),
         LONG_CASE(the_same_steps_give_the_same_bits),
+        LONG_CASE(bits_do_not_depend_on_the_rest_of_a_small_step),
         BACKEND_CASE(fusion_is_described),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),
     };

@@ -9,8 +9,9 @@
 static_assert((int)CUDA_BLOCK_TOKENS == KV_BLOCK_TOKENS, "a slab is one block");
 static_assert((int)CUDA_TOP_LOGPROBS == MAX_TOP_LOGPROBS, "results have the same room");
 static_assert((int)CUDA_MAX_TAPS == MAX_CONVOLUTION_TAPS, "every convolution has a kernel");
+static_assert((int)CUDA_MAX_CHOSEN == MAX_CHOSEN_EXPERTS, "choices have the same room");
 
-enum { SPLIT_BLOCKS_EACH = 4 /* multiprocessor */ };
+enum { SPLIT_BLOCKS_EACH = 4, SPLIT_COUNTERS_EACH = 8 }; /* multiprocessor */
 
 /* ---- Limits ---- */
 
@@ -79,111 +80,109 @@ static cuda_activation activation_of(activation a) {
 
 /* ---- Products ---- */
 
-/* For an input that has `each` rows for every row of the task. */
-static void claim_staging(resident_plan *r, const task *t, int64_t each, int64_t width) {
-    working_memory *work = &r->work;
-    int64_t chunks = each * divide_up(width, CUDA_CHUNK), rows = working_rows(work, t);
-    int64_t dot_chunks = CUDA_DOT_TOKENS * chunks;
-    r->products.split = r->split;
-    r->products.staged = (cuda_staged){
-        working_scratch(work, SCRATCH_CODES, dot_chunks, CUDA_CHUNK),
-        working_scratch(work, SCRATCH_CODE_SCALES, dot_chunks, 4 * sizeof(float)),
-        working_scratch(work, SCRATCH_FLOATS, dot_chunks, CUDA_CHUNK * sizeof(float)),
-        working_scratch(work, SCRATCH_HALVES, rows * chunks, CUDA_CHUNK * sizeof(uint16_t)),
-        working_scratch(work, SCRATCH_FACTORS, rows * each, sizeof(float)),
-    };
-}
-
-static void claim_panel(resident_plan *r, const task *t, const cuda_product *product) {
-    if (!r->products.blas || t->is_selected) return;
-    for (int32_t i = 0; i < product->part_count; i++)
-        r->products.panel = working_scratch(
-            &r->work, SCRATCH_PANEL, 1, cuda_panel_bytes(&r->device, &product->parts[i].matrix));
-}
-
-static cuda_input bind_input(resident_plan *r, const task *t) {
-    value_id x = t->core->inputs[0];
-    const op *norm = absorbed(r, x, OP_NORM);
-    cuda_input input = {.values = rows_of(r, norm ? norm->inputs[0] : x),
-                        .width = op_of(r, x)->width};
-    if (norm) {
-        input.gains = vector(r, norm->norm.gains, norm->width);
-        input.epsilon = norm->norm.epsilon;
+static void bind_operands(resident_plan *r, value_id value) {
+    const value_facts *values = r->fused.values;
+    int32_t place = 0;
+    for (value_id x = values[value].first_operand; x >= 0; x = values[x].next_operand) {
+        const norm_op *norm = x == value ? &(norm_op){0} : &op_of(r, x)->norm;
+        cuda_operand *operand = &r->operands[x];
+        *operand = working_operand(&r->work, &r->fused, value, place++);
+        operand->gains = vector(r, norm->gains, operand->width);
+        operand->largest_gain = largest_magnitude(norm->gains, operand->width);
+        operand->epsilon = norm->epsilon;
     }
-    claim_staging(r, t, 1, input.width);
-    return input;
 }
 
-/* NULL unless the task is a sum that has absorbed its product. */
-static const float *addend_of(const resident_plan *r, const task *t) {
-    const op *last = op_of(r, t->last);
-    if (last->kind != OP_ADD) return NULL;
-    return rows_of(r, last->inputs[!fusion_main_input(&r->fused, last)]);
+/* -1 unless the op is a sum. */
+static value_id addend_of(const resident_plan *r, const op *o) {
+    return o->kind == OP_ADD ? o->inputs[!fusion_main_input(&r->fused, o)] : -1;
+}
+
+static cuda_product product_of(stored_part stored) {
+    return (cuda_product){.parts = {stored.part},
+                          .part_count = 1,
+                          .reach = stored.reach[1],
+                          .gate_reach = stored.reach[0]};
 }
 
 static cuda_product bind_linears(resident_plan *r, const task *t) {
-    cuda_product product = {.input = bind_input(r, t), .addend = addend_of(r, t)};
+    cuda_product product = {0};
     for (value_id value = t->first; value <= t->last; value++) {
         const linear_op *linear = &(value == t->last ? t->core : op_of(r, value))->linear;
-        cuda_part *part = &product.parts[product.part_count++];
-        part->matrix = weight_store_matrix(&r->weights, &linear->matrix);
-        part->bias = vector(r, linear->bias, linear->matrix.rows);
-        part->out = rows_of(r, value);
+        stored_part stored = weight_store_matrix(&r->weights, &linear->matrix, linear->bias);
+        stored.part.out = rows_of(r, value);
+        product.parts[product.part_count++] = stored.part;
+        product.reach = stored.reach[0];
     }
-    claim_panel(r, t, &product);
     return product;
 }
 
-/* Of `count` feed-forwards, each row visits `each`. The caller says where `narrow` writes. */
-static void bind_ffns(resident_plan *r, const task *t, const gated_ffn_op *ffns, int32_t count,
-                      int64_t each, cuda_product *widen, cuda_product *narrow) {
-    int64_t inner = ffns->up.rows, floats = working_rows(&r->work, t) * each * inner;
-    float *gates = working_scratch(&r->work, SCRATCH_GATES, floats, sizeof(float));
-    float *ups = working_scratch(&r->work, SCRATCH_UPS, floats, sizeof(float));
-    *widen = (cuda_product){.input = bind_input(r, t), .part_count = 2};
-    *narrow = (cuda_product){{gates, ups, activation_of(ffns->activation), .width = (int32_t)inner},
-                             .part_count = 1};
-    claim_staging(r, t, each, inner);
-
-    uint64_t before = r->weights.used;
-    widen->parts[0] = weight_store_ffns(&r->weights, ffns, count, FFN_GATE);
-    widen->parts[1] = weight_store_ffns(&r->weights, ffns, count, FFN_UP);
-    narrow->parts[0] = weight_store_ffns(&r->weights, ffns, count, FFN_DOWN);
-    r->unread_bytes += (r->weights.used - before) / count * (count - each);
-    widen->parts[0].out = gates;
-    widen->parts[1].out = ups;
+/* Of `count` feed-forwards. The inner values have that many rows as floats, and `slots` as an
+ * operand. The caller says where `narrow` writes. */
+static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_t count,
+                              int64_t rows, int64_t slots) {
+    int32_t inner = (int32_t)ffns->up.rows;
+    bool is_apart = ffns->gate.type != ffns->up.type;
+    feed_forward f = {0};
+    f.widen = product_of(
+        weight_store_ffns(&r->weights, ffns, count, is_apart ? FFN_UP : FFN_GATE, FFN_UP));
+    if (is_apart) {
+        f.gate = product_of(weight_store_ffns(&r->weights, ffns, count, FFN_GATE, FFN_GATE));
+        f.widen.gate_reach = f.gate.reach;
+        f.widen.gates = f.gate.parts[0].out =
+            working_scratch(&r->work, SCRATCH_GATES, rows * inner, sizeof(float));
+    }
+    f.widen.activation = activation_of(ffns->activation);
+    f.widen.output = working_scratch_operand(&r->work, SCRATCH_ACTIVATED, slots, inner);
+    f.widen.output.largest_gain = 1;
+    f.narrow = product_of(weight_store_ffns(&r->weights, ffns, count, FFN_DOWN, FFN_DOWN));
+    return f;
 }
 
-static void bind_feed_forward(resident_plan *r, const task *t, cuda_product products[2]) {
-    bind_ffns(r, t, &t->core->gated_ffn, 1, 1, &products[0], &products[1]);
-    products[1].parts[0].out = rows_of(r, t->last);
-    products[1].addend = addend_of(r, t);
-    claim_panel(r, t, &products[0]);
-    claim_panel(r, t, &products[1]);
-}
-
-static cuda_experts bind_experts(resident_plan *r, const task *t) {
+static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visits, int32_t tiles,
+                                   int32_t slots) {
     working_memory *work = &r->work;
     const experts_op *settings = &t->core->experts;
-    int32_t visits = working_rows(work, t) * settings->chosen;
-    int32_t tiles = cuda_most_expert_tiles(visits, settings->count, CUDA_SMALLEST_TILE);
-    cuda_experts experts = {
-        .logits = rows_of(r, t->core->inputs[1]),
-        .factors = vector(r, settings->factors, settings->count),
+    return (cuda_grouping){
+        .router = {rows_of(r, t->core->inputs[1]), vector(r, settings->factors, settings->count),
+                   largest_magnitude(settings->factors, settings->count), settings->count,
+                   settings->chosen, settings->renormalise},
         .shares = working_scratch(work, SCRATCH_SHARES, visits, sizeof(float)),
-        .visits = {.experts = working_scratch(work, SCRATCH_EXPERTS, visits, sizeof(int32_t)),
-                   .order = working_scratch(work, SCRATCH_ORDER, visits, sizeof(int32_t)),
-                   .tiles = working_scratch(work, SCRATCH_EXPERT_TILES, tiles,
-                                            sizeof(cuda_expert_tile))},
-        .expert_count = settings->count,
-        .chosen = settings->chosen,
-        .renormalise = settings->renormalise,
+        .experts = working_scratch(work, SCRATCH_EXPERTS, visits, sizeof(int32_t)),
+        .groups = {working_scratch(work, SCRATCH_TILE_COUNT, 1, sizeof(int32_t)),
+                   working_scratch(work, SCRATCH_TILE_EXPERTS, tiles, sizeof(int32_t)),
+                   working_scratch(work, SCRATCH_SLOT_VISITS, slots, sizeof(int32_t))},
+        .gathered = working_scratch_operand(work, SCRATCH_INNER, slots, t->core->width),
     };
-    bind_ffns(r, t, settings->experts, settings->count, settings->chosen, &experts.widen,
-              &experts.narrow);
-    experts.narrow.parts[0].out =
-        working_scratch(work, SCRATCH_INNER, (int64_t)visits * t->core->width, sizeof(float));
-    return experts;
+}
+
+/* Where the packet has this op's count of turns. */
+static int32_t *turn_count_of(const resident_plan *r, const op *experts) {
+    int32_t *count = (int32_t *)r->packet.device;
+    for (const op *o = r->fused.plan->ops; count && o < experts; o++) count += o->kind == OP_EXPERTS;
+    return count;
+}
+
+static feed_forward bind_experts(resident_plan *r, const task *t) {
+    const experts_op *settings = &t->core->experts;
+    int32_t count = settings->count, visits = working_rows(&r->work, t) * settings->chosen;
+    int32_t tile = cuda_expert_tile_for(&r->device, visits, count);
+    int32_t slots = cuda_most_expert_tiles(visits, count, tile) * tile;
+    uint64_t before = r->weights.used;
+    feed_forward f = bind_ffns(r, settings->experts, count, visits, slots);
+    r->unread_bytes += (r->weights.used - before) / count * (count - settings->chosen);
+    f.grouping = bind_grouping(r, t, visits, slots / CUDA_SMALLEST_TILE, slots);
+    cuda_product *products[] = {&f.gate, &f.widen, &f.narrow};
+    for (size_t i = 0; i < COUNT_OF(products); i++) {
+        products[i]->role = products[i] == &f.narrow ? ROLE_FROM_EXPERTS : ROLE_TO_EXPERTS;
+        products[i]->router = f.grouping.router;
+        products[i]->groups = f.grouping.groups;
+        products[i]->choices = r->choices;
+    }
+    f.widen.turn_count = f.narrow.turn_count = turn_count_of(r, t->core);
+    f.narrow.parts[0].out =
+        working_scratch(&r->work, SCRATCH_INNER, (int64_t)visits * t->core->width, sizeof(float));
+    return f;
 }
 
 /* ---- Work on each row ---- */
@@ -209,13 +208,15 @@ static cuda_view gate_view(resident_plan *r, value_id gate) {
     return view;
 }
 
-static void bind_stage(resident_plan *r, const op *o, cuda_rowwise *rowwise) {
+static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments) {
+    cuda_rowwise *rowwise = &arguments->rowwise;
     if (o->kind == OP_SCALE) {
         rowwise->scales = true;
         rowwise->factor = o->scale.factor;
         rowwise->cap = o->scale.cap;
     } else if (o->kind == OP_ADD) {
-        rowwise->addend = rows_of(r, o->inputs[!fusion_main_input(&r->fused, o)]);
+        arguments->addend = addend_of(r, o);
+        rowwise->addend = rows_of(r, arguments->addend);
     } else if (o->kind == OP_GATE) {
         rowwise->gate = gate_view(r, o->inputs[0]);
         rowwise->activation = activation_of(o->gate.activation);
@@ -231,12 +232,12 @@ static void bind_rowwise(resident_plan *r, const task *t, task_arguments *argume
     cuda_rowwise *rowwise = &arguments->rowwise;
     *rowwise = (cuda_rowwise){.out = rows_of(r, t->last), .width = o->width};
     for (; o != t->core; o = op_of(r, o->inputs[fusion_main_input(&r->fused, o)]))
-        bind_stage(r, o, rowwise);
-    bind_stage(r, o, rowwise);
+        bind_stage(r, o, arguments);
+    bind_stage(r, o, arguments);
     if (o->kind == OP_EXPERTS) {
-        arguments->experts = bind_experts(r, t);
-        rowwise->source = whole_view(arguments->experts.narrow.parts[0].out, o->width);
-        rowwise->shares = arguments->experts.shares;
+        arguments->feed_forward = bind_experts(r, t);
+        rowwise->source = whole_view(arguments->feed_forward.narrow.parts[0].out, o->width);
+        rowwise->shares = arguments->feed_forward.grouping.shares;
         rowwise->mixed = o->experts.chosen;
     } else if (o->kind == OP_SLICE) {
         rowwise->source = slice_view(r, o);
@@ -376,28 +377,33 @@ void arguments_bind_caches(resident_plan *r) {
 /* ---- The whole plan ---- */
 
 /* Once the products have theirs, since a table that is also the output head is stored once. */
-static cuda_matrix bind_table(resident_plan *r, const weight *table) {
+static void bind_table(resident_plan *r, const weight *table, cuda_embedding *embedding) {
     value_id head = placement_tied_head(r->fused.plan, table);
+    uint64_t before = r->weights.used;
     if (head >= 0 && !r->on_host[head]) {
         int32_t index = r->fused.values[head].task;
         int64_t part = max64(head - r->fused.tasks[index].first, 0);
-        return r->arguments[index].products[0].parts[part].matrix;
+        embedding->table = r->arguments[index].product.parts[part].matrix;
+    } else {
+        embedding->table = weight_store_matrix(&r->weights, table, NULL).part.matrix;
     }
-    uint64_t before = r->weights.used;
-    cuda_matrix matrix = weight_store_matrix(&r->weights, table);
+    embedding->remainders = weight_store_remainders(&r->weights, table);
     r->unread_bytes += r->weights.used - before;
-    return matrix;
 }
 
 static void bind_task(resident_plan *r, const task *t, const runner_options *options,
                       task_arguments *arguments) {
+    int32_t rows = working_rows(&r->work, t);
+    arguments->addend = addend_of(r, op_of(r, t->last));
     switch (t->core->kind) {
     case OP_EMBED:
         arguments->embedding = (cuda_embedding){
             .last_results = r->results, .out = rows_of(r, t->last), .width = t->core->width};
         break;
-    case OP_LINEAR: arguments->products[0] = bind_linears(r, t); break;
-    case OP_GATED_FFN: bind_feed_forward(r, t, arguments->products); break;
+    case OP_LINEAR: arguments->product = bind_linears(r, t); break;
+    case OP_GATED_FFN:
+        arguments->feed_forward = bind_ffns(r, &t->core->gated_ffn, 1, rows, rows);
+        break;
     case OP_ROTARY: arguments->rotation = bind_rotation(r, t); break;
     case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
@@ -411,21 +417,25 @@ void arguments_bind(resident_plan *r, const runner_options *options) {
     const task *tasks = r->fused.tasks;
     r->weights.used = r->unread_bytes = 0;
     r->packet = packet_for(r->fused.plan, options);
-    r->packet.device = working_scratch(work, SCRATCH_PACKET, 1, r->packet.capacity);
+    /* Kernels read both of these before they wait for earlier ones. */
+    r->choices = working_scratch(work, SCRATCH_PACKET, 1, sizeof *r->choices + r->packet.capacity);
+    r->packet.device = r->choices ? (uint8_t *)(r->choices + 1) : NULL;
     r->results = working_scratch(work, SCRATCH_RESULTS, work->max_outputs, sizeof *r->results);
     r->stretches =
         working_scratch(work, SCRATCH_STRETCHES,
                         work->max_outputs * divide_up(r->packet.vocabulary, CUDA_STRETCH_TOKENS),
                         sizeof *r->stretches);
-    int32_t blocks = SPLIT_BLOCKS_EACH * r->device.multiprocessors;
+    int32_t floats = SPLIT_BLOCKS_EACH * r->device.multiprocessors * CUDA_SPLIT_FLOATS;
+    int32_t counters = SPLIT_COUNTERS_EACH * r->device.multiprocessors;
     r->split = (cuda_split_space){
-        working_scratch(work, SCRATCH_PARTIALS, blocks, CUDA_SPLIT_FLOATS * sizeof(float)),
-        working_scratch(work, SCRATCH_ARRIVALS, blocks, sizeof(uint32_t)), blocks};
+        working_scratch(work, SCRATCH_PARTIALS, floats, sizeof(float)),
+        working_scratch(work, SCRATCH_ARRIVALS, counters, sizeof(uint32_t)), floats, counters};
+    for (value_id value = 0; value < r->fused.plan->op_count; value++) bind_operands(r, value);
     for (int32_t i = 0; i < r->fused.task_count; i++) {
         r->arguments[i].cache = (cache_part){0};
         if (tasks[i].core) bind_task(r, &tasks[i], options, &r->arguments[i]);
     }
     for (int32_t i = 0; i < r->fused.task_count; i++)
         if (tasks[i].core && tasks[i].core->kind == OP_EMBED)
-            r->arguments[i].embedding.table = bind_table(r, &tasks[i].core->embed.table);
+            bind_table(r, &tasks[i].core->embed.table, &r->arguments[i].embedding);
 }

@@ -34,7 +34,7 @@ struct tile_task {
         : tile(job.attention.tiles[gridDim.x - 1 - blockIdx.x]),
           group(job.attention.heads / job.attention.kv_heads), lines(tile.row_count * group),
           earliest(first_seen(job.attention, tile.position)),
-          part(job, earliest, tile.position + tile.row_count, keys) {}
+          part(job, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, earliest, tile.position + tile.row_count, keys) {}
 
     __device__ float *output(const cuda_attention &job, int line) const {
         size_t head = (size_t)(tile.first_row + line / group) * job.heads + blockIdx.y * group;
@@ -203,7 +203,7 @@ template <int HeadSize, int Keys> struct warp_attention {
             int line = line_of(half);
             if (line >= task.lines) continue;
             float *out =
-                is_whole ? task.output(job, line) : partial_line(whole_job, blockIdx.z, line);
+                is_whole ? task.output(job, line) : task.part.partial_line(whole_job, blockIdx.z, line);
             float factor = is_whole ? 1.0F / total : 1.0F;
             int column = first_column() + lane() % 4 * 2;
 #pragma unroll
@@ -239,15 +239,19 @@ __global__ void __launch_bounds__(THREADS, HeadSize *Keys <= 4096 ? 3 : 1)
         if (has_lines) state.take_stage(stages[turn], first);
     }
     if (has_lines) state.write(job);
-    merge_parts(job, task.part.count, task.lines, [&](int i) { return task.output(attention, i); });
+    merge_parts(job, task.part, task.lines, [&](int line, int column, float4 result) {
+        if (column < attention.head_size)
+            *reinterpret_cast<float4 *>(task.output(attention, line) + column) = result;
+    });
 }
 
 template <int HeadSize, int Keys>
-void launch_prompts(cuda_device *device, const attention_job &job) {
+void launch_prompts(cuda_device *device, attention_job job) {
     constexpr size_t SHARED_BYTES = 2 * sizeof(stage<HeadSize, Keys>);
     static_assert(SHARED_BYTES <= 64 * 1024, "the most that compute capability 7.5 gives a block");
     int tiles = job.attention.tile_count, kv_heads = job.attention.kv_heads;
-    dim3 grid(tiles, kv_heads, count_splits(device, &job.split, tiles * kv_heads));
+    job.splits = count_splits(device, blocks_wanted(device, &job.split), tiles * kv_heads);
+    dim3 grid(tiles, kv_heads, job.splits);
     launch(device, "attending to a prompt", prompts_kernel<HeadSize, Keys>, grid, THREADS,
            SHARED_BYTES, job);
 }

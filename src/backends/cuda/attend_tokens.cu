@@ -1,4 +1,4 @@
-/* Attention when each sequence has one new token, with the work of heads.cu in the same launch.
+/* Attention for rows that are each a tile of their own, with the work of heads.cu in the same launch.
  *
  * A block takes up to eight query heads that share a KV head, and its warps take turns at sixteen
  * keys each. The cache goes straight to the tensor cores' registers in 16-byte loads: the order of
@@ -8,15 +8,19 @@
  * the right side of a product is held, so sums are found transposed, as values times weights. */
 #include "backends/cuda/attention.cuh"
 #include "backends/cuda/heads.cuh"
+#include "backends/cuda/operand.cuh"
 
 namespace {
 
-constexpr int LINES = 8, WARPS = LINES, THREADS = WARPS * WARP;
+constexpr int LINES = 8;
 constexpr int KEYS = 16; /* in a warp's turn */
+
+/* A wide head's warps need twice the registers, and a block may have half a multiprocessor's. */
+__host__ __device__ constexpr int warps_for(int head_size) { return head_size <= 128 ? 8 : 4; }
 
 template <int HeadSize> struct alignas(16) token_shared {
     /* Columns that are loaded, and later merged, at once. */
-    static constexpr int SPAN = lesser(HeadSize, 128);
+    static constexpr int SPAN = lesser(HeadSize, 256), WARPS = warps_for(HeadSize);
     /* Both are padded, so that a warp's lanes meet in few banks. */
     uint4 queries[LINES][HeadSize / 8 + 4]; /* f16 */
     float sums[WARPS][LINES][SPAN + 4];
@@ -24,21 +28,27 @@ template <int HeadSize> struct alignas(16) token_shared {
 };
 static_assert(sizeof(token_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
 
-/* What a block works on. The grid is [row][KV head and eight of its query heads][part]. */
+/* Of a row: one for each KV head and eight of its query heads. */
+__host__ __device__ inline int count_groups(const cuda_attention &job) {
+    return job.kv_heads * pieces_in(job.heads / job.kv_heads, LINES);
+}
+
+/* What a block works on. The tasks are [part][row][group], so that short contexts come first. */
 struct token_task {
     cuda_tile tile;
     int earliest;
     context_part part;
     int kv_head, first_head, lines;
 
-    __device__ explicit token_task(const attention_job &job)
-        : tile(job.attention.tiles[blockIdx.x]), earliest(first_seen(job.attention, tile.position)),
-          part(job, earliest, tile.position + 1, KEYS) {
-        int group = job.attention.heads / job.attention.kv_heads, each = pieces_in(group, LINES);
-        int before = blockIdx.y % each * LINES;
-        kv_head = blockIdx.y / each;
-        first_head = kv_head * group + before;
-        lines = lesser(group - before, LINES);
+    __device__ token_task(const attention_job &job, int groups, int group, int part_index)
+        : tile(job.attention.tiles[group / groups]),
+          earliest(first_seen(job.attention, tile.position)),
+          part(job, group, part_index, earliest, tile.position + 1, KEYS) {
+        int sharing = job.attention.heads / job.attention.kv_heads, each = pieces_in(sharing, LINES);
+        int before = group % each * LINES;
+        kv_head = group % groups / each;
+        first_head = kv_head * sharing + before;
+        lines = lesser(sharing - before, LINES);
     }
 
     __device__ uint8_t *slab_at(const cuda_attention &job, int position) const {
@@ -46,8 +56,31 @@ struct token_task {
         return slab_of(job, job.lists[tile.blocks_at + index], kv_head);
     }
 
-    __device__ float *output(const cuda_attention &job, int line) const {
-        return job.out + ((size_t)tile.first_row * job.heads + first_head + line) * job.head_size;
+    /* By a whole warp. The cache holds f16, so the operand needs no stretch. */
+    __device__ __forceinline__ void write(const cuda_attention &job, int line, int column,
+                                          float4 result) const {
+        const cuda_operand &operand = job.output;
+        int row = tile.first_row, head = first_head + line, at = head * job.head_size + column;
+        bool is_inside = column < job.head_size;
+        if (is_inside)
+            *reinterpret_cast<float4 *>(job.out + (size_t)row * job.heads * job.head_size + at) =
+                result;
+        if (!operand.halves) return;
+        if (is_inside) {
+            *reinterpret_cast<unsigned *>(half_at(operand, row, at)) = pack_halves(result.x, result.y);
+            *reinterpret_cast<unsigned *>(half_at(operand, row, at + 2)) =
+                pack_halves(result.z, result.w);
+        }
+        if (head == 0 && column < MERGED_COLUMNS) {
+            clear_padding(operand, row, threadIdx.x % WARP, WARP);
+            if (column == 0) operand.factors[row] = 1.0F;
+        }
+        if (operand.tile) return; /* whose readers want no squares */
+        float squares = result.x * result.x + result.y * result.y + result.z * result.z +
+                        result.w * result.w;
+        squares = warp_reduce(is_inside ? squares : 0.0F, add_values());
+        int index = head * pieces_in(job.head_size, MERGED_COLUMNS) + column / MERGED_COLUMNS;
+        if (threadIdx.x % WARP == 0) squares_of(operand, row)[index] = make_float2(squares, squares);
     }
 };
 
@@ -188,67 +221,97 @@ template <int HeadSize, bool Quantised> struct warp_attention {
     }
 };
 
-/* A warp to each line, four columns of the span to a lane. */
+/* A warp takes a line's columns, four to a lane. */
 template <int HeadSize>
 __device__ __forceinline__ void merge_warps(const attention_job &job, const token_task &task,
                                             int span, const token_shared<HeadSize> &shared) {
-    int line = threadIdx.x / WARP, in_span = threadIdx.x % WARP * 4;
-    int column = span * shared.SPAN + in_span, head_size = job.attention.head_size;
-    if (line >= task.lines || column >= head_size) return;
-    partial_sums merged = {{}, -FLT_MAX, 0.0F};
+    constexpr int WARPS = warps_for(HeadSize), SPAN = token_shared<HeadSize>::SPAN;
+    constexpr int EACH = pieces_in(SPAN, MERGED_COLUMNS);
+    int head_size = job.attention.head_size, lane = threadIdx.x % WARP;
+#pragma unroll 1
+    for (int at = threadIdx.x / WARP; at < task.lines * EACH; at += WARPS) {
+        int line = at / EACH, in_span = at % EACH * MERGED_COLUMNS + lane * 4;
+        int column = span * SPAN + in_span;
+        if (column - lane * 4 >= head_size) continue;
+        partial_sums merged, parts[WARPS];
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++)
-        merged.take_in({*reinterpret_cast<const float4 *>(&shared.sums[warp][line][in_span]),
-                        shared.softmax[warp][line].largest, shared.softmax[warp][line].total});
-    if (task.part.count == 1) return merged.finish(task.output(job.attention, line) + column);
-    float *partial = partial_line(job, blockIdx.z, line);
-    *reinterpret_cast<float4 *>(partial + column) = merged.sums;
-    if (column > 0) return;
-    partial[head_size] = merged.largest;
-    partial[head_size + 1] = merged.total;
+        for (int warp = 0; warp < WARPS; warp++)
+            parts[warp] = {
+                *reinterpret_cast<const float4 *>(&shared.sums[warp][line][in_span % SPAN]),
+                shared.softmax[warp][line].largest, shared.softmax[warp][line].total};
+        merged.take_in(parts);
+        if (task.part.count == 1) {
+            task.write(job.attention, line, column, merged.result());
+            continue;
+        }
+        float *partial = task.part.partial_line(job, task.part.index, line);
+        if (column < head_size) *reinterpret_cast<float4 *>(partial + column) = merged.sums;
+        if (column == 0)
+            *reinterpret_cast<float2 *>(partial + head_size) =
+                make_float2(merged.largest, merged.total);
+    }
 }
 
-/* The block that reads the new key and value writes them first. Where a KV head has several such
- * blocks, they all write the same bytes. */
+/* A block that reads keys and values of this step writes them first. Where several do, they all
+ * write the same bytes. Each warp has two heads at a time, so that one wait serves both. */
 template <int HeadSize>
 __device__ __forceinline__ void form_heads(const cuda_attention &job, const token_task &task,
                                            token_shared<HeadSize> &shared) {
-    int warp = threadIdx.x / WARP, row = task.tile.first_row;
-    if (warp < task.lines)
-        form_query<HeadSize>(job, row, task.first_head + warp,
-                             reinterpret_cast<uint16_t *>(shared.queries[warp]), HeadSize);
-    if (warp >= WARPS - 2 && job.keys.values && (int)blockIdx.z == task.part.count - 1)
-        form_cached<HeadSize>(job, row, task.kv_head, warp % 2);
+    constexpr int WARPS = warps_for(HeadSize);
+    int row = task.tile.first_row, earlier = job.rows[row].earlier;
+    bool caches = job.keys.values && task.part.end > task.tile.position - earlier;
+    int count = task.lines + (caches ? 2 * (earlier + 1) : 0);
+    auto head_at = [&](int index) {
+        int cached = lesser(index, count - 1) - task.lines;
+        head_kind kind = cached < 0 ? HEAD_QUERY : cached % 2 ? HEAD_VALUE : HEAD_KEY;
+        return new_head<HeadSize>(job, kind, row - greater(cached, 0) / 2,
+                                  cached < 0 ? task.first_head + task.lines + cached : task.kv_head);
+    };
+    auto store = [&](new_head<HeadSize> &head, int index) {
+        if (index < count)
+            head.store(job, reinterpret_cast<uint16_t *>(shared.queries[index % LINES]), HeadSize);
+    };
+    int index = threadIdx.x / WARP;
+#pragma unroll 1
+    do {
+        new_head<HeadSize> first = head_at(index), second = head_at(index + WARPS);
+        wait_for_earlier_kernels();
+        first.read(job), second.read(job);
+        store(first, index), store(second, index + WARPS);
+    } while ((index += 2 * WARPS) < count);
     __syncthreads();
 }
 
-/* The slab of a warp's first turn, which it shares with a neighbour, is asked for while the
- * projections are still running. Whatever is written to it later goes through the same cache. */
-__device__ __forceinline__ void prefetch_slab(const cuda_attention &job, const uint8_t *slab) {
-    constexpr int CACHE_LINE = 128;
-    for (int at = threadIdx.x % (2 * WARP) * CACHE_LINE; at < job.cache.slab_bytes;
-         at += 2 * WARP * CACHE_LINE)
-        prefetch_to_l2(slab + at);
+/* The slabs of a block's first turns are asked for while the projections are still running.
+ * Whatever is written to them later goes through the same cache. */
+template <int HeadSize>
+__device__ __forceinline__ void prefetch_slabs(const cuda_attention &job, const token_task &task) {
+    constexpr int CACHE_LINE = 128, MOST_KEYS = 256;
+    int end = lesser(task.part.end, task.part.first + MOST_KEYS);
+    for (int first = task.part.first + threadIdx.x / WARP * CUDA_BLOCK_TOKENS; first < end;
+         first += warps_for(HeadSize) * CUDA_BLOCK_TOKENS) {
+        const uint8_t *slab = task.slab_at(job, first);
+        for (int at = threadIdx.x % WARP * CACHE_LINE; at < job.cache.slab_bytes;
+             at += WARP * CACHE_LINE)
+            prefetch_to_l2(slab + at);
+    }
 }
 
 template <int HeadSize, bool Quantised>
-__global__ void __launch_bounds__(THREADS, HeadSize <= 128 ? 2 : 1)
-    tokens_kernel(const __grid_constant__ attention_job job) {
-    let_next_kernel_start();
+__device__ __forceinline__ void attend(const attention_job &job, const token_task &task) {
+    constexpr int WARPS = warps_for(HeadSize);
     const cuda_attention &attention = job.attention;
-    const token_task task(job);
-    if ((int)blockIdx.z >= task.part.count) return;
-    int warp = threadIdx.x / WARP, first = task.part.first + warp * KEYS;
-    uint8_t *slab = task.slab_at(attention, first);
-    if (first < task.part.end) prefetch_slab(attention, slab);
-    wait_for_earlier_kernels();
-
     token_shared<HeadSize> &shared = shared_memory<token_shared<HeadSize>>();
-    form_heads(attention, task, shared);
-    warp_attention<HeadSize, Quantised> state;
+    int warp = threadIdx.x / WARP, first = task.part.first + warp * KEYS;
     int line = lesser(lane_g(), task.lines - 1); /* spare lanes repeat the last */
-    if (attention.sinks && blockIdx.z == 0 && warp == 0)
-        state.softmax.add_sink(attention.sinks[task.first_head + line]);
+    uint8_t *slab = task.slab_at(attention, first);
+    bool has_sink = attention.sinks && task.part.index == 0 && warp == 0;
+    float sink = has_sink ? __ldg(attention.sinks + task.first_head + line) : 0.0F;
+    prefetch_slabs<HeadSize>(attention, task);
+    form_heads(attention, task, shared);
+
+    warp_attention<HeadSize, Quantised> state;
+    if (has_sink) state.softmax.add_sink(sink);
     for (; first < task.part.end; first += WARPS * KEYS) {
         uint8_t *next = task.slab_at(attention, first + WARPS * KEYS);
         state.take_turn({attention, task, slab, first}, shared.queries[line]);
@@ -264,20 +327,47 @@ __global__ void __launch_bounds__(THREADS, HeadSize <= 128 ? 2 : 1)
         __syncthreads();
         merge_warps(job, task, span, shared);
     }
-    merge_parts(job, task.part.count, task.lines, [&](int i) { return task.output(attention, i); });
+    merge_parts(job, task.part, task.lines,
+                [&](int i, int column, float4 result) { task.write(attention, i, column, result); });
+}
+
+template <int HeadSize, bool Quantised>
+__global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
+    tokens_kernel(const __grid_constant__ attention_job job) {
+    let_next_kernel_start();
+    int each = count_groups(job.attention), groups = job.attention.row_count * each;
+    auto task_at = [&](int index) { return token_task(job, each, index % groups, index / groups); };
+    /* Looking for work after the last of it would delay the kernel's end. */
+    int end = 0;
+    for (int index = blockIdx.x; index < groups * job.splits; index += gridDim.x)
+        if (index / groups < task_at(index).part.count) end = index + 1;
+#pragma unroll 1
+    for (int index = blockIdx.x; index < end; index += gridDim.x) {
+        const token_task task = task_at(index);
+        if (task.part.index < task.part.count) attend<HeadSize, Quantised>(job, task);
+    }
+    wait_for_earlier_kernels();
 }
 
 } // namespace
 
-void cuda_attend_tokens(cuda_device *device, const cuda_attention *attention,
+void cuda_attend_tokens(cuda_device *device, cuda_attention *attention,
                         const cuda_split_space *split) {
+    int rows = attention->row_count, each = count_groups(*attention);
+    attention->output.parts =
+        attention->output.tile ? 1
+                               : attention->heads * pieces_in(attention->head_size, MERGED_COLUMNS);
     attention_job job = job_for(attention, split, cuda_tuned(device, "token_split_keys", 256));
-    int each = attention->kv_heads * pieces_in(attention->heads / attention->kv_heads, LINES);
-    dim3 grid(attention->row_count, each, count_splits(device, split, attention->row_count * each));
+    job.split_floats = LINES * (attention->head_size + 4);
+    /* Among few rows, where a context is cut must not depend on how many there are. */
+    job.splits = rows <= CUDA_FEW_ROWS
+                     ? count_splits(device, device->multiprocessors, each)
+                     : count_splits(device, blocks_wanted(device, split), rows * each);
     with_head_size(attention->head_size, [&](auto size) {
         constexpr int SIZE = decltype(size)::value;
         auto kernel =
             attention->cache.quantised ? tokens_kernel<SIZE, true> : tokens_kernel<SIZE, false>;
-        launch(device, "attending", kernel, grid, THREADS, sizeof(token_shared<SIZE>), job);
+        launch_tasks(device, "attending", kernel, rows, rows * each * job.splits,
+                     warps_for(SIZE) * WARP, sizeof(token_shared<SIZE>), job);
     });
 }

@@ -17,31 +17,43 @@ struct attention_job {
     cuda_attention attention;
     cuda_split_space split;
     int fewest_split_keys;
+    int splits;       /* the most parts of one context */
+    int split_floats; /* that each part may leave */
 };
 
 /* A context that nears its limit is split however short that is, so small checks meet the merge. */
 inline attention_job job_for(const cuda_attention *attention, const cuda_split_space *split,
                              int fewest_split_keys) {
-    return {*attention, *split, lesser(fewest_split_keys, attention->context / 5 * 4)};
+    return {*attention, *split, lesser(fewest_split_keys, attention->context / 5 * 4), 1,
+            CUDA_SPLIT_FLOATS};
 }
 
 __device__ __forceinline__ int first_seen(const cuda_attention &job, int position) {
     return job.window ? greater(position + 1 - job.window, 0) : 0;
 }
 
-/* A block's part of the positions from `earliest` to before `positions`. Its number is blockIdx.z.
- */
+/* A block's part of the positions from `earliest` to before `positions`. */
 struct context_part {
-    int first, end; /* `first` is a multiple of `step`, so may lie before `earliest` */
-    int count;      /* of the parts; later blocks have no work */
+    int group, index; /* the blocks of a group share a context */
+    int first, end;   /* `first` is a multiple of `step`, so may lie before `earliest` */
+    int count;        /* of the parts; later blocks have no work */
 
-    __device__ context_part(const attention_job &job, int earliest, int positions, int step) {
+    __device__ context_part(const attention_job &job, int group, int index, int earliest,
+                            int positions, int step)
+        : group(group), index(index) {
         int start = earliest / step * step;
-        int keys = greater(pieces_in(positions - start, gridDim.z), job.fewest_split_keys);
+        int keys = greater(pieces_in(positions - start, job.splits), job.fewest_split_keys);
         keys = pieces_in(keys, step) * step;
         count = pieces_in(positions - start, keys);
-        first = start + blockIdx.z * keys;
+        first = start + index * keys;
         end = lesser(first + keys, positions);
+    }
+
+    /* A line's sums in one of the group's parts, then its largest score and its total weight. */
+    __device__ __forceinline__ float *partial_line(const attention_job &job, int part,
+                                                   int line) const {
+        return job.split.partials + ((size_t)group * job.splits + part) * job.split_floats +
+               line * (job.attention.head_size + 4);
     }
 };
 
@@ -77,65 +89,69 @@ struct running_softmax {
 
 /* Four columns of a line, summed over some of the context. */
 struct partial_sums {
-    float4 sums;
-    float largest, total;
+    float4 sums = {};
+    float largest = -FLT_MAX, total = 0.0F;
 
-    __device__ __forceinline__ void take_in(const partial_sums &other) {
-        float before = largest;
-        largest = fmaxf(largest, other.largest);
-        float mine = exp2f(before - largest), theirs = exp2f(other.largest - largest);
-        total = total * mine + other.total * theirs;
-        sums = make_float4(
-            sums.x * mine + other.sums.x * theirs, sums.y * mine + other.sums.y * theirs,
-            sums.z * mine + other.sums.z * theirs, sums.w * mine + other.sums.w * theirs);
+    template <int Count> __device__ __forceinline__ void take_in(const partial_sums (&others)[Count]) {
+        const partial_sums before = *this;
+#pragma unroll
+        for (int i = 0; i < Count; i++) largest = fmaxf(largest, others[i].largest);
+        sums = {}, total = 0.0F;
+#pragma unroll
+        for (int i = 0; i <= Count; i++) {
+            const partial_sums &other = i < Count ? others[i] : before;
+            float weight = exp2f(other.largest - largest);
+            total += other.total * weight;
+            sums = make_float4(sums.x + other.sums.x * weight, sums.y + other.sums.y * weight,
+                               sums.z + other.sums.z * weight, sums.w + other.sums.w * weight);
+        }
     }
 
-    __device__ __forceinline__ void finish(float *out) const {
+    __device__ __forceinline__ float4 result() const {
         float factor = 1.0F / total;
-        *reinterpret_cast<float4 *>(out) =
-            make_float4(sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor);
+        return make_float4(sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor);
     }
 };
 
-__device__ __forceinline__ int split_group() { return blockIdx.x * gridDim.y + blockIdx.y; }
+/* The columns of a line that a warp merges at once, four to a lane. */
+constexpr int MERGED_COLUMNS = 4 * WARP;
 
-/* A line's sums, then its largest score and its total weight. */
-__device__ __forceinline__ float *partial_line(const attention_job &job, int part, int line) {
-    size_t block = (size_t)split_group() * gridDim.z + part;
-    return job.split.partials + block * CUDA_SPLIT_FLOATS + line * (job.attention.head_size + 4);
-}
-
-/* The whole block must call it, once it has written its partial lines. */
-template <class Output>
-__device__ __forceinline__ void merge_parts(const attention_job &job, int parts, int lines,
-                                            Output output_of) {
-    if (parts == 1 || !arrived_last(job.split.arrivals + split_group(), parts)) return;
-    int head_size = job.attention.head_size, quads = head_size / 4;
-    for (int at = threadIdx.x; at < lines * quads; at += blockDim.x) {
-        int line = at / quads, column = at % quads * 4;
-        partial_sums merged = {{}, -FLT_MAX, 0.0F};
-        for (int first = 0; first < parts; first += LOADS_IN_FLIGHT) {
+/* The whole block must call it, once it has written its partial lines. Whole warps then call
+ * write(line, column, result), some lanes with columns past the head's end. */
+template <class Write>
+__device__ __forceinline__ void merge_parts(const attention_job &job, const context_part &part,
+                                            int lines, Write write) {
+    if (part.count == 1 || !arrived_last(job.split.arrivals + part.group, part.count)) return;
+    int head_size = job.attention.head_size, spans = pieces_in(head_size, MERGED_COLUMNS);
+#pragma unroll 1
+    for (int at = threadIdx.x / WARP; at < lines * spans; at += blockDim.x / WARP) {
+        int line = at / spans, column = at % spans * MERGED_COLUMNS + threadIdx.x % WARP * 4;
+        partial_sums merged;
+#pragma unroll 1
+        for (int first = 0; first < part.count; first += LOADS_IN_FLIGHT) {
             partial_sums read[LOADS_IN_FLIGHT];
 #pragma unroll
             for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
-                const float *from = partial_line(job, lesser(first + i, parts - 1), line);
-                read[i] = {__ldcg(reinterpret_cast<const float4 *>(from + column)),
-                           __ldcg(from + head_size), __ldcg(from + head_size + 1)};
+                const float *from = part.partial_line(job, lesser(first + i, part.count - 1), line);
+                float2 softmax = __ldcg(reinterpret_cast<const float2 *>(from + head_size));
+                read[i] = {
+                    __ldcg(reinterpret_cast<const float4 *>(from + lesser(column, head_size - 4))),
+                    first + i < part.count ? softmax.x : -INFINITY, softmax.y};
             }
-#pragma unroll
-            for (int i = 0; i < LOADS_IN_FLIGHT; i++)
-                if (first + i < parts) merged.take_in(read[i]);
+            merged.take_in(read);
         }
-        merged.finish(output_of(line) + column);
+        write(line, column, merged.result());
     }
 }
 
-/* Over how many blocks each of `groups` may split its context. */
-inline int count_splits(const cuda_device *device, const cuda_split_space *split, int groups) {
-    int blocks = cuda_tuned(device, "attention_blocks", 2) * device->multiprocessors;
-    int splits =
-        lesser(lesser(blocks, split->blocks) / groups, cuda_tuned(device, "attention_splits", 32));
-    return greater(splits, 1);
+/* Over how many blocks each of `groups` may split its context, to make about `blocks` in all. */
+inline int count_splits(const cuda_device *device, int blocks, int groups) {
+    return greater(lesser(blocks / groups, cuda_tuned(device, "attention_splits", 32)), 1);
+}
+
+inline int blocks_wanted(const cuda_device *device, const cuda_split_space *split) {
+    return lesser(cuda_tuned(device, "attention_blocks", 2) * device->multiprocessors,
+                  split->floats / CUDA_SPLIT_FLOATS);
 }
 
 /* Calls body(size) with the least of the kernels' head sizes that is enough, as a constant. */

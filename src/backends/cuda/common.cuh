@@ -11,6 +11,8 @@ constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffffU;
 /* What every GPU gives a block without being asked for more. */
 constexpr size_t SHARED_LIMIT = 48 * 1024;
+/* Two blocks with this much fit on one of Hopper's multiprocessors. */
+constexpr int PAIRED_SHARED_BYTES = 113 * 1024;
 /* A thread stalls at the first use of a load, and nvcc moves no load above a branch. So loops that
  * wait on memory read this many values, at clamped indexes, before they look at any. */
 constexpr int LOADS_IN_FLIGHT = 8;
@@ -40,7 +42,35 @@ void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), di
     if (shared_bytes > SHARED_LIMIT)
         device->failure = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                device->shared_limit);
+    /* Neighbours share a multiprocessor only if they divide its memory alike. */
+    if (!device->failure && device->pairs_kernels)
+        device->failure = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                               shared_bytes == PAIRED_SHARED_BYTES ? 100 : -1);
     if (!device->failure) device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
+}
+
+/* For a kernel whose blocks take `tasks` in turn, and need at most half of a multiprocessor.
+ *
+ * In a step of few rows, every kernel is one block for each multiprocessor, and takes just half.
+ * So two neighbouring kernels are always resident, and the second asks for its weights while the
+ * first runs. Once two blocks of one kernel share a multiprocessor, later kernels inherit that, and
+ * the step is a fifth slower. So even blocks without work stay until the kernel in front ends. */
+template <class Arguments>
+void launch_tasks(cuda_device *device, const char *task, void (*kernel)(Arguments), int rows,
+                  int tasks, int threads, size_t shared_bytes, const Arguments &arguments) {
+    bool is_paired = device->pairs_kernels && rows <= CUDA_FEW_ROWS;
+    launch(device, task, kernel, dim3(is_paired ? device->multiprocessors : tasks), threads,
+           is_paired ? PAIRED_SHARED_BYTES : shared_bytes, arguments);
+}
+
+/* Whole warps, so that each thread has about `each` of the items. */
+inline int threads_for(int items, int each, int most) {
+    return lesser(pieces_in(items, each * WARP) * WARP, most);
+}
+
+/* Lets the compiler drop the code for other cases. */
+__device__ __forceinline__ void assume(bool is_true) {
+    if (!is_true) __builtin_unreachable();
 }
 
 /* Once every block has called this or ended, the next kernel's blocks may take what room is left.
@@ -107,6 +137,21 @@ __device__ __forceinline__ T block_reduce(T value, Combine combine, reduce_space
     return value;
 }
 
+/* The same for two sums, in fewer steps. */
+__device__ __forceinline__ float2 block_reduce_pair(float2 pair, reduce_space &space) {
+    auto over_warp = [](float2 of) {
+        return make_float2(warp_reduce(of.x, add_values()), warp_reduce(of.y, add_values()));
+    };
+    float2 *slots = reinterpret_cast<float2 *>(space.slots);
+    unsigned lane = threadIdx.x % WARP;
+    pair = over_warp(pair);
+    if (lane == 0) slots[threadIdx.x / WARP] = pair;
+    __syncthreads();
+    pair = lane < blockDim.x / WARP ? slots[lane] : float2{};
+    __syncthreads();
+    return over_warp(pair);
+}
+
 /* Magnitudes compare as these integers do, and NaN beats them all, so a maximum cannot hide it. */
 __device__ __forceinline__ unsigned magnitude_bits(float value) {
     return __float_as_uint(value) & 0x7fffffffU;
@@ -117,7 +162,7 @@ __device__ __forceinline__ float stretch_factor(float largest, float limit) {
     return largest > 1e-30F ? limit / largest : 0.0F;
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
 
 __device__ __forceinline__ float activate(const cuda_activation &how, float gate, float x) {
     float steepness = 1.0F;
@@ -162,4 +207,15 @@ __device__ __forceinline__ bool arrived_last(uint32_t *arrivals, int expected) {
         __threadfence();
     }
     return __syncthreads_or(last);
+}
+
+/* The same among warps. The whole warp must call it. */
+__device__ __forceinline__ bool warp_arrived_last(uint32_t *arrivals, int expected) {
+    __threadfence();
+    __syncwarp();
+    bool last = false;
+    if (threadIdx.x % WARP == 0) last = atomicInc(arrivals, expected - 1) == (unsigned)expected - 1;
+    last = __ballot_sync(WHOLE_WARP, last);
+    if (last) __threadfence();
+    return last;
 }

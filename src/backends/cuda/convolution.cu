@@ -1,9 +1,9 @@
 /* The short causal convolution. A thread slides along one column of one run of tokens. */
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/mma.cuh"
 
 namespace {
 
-constexpr int THREADS = 128, PAST = CUDA_MAX_TAPS - 1;
+constexpr int MOST_THREADS = 512, PAST = CUDA_MAX_TAPS - 1;
 static_assert(PAST <= CUDA_RUN_TOKENS, "only a sequence's first run reaches back into its state");
 
 /* One column of a sequence: its new rows and, at negative indexes, its state. */
@@ -34,13 +34,10 @@ struct sequence_column {
     }
 };
 
-/* The grid is [run][columns]. The one thread that reads a state's column also writes it. */
-__global__ void __launch_bounds__(THREADS)
-    convolution_kernel(const __grid_constant__ cuda_convolution job) {
-    begin_kernel();
-    int column = blockIdx.y * THREADS + threadIdx.x;
-    if (column >= job.width) return;
-    const cuda_tile run = job.recurrence.runs[blockIdx.x];
+/* The one thread that reads a state's column also writes it. */
+__device__ __forceinline__ void convolve(const cuda_convolution &job, const cuda_tile run,
+                                         int wanted) {
+    int column = lesser(wanted, job.width - 1);
     const sequence_column mine = {job, job.recurrence.sequences[run.sequence], column};
     int first = run.first_row - mine.sequence.first_row, end = first + run.row_count;
     float filter[CUDA_MAX_TAPS], past[PAST];
@@ -49,6 +46,10 @@ __global__ void __launch_bounds__(THREADS)
         int tap = i - (CUDA_MAX_TAPS - job.taps);
         filter[i] = tap >= 0 ? job.filters[tap * job.width + column] : 0.0F;
     }
+    if (first == 0 && mine.sequence.state_from >= 0)
+        for (int i = 1; i < job.taps; i++) prefetch_to_l2(mine.state(mine.sequence.state_from, -i));
+    wait_for_earlier_kernels();
+    if (wanted >= job.width) return;
     mine.read_before(first, past);
     if (first == 0) {
         float kept[PAST];
@@ -75,9 +76,22 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
+/* The tasks are [run][columns]. */
+__global__ void __launch_bounds__(MOST_THREADS, 2)
+    convolution_kernel(const __grid_constant__ cuda_convolution job) {
+    let_next_kernel_start();
+    int spans = pieces_in(job.width, blockDim.x);
+    for (int task = blockIdx.x; task < job.recurrence.run_count * spans; task += gridDim.x)
+        convolve(job, job.recurrence.runs[task / spans], task % spans * blockDim.x + threadIdx.x);
+    wait_for_earlier_kernels();
+}
+
 } // namespace
 
 void cuda_convolve(cuda_device *device, const cuda_convolution *convolution) {
-    dim3 grid(convolution->recurrence.run_count, pieces_in(convolution->width, THREADS));
-    launch(device, "convolving", convolution_kernel, grid, THREADS, 0, *convolution);
+    const cuda_recurrence &recurrence = convolution->recurrence;
+    int threads = threads_for(convolution->width, 1, MOST_THREADS);
+    launch_tasks(device, "convolving", convolution_kernel, recurrence.row_count,
+                 recurrence.run_count * pieces_in(convolution->width, threads), threads, 0,
+                 *convolution);
 }

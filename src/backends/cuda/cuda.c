@@ -11,13 +11,16 @@ enum {
     /* Summed over the graphs that a runner keeps. A layer's kernels take about 100 KB of GPU memory
      * in each, so this is half of the reserve. The least recently used make room for new ones. */
     MOST_RECORDED_LAYERS = 1280,
-    GUESSING_SHAPES = CUDA_DOT_TOKENS - 1, /* one sequence's token with 1, 2... guesses after it */
+    GUESSING_SHAPES = CUDA_FEW_ROWS - 1, /* one sequence's token with 1, 2... guesses after it */
 };
 
 /* The graphs of steps of one shape. They are recorded when the shape comes up a second time, by
  * when the driver has loaded its kernels. */
 typedef struct recording {
     bool seen, recorded;
+    /* One could not be made. A run that is queued directly needs those before it to have been too,
+     * as they tell it of its operands. */
+    bool lacks_graph;
     int64_t last_used; /* counted in steps */
 } recording;
 
@@ -128,13 +131,14 @@ static lathe_status run_on_gpu(runner *r, const step *s, int32_t first, int32_t 
                                lathe_error *error) {
     resident_plan *resident = &r->resident;
     int32_t shape = shape_of(r, s);
-    if (shape < 0 || !r->shapes[shape].seen) return forward_queue(resident, s, first, end, error);
+    if (shape < 0 || !r->shapes[shape].seen || r->shapes[shape].lacks_graph) return forward_queue(resident, s, first, end, error);
     cuda_graph **graph = &r->graphs[shape * resident->fused.task_count + first];
     if (!r->shapes[shape].recorded) {
         cuda_record_begin(&resident->device);
         forward_queue(resident, s, first, end, NULL);
         *graph = cuda_record_end(&resident->device);
     }
+    r->shapes[shape].lacks_graph = !*graph;
     if (!*graph) return forward_queue(resident, s, first, end, error);
     cuda_replay(&resident->device, *graph);
     return LATHE_OK;
@@ -162,7 +166,7 @@ static lathe_status run_forward(runner *r, const step *s, lathe_error *error) {
         if (end < resident->fused.task_count)
             TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
     }
-    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen, ++r->steps};
+    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen, r->shapes[shape].lacks_graph, ++r->steps};
     return cuda_status(&resident->device, error);
 }
 
@@ -233,8 +237,11 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
     TRY(cuda_find_gpu(error));
     backend unchecked = cuda_backend;
     unchecked.prepare = prepare_unchecked;
-    TRY(self_check_run(&unchecked, p, options->kv_type, error));
-    return prepare_unchecked(p, options, out, info, error);
+    lathe_error warning = {0};
+    TRY(self_check_run(&unchecked, p, options->kv_type, &warning, error));
+    TRY(prepare_unchecked(p, options, out, info, error));
+    info->warning = warning;
+    return LATHE_OK;
 }
 
 static const backend cuda_backend = {

@@ -11,7 +11,7 @@
  * for every run at once, and a second walks through the runs with matrix products alone. */
 #include <mma.h>
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/mma.cuh"
 
 namespace {
 
@@ -89,18 +89,15 @@ template <int Each> __device__ __forceinline__ void to_unit_length(float (&share
 
 /* ---- Token by token ---- */
 
-constexpr int STEP_COLUMNS = SIDE / WARPS;
+constexpr int STEP_COLUMNS = 4, STEP_WARPS = 16;
 
-/* The grid is [sequence][head][SIDE columns]. A warp keeps a few columns' state in registers. */
+/* A warp keeps a few columns' state in registers. */
 template <int KeySize>
-__global__ void __launch_bounds__(THREADS)
-    step_kernel(const __grid_constant__ cuda_delta_rule job) {
-    begin_kernel();
+__device__ __forceinline__ void step_columns(const head_view &head, const cuda_sequence sequence,
+                                             int first) {
     constexpr int EACH = KeySize / WARP;
-    const cuda_sequence sequence = job.recurrence.sequences[blockIdx.x];
-    if (job.summaries && sequence.long_runs_before >= 0) return;
-    const head_view head = {job, (int)blockIdx.y};
-    int first = blockIdx.z * SIDE + threadIdx.x / WARP * STEP_COLUMNS, lane = threadIdx.x % WARP;
+    const cuda_delta_rule &job = head.job;
+    int lane = threadIdx.x % WARP;
     float state[STEP_COLUMNS][EACH] = {};
 #pragma unroll
     for (int c = 0; c < STEP_COLUMNS; c++)
@@ -133,6 +130,39 @@ __global__ void __launch_bounds__(THREADS)
         if (at < padded(job.key_size))
             head.state(sequence.state_to, first + c)[at] = state[c][i % EACH];
     }
+}
+
+/* A warp's tasks are [sequence][head][columns]. */
+__host__ __device__ inline int count_step_tasks(const cuda_delta_rule &job) {
+    return job.recurrence.sequence_count * job.value_heads * padded(job.value_size) / STEP_COLUMNS;
+}
+
+template <class Body>
+__device__ __forceinline__ void for_each_step_task(const cuda_delta_rule &job, Body body) {
+    int each = padded(job.value_size) / STEP_COLUMNS;
+#pragma unroll 1
+    for (int task = threadIdx.x / WARP * gridDim.x + blockIdx.x; task < count_step_tasks(job);
+         task += STEP_WARPS * gridDim.x) {
+        const cuda_sequence sequence = job.recurrence.sequences[task / each / job.value_heads];
+        if (job.summaries && sequence.long_runs_before >= 0) continue;
+        body(head_view{job, task / each % job.value_heads}, sequence, task % each * STEP_COLUMNS);
+    }
+}
+
+template <int KeySize>
+__global__ void __launch_bounds__(STEP_WARPS *WARP, 2)
+    step_kernel(const __grid_constant__ cuda_delta_rule job) {
+    let_next_kernel_start();
+    for_each_step_task(job, [&](const head_view &head, const cuda_sequence &sequence, int first) {
+        constexpr int CACHE_LINE = 32;
+        int at = threadIdx.x % WARP * CACHE_LINE;
+        if (sequence.state_from >= 0 && at < STEP_COLUMNS * padded(job.key_size))
+            prefetch_to_l2(head.state(sequence.state_from, first) + at);
+    });
+    wait_for_earlier_kernels();
+    for_each_step_task(job, [](const head_view &head, const cuda_sequence &sequence, int first) {
+        step_columns<KeySize>(head, sequence, first);
+    });
 }
 
 /* ---- A run's summary ---- */
@@ -491,6 +521,6 @@ void cuda_run_delta_rule(cuda_device *device, const cuda_delta_rule *rule) {
     if (by_runs > 0) launch_runs<CUDA_RUN_KEY_SIZE>(device, *rule);
     if (by_runs == recurrence.sequence_count) return;
     auto kernel = rule->key_size <= 128 ? step_kernel<128> : step_kernel<CUDA_MAX_KEY_SIZE>;
-    dim3 grid(recurrence.sequence_count, rule->value_heads, pieces_in(rule->value_size, SIDE));
-    launch(device, "applying the delta rule", kernel, grid, THREADS, 0, *rule);
+    launch_tasks(device, "applying the delta rule", kernel, recurrence.row_count,
+                 pieces_in(count_step_tasks(*rule), STEP_WARPS), STEP_WARPS * WARP, 0, *rule);
 }

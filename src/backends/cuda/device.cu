@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <atomic>
+
 extern "C" {
 #include "base/error.h"
 }
@@ -25,7 +27,9 @@ extern "C" {
         (device)->follows_kernel = false; \
     } while (0)
 
-enum { OLDEST_CAPABILITY = 75, OVERLAPPING_CAPABILITY = 90 };
+enum { OLDEST_CAPABILITY = 75, PORTABLE_CAPABILITY = 80, HOPPER_CAPABILITY = 90 };
+
+static std::atomic<bool> avoids_hopper;
 
 /* Never run. The driver says which of the built architectures it would take it from. */
 static __global__ void probe_kernel(int) {}
@@ -50,21 +54,29 @@ static lathe_status lower_capability(cuda_device *device, lathe_error *error) {
 
 static lathe_status choose_features(cuda_device *device, const cudaDeviceProp &properties,
                                     lathe_error *error) {
+    TRY(lower_capability(device, error));
+    int32_t own = device->capability;
+    device->prefers_half_sums = own == 75 || own == 86 || own == 89 || own / 10 == 12;
     /* Code that the driver compiled from an older architecture's lacks the newer instructions,
      * among them the wait that makes overlapping safe. */
     cudaFuncAttributes built;
     ATTEMPT(device, "loading its kernels", cudaFuncGetAttributes(&built, probe_kernel));
     TRY(cuda_status(device, error));
     if (built.ptxVersion < device->capability) device->capability = built.ptxVersion;
-    TRY(lower_capability(device, error));
+    if (device->capability == HOPPER_CAPABILITY && avoids_hopper)
+        device->capability = PORTABLE_CAPABILITY;
     device->shared_limit = shared_limit_of(device->capability);
     if (properties.sharedMemPerBlockOptin < (size_t)device->shared_limit)
         device->shared_limit = (int32_t)properties.sharedMemPerBlockOptin;
+    device->is_hopper = device->capability == HOPPER_CAPABILITY && properties.major == 9;
     device->overlaps =
-        device->capability >= OVERLAPPING_CAPABILITY && !cuda_is_switched_off("LATHE_CUDA_OVERLAP");
+        device->capability >= HOPPER_CAPABILITY && !cuda_is_switched_off("LATHE_CUDA_OVERLAP");
+    device->pairs_kernels = device->overlaps && device->is_hopper;
     device->tuning = getenv("LATHE_CUDA_TUNE");
     return LATHE_OK;
 }
+
+void cuda_avoid_hopper(void) { avoids_hopper = true; }
 
 bool cuda_is_switched_off(const char *variable) {
     const char *value = getenv(variable);

@@ -17,6 +17,9 @@ typedef struct cuda_device {
     int32_t capability;
     int32_t shared_limit; /* bytes that a block may have */
     bool overlaps;        /* a kernel may start before the one before it ends */
+    bool pairs_kernels;   /* and there is room for both: see launch_tasks */
+    bool is_hopper;       /* it has bulk copies and wgmma, and may use them */
+    bool prefers_half_sums; /* its tensor cores are twice as fast with sums in f16 */
     bool follows_kernel;  /* the last work queued was one */
     const char *tuning;   /* or NULL */
     struct CUstream_st *stream;
@@ -31,6 +34,8 @@ typedef struct CUgraphExec_st cuda_graph;
 lathe_status cuda_find_gpu(lathe_error *error);
 /* The same as cuda_free_bytes, before a device is open. 0 if there is no GPU to ask. */
 uint64_t cuda_spare_memory(void);
+/* Keeps the devices that are opened from now on to what every GPU has. */
+void cuda_avoid_hopper(void);
 lathe_status cuda_open(cuda_device *device, lathe_error *error);
 void cuda_close(cuda_device *device);
 lathe_status cuda_status(const cuda_device *device, lathe_error *error);

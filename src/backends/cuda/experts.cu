@@ -1,118 +1,104 @@
-/* Routed experts. The choices never leave the device, and no launch depends on them: the products
- * look up their experts as they run. */
-#include "backends/cuda/multiply.cuh"
-#include "backends/cuda/ranks.cuh"
+/* What a larger step does before its experts' products: it routes each token, groups the visits
+ * into tiles, and gathers their inputs. The choices never leave the device, and no launch depends
+ * on them. */
+#include "backends/cuda/operand.cuh"
+#include "backends/cuda/routing.cuh"
 
 namespace {
 
-constexpr int ROUTE_WARPS = 4, GROUP_THREADS = 512;
+constexpr int ROUTE_WARPS = 4, GROUP_THREADS = 1024, GATHER_THREADS = 256, GATHER_SLICES = 4;
 
-struct route_job {
-    const float *logits, *factors;
-    float *shares;
-    int32_t *experts;
-    int expert_count, chosen, count;
-    bool renormalise;
-};
-
-/* A warp for each token, whose lane j keeps the j-th choice. NaN ranks first, so every choice is a
- * real expert and the shares pass the NaN on. */
-__global__ void route_kernel(const __grid_constant__ route_job job) {
+/* A warp for each token. */
+__global__ void route_kernel(const __grid_constant__ cuda_grouping job) {
     begin_kernel();
     int token = blockIdx.x * ROUTE_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    if (token >= job.count) return;
-    const float *logits = job.logits + (size_t)token * job.expert_count;
-    rank mine = 0, last = 0;
-    float largest = 0.0F;
-    for (int choice = 0; choice < job.chosen; choice++) {
-        rank best = 0;
-        for (int expert = lane; expert < job.expert_count; expert += WARP) {
-            rank r = rank_of(logits[expert], expert);
-            if (choice == 0 || r < last) best = keep_larger()(best, r);
-        }
-        last = warp_reduce(best, keep_larger());
-        if (choice == 0) largest = score_in(last);
-        if (choice == lane) mine = last;
-    }
-    float weight = lane < job.chosen ? expf(score_in(mine) - largest) : 0.0F;
-    float total = job.renormalise ? weight : 0.0F;
-    for (int expert = lane; !job.renormalise && expert < job.expert_count; expert += WARP)
-        total += expf(logits[expert] - largest);
-    total = warp_reduce(total, add_values());
-    if (lane >= job.chosen) return;
-    int visit = token * job.chosen + lane, expert = token_in(mine);
-    job.experts[visit] = expert;
-    job.shares[visit] = weight / total * (job.factors ? job.factors[expert] : 1.0F);
+    if (token >= job.input.rows) return;
+    expert_choice mine = choose_experts(job.router, token);
+    if (lane >= job.router.chosen) return;
+    job.experts[token * job.router.chosen + lane] = mine.expert;
+    job.shares[token * job.router.chosen + lane] = mine.share;
 }
 
-struct group_job {
-    cuda_visits visits;
-    int expert_count;
-};
+/* Turns each expert's count of visits into its first slot, and names the tiles. By one warp. */
+__device__ __forceinline__ void deal_tiles(const cuda_grouping &job, int *slots) {
+    int lane = threadIdx.x, dealt = 0;
+    for (int expert = lane; expert - lane < job.router.expert_count; expert += WARP) {
+        bool is_real = expert < job.router.expert_count;
+        int tiles = is_real ? pieces_in(slots[expert], job.gathered.tile) : 0, end = tiles;
+        for (int distance = 1; distance < WARP; distance *= 2) {
+            int before = __shfl_sync(WHOLE_WARP, end, (lane - distance) & (WARP - 1));
+            if (lane >= distance) end += before;
+        }
+        int first = dealt + end - tiles;
+        for (int i = 0; i < tiles; i++) job.groups.tile_experts[first + i] = expert;
+        if (is_real) slots[expert] = first * job.gathered.tile;
+        dealt += __shfl_sync(WHOLE_WARP, end, WARP - 1);
+    }
+    if (lane == 0) *job.groups.tile_count = dealt;
+}
 
 /* A counting sort, by one block. The order among an expert's visits varies from run to run, which
  * changes no sum: each row of a tile is multiplied on its own. */
 __global__ void __launch_bounds__(GROUP_THREADS)
-    group_kernel(const __grid_constant__ group_job job) {
+    group_kernel(const __grid_constant__ cuda_grouping job) {
     begin_kernel();
-    const cuda_visits &visits = job.visits;
-    int *counts = &shared_memory<int>(), *next = counts + job.expert_count;
-    for (int expert = threadIdx.x; expert < job.expert_count; expert += GROUP_THREADS)
-        counts[expert] = 0;
-    for (int tile = threadIdx.x; tile < visits.tile_count; tile += GROUP_THREADS)
-        visits.tiles[tile] = {0, 0, 0};
+    int *slots = &shared_memory<int>(), visits = job.input.rows * job.router.chosen;
+    for (int expert = threadIdx.x; expert < job.router.expert_count; expert += blockDim.x)
+        slots[expert] = 0;
+    for (int slot = threadIdx.x; slot < job.gathered.rows; slot += blockDim.x)
+        job.groups.slot_visits[slot] = -1;
     __syncthreads();
-    for (int visit = threadIdx.x; visit < visits.count; visit += GROUP_THREADS)
-        atomicAdd(&counts[visits.experts[visit]], 1);
+#pragma unroll 4
+    for (int visit = threadIdx.x; visit < visits; visit += blockDim.x)
+        atomicAdd(&slots[job.experts[visit]], 1);
     __syncthreads();
-    for (int expert = threadIdx.x; expert < job.expert_count; expert += GROUP_THREADS) {
-        int first = 0, tile = 0;
-        for (int earlier = 0; earlier < expert; earlier++) {
-            first += counts[earlier];
-            tile += pieces_in(counts[earlier], visits.tile_size);
-        }
-        next[expert] = first;
-        for (int left = counts[expert]; left > 0; left -= visits.tile_size) {
-            visits.tiles[tile++] = {expert, first, lesser(left, visits.tile_size)};
-            first += visits.tile_size;
-        }
-    }
+    if (threadIdx.x < WARP) deal_tiles(job, slots);
     __syncthreads();
-    for (int visit = threadIdx.x; visit < visits.count; visit += GROUP_THREADS)
-        visits.order[atomicAdd(&next[visits.experts[visit]], 1)] = visit;
+#pragma unroll 4
+    for (int visit = threadIdx.x; visit < visits; visit += blockDim.x)
+        job.groups.slot_visits[atomicAdd(&slots[job.experts[visit]], 1)] = visit;
 }
-static_assert(2 * CUDA_MAX_EXPERTS * sizeof(int) <= SHARED_LIMIT, "");
 
-/* Into tiles that are a third larger than an expert's usual visits, so that most need only one. */
-void group_visits(cuda_device *device, cuda_visits *visits, int expert_count) {
-    visits->tile_size = tile_for(device, pieces_in(4 * visits->count, 3 * expert_count));
-    visits->tile_count = cuda_most_expert_tiles(visits->count, expert_count, visits->tile_size);
-    launch(device, "grouping tokens by expert", group_kernel, dim3(1), GROUP_THREADS,
-           2 * expert_count * sizeof(int), group_job{*visits, expert_count});
+/* The grid is [tile][some slices], and a thread keeps to one slot. */
+__global__ void __launch_bounds__(GATHER_THREADS)
+    gather_kernel(const __grid_constant__ cuda_grouping job) {
+    constexpr int AT_ONCE = 4;
+    begin_kernel();
+    const cuda_operand &from = job.input, &to = job.gathered;
+    int slot = blockIdx.x * to.tile + threadIdx.x % to.tile, visit = job.groups.slot_visits[slot];
+    if (visit < 0) return;
+    int token = visit / job.router.chosen, step = GATHER_THREADS / to.tile;
+    int first = blockIdx.y * GATHER_SLICES * SLICE_LINES + threadIdx.x / to.tile;
+    int end = lesser((blockIdx.y + 1) * GATHER_SLICES, slices_of(to)) * SLICE_LINES;
+    if (first == 0) {
+        to.factors[slot] = from.factors[token];
+        *squares_of(to, slot) = *squares_of(from, token);
+    }
+    for (; first < end; first += AT_ONCE * step) {
+        uint4 lines[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            lines[i] = reinterpret_cast<const uint4 *>(
+                from.halves)[line_index(from, token, lesser(first + i * step, end - 1))];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * step < end)
+                reinterpret_cast<uint4 *>(to.halves)[line_index(to, slot, first + i * step)] =
+                    lines[i];
+    }
 }
 
 } // namespace
 
-void cuda_run_experts(cuda_device *device, const cuda_experts *experts,
-                      const cuda_product_space *space) {
-    int count = experts->count;
-    cuda_visits visits = experts->visits;
-    visits.count = count * experts->chosen;
-    launch(device, "routing", route_kernel, dim3(pieces_in(count, ROUTE_WARPS)), ROUTE_WARPS * WARP,
-           0,
-           route_job{experts->logits, experts->factors, experts->shares, visits.experts,
-                     experts->expert_count, experts->chosen, count, experts->renormalise});
-    /* Grouping pays once tokens are likely to share experts. */
-    if (count > tuned_within(device, "visit_tokens", CUDA_DOT_TOKENS, 0, CUDA_DOT_TOKENS) ||
-        visits.count > experts->expert_count)
-        group_visits(device, &visits, experts->expert_count);
-    auto visiting = [&](cuda_product product, int per_input) {
-        product.visits = visits;
-        product.visits.per_input = per_input;
-        product.input.count = visits.count / per_input;
-        return product;
-    };
-    cuda_product widen = visiting(experts->widen, experts->chosen);
-    cuda_product narrow = visiting(experts->narrow, 1);
-    cuda_feed_forward(device, &widen, &narrow, space);
+void cuda_group_by_expert(cuda_device *device, const cuda_grouping *grouping) {
+    const cuda_operand &gathered = grouping->gathered;
+    int tokens = grouping->input.rows, visits = tokens * grouping->router.chosen;
+    launch(device, "routing", route_kernel, dim3(pieces_in(tokens, ROUTE_WARPS)), ROUTE_WARPS * WARP,
+           0, *grouping);
+    launch(device, "grouping tokens by expert", group_kernel, dim3(1),
+           lesser(pieces_in(visits, WARP) * WARP, GROUP_THREADS),
+           grouping->router.expert_count * sizeof(int), *grouping);
+    launch(device, "gathering the experts' inputs", gather_kernel,
+           dim3(gathered.rows / gathered.tile, pieces_in(slices_of(gathered), GATHER_SLICES)),
+           GATHER_THREADS, 0, *grouping);
 }

@@ -8,68 +8,152 @@ static size_t value_bytes(const resident_plan *r, value_id value, int32_t count)
     return sizeof(float) * count * r->fused.plan->ops[value].width;
 }
 
-/* ---- On the GPU. Each of these completes a copy of the task's arguments. ---- */
+/* ---- Operands. The kernel that makes a value writes those that it can, and the rest follow. ---- */
 
-static void attend(resident_plan *r, cache_kind kind, cuda_attention attention) {
+#define FOR_EACH_OPERAND(r, x, value)                               \
+    for (value_id x = (r)->fused.values[value].first_operand; (x) >= 0; \
+         (x) = (r)->fused.values[x].next_operand)
+
+static void begin_operands(resident_plan *r, value_id value, int32_t count) {
+    FOR_EACH_OPERAND(r, x, value) {
+        r->operands[x].rows = count;
+        r->operands[x].tile = cuda_tile_for(&r->device, count);
+        r->operands[x].parts = 0;
+    }
+}
+
+static void stage_other_operands(resident_plan *r, value_id value) {
+    FOR_EACH_OPERAND(r, x, value) {
+        if (r->operands[x].parts) continue;
+        r->operands[x].parts = 1;
+        cuda_stage(&r->device, working_value(&r->work, value), &r->operands[x]);
+    }
+}
+
+/* NULL if the value has none. */
+static cuda_operand *first_operand(resident_plan *r, value_id value) {
+    value_id x = r->fused.values[value].first_operand;
+    return x < 0 ? NULL : &r->operands[x];
+}
+
+/* Has a task's last product add its addend, and write an operand if it can bound that. */
+static void aim_product(resident_plan *r, const task *t, value_id addend, cuda_product *product) {
+    const cuda_operand *output = first_operand(r, t->last);
+    const cuda_operand *bound = addend < 0 ? &(cuda_operand){0} : first_operand(r, addend);
+    if (addend >= 0) product->addend = working_value(&r->work, addend);
+    if (!output || output->tile || !bound || product->part_count > 1) return;
+    product->output = *output;
+    product->addend_operand = *bound;
+}
+
+static void note_output(resident_plan *r, const task *t, const cuda_operand *output) {
+    if (output->halves) first_operand(r, t->last)->parts = output->parts;
+}
+
+/* ---- On the GPU. Each of these completes the task's arguments for the step. ---- */
+
+static void multiply(resident_plan *r, const task *t, const task_arguments *a) {
+    cuda_product product = a->product;
+    product.input = r->operands[t->core->inputs[0]];
+    product.tokens = product.input.rows;
+    aim_product(r, t, a->addend, &product);
+    cuda_multiply(&r->device, &product, &r->split);
+    note_output(r, t, &product.output);
+}
+
+static void feed_forward_to_value(resident_plan *r, const task *t, const task_arguments *a) {
+    feed_forward f = a->feed_forward;
+    f.narrow.parts[0].out = working_value(&r->work, t->last);
+    aim_product(r, t, a->addend, &f.narrow);
+    feed_forward_queue(&r->device, &f, r->operands[t->core->inputs[0]], &r->split);
+    note_output(r, t, &f.narrow.output);
+}
+
+static void work_on_rows(resident_plan *r, const task *t, cuda_rowwise rowwise, int32_t count) {
+    rowwise.count = count;
+    if (t->core->kind == OP_SELECT) rowwise.pick = r->packet.picks;
+    FOR_EACH_OPERAND(r, x, t->last) {
+        if (rowwise.operand_count == CUDA_MAX_OPERANDS) break;
+        r->operands[x].parts = 1;
+        rowwise.operands[rowwise.operand_count++] = r->operands[x];
+    }
+    cuda_run_rowwise(&r->device, &rowwise);
+}
+
+/* With few rows the last product mixes the experts, and can add to them too. */
+static void run_experts(resident_plan *r, const task *t, const task_arguments *a, int32_t count) {
+    cuda_rowwise rest = a->rowwise;
+    if (count <= CUDA_FEW_ROWS) rest.shares = NULL;
+    if (!rest.shares && !rest.gains && !rest.gate.values && !rest.scales) {
+        feed_forward_to_value(r, t, a);
+        return;
+    }
+    feed_forward f = a->feed_forward;
+    feed_forward_queue(&r->device, &f, r->operands[t->core->inputs[0]], &r->split);
+    work_on_rows(r, t, rest, count);
+}
+
+/* Attention neither stretches its operand nor, in tiles, measures it. */
+static bool suits_attention(const resident_plan *r, value_id value) {
+    const value_facts *facts = &r->fused.values[value];
+    if (facts->first_operand != value) return false;
+    return !r->operands[value].tile ||
+           (facts->linear_readers == facts->product_readers && !r->device.prefers_half_sums);
+}
+
+static void attend(resident_plan *r, const task *t, cuda_attention attention) {
+    cache_kind kind = attention_cache_kind(&t->core->attention);
     attention.rows = r->packet.rows;
     attention.row_count = r->packet.row_count;
     attention.tiles = r->packet.tiles[kind];
     attention.tile_count = r->packet.tile_counts[kind];
     attention.lists = r->packet.lists;
-    if (r->packet.sequence_count == r->packet.row_count) {
-        cuda_attend_tokens(&r->device, &attention, &r->split);
-    } else {
+    if (attention.row_count > CUDA_FEW_ROWS && r->packet.sequence_count < attention.row_count) {
         cuda_store_heads(&r->device, &attention);
         cuda_attend_prompts(&r->device, &attention, &r->split);
+        return;
     }
+    if (suits_attention(r, t->last)) attention.output = r->operands[t->last];
+    cuda_attend_tokens(&r->device, &attention, &r->split);
+    note_output(r, t, &attention.output);
 }
 
 static void describe_runs(const step_packet *packet, cuda_recurrence *recurrence) {
     recurrence->sequences = packet->sequences;
+    recurrence->row_count = packet->row_count;
     recurrence->sequence_count = packet->sequence_count;
     recurrence->long_sequences = packet->long_sequences;
     recurrence->runs = packet->tiles[CACHE_STATE];
     recurrence->run_count = packet->tile_counts[CACHE_STATE];
 }
 
-static void launch_task(resident_plan *r, const task *t, task_arguments a, int32_t count) {
+static void launch_task(resident_plan *r, const task *t, task_arguments *a, int32_t count) {
     cuda_device *device = &r->device;
     const step_packet *packet = &r->packet;
-    cuda_product_space space = r->products;
-    if (t->is_selected) space.blas = NULL; /* the logits lie where its panel would */
     switch (t->core->kind) {
     case OP_EMBED:
-        a.embedding.rows = packet->rows;
-        a.embedding.count = count;
-        cuda_embed(device, &a.embedding);
+        a->embedding.rows = packet->rows;
+        a->embedding.count = count;
+        cuda_embed(device, &a->embedding);
         break;
-    case OP_LINEAR:
-        a.products[0].input.count = count;
-        cuda_multiply(device, a.products, &space);
-        break;
-    case OP_GATED_FFN:
-        a.products[0].input.count = a.products[1].input.count = count;
-        cuda_feed_forward(device, &a.products[0], &a.products[1], &space);
-        break;
+    case OP_LINEAR: multiply(r, t, a); break;
+    case OP_GATED_FFN: feed_forward_to_value(r, t, a); break;
+    case OP_EXPERTS: run_experts(r, t, a, count); break;
     case OP_ROTARY:
-        a.rotation.rows = packet->rows;
-        a.rotation.count = count;
-        cuda_rotate(device, &a.rotation);
+        a->rotation.rows = packet->rows;
+        a->rotation.count = count;
+        cuda_rotate(device, &a->rotation);
         break;
-    case OP_ATTENTION: attend(r, attention_cache_kind(&t->core->attention), a.attention); break;
+    case OP_ATTENTION: attend(r, t, a->attention); break;
     case OP_CONVOLUTION:
-        describe_runs(packet, &a.convolution.recurrence);
-        cuda_convolve(device, &a.convolution);
+        describe_runs(packet, &a->convolution.recurrence);
+        cuda_convolve(device, &a->convolution);
         break;
     case OP_DELTA_RULE:
-        describe_runs(packet, &a.delta_rule.recurrence);
-        cuda_run_delta_rule(device, &a.delta_rule);
+        describe_runs(packet, &a->delta_rule.recurrence);
+        cuda_run_delta_rule(device, &a->delta_rule);
         break;
-    default:
-        a.experts.count = a.rowwise.count = count;
-        if (t->core->kind == OP_EXPERTS) cuda_run_experts(device, &a.experts, &space);
-        if (t->core->kind == OP_SELECT) a.rowwise.pick = packet->picks;
-        cuda_run_rowwise(device, &a.rowwise);
+    default: work_on_rows(r, t, a->rowwise, count);
     }
 }
 
@@ -91,7 +175,9 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
         const task *t = &r->fused.tasks[i];
         int32_t count = t->is_selected ? s->output_count : s->token_count;
         if (count == 0) break;
-        launch_task(r, t, r->arguments[i], count);
+        for (value_id value = t->first; value <= t->last; value++) begin_operands(r, value, count);
+        launch_task(r, t, &r->arguments[i], count);
+        for (value_id value = t->first; value <= t->last; value++) stage_other_operands(r, value);
         for (value_id value = t->first; s->trace && value <= t->last; value++)
             TRY(trace(r, s, value, count, error));
     }
@@ -120,6 +206,10 @@ lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
             cuda_upload(&r->device, working_value(&r->work, value),
                         r->host->value_rows(r->host_runner, value),
                         value_bytes(r, value, s->token_count));
+    for (value_id value = t->first; value <= t->last; value++) {
+        begin_operands(r, value, s->token_count);
+        stage_other_operands(r, value);
+    }
     return LATHE_OK;
 }
 

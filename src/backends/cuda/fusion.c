@@ -19,6 +19,7 @@ static void count_readers(fused_plan *fused, const bool *on_host) {
         fused->values[value] = (value_facts){.on_host = on_host[value],
                                              .last_task = -1,
                                              .first_host_reader = -1,
+                                             .first_operand = -1,
                                              .readers = value == p->hidden || value == p->logits};
         for (int32_t i = 0; i < o->input_count; i++) {
             value_facts *input = &fused->values[o->inputs[i]];
@@ -26,6 +27,7 @@ static void count_readers(fused_plan *fused, const bool *on_host) {
             if (on_host[value] && input->first_host_reader < 0) input->first_host_reader = value;
             if (!on_host[value] && i == 0 && (is_dense_product(o) || o->kind == OP_EXPERTS))
                 input->product_readers++;
+            input->linear_readers += !on_host[value] && o->kind == OP_LINEAR;
         }
     }
 }
@@ -38,7 +40,7 @@ static bool absorb(fused_plan *fused, value_id value, bool suits) {
     return facts->is_absorbed = suits && facts->readers == 1 && !facts->on_host;
 }
 
-/* Each product then normalises the rows as it stages them. */
+/* Its gains then go into an operand, and each product applies its factor. */
 static bool is_norm_for_products(const fused_plan *fused, value_id value) {
     const op *o = &fused->plan->ops[value];
     const value_facts *facts = &fused->values[value];
@@ -145,10 +147,22 @@ static void find_lifetimes(fused_plan *fused) {
     fused->values[p->hidden].last_task = fused->values[p->logits].last_task = INT32_MAX;
 }
 
+static void list_operands(fused_plan *fused) {
+    for (value_id value = fused->plan->op_count - 1; value >= 0; value--) {
+        value_facts *facts = &fused->values[value];
+        if (!facts->product_readers) continue;
+        value_facts *source =
+            &fused->values[facts->is_absorbed ? fused->plan->ops[value].inputs[0] : value];
+        facts->next_operand = source->first_operand;
+        source->first_operand = value;
+    }
+}
+
 void fusion_cut(fused_plan *fused, const bool *on_host) {
     count_readers(fused, on_host);
     find_tasks(fused);
     find_lifetimes(fused);
+    list_operands(fused);
 }
 
 void fusion_describe(const fused_plan *fused, value_id *kernel_of) {

@@ -20,7 +20,10 @@ typedef struct value_facts {
     /* The last that reads it from the GPU's memory; -1 if none does, INT32_MAX for a result. */
     int32_t last_task;
     value_id first_host_reader; /* or -1 */
-    int32_t readers, product_readers;
+    int32_t readers, product_readers, linear_readers;
+    /* A value that products read is an operand: of itself or, if it is absorbed, of what it
+     * normalises. A formed value lists its operands. -1 ends the list. */
+    value_id first_operand, next_operand;
 } value_facts;
 
 typedef struct fused_plan {

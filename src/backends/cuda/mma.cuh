@@ -36,6 +36,24 @@ __device__ __forceinline__ void mma_16x8x16(float (&sums)[4], const unsigned (&a
 #endif
 }
 
+/* The same with sums in f16, a word for each row, which consumer GPUs do twice as fast. */
+__device__ __forceinline__ void mma_16x8x16_halves(unsigned (&sums)[2], const unsigned (&a)[4],
+                                                   unsigned b0, unsigned b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+                 "{%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+                 : "+r"(sums[0]), "+r"(sums[1])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 "
+                     "{%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+                     : "+r"(sums[0]), "+r"(sums[1])
+                     : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+#endif
+}
+
 __device__ __forceinline__ unsigned shared_address(const void *pointer) {
     return (unsigned)__cvta_generic_to_shared(pointer);
 }
@@ -88,16 +106,54 @@ __device__ __forceinline__ void prefetch_to_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-/* sum + the products of four unsigned bytes with four signed ones. */
-__device__ __forceinline__ int dot_bytes(unsigned codes, int signed_codes, int sum) {
-    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(codes), "r"(signed_codes));
-    return sum;
-}
-
 /* a b + c on pairs of f16, rounded once. Subnormal numbers are kept. */
 __device__ __forceinline__ unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
     return c;
 }
 
+__device__ __forceinline__ unsigned multiply_halves(unsigned a, unsigned b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+/* One f16 of a pair, twice over. In this form it costs the instruction that reads it nothing. */
+__device__ __forceinline__ unsigned both_low(unsigned pair) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+    return pair;
+}
+__device__ __forceinline__ unsigned both_high(unsigned pair) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+    return pair;
+}
+
+/* The whole warp must call it. */
+__device__ __forceinline__ unsigned warp_max(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(WHOLE_WARP, value);
+#else
+    return warp_reduce(value, keep_larger());
 #endif
+}
+
+#endif
+
+/* The same as wait_for_copies, for a count up to MOST_COPY_GROUPS - 1 that is known only now. */
+constexpr int MOST_COPY_GROUPS = 4;
+__device__ __forceinline__ void wait_for_all_copies_but(int latest) {
+    if (latest >= 3)
+        wait_for_copies<3>();
+    else if (latest == 2)
+        wait_for_copies<2>();
+    else if (latest == 1)
+        wait_for_copies<1>();
+    else
+        wait_for_copies<0>();
+}
+
+/* By a whole block. `values` may be NULL. */
+__device__ __forceinline__ void prefetch_floats(const float *values, int count) {
+    constexpr int SECTOR = 8;
+    for (int i = threadIdx.x * SECTOR; values && i < count; i += blockDim.x * SECTOR)
+        prefetch_to_l2(values + i);
+}

@@ -1,26 +1,24 @@
-/* Which matrix product suits a batch. */
 #include "backends/cuda/multiply.cuh"
 
-static bool suits_dots(const cuda_device *device, const cuda_product &product) {
-    if (product.visits.experts) return product.visits.tile_size == 0;
-    return product.input.count <= tuned_within(device, "dot_tokens", 1, 0, CUDA_DOT_TOKENS);
+static int tile_holding(const cuda_device *device, int rows) {
+    int tile = CUDA_SMALLEST_TILE;
+    while (tile < rows && tile < (device->is_hopper ? CUDA_LARGEST_TILE : 64)) tile *= 2;
+    return tile;
 }
 
-void cuda_multiply(cuda_device *device, const cuda_product *product,
-                   const cuda_product_space *space) {
-    if (suits_dots(device, *product)) return multiply_dots(device, *product, space->staged);
-    stage_input(device, product->input,
-                {NULL, NULL, NULL, space->staged.halves, space->staged.factors});
-    if (space->blas && !product->visits.experts && cuda_wants_blas(device, product->input.count) &&
-        multiply_panels(device, *product, *space))
+int32_t cuda_tile_for(const cuda_device *device, int32_t rows) {
+    return rows <= CUDA_FEW_ROWS ? 0 : tile_holding(device, rows);
+}
+
+int32_t cuda_expert_tile_for(const cuda_device *device, int32_t visits, int32_t experts) {
+    return tile_holding(device, pieces_in(4 * visits, 3 * experts));
+}
+
+void cuda_multiply(cuda_device *device, cuda_product *product, const cuda_split_space *split) {
+    if (!product->input.tile) {
+        product->output.parts = stream_product(device, *product);
         return;
-    multiply_tiles(device, *product, *space);
-}
-
-void cuda_feed_forward(cuda_device *device, const cuda_product *widen, const cuda_product *narrow,
-                       const cuda_product_space *space) {
-    if (suits_dots(device, *widen))
-        return feed_forward_dots(device, *widen, *narrow, space->staged);
-    cuda_multiply(device, widen, space);
-    cuda_multiply(device, narrow, space);
+    }
+    product->output.parts = cuda_has_gate(product);
+    (device->is_hopper ? multiply_on_hopper : multiply_portably)(device, *product, *split);
 }

@@ -14,7 +14,10 @@ step_packet packet_for(const plan *p, const runner_options *options) {
     int32_t vocabulary = p->ops[p->logits].width;
     size_t block_ids = divide_up(options->context, KV_BLOCK_TOKENS) * (p->window ? 2 : 1);
     size_t adjustments = min64((int64_t)options->max_outputs * vocabulary, MAX_ADJUSTMENTS);
-    size_t rows = options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
+    int32_t routers = 0;
+    for (value_id value = 0; value < p->op_count; value++)
+        routers += p->ops[value].kind == OP_EXPERTS;
+    size_t rows = routers * sizeof(int32_t) + options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
                   options->max_outputs * sizeof(int32_t) +
                   options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t));
     size_t requests = options->max_outputs * (sizeof(cuda_request) + mask_bytes(vocabulary)) +
@@ -22,7 +25,8 @@ step_packet packet_for(const plan *p, const runner_options *options) {
     return (step_packet){.capacity = rows + requests,
                          .rows_capacity = rows,
                          .vocabulary = vocabulary,
-                         .window = p->window};
+                         .window = p->window,
+ .routers = routers};
 }
 
 /* Returns where the device will find the next `bytes`. */
@@ -44,9 +48,15 @@ static int32_t add_list(step_packet *packet, const void *items, size_t bytes) {
 
 /* ---- Rows ---- */
 
+/* In a step of few rows each attends alone, as it would in a step of its own. */
+static int32_t tile_rows(const step_packet *packet, cache_kind kind) {
+    bool is_alone = kind != CACHE_STATE && packet->row_count <= CUDA_FEW_ROWS;
+    return is_alone ? packet->tile_rows[kind] > 0 : packet->tile_rows[kind];
+}
+
 static int32_t count_tiles(const step_packet *packet, cache_kind kind,
                            const step_sequence *sequence) {
-    int32_t size = packet->tile_rows[kind];
+    int32_t size = tile_rows(packet, kind);
     return size ? (int32_t)divide_up(sequence->token_count, size) : 0;
 }
 
@@ -63,7 +73,7 @@ static int32_t add_blocks(step_packet *packet, cache_kind kind, const step_seque
 
 static void write_tiles(step_packet *packet, cache_kind kind, const step *s) {
     cuda_tile *next = on_host(packet, packet->tiles[kind]);
-    int32_t size = packet->tile_rows[kind];
+    int32_t size = tile_rows(packet, kind);
     for (int32_t n = 0, row = 0; n < s->sequence_count; row += s->sequences[n++].token_count) {
         const step_sequence *sequence = &s->sequences[n];
         cuda_tile tile = {.sequence = n};
@@ -91,7 +101,7 @@ static void write_sequences(step_packet *packet, const step *s) {
         if (is_long) long_runs += count_tiles(packet, CACHE_STATE, sequence);
         for (int32_t i = 0; i < sequence->token_count; i++, row++) {
             int32_t position = sequence->position + i, block = position / KV_BLOCK_TOKENS;
-            rows[row] = (cuda_row){.token = s->tokens[row], .position = position};
+            rows[row] = (cuda_row){.token = s->tokens[row], .position = position, .earlier = i};
             if (packet->tile_rows[CACHE_FULL]) rows[row].block = sequence->blocks[block];
             if (packet->window) rows[row].window_block = sequence->window_blocks[block];
         }
@@ -99,7 +109,8 @@ static void write_sequences(step_packet *packet, const step *s) {
 }
 
 void packet_write_rows(step_packet *packet, const step *s) {
-    packet->length = 0;
+    packet->length = packet->routers * sizeof(int32_t);
+    memset(packet->host, 0, packet->length);
     packet->row_count = s->token_count;
     packet->output_count = s->output_count;
     packet->sequence_count = s->sequence_count;

@@ -1,7 +1,5 @@
 #include "backends/cuda/product_check.h"
 
-#include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "backends/cuda/weights.h"
@@ -9,60 +7,47 @@
 #include "base/error.h"
 #include "plan/random_weights.h"
 
-/* Rows end inside a band and columns inside a slice, and there are slices enough to split. */
-enum { ROWS = 40, COLUMNS = 17 * CUDA_CHUNK, MOST_TOKENS = 35, SPLIT_BLOCKS = 4 };
+/* Rows end inside a strip and columns inside a slice, and a block's scale serves two slices. */
+enum { ROWS = 40, COLUMNS = 9 * CUDA_CHUNK, SLICES = 3, MOST_TOKENS = 66 };
 
-/* Rounding costs under 1%; a wrong kernel is off by the whole size of its output. */
-static const float TOLERANCE = 0.03F;
+/* Rounding costs about a tenth of this; a wrong kernel is off by the whole size of its output. */
+static const float TOLERANCE = 0.01F;
 
-/* The settings keep a large GPU from cutting so small a product up as it would like. */
+/* One for each kernel. */
 static const struct {
-    const char *name, *tuning;
+    const char *tuning;
     int32_t tokens;
+    bool needs_hopper;
 } PATHS[] = {
-    {"dot products", "", 1},
-    {"tensor cores for 8 tokens", "tile_fill=0", 7},
-    {"tensor cores for 32 tokens", "tile_fill=0", 19},
-    {"tensor cores for 64 tokens", "tile_fill=0,split_tokens=0", MOST_TOKENS},
-    {"cuBLASLt", "blas_tokens=2", MOST_TOKENS},
+    {"", 7, false},
+    {"", 13, false},
+    {"", 19, false},
+    {"", 35, false},
+    {"wide_cost=1000", MOST_TOKENS, true},
+    {"wide_cost=0", MOST_TOKENS, true},
 };
 
 typedef struct bench {
     cuda_device device;
-    cuda_product_space space;
     struct scratch *scratch; /* on the device */
     float inputs[MOST_TOKENS][COLUMNS];
     float expected[MOST_TOKENS][ROWS], actual[MOST_TOKENS][ROWS];
 } bench;
 
-#define ALIGNED _Alignas(256)
 struct scratch {
-    ALIGNED float inputs[MOST_TOKENS][COLUMNS];
-    ALIGNED float out[MOST_TOKENS][ROWS];
-    ALIGNED uint16_t halves[MOST_TOKENS][COLUMNS];
-    ALIGNED uint16_t panel[ROWS][COLUMNS];
-    ALIGNED float partials[SPLIT_BLOCKS][CUDA_SPLIT_FLOATS];
-    ALIGNED float floats[COLUMNS];
-    ALIGNED float code_scales[COLUMNS / CUDA_CHUNK][4];
-    ALIGNED int8_t codes[COLUMNS];
-    float factors[MOST_TOKENS];
-    uint32_t arrivals[SPLIT_BLOCKS];
+    uint16_t halves[CUDA_LARGEST_TILE][SLICES * CUDA_SLICE];
+    float squares[MOST_TOKENS][2], factors[MOST_TOKENS];
+    float inputs[MOST_TOKENS][COLUMNS], out[MOST_TOKENS][ROWS];
 };
 
 static lathe_status open_bench(bench *b, lathe_error *error) {
     TRY(cuda_open(&b->device, error));
-    struct scratch *s = b->scratch = cuda_allocate(&b->device, sizeof *s);
-    if (!s) return cuda_status(&b->device, error);
-    b->space = (cuda_product_space){
-        .staged = {s->codes, s->code_scales[0], s->floats, s->halves[0], s->factors},
-        .split = {s->partials[0], s->arrivals, SPLIT_BLOCKS},
-        .blas = cuda_wants_blas(&b->device, INT32_MAX) ? cuda_blas_get() : NULL,
-        .panel = s->panel[0]};
+    b->scratch = cuda_allocate(&b->device, sizeof *b->scratch);
+    if (!b->scratch) return cuda_status(&b->device, error);
     random_maker maker = {0};
     for (int token = 0; token < MOST_TOKENS; token++)
         for (int i = 0; i < COLUMNS; i++) b->inputs[token][i] = random_between(&maker, -1, 1);
-    cuda_upload(&b->device, s->inputs, b->inputs, sizeof b->inputs);
-    cuda_clear(&b->device, s->arrivals, sizeof s->arrivals);
+    cuda_upload(&b->device, b->scratch->inputs, b->inputs, sizeof b->inputs);
     return LATHE_OK;
 }
 
@@ -78,25 +63,29 @@ static void multiply_plainly(bench *b, const weight *matrix) {
     }
 }
 
-static lathe_status check_paths(bench *b, cuda_matrix matrix, block_type type, lathe_error *error) {
+static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe_error *error) {
     struct scratch *s = b->scratch;
     for (size_t i = 0; i < COUNT_OF(PATHS); i++) {
         int32_t tokens = PATHS[i].tokens;
         b->device.tuning = PATHS[i].tuning;
-        if (!b->space.blas && cuda_wants_blas(&b->device, tokens)) continue;
-        cuda_product product = {{s->inputs[0], .width = COLUMNS, .count = tokens},
-                                .parts = {{matrix, .out = s->out[0]}},
-                                .part_count = 1};
+        if (PATHS[i].needs_hopper && !b->device.is_hopper) continue;
+        cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], .width = COLUMNS,
+                                          tokens, cuda_tile_for(&b->device, tokens), .parts = 1},
+                                .parts = {part},
+                                .part_count = 1,
+                                .tokens = tokens};
+        product.parts[0].out = s->out[0];
         cuda_clear(&b->device, s->out, sizeof s->out);
-        cuda_multiply(&b->device, &product, &b->space);
+        cuda_stage(&b->device, s->inputs[0], &product.input);
+        cuda_multiply(&b->device, &product, &(cuda_split_space){0});
         cuda_download(&b->device, b->actual, s->out, sizeof b->actual);
         TRY(cuda_wait(&b->device, error));
         float distance = random_plan_distance(b->actual[0], b->expected[0], (int64_t)tokens * ROWS);
         if (!(distance <= TOLERANCE))
             return FAIL(error, LATHE_ERROR_DEVICE,
-                        "the GPU failed its self-check on %s weights through %s: sums are off by "
+                        "the GPU failed its self-check on %s weights and %d tokens: sums are off by "
                         "%.1f%% (at most %.0f%%): use --device cpu, and report this",
-                        block_info_of(type)->name, PATHS[i].name, 100 * distance, 100 * TOLERANCE);
+                        block_info_of(type)->name, tokens, 100 * distance, 100 * TOLERANCE);
     }
     return LATHE_OK;
 }
@@ -105,12 +94,12 @@ static lathe_status check_type(bench *b, block_type type, lathe_error *error) {
     random_maker maker = {.state = type};
     weight matrix = random_matrix(&maker, type, ROWS, COLUMNS, 1);
     weight_store store = {.device = &b->device};
-    weight_store_matrix(&store, &matrix);
+    weight_store_matrix(&store, &matrix, NULL);
     lathe_status status = matrix.data ? weight_store_open(&store, 1, error) : FAIL_MEMORY(error);
     if (status == LATHE_OK) {
         multiply_plainly(b, &matrix);
         store.used = 0;
-        status = check_paths(b, weight_store_matrix(&store, &matrix), type, error);
+        status = check_paths(b, weight_store_matrix(&store, &matrix, NULL).part, type, error);
     }
     weight_store_close(&store);
     cuda_release(store.region);
@@ -126,8 +115,7 @@ static void mark_types(const op *o, bool used[TYPE_COUNT]) {
     if (o->kind == OP_LINEAR) used[o->linear.matrix.type] = true;
 }
 
-lathe_status product_check_run(const plan *p, lathe_error *error) {
-    static atomic_bool passed[TYPE_COUNT];
+lathe_status product_check_run(const plan *p, atomic_bool passed[TYPE_COUNT], lathe_error *error) {
     bool used[TYPE_COUNT] = {0};
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) mark_types(o, used);
     bench *b = calloc(1, sizeof *b);

@@ -1,3 +1,4 @@
+/* Scales are written twice: as the file has them, and again once the side's unit is known. */
 #include "backends/cuda/repack.h"
 
 #include <math.h>
@@ -6,188 +7,230 @@
 #include "base/common.h"
 #include "base/half.h"
 
-enum { CELL = 16, WORDS = CUDA_CHUNK / 4, BYTE_ZERO = 128 };
+enum {
+    LANES = 32,
+    PAIRS = CUDA_CHUNK / 2,
+    BLOCK_COLUMNS = 2 * CUDA_SLICE,
+    BYTE_ZERO = 128,
+    HALF_LIMIT = 15, /* the exponent that a stored f16 stays under */
+};
 
 /* ---- The shape ---- */
 
-static cuda_layout layout_of(block_type type) {
+static cuda_codes codes_of(block_type type) {
     const block_info *info = block_info_of(type);
-    if (info->code_table) return LAYOUT_TABLE4;
-    if (info->codes_are_e4m3) return LAYOUT_E4M3;
-    if (info->code_bits == 8) return LAYOUT_CODES8;
-    if (info->code_bits) return (cuda_layout)(LAYOUT_CODES2 + info->code_bits - 2);
-    return type == TYPE_F16 ? LAYOUT_F16 : type == TYPE_BF16 ? LAYOUT_BF16 : LAYOUT_F32;
+    if (type == TYPE_MXFP4 || type == TYPE_NVFP4) return CODES_E2M1;
+    if (info->code_table) return CODES_TABLE;
+    if (info->codes_are_e4m3) return CODES_E4M3;
+    if (info->code_bits == 8) return CODES_8;
+    return info->code_bits ? (cuda_codes)(CODES_2 + info->code_bits - 2) : CODES_F16;
 }
 
-static int low_bits(const block_info *info) {
-    return info->code_bits == 8 ? 8 : info->code_bits < 4 ? 2 : 4;
+static cuda_scales scales_of(const block_info *info) {
+    bool is_halved = info->group_values < CUDA_CHUNK;
+    if (!info->code_bits) return SCALES_NONE;
+    if (info->scale_format == SCALE_EXPONENT) return SCALES_EXPONENT;
+    if (info->block_values < BLOCK_COLUMNS)
+        return info->scale_format == SCALE_F32 ? SCALES_F32 : SCALES_F16;
+    if (info->groups_are_e4m3) return SCALES_TWO_E4M3;
+    if (info->has_mins) return is_halved ? SCALES_NIBBLES : SCALES_GROUP_AND_MIN;
+    return is_halved ? SCALES_TWO_GROUPS : SCALES_ONE_GROUP;
 }
 
 static bool has_min_scale(const block_info *info) {
     return info->has_mins && !info->mins_are_zero_points;
 }
 
+static int code_bytes(const cuda_matrix *m) {
+    return CUDA_STRIP * CUDA_SLICE / 8 * cuda_code_bits(m->codes);
+}
+
 static void describe_scales(const block_info *info, cuda_matrix *m) {
-    cuda_scaling *s = &m->scaling;
     int bytes = scale_bytes(info->scale_format);
-    s->wide_min_mask = has_min_scale(info) && bytes == 4 ? UINT32_MAX : 0;
-    m->scales.bytes = has_min_scale(info) && !s->wide_min_mask ? 2 * bytes : bytes;
-    m->scales.shift = __builtin_ctz(info->block_values / CUDA_CHUNK);
-    s->scale_form = info->scale_format == SCALE_F16 ? SCALES_F16
-                    : bytes == 1                    ? SCALES_EXPONENT
-                                                    : SCALES_TOP_OF_F32;
-    s->scale_pick = bytes == 4 ? 0x3210 : bytes == 2 ? 0x1044 : 0x0444;
-    s->min_scale_pick = bytes == 4 ? 0x7654 : 0x3244;
-    if (!has_min_scale(info)) s->min_scale_pick = info->has_mins ? s->scale_pick : 0x4444;
-    s->zero = (float)(info->code_table ? BYTE_ZERO : info->code_zero);
-    for (int i = 0; info->code_table && i < 16; i++)
+    if (info->block_values == BLOCK_COLUMNS) {
+        m->cell_bytes += 2 * LANES * (m->scales == SCALES_ONE_GROUP ? 1 : 2);
+        m->block_bytes = CUDA_STRIP * bytes * (info->has_mins ? 2 : 1);
+    } else {
+        m->group_shift = __builtin_ctz(info->block_values / CUDA_CHUNK);
+        int count = 2 * LANES >> m->group_shift;
+        if (has_min_scale(info)) m->mins_at = count * bytes;
+        if (info->mins_are_zero_points) m->zero_points_at = count * bytes;
+        m->cell_bytes += count * bytes + m->mins_at + (m->zero_points_at ? count : 0);
+    }
+    float zero = (float)(m->codes == CODES_TABLE ? BYTE_ZERO : info->code_zero);
+    float factor = has_min_scale(info) ? ldexpf(1, -CUDA_MIN_LIFT) : -ldexpf(zero, -24);
+    m->offset_factors = f16_from_float(1) | (uint32_t)f16_from_float(factor) << 16;
+    for (int i = 0; m->codes == CODES_TABLE && i < 16; i++)
         m->table[i / 4] |= (uint32_t)(info->code_table[i] + BYTE_ZERO) << i % 4 * 8;
 }
 
-static void describe_groups(const block_info *info, cuda_matrix *m) {
-    cuda_scaling *s = &m->scaling;
-    bool grouped = info->group_values < info->block_values;
-    bool halved = info->group_values < CUDA_CHUNK;
-    s->group_form = info->groups_are_e4m3      ? GROUPS_E4M3
-                    : halved && info->has_mins ? GROUPS_NIBBLES
-                                               : GROUPS_BYTES;
-    if (grouped) m->groups.bytes = halved || info->has_mins ? 2 : 1;
-    if (info->mins_are_zero_points) m->groups = (cuda_plane){.bytes = 1, .shift = m->scales.shift};
-    if (s->wide_min_mask) m->groups = m->scales;
-    for (int half = 0; half < 2; half++) {
-        s->group_scale_at[half] = !grouped ? CUDA_NO_GROUP_SCALE : halved ? half : 0;
-        s->group_min_at[half] = info->mins_are_zero_points    ? 0
-                                : !grouped || !info->has_mins ? CUDA_NO_GROUP_MIN
-                                : halved                      ? 2 + half
-                                                              : 1;
-    }
-}
-
-static void append_plane(cuda_matrix *m, cuda_plane *plane) {
-    plane->start = m->strip_bytes;
-    m->strip_bytes += (int32_t)divide_up(m->chunks, 1 << plane->shift) * CUDA_STRIP * plane->bytes;
-}
-
-cuda_matrix repack_shape(const weight *source) {
+cuda_matrix repack_shape(const weight *source, bool is_gated) {
     const block_info *info = block_info_of(source->type);
-    cuda_matrix m = {.layout = layout_of(source->type),
-                     .rows = (int32_t)source->rows,
-                     .chunks = (int32_t)divide_up(source->columns, CUDA_CHUNK)};
-    int value_bits = info->code_bits ? low_bits(info) : 8 * info->block_bytes;
-    m.strip_bytes = m.chunks * CUDA_STRIP * (CUDA_CHUNK / 8) * value_bits;
-    if (!info->code_bits) return m;
-    m.high_bits.bytes = CUDA_CHUNK / 8 * (info->code_bits - value_bits);
-    describe_scales(info, &m);
-    describe_groups(info, &m);
-    append_plane(&m, &m.high_bits);
-    append_plane(&m, &m.scales);
-    append_plane(&m, &m.groups);
-    if (m.groups.bytes == 0) m.groups = (cuda_plane){0}; /* it is read all the same */
-    /* Whole cache lines, or as near as half a percent more bytes allows. */
-    int64_t alignment = 128;
-    while (alignment > CELL && round_up(m.strip_bytes, alignment) > m.strip_bytes * 1.005)
-        alignment /= 2;
-    m.strip_bytes = (int32_t)round_up(m.strip_bytes, alignment);
+    cuda_matrix m = {
+        .codes = codes_of(source->type),
+        .scales = scales_of(info),
+        .rows = (int32_t)source->rows,
+        .strip_count = (int32_t)divide_up(source->rows, is_gated ? CUDA_SIDE : CUDA_STRIP),
+        .slices = (int32_t)divide_up(source->columns, CUDA_SLICE),
+        .is_gated = is_gated,
+    };
+    m.cell_bytes = code_bytes(&m);
+    if (info->code_bits) describe_scales(info, &m);
+    m.strip_bytes = cuda_window_at(&m, m.slices - 1) + cuda_window_bytes(&m);
     return m;
 }
 
-/* ---- A row ---- */
+/* ---- Places ---- */
 
 typedef struct row_writer {
     const cuda_matrix *shape;
     const block_info *info;
+    int64_t columns;
     uint8_t *strip;
-    int64_t row;    /* in the strip */
-    double largest; /* of the finite numbers that the kernels would round to f16 */
+    int side, g;
+    double least_unit; /* that keeps the side's finite numbers within their limits */
+    double squares;    /* a bound on those of the row's finite weights */
 } row_writer;
 
-static uint8_t *cell_of(const row_writer *w, cuda_plane plane, int64_t index) {
-    return w->strip + plane.start + ((index >> plane.shift) * CUDA_STRIP + w->row) * plane.bytes;
+static uint8_t *cell_of(const row_writer *w, int64_t column) {
+    int slice = (int)(column / CUDA_SLICE);
+    return w->strip + cuda_window_at(w->shape, slice) + slice % 2 * w->shape->block_bytes;
 }
 
-static void put_values(const row_writer *w, int64_t index, const void *from, int bytes) {
-    memcpy(cell_of(w, (cuda_plane){.bytes = bytes}, index), from, (size_t)bytes);
+static int lane_of(const row_writer *w, int64_t column) {
+    return 4 * w->g + (int)(column % CUDA_SLICE / CUDA_CHUNK);
 }
 
-static void note_size(row_writer *w, double value) {
-    if (fabs(value) > w->largest && isfinite(value)) w->largest = fabs(value);
-}
-
-static void pack_floats(row_writer *w, const uint8_t *from, size_t bytes) {
-    size_t whole = bytes / CELL;
-    for (size_t i = 0; i < whole; i++) put_values(w, (int64_t)i, from + i * CELL, CELL);
-    if (bytes % CELL)
-        memcpy(cell_of(w, (cuda_plane){.bytes = CELL}, (int64_t)whole), from + whole * CELL,
-               bytes % CELL);
-    if (w->shape->layout == LAYOUT_F16) return;
-    /* Both other types have their exponent in their last two bytes. */
-    uint16_t largest = 0;
-    size_t step = (size_t)w->info->block_bytes;
-    for (size_t at = step - 2; at < bytes; at += step) {
-        uint16_t top;
-        memcpy(&top, from + at, sizeof top);
-        top &= 0x7fff;
-        if (top > largest && top < 0x7f80) largest = top;
-    }
-    note_size(w, float_from_bf16(largest));
-}
-
-/* `bits` bits of each code, from bit `first` up, into as many words. */
-static inline void gather_bits(const uint32_t codes[WORDS], int first, int bits, uint32_t *out) {
-    memset(out, 0, bits * sizeof *out);
-    for (int w = 0; w < WORDS; w++) {
-        uint32_t taken = codes[w] >> first & 0x01010101U * ((1U << bits) - 1);
-        int each = WORDS / bits;
-        if (bits == 4)
-            out[w % 4] |= taken << w / 4 * 4;
-        else
-            out[w / each] |= taken << w % each * bits;
+static inline void put_words(const row_writer *w, int64_t column, const uint32_t *words,
+                             int count) {
+    uint8_t *cell = cell_of(w, column);
+    int lane = lane_of(w, column);
+    for (int i = 0; i < count; i++) {
+        int k = 2 * i + w->side, each = count % 2 && i == count - 1 ? 2 : 4;
+        memcpy(cell + 4 * (k / 4 * 4 * LANES + lane * each + k % 4), &words[i], sizeof *words);
     }
 }
 
-static void pack_codes(const row_writer *w, int64_t chunk, const uint8_t *from) {
+/* Of the block that starts at `column`: its scale, or its minimum. */
+static uint8_t *scale_of(const row_writer *w, int64_t column, bool is_min) {
     const cuda_matrix *m = w->shape;
-    uint32_t codes[WORDS], packed[4] = {0};
-    memcpy(codes, from, sizeof codes);
-    for (int i = 0; i < WORDS; i++)
-        codes[i] = (codes[i] & 0xff0000ffU) | (codes[i] >> 8 & 0xff00) | (codes[i] & 0xff00) << 8;
-    int low = low_bits(w->info);
-    if (low == 8) {
-        put_values(w, 2 * chunk, codes, CELL);
-        put_values(w, 2 * chunk + 1, codes + 4, CELL);
-    } else if (low == 2) {
-        gather_bits(codes, 0, 2, packed);
-        put_values(w, chunk, packed, CELL / 2);
-    } else if (m->layout == LAYOUT_TABLE4) {
-        for (int i = 0; i < WORDS; i++) {
-            uint32_t pairs = (codes[i] | codes[i] >> 4) & 0x00ff00ffU;
-            packed[i / 2] |= ((pairs | pairs >> 8) & 0xffff) << i % 2 * 16;
-        }
-        put_values(w, chunk, packed, CELL);
-    } else {
-        gather_bits(codes, 0, 4, packed);
-        put_values(w, chunk, packed, CELL);
-    }
-    if (m->high_bits.bytes == 0) return;
-    if (m->high_bits.bytes == 4)
-        gather_bits(codes, low, 1, packed);
-    else
-        gather_bits(codes, low, 2, packed);
-    memcpy(cell_of(w, m->high_bits, chunk), packed, (size_t)m->high_bits.bytes);
+    int bytes = scale_bytes(w->info->scale_format);
+    if (m->block_bytes)
+        return cell_of(w, column) + m->cell_bytes +
+               (2 * w->g + w->side) * (m->block_bytes / CUDA_STRIP) + is_min * bytes;
+    int index = 2 * (lane_of(w, column) >> m->group_shift) + w->side;
+    return cell_of(w, column) + code_bytes(m) + is_min * m->mins_at + index * bytes;
 }
 
-static void pack_groups(const row_writer *w, int64_t chunk, const int8_t *scales,
-                        const uint8_t *mins) {
-    const cuda_scaling *s = &w->shape->scaling;
-    uint8_t *cell = cell_of(w, w->shape->groups, chunk);
-    for (int i = 0; i <= (w->info->group_values < CUDA_CHUNK); i++) {
-        if (s->group_form == GROUPS_NIBBLES) {
-            cell[i] = (uint8_t)(scales[i] | mins[i] << 4);
-            continue;
+static void need_unit(row_writer *w, double value, double limit) {
+    if (fabs(value) > w->least_unit * limit && isfinite(value)) w->least_unit = fabs(value) / limit;
+}
+
+/* ---- Floats ---- */
+
+static void read_chunk(const row_writer *w, block_type type, const uint8_t *row, int64_t column,
+                       float values[CUDA_CHUNK]) {
+    int64_t count = min64(CUDA_CHUNK, w->columns - column);
+    if (count < CUDA_CHUNK) memset(values, 0, CUDA_CHUNK * sizeof *values);
+    block_decode(type, row + column * w->info->block_bytes, values, count);
+}
+
+/* Magnitudes compare as their bits do, which keeps this loop in vectors. */
+static void measure_floats(row_writer *w, block_type type, const uint8_t *row) {
+    for (int64_t column = 0; column < w->columns; column += CUDA_CHUNK) {
+        float values[CUDA_CHUNK];
+        read_chunk(w, type, row, column, values);
+        int32_t largest = 0;
+        for (int i = 0; i < CUDA_CHUNK; i++) {
+            int32_t bits = (int32_t)(float_bits(values[i]) & 0x7fffffff);
+            bits = bits < 0x7f800000 ? bits : 0;
+            largest = bits > largest ? bits : largest;
         }
-        if (s->group_scale_at[i] != CUDA_NO_GROUP_SCALE)
-            cell[i] = (uint8_t)(scales[i] + (s->group_form == GROUPS_E4M3 ? 0 : BYTE_ZERO));
-        if (s->group_min_at[i] != CUDA_NO_GROUP_MIN) cell[s->group_min_at[i]] = mins[i];
+        double size = float_from_bits((uint32_t)largest);
+        need_unit(w, size, 1 << HALF_LIMIT);
+        w->squares += CUDA_CHUNK * size * size;
+    }
+}
+
+static void pack_floats(const row_writer *w, block_type type, const uint8_t *row, float stretch,
+                        bool keeps_remainders) {
+    for (int64_t column = 0; column < w->columns; column += CUDA_CHUNK) {
+        float values[CUDA_CHUNK];
+        uint16_t halves[CUDA_CHUNK];
+        uint32_t words[PAIRS];
+        read_chunk(w, type, row, column, values);
+        for (int i = 0; i < CUDA_CHUNK; i++) halves[i] = f16_from_float(values[i] * stretch);
+        for (int i = 0; keeps_remainders && i < CUDA_CHUNK; i++)
+            halves[i] = f16_from_float(values[i] * stretch - float_from_f16(halves[i]));
+        memcpy(words, halves, sizeof words);
+        put_words(w, column, words, PAIRS);
+    }
+}
+
+/* ---- Codes ---- */
+
+/* Inlined for each kind, so that every shift is a constant. */
+__attribute__((always_inline)) static inline void pack_as(cuda_codes kind, const row_writer *w,
+                                                          int64_t column, const uint8_t *codes) {
+    const uint32_t both = 0x10001;
+    int bits = cuda_code_bits(kind), whole = 16 / bits, spare = 16 % bits;
+    uint32_t words[8] = {0};
+#pragma GCC unroll 16
+    for (int p = 0; p < PAIRS; p++) {
+        uint32_t pair = codes[2 * p] | (uint32_t)codes[2 * p + 1] << 16;
+        int place = p % whole;
+        if (kind == CODES_TABLE) {
+            words[p / 4] |= ((pair | pair >> 8) & 0x0f0f) << (p % 2 * 4 + p / 2 % 2 * 16);
+        } else if (kind == CODES_E2M1 || kind == CODES_E4M3) {
+            uint32_t magnitudes = pair & both * ((1U << (bits - 1)) - 1);
+            words[p / whole] |= (pair >> (bits - 1) & both) << cuda_sign_at(kind, place) |
+                                magnitudes << cuda_magnitude_at(kind, place);
+        } else if (p < whole * bits) {
+            words[p / whole] |= pair << place * bits;
+        } else if (spare) {
+            for (int i = 0, at = (p - whole * bits) * bits; i < bits; i++, at++)
+                words[at / spare] |= (pair >> i & both) << (16 - spare + at % spare);
+        }
+    }
+    put_words(w, column, words, bits);
+}
+
+static void pack_codes(const row_writer *w, int64_t column, const uint8_t *codes) {
+    switch (w->shape->codes) {
+    case CODES_2: pack_as(CODES_2, w, column, codes); break;
+    case CODES_3: pack_as(CODES_3, w, column, codes); break;
+    case CODES_4: pack_as(CODES_4, w, column, codes); break;
+    case CODES_5: pack_as(CODES_5, w, column, codes); break;
+    case CODES_6: pack_as(CODES_6, w, column, codes); break;
+    case CODES_8: pack_as(CODES_8, w, column, codes); break;
+    case CODES_TABLE: pack_as(CODES_TABLE, w, column, codes); break;
+    case CODES_E2M1: pack_as(CODES_E2M1, w, column, codes); break;
+    case CODES_E4M3: pack_as(CODES_E4M3, w, column, codes); break;
+    case CODES_F16: break;
+    }
+}
+
+/* ---- Scales ---- */
+
+/* A code's value over that of the f16 which it is read as. */
+static float lift_of(const cuda_matrix *m) {
+    float lift = m->codes == CODES_E2M1 ? 0x1p15F : m->codes == CODES_E4M3 ? 0x1p8F : 0x1p24F;
+    return m->scales == SCALES_TWO_E4M3 ? lift * 0x1p8F : lift;
+}
+
+static void pack_groups(const row_writer *w, int64_t column, const int8_t *scales,
+                        const uint8_t *mins) {
+    const cuda_matrix *m = w->shape;
+    uint8_t *start = cell_of(w, column) + code_bytes(m) + w->side;
+    int lane = lane_of(w, column);
+    if (m->zero_points_at) start[m->zero_points_at + 2 * (lane >> m->group_shift)] = mins[0];
+    if (m->scales == SCALES_ONE_GROUP) start[2 * lane] = (uint8_t)(scales[0] + BYTE_ZERO);
+    for (int i = 0; i < 2; i++) {
+        int at = 4 * lane + 2 * i;
+        if (m->scales == SCALES_GROUP_AND_MIN) start[at] = i ? mins[0] : (uint8_t)scales[0];
+        if (m->scales == SCALES_NIBBLES) start[at] = (uint8_t)(scales[i] | mins[i] << 4);
+        if (m->scales == SCALES_TWO_GROUPS) start[at] = (uint8_t)(scales[i] + BYTE_ZERO);
+        if (m->scales == SCALES_TWO_E4M3) start[at] = (uint8_t)scales[i];
     }
 }
 
@@ -196,71 +239,111 @@ static bool has_e4m3_nan(const void *bytes, int count) {
     return memchr(bytes, 0x7f, (size_t)count) || memchr(bytes, 0xff, (size_t)count);
 }
 
-/* The factors are those of half_scaling in matrix.cuh. */
-static void measure_block(row_writer *w, const unpacked_block *block, int groups) {
+/* The least and the greatest that the codes may stand for. */
+static void code_range(const row_writer *w, const uint8_t *codes, int count, float range[2]) {
     const block_info *info = w->info;
-    float group_scale = 0;
-    int group_min = 0;
-    for (int i = 0; i < groups; i++) {
+    range[0] = (float)-info->code_zero;
+    range[1] = (float)((1 << info->code_bits) - 1 - info->code_zero);
+    if (!info->code_table && !info->codes_are_e4m3) return;
+    uint8_t largest = 0;
+    for (int i = 0; info->codes_are_e4m3 && i < count; i++)
+        largest = (codes[i] & 0x7f) > largest ? codes[i] & 0x7f : largest;
+    range[1] = info->codes_are_e4m3             ? float_from_e4m3(largest)
+               : w->shape->codes == CODES_TABLE ? (float)BYTE_ZERO
+                                                : (float)info->code_table[7];
+    range[0] = -range[1];
+}
+
+static void measure_block(row_writer *w, const unpacked_block *block, int values) {
+    const block_info *info = w->info;
+    float scale = scale_value(info->scale_format, block->scale), range[2];
+    float min_scale = info->has_mins ? scale_value(info->scale_format, block->min_scale) : 0;
+    float largest = fabsf(min_scale), largest_group = 1;
+    double squares = 0;
+    code_range(w, block->codes, values, range);
+    for (int i = 0; i * info->group_values < values; i++) {
         int8_t stored = block->group_scales[i];
-        float size =
-            fabsf(info->groups_are_e4m3 ? float_from_e4m3((uint8_t)stored) : (float)stored);
-        if (size > group_scale) group_scale = size;
-        if (block->group_mins[i] > group_min) group_min = block->group_mins[i];
+        float group = info->groups_are_e4m3 ? float_from_e4m3((uint8_t)stored) : (float)stored;
+        float minimum = min_scale * (float)block->group_mins[i];
+        float low = fabsf(scale * group * range[0] - minimum);
+        float high = fabsf(scale * group * range[1] - minimum), size = low > high ? low : high;
+        if (size > largest) largest = size;
+        if (!info->groups_are_e4m3 && fabsf(group) > largest_group) largest_group = fabsf(group);
+        squares += (double)size * size;
     }
-    note_size(w, (info->codes_are_e4m3 ? 0x1p8 : 0x1p24) * group_scale *
-                     scale_value(info->scale_format, block->scale));
-    if (info->has_mins)
-        note_size(w, (double)group_min * scale_value(info->scale_format, block->min_scale));
+    need_unit(w, largest, 1.0 / (1 << -CUDA_WEIGHT_LIMIT));
+    need_unit(w, (double)scale * largest_group * lift_of(w->shape), 1 << HALF_LIMIT);
+    if (isfinite(squares)) w->squares += squares * info->group_values;
 }
 
-/* The row may end after the first `values` of it. */
-static void pack_block(row_writer *w, const uint8_t *from, int64_t first_chunk, int values) {
+static void pack_blocks(row_writer *w, const uint8_t *from) {
     const block_info *info = w->info;
-    int groups = (int)divide_up(values, info->group_values);
-    unpacked_block block;
-    block_unpack(info, from, &block);
-    if ((info->codes_are_e4m3 && has_e4m3_nan(block.codes, values)) ||
-        (info->groups_are_e4m3 && has_e4m3_nan(block.group_scales, groups)))
-        block.scale = float_bits(NAN);
-    measure_block(w, &block, groups);
     size_t bytes = (size_t)scale_bytes(info->scale_format);
-    uint8_t *scales = cell_of(w, w->shape->scales, first_chunk);
-    memcpy(scales, &block.scale, bytes);
-    if (has_min_scale(info))
-        memcpy(bytes == 4 ? cell_of(w, w->shape->groups, first_chunk) : scales + bytes,
-               &block.min_scale, bytes);
-    for (int at = 0; at < values; at += CUDA_CHUNK) {
-        int64_t chunk = first_chunk + at / CUDA_CHUNK;
-        int group = at / info->group_values;
-        pack_codes(w, chunk, block.codes + at);
-        pack_groups(w, chunk, block.group_scales + group, block.group_mins + group);
-    }
-}
-
-/* ---- A strip ---- */
-
-/* The least power of two that brings `largest` under 2^15, within what the kernels can invert. */
-static uint8_t unit_for(double largest) {
-    enum { BIAS = 127, LEAST = 32, MOST = 253 };
-    int exponent = 15;
-    if (largest > 0) frexp(largest, &exponent);
-    return (uint8_t)max64(LEAST, min64(exponent - 15 + BIAS, MOST));
-}
-
-uint8_t repack_strip(const cuda_matrix *shape, const weight *source, row_run rows, int64_t count,
-                     uint8_t *strip) {
-    const block_info *info = block_info_of(source->type);
-    row_writer w = {shape, info, strip, .largest = 0};
-    memset(strip, 0, (size_t)shape->strip_bytes);
-    for (; w.row < count; w.row++) {
-        const uint8_t *from = rows.data + w.row * rows.stride;
-        if (!info->code_bits) pack_floats(&w, from, weight_row_bytes(source));
-        for (int64_t at = 0; info->code_bits && at < source->columns; at += info->block_values) {
-            pack_block(&w, from, at / CUDA_CHUNK,
-                       (int)min64(info->block_values, source->columns - at));
-            from += info->block_bytes;
+    for (int64_t column = 0; column < w->columns; column += info->block_values) {
+        int values = (int)min64(info->block_values, w->columns - column);
+        unpacked_block block;
+        block_unpack(info, from, &block);
+        from += info->block_bytes;
+        if ((info->codes_are_e4m3 && has_e4m3_nan(block.codes, values)) ||
+            (info->groups_are_e4m3 &&
+             has_e4m3_nan(block.group_scales, values / info->group_values)))
+            block.scale = float_bits(NAN);
+        measure_block(w, &block, values);
+        memcpy(scale_of(w, column, false), &block.scale, bytes);
+        if (has_min_scale(info)) memcpy(scale_of(w, column, true), &block.min_scale, bytes);
+        for (int at = 0; at < values; at += CUDA_CHUNK) {
+            int group = at / info->group_values;
+            pack_codes(w, column + at, block.codes + at);
+            pack_groups(w, column + at, block.group_scales + group, block.group_mins + group);
         }
+        /* A zero byte may stand for a large scale, which could overflow. */
+        for (int at = values; w->shape->block_bytes && at % CUDA_SLICE; at += CUDA_CHUNK)
+            pack_groups(w, column + at, (int8_t[2]){0}, (uint8_t[2]){0});
     }
-    return unit_for(w.largest);
+}
+
+static void rescale(uint8_t *stored, scale_format format, double factor) {
+    size_t bytes = (size_t)scale_bytes(format);
+    uint32_t bits = 0;
+    memcpy(&bits, stored, bytes);
+    float value = (float)(scale_value(format, bits) * factor);
+    bits = bytes == 4 ? float_bits(value) : (uint32_t)f16_from_float(value) >> (16 - 8 * bytes);
+    memcpy(stored, &bits, bytes);
+}
+
+static void put_scales_in_units(const row_writer *w, double stretch) {
+    scale_format format = w->info->scale_format;
+    for (int64_t column = 0; column < w->columns; column += w->info->block_values) {
+        rescale(scale_of(w, column, false), format, stretch * lift_of(w->shape));
+        if (has_min_scale(w->info))
+            rescale(scale_of(w, column, true), format, -stretch * (1 << CUDA_MIN_LIFT));
+    }
+}
+
+/* ---- A side ---- */
+
+uint8_t repack_side(const cuda_matrix *shape, const weight *source, const side_rows *from,
+                    uint8_t *strip, float *longest) {
+    enum { BIAS = 127, LEAST = 32, MOST = 253 };
+    row_writer w = {shape, block_info_of(source->type), source->columns, strip, .side = from->side};
+    bool has_floats = shape->codes == CODES_F16;
+    for (w.g = 0; w.g < CUDA_SIDE && from->rows[w.g]; w.g++) {
+        w.squares = 0;
+        if (has_floats)
+            measure_floats(&w, source->type, from->rows[w.g]);
+        else
+            pack_blocks(&w, from->rows[w.g]);
+        *longest = fmaxf(*longest, (float)sqrt(w.squares));
+    }
+    int exponent = 0;
+    frexp(w.least_unit, &exponent);
+    int unit = (int)max64(LEAST, min64(exponent + BIAS, MOST));
+    float stretch = ldexpf(1, BIAS - unit);
+    for (w.g = 0; w.g < CUDA_SIDE && from->rows[w.g]; w.g++) {
+        if (has_floats)
+            pack_floats(&w, source->type, from->rows[w.g], stretch, from->keeps_remainders);
+        else
+            put_scales_in_units(&w, stretch);
+    }
+    return (uint8_t)unit;
 }

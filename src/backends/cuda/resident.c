@@ -137,14 +137,14 @@ lathe_status resident_load(resident_plan *r, const plan *p, const runner_options
     TRY(cuda_open(&r->device, error));
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) TRY(arguments_check(o, error));
     TRY(fusion_open(&r->fused, p, error));
-    TRY(working_open(&r->work, p, options, error));
+    TRY(working_open(&r->work, p, options, &r->device, error));
+    r->operands = calloc((size_t)p->op_count, sizeof *r->operands);
     r->arguments = calloc((size_t)p->op_count, sizeof *r->arguments);
     r->on_host = calloc((size_t)p->op_count, sizeof *r->on_host);
-    if (!r->arguments || !r->on_host) return FAIL_MEMORY(error);
+    if (!r->operands || !r->arguments || !r->on_host) return FAIL_MEMORY(error);
     *info = (runner_info){.threads = 1};
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);
     r->weights.device = &r->device;
-    if (cuda_wants_blas(&r->device, options->max_tokens)) r->products.blas = cuda_blas_get();
     TRY(choose_placement(r, options, info, error));
     TRY(prepare_host(r, options, info, error));
 
@@ -170,6 +170,7 @@ void resident_free(resident_plan *r) {
     cuda_release_pinned(r->packet.host);
     cuda_close(&r->device);
     fusion_free(&r->fused);
+    free(r->operands);
     free(r->arguments);
     free(r->on_host);
 }

@@ -2,6 +2,7 @@
  * those that a step decides. What the GPU has no room for lives in a runner on the host. */
 #pragma once
 
+#include "backends/cuda/feed_forward.h"
 #include "backends/cuda/packet.h"
 #include "backends/cuda/weights.h"
 #include "backends/cuda/working.h"
@@ -17,16 +18,17 @@ typedef struct cache_part {
 typedef struct task_arguments {
     union {
         cuda_embedding embedding;
-        cuda_product products[2]; /* a feed-forward has two */
+        cuda_product product;
         cuda_rotation rotation;
         cuda_attention attention;
         cuda_convolution convolution;
         cuda_delta_rule delta_rule;
         struct {
-            cuda_experts experts;
+            feed_forward feed_forward;
             cuda_rowwise rowwise;
         };
     };
+    value_id addend; /* or -1 */
     cache_part cache;
 } task_arguments;
 
@@ -37,8 +39,9 @@ typedef struct resident_plan {
     weight_store weights;
     uint64_t unread_bytes; /* of tables and experts that one token does not read */
     working_memory work;
-    cuda_product_space products;
+    cuda_operand *operands; /* [op_count], as the latest step that was queued left them */
     cuda_split_space split;
+    cuda_choices *choices;
     cuda_result *results; /* [max_outputs] */
     cuda_stretch *stretches;
     step_packet packet;

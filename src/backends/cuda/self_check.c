@@ -29,7 +29,7 @@ static const self_check CHECKS[CHECK_KINDS] = {
     [CHECK_DENSE] = {"dense layers", {
         .width = 256, .ffn_width = 256, .vocabulary = VOCABULARY, .layers = 1,
         .heads = 4, .kv_heads = 1, .head_size = 64, .biases = true, .head_norms = true,
-        .types = {TYPE_Q5_1, TYPE_Q4_K, TYPE_BF16, TYPE_Q6_K, TYPE_Q8_0, TYPE_Q4_0, TYPE_Q5_K,
+        .types = {TYPE_Q5_1, TYPE_Q4_K, TYPE_BF16, TYPE_Q6_K, TYPE_Q8_0, TYPE_Q5_K, TYPE_Q5_K,
                   TYPE_F16, TYPE_F32},
         .type_count = 9},
         {STEPS}},
@@ -72,15 +72,33 @@ static bool needs(const op *o, check_kind kind) {
     }
 }
 
-lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
-                            lathe_error *error) {
-    static atomic_bool passed[KV_Q8 + 1][CHECK_KINDS];
-    TRY(product_check_run(p, error));
+/* A pass is remembered for the process, apart for the kernels that only Hopper has. */
+static lathe_status run_checks(const backend *tested, const plan *p, kv_type type, bool is_hopper,
+                               lathe_error *error) {
+    static atomic_bool passed[2][KV_Q8 + 1][CHECK_KINDS], types_passed[2][TYPE_COUNT];
+    TRY(product_check_run(p, types_passed[is_hopper], error));
     for (const op *o = p->ops; o < p->ops + p->op_count; o++)
         for (check_kind kind = 0; kind < CHECK_KINDS; kind++) {
-            if (passed[type][kind] || !needs(o, kind)) continue;
+            if (passed[is_hopper][type][kind] || !needs(o, kind)) continue;
             TRY(self_check_against_reference(tested, &CHECKS[kind], type, error));
-            passed[type][kind] = true;
+            passed[is_hopper][type][kind] = true;
         }
     return LATHE_OK;
+}
+
+lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
+                            lathe_error *warning, lathe_error *error) {
+    cuda_device device = {0};
+    lathe_status status = cuda_open(&device, error);
+    cuda_close(&device);
+    TRY(status);
+    if (!device.is_hopper) return run_checks(tested, p, type, false, error);
+    status = run_checks(tested, p, type, true, warning);
+    if (status != LATHE_ERROR_DEVICE) {
+        if (error && status != LATHE_OK) *error = *warning;
+        return status;
+    }
+    cuda_avoid_hopper();
+    error_prefix(warning, "using slower kernels in place of Hopper's");
+    return run_checks(tested, p, type, false, error);
 }

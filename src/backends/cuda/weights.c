@@ -1,60 +1,82 @@
 #include "backends/cuda/weights.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backends/cuda/repack.h"
 #include "base/common.h"
 #include "base/error.h"
 
-enum { SECTOR = 32, LINE = 128, LARGE_BYTES = 64 << 10, BATCH_BYTES = 32 << 20, TASK_STRIPS = 4 };
+enum { SECTOR = 32, LINE = 128, LARGE_BYTES = 64 << 10, BATCH_BYTES = 32 << 20 };
+/* The rows that are read together: a gated matrix mixes them among its strips. */
+enum { GROUP_ROWS = CUDA_SLICE };
 
 /* Matrices of one shape and type, to be stored one after another. */
 typedef struct stack {
-    const weight *first;
-    const gated_ffn_op *ffns; /* [count] whose matrices in `role` they are; NULL for a lone one */
-    ffn_role role;
+    const weight *lone;
+    const float *lone_bias;
+    const gated_ffn_op *ffns; /* [count], unless there is a lone one */
+    ffn_role roles[2];        /* of each side */
     int32_t count;
+    bool keeps_remainders;
 } stack;
 
-/* A batch of strips that is being repacked into the store's staging. */
+/* A batch of groups that is being repacked into the store's staging. Its units follow its strips.
+ */
 typedef struct packing {
     const weight_store *store;
     stack source;
     const cuda_matrix *shape;
-    int64_t first, count;
+    int64_t first_group, first_strip, strip_count;
 } packing;
 
-static const weight *ffn_matrix(const gated_ffn_op *ffn, ffn_role role) {
-    return role == FFN_GATE ? &ffn->gate : role == FFN_UP ? &ffn->up : &ffn->down;
+static const weight *member_of(const stack *s, int64_t index, int side) {
+    if (s->lone) return s->lone;
+    const gated_ffn_op *ffn = &s->ffns[index];
+    return s->roles[side] == FFN_GATE ? &ffn->gate : s->roles[side] == FFN_UP ? &ffn->up : &ffn->down;
 }
 
-static const float *ffn_bias(const gated_ffn_op *ffn, ffn_role role) {
+static const float *bias_of(const stack *s, int64_t index, int side) {
+    if (s->lone) return s->lone_bias;
+    const gated_ffn_op *ffn = &s->ffns[index];
+    ffn_role role = s->roles[side];
     return role == FFN_GATE ? ffn->gate_bias : role == FFN_UP ? ffn->up_bias : ffn->down_bias;
 }
 
-static const weight *member_of(const stack *s, int64_t index) {
-    return s->ffns ? ffn_matrix(&s->ffns[index], s->role) : s->first;
+static int64_t groups_in(const cuda_matrix *m) { return divide_up(m->rows, GROUP_ROWS); }
+
+/* Both are counted over the whole stack. */
+static int64_t first_strip_of(const cuda_matrix *m, int64_t group) {
+    int64_t each = GROUP_ROWS / (m->is_gated ? CUDA_SIDE : CUDA_STRIP);
+    return group / groups_in(m) * m->strip_count + group % groups_in(m) * each;
 }
 
-/* The batch's units follow its strips. */
-static uint8_t *staged_units(const packing *p) {
-    return p->store->staging + p->count * p->shape->strip_bytes;
-}
-
-static void pack_strips(void *context, int64_t task, int thread) {
+static void pack_group(void *context, int64_t task, int thread) {
     const packing *p = context;
-    int64_t strips_each = divide_up(p->shape->rows, CUDA_STRIP);
-    int64_t at = task * TASK_STRIPS, end = min64(at + TASK_STRIPS, p->count);
-    while (at < end) {
-        const weight *source = member_of(&p->source, (p->first + at) / strips_each);
-        int64_t first_row = (p->first + at) % strips_each * CUDA_STRIP;
-        int64_t left = min64((end - at) * CUDA_STRIP, source->rows - first_row);
-        row_run rows = weight_rows(source, first_row, left,
-                                   p->store->gathered + thread * p->store->gathered_bytes);
-        for (; left > 0; left -= CUDA_STRIP, at++) {
-            staged_units(p)[at] = repack_strip(p->shape, source, rows, min64(left, CUDA_STRIP),
-                                               p->store->staging + at * p->shape->strip_bytes);
-            if (left > CUDA_STRIP) rows.data += CUDA_STRIP * rows.stride;
+    const cuda_matrix *m = p->shape;
+    const weight_store *store = p->store;
+    int64_t group = p->first_group + task, index = group / groups_in(m);
+    int64_t first = first_strip_of(m, group), end = first_strip_of(m, group + 1);
+    int64_t first_row = group % groups_in(m) * GROUP_ROWS;
+    uint8_t *units = store->staging + p->strip_count * m->strip_bytes;
+    memset(store->staging + (first - p->first_strip) * m->strip_bytes, 0,
+           (end - first) * m->strip_bytes);
+    row_run run = {0};
+    for (int side = 0; side < 2; side++) {
+        const weight *source = member_of(&p->source, index, side);
+        if (side == 0 || m->is_gated)
+            run = weight_rows(source, first_row, min64(GROUP_ROWS, m->rows - first_row),
+                              store->gathered + thread * store->gathered_bytes);
+        for (int64_t strip = first; strip < end; strip++) {
+            side_rows rows = {.side = side, .keeps_remainders = p->source.keeps_remainders};
+            for (int g = 0; g < CUDA_SIDE; g++) {
+                int64_t row = cuda_output_of(m, (int)(strip % m->strip_count), side, g);
+                if (row < m->rows) rows.rows[g] = run.data + (row - first_row) * run.stride;
+            }
+            int64_t at = strip - p->first_strip;
+            units[2 * at + side] = repack_side(m, source, &rows, store->staging + at * m->strip_bytes,
+                                               &store->longest[thread][m->is_gated && side]);
         }
     }
 }
@@ -66,41 +88,78 @@ static uint8_t *place(weight_store *store, size_t bytes) {
     return store->region && bytes ? store->region + start : NULL;
 }
 
-static cuda_matrix store_stack(weight_store *store, stack matrices) {
-    cuda_matrix matrix = repack_shape(matrices.first);
-    int64_t count = matrices.count * divide_up(matrix.rows, CUDA_STRIP);
-    int64_t bytes = matrix.strip_bytes, batch = min64(divide_up(BATCH_BYTES, bytes), count);
-    uint8_t *strips = place(store, count * bytes), *units = place(store, count);
-    int64_t task_bytes = (int64_t)weight_row_bytes(matrices.first) * TASK_STRIPS * CUDA_STRIP;
+float largest_magnitude(const float *values, int64_t length) {
+    float largest = values ? 0 : 1;
+    for (int64_t i = 0; values && i < length; i++)
+        if (fabsf(values[i]) > largest) largest = fabsf(values[i]);
+    return largest;
+}
+
+static void store_biases(weight_store *store, const stack *s, int side, stored_part *stored) {
+    int32_t rows = stored->part.matrix.rows;
+    size_t bytes = bias_of(s, 0, side) ? rows * sizeof(float) : 0;
+    uint8_t *biases = place(store, s->count * bytes);
+    for (int32_t i = 0; biases && i < s->count; i++) {
+        cuda_upload(store->device, biases + i * bytes, bias_of(s, i, side), bytes);
+        stored->reach[side].bias =
+            fmaxf(stored->reach[side].bias, largest_magnitude(bias_of(s, i, side), rows));
+    }
+    stored->part.biases[side] = (const float *)biases;
+}
+
+static void store_strips(weight_store *store, const stack *s, stored_part *stored) {
+    cuda_matrix *m = &stored->part.matrix;
+    int64_t count = (int64_t)s->count * m->strip_count, groups = s->count * groups_in(m);
+    int64_t bytes = m->strip_bytes, group_strips = first_strip_of(m, 1);
+    int64_t batch = min64(divide_up(BATCH_BYTES, group_strips * bytes), groups);
+    uint8_t *strips = place(store, count * bytes), *units = place(store, 2 * count);
+    int64_t task_bytes = (int64_t)weight_row_bytes(member_of(s, 0, 0)) * min64(GROUP_ROWS, m->rows);
     store->gathered_bytes = max64((int64_t)store->gathered_bytes, task_bytes);
-    store->staging_bytes = max64((int64_t)store->staging_bytes, batch * (bytes + 1));
-    if (!store->region) return matrix;
-    for (int64_t first = 0; first < count && !store->device->failure; first += batch) {
-        packing p = {store, matrices, &matrix, first, min64(batch, count - first)};
-        thread_pool_run(store->threads, divide_up(p.count, TASK_STRIPS), pack_strips, &p);
-        cuda_upload(store->device, strips + first * bytes, store->staging, p.count * bytes);
-        cuda_upload(store->device, units + first, staged_units(&p), p.count);
+    store->staging_bytes = max64((int64_t)store->staging_bytes, batch * group_strips * (bytes + 2));
+    if (!store->region) return;
+    memset(store->longest, 0, store->thread_count * sizeof *store->longest);
+    for (int64_t first = 0; first < groups && !store->device->failure; first += batch) {
+        int64_t end = min64(first + batch, groups), at = first_strip_of(m, first);
+        packing p = {store, *s, m, first, at, first_strip_of(m, end) - at};
+        thread_pool_run(store->threads, end - first, pack_group, &p);
+        cuda_upload(store->device, strips + at * bytes, store->staging, p.strip_count * bytes);
+        cuda_upload(store->device, units + 2 * at, store->staging + p.strip_count * bytes,
+                    2 * p.strip_count);
         cuda_wait(store->device, NULL);
     }
-    for (int32_t i = 0; i < matrices.count; i++)
-        weight_release_rows(member_of(&matrices, i), 0, matrix.rows);
-    matrix.strips = strips;
-    matrix.units = units;
-    return matrix;
+    for (int side = 0; side <= m->is_gated; side++) {
+        for (int32_t i = 0; i < s->count; i++) weight_release_rows(member_of(s, i, side), 0, m->rows);
+        for (int i = 0; i < store->thread_count; i++)
+            stored->reach[side].length = fmaxf(stored->reach[side].length, store->longest[i][side]);
+    }
+    m->strips = strips;
+    m->units = units;
 }
 
-cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix) {
-    return store_stack(store, (stack){.first = matrix, .count = 1});
+static stored_part store_stack(weight_store *store, stack s) {
+    bool is_gated = s.roles[0] != s.roles[1];
+    stored_part stored = {.part.matrix = repack_shape(member_of(&s, 0, 0), is_gated)};
+    store_strips(store, &s, &stored);
+    for (int side = 0; side <= is_gated; side++) store_biases(store, &s, side, &stored);
+    if (is_gated) return stored;
+    stored.part.biases[1] = stored.part.biases[0];
+    stored.reach[1] = stored.reach[0];
+    return stored;
 }
 
-cuda_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
-                            ffn_role role) {
-    cuda_matrix matrix = store_stack(store, (stack){ffn_matrix(ffns, role), ffns, role, count});
-    size_t bytes = ffn_bias(ffns, role) ? matrix.rows * sizeof(float) : 0;
-    uint8_t *biases = place(store, count * bytes);
-    for (int32_t i = 0; biases && i < count; i++)
-        cuda_upload(store->device, biases + i * bytes, ffn_bias(&ffns[i], role), bytes);
-    return (cuda_part){.matrix = matrix, .bias = (const float *)biases};
+stored_part weight_store_matrix(weight_store *store, const weight *matrix, const float *bias) {
+    return store_stack(store, (stack){.lone = matrix, .lone_bias = bias, .count = 1});
+}
+
+stored_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
+                              ffn_role side_0, ffn_role side_1) {
+    return store_stack(store, (stack){.ffns = ffns, .roles = {side_0, side_1}, .count = count});
+}
+
+const uint8_t *weight_store_remainders(weight_store *store, const weight *table) {
+    if (table->type != TYPE_F32) return NULL;
+    stack remainders = {.lone = table, .count = 1, .keeps_remainders = true};
+    return store_stack(store, remainders).part.matrix.strips;
 }
 
 const float *weight_store_vector(weight_store *store, const float *values, int64_t length) {
@@ -116,7 +175,9 @@ lathe_status weight_store_open(weight_store *store, int threads, lathe_error *er
     TRY(cuda_status(store->device, error));
     if (threads == 0) threads = thread_count_default();
     store->gathered = malloc(threads * store->gathered_bytes);
-    if (!store->gathered) return FAIL_MEMORY(error);
+    store->longest = calloc((size_t)threads, sizeof *store->longest);
+    store->thread_count = threads;
+    if (!store->gathered || !store->longest) return FAIL_MEMORY(error);
     return thread_pool_create(threads, &store->threads, error);
 }
 
@@ -124,6 +185,8 @@ void weight_store_close(weight_store *store) {
     thread_pool_free(store->threads);
     cuda_release_pinned(store->staging);
     free(store->gathered);
+    free(store->longest);
+    store->longest = NULL;
     store->threads = NULL;
     store->staging = store->gathered = NULL;
 }

@@ -15,6 +15,8 @@ typedef struct weight_store {
     size_t staging_bytes;
     uint8_t *gathered; /* [threads][gathered_bytes], for weight_rows */
     size_t gathered_bytes;
+    float (*longest)[2]; /* [threads][side] */
+    int thread_count;
     thread_pool *threads;
 } weight_store;
 
@@ -23,10 +25,20 @@ lathe_status weight_store_open(weight_store *store, int threads, lathe_error *er
 /* Frees what only uploading needs. */
 void weight_store_close(weight_store *store);
 
-cuda_matrix weight_store_matrix(weight_store *store, const weight *matrix);
+/* A stored matrix with its biases, and no `out` yet. */
+typedef struct stored_part {
+    cuda_part part;
+    cuda_reach reach[2]; /* of each side */
+} stored_part;
+
+stored_part weight_store_matrix(weight_store *store, const weight *matrix, const float *bias);
 typedef enum ffn_role { FFN_GATE, FFN_UP, FFN_DOWN } ffn_role;
-/* That matrix and bias of each feed-forward, stacked. The part has no `out` yet. */
-cuda_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
-                            ffn_role role);
+/* Those matrices of each feed-forward, stacked. Two roles make a gated matrix. */
+stored_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
+                              ffn_role side_0, ffn_role side_1);
+/* For cuda_embedding. */
+const uint8_t *weight_store_remainders(weight_store *store, const weight *table);
+/* 1 for NULL. */
+float largest_magnitude(const float *values, int64_t length);
 /* NULL for NULL. */
 const float *weight_store_vector(weight_store *store, const float *values, int64_t length);

@@ -6,6 +6,46 @@
 #include "base/common.h"
 #include "base/error.h"
 
+enum { ALIGNMENT = 256 }; /* of an allocation */
+
+/* Points the operand into `memory`, if there is any yet, and returns its bytes. */
+static size_t lay_out_operand(const working_memory *work, int64_t rows, uint8_t *memory,
+                              cuda_operand *operand) {
+    rows = round_up(rows, rows > CUDA_FEW_ROWS ? CUDA_LARGEST_TILE : CUDA_FEW_ROWS);
+    /* A part is of a block that had a side of a strip or more, or of a wave that had none. */
+    int64_t parts = work->multiprocessors + operand->width / CUDA_SIDE + CUDA_MAX_PARTS;
+    int64_t halves = rows * round_up(operand->width, CUDA_SLICE) * (int64_t)sizeof(uint16_t);
+    int64_t squares = max64(rows, CUDA_FEW_ROWS * parts) * 2 * (int64_t)sizeof(float);
+    if (memory) {
+        operand->halves = (uint16_t *)memory;
+        operand->squares = (float *)(memory + halves);
+        operand->factors = (float *)(memory + halves + squares);
+    }
+    return round_up(halves + squares + rows * (int64_t)sizeof(float), ALIGNMENT);
+}
+
+static int32_t rows_of(const working_memory *work, const fused_plan *fused, value_id value) {
+    return working_rows(work, &fused->tasks[fused->values[value].task]);
+}
+
+/* Of a value and that many of its operands. */
+static size_t bytes_with(const working_memory *work, const fused_plan *fused, value_id value,
+                         int32_t operands) {
+    int64_t rows = rows_of(work, fused, value);
+    cuda_operand operand = {.width = fused->plan->ops[value].width};
+    return round_up(rows * operand.width * (int64_t)sizeof(float), ALIGNMENT) +
+           operands * lay_out_operand(work, rows, NULL, &operand);
+}
+
+cuda_operand working_operand(const working_memory *work, const fused_plan *fused, value_id value,
+                             int32_t place) {
+    cuda_operand operand = {.width = fused->plan->ops[value].width};
+    uint8_t *start = (uint8_t *)working_value(work, value);
+    lay_out_operand(work, rows_of(work, fused, value),
+                    start ? start + bytes_with(work, fused, value, place) : NULL, &operand);
+    return operand;
+}
+
 /* The smallest that holds `bytes` or, if none does, the largest, which will grow. */
 static bool suits_better(const working_buffer *candidate, const working_buffer *best,
                          size_t bytes) {
@@ -24,8 +64,9 @@ static int32_t idle_buffer(working_memory *work, int32_t task_index, size_t byte
 
 /* Which spares a soft cap a second copy of the logits, the largest value of all. */
 static bool scales_in_place(const fused_plan *fused, int32_t task_index) {
-    const op *core = fused->tasks[task_index].core;
-    return core && core->kind == OP_SCALE && fused->values[core->inputs[0]].last_task == task_index;
+    const task *t = &fused->tasks[task_index];
+    return t->core && t->core->kind == OP_SCALE && fused->values[t->last].first_operand < 0 &&
+           fused->values[t->core->inputs[0]].last_task == task_index;
 }
 
 /* The last task that may use the scratch which shares the logits' memory. */
@@ -53,8 +94,10 @@ void working_place_values(working_memory *work, const fused_plan *fused) {
     for (value_id value = 0; value < fused->plan->op_count; value++) {
         const value_facts *facts = &fused->values[value];
         if (facts->is_absorbed || (facts->on_host && facts->last_task < 0)) continue;
-        const op *o = &fused->plan->ops[value];
-        size_t bytes = sizeof(float) * o->width * working_rows(work, &fused->tasks[facts->task]);
+        int32_t operands = 0;
+        for (value_id each = facts->first_operand; each >= 0; each = fused->values[each].next_operand)
+            operands++;
+        size_t bytes = bytes_with(work, fused, value, operands);
         work->buffer_of[value] = buffer_for(work, fused, value, bytes);
         working_buffer *buffer = &work->buffers[work->buffer_of[value]];
         if (bytes > buffer->bytes) buffer->bytes = bytes;
@@ -68,10 +111,17 @@ void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, si
     return buffer->memory;
 }
 
+cuda_operand working_scratch_operand(working_memory *work, scratch_kind kind, int64_t rows,
+                                     int32_t width) {
+    cuda_operand operand = {.width = width};
+    working_scratch(work, kind, 1, lay_out_operand(work, rows, work->buffers[kind].memory, &operand));
+    return operand;
+}
+
 /* Where a kind of scratch starts in the logits' memory. Each is aligned as an allocation is. */
 static int64_t place_in_logits(const working_memory *work, scratch_kind kind) {
     int64_t start = 0;
-    for (scratch_kind i = 0; i < kind; i++) start += round_up((int64_t)work->buffers[i].bytes, 256);
+    for (scratch_kind i = 0; i < kind; i++) start += round_up((int64_t)work->buffers[i].bytes, ALIGNMENT);
     return start;
 }
 
@@ -104,12 +154,13 @@ void working_allocate(working_memory *work, cuda_device *device) {
 }
 
 lathe_status working_open(working_memory *work, const plan *p, const runner_options *options,
-                          lathe_error *error) {
+                          const cuda_device *device, lathe_error *error) {
     *work = (working_memory){
         .buffers = calloc(SCRATCH_KINDS + (size_t)p->op_count, sizeof *work->buffers),
         .buffer_of = calloc((size_t)p->op_count, sizeof *work->buffer_of),
         .max_tokens = options->max_tokens,
         .max_outputs = (int32_t)max64(options->max_outputs, 1),
+        .multiprocessors = device->multiprocessors,
     };
     return work->buffers && work->buffer_of ? LATHE_OK : FAIL_MEMORY(error);
 }

@@ -7,21 +7,17 @@
 #include "plan/backend.h"
 
 typedef enum scratch_kind {
-    SCRATCH_GATES,
-    SCRATCH_UPS,
-    SCRATCH_INNER, /* query lines, the experts' outputs, or the delta rule's summaries */
-    SCRATCH_PANEL,
+    SCRATCH_GATES,     /* that could not share a matrix with their ups */
+    SCRATCH_ACTIVATED, /* the operand inside a feed-forward */
+    /* Query lines; the experts' inputs, and then their outputs; or the delta rule's summaries. */
+    SCRATCH_INNER,
     /* Those above are done with before the output head runs, so they lie end to end in this one. */
     SCRATCH_LOGITS,
     SCRATCH_SHARES,
     SCRATCH_EXPERTS,
-    SCRATCH_ORDER,
-    SCRATCH_EXPERT_TILES,
-    SCRATCH_CODES,
-    SCRATCH_CODE_SCALES,
-    SCRATCH_FLOATS,
-    SCRATCH_HALVES,
-    SCRATCH_FACTORS,
+    SCRATCH_SLOT_VISITS,
+    SCRATCH_TILE_EXPERTS,
+    SCRATCH_TILE_COUNT,
     SCRATCH_PARTIALS,
     SCRATCH_ARRIVALS,
     SCRATCH_PACKET,
@@ -40,18 +36,24 @@ typedef struct working_memory {
     working_buffer *buffers; /* [buffer_count]: one for each scratch_kind, then those of values */
     int32_t buffer_count;
     int32_t *buffer_of; /* [op_count], for values that the GPU holds */
-    int32_t max_tokens, max_outputs;
+    int32_t max_tokens, max_outputs, multiprocessors;
 } working_memory;
 
 /* `work` is freed even after a failure. */
 lathe_status working_open(working_memory *work, const plan *p, const runner_options *options,
-                          lathe_error *error);
+                          const cuda_device *device, lathe_error *error);
 void working_free(working_memory *work);
 
-/* Starts the count afresh, and gives each value a buffer. */
+/* Starts the count afresh, and gives each value a buffer, in which its operands follow it. */
 void working_place_values(working_memory *work, const fused_plan *fused);
 /* Counts that some task needs `count` items there. */
 void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, size_t size);
+/* The same for an operand, of which it sets the memory and the width. */
+cuda_operand working_scratch_operand(working_memory *work, scratch_kind kind, int64_t rows,
+                                     int32_t width);
+/* Likewise, for a formed value's operand that has this place in its list. */
+cuda_operand working_operand(const working_memory *work, const fused_plan *fused, value_id value,
+                             int32_t place);
 uint64_t working_bytes(const working_memory *work);
 void working_allocate(working_memory *work, cuda_device *device);
 

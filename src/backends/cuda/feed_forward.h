@@ -1,0 +1,15 @@
+/* A gated feed-forward, dense or of routed experts: two products, and what lies between them. */
+#pragma once
+
+#include "backends/cuda/products.h"
+
+/* The products' input, and all that the last does with its output, are the caller's to set. */
+typedef struct feed_forward {
+    cuda_product gate; /* has no parts, unless the gate's type is not the up matrix's */
+    cuda_product widen, narrow;
+    cuda_grouping grouping; /* with experts */
+} feed_forward;
+
+/* With experts and many rows, `narrow` leaves a row for each visit, for the caller to mix. */
+void feed_forward_queue(cuda_device *device, feed_forward *f, cuda_operand input,
+                        const cuda_split_space *split);

@@ -1,0 +1,201 @@
+/* Products of larger steps on Hopper's wgmma. A block takes jobs in turn. Eight warps multiply, in
+ * two groups of which one unpacks while the other's products run. Two more keep a ring filled: one
+ * with weights, which need not wait for the kernel in front, and one with the input. */
+#include "backends/cuda/tiles.cuh"
+
+namespace {
+
+constexpr int MOST_STAGES = 8;
+
+template <int Tile, int Strips> struct design {
+    static constexpr int BAND = TILE_WARPS * Strips;
+    /* Only four warps together can give up registers. */
+    static constexpr int THREADS = (TILE_WARPS + (Strips > 1 ? 4 : 2)) * WARP;
+    static constexpr int BLOCKS = Tile < CUDA_LARGEST_TILE ? 2 : 1; /* on a multiprocessor */
+};
+
+/* After this come the stages, and then a tile_token[Tile] for each job that may be under way. */
+struct alignas(128) ring_barriers {
+    uint64_t filled[MOST_STAGES], emptied[MOST_STAGES];
+};
+
+template <int Tile, int Strips> struct worker {
+    using D = design<Tile, Strips>;
+    using task_type = tile_task<D::BAND>;
+    static constexpr int INPUT_BYTES = Tile * CUDA_SLICE * 2;
+    const tile_job &job;
+    const cuda_product &p;
+    ring_barriers &barriers;
+    int stage = 0, phase = 0, table = 0;
+
+    __device__ uint8_t *stage_at(int index) const {
+        return block_memory + sizeof barriers + index * job.stage_bytes;
+    }
+    __device__ tile_token *tokens() const {
+        return reinterpret_cast<tile_token *>(stage_at(job.stages)) + table * Tile;
+    }
+    __device__ void next_stage() {
+        if (++stage == job.stages) stage = 0, phase ^= 1;
+    }
+
+    template <class Work> __device__ __forceinline__ void for_each_task(Work work) {
+#pragma unroll 1
+        for (int index = blockIdx.x, count = count_jobs(job); index < count; index += gridDim.x) {
+            work(task_type(job, index));
+            if (++table > job.stages) table = 0;
+        }
+    }
+
+    __device__ __forceinline__ void bring_weights(const task_type &task) {
+        const cuda_matrix &matrix = p.parts[task.part].matrix;
+        int lane = threadIdx.x % WARP, window = cuda_window_bytes(&matrix);
+        const uint8_t *strip =
+            matrix.strips + (size_t)task.strip_at(matrix, task.expert(p), lane) * matrix.strip_bytes;
+        uint64_t policy = cache_policy(job.tiles == 1 || p.role != ROLE_DENSE);
+        for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage()) {
+            wait_for_phase(&barriers.emptied[stage], phase ^ 1);
+            if (lane == 0) expect_bytes(&barriers.filled[stage], D::BAND * window);
+            __syncwarp();
+            if (lane < D::BAND)
+                copy_in_bulk(stage_at(stage) + INPUT_BYTES + lane * job.window,
+                             strip + cuda_window_at(&matrix, slice), window,
+                             &barriers.filled[stage], policy);
+        }
+    }
+
+    __device__ __forceinline__ void send_input(const task_type &task, int slice) {
+        if (threadIdx.x % WARP == 0) {
+            expect_bytes(&barriers.filled[stage], INPUT_BYTES);
+            copy_in_bulk(stage_at(stage), task.input_slice(p.input, slice), INPUT_BYTES,
+                         &barriers.filled[stage], cache_policy(false));
+        }
+        next_stage();
+    }
+
+    /* The tile's tokens go with its last slice. */
+    __device__ __forceinline__ void bring_input(const task_type &task) {
+        constexpr int EACH = pieces_in(Tile, WARP);
+        for (int slice = task.first_slice; slice + 1 < task.end_slice; slice++) {
+            wait_for_phase(&barriers.emptied[stage], phase ^ 1);
+            send_input(task, slice);
+        }
+        tile_token mine[EACH];
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            mine[i] = read_token(p, task.tile * Tile + (i * WARP + threadIdx.x % WARP) % Tile);
+        wait_for_phase(&barriers.emptied[stage], phase ^ 1);
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            if (int at = i * WARP + threadIdx.x % WARP; at < Tile) tokens()[at] = mine[i];
+        __syncwarp();
+        send_input(task, task.end_slice - 1);
+    }
+
+    template <cuda_codes Codes>
+    __device__ __forceinline__ void add_slices(const task_type &task, int warp,
+                                               tile_sums<Tile, Strips> &sums) {
+        const cuda_matrix &matrix = p.parts[task.part].matrix;
+#pragma unroll 1
+        for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage()) {
+            const uint8_t *input = stage_at(stage);
+            wait_for_phase(&barriers.filled[stage], phase);
+#pragma unroll
+            for (int s = 0; s < Strips; s++) {
+                cell<Codes> weights(matrix,
+                                    input + INPUT_BYTES + (warp * Strips + s) * job.window,
+                                    slice, threadIdx.x % WARP);
+                unsigned a[STEPS][4];
+#pragma unroll
+                for (int step = 0; step < STEPS; step++) weights.operand(step, a[step]);
+#pragma unroll
+                for (int i = 0; i < 4 * STEPS; i++) settle(a[i / 4][i % 4]);
+                wgmma_fence();
+#pragma unroll
+                for (int step = 0; step < STEPS; step++)
+                    wgmma<Tile>(sums.values[s], a[step], input + step * Tile * 2 * sizeof(uint4));
+                wgmma_commit();
+                wgmma_wait();
+            }
+            if (threadIdx.x % WARP == 0) arrive(&barriers.emptied[stage]);
+        }
+#pragma unroll
+        for (int i = 0; i < Strips * Tile / 2; i++) settle(sums.values[i % Strips][i / Strips]);
+    }
+
+    __device__ __forceinline__ void multiply(const task_type &task, int warp) {
+        const cuda_matrix &matrix = p.parts[task.part].matrix;
+        tile_sums<Tile, Strips> sums;
+        int expert = task.expert(p);
+        sums.read_units(matrix, task, expert, warp);
+        with_codes(matrix.codes,
+                   [&](auto codes) { add_slices<decltype(codes)::value>(task, warp, sums); });
+        sums.finish(job, task, expert, warp, tokens());
+    }
+
+    __device__ __forceinline__ void run() {
+        int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0);
+        if (threadIdx.x < MOST_STAGES) {
+            open_barrier(&barriers.filled[threadIdx.x], 2);
+            open_barrier(&barriers.emptied[threadIdx.x], TILE_WARPS);
+        }
+        __syncthreads();
+        if (warp >= TILE_WARPS) {
+            if constexpr (Strips > 1) keep_registers<56>();
+            if (warp != TILE_WARPS || p.role != ROLE_DENSE) wait_for_earlier_kernels();
+            if (warp == TILE_WARPS) for_each_task([&](auto task) { bring_weights(task); });
+            if (warp == TILE_WARPS + 1) for_each_task([&](auto task) { bring_input(task); });
+        } else {
+            if constexpr (Strips > 1) claim_registers<224>();
+            wait_for_earlier_kernels();
+            for_each_task([&](auto task) { multiply(task, warp); });
+        }
+    }
+};
+
+template <int Tile, int Strips>
+__global__ void __launch_bounds__(design<Tile, Strips>::THREADS, design<Tile, Strips>::BLOCKS)
+    hopper_kernel(const __grid_constant__ tile_job job) {
+    let_next_kernel_start();
+    if constexpr (BUILT_FOR_HOPPER)
+        worker<Tile, Strips>{job, job.product, shared_memory<ring_barriers>()}.run();
+}
+
+template <int Tile, int Strips> struct schedule {
+    using D = design<Tile, Strips>;
+    tile_job job;
+    int places;
+    float time;
+
+    schedule(const cuda_device *device, const cuda_product &product, const cuda_split_space &split)
+        : job(job_for(product, split, D::BAND)), places(device->multiprocessors * D::BLOCKS) {
+        int room = D::BLOCKS > 1 ? PAIRED_SHARED_BYTES : device->shared_limit;
+        for (job.stages = MOST_STAGES; shared_bytes() > room;) job.stages--;
+        time = choose_splits(job, D::BAND, places, cuda_tuned(device, "split_cost", 100) * 0.01F);
+    }
+
+    int shared_bytes() const {
+        return sizeof(ring_barriers) + job.stages * job.stage_bytes +
+               (job.stages + 1) * Tile * sizeof(tile_token);
+    }
+
+    void queue(cuda_device *device) const {
+        launch(device, "multiplying with wgmma", hopper_kernel<Tile, Strips>,
+               dim3(lesser(places, job.tiles * job.bands * job.splits)), D::THREADS, shared_bytes(),
+               job);
+    }
+};
+
+} // namespace
+
+void multiply_on_hopper(cuda_device *device, const cuda_product &product,
+                        const cuda_split_space &split) {
+    if (product.input.tile == 16) return schedule<16, 1>(device, product, split).queue(device);
+    if (product.input.tile == 32) return schedule<32, 1>(device, product, split).queue(device);
+    if (product.input.tile == 64) return schedule<64, 1>(device, product, split).queue(device);
+    /* A band of twice the rows reads the input half as often, but makes half as many jobs. */
+    const schedule<CUDA_LARGEST_TILE, 1> narrow(device, product, split);
+    const schedule<CUDA_LARGEST_TILE, 2> wide(device, product, split);
+    if (wide.time * (float)cuda_tuned(device, "wide_cost", 175) < 100 * narrow.time)
+        return wide.queue(device);
+    narrow.queue(device);
+}
