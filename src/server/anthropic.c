@@ -161,14 +161,16 @@ static void write_closing_events(const generation *g) {
     json_write(out, "}\n\n");
 }
 
+static void write_news(const generation *g, const reply *r, void *unused) {
+    (void)unused;
+    if (!g->x->streaming) write_opening_event(g);
+    if (r->is_heartbeat) json_write(&g->x->out, "event: ping\ndata: {'type':'ping'}\n\n");
+    for (size_t i = r->parts.first_open; i < r->parts.count; i++)
+        write_block_events(g, &r->parts.items[i], (int)i);
+}
+
 static void respond_streamed(generation *g) {
-    for (const reply *r; (r = generation_next(g));) {
-        if (!g->x->streaming) write_opening_event(g);
-        if (r->is_heartbeat) json_write(&g->x->out, "event: ping\ndata: {'type':'ping'}\n\n");
-        for (size_t i = r->parts.first_open; i < r->parts.count; i++)
-            write_block_events(g, &r->parts.items[i], (int)i);
-        exchange_flush(g->x);
-    }
+    generation_stream(g, write_news, NULL);
     write_closing_events(g);
 }
 

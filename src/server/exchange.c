@@ -7,9 +7,12 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/uio.h>
 
 #include "base/common.h"
 #include "base/thread.h"
@@ -31,19 +34,23 @@ typedef struct channel {
     struct evbuffer *received; /* the request's body */
     size_t received_bytes;
     pthread_t thread;
-    struct event *wake; /* runs on_handler_news on the loop */
+    struct event *wake; /* runs on_news on the loop */
+    atomic_bool notified;
 
     /* Only the loop's thread. */
     struct channel *previous, *next;
     struct evhttp_request *request; /* NULL once libevent is done with it */
     bool headers_sent, joined;
+    bool is_drained; /* libevent has written every chunk that it was given, and at least one */
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     buffer outgoing;     /* not yet handed to libevent */
     size_t unsent_bytes; /* handed to libevent, and not yet written */
     int status;          /* 0 until the handler has something to send */
-    bool chunked, finished, client_left, notified;
+    bool chunked, finished, client_left, roused;
+    exchange_relay *relay; /* while this is set, the handler sleeps and `x` is the loop's */
+    void *relay_context;
 } channel;
 
 /* ---- The handler's side ---- */
@@ -56,32 +63,31 @@ bool exchange_is_wanted(exchange *x) {
     return !left || problem_set(&x->problem, STATUS_CLIENT_LEFT, NULL, "the client left");
 }
 
-void exchange_wait(exchange *x) {
+void exchange_wait(exchange *x, exchange_relay *relay, void *context) {
     channel *c = (channel *)x;
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
     until.tv_sec++;
     pthread_mutex_lock(&c->lock);
-    if (!c->notified && !c->client_left) pthread_cond_timedwait(&c->changed, &c->lock, &until);
-    c->notified = false;
+    c->relay = relay;
+    c->relay_context = context;
+    if (!c->roused && !c->client_left) pthread_cond_timedwait(&c->changed, &c->lock, &until);
+    c->relay = NULL;
+    c->roused = false;
     pthread_mutex_unlock(&c->lock);
 }
 
+/* The caller may hold a lock that a relay is waiting for, so this must not take the channel's. */
 void exchange_notify(void *context) {
     channel *c = context;
-    pthread_mutex_lock(&c->lock);
-    c->notified = true;
-    pthread_mutex_unlock(&c->lock);
-    pthread_cond_signal(&c->changed);
+    if (!atomic_exchange(&c->notified, true)) event_active(c->wake, 0, 0);
 }
 
 static bool is_behind(const channel *c) {
     return c->outgoing.length + c->unsent_bytes > UNSENT_BYTES_LIMIT;
 }
 
-static void hand_over(channel *c, int status, bool finished) {
-    pthread_mutex_lock(&c->lock);
-    while (!c->client_left && is_behind(c)) pthread_cond_wait(&c->changed, &c->lock);
+static void queue_output(channel *c) {
     if (c->outgoing.data) {
         buffer_append(&c->outgoing, c->x.out.data, c->x.out.length);
         buffer_free(&c->x.out);
@@ -89,6 +95,12 @@ static void hand_over(channel *c, int status, bool finished) {
         c->outgoing = c->x.out;
     }
     c->x.out = (buffer){0};
+}
+
+static void hand_over(channel *c, int status, bool finished) {
+    pthread_mutex_lock(&c->lock);
+    while (!c->client_left && is_behind(c)) pthread_cond_wait(&c->changed, &c->lock);
+    queue_output(c);
     if (!c->status) c->status = status;
     c->chunked = c->x.streaming;
     c->finished = finished;
@@ -227,6 +239,7 @@ static const char *reason_of(int status) {
 static void on_chunks_written(struct evhttp_connection *connection, void *context) {
     (void)connection;
     channel *c = context;
+    c->is_drained = true;
     pthread_mutex_lock(&c->lock);
     bool was_behind = is_behind(c);
     c->unsent_bytes = 0;
@@ -258,6 +271,7 @@ static void send_bytes(channel *c, const buffer *bytes, int status, bool chunked
     } else {
         if (!c->headers_sent) send_headers(c, status, chunked);
         c->headers_sent = true;
+        c->is_drained &= !has_body;
         if (chunked) evhttp_send_reply_chunk_with_cb(c->request, content, on_chunks_written, c);
         if (!chunked)
             evhttp_send_reply(c->request, status, reason_of(status), content);
@@ -267,26 +281,73 @@ static void send_bytes(channel *c, const buffer *bytes, int status, bool chunked
     if (content) evbuffer_free(content);
 }
 
-static void on_handler_news(evutil_socket_t unused, short what, void *context) {
+/* Writes a chunk straight to the socket, where libevent would first ask whether that has room, at
+ * three system calls for one. What does not fit is left to libevent, as is finding out why. */
+static void write_chunk(channel *c, const buffer *bytes) {
+    struct evhttp_connection *connection = evhttp_request_get_connection(c->request);
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(connection);
+    char size[24];
+    struct iovec parts[] = {{size, (size_t)snprintf(size, sizeof size, "%zx\r\n", bytes->length)},
+                            {bytes->data, bytes->length},
+                            {"\r\n", 2}};
+    size_t written = (size_t)max64(writev(bufferevent_getfd(socket), parts, COUNT_OF(parts)), 0);
+    for (const struct iovec *part = parts; part < parts + COUNT_OF(parts); part++) {
+        size_t skipped = written < part->iov_len ? written : part->iov_len;
+        written -= skipped;
+        if (skipped == part->iov_len) continue;
+        c->is_drained = false;
+        if (bufferevent_write(socket, (char *)part->iov_base + skipped, part->iov_len - skipped)) {
+            evhttp_connection_free(connection);
+            return;
+        }
+    }
+    if (c->is_drained) on_chunks_written(connection, c);
+}
+
+static bool can_write_chunk(const channel *c, const buffer *bytes) {
+    /* An HTTP/1.0 stream has no chunks. */
+    return c->is_drained && !c->joined && bytes->length && !bytes->failed &&
+           evhttp_find_header(evhttp_request_get_output_headers(c->request), "Transfer-Encoding");
+}
+
+/* Under the lock. False if it takes the handler. */
+static bool run_relay(channel *c) {
+    exchange *x = &c->x;
+    if (!c->relay || c->client_left || is_behind(c)) return false;
+    bool sleeps_on = c->relay(c->relay_context);
+    if (x->out.failed) return problem_out_of_memory(&x->problem);
+    if (x->streaming && x->out.length) {
+        x->flushed = seconds_now();
+        queue_output(c);
+    }
+    return sleeps_on;
+}
+
+static void on_news(evutil_socket_t unused, short what, void *context) {
     (void)unused, (void)what;
     channel *c = context;
     pthread_mutex_lock(&c->lock);
+    bool rouses = atomic_exchange(&c->notified, false) && !run_relay(c);
+    if (rouses) c->roused = true, c->relay = NULL;
     buffer bytes = c->outgoing;
     c->outgoing = (buffer){0};
     c->unsent_bytes += bytes.length;
     int status = c->status;
     bool chunked = c->chunked, finished = c->finished;
     pthread_mutex_unlock(&c->lock);
+    if (rouses) pthread_cond_signal(&c->changed);
 
     if (finished) {
         pthread_join(c->thread, NULL); /* it has nothing left to do but return */
         event_del(c->wake);
         c->joined = true;
     }
-    if (c->request)
-        send_bytes(c, &bytes, status, chunked);
-    else
+    if (!c->request)
         retire_if_done(c);
+    else if (can_write_chunk(c, &bytes))
+        write_chunk(c, &bytes);
+    else if (status)
+        send_bytes(c, &bytes, status, chunked);
     buffer_free(&bytes);
 }
 
@@ -305,7 +366,7 @@ bool exchange_begin(service *s, struct evhttp_request *request, const char *path
         .path = strdup(path),
         .received = evbuffer_new(),
         .received_bytes = evbuffer_get_length(body),
-        .wake = event_new(s->loop, -1, 0, on_handler_news, c),
+        .wake = event_new(s->loop, -1, 0, on_news, c),
         .request = request,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,

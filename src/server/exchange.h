@@ -1,5 +1,5 @@
 /* One request and its reply. The handler runs on a thread of its own and may block; it never
- * touches the socket, but hands bytes to the loop. */
+ * touches the socket, but hands bytes to the loop, or leaves a relay there to write them. */
 #pragma once
 
 #include "base/buffer.h"
@@ -44,9 +44,14 @@ struct exchange {
 bool exchange_flush(exchange *x);
 /* False, with the problem set, once the client has left. */
 bool exchange_is_wanted(exchange *x);
+/* Stands in for a sleeping handler, on the loop's thread, as waking a thread for each token costs
+ * more than writing it. It may use the handler's fields, but must be brief and call nothing here.
+ * Once a stream has begun, what it adds to x->out is sent. Returns false to wake the handler. */
+typedef bool exchange_relay(void *context);
 /* Sleeps until exchange_notify is called, or was since the last wait, or the client leaves, or a
- * second has passed. */
-void exchange_wait(exchange *x);
+ * second has passed. While the client keeps up, `relay` answers those calls instead, if not NULL.
+ */
+void exchange_wait(exchange *x, exchange_relay *relay, void *context);
 /* From any thread. `context` is the exchange. */
 void exchange_notify(void *context);
 

@@ -10,6 +10,9 @@
 #include "server/metrics.h"
 #include "server/model_pool.h"
 
+/* More events than this at once are left to the handler, so that no request holds up the loop. */
+enum { MOST_RELAYED_EVENTS = 64 };
+
 /* ---- Submitting ---- */
 
 static bool can_reason(const generation *g) {
@@ -225,45 +228,67 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
 
 /* Looks at each stream in turn, so that a fast one cannot starve the others. */
 static const lathe_event *poll_streams(generation *g, running_prompt **from) {
-    for (int i = 0; i < GENERATION_WINDOW; i++) {
-        *from = &g->running[g->next_slot++ % GENERATION_WINDOW];
+    size_t slots = (size_t)min64((int64_t)g->prompt_count, GENERATION_WINDOW);
+    for (size_t i = 0; i < slots; i++) {
+        *from = &g->running[g->next_slot++ % slots];
         const lathe_event *event = (*from)->stream ? lathe_stream_next((*from)->stream, 0) : NULL;
         if (event) return event;
     }
     return NULL;
 }
 
-static bool is_heartbeat_due(const generation *g) {
-    return g->task->stream && seconds_now() - g->x->flushed >= LIMIT_QUIET_SECONDS;
+/* Returns whether it wrote the reply, which may be NULL. */
+static bool show(generation *g, reply *r) {
+    if (!r || !g->writer || g->x->problem.status) return false;
+    g->writer(g, r, g->writer_context);
+    r->shown = true;
+    parts_mark_shown(&r->parts);
+    buffer_truncate(&r->scores, 0);
+    return true;
 }
 
-static reply *wait_for_news(generation *g) {
-    while (g->completed < g->prompt_count && exchange_is_wanted(g->x) && fill_window(g)) {
+/* An exchange_relay. What follows the end of a prompt's stream may block, so is the handler's. */
+static bool relay_events(void *context) {
+    generation *g = context;
+    size_t completed = g->completed;
+    for (int i = 0; i < MOST_RELAYED_EVENTS; i++) {
         running_prompt *from;
         const lathe_event *event = poll_streams(g, &from);
-        reply *r = event ? take_event(g, from, event) : NULL;
-        if (g->x->problem.status) break;
-        if (r) return r;
-        if (event) continue;
-        if (is_heartbeat_due(g)) return &g->heartbeat;
-        exchange_wait(g->x);
+        if (!event) return true;
+        show(g, take_event(g, from, event));
+        if (g->completed > completed || g->x->problem.status) break;
     }
-    return NULL;
+    return false;
 }
 
-const reply *generation_next(generation *g) {
-    if (g->last_shown) {
-        g->last_shown->shown = true;
-        parts_mark_shown(&g->last_shown->parts);
-        buffer_truncate(&g->last_shown->scores, 0);
-    }
-    g->last_shown = g->x->problem.status ? NULL : wait_for_news(g);
-    return g->last_shown;
+/* A stream's opening may repeat much of the request, and scores take long to write. */
+static bool is_quick_to_show(const generation *g) {
+    return !g->writer || (g->x->streaming && !g->task->echo && !g->task->logprobs);
+}
+
+static bool is_heartbeat_due(const generation *g) {
+    return g->writer && seconds_now() - g->x->flushed >= LIMIT_QUIET_SECONDS;
 }
 
 bool generation_finish(generation *g) {
-    while (wait_for_news(g)) continue;
-    return !g->x->problem.status;
+    exchange *x = g->x;
+    reply heartbeat = {.is_heartbeat = true};
+    while (!x->problem.status && g->completed < g->prompt_count && exchange_is_wanted(x) &&
+           fill_window(g)) {
+        running_prompt *from;
+        const lathe_event *event = poll_streams(g, &from);
+        if (!event && !is_heartbeat_due(g))
+            exchange_wait(x, is_quick_to_show(g) ? relay_events : NULL, g);
+        else if (show(g, event ? take_event(g, from, event) : &heartbeat))
+            exchange_flush(x);
+    }
+    return !x->problem.status;
+}
+
+void generation_stream(generation *g, generation_writer *writer, void *context) {
+    g->writer = writer;
+    g->writer_context = context;
+    generation_finish(g);
 }
 
 /* ---- Setting up ---- */
@@ -385,7 +410,7 @@ static void generation_free(generation *g) {
 }
 
 void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
-    generation g = {.x = x, .task = t, .created = time(NULL), .heartbeat.is_heartbeat = true};
+    generation g = {.x = x, .task = t, .created = time(NULL)};
     if (!x->problem.status) {
         fields_list_unread(&x->body);
         if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && build_prompts(&g))

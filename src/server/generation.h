@@ -22,9 +22,9 @@ typedef struct reply {
     buffer embedding; /* float[], of unit length */
 
     buffer tokens; /* lathe_token[]: all that were generated */
-    bool shown;    /* generation_next has moved on from this reply at least once */
+    bool shown;    /* a stream's writer has had this reply before */
     bool ended;
-    bool is_heartbeat; /* it is no reply, and holds nothing: see generation_next */
+    bool is_heartbeat; /* it is no reply, and holds nothing: see generation_stream */
     lathe_finish finish;
     const char *stop_string; /* that ended it, or NULL */
 
@@ -48,7 +48,12 @@ typedef struct running_prompt {
     usage counted; /* its share of the generation's usage so far */
 } running_prompt;
 
-typedef struct generation {
+typedef struct generation generation;
+
+/* Writes the reply's news to the exchange's output. It may be called as an exchange_relay is. */
+typedef void generation_writer(const generation *g, const reply *r, void *context);
+
+struct generation {
     exchange *x;
     const task *task;
     char id[RANDOM_ID_SIZE];
@@ -65,19 +70,19 @@ typedef struct generation {
     /* Private. */
     running_prompt running[GENERATION_WINDOW];
     size_t submitted, completed, next_slot;
-    reply *last_shown;
-    reply heartbeat;
+    generation_writer *writer; /* NULL unless it streams */
+    void *writer_context;
     bool has_first_token;
-} generation;
+};
 
 /* Unless the exchange has a problem: gets the model, builds the prompts and calls `respond`.
  * Frees the task either way. The engine gets no work until `respond` asks for output. */
 void generation_run(exchange *x, task *t, void (*respond)(generation *g));
 
-/* Waits for the next reply that has news. NULL at the end, or with the exchange's problem set.
- * Clients give up on a stream that is quiet while a long prompt is read, so after a while this
- * returns a heartbeat, for which the dialect must send something. */
-const reply *generation_next(generation *g);
+/* Streams each reply that has news through `writer`, until the end or a problem. Clients give up on
+ * a stream that is quiet while a long prompt is read, so after a while the writer is given a
+ * heartbeat, for which it must write something. */
+void generation_stream(generation *g, generation_writer *writer, void *context);
 /* Waits for every reply to end. */
 bool generation_finish(generation *g);
 

@@ -164,19 +164,19 @@ static void write_context(const generation *g) {
     buffer_free(&tokens);
 }
 
+static void write_news(const generation *g, const reply *r, void *unused) {
+    (void)unused;
+    if (!has_news(r) && !r->is_heartbeat) return;
+    start_reply(g, r);
+    json_write(&g->x->out, ",'done':false}\n");
+}
+
 static void respond(generation *g) {
     buffer *out = &g->x->out;
-    if (g->task->stream) {
-        for (const reply *r; (r = generation_next(g));) {
-            if (has_news(r) || r->is_heartbeat) {
-                start_reply(g, r);
-                json_write(out, ",'done':false}\n");
-            }
-            exchange_flush(g->x);
-        }
-    } else {
+    if (g->task->stream)
+        generation_stream(g, write_news, NULL);
+    else
         generation_finish(g);
-    }
     if (g->x->problem.status) return;
     const usage *u = &g->usage;
     start_reply(g, g->replies);

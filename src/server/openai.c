@@ -208,18 +208,21 @@ static void respond_whole(generation *g) {
     end_object_with_usage(g);
 }
 
+static void write_news(const generation *g, const reply *r, void *unused) {
+    (void)unused;
+    buffer *out = &g->x->out;
+    if (r->is_heartbeat) { /* a comment, which no client can take for the first token */
+        buffer_append_string(out, ": waiting\n\n");
+        return;
+    }
+    start_object(g);
+    write_choice(g, r);
+    json_write(out, g->task->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
+}
+
 static void respond_streamed(generation *g) {
     buffer *out = &g->x->out;
-    for (const reply *r; (r = generation_next(g));) {
-        if (r->is_heartbeat) { /* a comment, which no client can take for the first token */
-            buffer_append_string(out, ": waiting\n\n");
-        } else {
-            start_object(g);
-            write_choice(g, r);
-            json_write(out, g->task->stream_usage ? "],'usage':null}\n\n" : "]}\n\n");
-        }
-        exchange_flush(g->x);
-    }
+    generation_stream(g, write_news, NULL);
     if (g->task->stream_usage) {
         start_object(g);
         end_object_with_usage(g);

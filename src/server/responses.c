@@ -239,16 +239,19 @@ static void write_failure(event_writer *w) {
     x->has_told_problem = true;
 }
 
+static void write_news(const generation *g, const reply *r, void *context) {
+    (void)g;
+    event_writer *w = context;
+    bool is_first = !w->count;
+    if (is_first) write_opening_event(w, "created");
+    if (is_first || r->is_heartbeat) write_opening_event(w, "in_progress");
+    for (size_t i = r->parts.first_open; i < r->parts.count; i++)
+        write_part_events(w, &r->parts.items[i], (int)i);
+}
+
 static void respond_streamed(generation *g) {
     event_writer w = {.g = g, .out = &g->x->out};
-    for (const reply *r; (r = generation_next(g));) {
-        bool is_first = !w.count;
-        if (is_first) write_opening_event(&w, "created");
-        if (is_first || r->is_heartbeat) write_opening_event(&w, "in_progress");
-        for (size_t i = r->parts.first_open; i < r->parts.count; i++)
-            write_part_events(&w, &r->parts.items[i], (int)i);
-        exchange_flush(g->x);
-    }
+    generation_stream(g, write_news, &w);
     if (g->x->problem.status) {
         if (g->x->streaming) write_failure(&w);
         return;

@@ -23,6 +23,7 @@
 #include "server/routes.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
+enum { CALLBACKS_BETWEEN_POLLS = 128 };
 
 typedef struct server {
     service service;
@@ -58,12 +59,23 @@ static void on_stop_signal(evutil_socket_t number, short what, void *context) {
     evtimer_add(self->drain_deadline, &(struct timeval){.tv_sec = LIMIT_DRAIN_SECONDS});
 }
 
+/* Left alone, libevent runs callbacks until none is due before it looks at the sockets, and with
+ * tokens coming quickly enough it would never see a new request. */
+static struct event_base *new_loop(void) {
+    struct event_config *config = event_config_new();
+    if (!config) return NULL;
+    event_config_set_max_dispatch_interval(config, NULL, CALLBACKS_BETWEEN_POLLS, 0);
+    struct event_base *loop = event_base_new_with_config(config);
+    event_config_free(config);
+    return loop;
+}
+
 static lathe_status create_parts(server *self, lathe_error *error) {
     service *s = &self->service;
     if (evthread_use_pthreads()) return FAIL_MEMORY(error);
     s->metrics = metrics_new();
     s->pool = model_pool_new(s->options);
-    s->loop = event_base_new();
+    s->loop = new_loop();
     if (!s->metrics || !s->pool || !s->loop) return FAIL_MEMORY(error);
     self->http = evhttp_new(s->loop);
     self->drain_deadline = evtimer_new(s->loop, on_drain_deadline, s);

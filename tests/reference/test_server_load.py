@@ -4,13 +4,14 @@ import json
 import select
 import signal
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
 from byte_models import write_model
-from conftest import full
+from conftest import BUILD, full
 from serving import (
     DIALECTS,
     PATIENCE,
@@ -38,6 +39,14 @@ def server(model):
         yield server
 
 
+@pytest.fixture(scope="module")
+def hasty(model):
+    """Its steps take next to no time, and give tokens that depend only on the seed."""
+    env = {"LATHE_CUDA_PLUGIN": BUILD / "liblathe-paced.so", "PACE_STEP_US": 100, "PACE_ROW_US": 0}
+    with serve(model, "--device", "cuda", "--kv-tokens", 1 << 18, env=env) as server:
+        yield server
+
+
 def at_once(function, items, workers=None):
     with ThreadPoolExecutor(workers or len(items)) as pool:
         return list(pool.map(function, items))
@@ -45,6 +54,14 @@ def at_once(function, items, workers=None):
 
 def is_answered(connection):
     return bool(select.select([connection.sock], [], [], 0)[0])
+
+
+def tokens_until_paused(server, before):
+    counts = [before]
+    while counts[-1] == before or len(set(counts[-5:])) > 1:
+        time.sleep(0.1)
+        counts.append(server.metric(GENERATED))
+    return counts[-1] - before
 
 
 def test_a_request_alone_equals_eight_copies_at_once(server):
@@ -118,17 +135,46 @@ def test_a_client_that_stops_reading_pauses_only_its_own_reply(server):
     before, total = server.metric(GENERATED), 64 * 150
     path, body = chat_request("openai", "tiny", user("Go"), True, 150)
     stalled = server.send(path, body | {"n": 64, "logprobs": True, "top_logprobs": 20})
-    counts = [before]
-    while counts[-1] == before or len(set(counts[-5:])) > 1:
-        time.sleep(0.1)
-        counts.append(server.metric(GENERATED))
-    assert counts[-1] - before < total / 2
+    assert tokens_until_paused(server, before) < total / 2
     assert len(server.complete("Another client", max_tokens=3)) == 3
     texts = [""] * 64
     for event in read_events(stalled.getresponse()):
         texts[event["choices"][0]["index"]] += event["choices"][0]["delta"]["content"]
     stalled.close()
     assert len(texts[0]) == 150 and texts == texts[:1] * 64
+
+
+def test_a_fast_stream_loses_nothing_when_its_socket_fills(hasty):
+    choices, tokens = 16, 4000
+    body = {"prompt": "Go", "n": choices, "max_tokens": tokens, "seed": 5, "ignore_eos": True}
+    whole = [choice["text"] for choice in hasty.json(COMPLETE, body)["choices"]]
+    before = hasty.metric(GENERATED)
+    stalled = hasty.send(COMPLETE, body | {"stream": True})
+    assert tokens_until_paused(hasty, before) < choices * tokens
+    texts = [""] * choices
+    for event in read_events(stalled.getresponse()):
+        texts[event["choices"][0]["index"]] += event["choices"][0]["text"]
+    stalled.close()
+    assert texts == whole
+
+
+def run_load_clients(server, *options):
+    command = [BUILD / "load_clients", "--port", server.port, *options]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("route", [[], ["--chat"]])
+def test_load_clients_count_what_the_server_made(hasty, route):
+    before = hasty.metric(GENERATED)
+    result = run_load_clients(hasty, "--clients", 64, "--requests", 2, "--generate", 40, *route)
+    figures = json.loads(result.stdout)
+    assert figures["tokens"] == 64 * 2 * 40 == hasty.metric(GENERATED) - before
+    assert figures["first_token_ms"] and figures["gap_ms"]
+
+
+def test_load_clients_pass_on_a_refusal(hasty):
+    result = run_load_clients(hasty, "--clients", 1, "--prompt", 500_000)
+    assert result.returncode == 1 and "the prompt is too long" in result.stderr
 
 
 def test_a_full_queue_gets_a_429(model):

@@ -58,13 +58,17 @@ bool exchange_is_wanted(exchange *x) {
            problem_set(&x->problem, STATUS_CLIENT_LEFT, NULL, "the client left");
 }
 
-void exchange_wait(exchange *x) { sem_wait(&((call *)x)->news); }
-
 void exchange_notify(void *context) { sem_post(&((call *)context)->news); }
 
 static void send_output(call *c) {
     buffer_append(&c->sent, c->x.out.data, c->x.out.length);
     buffer_free(&c->x.out);
+}
+
+void exchange_wait(exchange *x, exchange_relay *relay, void *context) {
+    sem_wait(&((call *)x)->news);
+    if (relay) relay(context);
+    if (x->streaming && !x->out.failed) send_output((call *)x);
 }
 
 bool exchange_flush(exchange *x) {
