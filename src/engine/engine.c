@@ -78,16 +78,22 @@ static void adopt(engine *e, job *j) {
     list_append(&e->jobs, j);
 }
 
-/* Takes in new jobs, first sleeping until there is news if `stalled`. False if it should stop. */
-static bool collect(engine *e, bool stalled) {
-    pthread_mutex_lock(&e->lock);
-    while (stalled && !e->roused) pthread_cond_wait(&e->changed, &e->lock);
-    if (stalled || !e->jobs.first) wait_for_burst(e);
+static job *empty_inbox(engine *e) {
     job *arrived = e->inbox.first;
     list_clear(&e->inbox);
     e->load.waiting += e->inbox_sequences;
     e->inbox_sequences = 0;
     e->roused = false;
+    return arrived;
+}
+
+/* Takes in new jobs, first sleeping until there is news if `stalled`. False if it should stop. */
+static bool collect(engine *e, bool stalled) {
+    pthread_mutex_lock(&e->lock);
+    while (stalled && !e->roused) pthread_cond_wait(&e->changed, &e->lock);
+    if (stalled || !e->jobs.first) wait_for_burst(e);
+    bool defers = !stalled && e->inbox.first && run_ahead_defers_arrivals(&e->ahead, &e->scheduler);
+    job *arrived = defers && !e->stopping ? NULL : empty_inbox(e);
     bool stopping = e->stopping;
     pthread_mutex_unlock(&e->lock);
 

@@ -225,15 +225,19 @@ bool paged_cache_grow(paged_cache *cache, sequence *s) {
     return true;
 }
 
-bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
+bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
     bool needs_block = s->block_count * KV_BLOCK_TOKENS < s->token_count + count;
     if (needs_block && block_pool_available(&cache->full.pool) <= spare) return false;
-    if (paged_cache_is_recurrent(cache)) {
-        if (block_pool_available(&cache->states.pool) == 0) return false;
-        s->guessed_state = shelf_take(&cache->states);
-    }
     if (needs_block) s->blocks[s->block_count++] = shelf_take(&cache->full);
     paged_cache_slide(cache, s, 1 + count);
+    return true;
+}
+
+bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
+    bool needs_state = paged_cache_is_recurrent(cache);
+    if (needs_state && block_pool_available(&cache->states.pool) == 0) return false;
+    if (!paged_cache_reserve(cache, s, count, spare)) return false;
+    if (needs_state) s->guessed_state = shelf_take(&cache->states);
     return true;
 }
 

@@ -37,8 +37,10 @@ static inline bool paged_cache_is_recurrent(const paged_cache *cache) {
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare);
 /* Makes room for tokens added since. False if the cache ran out. */
 bool paged_cache_grow(paged_cache *cache, sequence *s);
-/* Makes room to run its last token and `count` guesses, unless that would take one of the last
- * `spare` full blocks, or there is no state to run them into. */
+/* Gives it the blocks to run its last token and `count` more, unless that would take one of the
+ * last `spare` full blocks. */
+bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
+/* The same for `count` guesses, which also need a state to run into. */
 bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
 /* Leaves it with just the window blocks that running the next `count` tokens needs. */
 void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);

@@ -201,12 +201,10 @@ bool scheduler_guess(scheduler *s, turn *t, int32_t count) {
 }
 
 bool scheduler_look_ahead(scheduler *s) {
-    /* A state that has run ahead cannot be taken back. */
-    if (paged_cache_is_recurrent(&s->cache)) return false;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         /* A window gives a spare block back after the step, and may then get another. */
         if (s->cache.window && t->sequence->token_count % KV_BLOCK_TOKENS == 0) return false;
-        if (!paged_cache_guess(&s->cache, t->sequence, 1, s->running.count - 1)) return false;
+        if (!paged_cache_reserve(&s->cache, t->sequence, 1, s->running.count - 1)) return false;
     }
     return true;
 }

@@ -56,7 +56,8 @@ void scheduler_choose(scheduler *s);
  * then be recorded, or its sequence removed, before the next choice. */
 bool scheduler_guess(scheduler *s, turn *t, int32_t count);
 /* Gives each chosen turn, whose one token is its sequence's last, the blocks for the token after
- * it, once the copies have been made. False if there is no room to spare. */
+ * it, once the copies have been made. False if there is no room to spare. It gives no state: a back
+ * end that runs a recurrent model ahead has spare ones of its own. */
 bool scheduler_look_ahead(scheduler *s);
 /* Records that a turn was run, and that its first `kept` rows held real tokens. A sequence left
  * with nothing pending must then be given another token, or be removed. */

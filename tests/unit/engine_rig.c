@@ -28,6 +28,7 @@ static lathe_model *load(rig_design design, lathe_model_options options, const c
     if (status == LATHE_OK) {
         redesign(model->blueprint.plan, design);
         model->blueprint.step_clock = fake_seconds;
+        fake_runs_ahead = design.runs_ahead;
         status = model_prepare(model, &fake_backend, &error);
     }
     byte_model_remove(folder);

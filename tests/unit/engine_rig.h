@@ -32,7 +32,12 @@ typedef struct rig_design {
     int32_t window;
     bool is_recurrent;
     bool has_draft;
+    bool runs_ahead;
 } rig_design;
+
+/* A cmocka test whose state is a rig_design. */
+#define ON(design, test) \
+    { .name = #test " (" #design ")", .test_func = (test), .initial_state = &(design) }
 
 /* Without speculation, so that steps can be counted. */
 lathe_model *rig_load(lathe_model_options options, const char *pooling_mode);

@@ -11,6 +11,7 @@
 #include "plan/sampling.h"
 
 struct fake_controls fake;
+bool fake_runs_ahead;
 
 struct runner {
     runner_options options;
@@ -18,6 +19,7 @@ struct runner {
     int64_t counts[CACHE_KIND_COUNT];
     uint64_t *caches[CACHE_KIND_COUNT]; /* [count][KV_BLOCK_TOKENS]; a state uses one entry */
     const step *submitted;
+    uint64_t foreseen; /* the step_name of the next, if the last said that it goes on; or 0 */
 };
 
 static const runner *latest;
@@ -109,6 +111,27 @@ static void answer(const runner *r, const step_output *output, uint64_t state, i
     sample_row(output, logits, BYTE_MODEL_VOCABULARY, scratch, result);
 }
 
+/* A hash of where the step's sequences would be, `later` tokens on. */
+static uint64_t step_name(const runner *r, const step *s, int32_t later) {
+    uint64_t name = (uint64_t)s->token_count;
+    for (const step_sequence *each = s->sequences; each < s->sequences + s->sequence_count; each++)
+        name = mix(mix(name, (uint64_t)each->position + later),
+                   (uintptr_t)slot_of(r, CACHE_FULL, each, each->position + later));
+    return name;
+}
+
+/* Writes where a step that ran ahead would, so that a block that is not the sequence's shows. */
+static void go_on(runner *r, const step *s) {
+    assert(s->token_count == s->sequence_count && s->output_count == s->sequence_count);
+    for (int32_t i = 0; i < s->sequence_count; i++) {
+        const step_sequence *each = &s->sequences[i];
+        assert(s->outputs[i].sample && each->state_from == each->state_to);
+        *slot_of(r, CACHE_FULL, each, each->position + 1) = 0;
+        if (r->plan->window) *slot_of(r, CACHE_WINDOW, each, each->position + 1) = 0;
+    }
+    r->foreseen = step_name(r, s, 1);
+}
+
 static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     assert(!r->submitted && s->token_count > 0 && s->token_count <= r->options.max_tokens);
     assert(s->sequence_count <= r->options.max_sequences);
@@ -126,6 +149,9 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
             return FAIL(error, LATHE_ERROR_DEVICE, "the fake device failed");
     r->submitted = s;
     fake.steps++;
+    if (r->foreseen)
+        ++*(r->foreseen == step_name(r, s, 0) ? &fake.steps_ahead : &fake.steps_dropped);
+    r->foreseen = 0;
     fake.tokens += s->token_count;
     fake.ticks += fake.step_ticks + (long)fake.row_ticks * (s->token_count - 1);
     return LATHE_OK;
@@ -150,6 +176,7 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
         if (r->plan->is_recurrent) *block_of(r, CACHE_STATE, each->state_to) = state;
     }
     assert(row == s->token_count && output == s->output_count);
+    if (s->goes_on) go_on(r, s);
     r->submitted = NULL;
     return LATHE_OK;
 }
@@ -182,7 +209,8 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
                           .blocks = options->blocks,
                           .block_bytes = KV_BLOCK_TOKENS * sizeof(uint64_t),
                           .window_block_bytes = p->window ? FAKE_WINDOW_BLOCK_BYTES : 0,
-                          .state_bytes = p->is_recurrent ? FAKE_STATE_BYTES : 0};
+                          .state_bytes = p->is_recurrent ? FAKE_STATE_BYTES : 0,
+                          .runs_ahead = fake_runs_ahead};
     latest = *out = r;
     return LATHE_OK;
 }

@@ -277,8 +277,6 @@ static void a_failure_leaves_no_false_checkpoint(void **state) {
     rig_free(model);
 }
 
-#define ON(design, test) \
-    { .name = #test " (" #design ")", .test_func = (test), .initial_state = &(design) }
 #define ON_EACH(test) ON(windowed, test), ON(recurrent, test), ON(both, test)
 
 int main(void) {
