@@ -2,32 +2,29 @@
 """Loads `lathe serve` and llama-server over HTTP, by turns, and compares them.
 
 Each round starts each server afresh and streams greedy completions from 1 and then 8 clients.
-A long chat then shows how soon its second turn starts. Needs only the standard library.
+A long chat then shows how soon its second turn starts. Needs `make load-tools`.
 """
 
 import argparse
 import http.client
 import json
-import math
 import os
 import random
 import shlex
 import socket
 import statistics
-import string
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 LATHE, PEER = "lathe", "llama-server"
+CLIENTS = "load_clients"  # beside lathe
 START_SECONDS = 600
 WORDS = ["the", "quick", "river", "runs", "past", "an", "old", "mill", "where", "herons", "wait"]
 
@@ -46,24 +43,12 @@ class Reply:
 
 @dataclass
 class Burst:
-    """Some clients that all started together."""
+    """What load_clients.c measured of some clients that all started together."""
 
-    replies: list[Reply]
+    figures: dict[str, Any]
 
     def output_rate(self) -> float:
-        """Tokens a second from the first request to the last reply's end, prompts included."""
-        seconds = max(r.ended for r in self.replies) - min(r.sent for r in self.replies)
-        return float(sum(r.usage["completion_tokens"] for r in self.replies) / seconds)
-
-    def steady_rate(self) -> float:
-        """The clients' rates after their first tokens, summed: what `lathe bench` times."""
-        return float(
-            sum(
-                (r.usage["completion_tokens"] - 1) / (r.ended - r.arrivals[0])
-                for r in self.replies
-                if r.arrivals
-            )
-        )
+        return float(self.figures["output_rate"])
 
 
 def send(port: int, path: str, body: dict[str, Any] | None = None) -> http.client.HTTPResponse:
@@ -145,18 +130,17 @@ def running(command: list[str]) -> Iterator[int]:
             process.wait()
 
 
+def json_from(*command: object) -> Any:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return json.loads(result.stdout)
+
+
 def run_burst(port: int, clients: int, options: argparse.Namespace) -> Burst:
     """Both servers get the same prompts, which share no prefix."""
-    letters = random.Random(clients)
-    prompts = [
-        "".join(letters.choices(string.ascii_letters, k=options.prompt)) for _ in range(clients)
-    ]
-
-    def complete(prompt: str) -> Reply:
-        return stream(port, "/v1/completions", {"prompt": prompt, "max_tokens": options.generate})
-
-    with ThreadPoolExecutor(clients) as pool:
-        return Burst(list(pool.map(complete, prompts)))
+    sizes = ["--clients", clients, "--prompt", options.prompt, "--generate", options.generate]
+    return Burst(json_from(options.lathe.with_name(CLIENTS), "--port", port, *sizes))
 
 
 def run_chat(port: int, tokens: int) -> tuple[Reply, Reply]:
@@ -174,17 +158,15 @@ def run_lathe_bench(options: argparse.Namespace) -> dict[int, float]:
     command += ["--threads", options.threads]
     command += ["--device", options.device, "--prompt", 0, "--generate", options.generate]
     command += ["--batch", ",".join(map(str, options.clients)), "--repeat", 1]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return {row["batch"]: row["tokens_per_second"] for row in json.loads(result.stdout)}
+    return {row["batch"]: row["tokens_per_second"] for row in json_from(*command)}
 
 
-def median_and_p99(seconds: list[float]) -> str:
-    if not seconds:
+def median_and_p99(rounds: list[Burst], latency: str) -> str:
+    """Each is the median over the rounds."""
+    seen = [burst.figures[latency] for burst in rounds if burst.figures[latency]]
+    if not seen:
         return "no text"
-    p99 = sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]
-    return f"{1000 * statistics.median(seconds):.1f} / {1000 * p99:.1f}"
+    return " / ".join(f"{statistics.median(s[key] for s in seen):.1f}" for key in ("median", "p99"))
 
 
 def median_and_range(values: list[float], digits: int = 1) -> str:
@@ -204,11 +186,9 @@ def report_bursts(
 ) -> None:
     rows: list[list[object]] = []
     for (engine, clients), rounds in bursts.items():
-        replies = [reply for burst in rounds for reply in burst.replies]
-        gaps = [after - before for reply in replies for before, after in pairwise(reply.arrivals)]
         rate = median_and_range([burst.output_rate() for burst in rounds])
-        first = median_and_p99([reply.first_token_seconds() for reply in replies])
-        rows.append([clients, engine, rate, first, median_and_p99(gaps)])
+        waits = [median_and_p99(rounds, latency) for latency in ("first_token_ms", "gap_ms")]
+        rows.append([clients, engine, rate, *waits])
     latencies = ["First token, ms (median / p99)", "Gap, ms (median / p99)"]
     print_table(["Clients", "Server", "Output, tokens/s", *latencies], rows)
 
@@ -221,7 +201,7 @@ def report_bursts(
             (
                 ours.output_rate() / peer.output_rate(),
                 ours.output_rate() / bench[clients],
-                ours.steady_rate() / bench[clients],
+                ours.figures["steady_rate"] / bench[clients],
             )
             for ours, peer, bench in rounds_side_by_side
         ]
@@ -280,7 +260,12 @@ def main() -> None:
     add("--chat", type=int, default=4000, help="tokens in the long chat; 0 skips it")
     add("--peer-options", default="", help="more for llama-server, as --peer-options='-ub 2048'")
     options = parser.parse_args()
-    for path in (options.lathe, options.llama_cpp / PEER, options.model):
+    for path in (
+        options.lathe,
+        options.lathe.with_name(CLIENTS),
+        options.llama_cpp / PEER,
+        options.model,
+    ):
         if not path.is_file():
             parser.error(f"there is no {path}")
     if options.rounds:
