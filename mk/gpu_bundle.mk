@@ -24,7 +24,7 @@ $(BUILD)/gpu-requirements.txt: tests/requirements.txt
 	@grep '^gguf==' $< > $@
 
 .PHONY: gpu-bundle gpu-bundle-programs gpu-bundle-python
-gpu-bundle-programs: cuda $(addprefix $(BUILD)/,lathe tests/test_backends decode_floor oldest-cuda.so)
+gpu-bundle-programs: cuda $(addprefix $(BUILD)/,lathe load_clients tests/test_backends decode_floor oldest-cuda.so)
 
 gpu-bundle-python: $(BUILD)/gpu-requirements.txt
 	@UV_CONSTRAINT=tests/requirements.txt tools/install-python.sh $<
@@ -33,7 +33,7 @@ gpu-bundle: test-packages
 	@$(MAKE) $(IN_PARALLEL) --silent gpu-bundle-programs gpu-bundle-python
 	@rm -rf $(GPU_BUNDLE)
 	@mkdir -p $(addprefix $(GPU_BUNDLE)/,lib tests oldest/tests)
-	@for file in lathe liblathe-cuda.so decode_floor tests/test_backends; do \
+	@for file in lathe load_clients liblathe-cuda.so decode_floor tests/test_backends; do \
 		strip -o $(GPU_BUNDLE)/$$file $(BUILD)/$$file || exit 1; done
 	@strip -o $(GPU_BUNDLE)/oldest/liblathe-cuda.so $(BUILD)/oldest-cuda.so
 	@cp $(GPU_BUNDLE)/tests/test_backends $(GPU_BUNDLE)/oldest/tests/

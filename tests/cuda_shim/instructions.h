@@ -44,5 +44,24 @@ void wgmma_wait();
 template <int N> void keep_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0); }
 template <int N> void claim_registers() { keep_registers<N>(); }
 inline bool is_leader() { return threadIdx.x % 32 == 0; }
+inline void prefetch_to_l1(const void *address, unsigned *) { prefetch_to_l2(address); }
+inline void wait_for_prefetches() {}
+void is_settled(const void *address);
+
+template <class T> T load_if(bool is_wanted, const T *from) { return is_wanted ? *from : T{}; }
+inline void reload_if(bool is_wanted, const uint4 *from, uint4 &to) {
+    if (is_wanted) to = *from;
+}
+template <class T> void store_if(bool is_wanted, T *to, T value) {
+    if (is_wanted) *to = value;
+}
+
+inline float shim_flushed(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
+inline float rough_inverse(float x) { return shim_flushed(1 / shim_flushed(x)); }
+inline float rough_root(float x) { return sqrtf(shim_flushed(x)); }
+inline float rough_inverse_root(float x) { return 1 / rough_root(x); }
+inline float rough_exp2(float x) { return shim_flushed(exp2f(x)); }
+
+inline void settle(int &) {}
 inline void settle(unsigned &) {}
 inline void settle(float &) {}

@@ -1,10 +1,12 @@
 /* Device and pinned memory. Each allocation ends at a page that cannot be touched, and starts out
  * holding NaN. */
+#include <instructions.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "shim.h"
 
@@ -15,7 +17,8 @@ constexpr size_t ALIGNMENT = 256, POISONED_BYTES = 4 << 20;
 struct allocation {
     unsigned char *pages;
     size_t page_bytes, bytes;
-    bool uploaded_to;
+    bool is_uploaded_to;
+    bool is_open; /* to the kernel that is running */
 };
 
 /* Allocations begin as private mappings of this. A page that is never touched then costs nothing,
@@ -46,7 +49,7 @@ struct heap {
             shim_fault("no memory for the NaN that allocations start as");
         mprotect(pages, page_bytes, protection);
         *memory = pages + (page_bytes - bytes) / ALIGNMENT * ALIGNMENT;
-        allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes, false};
+        allocations[(uintptr_t)*memory] = {pages, page_bytes, bytes, false, true};
         used += bytes;
         return cudaSuccess;
     }
@@ -85,12 +88,20 @@ void shim_open_device_memory(bool open) {
 }
 
 void shim_guard_device_memory() {
-    for (const auto &[start, found] : device.allocations)
-        mprotect(found.pages, found.page_bytes, found.uploaded_to ? PROT_READ : PROT_NONE);
+    for (auto &[start, found] : device.allocations) {
+        mprotect(found.pages, found.page_bytes, found.is_uploaded_to ? PROT_READ : PROT_NONE);
+        found.is_open = false;
+    }
 }
 
 void shim_note_upload(const void *address) {
-    std::prev(device.allocations.upper_bound((uintptr_t)address))->second.uploaded_to = true;
+    std::prev(device.allocations.upper_bound((uintptr_t)address))->second.is_uploaded_to = true;
+}
+
+void is_settled(const void *address) {
+    allocation &found = std::prev(device.allocations.upper_bound((uintptr_t)address))->second;
+    if (!std::exchange(found.is_open, true))
+        mprotect(found.pages, found.page_bytes, PROT_READ | PROT_WRITE);
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {

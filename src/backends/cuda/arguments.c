@@ -1,6 +1,7 @@
 #include "backends/cuda/arguments.h"
 
 #include <assert.h>
+#include <math.h>
 
 #include "backends/cuda/placement.h"
 #include "base/common.h"
@@ -71,11 +72,16 @@ static const float *vector(resident_plan *r, const float *values, int64_t length
 }
 
 static cuda_activation activation_of(activation a) {
-    static const cuda_gating kinds[] = {[ACTIVATION_SILU] = GATING_SILU,
-                                        [ACTIVATION_GELU] = GATING_GELU,
-                                        [ACTIVATION_SIGMOID] = GATING_SIGMOID,
-                                        [ACTIVATION_CLAMPED] = GATING_CLAMPED};
-    return (cuda_activation){kinds[a.kind], a.limit, a.slope};
+    const float steepness = (float)-M_LOG2E;
+    /* (1 + tanh(u)) / 2 is sigmoid(2 u). */
+    const float gelu = steepness * 2 * sqrtf((float)M_2_PI);
+    switch (a.kind) {
+    case ACTIVATION_GELU: return (cuda_activation){INFINITY, 0, gelu, gelu * 0.044715F, false};
+    case ACTIVATION_CLAMPED: return (cuda_activation){a.limit, 1, steepness * a.slope, 0, false};
+    case ACTIVATION_SILU:
+    case ACTIVATION_SIGMOID: break;
+    }
+    return (cuda_activation){INFINITY, 0, steepness, 0, a.kind == ACTIVATION_SIGMOID};
 }
 
 /* ---- Products ---- */
@@ -148,7 +154,7 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
                    largest_magnitude(settings->factors, settings->count), settings->count,
                    settings->chosen, settings->renormalise},
         .shares = working_scratch(work, SCRATCH_SHARES, visits, sizeof(float)),
-        .experts = working_scratch(work, SCRATCH_EXPERTS, visits, sizeof(int32_t)),
+        .experts = working_scratch(work, SCRATCH_EXPERTS, visits, sizeof(uint16_t)),
         .groups = {working_scratch(work, SCRATCH_TILE_COUNT, 1, sizeof(int32_t)),
                    working_scratch(work, SCRATCH_TILE_EXPERTS, tiles, sizeof(int32_t)),
                    working_scratch(work, SCRATCH_SLOT_VISITS, slots, sizeof(int32_t))},
@@ -156,11 +162,10 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
     };
 }
 
-/* Where the packet has this op's count of turns. */
-static int32_t *turn_count_of(const resident_plan *r, const op *experts) {
-    int32_t *count = (int32_t *)r->packet.device;
-    for (const op *o = r->fused.plan->ops; count && o < experts; o++) count += o->kind == OP_EXPERTS;
-    return count;
+static int32_t *router_flag_of(const resident_plan *r, const op *experts) {
+    int32_t *flag = (int32_t *)r->packet.device;
+    for (const op *o = r->fused.plan->ops; flag && o < experts; o++) flag += o->kind == OP_EXPERTS;
+    return flag;
 }
 
 static feed_forward bind_experts(resident_plan *r, const task *t) {
@@ -177,9 +182,8 @@ static feed_forward bind_experts(resident_plan *r, const task *t) {
         products[i]->role = products[i] == &f.narrow ? ROLE_FROM_EXPERTS : ROLE_TO_EXPERTS;
         products[i]->router = f.grouping.router;
         products[i]->groups = f.grouping.groups;
-        products[i]->choices = r->choices;
+        products[i]->has_logits = router_flag_of(r, t->core);
     }
-    f.widen.turn_count = f.narrow.turn_count = turn_count_of(r, t->core);
     f.narrow.parts[0].out =
         working_scratch(&r->work, SCRATCH_INNER, (int64_t)visits * t->core->width, sizeof(float));
     return f;
@@ -288,7 +292,7 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
     int64_t lines = (int64_t)r->work.max_tokens * a->heads;
     cuda_attention *attention = &arguments->attention;
     *attention = (cuda_attention){
-        .queries = bind_heads(r, t->core->inputs[0]),
+        .sources = {bind_heads(r, t->core->inputs[0])},
         .cache = {.slab_bytes = 2 * KV_BLOCK_TOKENS * line_bytes, .quantised = type == KV_Q8},
         .heads = a->heads,
         .kv_heads = a->kv_heads,
@@ -305,8 +309,7 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
     int32_t most_rows = query_lines(a) / (a->heads / a->kv_heads);
     if (*tile_rows == 0 || most_rows < *tile_rows) *tile_rows = most_rows;
     if (a->borrows_cache) return;
-    attention->keys = bind_heads(r, t->core->inputs[1]);
-    attention->values = bind_heads(r, t->core->inputs[2]);
+    for (int i = 1; i < 3; i++) attention->sources[i] = bind_heads(r, t->core->inputs[i]);
     arguments->cache = (cache_part){.kind = attention_cache_kind(a),
                                     .bytes = (size_t)a->kv_heads * attention->cache.slab_bytes};
 }
@@ -417,9 +420,7 @@ void arguments_bind(resident_plan *r, const runner_options *options) {
     const task *tasks = r->fused.tasks;
     r->weights.used = r->unread_bytes = 0;
     r->packet = packet_for(r->fused.plan, options);
-    /* Kernels read both of these before they wait for earlier ones. */
-    r->choices = working_scratch(work, SCRATCH_PACKET, 1, sizeof *r->choices + r->packet.capacity);
-    r->packet.device = r->choices ? (uint8_t *)(r->choices + 1) : NULL;
+    r->packet.device = working_scratch(work, SCRATCH_PACKET, 1, r->packet.capacity);
     r->results = working_scratch(work, SCRATCH_RESULTS, work->max_outputs, sizeof *r->results);
     r->stretches =
         working_scratch(work, SCRATCH_STRETCHES,

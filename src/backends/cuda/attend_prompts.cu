@@ -63,7 +63,7 @@ __device__ __forceinline__ void fill_lines(const cuda_attention &job, const tile
                 position >= task.earliest && position < task.part.end && piece <= last_piece;
             uint4 *place = to.at(is_value * Keys + key, piece);
             if (Quantised) {
-                uint4 halves = cached_halves<true>(read_cached<true>(job, slab, line, from));
+                uint4 halves = cached_halves<true>(read_cached<true>(job, lines_of(job, slab), line, from));
                 *place = is_seen ? halves : make_uint4(0, 0, 0, 0);
             } else {
                 copy_async(place, reinterpret_cast<uint4 *>(slab) + line * (last_piece + 1) + from,

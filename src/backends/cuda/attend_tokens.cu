@@ -25,13 +25,12 @@ template <int HeadSize> struct alignas(16) token_shared {
     uint4 queries[LINES][HeadSize / 8 + 4]; /* f16 */
     float sums[WARPS][LINES][SPAN + 4];
     running_softmax softmax[WARPS][LINES];
+    /* This step's keys, then its values, for a first turn that was read before they were made. */
+    static constexpr bool READS_EARLY = SPAN == HeadSize;
+    uint4 fresh[2 * CUDA_FEW_ROWS][READS_EARLY ? HeadSize / 8 : 1];
+    float fresh_scales[2 * CUDA_FEW_ROWS];
 };
 static_assert(sizeof(token_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
-
-/* Of a row: one for each KV head and eight of its query heads. */
-__host__ __device__ inline int count_groups(const cuda_attention &job) {
-    return job.kv_heads * pieces_in(job.heads / job.kv_heads, LINES);
-}
 
 /* What a block works on. The tasks are [part][row][group], so that short contexts come first. */
 struct token_task {
@@ -39,42 +38,47 @@ struct token_task {
     int earliest;
     context_part part;
     int kv_head, first_head, lines;
+    int earlier; /* rows of its sequence in this step */
 
-    __device__ token_task(const attention_job &job, int groups, int group, int part_index)
-        : tile(job.attention.tiles[group / groups]),
-          earliest(first_seen(job.attention, tile.position)),
-          part(job, group, part_index, earliest, tile.position + 1, KEYS) {
-        int sharing = job.attention.heads / job.attention.kv_heads, each = pieces_in(sharing, LINES);
-        int before = group % each * LINES;
-        kv_head = group % groups / each;
-        first_head = kv_head * sharing + before;
-        lines = lesser(sharing - before, LINES);
+    /* Each row is its own tile. */
+    __device__ token_task(const attention_job &job, int row, int group, int part_index)
+        : tile(job.attention.tiles[row]), earliest(first_seen(job.attention, tile.position)),
+          part(job, row * job.row_groups + group, part_index, earliest, tile.position + 1, KEYS),
+          kv_head(quotient(group, pieces_in(job.sharing, LINES))),
+          earlier(job.attention.rows[row].earlier) {
+        int before = (group - kv_head * pieces_in(job.sharing, LINES)) * LINES;
+        first_head = kv_head * job.sharing + before;
+        lines = lesser(job.sharing - before, LINES);
     }
 
+    __device__ int first_fresh() const { return tile.position - earlier; }
+
     __device__ uint8_t *slab_at(const cuda_attention &job, int position) const {
-        int index = lesser(position, tile.position) / CUDA_BLOCK_TOKENS;
+        int index = (unsigned)lesser(position, tile.position) / CUDA_BLOCK_TOKENS;
         return slab_of(job, job.lists[tile.blocks_at + index], kv_head);
     }
 
-    /* By a whole warp. The cache holds f16, so the operand needs no stretch. */
+    /* The cache holds f16, so the operand needs no stretch. */
+    __device__ __forceinline__ void begin_operand(const cuda_operand &operand) const {
+        if (!operand.halves || first_head > 0 || part.index > 0) return;
+        clear_padding(operand, tile.first_row, threadIdx.x % WARP, WARP);
+        operand.factors[tile.first_row] = 1.0F;
+    }
+
+    /* By a whole warp. */
     __device__ __forceinline__ void write(const cuda_attention &job, int line, int column,
                                           float4 result) const {
         const cuda_operand &operand = job.output;
         int row = tile.first_row, head = first_head + line, at = head * job.head_size + column;
         bool is_inside = column < job.head_size;
-        if (is_inside)
-            *reinterpret_cast<float4 *>(job.out + (size_t)row * job.heads * job.head_size + at) =
-                result;
+        float2 *out = reinterpret_cast<float2 *>(job.out + (row * job.heads * job.head_size + at));
+        store_if(is_inside, out, make_float2(result.x, result.y));
+        store_if(is_inside, out + 1, make_float2(result.z, result.w));
         if (!operand.halves) return;
-        if (is_inside) {
-            *reinterpret_cast<unsigned *>(half_at(operand, row, at)) = pack_halves(result.x, result.y);
-            *reinterpret_cast<unsigned *>(half_at(operand, row, at + 2)) =
-                pack_halves(result.z, result.w);
-        }
-        if (head == 0 && column < MERGED_COLUMNS) {
-            clear_padding(operand, row, threadIdx.x % WARP, WARP);
-            if (column == 0) operand.factors[row] = 1.0F;
-        }
+        float *halves = reinterpret_cast<float *>(operand.halves + half_index(operand, row, at));
+        store_if(is_inside, halves, __uint_as_float(pack_halves(result.x, result.y)));
+        store_if(is_inside, halves + (operand.tile ? operand.tile * LINE / 2 : 1),
+                 __uint_as_float(pack_halves(result.z, result.w)));
         if (operand.tile) return; /* whose readers want no squares */
         float squares = result.x * result.x + result.y * result.y + result.z * result.z +
                         result.w * result.w;
@@ -84,26 +88,44 @@ struct token_task {
     }
 };
 
-/* The keys of a warp's turn. */
-template <bool Quantised> struct key_run {
-    const cuda_attention &job;
-    const token_task &task;
-    uint8_t *slab;
-    int first;
+/* Where some of a turn's keys and values lie: in the cache, or among the fresh ones. */
+struct turn_lines {
+    cached_lines keys; /* where the turn's first would be */
+    int stride, values_at; /* in bytes from line to line, and in lines */
+    int first, end;        /* of the turn's keys that are there */
 
-    __device__ bool sees(int key) const {
-        return first + key >= task.earliest && first + key <= task.tile.position;
-    }
-
-    /* What is not seen may hold NaN, which a weight of zero would not cancel. So the nearest
-     * position that is seen stands in for it, and likewise the head's last columns. */
-    __device__ __forceinline__ uint4 read(bool is_value, int key, int piece) const {
-        unsigned position = lesser(greater(first + key, task.earliest), task.tile.position);
-        return read_cached<Quantised>(job, slab,
-                                      is_value * CUDA_BLOCK_TOKENS + position % CUDA_BLOCK_TOKENS,
-                                      lesser(piece, job.head_size / 8 - 1));
+    /* What is not read keeps an older turn's numbers or zeros, where the cache might hold NaN,
+     * which a weight of zero would not cancel. */
+    template <bool Quantised>
+    __device__ __forceinline__ void read(bool is_value, int key, int piece, int pieces,
+                                         uint4 &out) const {
+        bool is_there = key >= first && key < end && piece < pieces;
+        int line = key + (is_value ? values_at : 0);
+        const uint8_t *bytes = keys.bytes + line * stride;
+        if (!Quantised) return reload_if(is_there, reinterpret_cast<const uint4 *>(bytes) + piece, out);
+        if (!is_there) return;
+        uint2 codes = reinterpret_cast<const uint2 *>(bytes)[piece];
+        out = make_uint4(codes.x, codes.y, __float_as_uint(keys.scales[line]), 0);
     }
 };
+
+/* Those of the turn from `position` on that are before `end`. */
+template <bool Quantised>
+__device__ __forceinline__ turn_lines in_cache(const cuda_attention &job, const token_task &task,
+                                               uint8_t *slab, int position, int end) {
+    int stride = job.head_size * (Quantised ? 1 : 2), line = (unsigned)position % CUDA_BLOCK_TOKENS;
+    return {{slab + line * stride, lines_of(job, slab).scales + line}, stride, CUDA_BLOCK_TOKENS,
+            task.earliest - position, end - position};
+}
+
+template <int HeadSize>
+__device__ __forceinline__ turn_lines among_fresh(token_shared<HeadSize> &shared,
+                                                  const token_task &task, int position) {
+    int stride = sizeof shared.fresh[0], before = greater(lesser(task.first_fresh() - position, KEYS), -KEYS);
+    return {{reinterpret_cast<uint8_t *>(shared.fresh) - before * stride, shared.fresh_scales - before},
+            stride, CUDA_FEW_ROWS, greater(before, task.earliest - position),
+            task.tile.position + 1 - position};
+}
 
 /* Of lane 4 g + t. */
 __device__ __forceinline__ int lane_g() { return threadIdx.x % WARP / 4; }
@@ -117,26 +139,32 @@ __device__ __forceinline__ unsigned word_of(uint4 words, int i) {
 
 template <int HeadSize, bool Quantised> struct warp_attention {
     static constexpr int SPAN = token_shared<HeadSize>::SPAN, SPANS = HeadSize / SPAN;
-    using run = key_run<Quantised>;
     using key_span = uint4[SPAN / 32][2];
     using value_span = uint4[SPAN / 64][4];
 
     /* [j][w][2 c + l] is column 64 j + 8 g + 2 w + c of line 2 t + l. */
-    float sums[HeadSize / 64][4][4] = {};
+    float sums[HeadSize / 64][4][4];
     running_softmax softmax; /* of line g */
 
-    __device__ static __forceinline__ void read_keys(const run &keys, int span, key_span &out) {
+    key_span key_pieces = {};
+    value_span value_pieces = {};
+
+    __device__ __forceinline__ void read_keys(const turn_lines &from, int pieces, int span) {
 #pragma unroll
-        for (int i = 0; i < SPAN / 16; i++)
-            out[i / 2][i % 2] =
-                keys.read(false, lane_g() + i % 2 * 8, span * SPAN / 8 + i / 2 * 4 + lane_t());
+        for (int i = 0; i < SPAN / 16; i++) {
+            if (SPANS > 1) key_pieces[i / 2][i % 2] = {};
+            from.read<Quantised>(false, lane_g() + i % 2 * 8, span * SPAN / 8 + i / 2 * 4 + lane_t(),
+                                 pieces, key_pieces[i / 2][i % 2]);
+        }
     }
 
-    __device__ static __forceinline__ void read_values(const run &keys, int span, value_span &out) {
+    __device__ __forceinline__ void read_values(const turn_lines &from, int pieces, int span) {
 #pragma unroll
-        for (int i = 0; i < SPAN / 16; i++)
-            out[i / 4][i % 4] =
-                keys.read(true, lane_key(i % 4), span * SPAN / 8 + i / 4 * 8 + lane_g());
+        for (int i = 0; i < SPAN / 16; i++) {
+            if (SPANS > 1) value_pieces[i / 4][i % 4] = {};
+            from.read<Quantised>(true, lane_key(i % 4), span * SPAN / 8 + i / 4 * 8 + lane_g(),
+                                 pieces, value_pieces[i / 4][i % 4]);
+        }
     }
 
     __device__ static __forceinline__ void score(const uint4 *query, const key_span &keys,
@@ -153,12 +181,15 @@ template <int HeadSize, bool Quantised> struct warp_attention {
         }
     }
 
-    __device__ __forceinline__ void weigh(const run &keys, const float (&products)[2][4],
+    __device__ __forceinline__ void weigh(const cuda_attention &job, const token_task &task, int first, const float (&products)[2][4],
                                           unsigned (&weights)[2]) {
-        float scores[4], scale = keys.job.scale * LOG2_E;
+        float scores[4], scale = job.scale * LOG2_E;
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            scores[i] = keys.sees(lane_key(i)) ? products[i / 2][i % 2] * scale : -INFINITY;
+        for (int i = 0; i < 4; i++) {
+            int position = first + lane_key(i);
+            bool is_seen = position >= task.earliest && position <= task.tile.position;
+            scores[i] = is_seen ? products[i / 2][i % 2] * scale : -INFINITY;
+        }
         float shrink =
             softmax.raise(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
         weights[0] = softmax.weigh(scores[0], scores[1]);
@@ -190,21 +221,26 @@ template <int HeadSize, bool Quantised> struct warp_attention {
         }
     }
 
-    __device__ __forceinline__ void take_turn(const run &keys, const uint4 *query) {
-        key_span key_pieces;
-        value_span value_pieces;
+    __device__ __forceinline__ void clear() {
+#pragma unroll
+        for (int i = 0; i < HeadSize / 4; i++) sums[i / 16][i / 4 % 4][i % 4] = 0.0F;
+    }
+
+    __device__ __forceinline__ void take_turn(const cuda_attention &job, const token_task &task,
+                                              int first, const turn_lines &from, const uint4 *query) {
         float scores[2][4] = {};
         unsigned weights[2];
+        int pieces = job.head_size / 8;
 #pragma unroll
         for (int span = 0; span < SPANS; span++) {
-            read_keys(keys, span, key_pieces);
-            if (SPANS == 1) read_values(keys, 0, value_pieces); /* so that one wait serves both */
+            read_keys(from, pieces, span);
+            if (SPANS == 1) read_values(from, pieces, 0); /* so that one wait serves both */
             score(query + span * SPAN / 8, key_pieces, scores);
         }
-        weigh(keys, scores, weights);
+        weigh(job, task, first, scores, weights);
 #pragma unroll
         for (int span = 0; span < SPANS; span++) {
-            if (SPANS > 1) read_values(keys, span, value_pieces);
+            if (SPANS > 1) read_values(from, pieces, span);
             add_values(span, value_pieces, weights);
         }
     }
@@ -233,13 +269,13 @@ __device__ __forceinline__ void merge_warps(const attention_job &job, const toke
         int line = at / EACH, in_span = at % EACH * MERGED_COLUMNS + lane * 4;
         int column = span * SPAN + in_span;
         if (column - lane * 4 >= head_size) continue;
-        partial_sums merged, parts[WARPS];
+        partial_sums parts[WARPS];
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++)
             parts[warp] = {
                 *reinterpret_cast<const float4 *>(&shared.sums[warp][line][in_span % SPAN]),
                 shared.softmax[warp][line].largest, shared.softmax[warp][line].total};
-        merged.take_in(parts);
+        const partial_sums merged = partial_sums::of(parts);
         if (task.part.count == 1) {
             task.write(job.attention, line, column, merged.result());
             continue;
@@ -253,69 +289,83 @@ __device__ __forceinline__ void merge_warps(const attention_job &job, const toke
 }
 
 /* A block that reads keys and values of this step writes them first. Where several do, they all
- * write the same bytes. Each warp has two heads at a time, so that one wait serves both. */
-template <int HeadSize>
+ * write the same bytes. */
+template <int HeadSize, bool Quantised>
 __device__ __forceinline__ void form_heads(const cuda_attention &job, const token_task &task,
                                            token_shared<HeadSize> &shared) {
-    constexpr int WARPS = warps_for(HeadSize);
-    int row = task.tile.first_row, earlier = job.rows[row].earlier;
-    bool caches = job.keys.values && task.part.end > task.tile.position - earlier;
-    int count = task.lines + (caches ? 2 * (earlier + 1) : 0);
-    auto head_at = [&](int index) {
-        int cached = lesser(index, count - 1) - task.lines;
-        head_kind kind = cached < 0 ? HEAD_QUERY : cached % 2 ? HEAD_VALUE : HEAD_KEY;
-        return new_head<HeadSize>(job, kind, row - greater(cached, 0) / 2,
-                                  cached < 0 ? task.first_head + task.lines + cached : task.kv_head);
-    };
-    auto store = [&](new_head<HeadSize> &head, int index) {
-        if (index < count)
-            head.store(job, reinterpret_cast<uint16_t *>(shared.queries[index % LINES]), HeadSize);
-    };
-    int index = threadIdx.x / WARP;
+    bool caches = job.sources[HEAD_KEY].values && task.part.end > task.first_fresh();
+    int count = task.lines + (caches ? 2 * (task.earlier + 1) : 0);
 #pragma unroll 1
-    do {
-        new_head<HeadSize> first = head_at(index), second = head_at(index + WARPS);
+    for (int first = uniform(threadIdx.x / WARP * 2); first < count; first += 2 * warps_for(HeadSize)) {
+        int index = first + threadIdx.x / HEAD_LANES % 2, cached = lesser(index, count - 1) - task.lines;
+        bool is_query = cached < 0;
+        head_kind kind = is_query ? HEAD_QUERY : cached & 1 ? HEAD_VALUE : HEAD_KEY;
+        int row = task.tile.first_row - (is_query ? 0 : task.earlier - (cached >> 1));
+        new_head<HeadSize> head(job, kind, row, is_query ? task.first_head + index : task.kv_head,
+                                index < count);
+        int line = is_query ? 0 : (cached & 1) * CUDA_FEW_ROWS + (cached >> 1);
+        uint4 *kept = is_query ? shared.queries[index % LINES] : shared.fresh[line];
+        bool keeps = index < count && (is_query || shared.READS_EARLY);
         wait_for_earlier_kernels();
-        first.read(job), second.read(job);
-        store(first, index), store(second, index + WARPS);
-    } while ((index += 2 * WARPS) < count);
+        head.form(job);
+        float scale = head.template cache<Quantised>([&](int column, bool, uint16_t stored) {
+            if (keeps && Quantised && !is_query)
+                reinterpret_cast<uint8_t *>(kept)[column] = (uint8_t)stored;
+            else if (keeps)
+                reinterpret_cast<uint16_t *>(kept)[column] = stored;
+        });
+        if (Quantised && keeps && !is_query && threadIdx.x % HEAD_LANES == 0)
+            shared.fresh_scales[line] = scale;
+    }
+    wait_for_earlier_kernels();
     __syncthreads();
 }
 
-/* The slabs of a block's first turns are asked for while the projections are still running.
- * Whatever is written to them later goes through the same cache. */
-template <int HeadSize>
-__device__ __forceinline__ void prefetch_slabs(const cuda_attention &job, const token_task &task) {
-    constexpr int CACHE_LINE = 128, MOST_KEYS = 256;
-    int end = lesser(task.part.end, task.part.first + MOST_KEYS);
-    for (int first = task.part.first + threadIdx.x / WARP * CUDA_BLOCK_TOKENS; first < end;
-         first += warps_for(HeadSize) * CUDA_BLOCK_TOKENS) {
-        const uint8_t *slab = task.slab_at(job, first);
-        for (int at = threadIdx.x % WARP * CACHE_LINE; at < job.cache.slab_bytes;
-             at += WARP * CACHE_LINE)
-            prefetch_to_l2(slab + at);
-    }
+/* What a warp's next turn will read is asked for while the projections are still running. Whatever
+ * is written to it later goes through the same cache. */
+__device__ __forceinline__ void prefetch_slab(const cuda_attention &job, const uint8_t *slab) {
+    constexpr int CACHE_LINE = 128;
+#pragma unroll 1
+    for (int at = threadIdx.x % (2 * WARP) * CACHE_LINE; at < job.cache.slab_bytes;
+         at += 2 * WARP * CACHE_LINE)
+        prefetch_to_l2(slab + at);
 }
 
 template <int HeadSize, bool Quantised>
 __device__ __forceinline__ void attend(const attention_job &job, const token_task &task) {
-    constexpr int WARPS = warps_for(HeadSize);
+    constexpr int WARPS = warps_for(HeadSize), ROUND = WARPS * KEYS;
     const cuda_attention &attention = job.attention;
     token_shared<HeadSize> &shared = shared_memory<token_shared<HeadSize>>();
-    int warp = threadIdx.x / WARP, first = task.part.first + warp * KEYS;
+    int warp = uniform(threadIdx.x / WARP), first = task.part.first + warp * KEYS;
     int line = lesser(lane_g(), task.lines - 1); /* spare lanes repeat the last */
-    uint8_t *slab = task.slab_at(attention, first);
+    uint8_t *slab = task.slab_at(attention, first), *next = task.slab_at(attention, first + ROUND);
     bool has_sink = attention.sinks && task.part.index == 0 && warp == 0;
-    float sink = has_sink ? __ldg(attention.sinks + task.first_head + line) : 0.0F;
-    prefetch_slabs<HeadSize>(attention, task);
-    form_heads(attention, task, shared);
-
+    float sink = load_if(has_sink, attention.sinks + task.first_head + line);
     warp_attention<HeadSize, Quantised> state;
+    /* A borrowed cache's newest lines are another kernel's. */
+    bool reads_early = shared.READS_EARLY && attention.sources[HEAD_KEY].values;
+    if (reads_early) {
+        is_settled(slab);
+        const turn_lines early = in_cache<Quantised>(attention, task, slab, first,
+                                                     lesser(task.first_fresh(), task.part.end));
+        state.read_keys(early, attention.head_size / 8, 0);
+        state.read_values(early, attention.head_size / 8, 0);
+    }
+    if (first + (reads_early ? ROUND : 0) < task.part.end)
+        prefetch_slab(attention, reads_early ? next : slab);
+    form_heads<HeadSize, Quantised>(attention, task, shared);
+
+    state.clear();
     if (has_sink) state.softmax.add_sink(sink);
-    for (; first < task.part.end; first += WARPS * KEYS) {
-        uint8_t *next = task.slab_at(attention, first + WARPS * KEYS);
-        state.take_turn({attention, task, slab, first}, shared.queries[line]);
+    if (warp == WARPS - 1) task.begin_operand(attention.output);
+#pragma unroll 1
+    for (; first < task.part.end; first += ROUND, reads_early = false) {
+        const turn_lines from = reads_early
+                                    ? among_fresh(shared, task, first)
+                                    : in_cache<Quantised>(attention, task, slab, first, task.part.end);
         slab = next;
+        if (first + 2 * ROUND < task.part.end) next = task.slab_at(attention, first + 2 * ROUND);
+        state.take_turn(attention, task, first, from, shared.queries[line]);
     }
 
     state.softmax.total = warp_reduce<4>(state.softmax.total, add_values());
@@ -335,16 +385,16 @@ template <int HeadSize, bool Quantised>
 __global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
     tokens_kernel(const __grid_constant__ attention_job job) {
     let_next_kernel_start();
-    int each = count_groups(job.attention), groups = job.attention.row_count * each;
-    auto task_at = [&](int index) { return token_task(job, each, index % groups, index / groups); };
-    /* Looking for work after the last of it would delay the kernel's end. */
-    int end = 0;
-    for (int index = blockIdx.x; index < groups * job.splits; index += gridDim.x)
-        if (index / groups < task_at(index).part.count) end = index + 1;
+    int rows = job.attention.row_count, parts = job.splits;
+    if (rows <= CUDA_FEW_ROWS) { /* so that no block looks for work long after the last of it */
+        unsigned last = warp_max(job.attention.tiles[lesser(threadIdx.x % WARP, rows - 1)].position);
+        parts = lesser(parts, quotient(lesser(last, 1 << 19), job.fewest_split_keys) + 1);
+    }
 #pragma unroll 1
-    for (int index = blockIdx.x; index < end; index += gridDim.x) {
-        const token_task task = task_at(index);
-        if (task.part.index < task.part.count) attend<HeadSize, Quantised>(job, task);
+    for (int index = blockIdx.x; index < parts * rows * job.row_groups; index += gridDim.x) {
+        int rest = quotient(index, job.row_groups), part = quotient(rest, rows);
+        const token_task task(job, rest - part * rows, index - rest * job.row_groups, part);
+        if (part < task.part.count) attend<HeadSize, Quantised>(job, task);
     }
     wait_for_earlier_kernels();
 }
@@ -353,11 +403,12 @@ __global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
 
 void cuda_attend_tokens(cuda_device *device, cuda_attention *attention,
                         const cuda_split_space *split) {
-    int rows = attention->row_count, each = count_groups(*attention);
+    int rows = attention->row_count;
     attention->output.parts =
         attention->output.tile ? 1
                                : attention->heads * pieces_in(attention->head_size, MERGED_COLUMNS);
     attention_job job = job_for(attention, split, cuda_tuned(device, "token_split_keys", 256));
+    int each = job.row_groups = attention->kv_heads * pieces_in(job.sharing, LINES);
     job.split_floats = LINES * (attention->head_size + 4);
     /* Among few rows, where a context is cut must not depend on how many there are. */
     job.splits = rows <= CUDA_FEW_ROWS

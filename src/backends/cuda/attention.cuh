@@ -11,21 +11,21 @@
 #include "backends/cuda/cache.cuh"
 #include "backends/cuda/mma.cuh"
 
-constexpr float LOG2_E = 1.44269504F;
-
 struct attention_job {
     cuda_attention attention;
     cuda_split_space split;
     int fewest_split_keys;
     int splits;       /* the most parts of one context */
     int split_floats; /* that each part may leave */
+    int sharing;      /* query heads to a KV head */
+    int row_groups;   /* of blocks, among tokens: one for each KV head and eight query heads */
 };
 
 /* A context that nears its limit is split however short that is, so small checks meet the merge. */
 inline attention_job job_for(const cuda_attention *attention, const cuda_split_space *split,
                              int fewest_split_keys) {
-    return {*attention, *split, lesser(fewest_split_keys, attention->context / 5 * 4), 1,
-            CUDA_SPLIT_FLOATS};
+    return {*attention, *split, greater(lesser(fewest_split_keys, attention->context / 5 * 4), 1), 1,
+            CUDA_SPLIT_FLOATS, attention->heads / attention->kv_heads, 0};
 }
 
 __device__ __forceinline__ int first_seen(const cuda_attention &job, int position) {
@@ -35,16 +35,16 @@ __device__ __forceinline__ int first_seen(const cuda_attention &job, int positio
 /* A block's part of the positions from `earliest` to before `positions`. */
 struct context_part {
     int group, index; /* the blocks of a group share a context */
-    int first, end;   /* `first` is a multiple of `step`, so may lie before `earliest` */
+    int first, end;   /* `first` is a multiple of `step`, a power of two */
     int count;        /* of the parts; later blocks have no work */
 
     __device__ context_part(const attention_job &job, int group, int index, int earliest,
                             int positions, int step)
         : group(group), index(index) {
-        int start = earliest / step * step;
-        int keys = greater(pieces_in(positions - start, job.splits), job.fewest_split_keys);
-        keys = pieces_in(keys, step) * step;
-        count = pieces_in(positions - start, keys);
+        int start = earliest & -step, length = positions - start, keys = job.fewest_split_keys;
+        if (length > keys) keys = greater((unsigned)(length + job.splits - 1) / job.splits, keys);
+        keys = (keys + step - 1) & -step;
+        count = length > keys ? (unsigned)(length + keys - 1) / keys : 1;
         first = start + index * keys;
         end = lesser(first + keys, positions);
     }
@@ -73,15 +73,15 @@ struct running_softmax {
     __device__ __forceinline__ float raise(float score) {
         float before = largest;
         largest = warp_reduce<4>(fmaxf(largest, score), keep_larger());
-        float shrink = exp2f(before - largest);
+        float shrink = rough_exp2(before - largest);
         total *= shrink;
         return shrink;
     }
 
     /* Returns the two scores' weights, as f16. */
     __device__ __forceinline__ unsigned weigh(float first, float second) {
-        first = exp2f(first - largest);
-        second = exp2f(second - largest);
+        first = rough_exp2(first - largest);
+        second = rough_exp2(second - largest);
         total += first + second;
         return pack_halves(first, second);
     }
@@ -92,23 +92,24 @@ struct partial_sums {
     float4 sums = {};
     float largest = -FLT_MAX, total = 0.0F;
 
-    template <int Count> __device__ __forceinline__ void take_in(const partial_sums (&others)[Count]) {
-        const partial_sums before = *this;
+    template <int Count>
+    __device__ static __forceinline__ partial_sums of(const partial_sums (&parts)[Count]) {
+        partial_sums all;
 #pragma unroll
-        for (int i = 0; i < Count; i++) largest = fmaxf(largest, others[i].largest);
-        sums = {}, total = 0.0F;
+        for (int i = 0; i < Count; i++) all.largest = fmaxf(all.largest, parts[i].largest);
 #pragma unroll
-        for (int i = 0; i <= Count; i++) {
-            const partial_sums &other = i < Count ? others[i] : before;
-            float weight = exp2f(other.largest - largest);
-            total += other.total * weight;
-            sums = make_float4(sums.x + other.sums.x * weight, sums.y + other.sums.y * weight,
-                               sums.z + other.sums.z * weight, sums.w + other.sums.w * weight);
+        for (int i = 0; i < Count; i++) {
+            float weight = rough_exp2(parts[i].largest - all.largest);
+            const float4 &sums = parts[i].sums;
+            all.total += parts[i].total * weight;
+            all.sums = make_float4(all.sums.x + sums.x * weight, all.sums.y + sums.y * weight,
+                                   all.sums.z + sums.z * weight, all.sums.w + sums.w * weight);
         }
+        return all;
     }
 
     __device__ __forceinline__ float4 result() const {
-        float factor = 1.0F / total;
+        float factor = rough_inverse(total);
         return make_float4(sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor);
     }
 };
@@ -129,7 +130,8 @@ __device__ __forceinline__ void merge_parts(const attention_job &job, const cont
         partial_sums merged;
 #pragma unroll 1
         for (int first = 0; first < part.count; first += LOADS_IN_FLIGHT) {
-            partial_sums read[LOADS_IN_FLIGHT];
+            partial_sums read[LOADS_IN_FLIGHT + 1];
+            read[LOADS_IN_FLIGHT] = merged;
 #pragma unroll
             for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
                 const float *from = part.partial_line(job, lesser(first + i, part.count - 1), line);
@@ -138,7 +140,7 @@ __device__ __forceinline__ void merge_parts(const attention_job &job, const cont
                     __ldcg(reinterpret_cast<const float4 *>(from + lesser(column, head_size - 4))),
                     first + i < part.count ? softmax.x : -INFINITY, softmax.y};
             }
-            merged.take_in(read);
+            merged = partial_sums::of(read);
         }
         write(line, column, merged.result());
     }

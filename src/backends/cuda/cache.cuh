@@ -10,18 +10,24 @@ __device__ __forceinline__ uint8_t *slab_of(const cuda_attention &job, int block
     return job.cache.slabs + ((size_t)block * job.kv_heads + kv_head) * job.cache.slab_bytes;
 }
 
-__device__ __forceinline__ float *slab_scales(const cuda_attention &job, uint8_t *slab) {
-    return reinterpret_cast<float *>(slab + SLAB_LINES * job.head_size);
+/* Lines in the cache's form, and their scales if they have any. */
+struct cached_lines {
+    uint8_t *bytes;
+    float *scales;
+};
+
+__device__ __forceinline__ cached_lines lines_of(const cuda_attention &job, uint8_t *slab) {
+    return {slab, reinterpret_cast<float *>(slab + SLAB_LINES * job.head_size)};
 }
 
 /* Eight columns of a line as the cache holds them: f16, or codes and then their scale. */
 template <bool Quantised>
-__device__ __forceinline__ uint4 read_cached(const cuda_attention &job, uint8_t *slab, int line,
+__device__ __forceinline__ uint4 read_cached(const cuda_attention &job, cached_lines from, int line,
                                              int piece) {
     int index = line * (job.head_size / 8) + piece;
-    if (!Quantised) return reinterpret_cast<const uint4 *>(slab)[index];
-    uint2 codes = reinterpret_cast<const uint2 *>(slab)[index];
-    return make_uint4(codes.x, codes.y, __float_as_uint(slab_scales(job, slab)[line]), 0);
+    if (!Quantised) return reinterpret_cast<const uint4 *>(from.bytes)[index];
+    uint2 codes = reinterpret_cast<const uint2 *>(from.bytes)[index];
+    return make_uint4(codes.x, codes.y, __float_as_uint(from.scales[line]), 0);
 }
 
 template <bool Quantised> __device__ __forceinline__ uint4 cached_halves(uint4 cached) {

@@ -1,26 +1,35 @@
 /* Reading a cell of a repacked matrix. matrix.h describes the layout. */
 #pragma once
 
-#include <type_traits>
-
 #include "backends/cuda/mma.cuh"
 
 /* A cell is multiplied in steps of 16 columns, four from each lane of a row. */
 constexpr int STEPS = CUDA_SLICE / 16;
 
-/* Calls `body` with the kind of codes as a compile-time constant. */
-template <class Body> __device__ __forceinline__ void with_codes(cuda_codes codes, Body body) {
-    switch (codes) {
-    case CODES_2: body(std::integral_constant<cuda_codes, CODES_2>()); break;
-    case CODES_3: body(std::integral_constant<cuda_codes, CODES_3>()); break;
-    case CODES_4: body(std::integral_constant<cuda_codes, CODES_4>()); break;
-    case CODES_5: body(std::integral_constant<cuda_codes, CODES_5>()); break;
-    case CODES_6: body(std::integral_constant<cuda_codes, CODES_6>()); break;
-    case CODES_8: body(std::integral_constant<cuda_codes, CODES_8>()); break;
-    case CODES_TABLE: body(std::integral_constant<cuda_codes, CODES_TABLE>()); break;
-    case CODES_E2M1: body(std::integral_constant<cuda_codes, CODES_E2M1>()); break;
-    case CODES_E4M3: body(std::integral_constant<cuda_codes, CODES_E4M3>()); break;
-    case CODES_F16: body(std::integral_constant<cuda_codes, CODES_F16>()); break;
+/* A matrix's codes and, unless that is SCALES_NONE, its scales. */
+template <cuda_codes Codes, cuda_scales Scales = SCALES_NONE> struct cell_kind {
+    static constexpr cuda_codes CODES = Codes;
+    static constexpr cuda_scales SCALES = Scales;
+};
+
+/* Calls `body` with the matrix's kind. Q4_K and Q6_K, which most files are made of, have their own.
+ */
+template <class Body> __device__ __forceinline__ void with_kind(const cuda_matrix &m, Body body) {
+    if (m.codes == CODES_4 && m.scales == SCALES_GROUP_AND_MIN)
+        return body(cell_kind<CODES_4, SCALES_GROUP_AND_MIN>());
+    if (m.codes == CODES_6 && m.scales == SCALES_TWO_GROUPS)
+        return body(cell_kind<CODES_6, SCALES_TWO_GROUPS>());
+    switch (m.codes) {
+    case CODES_2: return body(cell_kind<CODES_2>());
+    case CODES_3: return body(cell_kind<CODES_3>());
+    case CODES_4: return body(cell_kind<CODES_4>());
+    case CODES_5: return body(cell_kind<CODES_5>());
+    case CODES_6: return body(cell_kind<CODES_6>());
+    case CODES_8: return body(cell_kind<CODES_8>());
+    case CODES_TABLE: return body(cell_kind<CODES_TABLE>());
+    case CODES_E2M1: return body(cell_kind<CODES_E2M1>());
+    case CODES_E4M3: return body(cell_kind<CODES_E4M3>());
+    case CODES_F16: return body(cell_kind<CODES_F16>());
     }
 }
 
@@ -153,7 +162,9 @@ template <class Pair> struct scale_reader {
 /* ---- A cell ---- */
 
 /* A lane's part of one. */
-template <cuda_codes Codes, class Pair = half_pair> struct cell {
+template <class Kind, class Pair = half_pair> struct cell {
+    static constexpr cuda_codes Codes = Kind::CODES;
+    static constexpr cuda_scales Scales = Kind::SCALES;
     static constexpr int BITS = cuda_code_bits(Codes), WHOLE = 16 / BITS, SPARE = 16 % BITS;
     /* Integers are masked where they lie within an f16's ten bits, and their scale makes up. */
     static constexpr int PLACES = Codes > CODES_8 ? 1 : lesser(10 / BITS, 4);
@@ -169,8 +180,11 @@ template <cuda_codes Codes, class Pair = half_pair> struct cell {
     __device__ __forceinline__ cell(const cuda_matrix &matrix, const uint8_t *window, int slice,
                                     int lane)
         : matrix(matrix) {
-        bool is_second = Codes < CODES_E4M3 && slice & 1;
-        const uint8_t *codes = window + (is_second ? matrix.block_bytes : 0);
+        constexpr bool IS_USUAL = Scales == SCALES_GROUP_AND_MIN || Scales == SCALES_TWO_GROUPS;
+        int cell_bytes = IS_USUAL ? (BITS * 8 + 4) * WARP : matrix.cell_bytes;
+        int block_bytes = IS_USUAL ? CUDA_STRIP * (Scales == SCALES_TWO_GROUPS ? 2 : 4) : matrix.block_bytes;
+        bool is_second = Codes != CODES_8 && Codes < CODES_E4M3 && slice & 1;
+        const uint8_t *codes = window + (is_second ? block_bytes : 0);
 #pragma unroll
         for (int i = 0; i < BITS / 2; i++) {
             uint4 four = reinterpret_cast<const uint4 *>(codes)[i * WARP + lane];
@@ -182,7 +196,7 @@ template <cuda_codes Codes, class Pair = half_pair> struct cell {
             words[2 * BITS - 2] = two.x, words[2 * BITS - 1] = two.y;
         }
         const uint8_t *start = codes + BITS * 8 * WARP;
-        const uint8_t *blocks = window + (is_second ? 0 : matrix.cell_bytes);
+        const uint8_t *blocks = window + (is_second ? 0 : cell_bytes);
         if constexpr (Codes != CODES_F16)
             read_scales({matrix, start, blocks, lane, 0}, {matrix, start, blocks, lane, 1});
 #pragma unroll
@@ -202,14 +216,14 @@ template <cuda_codes Codes, class Pair = half_pair> struct cell {
     /* Only the forms that such codes can have are compiled. */
     __device__ __forceinline__ void read_scales(const reader &upper, const reader &lower) {
         auto both = [&](auto form) { set(0, form(upper)), set(1, form(lower)); };
-        cuda_scales form = matrix.scales;
+        cuda_scales form = Scales == SCALES_NONE ? matrix.scales : Scales;
         if (Codes == CODES_E2M1 && form == SCALES_EXPONENT)
             both([](const reader &r) { return chunk_scales<Pair>{r.exponent(), {}}; });
         else if (Codes == CODES_E2M1)
             both([](const reader &r) { return chunk_scales<Pair>{r.two_e4m3(), {}}; });
-        else if ((Codes == CODES_4 || Codes == CODES_5) && form == SCALES_GROUP_AND_MIN)
+        else if ((Codes == CODES_5 || Scales != SCALES_NONE) && form == SCALES_GROUP_AND_MIN)
             both([](const reader &r) { return r.group_and_min(); });
-        else if ((Codes == CODES_3 || Codes == CODES_6) && form == SCALES_TWO_GROUPS)
+        else if ((Codes == CODES_3 || Scales != SCALES_NONE) && form == SCALES_TWO_GROUPS)
             both([](const reader &r) { return r.two_groups(); });
         else if (Codes == CODES_2 && form == SCALES_NIBBLES)
             both([](const reader &r) { return r.nibbles(); });
@@ -285,7 +299,7 @@ template <cuda_codes Codes, class Pair = half_pair> struct cell {
     }
 };
 
-/* Both sides' units, for a strip that is counted over all experts. */
+/* A byte for each side of a strip, which is counted over all experts. */
 __device__ __forceinline__ unsigned units_of(const cuda_matrix &matrix, unsigned strip) {
     return __ldg(reinterpret_cast<const unsigned short *>(matrix.units) + strip);
 }

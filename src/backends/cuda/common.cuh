@@ -11,8 +11,6 @@ constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xffffffffU;
 /* What every GPU gives a block without being asked for more. */
 constexpr size_t SHARED_LIMIT = 48 * 1024;
-/* Two blocks with this much fit on one of Hopper's multiprocessors. */
-constexpr int PAIRED_SHARED_BYTES = 113 * 1024;
 /* A thread stalls at the first use of a load, and nvcc moves no load above a branch. So loops that
  * wait on memory read this many values, at clamped indexes, before they look at any. */
 constexpr int LOADS_IN_FLIGHT = 8;
@@ -45,22 +43,34 @@ void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), di
     /* Neighbours share a multiprocessor only if they divide its memory alike. */
     if (!device->failure && device->pairs_kernels)
         device->failure = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                               shared_bytes == PAIRED_SHARED_BYTES ? 100 : -1);
+                                               device->was_paired ? device->pair_kb * 100 / 228 : -1);
+    device->was_paired = false;
     if (!device->failure) device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
-/* For a kernel whose blocks take `tasks` in turn, and need at most half of a multiprocessor.
- *
- * In a step of few rows, every kernel is one block for each multiprocessor, and takes just half.
- * So two neighbouring kernels are always resident, and the second asks for its weights while the
- * first runs. Once two blocks of one kernel share a multiprocessor, later kernels inherit that, and
- * the step is a fifth slower. So even blocks without work stay until the kernel in front ends. */
+/* In a step of few rows on Hopper, every kernel is one block for each multiprocessor, and takes half
+ * of it. So two neighbouring kernels are always resident, and the second asks for its weights while
+ * the first runs. Should two blocks of one kernel share a multiprocessor, later kernels would
+ * inherit that. So every other kernel takes a little more than half of the shared memory, and even
+ * blocks without work stay until the kernel in front has ended. */
+inline int least_paired_bytes(const cuda_device *device) {
+    return lesser(device->shared_limit, (device->pair_kb / 2 - 2) * 1024);
+}
+
+inline int next_paired_bytes(cuda_device *device) {
+    if (!device->pairs_kernels) return least_paired_bytes(device);
+    device->took_more = !device->follows_kernel || !device->took_more;
+    device->was_paired = true;
+    return least_paired_bytes(device) + device->took_more * 2 * 1024;
+}
+
+/* For a kernel whose blocks take `tasks` in turn, and need at most half of a multiprocessor. */
 template <class Arguments>
 void launch_tasks(cuda_device *device, const char *task, void (*kernel)(Arguments), int rows,
                   int tasks, int threads, size_t shared_bytes, const Arguments &arguments) {
-    bool is_paired = device->pairs_kernels && rows <= CUDA_FEW_ROWS;
-    launch(device, task, kernel, dim3(is_paired ? device->multiprocessors : tasks), threads,
-           is_paired ? PAIRED_SHARED_BYTES : shared_bytes, arguments);
+    if (device->pairs_kernels && rows <= CUDA_FEW_ROWS)
+        tasks = device->multiprocessors, shared_bytes = next_paired_bytes(device);
+    launch(device, task, kernel, dim3(tasks), threads, shared_bytes, arguments);
 }
 
 /* Whole warps, so that each thread has about `each` of the items. */
@@ -137,19 +147,18 @@ __device__ __forceinline__ T block_reduce(T value, Combine combine, reduce_space
     return value;
 }
 
-/* The same for two sums, in fewer steps. */
-__device__ __forceinline__ float2 block_reduce_pair(float2 pair, reduce_space &space) {
-    auto over_warp = [](float2 of) {
-        return make_float2(warp_reduce(of.x, add_values()), warp_reduce(of.y, add_values()));
-    };
-    float2 *slots = reinterpret_cast<float2 *>(space.slots);
-    unsigned lane = threadIdx.x % WARP;
-    pair = over_warp(pair);
-    if (lane == 0) slots[threadIdx.x / WARP] = pair;
-    __syncthreads();
-    pair = lane < blockDim.x / WARP ? slots[lane] : float2{};
-    __syncthreads();
-    return over_warp(pair);
+__device__ __forceinline__ float2 other_lane(float2 pair, int distance) {
+    return make_float2(__shfl_xor_sync(WHOLE_WARP, pair.x, distance),
+                       __shfl_xor_sync(WHOLE_WARP, pair.y, distance));
+}
+
+__device__ __forceinline__ float2 warp_add(float2 pair) {
+    return make_float2(warp_reduce(pair.x, add_values()), warp_reduce(pair.y, add_values()));
+}
+
+/* For what a whole warp has alike. The compiler then keeps it once, and branches on it cheaply. */
+template <class T> __device__ __forceinline__ T uniform(T value) {
+    return __shfl_sync(WHOLE_WARP, value, 0);
 }
 
 /* Magnitudes compare as these integers do, and NaN beats them all, so a maximum cannot hide it. */
@@ -160,21 +169,6 @@ __device__ __forceinline__ unsigned magnitude_bits(float value) {
 /* What takes `largest` to `limit`; zero for values too small to matter. */
 __device__ __forceinline__ float stretch_factor(float largest, float limit) {
     return largest > 1e-30F ? limit / largest : 0.0F;
-}
-
-__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
-
-__device__ __forceinline__ float activate(const cuda_activation &how, float gate, float x) {
-    float steepness = 1.0F;
-    /* (1 + tanh(u)) / 2 is sigmoid(2 u). */
-    if (how.kind == GATING_GELU) steepness = 1.5957691F * (1.0F + 0.044715F * gate * gate);
-    if (how.kind == GATING_CLAMPED) {
-        /* Not fminf, which would hide NaN. */
-        gate = gate > how.limit ? how.limit : gate;
-        x = (x > how.limit ? how.limit : x < -how.limit ? -how.limit : x) + 1.0F;
-        steepness = how.slope;
-    }
-    return (how.kind == GATING_SIGMOID ? 1.0F : gate) * sigmoid(steepness * gate) * x;
 }
 
 __device__ __forceinline__ unsigned short half_bits(float value) {

@@ -73,6 +73,7 @@ static lathe_status choose_features(cuda_device *device, const cudaDeviceProp &p
         device->capability >= HOPPER_CAPABILITY && !cuda_is_switched_off("LATHE_CUDA_OVERLAP");
     device->pairs_kernels = device->overlaps && device->is_hopper;
     device->tuning = getenv("LATHE_CUDA_TUNE");
+    device->pair_kb = cuda_tuned(device, "pair_kb", 196);
     return LATHE_OK;
 }
 

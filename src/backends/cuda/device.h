@@ -20,6 +20,7 @@ typedef struct cuda_device {
     bool pairs_kernels;   /* and there is room for both: see launch_tasks */
     bool is_hopper;       /* it has bulk copies and wgmma, and may use them */
     bool prefers_half_sums; /* its tensor cores are twice as fast with sums in f16 */
+    int32_t pair_kb; bool took_more, was_paired;
     bool follows_kernel;  /* the last work queued was one */
     const char *tuning;   /* or NULL */
     struct CUstream_st *stream;

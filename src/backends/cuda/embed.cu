@@ -6,7 +6,7 @@ namespace {
 constexpr int THREADS = 256;
 
 /* A chunk of one row, as exactly as floats allow. */
-template <cuda_codes Codes>
+template <class Kind>
 __device__ __forceinline__ void copy_chunk(const cuda_embedding &job, int token, int chunk,
                                            float *out) {
     const cuda_matrix &table = job.table;
@@ -14,9 +14,9 @@ __device__ __forceinline__ void copy_chunk(const cuda_embedding &job, int token,
     int lane = token % CUDA_SIDE * 4 + chunk % 4;
     size_t at = (size_t)strip * table.strip_bytes + cuda_window_at(&table, slice);
     float unit = unit_in(units_of(table, strip), side);
-    const cell<Codes, float_pair> weights(table, table.strips + at, slice, lane);
-    bool has_remainders = Codes == CODES_F16 && job.remainders;
-    const cell<Codes, float_pair> remainders(
+    const cell<Kind, float_pair> weights(table, table.strips + at, slice, lane);
+    bool has_remainders = Kind::CODES == CODES_F16 && job.remainders;
+    const cell<Kind, float_pair> remainders(
         table, (has_remainders ? job.remainders : table.strips) + at, slice, lane);
 #pragma unroll
     for (int p = 0; p < CUDA_CHUNK / 2; p++) {
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(THREADS, 2)
         int token = job.rows[row].token;
         if (token < 0) token = job.last_results[-1 - token].token;
         for (int chunk = threadIdx.x; chunk * CUDA_CHUNK < job.width; chunk += blockDim.x)
-            with_codes(job.table.codes, [&](auto codes) {
-                copy_chunk<decltype(codes)::value>(job, token, chunk,
+            with_kind(job.table, [&](auto kind) {
+                copy_chunk<decltype(kind)>(job, token, chunk,
                                                    job.out + (size_t)row * job.width);
             });
     }

@@ -11,12 +11,10 @@ constexpr int ROUTE_WARPS = 4, GROUP_THREADS = 1024, GATHER_THREADS = 256, GATHE
 /* A warp for each token. */
 __global__ void route_kernel(const __grid_constant__ cuda_grouping job) {
     begin_kernel();
-    int token = blockIdx.x * ROUTE_WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    int token = blockIdx.x * ROUTE_WARPS + threadIdx.x / WARP, at = token * job.router.chosen;
     if (token >= job.input.rows) return;
-    expert_choice mine = choose_experts(job.router, token);
-    if (lane >= job.router.chosen) return;
-    job.experts[token * job.router.chosen + lane] = mine.expert;
-    job.shares[token * job.router.chosen + lane] = mine.share;
+    choose_experts(job.router, token, job.experts + at);
+    share_among(job.router, token, job.experts + at, job.shares + at);
 }
 
 /* Turns each expert's count of visits into its first slot, and names the tiles. By one warp. */

@@ -19,6 +19,7 @@ static void begin_operands(resident_plan *r, value_id value, int32_t count) {
         r->operands[x].rows = count;
         r->operands[x].tile = cuda_tile_for(&r->device, count);
         r->operands[x].parts = 0;
+        r->operands[x].has_lengths = false;
     }
 }
 
@@ -36,14 +37,24 @@ static cuda_operand *first_operand(resident_plan *r, value_id value) {
     return x < 0 ? NULL : &r->operands[x];
 }
 
+/* For a product, which will leave its lengths. */
+static cuda_operand take_input(resident_plan *r, const task *t) {
+    cuda_operand *input = &r->operands[t->core->inputs[0]];
+    input->has_lengths = true;
+    return *input;
+}
+
 /* Has a task's last product add its addend, and write an operand if it can bound that. */
 static void aim_product(resident_plan *r, const task *t, value_id addend, cuda_product *product) {
     const cuda_operand *output = first_operand(r, t->last);
-    const cuda_operand *bound = addend < 0 ? &(cuda_operand){0} : first_operand(r, addend);
     if (addend >= 0) product->addend = working_value(&r->work, addend);
-    if (!output || output->tile || !bound || product->part_count > 1) return;
+    if (!output || output->tile || product->part_count > 1) return;
+    if (addend >= 0) {
+        FOR_EACH_OPERAND(r, x, addend)
+            if (r->operands[x].has_lengths) product->addend_lengths = r->operands[x].lengths;
+        if (!product->addend_lengths) return;
+    }
     product->output = *output;
-    product->addend_operand = *bound;
 }
 
 static void note_output(resident_plan *r, const task *t, const cuda_operand *output) {
@@ -54,18 +65,19 @@ static void note_output(resident_plan *r, const task *t, const cuda_operand *out
 
 static void multiply(resident_plan *r, const task *t, const task_arguments *a) {
     cuda_product product = a->product;
-    product.input = r->operands[t->core->inputs[0]];
-    product.tokens = product.input.rows;
     aim_product(r, t, a->addend, &product);
+    product.input = take_input(r, t);
+    product.tokens = product.input.rows;
     cuda_multiply(&r->device, &product, &r->split);
     note_output(r, t, &product.output);
 }
 
 static void feed_forward_to_value(resident_plan *r, const task *t, const task_arguments *a) {
     feed_forward f = a->feed_forward;
+    cuda_operand input = take_input(r, t);
     f.narrow.parts[0].out = working_value(&r->work, t->last);
     aim_product(r, t, a->addend, &f.narrow);
-    feed_forward_queue(&r->device, &f, r->operands[t->core->inputs[0]], &r->split);
+    feed_forward_queue(&r->device, &f, input, &r->split);
     note_output(r, t, &f.narrow.output);
 }
 
@@ -89,7 +101,7 @@ static void run_experts(resident_plan *r, const task *t, const task_arguments *a
         return;
     }
     feed_forward f = a->feed_forward;
-    feed_forward_queue(&r->device, &f, r->operands[t->core->inputs[0]], &r->split);
+    feed_forward_queue(&r->device, &f, take_input(r, t), &r->split);
     work_on_rows(r, t, rest, count);
 }
 

@@ -107,10 +107,6 @@ __device__ __forceinline__ void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
-/* Keeps the compiler from moving a register's writing below here, or its reading above. */
-__device__ __forceinline__ void settle(unsigned &value) { asm volatile("" : "+r"(value)); }
-__device__ __forceinline__ void settle(float &value) { asm volatile("" : "+f"(value)); }
-
 /* Four warps together give up registers, or take those that others gave up. */
 template <int Count> __device__ __forceinline__ void keep_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

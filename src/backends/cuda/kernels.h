@@ -98,13 +98,15 @@ typedef struct cuda_rowwise {
     const float *addend; /* [count][width] */
     bool scales;
     float factor, cap;
-    float *out; /* [count][width] */
+    float *out; /* [count][width]; NULL only to make operands of the source */
     int32_t width, count;
     cuda_operand operands[CUDA_MAX_OPERANDS]; /* of the output, each in one part */
     int32_t operand_count;
 } cuda_rowwise;
 
 void cuda_run_rowwise(cuda_device *device, const cuda_rowwise *rowwise);
+/* Which that calls first. False, having done nothing, if the rows' shape does not suit it. */
+bool cuda_run_in_lines(cuda_device *device, const cuda_rowwise *rowwise);
 /* Writes an operand, in one part, from values[rows][width]. */
 void cuda_stage(cuda_device *device, const float *values, const cuda_operand *operand);
 
@@ -156,7 +158,7 @@ typedef struct cuda_heads {
 } cuda_heads;
 
 typedef struct cuda_attention {
-    cuda_heads queries, keys, values; /* the last two are zero if the cache is borrowed */
+    cuda_heads sources[3]; /* of queries, keys and values; the last two are zero if it borrows */
     cuda_cache cache;
     int32_t heads, kv_heads, head_size;
     int32_t context;    /* the most positions in a sequence */

@@ -127,6 +127,72 @@ __device__ __forceinline__ unsigned both_high(unsigned pair) {
     return pair;
 }
 
+/* Into the first-level cache, which only a copy can do. It lands in `unread`, in shared memory, and
+ * the thread must call wait_for_prefetches before it ends. */
+__device__ __forceinline__ void prefetch_to_l1(const void *address, unsigned *unread) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(unread)),
+                 "l"(__cvta_generic_to_global(address)));
+#endif
+}
+__device__ __forceinline__ void wait_for_prefetches() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;");
+#endif
+}
+
+/* For the shim: this may be read before the wait for earlier kernels, as none of them writes it. */
+__device__ __forceinline__ void is_settled(const void *) {}
+
+/* Loads and stores of device memory under a condition. The compiler would often branch around
+ * them, which in code that runs once costs a miss of the instruction cache each time. A load that is
+ * not made gives zeros. */
+#define IF(operand, instruction) "{ .reg .pred p; setp.ne.u32 p, %" #operand ", 0; @p " instruction "; }"
+#define WHERE(is_wanted, address) "r"((unsigned)(is_wanted)), "l"(__cvta_generic_to_global(address))
+__device__ __forceinline__ float load_if(bool is_wanted, const float *from) {
+    float x = 0.0F;
+    asm volatile(IF(1, "ld.global.f32 %0, [%2]") : "+f"(x) : WHERE(is_wanted, from));
+    return x;
+}
+__device__ __forceinline__ float2 load_if(bool is_wanted, const float2 *from) {
+    float2 x = {};
+    asm volatile(IF(2, "ld.global.v2.f32 {%0, %1}, [%3]") : "+f"(x.x), "+f"(x.y) : WHERE(is_wanted, from));
+    return x;
+}
+__device__ __forceinline__ void store_if(bool is_wanted, float *to, float x) {
+    asm volatile(IF(0, "st.global.f32 [%1], %2")::WHERE(is_wanted, to), "f"(x));
+}
+__device__ __forceinline__ void store_if(bool is_wanted, float2 *to, float2 x) {
+    asm volatile(IF(0, "st.global.v2.f32 [%1], {%2, %3}")::WHERE(is_wanted, to), "f"(x.x), "f"(x.y));
+}
+__device__ __forceinline__ void store_if(bool is_wanted, uint16_t *to, uint16_t x) {
+    asm volatile(IF(0, "st.global.u16 [%1], %2")::WHERE(is_wanted, to), "h"(x));
+}
+/* These leave `to` alone instead, and may also read shared memory. */
+__device__ __forceinline__ void reload_if(bool is_wanted, const uint4 *from, uint4 &to) {
+    asm volatile(IF(4, "ld.v4.u32 {%0, %1, %2, %3}, [%5]")
+                 : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w) : "r"((unsigned)is_wanted), "l"(from) : "memory");
+}
+#undef IF
+#undef WHERE
+
+/* One instruction each, and good to about 22 bits. Subnormal floats count as zero. */
+#define ROUGH(name, instruction)                                   \
+    __device__ __forceinline__ float name(float x) {               \
+        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));      \
+        return x;                                                  \
+    }
+ROUGH(rough_inverse, "rcp")
+ROUGH(rough_root, "sqrt")
+ROUGH(rough_inverse_root, "rsqrt")
+ROUGH(rough_exp2, "ex2")
+#undef ROUGH
+
+/* Keeps the compiler from moving a register's writing below here, or its reading above. */
+__device__ __forceinline__ void settle(unsigned &value) { asm volatile("" : "+r"(value)); }
+__device__ __forceinline__ void settle(int &value) { asm volatile("" : "+r"(value)); }
+__device__ __forceinline__ void settle(float &value) { asm volatile("" : "+f"(value)); }
+
 /* The whole warp must call it. */
 __device__ __forceinline__ unsigned warp_max(unsigned value) {
 #if __CUDA_ARCH__ >= 800
@@ -151,9 +217,21 @@ __device__ __forceinline__ void wait_for_all_copies_but(int latest) {
         wait_for_copies<0>();
 }
 
-/* By a whole block. `values` may be NULL. */
-__device__ __forceinline__ void prefetch_floats(const float *values, int count) {
-    constexpr int SECTOR = 8;
-    for (int i = threadIdx.x * SECTOR; values && i < count; i += blockDim.x * SECTOR)
-        prefetch_to_l2(values + i);
+/* a / b in a few instructions, for an `a` from 0 to a million. */
+__device__ __forceinline__ int quotient(int a, int b) {
+    return (int)(((float)a + 0.5F) * rough_inverse((float)b));
+}
+
+constexpr float LOG2_E = 1.44269504F;
+
+__device__ __forceinline__ float sigmoid(float x) {
+    return rough_inverse(1.0F + rough_exp2(-LOG2_E * x));
+}
+
+__device__ __forceinline__ float activate(const cuda_activation &how, float gate, float x) {
+    /* Not fminf, which would hide NaN. */
+    gate = gate > how.limit ? how.limit : gate;
+    x = fabsf(x) > how.limit ? copysignf(how.limit, x) : x;
+    float opening = rough_inverse(1.0F + rough_exp2(gate * (how.linear + how.cubic * gate * gate)));
+    return (how.is_sigmoid ? 1.0F : gate) * opening * (x + how.shift);
 }

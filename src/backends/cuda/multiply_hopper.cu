@@ -82,7 +82,7 @@ template <int Tile, int Strips> struct worker {
         tile_token mine[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++)
-            mine[i] = read_token(p, task.tile * Tile + (i * WARP + threadIdx.x % WARP) % Tile);
+            mine[i] = task.read_token(p, (i * WARP + threadIdx.x % WARP) % Tile);
         wait_for_phase(&barriers.emptied[stage], phase ^ 1);
 #pragma unroll
         for (int i = 0; i < EACH; i++)
@@ -91,7 +91,7 @@ template <int Tile, int Strips> struct worker {
         send_input(task, task.end_slice - 1);
     }
 
-    template <cuda_codes Codes>
+    template <class Kind>
     __device__ __forceinline__ void add_slices(const task_type &task, int warp,
                                                tile_sums<Tile, Strips> &sums) {
         const cuda_matrix &matrix = p.parts[task.part].matrix;
@@ -101,7 +101,7 @@ template <int Tile, int Strips> struct worker {
             wait_for_phase(&barriers.filled[stage], phase);
 #pragma unroll
             for (int s = 0; s < Strips; s++) {
-                cell<Codes> weights(matrix,
+                cell<Kind> weights(matrix,
                                     input + INPUT_BYTES + (warp * Strips + s) * job.window,
                                     slice, threadIdx.x % WARP);
                 unsigned a[STEPS][4];
@@ -127,13 +127,13 @@ template <int Tile, int Strips> struct worker {
         tile_sums<Tile, Strips> sums;
         int expert = task.expert(p);
         sums.read_units(matrix, task, expert, warp);
-        with_codes(matrix.codes,
-                   [&](auto codes) { add_slices<decltype(codes)::value>(task, warp, sums); });
+        with_kind(matrix,
+                   [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
         sums.finish(job, task, expert, warp, tokens());
     }
 
     __device__ __forceinline__ void run() {
-        int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0);
+        int warp = uniform(threadIdx.x / WARP);
         if (threadIdx.x < MOST_STAGES) {
             open_barrier(&barriers.filled[threadIdx.x], 2);
             open_barrier(&barriers.emptied[threadIdx.x], TILE_WARPS);
@@ -168,7 +168,7 @@ template <int Tile, int Strips> struct schedule {
 
     schedule(const cuda_device *device, const cuda_product &product, const cuda_split_space &split)
         : job(job_for(product, split, D::BAND)), places(device->multiprocessors * D::BLOCKS) {
-        int room = D::BLOCKS > 1 ? PAIRED_SHARED_BYTES : device->shared_limit;
+        int room = (device->shared_limit + 1024) / D::BLOCKS - 1024;
         for (job.stages = MOST_STAGES; shared_bytes() > room;) job.stages--;
         time = choose_splits(job, D::BAND, places, cuda_tuned(device, "split_cost", 100) * 0.01F);
     }
@@ -195,7 +195,7 @@ void multiply_on_hopper(cuda_device *device, const cuda_product &product,
     /* A band of twice the rows reads the input half as often, but makes half as many jobs. */
     const schedule<CUDA_LARGEST_TILE, 1> narrow(device, product, split);
     const schedule<CUDA_LARGEST_TILE, 2> wide(device, product, split);
-    if (wide.time * (float)cuda_tuned(device, "wide_cost", 175) < 100 * narrow.time)
+    if (wide.time * (float)cuda_tuned(device, "wide_cost", 190) < 100 * narrow.time)
         return wide.queue(device);
     narrow.queue(device);
 }

@@ -37,10 +37,10 @@ template <int Tile> struct block_worker {
     }
 
     /* With HalfSums, a slice is summed in f16 and then added to the floats. */
-    template <cuda_codes Codes, bool HalfSums>
+    template <class Kind, bool HalfSums>
     __device__ __forceinline__ void add_slice(int stage, int slice, float (&sums)[Tile / 2]) const {
         int lane = threadIdx.x % WARP;
-        const cell<Codes> weights(matrix, window_in(stage), slice, lane);
+        const cell<Kind> weights(matrix, window_in(stage), slice, lane);
         const uint4 *lines = reinterpret_cast<const uint4 *>(stage_at(stage)) + lane / 8 % 2 * Tile +
                              lane / 16 * 8 + lane % 8;
         unsigned halves[Tile / 8][2] = {};
@@ -63,13 +63,13 @@ template <int Tile> struct block_worker {
             sums[i] += low_half(halves[i / 4][i / 2 % 2] >> i % 2 * 16);
     }
 
-    template <cuda_codes Codes, bool HalfSums>
+    template <class Kind, bool HalfSums>
     __device__ __forceinline__ void add_slices(float (&sums)[Tile / 2]) const {
 #pragma unroll 1
         for (int slice = task.first_slice, stage = 0; slice < task.end_slice; slice++) {
             wait_for_all_copies_but(job.stages - 1);
             __syncthreads();
-            add_slice<Codes, HalfSums>(stage, slice, sums);
+            add_slice<Kind, HalfSums>(stage, slice, sums);
             __syncthreads();
             fill(stage, slice + job.stages);
             if (++stage == job.stages) stage = 0;
@@ -90,13 +90,12 @@ __global__ void __launch_bounds__(THREADS, 2) portable_kernel(const __grid_const
         matrix.strips + (size_t)task.strip_at(matrix, expert, warp) * matrix.strip_bytes};
 #pragma unroll 1
     for (int stage = 0; stage < job.stages; stage++) worker.fill(stage, task.first_slice + stage);
-    if (threadIdx.x < Tile) worker.tokens()[threadIdx.x] = read_token(p, task.tile * Tile + threadIdx.x);
+    if (threadIdx.x < Tile) worker.tokens()[threadIdx.x] = task.read_token(p, threadIdx.x);
     tile_sums<Tile, 1> sums;
     sums.read_units(matrix, task, expert, warp);
-    with_codes(matrix.codes, [&](auto codes) {
-        constexpr cuda_codes CODES = decltype(codes)::value;
+    with_kind(matrix, [&](auto kind) {
         /* Floats use all of f16's range, so their sums would not fit. */
-        worker.template add_slices<CODES, HalfSums && CODES != CODES_F16>(sums.values[0]);
+        worker.template add_slices<decltype(kind), HalfSums && kind.CODES != CODES_F16>(sums.values[0]);
     });
     sums.finish(job, task, expert, warp, worker.tokens());
 }

@@ -1,12 +1,12 @@
 /* Reading and writing operands, which products.h describes.
  *
  * A line is eight f16 that are loaded together, and a row has sixteen in each slice. With few rows
- * they lie as [slice][row / 2][word][row % 2][t], and hold columns 32 t + 8 word and on: what a lane gives to two
+ * they lie as [slice][row][word][t], and hold columns 32 t + 8 word and on: what a lane gives to two
  * steps of mma.sync. In tiles they lie as [tile][slice][p][row], and hold columns 32 t + 2 p and the
  * next for each t: wgmma's layout without swizzling, in the order of a cell's steps. */
 #pragma once
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/mma.cuh"
 
 constexpr int LINE = 8, SLICE_LINES = CUDA_SLICE / LINE;
 
@@ -14,20 +14,15 @@ __host__ __device__ inline int slices_of(const cuda_operand &operand) {
     return pieces_in(operand.width, CUDA_SLICE);
 }
 
-/* With few rows: the lines from one slice to the next, and from one word to the next. */
-__device__ __forceinline__ int lines_in_slice(const cuda_operand &operand) {
-    return ((operand.rows + 1) & ~1) * SLICE_LINES;
-}
-constexpr int WORD_LINES = 8;
+constexpr int WORD_LINES = 4; /* with few rows */
 
 /* Tiles are powers of two. */
-__device__ __forceinline__ size_t line_index(const cuda_operand &operand, unsigned row,
+__device__ __forceinline__ unsigned line_index(const cuda_operand &operand, unsigned row,
                                              unsigned line) {
     if (!operand.tile)
-        return line / SLICE_LINES * lines_in_slice(operand) + row / 2 * 2 * SLICE_LINES +
-               line % SLICE_LINES / 4 * WORD_LINES + row % 2 * 4 + line % 4;
+        return (line / SLICE_LINES * operand.rows + row) * SLICE_LINES + line % SLICE_LINES;
     unsigned in_tile = row & (operand.tile - 1);
-    return (size_t)(row - in_tile) * slices_of(operand) * SLICE_LINES + line * operand.tile +
+    return (row - in_tile) * slices_of(operand) * SLICE_LINES + line * operand.tile +
            in_tile;
 }
 
@@ -39,21 +34,22 @@ __device__ __forceinline__ int column_in(const cuda_operand &operand, unsigned l
                          : within % 4 * CUDA_CHUNK + within / 4 * LINE + 2 * word);
 }
 
-__device__ __forceinline__ uint16_t *half_at(const cuda_operand &operand, unsigned row,
+__device__ __forceinline__ unsigned half_index(const cuda_operand &operand, unsigned row,
                                              unsigned column) {
     unsigned t = column % CUDA_SLICE / CUDA_CHUNK, in_chunk = column % CUDA_CHUNK;
     unsigned line =
         column / CUDA_SLICE * SLICE_LINES + (operand.tile ? in_chunk / 2 : in_chunk / LINE * 4 + t);
-    return operand.halves + line_index(operand, row, line) * LINE +
+    return line_index(operand, row, line) * LINE +
            (operand.tile ? 2 * t + column % 2 : column % LINE);
 }
 
 /* The weights there are zeros, but would not cancel a NaN that was left in memory. */
 __device__ __forceinline__ void clear_padding(const cuda_operand &operand, int row, int thread,
                                               int threads) {
+#pragma unroll 1
     for (int column = operand.width + thread; column < slices_of(operand) * CUDA_SLICE;
          column += threads)
-        *half_at(operand, row, column) = 0;
+        operand.halves[half_index(operand, row, column)] = 0;
 }
 
 /* ---- Keeping within f16 ----
@@ -78,22 +74,29 @@ __device__ __forceinline__ float2 *squares_of(const cuda_operand &operand, int t
     return reinterpret_cast<float2 *>(operand.squares) + (size_t)token * operand.parts;
 }
 
+/* For the writer of a whole row, with its squares from before the stretch. */
+__device__ __forceinline__ void leave_measures(const cuda_operand &operand, int token,
+                                               float2 squares, float stretch) {
+    operand.factors[token] = inverse_of(stretch);
+    *squares_of(operand, token) = make_float2(squares.x, squares.y * stretch * stretch);
+}
+
 /* What a product's ending does to one token. */
-struct token_scaling {
+struct alignas(8) token_scaling {
     float factor;  /* multiplies its sums */
     float stretch; /* and this, what it writes to an operand */
 
     token_scaling() = default;
-    /* From the input's factor and squares, and the squares of the addend. */
     __device__ __forceinline__ token_scaling(const cuda_product &p, float input_factor,
-                                             float2 squares, float addend_squares) {
-        factor = input_factor;
-        if (p.input.gains) factor *= rsqrtf(squares.x / (float)p.input.width + p.input.epsilon);
-        float length = sqrtf(squares.y) * factor, bound = p.reach.length * length + p.reach.bias;
-        if (p.activation.kind == GATING_CLAMPED) bound += 1.0F;
-        if (cuda_has_gate(&p) && p.activation.kind != GATING_SIGMOID)
-            bound *= p.gate_reach.length * length + p.gate_reach.bias;
+                                             float2 input_squares, float addend_length) {
+        float mean = input_squares.x * rough_inverse((float)p.input.width);
+        factor = input_factor * (p.input.gains ? rough_inverse_root(mean + p.input.epsilon) : 1.0F);
+        float length = rough_root(input_squares.y) * factor;
+        float bound = p.reach.length * length + p.reach.bias;
+        float gate_bound = p.gate_reach.length * length + p.gate_reach.bias;
+        const cuda_activation &how = p.activation;
+        if (cuda_has_gate(&p)) bound = (bound + how.shift) * (how.is_sigmoid ? 1.0F : gate_bound);
         if (p.role == ROLE_FROM_EXPERTS) bound *= p.router.largest_factor;
-        stretch = stretch_for((bound + sqrtf(addend_squares)) * p.output.largest_gain);
+        stretch = stretch_for((bound + addend_length) * p.output.largest_gain);
     }
 };

@@ -10,7 +10,7 @@ typedef struct step_packet {
     uint8_t *device; /* where the kernels read it */
     size_t capacity, rows_capacity, length;
     int32_t vocabulary, window;
-    int32_t routers; /* each starts a step with a count of zero, at the start of `device` */
+    int32_t routers; /* each has a flag at the start of `device`, which a step clears */
     /* The most in a tile of each kind, a state's tiles being runs. 0 if no kernel reads them. */
     int32_t tile_rows[CACHE_KIND_COUNT];
 

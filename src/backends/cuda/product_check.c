@@ -36,7 +36,7 @@ typedef struct bench {
 
 struct scratch {
     uint16_t halves[CUDA_LARGEST_TILE][SLICES * CUDA_SLICE];
-    float squares[MOST_TOKENS][2], factors[MOST_TOKENS];
+    float squares[MOST_TOKENS][2], factors[MOST_TOKENS], lengths[MOST_TOKENS];
     float inputs[MOST_TOKENS][COLUMNS], out[MOST_TOKENS][ROWS];
 };
 
@@ -69,7 +69,7 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
         int32_t tokens = PATHS[i].tokens;
         b->device.tuning = PATHS[i].tuning;
         if (PATHS[i].needs_hopper && !b->device.is_hopper) continue;
-        cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], .width = COLUMNS,
+        cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], s->lengths, .width = COLUMNS,
                                           tokens, cuda_tile_for(&b->device, tokens), .parts = 1},
                                 .parts = {part},
                                 .part_count = 1,

@@ -16,7 +16,6 @@ enum {
     CUDA_MAX_PARTS = 4,
     CUDA_MAX_EXPERTS = 4096,
     CUDA_MAX_CHOSEN = 16, /* MAX_CHOSEN_EXPERTS */
-    CUDA_FEW_VISITS = CUDA_FEW_ROWS * CUDA_MAX_CHOSEN,
 };
 
 /* Room for kernels that split a sum over thread blocks, the last of which adds the parts up. */
@@ -26,11 +25,11 @@ typedef struct cuda_split_space {
     int32_t floats, counters;
 } cuda_split_space;
 
-/* As activation_kind and activation in plan/plan.h, which C++ cannot read. */
-typedef enum cuda_gating { GATING_SILU, GATING_GELU, GATING_SIGMOID, GATING_CLAMPED } cuda_gating;
+/* Every activation of plan/plan.h, in one form without branches. With g at most `limit` and x
+ * within it, this is (g, or 1 if `is_sigmoid`) * (x + shift) / (1 + 2^(g (linear + cubic g^2))). */
 typedef struct cuda_activation {
-    cuda_gating kind;
-    float limit, slope;
+    float limit, shift, linear, cubic;
+    bool is_sigmoid;
 } cuda_activation;
 
 /* ---- Operands ---- */
@@ -42,6 +41,7 @@ typedef struct cuda_operand {
     uint16_t *halves; /* NULL for no operand */
     float *factors;   /* [tokens], which undo the stretch */
     float *squares;   /* [tokens][parts][2]: sums over the value, and over the halves */
+    float *lengths;   /* [tokens] of the value, which a product of few rows leaves */
     const float *gains;
     float epsilon, largest_gain;
     int32_t width;
@@ -50,6 +50,7 @@ typedef struct cuda_operand {
     int32_t rows;
     int32_t tile;  /* 0 for few rows */
     int32_t parts; /* 0 until a kernel that writes it has been queued */
+    bool has_lengths; /* a product that leaves them has been */
 } cuda_operand;
 
 /* For a step of that many rows. */
@@ -65,15 +66,8 @@ typedef struct cuda_router {
     bool renormalise;
 } cuda_router;
 
-/* Visit t * chosen + j is that of token t to its j-th expert. In a step of few rows, each expert
- * that any token chose has a turn, in which it is read once for all. */
-typedef struct cuda_choices {
-    float shares[CUDA_FEW_VISITS];
-    uint16_t visit_experts[CUDA_FEW_VISITS], turn_experts[CUDA_FEW_VISITS];
-    int8_t visits[CUDA_FEW_VISITS][CUDA_FEW_ROWS]; /* [turn][token], or -1 */
-} cuda_choices;
-
-/* In a larger step, visits are grouped into tiles of one expert each. */
+/* Visit t * chosen + j is that of token t to its j-th expert. A larger step groups them into tiles
+ * of one expert each. */
 typedef struct cuda_groups {
     int32_t *tile_count;
     int32_t *tile_experts; /* [tiles] */
@@ -117,14 +111,13 @@ typedef struct cuda_product {
     const float *gates; /* shaped like the output, where they could not share its matrix */
     cuda_activation activation;
     const float *addend;         /* likewise; or NULL */
-    cuda_operand addend_operand; /* whose squares bound it, if there is an output */
+    const float *addend_lengths; /* [tokens], if there is an output too */
     cuda_reach reach, gate_reach;
     cuda_operand output;
 
     cuda_role role;
     cuda_router router;
-    cuda_choices *choices;
-    int32_t *turn_count; /* 0 at the step's start, and set once `choices` is; or NULL */
+    int32_t *has_logits; /* 0 at the step's start; the way to the experts sets it */
     cuda_groups groups;
 } cuda_product;
 
@@ -139,7 +132,7 @@ void cuda_multiply(cuda_device *device, cuda_product *product, const cuda_split_
 typedef struct cuda_grouping {
     cuda_router router;
     float *shares;    /* [visits] */
-    int32_t *experts; /* [visits] */
+    uint16_t *experts; /* [visits] */
     cuda_groups groups;
     cuda_operand input, gathered; /* the second has a row for each slot of the tiles */
 } cuda_grouping;

@@ -41,7 +41,6 @@ typedef struct resident_plan {
     working_memory work;
     cuda_operand *operands; /* [op_count], as the latest step that was queued left them */
     cuda_split_space split;
-    cuda_choices *choices;
     cuda_result *results; /* [max_outputs] */
     cuda_stretch *stretches;
     step_packet packet;

@@ -3,40 +3,49 @@
 
 #include "backends/cuda/multiply.cuh"
 
-constexpr int STREAM_WARPS = 16, STREAM_THREADS = STREAM_WARPS * WARP;
-constexpr int MOST_RUNS = 256; /* of a block */
-constexpr int MOST_SLOTS = 32; /* runs of one matrix whose sums can wait for the block's end */
-constexpr int MOST_STAGES = 12;
+/* Two more warps stream nothing. They prepare the ending while the others do. */
+constexpr int STREAM_WARPS = 14, ALL_WARPS = STREAM_WARPS + 2, STREAM_THREADS = ALL_WARPS * WARP;
+constexpr int MOST_STAGES = 8, FEW_VISITS = CUDA_FEW_ROWS * CUDA_MAX_CHOSEN;
 
-/* How a part's strips are dealt out. None of this depends on the step. */
+/* How a part is dealt out. A band is one strip or two, and a team is a warp for each piece of a
+ * band's slices. But for `stages`, none of this depends on the step. */
 struct part_cut {
-    int first_block, strips_each;
-    int pieces, piece_slices; /* of a strip */
-    bool is_deferred;         /* sums wait in slots; if not, a warp ends its own strips */
+    int first_block, bands, bands_each;
+    int pieces, piece_slices, teams;
+    int terms;  /* that are added up for one output */
+    int stages; /* in each warp's ring */
 };
 
+/* A block works on items. Each is a band of a dense matrix; a band of any turn, on the way to the
+ * experts; or a turn of the block's one band, on the way from them. */
 struct stream_job {
     cuda_product product;
     part_cut cuts[CUDA_MAX_PARTS];
-    int blocks;               /* that have work */
-    int rings_at, ring_bytes; /* in shared memory, of all warps */
+    int blocks; /* that have work */
+    int strips; /* in a band */
+    int turn_items, item_step;
+    float turns_each_item;
+    int rings_at; /* in shared memory */
 };
 
-/* One piece of one strip. */
-struct alignas(8) run {
-    unsigned strip; /* counted over all experts */
-    uint8_t piece, slot, turn;
+/* Each expert that any token chose has a turn, in which it is read once for all. A dense matrix has
+ * one turn, which every token visits. */
+struct alignas(8) expert_choices {
+    int8_t visits[FEW_VISITS][CUDA_FEW_ROWS]; /* [turn][token], or -1 */
+    float shares[FEW_VISITS];
+    uint16_t visit_experts[FEW_VISITS], turn_experts[FEW_VISITS];
 };
 
-/* After this come the slots, as float[slot][token or visit][CUDA_STRIP], and then the rings. */
+/* After this come the slots in which warps leave their sums, and then the rings. */
 struct alignas(128) stream_shared {
-    alignas(16) cuda_choices choices;
+    expert_choices choices;
     unsigned is_chosen[CUDA_MAX_EXPERTS / 32]; /* bits */
-    int turn_count;
+    unsigned unread; /* for prefetch_to_l1 */
     uint64_t barriers[STREAM_WARPS][MOST_STAGES];
-    run runs[MOST_RUNS];
     token_scaling scalings[CUDA_FEW_ROWS];
-    float2 squares[MOST_SLOTS][CUDA_FEW_ROWS]; /* of each strip; or of each warp, if not deferred */
+    float2 squares[ALL_WARPS][CUDA_FEW_ROWS]; /* of the strips that each warp has ended */
 
-    __device__ float *slots() { return reinterpret_cast<float *>(this + 1); }
+    /* [strip of the round][term][token][g], each of both sides. A term is a piece, of each of a
+     * token's experts if they are to be mixed. */
+    __device__ float2 *slots() { return reinterpret_cast<float2 *>(this + 1); }
 };

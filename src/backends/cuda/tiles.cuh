@@ -52,6 +52,12 @@ __device__ __forceinline__ int count_jobs(const tile_job &job) {
     return (p.role == ROLE_DENSE ? job.tiles * job.splits : *p.groups.tile_count) * job.bands;
 }
 
+/* What the ending needs to know of one token of a tile. */
+struct alignas(16) tile_token {
+    token_scaling scaling;
+    int at; /* of its row in the output; negative if there is no token */
+};
+
 template <int Band> struct tile_task {
     int tile, split, group; /* the splits of one sum have the same group */
     int part, first_strip;
@@ -80,26 +86,21 @@ template <int Band> struct tile_task {
         return expert * matrix.strip_count + lesser(first_strip + within, matrix.strip_count - 1);
     }
 
+    __device__ __forceinline__ tile_token read_token(const cuda_product &p, int within) const {
+        int slot = tile * p.input.tile + within, row = slot < p.tokens ? slot : -1;
+        if (p.role == ROLE_DENSE)
+            slot = lesser(slot, p.tokens - 1);
+        else
+            row = p.groups.slot_visits[slot];
+        float2 squares = reinterpret_cast<const float2 *>(p.input.squares)[slot];
+        return {{p, p.input.factors[slot], squares, 0.0F}, row * p.parts[part].matrix.rows};
+    }
+
     __device__ const uint8_t *input_slice(const cuda_operand &input, int slice) const {
         size_t index = (size_t)tile * slices_of(input) + slice;
         return reinterpret_cast<const uint8_t *>(input.halves + index * input.tile * CUDA_SLICE);
     }
 };
-
-/* What the ending needs to know of one token of a tile. */
-struct alignas(16) tile_token {
-    token_scaling scaling;
-    int row; /* of the output; negative if there is no token */
-    int slot;
-};
-
-__device__ __forceinline__ tile_token read_token(const cuda_product &p, int slot) {
-    bool is_dense = p.role == ROLE_DENSE;
-    int held = is_dense ? lesser(slot, p.tokens - 1) : slot;
-    int row = is_dense ? (slot == held ? slot : -1) : p.groups.slot_visits[slot];
-    float2 squares = reinterpret_cast<const float2 *>(p.input.squares)[held];
-    return {{p, p.input.factors[held], squares, 0.0F}, row, slot};
-}
 
 /* A warp's sums: [strip][4 (token / 8) + 2 side + token % 2], for tokens 2 t and 2 t + 1 of each
  * eight in lane 4 g + t. */
@@ -138,94 +139,99 @@ template <int Tile, int Strips> struct tile_sums {
         return true;
     }
 
-    /* The lane's two outputs of one strip. */
-    struct strip_view {
-        int columns[2]; /* negative past the matrix's end */
-        float units[2], biases[2];
-
-        __device__ float value(int side, float sum, const tile_token &token) const {
-            return sum * units[side] * token.scaling.factor + biases[side];
-        }
+    /* The lane's two outputs of each strip. */
+    struct lane_outputs {
+        int columns[Strips]; /* of side 0 */
+        bool has[Strips][2];
+        float units[Strips][2], biases[Strips][2];
     };
 
-    __device__ __forceinline__ strip_view view_of(const cuda_part &part, int expert, int strip,
-                                                  unsigned strip_units) const {
-        strip_view view;
+    __device__ __forceinline__ lane_outputs outputs_of(const cuda_part &part, int expert,
+                                                       int first_strip) const {
+        const cuda_matrix &matrix = part.matrix;
+        lane_outputs o;
 #pragma unroll
-        for (int side = 0; side < 2; side++) {
-            int column = cuda_output_of(&part.matrix, strip, side, lane() / 4);
-            bool is_inside = column < part.matrix.rows;
-            view.columns[side] = is_inside ? column : -1;
-            view.units[side] = unit_in(strip_units, side);
-            view.biases[side] = is_inside && part.biases[side]
-                                    ? __ldg(part.biases[side] + expert * part.matrix.rows + column)
-                                    : 0.0F;
+        for (int i = 0; i < 2 * Strips; i++) {
+            int s = i / 2, side = i % 2;
+            int column = cuda_output_of(&matrix, first_strip + s, side, lane() / 4);
+            if (side == 0) o.columns[s] = column;
+            o.has[s][side] = column < matrix.rows;
+            o.units[s][side] = unit_in(units[s], side);
+            o.biases[s][side] = load_if(o.has[s][side] && part.biases[side],
+                                        part.biases[side] + expert * matrix.rows + column);
         }
-        return view;
+        return o;
     }
 
-    __device__ static __forceinline__ void write_floats(const cuda_product &p,
-                                                        const cuda_part &part,
-                                                        const strip_view &view,
-                                                        const tile_token *tokens,
-                                                        const float (&sums)[Tile / 2]) {
-        constexpr int AT_ONCE = lesser(TOKENS, Strips > 1 ? 16 : 8);
-        unsigned width = part.matrix.rows;
+    __device__ __forceinline__ float value_of(const lane_outputs &o, int s, int side, int i,
+                                              float factor) const {
+        return values[s][index_of(i, side)] * o.units[s][side] * factor + o.biases[s][side];
+    }
+
+    /* A lane's sides are eight columns apart, and so are its strips. */
+    template <bool Adds>
+    __device__ __forceinline__ void write_floats(const float *addend, float *out,
+                                                 const lane_outputs &o,
+                                                 const tile_token *tokens) const {
+        constexpr int SIDES = 2 * Strips, AT_ONCE = lesser(TOKENS, Tile > 64 ? 16 / Strips : 8);
+        addend += o.columns[0], out += o.columns[0];
 #pragma unroll
         for (int first = 0; first < TOKENS; first += AT_ONCE) {
-            float addends[AT_ONCE][2] = {};
+            float addends[AT_ONCE][SIDES] = {};
 #pragma unroll
-            for (int i = 0; i < 2 * AT_ONCE; i++) {
-                int row = tokens[token_of(first + i / 2)].row, column = view.columns[i % 2];
-                if (p.addend && (row | column) >= 0)
-                    addends[i / 2][i % 2] = p.addend[(size_t)row * width + column];
+            for (int i = 0; Adds && i < AT_ONCE; i++) {
+                int at = tokens[token_of(first + i)].at;
+#pragma unroll
+                for (int k = 0; k < SIDES; k++)
+                    addends[i][k] = load_if(at >= 0 && o.has[k / 2][k % 2], addend + at + k * CUDA_SIDE);
             }
 #pragma unroll
-            for (int i = 0; i < 2 * AT_ONCE; i++) {
-                const tile_token &token = tokens[token_of(first + i / 2)];
-                int side = i % 2, column = view.columns[side];
-                float value = view.value(side, sums[index_of(first + i / 2, side)], token);
-                if ((token.row | column) >= 0)
-                    part.out[(size_t)token.row * width + column] = value + addends[i / 2][side];
+            for (int i = 0; i < AT_ONCE; i++) {
+                const tile_token token = tokens[token_of(first + i)];
+#pragma unroll
+                for (int k = 0; k < SIDES; k++) {
+                    float value = value_of(o, k / 2, k % 2, first + i, token.scaling.factor);
+                    store_if(token.at >= 0 && o.has[k / 2][k % 2], out + token.at + k * CUDA_SIDE,
+                             Adds ? value + addends[i][k] : value);
+                }
             }
         }
     }
 
-    __device__ static __forceinline__ void write_gated(const cuda_product &p,
-                                                       const strip_view &view,
-                                                       const tile_token *tokens,
-                                                       const float (&sums)[Tile / 2]) {
-        if (view.columns[0] < 0) return;
-        uint16_t *first = half_at(p.output, tokens[0].slot, view.columns[0]);
+    /* Slots without a token are written too, and never read into another's sums. */
+    __device__ __forceinline__ void write_gated(const cuda_product &p, const lane_outputs &o,
+                                                int first_slot, const tile_token *tokens) const {
 #pragma unroll
-        for (int i = 0; i < TOKENS; i++) {
-            const token_scaling scaling = tokens[token_of(i)].scaling;
-            auto value = [&](int side) {
-                return view.value(side, sums[index_of(i, side)], {scaling, 0, 0});
-            };
-            first[token_of(i) * LINE] =
-                half_bits(activate(p.activation, value(0), value(1)) * scaling.stretch);
+        for (int s = 0; s < Strips; s++) {
+            uint16_t *first = p.output.halves + half_index(p.output, first_slot, o.columns[s]);
+#pragma unroll
+            for (int i = 0; i < TOKENS; i++) {
+                const token_scaling scaling = tokens[token_of(i)].scaling;
+                float value = activate(p.activation, value_of(o, s, 0, i, scaling.factor),
+                                       value_of(o, s, 1, i, scaling.factor));
+                store_if(o.has[s][0], first + token_of(i) * LINE, half_bits(value * scaling.stretch));
+            }
         }
     }
 
     /* Few files have gates and ups of two types, so this is kept small and not quick. */
-    __device__ static __forceinline__ void write_gated_apart(const cuda_product &p,
-                                                             const strip_view &view,
-                                                             const tile_token *tokens,
-                                                             const float (&sums)[Tile / 2]) {
+    __device__ __forceinline__ void write_gated_apart(const cuda_product &p, const lane_outputs &o,
+                                                      int first_slot,
+                                                      const tile_token *tokens) const {
 #pragma unroll
-        for (int side = 0; side < 2; side++) {
-            float ups[TOKENS];
+        for (int k = 0; k < 2 * Strips; k++) {
+            int s = k / 2, side = k % 2, column = o.columns[0] + k * CUDA_SIDE;
+            float sums[TOKENS];
 #pragma unroll
-            for (int i = 0; i < TOKENS; i++) ups[i] = sums[index_of(i, side)];
+            for (int i = 0; i < TOKENS; i++) sums[i] = values[s][index_of(i, side)];
 #pragma unroll 1
             for (int i = 0; i < TOKENS; i++) {
                 const tile_token &token = tokens[token_of(i)];
-                int column = view.columns[side];
-                if ((token.row | column) < 0) continue;
-                float gate = p.gates[(size_t)token.row * p.output.width + column];
-                float value = activate(p.activation, gate, view.value(side, ups[i], token));
-                *half_at(p.output, token.slot, column) = half_bits(value * token.scaling.stretch);
+                if (token.at < 0 || !o.has[s][side]) continue;
+                float up = sums[i] * o.units[s][side] * token.scaling.factor + o.biases[s][side];
+                float value = activate(p.activation, p.gates[token.at + column], up);
+                p.output.halves[half_index(p.output, first_slot + token_of(i), column)] =
+                    half_bits(value * token.scaling.stretch);
             }
         }
     }
@@ -244,21 +250,22 @@ template <int Tile, int Strips> struct tile_sums {
         int first_strip = task.first_strip + warp * Strips;
         if (first_strip >= part.matrix.strip_count) return;
         if (job.splits > 1 && !join_splits(job, task, warp)) return;
-#pragma unroll
-        for (int s = 0; s < Strips; s++) {
-            const strip_view view = view_of(part, expert, first_strip + s, units[s]);
-            if (part.matrix.is_gated)
-                write_gated(p, view, tokens, values[s]);
-            else if (p.gates)
-                write_gated_apart(p, view, tokens, values[s]);
-            else
-                write_floats(p, part, view, tokens, values[s]);
-        }
+        const lane_outputs outputs = outputs_of(part, expert, first_strip);
+        int first_slot = task.tile * Tile;
+        if (part.matrix.is_gated)
+            write_gated(p, outputs, first_slot, tokens);
+        else if (p.gates)
+            write_gated_apart(p, outputs, first_slot, tokens);
+        else if (p.addend)
+            write_floats<true>(p.addend, part.out, outputs, tokens);
+        else
+            write_floats<false>(part.out, part.out, outputs, tokens);
         if (!cuda_has_gate(&p) || first_strip > 0) return;
-        for (const tile_token *token = tokens + lane(); token < tokens + Tile; token += WARP) {
-            if (token->row < 0) continue;
-            p.output.factors[token->slot] = inverse_of(token->scaling.stretch);
-            clear_padding(p.output, token->slot, 0, 1);
+#pragma unroll 1
+        for (int i = lane(); i < Tile; i += WARP) {
+            if (tokens[i].at < 0) continue;
+            p.output.factors[first_slot + i] = inverse_of(tokens[i].scaling.stretch);
+            clear_padding(p.output, first_slot + i, 0, 1);
         }
     }
 };

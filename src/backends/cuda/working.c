@@ -20,8 +20,9 @@ static size_t lay_out_operand(const working_memory *work, int64_t rows, uint8_t 
         operand->halves = (uint16_t *)memory;
         operand->squares = (float *)(memory + halves);
         operand->factors = (float *)(memory + halves + squares);
+        operand->lengths = operand->factors + rows;
     }
-    return round_up(halves + squares + rows * (int64_t)sizeof(float), ALIGNMENT);
+    return round_up(halves + squares + 2 * rows * (int64_t)sizeof(float), ALIGNMENT);
 }
 
 static int32_t rows_of(const working_memory *work, const fused_plan *fused, value_id value) {
