@@ -78,6 +78,9 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 inline void __threadfence() {}
 inline int atomicAdd(int *address, int value) { return (*address += value) - value; }
+inline void atomicMax(unsigned *address, unsigned value) {
+    if (value > *address) *address = value;
+}
 inline unsigned atomicOr(unsigned *address, unsigned bits) {
     unsigned old = *address;
     *address = old | bits;

@@ -18,20 +18,6 @@ constexpr int KEYS = 16; /* in a warp's turn */
 /* A wide head's warps need twice the registers, and a block may have half a multiprocessor's. */
 __host__ __device__ constexpr int warps_for(int head_size) { return head_size <= 128 ? 8 : 4; }
 
-template <int HeadSize> struct alignas(16) token_shared {
-    /* Columns that are loaded, and later merged, at once. */
-    static constexpr int SPAN = lesser(HeadSize, 256), WARPS = warps_for(HeadSize);
-    /* Both are padded, so that a warp's lanes meet in few banks. */
-    uint4 queries[LINES][HeadSize / 8 + 4]; /* f16 */
-    float sums[WARPS][LINES][SPAN + 4];
-    running_softmax softmax[WARPS][LINES];
-    /* This step's keys, then its values, for a first turn that was read before they were made. */
-    static constexpr bool READS_EARLY = SPAN == HeadSize;
-    uint4 fresh[2 * CUDA_FEW_ROWS][READS_EARLY ? HeadSize / 8 : 1];
-    float fresh_scales[2 * CUDA_FEW_ROWS];
-};
-static_assert(sizeof(token_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
-
 /* What a block works on. The tasks are [part][row][group], so that short contexts come first. */
 struct token_task {
     cuda_tile tile;
@@ -53,9 +39,9 @@ struct token_task {
 
     __device__ int first_fresh() const { return tile.position - earlier; }
 
-    __device__ uint8_t *slab_at(const cuda_attention &job, int position) const {
+    __device__ int block_at(const cuda_attention &job, int position) const {
         int index = (unsigned)lesser(position, tile.position) / CUDA_BLOCK_TOKENS;
-        return slab_of(job, job.lists[tile.blocks_at + index], kv_head);
+        return job.lists[tile.blocks_at + index];
     }
 
     /* The cache holds f16, so the operand needs no stretch. */
@@ -88,6 +74,21 @@ struct token_task {
     }
 };
 
+template <int HeadSize> struct alignas(16) token_shared {
+    /* Columns that are loaded, and later merged, at once. */
+    static constexpr int SPAN = lesser(HeadSize, 256), WARPS = warps_for(HeadSize);
+    /* Both are padded, so that a warp's lanes meet in few banks. */
+    uint4 queries[LINES][HeadSize / 8 + 4]; /* f16 */
+    float sums[WARPS][LINES][SPAN + 4];
+    running_softmax softmax[WARPS][LINES];
+    token_task task; /* kept here, as registers are short and a spill is read from far away */
+    /* This step's keys, then its values, for a first turn that was read before they were made. */
+    static constexpr bool READS_EARLY = SPAN == HeadSize;
+    uint4 fresh[2 * CUDA_FEW_ROWS][READS_EARLY ? HeadSize / 8 : 1];
+    float fresh_scales[2 * CUDA_FEW_ROWS];
+};
+static_assert(sizeof(token_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
+
 /* Where some of a turn's keys and values lie: in the cache, or among the fresh ones. */
 struct turn_lines {
     cached_lines keys; /* where the turn's first would be */
@@ -112,7 +113,8 @@ struct turn_lines {
 /* Those of the turn from `position` on that are before `end`. */
 template <bool Quantised>
 __device__ __forceinline__ turn_lines in_cache(const cuda_attention &job, const token_task &task,
-                                               uint8_t *slab, int position, int end) {
+                                               int block, int position, int end) {
+    uint8_t *slab = slab_of(job, block, task.kv_head);
     int stride = job.head_size * (Quantised ? 1 : 2), line = (unsigned)position % CUDA_BLOCK_TOKENS;
     return {{slab + line * stride, lines_of(job, slab).scales + line}, stride, CUDA_BLOCK_TOKENS,
             task.earliest - position, end - position};
@@ -337,22 +339,22 @@ __device__ __forceinline__ void attend(const attention_job &job, const token_tas
     const cuda_attention &attention = job.attention;
     token_shared<HeadSize> &shared = shared_memory<token_shared<HeadSize>>();
     int warp = uniform(threadIdx.x / WARP), first = task.part.first + warp * KEYS;
-    int line = lesser(lane_g(), task.lines - 1); /* spare lanes repeat the last */
-    uint8_t *slab = task.slab_at(attention, first), *next = task.slab_at(attention, first + ROUND);
+    auto line = [&] { return lesser(lane_g(), task.lines - 1); }; /* spare lanes repeat the last */
+    int block = task.block_at(attention, first);
     bool has_sink = attention.sinks && task.part.index == 0 && warp == 0;
-    float sink = load_if(has_sink, attention.sinks + task.first_head + line);
+    float sink = load_if(has_sink, attention.sinks + task.first_head + line());
     warp_attention<HeadSize, Quantised> state;
     /* A borrowed cache's newest lines are another kernel's. */
     bool reads_early = shared.READS_EARLY && attention.sources[HEAD_KEY].values;
     if (reads_early) {
-        is_settled(slab);
-        const turn_lines early = in_cache<Quantised>(attention, task, slab, first,
+        is_settled(attention.cache.slabs);
+        const turn_lines early = in_cache<Quantised>(attention, task, block, first,
                                                      lesser(task.first_fresh(), task.part.end));
         state.read_keys(early, attention.head_size / 8, 0);
         state.read_values(early, attention.head_size / 8, 0);
     }
-    if (first + (reads_early ? ROUND : 0) < task.part.end)
-        prefetch_slab(attention, reads_early ? next : slab);
+    if (int later = first + (reads_early ? ROUND : 0); later < task.part.end)
+        prefetch_slab(attention, slab_of(attention, task.block_at(attention, later), task.kv_head));
     form_heads<HeadSize, Quantised>(attention, task, shared);
 
     state.clear();
@@ -362,10 +364,9 @@ __device__ __forceinline__ void attend(const attention_job &job, const token_tas
     for (; first < task.part.end; first += ROUND, reads_early = false) {
         const turn_lines from = reads_early
                                     ? among_fresh(shared, task, first)
-                                    : in_cache<Quantised>(attention, task, slab, first, task.part.end);
-        slab = next;
-        if (first + 2 * ROUND < task.part.end) next = task.slab_at(attention, first + 2 * ROUND);
-        state.take_turn(attention, task, first, from, shared.queries[line]);
+                                    : in_cache<Quantised>(attention, task, block, first, task.part.end);
+        if (first + ROUND < task.part.end) block = task.block_at(attention, first + ROUND);
+        state.take_turn(attention, task, first, from, shared.queries[line()]);
     }
 
     state.softmax.total = warp_reduce<4>(state.softmax.total, add_values());
@@ -394,7 +395,12 @@ __global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
     for (int index = blockIdx.x; index < parts * rows * job.row_groups; index += gridDim.x) {
         int rest = quotient(index, job.row_groups), part = quotient(rest, rows);
         const token_task task(job, rest - part * rows, index - rest * job.row_groups, part);
-        if (part < task.part.count) attend<HeadSize, Quantised>(job, task);
+        if (part >= task.part.count) continue;
+        token_task &kept = shared_memory<token_shared<HeadSize>>().task;
+        __syncthreads();
+        if (threadIdx.x == 0) kept = task;
+        __syncthreads();
+        attend<HeadSize, Quantised>(job, kept);
     }
     wait_for_earlier_kernels();
 }

@@ -78,11 +78,6 @@ inline int threads_for(int items, int each, int most) {
     return lesser(pieces_in(items, each * WARP) * WARP, most);
 }
 
-/* Lets the compiler drop the code for other cases. */
-__device__ __forceinline__ void assume(bool is_true) {
-    if (!is_true) __builtin_unreachable();
-}
-
 /* Once every block has called this or ended, the next kernel's blocks may take what room is left.
  */
 __device__ __forceinline__ void let_next_kernel_start() {

@@ -16,6 +16,7 @@ int32_t cuda_expert_tile_for(const cuda_device *device, int32_t visits, int32_t 
 
 void cuda_multiply(cuda_device *device, cuda_product *product, const cuda_split_space *split) {
     if (!product->input.tile) {
+        product->output.has_peaks = cuda_has_gate(product);
         product->output.parts = stream_product(device, *product);
         return;
     }

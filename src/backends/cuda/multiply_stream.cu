@@ -15,6 +15,9 @@
 
 namespace {
 
+/* Wider cells need the registers, and read less of the input for each byte anyway. */
+__host__ __device__ constexpr bool may_pair(cuda_codes codes) { return cuda_code_bits(codes) < 8; }
+
 /* A block's items are `first`, `first + job.item_step` and so on. */
 struct block_task {
     const stream_job &job;
@@ -53,210 +56,261 @@ struct block_task {
 template <bool Bulk> struct ring {
     const block_task &task;
     int team, piece, first_slice, end_slice;
-    uint64_t *barriers;
-    uint8_t *stages;
-    int window, stage_bytes, stage = 0, phase = 0;
-    /* The next cell to ask for. */
+    int window, stage_bytes;
+    /* The stage whose turn it is. */
+    uint64_t *barrier;
+    uint8_t *stage;
+    int stages_left, phase = 0;
+    /* The next cell to ask for. There is none once `slice` is at the end. */
     const uint8_t *from = nullptr;
-    int next_item, slice;
+    int asked_item, slice;
 
     __device__ __forceinline__ ring(const block_task &task, stream_shared &shared, int warp)
         : task(task), piece(uniform(quotient(warp, task.cut.teams))),
           first_slice(piece * task.cut.piece_slices),
           end_slice(lesser(first_slice + task.cut.piece_slices, task.part.matrix.slices)),
-          barriers(shared.barriers[0] + warp * MOST_STAGES),
           window(cuda_window_bytes(&task.part.matrix)), stage_bytes(task.job.strips * window),
-          slice(end_slice) {
+          barrier(shared.barriers[0] + warp * MOST_STAGES),
+          stage(block_memory + task.job.rings_at + warp * task.cut.stages * stage_bytes),
+          stages_left(task.cut.stages), slice(end_slice) {
         team = warp - piece * task.cut.teams;
-        next_item = task.first + team * task.job.item_step;
-        stages = block_memory + task.job.rings_at + warp * task.cut.stages * stage_bytes;
+        asked_item = task.first + team * task.job.item_step;
     }
 
     __device__ bool has_piece() const { return piece < task.cut.pieces; }
 
-    __device__ __forceinline__ void ask(int into) {
+    __device__ __forceinline__ void begin_item() {
         const cuda_matrix &matrix = task.part.matrix;
-        if (slice == end_slice && next_item < task.end) {
-            slice = first_slice;
-            from = matrix.strips + cuda_window_at(&matrix, slice) +
-                   (size_t)task.stored_strip_of(next_item, task.turn_of(next_item)) *
-                       (unsigned)matrix.strip_bytes;
-            next_item += task.round_step();
-        }
-        if (slice < end_slice) {
-            uint8_t *to = stages + into * stage_bytes;
-            bool is_pair = task.job.strips > 1;
-            if constexpr (!Bulk) {
-                for (int at = threadIdx.x % WARP * 16; at < window; at += WARP * 16) {
-                    copy_async(to + at, from + at);
-                    if (is_pair) copy_async(to + window + at, from + matrix.strip_bytes + at);
-                }
-            } else if (is_leader()) {
-                expect_bytes(barriers + into, stage_bytes);
-                copy_in_bulk(to, from, window, barriers + into, cache_policy(true));
-                if (is_pair)
-                    copy_in_bulk(to + window, from + matrix.strip_bytes, window, barriers + into,
-                                 cache_policy(true));
-            }
-            from += slice++ & 1 ? window : matrix.cell_bytes;
-        }
-        if (!Bulk) commit_copies();
+        if (asked_item >= task.end) return;
+        slice = first_slice;
+        from = matrix.strips + cuda_window_at(&matrix, slice) +
+               (size_t)task.stored_strip_of(asked_item, task.turn_of(asked_item)) *
+                   (unsigned)matrix.strip_bytes;
     }
 
-    __device__ __forceinline__ const uint8_t *take() {
+    /* Fills the stage whose turn it is, and goes on to the next. */
+    __device__ __forceinline__ void refill(int strips) {
+        const cuda_matrix &matrix = task.part.matrix;
+        if (slice < end_slice) {
+            const uint8_t *second = from + (unsigned)matrix.strip_bytes;
+            __syncwarp();
+            if constexpr (!Bulk) {
+                for (int at = threadIdx.x % WARP * 16; at < window; at += WARP * 16) {
+                    copy_async(stage + at, from + at);
+                    if (strips > 1) copy_async(stage + window + at, second + at);
+                }
+            } else if (is_leader()) {
+                expect_bytes(barrier, stage_bytes);
+                copy_in_bulk(stage, from, window, barrier, cache_policy(true));
+                if (strips > 1) copy_in_bulk(stage + window, second, window, barrier, cache_policy(true));
+            }
+            from += (unsigned)(slice & 1 ? window : matrix.cell_bytes);
+            if (++slice == end_slice) asked_item += task.round_step(), begin_item();
+        }
+        if (!Bulk) commit_copies();
+        barrier++, stage += stage_bytes;
+        if (--stages_left > 0) return;
+        stages_left = task.cut.stages, phase ^= 1;
+        barrier -= stages_left, stage -= stages_left * stage_bytes;
+    }
+
+    __device__ __forceinline__ void fill() {
+        begin_item();
+#pragma unroll 1
+        for (int i = 0; i < task.cut.stages; i++) refill(task.job.strips);
+        phase = 0;
+    }
+
+    __device__ __forceinline__ const uint8_t *take() const {
         if constexpr (Bulk) {
-            wait_for_phase(barriers + stage, phase);
+            wait_for_phase(barrier, phase);
         } else {
             wait_for_all_copies_but(task.cut.stages - 1);
             __syncwarp();
         }
-        return stages + stage * stage_bytes;
-    }
-
-    __device__ __forceinline__ void give_back() {
-        __syncwarp();
-        ask(stage);
-        if (++stage == task.cut.stages) stage = 0, phase ^= 1;
+        return stage;
     }
 };
 
 /* While memory is busy, a load from the second-level cache takes as long as several cells. So an
  * input that fits in what is left of the first level is asked for all at once. */
-__device__ __forceinline__ void prefetch_input(const cuda_operand &input, stream_shared &shared) {
-    constexpr int SECTOR = 2, MOST_LINES = 40 * 1024 / sizeof(uint4);
-    int lines = slices_of(input) * input.rows * SLICE_LINES;
-#pragma unroll 1
-    for (int at = threadIdx.x * SECTOR; at < lines && lines <= MOST_LINES; at += STREAM_THREADS * SECTOR)
-        prefetch_to_l1(input.halves + at * LINE, &shared.unread);
-}
-
-template <class Kind>
-__device__ __forceinline__ void add_cell(const cuda_matrix &matrix, const uint8_t *window, int slice,
-                                         const uint4 (&lines)[4], float (&sums)[4]) {
-    const cell<Kind> weights(matrix, window, slice, threadIdx.x % WARP);
-#pragma unroll
-    for (int step = 0; step < STEPS; step++) {
-        unsigned a[4];
-        weights.operand(step, a);
-        const uint4 &line = lines[step / 2];
-        mma_16x8x16(sums, a, step % 2 ? line.z : line.x, step % 2 ? line.w : line.y);
-    }
-}
-
-template <class Kind, bool Bulk>
-__device__ __forceinline__ void add_slices(ring<Bulk> &cells, const uint4 *from, float (&sums)[2][4]) {
+template <class Ring>
+__device__ __forceinline__ void wait_and_prefetch_input(const Ring &cells, stream_shared &shared) {
+    constexpr int SECTOR = 32 / sizeof(uint16_t);
     const stream_job &job = cells.task.job;
-    const cuda_matrix &matrix = cells.task.part.matrix;
+    int each = job.prefetches ? job.product.input.rows * CUDA_SLICE : 0;
+    int at = cells.first_slice * each + (cells.team * WARP + threadIdx.x % WARP) * SECTOR;
+    int end = cells.end_slice * each, step = cells.task.cut.teams * WARP * SECTOR;
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (; at < end; at += step) prefetch_to_l1(job.product.input.halves + at, &shared.unread);
+}
+
+/* A lone strip's steps alternate between the two sums, so that they do not all wait for each other.
+ */
+template <class Kind, int Strips, bool Bulk>
+__device__ __forceinline__ void add_slices(ring<Bulk> &cells, const uint4 *from, float (&sums)[2][4]) {
     int slice = cells.first_slice;
 #pragma unroll 1
     do {
         uint4 lines[4];
 #pragma unroll
         for (int word = 0; word < 4; word++) lines[word] = from[word * WORD_LINES];
-        from += job.product.input.rows * SLICE_LINES;
+        from += cells.task.job.product.input.rows * SLICE_LINES;
         const uint8_t *windows = cells.take();
-        add_cell<Kind>(matrix, windows, slice, lines, sums[0]);
-        if (job.strips > 1) add_cell<Kind>(matrix, windows + cells.window, slice, lines, sums[1]);
-        cells.give_back();
-    } while (++slice < cells.end_slice);
-}
-
-/* Sums the warp's piece of an item, and leaves that in its slots. */
-template <bool Bulk>
-__device__ __forceinline__ void add_item(const cuda_product &p, ring<Bulk> &cells,
-                                         stream_shared &shared, int item) {
-    const block_task &task = cells.task;
-    const cuda_matrix &matrix = task.part.matrix;
-    int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4, turn = task.turn_of(item);
-    const int8_t *visits = shared.choices.visits[turn];
-    /* Spare lanes take the first row, and spoil only their own sums. */
-    int row = visits[g] < 0 ? 0 : task.mixes() ? visits[g] : g;
-    const uint4 *lines = reinterpret_cast<const uint4 *>(p.input.halves) +
-                         line_index(p.input, row, cells.first_slice * SLICE_LINES + t);
-    unsigned strip = task.stored_strip_of(item, turn);
-    const unsigned units[2] = {units_of(matrix, strip), units_of(matrix, strip + task.job.strips - 1)};
-    float sums[2][4] = {};
-    with_kind(matrix, [&](auto kind) { add_slices<decltype(kind)>(cells, lines, sums); });
-
-    int strip_slots = task.cut.terms * p.tokens * CUDA_SIDE;
-    float2 *slots = shared.slots() + (task.mixes() ? 0 : cells.team * task.job.strips * strip_slots);
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int token = 2 * t + i, visit = visits[token];
-        float share = task.mixes() ? shared.choices.shares[greater(visit, 0)] : 1.0F;
-        int rank = task.mixes() ? visit - token * p.router.chosen : 0;
-        int at = ((rank * task.cut.pieces + cells.piece) * p.tokens + token) * CUDA_SIDE + g;
+        for (int s = 0; s < Strips; s++) {
+            const cell<Kind> weights(cells.task.part.matrix, windows + s * cells.window, slice,
+                                     threadIdx.x % WARP);
 #pragma unroll
-        for (int s = 0; s < 2; s++) {
-            float2 both = make_float2(sums[s][i] * (unit_in(units[s], 0) * share),
-                                      sums[s][2 + i] * (unit_in(units[s], 1) * share));
-            if (visit >= 0 && s < task.job.strips) slots[at + s * strip_slots] = both;
+            for (int step = 0; step < STEPS; step++) {
+                unsigned a[4];
+                weights.operand(step, a);
+                const uint4 &line = lines[step / 2];
+                mma_16x8x16(sums[Strips > 1 ? s : step % 2], a, step % 2 ? line.z : line.x,
+                            step % 2 ? line.w : line.y);
+            }
         }
-    }
+        cells.refill(Strips);
+    } while (++slice < cells.end_slice);
+#pragma unroll
+    for (int i = 0; Strips == 1 && i < 4; i++) sums[0][i] += sums[1][i];
 }
 
-/* What the two spare warps do once. */
-__device__ __forceinline__ void do_chores(const cuda_product &p, stream_shared &shared, int which) {
-    if (4 * which < p.tokens) measure_tokens(p, shared, 4 * which);
-    if (which == 0 || p.output.width % CUDA_SLICE == 0) return;
-#pragma unroll 1
-    for (int row = blockIdx.x; row < p.output.rows; row += p.output.parts)
-        clear_padding(p.output, row, threadIdx.x % WARP, WARP);
+/* The whole warp must call it. */
+template <class Note> __device__ __forceinline__ void leave_note(Note &note, const Note &made) {
+    __syncwarp();
+    if (threadIdx.x % WARP < 4) note = made;
+    __syncwarp();
+}
+
+/* A lane's part in its warp's piece of an item. */
+struct item_work {
+    sums_note &note;
+    int line;      /* its first, of the input */
+    unsigned unit; /* which it fetches for the warp */
+
+    /* The whole warp must call it. */
+    template <class Ring>
+    __device__ __forceinline__ item_work(const cuda_product &p, const Ring &cells, sums_note &note,
+                                         int item)
+        : note(note) {
+        const block_task &task = cells.task;
+        int g = threadIdx.x % WARP / 4, t = threadIdx.x % 4, turn = task.turn_of(item);
+        const int8_t *visits = task.choices.visits[turn];
+        /* Spare lanes take the first row, and spoil only their own sums. */
+        int row = visits[g] < 0 ? 0 : task.mixes() ? visits[g] : g;
+        line = line_among_few(p.input, row, cells.first_slice * SLICE_LINES + t);
+        unit = 2 * task.stored_strip_of(item, turn) + (t & (2 * task.job.strips - 1));
+        int strip_slots = task.cut.terms * term_slots_for(p.tokens);
+        sums_note made;
+        made.strip_gap = 2 * (task.job.strips - 1) * strip_slots;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            int visit = visits[2 * t + i];
+            int rank = task.mixes() ? visit - (2 * t + i) * p.router.chosen : 0;
+            int slot = (task.mixes() ? 0 : cells.team * task.job.strips * strip_slots) +
+                       (rank * task.cut.pieces + cells.piece) * term_slots_for(p.tokens);
+            made.slots[i] = visit < 0 ? -1 : 2 * (slot + t * CUDA_SIDE) + i;
+            made.shares[i] = task.mixes() ? task.choices.shares[greater(visit, 0)] : 1.0F;
+        }
+        leave_note(note, made);
+    }
+
+    template <class Ring>
+    __device__ __forceinline__ void add_up(const cuda_product &p, Ring &cells,
+                                           stream_shared &shared) const {
+        const block_task &task = cells.task;
+        const uint4 *lines = reinterpret_cast<const uint4 *>(p.input.halves) + line;
+        unsigned exponent = __ldg(task.part.matrix.units + unit);
+        float sums[2][4] = {};
+        with_kind(task.part.matrix, [&](auto kind) {
+            if constexpr (may_pair(kind.CODES))
+                if (task.job.strips > 1) return add_slices<decltype(kind), 2>(cells, lines, sums);
+            add_slices<decltype(kind), 1>(cells, lines, sums);
+        });
+        const sums_note n = note;
+        float2 *to = reinterpret_cast<float2 *>(shared.slots() + threadIdx.x % WARP / 4);
+        float units[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) units[i] = __uint_as_float(__shfl_sync(WHOLE_WARP, exponent << 23, i));
+        /* A lone strip's sums replace the second's. */
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+#pragma unroll
+            for (int s = 1; s >= 0 && n.slots[i] >= 0; s--)
+                to[n.slots[i] + s * n.strip_gap] =
+                    make_float2(sums[s][i] * units[2 * s] * n.shares[i],
+                                sums[s][2 + i] * units[2 * s + 1] * n.shares[i]);
+    }
+};
+
+/* Has a warp note which strip it ends in a round, if any. Returns the strip's turn, or -1. */
+__device__ __forceinline__ int note_ending(const block_task &task, int warp, int round,
+                                           ending_note &note) {
+    const stream_job &job = task.job;
+    int within = ALL_WARPS - 1 - warp, band = within >> (job.strips - 1);
+    int item = round + band * job.item_step, turn = -1;
+    ending_note made = {};
+    if (band < (task.mixes() ? 1 : task.cut.teams) && item < task.end) {
+        turn = task.turn_of(item);
+        made = strip_ending::locate(job.product, task.part, task.choices, task.cut.terms, within,
+                                    task.strip_of(item, turn) + (within & (job.strips - 1)), turn);
+    }
+    leave_note(note, made);
+    return turn;
 }
 
 template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &job) {
     const cuda_product &p = job.product;
-    assume(p.input.tile == 0 && p.output.tile == 0);
     stream_shared &shared = shared_memory<stream_shared>();
     int warp = uniform(threadIdx.x / WARP), lane = threadIdx.x % WARP, spare = warp - STREAM_WARPS;
     block_task task(job, shared.choices);
     ring<Bulk> cells(task, shared, warp);
     if constexpr (Bulk)
-        if (cells.has_piece() && lane < MOST_STAGES) open_barrier(cells.barriers + lane, 1);
-    int within = ALL_WARPS - 1 - warp; /* the strip of each round that this warp ends */
-    if (lane < CUDA_FEW_ROWS) shared.squares[within][lane] = {};
+        if (cells.has_piece() && lane < MOST_STAGES) open_barrier(cells.barrier + lane, 1);
     clear_choices(p, shared);
-    auto prefetch = [&] {
-        prefetch_input(p.input, shared);
-        if (spare >= 0) prefetch_measures(p, shared, 4 * spare);
-    };
     if (p.role != ROLE_DENSE) {
         wait_for_logits(p);
-        if (p.role == ROLE_TO_EXPERTS) prefetch();
         task.end = route(p, shared) * job.turn_items;
     }
-    int own_item = cells.has_piece() ? cells.next_item : task.end;
-    if (own_item < task.end) {
-        prefetch_to_l2(task.part.matrix.units + 2 * task.stored_strip_of(own_item, task.turn_of(own_item)));
-#pragma unroll 1
-        for (int stage = 0; stage < task.cut.stages; stage++) cells.ask(stage);
-    }
-    if (p.role != ROLE_TO_EXPERTS) wait_for_earlier_kernels(), prefetch();
+    int own_item = cells.has_piece() ? cells.asked_item : task.end;
+    if (own_item < task.end) cells.fill();
 
-    int ended_band = within >> (job.strips - 1);
-    bool has_strip = ended_band < (task.mixes() ? 1 : task.cut.teams);
 #pragma unroll 1
     for (int round = task.first;;) {
         int round_end = task.mixes() ? task.end : lesser(round + task.round_step(), task.end);
+        ending_note &note = shared.ending_notes[warp][lane % 4];
+        int turn = note_ending(task, warp, round, note);
+        bool has_waited = round > task.first || own_item < round_end;
+        bool has_terms = job.has_terms && turn >= 0;
 #pragma unroll 1
-        for (; own_item < round_end; own_item += task.round_step()) add_item(p, cells, shared, own_item);
-        int item = round + ended_band * job.item_step;
-        bool ends = has_strip && item < task.end;
-        strip_ending ending;
-        if (ends) {
-            int turn = task.turn_of(item);
-            ending.prepare(p, task.part, shared, task.cut.terms, within,
-                           task.strip_of(item, turn) + (within & (job.strips - 1)), turn);
+        for (; own_item < round_end; own_item += task.round_step()) {
+            const item_work work(p, cells, shared.sums_notes[warp][lane % 4], own_item);
+            if (own_item < task.first + task.round_step()) {
+                prefetch_to_l2(task.part.matrix.units + work.unit);
+                wait_and_prefetch_input(cells, shared);
+            }
+            work.add_up(p, cells, shared);
         }
-        if (spare >= 0 && round == task.first) do_chores(p, shared, spare);
-        __syncthreads();
-        if (ends) ending.finish(p, task.part, shared, task.cut.terms);
-        if (round_end >= task.end && !p.output.halves) break;
+        strip_ending ending = {note};
+        if (has_terms) ending.read_weights(p, task.part, shared.choices, turn);
+        if (!has_waited) wait_for_earlier_kernels();
+        if (has_terms) ending.read_others(job);
+        if (!has_waited && spare >= 0 && 4 * spare < p.tokens) token_measurer(p, 4 * spare).measure(p, shared);
+        ending.finish(job, shared);
+        if (round_end >= task.end && job.ending < ENDS_IN_GATE) break;
         __syncthreads();
         if (round_end >= task.end) break;
         round = round_end;
     }
-    if (p.output.halves && warp == 0) leave_squares(p, shared);
+
+    store_if(job.ending >= ENDS_IN_GATE && (int)threadIdx.x < p.tokens,
+             squares_of(p.output, threadIdx.x) + blockIdx.x,
+             make_float2(0.0F, __uint_as_float(shared.peaks[threadIdx.x % CUDA_FEW_ROWS])));
+    if (p.output.width % CUDA_SLICE != 0)
+        for (int row = blockIdx.x; row < p.output.rows; row += job.blocks)
+            clear_padding(p.output, row, threadIdx.x, STREAM_THREADS);
     wait_for_prefetches();
 }
 
@@ -272,9 +326,10 @@ __global__ void __launch_bounds__(STREAM_THREADS, Bulk ? 2 : 1)
 
 /* Of slots, in bytes. A token that is not there reads past the last, into the rings. */
 constexpr int slot_bytes(int count, int tokens) {
-    return count * tokens * CUDA_SIDE * (int)sizeof(float2);
+    return count * term_slots_for(tokens) * (int)sizeof(float4);
 }
 constexpr int MOST_SLOTS = 2 * ALL_WARPS;
+constexpr size_t FIRST_LEVEL_ROOM = 40 * 1024;
 
 /* A way to run a product. Its cost is in the time that a scheduler takes to issue a cell. */
 struct stream_plan {
@@ -350,14 +405,26 @@ struct stream_plan {
         for (int i = product.part_count; i < CUDA_MAX_PARTS; i++) job.cuts[i].first_block = INT32_MAX;
         for (int i = 0; i < product.part_count; i++) {
             job.cuts[i].bands = product.parts[i].matrix.strip_count / strips;
-            if (product.parts[i].matrix.strip_count % strips) cost = INFINITY;
+            const cuda_matrix &matrix = product.parts[i].matrix;
+            if (strips > 1 && (matrix.strip_count % 2 || !may_pair(matrix.codes))) cost = INFINITY;
         }
         if (cost > 0.0F) return;
         if (product.role == ROLE_DENSE)
             cut_dense(device->multiprocessors);
         else
             cut_experts(device->multiprocessors);
-        job.product.output.parts = job.blocks;
+        job.product.output.parts =
+            cuda_has_gate(&product) ? job.blocks : product.parts[0].matrix.strip_count;
+        job.ending = product.gates             ? ENDS_IN_GATE_APART
+                     : cuda_has_gate(&product) ? ENDS_IN_GATE
+                     : product.output.halves   ? ENDS_IN_OPERAND
+                                               : ENDS_PLAINLY;
+        job.has_others = product.gates || product.addend;
+        if (product.addend) job.others_at = product.addend - product.parts[0].out;
+        job.has_terms = job.has_others || product.output.gains;
+        for (const cuda_part &part : product.parts) job.has_terms |= part.biases[0] || part.biases[1];
+        int halves = product.input.rows * slices_of(product.input) * CUDA_SLICE;
+        job.prefetches = halves * sizeof(uint16_t) <= FIRST_LEVEL_ROOM;
         if (job.turn_items) job.turns_each_item = 1.0F / (float)job.turn_items;
         for (part_cut &cut : job.cuts)
             cut.terms = cut.pieces * (product.role == ROLE_FROM_EXPERTS ? product.router.chosen : 1);
@@ -394,5 +461,5 @@ int stream_product(cuda_device *device, const cuda_product &product) {
     launch(device, "multiplying a few rows",
            device->is_hopper ? stream_kernel<true> : stream_kernel<false>,
            dim3(blocks), STREAM_THREADS, shared_bytes, best.job);
-    return best.job.blocks;
+    return best.job.product.output.parts;
 }

@@ -16,14 +16,17 @@ __host__ __device__ inline int slices_of(const cuda_operand &operand) {
 
 constexpr int WORD_LINES = 4; /* with few rows */
 
+__device__ __forceinline__ unsigned line_among_few(const cuda_operand &operand, unsigned row,
+                                                   unsigned line) {
+    return (line / SLICE_LINES * operand.rows + row) * SLICE_LINES + line % SLICE_LINES;
+}
+
 /* Tiles are powers of two. */
 __device__ __forceinline__ unsigned line_index(const cuda_operand &operand, unsigned row,
-                                             unsigned line) {
-    if (!operand.tile)
-        return (line / SLICE_LINES * operand.rows + row) * SLICE_LINES + line % SLICE_LINES;
+                                               unsigned line) {
+    if (!operand.tile) return line_among_few(operand, row, line);
     unsigned in_tile = row & (operand.tile - 1);
-    return (row - in_tile) * slices_of(operand) * SLICE_LINES + line * operand.tile +
-           in_tile;
+    return (row - in_tile) * slices_of(operand) * SLICE_LINES + line * operand.tile + in_tile;
 }
 
 /* The first of the two columns in one word of a line. */
@@ -34,13 +37,18 @@ __device__ __forceinline__ int column_in(const cuda_operand &operand, unsigned l
                          : within % 4 * CUDA_CHUNK + within / 4 * LINE + 2 * word);
 }
 
+__device__ __forceinline__ unsigned half_among_few(const cuda_operand &operand, unsigned row,
+                                                   unsigned column) {
+    unsigned t = column % CUDA_SLICE / CUDA_CHUNK, word = column % CUDA_CHUNK / LINE;
+    unsigned line = column / CUDA_SLICE * SLICE_LINES + word * WORD_LINES + t;
+    return line_among_few(operand, row, line) * LINE + column % LINE;
+}
+
 __device__ __forceinline__ unsigned half_index(const cuda_operand &operand, unsigned row,
-                                             unsigned column) {
-    unsigned t = column % CUDA_SLICE / CUDA_CHUNK, in_chunk = column % CUDA_CHUNK;
-    unsigned line =
-        column / CUDA_SLICE * SLICE_LINES + (operand.tile ? in_chunk / 2 : in_chunk / LINE * 4 + t);
-    return line_index(operand, row, line) * LINE +
-           (operand.tile ? 2 * t + column % 2 : column % LINE);
+                                               unsigned column) {
+    if (!operand.tile) return half_among_few(operand, row, column);
+    unsigned t = column % CUDA_SLICE / CUDA_CHUNK, p = column % CUDA_CHUNK / 2;
+    return line_index(operand, row, column / CUDA_SLICE * SLICE_LINES + p) * LINE + 2 * t + column % 2;
 }
 
 /* The weights there are zeros, but would not cancel a NaN that was left in memory. */

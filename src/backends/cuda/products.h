@@ -50,6 +50,7 @@ typedef struct cuda_operand {
     int32_t rows;
     int32_t tile;  /* 0 for few rows */
     int32_t parts; /* 0 until a kernel that writes it has been queued */
+    bool has_peaks; /* its parts are only the largest among those of strips */
     bool has_lengths; /* a product that leaves them has been */
 } cuda_operand;
 
@@ -108,7 +109,7 @@ typedef struct cuda_product {
     cuda_part parts[CUDA_MAX_PARTS];
     int32_t part_count, tokens;
 
-    const float *gates; /* shaped like the output, where they could not share its matrix */
+    float *gates; /* shaped like the output, where they could not share its matrix */
     cuda_activation activation;
     const float *addend;         /* likewise; or NULL */
     const float *addend_lengths; /* [tokens], if there is an output too */

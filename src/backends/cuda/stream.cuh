@@ -5,7 +5,7 @@
 
 /* Two more warps stream nothing. They prepare the ending while the others do. */
 constexpr int STREAM_WARPS = 14, ALL_WARPS = STREAM_WARPS + 2, STREAM_THREADS = ALL_WARPS * WARP;
-constexpr int MOST_STAGES = 8, FEW_VISITS = CUDA_FEW_ROWS * CUDA_MAX_CHOSEN;
+constexpr int MOST_STAGES = 8, TERMS_AT_ONCE = 4, FEW_VISITS = CUDA_FEW_ROWS * CUDA_MAX_CHOSEN;
 
 /* How a part is dealt out. A band is one strip or two, and a team is a warp for each piece of a
  * band's slices. But for `stages`, none of this depends on the step. */
@@ -16,6 +16,8 @@ struct part_cut {
     int stages; /* in each warp's ring */
 };
 
+enum ending_kind { ENDS_PLAINLY, ENDS_IN_OPERAND, ENDS_IN_GATE, ENDS_IN_GATE_APART };
+
 /* A block works on items. Each is a band of a dense matrix; a band of any turn, on the way to the
  * experts; or a turn of the block's one band, on the way from them. */
 struct stream_job {
@@ -25,6 +27,11 @@ struct stream_job {
     int strips; /* in a band */
     int turn_items, item_step;
     float turns_each_item;
+    bool prefetches; /* its input */
+    ending_kind ending;
+    bool has_terms;      /* its ending reads weights or other values */
+    bool has_others;     /* the second, which lie this many floats after its output */
+    ptrdiff_t others_at;
     int rings_at; /* in shared memory */
 };
 
@@ -36,16 +43,40 @@ struct alignas(8) expert_choices {
     uint16_t visit_experts[FEW_VISITS], turn_experts[FEW_VISITS];
 };
 
+/* The next two are notes that lanes 4 g + t leave for themselves before the wait, as for g = 0. In
+ * registers, the compiler would work them out again while the step waits, or spill them. */
+
+/* Where a warp's sums go. */
+struct alignas(16) sums_note {
+    float shares[2];  /* of each token */
+    int16_t slots[2]; /* in halves of slots, or -1 */
+    int strip_gap;    /* likewise; 0 if there is no second strip */
+};
+
+/* Of a strip that a warp ends. */
+struct alignas(16) ending_note {
+    int slot, terms, term_slots, column;
+    float *outs[2];      /* of each token */
+    uint16_t *halves[2]; /* likewise */
+    int16_t rooms[2];    /* the columns that each has from there on */
+    int half_jump;       /* from each two of them to the next */
+    float2 *squares;     /* of the first token */
+};
+
 /* After this come the slots in which warps leave their sums, and then the rings. */
 struct alignas(128) stream_shared {
     expert_choices choices;
     unsigned is_chosen[CUDA_MAX_EXPERTS / 32]; /* bits */
     unsigned unread; /* for prefetch_to_l1 */
     uint64_t barriers[STREAM_WARPS][MOST_STAGES];
-    token_scaling scalings[CUDA_FEW_ROWS];
-    float2 squares[ALL_WARPS][CUDA_FEW_ROWS]; /* of the strips that each warp has ended */
+    alignas(16) token_scaling scalings[CUDA_FEW_ROWS];
+    sums_note sums_notes[STREAM_WARPS][4];
+    ending_note ending_notes[ALL_WARPS][4];
+    unsigned peaks[CUDA_FEW_ROWS]; /* of a gate's strips' squares, as bits */
 
-    /* [strip of the round][term][token][g], each of both sides. A term is a piece, of each of a
-     * token's experts if they are to be mixed. */
-    __device__ float2 *slots() { return reinterpret_cast<float2 *>(this + 1); }
+    /* [strip of the round][term][t][g], each of both sides of two tokens. A term is a piece, of each
+     * of a token's experts if they are to be mixed. */
+    __device__ float4 *slots() { return reinterpret_cast<float4 *>(this + 1); }
 };
+
+__host__ __device__ constexpr int term_slots_for(int tokens) { return (tokens + 1) / 2 * CUDA_SIDE; }

@@ -11,6 +11,7 @@
 __device__ __forceinline__ void clear_choices(const cuda_product &p, stream_shared &shared) {
     int at = threadIdx.x;
     if (at < CUDA_MAX_EXPERTS / 32) shared.is_chosen[at] = 0;
+    if (at < CUDA_FEW_ROWS) shared.peaks[at] = 0;
     if (at == 0) shared.choices.turn_experts[0] = 0;
 #pragma unroll
     for (int i = at; i < FEW_VISITS * CUDA_FEW_ROWS; i += STREAM_THREADS)
