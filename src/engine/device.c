@@ -119,6 +119,9 @@ static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for
                   was_asked_for ? "" : "the GPU is too small for the whole model: ",
                   (double)info->host_weight_bytes / 1e6, (double)info->weight_bytes / 1e6,
                   info->placement.expert_layers, info->placement.layers);
+    if (info->conveys_from)
+        blueprint_log(b, false, "prompts of %d tokens or more bring them to the GPU",
+                      info->conveys_from);
 }
 
 /* ---- Opening ---- */

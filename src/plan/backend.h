@@ -51,8 +51,9 @@ typedef struct runner_info {
     uint64_t mapped_bytes; /* of experts that did not fit, and are read from the file at each use */
     placement placement;
     uint64_t host_weight_bytes; /* that a GPU left to the host */
+    int32_t conveys_from;       /* tokens in a step for which it borrows those; 0 for never */
     bool runs_ahead;            /* it makes use of step.goes_on */
-    lathe_error warning;            /* for the user, unless its status is LATHE_OK */
+    lathe_error warning;        /* for the user, unless its status is LATHE_OK */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */

@@ -77,6 +77,7 @@ typedef struct step {
     void (*trace)(void *context, value_id value, const float *rows, int32_t count);
     void *trace_context;
     /* Each sequence has one token and samples the next, and has the blocks for that one too. The
-     * next step is likely to run just those tokens, so a back end may start on it unasked. */
+     * next step is likely to run just those tokens, so a back end may start on it unasked. Until
+     * that step is submitted, every state id still gives what this one left. */
     bool goes_on;
 } step;

@@ -140,10 +140,8 @@ static void float_weights_may_pass_16_bits(void **state) {
 
 void suite_add_products(void) {
     static const backend_case cases[] = {
-        LONG_CASE(codes_in_every_kernel),
-        LONG_CASE(gated_matrices_in_every_kernel),
-        BACKEND_CASE(floats_in_every_kernel),
-        LONG_CASE(experts_in_every_kernel),
+        LONG_CASE(codes_in_every_kernel),          LONG_CASE(gated_matrices_in_every_kernel),
+        BACKEND_CASE(floats_in_every_kernel),      LONG_CASE(experts_in_every_kernel),
         LONG_CASE(float_weights_may_pass_16_bits),
     };
     suite_add("products", cases, COUNT_OF(cases), NULL);

@@ -85,9 +85,7 @@ void suite_expect_invariant_bits(random_shape shape, kv_type cache) {
 }
 
 void suite_expect_invariant_bits_in_small_steps(random_shape shape, kv_type cache) {
-    static const struct {
-        int32_t piece, others;
-    } ways[] = {{8, 0}, {2, 3}, {5, 2}};
+    static const struct { int32_t piece, others; } ways[] = {{8, 0}, {2, 3}, {5, 2}};
     if (suite_is_mlx()) return;
     /* A context that is nearly full is split. */
     trial_options options = {shape, cache, .context = PROMPT};

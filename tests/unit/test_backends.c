@@ -178,12 +178,12 @@ static void decoding_feeds_on_its_own_samples(void **state) {
 }
 
 /* A back end that has started on the next step must notice each way in which it differs. */
-static void a_step_that_goes_on_may_be_followed_by_any(void **state) {
-    (void)state;
-    enum { SAME, OTHER_TOKEN, FEWER, OTHER_SEQUENCE, FORKED };
-    static const int changes[] = {SAME,  SAME, SAME, OTHER_TOKEN,    SAME,
-                                  FEWER, SAME, SAME, OTHER_SEQUENCE, FORKED};
-    trial *t = suite_open((trial_options){.shape = SMALL});
+static void follow_steps_that_go_on(random_shape shape) {
+    enum { SAME, OTHER_TOKEN, FEWER, OTHER_SEQUENCE, FORKED, OTHER_STATE };
+    static const int changes[] = {SAME,  SAME,        SAME, OTHER_TOKEN,    SAME,
+                                  FEWER, SAME,        SAME, OTHER_SEQUENCE, FORKED,
+                                  SAME,  OTHER_STATE, SAME};
+    trial *t = suite_open((trial_options){.shape = shape});
     t->traced = false;
     /* The third waits where the second will be when it takes its place. */
     static const int32_t prompts[] = {29, 3, 10};
@@ -191,15 +191,40 @@ static void a_step_that_goes_on_may_be_followed_by_any(void **state) {
     trial_run(t);
     for (size_t n = 0; n < COUNT_OF(changes); n++) {
         if (changes[n] == FORKED) trial_fork(t, 0, 1);
+        if (changes[n] == OTHER_STATE) t->next_states[0] = TRIAL_SEQUENCES;
         for (int32_t i = 0; i < (changes[n] == FEWER ? 1 : 2); i++) {
             int32_t row = trial_feed(t, changes[n] == OTHER_SEQUENCE ? 2 * i : i, 1);
-            t->tokens[row] = (t->results[i].token + (changes[n] == OTHER_TOKEN)) % SMALL.vocabulary;
+            t->tokens[row] = (t->results[i].token + (changes[n] == OTHER_TOKEN)) % shape.vocabulary;
             trial_ask(t, row);
         }
         t->step.goes_on = true;
         trial_run(t);
     }
     trial_close(t);
+}
+
+static void a_step_that_goes_on_may_be_followed_by_any(void **state) {
+    (void)state;
+    follow_steps_that_go_on(SMALL);
+}
+
+static void a_state_is_kept_until_the_step_after_it_is_submitted(void **state) {
+    (void)state;
+    follow_steps_that_go_on((random_shape){.design = DESIGN_HYBRID,
+                                           .width = 32,
+                                           .ffn_width = 32,
+                                           .vocabulary = SUITE_VOCABULARY,
+                                           .layers = 2,
+                                           .heads = 2,
+                                           .kv_heads = 1,
+                                           .head_size = 16,
+                                           .types = {TYPE_F16},
+                                           .type_count = 1,
+                                           .taps = 4,
+                                           .key_heads = 1,
+                                           .value_heads = 2,
+                                           .key_size = 16,
+                                           .value_size = 16});
 }
 
 static void sequences_share_and_copy_blocks(void **state) {
@@ -451,6 +476,7 @@ int main(int count, char **arguments) {
         LONG_CASE(long_contexts),
         BACKEND_CASE(decoding_feeds_on_its_own_samples),
         BACKEND_CASE(a_step_that_goes_on_may_be_followed_by_any),
+        BACKEND_CASE(a_state_is_kept_until_the_step_after_it_is_submitted),
         BACKEND_CASE(sequences_share_and_copy_blocks),
         BACKEND_CASE(values_beyond_16_bits_survive),
         BACKEND_CASE(nan_is_reported),

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "backend_suite.h"
 
@@ -18,14 +19,16 @@
 #include "base/common.h"
 #include "plan/random_weights.h"
 
+enum { NEVER = 1 << 20 };
+
 static const backend *cuda;
-static backend split;
+static backend split, host;
 static placement wanted;
 
 static lathe_status prepare_split(const plan *p, const runner_options *options, runner **out,
                                   runner_info *info, lathe_error *error) {
     runner_options shared = *options;
-    shared.host = &cpu_backend;
+    shared.host = &host;
     shared.is_placed = true;
     shared.placement = wanted;
     return cuda->prepare(p, &shared, out, info, error);
@@ -71,13 +74,21 @@ static void run_as_in_service(trial *t) {
     }
 }
 
-static void shared_plans_agree_with_the_reference(void **state) {
-    (void)state;
+/* In place of a timing, so that each run takes the same path. */
+static void convey(int from_tokens, int kilobytes) {
+    char text[64];
+    snprintf(text, sizeof text, "convey_from=%d,convey_kb=%d", from_tokens, kilobytes);
+    setenv("LATHE_CUDA_TUNE", text, 1);
+}
+
+static void run_each_cut(int conveys_from) {
+    convey(conveys_from, NEVER);
     for (size_t i = 0; i < COUNT_OF(CUTS); i++) {
         wanted = CUTS[i].placement;
         trial *t = trial_open(&split, &(trial_options){.shape = CUTS[i].shape, .threads = 1});
         assert_non_null(strstr(t->info.device, ") + cpu ("));
         assert_int_equal(t->info.host_weight_bytes > 0, wanted.expert_layers + wanted.layers > 0);
+        assert_int_equal(t->info.conveys_from, t->info.host_weight_bytes ? conveys_from : 0);
         t->traced = false;   /* its twin is traced instead */
         trial_feed(t, 0, 9); /* with no outputs */
         trial_run(t);
@@ -88,6 +99,60 @@ static void shared_plans_agree_with_the_reference(void **state) {
         run_as_in_service(t);
         trial_close(t);
     }
+}
+
+static void shared_plans_agree_with_the_reference(void **state) {
+    (void)state;
+    run_each_cut(NEVER);
+}
+
+static void prompts_agree_when_the_weights_come_to_the_gpu(void **state) {
+    (void)state;
+    run_each_cut(9);
+}
+
+/* ---- Choosing by the size of the step ---- */
+
+static int products_on_host;
+static useconds_t delay_for_each_token;
+static const plan *watched;
+
+static void run_ops_slowly(runner *r, const step *s, value_id first, value_id end) {
+    for (value_id value = first; value < end; value++)
+        products_on_host += watched->ops[value].kind == OP_GATED_FFN;
+    usleep(delay_for_each_token * s->token_count);
+    cpu_backend.run_ops(r, s, first, end);
+}
+
+static lathe_status prepare_watched(const plan *p, const runner_options *options, runner **out,
+                                    runner_info *info, lathe_error *error) {
+    watched = p;
+    return cpu_backend.prepare(p, options, out, info, error);
+}
+
+static void a_slow_host_keeps_only_the_steps_that_decode(void **state) {
+    (void)state;
+    unsetenv("LATHE_CUDA_TUNE");
+    host.prepare = prepare_watched;
+    host.run_ops = run_ops_slowly;
+    delay_for_each_token = 2000;
+    wanted = (placement){true, 0, 1};
+    trial *t = trial_open(&split, &(trial_options){.shape = {SMALL(2)}, .threads = 1});
+    assert_int_equal(t->info.conveys_from, 16);
+    delay_for_each_token = 0;
+    static const struct {
+        int32_t sequences, each;
+        bool is_on_host;
+    } steps[] = {{1, 16, false}, {1, 15, true}, {1, 1, true}, {2, 8, true}, {2, 9, false}};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        products_on_host = 0;
+        for (int32_t n = 0; n < steps[i].sequences; n++)
+            trial_ask(t, trial_feed(t, n, steps[i].each));
+        trial_run(t);
+        assert_int_equal(products_on_host > 0, steps[i].is_on_host);
+    }
+    trial_close(t);
+    host = cpu_backend;
 }
 
 /* ---- Choosing the cut ---- */
@@ -287,6 +352,9 @@ static void ops_in_any_order(void **state) {
         int32_t cut = (int32_t)(tangle_seed % 4);
         wanted = (placement){cut == 1, cut == 1 ? 2 : 0,
                              cut == 3 ? 1 + (int32_t)tangle_seed / 4 % 2 : 0};
+        /* A host that is short of memory sends only its later matrices. */
+        convey(tangle_seed / 8 % 2 ? 9 : NEVER,
+               tangle_seed % 3 ? 4 + (int)tangle_seed % 29 : NEVER);
         trial *t = trial_open(&split, &options);
         trial_advance(t, 0, 10);
         trial_ask(t, trial_feed(t, 1, 1));
@@ -317,10 +385,13 @@ int main(int count, char **arguments) {
         return EXIT_FAILURE;
     }
     cuda = ((const backend *(*)(int))dlsym(library, "lathe_backend"))(BACKEND_VERSION);
+    host = cpu_backend;
     split = *cuda;
     split.prepare = prepare_split;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shared_plans_agree_with_the_reference),
+        cmocka_unit_test(prompts_agree_when_the_weights_come_to_the_gpu),
+        cmocka_unit_test(a_slow_host_keeps_only_the_steps_that_decode),
         cmocka_unit_test(tables_then_experts_then_layers_leave_a_shrinking_gpu),
         cmocka_unit_test(ops_in_any_order),
     };

@@ -53,18 +53,12 @@ lathe_status arguments_check(const op *o, lathe_error *error) {
 
 /* ---- What all tasks use ---- */
 
-static const op *op_of(const resident_plan *r, value_id value) {
-    return &r->fused.plan->ops[value];
-}
+static const op *op_of(const resident_plan *r, value_id value) { return &r->plan->ops[value]; }
 
 /* The op, if it is of this kind and its reader has to compute it. */
 static const op *absorbed(const resident_plan *r, value_id value, op_kind kind) {
     const op *o = op_of(r, value);
-    return r->fused.values[value].is_absorbed && o->kind == kind ? o : NULL;
-}
-
-static float *rows_of(const resident_plan *r, value_id value) {
-    return working_value(&r->work, value);
+    return r->cut->fused.values[value].is_absorbed && o->kind == kind ? o : NULL;
 }
 
 static const float *vector(resident_plan *r, const float *values, int64_t length) {
@@ -87,12 +81,12 @@ static cuda_activation activation_of(activation a) {
 /* ---- Products ---- */
 
 static void bind_operands(resident_plan *r, value_id value) {
-    const value_facts *values = r->fused.values;
+    const value_facts *values = r->cut->fused.values;
     int32_t place = 0;
     for (value_id x = values[value].first_operand; x >= 0; x = values[x].next_operand) {
         const norm_op *norm = x == value ? &(norm_op){0} : &op_of(r, x)->norm;
-        cuda_operand *operand = &r->operands[x];
-        *operand = working_operand(&r->work, &r->fused, value, place++);
+        cuda_operand *operand = &r->cut->operands[x];
+        *operand = working_operand(&r->work, &r->cut->fused, value, place++);
         operand->gains = vector(r, norm->gains, operand->width);
         operand->largest_gain = largest_magnitude(norm->gains, operand->width);
         operand->epsilon = norm->epsilon;
@@ -101,12 +95,15 @@ static void bind_operands(resident_plan *r, value_id value) {
 
 /* -1 unless the op is a sum. */
 static value_id addend_of(const resident_plan *r, const op *o) {
-    return o->kind == OP_ADD ? o->inputs[!fusion_main_input(&r->fused, o)] : -1;
+    return o->kind == OP_ADD ? o->inputs[!fusion_main_input(&r->cut->fused, o)] : -1;
 }
 
-static cuda_product product_of(stored_part stored) {
+static cuda_product bind_ffn_product(resident_plan *r, const gated_ffn_op *ffns, int32_t count,
+                                     ffn_role side_0, ffn_role side_1) {
+    stored_part stored = weight_store_ffns(&r->weights, ffns, count, side_0, side_1);
     return (cuda_product){.parts = {stored.part},
                           .part_count = 1,
+                          .load = conveyor_end_load(&r->conveyor),
                           .reach = stored.reach[1],
                           .gate_reach = stored.reach[0]};
 }
@@ -116,10 +113,11 @@ static cuda_product bind_linears(resident_plan *r, const task *t) {
     for (value_id value = t->first; value <= t->last; value++) {
         const linear_op *linear = &(value == t->last ? t->core : op_of(r, value))->linear;
         stored_part stored = weight_store_matrix(&r->weights, &linear->matrix, linear->bias);
-        stored.part.out = rows_of(r, value);
+        stored.part.out = resident_rows(r, value);
         product.parts[product.part_count++] = stored.part;
         product.reach = stored.reach[0];
     }
+    product.load = conveyor_end_load(&r->conveyor);
     return product;
 }
 
@@ -130,10 +128,9 @@ static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_
     int32_t inner = (int32_t)ffns->up.rows;
     bool is_apart = ffns->gate.type != ffns->up.type;
     feed_forward f = {0};
-    f.widen = product_of(
-        weight_store_ffns(&r->weights, ffns, count, is_apart ? FFN_UP : FFN_GATE, FFN_UP));
+    if (is_apart) f.gate = bind_ffn_product(r, ffns, count, FFN_GATE, FFN_GATE);
+    f.widen = bind_ffn_product(r, ffns, count, is_apart ? FFN_UP : FFN_GATE, FFN_UP);
     if (is_apart) {
-        f.gate = product_of(weight_store_ffns(&r->weights, ffns, count, FFN_GATE, FFN_GATE));
         f.widen.gate_reach = f.gate.reach;
         f.widen.gates = f.gate.parts[0].out =
             working_scratch(&r->work, SCRATCH_GATES, rows * inner, sizeof(float));
@@ -141,7 +138,7 @@ static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_
     f.widen.activation = activation_of(ffns->activation);
     f.widen.output = working_scratch_operand(&r->work, SCRATCH_ACTIVATED, slots, inner);
     f.widen.output.largest_gain = 1;
-    f.narrow = product_of(weight_store_ffns(&r->weights, ffns, count, FFN_DOWN, FFN_DOWN));
+    f.narrow = bind_ffn_product(r, ffns, count, FFN_DOWN, FFN_DOWN);
     return f;
 }
 
@@ -150,7 +147,8 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
     working_memory *work = &r->work;
     const experts_op *settings = &t->core->experts;
     return (cuda_grouping){
-        .router = {rows_of(r, t->core->inputs[1]), vector(r, settings->factors, settings->count),
+        .router = {resident_rows(r, t->core->inputs[1]),
+                   vector(r, settings->factors, settings->count),
                    largest_magnitude(settings->factors, settings->count), settings->count,
                    settings->chosen, settings->renormalise},
         .shares = working_scratch(work, SCRATCH_SHARES, visits, sizeof(float)),
@@ -164,7 +162,7 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
 
 static int32_t *router_flag_of(const resident_plan *r, const op *experts) {
     int32_t *flag = (int32_t *)r->packet.device;
-    for (const op *o = r->fused.plan->ops; flag && o < experts; o++) flag += o->kind == OP_EXPERTS;
+    for (const op *o = r->plan->ops; flag && o < experts; o++) flag += o->kind == OP_EXPERTS;
     return flag;
 }
 
@@ -192,7 +190,7 @@ static feed_forward bind_experts(resident_plan *r, const task *t) {
 /* ---- Work on each row ---- */
 
 static cuda_view slice_view(resident_plan *r, const op *o) {
-    const float *rows = rows_of(r, o->inputs[0]);
+    const float *rows = resident_rows(r, o->inputs[0]);
     /* Uploading only copies, and these are as wide as floats. */
     const int32_t *order =
         (const int32_t *)vector(r, (const float *)o->slice.order, o->slice.count);
@@ -206,8 +204,8 @@ static cuda_view whole_view(const float *rows, int32_t width) {
 
 static cuda_view gate_view(resident_plan *r, value_id gate) {
     const op *o = op_of(r, gate);
-    cuda_view view =
-        absorbed(r, gate, OP_SLICE) ? slice_view(r, o) : whole_view(rows_of(r, gate), o->width);
+    cuda_view view = absorbed(r, gate, OP_SLICE) ? slice_view(r, o)
+                                                 : whole_view(resident_rows(r, gate), o->width);
     if (o->width == 1) view.period = 0; /* every column then reads the one */
     return view;
 }
@@ -220,7 +218,7 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
         rowwise->cap = o->scale.cap;
     } else if (o->kind == OP_ADD) {
         arguments->addend = addend_of(r, o);
-        rowwise->addend = rows_of(r, arguments->addend);
+        rowwise->addend = resident_rows(r, arguments->addend);
     } else if (o->kind == OP_GATE) {
         rowwise->gate = gate_view(r, o->inputs[0]);
         rowwise->activation = activation_of(o->gate.activation);
@@ -234,8 +232,8 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
 static void bind_rowwise(resident_plan *r, const task *t, task_arguments *arguments) {
     const op *o = op_of(r, t->last);
     cuda_rowwise *rowwise = &arguments->rowwise;
-    *rowwise = (cuda_rowwise){.out = rows_of(r, t->last), .width = o->width};
-    for (; o != t->core; o = op_of(r, o->inputs[fusion_main_input(&r->fused, o)]))
+    *rowwise = (cuda_rowwise){.out = resident_rows(r, t->last), .width = o->width};
+    for (; o != t->core; o = op_of(r, o->inputs[fusion_main_input(&r->cut->fused, o)]))
         bind_stage(r, o, arguments);
     bind_stage(r, o, arguments);
     if (o->kind == OP_EXPERTS) {
@@ -246,8 +244,8 @@ static void bind_rowwise(resident_plan *r, const task *t, task_arguments *argume
     } else if (o->kind == OP_SLICE) {
         rowwise->source = slice_view(r, o);
     } else {
-        value_id x = o->inputs[fusion_main_input(&r->fused, o)];
-        rowwise->source = whole_view(rows_of(r, x), o->width);
+        value_id x = o->inputs[fusion_main_input(&r->cut->fused, o)];
+        rowwise->source = whole_view(resident_rows(r, x), o->width);
     }
 }
 
@@ -258,14 +256,21 @@ static cuda_turn bind_turn(resident_plan *r, const rotary_op *rotary) {
 }
 
 static cuda_rotation bind_rotation(resident_plan *r, const task *t) {
-    return (cuda_rotation){.values = rows_of(r, t->core->inputs[0]),
-                           .out = rows_of(r, t->last),
+    return (cuda_rotation){.values = resident_rows(r, t->core->inputs[0]),
+                           .out = resident_rows(r, t->last),
                            .turn = bind_turn(r, &t->core->rotary),
                            .head_size = t->core->rotary.head_size,
                            .width = t->core->width};
 }
 
 /* ---- Ops that remember ---- */
+
+static void *claim_cache(resident_plan *r, const op *o, cache_kind kind, size_t bytes) {
+    cache_part *part = &r->caches[o - r->plan->ops];
+    part->kind = kind;
+    part->bytes = bytes;
+    return part->memory;
+}
 
 static cuda_heads bind_heads(resident_plan *r, value_id x) {
     cuda_heads heads = {0};
@@ -280,7 +285,7 @@ static cuda_heads bind_heads(resident_plan *r, value_id x) {
         heads.epsilon = norm->norm.epsilon;
         x = norm->inputs[0];
     }
-    heads.values = rows_of(r, x);
+    heads.values = resident_rows(r, x);
     return heads;
 }
 
@@ -302,29 +307,32 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
         .scale = a->scale,
         .query_lines = working_scratch(&r->work, SCRATCH_INNER, lines,
                                        round_up(a->head_size, CUDA_FRAGMENT) * sizeof(uint16_t)),
-        .out = rows_of(r, t->last),
+        .out = resident_rows(r, t->last),
     };
     attention->sinks = vector(r, a->sinks, a->heads);
     int32_t *tile_rows = &r->packet.tile_rows[attention_cache_kind(a)];
     int32_t most_rows = query_lines(a) / (a->heads / a->kv_heads);
     if (*tile_rows == 0 || most_rows < *tile_rows) *tile_rows = most_rows;
-    if (a->borrows_cache) return;
+    if (a->borrows_cache) {
+        attention->cache.slabs = r->caches[placement_lender(r->plan, a)].memory;
+        return;
+    }
     for (int i = 1; i < 3; i++) attention->sources[i] = bind_heads(r, t->core->inputs[i]);
-    arguments->cache = (cache_part){.kind = attention_cache_kind(a),
-                                    .bytes = (size_t)a->kv_heads * attention->cache.slab_bytes};
+    attention->cache.slabs = claim_cache(r, t->core, attention_cache_kind(a),
+                                         (size_t)a->kv_heads * attention->cache.slab_bytes);
 }
 
 static void bind_convolution(resident_plan *r, const task *t, task_arguments *arguments) {
     const op *o = t->core;
     arguments->convolution = (cuda_convolution){
-        .values = rows_of(r, o->inputs[0]),
+        .values = resident_rows(r, o->inputs[0]),
         .filters = vector(r, o->convolution.filters, (int64_t)o->convolution.taps * o->width),
-        .out = rows_of(r, t->last),
+        .out = resident_rows(r, t->last),
         .width = o->width,
         .taps = o->convolution.taps,
     };
-    arguments->cache =
-        (cache_part){.kind = CACHE_STATE, .bytes = op_state_floats(o) * sizeof(float)};
+    arguments->convolution.recurrence.states =
+        claim_cache(r, o, CACHE_STATE, op_state_floats(o) * sizeof(float));
     r->packet.tile_rows[CACHE_STATE] = CUDA_RUN_TOKENS;
 }
 
@@ -332,10 +340,10 @@ static void bind_delta_rule(resident_plan *r, const task *t, task_arguments *arg
     const delta_rule_op *settings = &t->core->delta_rule;
     cuda_delta_rule *rule = &arguments->delta_rule;
     *rule = (cuda_delta_rule){
-        .qkv = rows_of(r, t->core->inputs[0]),
-        .a = rows_of(r, t->core->inputs[1]),
-        .b = rows_of(r, t->core->inputs[2]),
-        .out = rows_of(r, t->last),
+        .qkv = resident_rows(r, t->core->inputs[0]),
+        .a = resident_rows(r, t->core->inputs[1]),
+        .b = resident_rows(r, t->core->inputs[2]),
+        .out = resident_rows(r, t->last),
         .key_heads = settings->key_heads,
         .value_heads = settings->value_heads,
         .key_size = settings->key_size,
@@ -351,42 +359,20 @@ static void bind_delta_rule(resident_plan *r, const task *t, task_arguments *arg
         rule->summaries = working_scratch(&r->work, SCRATCH_INNER, summaries, summary_bytes);
     int64_t floats = rule->value_heads * round_up(rule->value_size, CUDA_FRAGMENT) *
                      round_up(rule->key_size, CUDA_FRAGMENT);
-    arguments->cache = (cache_part){.kind = CACHE_STATE, .bytes = floats * sizeof(float)};
+    rule->recurrence.states = claim_cache(r, t->core, CACHE_STATE, floats * sizeof(float));
     r->packet.tile_rows[CACHE_STATE] = CUDA_RUN_TOKENS;
-}
-
-static uint8_t *slabs_of(const resident_plan *r, int32_t cache_index) {
-    const task *lender = r->fused.tasks;
-    while (!lender->core || lender->core->kind != OP_ATTENTION ||
-           lender->core->attention.cache_index != cache_index)
-        lender++;
-    return r->arguments[lender - r->fused.tasks].cache.memory;
-}
-
-void arguments_bind_caches(resident_plan *r) {
-    for (int32_t i = 0; i < r->fused.task_count; i++) {
-        const op *core = r->fused.tasks[i].core;
-        task_arguments *arguments = &r->arguments[i];
-        if (!core) continue;
-        if (core->kind == OP_ATTENTION)
-            arguments->attention.cache.slabs = slabs_of(r, core->attention.cache_index);
-        if (core->kind == OP_CONVOLUTION)
-            arguments->convolution.recurrence.states = (float *)arguments->cache.memory;
-        if (core->kind == OP_DELTA_RULE)
-            arguments->delta_rule.recurrence.states = (float *)arguments->cache.memory;
-    }
 }
 
 /* ---- The whole plan ---- */
 
 /* Once the products have theirs, since a table that is also the output head is stored once. */
 static void bind_table(resident_plan *r, const weight *table, cuda_embedding *embedding) {
-    value_id head = placement_tied_head(r->fused.plan, table);
+    value_id head = placement_tied_head(r->plan, table);
     uint64_t before = r->weights.used;
-    if (head >= 0 && !r->on_host[head]) {
-        int32_t index = r->fused.values[head].task;
-        int64_t part = max64(head - r->fused.tasks[index].first, 0);
-        embedding->table = r->arguments[index].product.parts[part].matrix;
+    if (head >= 0 && !r->usual.on_host[head]) {
+        int32_t index = r->cut->fused.values[head].task;
+        int64_t part = max64(head - r->cut->fused.tasks[index].first, 0);
+        embedding->table = r->cut->arguments[index].product.parts[part].matrix;
     } else {
         embedding->table = weight_store_matrix(&r->weights, table, NULL).part.matrix;
     }
@@ -401,7 +387,7 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     switch (t->core->kind) {
     case OP_EMBED:
         arguments->embedding = (cuda_embedding){
-            .last_results = r->results, .out = rows_of(r, t->last), .width = t->core->width};
+            .last_results = r->results, .out = resident_rows(r, t->last), .width = t->core->width};
         break;
     case OP_LINEAR: arguments->product = bind_linears(r, t); break;
     case OP_GATED_FFN:
@@ -415,11 +401,13 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     }
 }
 
-void arguments_bind(resident_plan *r, const runner_options *options) {
+static void start_afresh(resident_plan *r, const runner_options *options) {
     working_memory *work = &r->work;
-    const task *tasks = r->fused.tasks;
     r->weights.used = r->unread_bytes = 0;
-    r->packet = packet_for(r->fused.plan, options);
+    r->weights.resident_count = 0;
+    conveyor_rewind(&r->conveyor);
+    for (value_id value = 0; value < r->plan->op_count; value++) r->caches[value].bytes = 0;
+    r->packet = packet_for(r->plan, options);
     r->packet.device = working_scratch(work, SCRATCH_PACKET, 1, r->packet.capacity);
     r->results = working_scratch(work, SCRATCH_RESULTS, work->max_outputs, sizeof *r->results);
     r->stretches =
@@ -431,12 +419,17 @@ void arguments_bind(resident_plan *r, const runner_options *options) {
     r->split = (cuda_split_space){
         working_scratch(work, SCRATCH_PARTIALS, floats, sizeof(float)),
         working_scratch(work, SCRATCH_ARRIVALS, counters, sizeof(uint32_t)), floats, counters};
-    for (value_id value = 0; value < r->fused.plan->op_count; value++) bind_operands(r, value);
-    for (int32_t i = 0; i < r->fused.task_count; i++) {
-        r->arguments[i].cache = (cache_part){0};
-        if (tasks[i].core) bind_task(r, &tasks[i], options, &r->arguments[i]);
-    }
-    for (int32_t i = 0; i < r->fused.task_count; i++)
+}
+
+void arguments_bind(resident_plan *r, plan_cut *cut, const runner_options *options) {
+    const task *tasks = cut->fused.tasks;
+    r->cut = cut;
+    r->weights.conveyor = cut == &r->conveyed ? &r->conveyor : NULL;
+    if (cut == &r->usual) start_afresh(r, options);
+    for (value_id value = 0; value < r->plan->op_count; value++) bind_operands(r, value);
+    for (int32_t i = 0; i < r->cut->fused.task_count; i++)
+        if (tasks[i].core) bind_task(r, &tasks[i], options, &r->cut->arguments[i]);
+    for (int32_t i = 0; i < r->cut->fused.task_count; i++)
         if (tasks[i].core && tasks[i].core->kind == OP_EMBED)
-            bind_table(r, &tasks[i].core->embed.table, &r->arguments[i].embedding);
+            bind_table(r, &tasks[i].core->embed.table, &r->cut->arguments[i].embedding);
 }

@@ -6,8 +6,6 @@
 /* Refuses, by name, an op whose shape or type no kernel takes. */
 lathe_status arguments_check(const op *o, lathe_error *error);
 
-/* Places the weights and claims the working memory that they point to. The first pass over a cut
- * only counts; the second, once both are allocated, uploads. */
-void arguments_bind(resident_plan *r, const runner_options *options);
-/* Points the kernels at their cache_part, once that has its memory. */
-void arguments_bind_caches(resident_plan *r);
+/* Places the weights and claims the memory that the kernels use. The first pass over a cut only
+ * counts; the second, once all is allocated, uploads. The conveyed cut follows the usual one. */
+void arguments_bind(resident_plan *r, plan_cut *cut, const runner_options *options);

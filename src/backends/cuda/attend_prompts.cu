@@ -34,7 +34,8 @@ struct tile_task {
         : tile(job.attention.tiles[gridDim.x - 1 - blockIdx.x]),
           group(job.attention.heads / job.attention.kv_heads), lines(tile.row_count * group),
           earliest(first_seen(job.attention, tile.position)),
-          part(job, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, earliest, tile.position + tile.row_count, keys) {}
+          part(job, blockIdx.x * gridDim.y + blockIdx.y, blockIdx.z, earliest,
+               tile.position + tile.row_count, keys) {}
 
     __device__ float *output(const cuda_attention &job, int line) const {
         size_t head = (size_t)(tile.first_row + line / group) * job.heads + blockIdx.y * group;
@@ -63,7 +64,8 @@ __device__ __forceinline__ void fill_lines(const cuda_attention &job, const tile
                 position >= task.earliest && position < task.part.end && piece <= last_piece;
             uint4 *place = to.at(is_value * Keys + key, piece);
             if (Quantised) {
-                uint4 halves = cached_halves<true>(read_cached<true>(job, lines_of(job, slab), line, from));
+                uint4 halves =
+                    cached_halves<true>(read_cached<true>(job, lines_of(job, slab), line, from));
                 *place = is_seen ? halves : make_uint4(0, 0, 0, 0);
             } else {
                 copy_async(place, reinterpret_cast<uint4 *>(slab) + line * (last_piece + 1) + from,
@@ -202,8 +204,8 @@ template <int HeadSize, int Keys> struct warp_attention {
             float total = warp_reduce<4>(softmax[half].total, ::add_values());
             int line = line_of(half);
             if (line >= task.lines) continue;
-            float *out =
-                is_whole ? task.output(job, line) : task.part.partial_line(whole_job, blockIdx.z, line);
+            float *out = is_whole ? task.output(job, line)
+                                  : task.part.partial_line(whole_job, blockIdx.z, line);
             float factor = is_whole ? 1.0F / total : 1.0F;
             int column = first_column() + lane() % 4 * 2;
 #pragma unroll
@@ -245,8 +247,7 @@ __global__ void __launch_bounds__(THREADS, HeadSize *Keys <= 4096 ? 3 : 1)
     });
 }
 
-template <int HeadSize, int Keys>
-void launch_prompts(cuda_device *device, attention_job job) {
+template <int HeadSize, int Keys> void launch_prompts(cuda_device *device, attention_job job) {
     constexpr size_t SHARED_BYTES = 2 * sizeof(stage<HeadSize, Keys>);
     static_assert(SHARED_BYTES <= 64 * 1024, "the most that compute capability 7.5 gives a block");
     int tiles = job.attention.tile_count, kv_heads = job.attention.kv_heads;

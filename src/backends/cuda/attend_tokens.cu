@@ -1,4 +1,5 @@
-/* Attention for rows that are each a tile of their own, with the work of heads.cu in the same launch.
+/* Attention for rows that are each a tile of their own, with the work of heads.cu in the same
+ * launch.
  *
  * A block takes up to eight query heads that share a KV head, and its warps take turns at sixteen
  * keys each. The cache goes straight to the tensor cores' registers in 16-byte loads: the order of
@@ -66,11 +67,12 @@ struct token_task {
         store_if(is_inside, halves + (operand.tile ? operand.tile * LINE / 2 : 1),
                  __uint_as_float(pack_halves(result.z, result.w)));
         if (operand.tile) return; /* whose readers want no squares */
-        float squares = result.x * result.x + result.y * result.y + result.z * result.z +
-                        result.w * result.w;
+        float squares =
+            result.x * result.x + result.y * result.y + result.z * result.z + result.w * result.w;
         squares = warp_reduce(is_inside ? squares : 0.0F, add_values());
         int index = head * pieces_in(job.head_size, MERGED_COLUMNS) + column / MERGED_COLUMNS;
-        if (threadIdx.x % WARP == 0) squares_of(operand, row)[index] = make_float2(squares, squares);
+        if (threadIdx.x % WARP == 0)
+            squares_of(operand, row)[index] = make_float2(squares, squares);
     }
 };
 
@@ -91,7 +93,7 @@ static_assert(sizeof(token_shared<CUDA_MAX_HEAD_SIZE>) <= SHARED_LIMIT, "");
 
 /* Where some of a turn's keys and values lie: in the cache, or among the fresh ones. */
 struct turn_lines {
-    cached_lines keys; /* where the turn's first would be */
+    cached_lines keys;     /* where the turn's first would be */
     int stride, values_at; /* in bytes from line to line, and in lines */
     int first, end;        /* of the turn's keys that are there */
 
@@ -103,7 +105,8 @@ struct turn_lines {
         bool is_there = key >= first && key < end && piece < pieces;
         int line = key + (is_value ? values_at : 0);
         const uint8_t *bytes = keys.bytes + line * stride;
-        if (!Quantised) return reload_if(is_there, reinterpret_cast<const uint4 *>(bytes) + piece, out);
+        if (!Quantised)
+            return reload_if(is_there, reinterpret_cast<const uint4 *>(bytes) + piece, out);
         if (!is_there) return;
         uint2 codes = reinterpret_cast<const uint2 *>(bytes)[piece];
         out = make_uint4(codes.x, codes.y, __float_as_uint(keys.scales[line]), 0);
@@ -116,17 +119,24 @@ __device__ __forceinline__ turn_lines in_cache(const cuda_attention &job, const 
                                                int block, int position, int end) {
     uint8_t *slab = slab_of(job, block, task.kv_head);
     int stride = job.head_size * (Quantised ? 1 : 2), line = (unsigned)position % CUDA_BLOCK_TOKENS;
-    return {{slab + line * stride, lines_of(job, slab).scales + line}, stride, CUDA_BLOCK_TOKENS,
-            task.earliest - position, end - position};
+    return {{slab + line * stride, lines_of(job, slab).scales + line},
+            stride,
+            CUDA_BLOCK_TOKENS,
+            task.earliest - position,
+            end - position};
 }
 
 template <int HeadSize>
 __device__ __forceinline__ turn_lines among_fresh(token_shared<HeadSize> &shared,
                                                   const token_task &task, int position) {
-    int stride = sizeof shared.fresh[0], before = greater(lesser(task.first_fresh() - position, KEYS), -KEYS);
-    return {{reinterpret_cast<uint8_t *>(shared.fresh) - before * stride, shared.fresh_scales - before},
-            stride, CUDA_FEW_ROWS, greater(before, task.earliest - position),
-            task.tile.position + 1 - position};
+    int stride = sizeof shared.fresh[0],
+        before = greater(lesser(task.first_fresh() - position, KEYS), -KEYS);
+    return {
+        {reinterpret_cast<uint8_t *>(shared.fresh) - before * stride, shared.fresh_scales - before},
+        stride,
+        CUDA_FEW_ROWS,
+        greater(before, task.earliest - position),
+        task.tile.position + 1 - position};
 }
 
 /* Of lane 4 g + t. */
@@ -155,8 +165,9 @@ template <int HeadSize, bool Quantised> struct warp_attention {
 #pragma unroll
         for (int i = 0; i < SPAN / 16; i++) {
             if (SPANS > 1) key_pieces[i / 2][i % 2] = {};
-            from.read<Quantised>(false, lane_g() + i % 2 * 8, span * SPAN / 8 + i / 2 * 4 + lane_t(),
-                                 pieces, key_pieces[i / 2][i % 2]);
+            from.read<Quantised>(false, lane_g() + i % 2 * 8,
+                                 span * SPAN / 8 + i / 2 * 4 + lane_t(), pieces,
+                                 key_pieces[i / 2][i % 2]);
         }
     }
 
@@ -183,7 +194,8 @@ template <int HeadSize, bool Quantised> struct warp_attention {
         }
     }
 
-    __device__ __forceinline__ void weigh(const cuda_attention &job, const token_task &task, int first, const float (&products)[2][4],
+    __device__ __forceinline__ void weigh(const cuda_attention &job, const token_task &task,
+                                          int first, const float (&products)[2][4],
                                           unsigned (&weights)[2]) {
         float scores[4], scale = job.scale * LOG2_E;
 #pragma unroll
@@ -229,7 +241,8 @@ template <int HeadSize, bool Quantised> struct warp_attention {
     }
 
     __device__ __forceinline__ void take_turn(const cuda_attention &job, const token_task &task,
-                                              int first, const turn_lines &from, const uint4 *query) {
+                                              int first, const turn_lines &from,
+                                              const uint4 *query) {
         float scores[2][4] = {};
         unsigned weights[2];
         int pieces = job.head_size / 8;
@@ -298,8 +311,10 @@ __device__ __forceinline__ void form_heads(const cuda_attention &job, const toke
     bool caches = job.sources[HEAD_KEY].values && task.part.end > task.first_fresh();
     int count = task.lines + (caches ? 2 * (task.earlier + 1) : 0);
 #pragma unroll 1
-    for (int first = uniform(threadIdx.x / WARP * 2); first < count; first += 2 * warps_for(HeadSize)) {
-        int index = first + threadIdx.x / HEAD_LANES % 2, cached = lesser(index, count - 1) - task.lines;
+    for (int first = uniform(threadIdx.x / WARP * 2); first < count;
+         first += 2 * warps_for(HeadSize)) {
+        int index = first + threadIdx.x / HEAD_LANES % 2,
+            cached = lesser(index, count - 1) - task.lines;
         bool is_query = cached < 0;
         head_kind kind = is_query ? HEAD_QUERY : cached & 1 ? HEAD_VALUE : HEAD_KEY;
         int row = task.tile.first_row - (is_query ? 0 : task.earlier - (cached >> 1));
@@ -362,9 +377,9 @@ __device__ __forceinline__ void attend(const attention_job &job, const token_tas
     if (warp == WARPS - 1) task.begin_operand(attention.output);
 #pragma unroll 1
     for (; first < task.part.end; first += ROUND, reads_early = false) {
-        const turn_lines from = reads_early
-                                    ? among_fresh(shared, task, first)
-                                    : in_cache<Quantised>(attention, task, block, first, task.part.end);
+        const turn_lines from =
+            reads_early ? among_fresh(shared, task, first)
+                        : in_cache<Quantised>(attention, task, block, first, task.part.end);
         if (first + ROUND < task.part.end) block = task.block_at(attention, first + ROUND);
         state.take_turn(attention, task, first, from, shared.queries[line()]);
     }
@@ -378,8 +393,9 @@ __device__ __forceinline__ void attend(const attention_job &job, const token_tas
         __syncthreads();
         merge_warps(job, task, span, shared);
     }
-    merge_parts(job, task.part, task.lines,
-                [&](int i, int column, float4 result) { task.write(attention, i, column, result); });
+    merge_parts(job, task.part, task.lines, [&](int i, int column, float4 result) {
+        task.write(attention, i, column, result);
+    });
 }
 
 template <int HeadSize, bool Quantised>
@@ -388,7 +404,8 @@ __global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
     let_next_kernel_start();
     int rows = job.attention.row_count, parts = job.splits;
     if (rows <= CUDA_FEW_ROWS) { /* so that no block looks for work long after the last of it */
-        unsigned last = warp_max(job.attention.tiles[lesser(threadIdx.x % WARP, rows - 1)].position);
+        unsigned last =
+            warp_max(job.attention.tiles[lesser(threadIdx.x % WARP, rows - 1)].position);
         parts = lesser(parts, quotient(lesser(last, 1 << 19), job.fewest_split_keys) + 1);
     }
 #pragma unroll 1

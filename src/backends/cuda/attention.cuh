@@ -24,8 +24,13 @@ struct attention_job {
 /* A context that nears its limit is split however short that is, so small checks meet the merge. */
 inline attention_job job_for(const cuda_attention *attention, const cuda_split_space *split,
                              int fewest_split_keys) {
-    return {*attention, *split, greater(lesser(fewest_split_keys, attention->context / 5 * 4), 1), 1,
-            CUDA_SPLIT_FLOATS, attention->heads / attention->kv_heads, 0};
+    return {*attention,
+            *split,
+            greater(lesser(fewest_split_keys, attention->context / 5 * 4), 1),
+            1,
+            CUDA_SPLIT_FLOATS,
+            attention->heads / attention->kv_heads,
+            0};
 }
 
 __device__ __forceinline__ int first_seen(const cuda_attention &job, int position) {

@@ -103,9 +103,10 @@ template <class Pair> struct scale_reader {
         return Pair::of_halves(__byte_perm(word, 0x64, 0x4040 | first | second << 8));
     }
     template <int First, int Second> __device__ static Pair lowered(Pair x, unsigned zero = 0) {
-        return x.times(Pair::of_halves(power_of_two(First) | power_of_two(Second) << 16),
-                       Pair::of_halves((power_of_two(First + 10) | power_of_two(Second + 10) << 16) +
-                                       (NEGATIVE + zero) * BOTH_HALVES));
+        return x.times(
+            Pair::of_halves(power_of_two(First) | power_of_two(Second) << 16),
+            Pair::of_halves((power_of_two(First + 10) | power_of_two(Second + 10) << 16) +
+                            (NEGATIVE + zero) * BOTH_HALVES));
     }
 
     /* Each of these gives a whole chunk's scale, and then its offset. */
@@ -114,8 +115,7 @@ template <class Pair> struct scale_reader {
         int index = lane >> matrix.group_shift;
         const uint8_t *mins = start + matrix.mins_at; /* or the scales again */
         unsigned factors = matrix.offset_factors;
-        if (matrix.zero_points_at)
-            factors |= start[matrix.zero_points_at + 2 * index + side] << 16;
+        if (matrix.zero_points_at) factors |= start[matrix.zero_points_at + 2 * index + side] << 16;
         if (is_wide)
             return Pair::of_floats(__uint_as_float(own_word(start, index)),
                                    __uint_as_float(own_word(mins, index)))
@@ -182,7 +182,8 @@ template <class Kind, class Pair = half_pair> struct cell {
         : matrix(matrix) {
         constexpr bool IS_USUAL = Scales == SCALES_GROUP_AND_MIN || Scales == SCALES_TWO_GROUPS;
         int cell_bytes = IS_USUAL ? (BITS * 8 + 4) * WARP : matrix.cell_bytes;
-        int block_bytes = IS_USUAL ? CUDA_STRIP * (Scales == SCALES_TWO_GROUPS ? 2 : 4) : matrix.block_bytes;
+        int block_bytes =
+            IS_USUAL ? CUDA_STRIP * (Scales == SCALES_TWO_GROUPS ? 2 : 4) : matrix.block_bytes;
         bool is_second = Codes != CODES_8 && Codes < CODES_E4M3 && slice & 1;
         const uint8_t *codes = window + (is_second ? block_bytes : 0);
 #pragma unroll
@@ -276,8 +277,8 @@ template <class Kind, class Pair = half_pair> struct cell {
         if (Codes == CODES_TABLE) word = look_up(word >> field / 2 * 16);
         if (Codes == CODES_TABLE || Codes == CODES_8)
             return p % 2 ? __byte_perm(word, 0, 0x4341) : word & 0xff * BOTH_HALVES;
-        return word >> (field - place_of(p)) * BITS &
-               ((1U << BITS) - 1) * BOTH_HALVES << place_of(p) * BITS;
+        return word >> (field - place_of(p)) * BITS & ((1U << BITS) - 1) * BOTH_HALVES
+                                                          << place_of(p) * BITS;
     }
 
     /* The same, as weights in their side's unit. */

@@ -14,6 +14,8 @@ constexpr size_t SHARED_LIMIT = 48 * 1024;
 /* A thread stalls at the first use of a load, and nvcc moves no load above a branch. So loops that
  * wait on memory read this many values, at clamped indexes, before they look at any. */
 constexpr int LOADS_IN_FLIGHT = 8;
+/* Of a multiprocessor's shared memory, what two kernels divide. More would leave too little L1. */
+constexpr int HOPPER_KB = 228, PAIR_KB = 196;
 
 __host__ __device__ constexpr int pieces_in(int n, int size) { return (n + size - 1) / size; }
 __host__ __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
@@ -42,19 +44,20 @@ void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), di
                                                device->shared_limit);
     /* Neighbours share a multiprocessor only if they divide its memory alike. */
     if (!device->failure && device->pairs_kernels)
-        device->failure = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                               device->was_paired ? device->pair_kb * 100 / 228 : -1);
+        device->failure =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 device->was_paired ? PAIR_KB * 100 / HOPPER_KB : -1);
     device->was_paired = false;
     if (!device->failure) device->failure = cudaLaunchKernelEx(&config, kernel, arguments);
 }
 
-/* In a step of few rows on Hopper, every kernel is one block for each multiprocessor, and takes half
- * of it. So two neighbouring kernels are always resident, and the second asks for its weights while
- * the first runs. Should two blocks of one kernel share a multiprocessor, later kernels would
+/* In a step of few rows on Hopper, every kernel is one block for each multiprocessor, and takes
+ * half of it. So two neighbouring kernels are always resident, and the second asks for its weights
+ * while the first runs. Should two blocks of one kernel share a multiprocessor, later kernels would
  * inherit that. So every other kernel takes a little more than half of the shared memory, and even
  * blocks without work stay until the kernel in front has ended. */
 inline int least_paired_bytes(const cuda_device *device) {
-    return lesser(device->shared_limit, (device->pair_kb / 2 - 2) * 1024);
+    return lesser(device->shared_limit, (PAIR_KB / 2 - 2) * 1024);
 }
 
 inline int next_paired_bytes(cuda_device *device) {

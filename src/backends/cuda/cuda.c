@@ -35,14 +35,13 @@ struct runner {
     cuda_result *results; /* pinned, [max_outputs] */
     lathe_token *tokens;  /* [max_tokens], as the host needs them */
     const step *running;
-    bool runs_ahead;
     head_start ahead;
 };
 
 static void free_runner(runner *r) {
     if (!r) return;
     if (r->resident.device.stream) cuda_wait(&r->resident.device, NULL);
-    for (int32_t i = 0; i < r->shape_count * r->resident.fused.task_count; i++)
+    for (int32_t i = 0; i < r->shape_count * r->resident.usual.fused.task_count; i++)
         cuda_graph_free(r->graphs[i]);
     cuda_release_pinned(r->results);
     head_start_free(&r->ahead);
@@ -69,19 +68,20 @@ static lathe_status load(runner *r, const plan *p, const runner_options *options
     TRY(resident_load(&r->resident, p, options, info, error));
     size_t shapes = (size_t)count_shapes(options);
     r->shapes = calloc(shapes + 1, sizeof *r->shapes);
-    r->graphs =
-        (cuda_graph **)calloc(shapes * r->resident.fused.task_count + 1, sizeof(cuda_graph *));
+    r->graphs = (cuda_graph **)calloc(shapes * r->resident.usual.fused.task_count + 1,
+                                      sizeof(cuda_graph *));
     r->tokens = calloc((size_t)options->max_tokens, sizeof *r->tokens);
     if (!r->shapes || !r->graphs || !r->tokens) return FAIL_MEMORY(error);
     r->shape_count = (int32_t)shapes;
     r->most_recorded = cuda_tuned(&r->resident.device, "graphs_kept", count_kept_shapes(p));
     r->results =
         cuda_allocate_pinned(&r->resident.device, (options->max_outputs + 1) * sizeof *r->results);
-    /* Neither a recurrent state nor the host's part of a step could be taken back. */
-    info->runs_ahead = r->runs_ahead = !r->resident.host_runner && info->state_bytes == 0 &&
-                                       !cuda_is_switched_off("LATHE_CUDA_RUN_AHEAD");
-    return head_start_open(&r->ahead, &r->resident.packet, &r->resident.device,
-                           options->max_sequences, error);
+    /* The host's part of a step could not be taken back. */
+    int32_t most_ahead = info->state_bytes ? r->resident.spare_states : options->max_sequences;
+    if (r->resident.host_runner || cuda_is_switched_off("LATHE_CUDA_RUN_AHEAD")) most_ahead = 0;
+    info->runs_ahead = most_ahead > 0;
+    return head_start_open(&r->ahead, &r->resident.packet, &r->resident.device, most_ahead,
+                           options->states, error);
 }
 
 static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
@@ -113,7 +113,7 @@ static int32_t shape_of(const runner *r, const step *s) {
 /* Before another shape is recorded. A graph that is still running is freed once it ends. */
 static void make_room_for_graphs(runner *r) {
     recording *oldest = NULL;
-    int32_t recorded = 0, tasks = r->resident.fused.task_count;
+    int32_t recorded = 0, tasks = r->resident.usual.fused.task_count;
     for (recording *each = r->shapes; each < r->shapes + r->shape_count; each++) {
         recorded += each->recorded;
         if (each->recorded && (!oldest || each->last_used < oldest->last_used)) oldest = each;
@@ -131,8 +131,9 @@ static lathe_status run_on_gpu(runner *r, const step *s, int32_t first, int32_t 
                                lathe_error *error) {
     resident_plan *resident = &r->resident;
     int32_t shape = shape_of(r, s);
-    if (shape < 0 || !r->shapes[shape].seen || r->shapes[shape].lacks_graph) return forward_queue(resident, s, first, end, error);
-    cuda_graph **graph = &r->graphs[shape * resident->fused.task_count + first];
+    if (shape < 0 || !r->shapes[shape].seen || r->shapes[shape].lacks_graph)
+        return forward_queue(resident, s, first, end, error);
+    cuda_graph **graph = &r->graphs[shape * resident->usual.fused.task_count + first];
     if (!r->shapes[shape].recorded) {
         cuda_record_begin(&resident->device);
         forward_queue(resident, s, first, end, NULL);
@@ -154,19 +155,31 @@ static step with_known_tokens(runner *r, step s) {
     return s;
 }
 
+/* Steps that only decode, with guesses or without, are never worth the wait for weights. */
+static bool is_conveyed(const resident_plan *resident, const step *s) {
+    if (!resident->conveys_from || s->token_count < resident->conveys_from) return false;
+    for (int32_t i = 0; i < s->sequence_count; i++)
+        if (s->sequences[i].token_count > CUDA_FEW_ROWS) return true;
+    return false;
+}
+
 static lathe_status run_forward(runner *r, const step *s, lathe_error *error) {
     resident_plan *resident = &r->resident;
-    const task *tasks = resident->fused.tasks;
+    resident->cut = is_conveyed(resident, s) ? &resident->conveyed : &resident->usual;
+    if (resident->cut == &resident->conveyed) conveyor_begin_step(&resident->conveyor);
+    const task *tasks = resident->cut->fused.tasks;
     step for_host = resident->host_runner ? with_known_tokens(r, *s) : *s;
     int32_t shape = shape_of(r, s);
     if (shape >= 0 && r->shapes[shape].seen && !r->shapes[shape].recorded) make_room_for_graphs(r);
-    for (int32_t first = 0, end = 0; first < resident->fused.task_count; first = ++end) {
-        while (end < resident->fused.task_count && tasks[end].core) end++;
+    for (int32_t first = 0, end = 0; first < resident->cut->fused.task_count; first = ++end) {
+        while (end < resident->cut->fused.task_count && tasks[end].core) end++;
         if (end > first) TRY(run_on_gpu(r, s, first, end, error));
-        if (end < resident->fused.task_count)
+        if (end < resident->cut->fused.task_count)
             TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
     }
-    if (shape >= 0) r->shapes[shape] = (recording){true, r->shapes[shape].seen, r->shapes[shape].lacks_graph, ++r->steps};
+    if (shape >= 0)
+        r->shapes[shape] =
+            (recording){true, r->shapes[shape].seen, r->shapes[shape].lacks_graph, ++r->steps};
     return cuda_status(&resident->device, error);
 }
 
@@ -192,7 +205,8 @@ static lathe_status wait_and_go_on(runner *r, const step *s, lathe_error *error)
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->running;
     lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
-    bool goes_on = s->goes_on && r->runs_ahead && !s->trace && queued == LATHE_OK;
+    bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace &&
+                   queued == LATHE_OK;
     TRY(goes_on ? wait_and_go_on(r, s, error) : cuda_wait(&r->resident.device, error));
     TRY(queued);
     for (int32_t i = 0; i < s->output_count; i++) {
@@ -209,11 +223,14 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
     resident_plan *resident = &r->resident;
     if (from == to) return LATHE_OK;
     r->ahead.length = 0; /* it may have read what this replaces */
-    for (int32_t i = 0; i < resident->fused.task_count; i++) {
-        const cache_part *part = &resident->arguments[i].cache;
+    const step_packet *packet = &resident->packet;
+    int32_t source = kind == CACHE_STATE ? packet_slot_of(packet, from) : from;
+    int32_t target = kind == CACHE_STATE ? packet_slot_of(packet, to) : to;
+    for (value_id value = 0; value < resident->plan->op_count; value++) {
+        const cache_part *part = &resident->caches[value];
         if (part->kind == kind && part->bytes)
-            cuda_copy(&resident->device, part->memory + to * part->bytes,
-                      part->memory + from * part->bytes, part->bytes);
+            cuda_copy(&resident->device, part->memory + target * part->bytes,
+                      part->memory + source * part->bytes, part->bytes);
     }
     if (resident->host_runner)
         TRY(resident->host->copy_block(resident->host_runner, kind, from, to, error));
@@ -225,7 +242,7 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
 static void describe_fusion(const runner *r, value_id *kernel_of) {
     const resident_plan *resident = &r->resident;
     if (resident->host_runner) resident->host->describe_fusion(resident->host_runner, kernel_of);
-    fusion_describe(&resident->fused, kernel_of);
+    fusion_describe(&resident->usual.fused, kernel_of);
 }
 
 static const backend cuda_backend;

@@ -73,7 +73,6 @@ static lathe_status choose_features(cuda_device *device, const cudaDeviceProp &p
         device->capability >= HOPPER_CAPABILITY && !cuda_is_switched_off("LATHE_CUDA_OVERLAP");
     device->pairs_kernels = device->overlaps && device->is_hopper;
     device->tuning = getenv("LATHE_CUDA_TUNE");
-    device->pair_kb = cuda_tuned(device, "pair_kb", 196);
     return LATHE_OK;
 }
 
@@ -193,6 +192,11 @@ void *cuda_allocate_pinned(cuda_device *device, size_t bytes) {
     return device->failure ? NULL : memory;
 }
 
+void *cuda_try_pinning(cuda_device *device, size_t bytes) {
+    void *memory = NULL;
+    return !device->failure && cudaMallocHost(&memory, bytes) == cudaSuccess ? memory : NULL;
+}
+
 void cuda_release_pinned(void *memory) {
     if (memory) cudaFreeHost(memory);
 }
@@ -214,6 +218,35 @@ void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes) {
 
 void cuda_clear(cuda_device *device, void *memory, size_t bytes) {
     QUEUE(device, "clearing GPU memory", cudaMemsetAsync(memory, 0, bytes, device->stream));
+}
+
+void cuda_transfer_open(cuda_device *device, cuda_transfer *transfer) {
+    ATTEMPT(device, "starting",
+            cudaStreamCreateWithFlags(&transfer->stream, cudaStreamNonBlocking));
+    ATTEMPT(device, "starting", cudaEventCreateWithFlags(&transfer->event, cudaEventDisableTiming));
+}
+
+void cuda_transfer_close(cuda_transfer *transfer) {
+    if (transfer->stream) cudaStreamSynchronize(transfer->stream);
+    if (transfer->stream) cudaStreamDestroy(transfer->stream);
+    if (transfer->event) cudaEventDestroy(transfer->event);
+}
+
+static void order_streams(cuda_device *device, cudaStream_t earlier, cudaStream_t later,
+                          cudaEvent_t event) {
+    QUEUE(device, "ordering a copy", cudaEventRecord(event, earlier));
+    QUEUE(device, "ordering a copy", cudaStreamWaitEvent(later, event));
+}
+
+void cuda_transfer_start(cuda_device *device, cuda_transfer *transfer, void *to, const void *from,
+                         size_t bytes) {
+    order_streams(device, device->stream, transfer->stream, transfer->event);
+    ATTEMPT(device, "bringing weights to the GPU",
+            cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, transfer->stream));
+}
+
+void cuda_transfer_await(cuda_device *device, cuda_transfer *transfer) {
+    order_streams(device, transfer->stream, device->stream, transfer->event);
 }
 
 void cuda_record_begin(cuda_device *device) {

@@ -15,14 +15,14 @@ typedef struct cuda_device {
     int32_t multiprocessors;
     /* Such as 86: the least of the GPU's, that of the code built for it, and the one asked for. */
     int32_t capability;
-    int32_t shared_limit; /* bytes that a block may have */
-    bool overlaps;        /* a kernel may start before the one before it ends */
-    bool pairs_kernels;   /* and there is room for both: see launch_tasks */
-    bool is_hopper;       /* it has bulk copies and wgmma, and may use them */
-    bool prefers_half_sums; /* its tensor cores are twice as fast with sums in f16 */
-    int32_t pair_kb; bool took_more, was_paired;
-    bool follows_kernel;  /* the last work queued was one */
-    const char *tuning;   /* or NULL */
+    int32_t shared_limit;       /* bytes that a block may have */
+    bool overlaps;              /* a kernel may start before the one before it ends */
+    bool pairs_kernels;         /* and there is room for both: see launch_tasks */
+    bool is_hopper;             /* it has bulk copies and wgmma, and may use them */
+    bool prefers_half_sums;     /* its tensor cores are twice as fast with sums in f16 */
+    bool was_paired, took_more; /* the last kernel: see next_paired_bytes */
+    bool follows_kernel;        /* the last work queued was one */
+    const char *tuning;         /* or NULL */
     struct CUstream_st *stream;
     struct CUevent_st *mark;
     int failure;             /* a cudaError_t */
@@ -58,6 +58,8 @@ void *cuda_allocate(cuda_device *device, size_t bytes);
 void cuda_release(void *memory);
 /* Host memory that the device can copy while the host goes on. */
 void *cuda_allocate_pinned(cuda_device *device, size_t bytes);
+/* The same, but a refusal is no failure. */
+void *cuda_try_pinning(cuda_device *device, size_t bytes);
 void cuda_release_pinned(void *memory);
 
 /* These are queued. Pinned memory must be left alone until cuda_wait. */
@@ -65,6 +67,20 @@ void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_clear(cuda_device *device, void *memory, size_t bytes);
+
+/* An upload that runs beside the device's work. */
+typedef struct cuda_transfer {
+    struct CUstream_st *stream;
+    struct CUevent_st *event;
+} cuda_transfer;
+
+void cuda_transfer_open(cuda_device *device, cuda_transfer *transfer);
+void cuda_transfer_close(cuda_transfer *transfer);
+/* It starts once the work queued so far is done. `from` is pinned. */
+void cuda_transfer_start(cuda_device *device, cuda_transfer *transfer, void *to, const void *from,
+                         size_t bytes);
+/* Work queued from now on waits for it. */
+void cuda_transfer_await(cuda_device *device, cuda_transfer *transfer);
 
 /* Kernels queued between these two calls are recorded instead of run. */
 void cuda_record_begin(cuda_device *device);

@@ -38,8 +38,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         if (token < 0) token = job.last_results[-1 - token].token;
         for (int chunk = threadIdx.x; chunk * CUDA_CHUNK < job.width; chunk += blockDim.x)
             with_kind(job.table, [&](auto kind) {
-                copy_chunk<decltype(kind)>(job, token, chunk,
-                                                   job.out + (size_t)row * job.width);
+                copy_chunk<decltype(kind)>(job, token, chunk, job.out + (size_t)row * job.width);
             });
     }
 }

@@ -91,8 +91,8 @@ __global__ void __launch_bounds__(GATHER_THREADS)
 void cuda_group_by_expert(cuda_device *device, const cuda_grouping *grouping) {
     const cuda_operand &gathered = grouping->gathered;
     int tokens = grouping->input.rows, visits = tokens * grouping->router.chosen;
-    launch(device, "routing", route_kernel, dim3(pieces_in(tokens, ROUTE_WARPS)), ROUTE_WARPS * WARP,
-           0, *grouping);
+    launch(device, "routing", route_kernel, dim3(pieces_in(tokens, ROUTE_WARPS)),
+           ROUTE_WARPS * WARP, 0, *grouping);
     launch(device, "grouping tokens by expert", group_kernel, dim3(1),
            lesser(pieces_in(visits, WARP) * WARP, GROUP_THREADS),
            grouping->router.expert_count * sizeof(int), *grouping);

@@ -15,16 +15,16 @@ static cuda_operand group_by_expert(cuda_device *device, cuda_grouping *grouping
     return *gathered;
 }
 
-void feed_forward_queue(cuda_device *device, feed_forward *f, cuda_operand input,
+void feed_forward_queue(conveyor *weights, feed_forward *f, cuda_operand input,
                         const cuda_split_space *split) {
     bool is_routed = f->widen.role != ROLE_DENSE;
     f->gate.tokens = f->widen.tokens = f->narrow.tokens = input.rows;
-    if (is_routed && input.tile) input = group_by_expert(device, &f->grouping, input);
+    if (is_routed && input.tile) input = group_by_expert(weights->device, &f->grouping, input);
     f->gate.input = f->widen.input = input;
     f->widen.output.rows = input.rows * (is_routed && !input.tile ? f->widen.router.chosen : 1);
     f->widen.output.tile = input.tile;
-    if (f->gate.part_count) cuda_multiply(device, &f->gate, split);
-    cuda_multiply(device, &f->widen, split);
+    if (f->gate.part_count) conveyor_multiply(weights, &f->gate, split);
+    conveyor_multiply(weights, &f->widen, split);
     f->narrow.input = f->widen.output;
-    cuda_multiply(device, &f->narrow, split);
+    conveyor_multiply(weights, &f->narrow, split);
 }

@@ -1,7 +1,7 @@
 /* A gated feed-forward, dense or of routed experts: two products, and what lies between them. */
 #pragma once
 
-#include "backends/cuda/products.h"
+#include "backends/cuda/conveyor.h"
 
 /* The products' input, and all that the last does with its output, are the caller's to set. */
 typedef struct feed_forward {
@@ -11,5 +11,5 @@ typedef struct feed_forward {
 } feed_forward;
 
 /* With experts and many rows, `narrow` leaves a row for each visit, for the caller to mix. */
-void feed_forward_queue(cuda_device *device, feed_forward *f, cuda_operand input,
+void feed_forward_queue(conveyor *weights, feed_forward *f, cuda_operand input,
                         const cuda_split_space *split);

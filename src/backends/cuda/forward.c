@@ -5,41 +5,42 @@
 #include "base/error.h"
 
 static size_t value_bytes(const resident_plan *r, value_id value, int32_t count) {
-    return sizeof(float) * count * r->fused.plan->ops[value].width;
+    return sizeof(float) * count * r->plan->ops[value].width;
 }
 
-/* ---- Operands. The kernel that makes a value writes those that it can, and the rest follow. ---- */
+/* ---- Operands. The kernel that makes a value writes those that it can, and the rest follow. ----
+ */
 
-#define FOR_EACH_OPERAND(r, x, value)                               \
-    for (value_id x = (r)->fused.values[value].first_operand; (x) >= 0; \
-         (x) = (r)->fused.values[x].next_operand)
+#define FOR_EACH_OPERAND(r, x, value)                                        \
+    for (value_id x = (r)->cut->fused.values[value].first_operand; (x) >= 0; \
+         (x) = (r)->cut->fused.values[x].next_operand)
 
 static void begin_operands(resident_plan *r, value_id value, int32_t count) {
-    FOR_EACH_OPERAND(r, x, value) {
-        r->operands[x].rows = count;
-        r->operands[x].tile = cuda_tile_for(&r->device, count);
-        r->operands[x].parts = 0;
-        r->operands[x].has_lengths = false;
+    FOR_EACH_OPERAND (r, x, value) {
+        r->cut->operands[x].rows = count;
+        r->cut->operands[x].tile = cuda_tile_for(&r->device, count);
+        r->cut->operands[x].parts = 0;
+        r->cut->operands[x].has_lengths = false;
     }
 }
 
 static void stage_other_operands(resident_plan *r, value_id value) {
-    FOR_EACH_OPERAND(r, x, value) {
-        if (r->operands[x].parts) continue;
-        r->operands[x].parts = 1;
-        cuda_stage(&r->device, working_value(&r->work, value), &r->operands[x]);
+    FOR_EACH_OPERAND (r, x, value) {
+        if (r->cut->operands[x].parts) continue;
+        r->cut->operands[x].parts = 1;
+        cuda_stage(&r->device, resident_rows(r, value), &r->cut->operands[x]);
     }
 }
 
 /* NULL if the value has none. */
 static cuda_operand *first_operand(resident_plan *r, value_id value) {
-    value_id x = r->fused.values[value].first_operand;
-    return x < 0 ? NULL : &r->operands[x];
+    value_id x = r->cut->fused.values[value].first_operand;
+    return x < 0 ? NULL : &r->cut->operands[x];
 }
 
 /* For a product, which will leave its lengths. */
 static cuda_operand take_input(resident_plan *r, const task *t) {
-    cuda_operand *input = &r->operands[t->core->inputs[0]];
+    cuda_operand *input = &r->cut->operands[t->core->inputs[0]];
     input->has_lengths = true;
     return *input;
 }
@@ -47,11 +48,12 @@ static cuda_operand take_input(resident_plan *r, const task *t) {
 /* Has a task's last product add its addend, and write an operand if it can bound that. */
 static void aim_product(resident_plan *r, const task *t, value_id addend, cuda_product *product) {
     const cuda_operand *output = first_operand(r, t->last);
-    if (addend >= 0) product->addend = working_value(&r->work, addend);
+    if (addend >= 0) product->addend = resident_rows(r, addend);
     if (!output || output->tile || product->part_count > 1) return;
     if (addend >= 0) {
-        FOR_EACH_OPERAND(r, x, addend)
-            if (r->operands[x].has_lengths) product->addend_lengths = r->operands[x].lengths;
+        FOR_EACH_OPERAND (r, x, addend)
+            if (r->cut->operands[x].has_lengths)
+                product->addend_lengths = r->cut->operands[x].lengths;
         if (!product->addend_lengths) return;
     }
     product->output = *output;
@@ -68,26 +70,26 @@ static void multiply(resident_plan *r, const task *t, const task_arguments *a) {
     aim_product(r, t, a->addend, &product);
     product.input = take_input(r, t);
     product.tokens = product.input.rows;
-    cuda_multiply(&r->device, &product, &r->split);
+    conveyor_multiply(&r->conveyor, &product, &r->split);
     note_output(r, t, &product.output);
 }
 
 static void feed_forward_to_value(resident_plan *r, const task *t, const task_arguments *a) {
     feed_forward f = a->feed_forward;
     cuda_operand input = take_input(r, t);
-    f.narrow.parts[0].out = working_value(&r->work, t->last);
+    f.narrow.parts[0].out = resident_rows(r, t->last);
     aim_product(r, t, a->addend, &f.narrow);
-    feed_forward_queue(&r->device, &f, input, &r->split);
+    feed_forward_queue(&r->conveyor, &f, input, &r->split);
     note_output(r, t, &f.narrow.output);
 }
 
 static void work_on_rows(resident_plan *r, const task *t, cuda_rowwise rowwise, int32_t count) {
     rowwise.count = count;
     if (t->core->kind == OP_SELECT) rowwise.pick = r->packet.picks;
-    FOR_EACH_OPERAND(r, x, t->last) {
+    FOR_EACH_OPERAND (r, x, t->last) {
         if (rowwise.operand_count == CUDA_MAX_OPERANDS) break;
-        r->operands[x].parts = 1;
-        rowwise.operands[rowwise.operand_count++] = r->operands[x];
+        r->cut->operands[x].parts = 1;
+        rowwise.operands[rowwise.operand_count++] = r->cut->operands[x];
     }
     cuda_run_rowwise(&r->device, &rowwise);
 }
@@ -101,15 +103,15 @@ static void run_experts(resident_plan *r, const task *t, const task_arguments *a
         return;
     }
     feed_forward f = a->feed_forward;
-    feed_forward_queue(&r->device, &f, take_input(r, t), &r->split);
+    feed_forward_queue(&r->conveyor, &f, take_input(r, t), &r->split);
     work_on_rows(r, t, rest, count);
 }
 
 /* Attention neither stretches its operand nor, in tiles, measures it. */
 static bool suits_attention(const resident_plan *r, value_id value) {
-    const value_facts *facts = &r->fused.values[value];
+    const value_facts *facts = &r->cut->fused.values[value];
     if (facts->first_operand != value) return false;
-    return !r->operands[value].tile ||
+    return !r->cut->operands[value].tile ||
            (facts->linear_readers == facts->product_readers && !r->device.prefers_half_sums);
 }
 
@@ -125,7 +127,7 @@ static void attend(resident_plan *r, const task *t, cuda_attention attention) {
         cuda_attend_prompts(&r->device, &attention, &r->split);
         return;
     }
-    if (suits_attention(r, t->last)) attention.output = r->operands[t->last];
+    if (suits_attention(r, t->last)) attention.output = r->cut->operands[t->last];
     cuda_attend_tokens(&r->device, &attention, &r->split);
     note_output(r, t, &attention.output);
 }
@@ -174,7 +176,7 @@ static lathe_status trace(resident_plan *r, const step *s, value_id value, int32
     size_t bytes = value_bytes(r, value, count);
     float *rows = malloc(bytes);
     if (!rows) return FAIL_MEMORY(error);
-    cuda_download(&r->device, rows, working_value(&r->work, value), bytes);
+    cuda_download(&r->device, rows, resident_rows(r, value), bytes);
     lathe_status status = cuda_wait(&r->device, error);
     if (status == LATHE_OK) s->trace(s->trace_context, value, rows, count);
     free(rows);
@@ -184,11 +186,11 @@ static lathe_status trace(resident_plan *r, const step *s, value_id value, int32
 lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32_t end,
                            lathe_error *error) {
     for (int32_t i = first; i < end; i++) {
-        const task *t = &r->fused.tasks[i];
+        const task *t = &r->cut->fused.tasks[i];
         int32_t count = t->is_selected ? s->output_count : s->token_count;
         if (count == 0) break;
         for (value_id value = t->first; value <= t->last; value++) begin_operands(r, value, count);
-        launch_task(r, t, &r->arguments[i], count);
+        launch_task(r, t, &r->cut->arguments[i], count);
         for (value_id value = t->first; value <= t->last; value++) stage_other_operands(r, value);
         for (value_id value = t->first; s->trace && value <= t->last; value++)
             TRY(trace(r, s, value, count, error));
@@ -200,14 +202,14 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
 
 lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
                                  lathe_error *error) {
-    const value_facts *values = r->fused.values;
+    const value_facts *values = r->cut->fused.values;
     for (value_id value = t->first; value <= t->last; value++) {
-        const op *o = &r->fused.plan->ops[value];
+        const op *o = &r->plan->ops[value];
         for (int32_t i = 0; i < o->input_count; i++) {
             value_id x = o->inputs[i];
             if (!values[x].on_host && values[x].first_host_reader == value)
                 cuda_download(&r->device, r->host->value_rows(r->host_runner, x),
-                              working_value(&r->work, x), value_bytes(r, x, s->token_count));
+                              resident_rows(r, x), value_bytes(r, x, s->token_count));
         }
     }
     /* Also for earlier uploads, whose rows the host may now write over. */
@@ -215,7 +217,7 @@ lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
     r->host->run_ops(r->host_runner, s, t->first, t->last + 1);
     for (value_id value = t->first; value <= t->last; value++)
         if (values[value].last_task >= 0)
-            cuda_upload(&r->device, working_value(&r->work, value),
+            cuda_upload(&r->device, resident_rows(r, value),
                         r->host->value_rows(r->host_runner, value),
                         value_bytes(r, value, s->token_count));
     for (value_id value = t->first; value <= t->last; value++) {
@@ -229,20 +231,19 @@ lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
 
 static void fetch_row(resident_plan *r, value_id value, int64_t row, float *out) {
     if (!out) return;
-    int32_t width = r->fused.plan->ops[value].width;
-    cuda_download(&r->device, out, working_value(&r->work, value) + row * width,
-                  width * sizeof *out);
+    int32_t width = r->plan->ops[value].width;
+    cuda_download(&r->device, out, resident_rows(r, value) + row * width, width * sizeof *out);
 }
 
 lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results,
                                    lathe_error *error) {
-    const plan *p = r->fused.plan;
+    const plan *p = r->plan;
     step_packet *packet = &r->packet;
     if (s->output_count == 0) return LATHE_OK;
     TRY(packet_send_requests(packet, &r->device, s, error));
-    cuda_sample(&r->device, &(cuda_sampling){working_value(&r->work, p->logits), packet->requests,
-                                             packet->lists, r->results, r->stretches,
-                                             packet->vocabulary, s->output_count});
+    cuda_sample(&r->device,
+                &(cuda_sampling){resident_rows(r, p->logits), packet->requests, packet->lists,
+                                 r->results, r->stretches, packet->vocabulary, s->output_count});
     cuda_download(&r->device, results, r->results, s->output_count * sizeof *results);
     for (int32_t i = 0; i < s->output_count; i++) {
         fetch_row(r, p->logits, i, s->outputs[i].logits);

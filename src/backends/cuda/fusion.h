@@ -20,6 +20,7 @@ typedef struct value_facts {
     /* The last that reads it from the GPU's memory; -1 if none does, INT32_MAX for a result. */
     int32_t last_task;
     value_id first_host_reader; /* or -1 */
+    int32_t buffer;             /* of working memory, if the GPU holds it */
     int32_t readers, product_readers, linear_readers;
     /* A value that products read is an operand: of itself or, if it is absorbed, of what it
      * normalises. A formed value lists its operands. -1 ends the list. */

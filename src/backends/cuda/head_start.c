@@ -5,17 +5,26 @@
 
 #include "base/error.h"
 
-lathe_status head_start_open(head_start *h, const step_packet *packet, cuda_device *device,
-                             int32_t max_sequences, lathe_error *error) {
+lathe_status head_start_open(head_start *h, step_packet *packet, cuda_device *device,
+                             int32_t max_sequences, int64_t states, lathe_error *error) {
+    if (max_sequences == 0) return LATHE_OK;
+    h->max_sequences = max_sequences;
     h->tokens = calloc((size_t)max_sequences, sizeof *h->tokens);
     h->sequences = calloc((size_t)max_sequences, sizeof *h->sequences);
     if (!h->tokens || !h->sequences) return FAIL_MEMORY(error);
     for (int32_t i = 0; i < max_sequences; i++) h->tokens[i] = token_from_last_step(i);
+    if (packet->tile_rows[CACHE_STATE]) {
+        h->first_spare = (int32_t)states;
+        packet->state_slots = h->state_slots = calloc(states + max_sequences, sizeof(int32_t));
+        if (!h->state_slots) return FAIL_MEMORY(error);
+        for (int32_t i = 0; i < states + max_sequences; i++) h->state_slots[i] = i;
+    }
     h->rows = cuda_allocate_pinned(device, packet->rows_capacity);
     return cuda_status(device, error);
 }
 
 void head_start_free(head_start *h) {
+    free(h->state_slots);
     free(h->tokens);
     free(h->sequences);
     cuda_release_pinned(h->rows);
@@ -28,6 +37,8 @@ void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device,
     for (int32_t i = 0; i < s->sequence_count; i++) {
         h->sequences[i] = s->sequences[i];
         h->sequences[i].position++;
+        h->sequences[i].state_from = s->sequences[i].state_to;
+        h->sequences[i].state_to = h->first_spare + i;
     }
     /* The packet's own bytes may still be waiting to be uploaded. */
     uint8_t *own = packet->host;
@@ -50,6 +61,17 @@ bool head_start_claim(head_start *h, step_packet *packet, const step *s,
     /* Kernels know of a step only through its counts and its packet. */
     step same = *s;
     same.tokens = h->tokens;
+    same.sequences = h->sequences;
+    for (int32_t i = 0; i < s->sequence_count; i++) {
+        h->sequences[i] = s->sequences[i];
+        h->sequences[i].state_to = h->first_spare + i;
+    }
     packet_write_rows(packet, &same);
-    return packet->length == length && memcmp(packet->host, h->rows, length) == 0;
+    if (packet->length != length || memcmp(packet->host, h->rows, length) != 0) return false;
+    for (int32_t i = 0; h->state_slots && i < s->sequence_count; i++) {
+        int32_t *spare = &h->state_slots[h->first_spare + i], filled = *spare;
+        *spare = h->state_slots[s->sequences[i].state_to];
+        h->state_slots[s->sequences[i].state_to] = filled;
+    }
+    return true;
 }

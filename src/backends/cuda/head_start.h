@@ -1,13 +1,17 @@
 /* Starting on the next step while the host is still busy with this one's results.
  *
  * The next step is foreseen as the same sequences one position on, each fed its sample. Its forward
- * pass writes only working memory, and a position of the cache that nothing has filled. So if
- * another step is submitted in its place, there is nothing to undo. */
+ * pass writes only working memory, spare states, and a position of the cache that nothing has
+ * filled. So if another step is submitted in its place, there is nothing to undo. If it is claimed,
+ * its spare states change places with those that it was to end in. */
 #pragma once
 
 #include "backends/cuda/packet.h"
 
 typedef struct head_start {
+    int32_t max_sequences;
+    int32_t *state_slots; /* [first_spare + max_sequences]; NULL without states */
+    int32_t first_spare;
     step step;
     lathe_token *tokens;      /* [max_sequences] */
     step_sequence *sequences; /* [max_sequences] */
@@ -16,8 +20,8 @@ typedef struct head_start {
 } head_start;
 
 /* `h` starts zeroed, and is freed even after a failure. */
-lathe_status head_start_open(head_start *h, const step_packet *packet, cuda_device *device,
-                             int32_t max_sequences, lathe_error *error);
+lathe_status head_start_open(head_start *h, step_packet *packet, cuda_device *device,
+                             int32_t max_sequences, int64_t states, lathe_error *error);
 void head_start_free(head_start *h);
 
 /* Uploads the step that follows `s`, whose kernels the caller then queues. */

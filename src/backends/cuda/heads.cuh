@@ -44,14 +44,15 @@ template <int HeadSize> struct new_head {
     }
 
     /* One that is not `is_real` reads and writes nothing. */
-    __device__ __forceinline__ new_head(const cuda_attention &job, head_kind kind, int row, int head,
-                                        bool is_real)
+    __device__ __forceinline__ new_head(const cuda_attention &job, head_kind kind, int row,
+                                        int head, bool is_real)
         : pairs(is_real ? job.head_size / 2 : 0) {
         const cuda_heads &source = job.sources[kind];
         const cuda_turn turn = source.turn;
         const cuda_row &at = job.rows[row];
         int position = at.position;
-        int line = (kind == HEAD_VALUE) * CUDA_BLOCK_TOKENS + (unsigned)position % CUDA_BLOCK_TOKENS;
+        int line =
+            (kind == HEAD_VALUE) * CUDA_BLOCK_TOKENS + (unsigned)position % CUDA_BLOCK_TOKENS;
         place = lines_of(job, slab_of(job, job.window ? at.window_block : at.block, head));
         place.bytes += line * job.head_size * (job.cache.quantised ? 1 : 2), place.scales += line;
         if (kind == HEAD_QUERY || !is_real) place.bytes = nullptr;
@@ -75,13 +76,19 @@ template <int HeadSize> struct new_head {
     }
 
     __device__ __forceinline__ void form(const cuda_attention &job) {
-        each([&](float &x, float, int column, bool is_there) { x = load_if(is_there, from + column); });
-        if (job.sources[HEAD_QUERY].gains || job.sources[HEAD_KEY].gains || job.sources[HEAD_VALUE].gains) {
+        each([&](float &x, float, int column, bool is_there) {
+            x = load_if(is_there, from + column);
+        });
+        if (job.sources[HEAD_QUERY].gains || job.sources[HEAD_KEY].gains ||
+            job.sources[HEAD_VALUE].gains) {
             float squares = 0.0F;
             each([&](float x, float, int, bool) { squares += x * x; });
             squares = warp_reduce<HEAD_LANES>(squares, add_values());
-            float factor = rough_inverse_root(squares * rough_inverse((float)job.head_size) + epsilon);
-            each([&](float &x, float gain, int, bool) { x *= epsilon < 0.0F ? 1.0F : factor * gain; });
+            float factor =
+                rough_inverse_root(squares * rough_inverse((float)job.head_size) + epsilon);
+            each([&](float &x, float gain, int, bool) {
+                x *= epsilon < 0.0F ? 1.0F : factor * gain;
+            });
         }
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) {
@@ -96,8 +103,8 @@ template <int HeadSize> struct new_head {
     template <bool Quantised, class Put> __device__ __forceinline__ float cache(Put put) {
         if (!Quantised) {
             each([&](float x, float, int column, bool is_there) {
-                store_if(is_there && place.bytes, reinterpret_cast<uint16_t *>(place.bytes) + column,
-                         half_bits(x));
+                store_if(is_there && place.bytes,
+                         reinterpret_cast<uint16_t *>(place.bytes) + column, half_bits(x));
                 put(column, is_there, half_bits(x));
             });
             return 1.0F;

@@ -14,9 +14,9 @@ enum {
     CUDA_QUERY_LINES = 64,  /* pairs of token and query head that share one read of the cache */
     CUDA_NARROW_HEAD = 256, /* a wider head takes two warps, which halves the query lines */
     CUDA_MAX_HEAD_SIZE = 512,
-    CUDA_FRAGMENT = 16,     /* the side of a tensor-core operand */
-    CUDA_TOP_LOGPROBS = 20, /* MAX_TOP_LOGPROBS */
-    CUDA_MAX_OPERANDS = 3, /* that one launch writes */
+    CUDA_FRAGMENT = 16,      /* the side of a tensor-core operand */
+    CUDA_TOP_LOGPROBS = 20,  /* MAX_TOP_LOGPROBS */
+    CUDA_MAX_OPERANDS = 3,   /* that one launch writes */
     CUDA_MAX_TAPS = 8,       /* MAX_CONVOLUTION_TAPS */
     CUDA_RUN_TOKENS = 32,    /* recurrent ops cut a sequence's new tokens into runs of this many */
     CUDA_LONG_SEQUENCE = 16, /* from this many new tokens, the delta rule takes whole runs */
@@ -171,7 +171,7 @@ typedef struct cuda_attention {
     int32_t row_count, tile_count;
     /* f16 [kv_heads][row_count][heads / kv_heads][head_size rounded up to CUDA_FRAGMENT] */
     uint16_t *query_lines;
-    float *out; /* [row_count][heads][head_size] */
+    float *out;          /* [row_count][heads][head_size] */
     cuda_operand output; /* without gains; only cuda_attend_tokens writes it */
 } cuda_attention;
 

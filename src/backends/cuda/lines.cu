@@ -116,8 +116,8 @@ __device__ __forceinline__ void do_row(const lines_job &whole, int row, int shar
     };
     line gains, next_gains = gains_of(sharer), gates, addends;
     if (job.gains)
-        gains = columns.read(job.gains + (job.group == job.width ? columns.first
-                                                                 : columns.first & (job.group - 1)));
+        gains = columns.read(
+            job.gains + (job.group == job.width ? columns.first : columns.first & (job.group - 1)));
     const float *source = columns.in_view(job.source, job.pick ? job.pick[row] : row);
     const float *gate = job.gate.values ? columns.in_view(job.gate, row) : nullptr;
     size_t at = (size_t)row * job.width + columns.first;
@@ -133,7 +133,8 @@ __device__ __forceinline__ void do_row(const lines_job &whole, int row, int shar
             float gated = activate(job.activation, gates.at[i] + one_gate, x.at[i]);
             x.at[i] = columns.has(i / 2) ? gated : 0.0F;
         });
-    each_column([&](int i) { x.at[i] = (x.at[i] + addends.at[i]) * (job.scales ? job.factor : 1.0F); });
+    each_column(
+        [&](int i) { x.at[i] = (x.at[i] + addends.at[i]) * (job.scales ? job.factor : 1.0F); });
 #pragma unroll
     for (int i = 0; i < 4; i++)
         store_if(job.out && sharer == 0 && columns.has(i),
@@ -147,7 +148,8 @@ __device__ __forceinline__ void do_row(const lines_job &whole, int row, int shar
 }
 
 /* The grid's blocks take [sharer][row] in turn. */
-__global__ void __launch_bounds__(MOST_THREADS) lines_kernel(const __grid_constant__ lines_job job) {
+__global__ void __launch_bounds__(MOST_THREADS)
+    lines_kernel(const __grid_constant__ lines_job job) {
     let_next_kernel_start();
     block_adder adder;
     unsigned count = job.rowwise.count;

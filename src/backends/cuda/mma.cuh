@@ -145,9 +145,10 @@ __device__ __forceinline__ void wait_for_prefetches() {
 __device__ __forceinline__ void is_settled(const void *) {}
 
 /* Loads and stores of device memory under a condition. The compiler would often branch around
- * them, which in code that runs once costs a miss of the instruction cache each time. A load that is
- * not made gives zeros. */
-#define IF(operand, instruction) "{ .reg .pred p; setp.ne.u32 p, %" #operand ", 0; @p " instruction "; }"
+ * them, which in code that runs once costs a miss of the instruction cache each time. A load that
+ * is not made gives zeros. */
+#define IF(operand, instruction) \
+    "{ .reg .pred p; setp.ne.u32 p, %" #operand ", 0; @p " instruction "; }"
 #define WHERE(is_wanted, address) "r"((unsigned)(is_wanted)), "l"(__cvta_generic_to_global(address))
 __device__ __forceinline__ float load_if(bool is_wanted, const float *from) {
     float x = 0.0F;
@@ -156,14 +157,17 @@ __device__ __forceinline__ float load_if(bool is_wanted, const float *from) {
 }
 __device__ __forceinline__ float2 load_if(bool is_wanted, const float2 *from) {
     float2 x = {};
-    asm volatile(IF(2, "ld.global.v2.f32 {%0, %1}, [%3]") : "+f"(x.x), "+f"(x.y) : WHERE(is_wanted, from));
+    asm volatile(IF(2, "ld.global.v2.f32 {%0, %1}, [%3]")
+                 : "+f"(x.x), "+f"(x.y)
+                 : WHERE(is_wanted, from));
     return x;
 }
 __device__ __forceinline__ void store_if(bool is_wanted, float *to, float x) {
     asm volatile(IF(0, "st.global.f32 [%1], %2")::WHERE(is_wanted, to), "f"(x));
 }
 __device__ __forceinline__ void store_if(bool is_wanted, float2 *to, float2 x) {
-    asm volatile(IF(0, "st.global.v2.f32 [%1], {%2, %3}")::WHERE(is_wanted, to), "f"(x.x), "f"(x.y));
+    asm volatile(IF(0, "st.global.v2.f32 [%1], {%2, %3}")::WHERE(is_wanted, to), "f"(x.x),
+                 "f"(x.y));
 }
 __device__ __forceinline__ void store_if(bool is_wanted, uint16_t *to, uint16_t x) {
     asm volatile(IF(0, "st.global.u16 [%1], %2")::WHERE(is_wanted, to), "h"(x));
@@ -171,16 +175,18 @@ __device__ __forceinline__ void store_if(bool is_wanted, uint16_t *to, uint16_t 
 /* These leave `to` alone instead, and may also read shared memory. */
 __device__ __forceinline__ void reload_if(bool is_wanted, const uint4 *from, uint4 &to) {
     asm volatile(IF(4, "ld.v4.u32 {%0, %1, %2, %3}, [%5]")
-                 : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w) : "r"((unsigned)is_wanted), "l"(from) : "memory");
+                 : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+                 : "r"((unsigned)is_wanted), "l"(from)
+                 : "memory");
 }
 #undef IF
 #undef WHERE
 
 /* One instruction each, and good to about 22 bits. Subnormal floats count as zero. */
-#define ROUGH(name, instruction)                                   \
-    __device__ __forceinline__ float name(float x) {               \
-        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));      \
-        return x;                                                  \
+#define ROUGH(name, instruction)                              \
+    __device__ __forceinline__ float name(float x) {          \
+        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+        return x;                                             \
     }
 ROUGH(rough_inverse, "rcp")
 ROUGH(rough_root, "sqrt")

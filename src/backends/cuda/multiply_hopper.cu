@@ -49,8 +49,8 @@ template <int Tile, int Strips> struct worker {
     __device__ __forceinline__ void bring_weights(const task_type &task) {
         const cuda_matrix &matrix = p.parts[task.part].matrix;
         int lane = threadIdx.x % WARP, window = cuda_window_bytes(&matrix);
-        const uint8_t *strip =
-            matrix.strips + (size_t)task.strip_at(matrix, task.expert(p), lane) * matrix.strip_bytes;
+        const uint8_t *strip = matrix.strips + (size_t)task.strip_at(matrix, task.expert(p), lane) *
+                                                   matrix.strip_bytes;
         uint64_t policy = cache_policy(job.tiles == 1 || p.role != ROLE_DENSE);
         for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage()) {
             wait_for_phase(&barriers.emptied[stage], phase ^ 1);
@@ -101,9 +101,8 @@ template <int Tile, int Strips> struct worker {
             wait_for_phase(&barriers.filled[stage], phase);
 #pragma unroll
             for (int s = 0; s < Strips; s++) {
-                cell<Kind> weights(matrix,
-                                    input + INPUT_BYTES + (warp * Strips + s) * job.window,
-                                    slice, threadIdx.x % WARP);
+                cell<Kind> weights(matrix, input + INPUT_BYTES + (warp * Strips + s) * job.window,
+                                   slice, threadIdx.x % WARP);
                 unsigned a[STEPS][4];
 #pragma unroll
                 for (int step = 0; step < STEPS; step++) weights.operand(step, a[step]);
@@ -127,8 +126,7 @@ template <int Tile, int Strips> struct worker {
         tile_sums<Tile, Strips> sums;
         int expert = task.expert(p);
         sums.read_units(matrix, task, expert, warp);
-        with_kind(matrix,
-                   [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
+        with_kind(matrix, [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
         sums.finish(job, task, expert, warp, tokens());
     }
 

@@ -41,8 +41,8 @@ template <int Tile> struct block_worker {
     __device__ __forceinline__ void add_slice(int stage, int slice, float (&sums)[Tile / 2]) const {
         int lane = threadIdx.x % WARP;
         const cell<Kind> weights(matrix, window_in(stage), slice, lane);
-        const uint4 *lines = reinterpret_cast<const uint4 *>(stage_at(stage)) + lane / 8 % 2 * Tile +
-                             lane / 16 * 8 + lane % 8;
+        const uint4 *lines = reinterpret_cast<const uint4 *>(stage_at(stage)) +
+                             lane / 8 % 2 * Tile + lane / 16 * 8 + lane % 8;
         unsigned halves[Tile / 8][2] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
@@ -78,16 +78,17 @@ template <int Tile> struct block_worker {
 };
 
 template <int Tile, bool HalfSums>
-__global__ void __launch_bounds__(THREADS, 2) portable_kernel(const __grid_constant__ tile_job job) {
+__global__ void __launch_bounds__(THREADS, 2)
+    portable_kernel(const __grid_constant__ tile_job job) {
     begin_kernel();
     if ((int)blockIdx.x >= count_jobs(job)) return;
     const cuda_product &p = job.product;
     const tile_task<TILE_WARPS> task(job, blockIdx.x);
     const cuda_matrix &matrix = p.parts[task.part].matrix;
     int warp = threadIdx.x / WARP, expert = task.expert(p);
-    const block_worker<Tile> worker = {
-        job, task, matrix,
-        matrix.strips + (size_t)task.strip_at(matrix, expert, warp) * matrix.strip_bytes};
+    const block_worker<Tile> worker = {job, task, matrix,
+                                       matrix.strips + (size_t)task.strip_at(matrix, expert, warp) *
+                                                           matrix.strip_bytes};
 #pragma unroll 1
     for (int stage = 0; stage < job.stages; stage++) worker.fill(stage, task.first_slice + stage);
     if (threadIdx.x < Tile) worker.tokens()[threadIdx.x] = task.read_token(p, threadIdx.x);
@@ -95,7 +96,8 @@ __global__ void __launch_bounds__(THREADS, 2) portable_kernel(const __grid_const
     sums.read_units(matrix, task, expert, warp);
     with_kind(matrix, [&](auto kind) {
         /* Floats use all of f16's range, so their sums would not fit. */
-        worker.template add_slices<decltype(kind), HalfSums && kind.CODES != CODES_F16>(sums.values[0]);
+        worker.template add_slices<decltype(kind), HalfSums && kind.CODES != CODES_F16>(
+            sums.values[0]);
     });
     sums.finish(job, task, expert, warp, worker.tokens());
 }
@@ -112,10 +114,10 @@ void multiply_portably(cuda_device *device, const cuda_product &product,
     job.stages = device->capability < 80 ? 1 : lesser(room / job.stage_bytes, MOST_COPY_GROUPS);
     choose_splits(job, TILE_WARPS, 2 * device->multiprocessors, 0.5F);
     /* Smaller tiles wait on memory, and gain nothing from quicker sums. */
-    auto kernel = tile == 16                 ? portable_kernel<16, false>
-                  : tile == 32               ? portable_kernel<32, false>
+    auto kernel = tile == 16                  ? portable_kernel<16, false>
+                  : tile == 32                ? portable_kernel<32, false>
                   : device->prefers_half_sums ? portable_kernel<64, true>
-                                             : portable_kernel<64, false>;
+                                              : portable_kernel<64, false>;
     launch(device, "multiplying", kernel, dim3(job.tiles * job.bands * job.splits), THREADS,
            table_bytes + job.stages * job.stage_bytes, job);
 }

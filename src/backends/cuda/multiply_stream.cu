@@ -8,8 +8,8 @@
  * back. Where a band is cut, and the order in which its pieces and a token's experts are added,
  * depend on the matrix and the GPU alone. So a token's bits do not depend on the other tokens.
  *
- * One kernel serves every product, as a step's code must fit in the instruction caches: while memory
- * is busy, each miss costs a microsecond. */
+ * One kernel serves every product, as a step's code must fit in the instruction caches: while
+ * memory is busy, each miss costs a microsecond. */
 #include "backends/cuda/stream_ending.cuh"
 #include "backends/cuda/stream_routing.cuh"
 
@@ -29,7 +29,8 @@ struct block_task {
     __device__ static int part_index(const stream_job &job) {
         int index = 0;
 #pragma unroll
-        for (int i = 1; i < CUDA_MAX_PARTS; i++) index += (int)blockIdx.x >= job.cuts[i].first_block;
+        for (int i = 1; i < CUDA_MAX_PARTS; i++)
+            index += (int)blockIdx.x >= job.cuts[i].first_block;
         return index;
     }
 
@@ -102,7 +103,8 @@ template <bool Bulk> struct ring {
             } else if (is_leader()) {
                 expect_bytes(barrier, stage_bytes);
                 copy_in_bulk(stage, from, window, barrier, cache_policy(true));
-                if (strips > 1) copy_in_bulk(stage + window, second, window, barrier, cache_policy(true));
+                if (strips > 1)
+                    copy_in_bulk(stage + window, second, window, barrier, cache_policy(true));
             }
             from += (unsigned)(slice & 1 ? window : matrix.cell_bytes);
             if (++slice == end_slice) asked_item += task.round_step(), begin_item();
@@ -149,7 +151,8 @@ __device__ __forceinline__ void wait_and_prefetch_input(const Ring &cells, strea
 /* A lone strip's steps alternate between the two sums, so that they do not all wait for each other.
  */
 template <class Kind, int Strips, bool Bulk>
-__device__ __forceinline__ void add_slices(ring<Bulk> &cells, const uint4 *from, float (&sums)[2][4]) {
+__device__ __forceinline__ void add_slices(ring<Bulk> &cells, const uint4 *from,
+                                           float (&sums)[2][4]) {
     int slice = cells.first_slice;
 #pragma unroll 1
     do {
@@ -233,8 +236,9 @@ struct item_work {
         float2 *to = reinterpret_cast<float2 *>(shared.slots() + threadIdx.x % WARP / 4);
         float units[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) units[i] = __uint_as_float(__shfl_sync(WHOLE_WARP, exponent << 23, i));
-        /* A lone strip's sums replace the second's. */
+        for (int i = 0; i < 4; i++)
+            units[i] = __uint_as_float(__shfl_sync(WHOLE_WARP, exponent << 23, i));
+            /* A lone strip's sums replace the second's. */
 #pragma unroll
         for (int i = 0; i < 2; i++)
 #pragma unroll
@@ -297,7 +301,8 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
         if (has_terms) ending.read_weights(p, task.part, shared.choices, turn);
         if (!has_waited) wait_for_earlier_kernels();
         if (has_terms) ending.read_others(job);
-        if (!has_waited && spare >= 0 && 4 * spare < p.tokens) token_measurer(p, 4 * spare).measure(p, shared);
+        if (!has_waited && spare >= 0 && 4 * spare < p.tokens)
+            token_measurer(p, 4 * spare).measure(p, shared);
         ending.finish(job, shared);
         if (round_end >= task.end && job.ending < ENDS_IN_GATE) break;
         __syncthreads();
@@ -342,11 +347,13 @@ struct stream_plan {
     }
 
     /* Each of four schedulers needs nearly three warps to stay busy. */
-    float cut_in_pieces(part_cut &cut, const cuda_matrix &matrix, int items, int most_pieces) const {
+    float cut_in_pieces(part_cut &cut, const cuda_matrix &matrix, int items,
+                        int most_pieces) const {
         constexpr float ROUND = 6.0F, BUSY_WARPS = 2.5F;
         float best = INFINITY, each_slice = strips == 1 ? 1.25F : 2.0F;
         for (int wanted = 1; wanted <= lesser(most_pieces, warps_for(matrix)); wanted++) {
-            int slices = pieces_in(matrix.slices, wanted), pieces = pieces_in(matrix.slices, slices);
+            int slices = pieces_in(matrix.slices, wanted),
+                pieces = pieces_in(matrix.slices, slices);
             int teams = lesser(warps_for(matrix) / pieces, ALL_WARPS / strips);
             if (job.product.role == ROLE_DENSE) teams = lesser(teams, items);
             float warps = (float)pieces_in(lesser(items, teams) * pieces, 4);
@@ -368,13 +375,14 @@ struct stream_plan {
             step = lesser(step, p.parts[i].matrix.strip_bytes);
         }
         job.blocks = INT32_MAX;
-        for (int64_t each = bytes / places / step * step; job.blocks > greater(places, p.part_count);
-             each += step) {
+        for (int64_t each = bytes / places / step * step;
+             job.blocks > greater(places, p.part_count); each += step) {
             job.blocks = 0;
             for (int i = 0; i < p.part_count; i++) {
                 part_cut &cut = job.cuts[i];
                 cut.first_block = job.blocks;
-                cut.bands_each = lesser(greater(each / p.parts[i].matrix.strip_bytes, 1), cut.bands);
+                cut.bands_each =
+                    lesser(greater(each / p.parts[i].matrix.strip_bytes, 1), cut.bands);
                 job.blocks += pieces_in(cut.bands, cut.bands_each);
             }
         }
@@ -402,7 +410,8 @@ struct stream_plan {
         : strips(strips), ring_room(least_paired_bytes(device) - (int)sizeof(stream_shared) -
                                     slot_bytes(MOST_SLOTS, CUDA_FEW_ROWS)) {
         job.product = product, job.strips = strips, job.item_step = 1;
-        for (int i = product.part_count; i < CUDA_MAX_PARTS; i++) job.cuts[i].first_block = INT32_MAX;
+        for (int i = product.part_count; i < CUDA_MAX_PARTS; i++)
+            job.cuts[i].first_block = INT32_MAX;
         for (int i = 0; i < product.part_count; i++) {
             job.cuts[i].bands = product.parts[i].matrix.strip_count / strips;
             const cuda_matrix &matrix = product.parts[i].matrix;
@@ -422,20 +431,22 @@ struct stream_plan {
         job.has_others = product.gates || product.addend;
         if (product.addend) job.others_at = product.addend - product.parts[0].out;
         job.has_terms = job.has_others || product.output.gains;
-        for (const cuda_part &part : product.parts) job.has_terms |= part.biases[0] || part.biases[1];
+        for (const cuda_part &part : product.parts)
+            job.has_terms |= part.biases[0] || part.biases[1];
         int halves = product.input.rows * slices_of(product.input) * CUDA_SLICE;
         job.prefetches = halves * sizeof(uint16_t) <= FIRST_LEVEL_ROOM;
         if (job.turn_items) job.turns_each_item = 1.0F / (float)job.turn_items;
         for (part_cut &cut : job.cuts)
-            cut.terms = cut.pieces * (product.role == ROLE_FROM_EXPERTS ? product.router.chosen : 1);
+            cut.terms =
+                cut.pieces * (product.role == ROLE_FROM_EXPERTS ? product.router.chosen : 1);
     }
 
     void lay_out(int shared_bytes) {
         const cuda_product &p = job.product;
         int slots = 0;
         for (const part_cut *cut = job.cuts; cut < job.cuts + p.part_count; cut++)
-            slots = greater(slots, (p.role == ROLE_FROM_EXPERTS ? 1 : cut->teams) * strips *
-                                       cut->terms);
+            slots = greater(slots,
+                            (p.role == ROLE_FROM_EXPERTS ? 1 : cut->teams) * strips * cut->terms);
         job.rings_at = (int)sizeof(stream_shared) + slot_bytes(slots, p.tokens);
         for (int i = 0; i < p.part_count; i++) {
             part_cut &cut = job.cuts[i];
@@ -450,16 +461,15 @@ struct stream_plan {
 int stream_product(cuda_device *device, const cuda_product &product) {
     stream_plan single(device, product, 1), paired(device, product, 2);
     /* Two strips read the input once. */
-    float favour = (float)cuda_tuned(device, "pair_favour", 110) / 100;
-    stream_plan &best = paired.cost <= single.cost * favour ? paired : single;
+    stream_plan &best = paired.cost <= single.cost * 1.1F ? paired : single;
     int shared_bytes = next_paired_bytes(device), blocks = best.job.blocks;
     best.lay_out(shared_bytes);
-    int most_stages = device->is_hopper ? cuda_tuned(device, "stages", MOST_STAGES) : MOST_COPY_GROUPS;
+    int most_stages = device->is_hopper ? MOST_STAGES : MOST_COPY_GROUPS;
     for (part_cut &cut : best.job.cuts) cut.stages = lesser(cut.stages, most_stages);
     if (device->pairs_kernels)
         blocks = pieces_in(blocks, device->multiprocessors) * device->multiprocessors;
     launch(device, "multiplying a few rows",
-           device->is_hopper ? stream_kernel<true> : stream_kernel<false>,
-           dim3(blocks), STREAM_THREADS, shared_bytes, best.job);
+           device->is_hopper ? stream_kernel<true> : stream_kernel<false>, dim3(blocks),
+           STREAM_THREADS, shared_bytes, best.job);
     return best.job.product.output.parts;
 }

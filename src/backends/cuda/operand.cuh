@@ -1,9 +1,9 @@
 /* Reading and writing operands, which products.h describes.
  *
  * A line is eight f16 that are loaded together, and a row has sixteen in each slice. With few rows
- * they lie as [slice][row][word][t], and hold columns 32 t + 8 word and on: what a lane gives to two
- * steps of mma.sync. In tiles they lie as [tile][slice][p][row], and hold columns 32 t + 2 p and the
- * next for each t: wgmma's layout without swizzling, in the order of a cell's steps. */
+ * they lie as [slice][row][word][t], and hold columns 32 t + 8 word and on: what a lane gives to
+ * two steps of mma.sync. In tiles they lie as [tile][slice][p][row], and hold columns 32 t + 2 p
+ * and the next for each t: wgmma's layout without swizzling, in the order of a cell's steps. */
 #pragma once
 
 #include "backends/cuda/mma.cuh"
@@ -48,7 +48,8 @@ __device__ __forceinline__ unsigned half_index(const cuda_operand &operand, unsi
                                                unsigned column) {
     if (!operand.tile) return half_among_few(operand, row, column);
     unsigned t = column % CUDA_SLICE / CUDA_CHUNK, p = column % CUDA_CHUNK / 2;
-    return line_index(operand, row, column / CUDA_SLICE * SLICE_LINES + p) * LINE + 2 * t + column % 2;
+    return line_index(operand, row, column / CUDA_SLICE * SLICE_LINES + p) * LINE + 2 * t +
+           column % 2;
 }
 
 /* The weights there are zeros, but would not cancel a NaN that was left in memory. */

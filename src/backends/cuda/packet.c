@@ -17,7 +17,8 @@ step_packet packet_for(const plan *p, const runner_options *options) {
     int32_t routers = 0;
     for (value_id value = 0; value < p->op_count; value++)
         routers += p->ops[value].kind == OP_EXPERTS;
-    size_t rows = routers * sizeof(int32_t) + options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
+    size_t rows = routers * sizeof(int32_t) +
+                  options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
                   options->max_outputs * sizeof(int32_t) +
                   options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t));
     size_t requests = options->max_outputs * (sizeof(cuda_request) + mask_bytes(vocabulary)) +
@@ -26,7 +27,7 @@ step_packet packet_for(const plan *p, const runner_options *options) {
                          .rows_capacity = rows,
                          .vocabulary = vocabulary,
                          .window = p->window,
- .routers = routers};
+                         .routers = routers};
 }
 
 /* Returns where the device will find the next `bytes`. */
@@ -94,9 +95,10 @@ static void write_sequences(step_packet *packet, const step *s) {
     for (int32_t n = 0, row = 0, long_runs = 0; n < s->sequence_count; n++) {
         const step_sequence *sequence = &s->sequences[n];
         bool is_long = sequence->token_count >= CUDA_LONG_SEQUENCE;
-        sequences[n] = (cuda_sequence){row, sequence->token_count,
-                                       sequence->position ? sequence->state_from : -1,
-                                       sequence->state_to, is_long ? long_runs : -1};
+        sequences[n] =
+            (cuda_sequence){row, sequence->token_count,
+                            sequence->position ? packet_slot_of(packet, sequence->state_from) : -1,
+                            packet_slot_of(packet, sequence->state_to), is_long ? long_runs : -1};
         packet->long_sequences += is_long;
         if (is_long) long_runs += count_tiles(packet, CACHE_STATE, sequence);
         for (int32_t i = 0; i < sequence->token_count; i++, row++) {

@@ -13,6 +13,7 @@ typedef struct step_packet {
     int32_t routers; /* each has a flag at the start of `device`, which a step clears */
     /* The most in a tile of each kind, a state's tiles being runs. 0 if no kernel reads them. */
     int32_t tile_rows[CACHE_KIND_COUNT];
+    const int32_t *state_slots; /* where each state id is kept; NULL for at its own number */
 
     /* Of the latest step. The pointers are into `device`; up to `lists`, they depend on the counts
      * alone. */
@@ -25,6 +26,10 @@ typedef struct step_packet {
     int32_t *lists;               /* block ids, adjustments and masks */
     const cuda_request *requests; /* [output_count] */
 } step_packet;
+
+static inline int32_t packet_slot_of(const step_packet *packet, int32_t state) {
+    return packet->state_slots ? packet->state_slots[state] : state;
+}
 
 /* Without its memory and its tile_rows. */
 step_packet packet_for(const plan *p, const runner_options *options);

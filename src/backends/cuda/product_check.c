@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backends/cuda/kernels.h"
 #include "backends/cuda/weights.h"
 #include "base/common.h"
 #include "base/error.h"
@@ -69,8 +70,9 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
         int32_t tokens = PATHS[i].tokens;
         b->device.tuning = PATHS[i].tuning;
         if (PATHS[i].needs_hopper && !b->device.is_hopper) continue;
-        cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], s->lengths, .width = COLUMNS,
-                                          tokens, cuda_tile_for(&b->device, tokens), .parts = 1},
+        cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], s->lengths,
+                                          .width = COLUMNS, tokens,
+                                          cuda_tile_for(&b->device, tokens), .parts = 1},
                                 .parts = {part},
                                 .part_count = 1,
                                 .tokens = tokens};
@@ -82,10 +84,11 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
         TRY(cuda_wait(&b->device, error));
         float distance = random_plan_distance(b->actual[0], b->expected[0], (int64_t)tokens * ROWS);
         if (!(distance <= TOLERANCE))
-            return FAIL(error, LATHE_ERROR_DEVICE,
-                        "the GPU failed its self-check on %s weights and %d tokens: sums are off by "
-                        "%.1f%% (at most %.0f%%): use --device cpu, and report this",
-                        block_info_of(type)->name, tokens, 100 * distance, 100 * TOLERANCE);
+            return FAIL(
+                error, LATHE_ERROR_DEVICE,
+                "the GPU failed its self-check on %s weights and %d tokens: sums are off by "
+                "%.1f%% (at most %.0f%%): use --device cpu, and report this",
+                block_info_of(type)->name, tokens, 100 * distance, 100 * TOLERANCE);
     }
     return LATHE_OK;
 }

@@ -48,9 +48,9 @@ typedef struct cuda_operand {
 
     /* Of the step. */
     int32_t rows;
-    int32_t tile;  /* 0 for few rows */
-    int32_t parts; /* 0 until a kernel that writes it has been queued */
-    bool has_peaks; /* its parts are only the largest among those of strips */
+    int32_t tile;     /* 0 for few rows */
+    int32_t parts;    /* 0 until a kernel that writes it has been queued */
+    bool has_peaks;   /* its parts are only the largest among those of strips */
     bool has_lengths; /* a product that leaves them has been */
 } cuda_operand;
 
@@ -108,6 +108,7 @@ typedef struct cuda_product {
     cuda_operand input;
     cuda_part parts[CUDA_MAX_PARTS];
     int32_t part_count, tokens;
+    int32_t load; /* of the conveyor, which brings its matrices; 0 if they are resident */
 
     float *gates; /* shaped like the output, where they could not share its matrix */
     cuda_activation activation;
@@ -132,7 +133,7 @@ void cuda_multiply(cuda_device *device, cuda_product *product, const cuda_split_
 /* What comes before the products of experts in a larger step. */
 typedef struct cuda_grouping {
     cuda_router router;
-    float *shares;    /* [visits] */
+    float *shares;     /* [visits] */
     uint16_t *experts; /* [visits] */
     cuda_groups groups;
     cuda_operand input, gathered; /* the second has a row for each slot of the tiles */

@@ -10,7 +10,7 @@
 /* One op's share of a cache. */
 typedef struct cache_part {
     cache_kind kind;
-    size_t bytes;    /* of one block or state; 0 if the task has none of its own */
+    size_t bytes;    /* of one block or state; 0 if the op has none of its own */
     uint8_t *memory; /* [blocks or states][bytes] */
 } cache_part;
 
@@ -29,27 +29,41 @@ typedef struct task_arguments {
         };
     };
     value_id addend; /* or -1 */
-    cache_part cache;
 } task_arguments;
 
-typedef struct resident_plan {
-    cuda_device device;
+/* One way to share the plan between the GPU and the host. */
+typedef struct plan_cut {
+    bool *on_host; /* [op_count] */
     fused_plan fused;
     task_arguments *arguments; /* [fused.task_count] */
+    cuda_operand *operands;    /* [op_count], as the latest step that was queued left them */
+} plan_cut;
+
+typedef struct resident_plan {
+    const plan *plan;
+    cuda_device device;
+    plan_cut usual, conveyed;
+    plan_cut *cut; /* of the step in hand */
     weight_store weights;
     uint64_t unread_bytes; /* of tables and experts that one token does not read */
     working_memory work;
-    cuda_operand *operands; /* [op_count], as the latest step that was queued left them */
     cuda_split_space split;
     cuda_result *results; /* [max_outputs] */
     cuda_stretch *stretches;
     step_packet packet;
-    uint8_t *caches; /* every cache_part */
+    cache_part *caches; /* [op_count] */
+    uint8_t *cache_memory;
+    int32_t spare_states; /* after those that were asked for, to run ahead into */
 
-    bool *on_host; /* [op_count] */
     const backend *host;
     runner *host_runner; /* NULL if the GPU has every op */
+    conveyor conveyor;
+    int32_t conveys_from; /* tokens in a step; 0 for never */
 } resident_plan;
+
+static inline float *resident_rows(const resident_plan *r, value_id value) {
+    return working_value(&r->work, &r->cut->fused, value);
+}
 
 /* `r` starts zeroed, stays where it is, and is freed even after a failure. */
 lathe_status resident_load(resident_plan *r, const plan *p, const runner_options *options,

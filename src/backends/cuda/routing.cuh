@@ -24,7 +24,8 @@ __device__ __forceinline__ int choose_one_by_one(const cuda_router &router, cons
 
 constexpr int HELD = 8; /* logits in a lane's registers */
 
-/* Finds the least logit that is chosen, and lists the experts that reach it. False if ties make them too many. */
+/* Finds the least logit that is chosen, and lists the experts that reach it. False if ties make
+ * them too many. */
 __device__ __forceinline__ bool choose_by_cutoff(const cuda_router &router, const float *logits,
                                                  uint16_t *experts) {
     int lane = threadIdx.x % WARP, count = 0;

@@ -72,10 +72,13 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
     reduce_space &space = shared_memory<reduce_space>();
     for (int row = blockIdx.x; row < to.rows; row += gridDim.x) {
         const float *values = job.values + (size_t)row * to.width;
-        auto gained = [&](int column) { return values[column] * (to.gains ? to.gains[column] : 1.0F); };
+        auto gained = [&](int column) {
+            return values[column] * (to.gains ? to.gains[column] : 1.0F);
+        };
         float2 squares = {};
         for (int column = threadIdx.x; column < to.width; column += blockDim.x)
-            squares.x += values[column] * values[column], squares.y += gained(column) * gained(column);
+            squares.x += values[column] * values[column],
+                squares.y += gained(column) * gained(column);
         squares.x = block_reduce(squares.x, add_values(), space);
         squares.y = block_reduce(squares.y, add_values(), space);
         float stretch = stretch_for(sqrtf(squares.y));
@@ -137,6 +140,6 @@ void cuda_stage(cuda_device *device, const float *values, const cuda_operand *op
 }
 
 void cuda_rotate(cuda_device *device, const cuda_rotation *rotation) {
-    launch_tasks(device, "rotating", rotate_kernel, rotation->count, rotation->count, ROTATE_THREADS,
-                 0, *rotation);
+    launch_tasks(device, "rotating", rotate_kernel, rotation->count, rotation->count,
+                 ROTATE_THREADS, 0, *rotation);
 }

@@ -6,4 +6,5 @@
 /* Runs small random models, with the kinds of layer that `p` has, through each kind of step on
  * `tested` and on the reference back end. Fails with LATHE_ERROR_DEVICE if they differ. A check
  * that has passed is not run again. */
-lathe_status self_check_run(const backend *tested, const plan *p, kv_type type, lathe_error *warning, lathe_error *error);
+lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
+                            lathe_error *warning, lathe_error *error);

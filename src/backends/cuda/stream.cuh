@@ -29,8 +29,8 @@ struct stream_job {
     float turns_each_item;
     bool prefetches; /* its input */
     ending_kind ending;
-    bool has_terms;      /* its ending reads weights or other values */
-    bool has_others;     /* the second, which lie this many floats after its output */
+    bool has_terms;  /* its ending reads weights or other values */
+    bool has_others; /* the second, which lie this many floats after its output */
     ptrdiff_t others_at;
     int rings_at; /* in shared memory */
 };
@@ -67,16 +67,18 @@ struct alignas(16) ending_note {
 struct alignas(128) stream_shared {
     expert_choices choices;
     unsigned is_chosen[CUDA_MAX_EXPERTS / 32]; /* bits */
-    unsigned unread; /* for prefetch_to_l1 */
+    unsigned unread;                           /* for prefetch_to_l1 */
     uint64_t barriers[STREAM_WARPS][MOST_STAGES];
     alignas(16) token_scaling scalings[CUDA_FEW_ROWS];
     sums_note sums_notes[STREAM_WARPS][4];
     ending_note ending_notes[ALL_WARPS][4];
     unsigned peaks[CUDA_FEW_ROWS]; /* of a gate's strips' squares, as bits */
 
-    /* [strip of the round][term][t][g], each of both sides of two tokens. A term is a piece, of each
-     * of a token's experts if they are to be mixed. */
+    /* [strip of the round][term][t][g], each of both sides of two tokens. A term is a piece, of
+     * each of a token's experts if they are to be mixed. */
     __device__ float4 *slots() { return reinterpret_cast<float4 *>(this + 1); }
 };
 
-__host__ __device__ constexpr int term_slots_for(int tokens) { return (tokens + 1) / 2 * CUDA_SIDE; }
+__host__ __device__ constexpr int term_slots_for(int tokens) {
+    return (tokens + 1) / 2 * CUDA_SIDE;
+}

@@ -1,6 +1,6 @@
 /* The streamed product's endings: a norm's factor, a bias, a gate, a residual, and the next
- * product's operand. The whole step waits while one runs, at several cycles for each instruction, so
- * all that can be is worked out before the sums are there. */
+ * product's operand. The whole step waits while one runs, at several cycles for each instruction,
+ * so all that can be is worked out before the sums are there. */
 #pragma once
 
 #include "backends/cuda/stream.cuh"
@@ -32,7 +32,8 @@ struct token_measurer {
         do {
             float2 read[AT_ONCE];
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) read[i] = load_if(i * LANES < left, parts + i * LANES);
+            for (int i = 0; i < AT_ONCE; i++)
+                read[i] = load_if(i * LANES < left, parts + i * LANES);
             parts += AT_ONCE * LANES, left -= AT_ONCE * LANES;
             if (left > 0) prefetch_to_l1(parts, &shared.unread);
 #pragma unroll
@@ -61,7 +62,8 @@ struct strip_ending {
     __device__ static int token_of(int i) { return threadIdx.x % 4 * 2 + i; }
 
     /* `within` counts the strips of the round, and `strip` those of one expert. */
-    __device__ static __forceinline__ ending_note locate(const cuda_product &p, const cuda_part &part,
+    __device__ static __forceinline__ ending_note locate(const cuda_product &p,
+                                                         const cuda_part &part,
                                                          const expert_choices &choices, int terms,
                                                          int within, int strip, int turn) {
         const cuda_matrix &matrix = part.matrix;
@@ -105,8 +107,9 @@ struct strip_ending {
 #pragma unroll
                 for (int side = 0; side < 2; side++)
                     biases[i][side] +=
-                        share * load_if(part.biases[side] && column + side * gap < matrix.rows,
-                                        part.biases[side] + (expert * matrix.rows + column + side * gap));
+                        share *
+                        load_if(part.biases[side] && column + side * gap < matrix.rows,
+                                part.biases[side] + (expert * matrix.rows + column + side * gap));
             }
     }
 
@@ -114,15 +117,16 @@ struct strip_ending {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int at = g() + i % 2 * CUDA_SIDE;
-            others[i / 2][i % 2] =
-                load_if(job.has_others && at < note.rooms[i / 2], note.outs[i / 2] + job.others_at + at);
+            others[i / 2][i % 2] = load_if(job.has_others && at < note.rooms[i / 2],
+                                           note.outs[i / 2] + job.others_at + at);
         }
     }
 
     /* Of the two tokens, over the warp. Lane 4 g + t gets that of token 2 t + g % 2. */
     __device__ static __forceinline__ float add_over_strip(float first, float second) {
         bool is_odd = g() % 2;
-        float sum = (is_odd ? second : first) + __shfl_xor_sync(WHOLE_WARP, is_odd ? first : second, 4);
+        float sum =
+            (is_odd ? second : first) + __shfl_xor_sync(WHOLE_WARP, is_odd ? first : second, 4);
         sum += __shfl_xor_sync(WHOLE_WARP, sum, 8);
         return sum + __shfl_xor_sync(WHOLE_WARP, sum, 16);
     }
@@ -159,7 +163,8 @@ struct strip_ending {
             x = writes(i, side) ? x : 0.0F;
             float staged = x * gain * scalings[i].stretch;
             int at = g() / 2 * n.half_jump + g() % 2;
-            store_if(writes(i, side), n.halves[i] + at + side * WORD_LINES * LINE, half_bits(staged));
+            store_if(writes(i, side), n.halves[i] + at + side * WORD_LINES * LINE,
+                     half_bits(staged));
             of_values[i] += x * x, of_halves[i] += staged * staged;
         };
         int token = token_of(g() % 2);
@@ -183,7 +188,9 @@ struct strip_ending {
             store_if(writes(i, side), n.outs[i] + g() + side * CUDA_SIDE, x);
         });
         if (job.ending == ENDS_PLAINLY) return;
-        each([&](float x, int i, int side) { stage(x, i, side, p.output.gains ? gains[side] : 1.0F); });
+        each([&](float x, int i, int side) {
+            stage(x, i, side, p.output.gains ? gains[side] : 1.0F);
+        });
         store_if(g() < 2 && token < p.tokens, n.squares + g() * p.output.parts,
                  make_float2(add_over_strip(of_values[0], of_values[1]),
                              add_over_strip(of_halves[0], of_halves[1])));

@@ -15,8 +15,9 @@ struct tile_job {
     int first_bands[CUDA_MAX_PARTS], bands;
     int tiles; /* with experts, the most that there could be */
     int splits;
-    int stages, stage_bytes; /* in a ring; a stage is a slice of the tile, then the band's windows */
-    int window;              /* the widest */
+    int stages,
+        stage_bytes; /* in a ring; a stage is a slice of the tile, then the band's windows */
+    int window;      /* the widest */
 };
 
 inline tile_job job_for(const cuda_product &product, const cuda_split_space &split, int band) {
@@ -111,7 +112,9 @@ template <int Tile, int Strips> struct tile_sums {
 
     __device__ static int lane() { return threadIdx.x % WARP; }
     __device__ static int token_of(int i) { return i / 2 * 8 + lane() % 4 * 2 + i % 2; }
-    __device__ static constexpr int index_of(int i, int side) { return i / 2 * 4 + 2 * side + i % 2; }
+    __device__ static constexpr int index_of(int i, int side) {
+        return i / 2 * 4 + 2 * side + i % 2;
+    }
 
     /* True in the last warp to add its split, which then has the whole sums. */
     __device__ __forceinline__ bool join_splits(const tile_job &job, const tile_task<BAND> &task,
@@ -183,7 +186,8 @@ template <int Tile, int Strips> struct tile_sums {
                 int at = tokens[token_of(first + i)].at;
 #pragma unroll
                 for (int k = 0; k < SIDES; k++)
-                    addends[i][k] = load_if(at >= 0 && o.has[k / 2][k % 2], addend + at + k * CUDA_SIDE);
+                    addends[i][k] =
+                        load_if(at >= 0 && o.has[k / 2][k % 2], addend + at + k * CUDA_SIDE);
             }
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
@@ -209,7 +213,8 @@ template <int Tile, int Strips> struct tile_sums {
                 const token_scaling scaling = tokens[token_of(i)].scaling;
                 float value = activate(p.activation, value_of(o, s, 0, i, scaling.factor),
                                        value_of(o, s, 1, i, scaling.factor));
-                store_if(o.has[s][0], first + token_of(i) * LINE, half_bits(value * scaling.stretch));
+                store_if(o.has[s][0], first + token_of(i) * LINE,
+                         half_bits(value * scaling.stretch));
             }
         }
     }

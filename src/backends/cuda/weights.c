@@ -22,19 +22,21 @@ typedef struct stack {
     bool keeps_remainders;
 } stack;
 
-/* A batch of groups that is being repacked into the store's staging. Its units follow its strips.
- */
+/* A batch of groups that is being repacked. */
 typedef struct packing {
     const weight_store *store;
     stack source;
     const cuda_matrix *shape;
-    int64_t first_group, first_strip, strip_count;
+    int64_t first_group, first_strip;
+    uint8_t *strips, *units; /* on the host, from the first strip on */
 } packing;
 
 static const weight *member_of(const stack *s, int64_t index, int side) {
     if (s->lone) return s->lone;
     const gated_ffn_op *ffn = &s->ffns[index];
-    return s->roles[side] == FFN_GATE ? &ffn->gate : s->roles[side] == FFN_UP ? &ffn->up : &ffn->down;
+    return s->roles[side] == FFN_GATE ? &ffn->gate
+           : s->roles[side] == FFN_UP ? &ffn->up
+                                      : &ffn->down;
 }
 
 static const float *bias_of(const stack *s, int64_t index, int side) {
@@ -59,8 +61,7 @@ static void pack_group(void *context, int64_t task, int thread) {
     int64_t group = p->first_group + task, index = group / groups_in(m);
     int64_t first = first_strip_of(m, group), end = first_strip_of(m, group + 1);
     int64_t first_row = group % groups_in(m) * GROUP_ROWS;
-    uint8_t *units = store->staging + p->strip_count * m->strip_bytes;
-    memset(store->staging + (first - p->first_strip) * m->strip_bytes, 0,
+    memset(p->strips + (first - p->first_strip) * m->strip_bytes, 0,
            (end - first) * m->strip_bytes);
     row_run run = {0};
     for (int side = 0; side < 2; side++) {
@@ -75,8 +76,8 @@ static void pack_group(void *context, int64_t task, int thread) {
                 if (row < m->rows) rows.rows[g] = run.data + (row - first_row) * run.stride;
             }
             int64_t at = strip - p->first_strip;
-            units[2 * at + side] = repack_side(m, source, &rows, store->staging + at * m->strip_bytes,
-                                               &store->longest[thread][m->is_gated && side]);
+            p->units[2 * at + side] = repack_side(m, source, &rows, p->strips + at * m->strip_bytes,
+                                                  &store->longest[thread][m->is_gated && side]);
         }
     }
 }
@@ -107,36 +108,51 @@ static void store_biases(weight_store *store, const stack *s, int side, stored_p
     stored->part.biases[side] = (const float *)biases;
 }
 
-static void store_strips(weight_store *store, const stack *s, stored_part *stored) {
-    cuda_matrix *m = &stored->part.matrix;
+static void upload_strips(weight_store *store, const stack *s, cuda_matrix *m) {
     int64_t count = (int64_t)s->count * m->strip_count, groups = s->count * groups_in(m);
     int64_t bytes = m->strip_bytes, group_strips = first_strip_of(m, 1);
     int64_t batch = min64(divide_up(BATCH_BYTES, group_strips * bytes), groups);
     uint8_t *strips = place(store, count * bytes), *units = place(store, 2 * count);
-    int64_t task_bytes = (int64_t)weight_row_bytes(member_of(s, 0, 0)) * min64(GROUP_ROWS, m->rows);
-    store->gathered_bytes = max64((int64_t)store->gathered_bytes, task_bytes);
     store->staging_bytes = max64((int64_t)store->staging_bytes, batch * group_strips * (bytes + 2));
-    if (!store->region) return;
-    memset(store->longest, 0, store->thread_count * sizeof *store->longest);
-    for (int64_t first = 0; first < groups && !store->device->failure; first += batch) {
+    for (int64_t first = 0; strips && first < groups && !store->device->failure; first += batch) {
         int64_t end = min64(first + batch, groups), at = first_strip_of(m, first);
-        packing p = {store, *s, m, first, at, first_strip_of(m, end) - at};
+        int64_t length = first_strip_of(m, end) - at;
+        packing p = {store, *s, m, first, at, store->staging, store->staging + length * bytes};
         thread_pool_run(store->threads, end - first, pack_group, &p);
-        cuda_upload(store->device, strips + at * bytes, store->staging, p.strip_count * bytes);
-        cuda_upload(store->device, units + 2 * at, store->staging + p.strip_count * bytes,
-                    2 * p.strip_count);
+        cuda_upload(store->device, strips + at * bytes, p.strips, length * bytes);
+        cuda_upload(store->device, units + 2 * at, p.units, 2 * length);
         cuda_wait(store->device, NULL);
-    }
-    for (int side = 0; side <= m->is_gated; side++) {
-        for (int32_t i = 0; i < s->count; i++) weight_release_rows(member_of(s, i, side), 0, m->rows);
-        for (int i = 0; i < store->thread_count; i++)
-            stored->reach[side].length = fmaxf(stored->reach[side].length, store->longest[i][side]);
     }
     m->strips = strips;
     m->units = units;
 }
 
-static stored_part store_stack(weight_store *store, stack s) {
+static void convey_strips(weight_store *store, const stack *s, cuda_matrix *m) {
+    int64_t count = (int64_t)s->count * m->strip_count;
+    cargo strips = conveyor_add(store->conveyor, count * m->strip_bytes);
+    cargo units = conveyor_add(store->conveyor, 2 * count);
+    packing p = {store, *s, m, 0, 0, strips.on_host, units.on_host};
+    if (p.strips) thread_pool_run(store->threads, s->count * groups_in(m), pack_group, &p);
+    m->strips = strips.on_device;
+    m->units = units.on_device;
+}
+
+static void store_strips(weight_store *store, const stack *s, stored_part *stored) {
+    cuda_matrix *m = &stored->part.matrix;
+    int64_t task_bytes = (int64_t)weight_row_bytes(member_of(s, 0, 0)) * min64(GROUP_ROWS, m->rows);
+    store->gathered_bytes = max64((int64_t)store->gathered_bytes, task_bytes);
+    if (store->region) memset(store->longest, 0, store->thread_count * sizeof *store->longest);
+    (store->conveyor ? convey_strips : upload_strips)(store, s, m);
+    if (!store->region) return;
+    for (int side = 0; side <= m->is_gated; side++) {
+        for (int32_t i = 0; i < s->count; i++)
+            weight_release_rows(member_of(s, i, side), 0, m->rows);
+        for (int i = 0; i < store->thread_count; i++)
+            stored->reach[side].length = fmaxf(stored->reach[side].length, store->longest[i][side]);
+    }
+}
+
+static stored_part store_anew(weight_store *store, stack s) {
     bool is_gated = s.roles[0] != s.roles[1];
     stored_part stored = {.part.matrix = repack_shape(member_of(&s, 0, 0), is_gated)};
     store_strips(store, &s, &stored);
@@ -145,6 +161,18 @@ static stored_part store_stack(weight_store *store, stack s) {
     stored.part.biases[1] = stored.part.biases[0];
     stored.reach[1] = stored.reach[0];
     return stored;
+}
+
+static stored_part store_stack(weight_store *store, stack s) {
+    resident_matrix made = {.first = member_of(&s, 0, 0), .keeps_remainders = s.keeps_remainders};
+    for (int32_t i = 0; store->conveyor && i < store->resident_count; i++) {
+        const resident_matrix *known = &store->residents[i];
+        if (known->first == made.first && known->keeps_remainders == made.keeps_remainders)
+            return known->stored;
+    }
+    made.stored = store_anew(store, s);
+    if (store->residents && !store->conveyor) store->residents[store->resident_count++] = made;
+    return made.stored;
 }
 
 stored_part weight_store_matrix(weight_store *store, const weight *matrix, const float *bias) {

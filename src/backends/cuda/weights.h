@@ -1,9 +1,23 @@
 /* Uploading repacked weights to one region. */
 #pragma once
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/conveyor.h"
 #include "base/thread_pool.h"
 #include "plan/plan.h"
+
+/* A stored matrix with its biases, and no `out` yet. */
+typedef struct stored_part {
+    cuda_part part;
+    cuda_reach reach[2]; /* of each side */
+} stored_part;
+
+typedef struct resident_matrix {
+    const weight *first; /* of those that it was made from */
+    bool keeps_remainders;
+    stored_part stored;
+} resident_matrix;
+
+enum { MATRICES_IN_AN_OP = 3 }; /* at most */
 
 /* Weights are placed twice: first with only `device` set, which counts their bytes, then for real
  * between weight_store_open and weight_store_close. */
@@ -11,7 +25,10 @@ typedef struct weight_store {
     cuda_device *device;
     uint8_t *region; /* on the device; the caller releases it */
     uint64_t used;
-    uint8_t *staging; /* pinned */
+    resident_matrix *residents; /* those placed so far; or NULL */
+    int32_t resident_count;
+    conveyor *conveyor; /* if set, takes each matrix that is not yet resident */
+    uint8_t *staging;   /* pinned */
     size_t staging_bytes;
     uint8_t *gathered; /* [threads][gathered_bytes], for weight_rows */
     size_t gathered_bytes;
@@ -24,12 +41,6 @@ typedef struct weight_store {
 lathe_status weight_store_open(weight_store *store, int threads, lathe_error *error);
 /* Frees what only uploading needs. */
 void weight_store_close(weight_store *store);
-
-/* A stored matrix with its biases, and no `out` yet. */
-typedef struct stored_part {
-    cuda_part part;
-    cuda_reach reach[2]; /* of each side */
-} stored_part;
 
 stored_part weight_store_matrix(weight_store *store, const weight *matrix, const float *bias);
 typedef enum ffn_role { FFN_GATE, FFN_UP, FFN_DOWN } ffn_role;

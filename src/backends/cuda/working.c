@@ -41,7 +41,7 @@ static size_t bytes_with(const working_memory *work, const fused_plan *fused, va
 cuda_operand working_operand(const working_memory *work, const fused_plan *fused, value_id value,
                              int32_t place) {
     cuda_operand operand = {.width = fused->plan->ops[value].width};
-    uint8_t *start = (uint8_t *)working_value(work, value);
+    uint8_t *start = (uint8_t *)working_value(work, fused, value);
     lay_out_operand(work, rows_of(work, fused, value),
                     start ? start + bytes_with(work, fused, value, place) : NULL, &operand);
     return operand;
@@ -81,26 +81,31 @@ static int32_t buffer_for(working_memory *work, const fused_plan *fused, value_i
                           size_t bytes) {
     const plan *p = fused->plan;
     int32_t task_index = fused->values[value].task;
-    if (scales_in_place(fused, task_index)) return work->buffer_of[p->ops[value].inputs[0]];
+    if (scales_in_place(fused, task_index)) return fused->values[p->ops[value].inputs[0]].buffer;
     if (p->ops[value].width == p->ops[p->logits].width &&
         work->buffers[SCRATCH_LOGITS].busy_until < task_index)
         return SCRATCH_LOGITS;
     return idle_buffer(work, task_index, bytes);
 }
 
-void working_place_values(working_memory *work, const fused_plan *fused) {
+void working_forget(working_memory *work) {
     memset(work->buffers, 0, work->buffer_count * sizeof *work->buffers);
     work->buffer_count = SCRATCH_KINDS;
+}
+
+void working_place_values(working_memory *work, fused_plan *fused) {
+    for (int32_t i = 0; i < work->buffer_count; i++) work->buffers[i].busy_until = -1;
     work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused);
     for (value_id value = 0; value < fused->plan->op_count; value++) {
-        const value_facts *facts = &fused->values[value];
+        value_facts *facts = &fused->values[value];
         if (facts->is_absorbed || (facts->on_host && facts->last_task < 0)) continue;
         int32_t operands = 0;
-        for (value_id each = facts->first_operand; each >= 0; each = fused->values[each].next_operand)
+        for (value_id each = facts->first_operand; each >= 0;
+             each = fused->values[each].next_operand)
             operands++;
         size_t bytes = bytes_with(work, fused, value, operands);
-        work->buffer_of[value] = buffer_for(work, fused, value, bytes);
-        working_buffer *buffer = &work->buffers[work->buffer_of[value]];
+        facts->buffer = buffer_for(work, fused, value, bytes);
+        working_buffer *buffer = &work->buffers[facts->buffer];
         if (bytes > buffer->bytes) buffer->bytes = bytes;
         buffer->busy_until = (int32_t)max64(facts->task, facts->last_task);
     }
@@ -115,14 +120,16 @@ void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, si
 cuda_operand working_scratch_operand(working_memory *work, scratch_kind kind, int64_t rows,
                                      int32_t width) {
     cuda_operand operand = {.width = width};
-    working_scratch(work, kind, 1, lay_out_operand(work, rows, work->buffers[kind].memory, &operand));
+    working_scratch(work, kind, 1,
+                    lay_out_operand(work, rows, work->buffers[kind].memory, &operand));
     return operand;
 }
 
 /* Where a kind of scratch starts in the logits' memory. Each is aligned as an allocation is. */
 static int64_t place_in_logits(const working_memory *work, scratch_kind kind) {
     int64_t start = 0;
-    for (scratch_kind i = 0; i < kind; i++) start += round_up((int64_t)work->buffers[i].bytes, ALIGNMENT);
+    for (scratch_kind i = 0; i < kind; i++)
+        start += round_up((int64_t)work->buffers[i].bytes, ALIGNMENT);
     return start;
 }
 
@@ -158,17 +165,15 @@ lathe_status working_open(working_memory *work, const plan *p, const runner_opti
                           const cuda_device *device, lathe_error *error) {
     *work = (working_memory){
         .buffers = calloc(SCRATCH_KINDS + (size_t)p->op_count, sizeof *work->buffers),
-        .buffer_of = calloc((size_t)p->op_count, sizeof *work->buffer_of),
         .max_tokens = options->max_tokens,
         .max_outputs = (int32_t)max64(options->max_outputs, 1),
         .multiprocessors = device->multiprocessors,
     };
-    return work->buffers && work->buffer_of ? LATHE_OK : FAIL_MEMORY(error);
+    return work->buffers ? LATHE_OK : FAIL_MEMORY(error);
 }
 
 void working_free(working_memory *work) {
     for (int32_t i = SCRATCH_LOGITS; i < work->buffer_count; i++)
         cuda_release(work->buffers[i].memory);
     free(work->buffers);
-    free(work->buffer_of);
 }

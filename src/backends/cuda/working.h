@@ -35,7 +35,6 @@ typedef struct working_buffer {
 typedef struct working_memory {
     working_buffer *buffers; /* [buffer_count]: one for each scratch_kind, then those of values */
     int32_t buffer_count;
-    int32_t *buffer_of; /* [op_count], for values that the GPU holds */
     int32_t max_tokens, max_outputs, multiprocessors;
 } working_memory;
 
@@ -44,8 +43,10 @@ lathe_status working_open(working_memory *work, const plan *p, const runner_opti
                           const cuda_device *device, lathe_error *error);
 void working_free(working_memory *work);
 
-/* Starts the count afresh, and gives each value a buffer, in which its operands follow it. */
-void working_place_values(working_memory *work, const fused_plan *fused);
+/* Starts the count afresh. */
+void working_forget(working_memory *work);
+/* Gives each value a buffer, in which its operands follow it. Cuts share the buffers. */
+void working_place_values(working_memory *work, fused_plan *fused);
 /* Counts that some task needs `count` items there. */
 void *working_scratch(working_memory *work, scratch_kind kind, int64_t count, size_t size);
 /* The same for an operand, of which it sets the memory and the width. */
@@ -61,6 +62,7 @@ static inline int32_t working_rows(const working_memory *work, const task *t) {
     return t->is_selected ? work->max_outputs : work->max_tokens;
 }
 
-static inline float *working_value(const working_memory *work, value_id value) {
-    return work->buffers[work->buffer_of[value]].memory;
+static inline float *working_value(const working_memory *work, const fused_plan *fused,
+                                   value_id value) {
+    return work->buffers[fused->values[value].buffer].memory;
 }
