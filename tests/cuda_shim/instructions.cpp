@@ -166,6 +166,12 @@ void shim_end_async_copies() {
     if (copies_under_way) shim_fault("a thread ended without waiting for its copies");
 }
 
+void prefetch_in_bulk(const void *from, int bytes) {
+    if (((uintptr_t)from | bytes) % 16 || !shim_is_device(from, bytes))
+        shim_fault("a bulk prefetch of %d bytes at %p is misaligned or outside device memory",
+                   bytes, from);
+}
+
 /* It changes nothing that a kernel sees, so it may come before the wait for earlier kernels. */
 void prefetch_to_l2(const void *address) {
     if (!shim_is_device(address, 1)) shim_fault("%p is outside device memory", address);

@@ -29,6 +29,7 @@ void expect_bytes(uint64_t *barrier, int bytes);
 uint64_t cache_policy(bool is_read_once);
 /* Reads at once, but the destination holds NaN until a wait sees the phase complete. */
 void copy_in_bulk(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy);
+void prefetch_in_bulk(const void *from, int bytes);
 void wait_for_phase(uint64_t *barrier, int parity);
 
 /* The sums hold NaN until the wait, which is also when the lines are read. */

@@ -225,13 +225,16 @@ cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t 
 
 /* ---- Launches ---- */
 
-/* Any word that points to mapped memory must point to the device's. */
+/* Any word that points to mapped memory must point to the device's, or to pinned memory. */
 static void check_pointers(const void *arguments, size_t bytes) {
     for (size_t at = 0; at + sizeof(uintptr_t) <= bytes; at += sizeof(uintptr_t)) {
         uintptr_t word;
         memcpy(&word, static_cast<const char *>(arguments) + at, sizeof word);
         /* Lower words are pairs of counts, which would hit the sanitizers' huge mappings. */
-        if (word >> 45 == 0 || shim_is_device((void *)word, 0)) continue;
+        if (word >> 45 == 0) continue;
+        /* A count, before padding in which GCC left half of an old pointer. */
+        if ((uint32_t)word <= UINT16_MAX) continue;
+        if (shim_is_device((void *)word, 0) || shim_is_pinned((void *)word, 0)) continue;
         unsigned char resident;
         if (mincore((void *)(word - word % getpagesize()), 1, &resident) == 0)
             shim_fault("a kernel was given a host pointer, at byte %zu of its arguments", at);

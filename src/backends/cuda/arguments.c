@@ -387,7 +387,7 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     switch (t->core->kind) {
     case OP_EMBED:
         arguments->embedding = (cuda_embedding){
-            .last_results = r->results, .out = resident_rows(r, t->last), .width = t->core->width};
+            .last_samples = r->samples, .out = resident_rows(r, t->last), .width = t->core->width};
         break;
     case OP_LINEAR: arguments->product = bind_linears(r, t); break;
     case OP_GATED_FFN:
@@ -409,7 +409,7 @@ static void start_afresh(resident_plan *r, const runner_options *options) {
     for (value_id value = 0; value < r->plan->op_count; value++) r->caches[value].bytes = 0;
     r->packet = packet_for(r->plan, options);
     r->packet.device = working_scratch(work, SCRATCH_PACKET, 1, r->packet.capacity);
-    r->results = working_scratch(work, SCRATCH_RESULTS, work->max_outputs, sizeof *r->results);
+    r->samples = working_scratch(work, SCRATCH_SAMPLES, work->max_outputs, sizeof *r->samples);
     r->stretches =
         working_scratch(work, SCRATCH_STRETCHES,
                         work->max_outputs * divide_up(r->packet.vocabulary, CUDA_STRETCH_TOKENS),

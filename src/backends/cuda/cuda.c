@@ -192,23 +192,27 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     return run_forward(r, s, error);
 }
 
-/* Waits for the step, but leaves the GPU at work on the next. */
-static lathe_status wait_and_go_on(runner *r, const step *s, lathe_error *error) {
+/* Sampling is queued only now, behind the forward pass, as masks may be written until now. If the
+ * step goes on, the GPU is left at work on the next. */
+static lathe_status sample_and_wait(runner *r, const step *s, lathe_error *error) {
     cuda_device *device = &r->resident.device;
-    head_start_foresee(&r->ahead, &r->resident.packet, device, s);
+    bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace;
+    /* First, so that the two uploads interrupt the kernels only once. */
+    if (goes_on) head_start_foresee(&r->ahead, &r->resident.packet, device, s);
+    lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
+    if (!goes_on || queued != LATHE_OK) {
+        r->ahead.length = 0;
+        TRY(cuda_wait(device, error));
+        return queued;
+    }
     cuda_mark(device);
     run_forward(r, &r->ahead.step, NULL); /* a failure sticks */
     return cuda_wait_for_mark(device, error);
 }
 
-/* Sampling is queued only now, behind the forward pass, as masks may be written until now. */
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     const step *s = r->running;
-    lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
-    bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace &&
-                   queued == LATHE_OK;
-    TRY(goes_on ? wait_and_go_on(r, s, error) : cuda_wait(&r->resident.device, error));
-    TRY(queued);
+    TRY(sample_and_wait(r, s, error));
     for (int32_t i = 0; i < s->output_count; i++) {
         const cuda_result *from = &r->results[i];
         results[i] = (step_result){from->not_finite, from->token, .logprob = from->logprob};

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     begin_kernel();
     for (int row = blockIdx.x; row < job.count; row += gridDim.x) {
         int token = job.rows[row].token;
-        if (token < 0) token = job.last_results[-1 - token].token;
+        if (token < 0) token = job.last_samples[-1 - token];
         for (int chunk = threadIdx.x; chunk * CUDA_CHUNK < job.width; chunk += blockDim.x)
             with_kind(job.table, [&](auto kind) {
                 copy_chunk<decltype(kind)>(job, token, chunk, job.out + (size_t)row * job.width);

@@ -241,10 +241,9 @@ lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result 
     step_packet *packet = &r->packet;
     if (s->output_count == 0) return LATHE_OK;
     TRY(packet_send_requests(packet, &r->device, s, error));
-    cuda_sample(&r->device,
-                &(cuda_sampling){resident_rows(r, p->logits), packet->requests, packet->lists,
-                                 r->results, r->stretches, packet->vocabulary, s->output_count});
-    cuda_download(&r->device, results, r->results, s->output_count * sizeof *results);
+    cuda_sample(&r->device, &(cuda_sampling){resident_rows(r, p->logits), packet->requests,
+                                             packet->lists, results, r->samples, r->stretches,
+                                             packet->vocabulary, s->output_count});
     for (int32_t i = 0; i < s->output_count; i++) {
         fetch_row(r, p->logits, i, s->outputs[i].logits);
         fetch_row(r, p->hidden, i, s->outputs[i].hidden);

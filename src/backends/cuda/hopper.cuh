@@ -66,6 +66,12 @@ __device__ __forceinline__ void copy_in_bulk(void *to, const void *from, int byt
                  : "memory");
 }
 
+/* The same, to the second-level cache. */
+__device__ __forceinline__ void prefetch_in_bulk(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+                 "r"(bytes), "l"(cache_policy(true)));
+}
+
 /* clang-format off */
 #define EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])

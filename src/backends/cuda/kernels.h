@@ -132,7 +132,7 @@ typedef struct cuda_embedding {
     cuda_matrix table;
     const uint8_t *remainders; /* strips that make f16 up to the file's floats; or NULL */
     const cuda_row *rows;
-    const cuda_result *last_results;
+    const int32_t *last_samples;
     float *out; /* [count][width] */
     int32_t width, count;
 } cuda_embedding;
@@ -237,7 +237,8 @@ typedef struct cuda_sampling {
     float *logits; /* [count][vocabulary]; adjusted in place, then put back */
     const cuda_request *requests;
     int32_t *lists;
-    cuda_result *results;
+    cuda_result *results;    /* pinned host memory, which spares a copy */
+    int32_t *samples;        /* [count], for the next step */
     cuda_stretch *stretches; /* [count][stretches in the vocabulary] */
     int32_t vocabulary, count;
 } cuda_sampling;

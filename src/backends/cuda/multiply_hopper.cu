@@ -168,7 +168,7 @@ template <int Tile, int Strips> struct schedule {
         : job(job_for(product, split, D::BAND)), places(device->multiprocessors * D::BLOCKS) {
         int room = (device->shared_limit + 1024) / D::BLOCKS - 1024;
         for (job.stages = MOST_STAGES; shared_bytes() > room;) job.stages--;
-        time = choose_splits(job, D::BAND, places, cuda_tuned(device, "split_cost", 100) * 0.01F);
+        time = choose_splits(job, D::BAND, places, cuda_tuned(device, "split_cost", 50) * 0.01F);
     }
 
     int shared_bytes() const {

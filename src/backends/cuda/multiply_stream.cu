@@ -58,26 +58,30 @@ template <bool Bulk> struct ring {
     const block_task &task;
     int team, piece, first_slice, end_slice;
     int window, stage_bytes;
-    /* The stage whose turn it is. */
-    uint64_t *barrier;
+    /* The stage whose turn it is. A warp uses the last of its barriers, which spares a counter. */
+    unsigned barrier_at;
     uint8_t *stage;
-    int stages_left, phase = 0;
+    int phase = 0;
     /* The next cell to ask for. There is none once `slice` is at the end. */
     const uint8_t *from = nullptr;
     int asked_item, slice;
 
-    __device__ __forceinline__ ring(const block_task &task, stream_shared &shared, int warp)
+    __device__ __forceinline__ ring(const block_task &task, int warp)
         : task(task), piece(uniform(quotient(warp, task.cut.teams))),
           first_slice(piece * task.cut.piece_slices),
           end_slice(lesser(first_slice + task.cut.piece_slices, task.part.matrix.slices)),
           window(cuda_window_bytes(&task.part.matrix)), stage_bytes(task.job.strips * window),
-          barrier(shared.barriers[0] + warp * MOST_STAGES),
+          barrier_at(offsetof(stream_shared, barriers) +
+                     ((warp + 1) * MOST_STAGES - task.cut.stages) * sizeof(uint64_t)),
           stage(block_memory + task.job.rings_at + warp * task.cut.stages * stage_bytes),
-          stages_left(task.cut.stages), slice(end_slice) {
+          slice(end_slice) {
         team = warp - piece * task.cut.teams;
         asked_item = task.first + team * task.job.item_step;
     }
 
+    __device__ uint64_t *barrier() const {
+        return reinterpret_cast<uint64_t *>(block_memory + barrier_at);
+    }
     __device__ bool has_piece() const { return piece < task.cut.pieces; }
 
     __device__ __forceinline__ void begin_item() {
@@ -101,31 +105,46 @@ template <bool Bulk> struct ring {
                     if (strips > 1) copy_async(stage + window + at, second + at);
                 }
             } else if (is_leader()) {
-                expect_bytes(barrier, stage_bytes);
-                copy_in_bulk(stage, from, window, barrier, cache_policy(true));
+                expect_bytes(barrier(), stage_bytes);
+                copy_in_bulk(stage, from, window, barrier(), cache_policy(true));
                 if (strips > 1)
-                    copy_in_bulk(stage + window, second, window, barrier, cache_policy(true));
+                    copy_in_bulk(stage + window, second, window, barrier(), cache_policy(true));
             }
             from += (unsigned)(slice & 1 ? window : matrix.cell_bytes);
             if (++slice == end_slice) asked_item += task.round_step(), begin_item();
         }
         if (!Bulk) commit_copies();
-        barrier++, stage += stage_bytes;
-        if (--stages_left > 0) return;
-        stages_left = task.cut.stages, phase ^= 1;
-        barrier -= stages_left, stage -= stages_left * stage_bytes;
+        barrier_at += sizeof(uint64_t), stage += stage_bytes;
+        if (barrier_at % (MOST_STAGES * sizeof(uint64_t))) return;
+        phase ^= 1;
+        barrier_at -= task.cut.stages * sizeof(uint64_t), stage -= task.cut.stages * stage_bytes;
     }
 
     __device__ __forceinline__ void fill() {
+        const stream_job &job = task.job;
+        const cuda_matrix &matrix = task.part.matrix;
         begin_item();
+        int pause = job.pace * uniform(threadIdx.x / WARP);
 #pragma unroll 1
-        for (int i = 0; i < task.cut.stages; i++) refill(task.job.strips);
+        for (int i = -task.cut.stages; i < job.slices_ahead; i++) {
+            if (pause) __nanosleep(pause);
+            pause = job.pace * STREAM_WARPS;
+            if (i < 0) {
+                refill(job.strips);
+            } else if constexpr (Bulk) {
+                int lane = threadIdx.x % WARP;
+                if (slice + i < end_slice && lane < job.strips)
+                    prefetch_in_bulk(from + cuda_window_at(&matrix, slice + i) -
+                                         cuda_window_at(&matrix, slice) + lane * matrix.strip_bytes,
+                                     window);
+            }
+        }
         phase = 0;
     }
 
     __device__ __forceinline__ const uint8_t *take() const {
         if constexpr (Bulk) {
-            wait_for_phase(barrier, phase);
+            wait_for_phase(barrier(), phase);
         } else {
             wait_for_all_copies_but(task.cut.stages - 1);
             __syncwarp();
@@ -190,8 +209,8 @@ template <class Note> __device__ __forceinline__ void leave_note(Note &note, con
 /* A lane's part in its warp's piece of an item. */
 struct item_work {
     sums_note &note;
-    int line;      /* its first, of the input */
-    unsigned unit; /* which it fetches for the warp */
+    int line;           /* its first, of the input */
+    const uint4 *units; /* the line that has the band's */
 
     /* The whole warp must call it. */
     template <class Ring>
@@ -204,9 +223,11 @@ struct item_work {
         /* Spare lanes take the first row, and spoil only their own sums. */
         int row = visits[g] < 0 ? 0 : task.mixes() ? visits[g] : g;
         line = line_among_few(p.input, row, cells.first_slice * SLICE_LINES + t);
-        unit = 2 * task.stored_strip_of(item, turn) + (t & (2 * task.job.strips - 1));
+        unsigned unit = 2 * task.stored_strip_of(item, turn);
+        units = reinterpret_cast<const uint4 *>(task.part.matrix.units) + unit / sizeof(uint4);
         int strip_slots = task.cut.terms * term_slots_for(p.tokens);
         sums_note made;
+        made.units_at = unit % sizeof(uint4);
         made.strip_gap = 2 * (task.job.strips - 1) * strip_slots;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
@@ -220,32 +241,39 @@ struct item_work {
         leave_note(note, made);
     }
 
-    template <class Ring>
-    __device__ __forceinline__ void add_up(const cuda_product &p, Ring &cells,
-                                           stream_shared &shared) const {
+    /* Hopper's kernel has no register to hold them. Elsewhere a copy would join the ring's. */
+    template <bool Bulk> __device__ __forceinline__ uint4 ask_for_units(uint4 &kept) const {
+        if (!Bulk) return __ldg(units);
+        if (threadIdx.x % WARP == 0) copy_async(&kept, units);
+        commit_copies();
+        return {};
+    }
+
+    template <bool Bulk>
+    __device__ __forceinline__ void add_up(const cuda_product &p, ring<Bulk> &cells,
+                                           stream_shared &shared, uint4 &kept, uint4 asked) const {
         const block_task &task = cells.task;
         const uint4 *lines = reinterpret_cast<const uint4 *>(p.input.halves) + line;
-        unsigned exponent = __ldg(task.part.matrix.units + unit);
         float sums[2][4] = {};
         with_kind(task.part.matrix, [&](auto kind) {
             if constexpr (may_pair(kind.CODES))
                 if (task.job.strips > 1) return add_slices<decltype(kind), 2>(cells, lines, sums);
             add_slices<decltype(kind), 1>(cells, lines, sums);
         });
+        if (Bulk) wait_for_copies<0>();
+        if (!Bulk && threadIdx.x % WARP == 0) kept = asked;
+        __syncwarp();
         const sums_note n = note;
         float2 *to = reinterpret_cast<float2 *>(shared.slots() + threadIdx.x % WARP / 4);
-        float units[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            units[i] = __uint_as_float(__shfl_sync(WHOLE_WARP, exponent << 23, i));
-            /* A lone strip's sums replace the second's. */
+        unsigned exponents = (&kept.x)[n.units_at / 4] >> n.units_at % 4 * 8;
+        /* A lone strip's sums replace the second's. */
 #pragma unroll
         for (int i = 0; i < 2; i++)
 #pragma unroll
             for (int s = 1; s >= 0 && n.slots[i] >= 0; s--)
                 to[n.slots[i] + s * n.strip_gap] =
-                    make_float2(sums[s][i] * units[2 * s] * n.shares[i],
-                                sums[s][2 + i] * units[2 * s + 1] * n.shares[i]);
+                    make_float2(sums[s][i] * unit_in(exponents >> 16 * s, 0) * n.shares[i],
+                                sums[s][2 + i] * unit_in(exponents >> 16 * s, 1) * n.shares[i]);
     }
 };
 
@@ -270,11 +298,19 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
     stream_shared &shared = shared_memory<stream_shared>();
     int warp = uniform(threadIdx.x / WARP), lane = threadIdx.x % WARP, spare = warp - STREAM_WARPS;
     block_task task(job, shared.choices);
-    ring<Bulk> cells(task, shared, warp);
+    ring<Bulk> cells(task, warp);
     if constexpr (Bulk)
-        if (cells.has_piece() && lane < MOST_STAGES) open_barrier(cells.barrier + lane, 1);
+        if (cells.has_piece() && lane < task.cut.stages) open_barrier(cells.barrier() + lane, 1);
     clear_choices(p, shared);
     if (p.role != ROLE_DENSE) {
+        if (job.touches) {
+            const cuda_matrix &m = task.part.matrix;
+            size_t bytes = (size_t)p.router.expert_count * m.strip_count * m.strip_bytes;
+            for (size_t at = (size_t)threadIdx.x << 21; at < bytes;
+                 at += (size_t)STREAM_THREADS << 21)
+                if (job.touches == 1 || threadIdx.x % 8 == blockIdx.x % 8)
+                    prefetch_to_l2(m.strips + at);
+        }
         wait_for_logits(p);
         task.end = route(p, shared) * job.turn_items;
     }
@@ -291,17 +327,15 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
 #pragma unroll 1
         for (; own_item < round_end; own_item += task.round_step()) {
             const item_work work(p, cells, shared.sums_notes[warp][lane % 4], own_item);
-            if (own_item < task.first + task.round_step()) {
-                prefetch_to_l2(task.part.matrix.units + work.unit);
-                wait_and_prefetch_input(cells, shared);
-            }
-            work.add_up(p, cells, shared);
+            uint4 units = work.ask_for_units<Bulk>(shared.unit_lines[warp]);
+            if (own_item < task.first + task.round_step()) wait_and_prefetch_input(cells, shared);
+            work.add_up(p, cells, shared, shared.unit_lines[warp], units);
         }
         strip_ending ending = {note};
         if (has_terms) ending.read_weights(p, task.part, shared.choices, turn);
         if (!has_waited) wait_for_earlier_kernels();
         if (has_terms) ending.read_others(job);
-        if (!has_waited && spare >= 0 && 4 * spare < p.tokens)
+        if (round == task.first && spare >= 0 && 4 * spare < p.tokens)
             token_measurer(p, 4 * spare).measure(p, shared);
         ending.finish(job, shared);
         if (round_end >= task.end && job.ending < ENDS_IN_GATE) break;
@@ -339,11 +373,11 @@ constexpr size_t FIRST_LEVEL_ROOM = 40 * 1024;
 /* A way to run a product. Its cost is in the time that a scheduler takes to issue a cell. */
 struct stream_plan {
     stream_job job = {};
-    int strips, ring_room;
+    int strips, ring_room, most_warps;
     float cost = 0.0F;
 
     int warps_for(const cuda_matrix &matrix) const {
-        return lesser(STREAM_WARPS, ring_room / (strips * cuda_window_bytes(&matrix)));
+        return lesser(most_warps, ring_room / (strips * cuda_window_bytes(&matrix)));
     }
 
     /* Each of four schedulers needs nearly three warps to stay busy. */
@@ -409,6 +443,7 @@ struct stream_plan {
     stream_plan(const cuda_device *device, const cuda_product &product, int strips)
         : strips(strips), ring_room(least_paired_bytes(device) - (int)sizeof(stream_shared) -
                                     slot_bytes(MOST_SLOTS, CUDA_FEW_ROWS)) {
+        most_warps = product.role == ROLE_FROM_EXPERTS ? ALL_WARPS : STREAM_WARPS;
         job.product = product, job.strips = strips, job.item_step = 1;
         for (int i = product.part_count; i < CUDA_MAX_PARTS; i++)
             job.cuts[i].first_block = INT32_MAX;
@@ -441,6 +476,19 @@ struct stream_plan {
                 cut.pieces * (product.role == ROLE_FROM_EXPERTS ? product.router.chosen : 1);
     }
 
+    /* Figures from an H100. */
+    void set_pace(const cuda_device *device) {
+        constexpr int GATE_PACE = 60, WIDE_SLICES = 24, SLICES_AHEAD = 4;
+        const cuda_product &p = job.product;
+        const cuda_matrix &matrix = p.parts[0].matrix;
+        job.touches = cuda_tuned(device, "tt", 0);
+        if (p.role == ROLE_DENSE && matrix.is_gated) {
+            /* It starts beside attention, which leaves memory idle. */
+            job.pace = GATE_PACE;
+            job.slices_ahead = matrix.slices >= WIDE_SLICES ? SLICES_AHEAD : 0;
+        }
+    }
+
     void lay_out(int shared_bytes) {
         const cuda_product &p = job.product;
         int slots = 0;
@@ -464,6 +512,7 @@ int stream_product(cuda_device *device, const cuda_product &product) {
     stream_plan &best = paired.cost <= single.cost * 1.1F ? paired : single;
     int shared_bytes = next_paired_bytes(device), blocks = best.job.blocks;
     best.lay_out(shared_bytes);
+    if (device->pairs_kernels) best.set_pace(device);
     int most_stages = device->is_hopper ? MOST_STAGES : MOST_COPY_GROUPS;
     for (part_cut &cut : best.job.cuts) cut.stages = lesser(cut.stages, most_stages);
     if (device->pairs_kernels)

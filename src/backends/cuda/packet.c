@@ -173,7 +173,9 @@ lathe_status packet_send_requests(step_packet *packet, cuda_device *device, cons
                     "run fewer together",
                     (long long)adjustments, MAX_ADJUSTMENTS);
 
-    size_t start = packet->length = round_up((int64_t)packet->length, _Alignof(cuda_request));
+    /* Clear of any rows, as the next step's may be there already. */
+    size_t start = packet->length =
+        round_up((int64_t)packet->rows_capacity, _Alignof(cuda_request));
     packet->requests = take(packet, s->output_count * sizeof *packet->requests);
     cuda_request *requests = on_host(packet, packet->requests);
     for (int32_t i = 0; i < s->output_count; i++)

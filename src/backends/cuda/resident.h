@@ -48,7 +48,7 @@ typedef struct resident_plan {
     uint64_t unread_bytes; /* of tables and experts that one token does not read */
     working_memory work;
     cuda_split_space split;
-    cuda_result *results; /* [max_outputs] */
+    int32_t *samples; /* [max_outputs] */
     cuda_stretch *stretches;
     step_packet packet;
     cache_part *caches; /* [op_count] */

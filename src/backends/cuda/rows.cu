@@ -59,6 +59,27 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
         do_span(job, task / spans, task % spans * span_of(job));
 }
 
+/* For the logits, whose rows are too wide for lines.cu. */
+__global__ void __launch_bounds__(MOST_THREADS, 2)
+    cap_kernel(const __grid_constant__ cuda_rowwise job) {
+    begin_kernel();
+    auto capped = [&](float x) { return job.cap * tanhf(x * job.factor / job.cap); };
+    size_t quads = (size_t)job.count * job.width / 4;
+#pragma unroll 2
+    for (size_t i = blockIdx.x * MOST_THREADS + threadIdx.x; i < quads;
+         i += gridDim.x * MOST_THREADS) {
+        float4 x = reinterpret_cast<const float4 *>(job.source.values)[i];
+        reinterpret_cast<float4 *>(job.out)[i] =
+            make_float4(capped(x.x), capped(x.y), capped(x.z), capped(x.w));
+    }
+}
+
+bool only_caps(const cuda_rowwise &r) {
+    return r.cap != 0.0F && !r.pick && !r.shares && !r.gains && !r.gate.values && !r.addend &&
+           !r.source.order && r.source.stride == r.width && r.source.count == r.width &&
+           r.width % 4 == 0;
+}
+
 struct stage_job {
     const float *values;
     cuda_operand to;
@@ -121,7 +142,10 @@ void stage_plainly(cuda_device *device, const float *values, const cuda_operand 
 void cuda_run_rowwise(cuda_device *device, const cuda_rowwise *rowwise) {
     if (cuda_run_in_lines(device, rowwise)) return;
     int span = span_of(*rowwise);
-    if (rowwise->out)
+    if (only_caps(*rowwise))
+        launch_tasks(device, "capping", cap_kernel, rowwise->count,
+                     rowwise->count * pieces_in(rowwise->width, SPAN), MOST_THREADS, 0, *rowwise);
+    else if (rowwise->out)
         launch_tasks(device, "working on rows", rowwise_kernel, rowwise->count,
                      rowwise->count * pieces_in(rowwise->width, span),
                      threads_for(span, rowwise->count <= CUDA_FEW_ROWS ? 1 : 4, MOST_THREADS),

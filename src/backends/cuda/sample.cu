@@ -383,7 +383,7 @@ __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0) {
         result.not_finite = !usable;
         /* Token 0 stands in after a failure, as the next step may already name this result. */
-        result.token = usable ? token : 0;
+        job.samples[blockIdx.x] = result.token = usable ? token : 0;
         result.logprob = 0.0F;
     }
     if (usable && task.wants_logprobs()) report_logprobs(raw, score_in(best), token, result);

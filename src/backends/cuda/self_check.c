@@ -1,6 +1,7 @@
 #include "backends/cuda/self_check.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/product_check.h"
@@ -99,6 +100,8 @@ lathe_status self_check_run(const backend *tested, const plan *p, kv_type type,
         return status;
     }
     cuda_avoid_hopper();
+    char *advice = strstr(warning->message, ": use --device cpu");
+    if (advice) *advice = 0;
     error_prefix(warning, "using slower kernels in place of Hopper's");
     return run_checks(tested, p, type, false, error);
 }

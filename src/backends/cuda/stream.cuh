@@ -3,7 +3,8 @@
 
 #include "backends/cuda/multiply.cuh"
 
-/* Two more warps stream nothing. They prepare the ending while the others do. */
+/* Two more warps prepare the ending while the others stream. On the way from the experts, which
+ * often come in eights, they stream too. */
 constexpr int STREAM_WARPS = 14, ALL_WARPS = STREAM_WARPS + 2, STREAM_THREADS = ALL_WARPS * WARP;
 constexpr int MOST_STAGES = 8, TERMS_AT_ONCE = 4, FEW_VISITS = CUDA_FEW_ROWS * CUDA_MAX_CHOSEN;
 
@@ -32,7 +33,11 @@ struct stream_job {
     bool has_terms;  /* its ending reads weights or other values */
     bool has_others; /* the second, which lie this many floats after its output */
     ptrdiff_t others_at;
-    int rings_at; /* in shared memory */
+    /* A ring is filled beside earlier kernels, whose few loads would queue behind a burst. So warps
+     * start this many nanoseconds apart. */
+    int pace, touches;
+    int slices_ahead; /* past the ring, which it brings as far as the second-level cache */
+    int rings_at;     /* in shared memory */
 };
 
 /* Each expert that any token chose has a turn, in which it is read once for all. A dense matrix has
@@ -48,9 +53,10 @@ struct alignas(8) expert_choices {
 
 /* Where a warp's sums go. */
 struct alignas(16) sums_note {
-    float shares[2];  /* of each token */
-    int16_t slots[2]; /* in halves of slots, or -1 */
-    int strip_gap;    /* likewise; 0 if there is no second strip */
+    float shares[2];   /* of each token */
+    int16_t slots[2];  /* in halves of slots, or -1 */
+    int16_t strip_gap; /* likewise; 0 if there is no second strip */
+    int16_t units_at;  /* in the warp's line of units */
 };
 
 /* Of a strip that a warp ends. */
@@ -68,9 +74,10 @@ struct alignas(128) stream_shared {
     expert_choices choices;
     unsigned is_chosen[CUDA_MAX_EXPERTS / 32]; /* bits */
     unsigned unread;                           /* for prefetch_to_l1 */
-    uint64_t barriers[STREAM_WARPS][MOST_STAGES];
+    alignas(MOST_STAGES * sizeof(uint64_t)) uint64_t barriers[ALL_WARPS][MOST_STAGES];
     alignas(16) token_scaling scalings[CUDA_FEW_ROWS];
-    sums_note sums_notes[STREAM_WARPS][4];
+    sums_note sums_notes[ALL_WARPS][4];
+    uint4 unit_lines[ALL_WARPS];
     ending_note ending_notes[ALL_WARPS][4];
     unsigned peaks[CUDA_FEW_ROWS]; /* of a gate's strips' squares, as bits */
 

@@ -112,7 +112,8 @@ static void upload_strips(weight_store *store, const stack *s, cuda_matrix *m) {
     int64_t count = (int64_t)s->count * m->strip_count, groups = s->count * groups_in(m);
     int64_t bytes = m->strip_bytes, group_strips = first_strip_of(m, 1);
     int64_t batch = min64(divide_up(BATCH_BYTES, group_strips * bytes), groups);
-    uint8_t *strips = place(store, count * bytes), *units = place(store, 2 * count);
+    uint8_t *strips = place(store, count * bytes),
+            *units = place(store, round_up(2 * count, SECTOR));
     store->staging_bytes = max64((int64_t)store->staging_bytes, batch * group_strips * (bytes + 2));
     for (int64_t first = 0; strips && first < groups && !store->device->failure; first += batch) {
         int64_t end = min64(first + batch, groups), at = first_strip_of(m, first);

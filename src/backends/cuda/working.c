@@ -154,7 +154,7 @@ void working_allocate(working_memory *work, cuda_device *device) {
     for (scratch_kind kind = 0; logits && kind < SCRATCH_LOGITS; kind++)
         if (work->buffers[kind].bytes)
             work->buffers[kind].memory = logits + place_in_logits(work, kind);
-    static const scratch_kind start_at_zero[] = {SCRATCH_ARRIVALS, SCRATCH_RESULTS};
+    static const scratch_kind start_at_zero[] = {SCRATCH_ARRIVALS, SCRATCH_SAMPLES};
     for (size_t i = 0; i < COUNT_OF(start_at_zero); i++) {
         const working_buffer *b = &work->buffers[start_at_zero[i]];
         cuda_clear(device, b->memory, b->bytes);

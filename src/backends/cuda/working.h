@@ -21,7 +21,7 @@ typedef enum scratch_kind {
     SCRATCH_PARTIALS,
     SCRATCH_ARRIVALS,
     SCRATCH_PACKET,
-    SCRATCH_RESULTS,
+    SCRATCH_SAMPLES,
     SCRATCH_STRETCHES,
     SCRATCH_KINDS,
 } scratch_kind;
