@@ -3,17 +3,16 @@
 import ctypes
 import importlib
 import json
-import os
 import re
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import BUILD, ROOT
+from conftest import BUILD, ROOT, full
 from serving import serve
 from tiny_models import make_model, save_model, tokenizer, transformers_logits
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SHIM = {"LATHE_CUDA_PLUGIN": str(BUILD / "liblathe-cuda-shim.so")}
 PROMPT = "It was the first day of the year, and the river"
@@ -54,15 +53,60 @@ def test_verify_agrees_with_an_int8_cache_on_a_large_gpu(lathe, folder):
     check_agreement(lathe, folder, "--kv-type", "q8", env={"LATHE_SHIM_MULTIPROCESSORS": "132"})
 
 
+def greedy_reply(model, words=None, prompt=PROMPT, count=8):
+    words = words or tokenizer()
+    tokens = words.encode(prompt)
+    for _ in range(count):
+        tokens.append(int(transformers_logits(model, tokens)[-1].argmax()))
+    return words.decode(tokens[-count:]).strip()
+
+
 @pytest.mark.parametrize("graphs", ["1", "0"])
 def test_run_says_what_transformers_does(lathe, model, folder, graphs):
-    tokens = tokenizer().encode(PROMPT)
-    for _ in range(8):
-        tokens.append(int(transformers_logits(model, tokens)[-1].argmax()))
     result = lathe(
         "run", folder, "--device", "cuda", *GREEDY, env=SHIM | {"LATHE_CUDA_GRAPHS": graphs}
     )
-    assert result.stdout.strip() == tokenizer().decode(tokens[-8:]).strip()
+    assert result.stdout.strip() == greedy_reply(model)
+
+
+@pytest.mark.parametrize(
+    ("capability", "count"), [("90", 2), ("86", 2), full("90", 8), full("86", 8), full("75", 8)]
+)
+def test_a_trained_model_says_what_transformers_does(lathe, real_model, capability, count):
+    """The prompt is too long for the kernels of a small step, which make the rest of the reply."""
+    prompt = "It is well known that the capital of France is"
+    options = ["--raw", "--temperature", 0, "--repeat-penalty", 1, "-n", count, prompt]
+    gpu = SHIM | {"LATHE_SHIM_CAPABILITY": capability}
+    result = lathe("run", real_model, "--device", "cuda", *options, env=gpu)
+    oracle = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    expected = greedy_reply(oracle, AutoTokenizer.from_pretrained(real_model), prompt, count)
+    assert expected.startswith("Paris")
+    assert result.stdout.strip() == expected
+    assert "warning" not in result.stderr  # such as that it fell back on other kernels
+
+
+def check_guesses_change_no_reply(lathe, path, stranger, *options, prompt=PROMPT, env=None):
+    """The model's own guesses are kept, and a stranger's are taken back. Returns the reply."""
+    command = ["run", path, "--device", "cuda", "--no-lookup", *options, "--raw", "-n", 24]
+    command += ["--temperature", 0, "--repeat-penalty", 1, prompt]
+    plain = lathe(*command, env=SHIM | (env or {}))
+    assert "guessed" not in plain.stderr
+    for draft in (path, stranger):
+        drafted = lathe(*command, "--draft", draft, env=SHIM | (env or {}))
+        assert drafted.stdout == plain.stdout
+        counts = re.search(r"guessed: (\d+) tokens, (\d+) accepted", drafted.stderr)
+        assert counts, drafted.stderr
+        guessed, accepted = map(int, counts.groups())
+        assert accepted > 0 if draft == path else accepted < guessed
+    return plain.stdout.strip()
+
+
+@pytest.mark.parametrize("capability", ["90", "86"])
+def test_guesses_change_no_reply(lathe, folder, tmp_path, capability):
+    stranger = save_model(make_model("qwen3", hidden_size=32, head_dim=32), tmp_path)
+    check_guesses_change_no_reply(
+        lathe, folder, stranger, env={"LATHE_SHIM_CAPABILITY": capability}
+    )
 
 
 def test_a_seed_draws_the_same_text_as_on_the_cpu(lathe, folder):
@@ -71,12 +115,6 @@ def test_a_seed_draws_the_same_text_as_on_the_cpu(lathe, folder):
     on_gpu = lathe("run", folder, "--device", "cuda", *options, env=SHIM).stdout
     assert on_gpu.strip()
     assert on_gpu == lathe("run", folder, "--device", "cpu", *options).stdout
-
-
-@pytest.mark.parametrize("library", ["0", "1", "2"], ids=["missing", "sound", "without-kernels"])
-def test_prompts_agree_whatever_cublaslt_offers(lathe, folder, library):
-    env = {"LATHE_SHIM_BLAS": library, "LATHE_CUDA_TUNE": "blas_tokens=2"}
-    check_agreement(lathe, folder, env=env)
 
 
 # The second is a GPU that runs what the driver compiled from older code, which lacks the wait.
@@ -97,25 +135,58 @@ def counts_in(log):
     )
 
 
-def count_bench(lathe, folder, *options, env=None):
-    sizes = ["--prompt", 0, "--generate", 7, "--repeat", 1]  # two replies of 8 tokens: 16 steps
+def count_bench(lathe, folder, *options, prompt=0, generate=7, env=None):
+    """Each test is run twice. By default that makes two replies of 8 tokens: 16 steps."""
+    sizes = ["--prompt", prompt, "--generate", generate, "--repeat", 1]
     result = lathe("bench", folder, "--device", "cuda", *sizes, *options, env=COUNTED | (env or {}))
     return counts_in(result.stderr)
 
 
-def test_bench_replays_five_overlapping_kernels_a_layer_ahead_of_the_host(lathe, model, folder):
+# The embedding, its staging, the choice of rows, the head and two for sampling.
+KERNELS_BESIDE_LAYERS = 6
+KERNELS_BEHIND_UPLOADS = 2  # the only ones of a step that do not overlap the one before
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("qwen3", 1, 5), ("qwen3", 3, 5), ("qwen3_moe", 1, 6), ("qwen3_moe", 3, 6)],
+    ids=lambda param: f"{param[0]}-{param[1]}-layers",
+)
+def stack(request, tmp_path_factory):
+    """A model, and the kernels that a step of up to eight tokens may launch."""
+    variant, layers, kernels_a_layer = request.param
+    model = make_model(variant, **NARROW, head_dim=32, num_hidden_layers=layers)
+    return SimpleNamespace(
+        folder=save_model(model, tmp_path_factory.mktemp(variant)),
+        kernels=kernels_a_layer * layers + KERNELS_BESIDE_LAYERS,
+    )
+
+
+@pytest.mark.parametrize("capability", ["90", full("86")])
+@pytest.mark.parametrize("tokens", [1, 2, 8])
+def test_a_small_step_takes_five_kernels_a_layer_or_six_with_experts(
+    lathe, stack, tokens, capability
+):
+    gpu = {"LATHE_SHIM_CAPABILITY": capability}
+    counts = count_bench(lathe, stack.folder, prompt=tokens, generate=0, env=gpu)
+    assert counts.kernels == 2 * stack.kernels
+
+
+@pytest.mark.parametrize("batch", [2, 8])
+def test_a_batch_takes_no_more_kernels(lathe, stack, batch):
+    """How many steps there are depends on when each sequence joins. Only the first step of each
+    size is not replayed."""
+    counts = count_bench(lathe, stack.folder, "--batch", batch, generate=1)
+    steps = (counts.kernels - counts.overlapping) / KERNELS_BEHIND_UPLOADS
+    assert counts.replays < steps <= counts.replays + batch
+    assert counts.kernels == steps * stack.kernels
+
+
+def test_bench_replays_overlapping_kernels_ahead_of_the_host(lathe, model, folder):
     counts = count_bench(lathe, folder)
-    # Beside the layers: the embedding, the choice of rows, the head and two for sampling.
-    assert counts.kernels == 16 * (5 * model.config.num_hidden_layers + 5)
-    assert counts.overlapping == counts.kernels - 16 * 2  # all but those behind an upload
+    assert counts.kernels == 16 * (5 * model.config.num_hidden_layers + KERNELS_BESIDE_LAYERS)
+    assert counts.overlapping == counts.kernels - 16 * KERNELS_BEHIND_UPLOADS
     assert (counts.replays, counts.ahead) == (15, 12)
-
-
-def test_a_batch_takes_nine_kernels_a_layer(lathe, model, folder):
-    """Each product's input is staged by a kernel of its own, the head's too."""
-    counts = count_bench(lathe, folder, "--batch", 2)
-    steps = counts.replays + 1
-    assert counts.kernels == steps * (9 * model.config.num_hidden_layers + 6)
 
 
 def test_each_of_those_can_be_turned_off(lathe, folder):
@@ -148,37 +219,6 @@ def test_a_served_batch_runs_ahead_and_says_the_same(folder):
     assert replies[0] == replies[1]
 
 
-def rehearse(tmp_path, *arguments, env=None):
-    command = [sys.executable, ROOT / "bench/check_gpu.py", "--rehearse", "--rounds", 1]
-    command += ["--build", BUILD, "--models", tmp_path, *arguments]
-    return subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        check=False,
-        env=os.environ | (env or {}),
-    )
-
-
-def test_the_gpu_check_prints_its_table(tmp_path, llama_cpp):
-    result = rehearse(tmp_path, "ops", "experts", "--llama-cpp", llama_cpp)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "passed: every op" in result.stdout
-    assert len(re.findall(r"\| [\d.]+x \| [\d.]+x (met|MISSED) \|", result.stdout)) == 4
-
-
-def test_the_gpu_check_times_nothing_on_a_faulty_gpu(tmp_path):
-    result = rehearse(tmp_path, "ops", "dense", env={"LATHE_SHIM_SKIP_REPLAY": "2"})
-    assert result.returncode == 1
-    assert "not run: dense, as a check failed" in result.stdout
-
-
-@pytest.mark.full
-def test_the_whole_gpu_check(tmp_path, llama_cpp):
-    result = rehearse(tmp_path, "--llama-cpp", llama_cpp)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
 # What the machine is like, what the message must hold, and whether --device auto mentions it.
 FAULTS = [
     ({"LATHE_SHIM_DRIVER": "0"}, ["no NVIDIA driver"], False),
@@ -188,8 +228,6 @@ FAULTS = [
     ({"LATHE_CUDA_CAPABILITY": "8.6"}, ['"8.6"', "such as 86"], True),
     ({"LATHE_SHIM_MEGABYTES": "275"}, ["275 MB free", "MB for weights"], True),
     ({"LATHE_SHIM_SKIP_REPLAY": "2"}, ["failed its self-check"], True),
-    ({"LATHE_SHIM_BLAS": "3"}, ["multiplying with cuBLASLt", "blas_tokens=0"], True),
-    ({"LATHE_SHIM_BLAS": "4"}, ["self-check on F32 weights through cuBLASLt"], True),
 ]
 
 
@@ -201,6 +239,23 @@ def test_cuda_fails_and_auto_uses_the_cpu(lathe, folder, machine, phrases, menti
     automatic = lathe("run", folder, *GREEDY, env=SHIM | machine)
     assert automatic.stdout == lathe("run", folder, "--device", "cpu", *GREEDY).stdout
     assert ("using the CPU" in automatic.stderr) == mentioned
+
+
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+def test_a_hopper_that_sums_wrongly_takes_the_portable_kernels(lathe, model, folder, device):
+    command = ["run", folder, "--device", device, "--verbose", *GREEDY]
+    hopper = COUNTED | {"LATHE_SHIM_CAPABILITY": "90"}
+    sound = lathe(*command, env=hopper)
+    assert "warning" not in sound.stderr
+    assert counts_in(sound.stderr).overlapping > 0
+
+    result = lathe(*command, env=hopper | {"LATHE_SHIM_WRONG_HOPPER": "1"})
+    assert result.stderr.count("warning: using slower kernels in place of Hopper's") == 1
+    assert "of weights on cuda (host shim) in" in result.stderr
+    counts = counts_in(result.stderr)
+    assert counts.replays > 0
+    assert counts.overlapping == 0  # as on any GPU before Hopper
+    assert result.stdout.strip() == greedy_reply(model)
 
 
 def test_an_error_in_a_step_ends_the_reply_without_garbage(lathe, folder):

@@ -10,7 +10,7 @@ import pytest
 from expert_ties import without_near_ties
 from library import log_softmax
 from serving import serve
-from test_cuda import SHIM, check_agreement
+from test_cuda import SHIM, check_agreement, check_guesses_change_no_reply
 from tiny_models import DESIGNS, PROSE, make_model, save_model, tokenizer, transformers_logits
 
 ONE_OF_EACH = ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text", "gemma4_text-small"]
@@ -48,11 +48,9 @@ def test_run_says_what_transformers_does(lathe, tiny):
 @pytest.mark.full
 @pytest.mark.parametrize("shared", [[], ["--cpu-layers", 1]])
 def test_a_draft_changes_no_reply(lathe, tiny, tmp_path, shared):
-    """The model's own guesses are right, and a stranger's are taken back."""
-    for draft in (tiny.folder, saved(tmp_path, "qwen3", hidden_size=32).folder):
-        options = ["--device", "cuda", "--draft", draft, *shared, *GREEDY]
-        result = lathe("run", tiny.folder, *options, PROMPT, env=SHIM)
-        assert result.stdout.strip() == greedy_reply(tiny.oracle)
+    stranger = saved(tmp_path, "qwen3", hidden_size=32).folder
+    reply = check_guesses_change_no_reply(lathe, tiny.folder, stranger, *shared, prompt=PROMPT)
+    assert reply.startswith(greedy_reply(tiny.oracle).rstrip("\ufffd"))
 
 
 def test_verify_agrees(lathe, tiny):
@@ -123,8 +121,9 @@ def test_serve_batches_and_reuses_prefixes(tiny, shared):
 
 @pytest.fixture(scope="module")
 def bulky(tmp_path_factory):
-    """Each of its two layers has 3.5 MB of experts."""
-    return saved(tmp_path_factory.mktemp("bulky"), "qwen3_moe", moe_intermediate_size=512)
+    """Each of its two layers has 7.1 MB of experts. On a GPU, as f16 with rows of 96 padded to
+    128, they take 4.3 MB, and the rest of the model 0.6 MB."""
+    return saved(tmp_path_factory.mktemp("bulky"), "qwen3_moe", moe_intermediate_size=1024)
 
 
 def test_experts_move_to_the_cpu_when_the_gpu_is_short(lathe, bulky):
@@ -133,9 +132,11 @@ def test_experts_move_to_the_cpu_when_the_gpu_is_short(lathe, bulky):
     refused = lathe(*pinned, env=SHIM | {"LATHE_SHIM_MEGABYTES": "280"}, status=1)
     assert "a larger --cpu-experts or --cpu-layers" in refused.stderr
     needs = re.search(r"needs (\d+) MB for weights and (\d+) MB", refused.stderr)
+    assert int(needs[1]) == 9
+    # Short by 1 to 3 MB, as both are rounded: less than one layer's experts.
     short = SHIM | {"LATHE_SHIM_MEGABYTES": str(int(needs[1]) + int(needs[2]) - 2)}
     result = lathe(*command, env=short)
-    assert "the GPU is too small for the whole model: 4 of 8 MB" in result.stderr
+    assert "the GPU is too small for the whole model: 7 of 12 MB" in result.stderr
     assert "(--cpu-experts 1 --cpu-layers 0)" in result.stderr
     assert result.stdout.strip() == greedy_reply(bulky.oracle)
 
