@@ -68,6 +68,8 @@ template <int Tile, int Strips> struct worker {
             expect_bytes(&barriers.filled[stage], INPUT_BYTES);
             copy_in_bulk(stage_at(stage), task.input_slice(p.input, slice), INPUT_BYTES,
                          &barriers.filled[stage], cache_policy(false));
+        } else {
+            arrive(&barriers.filled[stage]); /* for the tokens that this lane wrote */
         }
         next_stage();
     }
@@ -87,7 +89,6 @@ template <int Tile, int Strips> struct worker {
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             if (int at = i * WARP + threadIdx.x % WARP; at < Tile) tokens()[at] = mine[i];
-        __syncwarp();
         send_input(task, task.end_slice - 1);
     }
 
@@ -133,7 +134,7 @@ template <int Tile, int Strips> struct worker {
     __device__ __forceinline__ void run() {
         int warp = uniform(threadIdx.x / WARP);
         if (threadIdx.x < MOST_STAGES) {
-            open_barrier(&barriers.filled[threadIdx.x], 2);
+            open_barrier(&barriers.filled[threadIdx.x], 1 + WARP);
             open_barrier(&barriers.emptied[threadIdx.x], TILE_WARPS);
         }
         __syncthreads();

@@ -303,14 +303,6 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
         if (cells.has_piece() && lane < task.cut.stages) open_barrier(cells.barrier() + lane, 1);
     clear_choices(p, shared);
     if (p.role != ROLE_DENSE) {
-        if (job.touches) {
-            const cuda_matrix &m = task.part.matrix;
-            size_t bytes = (size_t)p.router.expert_count * m.strip_count * m.strip_bytes;
-            for (size_t at = (size_t)threadIdx.x << 21; at < bytes;
-                 at += (size_t)STREAM_THREADS << 21)
-                if (job.touches == 1 || threadIdx.x % 8 == blockIdx.x % 8)
-                    prefetch_to_l2(m.strips + at);
-        }
         wait_for_logits(p);
         task.end = route(p, shared) * job.turn_items;
     }
@@ -476,17 +468,13 @@ struct stream_plan {
                 cut.pieces * (product.role == ROLE_FROM_EXPERTS ? product.router.chosen : 1);
     }
 
-    /* Figures from an H100. */
-    void set_pace(const cuda_device *device) {
-        constexpr int GATE_PACE = 60, WIDE_SLICES = 24, SLICES_AHEAD = 4;
-        const cuda_product &p = job.product;
-        const cuda_matrix &matrix = p.parts[0].matrix;
-        job.touches = cuda_tuned(device, "tt", 0);
-        if (p.role == ROLE_DENSE && matrix.is_gated) {
-            /* It starts beside attention, which leaves memory idle. */
-            job.pace = GATE_PACE;
-            job.slices_ahead = matrix.slices >= WIDE_SLICES ? SLICES_AHEAD : 0;
-        }
+    /* A dense gate starts beside attention, which leaves memory idle. Figures are from an H100. */
+    void set_pace() {
+        constexpr int PACE = 60, WIDE_SLICES = 24, SLICES_AHEAD = 4;
+        const cuda_matrix &matrix = job.product.parts[0].matrix;
+        if (job.product.role != ROLE_DENSE || !matrix.is_gated) return;
+        job.pace = PACE;
+        job.slices_ahead = matrix.slices >= WIDE_SLICES ? SLICES_AHEAD : 0;
     }
 
     void lay_out(int shared_bytes) {
@@ -512,7 +500,7 @@ int stream_product(cuda_device *device, const cuda_product &product) {
     stream_plan &best = paired.cost <= single.cost * 1.1F ? paired : single;
     int shared_bytes = next_paired_bytes(device), blocks = best.job.blocks;
     best.lay_out(shared_bytes);
-    if (device->pairs_kernels) best.set_pace(device);
+    if (device->pairs_kernels) best.set_pace();
     int most_stages = device->is_hopper ? MOST_STAGES : MOST_COPY_GROUPS;
     for (part_cut &cut : best.job.cuts) cut.stages = lesser(cut.stages, most_stages);
     if (device->pairs_kernels)

@@ -35,7 +35,7 @@ struct stream_job {
     ptrdiff_t others_at;
     /* A ring is filled beside earlier kernels, whose few loads would queue behind a burst. So warps
      * start this many nanoseconds apart. */
-    int pace, touches;
+    int pace;
     int slices_ahead; /* past the ring, which it brings as far as the second-level cache */
     int rings_at;     /* in shared memory */
 };
