@@ -253,7 +253,8 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     deadline_condition_init(&e->changed);
     list_clear(&e->inbox);
     list_clear(&e->jobs);
-    speculation_init(&e->speculation, options->uses_lookup, options->drafter);
+    speculation_init(&e->speculation, options->uses_lookup, options->drafter,
+                     options->exact_tokens);
     if (!scheduler_init(&e->scheduler, &options->limits) ||
         !batch_init(&e->batch, &options->limits, &options->model)) {
         destroy(e);

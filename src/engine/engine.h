@@ -14,7 +14,8 @@ typedef struct engine_options {
     scheduler_limits limits;
     bool uses_lookup;
     bool runs_ahead;
-    drafter *drafter; /* or NULL; it outlives the engine too */
+    int32_t exact_tokens; /* as in runner_info */
+    drafter *drafter;     /* or NULL; it outlives the engine too */
     int32_t max_waiting;
     int64_t window_block_bytes, state_bytes;
 } engine_options;

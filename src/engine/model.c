@@ -126,6 +126,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                               .limits = d->limits,
                               .uses_lookup = !b->options.no_lookup,
                               .runs_ahead = d->info.runs_ahead,
+                              .exact_tokens = d->info.exact_tokens,
                               .drafter = model->drafter,
                               .max_waiting = b->options.max_waiting,
                               .window_block_bytes = (int64_t)d->info.window_block_bytes,

@@ -7,8 +7,8 @@ static const float DRAFT_PRIOR = 0.7F;
 /* A draft that does not pay is tried again after this many tokens, then after twice as many... */
 enum { FIRST_PAUSE = 16, LONGEST_PAUSE = 512 };
 
-void speculation_init(speculation *p, bool uses_lookup, drafter *d) {
-    *p = (speculation){.uses_lookup = uses_lookup, .drafter = d};
+void speculation_init(speculation *p, bool uses_lookup, drafter *d, int32_t exact_tokens) {
+    *p = (speculation){.uses_lookup = uses_lookup, .drafter = d, .exact_tokens = exact_tokens};
     step_meter_init(&p->meter);
 }
 
@@ -25,6 +25,11 @@ static bool is_past_prompt(const turn *t) {
     return (size_t)t->sequence->computed >= choice_of(t->sequence)->job->request->prompt_count;
 }
 
+static int32_t most_guesses_each(const speculation *p, int32_t replies) {
+    int32_t in_all = p->exact_tokens ? p->exact_tokens - replies : MAX_STEP_GUESSES;
+    return (int32_t)min64(MAX_GUESSES, in_all / replies);
+}
+
 /* How many replies the step carries; 0 if it is too busy to guess in. */
 static int32_t count_replies(speculation *p, const scheduler *s) {
     int32_t count = s->turn_count <= MAX_GUESSING_REPLIES ? s->turn_count : 0;
@@ -32,7 +37,7 @@ static int32_t count_replies(speculation *p, const scheduler *s) {
         if (!is_past_prompt(t)) step_meter_forget(&p->meter);
         if (!is_past_prompt(t) || sequence_pending(t->sequence) > 1) count = 0;
     }
-    return count;
+    return count && most_guesses_each(p, count) > 0 ? count : 0;
 }
 
 static wager_terms terms_for(const speculation *p, const scheduler *s, const choice *c) {
@@ -40,7 +45,7 @@ static wager_terms terms_for(const speculation *p, const scheduler *s, const cho
     int32_t room = c->job->length_limit - c->sequence.token_count - 1;
     return (wager_terms){.check_price = p->meter.check_prices[p->replies],
                          .miss_reruns = paged_cache_is_recurrent(&s->cache),
-                         .limit = min64(min64(MAX_GUESSES, MAX_STEP_GUESSES / p->replies), room)};
+                         .limit = min64(most_guesses_each(p, p->replies), room)};
 }
 
 static wager draft_wager(const speculation *p, choice *c, wager_terms terms) {

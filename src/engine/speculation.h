@@ -11,7 +11,8 @@ enum { MAX_STEP_GUESSES = 48 };
 
 typedef struct speculation {
     bool uses_lookup;
-    drafter *drafter; /* or NULL */
+    drafter *drafter;     /* or NULL */
+    int32_t exact_tokens; /* if set, guesses make no step larger, so that they change no reply */
     step_meter meter;
     int64_t guessed, accepted; /* tokens, over all requests */
 
@@ -22,7 +23,7 @@ typedef struct speculation {
     bool held_back;   /* guesses, for that reason */
 } speculation;
 
-void speculation_init(speculation *p, bool uses_lookup, drafter *d);
+void speculation_init(speculation *p, bool uses_lookup, drafter *d, int32_t exact_tokens);
 /* Readies a new job's choices. False if memory ran out. */
 bool speculation_adopt(const speculation *p, job *j);
 

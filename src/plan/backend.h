@@ -52,8 +52,9 @@ typedef struct runner_info {
     placement placement;
     uint64_t host_weight_bytes; /* that a GPU left to the host */
     int32_t conveys_from;       /* tokens in a step for which it borrows those; 0 for never */
-    bool runs_ahead;            /* it makes use of step.goes_on */
-    lathe_error warning;        /* for the user, unless its status is LATHE_OK */
+    int32_t exact_tokens; /* if set, a token's bits are the same only in steps of up to this many */
+    bool runs_ahead;      /* it makes use of step.goes_on */
+    lathe_error warning;  /* for the user, unless its status is LATHE_OK */
 } runner_info;
 
 /* A prepared plan with its cache. Used by one thread at a time. */

@@ -29,6 +29,7 @@ static lathe_model *load(rig_design design, lathe_model_options options, const c
         redesign(model->blueprint.plan, design);
         model->blueprint.step_clock = fake_seconds;
         fake_runs_ahead = design.runs_ahead;
+        fake_exact_tokens = design.exact_tokens;
         status = model_prepare(model, &fake_backend, &error);
     }
     byte_model_remove(folder);

@@ -33,6 +33,7 @@ typedef struct rig_design {
     bool is_recurrent;
     bool has_draft;
     bool runs_ahead;
+    int32_t exact_tokens;
 } rig_design;
 
 /* A cmocka test whose state is a rig_design. */

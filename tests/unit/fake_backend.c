@@ -12,6 +12,7 @@
 
 struct fake_controls fake;
 bool fake_runs_ahead;
+int32_t fake_exact_tokens;
 
 struct runner {
     runner_options options;
@@ -176,6 +177,7 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
         if (r->plan->is_recurrent) *block_of(r, CACHE_STATE, each->state_to) = state;
     }
     assert(row == s->token_count && output == s->output_count);
+    if (s->output_count > fake.most_outputs) fake.most_outputs = s->output_count;
     if (s->goes_on) go_on(r, s);
     r->submitted = NULL;
     return LATHE_OK;
@@ -210,6 +212,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
                           .block_bytes = KV_BLOCK_TOKENS * sizeof(uint64_t),
                           .window_block_bytes = p->window ? FAKE_WINDOW_BLOCK_BYTES : 0,
                           .state_bytes = p->is_recurrent ? FAKE_STATE_BYTES : 0,
+                          .exact_tokens = fake_exact_tokens,
                           .runs_ahead = fake_runs_ahead};
     latest = *out = r;
     return LATHE_OK;

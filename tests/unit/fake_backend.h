@@ -9,7 +9,9 @@
 #include "plan/backend.h"
 
 extern const backend fake_backend;
-extern bool fake_runs_ahead; /* what `prepare` reports */
+/* What `prepare` reports. */
+extern bool fake_runs_ahead;
+extern int32_t fake_exact_tokens;
 
 enum {
     FAKE_NAN_TOKEN = 280,   /* a row with this token gives NaN */
@@ -28,6 +30,7 @@ extern struct fake_controls {
     atomic_bool fail_copies, fail_draft;
     atomic_long steps, tokens, copies; /* the draft's are not counted */
     atomic_long draft_tokens;
+    atomic_long most_outputs;               /* in one step */
     atomic_long steps_ahead, steps_dropped; /* foreseen, and then asked for or not */
     /* Simulated time: a step takes its own ticks, and `row_ticks` for each row after the first. */
     int step_ticks, row_ticks, draft_step_ticks;

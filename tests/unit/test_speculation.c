@@ -83,8 +83,8 @@ static void lookup_backs_off_where_matches_mislead(void **state) {
     }
 }
 
-static int64_t guesses_in_a_batch_of(int32_t count) {
-    lathe_model *model = load(DESIGNS[0], LOOKUP);
+static int64_t guesses_in_a_batch_of(int32_t count, rig_design design) {
+    lathe_model *model = load(design, LOOKUP);
     lathe_request request = rig_request(model, prompt, 20, 100);
     request.no_prefix_reuse = true;
     lathe_stream *streams[MAX_GUESSING_REPLIES + 1];
@@ -108,8 +108,18 @@ static int64_t guesses_in_a_batch_of(int32_t count) {
 static void a_busy_batch_does_not_guess(void **state) {
     (void)state;
     write_script(90, 10);
-    assert_true(guesses_in_a_batch_of(4) > 4 * 50);
-    assert_int_equal(guesses_in_a_batch_of(MAX_GUESSING_REPLIES + 1), 0);
+    assert_true(guesses_in_a_batch_of(4, DESIGNS[0]) > 4 * 50);
+    assert_int_equal(guesses_in_a_batch_of(MAX_GUESSING_REPLIES + 1, DESIGNS[0]), 0);
+}
+
+static void guesses_keep_a_step_to_the_size_whose_bits_agree(void **state) {
+    (void)state;
+    write_script(90, 10);
+    static const int32_t largest_steps[] = {[1] = 8, 8, 6, 8, 5, 6, 7, 8, 9};
+    for (int32_t replies = 1; replies <= 9; replies++) {
+        guesses_in_a_batch_of(replies, (rig_design){.exact_tokens = 8});
+        assert_int_equal(fake.most_outputs, largest_steps[replies]);
+    }
 }
 
 static lathe_model *load_with_draft(rig_design design, int error_odds, int step_ticks) {
@@ -272,6 +282,7 @@ int main(void) {
         cmocka_unit_test(lookup_speeds_up_an_edit),
         cmocka_unit_test(lookup_backs_off_where_matches_mislead),
         cmocka_unit_test(a_busy_batch_does_not_guess),
+        cmocka_unit_test(guesses_keep_a_step_to_the_size_whose_bits_agree),
         cmocka_unit_test(a_good_draft_speeds_up_new_text),
         cmocka_unit_test(a_wrong_or_slow_draft_is_left_idle),
         cmocka_unit_test(a_draft_draws_the_models_own_random_numbers),
