@@ -13,7 +13,7 @@ cuda_targets = $(call targets_of,$(if $(filter native,$(1)),$(native_capabilitie
 NVCC_COMMON_FLAGS := -std=c++17 -O2 -Iinclude -Isrc -Xcompiler -fPIC,-Wall,-Wextra -Xfatbin -compress-all
 NVCC_FLAGS = $(NVCC_COMMON_FLAGS) -lineinfo $(call cuda_targets,$(CUDA_ARCH))
 
-CUDA_KERNELS := $(wildcard src/backends/cuda/*.cu)
+CUDA_KERNELS := $(wildcard src/backends/cuda/*.cu src/backends/cuda/kernels/*.cu)
 CUDA_HOST_OBJECTS := $(call objects_of,$(wildcard src/backends/cuda/*.c))
 # The linker takes only the objects that the plug-in uses.
 CUDA_SUPPORT := $(BUILD)/obj/cuda-support.a

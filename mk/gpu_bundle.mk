@@ -10,7 +10,7 @@ $(BUILD)/decode_floor: bench/decode_floor.cu $(BUILD)/obj/cuda-flags
 	@$(NVCC) $(NVCC_FLAGS) -cudart static $< -o $@
 
 # Only PTX, which the driver compiles for whatever GPU it has, without the newer instructions.
-$(BUILD)/obj/oldest/%.o: %.cu $(wildcard src/backends/cuda/*.cuh src/backends/cuda/*.h)
+$(BUILD)/obj/oldest/%.o: %.cu $(wildcard src/backends/cuda/kernels/*.cuh src/backends/cuda/*.h)
 	@mkdir -p $(@D)
 	@echo "  NVCC $< (7.5)"
 	@$(NVCC) $(NVCC_COMMON_FLAGS) -gencode arch=compute_75,code=compute_75 -c $< -o $@

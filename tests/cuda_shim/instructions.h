@@ -1,4 +1,4 @@
-/* Stands in for the instructions of backends/cuda/mma.cuh, which describes them. */
+/* Stands in for the instructions of backends/cuda/kernels/mma.cuh, which describes them. */
 #pragma once
 
 #include <cuda_runtime.h>

@@ -7,9 +7,9 @@
  *
  * Scores are queries times keys, and leave lane 4 g + t with line g. That is the form in which
  * the right side of a product is held, so sums are found transposed, as values times weights. */
-#include "backends/cuda/attention.cuh"
-#include "backends/cuda/heads.cuh"
-#include "backends/cuda/operand.cuh"
+#include "backends/cuda/kernels/attention.cuh"
+#include "backends/cuda/kernels/heads.cuh"
+#include "backends/cuda/kernels/operand.cuh"
 
 namespace {
 

@@ -1,8 +1,8 @@
 /* What a larger step does before its experts' products: it routes each token, groups the visits
  * into tiles, and gathers their inputs. The choices never leave the device, and no launch depends
  * on them. */
-#include "backends/cuda/operand.cuh"
-#include "backends/cuda/routing.cuh"
+#include "backends/cuda/kernels/operand.cuh"
+#include "backends/cuda/kernels/routing.cuh"
 
 namespace {
 

@@ -1,6 +1,6 @@
 /* Products of larger steps on any GPU, through cp.async and mma.sync. A block takes one job, and
  * all its warps both copy and multiply. */
-#include "backends/cuda/tiles.cuh"
+#include "backends/cuda/kernels/tiles.cuh"
 
 namespace {
 

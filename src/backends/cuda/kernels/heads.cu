@@ -1,6 +1,6 @@
 /* Writes the query lines and the cache, for attention over a prompt. */
-#include "backends/cuda/attention.cuh"
-#include "backends/cuda/heads.cuh"
+#include "backends/cuda/kernels/attention.cuh"
+#include "backends/cuda/kernels/heads.cuh"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/multiply.cuh"
+#include "backends/cuda/kernels/multiply.cuh"
 
 static int tile_holding(const cuda_device *device, int rows) {
     int tile = CUDA_SMALLEST_TILE;

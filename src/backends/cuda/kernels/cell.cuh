@@ -1,7 +1,7 @@
 /* Reading a cell of a repacked matrix. matrix.h describes the layout. */
 #pragma once
 
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 /* A cell is multiplied in steps of 16 columns, four from each lane of a row. */
 constexpr int STEPS = CUDA_SLICE / 16;

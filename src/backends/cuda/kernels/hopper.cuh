@@ -2,7 +2,7 @@
  * shim has a twin of each. Kernels that use them are empty where they are missing. */
 #pragma once
 
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 constexpr bool BUILT_FOR_HOPPER = true;

@@ -1,7 +1,7 @@
 /* Scores as integers that compare the same way. */
 #pragma once
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/kernels/common.cuh"
 
 /* Rises with the score. Both zeros get one key, and NaN the highest. */
 __device__ __forceinline__ unsigned key_of(float score) {

@@ -11,7 +11,7 @@
  * for every run at once, and a second walks through the runs with matrix products alone. */
 #include <mma.h>
 
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 namespace {
 

@@ -1,7 +1,7 @@
 /* What the parts of the streamed product share. multiply_stream.cu has the method. */
 #pragma once
 
-#include "backends/cuda/multiply.cuh"
+#include "backends/cuda/kernels/multiply.cuh"
 
 /* Two more warps prepare the ending while the others stream. On the way from the experts, which
  * often come in eights, they stream too. */

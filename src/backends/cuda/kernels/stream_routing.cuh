@@ -3,8 +3,8 @@
  * asks for its weights while that one runs. */
 #pragma once
 
-#include "backends/cuda/routing.cuh"
-#include "backends/cuda/stream.cuh"
+#include "backends/cuda/kernels/routing.cuh"
+#include "backends/cuda/kernels/stream.cuh"
 
 /* The whole block must call each of these. */
 

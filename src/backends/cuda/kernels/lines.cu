@@ -1,7 +1,7 @@
 /* The work of rows.cu on the rows that models usually have, with their operands in the same launch.
  * A block keeps a row in its registers, each thread the eight columns of an operand's line. */
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/operand.cuh"
+#include "backends/cuda/kernels/mma.cuh"
+#include "backends/cuda/kernels/operand.cuh"
 
 namespace {
 

@@ -1,8 +1,8 @@
 /* Choosing a token's experts, as plan/routing.h defines it. Each function is a whole warp's. */
 #pragma once
 
-#include "backends/cuda/mma.cuh"
-#include "backends/cuda/ranks.cuh"
+#include "backends/cuda/kernels/mma.cuh"
+#include "backends/cuda/kernels/ranks.cuh"
 
 /* Lane j gets the j-th best. NaN ranks first, so every choice is a real expert. */
 __device__ __forceinline__ int choose_one_by_one(const cuda_router &router, const float *logits) {

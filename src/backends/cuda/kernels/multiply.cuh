@@ -1,9 +1,9 @@
 /* The kernels that cuda_multiply chooses among. */
 #pragma once
 
-#include "backends/cuda/cell.cuh"
-#include "backends/cuda/hopper.cuh"
-#include "backends/cuda/operand.cuh"
+#include "backends/cuda/kernels/cell.cuh"
+#include "backends/cuda/kernels/hopper.cuh"
+#include "backends/cuda/kernels/operand.cuh"
 
 /* For few rows. Returns how many parts of its output's squares it leaves. */
 int stream_product(cuda_device *device, const cuda_product &product);

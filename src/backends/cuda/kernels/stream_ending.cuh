@@ -3,7 +3,7 @@
  * so all that can be is worked out before the sums are there. */
 #pragma once
 
-#include "backends/cuda/stream.cuh"
+#include "backends/cuda/kernels/stream.cuh"
 
 /* Which strips an expert's gate gives to a block depends on the batch. A sum of their squares would
  * then do so too, so every gate leaves the largest instead. */

@@ -1,5 +1,5 @@
 /* Looking up rows of a table. */
-#include "backends/cuda/cell.cuh"
+#include "backends/cuda/kernels/cell.cuh"
 
 namespace {
 

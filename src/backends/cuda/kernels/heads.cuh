@@ -1,8 +1,8 @@
 /* From a projection to what attention reads: a head's norm and rotation, by half a warp. */
 #pragma once
 
-#include "backends/cuda/cache.cuh"
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/cache.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 /* sincosf is long, and would be repeated for each pair. Taking out whole turns in two exact steps
  * leaves an angle whose sine the hardware gives to a millionth. */

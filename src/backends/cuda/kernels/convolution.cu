@@ -1,5 +1,5 @@
 /* The short causal convolution. A thread slides along one column of one run of tokens. */
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 namespace {
 

@@ -6,7 +6,7 @@
  * and the next for each t: wgmma's layout without swizzling, in the order of a cell's steps. */
 #pragma once
 
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 constexpr int LINE = 8, SLICE_LINES = CUDA_SLICE / LINE;
 

@@ -8,8 +8,8 @@
 
 #include <type_traits>
 
-#include "backends/cuda/cache.cuh"
-#include "backends/cuda/mma.cuh"
+#include "backends/cuda/kernels/cache.cuh"
+#include "backends/cuda/kernels/mma.cuh"
 
 struct attention_job {
     cuda_attention attention;

@@ -7,7 +7,7 @@
  * Nothing is sorted. A cheap bound gathers the few tokens that can matter into shared memory, and
  * cutoffs are found among them. Sums are integers, so the order in which tokens were gathered
  * cannot change a result. */
-#include "backends/cuda/ranks.cuh"
+#include "backends/cuda/kernels/ranks.cuh"
 
 namespace {
 

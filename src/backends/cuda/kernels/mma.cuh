@@ -8,7 +8,7 @@
  *     sums, 16 x 8 [0] and [1] row g, columns 2t and 2t + 1; [2] and [3] row g + 8, likewise */
 #pragma once
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/kernels/common.cuh"
 
 #ifndef __CUDACC__
 #include <instructions.h>

@@ -6,7 +6,7 @@
  *
  * A wide head's sums are more than a warp's registers hold. Two warps then score the same lines and
  * sum half of the columns each, and read their queries anew for each stage. */
-#include "backends/cuda/attention.cuh"
+#include "backends/cuda/kernels/attention.cuh"
 
 namespace {
 

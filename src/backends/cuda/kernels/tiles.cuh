@@ -5,7 +5,7 @@
  * lies in shared memory. */
 #pragma once
 
-#include "backends/cuda/multiply.cuh"
+#include "backends/cuda/kernels/multiply.cuh"
 
 constexpr int TILE_WARPS = 8; /* that multiply */
 

@@ -1,7 +1,7 @@
 /* Products of larger steps on Hopper's wgmma. A block takes jobs in turn. Eight warps multiply, in
  * two groups of which one unpacks while the other's products run. Two more keep a ring filled: one
  * with weights, which need not wait for the kernel in front, and one with the input. */
-#include "backends/cuda/tiles.cuh"
+#include "backends/cuda/kernels/tiles.cuh"
 
 namespace {
 

@@ -1,5 +1,5 @@
 /* The ops that need no matrix and no other row, on rows of any shape. lines.cu is quicker. */
-#include "backends/cuda/operand.cuh"
+#include "backends/cuda/kernels/operand.cuh"
 
 namespace {
 

@@ -10,8 +10,8 @@
  *
  * One kernel serves every product, as a step's code must fit in the instruction caches: while
  * memory is busy, each miss costs a microsecond. */
-#include "backends/cuda/stream_ending.cuh"
-#include "backends/cuda/stream_routing.cuh"
+#include "backends/cuda/kernels/stream_ending.cuh"
+#include "backends/cuda/kernels/stream_routing.cuh"
 
 namespace {
 

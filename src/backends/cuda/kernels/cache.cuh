@@ -1,7 +1,7 @@
 /* Finding things in the cache and in the query lines. kernels.h describes both. */
 #pragma once
 
-#include "backends/cuda/common.cuh"
+#include "backends/cuda/kernels/common.cuh"
 
 /* A slab's lines are its keys, then its values. */
 constexpr int SLAB_LINES = 2 * CUDA_BLOCK_TOKENS;
