@@ -73,7 +73,7 @@ def check_with_sanitizer(rig: Rig) -> None:
             rig.omit("memcheck and racecheck, as compute-sanitizer was not found")
             return
         tools = {
-            tool: [sanitizer, "--tool", tool, "--error-exitcode", 1]
+            tool: [sanitizer, "--tool", tool, "--error-exitcode", 1, "--print-limit", 2]
             for tool in ("memcheck", "racecheck")
         }
     for case in rig.chosen(SANITIZED_CASES):

@@ -121,6 +121,9 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
 cudaError_t cudaMallocHost(void **memory, size_t bytes) {
     shim_lock lock;
     shim_finish_all_streams("cudaMallocHost");
+    if (pinned.used + bytes >
+        (size_t)shim_setting("LATHE_SHIM_PINNED_MEGABYTES", 1 << 20) * 1000000)
+        return cudaErrorMemoryAllocation;
     return pinned.allocate(memory, bytes, PROT_READ | PROT_WRITE);
 }
 

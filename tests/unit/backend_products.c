@@ -138,11 +138,41 @@ static void float_weights_may_pass_16_bits(void **state) {
     run_each_way((trial_options){shape, .alter = spread_feed_forward}, 3);
 }
 
+/* Each long row meets a partner of zeros, so the activations stay as small as they were. */
+static void lengthen_two_rows(plan *p) {
+    const op *o = p->ops;
+    while (o->kind != OP_GATED_FFN) o++;
+    const weight *pair[] = {&o->gated_ffn.gate, &o->gated_ffn.up};
+    size_t row_bytes = weight_row_bytes(pair[0]), block_bytes = block_row_bytes(TYPE_Q8_0, 32);
+    for (size_t side = 0; side < 2; side++) {
+        size_t first = side * 64 * row_bytes; /* in strips of their own */
+        for (size_t at = first; at < first + row_bytes; at += block_bytes) {
+            uint16_t scale;
+            memcpy(&scale, pair[side]->data + at, sizeof scale);
+            scale += 11 << 10; /* times 2,048, as an f16 */
+            memcpy((uint8_t *)pair[side]->data + at, &scale, sizeof scale);
+        }
+        memset((uint8_t *)pair[!side]->data + first, 0, row_bytes);
+    }
+}
+
+static void activations_may_be_far_under_their_bound(void **state) {
+    (void)state;
+    random_shape shape = {256, 256, 67, 1, 1, 1, 32, {TYPE_Q8_0}, .type_count = 1};
+    trial *t = suite_open((trial_options){shape, .alter = lengthen_two_rows});
+    trial_advance(t, 0, 40);
+    trial_advance(t, 0, 1);
+    trial_close(t);
+}
+
 void suite_add_products(void) {
     static const backend_case cases[] = {
-        LONG_CASE(codes_in_every_kernel),          LONG_CASE(gated_matrices_in_every_kernel),
-        BACKEND_CASE(floats_in_every_kernel),      LONG_CASE(experts_in_every_kernel),
+        LONG_CASE(codes_in_every_kernel),
+        LONG_CASE(gated_matrices_in_every_kernel),
+        BACKEND_CASE(floats_in_every_kernel),
+        LONG_CASE(experts_in_every_kernel),
         LONG_CASE(float_weights_may_pass_16_bits),
+        BACKEND_CASE(activations_may_be_far_under_their_bound),
     };
     suite_add("products", cases, COUNT_OF(cases), NULL);
 }

@@ -155,6 +155,18 @@ static void a_slow_host_keeps_only_the_steps_that_decode(void **state) {
     host = cpu_backend;
 }
 
+static void a_host_that_pins_little_runs_prompts_itself(void **state) {
+    (void)state;
+    convey(9, NEVER);
+    setenv("LATHE_SHIM_PINNED_MEGABYTES", "100", 1);
+    wanted = (placement){true, 0, 1};
+    trial *t = trial_open(&split, &(trial_options){.shape = {SMALL(2)}, .threads = 1});
+    unsetenv("LATHE_SHIM_PINNED_MEGABYTES");
+    assert_int_equal(t->info.conveys_from, 0);
+    trial_advance(t, 0, 20);
+    trial_close(t);
+}
+
 /* ---- Choosing the cut ---- */
 
 static lathe_status prepare_within(int megabytes, const plan *p, int64_t blocks, runner_info *info,
@@ -392,6 +404,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(shared_plans_agree_with_the_reference),
         cmocka_unit_test(prompts_agree_when_the_weights_come_to_the_gpu),
         cmocka_unit_test(a_slow_host_keeps_only_the_steps_that_decode),
+        cmocka_unit_test(a_host_that_pins_little_runs_prompts_itself),
         cmocka_unit_test(tables_then_experts_then_layers_leave_a_shrinking_gpu),
         cmocka_unit_test(ops_in_any_order),
     };

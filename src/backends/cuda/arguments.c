@@ -138,6 +138,7 @@ static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_
     f.widen.activation = activation_of(ffns->activation);
     f.widen.output = working_scratch_operand(&r->work, SCRATCH_ACTIVATED, slots, inner);
     f.widen.output.largest_gain = 1;
+    f.widen.output.is_gated = true;
     f.narrow = bind_ffn_product(r, ffns, count, FFN_DOWN, FFN_DOWN);
     return f;
 }
@@ -176,7 +177,7 @@ static feed_forward bind_experts(resident_plan *r, const task *t) {
     r->unread_bytes += (r->weights.used - before) / count * (count - settings->chosen);
     f.grouping = bind_grouping(r, t, visits, slots / CUDA_SMALLEST_TILE, slots);
     cuda_product *products[] = {&f.gate, &f.widen, &f.narrow};
-    for (size_t i = 0; i < COUNT_OF(products); i++) {
+    for (size_t i = 0; i < 3; i++) {
         products[i]->role = products[i] == &f.narrow ? ROLE_FROM_EXPERTS : ROLE_TO_EXPERTS;
         products[i]->router = f.grouping.router;
         products[i]->groups = f.grouping.groups;

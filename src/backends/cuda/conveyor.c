@@ -7,6 +7,8 @@
 #include "base/error.h"
 
 enum { ALIGNMENT = 256, TIMED_BYTES = 32 << 20, TIMINGS = 3 };
+/* Where pinning has a limit, this is left under it for what a model cannot run without. */
+enum { OTHER_PINNED_BYTES = 128 << 20 };
 
 lathe_status conveyor_open(conveyor *c, cuda_device *device, int32_t most_loads,
                            lathe_error *error) {
@@ -55,13 +57,18 @@ int32_t conveyor_end_load(conveyor *c) {
 
 uint64_t conveyor_device_bytes(const conveyor *c) { return c->dock_bytes[0] + c->dock_bytes[1]; }
 
-bool conveyor_allocate(conveyor *c) {
-    c->pinned = cuda_try_pinning(c->device, c->ends[c->count]);
-    for (int dock = 0; c->pinned && dock < CONVEYOR_DOCKS; dock++) {
+bool conveyor_pin(conveyor *c) {
+    void *others = cuda_try_pinning(c->device, OTHER_PINNED_BYTES);
+    if (others) c->pinned = cuda_try_pinning(c->device, c->ends[c->count]);
+    cuda_release_pinned(others);
+    return c->pinned;
+}
+
+void conveyor_open_docks(conveyor *c) {
+    for (int dock = 0; dock < CONVEYOR_DOCKS; dock++) {
         if (c->dock_bytes[dock]) c->docks[dock] = cuda_allocate(c->device, c->dock_bytes[dock]);
         cuda_transfer_open(c->device, &c->transfers[dock]);
     }
-    return c->pinned;
 }
 
 double conveyor_seconds_for(conveyor *c, uint64_t bytes) {

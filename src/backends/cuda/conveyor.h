@@ -35,8 +35,9 @@ cargo conveyor_add(conveyor *c, size_t bytes);
 /* Returns the load's number, from 1; or 0 if nothing was added to it. */
 int32_t conveyor_end_load(conveyor *c);
 uint64_t conveyor_device_bytes(const conveyor *c);
-/* False if the host will not pin that much. */
-bool conveyor_allocate(conveyor *c);
+/* Ends the counting. False if the host will not pin that much. */
+bool conveyor_pin(conveyor *c);
+void conveyor_open_docks(conveyor *c);
 
 /* Of the link, measured now. */
 double conveyor_seconds_for(conveyor *c, uint64_t bytes);

@@ -86,7 +86,10 @@ static void add_conveyor(fitting *f, int64_t blocks) {
     bool helps = without.expert_layers + without.layers > 0 &&
                  f->options->max_tokens >= CUDA_SMALLEST_TILE &&
                  !cuda_is_switched_off("LATHE_CUDA_CONVEYOR");
-    if (helps && !find_placement(f, without, blocks, true)) try_placement(f, without, false);
+    if (!helps) return;
+    conveyor *c = &f->r->conveyor;
+    if (!find_placement(f, without, blocks, true) || c->count == 0 || !conveyor_pin(c))
+        try_placement(f, without, false);
 }
 
 /* As many as leave room for `blocks`. Only a model that is all on the GPU runs ahead. */

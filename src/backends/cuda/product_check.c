@@ -71,8 +71,8 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
         b->device.tuning = PATHS[i].tuning;
         if (PATHS[i].needs_hopper && !b->device.is_hopper) continue;
         cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], s->lengths,
-                                          .width = COLUMNS, tokens,
-                                          cuda_tile_for(&b->device, tokens), .parts = 1},
+                                          .width = COLUMNS, .rows = tokens,
+                                          .tile = cuda_tile_for(&b->device, tokens), .parts = 1},
                                 .parts = {part},
                                 .part_count = 1,
                                 .tokens = tokens};

@@ -45,6 +45,7 @@ typedef struct cuda_operand {
     const float *gains;
     float epsilon, largest_gain;
     int32_t width;
+    bool is_gated; /* its stretch comes from so loose a bound that sums in f16 would underflow */
 
     /* Of the step. */
     int32_t rows;

@@ -62,7 +62,9 @@ static void allocate_caches(resident_plan *r, const runner_options *options, int
 
 /* Before it is filled, which may prove needless. */
 static void decide_on_conveyor(resident_plan *r) {
-    if (r->conveyor.count == 0 || !conveyor_allocate(&r->conveyor) || r->device.failure) return;
+    if (!r->conveyor.pinned) return;
+    conveyor_open_docks(&r->conveyor);
+    if (r->device.failure) return;
     r->conveys_from = cuda_tuned(&r->device, "convey_from", 0);
     if (!r->conveys_from) r->conveys_from = break_even_tokens(r);
 }

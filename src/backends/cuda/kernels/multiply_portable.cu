@@ -114,10 +114,11 @@ void multiply_portably(cuda_device *device, const cuda_product &product,
     job.stages = device->capability < 80 ? 1 : lesser(room / job.stage_bytes, MOST_COPY_GROUPS);
     choose_splits(job, TILE_WARPS, 2 * device->multiprocessors, 0.5F);
     /* Smaller tiles wait on memory, and gain nothing from quicker sums. */
-    auto kernel = tile == 16                  ? portable_kernel<16, false>
-                  : tile == 32                ? portable_kernel<32, false>
-                  : device->prefers_half_sums ? portable_kernel<64, true>
-                                              : portable_kernel<64, false>;
+    bool has_half_sums = device->prefers_half_sums && !product.input.is_gated;
+    auto kernel = tile == 16      ? portable_kernel<16, false>
+                  : tile == 32    ? portable_kernel<32, false>
+                  : has_half_sums ? portable_kernel<64, true>
+                                  : portable_kernel<64, false>;
     launch(device, "multiplying", kernel, dim3(job.tiles * job.bands * job.splits), THREADS,
            table_bytes + job.stages * job.stage_bytes, job);
 }

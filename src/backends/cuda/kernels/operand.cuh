@@ -104,7 +104,10 @@ struct alignas(8) token_scaling {
         float bound = p.reach.length * length + p.reach.bias;
         float gate_bound = p.gate_reach.length * length + p.gate_reach.bias;
         const cuda_activation &how = p.activation;
-        if (cuda_has_gate(&p)) bound = (bound + how.shift) * (how.is_sigmoid ? 1.0F : gate_bound);
+        /* A gate's output is never summed in f16, so it may take the room that such sums need. */
+        if (cuda_has_gate(&p))
+            bound = (fminf(bound, how.limit) + how.shift) * 0.125F *
+                    (how.is_sigmoid ? 1.0F : fminf(gate_bound, how.limit + 1.0F));
         if (p.role == ROLE_FROM_EXPERTS) bound *= p.router.largest_factor;
         stretch = stretch_for((bound + addend_length) * p.output.largest_gain);
     }
