@@ -20,6 +20,9 @@ from gpu_rig import FAMILIES, Rig, RunError, Settings, find_tool
 
 SUITE = "tests/test_backends"
 SHORT: Settings = {"LATHE_TEST_SHORT": "1"}
+# racecheck does not see that one lane signals Hopper's barriers for its whole warp. It also objects
+# to the word that all prefetches write, and nothing reads.
+RACE_FREE: Settings = {"LATHE_CUDA_CAPABILITY": "86", "LATHE_CUDA_TUNE": "prefetch_kb=0"}
 # Between them, these launch every kind of kernel. The suite's short form drops its long cases.
 SANITIZED_CASES: dict[str, Settings] = {
     "dense/mixed_types": SHORT,
@@ -29,7 +32,7 @@ SANITIZED_CASES: dict[str, Settings] = {
     "routed/decoding": {},
     "hybrid/decoding": {},
     "clamped/decoding": {},
-    "products/floats": SHORT,
+    "products/activations": SHORT,
     "dense/every_weight_type": SHORT,
 }
 
@@ -79,7 +82,8 @@ def check_with_sanitizer(rig: Rig) -> None:
     for case in rig.chosen(SANITIZED_CASES):
         settings = SANITIZED_CASES[case] | {"LATHE_TEST_ONLY": case}
         for tool, under in tools.items():
-            rig.check(f"{tool} on {case}", *rig.ours(SUITE, settings, under), rig.suite_target)
+            command = rig.ours(SUITE, settings | (RACE_FREE if tool == "racecheck" else {}), under)
+            rig.check(f"{tool} on {case}", *command, rig.suite_target)
 
 
 Stages = dict[str, Callable[[Rig], None]]

@@ -135,9 +135,14 @@ def test_experts_move_to_the_cpu_when_the_gpu_is_short(lathe, bulky):
     assert int(needs[1]) == 9
     # Short by 1 to 3 MB, as both are rounded: less than one layer's experts.
     short = SHIM | {"LATHE_SHIM_MEGABYTES": str(int(needs[1]) + int(needs[2]) - 2)}
-    result = lathe(*command, env=short)
+    result = lathe(*command, env=short | {"LATHE_CUDA_CONVEYOR": "0"})
     assert "the GPU is too small for the whole model: 7 of 12 MB" in result.stderr
     assert "(--cpu-experts 1 --cpu-layers 0)" in result.stderr
+    assert result.stdout.strip() == greedy_reply(bulky.oracle)
+    # The experts that come over for a prompt need the room of a layer's.
+    result = lathe(*command, "--verbose", env=short | {"LATHE_CUDA_TUNE": "convey_from=16"})
+    assert "(--cpu-experts 2 --cpu-layers 0)" in result.stderr
+    assert "prompts of 16 tokens or more bring them to the GPU" in result.stderr
     assert result.stdout.strip() == greedy_reply(bulky.oracle)
 
 

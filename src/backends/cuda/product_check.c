@@ -20,10 +20,10 @@ static const struct {
     int32_t tokens;
     bool needs_hopper;
 } PATHS[] = {
-    {"", 7, false},
-    {"", 13, false},
-    {"", 19, false},
-    {"", 35, false},
+    {NULL, 7, false},
+    {NULL, 13, false},
+    {NULL, 19, false},
+    {NULL, 35, false},
     {"wide_cost=1000", MOST_TOKENS, true},
     {"wide_cost=0", MOST_TOKENS, true},
 };
@@ -68,7 +68,6 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
     struct scratch *s = b->scratch;
     for (size_t i = 0; i < COUNT_OF(PATHS); i++) {
         int32_t tokens = PATHS[i].tokens;
-        b->device.tuning = PATHS[i].tuning;
         if (PATHS[i].needs_hopper && !b->device.is_hopper) continue;
         cuda_product product = {.input = {s->halves[0], s->factors, s->squares[0], s->lengths,
                                           .width = COLUMNS, .rows = tokens,
@@ -79,7 +78,10 @@ static lathe_status check_paths(bench *b, cuda_part part, block_type type, lathe
         product.parts[0].out = s->out[0];
         cuda_clear(&b->device, s->out, sizeof s->out);
         cuda_stage(&b->device, s->inputs[0], &product.input);
+        const char *asked = b->device.tuning;
+        if (PATHS[i].tuning) b->device.tuning = PATHS[i].tuning;
         cuda_multiply(&b->device, &product, &(cuda_split_space){0});
+        b->device.tuning = asked;
         cuda_download(&b->device, b->actual, s->out, sizeof b->actual);
         TRY(cuda_wait(&b->device, error));
         float distance = random_plan_distance(b->actual[0], b->expected[0], (int64_t)tokens * ROWS);

@@ -261,7 +261,9 @@ template <int HeadSize, int Keys> void launch_prompts(cuda_device *device, atten
 
 void cuda_attend_prompts(cuda_device *device, const cuda_attention *attention,
                          const cuda_split_space *split) {
-    attention_job job = job_for(attention, split, cuda_tuned(device, "prompt_split_keys", 128));
+    bool is_busy = 2 * attention->tile_count * attention->kv_heads > device->multiprocessors;
+    attention_job job =
+        job_for(attention, split, cuda_tuned(device, "prompt_split_keys", is_busy ? 512 : 128));
     /* Longer stages spend less on the softmax, where there is room for several blocks of them. */
     bool is_long =
         cuda_tuned(device, "prompt_keys", device->shared_limit > 128 * 1024 ? 64 : 32) == 64;

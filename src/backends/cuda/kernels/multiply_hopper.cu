@@ -68,8 +68,6 @@ template <int Tile, int Strips> struct worker {
             expect_bytes(&barriers.filled[stage], INPUT_BYTES);
             copy_in_bulk(stage_at(stage), task.input_slice(p.input, slice), INPUT_BYTES,
                          &barriers.filled[stage], cache_policy(false));
-        } else {
-            arrive(&barriers.filled[stage]); /* for the tokens that this lane wrote */
         }
         next_stage();
     }
@@ -89,6 +87,7 @@ template <int Tile, int Strips> struct worker {
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             if (int at = i * WARP + threadIdx.x % WARP; at < Tile) tokens()[at] = mine[i];
+        __syncwarp();
         send_input(task, task.end_slice - 1);
     }
 
@@ -134,7 +133,7 @@ template <int Tile, int Strips> struct worker {
     __device__ __forceinline__ void run() {
         int warp = uniform(threadIdx.x / WARP);
         if (threadIdx.x < MOST_STAGES) {
-            open_barrier(&barriers.filled[threadIdx.x], 1 + WARP);
+            open_barrier(&barriers.filled[threadIdx.x], 2);
             open_barrier(&barriers.emptied[threadIdx.x], TILE_WARPS);
         }
         __syncthreads();
@@ -169,7 +168,8 @@ template <int Tile, int Strips> struct schedule {
         : job(job_for(product, split, D::BAND)), places(device->multiprocessors * D::BLOCKS) {
         int room = (device->shared_limit + 1024) / D::BLOCKS - 1024;
         for (job.stages = MOST_STAGES; shared_bytes() > room;) job.stages--;
-        time = choose_splits(job, D::BAND, places, cuda_tuned(device, "split_cost", 50) * 0.01F);
+        int split_cost = cuda_tuned(device, "split_cost", Tile < CUDA_LARGEST_TILE ? 50 : 100);
+        time = choose_splits(job, D::BAND, places, (float)split_cost * 0.01F);
     }
 
     int shared_bytes() const {
@@ -191,10 +191,12 @@ void multiply_on_hopper(cuda_device *device, const cuda_product &product,
     if (product.input.tile == 16) return schedule<16, 1>(device, product, split).queue(device);
     if (product.input.tile == 32) return schedule<32, 1>(device, product, split).queue(device);
     if (product.input.tile == 64) return schedule<64, 1>(device, product, split).queue(device);
-    /* A band of twice the rows reads the input half as often, but makes half as many jobs. */
+    /* A band of twice the rows reads the input half as often, but makes half as many jobs. With
+     * floats, reading is all that counts. */
+    int wide_cost = product.parts[0].matrix.codes == CODES_F16 ? 150 : 190;
     const schedule<CUDA_LARGEST_TILE, 1> narrow(device, product, split);
     const schedule<CUDA_LARGEST_TILE, 2> wide(device, product, split);
-    if (wide.time * (float)cuda_tuned(device, "wide_cost", 190) < 100 * narrow.time)
+    if (wide.time * (float)cuda_tuned(device, "wide_cost", wide_cost) < 100 * narrow.time)
         return wide.queue(device);
     narrow.queue(device);
 }

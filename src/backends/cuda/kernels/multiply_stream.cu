@@ -328,7 +328,7 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
         if (!has_waited) wait_for_earlier_kernels();
         if (has_terms) ending.read_others(job);
         if (round == task.first && spare >= 0 && 4 * spare < p.tokens)
-            token_measurer(p, 4 * spare).measure(p, shared);
+            token_measurer(p, 4 * spare).measure(job, shared);
         ending.finish(job, shared);
         if (round_end >= task.end && job.ending < ENDS_IN_GATE) break;
         __syncthreads();
@@ -360,7 +360,6 @@ constexpr int slot_bytes(int count, int tokens) {
     return count * term_slots_for(tokens) * (int)sizeof(float4);
 }
 constexpr int MOST_SLOTS = 2 * ALL_WARPS;
-constexpr size_t FIRST_LEVEL_ROOM = 40 * 1024;
 
 /* A way to run a product. Its cost is in the time that a scheduler takes to issue a cell. */
 struct stream_plan {
@@ -461,7 +460,8 @@ struct stream_plan {
         for (const cuda_part &part : product.parts)
             job.has_terms |= part.biases[0] || part.biases[1];
         int halves = product.input.rows * slices_of(product.input) * CUDA_SLICE;
-        job.prefetches = halves * sizeof(uint16_t) <= FIRST_LEVEL_ROOM;
+        job.prefetch_room = cuda_tuned(device, "prefetch_kb", 40) * 1024;
+        job.prefetches = halves * (int)sizeof(uint16_t) <= job.prefetch_room;
         if (job.turn_items) job.turns_each_item = 1.0F / (float)job.turn_items;
         for (part_cut &cut : job.cuts)
             cut.terms =

@@ -28,7 +28,8 @@ struct stream_job {
     int strips; /* in a band */
     int turn_items, item_step;
     float turns_each_item;
-    bool prefetches; /* its input */
+    int prefetch_room; /* in the first-level cache, in bytes */
+    bool prefetches;   /* its input */
     ending_kind ending;
     bool has_terms;  /* its ending reads weights or other values */
     bool has_others; /* the second, which lie this many floats after its output */

@@ -23,7 +23,8 @@ struct token_measurer {
           parts(squares_of(p.input, token) + threadIdx.x % LANES) {}
 
     /* The first block also leaves what other kernels need. */
-    __device__ __forceinline__ void measure(const cuda_product &p, stream_shared &shared) {
+    __device__ __forceinline__ void measure(const stream_job &job, stream_shared &shared) {
+        const cuda_product &p = job.product;
         bool is_real = token < p.tokens, are_peaks = p.input.has_peaks;
         float factor = load_if(is_real, p.input.factors + token);
         float addend_length = load_if(is_real && p.addend_lengths, p.addend_lengths + token);
@@ -35,7 +36,7 @@ struct token_measurer {
             for (int i = 0; i < AT_ONCE; i++)
                 read[i] = load_if(i * LANES < left, parts + i * LANES);
             parts += AT_ONCE * LANES, left -= AT_ONCE * LANES;
-            if (left > 0) prefetch_to_l1(parts, &shared.unread);
+            if (left > 0 && job.prefetch_room) prefetch_to_l1(parts, &shared.unread);
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) squares = add_squares(squares, read[i], are_peaks);
         } while (left > 0);
@@ -79,6 +80,7 @@ struct strip_ending {
             int row = token_of(i) < p.tokens ? token_of(i) : -1;
             if (p.role == ROLE_TO_EXPERTS) row = choices.visits[turn][token_of(i)];
             made.rooms[i] = row < 0 ? 0 : lesser(matrix.rows - made.column, CUDA_STRIP);
+            row = greater(row, 0);
             made.outs[i] = (p.gates ? p.gates : part.out) + (row * matrix.rows + made.column);
             made.halves[i] = p.output.halves + (half + row * CUDA_SLICE);
         }
