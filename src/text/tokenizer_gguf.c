@@ -47,11 +47,13 @@ static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *so
         return fail_on_array(KEY("token_type"), error);
     TRY(vocabulary_init(&tokenizer->words, spellings->count, alphabet, error));
 
-    /* Without types, only its spelling tells a byte token; any other falls back to normal. */
+    /* Some files have no types, and Ollama's Gemma 4 gives byte tokens the normal one. So the
+     * spelling decides: vocabulary_set makes a token that names no byte normal again. */
     int32_t untyped = alphabet == ALPHABET_SENTENCEPIECE ? GGUF_BYTE : GGUF_NORMAL;
     for (lathe_token token = 0; token < tokenizer->words.count; token++) {
         string_view spelling = spellings->strings[token];
         token_kind kind = kind_of(types ? types->integers[token] : untyped, spelling);
+        if (kind == TOKEN_NORMAL && alphabet == ALPHABET_SENTENCEPIECE) kind = TOKEN_BYTE;
         TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
         if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
         added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
@@ -128,18 +130,40 @@ static bool has_value(json_object *config, const char *key, const char *value) {
     return strcmp(json_get_string(config, key, ""), value) == 0;
 }
 
-static const char *scheme_name(json_object *config) {
+/* An APR file may have config.json's settings beside a tokenizer in GGUF's keys. */
+static bool is_of_family(json_object *config, const char *prefix) {
+    const char *name =
+        json_get_string(config, "general.architecture", json_get_string(config, "model_type", ""));
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static bool has_llama3_vocabulary(const checkpoint *source) {
+    enum { END_OF_TURN = 128009 };
+    static const char spelling[] = "<|eot_id|>";
+    const metadata_array *tokens = checkpoint_array(source, KEY("tokens"));
+    if (!tokens || !tokens->strings || tokens->count <= END_OF_TURN) return false;
+    string_view found = tokens->strings[END_OF_TURN];
+    return found.length == strlen(spelling) && memcmp(found.data, spelling, found.length) == 0;
+}
+
+/* NULL if it is not known. */
+static const char *scheme_name(const checkpoint *source) {
+    json_object *config = checkpoint_config(source);
     /* Ollama's gpt-oss says "default", and leaves the pattern to its engine. */
     if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
-    /* Qwen1.5's files are older than the key, and no other tokenizer then had its architecture. */
-    bool is_qwen2 = has_value(config, "general.architecture", "qwen2");
-    return json_get_string(config, KEY("pre"), is_qwen2 ? "qwen2" : NULL);
+    const char *name = json_get_string(config, KEY("pre"), "");
+    /* Llama 3's first files are older than the key, or were given "default" when it came. */
+    if ((!*name || strcmp(name, "default") == 0) && has_llama3_vocabulary(source))
+        return "llama-bpe";
+    if (*name) return name;
+    /* Qwen1.5's are older too, and no other tokenizer then had its architecture. */
+    return has_value(config, "general.architecture", "qwen2") ? "qwen2" : NULL;
 }
 
 static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
                                     lathe_error *error) {
     json_object *config = checkpoint_config(source);
-    const char *name = scheme_name(config);
+    const char *name = scheme_name(source);
     if (!name)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "
@@ -166,7 +190,9 @@ static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint
 static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpoint *source,
                                        lathe_error *error) {
     json_object *config = checkpoint_config(source);
-    tokenizer->has_leading_space = json_get_bool(config, KEY("add_space_prefix"), true);
+    /* No Gemma adds a space, and neither Ollama's files nor APR's say so. */
+    tokenizer->has_leading_space =
+        json_get_bool(config, KEY("add_space_prefix"), !is_of_family(config, "gemma"));
     if (tokenizer->has_leading_space)
         TRY(text_steps_add(&tokenizer->normalizer, (text_step){.kind = TEXT_STEP_PREPEND},
                            SENTENCEPIECE_SPACE, error));
@@ -194,6 +220,14 @@ static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const checkpoint *so
     return LATHE_OK;
 }
 
+/* Ollama's files name SentencePiece's model, although their scores are not the merges' order. */
+static bool is_gemma4(const checkpoint *source) {
+    json_object *config = checkpoint_config(source);
+    return has_value(config, KEY("model"), "gemma4") || has_value(config, KEY("pre"), "gemma4") ||
+           (has_value(config, KEY("model"), "llama") && is_of_family(config, "gemma4") &&
+            checkpoint_array(source, KEY("merges")));
+}
+
 /* ---- The whole tokenizer ---- */
 
 /* Ollama's Gemma 3 has its template outside the file, in Go's language. */
@@ -209,7 +243,7 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *s
                                  lathe_error *error) {
     json_object *config = checkpoint_config(source);
     const char *model = json_get_string(config, KEY("model"), "none");
-    if (strcmp(model, "gemma4") == 0 || has_value(config, KEY("pre"), "gemma4"))
+    if (is_gemma4(source))
         TRY(read_gemma4(tokenizer, source, error));
     else if (strcmp(model, "gpt2") == 0)
         TRY(read_byte_level(tokenizer, source, error));

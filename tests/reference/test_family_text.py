@@ -48,12 +48,21 @@ def gemma_4():
     return GemmaTokenizer(trained.get_vocab(), merges, extra_special_tokens=markers)
 
 
+# Ollama's are as its llama/compat/llama-ollama-compat.cpp describes them.
+GEMMA_4_FORMS = {
+    "llama.cpp": {"model": "gemma4"},
+    "ollama": {"model": "llama", "pre": "gemma4"},
+    "ollama without pre": {"model": "llama"},
+}
+
+
 def save_gemma_4(reference, form, folder, template=None):
     reference.chat_template = template
     reference.save_pretrained(folder)
     if form == "folder":
         return folder
-    kinds = dict.fromkeys(NAMED + TURN_MARKERS, Type.CONTROL) | dict.fromkeys(BYTES, Type.BYTE)
+    kinds = dict.fromkeys(NAMED + TURN_MARKERS, Type.CONTROL)
+    kinds |= dict.fromkeys(BYTES, Type.BYTE if form == "llama.cpp" else Type.NORMAL)
     kinds |= dict.fromkeys(PRINTED_MARKERS, Type.USER_DEFINED)
     tokens = reference.convert_ids_to_tokens(range(len(reference)))
     merges = json.loads((folder / "tokenizer.json").read_text())["model"]["merges"]
@@ -61,7 +70,7 @@ def save_gemma_4(reference, form, folder, template=None):
         folder / "vocab.gguf",
         template,
         "gemma4",
-        **{"llama.cpp": {"model": "gemma4"}, "ollama": {"model": "llama", "pre": "gemma4"}}[form],
+        **GEMMA_4_FORMS[form],
         tokens=tokens,
         scores=[-1000.0] * len(tokens),
         token_type=[int(kinds.get(token, Type.NORMAL)) for token in tokens],
@@ -72,7 +81,7 @@ def save_gemma_4(reference, form, folder, template=None):
     )
 
 
-@pytest.mark.parametrize("form", ["folder", "llama.cpp", "ollama"])
+@pytest.mark.parametrize("form", ["folder", *GEMMA_4_FORMS])
 def test_gemma_4_ids(gemma_4, form, tmp_path):
     ours = LatheTokenizer(save_gemma_4(gemma_4, form, tmp_path))
     assert_same_ids(ours, gemma_4.backend_tokenizer)
@@ -98,7 +107,8 @@ def test_gemma_4_chat(gemma_4, form, tmp_path, shared_data):
     assert pasted == plain
 
 
-def test_gemma_3_gguf(tmp_path):
+@pytest.mark.parametrize("add_space_prefix", [False, None], ids=["llama.cpp", "ollama"])
+def test_gemma_3_gguf(tmp_path, add_space_prefix):
     """Runs of spaces and of newlines are whole symbols, which GGUF spells as they are typed."""
     turn_markers = ["<start_of_turn>", "<end_of_turn>"]
     symbols = [*turn_markers, "\n", "\n\n", "\n\n\n", "▁▁", "▁▁▁", "▁▁▁▁"]
@@ -127,7 +137,7 @@ def test_gemma_3_gguf(tmp_path):
         tokens=[piece.replace("▁", " ") if piece in symbols else piece for piece in pieces],
         scores=[reference.get_score(i) for i in range(len(pieces))],
         token_type=[int(kinds.get(piece, Type.NORMAL)) for piece in pieces],
-        add_space_prefix=False,
+        add_space_prefix=add_space_prefix,
     )
     ours = LatheTokenizer(path)
     for text in (text.replace("▁", "_") for text in (*CORPUS, *NEWLINES)):
@@ -203,6 +213,19 @@ def test_ollamas_gpt_oss_splits_text_as_gpt_4o_does(tmp_path):
     reference = byte_level_tokenizer("gpt-4o")
     path = write_gguf(tmp_path / "vocab.gguf", family="gptoss", **gguf_keys(reference, "default"))
     assert_same_ids(LatheTokenizer(path), reference)
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_early_llama_3_is_known_by_its_vocabulary(tmp_path, pre):
+    """As in Ollama's llama/compat/llama-ollama-compat.cpp: by token 128009."""
+    reference = byte_level_tokenizer("llama-bpe")
+    keys = gguf_keys(reference, pre)
+    spare = [f"<|reserved_{i}|>" for i in range(len(keys["tokens"]), 128009)]
+    keys["tokens"] += [*spare, "<|eot_id|>"]
+    keys["token_type"] += [int(Type.CONTROL)] * (len(spare) + 1)
+    ours = LatheTokenizer(write_gguf(tmp_path / "vocab.gguf", **keys))
+    assert_same_ids(ours, reference)
+    assert ours.encode("", FRAME) == [keys["bos_token_id"]]
 
 
 def reply_when_pushed_to(model, token):
