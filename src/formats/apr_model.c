@@ -272,6 +272,18 @@ static lathe_status adopt_config_file(apr_reader *r) {
     return LATHE_OK;
 }
 
+/* Llama 3.1 and later keep Llama 3's rotary base, and differ from it in their context and their
+ * markers. Their scaling differs by size and fine-tune, so it cannot be supplied. */
+static bool has_lost_llama3_scaling(const apr_reader *r, const char *name) {
+    enum { LLAMA3_BASE = 500000, LLAMA3_CONTEXT = 8192 };
+    if (!is_llama_like(name) || checkpoint_find_tensor(r->source, "rope_freqs.weight"))
+        return false;
+    const json_object *base = stated(r, &APR_SETTINGS[ROTARY_BASE]);
+    if (base && json_object_get_double(base) != LLAMA3_BASE) return false;
+    if (apr_has_token(r, "<|python_tag|>")) return true;
+    return base && json_object_get_int64(stated(r, &APR_SETTINGS[CONTEXT])) > LLAMA3_CONTEXT;
+}
+
 /* Any fault waits until the weights are asked for, since the tokenizer is of use without them. */
 static void check_settings(apr_reader *r, const char *name) {
     static const char *const need_more[] = {"gemma3",  "gemma4", "gpt_oss", "gpt-oss",
@@ -285,12 +297,18 @@ static void check_settings(apr_reader *r, const char *name) {
         error_set(reason, LATHE_ERROR_FORMAT,
                   "%s lacks %s in its metadata, so it is not a language model that lathe can run",
                   r->path, missing);
+    const char *remedy = is_gguf(r) ? "" : "put its config.json beside it, or ";
+    if (has_lost_llama3_scaling(r, name))
+        error_set(reason, LATHE_ERROR_UNSUPPORTED,
+                  "%s lacks the rotary scaling (rope_scaling) that Llama 3.1 and later need, since "
+                  "APR has no key for it; %smake the file with `lathe convert`",
+                  r->path, remedy);
     for (size_t i = 0; i < COUNT_OF(need_more); i++)
         if (starts_with(name, need_more[i]))
             error_set(reason, LATHE_ERROR_UNSUPPORTED,
                       "%s lacks settings that a %s model needs, since APR has no keys for them; "
                       "%smake the file with `lathe convert`",
-                      r->path, name, is_gguf(r) ? "" : "put its config.json beside it, or ");
+                      r->path, name, remedy);
 }
 
 static lathe_status adapt_apr_settings(apr_reader *r) {

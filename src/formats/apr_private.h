@@ -22,6 +22,7 @@ lathe_status apr_parse_metadata(apr_reader *r, string_view text);
 /* Sets the checkpoint's format and settings, and renames its tensors to match. */
 lathe_status apr_adapt_model(apr_reader *r);
 lathe_status apr_adapt_tokenizer(apr_reader *r);
+bool apr_has_token(const apr_reader *r, const char *spelling);
 
 /* Shares `value` with the checkpoint's settings, unless it is NULL or they have that key. */
 lathe_status apr_share(apr_reader *r, const char *key, json_object *value);

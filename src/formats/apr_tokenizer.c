@@ -26,7 +26,7 @@ const apr_key APR_PLAIN_KEYS[] = {
     {NULL, NULL},
 };
 
-static bool has_token(const apr_reader *r, const char *spelling) {
+bool apr_has_token(const apr_reader *r, const char *spelling) {
     const metadata_array *tokens = &r->arrays[APR_VOCABULARY];
     for (size_t i = 0; i < tokens->count; i++)
         if (reader_view_is(tokens->strings[i], spelling)) return true;
@@ -46,8 +46,8 @@ static const char *find_model(const apr_reader *r) {
     const char *model = json_get_string(r->metadata, "tokenizer.model", NULL);
     /* From safetensors, aprender writes "BPE" for both kinds. GGUF's names are in lower case. */
     if (model && islower((uint8_t)*model) && strcmp(model, "bpe") != 0) return model;
-    if (has_token(r, "<0x0A>")) return "llama";
-    return has_token(r, "\xc4\xa0") ? "gpt2" : NULL; /* a space, as byte-level BPE spells it */
+    if (apr_has_token(r, "<0x0A>")) return "llama";
+    return apr_has_token(r, "\xc4\xa0") ? "gpt2" : NULL; /* a space, as byte-level BPE spells it */
 }
 
 /* GGUF's name for the way that a byte-level tokenizer splits text, or NULL. */
@@ -66,7 +66,7 @@ static const char *find_splitting(const apr_reader *r) {
     if (stated) return stated;
     size_t count = r->arrays[APR_VOCABULARY].count;
     for (size_t i = 0; i < COUNT_OF(known); i++)
-        if (count >= known[i].least && count <= known[i].most && has_token(r, known[i].token))
+        if (count >= known[i].least && count <= known[i].most && apr_has_token(r, known[i].token))
             return known[i].name;
     return NULL;
 }
@@ -186,8 +186,8 @@ static lathe_status find_template(apr_reader *r) {
     TRY(supply_template(r, json_get_string(r->metadata, "tokenizer.chat_template", NULL)));
     if (json_get(r->source->config, "tokenizer.chat_template")) return LATHE_OK;
     TRY(read_template_files(r));
-    if (has_token(r, "<|im_start|>")) return supply_template(r, CHATML_TEMPLATE);
-    return supply_template(r, has_token(r, "<|start_header_id|>") ? LLAMA3_TEMPLATE : NULL);
+    if (apr_has_token(r, "<|im_start|>")) return supply_template(r, CHATML_TEMPLATE);
+    return supply_template(r, apr_has_token(r, "<|start_header_id|>") ? LLAMA3_TEMPLATE : NULL);
 }
 
 /* ---- The whole tokenizer ---- */

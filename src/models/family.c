@@ -40,8 +40,23 @@ static const family *find_family(loader *l) {
     return NULL;
 }
 
+/* Such matrices have their usual names and shapes, but expect an input that is rotated too. */
+static lathe_status refuse_rotated_weights(json_object *config, lathe_error *error) {
+    static const char prefix[] = "prism.hadamard.";
+    if (!json_object_is_type(config, json_type_object)) return LATHE_OK;
+    json_object_iter member;
+    json_object_object_foreachC(config, member) {
+        if (strncmp(member.key, prefix, strlen(prefix)) == 0)
+            return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                        "%.80s says that the weights are stored under a Hadamard rotation, which "
+                        "lathe does not apply; choose a file of the model that is not rotated",
+                        member.key);
+    }
+    return LATHE_OK;
+}
+
 static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
-    const json_object *config = checkpoint_config(l->source);
+    json_object *config = checkpoint_config(l->source);
     TRY(checkpoint_require_weights(l->source, error));
     if (!config)
         return FAIL(
@@ -54,7 +69,7 @@ static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
     if (strcmp(json_get_string(config, "general.type", ""), "adapter") == 0)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "this is an adapter, not a whole model; merge it into its base model first");
-    return LATHE_OK;
+    return refuse_rotated_weights(config, error);
 }
 
 /* Towers for images and sound, and layers that guess further tokens, play no part in text. */

@@ -1,5 +1,6 @@
 """APR files as other tools write them, against transformers, and as lathe does."""
 
+import json
 import re
 from functools import partial
 
@@ -20,7 +21,15 @@ from apr_files import (
 )
 from gguf_files import write_gguf
 from library import LatheError, Model, mean_kl, relative_error
-from tiny_models import DESIGNS, make_model, save_model, tokenizer, transformers_logits
+from tiny_models import (
+    DESIGNS,
+    VARIANTS,
+    make_config,
+    make_model,
+    save_model,
+    tokenizer,
+    transformers_logits,
+)
 
 TOKENS = list(range(0, 512, 16))
 AS_F32 = partial(as_gguf_type, "F32")
@@ -139,6 +148,48 @@ def test_only_the_models_own_config_json_is_used(tmp_path):
     make_model("gemma3_text", num_hidden_layers=5).config.save_pretrained(tmp_path)
     with pytest.raises(LatheError, match=r"put its config\.json beside it"):
         Model(tmp_path / "m.apr")
+
+
+def test_an_imported_gemma_adds_no_leading_space(lathe, tmp_path):
+    make_config("gemma3_text").save_pretrained(tmp_path)
+    metadata = {"architecture": "gemma3", "hidden_size": 96, "num_layers": 6, "num_heads": 4}
+    metadata["tokenizer.vocabulary"] = ["<unk>", "<bos>", "<eos>", "▁", "a", "▁a"]
+    metadata |= {"tokenizer.model": "llama", "tokenizer.scores": [0.0] * 6}
+    path = write_apr(tmp_path / "m.apr", metadata, {"model.norm.weight": AS_F32(np.ones(96))[0]})
+    assert json.loads(lathe("tokenize", path, stdin="a a").stdout) == [4, 5]
+
+
+def llama_3(variant, context):
+    rotary = VARIANTS[variant].get("rope_parameters", {"rope_type": "default"})
+    return make_model(
+        variant, rope_parameters=rotary | {"rope_theta": 5e5}, max_position_embeddings=context
+    )
+
+
+def test_llama_3_1_needs_the_scaling_that_an_import_loses(tmp_path):
+    oracle = llama_3("llama-3", 131072)
+    metadata, entries = imported(oracle)
+    without_context = {"max_position_embeddings": 0, "tokenizer.vocabulary": ["<|python_tag|>"]}
+    for changes in (without_context, {}):
+        path = write_apr(tmp_path / "m.apr", metadata | changes, entries)
+        with pytest.raises(LatheError, match=r"rotary scaling.*put its config\.json beside it"):
+            Model(path)
+    oracle.config.save_pretrained(tmp_path)
+    assert_matches(oracle, path)
+
+
+def test_llama_3_1_keeps_its_scaling_through_gguf(tmp_path):
+    oracle = llama_3("llama-3", 131072)
+    metadata, entries = from_gguf(write_gguf(save_model(oracle, tmp_path), tmp_path / "m.gguf"))
+    assert_matches(oracle, write_apr(tmp_path / "m.apr", metadata, entries))
+    del entries["rope_freqs.weight"]
+    with pytest.raises(LatheError, match="lacks the rotary scaling"):
+        Model(write_apr(tmp_path / "m.apr", metadata, entries))
+
+
+def test_llama_3_0_has_no_scaling_to_lose(tmp_path):
+    oracle = llama_3("llama", 8192)
+    assert_matches(oracle, write_apr(tmp_path / "m.apr", *imported(oracle)))
 
 
 # ---- Writing ----

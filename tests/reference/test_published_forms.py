@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from apr_files import read_apr, write_apr
 from conftest import finish_gguf
 from expert_ties import typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, write_gguf
@@ -197,6 +198,18 @@ def rewrite_gguf(source, path, renames, settings):
         writer.add_tensor(name, np.zeros((2, 2), np.float32))
     finish_gguf(writer)
     return path
+
+
+def test_weights_under_a_hadamard_rotation_are_refused(lathe, tmp_path):
+    usual = write_gguf(save_model(make_model("qwen3"), tmp_path), tmp_path / "usual.gguf")
+    keys = {"prism.hadamard.version": 1, "prism.hadamard.block_size": 128}
+    rotated = rewrite_gguf(usual, tmp_path / "m.gguf", {}, keys)
+    lathe("convert", usual, tmp_path / "m.apr")
+    metadata, entries = read_apr(tmp_path / "m.apr")
+    metadata["lathe.gguf"] |= keys
+    for path in (rotated, write_apr(tmp_path / "m.apr", metadata, entries)):
+        for command in (["run", path, "Hi"], ["convert", path, tmp_path / "out"]):
+            assert "prism.hadamard.version" in lathe(*command, status=1).stderr
 
 
 # How the files in Ollama's registry differ from llama.cpp's, as Ollama's source describes them.
