@@ -6,6 +6,8 @@
 
 /* Below this many tokens, a chunk spends its time reading the cache instead of multiplying. */
 enum { SMALLEST_CHUNK = 16 };
+/* The oldest prompt is sure of one part in this many of a step's prompt tokens. */
+enum { OLDEST_PROMPT_PARTS = 4 };
 
 bool scheduler_init(scheduler *s, const scheduler_limits *limits) {
     *s = (scheduler){.limits = *limits,
@@ -145,14 +147,13 @@ static int compare_pending(const void *a, const void *b) {
     return difference ? difference : first->arrival < second->arrival ? -1 : 1;
 }
 
-/* Prompts get equal shares, so a short one never waits for a long one, and those that came together
- * end together. If there are too many for that, the shortest go first, after a chunk for the oldest
- * so that none starves. `prompts` starts in order of arrival. */
+/* The prompt with the least left to do takes all that it can, then the next, which makes the mean
+ * wait for a first token least. The oldest has its part before that, and each becomes the oldest in
+ * time, so none starves. `prompts` starts in order of arrival. */
 static void share_among_prompts(const scheduler *s, turn *prompts, int32_t count, budget *left) {
-    if (count * SMALLEST_CHUNK > left->tokens) grant(s, &prompts[0], SMALLEST_CHUNK, left);
+    grant(s, &prompts[0], max64(left->tokens / OLDEST_PROMPT_PARTS, SMALLEST_CHUNK), left);
     qsort(prompts, (size_t)count, sizeof *prompts, compare_pending);
-    for (int32_t i = 0; i < count; i++)
-        grant(s, &prompts[i], max64(left->tokens / (count - i), SMALLEST_CHUNK), left);
+    for (int32_t i = 0; i < count; i++) grant(s, &prompts[i], left->tokens, left);
 }
 
 static void choose_turns(scheduler *s) {

@@ -266,12 +266,30 @@ static void short_prompts_do_not_starve_a_long_one(void **state) {
     assert_int_equal(long_prompt->sequence.token_count, 641);
 }
 
-static void prompts_that_come_together_end_together(void **state) {
+static void equal_prompts_end_in_order_of_arrival(void **state) {
     (void)state;
     begin(ROOMY, 0);
-    for (int i = 0; i < 8; i++) submit_text(i, (uint64_t)i, 256, 10);
-    for (int i = 0; i < 4; i++) assert_int_equal(run_step(), ROOMY.max_tokens);
-    assert_int_equal(run_step(), 8);
+    for (int i = 0; i < 8; i++) submit_text(i, (uint64_t)i, ROOMY.max_tokens, 1);
+    for (int round = 0; round < 8; round++) {
+        assert_int_equal(run_step(), ROOMY.max_tokens);
+        for (int i = 0; i < 8; i++)
+            assert_int_equal(world.clients[i].sequence.token_count,
+                             ROOMY.max_tokens + (i <= round));
+    }
+}
+
+static void the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest(void **state) {
+    (void)state;
+    begin(ROOMY, 0);
+    client *oldest = submit_text(0, 0, 2000, 1);
+    client *longer = submit_text(1, 1, 900, 1);
+    client *middling = submit_text(2, 2, 600, 1);
+    client *shortest = submit_text(3, 3, 300, 1);
+    assert_int_equal(run_step(), ROOMY.max_tokens);
+    assert_int_equal(oldest->sequence.computed, ROOMY.max_tokens / 4);
+    assert_int_equal(shortest->sequence.token_count, 301);
+    assert_int_equal(middling->sequence.computed, ROOMY.max_tokens * 3 / 4 - 300);
+    assert_int_equal(longer->sequence.computed, 0);
 }
 
 static void a_common_prefix_is_computed_once(void **state) {
@@ -325,7 +343,8 @@ int main(void) {
         cmocka_unit_test(any_traffic_with_a_window_and_a_state),
         cmocka_unit_test(a_long_prompt_holds_nobody_up),
         cmocka_unit_test(short_prompts_do_not_starve_a_long_one),
-        cmocka_unit_test(prompts_that_come_together_end_together),
+        cmocka_unit_test(equal_prompts_end_in_order_of_arrival),
+        cmocka_unit_test(the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest),
         cmocka_unit_test(a_common_prefix_is_computed_once),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first),
         cmocka_unit_test(memory_is_touched_only_for_something_new),
