@@ -55,13 +55,21 @@ def check_older(rig: Rig) -> None:
         rig.omit("the code that is built for capability 75, which only the bundle has")
 
 
+def check_family(rig: Rig, name: str, *command: object) -> None:
+    try:
+        if rig.verify(name, *command):
+            print(f"passed: verify {name}", flush=True)
+    except RunError as error:
+        rig.fail(f"verify {name}", error)
+
+
 def check_families(rig: Rig) -> None:
     for name in rig.chosen(FAMILIES):
         command = [*rig.ours("lathe"), *gpu_speed.verify_arguments(rig, rig.model(name))]
-        rig.check(f"verify {name}", *command)
+        check_family(rig, name, *command)
         if name == "llama":
-            rig.check(f"verify {name} with an int8 cache", *command, "--kv-type", "q8")
-            rig.check(f"verify {name} with a layer on the CPU", *command, "--cpu-layers", 1)
+            check_family(rig, f"{name} with an int8 cache", *command, "--kv-type", "q8")
+            check_family(rig, f"{name} with a layer on the CPU", *command, "--cpu-layers", 1)
 
 
 def check_with_sanitizer(rig: Rig) -> None:

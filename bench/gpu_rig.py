@@ -30,12 +30,17 @@ TINY = {
 }
 GENERATED = MODELS | {name: (shape, None) for name, shape in (FAMILIES | TINY).items()}
 SPARE_BYTES = 2**30  # that a new model leaves free, if deleting others can see to it
+INCONCLUSIVE = 3  # the exit status of `lathe verify` when it cannot judge the logits
 
 Settings = dict[str, str]
 
 
 class RunError(Exception):
     """A program failed or ran out of time."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass
@@ -97,7 +102,8 @@ class Rig:
             raise RunError(str(error)) from error
         if result.returncode:
             output = f"{result.stdout[-1000:]}{result.stderr[-2000:]}"
-            raise RunError(f"{' '.join(words)} ended with status {result.returncode}:\n{output}")
+            message = f"{' '.join(words)} ended with status {result.returncode}:\n{output}"
+            raise RunError(message, result.returncode)
         return result
 
     def check(self, name: str, *command: object) -> bool:
@@ -108,6 +114,17 @@ class Rig:
             self.fail(name, error)
             return False
         print(f"passed: {name} ({time.monotonic() - start:.0f} s)", flush=True)
+        return True
+
+    def verify(self, name: str, *command: object) -> bool:
+        """Runs `lathe verify`. False if it is inconclusive, which is noted; a fault raises."""
+        try:
+            self.run(*command)
+        except RunError as error:
+            if error.status != INCONCLUSIVE:
+                raise
+            self.omit(f"the logits' check of {name}: it is inconclusive, though every op agrees")
+            return False
         return True
 
     def fail(self, name: str, reason: object) -> None:

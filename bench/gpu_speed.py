@@ -260,7 +260,7 @@ def variants() -> Iterator[tuple[str, Settings, list[Work]]]:
 
 
 def sweep(rig: Rig) -> None:
-    """Changes one setting at a time. A variant is timed only once `verify` agrees with it."""
+    """Changes one setting at a time. A variant is timed only if `verify` finds no fault."""
     model, small = rig.model("qwen2.5-1.5b"), rig.model("tiny" if rig.rehearsal else "qwen2")
     defaults: dict[Work, float] = {}
     print("| Variant | Work | Tokens/s | To the default |\n| --- | --- | --- | --- |")
@@ -271,7 +271,7 @@ def sweep(rig: Rig) -> None:
             rig.omit(f"{name}, for lack of time")
             continue
         try:
-            rig.run(*rig.ours("lathe", settings), *verify_arguments(rig, small))
+            rig.verify(name, *rig.ours("lathe", settings), *verify_arguments(rig, small))
             for work in works:
                 if work not in defaults:
                     defaults[work] = time_lathe(rig, model, work).tokens

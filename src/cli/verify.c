@@ -7,6 +7,12 @@
 #include "base/json.h"
 #include "cli/cli.h"
 
+enum { EXIT_INCONCLUSIVE = 3 };
+
+static bool is_inconclusive(const json_object *report) {
+    return strcmp(json_get_string(report, "verdict", ""), "inconclusive") == 0;
+}
+
 static void print_design(const json_object *report) {
     int64_t routes = json_get_integer(report, "routes", 0);
     int64_t window = json_get_integer(report, "window", 0);
@@ -21,8 +27,10 @@ static void print_design(const json_object *report) {
 }
 
 static void print_verdict(const json_object *report, bool agree) {
+    const char *relation = agree ? "agrees with" : "differs from";
+    if (is_inconclusive(report)) relation = "is inconclusive against";
     printf("%s %s the plain CPU path over %" PRId64 " positions\n",
-           json_get_string(report, "device", ""), agree ? "agrees with" : "differs from",
+           json_get_string(report, "device", ""), relation,
            json_get_integer(report, "positions", 0));
     const json_object *difference = json_get_object(report, "first_difference");
     if (difference)
@@ -42,16 +50,28 @@ static void print_verdict(const json_object *report, bool agree) {
     print_design(report);
 }
 
-static lathe_status judge(const char *text, bool json, lathe_error *error) {
+typedef struct verify_settings {
+    const char *prompt;
+    bool json;
+    bool *is_inconclusive; /* a result: why the command failed */
+} verify_settings;
+
+static lathe_status judge(const char *text, const verify_settings *settings, lathe_error *error) {
     json_object *report;
     TRY(json_parse_text(text, strlen(text), &report, error));
     bool agree = json_get_bool(report, "agree", false);
-    if (json)
+    *settings->is_inconclusive = is_inconclusive(report);
+    if (settings->json)
         puts(text);
     else
         print_verdict(report, agree);
     json_object_put(report);
     if (agree) return LATHE_OK;
+    if (*settings->is_inconclusive)
+        return FAIL(error, LATHE_ERROR_DEVICE,
+                    "inconclusive: every op is within its bound, but this model magnifies rounding "
+                    "too much to judge the logits; verify another model, or this one with float "
+                    "weights and --kv-type f16");
     return FAIL(error, LATHE_ERROR_DEVICE, "the results differ; do not rely on this device");
 }
 
@@ -66,11 +86,6 @@ static lathe_status tokenize_prompt(const char *path, const char *prompt, lathe_
     return status;
 }
 
-typedef struct verify_settings {
-    const char *prompt;
-    bool json;
-} verify_settings;
-
 static lathe_status verify(cli_model *model, char **operands, const void *context,
                            lathe_error *error) {
     (void)operands;
@@ -81,14 +96,15 @@ static lathe_status verify(cli_model *model, char **operands, const void *contex
     if (settings->prompt) TRY(tokenize_prompt(path, settings->prompt, &tokens, &count, error));
     char *report = NULL;
     lathe_status status = lathe_verify(path, &model->options, tokens, count, &report, error);
-    if (status == LATHE_OK) status = judge(report, settings->json, error);
+    if (status == LATHE_OK) status = judge(report, settings, error);
     lathe_free(report);
     lathe_free(tokens);
     return status;
 }
 
 int command_verify(int argc, char **argv) {
-    verify_settings settings = {0};
+    bool was_inconclusive = false;
+    verify_settings settings = {.is_inconclusive = &was_inconclusive};
     const cli_option options[] = {
         {"prompt", "TEXT", "the text to run (default: a built-in one)", .text = &settings.prompt},
         {"json", NULL, "print a JSON object", .flag = &settings.json},
@@ -97,8 +113,10 @@ int command_verify(int argc, char **argv) {
     const cli_syntax syntax = {
         .operands = "MODEL",
         .summary = "Runs --device and the plain CPU path side by side, position by position, and\n"
-                   "names the first position, layer and op that differ. Fails if one does.",
+                   "names the first position, layer and op that differ. Exits with 1 if one does,\n"
+                   "and with 3 if the model magnifies rounding too much to tell.",
         .options = options,
     };
-    return cli_model_command(syntax, argc, argv, verify, &settings);
+    int exit_status = cli_model_command(syntax, argc, argv, verify, &settings);
+    return was_inconclusive ? EXIT_INCONCLUSIVE : exit_status;
 }

@@ -9,7 +9,8 @@
  * checked. So a near-tie cannot part the two, while a wrong choice from sound logits does.
  *
  * Some models magnify rounding from layer to layer. So before the logits are found too far off, the
- * reference runs a third time, with noise of the size of sound rounding, to see what that does. */
+ * reference runs a third time, with noise of the size of sound rounding. If that moves them about
+ * as far, a sound device cannot be told from a faulty one, and the verdict is "inconclusive". */
 #include "engine/verify.h"
 
 #include <math.h>
@@ -35,8 +36,9 @@ static const double FLOAT_TOLERANCE = 0.01;     /* 16-bit operands */
 static const double INT8_TOLERANCE = 0.10;      /* 8-bit activations or cache */
 static const double PASS_TOLERANCE = 0.05;      /* the logits of a whole pass... */
 static const double INT8_PASS_TOLERANCE = 0.25; /* ...and of one with 8-bit values on the way */
-static const double NOISE_MARGIN = 2;           /* ...or this many times what the noise does... */
-static const double WIDEST_TOLERANCE = 0.8;     /* ...short of passing unrelated logits */
+/* Logits beyond their bound never pass, but prove no fault... */
+static const double NOISE_MARGIN = 2;      /* ...within this many times what the noise does... */
+static const double UNRELATED_ERROR = 0.8; /* ...unless they are all but unrelated */
 
 static const char BUILT_IN_TEXT[] =
     "A lathe turns a piece of wood or metal against a fixed tool. The oldest known picture of one, "
@@ -72,7 +74,7 @@ typedef struct verifier {
     int64_t values_compared;
     int64_t routes, same_routes; /* choices of experts, for one token in one layer */
     int32_t positions, same_top_token;
-    double largest_error, largest_logit_error, logit_tolerance;
+    double largest_error, largest_logit_error;
     uint64_t noise;
     difference first;
 } verifier;
@@ -189,11 +191,11 @@ static double largest_drift(const verifier *v, const device *d, run r) {
     return largest;
 }
 
-static void compare_logits(verifier *v, double tolerance) {
+/* An error above `explained`, which is at least the tolerance, is the device's fault. */
+static void compare_logits(verifier *v, double explained) {
     const blueprint *b = v->blueprint;
     int32_t vocabulary = b->traits.vocabulary;
     bool judged = !v->first.found; /* a faulty op says more than the logits that it spoils */
-    v->logit_tolerance = fmax(v->logit_tolerance, tolerance);
     for (int32_t at = v->start; at < v->end; at++) {
         float *seen = logits_at(v, &v->device, RUN_PLAIN, at);
         float *truth = logits_at(v, &v->reference, RUN_PLAIN, at);
@@ -202,7 +204,7 @@ static void compare_logits(verifier *v, double tolerance) {
         v->same_top_token += top_token(seen, vocabulary) == top_token(truth, vocabulary);
         v->positions++;
         if (!judged) continue;
-        judge(v, at, b->plan->logits, error, tolerance);
+        judge(v, at, b->plan->logits, error, explained);
         /* However sensitive the model, tracing must not have changed what the device computes. */
         error = logit_error(v, seen, logits_at(v, &v->device, RUN_TRACED, at));
         judge(v, at, b->plan->logits, error, PASS_TOLERANCE);
@@ -254,16 +256,16 @@ static lathe_status run_both(verifier *v, run r, lathe_error *error) {
 static lathe_status check_stretch(verifier *v, lathe_error *error) {
     TRY(run_both(v, RUN_TRACED, error));
     TRY(run_both(v, RUN_PLAIN, error));
-    double tolerance = pass_tolerance(v->blueprint);
-    bool is_far = !v->first.found && largest_drift(v, &v->device, RUN_PLAIN) > tolerance;
+    double explained = pass_tolerance(v->blueprint);
+    bool is_far = !v->first.found && largest_drift(v, &v->device, RUN_PLAIN) > explained;
     /* A later stretch may need the noisy run's cache. */
     if (is_far || v->end < v->token_count)
         TRY(run_step(v, &v->reference, v->start, v->end, RUN_NOISY, error));
     if (is_far) {
-        double explained = NOISE_MARGIN * largest_drift(v, &v->reference, RUN_NOISY);
-        tolerance = fmax(tolerance, fmin(explained, WIDEST_TOLERANCE));
+        double by_noise = NOISE_MARGIN * largest_drift(v, &v->reference, RUN_NOISY);
+        explained = fmax(explained, fmin(by_noise, UNRELATED_ERROR));
     }
-    compare_logits(v, tolerance);
+    compare_logits(v, explained);
     return LATHE_OK;
 }
 
@@ -333,7 +335,12 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
     const blueprint *b = v->blueprint;
     report r = {0};
     json_object *root = json_object_new_object();
-    report_add(&r, root, "agree", json_object_new_boolean(!v->first.found));
+    bool agree = !v->first.found && v->largest_logit_error <= pass_tolerance(b);
+    report_add(&r, root, "agree", json_object_new_boolean(agree));
+    report_string(&r, root, "verdict",
+                  agree            ? "agree"
+                  : v->first.found ? "differ"
+                                   : "inconclusive");
     report_string(&r, root, "device", v->device.info.device);
     report_integer(&r, root, "positions", v->positions);
     report_integer(&r, root, "values_compared", v->values_compared);
@@ -345,7 +352,7 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
     report_number(&r, root, "tolerance",
                   model_rounds_to_int8(b) ? INT8_TOLERANCE : FLOAT_TOLERANCE);
     report_number(&r, root, "largest_logit_error", v->largest_logit_error);
-    report_number(&r, root, "logit_tolerance", v->logit_tolerance);
+    report_number(&r, root, "logit_tolerance", pass_tolerance(b));
     if (v->first.found)
         add_difference(&r, root, b->plan, &v->first);
     else

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -154,3 +155,15 @@ def test_generated_matrices_are_centred_scaled_and_unrepeated(
         assert abs(rows.mean()) < 0.05, tensor.name
         assert 0.7 < rows.std() < 1.42, tensor.name
         assert len(np.unique(rows, axis=0)) == len(rows), tensor.name
+
+
+def test_an_inconclusive_verify_neither_passes_nor_fails(
+    gpu_rig: ModuleType, tmp_path: Path
+) -> None:
+    rig = gpu_rig.Rig(tmp_path, tmp_path, None, 1, True, [])
+    rig.deadline = time.monotonic() + 60
+    assert rig.verify("sound", "true")
+    assert not rig.verify("sensitive", "sh", "-c", "exit 3")
+    with pytest.raises(gpu_rig.RunError, match="status 1"):
+        rig.verify("faulty", "false")
+    assert len(rig.omissions) == 1 and "sensitive" in rig.omissions[0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gguf_files import write_gguf
 from safetensors.torch import load_file, save_file
-from tiny_models import PROSE, edit_json, make_model, save_model
+from tiny_models import FULL, PROSE, SLIDING, edit_json, make_model, save_model
 
 HEADS = r"attention +4 heads of size 32 \(2 for keys and values"
 EXPERTS = r"experts +3 of 6 for each token, of width "
@@ -71,3 +71,14 @@ def test_verify(tiny, lathe, tmp_path):
     assert report["agree"]
     assert report["window"] == (24 if slides else 0)
     assert ("was not passed" in lathe(*command, "--prompt", PROSE[:30]).stdout) == slides
+
+
+def test_verify_is_inconclusive_on_a_model_that_magnifies_rounding(lathe, tmp_path):
+    deep = make_model("gemma4_text-small", num_hidden_layers=32, layer_types=[SLIDING, FULL] * 16)
+    path = write_gguf(save_model(deep, tmp_path), tmp_path / "model.gguf", "Q8_0")
+    options = ["--device", "cpu", "--threads", 1]
+    assert "inconclusive" in lathe("verify", path, *options, status=3).stdout
+    report = json.loads(lathe("verify", path, *options, "--json", status=3).stdout)
+    assert (report["verdict"], report["agree"]) == ("inconclusive", False)
+    assert report["largest_logit_error"] > report["logit_tolerance"] == 0.25
+    assert json.loads(lathe("verify", tmp_path, *options, "--json").stdout)["verdict"] == "agree"

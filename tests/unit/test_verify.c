@@ -78,14 +78,17 @@ static void the_cpu_passes_although_rounding_changes_routes(void **state) {
 }
 
 /* Each of its layers magnifies the errors of those before it. */
-static void a_sensitive_model_raises_no_alarm(void **state) {
+static void a_sensitive_model_neither_passes_nor_raises_an_alarm(void **state) {
     (void)state;
     random_shape shape = shape_of(DESIGN_BESIDE, TYPE_Q8_0);
     shape.layers = 8;
     shape.experts = 0;
     json_object *report = verify_shape(shape, &cpu_backend, 2 * TOKENS);
     assert_true(json_get_number(report, "largest_logit_error", 0) > 0.25);
-    assert_true(json_get_bool(report, "agree", false));
+    assert_near(json_get_number(report, "logit_tolerance", 0), 0.25, 1e-9);
+    assert_string_equal(json_get_string(report, "verdict", ""), "inconclusive");
+    assert_false(json_get_bool(report, "agree", true));
+    assert_null(json_get(report, "first_difference"));
     json_object_put(report);
 }
 
@@ -137,6 +140,8 @@ static json_object *verify_faulty(fault f) {
     faulty.fault = f;
     json_object *report = verify_shape(shape_of(f.design, TYPE_F32), &tested, TOKENS);
     assert_int_equal(json_get_bool(report, "agree", false), f.when == NEVER);
+    assert_string_equal(json_get_string(report, "verdict", ""),
+                        f.when == NEVER ? "agree" : "differ");
     return report;
 }
 
@@ -212,7 +217,7 @@ int main(void) {
     folder = byte_model_write("lasttoken");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_cpu_passes_although_rounding_changes_routes),
-        cmocka_unit_test(a_sensitive_model_raises_no_alarm),
+        cmocka_unit_test(a_sensitive_model_neither_passes_nor_raises_an_alarm),
         cmocka_unit_test(the_op_at_fault_is_named),
         cmocka_unit_test(a_fault_that_tracing_hides_is_caught),
         cmocka_unit_test(a_short_row_is_judged_against_the_usual_length),
