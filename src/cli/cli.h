@@ -1,6 +1,7 @@
 /* What the subcommands share: options, messages, and finding and loading a model. */
 #pragma once
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/buffer.h"
@@ -94,6 +95,12 @@ int cli_fail(const lathe_error *error);
 /* Prints the line, points to `lathe COMMAND --help`, and returns EXIT_USAGE. */
 int cli_usage_error(const char *command, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+
+/* ---- Output ---- */
+
+/* Writes UTF-8 that a model or its file chose. A terminal is shown control characters as text, such
+ * as ^[, but for newlines and tabs. A pipe or a file gets the exact bytes. */
+void cli_write_text(FILE *stream, const char *text, size_t length);
 
 /* ---- Input ---- */
 

@@ -47,7 +47,9 @@ static void print_timings(const lathe_event *end) {
 static void print_reasoning(const lathe_event *event) {
     const char *no_color = getenv("NO_COLOR");
     bool is_faint = isatty(STDERR_FILENO) && !(no_color && *no_color);
-    fprintf(stderr, is_faint ? "\033[2m%s\033[22m" : "%s", event->text);
+    if (is_faint) fputs("\033[2m", stderr);
+    cli_write_text(stderr, event->text, event->text_length);
+    if (is_faint) fputs("\033[22m", stderr);
 }
 
 /* Returns the END event, or NULL if the user or the output ended the reply first. */
@@ -68,7 +70,7 @@ static const lathe_event *print_text(const conversation *chat, lathe_stream *str
         }
         if (is_reasoning) fputs("\n\n", stderr);
         is_reasoning = false;
-        fwrite(event->text, 1, event->text_length, stdout);
+        cli_write_text(stdout, event->text, event->text_length);
         fflush(stdout);
         buffer_append(reply, event->text, event->text_length);
     }

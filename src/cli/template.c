@@ -17,7 +17,7 @@ static lathe_status print_prompt(const lathe_tokenizer *tokenizer, const char *s
     char *text;
     size_t length;
     TRY(lathe_template_render(tokenizer, source, variables, &text, &length, error));
-    fwrite(text, 1, length, stdout);
+    cli_write_text(stdout, text, length);
     lathe_free(text);
     return LATHE_OK;
 }
