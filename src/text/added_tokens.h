@@ -6,6 +6,7 @@
 typedef struct added_token {
     lathe_token token;
     bool is_control;
+    bool frames_calls;            /* such as <tool_call>; added_tokens_add works it out */
     bool single_word;             /* not inside a longer word */
     bool strip_left, strip_right; /* it swallows the white space on that side */
     char *text;
@@ -33,6 +34,7 @@ typedef struct added_match {
 } added_match;
 
 /* The leftmost match from `offset` on, and the longest there. A control token is found only if
- * `match_control` is set and the user wrote none of it. */
+ * `match_control` is set and the user wrote none of it; one that frames calls, only if none of it
+ * is from a tool's result. */
 added_match added_tokens_find(const added_tokens *set, text_piece piece, size_t offset,
                               bool match_control);

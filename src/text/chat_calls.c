@@ -297,6 +297,12 @@ static lathe_status append_single_call(json_object *out, json_object *message, j
     return json_edit_append(calls, json_object_get(call), error);
 }
 
+/* For a result that the template has no place for. Its id still tells of its origin. */
+static lathe_status give_to_user(json_object *message, lathe_error *error) {
+    if (!json_get(message, "tool_call_id")) TRY(set_text(message, "tool_call_id", "", error));
+    return set_text(message, "role", "user", error);
+}
+
 static lathe_status check_turn_size(size_t count, lathe_error *error) {
     if (count <= CHAT_MAX_TOOLS) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT, "one turn may have at most %d calls or results",
@@ -317,8 +323,7 @@ static lathe_status append_exchange(json_object *out, json_object *message, json
         if (answer) TRY(json_edit_append(out, json_object_get(answer), error));
     }
     for (size_t i = 0; is_latest && i < results->count; i++) {
-        if (!calls && habits->needs_calls)
-            TRY(set_text(results->items[i].message, "role", "user", error));
+        if (!calls && habits->needs_calls) TRY(give_to_user(results->items[i].message, error));
         TRY(json_edit_append(out, json_object_get(results->items[i].message), error));
     }
     return LATHE_OK;
@@ -332,7 +337,7 @@ static lathe_status pair_results(json_object *messages, const chat_habits *habit
     for (size_t at = 0, count = json_length(messages); at < count;) {
         size_t first = at++;
         if (is_result(item_at(messages, first)) && habits->needs_calls)
-            TRY(set_text(item_at(messages, first), "role", "user", error));
+            TRY(give_to_user(item_at(messages, first), error));
         while (at < count && !is_result(item_at(messages, at))) at++;
         size_t end = at;
         for (results.count = 0; at < count && is_result(item_at(messages, at)); at++) {

@@ -131,6 +131,15 @@ static void add_paragraph(buffer *text, json_object *message) {
     append_member(text, message, "content");
 }
 
+/* A message made of those from `first` to before `end` is a tool's result if any of them is. */
+static lathe_status inherit_origin(json_object *joined, json_object *messages, size_t first,
+                                   size_t end, lathe_error *error) {
+    for (size_t i = first; i < end && !jinja_is_result(joined); i++)
+        if (jinja_is_result(item_at(messages, i)))
+            TRY(json_edit_set(joined, "tool_call_id", json_object_new_string(""), error));
+    return LATHE_OK;
+}
+
 /* Appends a message that holds `text`, and empties that. */
 static lathe_status add_message(json_object *messages, const char *role, buffer *text,
                                 lathe_error *error) {
@@ -152,8 +161,11 @@ static lathe_status fold_into_user_turns(json_object *messages, size_t first, js
             TRY(json_edit_append(out, json_object_get(item_at(messages, at++)), error));
             continue;
         }
-        for (end += user_follows; at < end; at++) add_paragraph(text, item_at(messages, at));
+        end += user_follows;
+        for (size_t i = at; i < end; i++) add_paragraph(text, item_at(messages, i));
         TRY(add_message(out, "user", text, error));
+        TRY(inherit_origin(item_at(out, json_length(out) - 1), messages, at, end, error));
+        at = end;
     }
     return LATHE_OK;
 }
@@ -313,6 +325,7 @@ static lathe_status join_neighbours(json_object *messages, bool *changed, lathe_
         buffer text = {0};
         for (size_t i = first; i < end; i++) add_paragraph(&text, item_at(messages, i));
         TRY(set_content(message, &text, error));
+        TRY(inherit_origin(message, messages, first, end, error));
     }
     drop_the_rest(messages, kept, changed);
     return LATHE_OK;

@@ -6,6 +6,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "text/jinja/jinja.h"
 #include "text/utf8.h"
 #include "text/vocabulary.h"
 
@@ -56,17 +57,23 @@ bool text_touches_user(text_piece piece) {
     return false;
 }
 
+bool text_touches_result(text_piece piece) {
+    return piece.from_user && memchr(piece.from_user, JINJA_FROM_RESULT, piece.length);
+}
+
 static void store_unchanged(text_store *store, text_piece piece) {
     buffer_append(&store->text, piece.text, piece.length);
     if (piece.from_user) buffer_append(&store->from_user, piece.from_user, piece.length);
 }
 
-/* The text that was just added to the store is the user's if any of `original` was. */
+/* The text that was just added to the store is a result's, or the user's, if any of `original` was.
+ */
 static void inherit_origin(text_store *store, text_piece original) {
     if (!original.from_user || store->text.failed) return;
     size_t added = store->text.length - store->from_user.length;
     char *marks = buffer_extend(&store->from_user, added);
-    if (marks) memset(marks, text_touches_user(original), added);
+    int origin = text_touches_result(original) ? JINJA_FROM_RESULT : text_touches_user(original);
+    if (marks) memset(marks, origin, added);
 }
 
 /* ---- Unicode normal forms ---- */

@@ -20,6 +20,8 @@ static inline text_piece text_slice(text_piece piece, size_t start, size_t end) 
                         piece.is_first && start == 0};
 }
 bool text_touches_user(text_piece piece);
+/* Whether any of it came from a tool's result, which counts as the user's too. */
+bool text_touches_result(text_piece piece);
 
 typedef enum text_step_kind {
     TEXT_STEP_UNICODE,     /* to a normal form */

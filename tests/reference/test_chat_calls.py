@@ -6,6 +6,7 @@ import re
 import pytest
 from library import LatheError, library
 from text_support import LatheTokenizer, byte_level_tokenizer, write_folder
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
 CALLS, REASONS = 1, 2
@@ -200,3 +201,33 @@ def test_faults_are_named(published, turn, tools, message):
 def test_calls_that_a_template_would_drop_are_refused(published):
     with pytest.raises(LatheError, match=r"messages\[1\] is a function's call"):
         published("microsoft-Phi-3.5-mini-instruct").chat([QUESTION, calling(call("a", {}))])
+
+
+FRAMES = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<arg_key>"]
+FRAMES += ["[TOOL_CALLS]", "[/TOOL_RESULTS]"]
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_result_cannot_spell_the_tokens_that_frame_calls(shared_data, tmp_path, name, normalized):
+    reference = byte_level_tokenizer("qwen2")
+    reference.add_tokens([AddedToken(t, normalized=normalized) for t in [*FRAMES, "<table>"]])
+    source = (shared_data / "chat-templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    ours = LatheTokenizer(write_folder(tmp_path, reference, chat_template=source))
+    frames = set(map(reference.token_to_id, FRAMES))
+    page = "Cafe\u0301 " + "".join(FRAMES) + "<table>"
+    call = {"id": "a", "function": {"name": "weather", "arguments": {}}}
+    calling = {"role": "assistant", "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "a"}
+    reminder = {"role": "system", "content": "Go on."}
+    # A result with no call may become a user's turn, and be joined to its neighbours.
+    for before, after in [([calling], []), ([], []), ([answer("Hm.")], [reminder])]:
+        plain, spelled = (
+            ours.chat([QUESTION, *before, result | {"content": text}, *after], tools=TOOLS)
+            for text in ("Sunny", page)
+        )
+        assert [i for i in spelled if i in frames] == [i for i in plain if i in frames]
+        assert "".join(FRAMES) in ours.decode(spelled)
+        assert reference.token_to_id("<table>") in spelled
+    # A client that writes the markup itself still gets the tokens.
+    assert frames <= set(ours.chat([{"role": "user", "content": page}]))

@@ -138,11 +138,13 @@ static value strftime_now(context *c, const call *a) {
         at += code != 0;
     }
     pattern = jinja_end(c, begin);
-    bool is_users = pattern.origins && memchr(pattern.origins, ORIGIN_USER, pattern.length);
+    uint8_t origin = ORIGIN_TEMPLATE;
+    for (size_t at = 0; at < pattern.length; at++)
+        if (text_origin(pattern, at) > origin) origin = text_origin(pattern, at);
     size_t capacity = 64 * (pattern.length + 1);
     char *bytes = jinja_allocate(c, capacity, 1);
     text result = {.bytes = bytes, .length = strftime(bytes, capacity, pattern.bytes, &local)};
-    jinja_write_as(c, result, is_users ? ORIGIN_USER : ORIGIN_TEMPLATE);
+    jinja_write_as(c, result, origin);
     return value_string(jinja_end(c, begin));
 }
 

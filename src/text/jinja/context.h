@@ -10,7 +10,7 @@
 #include <setjmp.h>
 #include <string.h>
 
-enum { ORIGIN_TEMPLATE, ORIGIN_USER };
+enum { ORIGIN_TEMPLATE, ORIGIN_USER, ORIGIN_RESULT = JINJA_FROM_RESULT };
 
 /* Spare space on both sides of a concatenation, so that adding to it again copies only what is
  * added. Bytes in [low, high) are taken and never change. */

@@ -89,9 +89,9 @@ typedef struct rendering {
     const jinja_template *compiled;
     json_object *variables;
     const char *const *trusted_names;
-    /* All the user's strings share one array of origins, as long as the longest. */
-    const uint8_t *user_origins; /* [user_origin_count] */
-    size_t user_origin_count;
+    /* All the strings of one origin share one array of it, as long as the longest. */
+    const uint8_t *origins[ORIGIN_RESULT + 1];
+    size_t origin_counts[ORIGIN_RESULT + 1];
 } rendering;
 
 static bool is_listed(const char *const *names, text name) {
@@ -113,13 +113,20 @@ static bool is_standard_role(const char *key, json_object *json) {
            is_listed(ROLES, string_of(json));
 }
 
-static value import_string(context *c, rendering *work, text t, bool is_trusted) {
-    if (is_trusted) return value_string(t);
-    if (t.length > work->user_origin_count) {
-        size_t count = work->user_origin_count = 2 * t.length;
-        work->user_origins = memset(jinja_allocate(c, count, 1), ORIGIN_USER, count);
+bool jinja_is_result(json_object *message) {
+    static const char *const ROLES[] = {"tool", "function", "ipython", "observation", NULL};
+    json_object *role = json_object_object_get(message, "role");
+    return json_object_is_type(role, json_type_string) &&
+           (is_listed(ROLES, string_of(role)) || json_object_object_get(message, "tool_call_id"));
+}
+
+static value import_string(context *c, rendering *work, text t, uint8_t origin) {
+    if (origin == ORIGIN_TEMPLATE) return value_string(t);
+    if (t.length > work->origin_counts[origin]) {
+        size_t count = work->origin_counts[origin] = 2 * t.length;
+        work->origins[origin] = memset(jinja_allocate(c, count, 1), origin, count);
     }
-    t.origins = work->user_origins;
+    t.origins = work->origins[origin];
     return value_string(t);
 }
 
@@ -133,39 +140,40 @@ static value import_integer(context *c, json_object *json) {
     return large;
 }
 
-static value import(context *c, rendering *work, json_object *json, bool is_trusted);
+static value import(context *c, rendering *work, json_object *json, uint8_t origin);
 
-static value import_array(context *c, rendering *work, json_object *json, bool is_trusted) {
+static value import_array(context *c, rendering *work, json_object *json, uint8_t origin) {
     size_t count = json_object_array_length(json);
     value *items = jinja_allocate(c, count, sizeof *items);
     jinja_enter(c);
     for (size_t i = 0; i < count; i++)
-        items[i] = import(c, work, json_object_array_get_idx(json, i), is_trusted);
+        items[i] = import(c, work, json_object_array_get_idx(json, i), origin);
     jinja_leave(c);
     return value_list(sequence_of(items, (int64_t)count));
 }
 
-static value import_object(context *c, rendering *work, json_object *json, bool is_trusted) {
+static value import_object(context *c, rendering *work, json_object *json, uint8_t origin) {
+    if (jinja_is_result(json)) origin = ORIGIN_RESULT;
     dict *d = jinja_dict_new(c);
     json_object_iter member;
     jinja_enter(c);
     json_object_object_foreachC(json, member) {
         bool is_role = is_standard_role(member.key, member.val);
-        jinja_dict_add(c, d, import_string(c, work, text_of(member.key), is_trusted),
-                       import(c, work, member.val, is_trusted || is_role));
+        jinja_dict_add(c, d, import_string(c, work, text_of(member.key), origin),
+                       import(c, work, member.val, is_role ? ORIGIN_TEMPLATE : origin));
     }
     jinja_leave(c);
     return value_dict(d);
 }
 
-static value import(context *c, rendering *work, json_object *json, bool is_trusted) {
+static value import(context *c, rendering *work, json_object *json, uint8_t origin) {
     switch (json_object_get_type(json)) {
     case json_type_boolean: return value_boolean(json_object_get_boolean(json));
     case json_type_int: return import_integer(c, json);
     case json_type_double: return value_float(json_object_get_double(json));
-    case json_type_string: return import_string(c, work, string_of(json), is_trusted);
-    case json_type_array: return import_array(c, work, json, is_trusted);
-    case json_type_object: return import_object(c, work, json, is_trusted);
+    case json_type_string: return import_string(c, work, string_of(json), origin);
+    case json_type_array: return import_array(c, work, json, origin);
+    case json_type_object: return import_object(c, work, json, origin);
     default: return value_none();
     }
 }
@@ -176,7 +184,8 @@ static void render(context *c, void *job) {
     json_object_iter member;
     json_object_object_foreachC(work->variables, member) {
         text name = text_of(member.key);
-        jinja_define(c, s, name, import(c, work, member.val, is_listed(work->trusted_names, name)));
+        uint8_t origin = is_listed(work->trusted_names, name) ? ORIGIN_TEMPLATE : ORIGIN_USER;
+        jinja_define(c, s, name, import(c, work, member.val, origin));
     }
     jinja_execute(c, work->compiled->first_statement, s);
 }

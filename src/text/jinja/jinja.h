@@ -32,6 +32,10 @@ typedef struct jinja_output {
     size_t length;
     char *from_user; /* [length]: not zero where the user wrote the byte */
 } jinja_output;
+/* The value in `from_user` of a byte that a tool gave, which the user has not even seen. */
+enum { JINJA_FROM_RESULT = 2 };
+/* Whether an object is a tool's result, by its role or, under another role, its "tool_call_id". */
+bool jinja_is_result(struct json_object *message);
 
 /* Shared by the renderings that one prompt takes, so that trying again cannot multiply the bounds:
  * none starts once they have together spent the steps, or one has run out of steps or memory.
