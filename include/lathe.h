@@ -290,6 +290,10 @@ typedef struct lathe_request {
     /* At most one of these, which the answer must then match. Reasoning and calls need not. */
     const char *schema; /* a JSON Schema; "{}" is any JSON value */
     const char *regex;
+
+    /* Prefixes are reused only among requests with the same number here, which is not negative.
+     * Give each user their own, or `cached_tokens` and timing tell one of another's prompts. */
+    int64_t cache_owner;
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);

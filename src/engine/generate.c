@@ -22,7 +22,9 @@ static lathe_status read_request(const lathe_model *model, const lathe_request *
     if (!model || !given || !stream)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "model, request and stream must not be NULL");
     *request = request_defaults(&model->blueprint.traits);
-    return sized_struct_read(request, sizeof *request, given, "lathe_request", error);
+    TRY(sized_struct_read(request, sizeof *request, given, "lathe_request", error));
+    if (request->cache_owner >= 0) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT, "cache_owner must not be negative");
 }
 
 static lathe_status check_prompt(const lathe_model *model, const lathe_request *request,
@@ -73,6 +75,7 @@ lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe
     job_order order = {.kind = JOB_EMBED,
                        .request = without_reply(given.prompt, given.prompt_count)};
     order.request.no_prefix_reuse = given.no_prefix_reuse;
+    order.request.cache_owner = given.cache_owner;
     order.request.notify = given.notify;
     order.request.notify_context = given.notify_context;
     return engine_submit(model->engine, &order, stream, error);

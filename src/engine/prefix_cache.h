@@ -44,6 +44,11 @@ void prefix_cache_free(prefix_cache *cache);
 /* An empty prefix that nobody else can find. */
 static inline prefix_name prefix_cache_new_root(prefix_cache *cache) { return ++cache->last_name; }
 
+/* The empty prefix of one owner, the same in every cache. No serial number reaches the top bit. */
+static inline prefix_name prefix_owner_root(int64_t owner) {
+    return owner ? (prefix_name)owner | UINT64_C(1) << 63 : PREFIX_SHARED_ROOT;
+}
+
 /* How many leading tokens are equal, up to `limit`. */
 int32_t prefix_common_length(const lathe_token *a, const lathe_token *b, int32_t limit);
 

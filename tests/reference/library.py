@@ -72,6 +72,7 @@ class Request(c.Structure):
         (c.c_bool, "no_parallel_calls"),
         (c.c_int32, "reasoning_budget"),
         (c.c_char_p, "schema regex"),
+        (c.c_int64, "cache_owner"),
     )
 
 

@@ -44,6 +44,29 @@ static void a_second_turn_reuses_the_prompt_and_the_reply(void **state) {
     rig_free(model);
 }
 
+static void prefixes_stay_with_their_owner(void **state) {
+    (void)state;
+    const int64_t owners[] = {0, 1, 2, INT64_MAX}; /* 1 and 2 are also blocks' serial numbers */
+    lathe_model *model = rig_load((lathe_model_options){0}, NULL);
+    lathe_request request = rig_request(model, text, 100, 5);
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < COUNT_OF(owners); i++) {
+            request.cache_owner = owners[i];
+            expect_right(rig_start(model, &request), &request);
+            assert_int_equal(result.end.cached_tokens, round ? 99 : 0);
+        }
+    }
+    request.prompt = text + 32; /* as in the second block of the first request */
+    request.cache_owner = 1;
+    expect_right(rig_start(model, &request), &request);
+    assert_int_equal(result.end.cached_tokens, 0);
+
+    request.cache_owner = -1;
+    lathe_stream *stream;
+    assert_int_equal(lathe_generate(model, &request, &stream, NULL), LATHE_ERROR_ARGUMENT);
+    rig_free(model);
+}
+
 static void choices_share_their_prompt_and_draw_apart(void **state) {
     (void)state;
     lathe_model *model = rig_load((lathe_model_options){.max_running = 3}, NULL);
@@ -266,6 +289,7 @@ int main(void) {
     rig_fill(text, COUNT_OF(text), 0);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_second_turn_reuses_the_prompt_and_the_reply),
+        cmocka_unit_test(prefixes_stay_with_their_owner),
         cmocka_unit_test(choices_share_their_prompt_and_draw_apart),
         cmocka_unit_test(a_seeded_reply_survives_batching_and_preemption),
         cmocka_unit_test(freeing_a_stream_stops_its_work_within_a_step),
