@@ -9,10 +9,11 @@
 #include "server/server.h"
 
 typedef struct serve_flags {
-    const char *host, *api_key;
+    const char *host;
     int64_t port, kv_tokens, max_running, max_waiting, max_loaded;
     double keep_alive;
-    cli_list aliases, allowed_hosts, allowed_origins;
+    bool share_prefixes;
+    cli_list api_keys, aliases, allowed_hosts, allowed_origins;
     cli_model_flags model;
 } serve_flags;
 
@@ -21,8 +22,10 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
         {"host", "H", "address to listen on (default: 127.0.0.1)", .text = &flags->host},
         {"port", "P", "port to listen on (default: 8080; 0 takes a free one)",
          .integer = &flags->port, .maximum = 65535},
-        {"api-key", "K", "key that requests must carry (default: $LATHE_API_KEY)",
-         .text = &flags->api_key},
+        {"api-key", "K", "key to let requests in; may be repeated (default: $LATHE_API_KEY)",
+         .list = &flags->api_keys},
+        {"share-prefixes", NULL, "reuse cached prompts across keys, addresses and users",
+         .flag = &flags->share_prefixes},
         {"alias", "NAME", "name to serve a MODEL by; repeat it for each, in order",
          .list = &flags->aliases},
         {"allow-host", "H", "also answer to this Host name; may be repeated",
@@ -71,7 +74,8 @@ static lathe_status serve(const serve_flags *flags, const hub_model *served, siz
     server_options options = {
         .host = flags->host,
         .port = (int)flags->port,
-        .api_key = flags->api_key,
+        .api_keys = {flags->api_keys.items, flags->api_keys.count},
+        .share_prefixes = flags->share_prefixes,
         .allowed_hosts = {flags->allowed_hosts.items, flags->allowed_hosts.count},
         .allowed_origins = {flags->allowed_origins.items, flags->allowed_origins.count},
         .served = served,
@@ -95,18 +99,21 @@ static lathe_status serve(const serve_flags *flags, const hub_model *served, siz
 int command_serve(int argc, char **argv) {
     serve_flags flags = {
         .host = "127.0.0.1", .port = 8080, .max_waiting = 512, .max_loaded = 4, .keep_alive = 300};
-    const char *key = getenv("LATHE_API_KEY");
-    if (key && *key) flags.api_key = key;
     cli_arguments arguments;
     if (!parse(argc, argv, &flags, &arguments)) return arguments.exit_status;
     if (arguments.count > MODEL_POOL_LIMIT)
         return cli_usage_error("serve", "give at most %d models", MODEL_POOL_LIMIT);
-    /* An unset shell variable must not leave the server open. */
-    if (flags.api_key && !*flags.api_key) return cli_usage_error("serve", "--api-key is empty");
-    if (flags.api_key && strpbrk(flags.api_key, "\r\n"))
-        return cli_usage_error("serve",
-                               "the API key holds a line ending, which no client can send; "
-                               "was its file saved with CRLF?");
+    cli_list *keys = &flags.api_keys;
+    const char *inherited = getenv("LATHE_API_KEY");
+    if (!keys->count && inherited && *inherited) keys->items[keys->count++] = inherited;
+    for (size_t i = 0; i < keys->count; i++) {
+        /* An unset shell variable must not leave the server open. */
+        if (!*keys->items[i]) return cli_usage_error("serve", "--api-key is empty");
+        if (strpbrk(keys->items[i], "\r\n"))
+            return cli_usage_error("serve",
+                                   "the API key holds a line ending, which no client can send; "
+                                   "was its file saved with CRLF?");
+    }
     if (flags.model.draft && arguments.count == 0)
         return cli_usage_error("serve", "--draft needs a MODEL to guess for");
     if (flags.aliases.count > (size_t)arguments.count)

@@ -77,9 +77,9 @@ static bool is_own_page(const service *s, const char *origin, const char *author
     char host[HOST_SIZE];
     strip_port(authority, host);
     struct in6_addr address;
-    bool is_known = s->options->api_key || !strcasecmp(host, s->options->host) ||
-                    inet_pton(AF_INET, host, &address) == 1 ||
-                    inet_pton(AF_INET6, host, &address) == 1;
+    bool is_known =
+        s->options->api_keys.count || is_local(host) || !strcasecmp(host, s->options->host) ||
+        inet_pton(AF_INET, host, &address) == 1 || inet_pton(AF_INET6, host, &address) == 1;
     string_list named = s->options->allowed_hosts;
     for (size_t i = 0; i < named.count; i++)
         is_known |= !strcasecmp(named.items[i], host) || !strcasecmp(named.items[i], authority);
@@ -121,15 +121,58 @@ static bool is_key(const char *given, const char *key) {
            !CRYPTO_memcmp(given_digest, key_digest, sizeof key_digest);
 }
 
-bool access_check_key(const service *s, struct evhttp_request *request, problem *p) {
-    const char *key = s->options->api_key;
-    if (!key) return true;
+/* The server's key that the request carries, or NULL. */
+static const char *find_key(string_list keys, struct evhttp_request *request) {
     const char *authorization = header_of(request, "Authorization");
-    if (authorization && !strncasecmp(authorization, "Bearer ", 7) &&
-        is_key(authorization + 7, key))
-        return true;
-    if (is_key(header_of(request, "x-api-key"), key)) return true;
-    p->code = "invalid_api_key";
-    return problem_set(p, STATUS_UNAUTHORIZED, NULL,
-                       "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"");
+    const char *bearer =
+        authorization && !strncasecmp(authorization, "Bearer ", 7) ? authorization + 7 : NULL;
+    for (size_t i = 0; i < keys.count; i++)
+        if (is_key(bearer, keys.items[i]) || is_key(header_of(request, "x-api-key"), keys.items[i]))
+            return keys.items[i];
+    return NULL;
+}
+
+/* Whether the request may come from another machine, directly or through a proxy on this one. */
+static bool may_be_remote(const service *s, struct evhttp_request *request, const char *authority) {
+    char host[HOST_SIZE];
+    strip_port(authority, host);
+    return !s->on_loopback || (!is_local(host) && strcasecmp(host, s->options->host) != 0) ||
+           header_of(request, "X-Forwarded-For") || header_of(request, "Forwarded");
+}
+
+/* Only a browser is bound to tell the truth in Origin, so it vouches for no remote client. */
+static bool is_trusted_without_key(const service *s, struct evhttp_request *request) {
+    const char *host = header_of(request, "Host"), *origin = header_of(request, "Origin");
+    if (!host || may_be_remote(s, request, host)) return false;
+    return !origin || is_listed(s->options->allowed_origins, origin) ||
+           is_desktop_program(origin) || is_own_page(s, origin, host);
+}
+
+static void spell_peer(struct evhttp_request *request, char address[INET6_ADDRSTRLEN]) {
+    const struct sockaddr *peer =
+        evhttp_connection_get_addr(evhttp_request_get_connection(request));
+    address[0] = '\0';
+    if (peer && peer->sa_family == AF_INET)
+        inet_ntop(AF_INET, &((const struct sockaddr_in *)peer)->sin_addr, address,
+                  INET6_ADDRSTRLEN);
+    if (peer && peer->sa_family == AF_INET6)
+        inet_ntop(AF_INET6, &((const struct sockaddr_in6 *)peer)->sin6_addr, address,
+                  INET6_ADDRSTRLEN);
+}
+
+bool access_admit(const service *s, struct evhttp_request *request, client *who, problem *p) {
+    const char *key = find_key(s->options->api_keys, request);
+    if (!key && s->options->api_keys.count) {
+        p->code = "invalid_api_key";
+        return problem_set(
+            p, STATUS_UNAUTHORIZED, NULL,
+            "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"");
+    }
+    *who = (client){.manages_models = key || is_trusted_without_key(s, request)};
+    char address[INET6_ADDRSTRLEN];
+    spell_peer(request, address);
+    /* A forwarded address only divides the clients of one real address, so needs no trust. */
+    return (client_distinguish(who, key) && client_distinguish(who, address) &&
+            client_distinguish(who, header_of(request, "X-Forwarded-For"))) ||
+           problem_out_of_memory(p);
 }

@@ -351,13 +351,14 @@ static void on_news(evutil_socket_t unused, short what, void *context) {
     buffer_free(&bytes);
 }
 
-bool exchange_begin(service *s, struct evhttp_request *request, const char *path,
+bool exchange_begin(service *s, struct evhttp_request *request, const client *who, const char *path,
                     const dialect *speaks, exchange_handler *handler) {
     channel *c = malloc(sizeof *c);
     if (!c) return false;
     struct evbuffer *body = evhttp_request_get_input_buffer(request);
     *c = (channel){
         .x = {.service = s,
+              .client = *who,
               .body = {.problem = &c->x.problem, .ignored = &c->x.ignored},
               .arrived = seconds_now(),
               .flushed = seconds_now()},

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "server/fields.h"
+#include "server/client.h"
 #include "server/service.h"
 
 struct evhttp_request;
@@ -27,6 +27,7 @@ typedef void exchange_handler(exchange *x);
 /* The fields are the handler's. What it shares with the loop is private to exchange.c. */
 struct exchange {
     service *service;
+    client client;
     const char *path; /* of the URL, decoded */
     fields body;
     problem problem;
@@ -69,7 +70,7 @@ static inline void exchange_conclude(exchange *x, const dialect *speaks) {
 /* ---- On the loop's thread ---- */
 
 /* Takes the request over. On failure it is still the caller's. */
-bool exchange_begin(service *s, struct evhttp_request *request, const char *path,
+bool exchange_begin(service *s, struct evhttp_request *request, const client *who, const char *path,
                     const dialect *speaks, exchange_handler *handler);
 /* Answers at once, with no exchange. */
 void exchange_reply_now(service *s, struct evhttp_request *request, int status, const char *type,

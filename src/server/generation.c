@@ -59,6 +59,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.reasoning_budget = can_reason(g) ? t->chat.reasoning_budget : 0;
     r.schema = t->schema;
     r.regex = t->regex.data;
+    r.cache_owner = g->cache_owner;
     r.notify = exchange_notify;
     r.notify_context = g->x;
     return r;
@@ -302,6 +303,7 @@ static bool acquire_model(generation *g) {
     double start = seconds_now();
     if (model_pool_acquire(x->service->pool, &g->named, is_wanted, x, &g->model, &error) !=
         LATHE_OK) {
+        catalog_hide_paths(x->service->options, &g->named.source, &error);
         error_prefix(&error, "cannot load %s", g->named.source.name);
         return problem_from_error(&x->problem, "model", &error);
     }
@@ -411,6 +413,7 @@ static void generation_free(generation *g) {
 
 void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     generation g = {.x = x, .task = t, .created = time(NULL)};
+    g.cache_owner = client_cache_owner(x->client, &x->body, x->service->options->share_prefixes);
     if (!x->problem.status) {
         fields_list_unread(&x->body);
         if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && build_prompts(&g))

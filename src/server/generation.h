@@ -68,6 +68,7 @@ struct generation {
     usage usage;
 
     /* Private. */
+    int64_t cache_owner;
     running_prompt running[GENERATION_WINDOW];
     size_t submitted, completed, next_slot;
     generation_writer *writer; /* NULL unless it streams */

@@ -203,11 +203,17 @@ static void respond_loaded(generation *g) {
 static void run(exchange *x, task *t) {
     bool has_input = task_is_chat(t) || task_prompt_count(t);
     if (has_input || t->keep_alive_seconds != 0 || x->problem.status) {
+        /* Many clients send a time with every chat, so it is no reason to refuse one. */
+        if (!x->client.manages_models && !isnan(t->keep_alive_seconds)) {
+            field_ignore(&x->body, "keep_alive");
+            t->keep_alive_seconds = NAN;
+        }
         generation_run(x, t, has_input ? respond : respond_loaded);
         return;
     }
-    catalog_model model;
-    if (catalog_find(x->service->options, t->model, &model, &x->problem)) {
+    catalog_model model = {0};
+    if (client_check_manages(&x->client, &x->problem) &&
+        catalog_find(x->service->options, t->model, &model, &x->problem)) {
         model_pool_unload(x->service->pool, &model.source);
         write_residence(&x->out, t, model.source.name, "unload");
     }

@@ -34,7 +34,7 @@ static const char *answer_metrics(service *s, buffer *out) {
 
 typedef struct route {
     enum evhttp_cmd_type method;
-    bool needs_no_key;
+    bool needs_no_key, manages_models;
     const char *path; /* a final '*' matches anything */
     exchange_handler *handler;
     const char *(*answer)(service *s, buffer *out);
@@ -62,8 +62,8 @@ static const route ROUTES[] = {
     {EVHTTP_REQ_GET, .path = "/api/tags", .handler = ollama_tags},
     {EVHTTP_REQ_POST, .path = "/api/show", .handler = ollama_show},
     {EVHTTP_REQ_GET, .path = "/api/ps", .handler = ollama_ps},
-    {EVHTTP_REQ_POST, .path = "/api/pull", .handler = ollama_pull},
-    {EVHTTP_REQ_DELETE, .path = "/api/delete", .handler = ollama_delete},
+    {EVHTTP_REQ_POST, .path = "/api/pull", .handler = ollama_pull, .manages_models = true},
+    {EVHTTP_REQ_DELETE, .path = "/api/delete", .handler = ollama_delete, .manages_models = true},
     {EVHTTP_REQ_GET, .path = "/api/version", .handler = ollama_version},
 };
 
@@ -143,15 +143,17 @@ static bool serve(service *s, struct evhttp_request *request, const char *path, 
     if (page_answer(s, request, path)) return true;
     const route *r = find_route(path);
     if (!r) return refuse_path(request, p);
-    if (!r->needs_no_key && !access_check_key(s, request, p)) return false;
+    client who = {0};
+    if (!r->needs_no_key && !access_admit(s, request, &who, p)) return false;
     if (!check_method(request, r, p)) return false;
+    if (r->manages_models && !client_check_manages(&who, p)) return false;
     if (r->answer) {
         exchange_reply_now(s, request, STATUS_OK, r->answer(s, &out), &out);
         buffer_free(&out);
         return true;
     }
     return check_encoding(request, p) && check_capacity(s, request, p) &&
-           (exchange_begin(s, request, path, routes_dialect(path), r->handler) ||
+           (exchange_begin(s, request, &who, path, routes_dialect(path), r->handler) ||
             problem_set(p, STATUS_BUSY, NULL,
                         "the server cannot start a thread; try again shortly"));
 }

@@ -167,10 +167,10 @@ static lathe_status serve(server *self, lathe_error *error) {
     TRY(start_listening(self, error)); /* first, so that a taken port is told before a long load */
     TRY(load_served(s, error));
     TRY(prepare_process(self, error));
-    if (!s->on_loopback && !s->options->api_key)
+    if (!s->on_loopback && !s->options->api_keys.count)
         service_log(s->options, true,
-                    "anyone who can reach %s can use, pull and delete models; set --api-key or "
-                    "LATHE_API_KEY",
+                    "anyone who can reach %s can use its models, and nobody can pull or delete "
+                    "them through it; set --api-key or LATHE_API_KEY",
                     self->url);
     service_log(s->options, false, "listening on %s", self->url);
     service_log(s->options, false, "open that address in a browser to chat");

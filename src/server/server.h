@@ -15,8 +15,9 @@ typedef struct string_list {
 
 typedef struct server_options {
     const char *host;
-    int port;            /* 0 takes any free one */
-    const char *api_key; /* NULL lets everyone in */
+    int port;             /* 0 takes any free one */
+    string_list api_keys; /* any one lets a client in; with none, everyone is let in */
+    bool share_prefixes;  /* among all clients and users */
     string_list allowed_hosts, allowed_origins;
     const hub_model *served; /* [served_count]: named by the owner, and loaded at the start */
     size_t served_count;

@@ -109,6 +109,7 @@ answer in_process_call(const char *request, size_t length, int patience) {
     const char *path = ROUTES[route].path, *body = request + strlen(path) + 1;
     length -= strlen(path) + 1;
     call c = {.x = {.service = &shared,
+                    .client.manages_models = true,
                     .path = path,
                     .body = {.problem = &c.x.problem, .ignored = &c.x.ignored},
                     .arrived = seconds_now(),
