@@ -200,6 +200,7 @@ lathe_status lathe_inspect(const char *path, const lathe_model_options *options,
  * position by position. A disagreement is not an error; the JSON report gives the verdict:
  *
  *   {"agree": true, "device": "cpu (avx2)", "positions", "values_compared",
+ *    "verdict",                  "agree", "differ", or "inconclusive" if rounding hides too much
  *    "same_top_token",           positions at which both rank the same token first
  *    "routes", "same_routes",    choices of experts, and those that both would make unguided
  *    "window",                   of sliding layers as they were run, or 0

@@ -23,7 +23,7 @@ static const char CLOSING[] =
     ".TP\n.B HF_TOKEN\n"
     "Opens gated and private repositories on Hugging Face.\n"
     ".SH EXIT STATUS\n"
-    "0 on success, 1 for a failure, 2 for wrong usage.\n"
+    "0 on success, 1 for a failure, 2 for wrong usage, 3 for an inconclusive verify.\n"
     ".SH EXAMPLES\n"
     ".nf\n"
     "lathe run HuggingFaceTB/SmolLM2\\-135M\\-Instruct \\(dqWhy is the sky blue?\\(dq\n"
