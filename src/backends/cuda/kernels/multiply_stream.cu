@@ -320,7 +320,9 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
         for (; own_item < round_end; own_item += task.round_step()) {
             const item_work work(p, cells, shared.sums_notes[warp][lane % 4], own_item);
             uint4 units = work.ask_for_units<Bulk>(shared.unit_lines[warp]);
-            if (own_item < task.first + task.round_step()) wait_and_prefetch_input(cells, shared);
+            /* Doing it again costs little, and nvcc 13.0 crashes on this branch for Blackwell. */
+            if (!Bulk || own_item < task.first + task.round_step())
+                wait_and_prefetch_input(cells, shared);
             work.add_up(p, cells, shared, shared.unit_lines[warp], units);
         }
         strip_ending ending = {note};
