@@ -167,6 +167,14 @@ static int32_t *router_flag_of(const resident_plan *r, const op *experts) {
     return flag;
 }
 
+static void route_product(cuda_product *product, cuda_role role, const cuda_grouping *grouping,
+                          int32_t *has_logits) {
+    product->role = role;
+    product->router = grouping->router;
+    product->groups = grouping->groups;
+    product->has_logits = has_logits;
+}
+
 static feed_forward bind_experts(resident_plan *r, const task *t) {
     const experts_op *settings = &t->core->experts;
     int32_t count = settings->count, visits = working_rows(&r->work, t) * settings->chosen;
@@ -176,13 +184,10 @@ static feed_forward bind_experts(resident_plan *r, const task *t) {
     feed_forward f = bind_ffns(r, settings->experts, count, visits, slots);
     r->unread_bytes += (r->weights.used - before) / count * (count - settings->chosen);
     f.grouping = bind_grouping(r, t, visits, slots / CUDA_SMALLEST_TILE, slots);
-    cuda_product *products[] = {&f.gate, &f.widen, &f.narrow};
-    for (size_t i = 0; i < 3; i++) {
-        products[i]->role = products[i] == &f.narrow ? ROLE_FROM_EXPERTS : ROLE_TO_EXPERTS;
-        products[i]->router = f.grouping.router;
-        products[i]->groups = f.grouping.groups;
-        products[i]->has_logits = router_flag_of(r, t->core);
-    }
+    int32_t *flag = router_flag_of(r, t->core);
+    route_product(&f.gate, ROLE_TO_EXPERTS, &f.grouping, flag);
+    route_product(&f.widen, ROLE_TO_EXPERTS, &f.grouping, flag);
+    route_product(&f.narrow, ROLE_FROM_EXPERTS, &f.grouping, flag);
     f.narrow.parts[0].out =
         working_scratch(&r->work, SCRATCH_INNER, (int64_t)visits * t->core->width, sizeof(float));
     return f;
