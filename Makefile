@@ -49,7 +49,7 @@ COMMAND_LIBS = $(call package_flags,--libs,$(COMMAND_PACKAGES)) $(CORE_LIBS)
 
 sources_in = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
-LIBRARY_SOURCES := $(call sources_in,$(addprefix src/,base quant formats text plan models backends/cpu engine convert))
+LIBRARY_SOURCES := $(call sources_in,$(addprefix src/,base quant formats text plan models backends/cpu engine diagnose convert))
 COMMAND_SOURCES := $(call sources_in,src/hub src/server src/cli)
 
 .PHONY: all clean

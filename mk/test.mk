@@ -25,7 +25,7 @@ $(BUILD)/liblathe-scripted.so: $(BUILD)/obj/tests/scripted/scripted_backend.o $(
 UNIT_PROGRAMS := $(UNIT_SOURCES:tests/unit/%.c=$(BUILD)/tests/%)
 # Those that run several threads are also built under ThreadSanitizer.
 THREADED_UNIT_PROGRAMS = $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(shell \
-	grep -lE '^.include .(engine|pthread|base/thread_pool)' $(UNIT_SOURCES)))
+	grep -lE '^.include .(engine|diagnose|pthread|base/thread_pool)' $(UNIT_SOURCES)))
 
 CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
 CLANG_TIDY ?= $(shell command -v clang-tidy-14 || echo clang-tidy)

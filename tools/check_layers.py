@@ -7,7 +7,18 @@ from pathlib import Path
 
 # From the top. Front ends reach the library through lathe.h, and may use src/base's utilities.
 FRONT_ENDS = ["cli", "server", "hub"]
-LIBRARY = ["convert", "engine", "backends", "models", "plan", "text", "formats", "quant", "base"]
+LIBRARY = [
+    "convert",
+    "diagnose",
+    "engine",
+    "backends",
+    "models",
+    "plan",
+    "text",
+    "formats",
+    "quant",
+    "base",
+]
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^">]+)[">]')
 
 

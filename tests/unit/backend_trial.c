@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "base/common.h"
-#include "engine/rounding.h"
+#include "diagnose/rounding.h"
 #include "plan/reference.h"
 #include "plan/sampling.h"
 

@@ -1,4 +1,4 @@
-#include "engine/rounding.h"
+#include "diagnose/rounding.h"
 
 #include <math.h>
 #include <stdlib.h>

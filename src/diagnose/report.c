@@ -1,4 +1,4 @@
-#include "engine/report.h"
+#include "diagnose/report.h"
 
 #include <math.h>
 #include <string.h>

@@ -11,7 +11,7 @@
  * Some models magnify rounding from layer to layer. So before the logits are found too far off, the
  * reference runs a third time, with noise of the size of sound rounding. If that moves them about
  * as far, a sound device cannot be told from a faulty one, and the verdict is "inconclusive". */
-#include "engine/verify.h"
+#include "diagnose/verify.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -19,10 +19,10 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "diagnose/report.h"
+#include "diagnose/rounding.h"
 #include "engine/device.h"
-#include "engine/report.h"
 #include "engine/request.h"
-#include "engine/rounding.h"
 #include "plan/reference.h"
 #include "text/tokenizer.h"
 

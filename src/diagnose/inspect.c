@@ -4,8 +4,8 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "diagnose/report.h"
 #include "engine/device.h"
-#include "engine/report.h"
 #include "plan/totals.h"
 #include "text/tokenizer.h"
 
