@@ -138,6 +138,19 @@ lathe_status lathe_model_load(const char *path, const lathe_model_options *optio
 /* Free the model's streams first. */
 void lathe_model_free(lathe_model *model);
 const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model);
+/* Whether a file that the model still reads has been overwritten in place. Its requests then fail:
+ * free it, and load it again. A file that was renamed over, or deleted, does no harm. */
+bool lathe_model_is_stale(const lathe_model *model);
+
+/* All the models of a process share one budget of memory on each device, for their weights, caches
+ * and scratch. It is what the device has free, within the container's limit; this sets it instead.
+ * 0 restores the default. Call it before loading. */
+void lathe_memory_limit(uint64_t host_bytes, uint64_t gpu_bytes);
+/* Plans a load without reading the weights, and fails as the load would if no other model were
+ * loaded. `*has_room` is false if the loaded models would keep it out, push more of its weights to
+ * the CPU or the disk, or shorten its context to under 32,768 tokens. */
+lathe_status lathe_model_fits(const char *path, const lathe_model_options *options, bool *has_room,
+                              lathe_error *error);
 
 typedef struct lathe_model_info {
     const char *family;
