@@ -21,7 +21,7 @@ endif
 # in_process.c takes the place of the server's sockets.
 $(BUILD)/fuzz/support.a: $(call objects_of,$(wildcard tests/fuzz/support/*.c) \
 		tests/unit/byte_model.c tests/unit/fake_backend.c \
-		$(filter-out src/cli/% src/server/exchange.c,$(COMMAND_SOURCES)))
+		$(filter-out src/cli/% src/server/http/exchange.c,$(COMMAND_SOURCES)))
 	@mkdir -p $(@D)
 	@rm -f $@
 	@$(AR) rcs $@ $^

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/catalog.h"
-#include "server/exchange.h"
+#include "server/http/exchange.h"
 #include "server/parts.h"
 #include "server/prompt.h"
 

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "server/http/routes.h"
 #include "server/metrics.h"
 #include "server/request_limits.h"
-#include "server/routes.h"
 
 /* A request this small always gets in, so large ones cannot shut out ordinary chats. */
 enum { SMALL_REQUEST_BYTES = 2 * LIMIT_HEADER_BYTES };

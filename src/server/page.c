@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "server/exchange.h"
+#include "server/http/exchange.h"
 
 typedef struct page_file {
     const char *name;

@@ -15,12 +15,12 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "server/exchange.h"
+#include "server/http/exchange.h"
+#include "server/http/routes.h"
 #include "server/intake.h"
 #include "server/metrics.h"
 #include "server/model_pool.h"
 #include "server/request_limits.h"
-#include "server/routes.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 enum { CALLBACKS_BETWEEN_POLLS = 128 };

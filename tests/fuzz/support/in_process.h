@@ -1,4 +1,4 @@
-/* The server's handlers with no socket and no loop: this takes the place of server/exchange.c. */
+/* The handlers with no socket and no loop: this takes the place of server/http/exchange.c. */
 #pragma once
 
 #include "base/buffer.h"

@@ -3,7 +3,7 @@
 
 #include <event2/http.h>
 
-#include "server/exchange.h"
+#include "server/http/exchange.h"
 
 /* Whose errors a request for this path gets. */
 const dialect *routes_dialect(const char *path);

@@ -1,4 +1,4 @@
-#include "server/routes.h"
+#include "server/http/routes.h"
 
 #include <event2/buffer.h>
 #include <stdlib.h>
@@ -6,8 +6,8 @@
 #include <strings.h>
 
 #include "base/common.h"
-#include "server/access.h"
 #include "server/dialects.h"
+#include "server/http/access.h"
 #include "server/intake.h"
 #include "server/json_writer.h"
 #include "server/metrics.h"

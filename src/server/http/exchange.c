@@ -1,4 +1,4 @@
-#include "server/exchange.h"
+#include "server/http/exchange.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>

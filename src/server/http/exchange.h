@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "server/client.h"
+#include "server/http/client.h"
 #include "server/service.h"
 
 struct evhttp_request;

@@ -1,4 +1,4 @@
-#include "server/client.h"
+#include "server/http/client.h"
 
 #include <openssl/sha.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include <event2/http.h>
 
-#include "server/client.h"
+#include "server/http/client.h"
 #include "server/service.h"
 
 /* Keeps web pages out: a foreign Origin gives away a cross-site call, and a foreign Host a name
