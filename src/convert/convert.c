@@ -7,9 +7,9 @@
 
 #include "base/json.h"
 #include "base/message.h"
+#include "base/sized_struct.h"
 #include "convert/conversion.h"
 #include "convert/output.h"
-#include "engine/sized_struct.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 

@@ -7,7 +7,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/message.h"
-#include "engine/sized_struct.h"
+#include "base/sized_struct.h"
 
 static lathe_status check_counts(const lathe_model_options *options, lathe_error *error) {
     const struct {

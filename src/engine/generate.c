@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/sized_struct.h"
 #include "engine/model.h"
 #include "engine/request.h"
-#include "engine/sized_struct.h"
 #include "text/reply/rules.h"
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {

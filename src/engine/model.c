@@ -7,8 +7,8 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/sized_struct.h"
 #include "base/thread.h"
-#include "engine/sized_struct.h"
 #include "text/reply/rules.h"
 
 enum { DEFAULT_MAX_WAITING = 1024 };

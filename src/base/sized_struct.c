@@ -1,4 +1,4 @@
-#include "engine/sized_struct.h"
+#include "base/sized_struct.h"
 
 #include <string.h>
 
