@@ -45,6 +45,27 @@ typedef struct lathe_error {
 const char *lathe_version(void);
 void lathe_free(void *buffer);
 
+/* ---- A model's files ---- */
+
+/* All that a model is made of. Each call that takes a path has a twin, ending in _files, that takes
+ * this. A part that is NULL comes from the model's own file, where lathe_convert keeps them. */
+typedef struct lathe_model_files {
+    size_t size;
+    const char *path; /* a GGUF file (any part of a split one), an APR file or a folder */
+    /* The parts of an Ollama Modelfile. The library obeys the first three... */
+    const char *go_template; /* TEMPLATE, used wherever Ollama would prefer it to the file's own */
+    const char *renderer;    /* RENDERER; with one, the file's own template is used */
+    const char *parser;      /* PARSER; with one and no renderer, `go_template` is used */
+    /* ...and these are for the caller to put into its requests. */
+    const char *system;     /* the system prompt for a chat that brings none */
+    const char *parameters; /* a JSON object: "temperature", "stop", "num_ctx"... */
+    const char *messages;   /* a JSON list of {"role", "content"}, with which every chat opens */
+} lathe_model_files;
+
+/* A copy of `given`, with the parts that come from its file. It all goes to one lathe_free. */
+lathe_status lathe_model_files_read(const lathe_model_files *given, lathe_model_files **files,
+                                    lathe_error *error);
+
 /* ---- Text ---- */
 
 typedef int32_t lathe_token;
@@ -60,6 +81,8 @@ enum {
 /* Reads only the tokenizer and chat template of a model file or folder. */
 lathe_status lathe_tokenizer_open(const char *path, lathe_tokenizer **tokenizer,
                                   lathe_error *error);
+lathe_status lathe_tokenizer_open_files(const lathe_model_files *files, lathe_tokenizer **tokenizer,
+                                        lathe_error *error);
 void lathe_tokenizer_free(lathe_tokenizer *tokenizer);
 
 lathe_status lathe_tokenize(const lathe_tokenizer *tokenizer, const char *text, size_t length,
@@ -70,7 +93,7 @@ lathe_status lathe_detokenize(const lathe_tokenizer *tokenizer, const lathe_toke
                               size_t count, char **text, size_t *length, lathe_error *error);
 /* One token's bytes, which may be part of a character. NULL if there is no such token. */
 const char *lathe_token_bytes(const lathe_tokenizer *tokenizer, lathe_token token, size_t *length);
-/* The Jinja source of the chat template, or NULL if the model has none. */
+/* The source of the chat template in use, Jinja or Go, or NULL if the model has none. */
 const char *lathe_chat_template(const lathe_tokenizer *tokenizer);
 
 /* `variables` is a JSON object: "messages", and optionally "tools", "add_generation_prompt" and
@@ -135,6 +158,9 @@ typedef struct lathe_model_options {
 /* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */
 lathe_status lathe_model_load(const char *path, const lathe_model_options *options,
                               lathe_model **model, lathe_error *error);
+lathe_status lathe_model_load_files(const lathe_model_files *files,
+                                    const lathe_model_options *options, lathe_model **model,
+                                    lathe_error *error);
 /* Free the model's streams first. */
 void lathe_model_free(lathe_model *model);
 const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model);
@@ -209,6 +235,8 @@ enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as 
  * the index of the first op of the kernel that computes this one: equal entries were fused. */
 lathe_status lathe_inspect(const char *path, const lathe_model_options *options, unsigned flags,
                            char **json, lathe_error *error);
+lathe_status lathe_inspect_files(const lathe_model_files *files, const lathe_model_options *options,
+                                 unsigned flags, char **json, lathe_error *error);
 /* Runs `tokens` (a built-in text if `count` is 0) on options->device and on the reference path,
  * position by position. A disagreement is not an error; the JSON report gives the verdict:
  *
@@ -245,6 +273,8 @@ typedef struct lathe_convert_options {
  * otherwise as a Hugging Face folder. The output appears whole, or not at all. */
 lathe_status lathe_convert(const char *input_path, const char *output_path,
                            const lathe_convert_options *options, lathe_error *error);
+lathe_status lathe_convert_files(const lathe_model_files *input, const char *output_path,
+                                 const lathe_convert_options *options, lathe_error *error);
 
 /* ---- Generation ---- */
 

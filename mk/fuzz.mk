@@ -27,7 +27,7 @@ $(BUILD)/fuzz/support.a: $(call objects_of,$(wildcard tests/fuzz/support/*.c) \
 	@$(AR) rcs $@ $^
 
 FUZZ_WRAPS := -Wl,--wrap=mapped_file_open,--wrap=mapped_file_free,--undefined=__wrap_mapped_file_open
-$(BUILD)/fuzz/fuzz_request: FUZZ_WRAPS += -Wl,--wrap=lathe_model_load
+$(BUILD)/fuzz/fuzz_request: FUZZ_WRAPS += -Wl,--wrap=lathe_model_load_files
 $(BUILD)/fuzz/fuzz_%: $(BUILD)/obj/tests/fuzz/fuzz_%.o $(FUZZ_DRIVER) $(BUILD)/fuzz/support.a \
 		$(BUILD)/liblathe.a
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) $(FUZZ_ENGINE) $(FUZZ_WRAPS) -o $@ $^ $(COMMAND_LIBS)

@@ -7,6 +7,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/json_edit.h"
 #include "cli/cli.h"
 
@@ -135,12 +136,24 @@ static lathe_status append_message(json_object *messages, const char *role, cons
     return json_edit_set(message, "content", json_object_new_string(content), error);
 }
 
+static lathe_status append_examples(json_object *messages, const char *text, lathe_error *error) {
+    json_object *examples;
+    TRY(json_parse_text(text, strlen(text), &examples, error));
+    lathe_status status = LATHE_OK;
+    for (size_t i = 0; status == LATHE_OK && i < json_length(examples); i++)
+        status = json_edit_append(messages, json_object_get(json_object_array_get_idx(examples, i)),
+                                  error);
+    json_object_put(examples);
+    return status;
+}
+
 /* The system prompt, the history after its first `skipped` messages, and the new message. */
 static lathe_status fill_variables(const conversation *chat, size_t skipped, const char *message,
                                    json_object *variables, lathe_error *error) {
     json_object *messages = json_object_new_array();
     TRY(json_edit_set(variables, "messages", messages, error));
     if (chat->system) TRY(append_message(messages, "system", chat->system, error));
+    if (chat->examples) TRY(append_examples(messages, chat->examples, error));
     for (size_t i = skipped; i < json_object_array_length(chat->history); i++)
         TRY(json_edit_append(messages, json_object_get(json_object_array_get_idx(chat->history, i)),
                              error));

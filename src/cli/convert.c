@@ -75,7 +75,7 @@ int command_convert(int argc, char **argv) {
     catch_stop_signals();
     double start = seconds_now();
     shown.bar = progress_start();
-    lathe_status status = lathe_convert(model.path, shown.name, &options, &error);
+    lathe_status status = lathe_convert_files(model.files, shown.name, &options, &error);
     progress_erase(&shown.bar);
     hub_model_free(&model);
     if (stop_signal && status != LATHE_OK) raise(stop_signal);

@@ -129,8 +129,8 @@ static lathe_status inspect(cli_model *model, char **operands, const void *conte
     (void)operands;
     const inspect_settings *settings = context;
     char *report;
-    TRY(lathe_inspect(model->stored.path, &model->options, settings->plan ? LATHE_INSPECT_PLAN : 0,
-                      &report, error));
+    TRY(lathe_inspect_files(model->stored.files, &model->options,
+                            settings->plan ? LATHE_INSPECT_PLAN : 0, &report, error));
     if (settings->json) puts(report);
     lathe_status status = settings->json ? LATHE_OK : print_report(report, error);
     lathe_free(report);

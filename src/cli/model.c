@@ -52,7 +52,7 @@ lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *o
     if (!flags->draft) return LATHE_OK;
     lathe_status status = cli_find_model(flags->draft, true, draft, error);
     if (status != LATHE_OK) error_prefix(error, "--draft");
-    options->draft = draft->path;
+    options->draft = draft->files ? draft->files->path : NULL;
     return status;
 }
 
@@ -65,7 +65,7 @@ lathe_status cli_model_find(cli_model *model, const char *argument, bool pull, l
 }
 
 lathe_status cli_model_load(cli_model *model, lathe_error *error) {
-    return lathe_model_load(model->stored.path, &model->options, &model->loaded, error);
+    return lathe_model_load_files(model->stored.files, &model->options, &model->loaded, error);
 }
 
 void cli_model_free(cli_model *model) {
@@ -92,7 +92,7 @@ lathe_status cli_open_tokenizer(const char *argument, lathe_tokenizer **tokenize
                                 lathe_error *error) {
     hub_model model;
     TRY(hub_resolve(argument, &model, error));
-    lathe_status status = lathe_tokenizer_open(model.path, tokenizer, error);
+    lathe_status status = lathe_tokenizer_open_files(model.files, tokenizer, error);
     hub_model_free(&model);
     return status;
 }

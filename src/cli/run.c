@@ -87,7 +87,8 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
                  reasoning_option(settings));
     conversation chat = {
         .model = model->loaded,
-        .system = settings->system ? settings->system : model->stored.system,
+        .system = settings->system ? settings->system : model->stored.files->system,
+        .examples = model->stored.files->messages,
         .think = reasoning_option(settings) != NULL,
         .no_think = settings->no_think,
         .effort = settings->effort,

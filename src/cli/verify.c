@@ -90,7 +90,7 @@ static lathe_status verify(cli_model *model, char **operands, const void *contex
                            lathe_error *error) {
     (void)operands;
     const verify_settings *settings = context;
-    const char *path = model->stored.path;
+    const char *path = model->stored.files->path;
     lathe_token *tokens = NULL;
     size_t count = 0;
     if (settings->prompt) TRY(tokenize_prompt(path, settings->prompt, &tokens, &count, error));

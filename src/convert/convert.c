@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/message.h"
+#include "base/model_files.h"
 #include "base/sized_struct.h"
 #include "convert/conversion.h"
 #include "convert/output.h"
@@ -47,8 +48,9 @@ static lathe_status read_options(conversion *c, const char *output_path,
     return conversion_find_mix(c, error);
 }
 
-static lathe_status read_model(conversion *c, const char *path, lathe_error *error) {
-    TRY(checkpoint_open(path, &c->source, error));
+static lathe_status read_model(conversion *c, const lathe_model_files *files, lathe_error *error) {
+    TRY(checkpoint_open_files(files, &c->source, error));
+    const char *path = files->path;
     lathe_status status =
         family_build_noted_plan(c->source, &c->plan, &c->traits, &c->notes, error);
     if (status == LATHE_OK) status = tokenizer_load(c->source, NULL, &c->tokenizer, error);
@@ -98,11 +100,16 @@ static lathe_status write_model(conversion *c, const char *output_path, lathe_er
 
 lathe_status lathe_convert(const char *input_path, const char *output_path,
                            const lathe_convert_options *options, lathe_error *error) {
-    if (!input_path || !output_path)
+    return lathe_convert_files(MODEL_FILES_AT(input_path), output_path, options, error);
+}
+
+lathe_status lathe_convert_files(const lathe_model_files *input, const char *output_path,
+                                 const lathe_convert_options *options, lathe_error *error) {
+    if (!input || !input->path || !output_path)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_convert was given a NULL path");
     conversion c = {0};
     lathe_status status = read_options(&c, output_path, options, error);
-    if (status == LATHE_OK) status = read_model(&c, input_path, error);
+    if (status == LATHE_OK) status = read_model(&c, input, error);
     if (status == LATHE_OK) status = write_model(&c, output_path, error);
     lathe_tokenizer_free(c.tokenizer);
     notes_free(&c.notes);

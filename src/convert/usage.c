@@ -1,9 +1,11 @@
-/* What goes with a model: its tokenizer, chat template, stop ids, sampling defaults and pooling. */
+/* What goes with a model: its tokenizer, chat template, stop ids, sampling defaults and pooling,
+ * and the parts of its Modelfile. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/common.h"
 #include "base/json.h"
+#include "base/model_files.h"
 #include "convert/conversion.h"
 #include "text/tokenizer_writers.h"
 
@@ -132,7 +134,22 @@ static lathe_status respell_for_folder(conversion *c, lathe_error *error) {
     return tokenizer_write_folder(c->tokenizer, c->draft.files, error);
 }
 
+/* No format has keys of its own for these, so all get the same ones. */
+static void put_modelfile(conversion *c) {
+    bool has_any = false;
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
+        const char *text = model_files_get(checkpoint_files(c->source), part);
+        if (!text) continue;
+        json_put(&c->failed, c->draft.settings, MODEL_PARTS[part].key,
+                 json_object_new_string(text));
+        has_any = true;
+    }
+    if (has_any)
+        conversion_log(c, false, "kept the Modelfile's parts, which other programs will not read");
+}
+
 lathe_status conversion_draft_usage(conversion *c, lathe_error *error) {
+    put_modelfile(c);
     bool has_files = !checkpoint_has_gguf_tokenizer(c->source);
     if (c->target->has_gguf_names && c->notes.is_gguf && !has_files) {
         copy_gguf_arrays(c);

@@ -250,12 +250,17 @@ static lathe_status inspect(const blueprint *b, unsigned flags, char **json, lat
 
 lathe_status lathe_inspect(const char *path, const lathe_model_options *options, unsigned flags,
                            char **json, lathe_error *error) {
+    return lathe_inspect_files(MODEL_FILES_AT(path), options, flags, json, error);
+}
+
+lathe_status lathe_inspect_files(const lathe_model_files *files, const lathe_model_options *options,
+                                 unsigned flags, char **json, lathe_error *error) {
     if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
     *json = NULL;
     if (flags & ~(unsigned)LATHE_INSPECT_PLAN)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "flags is %#x, which sets an unknown bit", flags);
     blueprint b;
-    lathe_status status = blueprint_open(&b, path, options, error);
+    lathe_status status = blueprint_open(&b, files, options, error);
     if (status == LATHE_OK) status = inspect(&b, flags, json, error);
     blueprint_close(&b);
     return status;

@@ -426,7 +426,7 @@ lathe_status lathe_verify(const char *path, const lathe_model_options *options,
     if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
     *json = NULL;
     blueprint b;
-    lathe_status status = blueprint_open(&b, path, options, error);
+    lathe_status status = blueprint_open(&b, MODEL_FILES_AT(path), options, error);
     if (status == LATHE_OK)
         status = count > 0 ? verify_tokens(&b, NULL, tokens, count, json, error)
                            : verify_built_in(&b, json, error);

@@ -48,13 +48,13 @@ static lathe_status read_options(blueprint *b, const lathe_model_options *given,
     return check_counts(options, error);
 }
 
-lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_options *options,
-                            lathe_error *error) {
+lathe_status blueprint_open(blueprint *b, const lathe_model_files *files,
+                            const lathe_model_options *options, lathe_error *error) {
     *b = (blueprint){.step_clock = seconds_now};
-    if (!path) return FAIL(error, LATHE_ERROR_ARGUMENT, "path is NULL: name a model");
     TRY(read_options(b, options, error));
     double start = seconds_now();
-    TRY(checkpoint_open(path, &b->source, error));
+    TRY(checkpoint_open_files(files, &b->source, error));
+    const char *path = files->path;
     lathe_status status =
         family_build_plan(b->source, b->options.context, &b->plan, &b->traits, error);
     if (status != LATHE_OK) {

@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "base/model_files.h"
 #include "models/family.h"
 #include "plan/backend.h"
 
@@ -15,8 +16,8 @@ typedef struct blueprint {
 } blueprint;
 
 /* `options` may be NULL. Call blueprint_close even if this fails. */
-lathe_status blueprint_open(blueprint *b, const char *path, const lathe_model_options *options,
-                            lathe_error *error);
+lathe_status blueprint_open(blueprint *b, const lathe_model_files *files,
+                            const lathe_model_options *options, lathe_error *error);
 void blueprint_close(blueprint *b);
 
 /* The context that is wanted, before memory has its say. */

@@ -105,7 +105,8 @@ static bool allocate(drafter *d) {
 
 static lathe_status load(drafter *d, const blueprint *target, const lathe_tokenizer *tokenizer,
                          const backend *forced, lathe_error *error) {
-    TRY(blueprint_open(&d->blueprint, target->options.draft, &target->options, error));
+    TRY(blueprint_open(&d->blueprint, MODEL_FILES_AT(target->options.draft), &target->options,
+                       error));
     TRY(checkpoint_verify(d->blueprint.source, target->options.threads, error));
     TRY(check_fit(&d->blueprint, tokenizer, error));
     d->blueprint.step_clock = target->step_clock;

@@ -146,14 +146,14 @@ lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_erro
     return start(model, error);
 }
 
-lathe_status model_load_on(const backend *forced, const char *path,
+lathe_status model_load_on(const backend *forced, const lathe_model_files *files,
                            const lathe_model_options *options, lathe_model **model,
                            lathe_error *error) {
     if (!model) return FAIL(error, LATHE_ERROR_ARGUMENT, "model is NULL: pass its address");
     *model = NULL;
     lathe_model *loaded = calloc(1, sizeof *loaded);
     if (!loaded) return FAIL_MEMORY(error);
-    lathe_status status = blueprint_open(&loaded->blueprint, path, options, error);
+    lathe_status status = blueprint_open(&loaded->blueprint, files, options, error);
     const blueprint *b = &loaded->blueprint;
     if (status == LATHE_OK) status = checkpoint_verify(b->source, b->options.threads, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
@@ -166,7 +166,13 @@ lathe_status model_load_on(const backend *forced, const char *path,
 
 lathe_status lathe_model_load(const char *path, const lathe_model_options *options,
                               lathe_model **model, lathe_error *error) {
-    return model_load_on(NULL, path, options, model, error);
+    return model_load_on(NULL, MODEL_FILES_AT(path), options, model, error);
+}
+
+lathe_status lathe_model_load_files(const lathe_model_files *files,
+                                    const lathe_model_options *options, lathe_model **model,
+                                    lathe_error *error) {
+    return model_load_on(NULL, files, options, model, error);
 }
 
 void lathe_model_free(lathe_model *model) {

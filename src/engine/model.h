@@ -17,6 +17,6 @@ struct lathe_model {
 /* The rest of loading, for a zeroed model whose blueprint has been opened. */
 lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error);
 /* lathe_model_load, on `forced` if that is not NULL. */
-lathe_status model_load_on(const backend *forced, const char *path,
+lathe_status model_load_on(const backend *forced, const lathe_model_files *files,
                            const lathe_model_options *options, lathe_model **model,
                            lathe_error *error);

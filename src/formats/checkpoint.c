@@ -9,6 +9,9 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/model_files.h"
+#include "base/sized_struct.h"
 #include "formats/reader.h"
 
 /* ---- Opening ---- */
@@ -38,16 +41,46 @@ static lathe_status read_path(checkpoint *source, const char *path, lathe_error 
     return folder_read(source, folder, slash ? slash + 1 : path, error);
 }
 
-lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error) {
+static lathe_status gather_parts(checkpoint *source, lathe_model_files files, lathe_error *error) {
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++)
+        if (!model_files_get(&files, part))
+            model_files_set(&files, part,
+                            json_get_string(source->config, MODEL_PARTS[part].key, NULL));
+    source->parts = model_files_copy(&files);
+    return source->parts ? LATHE_OK : FAIL_MEMORY(error);
+}
+
+lathe_status checkpoint_open_files(const lathe_model_files *given, checkpoint **out,
+                                   lathe_error *error) {
     *out = NULL;
+    lathe_model_files files = {0};
+    if (given) TRY(sized_struct_read(&files, sizeof files, given, "lathe_model_files", error));
+    if (!files.path) return FAIL(error, LATHE_ERROR_ARGUMENT, "path is NULL: name a model");
     checkpoint *source = calloc(1, sizeof *source);
     if (!source) return FAIL_MEMORY(error);
-    lathe_status status = read_path(source, path, error);
+    lathe_status status = read_path(source, files.path, error);
+    if (status == LATHE_OK) status = gather_parts(source, files, error);
     if (status == LATHE_OK)
         *out = source;
     else
         checkpoint_free(source);
     return status;
+}
+
+lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error) {
+    return checkpoint_open_files(MODEL_FILES_AT(path), out, error);
+}
+
+lathe_status lathe_model_files_read(const lathe_model_files *given, lathe_model_files **files,
+                                    lathe_error *error) {
+    if (!files) return FAIL(error, LATHE_ERROR_ARGUMENT, "files is NULL: pass its address");
+    *files = NULL;
+    checkpoint *source;
+    TRY(checkpoint_open_files(given, &source, error));
+    *files = source->parts;
+    source->parts = NULL;
+    checkpoint_free(source);
+    return LATHE_OK;
 }
 
 void checkpoint_free(checkpoint *source) {
@@ -57,6 +90,7 @@ void checkpoint_free(checkpoint *source) {
     for (size_t i = 0; i < source->allocations.length / sizeof(void *); i++)
         free(((void **)source->allocations.data)[i]);
     json_object_put(source->config);
+    free(source->parts);
     buffer_free(&source->tensors);
     buffer_free(&source->arrays);
     buffer_free(&source->files);
@@ -104,6 +138,8 @@ const char *checkpoint_format_name(const checkpoint *source) {
 bool checkpoint_has_gguf_tokenizer(const checkpoint *source) {
     return !source->folder || checkpoint_array(source, "tokenizer.ggml.tokens");
 }
+
+const lathe_model_files *checkpoint_files(const checkpoint *source) { return source->parts; }
 
 json_object *checkpoint_config(const checkpoint *source) { return source->config; }
 

@@ -43,6 +43,10 @@ typedef struct checkpoint checkpoint;
  * safetensors file in such a folder. A folder may lack weights, so that its tokenizer alone can be
  * read. */
 lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error);
+/* The same for files->path, with the other parts laid over those that the file holds. */
+lathe_status checkpoint_open_files(const lathe_model_files *files, checkpoint **out,
+                                   lathe_error *error);
+const lathe_model_files *checkpoint_files(const checkpoint *source);
 void checkpoint_free(checkpoint *source);
 /* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */
 lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error);

@@ -23,6 +23,7 @@ struct checkpoint {
     const char *apr_path;           /* NULL for other formats */
     const mapped_file *checksummed; /* ends with the CRC-32 of the rest; or NULL */
     json_object *config;
+    lathe_model_files *parts;  /* those given, or else those that `config` holds */
     lathe_error weights_error; /* why a folder has no tensors; LATHE_OK if it has */
     buffer tensors;            /* tensor[], sorted by name once open */
     buffer arrays;             /* named_array[] */

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "hub/model_parts.h"
 #include "hub/ollama.h"
 #include "hub/parameters.h"
 
@@ -26,21 +27,19 @@ static lathe_status find_stored(const model_name *name, stored_model *found, lat
     return LATHE_ERROR_NOT_FOUND;
 }
 
-/* Takes over the manifest's texts. */
-static lathe_status describe_model(stored_model *found, hub_model *model, lathe_error *error) {
-    manifest *contents = &found->contents;
+static lathe_status describe_model(const stored_model *found, hub_model *model,
+                                   lathe_error *error) {
+    const manifest *contents = &found->contents;
     const char *first = manifest_file_at(contents, 0)->name;
     bool is_folder = strcmp(first, "config.json") == 0;
     disk_path path = is_folder ? found->folder : disk_format("%s/%s", found->folder.text, first);
     memcpy(model->name, found->entry.name, sizeof model->name);
     memcpy(model->stored_name, model->name, sizeof model->name);
-    model->system = contents->system.data;
-    model->parameters = contents->parameters.data;
-    contents->system = contents->parameters = (buffer){0};
-    model->path = strdup(path.text);
-    if (!model->path) return FAIL_MEMORY(error);
-    if (contents->has_messages) parameters_note_unused(model, "MESSAGE");
-    return model->parameters ? parameters_read(model, error) : LATHE_OK;
+    lathe_model_files files = {.size = sizeof files, .path = path.text};
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++)
+        model_files_set(&files, part, contents->parts[part].data);
+    if (contents->lacks_messages) parameters_note_unused(model, "MESSAGE (pull it again)");
+    return model_parts_take(model, &files, true, error);
 }
 
 lathe_status hub_find(const char *name, hub_model *model, lathe_error *error) {
@@ -61,8 +60,9 @@ lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error
     if (access(name_or_path, F_OK) == 0) {
         disk_path copy = disk_format("%s", name_or_path);
         snprintf(model->name, sizeof model->name, "%s", basename(copy.text));
-        model->path = strdup(name_or_path);
-        return model->path ? LATHE_OK : FAIL_MEMORY(error);
+        lathe_status status = model_parts_take(model, MODEL_FILES_AT(name_or_path), false, error);
+        if (status != LATHE_OK) hub_model_free(model);
+        return status;
     }
     int reason = errno;
     lathe_status status = hub_find(name_or_path, model, error);
@@ -78,9 +78,7 @@ lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error
 void hub_model_free(hub_model *model) {
     for (size_t i = 0; i < model->stop_count; i++) free(model->stops[i]);
     free(model->stops);
-    free(model->path);
-    free(model->system);
-    free(model->parameters);
+    free(model->files);
     *model = (hub_model){0};
 }
 

@@ -18,11 +18,11 @@ enum { HUB_NAME_SIZE = 384, HUB_DIGEST_SIZE = 65 };
 typedef struct hub_model {
     char name[HUB_NAME_SIZE];        /* as hub_list spells it; for a path, the path's last part */
     char stored_name[HUB_NAME_SIZE]; /* the same, whatever alias replaces that; "" for a path */
-    char *path;                      /* for lathe_model_load */
-    /* From an Ollama manifest; otherwise NULL or 0. */
-    char *system;     /* the system prompt for a chat that brings none */
-    char *parameters; /* a JSON object in Ollama's terms: "temperature", "stop", "num_ctx"... */
-    char **stops;     /* [stop_count], its "stop" */
+    lathe_model_files *files;
+    /* Of the parts that a load obeys. Models with the same path and digest can share one load. */
+    char load_digest[HUB_DIGEST_SIZE];
+    /* From files->parameters; otherwise NULL or 0. */
+    char **stops; /* [stop_count], its "stop" */
     size_t stop_count;
     int32_t context;  /* its "num_ctx" */
     char unused[256]; /* the manifest's settings that have no effect here, by name; or "" */

@@ -63,9 +63,11 @@ lathe_status manifest_write(const manifest *model, buffer *text, lathe_error *er
     char name[HUB_NAME_SIZE];
     name_spell(&model->name, name);
     write_string(text, "{\n  \"name\": ", name);
-    if (model->system.data) write_string(text, ",\n  \"system\": ", model->system.data);
-    if (model->parameters.data) write_string(text, ",\n  \"parameters\": ", model->parameters.data);
-    if (model->has_messages) buffer_append_string(text, ",\n  \"has_messages\": true");
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
+        if (!model->parts[part].data) continue;
+        write_string(text, ",\n  ", MODEL_PARTS[part].name);
+        write_string(text, ": ", model->parts[part].data);
+    }
     buffer_append_string(text, ",\n  \"files\": [");
     for (size_t i = 0; i < manifest_file_count(model); i++) {
         const manifest_file *file = manifest_file_at(model, i);
@@ -79,12 +81,12 @@ lathe_status manifest_write(const manifest *model, buffer *text, lathe_error *er
 
 static lathe_status read_members(const json_object *root, manifest *model, lathe_error *error) {
     TRY(name_parse(json_get_string(root, "name", ""), &model->name, error));
-    const char *system = json_get_string(root, "system", NULL);
-    const char *parameters = json_get_string(root, "parameters", NULL);
-    if (system) buffer_append_string(&model->system, system);
-    if (parameters) buffer_append_string(&model->parameters, parameters);
-    if (model->system.failed || model->parameters.failed) return FAIL_MEMORY(error);
-    model->has_messages = json_get_bool(root, "has_messages", false);
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
+        const char *text = json_get_string(root, MODEL_PARTS[part].name, NULL);
+        if (text) buffer_append_string(&model->parts[part], text);
+        if (model->parts[part].failed) return FAIL_MEMORY(error);
+    }
+    model->lacks_messages = json_get_bool(root, "has_messages", false);
     const json_object *files = json_get_array(root, "files");
     if (!json_length(files)) return FAIL(error, LATHE_ERROR_FORMAT, "it lists no files");
     for (size_t i = 0; i < json_length(files); i++) {
@@ -106,7 +108,6 @@ lathe_status manifest_read(const buffer *text, manifest *model, lathe_error *err
 
 void manifest_free(manifest *model) {
     buffer_free(&model->files);
-    buffer_free(&model->system);
-    buffer_free(&model->parameters);
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++) buffer_free(&model->parts[part]);
     *model = (manifest){0};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/model_files.h"
 #include "hub/name.h"
 
 enum { MANIFEST_PATH_SIZE = 512 };
@@ -18,8 +19,8 @@ typedef struct manifest {
     model_name name;
     buffer files; /* of manifest_file */
     /* From an Ollama manifest; `data` is NULL when absent. */
-    buffer system, parameters;
-    bool has_messages;
+    buffer parts[MODEL_PART_COUNT];
+    bool lacks_messages; /* it was stored with only a note that it has some */
 } manifest;
 
 static inline size_t manifest_file_count(const manifest *model) {

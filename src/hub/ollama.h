@@ -11,8 +11,8 @@ typedef struct ollama_blobs {
     void *context;
 } ollama_blobs;
 
-/* Fills in `model`, whose name is set, with the one GGUF file, the system prompt and the
- * parameters. LATHE_ERROR_UNSUPPORTED for a variant that only Ollama reads. */
+/* Fills in `model`, whose name is set, with the one GGUF file and the parts of the
+ * Modelfile. LATHE_ERROR_UNSUPPORTED for a variant that only Ollama reads. */
 lathe_status ollama_read_manifest(const json_object *root, ollama_blobs blobs, manifest *model,
                                   lathe_error *error);
 

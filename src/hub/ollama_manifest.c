@@ -2,6 +2,7 @@
  * manifests, one for each of Ollama's runners. */
 #include <stdio.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/common.h"
 #include "base/error.h"
@@ -64,20 +65,58 @@ static lathe_status add_weights(const json_object *layer, const char *digest, ma
                              error);
 }
 
-/* Passes over licences, image projectors, drafts and Go templates: the GGUF file has its own. */
+/* Parts travel as C strings and in JSON, either of which would lose what is not plain text. */
+static lathe_status read_part(const json_object *layer, ollama_blobs blobs, model_part part,
+                              manifest *model, lathe_error *error) {
+    buffer *text = &model->parts[part];
+    TRY(read_blob(layer, blobs, text, error));
+    int32_t character = 1;
+    for (utf8proc_ssize_t at = 0, length = (utf8proc_ssize_t)text->length; at < length;) {
+        at += utf8proc_iterate((const uint8_t *)text->data + at, length - at, &character);
+        if (character <= 0)
+            return FAIL(error, LATHE_ERROR_FORMAT,
+                        "the manifest's %s layer is not UTF-8 text; create the model again",
+                        MODEL_PARTS[part].name);
+    }
+    return LATHE_OK;
+}
+
+/* A layer is obeyed, or known to leave a text's answer as it is, or refused. */
 static lathe_status read_layer(const json_object *layer, ollama_blobs blobs, manifest *model,
                                lathe_error *error) {
+    static const struct {
+        const char *type;
+        model_part part;
+    } parts[] = {{LAYER_TYPE "system", PART_SYSTEM},
+                 {LAYER_TYPE "params", PART_PARAMETERS},
+                 {LAYER_TYPE "messages", PART_MESSAGES},
+                 {LAYER_TYPE "template", PART_TEMPLATE},
+                 {LAYER_TYPE "prompt", PART_TEMPLATE}};
+    static const char *const harmless[] = {LAYER_TYPE "license", LAYER_TYPE "projector",
+                                           LAYER_TYPE "draft", LAYER_TYPE "embed"};
     const char *type = json_get_string(layer, "mediaType", ""), *digest;
     TRY(read_digest(layer, &digest, error));
     if (!strcmp(type, LAYER_TYPE "model")) return add_weights(layer, digest, model, error);
-    if (!strcmp(type, LAYER_TYPE "system")) return read_blob(layer, blobs, &model->system, error);
-    if (!strcmp(type, LAYER_TYPE "params"))
-        return read_blob(layer, blobs, &model->parameters, error);
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (!strcmp(type, parts[i].type))
+            return read_part(layer, blobs, parts[i].part, model, error);
+    for (size_t i = 0; i < COUNT_OF(harmless); i++)
+        if (!strcmp(type, harmless[i])) return LATHE_OK;
     if (!strcmp(type, LAYER_TYPE "tensor"))
         return refuse_variant(model, "a layer for each tensor", "", error);
     if (!strcmp(type, LAYER_TYPE "adapter"))
         return refuse_variant(model, "a LoRA adapter layer", "", error);
-    model->has_messages |= !strcmp(type, LAYER_TYPE "messages");
+    return refuse_variant(model, "a layer of the unknown type ", type, error);
+}
+
+static lathe_status read_config_parts(const json_object *config, manifest *model,
+                                      lathe_error *error) {
+    static const model_part parts[] = {PART_RENDERER, PART_PARSER};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        const char *name = json_get_string(config, MODEL_PARTS[parts[i]].name, "");
+        if (*name) buffer_append_string(&model->parts[parts[i]], name);
+        if (model->parts[parts[i]].failed) return FAIL_MEMORY(error);
+    }
     return LATHE_OK;
 }
 
@@ -108,6 +147,7 @@ static lathe_status read_layers(const json_object *root, ollama_blobs blobs, man
     json_object *config = NULL;
     if (*json_get_string(entry, "digest", "")) TRY(read_json_blob(entry, blobs, &config, error));
     lathe_status status = check_config(config, model, error);
+    if (status == LATHE_OK) status = read_config_parts(config, model, error);
     json_object_put(config);
     return status;
 }

@@ -44,8 +44,8 @@ static lathe_status read_stops(const json_object *stops, hub_model *model, lathe
 
 lathe_status parameters_read(hub_model *model, lathe_error *error) {
     json_object *parameters = NULL;
-    if (json_parse_text(model->parameters, strlen(model->parameters), &parameters, NULL) ==
-        LATHE_ERROR_MEMORY)
+    if (json_parse_text(model->files->parameters, strlen(model->files->parameters), &parameters,
+                        NULL) == LATHE_ERROR_MEMORY)
         return FAIL_MEMORY(error);
     if (!json_object_is_type(parameters, json_type_object)) {
         json_object_put(parameters);
@@ -68,8 +68,9 @@ lathe_status parameters_read(hub_model *model, lathe_error *error) {
 lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request,
                                   lathe_error *error) {
     json_object *parameters = NULL;
-    if (!model->parameters) return LATHE_OK;
-    TRY(json_parse_text(model->parameters, strlen(model->parameters), &parameters, error));
+    if (!model->files->parameters) return LATHE_OK;
+    TRY(json_parse_text(model->files->parameters, strlen(model->files->parameters), &parameters,
+                        error));
     get_float(parameters, "temperature", &request->temperature);
     get_float(parameters, "top_p", &request->top_p);
     get_float(parameters, "min_p", &request->min_p);

@@ -22,12 +22,12 @@ static size_t folders_length(const char *text) {
 
 void catalog_hide_paths(const server_options *options, const hub_model *model, lathe_error *error) {
     const lathe_error whole = *error;
-    const char *last_slash = model ? strrchr(model->path, '/') : NULL;
-    size_t known = last_slash ? (size_t)(last_slash - model->path) + 1 : 0;
+    const char *last_slash = model ? strrchr(model->files->path, '/') : NULL;
+    size_t known = last_slash ? (size_t)(last_slash - model->files->path) + 1 : 0;
     char *kept = error->message;
     for (const char *at = whole.message; *at;) {
         bool starts_word = at == whole.message || strchr(" \"'(", at[-1]);
-        if (starts_word && known > 1 && !strncmp(at, model->path, known))
+        if (starts_word && known > 1 && !strncmp(at, model->files->path, known))
             at += known;
         else if (starts_word && *at == '/')
             at += folders_length(at);
@@ -67,7 +67,7 @@ static bool name_only_model(const server_options *options, char name[HUB_NAME_SI
 /* An update removes the files of the version that the server started with. */
 static catalog_model present_version(const hub_model *served) {
     catalog_model model = {.is_served = true};
-    model.owns_source = *served->stored_name && access(served->path, F_OK) != 0 &&
+    model.owns_source = *served->stored_name && access(served->files->path, F_OK) != 0 &&
                         hub_find(served->stored_name, &model.source, &(lathe_error){0}) == LATHE_OK;
     if (!model.owns_source) model.source = *served;
     memcpy(model.source.name, served->name, HUB_NAME_SIZE);
@@ -109,7 +109,7 @@ static hub_entry entry_of_served(const hub_model *served) {
     hub_entry entry = {0};
     memcpy(entry.name, served->name, HUB_NAME_SIZE);
     struct stat file;
-    if (!stat(served->path, &file)) {
+    if (!stat(served->files->path, &file)) {
         entry.modified = file.st_mtime;
         entry.bytes = S_ISREG(file.st_mode) ? (uint64_t)file.st_size : 0;
     }
@@ -161,10 +161,10 @@ hub_entry catalog_entry(const server_options *options, const char *name) {
     return found;
 }
 
-json_object *catalog_inspect(const char *path, lathe_error *error) {
+json_object *catalog_inspect(const lathe_model_files *files, lathe_error *error) {
     lathe_model_options options = {.size = sizeof options};
     char *text;
-    if (lathe_inspect(path, &options, 0, &text, error) != LATHE_OK) return NULL;
+    if (lathe_inspect_files(files, &options, 0, &text, error) != LATHE_OK) return NULL;
     json_object *report = NULL;
     json_parse_text(text, strlen(text), &report, error);
     lathe_free(text);

@@ -22,7 +22,7 @@ bool catalog_list(const server_options *options, hub_entry **entries, size_t *co
 hub_entry catalog_entry(const server_options *options, const char *name);
 
 /* The report of lathe_inspect, or NULL. The caller releases it. */
-json_object *catalog_inspect(const char *path, lathe_error *error);
+json_object *catalog_inspect(const lathe_model_files *files, lathe_error *error);
 
 /* Makes an error about the store, or about the files of `model` (which may be NULL), fit for a
  * client: paths lose their folders. The server's log gets the whole message. */

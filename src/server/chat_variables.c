@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/json.h"
 #include "server/json_writer.h"
 
 /* Writes a part and the paragraphs after it as one string. Returns the next part. */
@@ -94,7 +95,17 @@ static void write_settings(buffer *out, const chat_input *chat, bool can_reason)
     }
 }
 
-void chat_variables_write(buffer *out, const chat_input *chat, const char *default_system,
+static void write_examples(buffer *out, const char *text) {
+    json_object *examples = NULL;
+    out->failed |= json_parse_text(text, strlen(text), &examples, NULL) != LATHE_OK;
+    for (size_t i = 0; i < json_length(examples); i++) {
+        json_write_comma(out);
+        json_write_value(out, json_object_array_get_idx(examples, i));
+    }
+    json_object_put(examples);
+}
+
+void chat_variables_write(buffer *out, const chat_input *chat, const lathe_model_files *files,
                           bool can_reason) {
     json_write(out, "{");
     write_settings(out, chat, can_reason);
@@ -110,9 +121,14 @@ void chat_variables_write(buffer *out, const chat_input *chat, const char *defau
     if (is_begun) json_write(out, "'continue_final_message':true,");
     json_write(out, "'messages':[");
     const char *first_role = chat_input_turns(chat)->role;
-    if (default_system && strcmp(first_role, "system") != 0 && strcmp(first_role, "developer") != 0)
-        json_write(out, "{'role':'system','content':%s}", default_system);
-    for (size_t i = 0; i < chat_input_count(chat) - (chat->continues_last && !is_begun); i++)
+    bool has_system = !strcmp(first_role, "system") || !strcmp(first_role, "developer");
+    if (has_system)
+        write_turn(out, chat_input_turns(chat));
+    else if (files && files->system)
+        json_write(out, "{'role':'system','content':%s}", files->system);
+    if (files && files->messages) write_examples(out, files->messages);
+    for (size_t i = has_system; i < chat_input_count(chat) - (chat->continues_last && !is_begun);
+         i++)
         write_turn(out, &chat_input_turns(chat)[i]);
     json_write(out, "]}");
 }

@@ -3,7 +3,7 @@
 
 #include "server/chat_input.h"
 
-/* `default_system`, if not NULL, opens a conversation that has no system message at its start.
- * Reasoning is asked only of a model that `can_reason`. */
-void chat_variables_write(buffer *out, const chat_input *chat, const char *default_system,
+/* `files`, if not NULL, gives the system prompt of a conversation that starts with none, and the
+ * messages that follow it. Reasoning is asked only of a model that `can_reason`. */
+void chat_variables_write(buffer *out, const chat_input *chat, const lathe_model_files *files,
                           bool can_reason);

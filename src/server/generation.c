@@ -349,7 +349,7 @@ static bool build_prompt(generation *g, size_t index) {
     if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(t, g->model, input))
         return refuse_length(g, field, "over ", context);
     bool is_built = task_is_chat(t)
-                        ? prompt_from_messages(built, t, g->model, g->named.source.system, p)
+                        ? prompt_from_messages(built, t, g->model, g->named.source.files, p)
                         : prompt_from_input(built, t, g->model, input, p);
     if (!is_built || t->only_tokenizes) return is_built;
 

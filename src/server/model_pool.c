@@ -17,6 +17,7 @@ static const uint64_t WORKING_BYTES = 256 << 20;
 typedef struct resident {
     lathe_model *model; /* NULL in a free slot */
     char *path;
+    char load_digest[HUB_DIGEST_SIZE];
     int32_t context;          /* that was asked for; 0 for the model's own */
     char name[HUB_NAME_SIZE]; /* by which it was loaded */
     int users;
@@ -56,7 +57,8 @@ static int32_t context_for(const model_pool *pool, const hub_model *source) {
 
 static resident *find(model_pool *pool, const hub_model *source) {
     for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
-        if (r->model && !strcmp(r->path, source->path) && r->context == context_for(pool, source))
+        if (r->model && !strcmp(r->path, source->files->path) &&
+            !strcmp(r->load_digest, source->load_digest) && r->context == context_for(pool, source))
             return r;
     return NULL;
 }
@@ -145,10 +147,10 @@ static lathe_status make_room(const waiter *w, int most_loaded, uint64_t bytes,
     }
 }
 
-static lathe_status measure(model_pool *pool, const char *path, uint64_t *bytes,
+static lathe_status measure(model_pool *pool, const lathe_model_files *files, uint64_t *bytes,
                             lathe_error *error) {
     pthread_mutex_unlock(&pool->lock);
-    json_object *report = catalog_inspect(path, error);
+    json_object *report = catalog_inspect(files, error);
     *bytes = (uint64_t)json_get_integer(report, "weight_bytes", 0) + WORKING_BYTES;
     lathe_status status = report ? LATHE_OK : error->status;
     json_object_put(report);
@@ -171,19 +173,21 @@ static void log_loaded(const server_options *options, const hub_model *source,
 static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *wanted,
                                         resident **loaded, lathe_error *error) {
     resident fresh = {
-        .path = strdup(wanted->source.path),
+        .path = strdup(wanted->source.files->path),
         .context = context_for(pool, &wanted->source),
         .keep_alive = pool->options->keep_alive_seconds,
     };
     if (!fresh.path) return FAIL_MEMORY(error);
     memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
+    memcpy(fresh.load_digest, wanted->source.load_digest, HUB_DIGEST_SIZE);
 
     lathe_model_options options = pool->options->model;
     if (!wanted->is_served) options.draft = NULL; /* it was chosen for the command line's models */
     options.context = fresh.context;
 
     pthread_mutex_unlock(&pool->lock);
-    lathe_status status = lathe_model_load(fresh.path, &options, &fresh.model, error);
+    lathe_status status =
+        lathe_model_load_files(wanted->source.files, &options, &fresh.model, error);
     if (status == LATHE_OK) log_loaded(pool->options, &wanted->source, fresh.model);
     pthread_mutex_lock(&pool->lock);
 
@@ -203,7 +207,7 @@ static lathe_status load(const waiter *w, const catalog_model *wanted, resident 
                          lathe_error *error) {
     int others;
     uint64_t bytes = 0;
-    if (next_to_leave(w->pool, &others)) TRY(measure(w->pool, wanted->source.path, &bytes, error));
+    if (next_to_leave(w->pool, &others)) TRY(measure(w->pool, wanted->source.files, &bytes, error));
     TRY(make_room(w, w->pool->options->max_loaded - 1, bytes, error));
     for (;;) {
         lathe_status status = load_into_free_slot(w->pool, wanted, loaded, error);

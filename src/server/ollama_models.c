@@ -55,7 +55,7 @@ static void start_listed(exchange *x, const hub_entry *entry) {
     catalog_model model;
     json_object *report = NULL;
     if (catalog_find(x->service->options, entry->name, &model, &(problem){0}))
-        report = catalog_inspect(model.source.path, NULL);
+        report = catalog_inspect(model.source.files, NULL);
     catalog_model_free(&model);
     long long bytes = (long long)entry->bytes;
     json_write_comma(&x->out);
@@ -193,7 +193,7 @@ static lathe_status describe_template(exchange *x, const catalog_model *model,
         return LATHE_OK;
     }
     lathe_tokenizer *tokenizer;
-    TRY(lathe_tokenizer_open(model->source.path, &tokenizer, error));
+    TRY(lathe_tokenizer_open_files(model->source.files, &tokenizer, error));
     write_abilities(&x->out, report, tokenizer);
     lathe_tokenizer_free(tokenizer);
     return LATHE_OK;
@@ -205,13 +205,14 @@ void ollama_show(exchange *x) {
     catalog_model model;
     if (x->problem.status || !catalog_find(x->service->options, name, &model, &x->problem)) return;
     lathe_error error;
-    json_object *report = catalog_inspect(model.source.path, &error);
+    json_object *report = catalog_inspect(model.source.files, &error);
     if (report) {
         json_write(&x->out, "{'modified_at':");
         json_write_time(&x->out, catalog_entry(x->service->options, model.source.name).modified);
-        json_write(&x->out, ",'system':%s,", model.source.system ? model.source.system : "");
+        json_write(&x->out, ",'system':%s,",
+                   model.source.files->system ? model.source.files->system : "");
         write_details(&x->out, report);
-        write_parameters(&x->out, model.source.parameters);
+        write_parameters(&x->out, model.source.files->parameters);
         write_model_info(&x->out, report);
     }
     if (report && describe_template(x, &model, report, &error) == LATHE_OK)

@@ -72,9 +72,9 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 /* ---- Conversations ---- */
 
 static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
-                         const char *default_system, problem *p) {
+                         const lathe_model_files *files, problem *p) {
     bool reasons = lathe_chat_abilities(tokenizer) & LATHE_CHAT_REASONS;
-    chat_variables_write(&out->chat, &t->chat, t->history ? NULL : default_system, reasons);
+    chat_variables_write(&out->chat, &t->chat, t->history ? NULL : files, reasons);
     lathe_token *tokens;
     size_t count;
     lathe_error error;
@@ -87,14 +87,14 @@ static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *toke
 }
 
 bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
-                          const char *default_system, problem *p) {
+                          const lathe_model_files *files, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
     const chat_turn *begun = t->chat.continues_last ? chat_input_last(&t->chat) : NULL;
     if (begun && begun->parts.length && *t->format_field)
         return problem_set(p, STATUS_BAD_REQUEST, t->format_field,
                            "cannot be enforced on a reply that the last message has begun");
     return append_ids(out, model, t->history, "context", p) &&
-           append_turns(out, t, tokenizer, default_system, p);
+           append_turns(out, t, tokenizer, files, p);
 }
 
 /* ---- Refusing early ---- */

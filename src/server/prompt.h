@@ -14,9 +14,9 @@ static inline size_t prompt_length(const prompt *p) {
 }
 static inline lathe_token *prompt_tokens(const prompt *p) { return (lathe_token *)p->tokens.data; }
 
-/* `default_system`, if not NULL, opens a conversation that has no system message at its start. */
+/* The system prompt and messages of `files` open a conversation that the request begins. */
 bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
-                          const char *default_system, problem *p);
+                          const lathe_model_files *files, problem *p);
 /* `input` is one of the task's prompts. */
 bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
                        problem *p);

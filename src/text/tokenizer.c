@@ -4,6 +4,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/model_files.h"
 #include "text/tokenizer_private.h"
 
 /* Added tokens that end a reply, whether or not the file says so. */
@@ -143,14 +144,19 @@ lathe_status tokenizer_survey(const checkpoint *source, const char *template_ove
 
 lathe_status lathe_tokenizer_open(const char *path, lathe_tokenizer **tokenizer,
                                   lathe_error *error) {
-    if (!path || !tokenizer)
+    return lathe_tokenizer_open_files(MODEL_FILES_AT(path), tokenizer, error);
+}
+
+lathe_status lathe_tokenizer_open_files(const lathe_model_files *files, lathe_tokenizer **tokenizer,
+                                        lathe_error *error) {
+    if (!files || !files->path || !tokenizer)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_tokenizer_open was given a NULL argument");
     *tokenizer = NULL;
     checkpoint *source;
-    TRY(checkpoint_open(path, &source, error));
+    TRY(checkpoint_open_files(files, &source, error));
     lathe_status status = tokenizer_load(source, NULL, tokenizer, error);
     checkpoint_free(source);
-    if (status != LATHE_OK) error_prefix(error, "%s", path);
+    if (status != LATHE_OK) error_prefix(error, "%s", files->path);
     return status;
 }
 

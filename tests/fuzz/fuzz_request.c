@@ -10,10 +10,11 @@
 enum { PATIENCE = 200 };
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name */
-__typeof__(lathe_model_load) __wrap_lathe_model_load;
-lathe_status __wrap_lathe_model_load(const char *path, const lathe_model_options *options,
-                                     lathe_model **model, lathe_error *error) {
-    return model_load_on(&fake_backend, path, options, model, error);
+__typeof__(lathe_model_load_files) __wrap_lathe_model_load_files;
+lathe_status __wrap_lathe_model_load_files(const lathe_model_files *files,
+                                           const lathe_model_options *options, lathe_model **model,
+                                           lathe_error *error) {
+    return model_load_on(&fake_backend, files, options, model, error);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

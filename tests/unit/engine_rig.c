@@ -24,7 +24,8 @@ static lathe_model *load(rig_design design, lathe_model_options options, const c
     lathe_model *model = calloc(1, sizeof *model);
     if (!model) abort();
     lathe_error error;
-    lathe_status status = blueprint_open(&model->blueprint, folder, &options, &error);
+    lathe_status status =
+        blueprint_open(&model->blueprint, MODEL_FILES_AT(folder), &options, &error);
     if (status == LATHE_OK) {
         redesign(model->blueprint.plan, design);
         model->blueprint.step_clock = fake_seconds;

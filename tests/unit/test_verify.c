@@ -52,7 +52,7 @@ static json_object *verify_shape(random_shape shape, const backend *tested, size
         tokens[i] = (lathe_token)random_below(&seed, BYTE_MODEL_VOCABULARY);
     blueprint b;
     lathe_model_options options = {.size = sizeof options, .threads = 1};
-    assert_int_equal(blueprint_open(&b, folder, &options, NULL), LATHE_OK);
+    assert_int_equal(blueprint_open(&b, MODEL_FILES_AT(folder), &options, NULL), LATHE_OK);
     plan_free(b.plan);
     assert_int_equal(random_plan_build(&shape, &b.plan, NULL), LATHE_OK);
     char *text = NULL;

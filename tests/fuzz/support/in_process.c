@@ -31,7 +31,8 @@ static const struct {
     {"/api/show", &OLLAMA_DIALECT, ollama_show},
 };
 
-static hub_model served = {.name = "m"};
+static lathe_model_files files = {.size = sizeof files};
+static hub_model served = {.name = "m", .files = &files};
 static const server_options OPTIONS = {
     .served = &served,
     .served_count = 1,
@@ -86,7 +87,7 @@ void in_process_start(const char *model_path) {
     setenv("HF_HOME", empty, 1);
     setenv("HF_HUB_OFFLINE", "1", 1);
     setenv("LATHE_OLLAMA_REGISTRY", "off", 1);
-    served.path = (char *)model_path;
+    files.path = model_path;
     shared.metrics = metrics_new();
     shared.pool = model_pool_new(&OPTIONS);
     REQUIRE(shared.metrics && shared.pool);
