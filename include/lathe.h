@@ -115,6 +115,9 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
  *   "continue_final_message": true, if the last message is the start of the assistant's answer */
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
                                lathe_token **tokens, size_t *count, lathe_error *error);
+/* The text that lathe_chat_prompt would tokenize. It costs far less than the tokens do. */
+lathe_status lathe_chat_text(const lathe_tokenizer *tokenizer, const char *variables, char **text,
+                             size_t *length, lathe_error *error);
 enum { LATHE_CHAT_CALLS = 1, LATHE_CHAT_REASONS = 2 };
 /* Which of those the chat template provides for. */
 unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer);
@@ -289,6 +292,13 @@ typedef enum lathe_tool_choice {
     LATHE_TOOLS_REQUIRED,
 } lathe_tool_choice;
 
+/* Which control tokens are spelled out in the text of a reply. */
+typedef enum lathe_control_text {
+    LATHE_CONTROL_TEXT_MARKERS, /* without `chat`, those that part reasoning from the answer */
+    LATHE_CONTROL_TEXT_NONE,
+    LATHE_CONTROL_TEXT_ALL, /* but for the markup of reasoning and calls that have their events */
+} lathe_control_text;
+
 /* Start from lathe_request_init, which fills in the model's own sampling settings. */
 typedef struct lathe_request {
     size_t size;
@@ -338,9 +348,24 @@ typedef struct lathe_request {
     /* Prefixes are reused only among requests with the same number here, which is not negative.
      * Give each user their own, or `cached_tokens` and timing tell one of another's prompts. */
     int64_t cache_owner;
+
+    const lathe_token *stop_tokens; /* end a reply too, whatever `ignore_stop_tokens` says */
+    size_t stop_token_count;
+    const lathe_token *allowed_tokens; /* if there are any, only these are generated */
+    size_t allowed_token_count;
+    /* The reply never holds the tokens of one of these, with or without a space in front. */
+    const char *const *bad_words;
+    size_t bad_word_count;
+    int32_t min_tokens; /* generated before a stop token or a stop string can end the reply */
+    lathe_control_text control_text;
+    bool include_stop; /* the text keeps the stop string or stop token that ends it */
+    /* The presence and frequency penalties cover `repeat_window`, as in Ollama and llama.cpp. */
+    bool windowed_penalties;
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);
+/* Sets only the sampling settings that the model's files state, over defaults of your own. */
+void lathe_request_recommend(const lathe_model *model, lathe_request *request);
 
 typedef enum lathe_event_kind {
     LATHE_EVENT_PROMPT_TOKEN, /* only with prompt_logprobs */
@@ -374,7 +399,7 @@ typedef struct lathe_event {
     /* TOKEN and CHOICE_END: new text of the answer. Whole UTF-8, zero-ended, often empty. */
     const char *text;
     size_t text_length;
-    lathe_token token; /* a stop token has its TOKEN event too, with no text */
+    lathe_token token; /* a stop token has its TOKEN event too */
     float logprob;
     const lathe_logprob *top; /* [top_count], likeliest first */
     int32_t top_count;
