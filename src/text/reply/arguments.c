@@ -212,6 +212,12 @@ static size_t read_tagged(arguments_reader *r, span text, buffer *json) {
     }
 }
 
+bool arguments_may_be_in_tagged_string(const arguments_reader *reader) {
+    return reader->style->before_key &&
+           (reader->place == IN_STRING ||
+            (reader->place == IN_VALUE && reader->types & TYPE_STRING));
+}
+
 size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
     size_t used = 0;
     while (used < text.length && reader->place != ARGUMENTS_DONE) {
@@ -225,6 +231,7 @@ size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
             buffer_append(&reader->unmatched, json->data + written, json->length - written);
         if (step == 0 && reader->place == before) break;
         used += step;
+        if (reader->place == IN_VALUE) break;
     }
     json->failed |= reader->matcher && grammar_matcher_is_out_of_memory(reader->matcher);
     json->failed |= reader->brackets.failed || reader->key.failed || reader->unmatched.failed;

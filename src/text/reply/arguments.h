@@ -34,5 +34,6 @@ void arguments_start(arguments_reader *reader, const reply_rules *rules,
 void arguments_free(arguments_reader *reader);
 
 /* Appends to `json` what is certain, and returns the bytes used. The rest must be given again, with
- * more, unless the place is then ARGUMENTS_DONE. */
+ * any more, unless the place is then ARGUMENTS_DONE. It pauses at the start of a tagged value. */
 size_t arguments_read(arguments_reader *reader, span text, buffer *json);
+bool arguments_may_be_in_tagged_string(const arguments_reader *reader);

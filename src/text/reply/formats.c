@@ -16,7 +16,7 @@ static const reasoning_format GEMMA_THOUGHT = {
     .open = "<|channel>thought", .close = "<channel|>", .forced_close = "\n<channel|>"};
 static const reasoning_format MISTRAL_THINK = {
     .open = "[THINK]", .close = "[/THINK]", .forced_close = "[/THINK]"};
-static const reasoning_format THINK_TAGS = {
+const reasoning_format THINK_TAGS = {
     .open = "<think>", .close = "</think>", .forced_close = "\n</think>\n\n", .gap = 2};
 
 static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &GEMMA_THOUGHT,
@@ -59,13 +59,15 @@ static const call_format CALL_FORMATS[] = {
                 "</function>(~</tool_call>)"}},
      .arguments = {.before_key = "<parameter=",
                    .after_key = ">\n",
-                   .after_value = "\n</parameter>\n"}},
+                   .after_value = "\n</parameter>\n"},
+     .broken_close = "(\n)(</parameter>~)"},
     {.name = "glm",
      .signs = {"<tool_call>", "</arg_key><arg_value>"},
      .forms = {{"<tool_call>", "", "", "</tool_call>~<tool_call>", "</tool_call>"}},
      .arguments = {.before_key = "<arg_key>",
                    .after_key = "</arg_key><arg_value>",
-                   .after_value = "</arg_value>"}},
+                   .after_value = "</arg_value>"},
+     .broken_close = ""},
     {.name = "qwen",
      .signs = {"<tool_call>", "\"arguments\":"},
      .forms = {{"<tool_call>", "~" JSON_NAME, JSON_ARGUMENTS,

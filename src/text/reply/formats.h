@@ -19,6 +19,8 @@ typedef struct reasoning_format {
     const char *next_message, *answer_header, *aside_header;
 } reasoning_format;
 
+extern const reasoning_format THINK_TAGS;
+
 /* opener head NAME middle ARGUMENTS (between NAME middle ARGUMENTS)... tail */
 typedef struct call_form {
     /* Plain markup that commits the model to a call, wherever in the answer it stands. With none,
@@ -34,6 +36,8 @@ typedef struct call_format {
     const char *signs[2];              /* its templates hold both; the second may be NULL */
     call_form forms[FORMAT_MAX_FORMS]; /* the spellings that its models use */
     grammar_style arguments;
+    /* With tagged arguments: what a model may leave of a value's closing tag, if anything. */
+    const char *broken_close;
     const reasoning_format *reasoning; /* the family's own, or NULL */
 } call_format;
 

@@ -45,6 +45,10 @@ lathe_status reply_language_create(const lathe_tokenizer *tokenizer, int32_t tok
                                  .format = reply_format_of(&tokenizer->chat)};
     reply_format *format = &language->format;
     if (format_name) TRY(reply_format_override(format, format_name, error));
+    bool is_plain = format_name && strcmp(format_name, "none") == 0;
+    language->reasoning_is_assumed =
+        !format->reasoning && !is_plain && lathe_chat_template(tokenizer);
+    if (language->reasoning_is_assumed) format->reasoning = &THINK_TAGS;
     if (format->calls) learn_calls(language, format->calls);
     if (format->reasoning) TRY(learn_reasoning(language, format->reasoning, error));
     return grammar_cache_create(tokenizer, token_count, GRAMMAR_CACHE_DEFAULT_BYTES,

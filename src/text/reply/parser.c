@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "text/chat_calls.h"
+#include "text/reply/unclosed.h"
 
 /* What a pass over the pending text has yet to use. Each step uses some, or changes the place, or
  * does neither because it needs more. */
@@ -37,6 +37,7 @@ void reply_parser_init(reply_parser *parser, const reply_rules *rules) {
 void reply_parser_free(reply_parser *parser) {
     buffer_free(&parser->pending);
     buffer_free(&parser->buried);
+    buffer_free(&parser->calls_so_far);
     arguments_free(&parser->arguments);
     if (parser->call_matcher) grammar_matcher_free(parser->call_matcher);
     buffer_free(&parser->output.reasoning);
@@ -46,22 +47,6 @@ void reply_parser_free(reply_parser *parser) {
 }
 
 /* ---- Finding where a call opens ---- */
-
-/* `pattern`, then a declared name. The match starts and ends with the name. */
-static match match_name(const reply_parser *p, const char *pattern, span text) {
-    match before = markup_match(p->markup, pattern, text);
-    if (before.kind != MATCH_WHOLE) return before;
-    size_t end = before.end;
-    while (end < text.length && chat_is_name_byte(text.data[end]) &&
-           !markup_is_control(text.data[end]))
-        end++;
-    span name = {text.data + before.end, end - before.end};
-    match_kind kind = name.length > CHAT_MAX_NAME_BYTES  ? MATCH_NONE
-                      : end == text.length               ? MATCH_PARTIAL
-                      : reply_rules_find(p->rules, name) ? MATCH_WHOLE
-                                                         : MATCH_NONE;
-    return (match){kind, before.end, end};
-}
 
 typedef struct opening {
     match_kind kind;
@@ -83,7 +68,8 @@ static opening match_opening(const reply_parser *p, span text, unsigned needs) {
         if (!form->opener && (needs & NEEDS_OPENER)) continue;
         match opener = markup_match(p->markup, form->opener ? form->opener : "", text);
         if (opener.kind == MATCH_WHOLE && (!form->opener || (needs & NEEDS_NAME)))
-            opener.kind = match_name(p, form->head, span_from(text, opener.end)).kind;
+            opener.kind =
+                reply_rules_match_name(p->rules, form->head, span_from(text, opener.end)).kind;
         if (opener.kind > best.kind) best = (opening){opener.kind, 0, opener.end, form};
     }
     return best;
@@ -115,12 +101,17 @@ static grammar_matcher *match_calls(reply_parser *p, span text) {
     return matcher;
 }
 
+static void begin_calls(reply_parser *p, const call_form *form) {
+    p->form = form;
+    p->place = BEFORE_NAME;
+    if (form->opener) buffer_append_string(&p->calls_so_far, form->opener);
+}
+
 /* The token that completes an opener may bring more, which no call starts with. Then it is text. */
 static bool open_calls(reply_parser *p, span text, opening found) {
     p->call_matcher = match_calls(p, span_from(text, found.start));
     if (!p->call_matcher) return false;
-    p->form = found.form;
-    p->place = BEFORE_NAME;
+    begin_calls(p, found.form);
     return true;
 }
 
@@ -135,8 +126,12 @@ static size_t trimmed(span text, bool only_newlines) {
     return end;
 }
 
+static buffer *part_that_buries(reply_parser *p) {
+    return p->place == IN_ANSWER ? &p->output.answer : &p->output.reasoning;
+}
+
 static void release_buried(reply_parser *p) {
-    markup_append_spelled(p->markup, &p->output.reasoning, span_of(&p->buried));
+    markup_append_spelled(p->markup, part_that_buries(p), span_of(&p->buried));
     buffer_truncate(&p->buried, 0);
 }
 
@@ -214,22 +209,79 @@ static bool may_call_in_answer(const reply_parser *p) {
     return p->rules->calls && !p->rules->has_fixed_answer;
 }
 
-static void read_answer(reply_parser *p, cursor *c) {
-    size_t length = c->text.length, used = length;
-    if (may_call_in_answer(p)) {
-        opening call = find_opening(p, c, 0, 0);
-        while (call.kind == MATCH_WHOLE && !open_calls(p, c->text, call))
-            call = find_opening(p, c, call.start + 1, 0);
-        /* White space before a call is framing too. */
-        if (!c->is_end || call.kind == MATCH_WHOLE)
-            length = trimmed((span){c->text.data, call.start}, false);
-        used = call.kind == MATCH_WHOLE ? call.end : length;
+/* A control token shows only where it is quoted. */
+static void say(reply_parser *p, cursor *c, size_t length) {
+    for (size_t i = 0; i < length; i++) {
+        span byte = {c->text.data + i, 1};
+        if (!markup_is_control(*byte.data) || prose_place_of(p->prose) == IN_CODE)
+            markup_append_spelled(p->markup, &p->output.answer, byte);
+        prose_follow(&p->prose, byte);
     }
-    markup_append_text(&p->output.answer, (span){c->text.data, length});
-    use(c, used);
+    use(c, length);
+}
+
+/* Buries text up to the end of the code. True if that came, so that the call was only shown. */
+static bool read_call_in_code(reply_parser *p, cursor *c) {
+    size_t length = prose_follow_code(&p->prose, c->text);
+    buffer_append(&p->buried, c->text.data, length);
+    use(c, length);
+    if (c->text.length > 0) release_buried(p);
+    return c->text.length > 0;
+}
+
+/* Reads past the next opener. True if that was only mentioned, so that the answer goes on. */
+static bool read_to_opener(reply_parser *p, cursor *c) {
+    opening call = find_opening(p, c, 0, 0);
+    /* White space before a call is framing too. */
+    bool holds_space = !c->is_end || call.kind == MATCH_WHOLE;
+    size_t length = holds_space ? trimmed((span){c->text.data, call.start}, false) : call.start;
+    say(p, c, length);
+    if (call.kind != MATCH_WHOLE) return false;
+    call.start -= length;
+    call.end -= length;
+
+    prose before = p->prose;
+    prose_follow(&before, (span){c->text.data, call.start});
+    prose_place place = prose_place_of(before);
+    /* Where a marker may be quoted, no mask leads the model on: it must name a function itself. */
+    match_kind kind =
+        place == BETWEEN_SENTENCES
+            ? MATCH_WHOLE
+            : match_opening(p, span_from(c->text, call.start), NEEDS_NAME | NEEDS_OPENER).kind;
+    if (kind == MATCH_PARTIAL && !c->is_end) return false;
+    if (kind == MATCH_WHOLE && place != IN_CODE && open_calls(p, c->text, call)) {
+        use(c, call.end);
+        return false;
+    }
+    span marker = {c->text.data, call.end};
+    if (kind == MATCH_WHOLE && place == IN_CODE)
+        buffer_append(&p->buried, marker.data, marker.length);
+    else
+        markup_append_spelled(p->markup, &p->output.answer, marker);
+    prose_follow(&p->prose, marker);
+    use(c, marker.length);
+    return true;
+}
+
+static void read_answer(reply_parser *p, cursor *c) {
+    if (may_call_in_answer(p)) {
+        while (p->buried.length > 0 ? read_call_in_code(p, c) : read_to_opener(p, c)) continue;
+        return;
+    }
+    markup_append_text(&p->output.answer, c->text);
+    use(c, c->text.length);
 }
 
 /* ---- Calls ---- */
+
+static bool has_tagged_arguments(const reply_parser *p) {
+    return p->rules->language->format.calls->arguments.before_key;
+}
+
+static void use_in_call(reply_parser *p, cursor *c, size_t length) {
+    if (has_tagged_arguments(p)) buffer_append(&p->calls_so_far, c->text.data, length);
+    use(c, length);
+}
 
 /* Its text is what `call_text` has gained since `start`. */
 static void add_piece(reply_parser *p, lathe_event_kind kind, size_t start) {
@@ -239,7 +291,8 @@ static void add_piece(reply_parser *p, lathe_event_kind kind, size_t start) {
 
 static void read_name(reply_parser *p, cursor *c) {
     const char *before = p->call_count == 0 ? p->form->head : p->form->between;
-    match found = before ? match_name(p, before, c->text) : (match){.kind = MATCH_NONE};
+    match found =
+        before ? reply_rules_match_name(p->rules, before, c->text) : (match){.kind = MATCH_NONE};
     if (found.kind == MATCH_NONE) p->place = AFTER_CALLS;
     if (found.kind != MATCH_WHOLE) return;
     span name = {c->text.data + found.start, found.end - found.start};
@@ -248,19 +301,86 @@ static void read_name(reply_parser *p, cursor *c) {
     p->call_count++;
     add_piece(p, LATHE_EVENT_CALL_START, start);
     arguments_start(&p->arguments, p->rules, reply_rules_find(p->rules, name));
-    use(c, found.end);
+    use_in_call(p, c, found.end);
     p->place = BEFORE_ARGUMENTS;
 }
 
 static void read_middle(reply_parser *p, cursor *c) {
-    bool may_yet = false;
-    if (take(p, c, 0, p->form->middle, &may_yet)) p->place = IN_ARGUMENTS;
+    match middle = markup_match(p->markup, p->form->middle, c->text);
+    if (middle.kind != MATCH_WHOLE) return;
+    use_in_call(p, c, middle.end);
+    p->place = IN_ARGUMENTS;
+}
+
+/* A matcher that has accepted the calls with a closing tag at that place, or NULL. */
+static grammar_matcher *match_mended(reply_parser *p, span text, unclosed_value at) {
+    buffer *calls = &p->calls_so_far;
+    size_t length = calls->length;
+    buffer_append(calls, text.data, at.end);
+    buffer_append_string(calls, p->arguments.style->after_value);
+    buffer_append(calls, text.data + at.resume, text.length - at.resume);
+    grammar_matcher *matcher = match_calls(p, span_of(calls));
+    buffer_truncate(calls, length);
+    return matcher;
+}
+
+/* Ends the value in hand at that place, if the grammar then takes what follows. */
+static bool supply_closing_tag(reply_parser *p, cursor *c, unclosed_value at) {
+    grammar_matcher *matcher = match_mended(p, c->text, at);
+    if (!matcher && at.calls_end) { /* no further call may be allowed */
+        matcher = match_mended(p, (span){c->text.data, at.calls_end}, at);
+        if (matcher) c->text.length = at.calls_end;
+    }
+    if (!matcher) return false;
+    grammar_matcher_free(p->call_matcher);
+    p->call_matcher = matcher;
+    size_t start = p->calls_so_far.length;
+    buffer_append(&p->calls_so_far, c->text.data, at.end);
+    buffer_append_string(&p->calls_so_far, p->arguments.style->after_value);
+    arguments_read(&p->arguments, span_from(span_of(&p->calls_so_far), start),
+                   &p->output.call_text);
+    use(c, at.resume);
+    return true;
+}
+
+static bool ends_if_mended(reply_parser *p, span text, unclosed_value at) {
+    grammar_matcher *matcher = match_mended(p, text, at);
+    bool may_end = matcher && grammar_matcher_may_end(matcher);
+    grammar_matcher_free(matcher);
+    return may_end;
+}
+
+/* True if it mended the value in hand. If not, `certain` is how much of the text may be read. */
+static bool mend_value(reply_parser *p, cursor *c, size_t *certain) {
+    for (size_t used = p->calls_so_far.length;;) {
+        size_t from = p->tried_until > used ? p->tried_until - used : 0;
+        unclosed_value at = unclosed_find(p->rules, p->form, c->text, from);
+        if (at.kind == MATCH_NONE) return false;
+        if (at.kind == MATCH_PARTIAL && !c->is_end) {
+            p->may_stop = at.may_stop && ends_if_mended(p, c->text, at);
+            *certain = at.end;
+            return false;
+        }
+        bool goes_on = at.kind == MATCH_WHOLE || (at.may_stop && p->may_stop);
+        if (goes_on && supply_closing_tag(p, c, at)) return true;
+        p->tried_until = used + at.resume + 1;
+    }
+}
+
+/* False once it needs more text, or the arguments are done. */
+static bool read_some_arguments(reply_parser *p, cursor *c) {
+    span text = c->text;
+    if (arguments_may_be_in_tagged_string(&p->arguments) && mend_value(p, c, &text.length))
+        return true;
+    size_t used = arguments_read(&p->arguments, text, &p->output.call_text);
+    use_in_call(p, c, used);
+    return used > 0 && p->arguments.place == IN_VALUE;
 }
 
 static void read_arguments(reply_parser *p, cursor *c) {
     buffer *json = &p->output.call_text;
     size_t start = json->length;
-    use(c, arguments_read(&p->arguments, c->text, json));
+    while (read_some_arguments(p, c)) continue;
     if (json->length > start) add_piece(p, LATHE_EVENT_ARGUMENTS, start);
     if (p->arguments.place != ARGUMENTS_DONE) return;
     add_piece(p, LATHE_EVENT_CALL_END, json->length);
@@ -286,19 +406,21 @@ static void read_all(reply_parser *p, cursor *c) {
         }
     } while (p->place != before);
     const reply_output *out = &p->output;
-    p->failed |= p->pending.failed || p->buried.failed || out->reasoning.failed ||
-                 out->answer.failed || out->call_pieces.failed || out->call_text.failed;
+    p->failed |= p->pending.failed || p->buried.failed || p->calls_so_far.failed ||
+                 out->reasoning.failed || out->answer.failed || out->call_pieces.failed ||
+                 out->call_text.failed;
 }
 
 void reply_parser_advance(reply_parser *parser) {
     cursor c = {.text = span_of(&parser->pending)};
+    parser->may_stop = false;
     read_all(parser, &c);
     if (c.text.length == parser->pending.length) return;
     memmove(parser->pending.data, c.text.data, c.text.length);
     buffer_truncate(&parser->pending, c.text.length);
 }
 
-/* If the held reasoning ends with whole calls, they are the reply's. */
+/* If the buried text ends with whole calls, they are the reply's. */
 static void dig_up_calls(reply_parser *p) {
     cursor c = {.text = span_of(&p->buried), .is_end = true};
     c.text.length = trimmed(c.text, false);
@@ -310,9 +432,8 @@ static void dig_up_calls(reply_parser *p) {
         grammar_matcher_free(matcher);
         if (!is_whole) continue;
         span before = {c.text.data, trimmed((span){c.text.data, call.start}, true)};
-        markup_append_spelled(p->markup, &p->output.reasoning, before);
-        p->form = call.form;
-        p->place = BEFORE_NAME;
+        markup_append_spelled(p->markup, part_that_buries(p), before);
+        begin_calls(p, call.form);
         use(&c, call.end);
         read_all(p, &c);
         buffer_truncate(&p->buried, 0);
@@ -321,11 +442,12 @@ static void dig_up_calls(reply_parser *p) {
 }
 
 void reply_parser_finish(reply_parser *parser, bool is_complete) {
+    parser->may_stop &= is_complete;
     read_all(parser, &(cursor){.text = span_of(&parser->pending), .is_end = true});
     buffer_truncate(&parser->pending, 0);
     if (is_complete) dig_up_calls(parser);
     release_buried(parser);
-    parser->failed |= parser->output.reasoning.failed;
+    parser->failed |= parser->output.reasoning.failed || parser->output.answer.failed;
 }
 
 bool reply_parser_would_stay(const reply_parser *parser, span text) {
@@ -339,6 +461,11 @@ bool reply_parser_would_stay(const reply_parser *parser, span text) {
     case IN_ANSWER:
         return !may_call_in_answer(parser) ||
                find_opening(parser, &(cursor){.text = text}, 0, 0).kind != MATCH_WHOLE;
-    default: return true;
+    default:
+        return !has_tagged_arguments(parser) ||
+               !unclosed_is_in(parser->rules, parser->form, text,
+                               parser->place == IN_ARGUMENTS &&
+                                   (parser->arguments.place == IN_VALUE ||
+                                    parser->arguments.place == IN_STRING));
     }
 }

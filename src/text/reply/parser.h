@@ -2,6 +2,7 @@
 #pragma once
 
 #include "text/reply/arguments.h"
+#include "text/reply/prose.h"
 #include "text/reply/rules.h"
 
 typedef struct call_piece {
@@ -38,15 +39,20 @@ typedef struct reply_parser {
     buffer pending; /* text that is not yet used, in the form that markup.h describes */
     bool has_reasoned, reasoning_has_text;
     int gap_left;
-    /* Reasoning from a call's opening on. It is a call if nothing else follows, so it waits. */
+    /* Reasoning, or code that is not yet closed, from a call's opening on. It is a call if nothing
+     * else follows, so it waits. */
     buffer buried;
+    prose prose; /* of the answer so far */
 
     const call_form *form;
     int32_t call_count;
     arguments_reader arguments;
-    /* Set when a call opens, having accepted all the text since. The caller takes it over, and must
-     * from then on add only text that it accepts. */
+    /* Set when a call opens or is mended, having accepted all the text since. The caller takes it
+     * over, and must from then on add only text that it accepts. */
     grammar_matcher *call_matcher;
+    buffer calls_so_far; /* with tagged arguments: the text used, and the closing tags it lacked */
+    size_t tried_until;  /* in that text: no closing tag can be supplied sooner */
+    bool may_stop;       /* the calls lack only a closing tag, which the matcher does not know */
 
     reply_output output;
     bool failed; /* memory ran out */

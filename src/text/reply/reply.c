@@ -37,6 +37,7 @@ static bool is_closing(const reply *r) {
 lathe_status reply_push(reply *r, lathe_token token, lathe_error *error) {
     reply_parser *parser = &r->parser;
     const reply_language *language = parser->rules->language;
+    if (parser->may_stop && tokenizer_is_stop(language->tokenizer, token)) return LATHE_OK;
     if (r->matcher && !grammar_matcher_accept(r->matcher, token)) {
         if (grammar_matcher_is_out_of_memory(r->matcher)) return FAIL_MEMORY(error);
         return FAIL(error, LATHE_ERROR_DEVICE, "token %d was sampled, which the mask forbids",
@@ -100,8 +101,7 @@ int32_t reply_fit_drafts(reply *r, const lathe_token *drafts, int32_t count) {
 
     text_decoder decoder = r->decoder;
     buffer_truncate(&r->lookahead, 0);
-    if (!reply_is_calling(r))
-        buffer_append(&r->lookahead, span_of(&parser->pending).data, parser->pending.length);
+    buffer_append(&r->lookahead, span_of(&parser->pending).data, parser->pending.length);
     int32_t fit = 0;
     for (; fit < count; fit++) {
         lathe_token token = drafts[fit];
@@ -125,6 +125,11 @@ static lathe_status mask_after(grammar_matcher *matcher, const lathe_token *draf
     return status;
 }
 
+static void allow_stops(const reply_language *language, uint32_t *allowed) {
+    for (lathe_token token = 0; token < language->token_count; token++)
+        if (tokenizer_is_stop(language->tokenizer, token)) allowed[token / 32] |= 1U << token % 32;
+}
+
 lathe_status reply_mask(reply *r, const lathe_token *drafts, int32_t count, uint32_t *allowed,
                         lathe_error *error) {
     const reply_rules *rules = r->parser.rules;
@@ -139,6 +144,7 @@ lathe_status reply_mask(reply *r, const lathe_token *drafts, int32_t count, uint
         TRY(mask_after(r->matcher, drafts, count, allowed, error));
     else
         memset(allowed, 0xFF, bytes);
+    if (r->parser.may_stop && count == 0) allow_stops(rules->language, allowed);
     for (int i = 0; i < rules->banned_count; i++)
         allowed[rules->banned[i] / 32] &= ~(1U << rules->banned[i] % 32);
     return LATHE_OK;

@@ -91,8 +91,12 @@ static lathe_status read_reasoning(reply_rules *rules, const lathe_request *requ
     const reply_language *language = rules->language;
     rules->opening = OPENS_AT_START;
     if (!language->format.reasoning) return LATHE_OK;
+    /* A mask that offered think tags could lead a model that does not reason into them. */
+    if (language->reasoning_is_assumed &&
+        (rules->has_fixed_answer || request->tool_choice == LATHE_TOOLS_REQUIRED))
+        return LATHE_OK;
     buffer text = {0};
-    bool is_turn = read_last_turn(language, request, &text);
+    bool is_turn = read_last_turn(language, request, &text) && !language->reasoning_is_assumed;
     rules->opening = opening_after(language, span_of(&text), is_turn);
     bool failed = text.failed;
     buffer_free(&text);
@@ -113,6 +117,21 @@ const reply_function *reply_rules_find(const reply_rules *rules, span name) {
             return each;
     }
     return NULL;
+}
+
+match reply_rules_match_name(const reply_rules *rules, const char *lead, span text) {
+    match before = markup_match(&rules->language->markup, lead, text);
+    if (before.kind != MATCH_WHOLE) return before;
+    size_t end = before.end;
+    while (end < text.length && chat_is_name_byte(text.data[end]) &&
+           !markup_is_control(text.data[end]))
+        end++;
+    span name = {text.data + before.end, end - before.end};
+    match_kind kind = name.length > CHAT_MAX_NAME_BYTES ? MATCH_NONE
+                      : end == text.length              ? MATCH_PARTIAL
+                      : reply_rules_find(rules, name)   ? MATCH_WHOLE
+                                                        : MATCH_NONE;
+    return (match){kind, before.end, end};
 }
 
 static void ban_openers(reply_rules *rules, const call_format *format) {

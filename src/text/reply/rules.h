@@ -9,6 +9,7 @@ typedef struct reply_language {
     const lathe_tokenizer *tokenizer;
     int32_t token_count; /* bits in a mask */
     reply_format format;
+    bool reasoning_is_assumed; /* the template shows none, but a fine-tune may use think tags */
     markup markup;
     grammar_cache *grammars;
     lathe_token *forced_close; /* [forced_count]: ends the reasoning */
@@ -68,3 +69,5 @@ void reply_rules_free(reply_rules *rules);
 
 /* NULL if no such function may be called. */
 const reply_function *reply_rules_find(const reply_rules *rules, span name);
+/* The pattern `lead`, then the name of such a function. The match starts and ends with the name. */
+match reply_rules_match_name(const reply_rules *rules, const char *lead, span text);
