@@ -16,8 +16,11 @@ static bool have_same_activation(activation a, activation b) {
 
 static bool have_same_rotation(const rotary_op *a, const rotary_op *b) {
     if (a->head_size != b->head_size || a->kept_columns != b->kept_columns) return false;
+    if (a->original_context != b->original_context) return false;
     for (int32_t pair = 0; pair < (a->head_size - a->kept_columns) / 2; pair++)
-        if (!are_near(a->frequencies[pair], b->frequencies[pair], 1e-5F)) return false;
+        if (!are_near(a->frequencies[pair], b->frequencies[pair], 1e-5F) ||
+            !are_near(rotary_frequencies(a, true)[pair], rotary_frequencies(b, true)[pair], 1e-5F))
+            return false;
     return are_near(a->magnitude, b->magnitude, 1e-5F);
 }
 

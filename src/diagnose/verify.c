@@ -230,12 +230,14 @@ static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_
     int32_t count = end - start;
     for (int32_t i = 0; i < count; i++)
         outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, r, start + i)};
-    step_sequence only = {.token_count = count,
-                          .position = start,
-                          .blocks = v->blocks + r * v->block_count,
-                          .window_blocks = slide(v, r, start, end),
-                          .state_from = r,
-                          .state_to = r};
+    step_sequence only = {
+        .token_count = count,
+        .position = start,
+        .blocks = v->blocks + r * v->block_count,
+        .window_blocks = slide(v, r, start, end),
+        .state_from = r,
+        .state_to = r,
+        .is_long = is_long_sequence(v->blueprint->plan->original_context, v->token_count)};
     step s = {v->tokens + start, count, &only, 1, outputs, count, .trace_context = v};
     if (d == &v->reference)
         s.trace = r == RUN_TRACED ? follow_device : r == RUN_PLAIN ? count_routes : add_noise;

@@ -76,7 +76,8 @@ static scheduler_limits limits_for(const blueprint *b, const device_class *class
     return (scheduler_limits){.max_sequences = running,
                               .max_tokens = max64(class->step_tokens, 2 * running),
                               .max_outputs = running + PROMPT_OUTPUTS,
-                              .shared_chunk = class->shared_chunk};
+                              .shared_chunk = class->shared_chunk,
+                              .cache.original_context = b->plan->original_context};
 }
 
 /* The back end may have had room for fewer blocks than were wanted. */

@@ -21,6 +21,7 @@ bool paged_cache_init(paged_cache *cache, const cache_sizes *sizes, int32_t max_
     size_t most_copies = (size_t)max_sequences * (1 + CACHE_KIND_COUNT);
     *cache = (paged_cache){
         .window = sizes->window,
+        .original_context = sizes->original_context,
         .unclaimed = sizes->window ? counts[CACHE_WINDOW] - max_tokens / KV_BLOCK_TOKENS : 0,
         .copies.items = calloc(most_copies, sizeof *cache->copies.items)};
     return cache->copies.items &&
@@ -42,7 +43,7 @@ static prefix_key key_of(const paged_cache *cache, const sequence *s, int32_t in
     int32_t start = index * KV_BLOCK_TOKENS;
     prefix_name parent =
         index == 0 ? s->group->root : cache->full.prefixes.entries[s->blocks[index - 1]].name;
-    return (prefix_key){parent, s->tokens + start, min64(end - start, KV_BLOCK_TOKENS)};
+    return (prefix_key){parent, s->tokens + start, min64(end - start, KV_BLOCK_TOKENS), s->is_long};
 }
 
 /* ---- Windows ---- */
@@ -187,6 +188,7 @@ static void renew_checkpoint(paged_cache *cache, const sequence *s, int32_t posi
 }
 
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
+    s->is_long = is_long_sequence(cache->original_context, s->token_count);
     int32_t matched = match_full_blocks(cache, s);
     int32_t start = find_checkpoint(cache, s, matched);
     int32_t needed = divide_up(s->token_count, KV_BLOCK_TOKENS);
@@ -226,6 +228,7 @@ bool paged_cache_grow(paged_cache *cache, sequence *s) {
 }
 
 bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
+    if (paged_cache_is_outgrown(cache, s, count)) return false;
     bool needs_block = s->block_count * KV_BLOCK_TOKENS < s->token_count + count;
     if (needs_block && block_pool_available(&cache->full.pool) <= spare) return false;
     if (needs_block) s->blocks[s->block_count++] = shelf_take(&cache->full);

@@ -11,11 +11,12 @@ typedef struct cache_sizes {
     int32_t window;                   /* the plan's */
     int32_t counts[CACHE_KIND_COUNT]; /* 0 for a kind that the plan lacks, but for CACHE_FULL */
     int32_t kept_window_blocks, kept_states; /* the most that checkpoints may take of those */
+    int32_t original_context;                /* the plan's */
 } cache_sizes;
 
 typedef struct paged_cache {
     shelf full, windows, states;
-    int32_t window;
+    int32_t window, original_context;
     int32_t unclaimed; /* window blocks */
     copy_list copies;
 } paged_cache;
@@ -32,13 +33,20 @@ static inline bool paged_cache_is_recurrent(const paged_cache *cache) {
     return cache->states.pool.count > 0;
 }
 
+/* Whether `more` tokens would take an attached sequence past LongRoPE's original context. Nothing
+ * that it has cached then holds any longer, and it must be attached afresh. */
+static inline bool paged_cache_is_outgrown(const paged_cache *cache, const sequence *s,
+                                           int32_t more) {
+    return is_long_sequence(cache->original_context, s->token_count + more) != s->is_long;
+}
+
 /* Gives a sequence room for all its tokens, and sets `computed` to what the cache already holds.
  * Fails, holding nothing, unless `spare` full blocks would still be available afterwards. */
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare);
 /* Makes room for tokens added since. False if the cache ran out. */
 bool paged_cache_grow(paged_cache *cache, sequence *s);
 /* Gives it the blocks to run its last token and `count` more, unless that would take one of the
- * last `spare` full blocks. */
+ * last `spare` full blocks, or outgrow its cache. */
 bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
 /* The same for `count` guesses, which also need a state to run into. */
 bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare);

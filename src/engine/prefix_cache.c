@@ -37,7 +37,8 @@ static prefix_match find(const prefix_cache *cache, prefix_key key, int32_t exce
     int32_t block = key.count > 0 ? *bucket_of(cache, key.parent, key.tokens[0]) : NO_BLOCK;
     for (; block != NO_BLOCK && best.length < key.count; block = cache->entries[block].next) {
         const prefix_entry *entry = &cache->entries[block];
-        if (entry->parent != key.parent || block == except) continue;
+        if (entry->parent != key.parent || entry->is_long != key.is_long || block == except)
+            continue;
         int32_t length =
             prefix_common_length(entry->tokens, key.tokens, min64(key.count, entry->count));
         if (length > best.length && (!whole || length == entry->count))
@@ -61,7 +62,8 @@ void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_key key) {
         *entry = (prefix_entry){.parent = key.parent,
                                 .name = ++cache->last_name,
                                 .previous = NO_BLOCK,
-                                .next = *bucket};
+                                .next = *bucket,
+                                .is_long = key.is_long};
         if (*bucket != NO_BLOCK) cache->entries[*bucket].previous = block;
         *bucket = block;
     }

@@ -16,6 +16,7 @@ typedef struct prefix_entry {
     int32_t count; /* of tokens whose keys and values the block holds; 0 if it is not listed */
     int32_t previous, next; /* in its bucket */
     bool in_checkpoint;     /* of a window block: worth keeping once it has slid out */
+    bool is_long;           /* as in prefix_key */
     lathe_token tokens[KV_BLOCK_TOKENS];
 } prefix_entry;
 
@@ -31,6 +32,7 @@ typedef struct prefix_key {
     prefix_name parent;
     const lathe_token *tokens;
     int32_t count;
+    bool is_long; /* as in step_sequence: the same tokens then give other keys and values */
 } prefix_key;
 
 typedef struct prefix_match {

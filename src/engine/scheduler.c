@@ -59,9 +59,21 @@ void scheduler_remove(scheduler *s, sequence *removed, bool reusable) {
 
 /* ---- Who holds blocks ---- */
 
+static void requeue(scheduler *s, sequence *moved) {
+    paged_cache_detach(&s->cache, moved, true);
+    move_to(s, moved, SEQUENCE_WAITING);
+}
+
+static void requeue_outgrown(scheduler *s) {
+    for (sequence *next = s->running.oldest; next;) {
+        sequence *each = next;
+        next = next->newer;
+        if (paged_cache_is_outgrown(&s->cache, each, 0)) requeue(s, each);
+    }
+}
+
 static void preempt(scheduler *s, sequence *victim) {
-    paged_cache_detach(&s->cache, victim, true);
-    move_to(s, victim, SEQUENCE_WAITING);
+    requeue(s, victim);
     s->preemptions++;
 }
 
@@ -88,6 +100,8 @@ static void grow_running(scheduler *s) {
 static bool leads(const scheduler *s, sequence *leader, const sequence *follower) {
     const sequence_group *group = leader->group;
     if (group->paused || !group->publish || group->root != follower->group->root) return false;
+    if (leader->is_long != is_long_sequence(s->cache.original_context, follower->token_count))
+        return false;
     int32_t limit = min64(leader->token_count - 1, follower->outputs_from);
     if (limit <= leader->computed) return false;
     int32_t common = prefix_common_length(leader->tokens, follower->tokens, limit);
@@ -181,6 +195,7 @@ void scheduler_choose(scheduler *s) {
     /* The last turns may have been chosen and never run. */
     for (sequence *each = s->running.oldest; each; each = each->newer)
         paged_cache_slide(&s->cache, each, 0);
+    requeue_outgrown(s);
     grow_running(s);
     for (sequence *each = s->running.oldest; each; each = each->newer)
         paged_cache_save_state(&s->cache, each);
@@ -223,8 +238,9 @@ step_sequence turn_as_step(const turn *t) {
                            .blocks = s->blocks,
                            .window_blocks = s->window_blocks,
                            .state_from = s->recurrent_state,
-                           .state_to = s->guessed_state == NO_BLOCK ? s->recurrent_state
-                                                                    : s->guessed_state};
+                           .state_to =
+                               s->guessed_state == NO_BLOCK ? s->recurrent_state : s->guessed_state,
+                           .is_long = s->is_long};
 }
 
 /* ---- Invariants ---- */

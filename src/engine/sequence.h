@@ -23,6 +23,7 @@ typedef struct sequence {
     int32_t outputs_from; /* each position from here on still owes an output, so must be run */
     int32_t *blocks;      /* [block_count], with room to grow */
     int32_t block_count;
+    bool is_long; /* as in step_sequence; settled when it is given its blocks */
 
     /* For sliding layers. It holds entries window_first..window_end - 1 of the table. */
     int32_t *window_blocks;

@@ -47,7 +47,7 @@ static bool is_worth_keeping(const shelf *from, int32_t block) {
     /* A state serves only its own position, so a later one does not stand in for it. */
     if (entry->count == 0 || entry->count == KV_BLOCK_TOKENS || from->kind == CACHE_STATE)
         return entry->count > 0;
-    prefix_key key = {entry->parent, entry->tokens, entry->count};
+    prefix_key key = {entry->parent, entry->tokens, entry->count, entry->is_long};
     return prefix_cache_find(&from->prefixes, key, block).length < entry->count;
 }
 

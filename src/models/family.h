@@ -25,7 +25,7 @@ typedef struct model_traits {
 
 /* Checks every tensor against the configuration. The plan points into `source`, which must outlive
  * it. Of the weights, only vectors (gains and biases) are read. `context` is the longest sequence
- * that will be run, or 0 for the model's own; LongRoPE depends on it. */
+ * that will be run, or 0 for the model's own; some rotary scalings limit it. */
 lathe_status family_build_plan(const checkpoint *source, int32_t context, plan **out,
                                model_traits *traits, lathe_error *error);
 

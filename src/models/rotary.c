@@ -14,7 +14,9 @@ typedef struct rotary_reader {
     const json_object *scaling; /* config.json's group of rotary settings, or NULL */
     int32_t pairs;
     double base;
-    float *frequencies; /* [pairs] */
+    float *frequencies;      /* [pairs] */
+    float *long_frequencies; /* as in rotary_op, like the next */
+    int32_t original_context;
 } rotary_reader;
 
 /* A setting that config.json keeps in its rotary group. */
@@ -127,13 +129,14 @@ static void scale_proportionally(const rotary_reader *r) {
 }
 
 /* `divisors` is NULL after a failure. GGUF stops a pair with a huge one. */
-static void divide_frequencies(const rotary_reader *r, const float *divisors, const char *name) {
+static void divide_frequencies(const rotary_reader *r, float *frequencies, const float *divisors,
+                               const char *name) {
     for (int32_t pair = 0; divisors && pair < r->pairs; pair++) {
         if (divisors[pair] <= 0)
             loader_fail(r->l, LATHE_ERROR_FORMAT,
                         "tensor %s holds a number that is not positive; download the model again",
                         name);
-        r->frequencies[pair] = divisors[pair] > 1e20F ? 0 : r->frequencies[pair] / divisors[pair];
+        frequencies[pair] = divisors[pair] > 1e20F ? 0 : frequencies[pair] / divisors[pair];
     }
 }
 
@@ -155,20 +158,21 @@ static const float *long_rope_divisors(const rotary_reader *r, names name) {
     return r->l->status == LATHE_OK ? divisors : NULL;
 }
 
-/* LongRoPE has one set of divisors for the original context, and another for longer ones. The
- * context that the model is opened with decides, so that cached keys stay valid as a sequence
- * grows. Returns the magnitude, which GGUF states apart. */
-static double scale_as_long_rope(const rotary_reader *r, int32_t context) {
+/* LongRoPE has one set of divisors for the original context, and another for longer sequences.
+ * Returns the magnitude, which GGUF states apart. */
+static double scale_as_long_rope(rotary_reader *r, int32_t context) {
     loader *l = r->l;
     names long_name = {"long_factor", "rope_factors_long.weight"};
     names short_name = {"short_factor", "rope_factors_short.weight"};
     const float *longer = long_rope_divisors(r, long_name);
     const float *shorter = long_rope_divisors(r, short_name);
     double original = original_context(r, context);
-    if ((l->context ? l->context : context) > original)
-        divide_frequencies(r, longer, long_name.gguf);
-    else
-        divide_frequencies(r, shorter, short_name.gguf);
+    r->long_frequencies = plan_new_floats(&l->builder, r->pairs);
+    if (!r->long_frequencies) return 1;
+    r->original_context = (int32_t)original;
+    memcpy(r->long_frequencies, r->frequencies, (size_t)r->pairs * sizeof *r->frequencies);
+    divide_frequencies(r, r->long_frequencies, longer, long_name.gguf);
+    divide_frequencies(r, r->frequencies, shorter, short_name.gguf);
     if (l->is_gguf) return 1;
     double factor = scaling_factor(r, context / original);
     double usual = factor > 1 && original > 1 ? sqrt(1 + log(factor) / log(original)) : 1;
@@ -180,7 +184,16 @@ static setting scaling_type(const rotary_reader *r) {
     return type.value ? type : grouped(r, (names){"type", NULL});
 }
 
-/* Dynamic scaling changes nothing within the stated context, and lathe stays within it. */
+/* Dynamic NTK scaling changes nothing within the stated context. Past it, the frequencies change
+ * with every token, so a cached key would depend on how its text had been cut into steps. */
+static void refuse_dynamic_growth(const rotary_reader *r, int32_t context) {
+    if (r->l->context <= context) return;
+    loader_fail(r->l, LATHE_ERROR_UNSUPPORTED,
+                "the model has dynamic rotary scaling, which lathe does not implement past the "
+                "model's own %d tokens; ask for a context of at most that",
+                context);
+}
+
 static void refuse_other_scalings(const rotary_reader *r) {
     static const names known[] = {
         {"default", "default"}, {"none", "none"},         {"dynamic", "dynamic"},
@@ -194,7 +207,7 @@ static void refuse_other_scalings(const rotary_reader *r) {
 }
 
 /* Returns the magnitude. */
-static double apply_scaling(const rotary_reader *r, int32_t *context) {
+static double apply_scaling(rotary_reader *r, int32_t *context) {
     const char *name = loader_text(r->l, scaling_type(r), r->l->is_gguf ? "linear" : "default");
     /* Phi-3's first files called LongRoPE "su" or "yarn", and GGUF's give it no name. */
     if (strcmp(name, "longrope") == 0 || strcmp(name, "su") == 0 ||
@@ -202,6 +215,7 @@ static double apply_scaling(const rotary_reader *r, int32_t *context) {
         loader_has(r->l, "rope_factors_long.weight"))
         return scale_as_long_rope(r, *context);
     if (strcmp(name, "yarn") == 0) return scale_as_yarn(r, context);
+    if (strcmp(name, "dynamic") == 0) refuse_dynamic_growth(r, *context);
     if (strcmp(name, "linear") == 0) scale_linearly(r);
     if (strcmp(name, "proportional") == 0) scale_proportionally(r);
     if (strcmp(name, "llama3") == 0) scale_as_llama3(r, *context);
@@ -211,7 +225,10 @@ static double apply_scaling(const rotary_reader *r, int32_t *context) {
 /* GGUF carries Llama 3's scaling as a divisor for each pair. */
 static void apply_divisors(const rotary_reader *r) {
     static const char name[] = "rope_freqs.weight";
-    if (loader_has(r->l, name)) divide_frequencies(r, loader_vector(r->l, name, r->pairs), name);
+    if (!loader_has(r->l, name)) return;
+    const float *divisors = loader_vector(r->l, name, r->pairs);
+    divide_frequencies(r, r->frequencies, divisors, name);
+    if (r->long_frequencies) divide_frequencies(r, r->long_frequencies, divisors, name);
 }
 
 static int32_t turned_columns(const rotary_reader *r, int32_t head_size) {
@@ -276,6 +293,8 @@ rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t 
         apply_divisors(&r);
         magnitude *= loader_positive(l, grouped(&r, (names){NULL, "rope.scaling.attn_factor"}), 1);
         rotary.magnitude = (float)magnitude;
+        rotary.long_frequencies = r.long_frequencies;
+        rotary.original_context = r.original_context;
     }
     const char *type = is_scaled ? loader_text(l, scaling_type(&r), "default") : "default";
     if (l->notes) l->notes->rotaries[is_sliding] = (noted_rotary){r.scaling, type, r.base, rotary};

@@ -267,6 +267,9 @@ lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lat
                    .hidden = hidden,
                    .logits = op_count(builder) - 1,
                    .storage = builder->storage};
+    for (const op *o = (*out)->ops; o < (*out)->ops + (*out)->op_count; o++)
+        if (o->kind == OP_ROTARY && o->rotary.long_frequencies)
+            (*out)->original_context = o->rotary.original_context;
     *builder = (plan_builder){0};
     return LATHE_OK;
 }

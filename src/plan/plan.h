@@ -62,6 +62,10 @@ typedef struct linear_op {
 
 typedef struct rotary_op {
     const float *frequencies; /* [turned columns / 2]; layers that share them share the pointer */
+    /* LongRoPE: every position of a sequence longer than `original_context` takes these instead.
+     * NULL and 0 without it. */
+    const float *long_frequencies;
+    int32_t original_context;
     int32_t head_size;
     int32_t kept_columns; /* at the end of each head, copied and not turned */
     bool adjacent_pairs;  /* pairs are columns (2i, 2i + 1), not (i, i + turned columns / 2) */
@@ -161,13 +165,18 @@ typedef struct op {
 typedef struct plan {
     op *ops;
     int32_t op_count;
-    int32_t cache_count; /* attention ops that write a cache */
-    int32_t window;      /* the widest of any attention op; 0 if none slides */
-    bool is_recurrent;   /* some op keeps a state */
-    value_id hidden;     /* the final normalised state, after the one OP_SELECT */
-    value_id logits;     /* the last op */
+    int32_t cache_count;      /* attention ops that write a cache */
+    int32_t window;           /* the widest of any attention op; 0 if none slides */
+    bool is_recurrent;        /* some op keeps a state */
+    int32_t original_context; /* that of its rotary ops with long frequencies; or 0 */
+    value_id hidden;          /* the final normalised state, after the one OP_SELECT */
+    value_id logits;          /* the last op */
     struct plan_storage *storage;
 } plan;
+
+static inline const float *rotary_frequencies(const rotary_op *rotary, bool is_long) {
+    return is_long && rotary->long_frequencies ? rotary->long_frequencies : rotary->frequencies;
+}
 
 static inline cache_kind attention_cache_kind(const attention_op *attention) {
     return attention->window ? CACHE_WINDOW : CACHE_FULL;

@@ -122,9 +122,14 @@ static value_id feed_forward(random_maker *m, value_id x) {
 static rotary_op rotation(random_maker *m, int32_t head_size) {
     int32_t turned = head_size - m->shape->kept_columns;
     float *frequencies = plan_new_floats(&m->builder, turned / 2);
-    for (int32_t i = 0; frequencies && i < turned / 2; i++)
+    float *slower = m->shape->original_context ? plan_new_floats(&m->builder, turned / 2) : NULL;
+    for (int32_t i = 0; frequencies && i < turned / 2; i++) {
         frequencies[i] = powf(1e4F, -2 * (float)i / (float)turned);
+        if (slower) slower[i] = frequencies[i] / (float)(2 + i);
+    }
     return (rotary_op){.frequencies = frequencies,
+                       .long_frequencies = slower,
+                       .original_context = m->shape->original_context,
                        .head_size = head_size,
                        .kept_columns = m->shape->kept_columns,
                        .adjacent_pairs = m->shape->adjacent_pairs,

@@ -27,8 +27,9 @@ typedef struct random_shape {
     bool shares_over_all;                  /* the chosen experts' shares are not renormalised */
     int32_t window;
     int32_t kept_columns;
-    int32_t full_head_size;  /* of DESIGN_BESIDE's full layers, which have one KV head */
-    int32_t per_layer_width; /* of its embeddings for each layer; may be 0 */
+    int32_t original_context; /* of LongRoPE */
+    int32_t full_head_size;   /* of DESIGN_BESIDE's full layers, which have one KV head */
+    int32_t per_layer_width;  /* of its embeddings for each layer; may be 0 */
     int32_t taps, key_heads, value_heads, key_size, value_size;
     bool tiled_heads;
     /* Layouts of all matrices but tables. */

@@ -20,7 +20,14 @@ typedef struct step_sequence {
     /* Recurrent ops start from state_from, or from zeros at position 0, and end in state_to. If the
      * two differ the first is left as it was, and other sequences may start from it too. */
     int32_t state_from, state_to;
+    /* It takes LongRoPE's long frequencies, as all that is in its blocks did. */
+    bool is_long;
 } step_sequence;
+
+/* Of a sequence with `length` tokens in all, whether or not they have been run yet. */
+static inline bool is_long_sequence(int32_t original_context, int32_t length) {
+    return original_context > 0 && length > original_context;
+}
 
 /* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias */
 typedef struct logit_adjustment {

@@ -162,7 +162,8 @@ int32_t trial_feed(trial *t, int32_t sequence, int32_t count) {
                         .blocks = t->tables + sequence * t->table_length,
                         .window_blocks = slide_window(t, sequence, count),
                         .state_from = t->states[sequence],
-                        .state_to = t->next_states[sequence]};
+                        .state_to = t->next_states[sequence],
+                        .is_long = t->is_long[sequence]};
     t->states[sequence] = t->next_states[sequence];
     for (int32_t i = 0; i < count; i++) {
         uint64_t state = (uint64_t)t->positions[sequence]++ * TRIAL_SEQUENCES + sequence;

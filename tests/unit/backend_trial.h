@@ -47,6 +47,7 @@ typedef struct trial {
     int32_t *window_tables; /* likewise; -1 where a sequence has given its block back */
     int32_t *free_window_blocks, free_window_count; /* the last given back is taken first */
     int32_t positions[TRIAL_SEQUENCES];
+    bool is_long[TRIAL_SEQUENCES];
     /* A sequence's next feed goes from the one to the other, and leaves them equal. */
     int32_t states[TRIAL_SEQUENCES], next_states[TRIAL_SEQUENCES];
 

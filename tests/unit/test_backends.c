@@ -156,6 +156,24 @@ static void ragged_batches(void **state) {
     }
 }
 
+static void long_and_short_sequences_share_a_step(void **state) {
+    (void)state;
+    for (int partial = 0; partial < 2; partial++) {
+        random_shape shape = {32, 32, 67, 1, 2, 1, 32, {TYPE_F32}, .type_count = 1};
+        shape.original_context = 16;
+        shape.kept_columns = 8 * partial;
+        trial *t = suite_open((trial_options){shape});
+        t->is_long[1] = t->is_long[2] = true;
+        for (int32_t count = 13; count > 0; count -= 12) {
+            for (int32_t i = 0; i < 4; i++) trial_ask(t, trial_feed(t, i, count));
+            trial_run(t);
+        }
+        trial_advance(t, 1, 9);
+        trial_advance(t, 0, 1);
+        trial_close(t);
+    }
+}
+
 static void long_contexts(void **state) {
     (void)state;
     int32_t context = suite_is_full() ? 9000 : 1200;
@@ -473,6 +491,7 @@ int main(int count, char **arguments) {
         BACKEND_CASE(repacking_adds_at_most_five_percent),
         BACKEND_CASE(head_sizes_groups_and_cache_types),
         LONG_CASE(ragged_batches),
+        BACKEND_CASE(long_and_short_sequences_share_a_step),
         LONG_CASE(long_contexts),
         BACKEND_CASE(decoding_feeds_on_its_own_samples),
         BACKEND_CASE(a_step_that_goes_on_may_be_followed_by_any),

@@ -76,7 +76,9 @@ static int32_t run_turn(const turn *t) {
     int32_t end = rows.position + rows.token_count;
     assert_false(c->group.paused);
     assert_in_range(t->count, 1, sequence_pending(&c->sequence));
-    uint64_t hash = 1;
+    int32_t original = cache->original_context;
+    assert_int_equal(rows.is_long, original && c->sequence.token_count + t->guesses > original);
+    uint64_t hash = 1 + rows.is_long;
     for (int32_t p = 0; p < end; p++) {
         if (paged_cache_is_recurrent(cache) && p > 0 && p == rows.position)
             visit(CACHE_STATE, &rows.state_from, 0, false, hash);
@@ -188,6 +190,7 @@ static int32_t begin_at_random(uint64_t seed, bool slides, bool is_recurrent) {
         cache->kept_states = (int32_t)(seed % 11);
         cache->counts[CACHE_STATE] = slots + 1 + (int32_t)(seed % 5) * 2;
     }
+    if (seed % 3 == 0) cache->original_context = 1 + (int32_t)(seed * 17 % (uint64_t)context);
     begin(limits, seed);
     world.guesses = seed % 2;
     return context;
@@ -299,6 +302,36 @@ static void a_common_prefix_is_computed_once(void **state) {
     assert_int_equal(run_all(), 990 + 6 * 10);
 }
 
+static void a_sequence_that_outgrows_the_original_context_is_computed_again(void **state) {
+    (void)state;
+    scheduler_limits limits = ROOMY;
+    limits.cache.original_context = 100;
+    begin(limits, 0);
+    submit_text(0, 7, 90, 20);
+    assert_int_equal(run_all(), 100 + 109);
+    assert_int_equal(world.scheduler.preemptions, 0);
+    /* Both forms of the prefix are now cached. */
+    for (int32_t count = 100; count <= 101; count++) {
+        submit(&world.clients[0], count, 1, count - 1);
+        lathe_token next = world.clients[0].tokens[count];
+        assert_int_equal(run_all(), 1);
+        world.clients[0].tokens[count] = next;
+    }
+}
+
+static void no_step_is_foreseen_across_the_original_context(void **state) {
+    (void)state;
+    scheduler_limits limits = ROOMY;
+    limits.cache.original_context = 100;
+    begin(limits, 0);
+    const client *c = submit_text(0, 7, 97, 20);
+    for (run_step(); c->sequence.token_count < 104; run_step()) {
+        scheduler_choose(&world.scheduler);
+        if (sequence_pending(&c->sequence) > 1) continue;
+        assert_int_equal(scheduler_look_ahead(&world.scheduler), c->sequence.token_count != 100);
+    }
+}
+
 static void the_least_recently_used_prefix_goes_first(void **state) {
     (void)state;
     begin((scheduler_limits){8, 512, 72, 64, {.counts = {6}}}, 0);
@@ -346,6 +379,8 @@ int main(void) {
         cmocka_unit_test(equal_prompts_end_in_order_of_arrival),
         cmocka_unit_test(the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest),
         cmocka_unit_test(a_common_prefix_is_computed_once),
+        cmocka_unit_test(a_sequence_that_outgrows_the_original_context_is_computed_again),
+        cmocka_unit_test(no_step_is_foreseen_across_the_original_context),
         cmocka_unit_test(the_least_recently_used_prefix_goes_first),
         cmocka_unit_test(memory_is_touched_only_for_something_new),
         cmocka_unit_test(the_checker_notices_damage),

@@ -109,8 +109,10 @@ static void find_turns(void *context, int64_t row, int thread) {
     const rotary_op *rotary = &e->op->rotary;
     int pairs = turned_pairs(rotary);
     float *turns = e->runner->turns + row * 2 * pairs;
+    const row_place *place = &e->runner->places[row];
+    const float *frequencies = rotary_frequencies(rotary, place->sequence->is_long);
     for (int i = 0; i < pairs; i++) {
-        float angle = (float)e->runner->places[row].position * rotary->frequencies[i];
+        float angle = (float)place->position * frequencies[i];
         turns[i] = cosf(angle) * rotary->magnitude;
         turns[pairs + i] = sinf(angle) * rotary->magnitude;
     }

@@ -257,7 +257,8 @@ static void bind_rowwise(resident_plan *r, const task *t, task_arguments *argume
 
 static cuda_turn bind_turn(resident_plan *r, const rotary_op *rotary) {
     int32_t pairs = (rotary->head_size - rotary->kept_columns) / 2;
-    return (cuda_turn){vector(r, rotary->frequencies, pairs), pairs, rotary->magnitude,
+    return (cuda_turn){vector(r, rotary->frequencies, pairs),
+                       vector(r, rotary->long_frequencies, pairs), pairs, rotary->magnitude,
                        rotary->adjacent_pairs};
 }
 

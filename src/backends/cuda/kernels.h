@@ -34,6 +34,7 @@ typedef struct cuda_row {
     int32_t position;
     int32_t block, window_block; /* of each cache, which take its key and value */
     int32_t earlier;             /* rows of its sequence in this step */
+    int32_t is_long;             /* as in step_sequence */
 } cuda_row;
 
 /* Neighbouring rows of one sequence, which attend together or are a run. */
@@ -111,8 +112,9 @@ bool cuda_run_in_lines(cuda_device *device, const cuda_rowwise *rowwise);
 void cuda_stage(cuda_device *device, const float *values, const cuda_operand *operand);
 
 typedef struct cuda_turn {
-    const float *frequencies; /* [pairs] */
-    int32_t pairs;            /* at the start of each head; 0 for no rotation */
+    const float *frequencies;      /* [pairs] */
+    const float *long_frequencies; /* the same, for rows that are long; or NULL */
+    int32_t pairs;                 /* at the start of each head; 0 for no rotation */
     float magnitude;
     bool adjacent_pairs;
 } cuda_turn;

@@ -103,7 +103,10 @@ static void write_sequences(step_packet *packet, const step *s) {
         if (is_long) long_runs += count_tiles(packet, CACHE_STATE, sequence);
         for (int32_t i = 0; i < sequence->token_count; i++, row++) {
             int32_t position = sequence->position + i, block = position / KV_BLOCK_TOKENS;
-            rows[row] = (cuda_row){.token = s->tokens[row], .position = position, .earlier = i};
+            rows[row] = (cuda_row){.token = s->tokens[row],
+                                   .position = position,
+                                   .earlier = i,
+                                   .is_long = sequence->is_long};
             if (packet->tile_rows[CACHE_FULL]) rows[row].block = sequence->blocks[block];
             if (packet->window) rows[row].window_block = sequence->window_blocks[block];
         }

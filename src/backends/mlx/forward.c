@@ -64,15 +64,32 @@ static mx_array *linear(const runner *r, value_id value) {
     return mx_slice(y, -1, 0, ops[value].width);
 }
 
+/* x is [rows, heads, 1, size]. Neighbouring sequences with the same frequencies turn together. */
+static mx_array *turn(const runner *r, value_id value, mx_array *x) {
+    const rotary_op *settings = &r->plan->ops[value].rotary;
+    mx_array *const *constants = r->ops[value].constants;
+    const step_sequence *next = r->step->sequences, *end = next + r->step->sequence_count;
+    int32_t piece_count = 0;
+    for (int32_t first = 0, rows = 0; next < end; first += rows) {
+        bool is_long = next->is_long;
+        for (rows = 0; next < end && next->is_long == is_long; next++) rows += next->token_count;
+        bool is_all = rows == r->row_count;
+        r->pieces[piece_count++] =
+            mx_rotary(is_all ? x : mx_slice(x, 0, first, rows),
+                      settings->head_size - settings->kept_columns, settings->adjacent_pairs,
+                      is_all ? r->positions : mx_slice(r->positions, 0, first, rows),
+                      constants[is_long && constants[2] ? 2 : 0]);
+    }
+    return piece_count == 1 ? r->pieces[0] : mx_join(r->pieces, piece_count, 0);
+}
+
 /* Each row is a batch of its own, so that one kernel serves sequences at any positions. */
 static mx_array *rotary(const runner *r, value_id value) {
     const rotary_op *settings = &r->plan->ops[value].rotary;
     mx_array *const *constants = r->ops[value].constants;
     mx_array *x = input_of(r, value, 0);
     if (mx_type_of(x) == MX_BF16) x = mx_cast(x, MX_F16); /* as attention will */
-    x = mx_reshape(x, SHAPE(r->row_count, -1, 1, settings->head_size));
-    x = mx_rotary(x, settings->head_size - settings->kept_columns, settings->adjacent_pairs,
-                  r->positions, constants[0]);
+    x = turn(r, value, mx_reshape(x, SHAPE(r->row_count, -1, 1, settings->head_size)));
     if (constants[1]) x = mx_binary(MX_MULTIPLY, x, constants[1]);
     return mx_reshape(x, SHAPE(r->row_count, -1));
 }

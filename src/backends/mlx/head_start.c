@@ -23,7 +23,8 @@ static bool was_foreseen(const runner *r, const step *s) {
     const lathe_token *fed = mx_data(r->tokens);
     for (int32_t i = 0; i < count; i++)
         if (!fed || known_token(r, s->tokens[i]) != fed[i] ||
-            s->sequences[i].position != r->foreseen[i].position)
+            s->sequences[i].position != r->foreseen[i].position ||
+            s->sequences[i].is_long != r->foreseen[i].is_long)
             return false;
     for (size_t i = 0; i < COUNT_OF(r->caches); i++)
         if (!lanes_are_placed(&r->caches[i], s)) return false;

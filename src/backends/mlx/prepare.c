@@ -110,10 +110,16 @@ static lathe_status load_matrices(loader *l, value_id value) {
 
 /* ---- All else that an op needs ---- */
 
+static mx_array *divisors_of(const float *frequencies, int32_t pairs) {
+    return mx_binary(MX_DIVIDE, mx_scalar(MX_F32, 1),
+                     mx_copy_of(MX_F32, SHAPE(pairs), frequencies));
+}
+
 static void prepare_rotary(prepared_op *prepared, const rotary_op *rotary) {
     int32_t turned = rotary->head_size - rotary->kept_columns;
-    mx_array *frequencies = mx_copy_of(MX_F32, SHAPE(turned / 2), rotary->frequencies);
-    mx_hold(&prepared->constants[0], mx_binary(MX_DIVIDE, mx_scalar(MX_F32, 1), frequencies));
+    mx_hold(&prepared->constants[0], divisors_of(rotary->frequencies, turned / 2));
+    if (rotary->long_frequencies)
+        mx_hold(&prepared->constants[2], divisors_of(rotary->long_frequencies, turned / 2));
     if (rotary->magnitude == 0 || rotary->magnitude == 1) return;
     mx_array *factors[] = {mx_full(MX_F32, SHAPE(turned), rotary->magnitude),
                            mx_full(MX_F32, SHAPE(rotary->kept_columns), 1)};

@@ -51,12 +51,12 @@ static void multiply(const runner *r, const weight *matrix, const float *bias, c
     }
 }
 
-static void rotate_row(const rotary_op *rotary, int32_t position, const float *x, int32_t width,
-                       float *out) {
+static void rotate_row(const rotary_op *rotary, int32_t position, bool is_long, const float *x,
+                       int32_t width, float *out) {
     int32_t pairs = (rotary->head_size - rotary->kept_columns) / 2;
     memcpy(out, x, (size_t)width * sizeof *out);
     for (int32_t pair = 0; pair < pairs; pair++) {
-        float angle = (float)position * rotary->frequencies[pair];
+        float angle = (float)position * rotary_frequencies(rotary, is_long)[pair];
         float cosine = cosf(angle) * rotary->magnitude;
         float sine = sinf(angle) * rotary->magnitude;
         for (int32_t head = 0; head < width; head += rotary->head_size) {
@@ -71,7 +71,8 @@ static void rotate_row(const rotary_op *rotary, int32_t position, const float *x
 static void rotate(const op *o, const step *s, const float *x, float *out) {
     for (int32_t n = 0; n < s->sequence_count; n++)
         for (int32_t i = 0; i < s->sequences[n].token_count; i++, x += o->width, out += o->width)
-            rotate_row(&o->rotary, s->sequences[n].position + i, x, o->width, out);
+            rotate_row(&o->rotary, s->sequences[n].position + i, s->sequences[n].is_long, x,
+                       o->width, out);
 }
 
 static void scale(const scale_op *settings, const float *x, int64_t values, float *out) {

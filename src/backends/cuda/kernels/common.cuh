@@ -186,6 +186,11 @@ __device__ __forceinline__ float signed_byte(unsigned word, int index) {
     return (float)(signed char)(word >> 8 * index);
 }
 
+/* Without LongRoPE, reading them does not wait for the row. */
+__device__ __forceinline__ const float *frequencies_of(const cuda_turn &turn, const cuda_row &row) {
+    return turn.long_frequencies && row.is_long ? turn.long_frequencies : turn.frequencies;
+}
+
 /* True in the last of `expected` blocks to get here, which may then read, with __ldcg, what the
  * others wrote. No block waits for another. The whole block must call it. */
 __device__ __forceinline__ bool arrived_last(uint32_t *arrivals, int expected) {

@@ -124,7 +124,8 @@ __global__ void rotate_kernel(const __grid_constant__ cuda_rotation job) {
                 int gap = turn.adjacent_pairs ? 1 : turn.pairs;
                 float partner = in_head / gap % 2 ? job.values[at - gap] : -job.values[at + gap];
                 float sine, cosine;
-                sincosf((float)job.rows[row].position * turn.frequencies[pair], &sine, &cosine);
+                const cuda_row &place = job.rows[row];
+                sincosf((float)place.position * frequencies_of(turn, place)[pair], &sine, &cosine);
                 x = (x * cosine + partner * sine) * turn.magnitude;
             }
             job.out[at] = x;
