@@ -5,8 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/sampling_settings.h"
 #include "cli/cli.h"
 #include "cli/terminal_chat.h"
 
@@ -17,24 +19,24 @@ typedef struct run_settings {
     cli_model_flags model;
     const char *system, *effort, *schema, *regex;
     bool raw, think, no_think, verbose;
-    int64_t max_tokens, seed, top_k, repeat_window, reasoning_budget;
-    double temperature, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty;
+    int64_t max_tokens, seed, reasoning_budget;
+    struct {
+        int64_t integer;
+        double number;
+    } sampling[SAMPLING_KEYS];
     cli_list stops;
 } run_settings;
 
 static void apply_settings(const run_settings *settings, lathe_request *request) {
     if (settings->max_tokens != UNSET) request->max_tokens = (int32_t)settings->max_tokens;
     if (settings->seed != UNSET) request->seed = (uint64_t)settings->seed;
-    if (settings->top_k != UNSET) request->top_k = (int32_t)settings->top_k;
-    if (settings->repeat_window != UNSET) request->repeat_window = (int32_t)settings->repeat_window;
-    if (!isnan(settings->temperature)) request->temperature = (float)settings->temperature;
-    if (!isnan(settings->top_p)) request->top_p = (float)settings->top_p;
-    if (!isnan(settings->min_p)) request->min_p = (float)settings->min_p;
-    if (!isnan(settings->repeat_penalty)) request->repeat_penalty = (float)settings->repeat_penalty;
-    if (!isnan(settings->presence_penalty))
-        request->presence_penalty = (float)settings->presence_penalty;
-    if (!isnan(settings->frequency_penalty))
-        request->frequency_penalty = (float)settings->frequency_penalty;
+    sampling_layer layer = {0};
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        int64_t integer = settings->sampling[key].integer;
+        sampling_layer_set(&layer, key,
+                           integer == UNSET ? settings->sampling[key].number : (double)integer);
+    }
+    sampling_layer_apply(&layer, request);
     request->reasoning_budget = (int32_t)settings->reasoning_budget;
     request->schema = settings->schema;
     request->regex = settings->regex;
@@ -159,9 +161,22 @@ static int run(run_settings *settings, const char *name, const char *argument) {
     return status == LATHE_OK ? exit_status : cli_fail(&error);
 }
 
+static cli_option sampling_option(run_settings *settings, sampling_key key) {
+    const sampling_setting *each = &SAMPLING_SETTINGS[key];
+    settings->sampling[key].integer = UNSET;
+    settings->sampling[key].number = NAN;
+    return (cli_option){each->option,
+                        each->operand,
+                        each->help,
+                        .integer = each->is_integer ? &settings->sampling[key].integer : NULL,
+                        .number = each->is_integer ? NULL : &settings->sampling[key].number,
+                        .minimum = each->minimum,
+                        .maximum = each->maximum};
+}
+
 static bool parse_settings(int argc, char **argv, run_settings *settings,
                            cli_arguments *arguments) {
-    const cli_option options[] = {
+    const cli_option own[] = {
         {"system", "TEXT", "the system prompt", .text = &settings->system},
         {"raw", NULL, "skip the chat template; print only the continuation",
          .flag = &settings->raw},
@@ -179,27 +194,14 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
          .integer = &settings->max_tokens, .minimum = -1, .maximum = INT32_MAX},
         {"stop", "TEXT", "end the reply just before TEXT; may be repeated",
          .list = &settings->stops},
-        {"temperature", "T", "0 always takes the likeliest token", .number = &settings->temperature,
-         .maximum = 100},
         {"seed", "S", "makes the reply repeatable", .integer = &settings->seed, .maximum = 0x1p63},
-        {"top-k", "K", "draw from the K likeliest tokens; 0 for all", .integer = &settings->top_k,
-         .maximum = INT32_MAX},
-        {"top-p", "P", "draw from the likeliest tokens that add up to P",
-         .number = &settings->top_p, .maximum = 1},
-        {"min-p", "P", "drop tokens under P times as likely as the best",
-         .number = &settings->min_p, .maximum = 1},
-        {"repeat-penalty", "X", "discourage recent tokens; 1 for none",
-         .number = &settings->repeat_penalty, .minimum = 0.01, .maximum = 100},
-        {"repeat-window", "N", "tokens that count as recent; -1 for all",
-         .integer = &settings->repeat_window, .minimum = -1, .maximum = INT32_MAX},
-        {"presence-penalty", "X", "discourage tokens that are in the reply",
-         .number = &settings->presence_penalty, .minimum = -2, .maximum = 2},
-        {"frequency-penalty", "X", "the same, for each time that they appear",
-         .number = &settings->frequency_penalty, .minimum = -2, .maximum = 2},
         {"verbose", NULL, "show the load's phases, and timings in a chat", 'v',
          .flag = &settings->verbose},
-        {0},
     };
+    cli_option options[COUNT_OF(own) + SAMPLING_KEYS + 1] = {0};
+    memcpy(options, own, sizeof own);
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
+        options[COUNT_OF(own) + key] = sampling_option(settings, key);
     const cli_syntax syntax = {
         .operands = "MODEL [PROMPT]",
         .summary =
@@ -229,18 +231,7 @@ static int check_usage(const run_settings *settings) {
 }
 
 int command_run(int argc, char **argv) {
-    run_settings settings = {
-        .max_tokens = UNSET,
-        .seed = UNSET,
-        .top_k = UNSET,
-        .repeat_window = UNSET,
-        .temperature = NAN,
-        .top_p = NAN,
-        .min_p = NAN,
-        .repeat_penalty = NAN,
-        .presence_penalty = NAN,
-        .frequency_penalty = NAN,
-    };
+    run_settings settings = {.max_tokens = UNSET, .seed = UNSET};
     cli_arguments arguments;
     if (!parse_settings(argc, argv, &settings, &arguments)) return arguments.exit_status;
     if (check_usage(&settings) != EXIT_SUCCESS) return EXIT_USAGE;

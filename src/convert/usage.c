@@ -43,7 +43,7 @@ static void put_sampling(conversion *c, json_object *settings, const json_object
     json_object_iter member;
     json_object_object_foreachC(noted, member) {
         json_put(&c->failed, settings, member.key,
-                 strstr(member.key, "top_k") ? json_object_new_int(c->traits.top_k)
+                 strstr(member.key, "top_k") ? json_object_new_int(json_object_get_int(member.val))
                                              : conversion_real(json_object_get_double(member.val)));
     }
     if (!c->traits.suppressed_count) return;
@@ -122,7 +122,9 @@ static lathe_status respell_for_folder(conversion *c, lathe_error *error) {
         json_put(&c->failed, c->draft.files, "generation_config.json", json_object_new_object());
     if (!generation) return LATHE_OK;
     /* transformers calls a temperature of 0 an error, and sampling settings beside it too. */
-    bool is_greedy = c->traits.temperature == 0;
+    const sampling_layer *stated = &c->traits.sampling;
+    bool is_greedy =
+        stated->states[SAMPLING_TEMPERATURE] && stated->values[SAMPLING_TEMPERATURE] == 0;
     put_sampling(c, generation, c->notes.hugging_face_sampling, "suppress_tokens");
     if (json_object_object_length(c->notes.hugging_face_sampling))
         json_put(&c->failed, generation, "do_sample", json_object_new_boolean(!is_greedy));

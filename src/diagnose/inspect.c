@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "diagnose/report.h"
 #include "engine/device.h"
+#include "engine/request.h"
 #include "plan/totals.h"
 #include "text/tokenizer.h"
 
@@ -153,11 +154,16 @@ static void add_habits(report *r, json_object *root, const model_traits *traits)
     static const char *const POOLING_NAMES[] = {
         [POOL_LAST] = "last", [POOL_MEAN] = "mean", [POOL_FIRST] = "first"};
     json_object *settings = report_add(r, root, "sampling", json_object_new_object());
-    report_number(r, settings, "temperature", traits->temperature);
-    report_integer(r, settings, "top_k", traits->top_k);
-    report_number(r, settings, "top_p", traits->top_p);
-    report_number(r, settings, "min_p", traits->min_p);
-    report_number(r, settings, "repeat_penalty", traits->repeat_penalty);
+    lathe_request defaults = request_defaults(traits);
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        const sampling_setting *each = &SAMPLING_SETTINGS[key];
+        double value = sampling_value(&defaults, key);
+        if (!each->hugging_face) continue;
+        if (each->is_integer)
+            report_integer(r, settings, each->name, (int64_t)value);
+        else
+            report_number(r, settings, each->name, value);
+    }
     report_string(r, root, "pooling", POOLING_NAMES[traits->pooling]);
 }
 

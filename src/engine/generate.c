@@ -15,6 +15,10 @@ void lathe_request_init(const lathe_model *model, lathe_request *request, size_t
     sized_struct_write(request, size, &defaults, sizeof defaults);
 }
 
+void lathe_request_recommend(const lathe_model *model, lathe_request *request) {
+    sampling_layer_apply(&model->blueprint.traits.sampling, request);
+}
+
 static lathe_status read_request(const lathe_model *model, const lathe_request *given,
                                  lathe_stream **stream, lathe_request *request,
                                  lathe_error *error) {

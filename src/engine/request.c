@@ -10,15 +10,11 @@
 #include "plan/step.h"
 
 lathe_request request_defaults(const model_traits *traits) {
-    return (lathe_request){.size = sizeof(lathe_request),
-                           .max_tokens = -1,
-                           .choices = 1,
-                           .temperature = traits->temperature,
-                           .top_k = traits->top_k,
-                           .top_p = traits->top_p,
-                           .min_p = traits->min_p,
-                           .repeat_penalty = traits->repeat_penalty,
-                           .repeat_window = -1};
+    lathe_request request = {.size = sizeof request, .max_tokens = -1, .choices = 1};
+    sampling_layer own = sampling_layer_of_defaults(DEFAULTS_LATHE);
+    sampling_layer_apply(&own, &request);
+    sampling_layer_apply(&traits->sampling, &request);
+    return request;
 }
 
 static lathe_status check_token(const char *name, size_t index, lathe_token token,
@@ -42,26 +38,40 @@ lathe_status request_check_tokens(const char *name, const lathe_token *tokens, s
     return LATHE_OK;
 }
 
+static lathe_status check_range(const char *name, double value, double lowest, double highest,
+                                lathe_error *error) {
+    if (value >= lowest && value <= highest) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT, "%s is %g, but must be from %.10g to %.10g", name,
+                value, lowest, highest);
+}
+
 static lathe_status check_ranges(const lathe_request *request, lathe_error *error) {
-    const struct {
-        const char *name;
-        double value, lowest, highest;
-    } fields[] = {
-        {"choices", request->choices, 1, REQUEST_MAX_CHOICES},
-        {"temperature", request->temperature, 0, 1000},
-        {"top_k", request->top_k, 0, INT32_MAX},
-        {"top_p", request->top_p, 0, 1},
-        {"min_p", request->min_p, 0, 1},
-        {"repeat_penalty", request->repeat_penalty, 0.001, 1000},
-        {"presence_penalty", request->presence_penalty, -1000, 1000},
-        {"frequency_penalty", request->frequency_penalty, -1000, 1000},
-        {"top_logprobs", request->top_logprobs, 0, MAX_TOP_LOGPROBS},
-        {"stop_count", (double)request->stop_count, 0, REQUEST_MAX_STOPS},
-    };
-    for (size_t i = 0; i < COUNT_OF(fields); i++)
-        if (!(fields[i].value >= fields[i].lowest && fields[i].value <= fields[i].highest))
-            return FAIL(error, LATHE_ERROR_ARGUMENT, "%s is %g, but must be from %.10g to %.10g",
-                        fields[i].name, fields[i].value, fields[i].lowest, fields[i].highest);
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        const sampling_setting *each = &SAMPLING_SETTINGS[key];
+        TRY(check_range(each->name, sampling_value(request, key), each->minimum, each->maximum,
+                        error));
+    }
+    TRY(check_range("choices", request->choices, 1, REQUEST_MAX_CHOICES, error));
+    TRY(check_range("top_logprobs", request->top_logprobs, 0, MAX_TOP_LOGPROBS, error));
+    TRY(check_range("stop_count", (double)request->stop_count, 0, REQUEST_MAX_STOPS, error));
+    TRY(check_range("control_text", request->control_text, 0, LATHE_CONTROL_TEXT_ALL, error));
+    return check_range("min_tokens", request->min_tokens, 0,
+                       request->max_tokens < 0 ? INT32_MAX : request->max_tokens, error);
+}
+
+static lathe_status check_list(const char *name, const void *items, size_t count, size_t most,
+                               lathe_error *error) {
+    if (count > most)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "%s has %zu items, and the limit is %zu", name,
+                    count, most);
+    if (count == 0 || items) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_ARGUMENT, "%s is NULL, but its count is not 0", name);
+}
+
+static lathe_status check_token_set(const char *name, const lathe_token *tokens, size_t count,
+                                    int32_t vocabulary, lathe_error *error) {
+    TRY(check_list(name, tokens, count, (size_t)vocabulary, error));
+    for (size_t i = 0; i < count; i++) TRY(check_token(name, i, tokens[i], vocabulary, error));
     return LATHE_OK;
 }
 
@@ -86,15 +96,13 @@ static bool is_utf8(const char *text) {
     return utf8proc_decompose((const utf8proc_uint8_t *)text, 0, NULL, 0, UTF8PROC_NULLTERM) >= 0;
 }
 
-static lathe_status check_stops(const lathe_request *request, lathe_error *error) {
-    if (request->stop_count > 0 && !request->stops)
-        return FAIL(error, LATHE_ERROR_ARGUMENT, "stops is NULL, but stop_count is not 0");
-    for (size_t i = 0; i < request->stop_count; i++) {
-        const char *stop = request->stops[i];
-        if (!stop || !*stop || strlen(stop) > REQUEST_MAX_STOP_BYTES || !is_utf8(stop))
-            return FAIL(error, LATHE_ERROR_ARGUMENT, "stops[%zu] must be 1 to %d bytes of UTF-8", i,
-                        REQUEST_MAX_STOP_BYTES);
-    }
+static lathe_status check_texts(const char *name, const char *const *texts, size_t count,
+                                size_t most, size_t most_bytes, lathe_error *error) {
+    TRY(check_list(name, (const void *)texts, count, most, error));
+    for (size_t i = 0; i < count; i++)
+        if (!texts[i] || !*texts[i] || strlen(texts[i]) > most_bytes || !is_utf8(texts[i]))
+            return FAIL(error, LATHE_ERROR_ARGUMENT, "%s[%zu] must be 1 to %zu bytes of UTF-8",
+                        name, i, most_bytes);
     return LATHE_OK;
 }
 
@@ -102,11 +110,22 @@ lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary,
                                     lathe_error *error) {
     if (request->choices == 0) request->choices = 1;
     if (request->repeat_penalty == 0) request->repeat_penalty = 1;
+    if (request->repeat_window < 0) request->repeat_window = -1;
     TRY(check_ranges(request, error));
+    if (request->top_k < 0) request->top_k = 0;
     /* Both leave only the likeliest token; dividing by such a temperature could overflow. */
     if (request->top_p == 0 || request->temperature < 1e-6F) request->temperature = 0;
+    if (request->chat && request->control_text == LATHE_CONTROL_TEXT_MARKERS)
+        request->control_text = LATHE_CONTROL_TEXT_NONE;
     TRY(check_biases(request, vocabulary, error));
-    return check_stops(request, error);
+    TRY(check_token_set("stop_tokens", request->stop_tokens, request->stop_token_count, vocabulary,
+                        error));
+    TRY(check_token_set("allowed_tokens", request->allowed_tokens, request->allowed_token_count,
+                        vocabulary, error));
+    TRY(check_texts("bad_words", request->bad_words, request->bad_word_count, REQUEST_MAX_BAD_WORDS,
+                    REQUEST_MAX_BAD_WORD_BYTES, error));
+    return check_texts("stops", request->stops, request->stop_count, REQUEST_MAX_STOPS,
+                       REQUEST_MAX_STOP_BYTES, error);
 }
 
 lathe_request *request_clone(const lathe_request *request, const model_traits *traits) {
@@ -130,6 +149,8 @@ lathe_request *request_clone(const lathe_request *request, const model_traits *t
     *clone = *request;
     clone->prompt = NULL;
     clone->chat = clone->tool_name = clone->schema = clone->regex = NULL;
+    clone->stop_tokens = clone->allowed_tokens = NULL;
+    clone->bad_words = NULL;
     clone->stops = stops;
     clone->biases = biases;
     clone->bias_count = bias_count;

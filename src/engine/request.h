@@ -7,6 +7,8 @@ enum {
     REQUEST_MAX_CHOICES = 128,
     REQUEST_MAX_STOPS = 256,
     REQUEST_MAX_STOP_BYTES = 1024,
+    REQUEST_MAX_BAD_WORDS = 256,
+    REQUEST_MAX_BAD_WORD_BYTES = 256,
 };
 
 /* The model's own settings, with a seed of 0. */
@@ -18,6 +20,6 @@ lathe_status request_check_tokens(const char *name, const lathe_token *tokens, s
 /* Checks all but the prompt, and replaces each zero that stands for another value. */
 lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary, lathe_error *error);
 
-/* One allocation that holds the request with its biases and stops, but no prompt or other text.
+/* One allocation that holds the request with its biases and stops, but no prompt or other lists.
  * Further biases ban the tokens that the model suppresses. */
 lathe_request *request_clone(const lathe_request *request, const model_traits *traits);

@@ -39,9 +39,6 @@ bool hub_looks_like_path(const char *text);
 /* Frees the contents, and leaves them zero. */
 void hub_model_free(hub_model *model);
 
-/* The tokens that "repeat_penalty" covers in Ollama and llama.cpp, unless "repeat_last_n" says. */
-enum { HUB_REPEAT_WINDOW = 64 };
-
 /* Lays the model's parameters over the defaults from lathe_request_init. request->stops then
  * points into `model`. */
 lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request,

@@ -1,5 +1,6 @@
 #include "hub/parameters.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,12 +8,16 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/sampling_settings.h"
 
-static const char *const USED[] = {
-    "temperature",       "top_k",       "top_p",   "min_p", "repeat_penalty",
-    "repeat_last_n",     "num_predict", "num_ctx", "seed",  "presence_penalty",
-    "frequency_penalty", "stop",
-};
+static bool is_used(const char *name) {
+    static const char *const OTHERS[] = {"num_predict", "num_ctx", "seed", "stop"};
+    for (size_t i = 0; i < COUNT_OF(OTHERS); i++)
+        if (!strcmp(name, OTHERS[i])) return true;
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
+        if (!strcmp(name, SAMPLING_SETTINGS[key].json_name)) return true;
+    return false;
+}
 
 void parameters_note_unused(hub_model *model, const char *name) {
     size_t length = strlen(model->unused);
@@ -24,8 +29,20 @@ static int32_t get_count(const json_object *parameters, const char *key, int32_t
     return (int32_t)min64(max64(json_get_integer(parameters, key, otherwise), -1), INT32_MAX);
 }
 
-static void get_float(const json_object *parameters, const char *key, float *value) {
-    *value = (float)json_get_number(parameters, key, *value);
+static void apply_sampling(const json_object *parameters, lathe_request *request) {
+    sampling_layer layer = {.windowed_penalties = true};
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        const sampling_setting *each = &SAMPLING_SETTINGS[key];
+        double value = json_get_number(parameters, each->json_name, NAN);
+        /* A count must fit its field. The engine refuses any other value that is out of range. */
+        if (each->is_integer && !isnan(value))
+            value = fmin(fmax(value, each->minimum), each->maximum);
+        sampling_layer_set(&layer, key, value);
+    }
+    if (layer.states[SAMPLING_REPEAT_PENALTY] || layer.states[SAMPLING_PRESENCE_PENALTY] ||
+        layer.states[SAMPLING_FREQUENCY_PENALTY])
+        sampling_layer_assume_window(&layer);
+    sampling_layer_apply(&layer, request);
 }
 
 static lathe_status read_stops(const json_object *stops, hub_model *model, lathe_error *error) {
@@ -55,9 +72,7 @@ lathe_status parameters_read(hub_model *model, lathe_error *error) {
     }
     json_object_iter member;
     json_object_object_foreachC(parameters, member) {
-        size_t i = 0;
-        while (i < COUNT_OF(USED) && strcmp(member.key, USED[i]) != 0) i++;
-        if (i == COUNT_OF(USED)) parameters_note_unused(model, member.key);
+        if (!is_used(member.key)) parameters_note_unused(model, member.key);
     }
     model->context = (int32_t)max64(get_count(parameters, "num_ctx", 0), 0);
     lathe_status status = read_stops(json_get_array(parameters, "stop"), model, error);
@@ -71,15 +86,7 @@ lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request
     if (!model->files->parameters) return LATHE_OK;
     TRY(json_parse_text(model->files->parameters, strlen(model->files->parameters), &parameters,
                         error));
-    get_float(parameters, "temperature", &request->temperature);
-    get_float(parameters, "top_p", &request->top_p);
-    get_float(parameters, "min_p", &request->min_p);
-    get_float(parameters, "repeat_penalty", &request->repeat_penalty);
-    get_float(parameters, "presence_penalty", &request->presence_penalty);
-    get_float(parameters, "frequency_penalty", &request->frequency_penalty);
-    request->top_k = (int32_t)max64(get_count(parameters, "top_k", request->top_k), 0);
-    if (json_get(parameters, "repeat_penalty")) request->repeat_window = HUB_REPEAT_WINDOW;
-    request->repeat_window = get_count(parameters, "repeat_last_n", request->repeat_window);
+    apply_sampling(parameters, request);
     int32_t most = get_count(parameters, "num_predict", 0);
     if (most) request->max_tokens = most;
     int64_t seed = json_get_integer(parameters, "seed", -1);

@@ -1,6 +1,7 @@
 /* From a checkpoint to a plan, by the model's family. */
 #pragma once
 
+#include "base/sampling_settings.h"
 #include "formats/checkpoint.h"
 #include "plan/plan.h"
 
@@ -14,10 +15,8 @@ typedef struct model_traits {
     int32_t vocabulary, width, layers, context;
     int32_t heads, kv_heads, head_size; /* of the first layer, where layers differ */
     enum pooling pooling;
-    bool lacks_head; /* it was saved for embeddings alone, and its logits mean nothing */
-    /* The sampling settings that the model's makers recommend, as in lathe_request. */
-    float temperature, top_p, min_p, repeat_penalty;
-    int32_t top_k;
+    bool lacks_head;         /* it was saved for embeddings alone, and its logits mean nothing */
+    sampling_layer sampling; /* what the model's makers recommend */
     /* Never to be generated, such as the markers of an image. */
     lathe_token suppressed[MAX_SUPPRESSED_TOKENS];
     int32_t suppressed_count;

@@ -15,16 +15,25 @@ static json_object *read_json(loader *l, const char *name) {
 
 /* ---- Sampling ---- */
 
-static double recommended(loader *l, const json_object *settings, names name, double least,
-                          double most, double otherwise) {
-    setting s = loader_member(settings, loader_name(l, name));
-    if (!s.value) return otherwise;
-    double value = json_object_get_double(s.value);
-    notes_sampling(l, name, value);
-    if (json_is_number(s.value) && value >= least && value <= most) return value;
-    loader_fail(l, LATHE_ERROR_FORMAT, "%s in %s should be a number from %g to %g; correct it",
-                s.key, l->is_gguf ? "the GGUF metadata" : "generation_config.json", least, most);
-    return otherwise;
+static names names_of(sampling_key key) {
+    return (names){SAMPLING_SETTINGS[key].hugging_face, SAMPLING_SETTINGS[key].gguf};
+}
+
+static void recommend(loader *l, model_traits *traits, sampling_key key, double value) {
+    sampling_layer_set(&traits->sampling, key, value);
+    notes_sampling(l, names_of(key), traits->sampling.values[key]);
+}
+
+static void read_recommended(loader *l, const json_object *settings, sampling_key key,
+                             model_traits *traits) {
+    setting s = loader_member(settings, loader_name(l, names_of(key)));
+    if (!s.value) return;
+    if (json_is_number(s.value) && sampling_accepts(key, json_object_get_double(s.value)))
+        recommend(l, traits, key, json_object_get_double(s.value));
+    else
+        loader_fail(l, LATHE_ERROR_FORMAT, "%s in %s should be a number from %g to %g; correct it",
+                    s.key, l->is_gguf ? "the GGUF metadata" : "generation_config.json",
+                    SAMPLING_SETTINGS[key].minimum, SAMPLING_SETTINGS[key].maximum);
 }
 
 static void read_suppressed_tokens(loader *l, const json_object *settings, model_traits *traits) {
@@ -52,21 +61,9 @@ static void read_suppressed_tokens(loader *l, const json_object *settings, model
 void usage_read_sampling(loader *l, model_traits *traits) {
     json_object *file = read_json(l, "generation_config.json");
     const json_object *settings = file ? file : checkpoint_config(l->source);
-    names temperature = {"temperature", "general.sampling.temp"};
-    names top_k = {"top_k", "general.sampling.top_k"};
-    names top_p = {"top_p", "general.sampling.top_p"};
-    names min_p = {"min_p", "general.sampling.min_p"};
-    names penalty = {"repetition_penalty", "general.sampling.penalty_repeat"};
-    traits->temperature = (float)recommended(l, settings, temperature, 0, 1000, 0.7);
-    /* Some write -1 for "off". */
-    traits->top_k = (int32_t)max64((int64_t)recommended(l, settings, top_k, -1, 1e9, 40), 0);
-    traits->top_p = (float)recommended(l, settings, top_p, 0, 1, 0.95);
-    traits->min_p = (float)recommended(l, settings, min_p, 0, 1, 0);
-    traits->repeat_penalty = (float)recommended(l, settings, penalty, 0.001, 1000, 1);
-    if (!json_get_bool(file, "do_sample", true)) {
-        traits->temperature = 0;
-        notes_sampling(l, temperature, 0);
-    }
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
+        if (SAMPLING_SETTINGS[key].hugging_face) read_recommended(l, settings, key, traits);
+    if (!json_get_bool(file, "do_sample", true)) recommend(l, traits, SAMPLING_TEMPERATURE, 0);
     read_suppressed_tokens(l, settings, traits);
     json_object_put(file);
 }

@@ -179,7 +179,7 @@ void anthropic_messages(exchange *x) {
     task t = anthropic_read_conversation(body);
     field_require(body, "max_tokens");
     t.max_tokens = field_integer(body, "max_tokens", 0, INT32_MAX);
-    task_read_sampling(&t, body);
+    task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
     task_read_stops(&t, body, "stop_sequences");
     t.stream = field_bool(body, "stream", false);
     generation_run(x, &t, t.stream ? respond_streamed : respond_whole);

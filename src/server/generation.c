@@ -19,28 +19,16 @@ static bool can_reason(const generation *g) {
     return task_is_chat(g->task) && lathe_chat_abilities(g->tokenizer) & LATHE_CHAT_REASONS;
 }
 
-static double given_or(double given, double otherwise) { return isnan(given) ? otherwise : given; }
-
-static void apply_sampling(const task_sampling *s, lathe_request *r) {
-    r->temperature = (float)given_or(s->temperature, r->temperature);
-    r->top_k = (int32_t)given_or(s->top_k, r->top_k);
-    r->top_p = (float)given_or(s->top_p, r->top_p);
-    r->min_p = (float)given_or(s->min_p, r->min_p);
-    r->repeat_penalty = (float)given_or(s->repeat_penalty, r->repeat_penalty);
-    r->repeat_window = (int32_t)given_or(s->repeat_window, r->repeat_window);
-    r->presence_penalty = (float)given_or(s->presence_penalty, r->presence_penalty);
-    r->frequency_penalty = (float)given_or(s->frequency_penalty, r->frequency_penalty);
-}
-
-/* The model's own settings, then its manifest's, then the task's. */
+/* The dialect's defaults, then the model's own settings, its manifest's, and the task's. */
 static lathe_request request_for(const generation *g, const prompt *input) {
     const task *t = g->task;
     lathe_request r;
     lathe_request_init(g->model, &r, sizeof r);
-    if (!isnan(t->sampling.repeat_penalty)) r.repeat_window = HUB_REPEAT_WINDOW;
+    sampling_layer_apply(&t->defaults, &r);
+    lathe_request_recommend(g->model, &r);
     if (hub_apply_parameters(&g->named.source, &r, NULL)) problem_out_of_memory(&g->x->problem);
-    apply_sampling(&t->sampling, &r);
-    r.max_tokens = (int32_t)given_or(t->max_tokens, r.max_tokens);
+    sampling_layer_apply(&t->sampling, &r);
+    if (!isnan(t->max_tokens)) r.max_tokens = (int32_t)t->max_tokens;
     if (t->has_seed) r.seed = t->seed;
     if (t->stop_count) r.stops = t->stops, r.stop_count = t->stop_count;
     r.prompt = prompt_tokens(input);

@@ -53,7 +53,7 @@ static task begin_task(fields *body, const char *input_field) {
 
 static void read_options(task *t, fields *body) {
     fields options = field_object(body, "options");
-    task_read_sampling(t, &options);
+    task_read_sampling(t, &options, DEFAULTS_OLLAMA);
     task_read_stops(t, &options, "stop");
     t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
     if (t->max_tokens <= 0) t->max_tokens = -1; /* Ollama limits only by a positive number */

@@ -87,7 +87,7 @@ static task read_generation(fields *body, const char *input_field) {
     task t = task_begin(body, input_field);
     refuse_unsupported(body);
     read_format(&t, body);
-    task_read_sampling(&t, body);
+    task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
     task_read_stops(&t, body, "stop");
     read_logit_bias(&t, body);
     t.max_tokens = field_integer(body, "max_tokens", -1, INT32_MAX);

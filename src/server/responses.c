@@ -268,7 +268,7 @@ void responses_create(exchange *x) {
     fields *body = &x->body;
     task t = responses_read_conversation(body);
     t.max_tokens = field_integer(body, "max_output_tokens", 0, INT32_MAX);
-    task_read_sampling(&t, body);
+    task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
     task_read_stops(&t, body, "stop");
     t.stream = field_bool(body, "stream", false);
     field_of_type(body, "metadata", json_type_object); /* it is only given back */

@@ -13,7 +13,6 @@ task task_begin(fields *body, const char *input_field) {
         .input_field = input_field,
         .max_tokens = NAN,
         .choices = 1,
-        .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN},
     };
 }
 
@@ -69,21 +68,26 @@ static void read_seed(task *t, fields *f) {
     t->seed = rounded < 0 ? (uint64_t)json_object_get_int64(exact) : json_object_get_uint64(exact);
 }
 
-void task_read_sampling(task *t, fields *f) {
-    task_sampling *s = &t->sampling;
-    s->temperature = field_number(f, "temperature", 0, 100);
-    s->top_k = field_integer(f, "top_k", -1, INT32_MAX);
-    if (s->top_k < 0) s->top_k = 0;
-    s->top_p = field_number(f, "top_p", 0, 1);
-    if (s->top_p == 0) s->temperature = 0, s->top_p = 1; /* only the likeliest token is left */
-    s->min_p = field_number(f, "min_p", 0, 1);
-    s->presence_penalty = field_number(f, "presence_penalty", -2, 2);
-    s->frequency_penalty = field_number(f, "frequency_penalty", -2, 2);
-    s->repeat_window = field_integer(f, "repeat_last_n", -1, INT32_MAX);
-    s->repeat_penalty = field_number(f, "repeat_penalty", 0.01, 100);
-    if (isnan(s->repeat_penalty)) { /* vLLM's spelling, which covers the whole sequence */
-        s->repeat_penalty = field_number(f, "repetition_penalty", 0.01, 100);
-        if (!isnan(s->repeat_penalty) && isnan(s->repeat_window)) s->repeat_window = -1;
+static double read_setting(fields *f, const char *name, sampling_key key) {
+    const sampling_setting *each = &SAMPLING_SETTINGS[key];
+    return (each->is_integer ? field_integer : field_number)(f, name, each->minimum, each->maximum);
+}
+
+void task_read_sampling(task *t, fields *f, sampling_defaults defaults) {
+    sampling_layer *s = &t->sampling;
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
+        sampling_layer_set(s, key, read_setting(f, SAMPLING_SETTINGS[key].json_name, key));
+    t->defaults = sampling_layer_of_defaults(defaults);
+    /* Only Ollama and llama-server have a window, and all their penalties see it. */
+    s->windowed_penalties = defaults == DEFAULTS_OLLAMA || s->states[SAMPLING_REPEAT_WINDOW];
+    if (s->states[SAMPLING_REPEAT_PENALTY]) {
+        t->defaults.states[SAMPLING_REPEAT_WINDOW] = false;
+        sampling_layer_assume_window(&t->defaults);
+    } else { /* vLLM's spelling, which covers the whole sequence */
+        double penalty = read_setting(f, "repetition_penalty", SAMPLING_REPEAT_PENALTY);
+        sampling_layer_set(s, SAMPLING_REPEAT_PENALTY, penalty);
+        if (!isnan(penalty) && !s->states[SAMPLING_REPEAT_WINDOW])
+            sampling_layer_set(s, SAMPLING_REPEAT_WINDOW, -1);
     }
     read_seed(t, f);
 }

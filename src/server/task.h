@@ -2,14 +2,9 @@
  * fields that dialects spell alike. It borrows from the request's body. */
 #pragma once
 
+#include "base/sampling_settings.h"
 #include "server/chat_input.h"
 #include "server/request_limits.h"
-
-/* NAN leaves the model's own setting. */
-typedef struct task_sampling {
-    double temperature, top_k, top_p, min_p;
-    double repeat_penalty, repeat_window, presence_penalty, frequency_penalty;
-} task_sampling;
 
 typedef struct task {
     const char *model;         /* NULL for the only one */
@@ -35,7 +30,7 @@ typedef struct task {
 
     double max_tokens; /* negative for no limit; NAN for the model's own */
     int choices;
-    task_sampling sampling;
+    sampling_layer defaults, sampling; /* under the model's own settings, and over them */
     bool has_seed;
     uint64_t seed;
     buffer biases; /* lathe_logit_bias[] */
@@ -66,8 +61,8 @@ static inline json_object **task_prompts(const task *t) { return (json_object **
 /* Reads t->input_field: a string, an array of token ids, or an array of either. */
 void task_read_prompts(task *t, fields *body);
 
-/* Temperature, top_k, top_p, min_p, the penalties and the seed. */
-void task_read_sampling(task *t, fields *f);
+/* The sampling settings and the seed. */
+void task_read_sampling(task *t, fields *f, sampling_defaults defaults);
 /* A string or an array of them. */
 void task_read_stops(task *t, fields *f, const char *key);
 /* A chat's "logprobs" and "top_logprobs". */

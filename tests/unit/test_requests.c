@@ -236,7 +236,7 @@ static void a_bad_field_is_refused_by_name(void **state) {
     EXPECT_NAMED(prompt, (lathe_token[]){VOCABULARY});
     EXPECT_NAMED(choices, 129);
     EXPECT_NAMED(temperature, NAN);
-    EXPECT_NAMED(top_k, -1);
+    EXPECT_NAMED(top_k, -2);
     EXPECT_NAMED(top_p, 1.5F);
     EXPECT_NAMED(min_p, -0.1F);
     EXPECT_NAMED(repeat_penalty, -1);

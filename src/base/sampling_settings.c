@@ -1,0 +1,88 @@
+#include "base/sampling_settings.h"
+
+#include <math.h>
+
+#define FIELD(member) .name = #member, .offset = offsetof(lathe_request, member)
+
+/* Ollama's defaults are DefaultOptions in its api/types.go. A top_k of -1 is off, as 0 is. */
+/* clang-format off */
+const sampling_setting SAMPLING_SETTINGS[SAMPLING_KEYS] = {
+    [SAMPLING_TEMPERATURE] = {
+        FIELD(temperature), .minimum = 0, .maximum = 1000, .defaults = {0.7, 1, 0.8},
+        .json_name = "temperature", .hugging_face = "temperature", .gguf = "general.sampling.temp",
+        .option = "temperature", "T", "0 always takes the likeliest token"},
+    [SAMPLING_TOP_K] = {
+        FIELD(top_k), .is_integer = true, .minimum = -1, .maximum = INT32_MAX,
+        .defaults = {40, 0, 40},
+        .json_name = "top_k", .hugging_face = "top_k", .gguf = "general.sampling.top_k",
+        .option = "top-k", "K", "draw from the K likeliest tokens; 0 for all"},
+    [SAMPLING_TOP_P] = {
+        FIELD(top_p), .minimum = 0, .maximum = 1, .defaults = {0.95, 1, 0.9},
+        .json_name = "top_p", .hugging_face = "top_p", .gguf = "general.sampling.top_p",
+        .option = "top-p", "P", "draw from the likeliest tokens that add up to P"},
+    [SAMPLING_MIN_P] = {
+        FIELD(min_p), .minimum = 0, .maximum = 1, .defaults = {0, 0, 0},
+        .json_name = "min_p", .hugging_face = "min_p", .gguf = "general.sampling.min_p",
+        .option = "min-p", "P", "drop tokens under P times as likely as the best"},
+    [SAMPLING_REPEAT_PENALTY] = {
+        FIELD(repeat_penalty), .minimum = 0.001, .maximum = 1000, .defaults = {1, 1, 1},
+        .json_name = "repeat_penalty", .hugging_face = "repetition_penalty",
+        .gguf = "general.sampling.penalty_repeat",
+        .option = "repeat-penalty", "X", "discourage recent tokens; 1 for none"},
+    [SAMPLING_REPEAT_WINDOW] = {
+        FIELD(repeat_window), .is_integer = true, .minimum = -1, .maximum = INT32_MAX,
+        .defaults = {-1, -1, 64},
+        .json_name = "repeat_last_n",
+        .option = "repeat-window", "N", "tokens that count as recent; -1 for all"},
+    [SAMPLING_PRESENCE_PENALTY] = {
+        FIELD(presence_penalty), .minimum = -1000, .maximum = 1000, .defaults = {0, 0, 0},
+        .json_name = "presence_penalty",
+        .option = "presence-penalty", "X", "discourage tokens that are in the reply"},
+    [SAMPLING_FREQUENCY_PENALTY] = {
+        FIELD(frequency_penalty), .minimum = -1000, .maximum = 1000, .defaults = {0, 0, 0},
+        .json_name = "frequency_penalty",
+        .option = "frequency-penalty", "X", "the same, for each time that they appear"},
+};
+/* clang-format on */
+
+bool sampling_accepts(sampling_key key, double value) {
+    return value >= SAMPLING_SETTINGS[key].minimum && value <= SAMPLING_SETTINGS[key].maximum;
+}
+
+void sampling_layer_set(sampling_layer *layer, sampling_key key, double value) {
+    if (isnan(value)) return;
+    layer->states[key] = true;
+    layer->values[key] = key == SAMPLING_TOP_K ? fmax(value, 0) : value;
+}
+
+void sampling_layer_assume_window(sampling_layer *layer) {
+    if (layer->states[SAMPLING_REPEAT_WINDOW]) return;
+    sampling_layer_set(layer, SAMPLING_REPEAT_WINDOW,
+                       SAMPLING_SETTINGS[SAMPLING_REPEAT_WINDOW].defaults[DEFAULTS_OLLAMA]);
+}
+
+sampling_layer sampling_layer_of_defaults(sampling_defaults whose) {
+    sampling_layer layer = {0};
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
+        sampling_layer_set(&layer, key, SAMPLING_SETTINGS[key].defaults[whose]);
+    return layer;
+}
+
+void sampling_layer_apply(const sampling_layer *layer, lathe_request *request) {
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        if (!layer->states[key]) continue;
+        void *field = (char *)request + SAMPLING_SETTINGS[key].offset;
+        if (SAMPLING_SETTINGS[key].is_integer)
+            *(int32_t *)field = (int32_t)layer->values[key];
+        else
+            *(float *)field = (float)layer->values[key];
+    }
+    if (layer->states[SAMPLING_PRESENCE_PENALTY] || layer->states[SAMPLING_FREQUENCY_PENALTY])
+        request->windowed_penalties = layer->windowed_penalties;
+}
+
+double sampling_value(const lathe_request *request, sampling_key key) {
+    const void *field = (const char *)request + SAMPLING_SETTINGS[key].offset;
+    if (SAMPLING_SETTINGS[key].is_integer) return *(const int32_t *)field;
+    return *(const float *)field;
+}
