@@ -38,6 +38,17 @@ void region_free(void *region, size_t bytes) {
     if (region) munmap(region, whole_pages(bytes));
 }
 
+void region_trim(void *region, size_t bytes, size_t kept) {
+    size_t start = (size_t)round_up((int64_t)kept, (int64_t)page_bytes());
+    if (start >= bytes) return;
+#ifdef __APPLE__ /* where that advice frees nothing */
+    mmap((uint8_t *)region + start, bytes - start, PROT_READ | PROT_WRITE,
+         MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+#else
+    madvise((uint8_t *)region + start, bytes - start, MADV_DONTNEED);
+#endif
+}
+
 void region_release_file_pages(const void *bytes, size_t length) {
     if (!length || !mapped_file_holds(bytes, length)) return;
     size_t into_page = (uintptr_t)bytes % page_bytes();
@@ -61,7 +72,20 @@ uint64_t memory_available(void) {
                     vm_kernel_page_size;
     return used < total ? total - used : 0;
 }
+
+uint64_t memory_in_use(void) {
+    task_vm_info_data_t facts;
+    mach_msg_type_number_t count = TASK_VM_INFO_COUNT;
+    kern_return_t result = task_info(mach_task_self(), TASK_VM_INFO, (task_info_t)&facts, &count);
+    return result == KERN_SUCCESS ? facts.phys_footprint : 0;
+}
 #else
+uint64_t memory_in_use(void) {
+    int64_t resident = system_file_number("/proc/self", "statm", "", 1);
+    int64_t of_files = system_file_number("/proc/self", "statm", "", 2);
+    return (uint64_t)max64(resident - of_files, 0) * page_bytes();
+}
+
 /* Cached file pages count as used, but the kernel gives them up on demand. */
 static int64_t room_in_group(const char *folder, bool is_version_2) {
     static const struct {

@@ -1,10 +1,12 @@
 /* What a back end offers: it prepares a plan once, then runs steps. */
 #pragma once
 
+#include "base/common.h"
+#include "base/memory.h"
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 3 };
+enum { BACKEND_VERSION = 4 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -37,15 +39,21 @@ typedef struct runner_options {
     bool is_placed;
     placement placement;
     bool no_graphs;
+    memory_source *host_memory, *gpu_memory; /* NULL for whatever is free */
+    /* If not 0, `blocks` get their memory from resize_cache, about this many bytes at a time. */
+    int64_t cache_step_bytes;
+    bool only_counts; /* take from the budgets and fill in the info; the runner can only be freed */
 } runner_options;
 
 typedef struct runner_info {
     char device[96]; /* such as "cpu (avx512-vnni)" */
     int32_t threads;
     int64_t blocks;
-    uint64_t block_bytes;        /* over all layers that see the whole context */
-    uint64_t window_block_bytes; /* over all sliding layers */
-    uint64_t state_bytes;        /* over all recurrent ops */
+    int64_t cache_step;           /* in blocks; 0 if they all have their memory for good */
+    uint64_t growing_block_bytes; /* the part of a block that resize_cache gives */
+    uint64_t block_bytes;         /* over all layers that see the whole context */
+    uint64_t window_block_bytes;  /* over all sliding layers */
+    uint64_t state_bytes;         /* over all recurrent ops */
     uint64_t weight_bytes;
     uint64_t weight_bytes_per_step; /* for one token, which reads only its own experts */
     uint64_t mapped_bytes; /* of experts that did not fit, and are read from the file at each use */
@@ -56,6 +64,14 @@ typedef struct runner_info {
     bool runs_ahead;      /* it makes use of step.goes_on */
     lathe_error warning;  /* for the user, unless its status is LATHE_OK */
 } runner_info;
+
+/* Lets the cache grow as `options` asks. */
+static inline void runner_info_grow(runner_info *info, const runner_options *options,
+                                    uint64_t block_bytes) {
+    if (!options->cache_step_bytes || !block_bytes) return;
+    info->cache_step = divide_up(options->cache_step_bytes, (int64_t)block_bytes);
+    info->growing_block_bytes = block_bytes;
+}
 
 /* A prepared plan with its cache. Used by one thread at a time. */
 typedef struct runner runner;
@@ -74,6 +90,10 @@ typedef struct backend {
     /* Copies one block or state, in every layer of its kind, before the next step runs. */
     lathe_status (*copy_block)(runner *r, cache_kind kind, int32_t from, int32_t to,
                                lathe_error *error);
+    /* Between steps, if there is a cache_step: leaves memory behind only the first `blocks` full
+     * blocks, which are whole steps or all. Returns how many have it: fewer if the device refused.
+     * Only a back end that draws on the budgets has this. */
+    int64_t (*resize_cache)(runner *r, int64_t blocks);
     /* For each op, the first op of the kernel that computes it: equal entries were fused. */
     void (*describe_fusion)(const runner *r, value_id *kernel_of /* [op_count] */);
     /* Only a back end with memory of its own has this: the bytes free now, or 0 if unknown. */

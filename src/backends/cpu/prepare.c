@@ -138,6 +138,13 @@ static lathe_status cpu_copy_block(runner *r, cache_kind kind, int32_t from, int
     return LATHE_OK;
 }
 
+/* The system commits a page when it is first written. */
+static int64_t cpu_resize_cache(runner *r, int64_t blocks) {
+    const region *cache = &r->caches[CACHE_FULL];
+    region_trim(cache->data, cache->bytes, blocks * r->block_bytes[CACHE_FULL]);
+    return blocks;
+}
+
 static void cpu_describe_fusion(const runner *r, value_id *kernel_of) {
     for (value_id i = 0; i < r->plan->op_count; i++) kernel_of[i] = r->ops[i].kernel;
 }
@@ -149,6 +156,7 @@ const backend cpu_backend = {
     .submit = cpu_submit,
     .wait = cpu_wait,
     .copy_block = cpu_copy_block,
+    .resize_cache = cpu_resize_cache,
     .describe_fusion = cpu_describe_fusion,
     .value_rows = cpu_value_rows,
     .run_ops = cpu_run_ops,

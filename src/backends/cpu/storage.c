@@ -16,6 +16,10 @@ static lathe_status reserve(region *out, size_t bytes, bool huge, const char *pu
                 bytes >> 20, purpose);
 }
 
+static bool can_take(const runner_options *options, uint64_t available, uint64_t bytes) {
+    return bytes <= available && memory_take(options->host_memory, (int64_t)bytes);
+}
+
 static size_t aligned(size_t bytes) { return (size_t)round_up((int64_t)bytes, 64); }
 static size_t matrix_bytes(const packed_matrix *m) { return aligned(m->panels * m->panel_bytes); }
 
@@ -53,15 +57,17 @@ static value_id count_weights(const runner *r, uint64_t available, runner_info *
 
 static lathe_status repack_weights(runner *r, const runner_options *options, runner_info *info,
                                    lathe_error *error) {
-    uint64_t available = options->weight_memory ? options->weight_memory : memory_available();
+    uint64_t available = options->weight_memory ? options->weight_memory
+                                                : memory_room(options->host_memory, MEMORY_FIXED);
     value_id first_mapped = count_weights(r, available, info);
     size_t total = info->weight_bytes - info->mapped_bytes;
     /* The system would grant the region, and then kill the process part-way through filling it. */
-    if (total > available)
+    if (!can_take(options, available, total))
         return FAIL(error, LATHE_ERROR_MEMORY,
                     "the weights need %zu MB of memory and %zu MB is available: close other "
                     "programs, or use a smaller model or quantisation",
                     total >> 20, (size_t)(available >> 20));
+    if (options->only_counts) return LATHE_OK;
     TRY(reserve(&r->weights, total + WEIGHT_PADDING, true, "the weights", error));
     uint8_t *next = r->weights.data;
     for (value_id i = 0; i < r->plan->op_count; i++) {
@@ -107,14 +113,25 @@ static lathe_status reserve_caches(runner *r, const runner_options *options, run
     info->window_block_bytes = bytes[CACHE_WINDOW] = aligned(bytes[CACHE_WINDOW]);
     info->state_bytes = bytes[CACHE_STATE];
     uint64_t windows = options->window_blocks * bytes[CACHE_WINDOW];
-    uint64_t states = options->states * bytes[CACHE_STATE], available = memory_available();
-    if (windows + states > available)
+    uint64_t states = options->states * bytes[CACHE_STATE];
+    uint64_t available = memory_room(options->host_memory, MEMORY_FIXED);
+    if (!can_take(options, available, windows + states))
         return FAIL(error, LATHE_ERROR_MEMORY,
                     "sliding windows and recurrent states need %zu MB of memory and %zu MB is "
                     "available: allow fewer requests at once, or fewer checkpoints",
                     (size_t)((windows + states) >> 20), (size_t)(available >> 20));
-    int64_t affordable = (int64_t)((available - windows - states) / bytes[CACHE_FULL]);
+    runner_info_grow(info, options, bytes[CACHE_FULL]);
+    uint64_t room =
+        !options->host_memory
+            ? available - windows - states
+            : memory_room(options->host_memory, info->cache_step ? MEMORY_SHARED : MEMORY_FIXED);
+    int64_t affordable = (int64_t)(room / bytes[CACHE_FULL]);
+    /* A GPU asks for all that it could hold itself, but the rest of the machine needs some. */
+    if (options->own_ops)
+        affordable = min64(affordable, max64(affordable / 4 * 3, options->needed_blocks));
     info->blocks = min64(options->blocks, max64(1, affordable));
+    if (!info->cache_step && !can_take(options, room, info->blocks * bytes[CACHE_FULL]))
+        return FAIL(error, LATHE_ERROR_MEMORY, "the weights leave no memory for the KV cache");
     TRY(reserve(&r->caches[CACHE_FULL], info->blocks * bytes[CACHE_FULL], true, "the KV cache",
                 error));
     TRY(reserve(&r->caches[CACHE_WINDOW], windows, true, "sliding windows", error));
@@ -207,8 +224,8 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
     size_t results = options->max_outputs * sizeof *r->results;
     size_t total = scratch + w->shared_bytes + values + inner + turns + places + tokens + results;
     /* The system would grant the region, and then kill the process during a long prompt. */
-    uint64_t available = memory_available();
-    if (total > available)
+    uint64_t available = memory_room(options->host_memory, MEMORY_FIXED);
+    if (!can_take(options, available, total))
         return FAIL(error, LATHE_ERROR_MEMORY,
                     "a step of %d tokens needs %zu MB of memory and %zu MB is available: close "
                     "other programs, or use a model with narrower layers",

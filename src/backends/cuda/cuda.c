@@ -1,6 +1,7 @@
 /* The CUDA back end's entry points. */
 #include <stdlib.h>
 
+#include "backends/cuda/cache_memory.h"
 #include "backends/cuda/forward.h"
 #include "backends/cuda/head_start.h"
 #include "backends/cuda/self_check.h"
@@ -12,6 +13,7 @@ enum {
      * in each, so this is half of the reserve. The least recently used make room for new ones. */
     MOST_RECORDED_LAYERS = 1280,
     GUESSING_SHAPES = CUDA_FEW_ROWS - 1, /* one sequence's token with 1, 2... guesses after it */
+    SELF_CHECK_BYTES = 256 << 20,
 };
 
 /* The graphs of steps of one shape. They are recorded when the shape comes up a second time, by
@@ -66,6 +68,7 @@ static int32_t count_kept_shapes(const plan *p) {
 static lathe_status load(runner *r, const plan *p, const runner_options *options, runner_info *info,
                          lathe_error *error) {
     TRY(resident_load(&r->resident, p, options, info, error));
+    if (options->only_counts) return LATHE_OK;
     size_t shapes = (size_t)count_shapes(options);
     r->shapes = calloc(shapes + 1, sizeof *r->shapes);
     r->graphs = (cuda_graph **)calloc(shapes * r->resident.usual.fused.task_count + 1,
@@ -241,6 +244,15 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
     return cuda_status(&resident->device, error);
 }
 
+static int64_t resize_cache(runner *r, int64_t blocks) {
+    const cache_growth *growth = &r->resident.growth;
+    if (divide_up(blocks, growth->step) < growth->steps) {
+        r->ahead.length = 0;
+        cuda_wait(&r->resident.device, NULL); /* a failure sticks */
+    }
+    return cache_memory_resize(&r->resident, blocks);
+}
+
 /* ---- The back end ---- */
 
 static void describe_fusion(const runner *r, value_id *kernel_of) {
@@ -256,10 +268,17 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
     *out = NULL;
     /* First, so that a machine without a GPU pays for nothing else. */
     TRY(cuda_find_gpu(error));
+    if (options->only_counts) return prepare_unchecked(p, options, out, info, error);
     backend unchecked = cuda_backend;
     unchecked.prepare = prepare_unchecked;
     lathe_error warning = {0};
-    TRY(self_check_run(&unchecked, p, options->kv_type, &warning, error));
+    /* Other models' caches may have filled the GPU. */
+    memory_source *budget = options->gpu_memory;
+    int64_t lent = budget ? min64((int64_t)memory_room(budget, MEMORY_FIXED), SELF_CHECK_BYTES) : 0;
+    if (!memory_take(budget, lent)) lent = 0;
+    lathe_status status = self_check_run(&unchecked, p, options->kv_type, &warning, error);
+    memory_take(budget, -lent);
+    TRY(status);
     TRY(prepare_unchecked(p, options, out, info, error));
     info->warning = warning;
     return LATHE_OK;
@@ -272,6 +291,7 @@ static const backend cuda_backend = {
     .submit = submit,
     .wait = wait_for_step,
     .copy_block = copy_block,
+    .resize_cache = resize_cache,
     .describe_fusion = describe_fusion,
     .spare_memory = cuda_spare_memory,
 };

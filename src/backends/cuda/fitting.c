@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/growing.h"
 #include "backends/cuda/placement.h"
 #include "base/common.h"
 #include "base/error.h"
@@ -19,6 +20,7 @@ typedef struct fitting {
     resident_plan *r;
     const runner_options *options;
     uint64_t available;
+    uint64_t shared; /* that a cache which grows may have beside it, in turn with other models */
     bool may_move;
 
     /* The latest placement that was tried, and what it asks of the GPU. */
@@ -35,8 +37,9 @@ static void count_cut(resident_plan *r, plan_cut *cut, const runner_options *opt
 }
 
 /* The conveyor's copy must leave room for the host's own, and for the rest of the machine. */
-static int64_t pinnable_bytes(const resident_plan *r) {
-    int64_t bytes = (int64_t)(memory_available() / 4 * 3);
+static int64_t pinnable_bytes(const fitting *f) {
+    const resident_plan *r = f->r;
+    int64_t bytes = (int64_t)(memory_room(f->options->host_memory, MEMORY_FIXED) / 4 * 3);
     for (value_id value = 0; value < r->plan->op_count; value++)
         if (r->usual.on_host[value]) bytes -= (int64_t)placement_op_bytes(&r->plan->ops[value]);
     return min64(bytes, (int64_t)cuda_tuned(&r->device, "convey_kb", INT32_MAX) * 1024);
@@ -51,14 +54,17 @@ static void try_placement(fitting *f, placement tried, bool conveys) {
     f->weights = r->weights.used;
     f->unread = r->unread_bytes;
     if (conveys &&
-        placement_mark_conveyed(r->plan, r->usual.on_host, pinnable_bytes(r), r->conveyed.on_host))
+        placement_mark_conveyed(r->plan, r->usual.on_host, pinnable_bytes(f), r->conveyed.on_host))
         count_cut(r, &r->conveyed, f->options);
 
     memset(f->each, 0, sizeof f->each);
-    for (const cache_part *part = r->caches; part < r->caches + r->plan->op_count; part++)
+    uint64_t last_pages = 0; /* which a part that grows may only partly use */
+    for (const cache_part *part = r->caches; part < r->caches + r->plan->op_count; part++) {
         f->each[part->kind] += part->bytes;
-    f->working = working_bytes(&r->work) + RESERVE_BYTES + r->weights.used - f->weights +
-                 conveyor_device_bytes(&r->conveyor) +
+        if (part->kind == CACHE_FULL && part->bytes) last_pages += r->growth.page_bytes;
+    }
+    f->working = working_bytes(&r->work) + RESERVE_BYTES + last_pages + r->weights.used -
+                 f->weights + conveyor_device_bytes(&r->conveyor) +
                  f->options->window_blocks * f->each[CACHE_WINDOW] +
                  f->options->states * f->each[CACHE_STATE];
 }
@@ -66,7 +72,7 @@ static void try_placement(fitting *f, placement tried, bool conveys) {
 /* Of the blocks that are wanted. One allocation cannot count on every free page. */
 static int64_t affordable_blocks(const fitting *f) {
     if (f->weights + f->working > f->available) return 0;
-    uint64_t spare = (f->available - f->weights - f->working) / 20 * 19;
+    uint64_t spare = (f->available + f->shared - f->weights - f->working) / 20 * 19;
     if (f->each[CACHE_FULL] == 0) return f->options->blocks;
     return min64(f->options->blocks, (int64_t)(spare / f->each[CACHE_FULL]));
 }
@@ -81,14 +87,22 @@ static bool find_placement(fitting *f, placement start, int64_t blocks, bool con
     return false;
 }
 
+static bool pin_conveyor(fitting *f) {
+    conveyor *c = &f->r->conveyor;
+    int64_t bytes = (int64_t)c->ends[c->count];
+    if (c->count == 0 || !memory_take(f->options->host_memory, bytes)) return false;
+    if (conveyor_pin(c)) return true;
+    memory_take(f->options->host_memory, -bytes);
+    return false;
+}
+
 static void add_conveyor(fitting *f, int64_t blocks) {
     placement without = f->tried;
-    bool helps = without.expert_layers + without.layers > 0 &&
+    bool helps = without.expert_layers + without.layers > 0 && !f->options->only_counts &&
                  f->options->max_tokens >= CUDA_SMALLEST_TILE &&
                  !cuda_is_switched_off("LATHE_CUDA_CONVEYOR");
     if (!helps) return;
-    conveyor *c = &f->r->conveyor;
-    if (!find_placement(f, without, blocks, true) || c->count == 0 || !conveyor_pin(c))
+    if (!find_placement(f, without, blocks, true) || !pin_conveyor(f))
         try_placement(f, without, false);
 }
 
@@ -105,6 +119,13 @@ static int32_t add_spare_states(fitting *f, int64_t blocks) {
     return count;
 }
 
+/* A cache that cannot be given back leaves half of the room to other models, or has one context. */
+static int64_t modest_blocks(const fitting *f) {
+    uint64_t half = (f->available - f->weights - f->working) / 2;
+    return max64((int64_t)half / max64((int64_t)f->each[CACHE_FULL], 1),
+                 divide_up(f->options->context, KV_BLOCK_TOKENS));
+}
+
 static lathe_status refuse(const fitting *f, lathe_error *error) {
     return FAIL(error, LATHE_ERROR_MEMORY,
                 "%s has %.0f MB free, but %s needs %.0f MB for weights and %.0f MB to work in: "
@@ -118,8 +139,14 @@ static lathe_status refuse(const fitting *f, lathe_error *error) {
 
 lathe_status fitting_choose(resident_plan *r, const runner_options *options, runner_info *info,
                             lathe_error *error) {
-    fitting f = {r, options, cuda_free_bytes(&r->device),
+    if (options->cache_step_bytes && !cuda_is_switched_off("LATHE_CUDA_GROW"))
+        r->growth.page_bytes = cuda_page_bytes();
+    memory_source *budget = options->gpu_memory;
+    fitting f = {r, options,
+                 budget ? memory_room(budget, MEMORY_FIXED) : cuda_free_bytes(&r->device),
                  .may_move = options->host && !options->is_placed};
+    if (budget && r->growth.page_bytes)
+        f.shared = max64((int64_t)(memory_room(budget, MEMORY_SHARED) - f.available), 0);
     TRY(cuda_status(&r->device, error));
     placement start = options->host && options->is_placed
                           ? placement_within(r->plan, options->placement)
@@ -133,10 +160,24 @@ lathe_status fitting_choose(resident_plan *r, const runner_options *options, run
     }
     info->placement = f.tried;
     info->blocks = affordable_blocks(&f);
+    if (r->growth.page_bytes)
+        runner_info_grow(info, options, f.each[CACHE_FULL]);
+    else if (options->cache_step_bytes)
+        info->blocks = min64(info->blocks, max64(needed, modest_blocks(&f)));
+    r->fixed_bytes = f.weights + f.working - RESERVE_BYTES;
+    r->block_bytes = f.each[CACHE_FULL];
     info->block_bytes = f.each[CACHE_FULL];
     info->window_block_bytes = f.each[CACHE_WINDOW];
     info->state_bytes = f.each[CACHE_STATE];
     info->weight_bytes = f.weights;
     info->weight_bytes_per_step = f.weights - f.unread;
     return LATHE_OK;
+}
+
+lathe_status fitting_take(const resident_plan *r, const runner_options *options,
+                          const runner_info *info, lathe_error *error) {
+    uint64_t bytes = r->fixed_bytes + (info->cache_step ? 0 : info->blocks * r->block_bytes);
+    if (memory_take(options->gpu_memory, (int64_t)bytes)) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_MEMORY, "another model has just taken the memory of %s",
+                r->device.name);
 }

@@ -6,12 +6,10 @@
 
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/break_even.h"
+#include "backends/cuda/cache_memory.h"
 #include "backends/cuda/fitting.h"
 #include "base/common.h"
 #include "base/error.h"
-#include "base/memory.h"
-
-enum { CACHE_ALIGNMENT = 256 };
 
 static lathe_status prepare_host(resident_plan *r, const runner_options *options, runner_info *info,
                                  lathe_error *error) {
@@ -19,6 +17,7 @@ static lathe_status prepare_host(resident_plan *r, const runner_options *options
     runner_options shared = *options;
     shared.own_ops = r->usual.on_host;
     shared.blocks = info->blocks;
+    shared.cache_step_bytes = 0;
     runner_info host;
     r->host = options->host;
     lathe_status status = r->host->prepare(r->plan, &shared, &r->host_runner, &host, error);
@@ -29,9 +28,7 @@ static lathe_status prepare_host(resident_plan *r, const runner_options *options
     snprintf(info->device, sizeof info->device, "cuda (%.56s) + %.29s", r->device.name,
              host.device);
     info->threads = host.threads;
-    /* The host's cache grows as it is used, and must leave the rest of the machine some memory. */
-    int64_t affordable = (int64_t)(memory_available() / 4 * 3 / host.block_bytes);
-    info->blocks = min64(host.blocks, max64(affordable, max64(options->needed_blocks, 1)));
+    info->blocks = host.blocks;
     info->block_bytes += host.block_bytes;
     info->window_block_bytes += host.window_block_bytes;
     info->state_bytes += host.state_bytes;
@@ -42,24 +39,6 @@ static lathe_status prepare_host(resident_plan *r, const runner_options *options
     return LATHE_OK;
 }
 
-/* Returns the bytes of them all. Before their memory is allocated, it only counts. */
-static size_t place_caches(resident_plan *r, const int64_t counts[CACHE_KIND_COUNT]) {
-    size_t bytes = 0;
-    for (cache_part *part = r->caches; part < r->caches + r->plan->op_count; part++) {
-        if (r->cache_memory) part->memory = r->cache_memory + bytes;
-        bytes += round_up(counts[part->kind] * (int64_t)part->bytes, CACHE_ALIGNMENT);
-    }
-    return bytes;
-}
-
-static void allocate_caches(resident_plan *r, const runner_options *options, int64_t blocks) {
-    int64_t counts[CACHE_KIND_COUNT] = {blocks, options->window_blocks,
-                                        options->states + r->spare_states};
-    size_t bytes = place_caches(r, counts);
-    if (bytes) r->cache_memory = cuda_allocate(&r->device, bytes);
-    place_caches(r, counts);
-}
-
 /* Before it is filled, which may prove needless. */
 static void decide_on_conveyor(resident_plan *r) {
     if (!r->conveyor.pinned) return;
@@ -67,6 +46,13 @@ static void decide_on_conveyor(resident_plan *r) {
     if (r->device.failure) return;
     r->conveys_from = cuda_tuned(&r->device, "convey_from", 0);
     if (!r->conveys_from) r->conveys_from = break_even_tokens(r);
+}
+
+static void drop_conveyor(resident_plan *r, const runner_options *options) {
+    conveyor *c = &r->conveyor;
+    int64_t pinned = c->pinned ? (int64_t)c->ends[c->count] : 0;
+    conveyor_free(c);
+    memory_take(options->host_memory, -pinned);
 }
 
 static lathe_status open_cut(plan_cut *cut, const plan *p, lathe_error *error) {
@@ -107,17 +93,19 @@ lathe_status resident_load(resident_plan *r, const plan *p, const runner_options
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);
     TRY(fitting_choose(r, options, info, error));
     TRY(prepare_host(r, options, info, error));
+    TRY(fitting_take(r, options, info, error));
+    if (options->only_counts) return LATHE_OK;
     decide_on_conveyor(r);
     info->conveys_from = r->conveys_from;
 
     working_allocate(&r->work, &r->device);
-    allocate_caches(r, options, info->blocks);
+    cache_memory_open(r, options, info);
     TRY(weight_store_open(&r->weights, options->threads, error));
     arguments_bind(r, &r->usual, options);
     if (r->conveys_from)
         arguments_bind(r, &r->conveyed, options);
     else
-        conveyor_free(&r->conveyor);
+        drop_conveyor(r, options);
     weight_store_close(&r->weights);
     r->packet.host = cuda_allocate_pinned(&r->device, r->packet.capacity);
     return cuda_wait(&r->device, error);
@@ -129,7 +117,7 @@ void resident_free(resident_plan *r) {
     weight_store_close(&r->weights);
     working_free(&r->work);
     cuda_release(r->weights.region);
-    cuda_release(r->cache_memory);
+    cache_memory_free(r);
     cuda_release_pinned(r->packet.host);
     cuda_close(&r->device);
     free_cut(&r->usual);

@@ -14,6 +14,14 @@ typedef struct cache_part {
     uint8_t *memory; /* [blocks or states][bytes] */
 } cache_part;
 
+/* How the parts of the KV cache get their memory. */
+typedef struct cache_growth {
+    size_t page_bytes;
+    int64_t step; /* blocks; 0 if they are allocated whole */
+    int64_t most_blocks;
+    int64_t steps; /* that have memory now */
+} cache_growth;
+
 /* The core of a task says which of these it uses. */
 typedef struct task_arguments {
     union {
@@ -51,8 +59,11 @@ typedef struct resident_plan {
     int32_t *samples; /* [max_outputs] */
     cuda_stretch *stretches;
     step_packet packet;
-    cache_part *caches; /* [op_count] */
-    uint8_t *cache_memory;
+    cache_part *caches;    /* [op_count] */
+    uint8_t *cache_memory; /* of the parts that do not grow */
+    cache_growth growth;
+    uint64_t fixed_bytes; /* on the GPU, but for the KV cache */
+    uint64_t block_bytes; /* of that cache's layers on the GPU */
     int32_t spare_states; /* after those that were asked for, to run ahead into */
 
     const backend *host;
