@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "backend_suite.h"
+#include "backend_twin.h"
 
 #include <cmocka.h>
 
@@ -73,7 +74,9 @@ static const struct {
     {{NULL, "80", NULL}, {41, 5}},
 };
 
-static void run_each_way(trial_options options, size_t ways) {
+static void advance(trial *t, int32_t count) { trial_advance(t, 0, count); }
+
+static void step_each_way(trial_options options, size_t ways, void (*step_by)(trial *, int32_t)) {
     setting settings[] = {{.name = "LATHE_CUDA_TUNE"},
                           {.name = "LATHE_CUDA_CAPABILITY"},
                           {.name = "LATHE_SHIM_MULTIPROCESSORS"}};
@@ -81,12 +84,53 @@ static void run_each_way(trial_options options, size_t ways) {
         for (size_t n = 0; n < COUNT_OF(settings); n++) change(&settings[n], WAYS[i].values[n]);
         trial *t = suite_open(options);
         for (int n = 0; n < 3 && WAYS[i].tokens[n]; n++) {
-            trial_advance(t, 0, WAYS[i].tokens[n]);
+            step_by(t, WAYS[i].tokens[n]);
             assert_false(t->results[0].not_finite);
         }
         trial_close(t);
         for (size_t n = 0; n < COUNT_OF(settings); n++) restore(&settings[n]);
     }
+}
+
+static void run_each_way(trial_options options, size_t ways) {
+    step_each_way(options, ways, advance);
+}
+
+/* MLX repacks some types with a loss, which backend_mlx.c measures. */
+static void quantised_products_match_their_twin(void **state) {
+    (void)state;
+    if (suite_is_mlx()) return;
+    trial *t = suite_open(twin_options());
+    static const int32_t steps[] = {8, 8, 5, 2, 1, 13, TWIN_TOKENS + 1};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) twin_advance(t, steps[i]);
+    trial_close(t);
+}
+
+static void every_kernel_matches_the_twin(void **state) {
+    (void)state;
+    if (!suite_is_mlx()) step_each_way(twin_options(), COUNT_OF(WAYS), twin_advance);
+}
+
+/* The back end has its own copy of the weights, so only the twin sees a change to the plan's. */
+static void the_twin_tells_a_group_scale_that_is_off_by_one(void **state) {
+    (void)state;
+    if (suite_is_mlx()) return;
+    enum { GROUPS = 16, SCALES_AT = 192 }; /* of a Q6_K block */
+    trial *t = suite_open(twin_options());
+    twin_advance(t, TWIN_TOKENS);
+    const op *o = t->plan->ops;
+    while (o->kind != OP_LINEAR || o->linear.matrix.type != TYPE_Q6_K) o++;
+    int caught = 0;
+    for (int group = 0; group < GROUPS; group++) {
+        /* In two rows, as a lone token may meet a code of zero, which no scale changes. */
+        uint8_t *scale = (uint8_t *)weight_row(&o->linear.matrix, group, NULL) + SCALES_AT + group;
+        uint8_t *next = scale + weight_row_bytes(&o->linear.matrix);
+        *scale ^= 1, *next ^= 1;
+        caught += twin_error(t, (value_id)(o - t->plan->ops)) > 1;
+        *scale ^= 1, *next ^= 1;
+    }
+    assert_int_equal(caught, GROUPS);
+    trial_close(t);
 }
 
 static void codes_in_every_kernel(void **state) {
@@ -167,6 +211,9 @@ static void activations_may_be_far_under_their_bound(void **state) {
 
 void suite_add_products(void) {
     static const backend_case cases[] = {
+        BACKEND_CASE(quantised_products_match_their_twin),
+        LONG_CASE(every_kernel_matches_the_twin),
+        LONG_CASE(the_twin_tells_a_group_scale_that_is_off_by_one),
         LONG_CASE(codes_in_every_kernel),
         LONG_CASE(gated_matrices_in_every_kernel),
         BACKEND_CASE(floats_in_every_kernel),

@@ -41,6 +41,25 @@ bool suite_is_mlx(void) { return strcmp(tested->name, "mlx") == 0; }
 bool suite_is_cuda(void) { return strcmp(tested->name, "cuda") == 0; }
 void *suite_plugin(void) { return plugin; }
 
+bool suite_tries_type(block_type type) {
+    const block_type grouped[] = {
+        block_type_affine(2, 128, SCALE_F16),     block_type_affine(3, 64, SCALE_BF16),
+        block_type_affine(4, 64, SCALE_BF16),     block_type_affine(5, 32, SCALE_F32),
+        block_type_affine(6, 64, SCALE_F16),      block_type_affine(8, 32, SCALE_BF16),
+        block_type_zero_point(4, 128, SCALE_F16), block_type_zero_point(8, 128, SCALE_F32)};
+    for (size_t i = 0; i < COUNT_OF(grouped); i++)
+        if (type == grouped[i]) return true;
+    return type < TYPE_FIRST_AFFINE || suite_is_full();
+}
+
+void suite_replace_plan(plan *p, plan_builder *builder, value_id hidden) {
+    plan *made = NULL, old = *p;
+    assert_int_equal(plan_finish(builder, hidden, &made, NULL), LATHE_OK);
+    *p = *made;
+    *made = old;
+    plan_free(made);
+}
+
 trial *suite_open(trial_options options) { return trial_open(tested, &options); }
 
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state) {

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "backend_trial.h"
+#include "plan/builder.h"
 
 typedef struct backend_case {
     const char *name;
@@ -39,6 +40,11 @@ bool suite_is_full(void);
 bool suite_is_short(void);
 bool suite_is_mlx(void);
 bool suite_is_cuda(void);
+/* Of the many grouped types, the usual form takes enough for every width, group and scale format.
+ */
+bool suite_tries_type(block_type type);
+/* For trial_options.alter: finishes the builder's plan, and puts it in the place of `p`. */
+void suite_replace_plan(plan *p, plan_builder *builder, value_id hidden);
 void *suite_plugin(void); /* for dlsym */
 /* On the target that is running. */
 trial *suite_open(trial_options options);

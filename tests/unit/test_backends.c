@@ -27,23 +27,10 @@ static const random_shape SMALL = {.width = 64,
 
 /* ---- Weights and shapes ---- */
 
-/* Of the many grouped types, the usual form takes enough for every width, group and scale format.
- */
-static bool is_tried(block_type type) {
-    const block_type grouped[] = {
-        block_type_affine(2, 128, SCALE_F16),     block_type_affine(3, 64, SCALE_BF16),
-        block_type_affine(4, 64, SCALE_BF16),     block_type_affine(5, 32, SCALE_F32),
-        block_type_affine(6, 64, SCALE_F16),      block_type_affine(8, 32, SCALE_BF16),
-        block_type_zero_point(4, 128, SCALE_F16), block_type_zero_point(8, 128, SCALE_F32)};
-    for (size_t i = 0; i < COUNT_OF(grouped); i++)
-        if (type == grouped[i]) return true;
-    return type < TYPE_FIRST_AFFINE || suite_is_full();
-}
-
 static void every_weight_type(void **state) {
     (void)state;
     for (block_type type = 0; type < TYPE_COUNT; type++) {
-        if (!is_tried(type)) continue;
+        if (!suite_tries_type(type)) continue;
         random_shape shape = SMALL;
         int block = block_info_of(type)->block_values;
         shape.layers = 1;
@@ -108,7 +95,7 @@ static void repacking_adds_at_most_five_percent(void **state) {
     (void)state;
     if (suite_is_mlx()) return; /* it keeps to MLX's layouts, whose sizes backend_mlx.c checks */
     for (block_type type = 0; type < TYPE_COUNT; type++) {
-        if (!is_tried(type)) continue;
+        if (!suite_tries_type(type)) continue;
         random_shape shape = {256, 256, 1024, 1, 4, 4, 64, {type}, 1, .tied = true};
         trial *t = suite_open((trial_options){shape, .unchecked = true});
         uint64_t file_bytes = (7 * 256 + 1024) * block_row_bytes(type, 256);
@@ -162,7 +149,7 @@ static void long_and_short_sequences_share_a_step(void **state) {
         random_shape shape = {32, 32, 67, 1, 2, 1, 32, {TYPE_F32}, .type_count = 1};
         shape.original_context = 16;
         shape.kept_columns = 8 * partial;
-        trial *t = suite_open((trial_options){shape});
+        trial *t = suite_open((trial_options){.shape = shape});
         t->is_long[1] = t->is_long[2] = true;
         for (int32_t count = 13; count > 0; count -= 12) {
             for (int32_t i = 0; i < 4; i++) trial_ask(t, trial_feed(t, i, count));

@@ -348,11 +348,7 @@ static void replace_with_tangle(plan *p) {
     add_ops(&t);
     if (below(&t, 2)) hidden = any(&t);
     linear(&t, any(&t), SUITE_VOCABULARY);
-    plan *made = NULL, old = *p;
-    assert_int_equal(plan_finish(builder, hidden, &made, NULL), LATHE_OK);
-    *p = *made;
-    *made = old;
-    plan_free(made);
+    suite_replace_plan(p, builder, hidden);
 }
 
 static void ops_in_any_order(void **state) {

@@ -157,7 +157,8 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
         .groups = {working_scratch(work, SCRATCH_TILE_COUNT, 1, sizeof(int32_t)),
                    working_scratch(work, SCRATCH_TILE_EXPERTS, tiles, sizeof(int32_t)),
                    working_scratch(work, SCRATCH_SLOT_VISITS, slots, sizeof(int32_t))},
-        .gathered = working_scratch_operand(work, SCRATCH_INNER, slots, t->core->width),
+        .gathered = working_scratch_operand(work, SCRATCH_INNER, slots,
+                                            (int32_t)settings->experts->up.columns),
     };
 }
 
