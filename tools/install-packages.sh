@@ -32,7 +32,7 @@ list_missing() {
     need_library libcurl libcurl4-openssl-dev curl
     need_library libcrypto libssl-dev openssl@3
     need_library libedit libedit-dev libedit
-    need_library libevent_pthreads libevent-dev libevent
+    need_library libmicrohttpd libmicrohttpd-dev libmicrohttpd
     if has_program apt-get && [ ! -s /etc/ssl/certs/ca-certificates.crt ]; then
         echo ca-certificates
     fi

@@ -38,21 +38,20 @@ static const page_file *find_file(const char *name) {
     return NULL;
 }
 
-bool page_answer(service *s, struct evhttp_request *request, const char *path) {
-    if (!(evhttp_request_get_command(request) & (EVHTTP_REQ_GET | EVHTTP_REQ_HEAD))) return false;
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+bool page_answer(service *s, http_request *request) {
+    if (!http_method_is(request, "GET")) return false;
+    const char *path = request->path;
     const page_file *file = NULL;
     if (!strcmp(path, "/")) { /* Ollama's clients ask here whether the server is up */
-        const char *accepted =
-            evhttp_find_header(evhttp_request_get_input_headers(request), "Accept");
-        evhttp_add_header(headers, "Vary", "Accept");
+        const char *accepted = http_header(request, "Accept");
+        http_add_header(request, "Vary", "Accept");
         if (accepted && strstr(accepted, "text/html")) file = find_file("index.html");
     } else if (!strncmp(path, "/page/", strlen("/page/"))) {
         file = find_file(path + strlen("/page/"));
     }
     if (!file) return false;
-    evhttp_add_header(headers, "Content-Security-Policy", POLICY);
-    evhttp_add_header(headers, "X-Content-Type-Options", "nosniff");
+    http_add_header(request, "Content-Security-Policy", POLICY);
+    http_add_header(request, "X-Content-Type-Options", "nosniff");
     const buffer content = {.data = (char *)file->bytes, .length = file->size};
     exchange_reply_now(s, request, STATUS_OK, type_of(file), &content);
     return true;

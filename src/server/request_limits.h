@@ -3,10 +3,13 @@
 
 enum {
     LIMIT_BODY_BYTES = 32 << 20,
-    LIMIT_ALL_BODY_BYTES = 256 << 20, /* of requests in progress; again, of those arriving */
+    LIMIT_REFUSED_BODY_BYTES = 48 << 20, /* thrown away, so that the sender sees the refusal */
+    LIMIT_ALL_BODY_BYTES = 256 << 20,    /* of requests in progress; again, of those arriving */
     LIMIT_JSON_VALUES = 2 << 20,
     LIMIT_JSON_CONTAINERS = 1 << 17,
     LIMIT_HEADER_BYTES = 64 << 10,
+    LIMIT_HEADER_SECONDS = 30,
+    LIMIT_CONNECTIONS = 2048,
     LIMIT_REQUESTS = 1024,      /* in progress */
     LIMIT_SILENT_SECONDS = 300, /* that a client may neither send nor read */
     LIMIT_QUIET_SECONDS = 10,   /* that a stream goes without a sign of life */

@@ -1,5 +1,6 @@
-/* The HTTP server. One libevent loop owns every socket. Each request's handler is plain blocking
- * code on a thread of its own (exchange.h), so a load, a pull or a huge prompt delays nobody else.
+/* The HTTP server. One loop owns every socket (http/transport.h). Each request's handler is plain
+ * blocking code on a thread of its own (http/exchange.h), so a load, a pull or a huge prompt delays
+ * nobody else.
  *
  *   routes -> dialect (openai, ollama, anthropic) -> task -> prompts -> generation -> dialect
  */
@@ -26,5 +27,5 @@ typedef struct server_options {
     lathe_model_options model; /* its log takes the server's lines too */
 } server_options;
 
-/* Serves until SIGTERM or SIGINT, then lets running requests finish. */
+/* Serves until SIGTERM, SIGINT or SIGHUP, then lets running requests finish. */
 lathe_status server_run(const server_options *options, lathe_error *error);

@@ -21,8 +21,7 @@ HEADERS = {
     "libcurl": ["curl"],
     "libcrypto": ["openssl"],
     "libedit": ["histedit.h"],
-    "libevent": ["event2"],
-    "libevent_pthreads": [],
+    "libmicrohttpd": ["microhttpd.h"],
     "cmocka": ["cmocka.h"],
 }
 

@@ -223,8 +223,7 @@ def test_sigterm_drains_and_a_second_signal_stops(model):
         wait_until(lambda: refuses_connections(server), "the port to close")
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(PATIENCE) == 0
-        with pytest.raises(ConnectionError):
-            endless.getresponse()
+        assert endless.getresponse().status == 503
 
 
 def churn(server, numbers, connections):

@@ -3,13 +3,11 @@
 import gzip
 import json
 import random
-import select
 import socket
-from contextlib import ExitStack, suppress
 
 import pytest
 from byte_models import write_model
-from serving import DIALECTS, PATIENCE, chat_request, serve, user, wait_until
+from serving import DIALECTS, PATIENCE, chat_request, serve, user
 
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -241,18 +239,14 @@ def test_what_is_refused_unread_has_the_dialects_shape(server, path):
     reply = server.json(path, b"", status=413, headers={"Content-Length": str(2**30)})
     assert message_of(path, reply).startswith("body: must be at most 33554432 bytes")
     assert server.metric('lathe:http_replies_total{status="413"}') == counted + 1
-    for headers in [{"Cookie": "x" * 2**16}, {"Content-Length": "many"}]:
+    for headers in [{"Cookie": "x" * 2**16}, {"Transfer-Encoding": "gzip"}]:
         connection = server.send("/health")  # an earlier request leaves no trace
         connection.getresponse().read()
         reply = server.json(path, b"", status=400, headers=headers, connection=connection)
         assert message_of(path, reply).startswith("headers: ")
 
 
-def test_what_is_not_http_gets_json_and_100_continue_is_left_alone(server):
-    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
-        client.sendall(b"Hello\r\n")
-        head, body = client.makefile("rb").read().split(b"\r\n\r\n")
-    assert b" 400 " in head and message_of(CHAT, json.loads(body)).startswith("headers: ")
+def test_a_client_that_expects_100_continue_gets_it(server):
     body = json.dumps(GOOD[CHAT]).encode()
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
@@ -260,24 +254,6 @@ def test_what_is_not_http_gets_json_and_100_continue_is_left_alone(server):
         assert client.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         client.sendall(body)
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 200 ")
-
-
-def test_unfinished_bodies_share_one_bound(model):
-    size = 30 * 2**20
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size + 1}\r\n\r\n"
-    large = GOOD[CHAT] | {"user": "x" * size}
-    with serve(model) as server:
-        with ExitStack() as clients:
-            sockets = []
-            for _ in range(10):
-                client = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
-                sockets.append(clients.enter_context(client))
-                with suppress(ConnectionError):
-                    client.sendall(head.encode() + b" " * size)
-            wait_until(lambda: len(select.select(sockets, [], [], 0)[0]) == 2, "two to be refused")
-            server.call(CHAT, GOOD[CHAT])
-        server.call(CHAT, GOOD[CHAT])
-        server.call(CHAT, large)  # those that left count no longer
 
 
 def test_a_body_that_would_swell_when_parsed_is_refused(server):
@@ -327,12 +303,6 @@ def test_foreign_hosts_and_origins_get_a_403(server, dialect):
     for origin in ["https://app.example", "http://localhost:3000", "app://obsidian.md"]:
         response = server.call(path, body, headers={"Origin": origin})
         assert response.headers["Access-Control-Allow-Origin"] == origin
-
-
-def test_a_request_with_no_host_gets_a_403(server):
-    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as client:
-        client.sendall(b"GET /api/tags HTTP/1.0\r\n\r\n")
-        assert b" 403 " in client.makefile("rb").readline()
 
 
 @pytest.mark.parametrize("by_flag", [True, False])

@@ -10,10 +10,6 @@
 
 enum { HOST_SIZE = 256 };
 
-static const char *header_of(struct evhttp_request *request, const char *name) {
-    return evhttp_find_header(evhttp_request_get_input_headers(request), name);
-}
-
 /* "name", "name:80" or "[::1]:80" to the name alone. Anything else gives an empty one. */
 static void strip_port(const char *authority, char host[HOST_SIZE]) {
     host[0] = '\0';
@@ -86,31 +82,29 @@ static bool is_own_page(const service *s, const char *origin, const char *author
     return is_known;
 }
 
-bool access_check_site(const service *s, struct evhttp_request *request, problem *p) {
-    const char *host = header_of(request, "Host"), *origin = header_of(request, "Origin");
-    if (!host) host = "";
-    if (!host_is_allowed(s, host))
+bool access_check_site(const service *s, http_request *request, problem *p) {
+    const char *host = http_header(request, "Host"), *origin = http_header(request, "Origin");
+    /* A probe may send no Host. A browser always does, so that is no rebinding. */
+    if (host && !host_is_allowed(s, host))
         return problem_set(p, STATUS_FORBIDDEN, "Host",
                            "\"%.200s\" is not allowed; the server's --allow-host can allow it",
                            host);
     if (!origin) return true;
-    if (!origin_is_allowed(s, origin) && !is_own_page(s, origin, host))
+    if (!origin_is_allowed(s, origin) && !(host && is_own_page(s, origin, host)))
         return problem_set(p, STATUS_FORBIDDEN, "Origin",
                            "\"%.200s\" is not allowed; the server's --allow-origin can allow it",
                            origin);
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-    evhttp_add_header(headers, "Access-Control-Allow-Origin", origin);
-    evhttp_add_header(headers, "Access-Control-Expose-Headers", "Retry-After, X-Ignored-Fields");
-    evhttp_add_header(headers, "Vary", "Origin");
+    http_add_header(request, "Access-Control-Allow-Origin", origin);
+    http_add_header(request, "Access-Control-Expose-Headers", "Retry-After, X-Ignored-Fields");
+    http_add_header(request, "Vary", "Origin");
     return true;
 }
 
-void access_answer_preflight(struct evhttp_request *request) {
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-    const char *wanted = header_of(request, "Access-Control-Request-Headers");
-    if (wanted) evhttp_add_header(headers, "Access-Control-Allow-Headers", wanted);
-    evhttp_add_header(headers, "Access-Control-Allow-Methods", "GET, HEAD, POST, DELETE");
-    evhttp_add_header(headers, "Access-Control-Max-Age", "600");
+void access_answer_preflight(http_request *request) {
+    const char *wanted = http_header(request, "Access-Control-Request-Headers");
+    if (wanted) http_add_header(request, "Access-Control-Allow-Headers", wanted);
+    http_add_header(request, "Access-Control-Allow-Methods", "GET, HEAD, POST, DELETE");
+    http_add_header(request, "Access-Control-Max-Age", "600");
 }
 
 /* Compares digests, so that the time shows neither the key's length nor a matching start. */
@@ -122,45 +116,34 @@ static bool is_key(const char *given, const char *key) {
 }
 
 /* The server's key that the request carries, or NULL. */
-static const char *find_key(string_list keys, struct evhttp_request *request) {
-    const char *authorization = header_of(request, "Authorization");
+static const char *find_key(string_list keys, http_request *request) {
+    const char *authorization = http_header(request, "Authorization");
     const char *bearer =
         authorization && !strncasecmp(authorization, "Bearer ", 7) ? authorization + 7 : NULL;
     for (size_t i = 0; i < keys.count; i++)
-        if (is_key(bearer, keys.items[i]) || is_key(header_of(request, "x-api-key"), keys.items[i]))
+        if (is_key(bearer, keys.items[i]) ||
+            is_key(http_header(request, "x-api-key"), keys.items[i]))
             return keys.items[i];
     return NULL;
 }
 
 /* Whether the request may come from another machine, directly or through a proxy on this one. */
-static bool may_be_remote(const service *s, struct evhttp_request *request, const char *authority) {
+static bool may_be_remote(const service *s, http_request *request, const char *authority) {
     char host[HOST_SIZE];
     strip_port(authority, host);
     return !s->on_loopback || (!is_local(host) && strcasecmp(host, s->options->host) != 0) ||
-           header_of(request, "X-Forwarded-For") || header_of(request, "Forwarded");
+           http_header(request, "X-Forwarded-For") || http_header(request, "Forwarded");
 }
 
 /* Only a browser is bound to tell the truth in Origin, so it vouches for no remote client. */
-static bool is_trusted_without_key(const service *s, struct evhttp_request *request) {
-    const char *host = header_of(request, "Host"), *origin = header_of(request, "Origin");
+static bool is_trusted_without_key(const service *s, http_request *request) {
+    const char *host = http_header(request, "Host"), *origin = http_header(request, "Origin");
     if (!host || may_be_remote(s, request, host)) return false;
     return !origin || is_listed(s->options->allowed_origins, origin) ||
            is_desktop_program(origin) || is_own_page(s, origin, host);
 }
 
-static void spell_peer(struct evhttp_request *request, char address[INET6_ADDRSTRLEN]) {
-    const struct sockaddr *peer =
-        evhttp_connection_get_addr(evhttp_request_get_connection(request));
-    address[0] = '\0';
-    if (peer && peer->sa_family == AF_INET)
-        inet_ntop(AF_INET, &((const struct sockaddr_in *)peer)->sin_addr, address,
-                  INET6_ADDRSTRLEN);
-    if (peer && peer->sa_family == AF_INET6)
-        inet_ntop(AF_INET6, &((const struct sockaddr_in6 *)peer)->sin6_addr, address,
-                  INET6_ADDRSTRLEN);
-}
-
-bool access_admit(const service *s, struct evhttp_request *request, client *who, problem *p) {
+bool access_admit(const service *s, http_request *request, client *who, problem *p) {
     const char *key = find_key(s->options->api_keys, request);
     if (!key && s->options->api_keys.count) {
         p->code = "invalid_api_key";
@@ -169,10 +152,8 @@ bool access_admit(const service *s, struct evhttp_request *request, client *who,
             "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"");
     }
     *who = (client){.manages_models = key || is_trusted_without_key(s, request)};
-    char address[INET6_ADDRSTRLEN];
-    spell_peer(request, address);
     /* A forwarded address only divides the clients of one real address, so needs no trust. */
-    return (client_distinguish(who, key) && client_distinguish(who, address) &&
-            client_distinguish(who, header_of(request, "X-Forwarded-For"))) ||
+    return (client_distinguish(who, key) && client_distinguish(who, http_peer(request)) &&
+            client_distinguish(who, http_header(request, "X-Forwarded-For"))) ||
            problem_out_of_memory(p);
 }

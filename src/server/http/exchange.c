@@ -1,28 +1,17 @@
 #include "server/http/exchange.h"
 
-#include <event2/buffer.h>
-#include <event2/bufferevent.h>
-#include <event2/event.h>
-#include <event2/http.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/uio.h>
 
 #include "base/common.h"
 #include "base/thread.h"
+#include "server/http/transport.h"
 #include "server/metrics.h"
 #include "server/request_limits.h"
 
-enum {
-    UNSENT_BYTES_LIMIT = 64 << 10,    /* a handler waits while more than this is queued */
-    PIPELINED_BYTES_LIMIT = 64 << 10, /* of the client's next request, read ahead */
-};
+enum { UNSENT_BYTES_LIMIT = 64 << 10 }; /* a handler waits while more than this is queued */
 
 /* An exchange as the loop sees it. It is freed once the handler has returned and the reply has
  * either been written or lost its connection. */
@@ -31,47 +20,65 @@ typedef struct channel {
     const dialect *dialect;
     exchange_handler *handler;
     char *path;
-    struct evbuffer *received; /* the request's body */
-    size_t received_bytes;
+    buffer received; /* the request's body, until it is parsed */
     pthread_t thread;
-    struct event *wake; /* runs on_news on the loop */
-    atomic_bool notified;
+    atomic_bool has_news; /* for the loop */
+    atomic_bool notified; /* and some of that is from exchange_notify */
 
     /* Only the loop's thread. */
-    struct channel *previous, *next;
-    struct evhttp_request *request; /* NULL once libevent is done with it */
-    bool headers_sent, joined;
-    bool is_drained; /* libevent has written every chunk that it was given, and at least one */
+    struct channel *next;
+    http_request *request; /* NULL once it has ended */
+    size_t received_bytes;
+    buffer sending; /* of a stream; it changes places with `outgoing` */
+    size_t sent;    /* of those bytes */
+    bool has_replied, joined;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
-    buffer outgoing;     /* not yet handed to libevent */
-    size_t unsent_bytes; /* handed to libevent, and not yet written */
-    int status;          /* 0 until the handler has something to send */
-    bool chunked, finished, client_left, roused;
+    buffer outgoing;
+    size_t sending_bytes; /* the length of `sending` */
+    int status;           /* 0 until the handler has something to send */
+    bool is_stream, finished, client_left, is_cut_off, roused;
     exchange_relay *relay; /* while this is set, the handler sleeps and `x` is the loop's */
     void *relay_context;
 } channel;
 
 /* ---- The handler's side ---- */
 
+static void tell_loop(channel *c) {
+    if (!atomic_exchange(&c->has_news, true)) transport_wake(c->x.service->transport);
+}
+
+/* These three are called under the lock. */
+
+static bool must_stop(const channel *c) { return c->client_left || c->is_cut_off; }
+
+static bool is_behind(const channel *c) {
+    return c->outgoing.length + c->sending_bytes > UNSENT_BYTES_LIMIT;
+}
+
+static void wait_a_second(channel *c) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec++;
+    pthread_cond_timedwait(&c->changed, &c->lock, &until);
+}
+
 bool exchange_is_wanted(exchange *x) {
     channel *c = (channel *)x;
     pthread_mutex_lock(&c->lock);
-    bool left = c->client_left;
+    bool left = c->client_left, is_cut_off = c->is_cut_off;
     pthread_mutex_unlock(&c->lock);
-    return !left || problem_set(&x->problem, STATUS_CLIENT_LEFT, NULL, "the client left");
+    if (left) return problem_set(&x->problem, STATUS_CLIENT_LEFT, NULL, "the client left");
+    return !is_cut_off || exchange_refuse_at_shutdown(&x->problem);
 }
 
 void exchange_wait(exchange *x, exchange_relay *relay, void *context) {
     channel *c = (channel *)x;
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_sec++;
     pthread_mutex_lock(&c->lock);
     c->relay = relay;
     c->relay_context = context;
-    if (!c->roused && !c->client_left) pthread_cond_timedwait(&c->changed, &c->lock, &until);
+    if (!c->roused && !must_stop(c)) wait_a_second(c);
     c->relay = NULL;
     c->roused = false;
     pthread_mutex_unlock(&c->lock);
@@ -80,11 +87,7 @@ void exchange_wait(exchange *x, exchange_relay *relay, void *context) {
 /* The caller may hold a lock that a relay is waiting for, so this must not take the channel's. */
 void exchange_notify(void *context) {
     channel *c = context;
-    if (!atomic_exchange(&c->notified, true)) event_active(c->wake, 0, 0);
-}
-
-static bool is_behind(const channel *c) {
-    return c->outgoing.length + c->unsent_bytes > UNSENT_BYTES_LIMIT;
+    if (!atomic_exchange(&c->notified, true)) tell_loop(c);
 }
 
 static void queue_output(channel *c) {
@@ -99,13 +102,18 @@ static void queue_output(channel *c) {
 
 static void hand_over(channel *c, int status, bool finished) {
     pthread_mutex_lock(&c->lock);
-    while (!c->client_left && is_behind(c)) pthread_cond_wait(&c->changed, &c->lock);
     queue_output(c);
     if (!c->status) c->status = status;
-    c->chunked = c->x.streaming;
+    c->is_stream = c->x.streaming;
     c->finished = finished;
     pthread_mutex_unlock(&c->lock);
-    event_active(c->wake, 0, 0);
+    tell_loop(c);
+}
+
+static void wait_for_client(channel *c) {
+    pthread_mutex_lock(&c->lock);
+    while (!must_stop(c) && is_behind(c)) wait_a_second(c);
+    pthread_mutex_unlock(&c->lock);
 }
 
 bool exchange_flush(exchange *x) {
@@ -114,16 +122,14 @@ bool exchange_flush(exchange *x) {
     if (x->out.length) x->flushed = seconds_now();
     x->streaming = true;
     hand_over((channel *)x, STATUS_OK, false);
+    wait_for_client((channel *)x);
     return exchange_is_wanted(x);
 }
 
 static bool parse_body(channel *c) {
-    problem *p = &c->x.problem;
-    if (!c->received_bytes) return true;
-    const char *text = (const char *)evbuffer_pullup(c->received, -1);
-    if (!text) return problem_out_of_memory(p);
-    bool parsed = fields_parse(&c->x.body, text, c->received_bytes);
-    evbuffer_drain(c->received, c->received_bytes);
+    bool parsed =
+        !c->received.length || fields_parse(&c->x.body, c->received.data, c->received.length);
+    buffer_free(&c->received);
     return parsed;
 }
 
@@ -144,176 +150,69 @@ static void *run_handler(void *context) {
 /* ---- The loop's side ---- */
 
 static void channel_free(channel *c) {
-    if (c->wake) event_free(c->wake);
-    if (c->received) evbuffer_free(c->received);
     pthread_cond_destroy(&c->changed);
     pthread_mutex_destroy(&c->lock);
+    buffer_free(&c->received);
+    buffer_free(&c->sending);
     buffer_free(&c->outgoing);
     buffer_free(&c->x.ignored);
     free(c->path);
     free(c);
 }
 
-static void enlist(channel *c) {
-    service *s = c->x.service;
-    c->next = (channel *)s->exchanges;
-    if (c->next) c->next->previous = c;
-    s->exchanges = &c->x;
-    s->exchange_count++;
-    s->body_bytes += c->received_bytes;
-}
-
-static void retire_if_done(channel *c) {
-    if (!c->joined || c->request) return;
-    service *s = c->x.service;
-    if (c->next) c->next->previous = c->previous;
-    if (c->previous)
-        c->previous->next = c->next;
-    else
-        s->exchanges = (exchange *)c->next;
-    s->exchange_count--;
-    s->body_bytes -= c->received_bytes;
-    channel_free(c);
-    if (s->draining && !s->exchanges) event_base_loopexit(s->loop, NULL);
-}
-
-static void on_connection_closed(struct evhttp_connection *connection, void *context) {
-    (void)connection;
+static void on_request_ended(void *context) {
     channel *c = context;
-    /* libevent detaches a request that has not been answered, and leaves it for us to free. */
-    if (!evhttp_request_get_connection(c->request)) evhttp_request_free(c->request);
     c->request = NULL;
     pthread_mutex_lock(&c->lock);
     c->client_left = true;
     pthread_mutex_unlock(&c->lock);
     pthread_cond_signal(&c->changed);
-    retire_if_done(c);
+    tell_loop(c);
 }
 
-/* Undoes watch_connection, ready for the client's next request. */
-static void on_reply_written(struct evhttp_request *request, void *context) {
-    channel *c = context;
-    struct evhttp_connection *connection = evhttp_request_get_connection(request);
-    evhttp_connection_set_closecb(connection, NULL, NULL);
-    evhttp_connection_set_timeout(connection, LIMIT_SILENT_SECONDS);
-    bufferevent_setwatermark(evhttp_connection_get_bufferevent(connection), EV_READ, 0, 0);
-    c->request = NULL;
-    retire_if_done(c);
-}
-
-static void watch_connection(channel *c) {
-    struct evhttp_connection *connection = evhttp_request_get_connection(c->request);
-    evhttp_connection_set_closecb(connection, on_connection_closed, c);
-    evhttp_request_set_on_complete_cb(c->request, on_reply_written, c);
-
-    /* Only reading shows that a client has left. libevent must not parse what is read, though, nor
-     * take the client's silence for a timeout. */
-    struct bufferevent *socket = evhttp_connection_get_bufferevent(connection);
-    bufferevent_data_cb on_write;
-    bufferevent_event_cb on_event;
-    void *argument;
-    bufferevent_getcb(socket, NULL, &on_write, &on_event, &argument);
-    bufferevent_setcb(socket, NULL, on_write, on_event, argument);
-    bufferevent_setwatermark(socket, EV_READ, 0, PIPELINED_BYTES_LIMIT);
-    bufferevent_set_timeouts(socket, NULL, &(struct timeval){.tv_sec = LIMIT_SILENT_SECONDS});
-    bufferevent_enable(socket, EV_READ);
-
-    /* A token must not wait for the last one's acknowledgement. */
-    setsockopt(bufferevent_getfd(socket), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-}
-
-static void add_headers(const service *s, struct evhttp_request *request, int status,
-                        const char *type) {
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
-    if (type) evhttp_add_header(headers, "Content-Type", type);
-    evhttp_add_header(headers, "Cache-Control", "no-cache");
-    if (status == STATUS_BUSY) evhttp_add_header(headers, "Retry-After", "1");
-    if (status == STATUS_UNAUTHORIZED) evhttp_add_header(headers, "WWW-Authenticate", "Bearer");
-    if (s->draining) evhttp_add_header(headers, "Connection", "close");
-}
-
-static const char *reason_of(int status) {
-    return status == STATUS_BUSY ? "Too Many Requests" : NULL; /* libevent knows the others */
-}
-
-static void on_chunks_written(struct evhttp_connection *connection, void *context) {
-    (void)connection;
-    channel *c = context;
-    c->is_drained = true;
+/* The two buffers keep their memory, so a relayed token allocates nothing here. */
+static void take_outgoing(channel *c) {
+    buffer emptied = c->sending;
+    buffer_truncate(&emptied, 0);
     pthread_mutex_lock(&c->lock);
     bool was_behind = is_behind(c);
-    c->unsent_bytes = 0;
+    c->sending = c->outgoing;
+    c->outgoing = emptied;
+    c->sending_bytes = c->sending.length;
     pthread_mutex_unlock(&c->lock);
+    c->sent = 0;
     if (was_behind) pthread_cond_signal(&c->changed);
 }
 
-static void send_headers(channel *c, int status, bool chunked) {
-    add_headers(c->x.service, c->request, status,
-                chunked ? c->dialect->stream_type : "application/json");
-    struct evkeyvalq *headers = evhttp_request_get_output_headers(c->request);
-    if (c->x.ignored.length) evhttp_add_header(headers, "X-Ignored-Fields", c->x.ignored.data);
-    if (!chunked) return;
-    evhttp_add_header(headers, "X-Accel-Buffering", "no"); /* or nginx would hold tokens back */
-    /* An HTTP/1.0 stream ends by closing. Kept alive, libevent would call it empty. */
-    struct evkeyvalq *asked = evhttp_request_get_input_headers(c->request);
-    const char *connection = evhttp_find_header(asked, "Connection");
-    if (connection && !strcasecmp(connection, "keep-alive"))
-        evhttp_remove_header(asked, "Connection");
-    evhttp_send_reply_start(c->request, status, NULL);
+static ptrdiff_t read_stream(void *context, char *to, size_t room) {
+    channel *c = context;
+    if (c->sent == c->sending.length) take_outgoing(c);
+    if (c->sending.failed) { /* bytes are missing, so the stream must not seem whole */
+        http_abort(c->request);
+        return HTTP_STREAM_END;
+    }
+    size_t length = (size_t)min64((int64_t)(c->sending.length - c->sent), (int64_t)room);
+    if (!length) return c->joined ? HTTP_STREAM_END : 0;
+    memcpy(to, c->sending.data + c->sent, length);
+    c->sent += length;
+    return (ptrdiff_t)length;
 }
 
-/* May free the channel. */
-static void send_bytes(channel *c, const buffer *bytes, int status, bool chunked) {
-    struct evbuffer *content = bytes->failed ? NULL : evbuffer_new();
-    bool has_body = bytes->length && evhttp_request_get_command(c->request) != EVHTTP_REQ_HEAD;
-    if (!content || (has_body && evbuffer_add(content, bytes->data, bytes->length))) {
-        evhttp_connection_free(evhttp_request_get_connection(c->request));
+static void begin_reply(channel *c, int status, bool is_stream) {
+    c->has_replied = true;
+    if (c->x.ignored.length) http_add_header(c->request, "X-Ignored-Fields", c->x.ignored.data);
+    if (is_stream) {
+        http_reply_stream(c->request, c->dialect->stream_type);
     } else {
-        if (!c->headers_sent) send_headers(c, status, chunked);
-        c->headers_sent = true;
-        c->is_drained &= !has_body;
-        if (chunked) evhttp_send_reply_chunk_with_cb(c->request, content, on_chunks_written, c);
-        if (!chunked)
-            evhttp_send_reply(c->request, status, reason_of(status), content);
-        else if (c->joined)
-            evhttp_send_reply_end(c->request);
+        http_reply(c->request, status, "application/json", &c->outgoing);
+        buffer_free(&c->outgoing);
     }
-    if (content) evbuffer_free(content);
-}
-
-/* Writes a chunk straight to the socket, where libevent would first ask whether that has room, at
- * three system calls for one. What does not fit is left to libevent, as is finding out why. */
-static void write_chunk(channel *c, const buffer *bytes) {
-    struct evhttp_connection *connection = evhttp_request_get_connection(c->request);
-    struct bufferevent *socket = evhttp_connection_get_bufferevent(connection);
-    char size[24];
-    struct iovec parts[] = {{size, (size_t)snprintf(size, sizeof size, "%zx\r\n", bytes->length)},
-                            {bytes->data, bytes->length},
-                            {"\r\n", 2}};
-    size_t written = (size_t)max64(writev(bufferevent_getfd(socket), parts, COUNT_OF(parts)), 0);
-    for (const struct iovec *part = parts; part < parts + COUNT_OF(parts); part++) {
-        size_t skipped = written < part->iov_len ? written : part->iov_len;
-        written -= skipped;
-        if (skipped == part->iov_len) continue;
-        c->is_drained = false;
-        if (bufferevent_write(socket, (char *)part->iov_base + skipped, part->iov_len - skipped)) {
-            evhttp_connection_free(connection);
-            return;
-        }
-    }
-    if (c->is_drained) on_chunks_written(connection, c);
-}
-
-static bool can_write_chunk(const channel *c, const buffer *bytes) {
-    /* An HTTP/1.0 stream has no chunks. */
-    return c->is_drained && !c->joined && bytes->length && !bytes->failed &&
-           evhttp_find_header(evhttp_request_get_output_headers(c->request), "Transfer-Encoding");
 }
 
 /* Under the lock. False if it takes the handler. */
 static bool run_relay(channel *c) {
     exchange *x = &c->x;
-    if (!c->relay || c->client_left || is_behind(c)) return false;
+    if (!c->relay || must_stop(c) || is_behind(c)) return false;
     bool sleeps_on = c->relay(c->relay_context);
     if (x->out.failed) return problem_out_of_memory(&x->problem);
     if (x->streaming && x->out.length) {
@@ -323,39 +222,43 @@ static bool run_relay(channel *c) {
     return sleeps_on;
 }
 
-static void on_news(evutil_socket_t unused, short what, void *context) {
-    (void)unused, (void)what;
-    channel *c = context;
+static void take_news(channel *c) {
     pthread_mutex_lock(&c->lock);
     bool rouses = atomic_exchange(&c->notified, false) && !run_relay(c);
     if (rouses) c->roused = true, c->relay = NULL;
-    buffer bytes = c->outgoing;
-    c->outgoing = (buffer){0};
-    c->unsent_bytes += bytes.length;
     int status = c->status;
-    bool chunked = c->chunked, finished = c->finished;
+    bool is_stream = c->is_stream, finished = c->finished;
     pthread_mutex_unlock(&c->lock);
     if (rouses) pthread_cond_signal(&c->changed);
 
-    if (finished) {
-        pthread_join(c->thread, NULL); /* it has nothing left to do but return */
-        event_del(c->wake);
-        c->joined = true;
-    }
-    if (!c->request)
-        retire_if_done(c);
-    else if (can_write_chunk(c, &bytes))
-        write_chunk(c, &bytes);
-    else if (status)
-        send_bytes(c, &bytes, status, chunked);
-    buffer_free(&bytes);
+    if (finished) pthread_join(c->thread, NULL); /* it has nothing left to do but return */
+    c->joined = finished;
+    if (!c->request || !status) return;
+    if (c->has_replied)
+        http_resume(c->request);
+    else
+        begin_reply(c, status, is_stream);
 }
 
-bool exchange_begin(service *s, struct evhttp_request *request, const client *who, const char *path,
-                    const dialect *speaks, exchange_handler *handler) {
+void exchange_attend_all(service *s) {
+    for (channel **link = &s->channels, *c; (c = *link);) {
+        if (atomic_load(&c->has_news) && atomic_exchange(&c->has_news, false) && !c->joined)
+            take_news(c);
+        if (c->request || !c->joined) {
+            link = &c->next;
+            continue;
+        }
+        *link = c->next;
+        s->exchange_count--;
+        s->body_bytes -= c->received_bytes;
+        channel_free(c);
+    }
+}
+
+bool exchange_begin(service *s, http_request *request, const client *who, const dialect *speaks,
+                    exchange_handler *handler) {
     channel *c = malloc(sizeof *c);
     if (!c) return false;
-    struct evbuffer *body = evhttp_request_get_input_buffer(request);
     *c = (channel){
         .x = {.service = s,
               .client = *who,
@@ -364,39 +267,39 @@ bool exchange_begin(service *s, struct evhttp_request *request, const client *wh
               .flushed = seconds_now()},
         .dialect = speaks,
         .handler = handler,
-        .path = strdup(path),
-        .received = evbuffer_new(),
-        .received_bytes = evbuffer_get_length(body),
-        .wake = event_new(s->loop, -1, 0, on_news, c),
+        .path = strdup(request->path),
+        .received = request->body,
+        .received_bytes = request->body.length,
+        .next = s->channels,
         .request = request,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };
+    request->body = (buffer){0};
     c->x.path = c->path;
-    if (!c->path || !c->received || !c->wake || evbuffer_add_buffer(c->received, body) ||
-        thread_start(&c->thread, run_handler, c)) {
+    if (!c->path || thread_start(&c->thread, run_handler, c)) {
         channel_free(c);
         return false;
     }
-    enlist(c);
-    watch_connection(c);
+    s->channels = c;
+    s->exchange_count++;
+    s->body_bytes += c->received_bytes;
+    http_defer(request, (http_responder){read_stream, on_request_ended, c});
     return true;
 }
 
-void exchange_reply_now(service *s, struct evhttp_request *request, int status, const char *type,
+void exchange_reply_now(service *s, http_request *request, int status, const char *type,
                         const buffer *content) {
-    struct evbuffer *out = evhttp_request_get_output_buffer(request);
-    bool has_body = content->length && evhttp_request_get_command(request) != EVHTTP_REQ_HEAD;
-    if (content->failed || (has_body && evbuffer_add(out, content->data, content->length)))
-        status = STATUS_UNAVAILABLE;
+    if (content->failed) status = STATUS_UNAVAILABLE;
     metrics_count_reply(s->metrics, status);
-    add_headers(s, request, status, type);
-    evhttp_send_reply(request, status, reason_of(status), NULL);
+    http_reply(request, status, type, content->failed ? &(buffer){0} : content);
 }
 
-void exchange_abandon_all(service *s) {
-    for (channel *c = (channel *)s->exchanges, *next; c; c = next) {
-        next = c->next;
-        if (c->request) evhttp_connection_free(evhttp_request_get_connection(c->request));
+void exchange_cut_off_all(service *s) {
+    for (channel *c = s->channels; c; c = c->next) {
+        pthread_mutex_lock(&c->lock);
+        c->is_cut_off = true;
+        pthread_mutex_unlock(&c->lock);
+        pthread_cond_signal(&c->changed);
     }
 }

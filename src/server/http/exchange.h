@@ -4,9 +4,8 @@
 
 #include "base/buffer.h"
 #include "server/http/client.h"
+#include "server/http/request.h"
 #include "server/service.h"
-
-struct evhttp_request;
 
 /* Told no character set, Python's requests reads any text/ type as Latin-1. */
 #define EVENT_STREAM_TYPE "text/event-stream; charset=utf-8"
@@ -43,7 +42,7 @@ struct exchange {
 
 /* Streams what is in x->out, and empties it. Waits while the client is far behind. */
 bool exchange_flush(exchange *x);
-/* False, with the problem set, once the client has left. */
+/* False, with the problem set, once the client has left or the server is cutting it off. */
 bool exchange_is_wanted(exchange *x);
 /* Stands in for a sleeping handler, on the loop's thread, as waking a thread for each token costs
  * more than writing it. It may use the handler's fields, but must be brief and call nothing here.
@@ -67,13 +66,20 @@ static inline void exchange_conclude(exchange *x, const dialect *speaks) {
     }
 }
 
+static inline bool exchange_refuse_at_shutdown(problem *p) {
+    return problem_set(p, STATUS_UNAVAILABLE, NULL, "the server is shutting down");
+}
+
 /* ---- On the loop's thread ---- */
 
-/* Takes the request over. On failure it is still the caller's. */
-bool exchange_begin(service *s, struct evhttp_request *request, const client *who, const char *path,
-                    const dialect *speaks, exchange_handler *handler);
+/* Takes a whole request over. On failure it is still the caller's to answer. */
+bool exchange_begin(service *s, http_request *request, const client *who, const dialect *speaks,
+                    exchange_handler *handler);
 /* Answers at once, with no exchange. */
-void exchange_reply_now(service *s, struct evhttp_request *request, int status, const char *type,
+void exchange_reply_now(service *s, http_request *request, int status, const char *type,
                         const buffer *content);
-/* Closes the connection of every exchange in progress. */
-void exchange_abandon_all(service *s);
+/* After each wait: runs relays, passes on what handlers wrote, and frees exchanges that are over.
+ */
+void exchange_attend_all(service *s);
+/* Every handler in progress is to stop, and to end its reply with a 503. */
+void exchange_cut_off_all(service *s);
