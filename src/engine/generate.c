@@ -46,6 +46,7 @@ static lathe_status submit_reply(lathe_model *model, job_order *order, lathe_str
                                  lathe_error *error) {
     TRY(check_prompt(model, &order->request, error));
     TRY(request_check_sampling(&order->request, model->info.vocabulary, error));
+    TRY(request_check_stop_tokens(&order->request, model->tokenizer, error));
     TRY(reply_rules_create(model->language, &order->request, &order->rules, error));
     return engine_submit(model->engine, order, stream, error);
 }

@@ -11,7 +11,9 @@
 #include "engine/request.h"
 #include "engine/stop_strings.h"
 #include "engine/stream.h"
+#include "text/reply/formats.h"
 #include "text/reply/reply.h"
+#include "text/token_filter.h"
 
 /* ---- Creating ---- */
 
@@ -33,6 +35,7 @@ static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
     if (!c->adjustments) return false;
     text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
+    c->decoder.spells_controls = j->request->control_text == LATHE_CONTROL_TEXT_ALL;
     if (j->rules) c->reply = reply_create(j->rules, &c->decoder);
     return c->reply || !j->rules;
 }
@@ -62,6 +65,10 @@ job *job_create(const job_model *model, const job_order *order) {
         .embedding = order->kind == JOB_EMBED ? calloc((size_t)model->width, sizeof(float)) : NULL,
         .queued_at = seconds_now()};
     bool ready = j->request && j->choices && (j->embedding || j->kind != JOB_EMBED);
+    if (ready && token_filter_is_wanted(request)) {
+        j->filter = token_filter_create(model->tokenizer, model->vocabulary, request);
+        ready = j->filter != NULL;
+    }
     for (int32_t i = 0; ready && i < request->choices; i++)
         ready = choice_init(j, i, request->prompt);
     if (ready) return j;
@@ -80,6 +87,7 @@ void job_free(job *j) {
         buffer_free(&c->unsent);
     }
     reply_rules_free(j->rules);
+    token_filter_free(j->filter);
     free(j->choices);
     free(j->embedding);
     free(j->request);
@@ -154,12 +162,24 @@ static void emit_calls(choice *c) {
     reply_output_clear(parts);
 }
 
+static int32_t reply_length(const choice *c) {
+    return c->sequence.token_count - (int32_t)c->job->request->prompt_count;
+}
+
+/* Whether the reply, with its latest token, is still too short for a stop string to end. */
+static bool is_too_short(const choice *c) {
+    int32_t least = c->job->request->min_tokens;
+    return least > 0 && reply_length(c) <= least;
+}
+
 /* Stop strings are looked for in the answer alone. Once that is over, nothing is held back. */
 static stop_scan scan_answer(const choice *c, bool is_over) {
     const lathe_request *request = c->job->request;
+    if (is_too_short(c)) return (stop_scan){.safe = c->unsent.length};
     stop_scan scan =
         stop_strings_scan(c->unsent.data, c->unsent.length, request->stops, request->stop_count);
     if (is_over && !scan.stop) scan.safe = c->unsent.length;
+    if (scan.stop && request->include_stop) scan.safe += strlen(scan.stop);
     return scan;
 }
 
@@ -255,7 +275,12 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
                          .top_count = request->logprobs ? top_count : 0};
 }
 
-bool choice_is_masked(const choice *c) { return c->reply && reply_is_masked(c->reply); }
+static bool has_reply_mask(const choice *c) { return c->reply && reply_is_masked(c->reply); }
+
+bool choice_is_masked(const choice *c) {
+    const token_filter *filter = c->job->filter;
+    return has_reply_mask(c) || (filter && token_filter_is_active(filter, reply_length(c)));
+}
 
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
     return c->reply ? reply_fit_drafts(c->reply, drafts, count) : count;
@@ -263,7 +288,16 @@ int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
 
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask) {
     job *j = c->job;
-    return !j->error.status && reply_mask(c->reply, drafts, count, mask, &j->error) == LATHE_OK;
+    if (j->error.status) return false;
+    if (!has_reply_mask(c))
+        memset(mask, 0xff, (size_t)divide_up(j->model->vocabulary, 32) * sizeof *mask);
+    else if (reply_mask(c->reply, drafts, count, mask, &j->error) != LATHE_OK)
+        return false;
+    /* Drafts lie in the sequence, just past its end. */
+    if (j->filter)
+        token_filter_narrow(j->filter, c->sequence.tokens + j->request->prompt_count,
+                            reply_length(c) + count, mask);
+    return true;
 }
 
 /* A control token adds no text, so a stop string that spells one is matched on the token itself. */
@@ -278,12 +312,30 @@ static const char *stop_spelled_by(const job *j, lathe_token token) {
     return NULL;
 }
 
+static bool is_spelled_out(const job *j, lathe_token token) {
+    const lathe_tokenizer *tokenizer = j->model->tokenizer;
+    const lathe_request *request = j->request;
+    if (request->control_text == LATHE_CONTROL_TEXT_ALL) return true;
+    if (request->include_stop && stop_spelled_by(j, token)) return true;
+    if (request->control_text == LATHE_CONTROL_TEXT_NONE ||
+        !tokenizer_is_control(tokenizer, token) || tokenizer_is_stop(tokenizer, token))
+        return false;
+    size_t length;
+    const char *bytes = lathe_token_bytes(tokenizer, token, &length);
+    return reply_format_is_reasoning_marker(bytes, length);
+}
+
 static lathe_status decode(choice *c, lathe_token token, bool ends_reply) {
     job *j = c->job;
+    bool has_text = !ends_reply || j->request->include_stop;
     if (!c->reply) {
-        if (!ends_reply) text_decoder_push(&c->decoder, token, &c->unsent);
+        c->decoder.spells_controls = is_spelled_out(j, token);
+        if (has_text) text_decoder_push(&c->decoder, token, &c->unsent);
         return LATHE_OK;
     }
+    /* A request's own stop token may be the one that closes a call. */
+    if (!has_text && !tokenizer_is_stop(j->model->tokenizer, token) && !reply_is_calling(c->reply))
+        return LATHE_OK;
     int32_t reasoned = c->reply->reasoning_tokens;
     TRY(reply_push(c->reply, token, &j->error));
     j->reasoning_tokens += c->reply->reasoning_tokens - reasoned;
@@ -294,7 +346,9 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     job *j = c->job;
     lathe_token token = result->token;
     lathe_event event = token_event(LATHE_EVENT_TOKEN, token, output, result);
-    bool is_stop = !j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, token);
+    bool is_stop = j->filter ? token_filter_stops_at(j->filter, token)
+                             : !j->request->ignore_stop_tokens &&
+                                   tokenizer_is_stop(j->model->tokenizer, token);
     j->generated_tokens++;
     if (decode(c, token, is_stop) != LATHE_OK) return;
     if (is_stop) {
@@ -306,7 +360,7 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     const char *in_text = emit_token(c, &event), *spelled = stop_spelled_by(j, token);
     if (in_text)
         end_at_stop_string(c, in_text);
-    else if (spelled)
+    else if (spelled && !is_too_short(c))
         end_reply(c, LATHE_FINISH_STOP_STRING, spelled);
     else
         end_if_full(c);
@@ -317,6 +371,13 @@ static void fail_not_finite(job *j, int32_t position) {
               "the model gave NaN, or no token was allowed, at position %d: check the file and the "
               "device with `lathe verify`",
               position);
+}
+
+static bool allows_nothing(const job *j, const uint32_t *mask) {
+    if (!j->filter || !mask) return false;
+    for (int32_t i = 0; i < divide_up(j->model->vocabulary, 32); i++)
+        if (mask[i]) return false;
+    return true;
 }
 
 /* The sum has the mean's direction, which is all that survives scaling to unit length. */
@@ -344,7 +405,12 @@ void choice_receive(choice *c, int32_t position, const step_output *output,
     bool is_last = position + 1 == c->sequence.token_count;
     if (is_last && j->prompt_done_at == 0) j->prompt_done_at = seconds_now();
 
-    if (result->not_finite) {
+    if (result->not_finite && allows_nothing(j, output->sampling.allowed)) {
+        error_set(&j->error, LATHE_ERROR_ARGUMENT,
+                  "no token can follow the reply's first %d: the allowed tokens, bad words or "
+                  "min_tokens rule out all that it may have there; relax them",
+                  reply_length(c));
+    } else if (result->not_finite) {
         fail_not_finite(j, position);
     } else if (j->kind == JOB_EMBED) {
         pool(c, position, output->hidden);

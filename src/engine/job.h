@@ -49,7 +49,8 @@ typedef struct job {
     const job_model *model;
     job_kind kind;
     lathe_request *request;
-    struct reply_rules *rules; /* or NULL */
+    struct reply_rules *rules;   /* or NULL */
+    struct token_filter *filter; /* or NULL */
     lathe_stream *stream;
     sequence_group group;
     choice *choices;        /* [request->choices] */

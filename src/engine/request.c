@@ -8,6 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "plan/step.h"
+#include "text/tokenizer.h"
 
 lathe_request request_defaults(const model_traits *traits) {
     lathe_request request = {.size = sizeof request, .max_tokens = -1, .choices = 1};
@@ -103,6 +104,19 @@ static lathe_status check_texts(const char *name, const char *const *texts, size
         if (!texts[i] || !*texts[i] || strlen(texts[i]) > most_bytes || !is_utf8(texts[i]))
             return FAIL(error, LATHE_ERROR_ARGUMENT, "%s[%zu] must be 1 to %zu bytes of UTF-8",
                         name, i, most_bytes);
+    return LATHE_OK;
+}
+
+lathe_status request_check_stop_tokens(const lathe_request *request,
+                                       const lathe_tokenizer *tokenizer, lathe_error *error) {
+    for (size_t i = 0; (request->schema || request->regex) && i < request->stop_token_count; i++) {
+        lathe_token token = request->stop_tokens[i];
+        if (!tokenizer_is_control(tokenizer, token) && !tokenizer_is_stop(tokenizer, token))
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "stop_tokens[%zu] is text, and could cut short an answer that must match a "
+                        "schema or a regex; leave it out",
+                        i);
+    }
     return LATHE_OK;
 }
 

@@ -19,6 +19,9 @@ lathe_status request_check_tokens(const char *name, const lathe_token *tokens, s
                                   int32_t vocabulary, int32_t context, lathe_error *error);
 /* Checks all but the prompt, and replaces each zero that stands for another value. */
 lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary, lathe_error *error);
+/* After that: refuses a stop token that could end a constrained answer before it is whole. */
+lathe_status request_check_stop_tokens(const lathe_request *request,
+                                       const lathe_tokenizer *tokenizer, lathe_error *error);
 
 /* One allocation that holds the request with its biases and stops, but no prompt or other lists.
  * Further biases ban the tokens that the model suppresses. */

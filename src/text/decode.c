@@ -44,7 +44,8 @@ static void push_token(text_decoder *decoder, lathe_token token, buffer *text) {
 }
 
 void text_decoder_push(text_decoder *decoder, lathe_token token, buffer *text) {
-    if (!tokenizer_is_control(decoder->tokenizer, token)) push_token(decoder, token, text);
+    if (decoder->spells_controls || !tokenizer_is_control(decoder->tokenizer, token))
+        push_token(decoder, token, text);
 }
 
 void text_decoder_flush(text_decoder *decoder, buffer *text) {

@@ -26,6 +26,7 @@ bool tokenizer_is_control(const lathe_tokenizer *tokenizer, lathe_token token);
 typedef struct text_decoder {
     const lathe_tokenizer *tokenizer;
     bool drop_leading_space;
+    bool spells_controls;
     uint8_t pending_count;
     uint8_t pending[4]; /* the start of a character that the next token may complete */
 } text_decoder;
@@ -34,7 +35,8 @@ typedef struct text_decoder {
  * as in a chat, and loses that space, or continues the prompt and keeps it. */
 void text_decoder_start(text_decoder *decoder, const lathe_tokenizer *tokenizer,
                         const lathe_token *prompt, size_t prompt_count);
-/* Appends whole characters only. Invalid bytes become U+FFFD; control tokens give no text. */
+/* Appends whole characters only. Invalid bytes become U+FFFD; control tokens give no text,
+ * unless the decoder spells them. */
 void text_decoder_push(text_decoder *decoder, lathe_token token, buffer *text);
 /* At the end of a reply: an unfinished character becomes U+FFFD. */
 void text_decoder_flush(text_decoder *decoder, buffer *text);

@@ -124,3 +124,13 @@ lathe_status reply_format_override(reply_format *format, const char *name, lathe
     buffer_free(&names);
     return LATHE_ERROR_ARGUMENT;
 }
+
+bool reply_format_is_reasoning_marker(const char *spelling, size_t length) {
+    for (const reasoning_format *const *each = REASONING_FORMATS; length > 2 && *each; each++) {
+        const char *markup[] = {(*each)->open, (*each)->close, (*each)->next_message,
+                                (*each)->answer_header};
+        for (size_t i = 0; i < COUNT_OF(markup); i++)
+            if (markup[i] && memmem(markup[i], strlen(markup[i]), spelling, length)) return true;
+    }
+    return false;
+}

@@ -49,6 +49,8 @@ typedef struct reply_format {
 
 /* What the templates' source shows. */
 reply_format reply_format_of(const chat_templates *chat);
+/* Whether this token is part of the markup of reasoning, in any format. */
+bool reply_format_is_reasoning_marker(const char *spelling, size_t length);
 /* Puts the format of this name, or "none", in place of the detected one. */
 lathe_status reply_format_override(reply_format *format, const char *name, lathe_error *error);
 
