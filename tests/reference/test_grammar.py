@@ -3,6 +3,7 @@ they accept."""
 
 import collections
 import decimal
+import itertools
 import json
 import os
 import random
@@ -158,17 +159,56 @@ def test_usual_layouts_are_accepted_and_endless_space_is_not(vocabulary):
     assert not matcher.accept_markup("{\n" + " " * 100)
 
 
-def test_listed_properties_come_in_order_and_alone(vocabulary):
-    schema = {"properties": {"a": {}, "b": {}}}
-    matcher = vocabulary.schema(schema)
-    assert matcher.matches('{"a": 1, "b": 2}')
+@pytest.mark.parametrize("unused", [0, 59, 60, 200])
+def test_a_member_waits_only_for_the_required_ones_before_it(vocabulary, unused):
+    names, required = "abcde", "bd"
+    properties = {name: {} for name in [*(f"x{n}" for n in range(unused)), *names]}
+    matcher = vocabulary.schema(
+        {"type": "object", "properties": properties, "required": list(required)}
+    )
+    for size in range(1, 6):
+        for order in itertools.permutations(names, size):
+            expected = set(required) <= set(order) and all(
+                earlier in order[:place]
+                for place, name in enumerate(order)
+                for earlier in required
+                if earlier < name
+            )
+            assert matcher.matches(json.dumps(dict.fromkeys(order, 0))) == expected, order
+    assert not matcher.matches('{"a": 0, "b": 0, "d": 0, "a": 0}')
+    for text in replies(matcher, 2, compare=True):
+        keys = [key for key, _ in json.loads(text, object_pairs_hook=list)]
+        assert len(keys) == len(set(keys))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "written", "refused"),
+    [
+        ("^[A-Za-z]+$", ["Jose"], ["Jos\\"]),
+        (r"^[A-Za-z\s]+$", [r"Jo\nse"], [r"Jos\u"]),
+        ("^[a-zé/]+$", ["é/"], ["a\\"]),
+        ("^[^,]+$", [r"\u00e9\ud83e\udd99\u0000\/"], [r"\u002", r"\u004"]),
+        (r"^\x01\v$", [r"\u0001\u000b"], [r"\u0002"]),
+        ("", [r"\u003c\u00e9"], []),
+    ],
+)
+def test_a_pattern_offers_only_the_escapes_that_it_needs(vocabulary, pattern, written, refused):
+    matcher = vocabulary.schema(string(pattern=pattern))
+    assert all(matcher.matches(f'"{text}"') for text in written)
+    assert not any(matcher.accept_markup(f'"{start}') for start in refused)
+    for text in replies(matcher, 3, compare=True):
+        assert re.search(pattern, json.loads(text))
+
+
+def test_listed_properties_come_alone(vocabulary):
+    matcher = vocabulary.schema({"properties": {"a": {}, "b": {}}})
     assert matcher.matches('{"b": 2}')
-    for text in ('{"b": 2, "a": 1}', '{"a": 1, "a": 1}', '{"c": 1}'):
-        assert not matcher.matches(text)
+    assert not matcher.matches('{"c": 1}')
     opened = vocabulary.schema(
         {"properties": {"a": {"type": "null"}}, "additionalProperties": True}
     )
     assert opened.matches('{"a": null, "c": 1}')
+    assert opened.matches('{"c": 1, "a": null}')
     assert not opened.matches(r'{"\u0061": 1}')
 
 
@@ -212,7 +252,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("keyword", "inner", "reason"), REFUSED)
 def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, keyword, inner, reason):
-    """Known fault 13. In a function's arguments, known fault 12, it is left out instead."""
+    """In a function's arguments, it is left out instead."""
     schema = closed(code=inner, count={"type": "integer", "maximum": 5})
     with pytest.raises(LatheError) as caught:
         vocabulary.schema(schema, name="the response schema")
@@ -222,6 +262,38 @@ def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, keyword, inner, 
     arguments = vocabulary.schema(schema, is_arguments=True)
     assert arguments.matches('{"count": 5, "code": "x"}')
     assert not arguments.matches('{"count": 6, "code": "x"}')
+
+
+PERSON = closed(name=string())
+
+
+@pytest.mark.parametrize(
+    ("schema", "blamed", "advice"),
+    [
+        ({"name": "string", "age": "integer"}, '"name" at #', "Describe an object"),
+        ({"title": "A film", "year": 1999}, '"year" at #', "Describe an object"),
+        ({"id": "integer", "title": "string"}, '"id" at #', "Describe an object"),
+        ({"name": string()}, '"name" at #', "Describe an object"),
+        ({"type": "object", "propertys": {"a": {}}}, '"propertys" at #', "Describe an object"),
+        ({"name": "p", "strict": True, "schema": PERSON}, '"schema" at #', "no wrapper"),
+        ({"json_schema": {"name": "p", "schema": PERSON}}, '"json_schema" at #', "no wrapper"),
+        ({"type": "object", "parameters": PERSON}, '"parameters" at #', "no wrapper"),
+        ({"$defs": {"P": PERSON}}, '"$defs" at #', "$ref"),
+        (closed(home={"city": "string"}), '"city" at #/properties/home', "Describe an object"),
+    ],
+)
+def test_what_is_no_schema_is_refused(vocabulary, schema, blamed, advice):
+    with pytest.raises(LatheError) as caught:
+        vocabulary.schema(schema)
+    assert f"{blamed} cannot be enforced" in str(caught.value)
+    assert advice in str(caught.value)
+
+
+def test_annotations_alone_accept_any_value(vocabulary):
+    for schema in ({}, {"title": "Data", "$schema": "x", "x-kind": {}}, {"enum": None}):
+        assert vocabulary.schema(schema).matches("[1]")
+    schema = closed(a={"title": "A", "widget": "box"}, b=string(ui={"rows": 2})) | {"meta": {}}
+    assert vocabulary.schema(schema).matches('{"a": 1, "b": ""}')
 
 
 def doubling(keyword):
@@ -272,7 +344,6 @@ def test_large_real_schemas_are_within_the_limits(vocabulary):
 
 
 def test_dozens_of_functions_with_unusual_schemas(vocabulary):
-    """Known fault 12."""
     schemas = [
         {"type": "object", "properties": {}},
         closed(edit=closed(text=string(maxLength=65536))),
@@ -319,8 +390,6 @@ EDIT = {
 
 
 def test_tagged_arguments_take_strings_byte_for_byte(vocabulary):
-    """Known fault 10."""
-
     def tags(**values):
         return "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
 
@@ -382,7 +451,7 @@ def test_random_patterns_agree_with_re(vocabulary, count):
             refused += 1
             continue
         for text in texts:
-            assert anywhere.matches(json.dumps(text)) == bool(oracle.search(text)), (pattern, text)
+            assert accepts(anywhere, text) == bool(oracle.search(text)), (pattern, text)
         try:
             whole = vocabulary.regex(pattern)
         except LatheError as error:

@@ -1,5 +1,6 @@
 #include "text/grammar/automaton.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -86,6 +87,70 @@ static void study_plain_text(workspace *w, automaton *a) {
     a->takes_any_plain = workspace_keep(w, takes_any, a->state_count, sizeof *takes_any);
 }
 
+typedef struct class_census {
+    int32_t size, example;
+} class_census;
+
+static const class_census *count_classes(workspace *w, const alphabet *letters) {
+    class_census *classes = workspace_allocate(w, letters->class_count, sizeof *classes);
+    for (uint32_t i = 0; i < letters->interval_count; i++) {
+        interval each = letters->intervals[i];
+        bool is_last = i + 1 == letters->interval_count;
+        classes[each.class].example = each.first;
+        classes[each.class].size +=
+            (is_last ? LAST_CHARACTER + 1 : letters->intervals[i + 1].first) - each.first;
+    }
+    return classes;
+}
+
+typedef LIST(int32_t) character_list;
+
+/* `arrivals` has a zero for each state, before and after. */
+static breadth study_state(workspace *w, const automaton *a, uint32_t state,
+                           const class_census *classes, int32_t *arrivals,
+                           character_list *literals) {
+    enum { WIDE_CHARACTERS = 0x100000, MAX_BESIDE_LITERALS = 256 };
+    uint32_t class_count = a->letters.class_count;
+    const uint16_t *next = a->next + (size_t)state * class_count;
+    int32_t live = 0, spelled = 0;
+    bool stays = a->shortest[state] == 0;
+    for (uint32_t class = 1; class < class_count; class ++) {
+        stays &= next[class] == state;
+        if (next[class] == STATE_DEAD) continue;
+        arrivals[next[class]] += classes[class].size;
+        live += classes[class].size;
+    }
+    for (uint32_t class = 1; literals && live <= MAX_BESIDE_LITERALS && class < class_count;
+         class ++) {
+        int32_t c = classes[class].example, other_case = c ^ ('a' - 'A');
+        bool is_pair = arrivals[next[class]] == 2 && c < 128 && isalpha(c) &&
+                       automaton_next(a, state, other_case) == next[class];
+        if (!is_pair && (arrivals[next[class]] != 1 || c < ' ')) continue;
+        LIST_ADD(w, *literals, c);
+        if (classes[class].size == 2) LIST_ADD(w, *literals, other_case);
+        spelled += classes[class].size;
+    }
+    for (uint32_t class = 1; class < class_count; class ++) arrivals[next[class]] = 0;
+    if (live >= WIDE_CHARACTERS) return stays ? BREADTH_ANY : BREADTH_WIDE;
+    return spelled == live ? BREADTH_LITERAL : BREADTH_CLASS;
+}
+
+static void study_choices(workspace *w, automaton *a, bool has_literals) {
+    const class_census *classes = count_classes(w, &a->letters);
+    int32_t *arrivals = workspace_allocate(w, a->state_count, sizeof *arrivals);
+    uint8_t *breadths = workspace_allocate(w, a->state_count, sizeof *breadths);
+    uint32_t *first = workspace_allocate(w, a->state_count + 1, sizeof *first);
+    character_list literals = {0};
+    for (uint32_t state = STATE_START; state < a->state_count; state++) {
+        breadths[state] =
+            (uint8_t)study_state(w, a, state, classes, arrivals, has_literals ? &literals : NULL);
+        first[state + 1] = literals.count;
+    }
+    a->breadths = workspace_keep(w, breadths, a->state_count, sizeof *breadths);
+    a->literals = workspace_keep(w, literals.items, literals.count, sizeof *a->literals);
+    a->first_literal = workspace_keep(w, first, a->state_count + 1, sizeof *first);
+}
+
 static void take_digest(automaton *a) {
     XXH128_hash_t parts[] = {
         XXH3_128bits(a->letters.intervals, a->letters.interval_count * sizeof(interval)),
@@ -140,6 +205,7 @@ const automaton *automaton_explore(workspace *w, const machine *source) {
     a.next = workspace_keep(w, next.items, next.count, sizeof *a.next);
     a.shortest = workspace_keep(w, shortest.items, shortest.count, sizeof *a.shortest);
     study_plain_text(w, &a);
+    study_choices(w, &a, !source->has_no_literals);
     take_digest(&a);
     return workspace_keep(w, &a, 1, sizeof a);
 }
@@ -172,10 +238,13 @@ static bool pair_accepts(void *context, const void *state) {
     return p->a->shortest[states[0]] == 0 && (p->b->shortest[states[1]] == 0) == p->b_accepts;
 }
 
+static bool has_literals(const automaton *a) { return a->first_literal[a->state_count] > 0; }
+
 static const automaton *explore_pair(workspace *w, pairing p) {
     uint32_t start[2] = {STATE_START, STATE_START};
     return automaton_explore(w, &(machine){alphabet_join(w, p.a->letters, p.b->letters), start,
-                                           sizeof start, &p, step_pair, pair_accepts});
+                                           sizeof start, &p, step_pair, pair_accepts,
+                                           !has_literals(p.a) && !has_literals(p.b)});
 }
 
 const automaton *automaton_intersect(workspace *w, const automaton *a, const automaton *b) {
@@ -227,7 +296,7 @@ const automaton *automaton_other_than(workspace *w, span_list words) {
         workspace_spend(w, (int64_t)sorted.items[i].length * letters.class_count);
     word_range start = {0, sorted.count, 0};
     return automaton_explore(
-        w, &(machine){letters, &start, sizeof start, sorted.items, step_words, is_no_word});
+        w, &(machine){letters, &start, sizeof start, sorted.items, step_words, is_no_word, true});
 }
 
 /* ---- Text before a marker. The state is how many of its bytes the text ends with ---- */
@@ -266,5 +335,5 @@ const automaton *automaton_before(workspace *w, span marker) {
         workspace_fail(w, "a marker must have from 1 to %d bytes", MAX_MARKER_BYTES);
     uint32_t start = 0;
     return automaton_explore(w, &(machine){alphabet_of_words(w, &marker, 1), &start, sizeof start,
-                                           &marker, step_marker, marker_may_follow});
+                                           &marker, step_marker, marker_may_follow, true});
 }

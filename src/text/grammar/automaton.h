@@ -75,6 +75,14 @@ static inline uint32_t alphabet_find(const alphabet *letters, int32_t character)
 
 /* ---- Automata. They live in the workspace's kept memory ---- */
 
+/* How freely a state chooses its next character. */
+typedef enum breadth {
+    BREADTH_LITERAL, /* among its literals alone */
+    BREADTH_CLASS,   /* also from a class, such as [a-z] */
+    BREADTH_WIDE,    /* from nearly all of Unicode, as in [^,] */
+    BREADTH_ANY,     /* whatever text may follow */
+} breadth;
+
 typedef struct automaton {
     alphabet letters;
     uint16_t ascii_classes[128];
@@ -84,7 +92,12 @@ typedef struct automaton {
     int32_t farthest;        /* the largest of those, among live states that a character leads to */
     const uint16_t *after_plain; /* [state_count]: where all plain characters go, or STATE_MIXED */
     const bool *takes_any_plain; /* [state_count]: no run of plain characters is refused */
-    uint64_t digest[2];          /* of all the above */
+    const uint8_t *breadths;     /* [state_count] */
+    /* Characters that are spelled out, as in yes|no: each leads where no other does, but for its
+     * other case. Those of a state run from its first_literal up to the next state's. */
+    const int32_t *literals;
+    const uint32_t *first_literal; /* [state_count + 1] */
+    uint64_t digest[2];            /* of all the above */
 } automaton;
 
 static inline uint32_t automaton_next(const automaton *a, uint32_t state, int32_t character) {
@@ -108,6 +121,7 @@ typedef struct machine {
     void *context;
     bool (*step)(void *context, void *state, int32_t character); /* false refuses it */
     bool (*accepts)(void *context, const void *state);
+    bool has_no_literals; /* as in a range of numbers, whose digits nobody spelled out */
 } machine;
 
 /* Tabulates every state that the machine can reach. */

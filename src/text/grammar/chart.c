@@ -78,12 +78,45 @@ static void call_rule(chart *c, rule_id id, item resumed) {
 
 /* ---- Members ----
  *
- * `position` is twice the index of the first member that may still come, plus one while a
- * separator is owed. In any order, that index stays 0 and `seen` has a bit for each member. */
+ * `position` is 1 while a separator is owed. `seen` has a bit for each member written or, where
+ * there are too many for that, is the head of a list of them. */
 
-static bool is_open(const chart *c, const rule *r, item at, uint32_t member) {
-    bool is_seen = r->members.in_any_order && at.parent.seen >> member & 1;
-    return !is_seen && rule_at(c, r->children[member])->is_possible;
+enum { MEMBERS_IN_BITS = 64 };
+
+typedef struct seen_link {
+    uint32_t member, earlier; /* a link's index plus one, or 0 */
+} seen_link;
+
+static uint64_t seen_with(chart *c, const rule *r, uint64_t seen, uint32_t member) {
+    if (r->count <= MEMBERS_IN_BITS) return seen | 1ULL << member;
+    seen_link *added = append(c, &c->seen_links, sizeof *added);
+    if (added) *added = (seen_link){member, (uint32_t)seen};
+    return c->seen_links.length / sizeof *added;
+}
+
+/* A bit for each member written, or NULL if out of memory. It outlasts the calls to the members,
+ * since each reads a byte before it has members of its own. */
+static const uint64_t *seen_as_bits(chart *c, const rule *r, const uint64_t *seen) {
+    if (r->count <= MEMBERS_IN_BITS) return seen;
+    size_t bytes = (r->count / 64 + 1) * sizeof(uint64_t);
+    buffer_truncate(&c->seen_bits, 0);
+    uint64_t *bits = (uint64_t *)buffer_extend(&c->seen_bits, bytes);
+    if (!bits) return NULL;
+    memset(bits, 0, bytes);
+    const seen_link *links = (const seen_link *)c->seen_links.data;
+    for (uint64_t at = *seen; at > 0; at = links[at - 1].earlier)
+        bits[links[at - 1].member / 64] |= 1ULL << links[at - 1].member % 64;
+    return bits;
+}
+
+/* What an object has yet to write. */
+typedef struct members_left {
+    const uint64_t *seen;
+    int64_t open, required;
+} members_left;
+
+static bool is_open(const chart *c, const rule *r, const uint64_t *seen, uint32_t member) {
+    return !(seen[member / 64] >> member % 64 & 1) && rule_at(c, r->children[member])->is_possible;
 }
 
 /* Whether the count can end within bounds, after one more member that leaves so many. */
@@ -98,47 +131,45 @@ static uint32_t one_more(const rule *r, uint32_t count) {
 }
 
 /* Calls each member that may come next or, with `only_ask`, says whether there is one. */
-static bool call_members(chart *c, const rule *r, item at, int64_t required, int64_t open,
-                         bool only_ask) {
+static bool call_members(chart *c, const rule *r, item at, members_left left, bool only_ask) {
     bool in_order = !r->members.in_any_order;
     item after = at;
+    after.parent.position = 1;
     after.parent.count = one_more(r, at.parent.count);
-    if (rule_at(c, r->members.extra)->is_possible && (required == 0 || !in_order) &&
-        count_can_fit(c, r, at, required, open)) {
+    if (rule_at(c, r->members.extra)->is_possible && (left.required == 0 || !in_order) &&
+        count_can_fit(c, r, at, left.required, left.open)) {
         if (only_ask) return true;
-        after.parent.position = in_order ? 2 * r->count + 1 : 1;
         call_rule(c, r->members.extra, after);
     }
-    for (uint32_t i = at.parent.position / 2; i < r->count; i++) {
-        if (!is_open(c, r, at, i)) continue;
+    for (uint32_t i = 0; i < r->count; i++) {
+        if (!is_open(c, r, left.seen, i)) continue;
         bool is_required = r->members.is_required[i];
-        if (count_can_fit(c, r, at, required - is_required, open - 1)) {
+        if (count_can_fit(c, r, at, left.required - is_required, left.open - 1)) {
             if (only_ask) return true;
-            after.parent.position = in_order ? 2 * (i + 1) + 1 : 1;
-            after.parent.seen = in_order ? 0 : at.parent.seen | 1ULL << i;
+            after.parent.seen = seen_with(c, r, at.parent.seen, i);
             call_rule(c, r->children[i], after);
         }
         if (in_order && is_required) break;
-        open -= in_order;
     }
     return false;
 }
 
 static bool advance_members(chart *c, const rule *r, item at) {
-    int64_t required = 0, open = 0;
-    for (uint32_t i = at.parent.position / 2; i < r->count; i++) {
-        if (!is_open(c, r, at, i)) continue;
-        open++;
-        required += r->members.is_required[i];
+    members_left left = {.seen = seen_as_bits(c, r, &at.parent.seen)};
+    if (!left.seen) return false;
+    for (uint32_t i = 0; i < r->count; i++) {
+        if (!is_open(c, r, left.seen, i)) continue;
+        left.open++;
+        left.required += r->members.is_required[i];
     }
-    chart_spend(c, r->count / 8);
-    bool owes_separator = at.parent.position % 2;
-    at.parent.position -= owes_separator;
+    chart_spend(c, r->count / 4);
+    bool owes_separator = at.parent.position;
+    at.parent.position = 0;
     if (!owes_separator || rule_at(c, r->members.separator)->may_be_empty)
-        call_members(c, r, at, required, open, false);
-    if (owes_separator && call_members(c, r, at, required, open, true))
+        call_members(c, r, at, left, false);
+    if (owes_separator && call_members(c, r, at, left, true))
         call_rule(c, r->members.separator, at);
-    return owes_separator && required == 0 && at.parent.count >= (uint32_t)r->times.min;
+    return owes_separator && left.required == 0 && at.parent.count >= (uint32_t)r->times.min;
 }
 
 /* ---- Stepping ---- */
@@ -282,5 +313,7 @@ void chart_free(chart *c) {
     buffer_free(&c->threads);
     buffer_free(&c->calls);
     buffer_free(&c->waiters);
+    buffer_free(&c->seen_links);
+    buffer_free(&c->seen_bits);
     free(c->visits);
 }

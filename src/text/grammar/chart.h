@@ -2,7 +2,7 @@
  *
  * A thread is a rule that is reading bytes. A call is one use of a rule from one position in the
  * text; the rules that want it there all wait on the same call, so a recursive union costs no more
- * as it nests. Everything is appended, and going back is cutting the three arrays short. */
+ * as it nests. Everything is appended, and going back is cutting the arrays short. */
 #pragma once
 
 #include "base/buffer.h"
@@ -32,7 +32,8 @@ typedef struct thread_set {
 
 typedef struct chart {
     const rule_set *grammar;
-    buffer threads, calls, waiters;
+    buffer threads, calls, waiters, seen_links;
+    buffer seen_bits;          /* scratch, for one rule of members at a time */
     struct rule_visit *visits; /* [rules]: the latest call of each */
     uint64_t step;             /* counts every set ever made */
     int64_t work_left;         /* the user of the chart tops it up */
@@ -41,7 +42,7 @@ typedef struct chart {
 } chart;
 
 typedef struct chart_mark {
-    size_t threads, calls, waiters;
+    size_t threads, calls, waiters, seen_links;
 } chart_mark;
 
 typedef struct byte_set {
@@ -57,7 +58,8 @@ bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *fi
 void chart_free(chart *c);
 
 static inline bool chart_is_out_of_memory(const chart *c) {
-    return c->threads.failed || c->calls.failed || c->waiters.failed;
+    return c->threads.failed || c->calls.failed || c->waiters.failed || c->seen_links.failed ||
+           c->seen_bits.failed;
 }
 
 static inline void chart_spend(chart *c, int64_t work) {
@@ -79,11 +81,13 @@ thread_set chart_word_threads(chart *c, thread_set set);
 byte_set chart_next_bytes(const chart *c, thread_set set);
 
 static inline chart_mark chart_here(const chart *c) {
-    return (chart_mark){c->threads.length, c->calls.length, c->waiters.length};
+    return (chart_mark){c->threads.length, c->calls.length, c->waiters.length,
+                        c->seen_links.length};
 }
 
 static inline void chart_go_back(chart *c, chart_mark mark) {
     c->threads.length = mark.threads;
     c->calls.length = mark.calls;
     c->waiters.length = mark.waiters;
+    c->seen_links.length = mark.seen_links;
 }

@@ -257,7 +257,6 @@ rule_id rule_repeat(compiler *c, rule_id child, count_range times) {
 
 rule_id rule_members(compiler *c, id_list children, members_rule members, count_range times) {
     members.is_required = workspace_keep(c->w, members.is_required, children.count, sizeof(bool));
-    members.in_any_order &= children.count <= MEMBERS_MAX_IN_ANY_ORDER;
     times.min = (int32_t)max64(times.min, 1);
     const rule_id *kept = workspace_keep(c->w, children.items, children.count, sizeof *kept);
     return add_rule(c, (rule){RULE_MEMBERS, .count = children.count, .children = kept,

@@ -50,8 +50,9 @@ grammar_part grammar_repeat(grammar_builder *builder, grammar_part part, int32_t
 typedef struct grammar_style {
     const char *name; /* put before an error's message, or NULL */
     /* The value is a function's arguments: an object, with its members in any order. What cannot
-     * be enforced is left out, so the schema never fails to compile. Otherwise members come in the
-     * schema's order, and a keyword that cannot be enforced is an error that names it. */
+     * be enforced is left out, so the schema never fails to compile. Otherwise required members
+     * come in the schema's order, and a keyword that cannot be enforced is an error that names it.
+     */
     bool is_arguments;
     /* Gemma 4: strings stand unescaped between two of these, and keys are bare, unless that
      * would be ambiguous. */

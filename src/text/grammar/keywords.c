@@ -422,9 +422,69 @@ static const struct {
     {"dependentSchemas", read_dependencies, TYPE_OBJECT, false},
 };
 
+/* ---- What was meant for a schema, and is none ---- */
+
+static bool is_annotation(const char *key) {
+    static const char *const NAMES[] = {
+        "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly",
+        "contentEncoding", "contentMediaType", "contentSchema", "definitions", "id",
+        /* These count only beside another keyword. */
+        "then", "else", "minContains", "maxContains",
+        /* OpenAPI's. */
+        "nullable", "example", "discriminator", "xml", "externalDocs"};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++)
+        if (strcmp(key, NAMES[i]) == 0) return true;
+    return key[0] == '$' || strncmp(key, "x-", 2) == 0;
+}
+
+static bool is_in_table(const char *key) {
+    for (size_t i = 0; i < COUNT_OF(KEYWORDS); i++)
+        if (strcmp(key, KEYWORDS[i].name) == 0) return true;
+    return false;
+}
+
+/* Unknown keys are annotations, by the standard. But where nothing else asks for anything, they are
+ * an example of the value, a wrapper round the schema or a slip. Returns the key to blame. */
+static const char *find_stray_key(const schema_reader *r, json_object *schema) {
+    const char *stray = NULL, *stray_object = NULL, *definitions = NULL;
+    bool is_annotated = false, is_typed = false;
+    json_object_object_foreach(schema, key, value) {
+        if (is_in_table(key)) {
+            if (!value && strcmp(key, "const") != 0) continue;
+            if (strcmp(key, "type") != 0) return NULL;
+            is_typed = true;
+        } else if (is_annotation(key) && !(schema == r->root && types_named(value))) {
+            is_annotated = true;
+            if (strcmp(key, "$defs") == 0 || strcmp(key, "definitions") == 0) definitions = key;
+        } else if (value) {
+            stray = stray ? stray : key;
+            if (!stray_object && is_object(value)) stray_object = key;
+        }
+    }
+    if (is_typed)
+        return strcmp(json_get_string(schema, "type", ""), "object") == 0 ? stray_object : NULL;
+    if (stray_object) return stray_object;
+    if (schema != r->root) return is_annotated ? NULL : stray;
+    return stray ? stray : definitions;
+}
+
+static condition *refuse_stray_key(schema_reader *r, json_object *schema, const char *key) {
+    json_object *value = json_get(schema, key);
+    const char *reason = "it is no rule of JSON Schema. Describe an object as {\"type\": "
+                         "\"object\", \"properties\": {\"name\": {\"type\": \"string\"}}}";
+    if (is_annotation(key) && is_object(value))
+        reason = "nothing uses these definitions. Name one in a \"$ref\" beside them";
+    else if (json_get(value, "properties") || json_get(value, "schema") || strstr(key, "schema"))
+        reason = "it is no rule of JSON Schema. Give the schema inside it, with no wrapper";
+    r->keyword = key;
+    return condition_unenforced(r, TYPE_ANY, reason);
+}
+
 condition_list keywords_read(schema_reader *r, json_object *schema) {
     condition_list conditions = {0};
     workspace_spend(r->w, 4 * COUNT_OF(KEYWORDS));
+    const char *stray = r->rigour == RIGOUR_EXACT ? find_stray_key(r, schema) : NULL;
+    if (stray) LIST_ADD(r->w, conditions, refuse_stray_key(r, schema, stray));
     for (size_t i = 0; i < COUNT_OF(KEYWORDS); i++) {
         reading k = {.r = r, .schema = schema, .types = KEYWORDS[i].types};
         if (!json_object_object_get_ex(schema, KEYWORDS[i].name, &k.value)) continue;

@@ -210,6 +210,7 @@ const automaton *number_compile(workspace *w, const number_limits *limits) {
     workspace_spend(w, 1000 * (int64_t)m.fraction_matters); /* decimal_of's printing */
     span characters = {"0123456789+-.eE", 15};
     number_state start = {0};
-    return automaton_explore(w, &(machine){alphabet_of_words(w, &characters, 1), &start,
-                                           sizeof start, &m, step, accepts});
+    return automaton_explore(w,
+                             &(machine){alphabet_of_words(w, &characters, 1), &start, sizeof start,
+                                        &m, step, accepts, .has_no_literals = true});
 }

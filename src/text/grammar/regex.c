@@ -236,7 +236,8 @@ const automaton *regex_compile(workspace *w, const regex *tree, bool anywhere) {
     uint32_t first = add_regex(&g, tree, anywhere ? ANYTHING : THE_END);
     if (anywhere) first = add_regex(&g, regex_parse(w, (span){"[^]*", 4}), first);
     uint32_t start = set_from(&g, first, true);
-    return automaton_explore(w, &(machine){g.letters, &start, sizeof start, &g, step, accepts});
+    return automaton_explore(w,
+                             &(machine){g.letters, &start, sizeof start, &g, step, accepts, false});
 }
 
 count_range regex_take_length(regex *tree, bool anywhere) {

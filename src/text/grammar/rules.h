@@ -16,12 +16,10 @@ typedef enum rule_kind {
     RULE_MEMBERS, /* one or more of `children`, each at most once, and any number of `extra` */
 } rule_kind;
 
-enum { MEMBERS_MAX_IN_ANY_ORDER = 64 };
-
 typedef struct members_rule {
     const bool *is_required; /* [count]; no member matches the empty text */
     rule_id separator, extra;
-    bool in_any_order; /* otherwise in the order given, with the extras last */
+    bool in_any_order; /* otherwise each waits for the required ones before it, extras for all */
 } members_rule;
 
 typedef struct rule {

@@ -66,6 +66,49 @@ static bool take_utf8(const text_rule *rule, text_cursor *at, uint8_t byte) {
     return any_may_come(rule, at, max64(first, SMALLEST[at->phase]), min64(last, LAST_CHARACTER));
 }
 
+/* ---- Escapes ----
+ *
+ * A model that begins an escape has one character in mind. If the pattern forbids that one, it is
+ * led on to spell another, which it never meant. So where a pattern narrows the choice, only those
+ * escapes are offered that JSON cannot do without. */
+
+static const char SHORT_ESCAPES[] = "\"\\bfnrt", SHORT_MEANINGS[] = "\"\\\b\f\n\r\t";
+
+static bool may_come(const text_rule *rule, const text_cursor *at, int32_t character) {
+    return text_can_finish(rule, automaton_next(rule->language, at->state, character),
+                           at->count + 1);
+}
+
+static breadth breadth_at(const text_rule *rule, const text_cursor *at) {
+    return rule->language->breadths[at->state];
+}
+
+/* Whether some character from `first` to `last` may come next, as \uXXXX. */
+static bool any_may_be_coded(const text_rule *rule, const text_cursor *at, int64_t first,
+                             int64_t last) {
+    if (breadth_at(rule, at) == BREADTH_ANY) return any_may_come(rule, at, first, last);
+    if (breadth_at(rule, at) == BREADTH_WIDE)
+        return any_may_come(rule, at, max64(first, '~' + 1), last) ||
+               any_may_come(rule, at, first, min64(last, ' ' - 1));
+    for (int32_t c = (int32_t)first; c <= min64(last, ' ' - 1); c++) {
+        if (!may_come(rule, at, c) || memchr(SHORT_MEANINGS, c, sizeof SHORT_MEANINGS - 1))
+            continue;
+        /* \s has a vertical tab in it, which nobody who writes \s is asking for. */
+        if (c != '\v' || !may_come(rule, at, ' ')) return true;
+    }
+    return false;
+}
+
+static bool slash_may_be_escaped(const text_rule *rule, const text_cursor *at) {
+    return breadth_at(rule, at) >= BREADTH_WIDE && may_come(rule, at, '/');
+}
+
+static bool any_may_be_escaped(const text_rule *rule, const text_cursor *at) {
+    for (const char *meaning = SHORT_MEANINGS; *meaning; meaning++)
+        if (may_come(rule, at, *meaning)) return true;
+    return slash_may_be_escaped(rule, at) || any_may_be_coded(rule, at, 0, LAST_CHARACTER);
+}
+
 static int64_t character_of_pair(int64_t high, int64_t low) {
     return 0x10000 + (high - FIRST_HIGH) * 0x400 + (low - FIRST_LOW);
 }
@@ -83,26 +126,27 @@ static bool take_hex_digit(const text_rule *rule, text_cursor *at, uint8_t byte)
         if (at->left == 0) return text_take_character(rule, at, (int32_t)first);
         return any_may_come(rule, at, first, last);
     }
-    if (any_may_come(rule, at, first, last))
+    if (any_may_be_coded(rule, at, first, last))
         return at->left > 0 || text_take_character(rule, at, (int32_t)first);
     if (at->left == 0) at->phase = BEFORE_SECOND_BACKSLASH;
-    return any_may_come(rule, at, character_of_pair(max64(first, FIRST_HIGH), FIRST_LOW),
-                        character_of_pair(min64(last, FIRST_LOW - 1), LAST_LOW));
+    return any_may_be_coded(rule, at, character_of_pair(max64(first, FIRST_HIGH), FIRST_LOW),
+                            character_of_pair(min64(last, FIRST_LOW - 1), LAST_LOW));
 }
 
 bool text_take_part(const text_rule *rule, text_cursor *at, uint8_t byte) {
-    static const char ESCAPES[] = "\"\\/bfnrt", MEANINGS[] = "\"\\/\b\f\n\r\t";
     switch (at->phase) {
     case BETWEEN_CHARACTERS:
         if (byte != '\\') return take_utf8(rule, at, byte);
         at->phase = AFTER_BACKSLASH;
-        return any_may_come(rule, at, 0, LAST_CHARACTER);
+        return any_may_be_escaped(rule, at);
     case AFTER_BACKSLASH: {
-        const char *escape = memchr(ESCAPES, byte, sizeof ESCAPES - 1);
-        if (escape) return text_take_character(rule, at, MEANINGS[escape - ESCAPES]);
+        const char *escape = memchr(SHORT_ESCAPES, byte, sizeof SHORT_ESCAPES - 1);
+        if (escape) return text_take_character(rule, at, SHORT_MEANINGS[escape - SHORT_ESCAPES]);
+        if (byte == '/')
+            return slash_may_be_escaped(rule, at) && text_take_character(rule, at, '/');
         at->phase = IN_FIRST_UNIT;
         at->left = 4;
-        return byte == 'u';
+        return byte == 'u' && any_may_be_coded(rule, at, 0, LAST_CHARACTER);
     }
     case BEFORE_SECOND_BACKSLASH: at->phase = BEFORE_SECOND_U; return byte == '\\';
     case BEFORE_SECOND_U:

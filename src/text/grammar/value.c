@@ -76,6 +76,8 @@ static void add_scalars(writer *out, const shape *s, bool is_bare, spellings *wa
 
 /* ---- Arrays ---- */
 
+enum { MAX_DISTINCT_VALUES = 64 };
+
 rule_id write_brackets(writer *out, const char *brackets, rule_id content, bool may_be_empty) {
     compiler *c = out->c;
     rule_id inside =
@@ -94,7 +96,7 @@ static rule_id write_distinct_items(writer *out, const shape *s, array_form form
         add_scalars(out, &items.items[i], false, &ways);
     }
     span_list_sort(c->w, &ways.words);
-    if (form.tuple > 0 || ways.rules.count > 0 || ways.words.count > MEMBERS_MAX_IN_ANY_ORDER)
+    if (form.tuple > 0 || ways.rules.count > 0 || ways.words.count > MAX_DISTINCT_VALUES)
         return RULE_NOTHING;
     id_list values = {0};
     for (uint32_t i = 0; i < ways.words.count; i++)
