@@ -178,8 +178,8 @@ void lathe_memory_limit(uint64_t host_bytes, uint64_t gpu_bytes);
 /* Plans a load without reading the weights, and fails as the load would if no other model were
  * loaded. `*has_room` is false if the loaded models would keep it out, push more of its weights to
  * the CPU or the disk, or shorten its context to under 32,768 tokens. */
-lathe_status lathe_model_fits(const char *path, const lathe_model_options *options, bool *has_room,
-                              lathe_error *error);
+lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_options *options,
+                              bool *has_room, lathe_error *error);
 
 typedef struct lathe_model_info {
     const char *family;

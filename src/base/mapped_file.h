@@ -1,4 +1,8 @@
-/* Files mapped for reading. */
+/* Files mapped for reading.
+ *
+ * Another program may overwrite one, or cut it short, at any time. Reading it then gives other
+ * bytes, or zeros, and never a signal: ask mapped_file_has_changed before trusting what was read.
+ */
 #pragma once
 
 #include <sys/types.h>
@@ -15,6 +19,9 @@ typedef struct mapped_file {
 /* Fails with LATHE_ERROR_NOT_FOUND if there is no such file. Messages name the path. */
 lathe_status mapped_file_open(const char *path, mapped_file **out, lathe_error *error);
 void mapped_file_free(mapped_file *file);
+
+/* Whether it has been written to since it was opened. Once true, it stays so. */
+bool mapped_file_has_changed(const mapped_file *file);
 
 /* Whether these bytes lie inside a file that is mapped now. */
 bool mapped_file_holds(const void *bytes, size_t length);

@@ -61,6 +61,7 @@ typedef struct cli_option {
 typedef struct cli_model_flags {
     const char *device, *kv_type, *chat_template_path;
     int64_t threads, context;
+    int64_t memory_mb, gpu_memory_mb;
     int64_t cpu_experts, cpu_layers; /* -1 if not given */
     /* Only for a command that `generates`. */
     const char *draft, *reply_format;

@@ -27,6 +27,8 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .cpu_expert_layers = count_option(flags->cpu_experts),
         .cpu_layers = count_option(flags->cpu_layers),
     };
+    int64_t gpu_mb = flags->gpu_memory_mb ? flags->gpu_memory_mb : flags->memory_mb;
+    lathe_memory_limit((uint64_t)flags->memory_mb * 1000000, (uint64_t)gpu_mb * 1000000);
     if (flags->checkpoint_mb >= 0)
         options->checkpoint_bytes = flags->checkpoint_mb ? flags->checkpoint_mb * 1000000 : -1;
     return LATHE_OK;

@@ -92,6 +92,7 @@ static lathe_status write_model(conversion *c, const char *output_path, lathe_er
     if (status == LATHE_OK)
         status = output_write_draft(c->target, &c->draft, &place, &c->options, error);
     draft_free(&c->draft); /* before the check takes memory for the same vocabulary */
+    if (status == LATHE_OK) status = checkpoint_require_unchanged(c->source, error);
     if (status == LATHE_OK) status = conversion_check(c, place.path, error);
     if (status == LATHE_OK) status = staging_publish(&place, error);
     staging_end(&place);

@@ -6,6 +6,7 @@
 bool block_pool_init(block_pool *pool, int32_t count) {
     *pool = (block_pool){.blocks = calloc((size_t)count, sizeof *pool->blocks),
                          .count = count,
+                         .limit = count,
                          .last_empty = NO_BLOCK,
                          .oldest_kept = NO_BLOCK,
                          .newest_kept = NO_BLOCK};
@@ -36,7 +37,7 @@ int32_t block_pool_take(block_pool *pool) {
     int32_t block = pool->last_empty;
     if (block != NO_BLOCK) {
         pool->last_empty = pool->blocks[block].older;
-    } else if (pool->touched < pool->count) {
+    } else if (pool->touched < pool->limit) {
         block = pool->touched++;
     } else {
         block = pool->oldest_kept;
@@ -65,7 +66,39 @@ void block_pool_release(block_pool *pool, int32_t block, bool keep) {
     }
 }
 
+/* A kept block stays at its place in the order. */
+static void move_to_empty(block_pool *pool, int32_t from, block_mover *move, void *context) {
+    int32_t to = pool->last_empty;
+    pool->last_empty = pool->blocks[to].older;
+    pool_block moved = pool->blocks[to] = pool->blocks[from];
+    pool->blocks[from].holders = 0;
+    pool->blocks[from].older = to;
+    if (moved.holders == 0) {
+        *(moved.older == NO_BLOCK ? &pool->oldest_kept : &pool->blocks[moved.older].newer) = to;
+        *(moved.newer == NO_BLOCK ? &pool->newest_kept : &pool->blocks[moved.newer].older) = to;
+    }
+    move(context, from, to);
+}
+
+void block_pool_set_limit(block_pool *pool, int32_t limit, block_mover *move, void *context) {
+    assert(pool->held + pool->kept <= limit && limit <= pool->count);
+    pool->limit = limit;
+    if (pool->touched <= limit) return;
+    for (int32_t *link = &pool->last_empty; *link != NO_BLOCK;) {
+        if (*link >= limit)
+            *link = pool->blocks[*link].older;
+        else
+            link = &pool->blocks[*link].older;
+    }
+    for (int32_t block = limit; block < pool->touched; block++)
+        if (pool->blocks[block].holders) move_to_empty(pool, block, move, context);
+    for (int32_t block = pool->oldest_kept; block != NO_BLOCK; block = pool->blocks[block].newer)
+        if (block >= limit) move_to_empty(pool, block, move, context);
+    pool->touched = limit;
+}
+
 const char *block_pool_check(const block_pool *pool) {
+    if (pool->touched > pool->limit) return "a block past the limit is in use";
     const pool_block *blocks = pool->blocks;
     int32_t seen = 0;
     for (int32_t block = 0; block < pool->touched; block++) seen += blocks[block].holders > 0;

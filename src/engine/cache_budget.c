@@ -20,7 +20,7 @@ int64_t cache_budget_on_host(const plan *p, int64_t available) {
     plan_totals totals = plan_totals_of(p);
     int64_t busy = (int64_t)totals.multiplied.bytes, idle = (int64_t)totals.idle.bytes;
     if (idle > 0 && busy + idle > available - available / 16) return max64(available - busy, 0) / 8;
-    return max64(available - busy - idle - SCRATCH_BYTES, 0) / 4 * 3;
+    return max64(available - busy - idle - min64(SCRATCH_BYTES, available / 8), 0) / 4 * 3;
 }
 
 /* At least an eighth, even if weights must then stay on the host. */

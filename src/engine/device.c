@@ -10,6 +10,7 @@
 #include "engine/cache_budget.h"
 #include "engine/plugin.h"
 #include "plan/reference.h"
+#include "plan/totals.h"
 
 /* The defaults for a kind of device. */
 typedef struct device_class {
@@ -32,9 +33,22 @@ enum {
     USEFUL_CACHE = 8192,   /* tokens; weights leave a GPU to make room for this many */
 };
 
-static int64_t spare_bytes(const blueprint *b, const backend *chosen) {
-    return chosen->spare_memory ? cache_budget_on_gpu(b->plan, (int64_t)chosen->spare_memory())
-                                : cache_budget_on_host(b->plan, (int64_t)memory_available());
+/* A guess at what a model's tokenizer and engine take on the host. */
+enum { HOST_BYTES_EACH_TOKEN = 256, HOST_BYTES_EACH_MODEL = 4 << 20 };
+enum { GPU_ATTEMPTS = 5 };
+
+/* One call that opens a device. */
+typedef struct opening {
+    device *device;
+    const blueprint *blueprint;
+    account_kind kind;
+    bool is_shared;
+} opening;
+
+static int64_t spare_bytes(device *d, const blueprint *b) {
+    if (d->gpu.ledger)
+        return cache_budget_on_gpu(b->plan, (int64_t)memory_room(&d->gpu.source, MEMORY_SHARED));
+    return cache_budget_on_host(b->plan, (int64_t)memory_room(&d->host.source, MEMORY_SHARED));
 }
 
 /* A sequence needs its whole window, so only a shorter context can make a very wide one fit. */
@@ -57,7 +71,7 @@ static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class
     int64_t tokens = b->options.kv_tokens;
     if (tokens == 0) {
         tokens = max64((int64_t) class->contexts * context, class->fewest_kept);
-        /* A device's cache is taken whole at load, so few sequences must not cost a server's. */
+        /* A GPU's memory is scarce, so few sequences must not fill as much as a server's. */
         if (!class->cache_in_host_memory && b->options.max_running)
             tokens = min64(tokens, round_up(context, KV_BLOCK_TOKENS) * 2 * b->options.max_running);
         tokens = min64(tokens, max64(affordable, SMALLEST_CACHE));
@@ -127,10 +141,32 @@ static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for
 
 /* ---- Opening ---- */
 
-static lathe_status prepare(device *d, const blueprint *b, const backend *chosen,
-                            const device_class *class, lathe_error *error) {
-    *d = (device){.backend = chosen, .limits = limits_for(b, class)};
-    int64_t spare = spare_bytes(b, chosen);
+/* MLX allocates by itself and gives nothing back, so the plan's sizes are taken for it. */
+static lathe_status take_for_backend(device *d, const blueprint *b, runner_options *options,
+                                     lathe_error *error) {
+    memory_source *host = &d->host.source;
+    uint64_t bytes = plan_totals_of(b->plan).all.bytes +
+                     options->window_blocks * blueprint_cache_bytes(b, CACHE_WINDOW) +
+                     options->states * blueprint_cache_bytes(b, CACHE_STATE);
+    uint64_t room = memory_room(host, MEMORY_FIXED);
+    int64_t block_bytes = max64((int64_t)blueprint_cache_bytes(b, CACHE_FULL), 1);
+    options->blocks = min64(options->blocks, ((int64_t)room - (int64_t)bytes) / block_bytes);
+    if (options->blocks > 0 && memory_take(host, (int64_t)bytes + options->blocks * block_bytes))
+        return LATHE_OK;
+    return FAIL(
+        error, LATHE_ERROR_MEMORY,
+        "the model needs %.0f MB of memory beside its cache and %.0f MB is available: close "
+        "other programs, or use a smaller model or quantisation",
+        (double)bytes / 1e6, (double)room / 1e6);
+}
+
+static lathe_status size_and_prepare(const opening *o, const device_class *class,
+                                     lathe_error *error) {
+    device *d = o->device;
+    const blueprint *b = o->blueprint;
+    const backend *chosen = d->backend;
+    d->limits = limits_for(b, class);
+    int64_t spare = spare_bytes(d, b);
     int32_t context = context_within(b, spare);
     spare -= cache_budget_divide(b, spare, context, &d->limits);
     int64_t cache_tokens = wanted_cache_tokens(b, class, context, spare);
@@ -144,20 +180,82 @@ static lathe_status prepare(device *d, const blueprint *b, const backend *chosen
                               .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS),
                               .window_blocks = d->limits.cache.counts[CACHE_WINDOW],
                               .states = d->limits.cache.counts[CACHE_STATE],
-                              .no_graphs = b->options.no_graphs};
-    if (chosen->spare_memory) offer_host(b, &options);
-    double start = seconds_now();
+                              .no_graphs = b->options.no_graphs,
+                              .host_memory = &d->host.source,
+                              .only_counts = o->kind != ACCOUNT_REAL};
+    if (d->gpu.ledger) {
+        offer_host(b, &options);
+        options.gpu_memory = &d->gpu.source;
+    }
+    if (o->is_shared && chosen->resize_cache)
+        options.cache_step_bytes = account_step_bytes(d->gpu.ledger ? &d->gpu : &d->host);
+    if (class == &UNIFIED) TRY(take_for_backend(d, b, &options, error));
+    if (options.only_counts && !chosen->resize_cache) {
+        d->info.blocks = options.blocks;
+        return LATHE_OK;
+    }
     runner *prepared = NULL;
     TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));
     d->runner = prepared;
     cache_budget_settle(b, &d->info, &d->limits.cache);
-    lathe_status status = settle_context(d, b, error);
+    return LATHE_OK;
+}
+
+/* From the start, for the host's part: a GPU's attempt may have taken some of that too. */
+static lathe_status attempt(const opening *o, const device_class *class, lathe_error *error) {
+    account *host = &o->device->host;
+    account_close(host);
+    account_open(host, &host_ledger, o->kind, memory_available);
+    int64_t bytes =
+        HOST_BYTES_EACH_MODEL + (int64_t)HOST_BYTES_EACH_TOKEN * o->blueprint->traits.vocabulary;
+    if (!o->is_shared || memory_take(&host->source, bytes))
+        return size_and_prepare(o, class, error);
+    return FAIL(error, LATHE_ERROR_MEMORY,
+                "the tokenizer needs %.0f MB of memory and %.0f MB is available",
+                (double)bytes / 1e6, (double)memory_room(&host->source, MEMORY_FIXED) / 1e6);
+}
+
+static void settle_accounts(device *d, const blueprint *b) {
+    const runner_info *info = &d->info;
+    cache_terms terms = {0};
+    if (info->cache_step) {
+        int64_t asked = max64(b->options.context, b->options.kv_tokens);
+        int64_t tokens = max64(asked, min64(d->context, ASSURED_CONTEXT));
+        int64_t blocks = round_up(divide_up(tokens, KV_BLOCK_TOKENS), info->cache_step);
+        int64_t each = (int64_t)info->growing_block_bytes;
+        terms = (cache_terms){.step = info->cache_step * each,
+                              .most = info->blocks * each,
+                              .promised = min64(blocks, info->blocks) * each};
+        d->cache_account = d->gpu.ledger ? &d->gpu : &d->host;
+    }
+    account_settle(&d->host, d->cache_account == &d->host ? terms : (cache_terms){0});
+    account_settle(&d->gpu, terms);
+}
+
+static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
+                            lathe_error *error) {
+    device *d = o->device;
+    const blueprint *b = o->blueprint;
+    *d = (device){.backend = chosen};
+    if (chosen->spare_memory) account_open(&d->gpu, &gpu_ledger, o->kind, chosen->spare_memory);
+    double start = seconds_now();
+    lathe_status status = attempt(o, class, error);
+    /* A GPU may refuse memory that it had said was free. */
+    for (int i = 1; i < GPU_ATTEMPTS && status == LATHE_ERROR_MEMORY && d->gpu.fixed; i++) {
+        blueprint_log(b, true, "the GPU refused %.0f MB: trying with less",
+                      (double)d->gpu.fixed / 1e6);
+        account_retry(&d->gpu);
+        status = attempt(o, class, error);
+    }
+    if (status == LATHE_OK) status = settle_context(d, b, error);
     if (status != LATHE_OK) {
         device_close(d);
         return status;
     }
+    settle_accounts(d, b);
+    d->reads_files = class == &HOST || d->info.placement.tables;
     if (d->info.warning.status != LATHE_OK) blueprint_log(b, true, "%s", d->info.warning.message);
-    adapt_to_placement(d, b, options.is_placed);
+    adapt_to_placement(d, b, b->options.cpu_expert_layers || b->options.cpu_layers);
     blueprint_log(b, false, "prepared %.1f MB of weights on %s in %.2f s",
                   (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
     return LATHE_OK;
@@ -178,31 +276,33 @@ static const plugin_device *const BEST = &MLX;
 static const plugin_device *const BEST = &CUDA;
 #endif
 
-static lathe_status prepare_plugin(device *d, const blueprint *b, const plugin_device *plugin,
+static lathe_status prepare_plugin(const opening *o, const plugin_device *plugin,
                                    lathe_error *error) {
+    const blueprint *b = o->blueprint;
     const backend *loaded = NULL;
     TRY(plugin_load(plugin->variable, plugin->file, &loaded, error));
     if (plugin == &MLX && (b->options.cpu_layers > 0 || b->options.cpu_expert_layers > 0))
         blueprint_log(b, true, "MLX runs the whole model, so no layers or experts go to the CPU");
-    return prepare(d, b, loaded, plugin->class, error);
+    return prepare(o, loaded, plugin->class, error);
 }
 
-static lathe_status prepare_best(device *d, const blueprint *b, lathe_error *error) {
+static lathe_status prepare_best(const opening *o, lathe_error *error) {
     lathe_error cause = {0};
-    lathe_status status = prepare_plugin(d, b, BEST, &cause);
+    lathe_status status = prepare_plugin(o, BEST, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     if (status != LATHE_ERROR_NOT_FOUND)
-        blueprint_log(b, true, "using the CPU, as %s failed: %s", BEST->title, cause.message);
-    return prepare(d, b, &cpu_backend, &HOST, error);
+        blueprint_log(o->blueprint, true, "using the CPU, as %s failed: %s", BEST->title,
+                      cause.message);
+    return prepare(o, &cpu_backend, &HOST, error);
 }
 
-lathe_status device_open(device *d, const blueprint *b, const backend *forced, lathe_error *error) {
-    const char *name = b->options.device;
-    *d = (device){0};
-    if (forced) return prepare(d, b, forced, &HOST, error);
-    if (strcmp(name, "auto") == 0) return prepare_best(d, b, error);
-    if (strcmp(name, "cpu") == 0) return prepare(d, b, &cpu_backend, &HOST, error);
-    if (strcmp(name, "reference") == 0) return prepare(d, b, &reference_backend, &HOST, error);
+static lathe_status prepare_named(const opening *o, const backend *forced, lathe_error *error) {
+    const char *name = o->blueprint->options.device;
+    *o->device = (device){0};
+    if (forced) return prepare(o, forced, &HOST, error);
+    if (strcmp(name, "auto") == 0) return prepare_best(o, error);
+    if (strcmp(name, "cpu") == 0) return prepare(o, &cpu_backend, &HOST, error);
+    if (strcmp(name, "reference") == 0) return prepare(o, &reference_backend, &HOST, error);
     const plugin_device *plugin = strcmp(name, MLX.name) == 0 ? &MLX : &CUDA;
     if (strcmp(name, plugin->name) != 0)
         return FAIL(error, LATHE_ERROR_ARGUMENT,
@@ -210,14 +310,25 @@ lathe_status device_open(device *d, const blueprint *b, const backend *forced, l
                     name);
 
     lathe_error cause = {0};
-    lathe_status status = prepare_plugin(d, b, plugin, &cause);
+    lathe_status status = prepare_plugin(o, plugin, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     /* To the caller, "not found" would be about the model. */
     if (status == LATHE_ERROR_NOT_FOUND) status = LATHE_ERROR_DEVICE;
     return FAIL(error, status, "cannot use the device %s: %s", name, cause.message);
 }
 
+lathe_status device_open(device *d, const blueprint *b, const backend *forced, lathe_error *error) {
+    return prepare_named(&(opening){d, b, ACCOUNT_REAL, false}, forced, error);
+}
+
+lathe_status device_open_shared(device *d, const blueprint *b, const backend *forced,
+                                account_kind kind, lathe_error *error) {
+    return prepare_named(&(opening){d, b, kind, true}, forced, error);
+}
+
 void device_close(device *d) {
     if (d->runner) d->backend->free(d->runner);
     d->runner = NULL;
+    account_close(&d->gpu);
+    account_close(&d->host);
 }

@@ -150,6 +150,15 @@ static void review_jobs(engine *e, bool cancel_all) {
     }
 }
 
+/* False if it failed a job, which is yet to be retired. */
+static bool share_memory(engine *e) {
+    cache_share_update(&e->options.memory, &e->scheduler);
+    bool all_fit = true;
+    for (job *j = e->jobs.first; j; j = j->next)
+        all_fit &= cache_share_confine(&e->options.memory, j);
+    return all_fit;
+}
+
 /* Returns how many jobs the scheduler has just admitted for the first time. */
 static int64_t mark_started(engine *e) {
     int64_t count = 0;
@@ -191,6 +200,8 @@ static lathe_status try_step(engine *e, lathe_error *error) {
     TRY(chosen->submit(e->options.runner, &e->batch.step, error));
     batch_fill_masks(&e->batch, s);
     TRY(chosen->wait(e->options.runner, e->batch.results, error));
+    /* Only now, as the step may have read what was written during it. */
+    if (e->options.files) TRY(checkpoint_require_unchanged(e->options.files, error));
     double seconds = e->options.step_clock() - start;
     batch_deliver(&e->batch, s);
     speculation_review(&e->speculation, s, seconds);
@@ -208,7 +219,8 @@ static void run_step(engine *e) {
 static void *run(void *argument) {
     engine *e = argument;
     for (bool stalled = true; collect(e, stalled);) {
-        review_jobs(e, false);
+        do review_jobs(e, false);
+        while (!share_memory(e));
         scheduler_choose(&e->scheduler);
         publish_load(e, mark_started(e));
         stalled = e->scheduler.turn_count == 0;
@@ -260,17 +272,20 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
         destroy(e);
         return FAIL_MEMORY(error);
     }
+    if (options->memory.account) scheduler_resize(&e->scheduler, 0, NULL, NULL);
     int code = thread_start(&e->thread, run, e);
     if (code != 0) {
         destroy(e);
         return FAIL(error, LATHE_ERROR_IO, "cannot start the engine's thread: %s", strerror(code));
     }
+    if (options->memory.account) account_watch(options->memory.account, rouse, e);
     *out = e;
     return LATHE_OK;
 }
 
 void engine_free(engine *e) {
     if (!e) return;
+    if (e->options.memory.account) account_watch(e->options.memory.account, NULL, NULL);
     pthread_mutex_lock(&e->lock);
     e->stopping = true;
     rouse_locked(e);

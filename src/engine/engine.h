@@ -1,6 +1,7 @@
 /* The engine: a thread that runs all of a model's requests together, step by step. */
 #pragma once
 
+#include "engine/cache_share.h"
 #include "engine/speculation.h"
 #include "plan/backend.h"
 
@@ -16,6 +17,8 @@ typedef struct engine_options {
     bool runs_ahead;
     int32_t exact_tokens; /* as in runner_info */
     drafter *drafter;     /* or NULL; it outlives the engine too */
+    cache_share memory;
+    const checkpoint *files; /* that the runner reads in its steps, or NULL */
     int32_t max_waiting;
     int64_t window_block_bytes, state_bytes;
 } engine_options;

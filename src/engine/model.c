@@ -37,7 +37,8 @@ static lathe_status load_tokenizer_and_device(lathe_model *model, const backend 
     pthread_t thread;
     int code = thread_start(&thread, load_tokenizer, &task);
     if (code != 0) return FAIL(error, LATHE_ERROR_IO, "cannot start a thread: %s", strerror(code));
-    lathe_status status = device_open(&model->device, &model->blueprint, forced, error);
+    lathe_status status =
+        device_open_shared(&model->device, &model->blueprint, forced, ACCOUNT_REAL, error);
     pthread_join(thread, NULL);
     if (status != LATHE_OK) return status;
     if (task.status != LATHE_OK) return FAIL(error, task.status, "%s", task.error.message);
@@ -52,7 +53,7 @@ static lathe_status load_with_draft(lathe_model *model, const backend *forced, l
     const blueprint *b = &model->blueprint;
     TRY(tokenizer_load(b->source, b->options.chat_template, &model->tokenizer, error));
     TRY(drafter_open(b, model->tokenizer, forced, &model->drafter, error));
-    return device_open(&model->device, b, forced, error);
+    return device_open_shared(&model->device, b, forced, ACCOUNT_REAL, error);
 }
 
 static lathe_model_info describe(const model_traits *traits, const device *d) {
@@ -104,7 +105,7 @@ static void log_checkpoints(const blueprint *b, const device *d) {
 
 static lathe_status start(lathe_model *model, lathe_error *error) {
     const blueprint *b = &model->blueprint;
-    const device *d = &model->device;
+    device *d = &model->device;
     model->info = describe(&b->traits, d);
     TRY(reply_language_create(model->tokenizer, b->traits.vocabulary, b->options.reply_format,
                               &model->language, error));
@@ -128,6 +129,12 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                               .runs_ahead = d->info.runs_ahead,
                               .exact_tokens = d->info.exact_tokens,
                               .drafter = model->drafter,
+                              .memory = {.account = d->cache_account,
+                                         .backend = d->backend,
+                                         .runner = d->runner,
+                                         .block_bytes = (int64_t)d->info.growing_block_bytes,
+                                         .step = d->info.cache_step},
+                              .files = d->reads_files ? b->source : NULL,
                               .max_waiting = b->options.max_waiting,
                               .window_block_bytes = (int64_t)d->info.window_block_bytes,
                               .state_bytes = (int64_t)d->info.state_bytes};
@@ -157,6 +164,9 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     const blueprint *b = &loaded->blueprint;
     if (status == LATHE_OK) status = checkpoint_verify(b->source, b->options.threads, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
+    /* Which also explains any other failure. */
+    if (b->source && checkpoint_require_unchanged(b->source, error) != LATHE_OK)
+        status = LATHE_ERROR_IO;
     if (status == LATHE_OK)
         *model = loaded;
     else
@@ -187,6 +197,11 @@ void lathe_model_free(lathe_model *model) {
 }
 
 const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return model->tokenizer; }
+
+bool lathe_model_is_stale(const lathe_model *model) {
+    return model->device.reads_files &&
+           checkpoint_require_unchanged(model->blueprint.source, NULL) != LATHE_OK;
+}
 
 const lathe_model_info *lathe_model_describe(const lathe_model *model) { return &model->info; }
 

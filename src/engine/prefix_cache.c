@@ -82,6 +82,18 @@ void prefix_cache_forget(prefix_cache *cache, int32_t block) {
     entry->count = 0;
 }
 
+void prefix_cache_move(prefix_cache *cache, int32_t from, int32_t to) {
+    prefix_entry *entry = &cache->entries[to];
+    *entry = cache->entries[from];
+    cache->entries[from].count = 0;
+    if (entry->count == 0) return;
+    if (entry->previous == NO_BLOCK)
+        *bucket_of(cache, entry->parent, entry->tokens[0]) = to;
+    else
+        cache->entries[entry->previous].next = to;
+    if (entry->next != NO_BLOCK) cache->entries[entry->next].previous = to;
+}
+
 const char *prefix_cache_check(const prefix_cache *cache) {
     int32_t unseen = 0;
     for (int32_t i = 0; i < cache->block_count; i++) unseen += cache->entries[i].count > 0;

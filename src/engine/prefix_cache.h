@@ -63,5 +63,8 @@ void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_key key);
 /* Does nothing if the block is not listed. */
 void prefix_cache_forget(prefix_cache *cache, int32_t block);
 
+/* Gives a block's entry, with its name, to one that is not listed. */
+void prefix_cache_move(prefix_cache *cache, int32_t from, int32_t to);
+
 /* The first invariant that does not hold, or NULL. */
 const char *prefix_cache_check(const prefix_cache *cache);

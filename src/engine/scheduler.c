@@ -95,6 +95,30 @@ static void grow_running(scheduler *s) {
     }
 }
 
+typedef struct relocation {
+    prefix_cache *prefixes;
+    block_mover *copy;
+    void *context;
+} relocation;
+
+static void relocate(void *context, int32_t from, int32_t to) {
+    const relocation *r = context;
+    prefix_cache_move(r->prefixes, from, to);
+    r->copy(r->context, from, to);
+}
+
+void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *context) {
+    shelf *full = &s->cache.full;
+    block_pool *pool = &full->pool;
+    while (pool->held > blocks)
+        if (!preempt_paused(s)) preempt(s, s->running.newest);
+    while (pool->held + pool->kept > blocks) shelf_spoil(full, pool->oldest_kept);
+    block_pool_set_limit(pool, blocks, relocate, &(relocation){&full->prefixes, copy, context});
+    for (sequence *each = s->running.oldest; each; each = each->newer)
+        for (int32_t i = 0; i < each->block_count; i++)
+            each->blocks[i] = block_pool_moved_id(pool, each->blocks[i]);
+}
+
 /* Whether the leader is about to compute tokens that the follower could then reuse. If so, it is
  * asked for a checkpoint where the two part. */
 static bool leads(const scheduler *s, sequence *leader, const sequence *follower) {

@@ -49,6 +49,10 @@ void scheduler_add(scheduler *s, sequence *added);
 /* Does nothing to an idle sequence. Unless `reusable`, what it computed is not offered again. */
 void scheduler_remove(scheduler *s, sequence *removed, bool reusable);
 
+/* Between steps: confines the full blocks to ids below `blocks`. Kept blocks go first, the least
+ * recently used before others, and then sequences. `copy` must move those that stay. */
+void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *context);
+
 /* Chooses the copies and turns of the next step. No turns means that nothing can run. */
 void scheduler_choose(scheduler *s);
 /* Lengthens a chosen turn, whose one token is the sequence's last, by up to KV_BLOCK_TOKENS

@@ -148,6 +148,17 @@ lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *e
     return source->weights_error.status;
 }
 
+lathe_status checkpoint_require_unchanged(const checkpoint *source, lathe_error *error) {
+    for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++) {
+        const mapped_file *file = ((mapped_file **)source->files.data)[i];
+        if (file && mapped_file_has_changed(file))
+            return FAIL(
+                error, LATHE_ERROR_IO,
+                "the model's file was overwritten while in use: try again once it is whole");
+    }
+    return LATHE_OK;
+}
+
 bool checkpoint_reads_file(const checkpoint *source, const char *path) {
     struct stat facts;
     if (stat(path, &facts) != 0) return false;

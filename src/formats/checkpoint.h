@@ -51,6 +51,10 @@ void checkpoint_free(checkpoint *source);
 /* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */
 lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error);
 
+/* Fails if a file of its weights has been overwritten since it was opened, so that nothing read
+ * from it can be trusted. */
+lathe_status checkpoint_require_unchanged(const checkpoint *source, lathe_error *error);
+
 /* Reads the whole file and checks its checksum, if it has one. 0 threads means the default. */
 lathe_status checkpoint_verify(const checkpoint *source, int threads, lathe_error *error);
 

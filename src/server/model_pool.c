@@ -7,12 +7,8 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/thread.h"
 #include "server/service.h"
-
-/* What a model needs beside its weights to be of use: scratch, and some cache. */
-static const uint64_t WORKING_BYTES = 256 << 20;
 
 typedef struct resident {
     lathe_model *model; /* NULL in a free slot */
@@ -23,6 +19,7 @@ typedef struct resident {
     int users;
     double last_used, keep_alive;
     bool is_served;
+    bool is_stale; /* its file was overwritten, so it only waits for its requests to end */
     /* Since when the loading thread has waited for its place, or 0. It takes no request that came
      * later, so that a busy model cannot hold the place for ever. */
     double leaving_since;
@@ -57,14 +54,14 @@ static int32_t context_for(const model_pool *pool, const hub_model *source) {
 
 static resident *find(model_pool *pool, const hub_model *source) {
     for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
-        if (r->model && !strcmp(r->path, source->files->path) &&
+        if (r->model && !r->is_stale && !strcmp(r->path, source->files->path) &&
             !strcmp(r->load_digest, source->load_digest) && r->context == context_for(pool, source))
             return r;
     return NULL;
 }
 
 static double seconds_left(const resident *r) {
-    if (r->leaving_since > 0) return 0;
+    if (r->leaving_since > 0 || r->is_stale) return 0;
     if (r->keep_alive < 0) return INFINITY;
     return r->users ? r->keep_alive : r->last_used + r->keep_alive - seconds_now();
 }
@@ -99,8 +96,10 @@ static void *sweep(void *context) {
     return NULL;
 }
 
-/* One that is leaving already; else an idle one before a busy one; then the least recently used. */
+/* One that is stale, or leaving already; else an idle one before a busy one; then the least
+ * recently used. */
 static bool leaves_before(const resident *a, const resident *b) {
+    if (a->is_stale != b->is_stale) return a->is_stale;
     if (a->leaving_since != b->leaving_since) return a->leaving_since > b->leaving_since;
     if (!a->users != !b->users) return !a->users;
     return a->last_used < b->last_used;
@@ -131,14 +130,13 @@ static lathe_status wait_turn(const waiter *w, lathe_error *error) {
     return FAIL(error, LATHE_ERROR_CANCELLED, "the model is no longer wanted");
 }
 
-/* Unloads until at most `most_loaded` remain and `bytes` are free, or nothing is left. */
-static lathe_status make_room(const waiter *w, int most_loaded, uint64_t bytes,
-                              lathe_error *error) {
+/* Unloads until at most `most_loaded` remain. */
+static lathe_status make_room(const waiter *w, int most_loaded, lathe_error *error) {
     for (;;) {
         while (w->pool->unloading) TRY(wait_turn(w, error));
         int loaded;
         resident *r = next_to_leave(w->pool, &loaded);
-        if (!r || (loaded <= most_loaded && memory_available() >= bytes)) return LATHE_OK;
+        if (!r || loaded <= most_loaded) return LATHE_OK;
         if (r->leaving_since == 0) r->leaving_since = seconds_now();
         if (r->users)
             TRY(wait_turn(w, error));
@@ -147,15 +145,27 @@ static lathe_status make_room(const waiter *w, int most_loaded, uint64_t bytes,
     }
 }
 
-static lathe_status measure(model_pool *pool, const lathe_model_files *files, uint64_t *bytes,
-                            lathe_error *error) {
-    pthread_mutex_unlock(&pool->lock);
-    json_object *report = catalog_inspect(files, error);
-    *bytes = (uint64_t)json_get_integer(report, "weight_bytes", 0) + WORKING_BYTES;
-    lathe_status status = report ? LATHE_OK : error->status;
-    json_object_put(report);
-    pthread_mutex_lock(&pool->lock);
-    return status;
+static lathe_model_options options_for(const model_pool *pool, const catalog_model *wanted) {
+    lathe_model_options options = pool->options->model;
+    if (!wanted->is_served) options.draft = NULL; /* it was chosen for the command line's models */
+    options.context = context_for(pool, &wanted->source);
+    return options;
+}
+
+/* Unloads no more than the model needs, and nothing for one that could not load even alone. */
+static lathe_status make_room_for(const waiter *w, const catalog_model *wanted,
+                                  lathe_error *error) {
+    lathe_model_options options = options_for(w->pool, wanted);
+    for (int others; next_to_leave(w->pool, &others);) {
+        bool has_room;
+        pthread_mutex_unlock(&w->pool->lock);
+        lathe_status status = lathe_model_fits(wanted->source.files, &options, &has_room, error);
+        pthread_mutex_lock(&w->pool->lock);
+        TRY(status);
+        if (has_room) return make_room(w, w->pool->options->max_loaded - 1, error);
+        TRY(make_room(w, others - 1, error));
+    }
+    return make_room(w, 0, error);
 }
 
 static void log_loaded(const server_options *options, const hub_model *source,
@@ -181,10 +191,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
     memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
     memcpy(fresh.load_digest, wanted->source.load_digest, HUB_DIGEST_SIZE);
 
-    lathe_model_options options = pool->options->model;
-    if (!wanted->is_served) options.draft = NULL; /* it was chosen for the command line's models */
-    options.context = fresh.context;
-
+    lathe_model_options options = options_for(pool, wanted);
     pthread_mutex_unlock(&pool->lock);
     lathe_status status =
         lathe_model_load_files(wanted->source.files, &options, &fresh.model, error);
@@ -205,15 +212,12 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
 
 static lathe_status load(const waiter *w, const catalog_model *wanted, resident **loaded,
                          lathe_error *error) {
-    int others;
-    uint64_t bytes = 0;
-    if (next_to_leave(w->pool, &others)) TRY(measure(w->pool, wanted->source.files, &bytes, error));
-    TRY(make_room(w, w->pool->options->max_loaded - 1, bytes, error));
-    for (;;) {
+    TRY(make_room_for(w, wanted, error));
+    for (int others;;) {
         lathe_status status = load_into_free_slot(w->pool, wanted, loaded, error);
-        /* Only a load can tell that a GPU is full. */
+        /* The plan left out any draft, and other programs may have taken memory since. */
         if (status != LATHE_ERROR_MEMORY || !next_to_leave(w->pool, &others)) return status;
-        TRY(make_room(w, others - 1, 0, error));
+        TRY(make_room(w, others - 1, error));
     }
 }
 
@@ -227,6 +231,13 @@ static lathe_status find_or_load(const waiter *w, const catalog_model *wanted, r
     model_pool *pool = w->pool;
     for (;;) {
         *found = find(pool, &wanted->source);
+        if (*found && lathe_model_is_stale((*found)->model)) {
+            service_log(pool->options, true, "the file of %s was overwritten: loading it again",
+                        (*found)->name);
+            (*found)->is_stale = true;
+            *found = NULL;
+            pthread_cond_broadcast(&pool->changed);
+        }
         if (*found && admits(*found, w)) return LATHE_OK;
         if (!*found && !pool->loading) break;
         TRY(wait_turn(w, error));
