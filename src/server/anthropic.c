@@ -1,6 +1,7 @@
 /* Anthropic's Messages API. */
 #include "server/anthropic_request.h"
 #include "server/dialects.h"
+#include "server/extensions.h"
 #include "server/json_writer.h"
 
 static const char *problem_type(int status) {
@@ -180,6 +181,7 @@ void anthropic_messages(exchange *x) {
     field_require(body, "max_tokens");
     t.max_tokens = field_integer(body, "max_tokens", 0, INT32_MAX);
     task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
+    extensions_read(&t, body);
     task_read_stops(&t, body, "stop_sequences");
     t.stream = field_bool(body, "stream", false);
     generation_run(x, &t, t.stream ? respond_streamed : respond_whole);

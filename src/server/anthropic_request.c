@@ -2,11 +2,13 @@
 
 #include <string.h>
 
+#include "server/anthropic_tools.h"
+
 /* ---- Tools ---- */
 
 static void read_tool(chat_input *chat, fields *tool) {
     if (field_any(tool, "type") && !field_is(tool, "type", "custom")) {
-        chat_input_ignore_tool(tool);
+        anthropic_read_defined_tool(chat, tool);
         return;
     }
     chat_input_add_function(chat, tool, chat_input_read_function(tool, "input_schema"));
@@ -95,6 +97,7 @@ static void read_message(chat_input *chat, fields *message, bool user_follows) {
     if (!role || (field_is(message, "clear_at", "next_user_message") && user_follows)) return;
     fields output = field_object(message, "output_config");
     chat_input_read_effort(chat, &output, "effort");
+    if (!output.object && strcmp(role, "assistant") != 0) field_require(message, "content");
     size_t count = json_length(field_any(message, "content"));
     if (!count && !(output.object && field_is_empty(message, "content"))) {
         chat_input_join_turn(chat, message, role);

@@ -153,9 +153,17 @@ bool field_is_empty(fields *f, const char *key) {
     return type == json_type_null || (has_length && !field_asks(f, key));
 }
 
-void field_refuse(fields *f, const char *key, const char *feature) {
-    if (field_asks(f, key))
+void field_refuse_any(fields *f, const char *key, const char *feature) {
+    if (field_any(f, key))
         field_fail(f, key, "lathe does not support %s; leave this field out", feature);
+}
+
+void field_refuse(fields *f, const char *key, const char *feature) {
+    if (field_asks(f, key)) field_refuse_any(f, key, feature);
+}
+
+void field_refuse_false(fields *f, const char *key, const char *feature) {
+    if (!field_bool(f, key, true)) field_refuse_any(f, key, feature);
 }
 
 const char *field_choice(fields *f, const char *key, const char *choices) {

@@ -57,6 +57,9 @@ bool field_asks(fields *f, const char *key);
 bool field_is_empty(fields *f, const char *key);
 /* Fails if the field asks for something. */
 void field_refuse(fields *f, const char *key, const char *feature);
+/* The same, for a feature that `false` asks for, and for one that any value does. */
+void field_refuse_false(fields *f, const char *key, const char *feature);
+void field_refuse_any(fields *f, const char *key, const char *feature);
 /* Fails unless the field is absent or one of the words in `choices`, which has "a, b" as its form.
  * Returns the word, or NULL. */
 const char *field_choice(fields *f, const char *key, const char *choices);

@@ -19,6 +19,8 @@ static bool can_reason(const generation *g) {
     return task_is_chat(g->task) && lathe_chat_abilities(g->tokenizer) & LATHE_CHAT_REASONS;
 }
 
+static bool echoes_scores(const task *t) { return t->echo && t->logprobs; }
+
 /* The dialect's defaults, then the model's own settings, its manifest's, and the task's. */
 static lathe_request request_for(const generation *g, const prompt *input) {
     const task *t = g->task;
@@ -37,9 +39,18 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.biases = (const lathe_logit_bias *)t->biases.data;
     r.bias_count = t->biases.length / sizeof *r.biases;
     r.ignore_stop_tokens = t->ignore_stop_tokens;
+    r.stop_tokens = (const lathe_token *)t->stop_tokens.data;
+    r.stop_token_count = t->stop_tokens.length / sizeof *r.stop_tokens;
+    r.allowed_tokens = (const lathe_token *)t->allowed_tokens.data;
+    r.allowed_token_count = t->allowed_tokens.length / sizeof *r.allowed_tokens;
+    r.bad_words = (const char *const *)t->bad_words.data;
+    r.bad_word_count = t->bad_words.length / sizeof *r.bad_words;
+    r.min_tokens = t->min_tokens;
+    r.include_stop = t->include_stop;
+    r.control_text = t->control_text;
     r.logprobs = t->logprobs;
-    r.prompt_logprobs = t->logprobs && t->echo;
-    r.top_logprobs = t->top_logprobs;
+    r.prompt_logprobs = t->prompt_logprobs || echoes_scores(t);
+    r.top_logprobs = (int32_t)max64(t->top_logprobs, t->top_prompt_logprobs);
     r.chat = input->chat.data;
     r.tool_choice = t->chat.tool_choice;
     r.tool_name = t->chat.tool_name;
@@ -60,10 +71,7 @@ static int64_t count_characters(const char *bytes, size_t length) {
 }
 
 static void add_score(const generation *g, reply *r, const lathe_event *event) {
-    scored_token score = {.chosen = {event->token, event->logprob}, .offset = r->characters};
-    for (int i = 0; i < event->top_count && i < LIMIT_TOP_LOGPROBS; i++)
-        score.top[score.top_count++] = event->top[i];
-    buffer_append(&r->scores, &score, sizeof score);
+    score_list_add(&r->scores, event, g->task->top_logprobs, r->characters);
     size_t length;
     const char *bytes = lathe_token_bytes(g->tokenizer, event->token, &length);
     if (bytes) r->characters += count_characters(bytes, length);
@@ -145,6 +153,15 @@ static void time_token(generation *g, reply *r) {
     r->last_token_time = now;
 }
 
+static void take_prompt_token(generation *g, size_t index, const lathe_event *event) {
+    const task *t = g->task;
+    for (int i = 0; echoes_scores(t) && i < t->choices; i++)
+        add_score(g, replies_to(g, index) + i, event);
+    if (!t->prompt_logprobs) return;
+    score_list_add(&g->prompt_scores[index], event, t->top_prompt_logprobs, 0);
+    if (score_list_failed(&g->prompt_scores[index])) problem_out_of_memory(&g->x->problem);
+}
+
 static void take_token(generation *g, reply *r, const lathe_event *event) {
     time_token(g, r);
     /* An echoed prompt's tokens may spell more than its text, such as a BOS. */
@@ -192,11 +209,9 @@ static void take_end(generation *g, running_prompt *from, const lathe_event *eve
 /* Returns the reply that has news from the event, if any. */
 static reply *take_event(generation *g, running_prompt *from, const lathe_event *event) {
     count_usage(g, from, event);
-    reply *first = replies_to(g, from->index), *r = first + event->choice;
+    reply *r = replies_to(g, from->index) + event->choice;
     switch (event->kind) {
-    case LATHE_EVENT_PROMPT_TOKEN:
-        for (int i = 0; i < g->task->choices; i++) add_score(g, first + i, event);
-        return NULL;
+    case LATHE_EVENT_PROMPT_TOKEN: take_prompt_token(g, from->index, event); return NULL;
     case LATHE_EVENT_END: take_end(g, from, event); return NULL;
     case LATHE_EVENT_TOKEN: take_token(g, r, event); break;
     case LATHE_EVENT_CHOICE_END: take_choice_end(g, r, event); break;
@@ -210,9 +225,9 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
         break;
     case LATHE_EVENT_CALL_END: parts_complete_call(&r->parts); break;
     }
-    if (r->parts.failed || r->scores.failed || r->tokens.failed || r->embedding.failed)
+    if (r->parts.failed || score_list_failed(&r->scores) || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);
-    return r->parts.has_news || r->scores.length || r->ended || !r->shown ? r : NULL;
+    return r->parts.has_news || score_count(&r->scores) || r->ended || !r->shown ? r : NULL;
 }
 
 /* Looks at each stream in turn, so that a fast one cannot starve the others. */
@@ -232,7 +247,7 @@ static bool show(generation *g, reply *r) {
     g->writer(g, r, g->writer_context);
     r->shown = true;
     parts_mark_shown(&r->parts);
-    buffer_truncate(&r->scores, 0);
+    score_list_clear(&r->scores);
     return true;
 }
 
@@ -351,6 +366,21 @@ static bool build_prompt(generation *g, size_t index) {
     return true;
 }
 
+/* Each reply may repeat its prompt, so a small request could ask for a vast response. */
+static bool check_repetition(const task *t, size_t tokens, problem *p) {
+    if (t->echo && tokens > LIMIT_ECHOED)
+        return problem_set(p, STATUS_BAD_REQUEST, "echo",
+                           "would repeat %zu tokens, and the limit is %d a request", tokens,
+                           LIMIT_ECHOED);
+    size_t scores = echoes_scores(t) ? tokens * (size_t)(1 + t->top_logprobs) : 0;
+    if (t->prompt_logprobs) scores += tokens * (size_t)(1 + t->top_prompt_logprobs);
+    return scores <= LIMIT_PROMPT_SCORES ||
+           problem_set(p, STATUS_BAD_REQUEST, t->prompt_logprobs ? "prompt_logprobs" : "logprobs",
+                       "would give %zu log-probabilities of prompts, and the limit is %d a "
+                       "request; ask for fewer alternatives, prompts or choices",
+                       scores, LIMIT_PROMPT_SCORES);
+}
+
 static bool build_prompts(generation *g) {
     const task *t = g->task;
     problem *p = &g->x->problem;
@@ -358,22 +388,20 @@ static bool build_prompts(generation *g) {
     if (!count) return true;
     g->prompts = calloc(count, sizeof *g->prompts);
     g->replies = calloc(count * (size_t)t->choices, sizeof *g->replies);
-    if (!g->prompts || !g->replies) return problem_out_of_memory(p);
+    g->prompt_scores = calloc(count, sizeof *g->prompt_scores);
+    if (!g->prompts || !g->replies || !g->prompt_scores) return problem_out_of_memory(p);
     g->prompt_count = count;
     g->reply_count = count * (size_t)t->choices;
     for (size_t i = 0; i < g->reply_count; i++) g->replies[i].index = (int)i;
 
     if (t->chat.reasoning_field[0] && !can_reason(g))
         field_ignore(&g->x->body, t->chat.reasoning_field);
-    size_t echoed = 0;
+    size_t tokens = 0;
     for (size_t i = 0; i < count; i++) {
         if (!build_prompt(g, i)) return false;
-        if (t->echo) echoed += prompt_length(&g->prompts[i]) * (size_t)t->choices;
+        tokens += prompt_length(&g->prompts[i]);
     }
-    return echoed <= LIMIT_ECHOED ||
-           problem_set(p, STATUS_BAD_REQUEST, "echo",
-                       "would repeat %zu tokens, and the limit is %d a request", echoed,
-                       LIMIT_ECHOED);
+    return check_repetition(t, tokens * (size_t)t->choices, p);
 }
 
 static bool choose_id(generation *g) {
@@ -387,14 +415,16 @@ static void generation_free(generation *g) {
     for (size_t i = 0; i < g->prompt_count; i++) {
         buffer_free(&g->prompts[i].tokens);
         buffer_free(&g->prompts[i].chat);
+        score_list_free(&g->prompt_scores[i]);
     }
     for (size_t i = 0; i < g->reply_count; i++) {
         parts_free(&g->replies[i].parts);
-        buffer_free(&g->replies[i].scores);
+        score_list_free(&g->replies[i].scores);
         buffer_free(&g->replies[i].embedding);
         buffer_free(&g->replies[i].tokens);
     }
     free(g->prompts);
+    free(g->prompt_scores);
     free(g->replies);
     catalog_model_free(&g->named);
 }

@@ -5,21 +5,15 @@
 #include "server/http/exchange.h"
 #include "server/parts.h"
 #include "server/prompt.h"
-
-typedef struct scored_token {
-    lathe_logprob chosen; /* its logprob is NAN for a prompt's first token */
-    int64_t offset;       /* characters of the reply before it */
-    int top_count;
-    lathe_logprob top[LIMIT_TOP_LOGPROBS];
-} scored_token;
+#include "server/scores.h"
 
 /* One choice for one prompt. A dialect writes what it has not yet been shown of it: the news in a
  * stream, or else everything. */
 typedef struct reply {
     int index; /* the prompt's index times the task's choices, plus the choice */
     part_list parts;
-    buffer scores;    /* scored_token[] not yet shown, if the task asks for them */
-    buffer embedding; /* float[], of unit length */
+    score_list scores; /* not yet shown, if the task asks for them */
+    buffer embedding;  /* float[], of unit length */
 
     buffer tokens; /* lathe_token[]: all that were generated */
     bool shown;    /* a stream's writer has had this reply before */
@@ -63,7 +57,8 @@ struct generation {
     const lathe_tokenizer *tokenizer;
     prompt *prompts; /* [prompt_count] */
     size_t prompt_count;
-    reply *replies; /* [reply_count] */
+    score_list *prompt_scores; /* [prompt_count], empty unless the task has prompt_logprobs */
+    reply *replies;            /* [reply_count] */
     size_t reply_count;
     usage usage;
 
@@ -89,10 +84,4 @@ bool generation_finish(generation *g);
 
 static inline bool reply_was_cut(const reply *r) {
     return r->finish == LATHE_FINISH_LENGTH || r->finish == LATHE_FINISH_CONTEXT;
-}
-static inline size_t reply_score_count(const reply *r) {
-    return r->scores.length / sizeof(scored_token);
-}
-static inline const scored_token *reply_scores(const reply *r) {
-    return (const scored_token *)r->scores.data;
 }

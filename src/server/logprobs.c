@@ -50,12 +50,12 @@ static void start_entry(const generation *g, lathe_logprob entry) {
 void logprobs_write_entries(const generation *g, const reply *r) {
     buffer *out = &g->x->out;
     json_write(out, "[");
-    for (size_t i = 0; i < reply_score_count(r); i++) {
-        const scored_token *score = &reply_scores(r)[i];
+    for (size_t i = 0; i < score_count(&r->scores); i++) {
+        const scored_token *score = score_at(&r->scores, i);
         start_entry(g, score->chosen);
         json_write(out, ",'top_logprobs':[");
         for (int k = 0; k < score->top_count; k++) {
-            start_entry(g, score->top[k]);
+            start_entry(g, score_top(&r->scores, score, k));
             json_write(out, "}");
         }
         json_write(out, "]}");
@@ -70,7 +70,8 @@ static void write_member(const generation *g, lathe_logprob entry) {
 }
 
 /* The likeliest tokens, and the chosen one even if it is not among them. */
-static void write_alternatives(const generation *g, const scored_token *score) {
+static void write_alternatives(const generation *g, const score_list *list,
+                               const scored_token *score) {
     if (isnan(score->chosen.logprob)) {
         json_write(&g->x->out, "null");
         return;
@@ -78,8 +79,8 @@ static void write_alternatives(const generation *g, const scored_token *score) {
     json_write(&g->x->out, "{");
     bool has_chosen = false;
     for (int k = 0; k < score->top_count; k++) {
-        write_member(g, score->top[k]);
-        has_chosen |= score->top[k].token == score->chosen.token;
+        write_member(g, score_top(list, score, k));
+        has_chosen |= score_top(list, score, k).token == score->chosen.token;
     }
     if (!has_chosen) write_member(g, score->chosen);
     json_write(&g->x->out, "}");
@@ -87,8 +88,8 @@ static void write_alternatives(const generation *g, const scored_token *score) {
 
 void logprobs_write_columns(const generation *g, const reply *r) {
     buffer *out = &g->x->out;
-    const scored_token *scores = reply_scores(r);
-    size_t count = reply_score_count(r);
+    const scored_token *scores = (const scored_token *)r->scores.tokens.data;
+    size_t count = score_count(&r->scores);
     json_write(out, "{'tokens':[");
     for (size_t i = 0; i < count; i++) {
         json_write_comma(out);
@@ -103,7 +104,38 @@ void logprobs_write_columns(const generation *g, const reply *r) {
     json_write(out, "],'top_logprobs':[");
     for (size_t i = 0; i < count; i++) {
         json_write_comma(out);
-        write_alternatives(g, &scores[i]);
+        write_alternatives(g, &r->scores, &scores[i]);
     }
     json_write(out, "]}");
+}
+
+/* A rank of 0 is one that is not known. */
+static void write_ranked(const generation *g, lathe_logprob entry, int rank) {
+    buffer *out = &g->x->out;
+    json_write_comma(out);
+    json_write(out, "'%d':{'logprob':%g,'rank':", entry.token, finite_logprob(entry.logprob));
+    if (rank)
+        json_write(out, "%d", rank);
+    else
+        json_write(out, "null");
+    json_write(out, ",'decoded_token':");
+    write_token(g, entry.token);
+    json_write(out, "}");
+}
+
+void logprobs_write_prompt(const generation *g, const score_list *list) {
+    buffer *out = &g->x->out;
+    json_write(out, "[null");
+    for (size_t i = 0; i < score_count(list); i++) {
+        const scored_token *score = score_at(list, i);
+        int rank = 0;
+        for (int k = 0; k < score->top_count; k++)
+            if (score_top(list, score, k).token == score->chosen.token) rank = k + 1;
+        json_write(out, ",{");
+        write_ranked(g, score->chosen, rank);
+        for (int k = 0; k < score->top_count; k++)
+            if (k + 1 != rank) write_ranked(g, score_top(list, score, k), k + 1);
+        json_write(out, "}");
+    }
+    json_write(out, "]");
 }

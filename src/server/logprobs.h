@@ -7,3 +7,5 @@
 void logprobs_write_entries(const generation *g, const reply *r);
 /* An object of parallel arrays: OpenAI's completions. */
 void logprobs_write_columns(const generation *g, const reply *r);
+/* vLLM's "prompt_logprobs": null, then for each later token an object keyed by token id. */
+void logprobs_write_prompt(const generation *g, const score_list *list);

@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 #include "server/dialects.h"
+#include "server/extensions.h"
 #include "server/json_writer.h"
 #include "server/logprobs.h"
 #include "server/model_pool.h"
@@ -57,9 +58,7 @@ static void read_options(task *t, fields *body) {
     task_read_stops(t, &options, "stop");
     t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
     if (t->max_tokens <= 0) t->max_tokens = -1; /* Ollama limits only by a positive number */
-    field_refuse(&options, "mirostat", "Mirostat sampling");
-    if (field_number(&options, "typical_p", 0, 1) < 1)
-        field_fail(&options, "typical_p", "lathe does not support typical sampling; use min_p");
+    extensions_read(t, &options);
     fields_list_unread(&options);
 }
 
@@ -85,6 +84,7 @@ static void read_thinking(chat_input *chat, fields *body) {
 static task read_generation(exchange *x, const char *input_field) {
     fields *body = &x->body;
     task t = begin_task(body, input_field);
+    field_refuse(body, "_debug_render_only", "rendering here, only /tokenize and /detokenize");
     read_options(&t, body);
     read_format(&t, body);
     read_thinking(&t.chat, body);
@@ -136,12 +136,12 @@ static void start_object(buffer *out, const task *t, const char *name, const par
 
 static bool has_news(const reply *r) {
     return parts_have_news(&r->parts, PART_TEXT) || parts_have_news(&r->parts, PART_REASONING) ||
-           has_whole_call(&r->parts) || r->scores.length;
+           has_whole_call(&r->parts) || score_count(&r->scores);
 }
 
 static void start_reply(const generation *g, const reply *r) {
     start_object(&g->x->out, g->task, g->named.source.name, &r->parts);
-    if (!reply_score_count(r)) return;
+    if (!score_count(&r->scores)) return;
     json_write(&g->x->out, ",'logprobs':");
     logprobs_write_entries(g, r);
 }

@@ -6,6 +6,7 @@
 
 #include "base/common.h"
 #include "server/dialects.h"
+#include "server/extensions.h"
 #include "server/json_writer.h"
 #include "server/logprobs.h"
 #include "server/openai_request.h"
@@ -22,30 +23,12 @@ const dialect OPENAI_DIALECT = {write_problem, EVENT_STREAM_TYPE, "data: ", "\n\
 
 /* ---- Requests ---- */
 
-static void read_logit_bias(task *t, fields *body) {
-    fields biases = field_object(body, "logit_bias");
-    if (!biases.object) return;
-    json_object_iter member;
-    json_object_object_foreachC(biases.object, member) {
-        char *end;
-        long token = strtol(member.key, &end, 10);
-        double bias = field_number(&biases, member.key, -100, 100);
-        if (end == member.key || *end || token < 0 || token > INT32_MAX)
-            field_fail(body, "logit_bias", "the key \"%.40s\" is not a token id", member.key);
-        else if (!isnan(bias))
-            buffer_append(&t->biases, &(lathe_logit_bias){(lathe_token)token, (float)bias},
-                          sizeof(lathe_logit_bias));
-    }
-    if (t->biases.failed) problem_out_of_memory(body->problem);
-}
-
 static void refuse_unsupported(fields *body) {
     field_refuse(body, "functions", "this older form of \"tools\"");
     field_choice(body, "function_call", "none, auto");
     field_refuse(body, "audio", "audio");
     field_refuse(body, "moderation", "moderation");
-    field_refuse(body, "use_beam_search", "beam search");
-    field_refuse(body, "truncate_prompt_tokens", "cutting a prompt");
+    field_choice(body, "verbosity", "medium");
     if (field_any(body, "web_search_options"))
         field_fail(body, "web_search_options", "lathe does not search the web");
     json_object *modalities = field_of_type(body, "modalities", json_type_array);
@@ -80,7 +63,25 @@ static void read_format(task *t, fields *body) {
     field_refuse(body, "guided_grammar", other);
     field_refuse(body, "grammar", other);
     field_refuse(body, "ebnf", other);
+    field_refuse(&outputs, "whitespace_pattern", "a choice of white space in JSON");
+    field_refuse(&outputs, "disable_any_whitespace", "a choice of white space in JSON");
+    field_refuse(&outputs, "disable_additional_properties",
+                 "this outside the schema, only \"additionalProperties\"");
     fields_list_unread(&outputs);
+}
+
+/* Where several spellings are given, the last here counts, as in llama-server. */
+static void read_max_tokens(task *t, fields *body) {
+    static const char *const KEYS[] = {"max_tokens", "max_completion_tokens", "n_predict"};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++)
+        if (field_any(body, KEYS[i])) t->max_tokens = field_integer(body, KEYS[i], -1, INT32_MAX);
+}
+
+static void read_prompt_logprobs(task *t, fields *body) {
+    t->top_prompt_logprobs = field_count(body, "prompt_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
+    t->prompt_logprobs = field_any(body, "prompt_logprobs") && !t->stream;
+    if (t->stream && t->top_prompt_logprobs)
+        field_fail(body, "prompt_logprobs", "cannot be used with \"stream\"");
 }
 
 static task read_generation(fields *body, const char *input_field) {
@@ -89,11 +90,12 @@ static task read_generation(fields *body, const char *input_field) {
     read_format(&t, body);
     task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
     task_read_stops(&t, body, "stop");
-    read_logit_bias(&t, body);
-    t.max_tokens = field_integer(body, "max_tokens", -1, INT32_MAX);
-    t.choices = field_count(body, "n", 1, LIMIT_CHOICES, 1);
-    t.ignore_stop_tokens = field_bool(body, "ignore_eos", false);
+    extensions_read(&t, body);
+    read_max_tokens(&t, body);
+    t.choices =
+        field_count(body, "n_cmpl", 1, LIMIT_CHOICES, field_count(body, "n", 1, LIMIT_CHOICES, 1));
     t.stream = field_bool(body, "stream", false);
+    read_prompt_logprobs(&t, body);
     fields options = field_object(body, "stream_options");
     t.stream_usage = field_bool(&options, "include_usage", false);
     fields_list_unread(&options);
@@ -132,7 +134,8 @@ static void write_call(const generation *g, const part *call) {
 static void write_message(const generation *g, const reply *r) {
     buffer *out = &g->x->out;
     bool has_text = parts_have_news(&r->parts, PART_TEXT);
-    bool has_reasoning = parts_have_news(&r->parts, PART_REASONING);
+    bool has_reasoning =
+        parts_have_news(&r->parts, PART_REASONING) && !g->task->chat.hides_reasoning;
     bool has_calls = parts_have_news(&r->parts, PART_CALL);
     json_write(out, "%s:{", g->task->stream ? "delta" : "message");
     if (!r->shown) json_write(out, "'role':'assistant',");
@@ -169,6 +172,12 @@ static void write_chat_content(const generation *g, const reply *r) {
     json_write(out, "}");
 }
 
+static void write_prompt_logprobs(const generation *g, size_t prompt_index) {
+    if (!g->task->prompt_logprobs) return;
+    json_write(&g->x->out, ",'prompt_logprobs':");
+    logprobs_write_prompt(g, &g->prompt_scores[prompt_index]);
+}
+
 static void write_completion_content(const generation *g, const reply *r) {
     json_write(&g->x->out, "'text':");
     parts_write_news(&g->x->out, &r->parts, PART_TEXT);
@@ -177,6 +186,7 @@ static void write_completion_content(const generation *g, const reply *r) {
         logprobs_write_columns(g, r);
     else
         json_write(&g->x->out, "null");
+    write_prompt_logprobs(g, (size_t)(r->index / g->task->choices));
 }
 
 static void write_choice(const generation *g, const reply *r) {
@@ -193,8 +203,10 @@ static void write_choice(const generation *g, const reply *r) {
 
 static void end_object_with_usage(const generation *g) {
     const usage *u = &g->usage;
+    json_write(&g->x->out, "]");
+    if (is_chat(g)) write_prompt_logprobs(g, 0);
     json_write(&g->x->out,
-               "],'usage':{'prompt_tokens':%lld,'completion_tokens':%lld,'total_tokens':%lld,"
+               ",'usage':{'prompt_tokens':%lld,'completion_tokens':%lld,'total_tokens':%lld,"
                "'prompt_tokens_details':{'cached_tokens':%lld},"
                "'completion_tokens_details':{'reasoning_tokens':%lld}}}",
                u->prompt_tokens, u->generated_tokens, u->prompt_tokens + u->generated_tokens,
@@ -237,8 +249,8 @@ void openai_chat(exchange *x) {
     fields *body = &x->body;
     task t = read_generation(body, "messages");
     openai_read_chat(&t, body);
-    if (field_any(body, "max_completion_tokens"))
-        t.max_tokens = field_integer(body, "max_completion_tokens", 0, INT32_MAX);
+    field_refuse(body, "echo", "an echo here, only in /v1/completions");
+    t.chat.hides_reasoning = !field_bool(body, "include_reasoning", true);
     task_read_logprobs(&t, body);
     generation_run(x, &t, t.stream ? respond_streamed : respond_whole);
 }
@@ -294,7 +306,7 @@ void openai_embeddings(exchange *x) {
     task_read_prompts(&t, &x->body);
     t.dimensions = field_count(&x->body, "dimensions", 1, INT32_MAX, 0);
     field_choice(&x->body, "encoding_format", "float, base64");
-    field_refuse(&x->body, "truncate_prompt_tokens", "cutting a prompt");
+    extensions_read_embedding(&t, &x->body);
     generation_run(x, &t, respond_embeddings);
 }
 

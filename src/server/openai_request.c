@@ -29,6 +29,10 @@ static void read_message(chat_input *chat, fields *message) {
     field_refuse(message, "images", "images");
     field_refuse(message, "audio", "audio");
     if (!role) return;
+    /* Ollama's client leaves out an empty string, so a bare system message is an empty one. */
+    bool is_instruction = !strcmp(role, "system") || !strcmp(role, "developer");
+    if (!strcmp(role, "user") || (is_instruction && json_object_object_length(message->object) > 1))
+        field_require(message, "content");
     if (!strcmp(role, "tool"))
         chat_input_add_result(
             chat, message, field_string(message, "tool_call_id", NULL),
@@ -113,6 +117,7 @@ void openai_read_tools(chat_input *chat, fields *body) {
 /* The fields by which vLLM's clients steer the chat template. */
 static void read_template_settings(chat_input *chat, fields *body) {
     chat->template_variables = field_of_type(body, "chat_template_kwargs", json_type_object);
+    field_refuse(body, "add_special_tokens", "tokens beyond the template's in a chat");
     chat->opens_no_reply = !field_bool(body, "add_generation_prompt", true);
     if (!field_bool(body, "continue_final_message", false)) return;
     chat->opens_no_reply = false; /* an empty last message is replaced by a reply's opening */
@@ -128,6 +133,14 @@ void openai_read_chat(task *t, fields *body) {
     openai_read_messages(&t->chat, body);
     if (!task_is_chat(t)) field_fail(body, "messages", "must hold at least one message");
     chat_input_read_effort(&t->chat, body, "reasoning_effort");
+    fields reasoning = field_object(body, "reasoning"); /* OpenRouter's spelling */
+    if (field_any(&reasoning, "enabled"))
+        chat_input_set_thinking(&t->chat, &reasoning, "enabled",
+                                field_bool(&reasoning, "enabled", true));
+    chat_input_read_effort(&t->chat, &reasoning, "effort");
+    chat_input_read_budget(&t->chat, &reasoning, "max_tokens");
+    fields_list_unread(&reasoning);
+    chat_input_read_budget(&t->chat, body, "thinking_budget_tokens"); /* llama-server's */
     chat_input_read_budget(&t->chat, body, "thinking_token_budget");
     read_template_settings(&t->chat, body);
 }

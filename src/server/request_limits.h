@@ -17,6 +17,7 @@ enum {
     LIMIT_CHOICES = 128,           /* of one prompt */
     LIMIT_REPLIES = 4096,          /* prompts times choices, in one request */
     LIMIT_ECHOED = 1 << 20,        /* prompt tokens times choices, with "echo" */
+    LIMIT_PROMPT_SCORES = 1 << 21, /* the same, times the log-probabilities given for each */
     LIMIT_COUNTED_BYTES = 1 << 20, /* of a prompt far too long, for an exact count of its tokens */
     LIMIT_FUNCTIONS = 1024,
     LIMIT_STOPS = 64,

@@ -1,6 +1,7 @@
 /* OpenAI's Responses API, with nothing stored between requests. Each part of a reply is an item. */
 #include "base/common.h"
 #include "server/dialects.h"
+#include "server/extensions.h"
 #include "server/json_writer.h"
 #include "server/responses_request.h"
 
@@ -269,6 +270,7 @@ void responses_create(exchange *x) {
     task t = responses_read_conversation(body);
     t.max_tokens = field_integer(body, "max_output_tokens", 0, INT32_MAX);
     task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
+    extensions_read(&t, body);
     task_read_stops(&t, body, "stop");
     t.stream = field_bool(body, "stream", false);
     field_of_type(body, "metadata", json_type_object); /* it is only given back */

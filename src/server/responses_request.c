@@ -45,6 +45,7 @@ static void read_message(chat_input *chat, fields *item) {
     field_require(item, "role");
     const char *role = field_choice(item, "role", "system, developer, user, assistant");
     if (!role) return;
+    if (strcmp(role, "assistant") != 0) field_require(item, "content");
     chat_input_end_paragraph(chat);
     chat_input_join_turn(chat, item, role);
     chat_input_read_content(chat, item, "content");
@@ -147,6 +148,7 @@ task responses_read_conversation(fields *body) {
     fields format = field_object(&text, "format");
     openai_read_format(&t, &format, &format);
     task_read_regex(&t, body, "regex");
+    field_choice(&text, "verbosity", "medium");
     fields_list_unread(&text);
 
     read_tools(&t.chat, body);

@@ -21,9 +21,31 @@ void task_free(task *t) {
     buffer_free(&t->regex);
     buffer_free(&t->prompts);
     buffer_free(&t->biases);
+    buffer_free(&t->stop_tokens);
+    buffer_free(&t->allowed_tokens);
+    buffer_free(&t->bad_words);
+}
+
+/* The library's message starts with a member of lathe_request, perhaps with an index. */
+static bool blame_member(const lathe_error *error, problem *p) {
+    static const char *const NAMES[][2] = {{"stop_tokens", "stop_token_ids"},
+                                           {"allowed_tokens", "allowed_token_ids"},
+                                           {"bad_words", "bad_words"},
+                                           {"min_tokens", "min_tokens"}};
+    const char *reason = strchr(error->message, ' ');
+    for (size_t i = 0; reason && i < COUNT_OF(NAMES); i++) {
+        if (strncmp(error->message, NAMES[i][0], strlen(NAMES[i][0])) != 0) continue;
+        const char *index = error->message + strlen(NAMES[i][0]);
+        char field[FIELD_NAME_SIZE];
+        snprintf(field, sizeof field, "%s%.*s", NAMES[i][1], (int)(reason - index), index);
+        problem_set(p, STATUS_BAD_REQUEST, field, "%s", reason + 1);
+        return true;
+    }
+    return false;
 }
 
 bool task_fail(const task *t, const char *field, const lathe_error *error, problem *p) {
+    if (blame_member(error, p)) return false;
     const char *const NAMES[][2] = {{"schema: ", t->format_field},
                                     {"regex: ", t->format_field},
                                     {"tools: ", "tools"},

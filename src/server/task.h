@@ -36,13 +36,19 @@ typedef struct task {
     buffer biases; /* lathe_logit_bias[] */
     const char *stops[LIMIT_STOPS];
     size_t stop_count;
-    bool ignore_stop_tokens;
+    buffer stop_tokens, allowed_tokens; /* lathe_token[] */
+    buffer bad_words;                   /* const char *[] */
+    int min_tokens;
+    bool ignore_stop_tokens, include_stop;
+    lathe_control_text control_text;
 
     bool stream;
     bool stream_usage; /* end the stream with the token counts */
     bool echo;         /* each reply starts with its prompt */
     bool logprobs;
     int top_logprobs;
+    bool prompt_logprobs; /* in a list of their own, as vLLM gives them */
+    int top_prompt_logprobs;
 } task;
 
 /* The defaults, and the body's "model". */

@@ -1,0 +1,10 @@
+/* The fields by which vLLM, llama-server, SGLang and Ollama steer a reply, beyond its sampling
+ * settings. Clients send them to any route. Each is obeyed, or refused unless it asks for nothing.
+ */
+#pragma once
+
+#include "server/task.h"
+
+/* `f` is the body, or Ollama's "options". */
+void extensions_read(task *t, fields *f);
+void extensions_read_embedding(task *t, fields *body);
