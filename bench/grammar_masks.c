@@ -140,6 +140,7 @@ static double time_reply(grammar *compiled, reply_tokens reply, uint32_t *mask) 
         lathe_token token = reply.tokens[i];
         check(grammar_matcher_mask(matcher, mask, &error) == LATHE_OK, "no mask");
         check(mask[token / 32] >> token % 32 & 1, "the mask forbids a valid reply");
+        check(grammar_matcher_drop_fragments(matcher, mask, &error) == LATHE_OK, "no mask");
         check(grammar_matcher_accept(matcher, token), "a valid reply is refused");
     }
     grammar_matcher_free(matcher);

@@ -13,7 +13,7 @@ from library import Error, LatheError, fields
 COMPARED_TOKENS = 60  # of one reply, since the twin is slow
 POINTER_RESULTS = "grammar_matcher_create lathe_token_bytes"
 BOOL_RESULTS = """grammar_matcher_accept grammar_matcher_accept_markup grammar_matcher_may_end
-    grammar_matcher_must_end tokenizer_is_stop"""
+    grammar_matcher_must_end grammar_matcher_is_slow tokenizer_is_stop"""
 
 
 class Style(c.Structure):
@@ -108,11 +108,24 @@ class Matcher:
     def __del__(self):
         internal().grammar_matcher_free(self.handle)
 
-    def allowed(self, function="grammar_matcher_mask"):
-        """The tokens of the mask."""
+    def allowed(self, function="grammar_matcher_mask", whole=False, banned=()):
+        """The tokens of the mask. With `whole`, less the fragments."""
         words = np.full((self.vocabulary.count + 31) // 32, 0xA5A5A5A5, np.uint32)
         call(function, self.handle, c.c_void_p(words.ctypes.data))
+        for token in banned:
+            words[token // 32] &= ~np.uint32(1 << token % 32)
+        if whole:
+            call("grammar_matcher_drop_fragments", self.handle, c.c_void_p(words.ctypes.data))
         return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+
+    def forced_token(self):
+        return internal().grammar_matcher_forced_token(self.handle)
+
+    def is_slow(self):
+        return internal().grammar_matcher_is_slow(self.handle)
+
+    def prepare(self):
+        internal().grammar_matcher_prepare(self.handle)
 
     def accept(self, token):
         return internal().grammar_matcher_accept(self.handle, int(token))

@@ -198,11 +198,41 @@ static void large_compilations_take_turns(void **state) {
     assert_int_equal(gate.inside, 0);
 }
 
+static lathe_status compile_enum(grammar_cache *cache, int first, int count, grammar **compiled) {
+    json_object *schema = json_object_new_object(), *values = json_object_new_array();
+    json_object_object_add(schema, "enum", values);
+    for (int i = 0; i < count; i++) json_object_array_add(values, json_object_new_int(first + i));
+    grammar_builder builder = {0};
+    lathe_status status =
+        grammar_compile(cache, &builder, grammar_value(&builder, schema, NULL), compiled, NULL);
+    grammar_builder_free(&builder);
+    json_object_put(schema);
+    return status;
+}
+
+static void large_grammars_in_use_are_bounded(void **state) {
+    (void)state;
+    enum { LARGE = 10000, MOST = 32 };
+    grammar_cache *cache = new_cache(256 << 10);
+    grammar *held[MOST], *other;
+    int count = 0;
+    while (count < MOST && compile_enum(cache, count, LARGE, &held[count]) == LATHE_OK) count++;
+    assert_in_range(count, 2, MOST - 1);
+    assert_int_equal(compile_enum(cache, MOST, LARGE, &other), LATHE_ERROR_BUSY);
+    assert_int_equal(compile_enum(cache, 0, 10, &other), LATHE_OK);
+    grammar_release(other);
+    while (count > 0) grammar_release(held[--count]);
+    assert_int_equal(compile_enum(cache, MOST, LARGE, &other), LATHE_OK);
+    grammar_release(other);
+    grammar_cache_free(cache);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_least_recently_used_goes_first),
         cmocka_unit_test(threads_share_a_cache_of_any_size),
         cmocka_unit_test(large_compilations_take_turns),
+        cmocka_unit_test(large_grammars_in_use_are_bounded),
         cmocka_unit_test(any_value_of_any_keyword_is_safe),
     };
     return cmocka_run_group_tests(tests, open_tokenizer, close_tokenizer);

@@ -28,6 +28,7 @@ lathe_status grammar_cache_create(const lathe_tokenizer *tokenizer, int32_t toke
                              .token_count = token_count,
                              .lru = objects,
                              .gate = WORKSPACE_GATE_INITIALIZER};
+    cache->gate.max_held_bytes = GRAMMAR_HELD_CACHES * max_bytes;
     pthread_mutex_init(&cache->index_lock, NULL);
     *out = cache;
     return LATHE_OK;
@@ -73,6 +74,7 @@ static void make_rules(void *argument) {
 
 static void destroy_grammar(stored *object) {
     grammar *compiled = (grammar *)object;
+    atomic_fetch_sub(&compiled->gate->held_bytes, compiled->memory.bytes);
     arena_free(&compiled->memory);
     free(compiled);
 }
@@ -91,7 +93,9 @@ static lathe_status compile_new(grammar_cache *cache, const grammar_builder *bui
                       .rules = job.rules,
                       .memory = w.kept,
                       .tokens = tokens,
+                      .gate = &cache->gate,
                       .lru = cache->lru};
+    atomic_fetch_add(&cache->gate.held_bytes, made->memory.bytes);
     if (!is_made) {
         destroy_grammar(&made->shared);
         return FAIL(error, w.failure.status, "%s", w.failure.message);

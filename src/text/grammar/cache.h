@@ -11,5 +11,6 @@ struct grammar {
     rule_set rules;
     arena memory; /* all that the rules point at */
     const token_index *tokens;
+    workspace_gate *gate; /* the cache's, which counts its bytes */
     lru *lru; /* the cache's, which also holds the masks that its grammars have in common */
 };

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 enum { ROOT_CALL = 0, NO_WAITER = INT32_MAX, MAX_ARRAY_BYTES = 128 << 20 };
 
@@ -279,23 +280,66 @@ thread_set chart_word_threads(chart *c, thread_set set) {
     return end_step(c, first);
 }
 
+/* ---- What may come next ---- */
+
+static void add_word_bytes(const span *words, item thread, byte_set *bytes) {
+    while (thread.words.first < thread.words.end) {
+        uint8_t byte = (uint8_t)words[thread.words.first].bytes[thread.words.depth];
+        byte_set_add(bytes, byte);
+        thread.words.first = first_word_from(words, thread, byte + 1);
+    }
+}
+
+static void add_text_bytes(const text_rule *text, text_cursor at, byte_set *bytes) {
+    for (int byte = 0, end = text_may_leave_ascii(text, at) ? 256 : 128; byte < end; byte++) {
+        text_cursor cursor = at;
+        if (text_take_byte(text, &cursor, (uint8_t)byte)) byte_set_add(bytes, (uint8_t)byte);
+    }
+}
+
 byte_set chart_next_bytes(const chart *c, thread_set set) {
     byte_set bytes = {0};
     for (uint32_t i = 0; i < set.count; i++) {
         item thread = chart_threads(c, set)[i];
         const rule *r = rule_at(c, thread.rule);
-        for (int byte = 0; r->kind == RULE_TEXT && byte < 256; byte++) {
-            text_cursor cursor = thread.text;
-            if (text_take_byte(&r->text, &cursor, (uint8_t)byte))
-                bytes.bits[byte / 64] |= 1ULL << byte % 64;
-        }
-        while (r->kind == RULE_WORDS && thread.words.first < thread.words.end) {
-            uint8_t byte = (uint8_t)r->words[thread.words.first].bytes[thread.words.depth];
-            bytes.bits[byte / 64] |= 1ULL << byte % 64;
-            thread.words.first = first_word_from(r->words, thread, byte + 1);
-        }
+        if (r->kind == RULE_TEXT)
+            add_text_bytes(&r->text, thread.text, &bytes);
+        else
+            add_word_bytes(r->words, thread, &bytes);
     }
     return bytes;
+}
+
+static void add_text_literals(const text_rule *text, text_cursor at, literal_bytes *next) {
+    const automaton *a = text->language;
+    bool is_literal = a->breadths[at.state] == BREADTH_LITERAL;
+    next->is_open |= !is_literal;
+    if (at.phase != 0) {
+        if (is_literal) add_text_bytes(text, at, &next->bytes);
+        return;
+    }
+    for (uint32_t i = a->first_literal[at.state]; i < a->first_literal[at.state + 1]; i++) {
+        uint8_t bytes[4];
+        utf8proc_encode_char(a->literals[i], bytes);
+        byte_set_add(&next->bytes, text->is_escaped && bytes[0] == '"' ? '\\' : bytes[0]);
+    }
+}
+
+literal_bytes chart_literal_bytes(const chart *c, thread_set set) {
+    literal_bytes next = {0};
+    for (uint32_t i = 0; i < set.count; i++) {
+        item thread = chart_threads(c, set)[i];
+        const rule *r = rule_at(c, thread.rule);
+        if (r->kind == RULE_TEXT)
+            add_text_literals(&r->text, thread.text, &next);
+        else
+            add_word_bytes(r->words, thread, &next.bytes);
+    }
+    /* The first byte is NUL and the last marks a control token, and neither is text to split. */
+    next.is_open |= byte_set_has(&next.bytes, 0) || byte_set_has(&next.bytes, UINT8_MAX);
+    next.bytes.bits[0] &= ~1ULL;
+    next.bytes.bits[3] &= UINT64_MAX >> 1;
+    return next;
 }
 
 bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first) {

@@ -53,6 +53,26 @@ static inline bool byte_set_has(const byte_set *set, uint8_t byte) {
     return set->bits[byte / 64] >> byte % 64 & 1;
 }
 
+static inline void byte_set_add(byte_set *set, uint8_t byte) {
+    set->bits[byte / 64] |= 1ULL << byte % 64;
+}
+
+static inline int byte_set_count(const byte_set *set) {
+    int count = 0;
+    for (int i = 0; i < 4; i++)
+        for (uint64_t bits = set->bits[i]; bits; bits &= bits - 1) count++;
+    return count;
+}
+
+/* The first that is `from` or more, or else 256. */
+static inline int byte_set_next(const byte_set *set, int from) {
+    for (; from < 256; from = (from | 63) + 1) {
+        uint64_t bits = set->bits[from / 64] >> from % 64;
+        if (bits) return from + __builtin_ctzll(bits);
+    }
+    return 256;
+}
+
 /* False if out of memory; free the chart either way. */
 bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first);
 void chart_free(chart *c);
@@ -79,6 +99,14 @@ thread_set chart_after_call(chart *c, uint32_t call);
 /* The threads of `set` that read words. */
 thread_set chart_word_threads(chart *c, thread_set set);
 byte_set chart_next_bytes(const chart *c, thread_set set);
+
+/* Of the bytes that may come next, those that the grammar spells out. */
+typedef struct literal_bytes {
+    byte_set bytes;
+    bool is_open; /* others may come too */
+} literal_bytes;
+
+literal_bytes chart_literal_bytes(const chart *c, thread_set set);
 
 static inline chart_mark chart_here(const chart *c) {
     return (chart_mark){c->threads.length, c->calls.length, c->waiters.length,

@@ -76,7 +76,11 @@ typedef struct grammar_cache grammar_cache;
 /* Shared by any number of matchers, on any threads. */
 typedef struct grammar grammar;
 
-enum { GRAMMAR_CACHE_DEFAULT_BYTES = 128 << 20 };
+enum {
+    GRAMMAR_CACHE_DEFAULT_BYTES = 128 << 20,
+    /* A grammar in use outlives its place in the cache. Together they may fill it so many times. */
+    GRAMMAR_HELD_CACHES = 4,
+};
 
 /* Costs nothing until the first compilation, which indexes the vocabulary. Masks have
  * `token_count` bits: the model's logits. The tokenizer must outlive the cache. */
@@ -88,7 +92,8 @@ void grammar_cache_free(grammar_cache *cache);
 size_t grammar_cache_bytes(grammar_cache *cache);
 
 /* Finds or compiles the grammar that `root` describes; other threads' matchers go on meanwhile.
- * A bad, unenforceable or oversized schema or pattern gives LATHE_ERROR_ARGUMENT. */
+ * A bad, unenforceable or oversized schema or pattern gives LATHE_ERROR_ARGUMENT. A large one
+ * gives LATHE_ERROR_BUSY while those in use are over their bound. */
 lathe_status grammar_compile(grammar_cache *cache, const grammar_builder *builder,
                              grammar_part root, grammar **out, lathe_error *error);
 void grammar_release(grammar *compiled);
@@ -110,6 +115,18 @@ lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, l
 /* The plain twin of the above: tries each token in turn. */
 lathe_status grammar_matcher_mask_plain(grammar_matcher *matcher, uint32_t *allowed,
                                         lathe_error *error);
+/* Clears from that mask the tokens that would split literal text otherwise than the tokenizer does.
+ * Every text stays within reach. Apply any bans first, so that a way round them is left. */
+lathe_status grammar_matcher_drop_fragments(grammar_matcher *matcher, uint32_t *allowed,
+                                            lathe_error *error);
+/* The one token that those two would leave, or -1 if there are more, or that is costly to tell. */
+lathe_token grammar_matcher_forced_token(grammar_matcher *matcher);
+
+/* Whether the next mask may take many milliseconds, which a thread that others wait on cannot
+ * spare. Another can prepare it; asking for it is then quick, and so is any failure. */
+bool grammar_matcher_is_slow(const grammar_matcher *matcher);
+void grammar_matcher_prepare(grammar_matcher *matcher);
+
 /* False, with nothing changed, if the mask would not allow the token. Needs no mask first. */
 bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token);
 /* Takes text that was written before the constraint began, as markup. It counts as one token. */

@@ -73,7 +73,7 @@ static void drop_leading_space(const trie_walk *walk, thread_set set) {
     if (space == 0) return;
     uint32_t end = trie->nodes[trie->nodes[space].end].first_token;
     for (uint32_t i = trie->nodes[space].first_token; i < end; i++)
-        walk->allowed[trie->tokens[i] / 32] &= ~(1U << trie->tokens[i] % 32);
+        mask_forbid(walk->allowed, trie->tokens[i]);
     token_trie_allow(trie, space, walk->allowed);
     walk_beneath(walk, space, set);
 }

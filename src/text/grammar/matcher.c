@@ -3,11 +3,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/common.h"
 #include "base/error.h"
+#include "text/grammar/fragments.h"
 #include "text/grammar/mask.h"
 
 /* In the chart's units, of some ten nanoseconds. An ordinary mask takes a few hundred. */
-enum { WORK_FOR_TOKEN = 8 << 20 };
+enum { WORK_FOR_TOKEN = 8 << 20, WORK_FOR_FRAGMENTS = 1 << 18, SLOW_WORK = 1 << 18 };
+/* With more threads than these, a mask may be slow. Each of text may walk the whole vocabulary. */
+enum { QUICK_THREADS = 512, QUICK_TEXT_THREADS = 8 };
 
 /* Where some tokens have led. */
 typedef struct position {
@@ -16,12 +20,24 @@ typedef struct position {
     bool drops_space;
 } position;
 
+/* A mask that was made before it was asked for. */
+typedef struct prepared_mask {
+    bool is_ready;
+    size_t history_length;
+    lathe_status status;
+    lathe_error error;
+    buffer words;
+} prepared_mask;
+
 struct grammar_matcher {
     grammar *compiled;
     chart chart;
     position now;
-    buffer history; /* position: the one before each accepted token */
-    bool is_lost;   /* its very first step was overwhelmed */
+    buffer history;      /* position: the one before each accepted token */
+    bool is_lost;        /* its very first step was overwhelmed */
+    int64_t recent_work; /* of its costliest mask, fading with each later one */
+    prepared_mask prepared;
+    buffer literals, trial_mask; /* scratch */
 };
 
 grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
@@ -43,6 +59,9 @@ void grammar_matcher_free(grammar_matcher *matcher) {
     if (!matcher) return;
     chart_free(&matcher->chart);
     buffer_free(&matcher->history);
+    buffer_free(&matcher->prepared.words);
+    buffer_free(&matcher->literals);
+    buffer_free(&matcher->trial_mask);
     grammar_release(matcher->compiled);
     free(matcher);
 }
@@ -117,6 +136,7 @@ void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count) {
     size_t kept = matcher->history.length / sizeof(position) - count;
     matcher->now = ((const position *)matcher->history.data)[kept];
     buffer_truncate(&matcher->history, kept * sizeof(position));
+    matcher->prepared.is_ready &= matcher->prepared.history_length <= matcher->history.length;
     chart_go_back(&matcher->chart, matcher->now.mark);
 }
 
@@ -144,11 +164,34 @@ static lathe_status check_mask(const grammar_matcher *matcher, const uint32_t *a
                 "the model has no token for the character that the constraint needs next");
 }
 
+static size_t mask_bytes(const grammar_matcher *matcher) {
+    return matcher->compiled->tokens->mask_words * sizeof(uint32_t);
+}
+
+/* NULL if out of memory. */
+static uint32_t *room_for_mask(const grammar_matcher *matcher, buffer *room) {
+    buffer_truncate(room, 0);
+    return (uint32_t *)buffer_extend(room, mask_bytes(matcher));
+}
+
+static bool is_prepared(const grammar_matcher *matcher) {
+    const prepared_mask *prepared = &matcher->prepared;
+    return prepared->is_ready && prepared->history_length == matcher->history.length;
+}
+
 lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, lathe_error *error) {
+    if (is_prepared(matcher)) {
+        const prepared_mask *prepared = &matcher->prepared;
+        if (prepared->status) return FAIL(error, prepared->status, "%s", prepared->error.message);
+        memcpy(allowed, prepared->words.data, mask_bytes(matcher));
+        return LATHE_OK;
+    }
     allow_work(matcher);
     if (!mask_fill(matcher->compiled, &matcher->chart, matcher->now.set, matcher->now.drops_space,
                    allowed))
         return FAIL_MEMORY(error);
+    matcher->recent_work =
+        max64(WORK_FOR_TOKEN - matcher->chart.work_left, matcher->recent_work * 3 / 4);
     return check_mask(matcher, allowed, error);
 }
 
@@ -163,4 +206,60 @@ lathe_status grammar_matcher_mask_plain(grammar_matcher *matcher, uint32_t *allo
         if (matcher->chart.is_overwhelmed) break;
     }
     return check_mask(matcher, allowed, error);
+}
+
+/* ---- Literal text ---- */
+
+lathe_status grammar_matcher_drop_fragments(grammar_matcher *matcher, uint32_t *allowed,
+                                            lathe_error *error) {
+    allow_work(matcher);
+    matcher->chart.work_left = WORK_FOR_FRAGMENTS;
+    return fragments_drop(matcher->compiled, &matcher->chart, matcher->now.set,
+                          matcher->now.drops_space, &matcher->literals, allowed)
+               ? LATHE_OK
+               : FAIL_MEMORY(error);
+}
+
+static lathe_token only_token(const uint32_t *allowed, size_t words) {
+    lathe_token found = -1;
+    for (size_t i = 0; i < words; i++) {
+        if (!allowed[i]) continue;
+        if (found >= 0 || allowed[i] & (allowed[i] - 1)) return -1;
+        found = (lathe_token)(32 * i) + __builtin_ctz(allowed[i]);
+    }
+    return found;
+}
+
+lathe_token grammar_matcher_forced_token(grammar_matcher *matcher) {
+    if (matcher->now.set.may_end || grammar_matcher_is_slow(matcher)) return -1;
+    literal_bytes next = chart_literal_bytes(&matcher->chart, matcher->now.set);
+    if (next.is_open || byte_set_count(&next.bytes) != 1) return -1;
+    uint32_t *allowed = room_for_mask(matcher, &matcher->trial_mask);
+    if (!allowed || grammar_matcher_mask(matcher, allowed, NULL) ||
+        grammar_matcher_drop_fragments(matcher, allowed, NULL))
+        return -1;
+    return only_token(allowed, matcher->compiled->tokens->mask_words);
+}
+
+/* ---- Slow masks ---- */
+
+bool grammar_matcher_is_slow(const grammar_matcher *matcher) {
+    thread_set set = matcher->now.set;
+    if (is_prepared(matcher)) return false;
+    if (matcher->recent_work > SLOW_WORK || set.count > QUICK_THREADS) return true;
+    const item *threads = chart_threads(&matcher->chart, set);
+    int texts = 0;
+    for (uint32_t i = 0; i < set.count; i++)
+        texts += matcher->compiled->rules.rules[threads[i].rule].kind == RULE_TEXT;
+    return texts > QUICK_TEXT_THREADS;
+}
+
+void grammar_matcher_prepare(grammar_matcher *matcher) {
+    prepared_mask *prepared = &matcher->prepared;
+    prepared->is_ready = false;
+    uint32_t *allowed = room_for_mask(matcher, &prepared->words);
+    prepared->status = allowed ? grammar_matcher_mask(matcher, allowed, &prepared->error)
+                               : FAIL_MEMORY(&prepared->error);
+    prepared->history_length = matcher->history.length;
+    prepared->is_ready = true;
 }

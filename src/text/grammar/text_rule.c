@@ -51,6 +51,10 @@ static bool any_may_come(const text_rule *rule, const text_cursor *at, int64_t f
     return false;
 }
 
+bool text_may_leave_ascii(const text_rule *rule, text_cursor at) {
+    return at.phase != BETWEEN_CHARACTERS || any_may_come(rule, &at, 0x80, LAST_CHARACTER);
+}
+
 static bool take_utf8(const text_rule *rule, text_cursor *at, uint8_t byte) {
     static const int32_t SMALLEST[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
     if (at->phase == BETWEEN_CHARACTERS) {

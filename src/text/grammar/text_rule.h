@@ -55,6 +55,9 @@ static inline bool text_take_character(const text_rule *rule, text_cursor *at, i
     return state != STATE_DEAD && text_can_finish(rule, state, count);
 }
 
+/* Whether the next byte may be 0x80 or more. */
+bool text_may_leave_ascii(const text_rule *rule, text_cursor at);
+
 /* A byte of an escape, or of a character that has several. */
 bool text_take_part(const text_rule *rule, text_cursor *at, uint8_t byte);
 

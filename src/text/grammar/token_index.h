@@ -27,6 +27,10 @@ static inline void mask_allow(uint32_t *mask, lathe_token token) {
     mask[(uint32_t)token / 32] |= 1U << (uint32_t)token % 32;
 }
 
+static inline void mask_forbid(uint32_t *mask, lathe_token token) {
+    mask[(uint32_t)token / 32] &= ~(1U << (uint32_t)token % 32);
+}
+
 static inline bool mask_has(const uint32_t *mask, lathe_token token) {
     return mask[token / 32] >> token % 32 & 1;
 }

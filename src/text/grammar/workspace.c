@@ -35,6 +35,10 @@ static void pass_gate(workspace *w) {
     gate->inside++;
     pthread_mutex_unlock(&gate->lock);
     w->is_inside_gate = true;
+    if (atomic_load(&gate->held_bytes) <= gate->max_held_bytes) return;
+    error_set(&w->failure, LATHE_ERROR_BUSY,
+              "other requests hold too many large schemas: try again later");
+    workspace_fail_again(w);
 }
 
 void workspace_finish(workspace *w) {
@@ -58,7 +62,7 @@ bool workspace_try(workspace *w, int64_t allowance, void (*task)(void *), void *
     }
     w->handler = outer;
     w->work_limit = outer_limit;
-    if (!succeeded && outer && w->failure.status == LATHE_ERROR_MEMORY) workspace_fail_again(w);
+    if (!succeeded && outer && w->failure.status != LATHE_ERROR_ARGUMENT) workspace_fail_again(w);
     return succeeded;
 }
 
@@ -80,6 +84,7 @@ static void *allocate(workspace *w, arena *memory, size_t count, size_t size) {
     if ((int64_t)bytes / 4 > w->work_limit - w->work)
         workspace_fail(w, "it is too large or too complex");
     w->work += (int64_t)bytes / 4;
+    if (!w->is_inside_gate && w->work > GATE_SMALL_WORK) pass_gate(w);
     arena_block *block = memory->newest;
     if (!block || block->size - block->used < bytes) {
         bool is_large = bytes > BLOCK_BYTES / 4;

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <setjmp.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "lathe.h"
@@ -18,14 +19,17 @@ typedef struct arena {
 
 void arena_free(arena *memory);
 
-/* Any number of requests may compile at once, so only a few may be large; the rest of the large
- * wait, and the small never do. */
-enum { GATE_SMALL_BYTES = 1 << 20, GATE_PLACES = 4 };
+/* Any number of requests may compile at once, so only a few may be large, in memory or in work; the
+ * rest of the large wait, and the small never do. The large are turned away while requests hold too
+ * much in grammars already. */
+enum { GATE_SMALL_BYTES = 1 << 20, GATE_SMALL_WORK = 1 << 20, GATE_PLACES = 4 };
 
 typedef struct workspace_gate {
     pthread_mutex_t lock;
     pthread_cond_t opened;
     int inside, waiting;
+    atomic_size_t held_bytes; /* by the grammars that exist */
+    size_t max_held_bytes;
 } workspace_gate;
 
 #define WORKSPACE_GATE_INITIALIZER \
@@ -45,7 +49,7 @@ typedef struct workspace {
 void workspace_finish(workspace *w);
 
 /* Runs `task` with at most `allowance` more work. False, with `failure` set, if it fails. Running
- * out of memory ends the outermost attempt. */
+ * out of memory, or being turned away, ends the outermost attempt. */
 bool workspace_try(workspace *w, int64_t allowance, void (*task)(void *), void *argument);
 _Noreturn void workspace_fail(workspace *w, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
