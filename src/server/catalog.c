@@ -9,34 +9,6 @@
 
 #include "base/error.h"
 #include "hub/digest.h"
-#include "server/service.h"
-
-/* How much of `text`, which starts with an absolute path, names folders. As those may hold spaces,
- * the path is taken to run to the end of its clause. */
-static size_t folders_length(const char *text) {
-    size_t length = 0;
-    for (size_t i = 0; text[i] && !(strchr(":;", text[i]) && text[i + 1] == ' '); i++)
-        if (text[i] == '/') length = i + 1;
-    return length;
-}
-
-void catalog_hide_paths(const server_options *options, const hub_model *model, lathe_error *error) {
-    const lathe_error whole = *error;
-    const char *last_slash = model ? strrchr(model->files->path, '/') : NULL;
-    size_t known = last_slash ? (size_t)(last_slash - model->files->path) + 1 : 0;
-    char *kept = error->message;
-    for (const char *at = whole.message; *at;) {
-        bool starts_word = at == whole.message || strchr(" \"'(", at[-1]);
-        if (starts_word && known > 1 && !strncmp(at, model->files->path, known))
-            at += known;
-        else if (starts_word && *at == '/')
-            at += folders_length(at);
-        else
-            *kept++ = *at++;
-    }
-    *kept = '\0';
-    if (strcmp(error->message, whole.message) != 0) service_log(options, true, "%s", whole.message);
-}
 
 /* Ollama's clients add ":latest" to a name with no tag. */
 static const hub_model *find_served(const server_options *options, const char *name) {
@@ -74,8 +46,8 @@ static catalog_model present_version(const hub_model *served) {
     return model;
 }
 
-bool catalog_find(const server_options *options, const char *name, catalog_model *model,
-                  problem *p) {
+static bool find_model(const server_options *options, const char *name, catalog_model *model,
+                       problem *p) {
     *model = (catalog_model){0};
     char only[HUB_NAME_SIZE];
     if (!name || !*name) {
@@ -91,12 +63,21 @@ bool catalog_find(const server_options *options, const char *name, catalog_model
     lathe_status status = hub_find(name, &model->source, &error);
     model->owns_source = status == LATHE_OK;
     if (status == LATHE_OK) return true;
-    if (status == LATHE_ERROR_ARGUMENT || status == LATHE_ERROR_NOT_FOUND)
-        error_set(&error, LATHE_ERROR_NOT_FOUND,
-                  "\"%.200s\" not found; pull it first, or name one that /v1/models lists", name);
-    else
-        catalog_hide_paths(options, NULL, &error);
-    return problem_from_error(p, "model", &error);
+    if (status != LATHE_ERROR_ARGUMENT && status != LATHE_ERROR_NOT_FOUND)
+        return problem_from_error(p, "model", &error);
+    if (!p->status) p->code = "model_not_found";
+    return problem_set(p, STATUS_NOT_FOUND, "model",
+                       "\"%.200s\" not found; pull it first, or name one that /v1/models lists",
+                       name);
+}
+
+bool catalog_find(const server_options *options, const char *name, catalog_model *model,
+                  problem *p) {
+    if (!find_model(options, name, model, p)) return false;
+    const char *path = model->source.files->path, *last_slash = strrchr(path, '/');
+    snprintf(p->model_folder, sizeof p->model_folder, "%.*s",
+             last_slash ? (int)(last_slash - path) + 1 : 0, path);
+    return true;
 }
 
 void catalog_model_free(catalog_model *model) {
@@ -125,7 +106,6 @@ bool catalog_list(const server_options *options, hub_entry **entries, size_t *co
     size_t stored_count;
     lathe_error error;
     if (hub_list(&stored, &stored_count, &error) != LATHE_OK) {
-        catalog_hide_paths(options, NULL, &error);
         problem_from_error(p, NULL, &error);
         return false;
     }

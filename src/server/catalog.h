@@ -23,7 +23,3 @@ hub_entry catalog_entry(const server_options *options, const char *name);
 
 /* The report of lathe_inspect, or NULL. The caller releases it. */
 json_object *catalog_inspect(const lathe_model_files *files, lathe_error *error);
-
-/* Makes an error about the store, or about the files of `model` (which may be NULL), fit for a
- * client: paths lose their folders. The server's log gets the whole message. */
-void catalog_hide_paths(const server_options *options, const hub_model *model, lathe_error *error);

@@ -306,10 +306,10 @@ static bool acquire_model(generation *g) {
     double start = seconds_now();
     if (model_pool_acquire(x->service->pool, &g->named, is_wanted, x, &g->model, &error) !=
         LATHE_OK) {
-        catalog_hide_paths(x->service->options, &g->named.source, &error);
         error_prefix(&error, "cannot load %s", g->named.source.name);
         return problem_from_error(&x->problem, "model", &error);
     }
+    x->model = g->model;
     g->usage.load_seconds = seconds_now() - start;
     g->tokenizer = lathe_model_tokenizer(g->model);
     return true;

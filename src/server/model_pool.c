@@ -283,6 +283,15 @@ void model_pool_release(model_pool *pool, const lathe_model *model, double keep_
     pthread_mutex_unlock(&pool->lock);
 }
 
+bool model_pool_is_in_the_way(model_pool *pool, const lathe_model *model) {
+    bool is_awaited = false;
+    pthread_mutex_lock(&pool->lock);
+    for (const resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+        is_awaited |= r->model == model && r->leaving_since > 0;
+    pthread_mutex_unlock(&pool->lock);
+    return is_awaited;
+}
+
 void model_pool_unload(model_pool *pool, const hub_model *source) {
     pthread_mutex_lock(&pool->lock);
     resident *r = find(pool, source);

@@ -20,6 +20,8 @@ lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
 /* `keep_alive_seconds` is negative for ever, and NAN to keep the model's present time. A model
  * from the command line heeds no positive one. */
 void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds);
+/* Whether a load is waiting for this model's requests to end, to take its place. */
+bool model_pool_is_in_the_way(model_pool *pool, const lathe_model *model);
 /* Unloads a model: before returning if it is idle, otherwise once it is. */
 void model_pool_unload(model_pool *pool, const hub_model *source);
 

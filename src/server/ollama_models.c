@@ -25,13 +25,6 @@ static const char *read_name(fields *body) {
     return *name ? name : field_string(body, "name", "");
 }
 
-/* `source` is the model whose files were being read, or NULL. */
-static void fail_on_files(exchange *x, const hub_model *source, lathe_error *error) {
-    bool quotes_client = !source && error->status == LATHE_ERROR_ARGUMENT;
-    if (!quotes_client) catalog_hide_paths(x->service->options, source, error);
-    problem_from_error(&x->problem, "model", error);
-}
-
 /* ---- Listing ---- */
 
 /* `report` is NULL for a model that lathe cannot read. It is still listed, so it can be removed. */
@@ -218,7 +211,7 @@ void ollama_show(exchange *x) {
     if (report && describe_template(x, &model, report, &error) == LATHE_OK)
         json_write(&x->out, "}");
     else
-        fail_on_files(x, &model.source, &error);
+        problem_from_error(&x->problem, "model", &error);
     json_object_put(report);
     catalog_model_free(&model);
 }
@@ -265,7 +258,7 @@ void ollama_pull(exchange *x) {
     if (hub_pull(name, report_progress, &report, &error) == LATHE_OK)
         json_write(&x->out, "{'status':'success'}\n");
     else
-        fail_on_files(x, NULL, &error);
+        problem_from_error(&x->problem, "model", &error);
 }
 
 void ollama_delete(exchange *x) {
@@ -279,7 +272,7 @@ void ollama_delete(exchange *x) {
     if (model.is_served)
         field_fail(&x->body, "model", "%s is on the server's command line, so it stays", name);
     else if (hub_remove(name, &error) != LATHE_OK)
-        fail_on_files(x, NULL, &error);
+        problem_from_error(&x->problem, "model", &error);
     else if (found)
         model_pool_unload(x->service->pool, &model.source);
     json_write(&x->out, "{}");

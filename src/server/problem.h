@@ -18,18 +18,23 @@ typedef enum http_status {
     STATUS_UNAVAILABLE = 503,
 } http_status;
 
-enum { FIELD_NAME_SIZE = 128 };
+enum { FIELD_NAME_SIZE = 128, PROBLEM_MESSAGE_SIZE = 768 };
 
 /* Starts as {0}. The first problem stays, so a parser may read on and check once, at the end. */
 typedef struct problem {
-    int status;                  /* 0 while all is well */
-    const char *code;            /* for the causes that clients test for; otherwise NULL */
-    char field[FIELD_NAME_SIZE]; /* at fault, or empty */
-    char message[768];           /* starts with the field */
+    int status;                         /* 0 while all is well */
+    const char *code;                   /* for the causes that clients test for; otherwise NULL */
+    char field[FIELD_NAME_SIZE];        /* at fault, or empty */
+    char message[PROBLEM_MESSAGE_SIZE]; /* starts with the field */
+
+    /* Never for the client. */
+    char model_folder[PROBLEM_MESSAGE_SIZE]; /* from catalog_find; with its last slash */
+    char logged[PROBLEM_MESSAGE_SIZE];       /* the whole message, if folders were cut from it */
 } problem;
 
 /* `field` may be NULL. Each returns false, for `return problem_set(...)`. */
 bool problem_set(problem *p, http_status status, const char *field, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
+/* Where the error is about the server's files, their paths lose their folders. */
 bool problem_from_error(problem *p, const char *field, const lathe_error *error);
 bool problem_out_of_memory(problem *p);

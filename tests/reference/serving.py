@@ -143,16 +143,17 @@ class Server(Endpoint):
 
 
 @contextmanager
-def serve(*arguments, env=None):
+def serve(*arguments, env=None, prefix=()):
     """A server with empty stores and no way to a hub. It must stop cleanly, which is also where a
-    sanitizer's report fails the test."""
+    sanitizer's report fails the test. `prefix` is a command that execs it."""
     with tempfile.TemporaryDirectory() as folder:
         stores = {name: f"{folder}/{name}" for name in ["LATHE_HOME", "OLLAMA_MODELS", "HF_HOME"]}
         closed = {"LATHE_OLLAMA_REGISTRY": "off", "HF_HUB_OFFLINE": "1", "LATHE_API_KEY": ""}
         log_path = Path(folder) / "log"
+        command = [*prefix, BUILD / "lathe", "serve", "--port", "0", "--threads", "1"]
         with log_path.open("w") as log:
             process = subprocess.Popen(
-                [BUILD / "lathe", "serve", "--port", "0", "--threads", "1", *map(str, arguments)],
+                [*command, *map(str, arguments)],
                 stderr=log,
                 env=os.environ | stores | closed | {k: str(v) for k, v in (env or {}).items()},
             )

@@ -9,9 +9,13 @@
 #include "base/thread.h"
 #include "server/http/transport.h"
 #include "server/metrics.h"
+#include "server/model_pool.h"
 #include "server/request_limits.h"
 
-enum { UNSENT_BYTES_LIMIT = 64 << 10 }; /* a handler waits while more than this is queued */
+enum {
+    UNSENT_BYTES_LIMIT = 64 << 10, /* a handler waits while more than this is queued */
+    UNREAD_SECONDS_LIMIT = 5,      /* that it waits, once a load needs its model's place */
+};
 
 /* An exchange as the loop sees it. It is freed once the handler has returned and the reply has
  * either been written or lost its connection. */
@@ -110,10 +114,13 @@ static void hand_over(channel *c, int status, bool finished) {
     tell_loop(c);
 }
 
-static void wait_for_client(channel *c) {
+/* For a second at most. False if there is no need. */
+static bool wait_for_client(channel *c) {
     pthread_mutex_lock(&c->lock);
-    while (!must_stop(c) && is_behind(c)) wait_a_second(c);
+    bool waits = !must_stop(c) && is_behind(c);
+    if (waits) wait_a_second(c);
     pthread_mutex_unlock(&c->lock);
+    return waits;
 }
 
 bool exchange_flush(exchange *x) {
@@ -122,7 +129,11 @@ bool exchange_flush(exchange *x) {
     if (x->out.length) x->flushed = seconds_now();
     x->streaming = true;
     hand_over((channel *)x, STATUS_OK, false);
-    wait_for_client((channel *)x);
+    for (double start = seconds_now(); wait_for_client((channel *)x);)
+        if (x->model && seconds_now() - start >= UNREAD_SECONDS_LIMIT &&
+            model_pool_is_in_the_way(x->service->pool, x->model))
+            return problem_set(&x->problem, STATUS_UNAVAILABLE, NULL,
+                               "the client stopped reading, and another model needed the room");
     return exchange_is_wanted(x);
 }
 
@@ -139,8 +150,9 @@ static void *run_handler(void *context) {
     if (parse_body(c)) c->handler(x);
     json_object_put(x->body.object);
     exchange_conclude(x, c->dialect);
-    if (x->problem.status >= STATUS_INTERNAL)
-        service_log(x->service->options, true, "%s failed: %s", x->path, x->problem.message);
+    if (x->problem.status >= STATUS_INTERNAL || *x->problem.logged)
+        service_log(x->service->options, true, "%s failed: %s", x->path,
+                    *x->problem.logged ? x->problem.logged : x->problem.message);
     int status = x->problem.status ? x->problem.status : STATUS_OK;
     metrics_count_reply(x->service->metrics, status);
     hand_over(c, status, true);

@@ -27,7 +27,8 @@ typedef void exchange_handler(exchange *x);
 struct exchange {
     service *service;
     client client;
-    const char *path; /* of the URL, decoded */
+    const char *path;         /* of the URL, decoded */
+    const lathe_model *model; /* that the handler has taken from the pool, if any */
     fields body;
     problem problem;
     buffer out;
@@ -40,7 +41,8 @@ struct exchange {
 
 /* ---- On the handler's thread ---- */
 
-/* Streams what is in x->out, and empties it. Waits while the client is far behind. */
+/* Streams what is in x->out, and empties it. Waits while the client is far behind, but gives up on
+ * one that has stopped reading if x->model is in another's way. */
 bool exchange_flush(exchange *x);
 /* False, with the problem set, once the client has left or the server is cutting it off. */
 bool exchange_is_wanted(exchange *x);
