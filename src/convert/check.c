@@ -44,8 +44,17 @@ static const char *compare_ops(const op *a, const op *b) {
         return have_same_activation(a->experts.experts->activation, b->experts.experts->activation)
                    ? NULL
                    : "activation";
-    default: return NULL;
+    case OP_EMBED:
+    case OP_LINEAR:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
     }
+    return NULL;
 }
 
 /* The next op that has settings, or NULL. Products may be grouped otherwise by how they are stored.

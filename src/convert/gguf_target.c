@@ -38,6 +38,8 @@ static value_type type_of(const json_object *value, bool is_item) {
     case json_type_int:
         if (!is_item && integer >= 0) return integer <= UINT32_MAX ? VALUE_U32 : VALUE_U64;
         return integer == (int32_t)integer ? VALUE_I32 : VALUE_I64;
+    case json_type_null:
+    case json_type_object:
     default: return VALUE_TYPE_COUNT;
     }
 }

@@ -203,12 +203,6 @@ static void add_weight(report *r, json_object *list, const weight *w, int32_t co
                count ? 3 : 2);
 }
 
-static void add_ffn(report *r, json_object *list, const gated_ffn_op *ffn, int32_t count) {
-    add_weight(r, list, &ffn->gate, count);
-    add_weight(r, list, &ffn->up, count);
-    add_weight(r, list, &ffn->down, count);
-}
-
 static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
     json_object *entry = report_add(r, list, NULL, json_object_new_object());
     report_string(r, entry, "op", op_kind_name(o->kind));
@@ -217,10 +211,10 @@ static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
     json_object *inputs = report_add(r, entry, "inputs", json_object_new_array());
     for (int32_t i = 0; i < o->input_count; i++) report_integer(r, inputs, NULL, o->inputs[i]);
     json_object *weights = report_add(r, entry, "weights", json_object_new_array());
-    if (o->kind == OP_EMBED) add_weight(r, weights, &o->embed.table, 0);
-    if (o->kind == OP_LINEAR) add_weight(r, weights, &o->linear.matrix, 0);
-    if (o->kind == OP_GATED_FFN) add_ffn(r, weights, &o->gated_ffn, 0);
-    if (o->kind == OP_EXPERTS) add_ffn(r, weights, o->experts.experts, o->experts.count);
+    op_weights own = op_weights_of(o, 0);
+    if (own.table) add_weight(r, weights, own.table, 0);
+    for (int32_t i = 0; i < own.matrix_count; i++)
+        add_weight(r, weights, own.matrices[i], o->kind == OP_EXPERTS ? own.sets : 0);
     report_integer(r, entry, "kernel", kernel);
 }
 

@@ -6,30 +6,15 @@
 #include "base/half.h"
 #include "plan/random_plan.h"
 
-static bool is_quantised(const weight *w) { return block_info_of(w->type)->code_bits > 0; }
-
-static bool has_quantised(const gated_ffn_op *ffn) {
-    return is_quantised(&ffn->gate) || is_quantised(&ffn->up) || is_quantised(&ffn->down);
-}
-
 bool rounding_is_int8(const op *o, kv_type cache) {
-    switch (o->kind) {
-    case OP_LINEAR: return is_quantised(&o->linear.matrix);
-    case OP_GATED_FFN: return has_quantised(&o->gated_ffn);
-    case OP_EXPERTS: return has_quantised(o->experts.experts);
-    case OP_ATTENTION: return cache == KV_Q8;
-    default: return false;
-    }
+    op_weights weights = op_weights_of(o, 0);
+    for (int32_t i = 0; i < weights.matrix_count; i++)
+        if (block_info_of(weights.matrices[i]->type)->code_bits) return true;
+    return o->kind == OP_ATTENTION && cache == KV_Q8;
 }
 
 int32_t rounding_sources(const plan *p, const op *o, value_id sources[ROUNDING_MAX_SOURCES]) {
-    const op *writer = o;
-    if (o->kind == OP_ATTENTION) {
-        writer = p->ops;
-        while (writer->kind != OP_ATTENTION ||
-               writer->attention.cache_index != o->attention.cache_index)
-            writer++;
-    }
+    const op *writer = o->kind == OP_ATTENTION ? &p->ops[plan_cache_writer(p, &o->attention)] : o;
     for (int32_t i = 0; i < writer->input_count; i++) sources[i] = (i ? writer : o)->inputs[i];
     return writer->input_count;
 }
@@ -60,9 +45,9 @@ static double length_of(const float *row, int32_t width) {
 }
 
 void rounding_imitate(const op *o, kv_type cache, float *row, uint64_t *random_state) {
-    bool is_feed_forward = o->kind == OP_GATED_FFN || o->kind == OP_EXPERTS;
-    if (!is_feed_forward && o->kind != OP_LINEAR && o->kind != OP_ATTENTION) return;
-    double share = (rounding_is_int8(o, cache) ? 0.01 : 0.0005) * (is_feed_forward ? 2 : 1);
+    int32_t matrices = op_weights_of(o, 0).matrix_count;
+    if (matrices == 0 && o->kind != OP_ATTENTION) return;
+    double share = (rounding_is_int8(o, cache) ? 0.01 : 0.0005) * (matrices > 1 ? 2 : 1);
     float size = (float)(share * length_of(row, o->width) / sqrt(o->width));
     for (int32_t i = 0; i < o->width; i++)
         row[i] += random_plan_bits(random_state) >> 31 ? size : -size;

@@ -6,7 +6,7 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 4 };
+enum { BACKEND_VERSION = 5 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -32,8 +32,8 @@ typedef struct runner_options {
      * no weights or cache for the rest. NULL for all. */
     const bool *own_ops;
     uint64_t weight_memory; /* host bytes that the weights may take; 0 for what is available */
-    /* What a GPU borrows for the ops that it has no room for; or NULL. It moves ops there until it
-     * can cache `needed_blocks`, unless `is_placed` says to follow `placement`. */
+    /* What a GPU borrows for the ops that it lacks or has no room for; or NULL. It moves ops there
+     * until it can cache `needed_blocks`, unless `is_placed` says to follow `placement`. */
     const struct backend *host;
     int64_t needed_blocks;
     bool is_placed;
@@ -78,6 +78,9 @@ typedef struct runner runner;
 
 typedef struct backend {
     const char *name;
+    /* Whether it has a kernel for this op. If only the op's shape is at fault, it says why in
+     * `reason`, which may be NULL. */
+    bool (*supports)(const op *o, lathe_error *reason);
     /* The plan outlives the runner. An op, type or shape that the back end lacks fails by name.
      * Host memory for the cache is committed only as blocks are first written. */
     lathe_status (*prepare)(const plan *p, const runner_options *options, runner **out,
@@ -100,8 +103,16 @@ typedef struct backend {
     uint64_t (*spare_memory)(void);
 
     /* Only a back end on the host has these two, through which another borrows it for some ops.
-     * value_rows is where a value's [token_count][width] floats lie while it is alive. run_ops
-     * computes a run of its own ops, all before OP_SELECT, from the inputs that were put there. */
+     * value_rows is where a value's [rows][width] floats lie while it is alive. run_ops
+     * computes a run of its own ops, all on one side of OP_SELECT, from the inputs that were put
+     * there. */
     float *(*value_rows)(runner *r, value_id value);
     void (*run_ops)(runner *r, const step *s, value_id first, value_id end);
 } backend;
+
+/* For `prepare`: fails with the name and layer of the first op that `b` lacks. `own_ops` is as in
+ * runner_options. */
+lathe_status backend_check_ops(const backend *b, const plan *p, const bool *own_ops,
+                               lathe_error *error);
+/* The same for one op. */
+lathe_status backend_check_op(const backend *b, const op *o, lathe_error *error);

@@ -6,36 +6,12 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "plan/lifetimes.h"
 
 struct plan_storage {
     struct plan_storage *next;
     _Alignas(max_align_t) float values[];
 };
-
-const char *op_kind_name(op_kind kind) {
-    static const char *const names[OP_KIND_COUNT] = {
-        [OP_EMBED] = "embed",
-        [OP_NORM] = "norm",
-        [OP_LINEAR] = "linear",
-        [OP_ROTARY] = "rotary",
-        [OP_ATTENTION] = "attention",
-        [OP_GATED_FFN] = "gated_ffn",
-        [OP_ADD] = "add",
-        [OP_SELECT] = "select",
-        [OP_SCALE] = "scale",
-        [OP_GATE] = "gate",
-        [OP_SLICE] = "slice",
-        [OP_EXPERTS] = "experts",
-        [OP_CONVOLUTION] = "convolution",
-        [OP_DELTA_RULE] = "delta_rule",
-    };
-    return names[kind];
-}
-
-int64_t op_state_floats(const op *o) {
-    if (o->kind == OP_CONVOLUTION) return (int64_t)(o->convolution.taps - 1) * o->width;
-    return o->kind == OP_DELTA_RULE ? (int64_t)o->delta_rule.key_size * o->width : 0;
-}
 
 static void free_storage(struct plan_storage *storage) {
     while (storage) {
@@ -252,8 +228,15 @@ value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_
                                 .delta_rule = rule});
 }
 
+static int32_t in_plan_order(const void *context, value_id reader, value_id value) {
+    (void)context, (void)value;
+    return reader;
+}
+
 lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error) {
     assert(builder->selected);
+    static_assert(sizeof(value_id) == sizeof(float), "they take the same room");
+    value_id *last_reads = (value_id *)plan_new_floats(builder, op_count(builder));
     *out = builder->failed ? NULL : malloc(sizeof **out);
     if (!*out) {
         plan_abandon(builder);
@@ -266,7 +249,13 @@ lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lat
                    .is_recurrent = builder->is_recurrent,
                    .hidden = hidden,
                    .logits = op_count(builder) - 1,
+                   .last_reads = last_reads,
                    .storage = builder->storage};
+    for (value_id value = 0; value < (*out)->op_count; value++) {
+        last_reads[value] = value;
+        if ((*out)->ops[value].kind == OP_SELECT) (*out)->select = value;
+    }
+    plan_find_lifetimes(*out, in_plan_order, NULL, last_reads);
     for (const op *o = (*out)->ops; o < (*out)->ops + (*out)->op_count; o++)
         if (o->kind == OP_ROTARY && o->rotary.long_frequencies)
             (*out)->original_context = o->rotary.original_context;

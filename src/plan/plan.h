@@ -8,6 +8,10 @@
 
 #include "plan/weight.h"
 
+/* In every file that can see an op, a switch must name each kind, even if it has a `default:`. So
+ * the compiler lists the places that a new op has to be added to. */
+#pragma GCC diagnostic warning "-Wswitch-enum"
+
 typedef int32_t value_id;
 
 typedef enum op_kind {
@@ -25,7 +29,6 @@ typedef enum op_kind {
     OP_EXPERTS,     /* of inputs x and router logits: a weighted sum of the best experts */
     OP_CONVOLUTION, /* silu of a short causal convolution along each column; recurrent */
     OP_DELTA_RULE,  /* of inputs qkv, a, b: the gated delta rule; recurrent */
-    OP_KIND_COUNT,
 } op_kind;
 
 /* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
@@ -169,10 +172,15 @@ typedef struct plan {
     int32_t window;           /* the widest of any attention op; 0 if none slides */
     bool is_recurrent;        /* some op keeps a state */
     int32_t original_context; /* that of its rotary ops with long frequencies; or 0 */
-    value_id hidden;          /* the final normalised state, after the one OP_SELECT */
+    value_id select;          /* the one OP_SELECT */
+    value_id hidden;          /* the final normalised state, after `select` */
     value_id logits;          /* the last op */
+    /* [op_count]: the last op that reads each value; itself if none does, or READ_BY_CALLER. */
+    const value_id *last_reads;
     struct plan_storage *storage;
 } plan;
+
+enum { READ_BY_CALLER = INT32_MAX }; /* the hidden state and the logits outlive every op */
 
 static inline const float *rotary_frequencies(const rotary_op *rotary, bool is_long) {
     return is_long && rotary->long_frequencies ? rotary->long_frequencies : rotary->frequencies;
@@ -182,7 +190,37 @@ static inline cache_kind attention_cache_kind(const attention_op *attention) {
     return attention->window ? CACHE_WINDOW : CACHE_FULL;
 }
 
-/* Floats in a sequence's state for this op; 0 unless it is recurrent. */
-int64_t op_state_floats(const op *o);
+/* ---- What is true of an op on every back end ---- */
+
 const char *op_kind_name(op_kind kind);
+
+enum { OP_MAX_MATRICES = 3 };
+
+typedef struct op_weights {
+    const weight *table; /* in which it looks rows up; or NULL */
+    /* That it multiplies by: a linear op's one; or gate, up and down. */
+    const weight *matrices[OP_MAX_MATRICES];
+    int32_t matrix_count;
+    int32_t sets, sets_read; /* of such matrices, and those that a token uses: 1 but for experts */
+} op_weights;
+
+/* `set` picks the expert, and is otherwise 0. All sets are alike in shapes and types. */
+op_weights op_weights_of(const op *o, int32_t set);
+
+/* What an op keeps of a sequence. All is zero if it keeps nothing, as when it borrows a cache. */
+typedef struct op_cache {
+    cache_kind kind;
+    int32_t kv_heads, head_size; /* of each position's keys, and of its values */
+    int64_t state_floats;
+} op_cache;
+
+op_cache op_cache_of(const op *o);
+static inline int64_t op_state_floats(const op *o) { return op_cache_of(o).state_floats; }
+
+/* Whether a row's result depends on its token, its position or the rest of its sequence. */
+bool op_reads_sequence(const op *o);
+
+/* The op that writes the cache which this one reads: itself, unless it borrows. */
+value_id plan_cache_writer(const plan *p, const attention_op *attention);
+
 void plan_free(plan *p);

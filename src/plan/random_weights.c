@@ -48,8 +48,9 @@ static uint32_t scale_bits(scale_format format, float scale) {
     case SCALE_F16: return f16_from_float(scale);
     case SCALE_BF16: return float_bits(scale) >> 16;
     case SCALE_F32: return float_bits(scale);
-    default: return (uint32_t)(128 + lrintf(log2f(fabsf(scale))));
+    case SCALE_EXPONENT: break;
     }
+    return (uint32_t)(128 + lrintf(log2f(fabsf(scale))));
 }
 
 static bool has_min_scale(const block_info *info) {

@@ -5,12 +5,6 @@ static void add_matrix(weight_total *total, const weight *matrix, uint64_t times
     total->bytes += times * weight_bytes(matrix);
 }
 
-static void add_ffn(weight_total *total, const gated_ffn_op *ffn, uint64_t times) {
-    add_matrix(total, &ffn->gate, times);
-    add_matrix(total, &ffn->up, times);
-    add_matrix(total, &ffn->down, times);
-}
-
 static bool is_multiplied(const plan *p, const weight *table) {
     for (const op *o = p->ops; o < p->ops + p->op_count; o++)
         if (o->kind == OP_LINEAR && o->linear.matrix.data == table->data) return true;
@@ -20,13 +14,12 @@ static bool is_multiplied(const plan *p, const weight *table) {
 plan_totals plan_totals_of(const plan *p) {
     plan_totals totals = {0};
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
-        if (o->kind == OP_EMBED && !is_multiplied(p, &o->embed.table))
-            add_matrix(&totals.all, &o->embed.table, 1);
-        if (o->kind == OP_LINEAR) add_matrix(&totals.multiplied, &o->linear.matrix, 1);
-        if (o->kind == OP_GATED_FFN) add_ffn(&totals.multiplied, &o->gated_ffn, 1);
-        if (o->kind == OP_EXPERTS) {
-            add_ffn(&totals.multiplied, o->experts.experts, o->experts.chosen);
-            add_ffn(&totals.idle, o->experts.experts, o->experts.count - o->experts.chosen);
+        op_weights weights = op_weights_of(o, 0);
+        if (weights.table && !is_multiplied(p, weights.table))
+            add_matrix(&totals.all, weights.table, 1);
+        for (int32_t i = 0; i < weights.matrix_count; i++) {
+            add_matrix(&totals.multiplied, weights.matrices[i], weights.sets_read);
+            add_matrix(&totals.idle, weights.matrices[i], weights.sets - weights.sets_read);
         }
     }
     totals.all.values += totals.multiplied.values + totals.idle.values;

@@ -307,10 +307,12 @@ def test_working_memory_leaves_the_driver_its_share(lathe, tmp_path, monkeypatch
     assert int(needs[2]) - reserve_mb < most_mb
 
 
-def test_a_head_size_without_a_kernel_is_named(lathe, tmp_path):
+def test_a_head_size_without_a_kernel_goes_to_the_cpu(lathe, tmp_path):
     path = save_model(make_model("qwen3", **NARROW, head_dim=20), tmp_path)
-    failed = lathe("run", path, "--device", "cuda", *GREEDY, env=SHIM, status=1)
-    assert "heads of size 20" in failed.stderr
+    helped = lathe("verify", path, "--device", "cuda", env=SHIM)
+    assert "the CPU takes" in helped.stderr and "heads of size 20" in helped.stderr
+    failed = lathe("run", path, "--device", "cuda", "--cpu-experts", 0, *GREEDY, env=SHIM, status=1)
+    assert "cannot run the attention op in layer 0: it has heads of size 20" in failed.stderr
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@
 #include <cmocka.h>
 
 #include "base/common.h"
+#include "plan/reference.h"
 #include "plan/sampling.h"
 
 static const random_shape SMALL = {.width = 64,
@@ -469,6 +470,32 @@ static void fusion_is_described(void **state) {
     suite_expect_fusion(SMALL);
 }
 
+/* ---- Refusals ---- */
+
+/* As a plug-in would see an op that was added after it was built. */
+static void an_unknown_op_is_refused(void **state) {
+    (void)state;
+    trial *t = suite_open((trial_options){SMALL, .unchecked = true});
+    plan changed = *t->plan;
+    op ops[64];
+    assert_in_range(changed.op_count, 1, COUNT_OF(ops));
+    changed.ops = memcpy(ops, changed.ops, changed.op_count * sizeof *ops);
+    for (op *o = ops; o < ops + changed.op_count; o++) {
+        assert_true(t->tested->supports(o, NULL));
+        if (o->kind == OP_ROTARY && o->layer == 1) o->kind = (op_kind)1000;
+    }
+    const backend *both[] = {t->tested, &reference_backend};
+    for (size_t i = 0; i < COUNT_OF(both); i++) {
+        runner *r = NULL;
+        lathe_error error;
+        assert_int_equal(both[i]->prepare(&changed, &t->limits, &r, &(runner_info){0}, &error),
+                         LATHE_ERROR_UNSUPPORTED);
+        assert_non_null(strstr(error.message, both[i]->name));
+        assert_non_null(strstr(error.message, "cannot run the unknown op in layer 1"));
+    }
+    trial_close(t);
+}
+
 int main(int count, char **arguments) {
     static const backend_case cases[] = {
         BACKEND_CASE(every_weight_type),
@@ -493,6 +520,7 @@ int main(int count, char **arguments) {
         LONG_CASE(the_same_steps_give_the_same_bits),
         LONG_CASE(bits_do_not_depend_on_the_rest_of_a_small_step),
         BACKEND_CASE(fusion_is_described),
+        BACKEND_CASE(an_unknown_op_is_refused),
         CPU_CASE(bits_do_not_depend_on_batch_chunks_or_threads),
     };
     suite_add("dense", cases, COUNT_OF(cases), NULL);

@@ -223,6 +223,78 @@ static void tables_then_experts_then_layers_leave_a_shrinking_gpu(void **state) 
     plan_free(p);
 }
 
+/* ---- Ops that the GPU lacks ---- */
+
+static lathe_status prepare_with_host(const plan *p, const runner_options *options, runner **out,
+                                      runner_info *info, lathe_error *error) {
+    runner_options shared = *options;
+    shared.host = &host;
+    return cuda->prepare(p, &shared, out, info, error);
+}
+
+static void expect_help_from_the_host(const backend *b, trial_options options,
+                                      const char *warning) {
+    trial *t = trial_open(b, &options);
+    assert_non_null(strstr(t->info.device, ") + cpu ("));
+    assert_int_equal(t->info.warning.status, LATHE_ERROR_UNSUPPORTED);
+    assert_non_null(strstr(t->info.warning.message, warning));
+    t->traced = false;
+    trial_feed(t, 0, 9); /* with no outputs */
+    trial_run(t);
+    trial_ask(t, trial_feed(t, 1, 3));
+    trial_advance(t, 0, 26);
+    run_as_in_service(t);
+    trial_close(t);
+}
+
+/* Experts beyond CUDA's limit, on the selected rows, whose value is the hidden state. */
+static void replace_with_many_experts(plan *p) {
+    enum { COUNT = 4097, SIZE = 32 };
+    random_maker m = {0};
+    plan_builder *builder = &m.builder;
+    weight table = random_matrix(&m, TYPE_F16, SUITE_VOCABULARY, SIZE, 1);
+    value_id x = plan_select(builder, plan_embed(builder, table));
+    gated_ffn_op *all = plan_new_experts(builder, COUNT);
+    weight square = random_matrix(&m, TYPE_F16, SIZE, SIZE, 0.2F);
+    for (int i = 0; i < COUNT; i++) all[i] = (gated_ffn_op){square, square, .down = square};
+    linear_op router = {.matrix = random_matrix(&m, TYPE_F16, COUNT, SIZE, 0.2F)};
+    x = plan_experts(builder, x, plan_linear(builder, x, router),
+                     (experts_op){all, COUNT, 2, true, NULL});
+    plan_linear(builder, x, (linear_op){.matrix = table});
+    suite_replace_plan(p, builder, x);
+}
+
+static void the_host_takes_the_ops_that_the_gpu_lacks(void **state) {
+    (void)state;
+    backend helped = *cuda;
+    helped.prepare = prepare_with_host;
+    trial_options options = {{SMALL(2), EXPERTS, .design = DESIGN_ROUTED}, .threads = 1};
+    options.shape.head_size = 20;
+    const char *warning = "cannot run the attention op in layer 0: it has heads of size 20";
+    expect_help_from_the_host(&helped, options, warning);
+    convey(9, NEVER);
+    wanted = (placement){true, 2, 1};
+    expect_help_from_the_host(&split, options, warning);
+    options.alter = replace_with_many_experts;
+    warning = "cannot run the experts op: it has 4097 experts";
+    expect_help_from_the_host(&helped, options, warning);
+    expect_help_from_the_host(&split, options, warning);
+}
+
+static void an_op_that_neither_has_is_refused_by_name(void **state) {
+    (void)state;
+    random_shape shape = {SMALL(1)};
+    shape.head_size = 520;
+    plan *p = NULL;
+    lathe_error error;
+    assert_int_equal(random_plan_build(&shape, &p, &error), LATHE_OK);
+    assert_int_equal(prepare_within(4000, p, 1, &(runner_info){0}, &error),
+                     LATHE_ERROR_UNSUPPORTED);
+    assert_non_null(
+        strstr(error.message, "the cpu back end cannot run the attention op in layer 0"));
+    plan_free(p);
+}
+
 /* ---- Ops in any order ---- */
 
 enum { WIDTH = 32, HEAD = 16, TANGLED_LAYERS = 3, MOVES_EACH = 6, POOL = 4 };
@@ -402,6 +474,8 @@ int main(int count, char **arguments) {
         cmocka_unit_test(a_slow_host_keeps_only_the_steps_that_decode),
         cmocka_unit_test(a_host_that_pins_little_runs_prompts_itself),
         cmocka_unit_test(tables_then_experts_then_layers_leave_a_shrinking_gpu),
+        cmocka_unit_test(the_host_takes_the_ops_that_the_gpu_lacks),
+        cmocka_unit_test(an_op_that_neither_has_is_refused_by_name),
         cmocka_unit_test(ops_in_any_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

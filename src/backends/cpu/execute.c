@@ -248,7 +248,7 @@ static void mark_selected(execution *e) {
 static void select_early(execution *e) {
     const runner *r = e->runner;
     for (value_id value = 0; value <= e->index; value++) {
-        if (r->ops[value].last_use <= e->index) continue;
+        if (r->plan->last_reads[value] <= e->index) continue;
         copy_selected_rows(e, value, r->inner);
         memcpy(value_of(e, value), r->inner,
                sizeof(float) * e->step->output_count * r->plan->ops[value].width);
@@ -275,7 +275,6 @@ static void run_kernel(execution *e, value_id end) {
         copy_selected_rows(e, e->op->inputs[0], value_of(e, e->index));
         mark_selected(e);
         break;
-    case OP_KIND_COUNT: break;
     }
 }
 
@@ -316,7 +315,9 @@ static void run_kernels(execution *e, value_id first, value_id stop, bool may_dr
 }
 
 void cpu_run_ops(runner *r, const step *s, value_id first, value_id end) {
-    run_kernels(&(execution){.runner = r, .step = s, .rows = s->token_count}, first, end, false);
+    execution e = {.runner = r, .step = s, .rows = s->token_count};
+    if (first > r->plan->select) mark_selected(&e);
+    run_kernels(&e, first, end, false);
 }
 
 /* The forward pass runs here, on the caller's thread. Sampling waits for its masks. */

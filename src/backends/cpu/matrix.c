@@ -23,12 +23,9 @@ static scaling scaling_of(const block_info *type, int64_t columns) {
 }
 
 static element_type element_of(block_type type) {
-    switch (type) {
-    case TYPE_F32: return ELEMENT_F32;
-    case TYPE_F16: return ELEMENT_F16;
-    case TYPE_BF16: return ELEMENT_BF16;
-    default: return ELEMENT_FP8;
-    }
+    if (type == TYPE_F32) return ELEMENT_F32;
+    if (type == TYPE_F16) return ELEMENT_F16;
+    return type == TYPE_BF16 ? ELEMENT_BF16 : ELEMENT_FP8;
 }
 
 /* Of one row, over that many columns of a strip. */

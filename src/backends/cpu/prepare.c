@@ -9,14 +9,29 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-static void find_last_uses(runner *r) {
-    const plan *p = r->plan;
-    for (value_id i = 0; i < p->op_count; i++) {
-        r->ops[i].last_use = i;
-        for (int input = 0; input < p->ops[i].input_count; input++)
-            r->ops[p->ops[i].inputs[input]].last_use = i;
+static bool cpu_supports(const op *o, lathe_error *reason) {
+    switch (o->kind) {
+    case OP_ATTENTION:
+        if (o->attention.head_size <= MAX_HEAD_SIZE) return true;
+        error_set(reason, LATHE_ERROR_UNSUPPORTED,
+                  "attention heads of %d columns are wider than the CPU's limit of %d",
+                  o->attention.head_size, MAX_HEAD_SIZE);
+        break;
+    case OP_EMBED:
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: return true;
     }
-    r->ops[p->hidden].last_use = r->ops[p->logits].last_use = p->op_count;
+    return false;
 }
 
 /* Neighbouring products of one input run as one job, and a lone product takes in the addition that
@@ -33,24 +48,21 @@ static void fuse(runner *r) {
         bool is_product = ops[i - 1].kind == OP_LINEAR || ops[i - 1].kind == OP_GATED_FFN;
         before->is_absorbed = ops[i].kind == OP_ADD && ops[i].inputs[1] == i - 1 &&
                               ops[i].inputs[0] != i - 1 && is_product && before->kernel == i - 1 &&
-                              before->last_use == i;
+                              r->plan->last_reads[i - 1] == i;
         if (joins || before->is_absorbed) r->ops[i].kernel = before->kernel;
     }
 }
 
 static lathe_status describe_matrices(const op *o, const cpu_kernels *kernels, prepared_op *out,
                                       lathe_error *error) {
-    const gated_ffn_op *ffn = o->kind == OP_EXPERTS ? o->experts.experts : &o->gated_ffn;
-    out->matrix_count = o->kind == OP_LINEAR ? 1 : o->kind == OP_EXPERTS ? 3 * o->experts.count : 3;
-    out->matrices = calloc(out->matrix_count, sizeof *out->matrices);
-    if (!out->matrices) return FAIL_MEMORY(error);
-    if (o->kind == OP_LINEAR)
-        return matrix_describe(&o->linear.matrix, kernels, out->matrices, error);
-    for (int i = 0; i < out->matrix_count; i += 3, ffn++) {
-        TRY(matrix_describe(&ffn->gate, kernels, &out->matrices[i], error));
-        TRY(matrix_describe(&ffn->up, kernels, &out->matrices[i + 1], error));
-        TRY(matrix_describe(&ffn->down, kernels, &out->matrices[i + 2], error));
-    }
+    op_weights weights = op_weights_of(o, 0);
+    if (!weights.matrix_count) return LATHE_OK;
+    out->matrix_count = weights.sets * weights.matrix_count;
+    packed_matrix *next = out->matrices = calloc(out->matrix_count, sizeof *out->matrices);
+    if (!next) return FAIL_MEMORY(error);
+    for (int32_t set = 0; set < weights.sets; set++)
+        for (int32_t i = 0; i < weights.matrix_count; i++)
+            TRY(matrix_describe(op_weights_of(o, set).matrices[i], kernels, next++, error));
     return LATHE_OK;
 }
 
@@ -58,31 +70,16 @@ static lathe_status describe_op(runner *r, value_id index, kv_type cache_type, l
     const op *o = &r->plan->ops[index];
     const cpu_kernels *kernels = r->workspace.kernels;
     prepared_op *prepared = &r->ops[index];
-    switch (o->kind) {
-    case OP_LINEAR:
-    case OP_GATED_FFN:
-    case OP_EXPERTS: return describe_matrices(o, kernels, prepared, error);
-    case OP_ATTENTION:
-        if (o->attention.head_size > MAX_HEAD_SIZE)
-            return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                        "attention heads of %d columns are wider than the CPU's limit of %d",
-                        o->attention.head_size, MAX_HEAD_SIZE);
+    op_cache kept = op_cache_of(o);
+    if (o->kind == OP_ATTENTION)
         prepared->cache = cache_describe(o->attention.head_size, cache_type, kernels);
-        if (!o->attention.borrows_cache)
-            r->block_bytes[attention_cache_kind(&o->attention)] +=
-                prepared->cache.head_bytes * o->attention.kv_heads;
-        break;
-    case OP_CONVOLUTION:
-    case OP_DELTA_RULE:
+    r->block_bytes[kept.kind] += prepared->cache.head_bytes * kept.kv_heads;
+    if (kept.state_floats) {
         prepared->state_offset = r->block_bytes[CACHE_STATE];
         r->block_bytes[CACHE_STATE] += recurrent_state_bytes(o, kernels);
-        break;
-    case OP_EMBED:
-    case OP_ROTARY: break;
-    default: return LATHE_OK;
     }
-    r->last_placed = index;
-    return LATHE_OK;
+    if (op_reads_sequence(o)) r->last_placed = index;
+    return describe_matrices(o, kernels, prepared, error);
 }
 
 static lathe_status build(runner *r, const runner_options *options, runner_info *info,
@@ -100,7 +97,6 @@ static lathe_status build(runner *r, const runner_options *options, runner_info 
         r->ops[i].is_foreign = options->own_ops && !options->own_ops[i];
         if (!r->ops[i].is_foreign) TRY(describe_op(r, i, options->kv_type, error));
     }
-    find_last_uses(r);
     fuse(r);
     return cpu_build_storage(r, options, info, error);
 }
@@ -119,6 +115,7 @@ static void cpu_free(runner *r) {
 
 static lathe_status cpu_prepare(const plan *p, const runner_options *options, runner **out,
                                 runner_info *info, lathe_error *error) {
+    TRY(backend_check_ops(&cpu_backend, p, options->own_ops, error));
     runner *r = calloc(1, sizeof *r);
     if (!r) return FAIL_MEMORY(error);
     r->plan = p;
@@ -151,6 +148,7 @@ static void cpu_describe_fusion(const runner *r, value_id *kernel_of) {
 
 const backend cpu_backend = {
     .name = "cpu",
+    .supports = cpu_supports,
     .prepare = cpu_prepare,
     .free = cpu_free,
     .submit = cpu_submit,

@@ -7,11 +7,10 @@
 #include "backends/cpu/recurrent.h"
 
 typedef struct prepared_op {
-    value_id kernel;   /* the first op of the run of ops that is computed together with this one */
-    value_id last_use; /* the last op that reads its value */
-    size_t offset;     /* of its value, in the runner's `values` */
-    bool is_absorbed;  /* its value is never formed: the product adds the residual as it writes */
-    bool is_foreign;   /* another runner computes it */
+    value_id kernel;  /* the first op of the run of ops that is computed together with this one */
+    size_t offset;    /* of its value, in the runner's `values` */
+    bool is_absorbed; /* its value is never formed: the product adds the residual as it writes */
+    bool is_foreign;  /* another runner computes it */
     packed_matrix *matrices; /* a linear op's one; or gate, up and down, for each expert */
     int matrix_count;
     layer_cache cache;

@@ -91,11 +91,7 @@ static void place_layer_caches(runner *r) {
         const attention_op *attention = &ops[i].attention;
         layer_cache *cache = &r->ops[i].cache;
         if (attention->borrows_cache) {
-            value_id lender = 0;
-            while (ops[lender].kind != OP_ATTENTION ||
-                   ops[lender].attention.cache_index != attention->cache_index)
-                lender++;
-            *cache = r->ops[lender].cache;
+            *cache = r->ops[plan_cache_writer(r->plan, attention)].cache;
             continue;
         }
         cache_kind kind = attention_cache_kind(attention);
@@ -140,30 +136,24 @@ static lathe_status reserve_caches(runner *r, const runner_options *options, run
     return LATHE_OK;
 }
 
-static value_id select_of(const plan *p) {
-    value_id i = 0;
-    while (i < p->op_count && p->ops[i].kind != OP_SELECT) i++;
-    return i;
-}
-
 /* Gives each value the place of a dead one of the same width, or else a new place. Returns the
  * bytes needed. `holders` has room for an entry an op. Places made after OP_SELECT are smaller, but
  * so is every later value. */
 static size_t place_values(runner *r, int rows, int outputs, value_id *holders) {
     size_t total = 0;
     int places = 0;
-    for (value_id i = 0, select = select_of(r->plan); i < r->plan->op_count; i++) {
+    for (value_id i = 0; i < r->plan->op_count; i++) {
         if (r->ops[i].is_absorbed) continue;
         int32_t width = r->plan->ops[i].width;
         int place = 0;
         while (place < places && (r->plan->ops[holders[place]].width != width ||
-                                  r->ops[holders[place]].last_use >= r->ops[i].kernel))
+                                  r->plan->last_reads[holders[place]] >= r->ops[i].kernel))
             place++;
         if (place < places) {
             r->ops[i].offset = r->ops[holders[place]].offset;
         } else {
             r->ops[i].offset = total;
-            total += aligned(sizeof(float) * width * (i >= select ? outputs : rows));
+            total += aligned(sizeof(float) * width * (i >= r->plan->select ? outputs : rows));
             places++;
         }
         holders[place] = i;
@@ -194,23 +184,37 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
     grow(&w->scratch_bytes, product_scratch_bytes(rows));
     grow(&w->scratch_bytes, attention_scratch_bytes());
     grow(&w->scratch_bytes, 2 * sizeof(float) * p->ops[p->logits].width); /* for sampling */
-    for (value_id i = 0, select = select_of(p); i < p->op_count; i++) {
+    for (value_id i = 0; i < p->op_count; i++) {
         const op *o = &p->ops[i];
         const prepared_op *prepared = &r->ops[i];
         if (prepared->is_foreign) continue;
-        if (i < select) grow(&inner, sizeof(float) * rows * o->width);
-        if (o->kind == OP_GATED_FFN) grow(&inner, sizeof(float) * rows * o->gated_ffn.up.rows);
-        if (o->kind == OP_ROTARY) grow(&turns, sizeof(float) * rows * o->rotary.head_size);
-        if (o->kind == OP_ATTENTION)
+        if (i < p->select) grow(&inner, sizeof(float) * rows * o->width);
+        switch (o->kind) {
+        case OP_GATED_FFN: grow(&inner, sizeof(float) * rows * o->gated_ffn.up.rows); break;
+        case OP_ROTARY: grow(&turns, sizeof(float) * rows * o->rotary.head_size); break;
+        case OP_ATTENTION:
             grow(&w->shared_bytes,
                  attention_shared_bytes(&o->attention, &prepared->cache, w->threads, options));
-        if (o->kind == OP_DELTA_RULE)
+            break;
+        case OP_DELTA_RULE:
             grow(&w->shared_bytes, delta_rule_shared_bytes(&o->delta_rule, rows));
-        if (o->kind == OP_EXPERTS) {
+            break;
+        case OP_EXPERTS: {
             experts_call call = {.op = &o->experts, .matrices = prepared->matrices, .tokens = rows};
             grow(&inner, sizeof(float) * rows * o->experts.chosen * o->experts.experts->up.rows);
             grow(&w->scratch_bytes, experts_scratch_bytes(&call));
             grow(&w->shared_bytes, experts_shared_bytes(&call));
+            break;
+        }
+        case OP_EMBED:
+        case OP_NORM:
+        case OP_LINEAR:
+        case OP_ADD:
+        case OP_SELECT:
+        case OP_SCALE:
+        case OP_GATE:
+        case OP_SLICE:
+        case OP_CONVOLUTION: break;
         }
         for (int m = 0; m < prepared->matrix_count; m++) {
             const packed_matrix *matrix = &prepared->matrices[m];

@@ -21,34 +21,44 @@ static int32_t query_lines(const attention_op *a) {
     return a->head_size > CUDA_NARROW_HEAD ? CUDA_QUERY_LINES / 2 : CUDA_QUERY_LINES;
 }
 
-static lathe_status check_attention(const op *o, lathe_error *error) {
-    const attention_op *a = &o->attention;
+static bool takes_attention(const attention_op *a, lathe_error *reason) {
     if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
         a->heads / a->kv_heads <= query_lines(a))
-        return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "attention in layer %d has heads of size %d, %d to a KV head; CUDA takes multiples "
-                "of 8 up to %d, at most %d to a KV head: use --device cpu",
-                o->layer, a->head_size, a->heads / a->kv_heads, CUDA_MAX_HEAD_SIZE, query_lines(a));
+        return true;
+    error_set(reason, LATHE_ERROR_UNSUPPORTED,
+              "it has heads of size %d, %d to a KV head, and CUDA takes multiples of 8 up to %d, "
+              "at most %d to a KV head",
+              a->head_size, a->heads / a->kv_heads, CUDA_MAX_HEAD_SIZE, query_lines(a));
+    return false;
 }
 
-static lathe_status check_count(const op *o, const char *what, int32_t count, int32_t most,
-                                lathe_error *error) {
-    if (count <= most) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "layer %d has %d %s, and CUDA takes up to %d: use --device cpu", o->layer, count,
-                what, most);
+static bool takes_count(const char *what, int32_t count, int32_t most, lathe_error *reason) {
+    if (count <= most) return true;
+    error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has %d %s, and CUDA takes up to %d", count, what,
+              most);
+    return false;
 }
 
-lathe_status arguments_check(const op *o, lathe_error *error) {
+bool arguments_support(const op *o, lathe_error *reason) {
     switch (o->kind) {
-    case OP_ATTENTION: return check_attention(o, error);
-    case OP_EXPERTS: return check_count(o, "experts", o->experts.count, CUDA_MAX_EXPERTS, error);
+    case OP_ATTENTION: return takes_attention(&o->attention, reason);
+    case OP_EXPERTS: return takes_count("experts", o->experts.count, CUDA_MAX_EXPERTS, reason);
     case OP_DELTA_RULE:
-        return check_count(o, "columns in a recurrent key", o->delta_rule.key_size,
-                           CUDA_MAX_KEY_SIZE, error);
-    default: return LATHE_OK;
+        return takes_count("columns in a recurrent key", o->delta_rule.key_size, CUDA_MAX_KEY_SIZE,
+                           reason);
+    case OP_EMBED:
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_CONVOLUTION: return true;
     }
+    return false;
 }
 
 /* ---- What all tasks use ---- */
@@ -219,20 +229,35 @@ static cuda_view gate_view(resident_plan *r, value_id gate) {
 
 static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments) {
     cuda_rowwise *rowwise = &arguments->rowwise;
-    if (o->kind == OP_SCALE) {
+    switch (o->kind) {
+    case OP_SCALE:
         rowwise->scales = true;
         rowwise->factor = o->scale.factor;
         rowwise->cap = o->scale.cap;
-    } else if (o->kind == OP_ADD) {
+        break;
+    case OP_ADD:
         arguments->addend = addend_of(r, o);
         rowwise->addend = resident_rows(r, arguments->addend);
-    } else if (o->kind == OP_GATE) {
+        break;
+    case OP_GATE:
         rowwise->gate = gate_view(r, o->inputs[0]);
         rowwise->activation = activation_of(o->gate.activation);
-    } else if (o->kind == OP_NORM) {
+        break;
+    case OP_NORM:
         rowwise->gains = vector(r, o->norm.gains, o->norm.group);
         rowwise->group = o->norm.group;
         rowwise->epsilon = o->norm.epsilon;
+        break;
+    case OP_EMBED:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_GATED_FFN:
+    case OP_SELECT:
+    case OP_SLICE:
+    case OP_EXPERTS:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
     }
 }
 
@@ -322,7 +347,7 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
     int32_t most_rows = query_lines(a) / (a->heads / a->kv_heads);
     if (*tile_rows == 0 || most_rows < *tile_rows) *tile_rows = most_rows;
     if (a->borrows_cache) {
-        attention->cache.slabs = r->caches[placement_lender(r->plan, a)].memory;
+        attention->cache.slabs = r->caches[plan_cache_writer(r->plan, a)].memory;
         return;
     }
     for (int i = 1; i < 3; i++) attention->sources[i] = bind_heads(r, t->core->inputs[i]);
@@ -405,7 +430,13 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
-    default: bind_rowwise(r, t, arguments);
+    case OP_NORM:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS: bind_rowwise(r, t, arguments); break;
     }
 }
 

@@ -3,8 +3,8 @@
 
 #include "backends/cuda/resident.h"
 
-/* Refuses, by name, an op whose shape or type no kernel takes. */
-lathe_status arguments_check(const op *o, lathe_error *error);
+/* The back end's `supports`. */
+bool arguments_support(const op *o, lathe_error *reason);
 
 /* Places the weights and claims the memory that the kernels use. The first pass over a cut only
  * counts; the second, once all is allocated, uploads. The conveyed cut follows the usual one. */

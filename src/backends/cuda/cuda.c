@@ -1,6 +1,7 @@
 /* The CUDA back end's entry points. */
 #include <stdlib.h>
 
+#include "backends/cuda/arguments.h"
 #include "backends/cuda/cache_memory.h"
 #include "backends/cuda/forward.h"
 #include "backends/cuda/head_start.h"
@@ -263,11 +264,29 @@ static void describe_fusion(const runner *r, value_id *kernel_of) {
 
 static const backend cuda_backend;
 
+/* Ops that the GPU lacks go to the host, unless the caller wants nothing there. The warning names
+ * the first. */
+static lathe_status check_ops(const plan *p, const runner_options *options, lathe_error *warning,
+                              lathe_error *error) {
+    if (backend_check_ops(&cuda_backend, p, NULL, warning) == LATHE_OK) return LATHE_OK;
+    placement asked = options->placement;
+    bool wants_none = options->is_placed && !asked.tables && !asked.expert_layers && !asked.layers;
+    if (!options->host || wants_none)
+        return FAIL(error, warning->status, "%s: use --device cpu", warning->message);
+    int32_t lacked = 0;
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) lacked += !arguments_support(o, NULL);
+    error_prefix(warning, "the CPU takes %d of the model's %d ops, which is slower", lacked,
+                 p->op_count);
+    return LATHE_OK;
+}
+
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
     *out = NULL;
     /* First, so that a machine without a GPU pays for nothing else. */
     TRY(cuda_find_gpu(error));
+    lathe_error lack = {0};
+    TRY(check_ops(p, options, &lack, error));
     if (options->only_counts) return prepare_unchecked(p, options, out, info, error);
     backend unchecked = cuda_backend;
     unchecked.prepare = prepare_unchecked;
@@ -280,12 +299,15 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
     memory_take(budget, -lent);
     TRY(status);
     TRY(prepare_unchecked(p, options, out, info, error));
-    info->warning = warning;
+    info->warning = lack.status == LATHE_OK ? warning : lack;
+    if (lack.status != LATHE_OK && warning.status != LATHE_OK)
+        error_set(&info->warning, lack.status, "%s; %s", lack.message, warning.message);
     return LATHE_OK;
 }
 
 static const backend cuda_backend = {
     .name = "cuda",
+    .supports = arguments_support,
     .prepare = prepare,
     .free = free_runner,
     .submit = submit,

@@ -167,7 +167,12 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         describe_runs(packet, &a->delta_rule.recurrence);
         cuda_run_delta_rule(device, &a->delta_rule);
         break;
-    default: work_on_rows(r, t, a->rowwise, count);
+    case OP_NORM:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE: work_on_rows(r, t, a->rowwise, count); break;
     }
 }
 
@@ -203,25 +208,26 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
 lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
                                  lathe_error *error) {
     const value_facts *values = r->cut->fused.values;
+    int32_t count = t->is_selected ? s->output_count : s->token_count;
+    if (count == 0) return LATHE_OK;
     for (value_id value = t->first; value <= t->last; value++) {
         const op *o = &r->plan->ops[value];
         for (int32_t i = 0; i < o->input_count; i++) {
             value_id x = o->inputs[i];
             if (!values[x].on_host && values[x].first_host_reader == value)
                 cuda_download(&r->device, r->host->value_rows(r->host_runner, x),
-                              resident_rows(r, x), value_bytes(r, x, s->token_count));
+                              resident_rows(r, x), value_bytes(r, x, count));
         }
     }
     /* Also for earlier uploads, whose rows the host may now write over. */
     TRY(cuda_wait(&r->device, error));
     r->host->run_ops(r->host_runner, s, t->first, t->last + 1);
     for (value_id value = t->first; value <= t->last; value++)
-        if (values[value].last_task >= 0)
+        if (r->cut->fused.last_tasks[value] >= 0)
             cuda_upload(&r->device, resident_rows(r, value),
-                        r->host->value_rows(r->host_runner, value),
-                        value_bytes(r, value, s->token_count));
+                        r->host->value_rows(r->host_runner, value), value_bytes(r, value, count));
     for (value_id value = t->first; value <= t->last; value++) {
-        begin_operands(r, value, s->token_count);
+        begin_operands(r, value, count);
         stage_other_operands(r, value);
     }
     return LATHE_OK;

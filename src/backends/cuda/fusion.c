@@ -7,6 +7,7 @@
 
 #include "backends/cuda/kernels.h"
 #include "base/error.h"
+#include "plan/lifetimes.h"
 
 static bool is_dense_product(const op *o) {
     return o->kind == OP_LINEAR || o->kind == OP_GATED_FFN;
@@ -17,7 +18,6 @@ static void count_readers(fused_plan *fused, const bool *on_host) {
     for (value_id value = 0; value < p->op_count; value++) {
         const op *o = &p->ops[value];
         fused->values[value] = (value_facts){.on_host = on_host[value],
-                                             .last_task = -1,
                                              .first_host_reader = -1,
                                              .first_operand = -1,
                                              .readers = value == p->hidden || value == p->logits};
@@ -71,8 +71,15 @@ static int stage_of(const op *o) {
     case OP_GATE: return 2;
     case OP_ADD: return 3;
     case OP_SCALE: return 4;
-    default: return NOT_ROWWISE;
+    case OP_EMBED:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_GATED_FFN:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
     }
+    return NOT_ROWWISE;
 }
 
 int fusion_main_input(const fused_plan *fused, const op *o) {
@@ -113,38 +120,38 @@ static bool joins(const fused_plan *fused, const task *t, value_id earlier) {
 
 static void find_tasks(fused_plan *fused) {
     const plan *p = fused->plan;
-    value_id select = 0;
-    while (p->ops[select].kind != OP_SELECT) select++;
     task *end = fused->tasks + p->op_count, *t = end;
     for (value_id value = p->op_count - 1; value >= 0; value--) {
         value_facts *facts = &fused->values[value];
         facts->is_absorbed |= is_norm_for_products(fused, value);
         if (facts->is_absorbed) continue;
         *--t = (task){value, value, facts->on_host ? NULL : absorb_inputs(fused, &p->ops[value]),
-                      value >= select};
+                      value >= p->select};
         while (value > 0 && joins(fused, t, value - 1)) t->first = --value;
     }
     fused->task_count = (int32_t)(end - t);
     memmove(fused->tasks, t, fused->task_count * sizeof *t);
 }
 
-static void find_lifetimes(fused_plan *fused) {
+/* An absorbed op is computed by the tasks that read it. */
+static void assign_tasks(fused_plan *fused) {
     const plan *p = fused->plan;
     for (value_id value = 0; value < p->op_count; value++) fused->values[value].task = INT32_MAX;
     for (int32_t i = 0; i < fused->task_count; i++)
         for (value_id value = fused->tasks[i].first; value <= fused->tasks[i].last; value++)
             fused->values[value].task = i;
-    for (value_id value = p->op_count - 1; value >= 0; value--) {
-        const value_facts *reader = &fused->values[value];
-        int32_t last_task = reader->is_absorbed ? reader->last_task : reader->task;
+    for (value_id value = p->op_count - 1; value >= 0; value--)
         for (int32_t i = 0; i < p->ops[value].input_count; i++) {
             value_facts *input = &fused->values[p->ops[value].inputs[i]];
-            if (reader->on_host && input->on_host) continue;
-            if (last_task > input->last_task) input->last_task = last_task;
-            if (reader->task < input->task) input->task = reader->task;
+            if (fused->values[value].task < input->task) input->task = fused->values[value].task;
         }
-    }
-    fused->values[p->hidden].last_task = fused->values[p->logits].last_task = INT32_MAX;
+}
+
+static int32_t task_that_reads(const void *context, value_id reader, value_id value) {
+    const fused_plan *fused = context;
+    const value_facts *facts = &fused->values[reader];
+    if (facts->on_host && fused->values[value].on_host) return -1;
+    return facts->is_absorbed ? fused->last_tasks[reader] : facts->task;
 }
 
 static void list_operands(fused_plan *fused) {
@@ -161,7 +168,9 @@ static void list_operands(fused_plan *fused) {
 void fusion_cut(fused_plan *fused, const bool *on_host) {
     count_readers(fused, on_host);
     find_tasks(fused);
-    find_lifetimes(fused);
+    assign_tasks(fused);
+    for (value_id value = 0; value < fused->plan->op_count; value++) fused->last_tasks[value] = -1;
+    plan_find_lifetimes(fused->plan, task_that_reads, fused, fused->last_tasks);
     list_operands(fused);
 }
 
@@ -177,11 +186,13 @@ void fusion_describe(const fused_plan *fused, value_id *kernel_of) {
 lathe_status fusion_open(fused_plan *fused, const plan *p, lathe_error *error) {
     *fused = (fused_plan){.plan = p,
                           .values = calloc((size_t)p->op_count, sizeof *fused->values),
+                          .last_tasks = calloc((size_t)p->op_count, sizeof *fused->last_tasks),
                           .tasks = calloc((size_t)p->op_count, sizeof *fused->tasks)};
-    return fused->values && fused->tasks ? LATHE_OK : FAIL_MEMORY(error);
+    return fused->values && fused->last_tasks && fused->tasks ? LATHE_OK : FAIL_MEMORY(error);
 }
 
 void fusion_free(fused_plan *fused) {
     free(fused->values);
+    free(fused->last_tasks);
     free(fused->tasks);
 }

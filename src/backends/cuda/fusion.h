@@ -15,10 +15,8 @@ typedef struct task {
 
 typedef struct value_facts {
     bool on_host;
-    bool is_absorbed; /* never formed */
-    int32_t task;     /* that computes it; the first, if several do */
-    /* The last that reads it from the GPU's memory; -1 if none does, INT32_MAX for a result. */
-    int32_t last_task;
+    bool is_absorbed;           /* never formed */
+    int32_t task;               /* that computes it; the first, if several do */
     value_id first_host_reader; /* or -1 */
     int32_t buffer;             /* of working memory, if the GPU holds it */
     int32_t readers, product_readers, linear_readers;
@@ -30,7 +28,9 @@ typedef struct value_facts {
 typedef struct fused_plan {
     const plan *plan;
     value_facts *values; /* [op_count] */
-    task *tasks;         /* [task_count], in the order in which they run */
+    /* [op_count]: the last task that reads each value from the GPU's memory; -1 if none does. */
+    int32_t *last_tasks;
+    task *tasks; /* [task_count], in the order in which they run */
     int32_t task_count;
 } fused_plan;
 

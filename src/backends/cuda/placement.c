@@ -1,5 +1,6 @@
 #include "backends/cuda/placement.h"
 
+#include "backends/cuda/arguments.h"
 #include "base/common.h"
 
 value_id placement_tied_head(const plan *p, const weight *table) {
@@ -40,16 +41,7 @@ bool placement_advance(const plan *p, placement *current) {
     return true;
 }
 
-value_id placement_lender(const plan *p, const attention_op *borrower) {
-    value_id value = 0;
-    while (p->ops[value].kind != OP_ATTENTION ||
-           p->ops[value].attention.cache_index != borrower->cache_index)
-        value++;
-    return value;
-}
-
 void placement_mark(const plan *p, placement chosen, bool *on_host) {
-    bool is_selected = false;
     for (value_id value = 0, expert_layers = 0; value < p->op_count; value++) {
         const op *o = &p->ops[value];
         /* What comes before the first layer goes with it. */
@@ -58,33 +50,36 @@ void placement_mark(const plan *p, placement chosen, bool *on_host) {
             leaves |= chosen.tables && placement_tied_head(p, &o->embed.table) < 0;
         if (o->kind == OP_EXPERTS) leaves |= expert_layers++ < chosen.expert_layers;
         if (o->kind == OP_ATTENTION && o->attention.borrows_cache)
-            leaves = on_host[placement_lender(p, &o->attention)];
-        is_selected |= o->kind == OP_SELECT;
-        on_host[value] = leaves && !is_selected;
+            leaves = on_host[plan_cache_writer(p, &o->attention)];
+        on_host[value] = (leaves && value < p->select) || !arguments_support(o, NULL);
     }
 }
 
 uint64_t placement_op_bytes(const op *o) {
-    if (o->kind == OP_LINEAR) return weight_bytes(&o->linear.matrix);
-    if (o->kind != OP_GATED_FFN && o->kind != OP_EXPERTS) return 0;
-    const gated_ffn_op *ffn = o->kind == OP_EXPERTS ? o->experts.experts : &o->gated_ffn;
-    return (weight_bytes(&ffn->gate) + weight_bytes(&ffn->up) + weight_bytes(&ffn->down)) *
-           (o->kind == OP_EXPERTS ? o->experts.count : 1);
+    op_weights weights = op_weights_of(o, 0);
+    uint64_t bytes = 0;
+    for (int32_t i = 0; i < weights.matrix_count; i++) bytes += weight_bytes(weights.matrices[i]);
+    return bytes * weights.sets;
+}
+
+static bool may_be_conveyed(const op *o) {
+    return o->kind != OP_EMBED && o->kind != OP_ATTENTION && op_state_floats(o) == 0 &&
+           arguments_support(o, NULL);
 }
 
 bool placement_mark_conveyed(const plan *p, const bool *usual, int64_t bytes, bool *on_host) {
     value_id first = p->op_count;
     int64_t taken = 0;
     for (; first > 0; first--) {
-        int64_t more = usual[first - 1] ? (int64_t)placement_op_bytes(&p->ops[first - 1]) : 0;
+        const op *o = &p->ops[first - 1];
+        int64_t more = usual[first - 1] && may_be_conveyed(o) ? (int64_t)placement_op_bytes(o) : 0;
         if (taken + more > bytes) break;
         taken += more;
     }
     for (value_id value = 0; value < p->op_count; value++) {
         const op *o = &p->ops[value];
         /* The host's product may have taken in the sum that follows it. */
-        bool stays = value < first || (value == first && o->kind == OP_ADD) ||
-                     o->kind == OP_EMBED || o->kind == OP_ATTENTION || op_state_floats(o) > 0;
+        bool stays = value < first || (value == first && o->kind == OP_ADD) || !may_be_conveyed(o);
         on_host[value] = usual[value] && stays;
     }
     return taken > 0;

@@ -113,11 +113,8 @@ static lathe_status check_type(bench *b, block_type type, lathe_error *error) {
 }
 
 static void mark_types(const op *o, bool used[TYPE_COUNT]) {
-    const gated_ffn_op *ffn = o->kind == OP_GATED_FFN ? &o->gated_ffn
-                              : o->kind == OP_EXPERTS ? o->experts.experts
-                                                      : NULL;
-    if (ffn) used[ffn->gate.type] = used[ffn->up.type] = used[ffn->down.type] = true;
-    if (o->kind == OP_LINEAR) used[o->linear.matrix.type] = true;
+    op_weights weights = op_weights_of(o, 0);
+    for (int32_t i = 0; i < weights.matrix_count; i++) used[weights.matrices[i]->type] = true;
 }
 
 lathe_status product_check_run(const plan *p, atomic_bool passed[TYPE_COUNT], lathe_error *error) {

@@ -87,7 +87,6 @@ lathe_status resident_load(resident_plan *r, const plan *p, const runner_options
                            runner_info *info, lathe_error *error) {
     r->plan = p;
     TRY(cuda_open(&r->device, error));
-    for (const op *o = p->ops; o < p->ops + p->op_count; o++) TRY(arguments_check(o, error));
     TRY(open_parts(r, options, error));
     *info = (runner_info){.threads = 1, .exact_tokens = CUDA_FEW_ROWS};
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);

@@ -69,8 +69,10 @@ static bool needs(const op *o, check_kind kind) {
     case CHECK_HEADS: return attention->head_size > 64 && attention->head_size <= 128;
     case CHECK_WIDE_HEADS: return attention->head_size > 128;
     case CHECK_RECURRENT: return op_state_floats(o) > 0;
-    default: return true;
+    case CHECK_DENSE:
+    case CHECK_KINDS: break;
     }
+    return true;
 }
 
 /* A pass is remembered for the process, apart for the kernels that only Hopper has. */

@@ -67,13 +67,15 @@ static int32_t idle_buffer(working_memory *work, int32_t task_index, size_t byte
 static bool scales_in_place(const fused_plan *fused, int32_t task_index) {
     const task *t = &fused->tasks[task_index];
     return t->core && t->core->kind == OP_SCALE && fused->values[t->last].first_operand < 0 &&
-           fused->values[t->core->inputs[0]].last_task == task_index;
+           fused->last_tasks[t->core->inputs[0]] == task_index;
 }
 
 /* The last task that may use the scratch which shares the logits' memory. */
 static int32_t last_layer_task(const fused_plan *fused) {
     const task *t = &fused->tasks[fused->task_count - 1];
-    while (t->is_selected && t->core->kind != OP_GATED_FFN && t->core->kind != OP_EXPERTS) t--;
+    while (t->is_selected &&
+           (!t->core || (t->core->kind != OP_GATED_FFN && t->core->kind != OP_EXPERTS)))
+        t--;
     return (int32_t)(t - fused->tasks);
 }
 
@@ -98,7 +100,7 @@ void working_place_values(working_memory *work, fused_plan *fused) {
     work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused);
     for (value_id value = 0; value < fused->plan->op_count; value++) {
         value_facts *facts = &fused->values[value];
-        if (facts->is_absorbed || (facts->on_host && facts->last_task < 0)) continue;
+        if (facts->is_absorbed || (facts->on_host && fused->last_tasks[value] < 0)) continue;
         int32_t operands = 0;
         for (value_id each = facts->first_operand; each >= 0;
              each = fused->values[each].next_operand)
@@ -107,7 +109,7 @@ void working_place_values(working_memory *work, fused_plan *fused) {
         facts->buffer = buffer_for(work, fused, value, bytes);
         working_buffer *buffer = &work->buffers[facts->buffer];
         if (bytes > buffer->bytes) buffer->bytes = bytes;
-        buffer->busy_until = (int32_t)max64(facts->task, facts->last_task);
+        buffer->busy_until = (int32_t)max64(facts->task, fused->last_tasks[value]);
     }
 }
 

@@ -35,9 +35,7 @@ bool attention_prepare(runner *r, value_id value) {
     if (a->sinks)
         mx_hold(&prepared->constants[0],
                 mx_cast(mx_copy_of(MX_F32, SHAPE(a->heads), a->sinks), MX_F16));
-    value_id writer = 0;
-    while (ops[writer].kind != OP_ATTENTION || ops[writer].attention.cache_index != a->cache_index)
-        writer++;
+    value_id writer = plan_cache_writer(r->plan, a);
     prepared->first_part = a->borrows_cache ? r->ops[writer].first_part
                                             : r->caches[attention_cache_kind(a)].part_count;
     bool is_added = true;

@@ -50,6 +50,7 @@ mx_array *gate_run(activation how, mx_array *gate, mx_array *x, mx_type type) {
     case ACTIVATION_SILU: return FUSED(silu_gate, gate, x, like);
     case ACTIVATION_GELU: return FUSED(gelu_gate, gate, x, like);
     case ACTIVATION_SIGMOID: return FUSED(sigmoid_gate, gate, x, like);
+    case ACTIVATION_CLAMPED:
     default:
         return FUSED(clamped_gate, gate, x, like, mx_scalar(MX_F32, how.limit),
                      mx_scalar(MX_F32, how.slope));

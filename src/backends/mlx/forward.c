@@ -58,7 +58,7 @@ static mx_array *linear(const runner *r, value_id value) {
     value_id x = ops[value].inputs[0];
     product p = {.x = r->values[x], .is_modest = r->ops[x].is_modest};
     mx_array *y = matrix_multiply(matrix_of(&r->ops[value]), p);
-    for (value_id other = value + 1; other <= r->ops[x].last_use; other++)
+    for (value_id other = value + 1; other <= last_reader(r, x); other++)
         if (r->ops[other].kernel == value)
             mx_hold(&r->values[other], mx_slice(y, -1, r->ops[other].first_row, ops[other].width));
     return mx_slice(y, -1, 0, ops[value].width);
@@ -133,8 +133,9 @@ static mx_array *run_op(runner *r, value_id value) {
     case OP_SLICE: return slice(r, value);
     case OP_EXPERTS: return experts_run(r, value);
     case OP_CONVOLUTION: return convolution_run(r, value);
-    default: return delta_rule_run(r, value);
+    case OP_DELTA_RULE: return delta_rule_run(r, value);
     }
+    return NULL;
 }
 
 static void trace(const runner *r, value_id value) {
@@ -155,8 +156,7 @@ static void start_ops(runner *r, value_id first, value_id end) {
         mx_hold(&r->values[value], run_op(r, value));
         /* MLX reuses a value's memory only once nothing holds it. */
         for (int32_t i = 0; i < o->input_count; i++)
-            if (r->ops[o->inputs[i]].last_use == value && o->inputs[i] != p->hidden)
-                mx_hold(&r->values[o->inputs[i]], NULL);
+            if (p->last_reads[o->inputs[i]] == value) mx_hold(&r->values[o->inputs[i]], NULL);
         if (r->step->trace) trace(r, value);
         if (value == p->logits || value == end - 1 || ends_a_batch_of_layers(o)) {
             mx_want(r->values[value]);

@@ -83,6 +83,27 @@ static void describe_fusion(const runner *r, value_id *kernel_of) {
         kernel_of[value] = r->ops[value].kernel;
 }
 
+static bool supports(const op *o, lathe_error *reason) {
+    (void)reason;
+    switch (o->kind) {
+    case OP_EMBED:
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: return true;
+    }
+    return false;
+}
+
 static const backend mlx_backend;
 
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
@@ -90,6 +111,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
     *out = NULL;
     const char *device = NULL;
     TRY(mx_open(&device, error));
+    TRY(backend_check_ops(&mlx_backend, p, NULL, error));
     backend unchecked = mlx_backend;
     unchecked.prepare = prepare_unchecked;
     TRY(self_check_run(&unchecked, p, options->kv_type, error));
@@ -98,6 +120,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
 
 static const backend mlx_backend = {
     .name = "mlx",
+    .supports = supports,
     .prepare = prepare,
     .free = free_runner,
     .submit = submit,

@@ -64,7 +64,7 @@ static lathe_status load_linear(loader *l, value_id value) {
         return LATHE_OK;
     }
     int32_t rows = 0;
-    for (value_id id = value; id <= r->ops[o->inputs[0]].last_use; id++) {
+    for (value_id id = value; id <= last_reader(r, o->inputs[0]); id++) {
         const op *other = &r->plan->ops[id];
         if (other->kind != OP_LINEAR || other->inputs[0] != o->inputs[0] ||
             !matrix_can_join(&o->linear.matrix, &other->linear.matrix))
@@ -104,8 +104,18 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_EXPERTS:
         return load_feed_forwards(l, prepared, o->experts.experts, o->experts.count,
                                   o->experts.chosen);
-    default: return LATHE_OK;
+    case OP_NORM:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
     }
+    return LATHE_OK;
 }
 
 /* ---- All else that an op needs ---- */
@@ -141,8 +151,46 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_SLICE: return r->ops[o->inputs[0]].is_modest;
     case OP_GATE:
         return o->gate.activation.kind == ACTIVATION_SIGMOID && r->ops[o->inputs[1]].is_modest;
-    default: return false;
+    case OP_EMBED:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SCALE:
+    case OP_EXPERTS:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
     }
+    return false;
+}
+
+/* False if memory ran out. */
+static bool prepare_constants(runner *r, value_id value) {
+    const op *o = &r->plan->ops[value];
+    mx_array **constant = &r->ops[value].constants[0];
+    switch (o->kind) {
+    case OP_ATTENTION: return attention_prepare(r, value);
+    case OP_NORM: mx_hold(constant, mx_copy_of(MX_F32, SHAPE(o->norm.group), o->norm.gains)); break;
+    case OP_EXPERTS:
+        if (o->experts.factors)
+            mx_hold(constant, mx_copy_of(MX_F32, SHAPE(o->experts.count), o->experts.factors));
+        break;
+    case OP_SLICE:
+        if (o->slice.order)
+            mx_hold(constant, mx_copy_of(MX_I32, SHAPE(1, o->width), o->slice.order));
+        break;
+    case OP_ROTARY: prepare_rotary(&r->ops[value], &o->rotary); break;
+    case OP_CONVOLUTION: convolution_prepare(r, value); break;
+    case OP_DELTA_RULE: delta_rule_prepare(r, value); break;
+    case OP_EMBED:
+    case OP_LINEAR:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE: break;
+    }
+    return true;
 }
 
 static lathe_status prepare_op(loader *l, value_id value) {
@@ -156,31 +204,12 @@ static lathe_status prepare_op(loader *l, value_id value) {
         if (!prepared->states) return FAIL_MEMORY(l->error);
     }
     mx_enter();
-    bool has_memory = o->kind != OP_ATTENTION || attention_prepare(r, value);
-    if (o->kind == OP_NORM)
-        mx_hold(&prepared->constants[0], mx_copy_of(MX_F32, SHAPE(o->norm.group), o->norm.gains));
-    if (o->kind == OP_EXPERTS && o->experts.factors)
-        mx_hold(&prepared->constants[0],
-                mx_copy_of(MX_F32, SHAPE(o->experts.count), o->experts.factors));
-    if (o->kind == OP_SLICE && o->slice.order)
-        mx_hold(&prepared->constants[0], mx_copy_of(MX_I32, SHAPE(1, o->width), o->slice.order));
-    if (o->kind == OP_ROTARY) prepare_rotary(prepared, &o->rotary);
-    if (o->kind == OP_CONVOLUTION) convolution_prepare(r, value);
-    if (o->kind == OP_DELTA_RULE) delta_rule_prepare(r, value);
+    bool has_memory = prepare_constants(r, value);
     TRY(mx_leave(l->error));
     return has_memory ? load_matrices(l, value) : FAIL_MEMORY(l->error);
 }
 
 /* ---- The runner ---- */
-
-static void find_last_uses(runner *r) {
-    const plan *p = r->plan;
-    for (value_id value = 0; value < p->op_count; value++) {
-        r->ops[value].kernel = r->ops[value].last_use = value;
-        for (int32_t i = 0; i < p->ops[value].input_count; i++)
-            r->ops[p->ops[value].inputs[i]].last_use = value;
-    }
-}
 
 static lathe_status prepare_ops(runner *r, runner_info *info, lathe_error *error) {
     const plan *p = r->plan;
@@ -224,7 +253,7 @@ lathe_status runner_load(runner *r, runner_info *info, lathe_error *error) {
     if (!r->ops || !r->values || !r->pieces || !r->sampled || !r->foreseen)
         return FAIL_MEMORY(error);
     info->threads = options->threads ? options->threads : thread_count_default();
-    find_last_uses(r);
+    for (value_id value = 0; value < r->plan->op_count; value++) r->ops[value].kernel = value;
     r->opening_ops = forward_count_opening_ops(r->plan);
     TRY(prepare_ops(r, info, error));
     /* A recurrent state could not be taken back. */

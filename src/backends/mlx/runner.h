@@ -10,7 +10,6 @@ enum { OP_CONSTANTS = 4 };
 /* What an op needs beside its settings. */
 typedef struct prepared_op {
     value_id kernel;    /* the op whose product also gives this one's value, or itself */
-    value_id last_use;  /* after which its value is let go */
     bool is_modest;     /* as in `product` */
     const matrix *tied; /* an earlier op's table, in place of `in` */
     /* A table; or linear ops of one input; or a gate, and then `up` too unless their types differ
@@ -42,6 +41,12 @@ struct runner {
     int32_t foreseen_count;       /* of those whose opening ops have been started unasked; or 0 */
     lathe_error failure;          /* of MLX in a step, after which the caches cannot be trusted */
 };
+
+/* No op after this one reads the value. */
+static inline value_id last_reader(const runner *r, value_id value) {
+    value_id last = r->plan->last_reads[value];
+    return last == READ_BY_CALLER ? r->plan->logits : last;
+}
 
 /* Even after a failure, the runner must be given to runner_release. */
 lathe_status runner_load(runner *r, runner_info *info, lathe_error *error);

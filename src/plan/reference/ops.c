@@ -177,6 +177,5 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_EXPERTS: mix_experts(r, o, count, out); break;
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: reference_recur(r, s, value); break;
-    case OP_KIND_COUNT: break;
     }
 }

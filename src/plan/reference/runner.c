@@ -61,12 +61,25 @@ void reference_follow_routing(runner *r, const float *const *logits) { r->guidin
 
 /* ---- Preparing ---- */
 
-static value_id last_reader(const plan *p, value_id value) {
-    if (value == p->hidden) return p->op_count;
-    for (value_id reader = p->op_count - 1; reader > value; reader--)
-        for (int32_t i = 0; i < p->ops[reader].input_count; i++)
-            if (p->ops[reader].inputs[i] == value) return reader;
-    return value;
+static bool supports(const op *o, lathe_error *reason) {
+    (void)reason;
+    switch (o->kind) {
+    case OP_EMBED:
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: return true;
+    }
+    return false;
 }
 
 /* Returns how many slots it took. `busy_until` has room for one slot an op. */
@@ -76,7 +89,7 @@ static int32_t assign_slots(runner *r, value_id *busy_until) {
         int32_t slot = 0;
         while (slot < slot_count && busy_until[slot] >= value) slot++;
         if (slot == slot_count) slot_count++;
-        busy_until[slot] = last_reader(r->plan, value);
+        busy_until[slot] = r->plan->last_reads[value];
         r->slot_of[value] = slot;
     }
     return slot_count;
@@ -89,8 +102,9 @@ static int64_t size_slots(runner *r, const runner_options *options) {
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
         int64_t width = o->width;
         if (o->kind == OP_SELECT) rows = options->max_outputs;
-        if (o->kind == OP_GATED_FFN) width = max64(width, o->gated_ffn.up.rows);
-        if (o->kind == OP_EXPERTS) width = max64(width, o->experts.experts->up.rows);
+        op_weights weights = op_weights_of(o, 0);
+        for (int32_t i = 0; i < weights.matrix_count; i++)
+            width = max64(width, weights.matrices[i]->rows);
         r->slot_floats = max64(r->slot_floats, rows * width);
         widest = max64(widest, width);
     }
@@ -101,12 +115,12 @@ static int64_t size_slots(runner *r, const runner_options *options) {
 static void lay_out_blocks(runner *r, runner_info *info) {
     for (value_id value = 0; value < r->plan->op_count; value++) {
         const op *o = &r->plan->ops[value];
-        r->state_offsets[value] = r->stores[CACHE_STATE].block_floats;
-        r->stores[CACHE_STATE].block_floats += op_state_floats(o);
-        if (o->kind != OP_ATTENTION || o->attention.borrows_cache) continue;
-        store *kept = &r->stores[attention_cache_kind(&o->attention)];
-        r->cache_offsets[o->attention.cache_index] = kept->block_floats;
-        kept->block_floats += KV_BLOCK_TOKENS * 2 * kv_width(&o->attention);
+        op_cache cache = op_cache_of(o);
+        store *kept = &r->stores[cache.kind];
+        if (cache.state_floats) r->state_offsets[value] = kept->block_floats;
+        if (cache.kv_heads) r->cache_offsets[o->attention.cache_index] = kept->block_floats;
+        kept->block_floats +=
+            cache.state_floats + (int64_t)KV_BLOCK_TOKENS * 2 * cache.kv_heads * cache.head_size;
     }
     info->block_bytes = (uint64_t)r->stores[CACHE_FULL].block_floats * sizeof(float);
     info->window_block_bytes = (uint64_t)r->stores[CACHE_WINDOW].block_floats * sizeof(float);
@@ -162,6 +176,7 @@ static void free_runner(runner *r) {
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
     *out = NULL;
+    TRY(backend_check_ops(&reference_backend, p, NULL, error));
     plan_totals totals = plan_totals_of(p);
     *info = (runner_info){.device = "reference",
                           .threads = 1,
@@ -189,6 +204,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
 
 const backend reference_backend = {
     .name = "reference",
+    .supports = supports,
     .prepare = prepare,
     .free = free_runner,
     .submit = submit,

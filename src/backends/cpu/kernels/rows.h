@@ -55,6 +55,7 @@ INLINE floats activate(activation how, floats g, floats x) {
     /* (1 + tanh(y)) / 2 is sigmoid(2y). */
     case ACTIVATION_GELU: return times_sigmoid(g, 1.59576912F * (g + 0.044715F * g * g * g)) * x;
     case ACTIVATION_SIGMOID: return times_sigmoid(x, g);
+    case ACTIVATION_CLAMPED:
     default:
         g = smaller(splat(how.limit), g);
         x = smaller(splat(how.limit), larger(splat(-how.limit), x));

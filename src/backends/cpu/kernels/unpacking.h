@@ -27,6 +27,11 @@ INLINE int multiplied_bits(strip_format format) {
     case SCALING_GROUP:
     case SCALING_GROUP_FLOAT: return 6;
     /* A chunk of 6-bit codes would overflow paired partial sums. */
+    case SCALING_CHUNK:
+    case SCALING_CHUNK_MINIMUM:
+    case SCALING_PAIR_MINIMUM:
+    case SCALING_GROUP_MINIMUM:
+    case SCALING_COUNT:
     default: return PAIRED_PARTIALS && format.code_bits == 6 ? 8 : format.code_bits;
     }
 }
@@ -100,6 +105,7 @@ INLINE floats load_scales(scale_format format, const uint8_t *from, int half) {
     case SCALE_F16: return load_f16(from + half * 2 * LANES);
     case SCALE_BF16: return (floats)(load_u16(from + half * 2 * LANES) << 16);
     case SCALE_F32: return load_floats(from + half * 4 * LANES);
+    case SCALE_EXPONENT:
     default: return (floats)((words)load_int8(from + half * LANES) << 24 >> 1) / 2;
     }
 }
@@ -195,6 +201,8 @@ INLINE void decode_scales(strip_format format, const block_info *type, const uin
         switch (type->scale_format) {
         case SCALE_F16: decode_minimums(format, type, SCALE_F16, strip, chunks, out); break;
         case SCALE_BF16: decode_minimums(format, type, SCALE_BF16, strip, chunks, out); break;
+        case SCALE_F32:
+        case SCALE_EXPONENT:
         default: decode_minimums(format, type, SCALE_F32, strip, chunks, out);
         }
     } else if (kind == SCALING_CHUNK_TABLE && type->block_values == STRIP_COLUMNS) {

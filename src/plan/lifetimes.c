@@ -1,0 +1,11 @@
+#include "plan/lifetimes.h"
+
+void plan_find_lifetimes(const plan *p, read_time *when, const void *context, int32_t *last_reads) {
+    last_reads[p->hidden] = last_reads[p->logits] = READ_BY_CALLER;
+    for (value_id reader = p->op_count - 1; reader >= 0; reader--)
+        for (int32_t i = 0; i < p->ops[reader].input_count; i++) {
+            value_id value = p->ops[reader].inputs[i];
+            int32_t time = when(context, reader, value);
+            if (time > last_reads[value]) last_reads[value] = time;
+        }
+}

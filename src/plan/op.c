@@ -1,0 +1,101 @@
+/* What is true of each kind of op on every back end. */
+#include "plan/plan.h"
+
+const char *op_kind_name(op_kind kind) {
+    switch (kind) {
+    case OP_EMBED: return "embed";
+    case OP_NORM: return "norm";
+    case OP_LINEAR: return "linear";
+    case OP_ROTARY: return "rotary";
+    case OP_ATTENTION: return "attention";
+    case OP_GATED_FFN: return "gated_ffn";
+    case OP_ADD: return "add";
+    case OP_SELECT: return "select";
+    case OP_SCALE: return "scale";
+    case OP_GATE: return "gate";
+    case OP_SLICE: return "slice";
+    case OP_EXPERTS: return "experts";
+    case OP_CONVOLUTION: return "convolution";
+    case OP_DELTA_RULE: return "delta_rule";
+    }
+    return "unknown";
+}
+
+static op_weights feed_forward_weights(const gated_ffn_op *ffn, int32_t sets, int32_t sets_read) {
+    return (op_weights){NULL, {&ffn->gate, &ffn->up, &ffn->down}, 3, sets, sets_read};
+}
+
+op_weights op_weights_of(const op *o, int32_t set) {
+    switch (o->kind) {
+    case OP_EMBED: return (op_weights){.table = &o->embed.table};
+    case OP_LINEAR: return (op_weights){NULL, {&o->linear.matrix}, 1, 1, 1};
+    case OP_GATED_FFN: return feed_forward_weights(&o->gated_ffn, 1, 1);
+    case OP_EXPERTS:
+        return feed_forward_weights(&o->experts.experts[set], o->experts.count, o->experts.chosen);
+    case OP_NORM:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: break;
+    }
+    return (op_weights){0};
+}
+
+op_cache op_cache_of(const op *o) {
+    switch (o->kind) {
+    case OP_ATTENTION:
+        if (o->attention.borrows_cache) break;
+        return (op_cache){attention_cache_kind(&o->attention), o->attention.kv_heads,
+                          o->attention.head_size, 0};
+    case OP_CONVOLUTION:
+        return (op_cache){CACHE_STATE,
+                          .state_floats = (int64_t)(o->convolution.taps - 1) * o->width};
+    case OP_DELTA_RULE:
+        return (op_cache){CACHE_STATE, .state_floats = (int64_t)o->delta_rule.key_size * o->width};
+    case OP_EMBED:
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_ROTARY:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS: break;
+    }
+    return (op_cache){0};
+}
+
+bool op_reads_sequence(const op *o) {
+    switch (o->kind) {
+    case OP_EMBED:
+    case OP_ROTARY:
+    case OP_ATTENTION:
+    case OP_CONVOLUTION:
+    case OP_DELTA_RULE: return true;
+    case OP_NORM:
+    case OP_LINEAR:
+    case OP_GATED_FFN:
+    case OP_ADD:
+    case OP_SELECT:
+    case OP_SCALE:
+    case OP_GATE:
+    case OP_SLICE:
+    case OP_EXPERTS: break;
+    }
+    return false;
+}
+
+value_id plan_cache_writer(const plan *p, const attention_op *attention) {
+    value_id value = 0;
+    while (p->ops[value].kind != OP_ATTENTION ||
+           p->ops[value].attention.cache_index != attention->cache_index)
+        value++;
+    return value;
+}
