@@ -195,7 +195,7 @@ static void keep_bodies_within_limit(transport *t) {
         connection *c, *stalest = NULL;
         LIST_FOREACH(c, &t->open, link) {
             if (c->phase != PHASE_BODY || c->request.body.length <= SMALL_BODY_BYTES) continue;
-            if (!stalest || c->since < stalest->since) stalest = c;
+            if (!stalest || c->since <= stalest->since) stalest = c;
         }
         if (!stalest) return;
         problem_set(&stalest->request.problem, STATUS_BUSY, "body",
@@ -205,8 +205,7 @@ static void keep_bodies_within_limit(transport *t) {
     }
 }
 
-/* False if the connection must close. */
-static bool take_body(connection *c, const char *bytes, size_t length) {
+static void take_body(connection *c, const char *bytes, size_t length) {
     http_request *request = &c->request;
     c->since = c->transport->now;
     c->unread_since = 0;
@@ -216,11 +215,11 @@ static bool take_body(connection *c, const char *bytes, size_t length) {
     if (request->body.failed) problem_out_of_memory(&request->problem);
     if (request->problem.status) {
         drop_body(c);
-        return c->received <= LIMIT_REFUSED_BODY_BYTES;
+        if (c->received > LIMIT_REFUSED_BODY_BYTES) http_abort(request);
+        return;
     }
     c->transport->arriving_bytes += length;
     keep_bodies_within_limit(c->transport);
-    return true;
 }
 
 static void dispatch(connection *c) {
@@ -251,7 +250,7 @@ static enum MHD_Result on_progress(void *unused, struct MHD_Connection *library,
         c->was_refused_early = c->status != 0;
         enter(c, c->was_refused_early ? PHASE_REPLY : PHASE_BODY);
     } else if (*length) {
-        if (!take_body(c, bytes, *length)) return MHD_NO;
+        take_body(c, bytes, *length);
         *length = 0;
     } else if (c->phase == PHASE_BODY) {
         enter(c, PHASE_REPLY);

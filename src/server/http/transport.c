@@ -45,7 +45,7 @@ static void evict_stalest(transport *t) {
     }
     LIST_FOREACH(c, &t->open, link) {
         if (c->is_aborted || c->responder.ended || t->now - c->since < STALL_SECONDS) continue;
-        if (!stalest || c->since < stalest->since) stalest = c;
+        if (!stalest || c->since <= stalest->since) stalest = c;
     }
     if (stalest)
         http_abort(&stalest->request);
