@@ -23,6 +23,7 @@ SOURCES = {
     "safetensors": MODEL_SOURCES,
     "tokenizer": ["text/tokenizer*.c"],
     "jinja": ["text/jinja/*.c"],
+    "gotemplate": ["text/gotemplate/*.c"],
     "schema": ["text/grammar/*.c"],
     "reply": ["text/reply/*.c"],
     "request": ["server/*.c", "text/chat*.c", "text/grammar/keywords.c"],
@@ -278,6 +279,13 @@ def jinja_seeds():
     yield from (path.read_text() for path in sorted(TEMPLATES.glob("*.jinja")))
 
 
+def go_template_seeds():
+    import go_templates
+
+    yield from (source for source, _ in go_templates.snippets())
+    yield from (go_templates.CHATML, go_templates.TURNS)
+
+
 def schema_seeds():
     import grammar_schemas
 
@@ -324,6 +332,7 @@ def all_seeds(scratch, with_families):
         "safetensors": folder_seeds(),
         "tokenizer": tokenizer_seeds(),
         "jinja": jinja_seeds(),
+        "gotemplate": go_template_seeds(),
         "schema": schema_seeds(),
         "reply": reply_seeds(),
         "request": Path(__file__).with_name("requests.txt").read_text().splitlines(),

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "text/jinja/interpreter.h"
+#include "text/jinja/language.h"
 #include "text/utf8.h"
 
 #include <inttypes.h>
@@ -11,7 +12,8 @@
 #include <stdlib.h>
 
 struct jinja_template {
-    const node *first_statement;
+    const template_language *language;
+    const void *tree;
     allocation *memory;
 };
 
@@ -38,7 +40,8 @@ static void free_context(context *c) {
 
 typedef struct compilation {
     text source;
-    const node *first_statement;
+    const template_language *language;
+    const void *tree;
 } compilation;
 
 static void check_encoding(context *c, text source) {
@@ -54,11 +57,32 @@ static void compile(context *c, void *job) {
         jinja_fail(c, "the template is longer than the limit of %d MiB",
                    JINJA_MAX_SOURCE_BYTES >> 20);
     check_encoding(c, work->source);
-    work->first_statement = jinja_parse(c, jinja_tokenize(c, work->source));
+    work->tree = work->language->parse(c, work->source);
+}
+
+static const void *parse_jinja(context *c, text source) {
+    return jinja_parse(c, jinja_tokenize(c, source));
+}
+
+static void render_jinja(context *c, const void *tree, dict *variables) {
+    scope *s = jinja_scope_new(c, NULL);
+    for (int64_t i = 0; i < variables->count; i++)
+        jinja_define(c, s, variables->entries[i].key.string, variables->entries[i].value);
+    jinja_execute(c, tree, s);
 }
 
 lathe_status jinja_compile(const char *source, size_t length, jinja_template **compiled,
                            lathe_error *error) {
+    static const template_language JINJA = {parse_jinja, render_jinja};
+    return jinja_compile_in(&JINJA, source, length, compiled, error);
+}
+
+const void *jinja_tree_in(const template_language *language, const jinja_template *compiled) {
+    return compiled && compiled->language == language ? compiled->tree : NULL;
+}
+
+lathe_status jinja_compile_in(const template_language *language, const char *source, size_t length,
+                              jinja_template **compiled, lathe_error *error) {
     *compiled = NULL;
     jinja_template *result = calloc(1, sizeof *result);
     if (!result) return FAIL_MEMORY(error);
@@ -66,10 +90,10 @@ lathe_status jinja_compile(const char *source, size_t length, jinja_template **c
                  .failure_status = LATHE_ERROR_FORMAT,
                  .line = 1,
                  .max_depth = JINJA_MAX_SYNTAX_DEPTH};
-    compilation work = {.source = {.bytes = source, .length = length}};
+    compilation work = {.source = {.bytes = source, .length = length}, .language = language};
     lathe_status status = guarded(&c, compile, &work);
     if (status == LATHE_OK) {
-        *result = (jinja_template){work.first_statement, c.newest};
+        *result = (jinja_template){language, work.tree, c.newest};
         c.newest = NULL;
         *compiled = result;
     } else {
@@ -180,14 +204,14 @@ static value import(context *c, rendering *work, json_object *json, uint8_t orig
 
 static void render(context *c, void *job) {
     rendering *work = job;
-    scope *s = jinja_scope_new(c, NULL);
+    dict *variables = jinja_dict_new(c);
     json_object_iter member;
     json_object_object_foreachC(work->variables, member) {
         text name = text_of(member.key);
         uint8_t origin = is_listed(work->trusted_names, name) ? ORIGIN_TEMPLATE : ORIGIN_USER;
-        jinja_define(c, s, name, import(c, work, member.val, origin));
+        jinja_dict_add(c, variables, value_string(name), import(c, work, member.val, origin));
     }
-    jinja_execute(c, work->compiled->first_statement, s);
+    work->compiled->language->render(c, work->compiled->tree, variables);
 }
 
 /* Moves the context's text into `output`. */
