@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
-#include "text/chat_habits.h"
+#include "text/chat_capabilities.h"
 
 enum { SHORT_ID_LENGTH = 9 };
 
@@ -137,7 +137,7 @@ lathe_status chat_complete_tools(chat_rendering *rendering, bool *changed, lathe
 
 /* ---- Earlier calls ---- */
 
-static lathe_status fit_arguments(json_object *function, const chat_habits *habits,
+static lathe_status fit_arguments(json_object *function, const template_capabilities *capabilities,
                                   lathe_error *error) {
     json_object *given = json_get(function, "arguments"), *arguments = NULL;
     const char *text = given ? json_get_string(function, "arguments", NULL) : "";
@@ -151,7 +151,7 @@ static lathe_status fit_arguments(json_object *function, const chat_habits *habi
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "function.arguments must be a JSON object, or the text of one");
     }
-    if (!habits->needs_text_arguments) {
+    if (!capabilities->needs_text_arguments) {
         json_object_object_del(function, "arguments"); /* to put it after the name, as models do */
         return json_edit_set(function, "arguments", arguments, error);
     }
@@ -175,14 +175,14 @@ static lathe_status shorten_id(json_object *object, const char *key, lathe_error
 }
 
 static lathe_status fit_call(json_object *call, size_t message_index, size_t index,
-                             const chat_habits *habits, lathe_error *error) {
+                             const template_capabilities *capabilities, lathe_error *error) {
     if (!*name_of(call)) return FAIL(error, LATHE_ERROR_ARGUMENT, "function.name must be given");
-    TRY(fit_arguments(json_get(call, "function"), habits, error));
+    TRY(fit_arguments(json_get(call, "function"), capabilities, error));
     if (!json_get(call, "type")) TRY(set_text(call, "type", "function", error));
     char id[64];
     snprintf(id, sizeof id, "call_%zu_%zu", message_index, index);
     if (!*json_get_string(call, "id", "")) TRY(set_text(call, "id", id, error));
-    return habits->needs_short_ids ? shorten_id(call, "id", error) : LATHE_OK;
+    return capabilities->needs_short_ids ? shorten_id(call, "id", error) : LATHE_OK;
 }
 
 /* ---- Reasoning ---- */
@@ -208,16 +208,16 @@ static lathe_status move_content_to_reasoning(json_object *message, lathe_error 
     return set_text(message, "content", "", error);
 }
 
-static lathe_status fit_reasoning(json_object *message, const chat_habits *habits,
+static lathe_status fit_reasoning(json_object *message, const template_capabilities *capabilities,
                                   lathe_error *error) {
-    if (habits->content_is_reasoning && json_get(message, "tool_calls") &&
+    if (capabilities->content_is_reasoning && json_get(message, "tool_calls") &&
         *json_get_string(message, "content", ""))
         TRY(move_content_to_reasoning(message, error));
     if (!*json_get_string(message, "reasoning_content", "")) return LATHE_OK;
     json_object *reasoning = json_get(message, "reasoning_content");
-    if (habits->reasoning == REASONING_IN_THINKING)
+    if (capabilities->reasoning == REASONING_IN_THINKING)
         return json_edit_set(message, "thinking", json_object_get(reasoning), error);
-    if (habits->reasoning != REASONING_IN_CONTENT) return LATHE_OK;
+    if (capabilities->reasoning != REASONING_IN_CONTENT) return LATHE_OK;
     json_object *parts = json_object_new_array();
     lathe_status status =
         parts ? add_part(parts, "thinking", reasoning, error) : FAIL_MEMORY(error);
@@ -227,27 +227,28 @@ static lathe_status fit_reasoning(json_object *message, const chat_habits *habit
     return status;
 }
 
-static lathe_status fit_message(json_object *message, size_t index, const chat_habits *habits,
-                                lathe_error *error) {
+static lathe_status fit_message(json_object *message, size_t index,
+                                const template_capabilities *capabilities, lathe_error *error) {
     json_object *calls = json_get(message, "tool_calls");
     if (calls && !json_object_is_type(calls, json_type_array))
         return FAIL(error, LATHE_ERROR_ARGUMENT, "messages[%zu].tool_calls must be a list", index);
     size_t count = json_length(calls);
-    if ((count > 0 && habits->drops_calls) || (is_result(message) && habits->drops_results))
+    if ((count > 0 && capabilities->drops_calls) ||
+        (is_result(message) && capabilities->drops_results))
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "messages[%zu] is a function's %s, for which this model's chat template has no "
                     "place; give another template with --chat-template FILE",
                     index, count > 0 ? "call" : "result");
     for (size_t i = 0; i < count; i++) {
-        lathe_status status = fit_call(item_at(calls, i), index, i, habits, error);
+        lathe_status status = fit_call(item_at(calls, i), index, i, capabilities, error);
         if (status != LATHE_OK) error_prefix(error, "messages[%zu].tool_calls[%zu]", index, i);
         TRY(status);
     }
-    if (habits->needs_content && !json_get(message, "content"))
+    if (capabilities->needs_content && !json_get(message, "content"))
         TRY(set_text(message, "content", "", error));
-    if (habits->needs_short_ids && is_result(message) && json_get(message, "tool_call_id"))
+    if (capabilities->needs_short_ids && is_result(message) && json_get(message, "tool_call_id"))
         TRY(shorten_id(message, "tool_call_id", error));
-    return fit_reasoning(message, habits, error);
+    return fit_reasoning(message, capabilities, error);
 }
 
 /* ---- Results ---- */
@@ -311,19 +312,21 @@ static lathe_status check_turn_size(size_t count, lathe_error *error) {
 
 /* Many templates show no ids, so results are put in the order of their calls. */
 static lathe_status append_exchange(json_object *out, json_object *message, json_object *calls,
-                                    bool is_latest, result_list *results, const chat_habits *habits,
-                                    lathe_error *error) {
+                                    bool is_latest, result_list *results,
+                                    const template_capabilities *capabilities, lathe_error *error) {
     TRY(check_turn_size(json_length(calls), error));
-    if (!habits->needs_single_calls || !calls)
+    if (!capabilities->needs_single_calls || !calls)
         TRY(json_edit_append(out, json_object_get(message), error));
     for (size_t i = 0; i < json_length(calls); i++) {
         json_object *call = item_at(calls, i), *answer = NULL;
-        if (habits->needs_single_calls) TRY(append_single_call(out, message, call, i == 0, error));
+        if (capabilities->needs_single_calls)
+            TRY(append_single_call(out, message, call, i == 0, error));
         TRY(take_result(results, call, is_latest, &answer, error));
         if (answer) TRY(json_edit_append(out, json_object_get(answer), error));
     }
     for (size_t i = 0; is_latest && i < results->count; i++) {
-        if (!calls && habits->needs_calls) TRY(give_to_user(results->items[i].message, error));
+        if (!calls && capabilities->needs_calls)
+            TRY(give_to_user(results->items[i].message, error));
         TRY(json_edit_append(out, json_object_get(results->items[i].message), error));
     }
     return LATHE_OK;
@@ -331,12 +334,12 @@ static lathe_status append_exchange(json_object *out, json_object *message, json
 
 /* A run of results may answer any of the messages since the last such run: some clients give each
  * call a message of its own, or put an instruction before the results. */
-static lathe_status pair_results(json_object *messages, const chat_habits *habits, json_object *out,
-                                 lathe_error *error) {
+static lathe_status pair_results(json_object *messages, const template_capabilities *capabilities,
+                                 json_object *out, lathe_error *error) {
     result_list results;
     for (size_t at = 0, count = json_length(messages); at < count;) {
         size_t first = at++;
-        if (is_result(item_at(messages, first)) && habits->needs_calls)
+        if (is_result(item_at(messages, first)) && capabilities->needs_calls)
             TRY(give_to_user(item_at(messages, first), error));
         while (at < count && !is_result(item_at(messages, at))) at++;
         size_t end = at;
@@ -351,7 +354,7 @@ static lathe_status pair_results(json_object *messages, const chat_habits *habit
             json_object *message = item_at(messages, i);
             json_object *calls = json_object_get(json_get(message, "tool_calls"));
             lathe_status status =
-                append_exchange(out, message, calls, i + 1 == end, &results, habits, error);
+                append_exchange(out, message, calls, i + 1 == end, &results, capabilities, error);
             json_object_put(calls);
             TRY(status);
         }
@@ -374,13 +377,13 @@ lathe_status chat_fit_calls(chat_rendering *rendering, json_object **conversatio
     }
     if (is_plain) return LATHE_OK;
 
-    chat_habits habits;
-    TRY(chat_habits_learn(rendering, &habits, error));
+    template_capabilities capabilities;
+    TRY(chat_capabilities_probe(rendering, &capabilities, error));
     for (size_t i = 0; i < json_length(messages); i++)
-        TRY(fit_message(item_at(messages, i), i, &habits, error));
+        TRY(fit_message(item_at(messages, i), i, &capabilities, error));
     json_object *paired = json_object_new_array();
     lathe_status status =
-        paired ? pair_results(messages, &habits, paired, error) : FAIL_MEMORY(error);
+        paired ? pair_results(messages, &capabilities, paired, error) : FAIL_MEMORY(error);
     if (status == LATHE_OK) *conversation = paired;
     json_object_put(status == LATHE_OK ? messages : paired);
     return status;

@@ -102,7 +102,8 @@ static void published_templates_cost_their_input(void **state) {
     globfree(&found);
 }
 
-/* Such a chat is rendered a dozen times over, to learn the template's habits and to try repairs. */
+/* Such a chat is rendered a dozen times over, to learn the template's capabilities and to try
+ * repairs. */
 static void a_template_passes_a_bound_only_once(void **state) {
     (void)state;
     lathe_error error;

@@ -11,7 +11,7 @@ typedef enum reasoning_place {
 } reasoning_place;
 
 /* A template that fails every trial gets {0}, and so the conversation as it was given. */
-typedef struct chat_habits {
+typedef struct template_capabilities {
     bool drops_calls, drops_results;
     bool needs_short_ids;      /* Mistral's nine letters and digits */
     bool needs_text_arguments; /* JSON text, not an object */
@@ -21,7 +21,8 @@ typedef struct chat_habits {
     /* What the model said before a call is shown in its place only if given as reasoning. */
     bool content_is_reasoning;
     reasoning_place reasoning;
-} chat_habits;
+} template_capabilities;
 
-lathe_status chat_habits_learn(chat_rendering *rendering, chat_habits *habits, lathe_error *error);
+lathe_status chat_capabilities_probe(chat_rendering *rendering, template_capabilities *capabilities,
+                                     lathe_error *error);
 lathe_status chat_shows_tools(chat_rendering *rendering, bool *shown, lathe_error *error);

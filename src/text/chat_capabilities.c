@@ -1,4 +1,4 @@
-#include "text/chat_habits.h"
+#include "text/chat_capabilities.h"
 
 #include <string.h>
 
@@ -82,13 +82,13 @@ static bool render_calls(trial *t, const char *members, int count) {
 
 #define NO_CONTENT "\"content\": \"\""
 
-static bool find_form_of_calls(trial *t, chat_habits *habits) {
+static bool find_form_of_calls(trial *t, template_capabilities *capabilities) {
     for (int form = 0; form < 4; form++) {
         t->id = form & 1 ? "abcdefgh" : "call_0123456789abcdef";
         t->text_arguments = form & 2;
         if (!render_calls(t, NO_CONTENT, 1)) continue;
-        habits->needs_short_ids = form & 1;
-        habits->needs_text_arguments = t->text_arguments;
+        capabilities->needs_short_ids = form & 1;
+        capabilities->needs_text_arguments = t->text_arguments;
         return true;
     }
     return false;
@@ -118,26 +118,27 @@ static bool shows_stray_result(trial *t) {
     return render(t, &text) && find(t, RESULT);
 }
 
-static void learn(trial *t, chat_habits *habits) {
-    if (!find_form_of_calls(t, habits)) return;
-    habits->drops_calls = !find(t, FIRST_CALL);
-    habits->drops_results = !find(t, RESULT);
+static void learn(trial *t, template_capabilities *capabilities) {
+    if (!find_form_of_calls(t, capabilities)) return;
+    capabilities->drops_calls = !find(t, FIRST_CALL);
+    capabilities->drops_results = !find(t, RESULT);
     bool prints_none = find(t, "None");
-    habits->needs_content = !render_calls(t, "\"content\": null", 1) ||
-                            (find(t, "None") && !prints_none) ||
-                            (!habits->drops_calls && !find(t, FIRST_CALL));
-    habits->needs_single_calls = !render_calls(t, NO_CONTENT, 2) || !find(t, SECOND_CALL);
-    habits->needs_calls = !shows_stray_result(t);
-    habits->reasoning = find_reasoning_place(t);
-    if (habits->reasoning == REASONING_NOT_SHOWN) return;
+    capabilities->needs_content = !render_calls(t, "\"content\": null", 1) ||
+                                  (find(t, "None") && !prints_none) ||
+                                  (!capabilities->drops_calls && !find(t, FIRST_CALL));
+    capabilities->needs_single_calls = !render_calls(t, NO_CONTENT, 2) || !find(t, SECOND_CALL);
+    capabilities->needs_calls = !shows_stray_result(t);
+    capabilities->reasoning = find_reasoning_place(t);
+    if (capabilities->reasoning == REASONING_NOT_SHOWN) return;
     render_calls(t, "\"content\": \"" SAID "\", \"thinking\": \"t\"", 1);
-    habits->content_is_reasoning = !find(t, SAID) || find(t, SAID) > find(t, FIRST_CALL);
+    capabilities->content_is_reasoning = !find(t, SAID) || find(t, SAID) > find(t, FIRST_CALL);
 }
 
-lathe_status chat_habits_learn(chat_rendering *rendering, chat_habits *habits, lathe_error *error) {
+lathe_status chat_capabilities_probe(chat_rendering *rendering, template_capabilities *capabilities,
+                                     lathe_error *error) {
     trial t = {.rendering = rendering};
-    *habits = (chat_habits){0};
-    learn(&t, habits);
+    *capabilities = (template_capabilities){0};
+    learn(&t, capabilities);
     jinja_output_free(&t.output);
     return t.out_of_memory ? FAIL_MEMORY(error) : LATHE_OK;
 }
