@@ -163,6 +163,10 @@ static lathe_status fill_variables(const conversation *chat, size_t skipped, con
     if (chat->effort)
         TRY(json_edit_set(variables, "reasoning_effort", json_object_new_string(chat->effort),
                           error));
+    const char *text = chat->request.schema;
+    json_object *schema = NULL;
+    if (text) TRY(json_parse_text(text, strlen(text), &schema, error));
+    if (schema) TRY(json_edit_set(variables, "response_schema", schema, error));
     return append_message(messages, "user", message, error);
 }
 

@@ -6,6 +6,7 @@
 #include "base/sized_struct.h"
 #include "engine/model.h"
 #include "engine/request.h"
+#include "text/chat.h"
 #include "text/reply/rules.h"
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {
@@ -58,8 +59,8 @@ lathe_status lathe_generate(lathe_model *model, const lathe_request *request, la
     TRY(require_head(model, error));
     lathe_token *rendered = NULL;
     if (order.request.chat && !order.request.prompt) {
-        TRY(lathe_chat_prompt(model->tokenizer, order.request.chat, &rendered,
-                              &order.request.prompt_count, error));
+        TRY(chat_prompt(model->tokenizer, order.request.chat, order.request.schema, &rendered,
+                        &order.request.prompt_count, error));
         order.request.prompt = rendered;
     }
     lathe_status status = submit_reply(model, &order, stream, error);

@@ -106,9 +106,10 @@ static void write_examples(buffer *out, const char *text) {
 }
 
 void chat_variables_write(buffer *out, const chat_input *chat, const lathe_model_files *files,
-                          bool can_reason) {
+                          const char *schema, bool can_reason) {
     json_write(out, "{");
     write_settings(out, chat, can_reason);
+    if (schema) buffer_printf(out, "\"response_schema\":%s,", schema);
     if (chat->functions.length) {
         json_write(out, "'tools':[");
         for (size_t i = 0; i < chat_input_function_count(chat); i++)

@@ -74,7 +74,7 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
                          const lathe_model_files *files, problem *p) {
     bool reasons = lathe_chat_abilities(tokenizer) & LATHE_CHAT_REASONS;
-    chat_variables_write(&out->chat, &t->chat, t->history ? NULL : files, reasons);
+    chat_variables_write(&out->chat, &t->chat, t->history ? NULL : files, t->schema, reasons);
     lathe_token *tokens;
     size_t count;
     lathe_error error;

@@ -1,4 +1,5 @@
-/* A conversation to its prompt, as text or as ids. */
+#include "text/chat.h"
+
 #include <string.h>
 
 #include "base/error.h"
@@ -57,10 +58,17 @@ static lathe_status fit_thinking(const chat_rendering *rendering, lathe_error *e
     return json_edit_set(variables, "reasoning_effort", json_object_new_string("low"), error);
 }
 
-lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
-                               lathe_token **tokens, size_t *count, lathe_error *error) {
-    if (!tokenizer || !tokens || !count)
-        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_chat_prompt was given a NULL argument");
+/* One that is not JSON is left for the grammar to refuse. */
+static lathe_status supply_schema(json_object *variables, const char *text, lathe_error *error) {
+    json_object *schema;
+    if (json_parse_text(text, strlen(text), &schema, NULL) == LATHE_ERROR_MEMORY)
+        return FAIL_MEMORY(error);
+    return schema ? json_edit_set(variables, "response_schema", schema, error) : LATHE_OK;
+}
+
+lathe_status chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                         const char *schema, lathe_token **tokens, size_t *count,
+                         lathe_error *error) {
     const char *opens_reply = "add_generation_prompt";
     chat_rendering rendering;
     jinja_output prompt = {0};
@@ -69,13 +77,22 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
     if (status == LATHE_OK && !json_get(rendering.variables, opens_reply))
         status =
             json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
+    if (status == LATHE_OK && schema) status = supply_schema(rendering.variables, schema, error);
     if (status == LATHE_OK) status = fit_thinking(&rendering, error);
     if (status == LATHE_OK) status = chat_render_messages(&rendering, &prompt, error);
     if (status == LATHE_OK)
-        status = encode_prompt(tokenizer, &prompt, strlen(variables), &ids, error);
+        status = encode_prompt(tokenizer, &prompt,
+                               strlen(variables) + (schema ? strlen(schema) : 0), &ids, error);
     jinja_output_free(&prompt);
     chat_rendering_free(&rendering);
     return tokenizer_hand_over(status, &ids, tokens, count, error);
+}
+
+lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                               lathe_token **tokens, size_t *count, lathe_error *error) {
+    if (!tokenizer || !tokens || !count)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_chat_prompt was given a NULL argument");
+    return chat_prompt(tokenizer, variables, NULL, tokens, count, error);
 }
 
 unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer) {

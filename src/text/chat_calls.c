@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
-#include "text/chat_capabilities.h"
+#include "text/chat_schemas.h"
 
 enum { SHORT_ID_LENGTH = 9 };
 
@@ -63,18 +63,21 @@ lathe_status chat_check_tools(json_object *tools, lathe_error *error) {
     return LATHE_OK;
 }
 
-static lathe_status fit_tools(chat_rendering *rendering, lathe_error *error) {
+static lathe_status fit_tools(chat_rendering *rendering, const template_capabilities *capabilities,
+                              lathe_error *error) {
     json_object *tools = json_get(rendering->variables, "tools");
     TRY(chat_check_tools(tools, error));
     if (json_length(tools) == 0) /* Llama 3 would announce the functions of an empty list */
         return json_object_object_add(rendering->variables, "tools", NULL) ? FAIL_MEMORY(error)
                                                                            : LATHE_OK;
-    bool shown;
-    TRY(chat_shows_tools(rendering, &shown, error));
-    if (shown) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                "tools: this model's chat template has no place for tools; use a model that calls "
-                "functions, or give another template with --chat-template FILE");
+    if (capabilities->drops_tools)
+        return FAIL(
+            error, LATHE_ERROR_UNSUPPORTED,
+            "tools: this model's chat template has no place for tools; use a model that calls "
+            "functions, or give another template with --chat-template FILE");
+    for (size_t i = 0; i < json_length(tools); i++)
+        TRY(chat_show_definitions(json_get(item_at(tools, i), "function"), capabilities, error));
+    return LATHE_OK;
 }
 
 /* Takes over `value`. */
@@ -362,9 +365,9 @@ static lathe_status pair_results(json_object *messages, const template_capabilit
     return LATHE_OK;
 }
 
-lathe_status chat_fit_calls(chat_rendering *rendering, json_object **conversation,
-                            lathe_error *error) {
-    TRY(fit_tools(rendering, error));
+lathe_status chat_fit_calls(chat_rendering *rendering, const template_capabilities *capabilities,
+                            json_object **conversation, lathe_error *error) {
+    TRY(fit_tools(rendering, capabilities, error));
     json_object *messages = *conversation;
     bool is_plain = true;
     for (size_t i = 0; i < json_length(messages); i++) {
@@ -377,13 +380,11 @@ lathe_status chat_fit_calls(chat_rendering *rendering, json_object **conversatio
     }
     if (is_plain) return LATHE_OK;
 
-    template_capabilities capabilities;
-    TRY(chat_capabilities_probe(rendering, &capabilities, error));
     for (size_t i = 0; i < json_length(messages); i++)
-        TRY(fit_message(item_at(messages, i), i, &capabilities, error));
+        TRY(fit_message(item_at(messages, i), i, capabilities, error));
     json_object *paired = json_object_new_array();
     lathe_status status =
-        paired ? pair_results(messages, &capabilities, paired, error) : FAIL_MEMORY(error);
+        paired ? pair_results(messages, capabilities, paired, error) : FAIL_MEMORY(error);
     if (status == LATHE_OK) *conversation = paired;
     json_object_put(status == LATHE_OK ? messages : paired);
     return status;

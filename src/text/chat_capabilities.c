@@ -1,5 +1,7 @@
 #include "text/chat_capabilities.h"
 
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/buffer.h"
@@ -13,14 +15,32 @@
 #define RESULT CHAT_MARKER "4"
 #define SAID CHAT_MARKER "5"
 #define THOUGHT CHAT_MARKER "6"
+#define DEFINED CHAT_MARKER "7"
+#define IN_OBJECT CHAT_MARKER "8"
+#define IN_LIST CHAT_MARKER "9"
 
 static const char TOOLS[] =
     "[{\"type\": \"function\", \"function\": {\"name\": \"f\", \"description\": \"" DECLARED "\", "
     "\"parameters\": {\"type\": \"object\", \"required\": [\"x\"], "
     "\"properties\": {\"x\": {\"type\": \"string\", \"description\": \"x\"}}}}}]";
 
+#define OBJECT_WITH(about)                                                   \
+    "{\"type\": \"object\", \"description\": \"x\", \"required\": [\"y\"], " \
+    "\"properties\": {\"y\": {\"type\": \"string\", \"description\": \"" about "\"}}}"
+
+/* clang-format off */
+static const char NESTED_TOOLS[] =
+    "[{\"type\": \"function\", \"function\": {\"name\": \"f\", \"description\": \"f\", "
+    "\"parameters\": {\"type\": \"object\", \"required\": [\"a\"], \"properties\": {"
+    "\"a\": {\"type\": \"object\", \"description\": \"x\", \"$ref\": \"#/$defs/A\"}, "
+    "\"b\": " OBJECT_WITH(IN_OBJECT) ", "
+    "\"c\": {\"type\": \"array\", \"description\": \"x\", \"items\": " OBJECT_WITH(IN_LIST) "}}, "
+    "\"$defs\": {\"A\": " OBJECT_WITH(DEFINED) "}}}}]";
+/* clang-format on */
+
 typedef struct trial {
     chat_rendering *rendering;
+    const char *tools; /* JSON */
     const char *id;
     bool text_arguments;
     jinja_output output; /* of the last rendering; its text is NULL if that failed */
@@ -32,17 +52,16 @@ static bool render(trial *t, buffer *messages) {
     jinja_output_free(&t->output);
     buffer text = {0};
     buffer_printf(&text, "{\"add_generation_prompt\": true, \"tools\": %s, \"messages\": [%s]}",
-                  TOOLS, messages->failed ? "" : messages->data);
+                  t->tools, messages->failed ? "" : messages->data);
     chat_rendering copy = *t->rendering;
     copy.variables = NULL;
     lathe_status status = text.failed || messages->failed
                               ? LATHE_ERROR_MEMORY
                               : json_parse_text(text.data, text.length, &copy.variables, NULL);
     for (int i = 0; status == LATHE_OK && i < NAMED_TOKEN_COUNT; i++) {
-        json_object *token = json_get(t->rendering->variables, NAMED_TOKEN_VARIABLES[i]);
-        if (token)
-            status = json_edit_set(copy.variables, NAMED_TOKEN_VARIABLES[i], json_object_get(token),
-                                   NULL);
+        const char *token = copy.chat ? copy.chat->named_tokens[i] : NULL;
+        status = json_edit_set(copy.variables, NAMED_TOKEN_VARIABLES[i],
+                               json_object_new_string(token ? token : ""), NULL);
     }
     if (status == LATHE_OK) status = chat_render(&copy, &t->output, NULL);
     t->rendering->budget = copy.budget;
@@ -118,7 +137,7 @@ static bool shows_stray_result(trial *t) {
     return render(t, &text) && find(t, RESULT);
 }
 
-static void learn(trial *t, template_capabilities *capabilities) {
+static void probe_calls(trial *t, template_capabilities *capabilities) {
     if (!find_form_of_calls(t, capabilities)) return;
     capabilities->drops_calls = !find(t, FIRST_CALL);
     capabilities->drops_results = !find(t, RESULT);
@@ -134,20 +153,59 @@ static void learn(trial *t, template_capabilities *capabilities) {
     capabilities->content_is_reasoning = !find(t, SAID) || find(t, SAID) > find(t, FIRST_CALL);
 }
 
-lathe_status chat_capabilities_probe(chat_rendering *rendering, template_capabilities *capabilities,
-                                     lathe_error *error) {
-    trial t = {.rendering = rendering};
-    *capabilities = (template_capabilities){0};
-    learn(&t, capabilities);
-    jinja_output_free(&t.output);
-    return t.out_of_memory ? FAIL_MEMORY(error) : LATHE_OK;
+static bool render_question(trial *t, const char *tools, const char *content) {
+    t->tools = tools;
+    buffer text = {0};
+    buffer_printf(&text, "{\"role\": \"user\", \"content\": %s}", content);
+    return render(t, &text);
 }
 
-lathe_status chat_shows_tools(chat_rendering *rendering, bool *shown, lathe_error *error) {
+#define TEXT_PART "{\"type\": \"text\", \"text\": \"" SAID "\"}"
+
+static void probe_messages(trial *t, template_capabilities *capabilities) {
+    const char *source = t->rendering->source;
+    capabilities->knows_developer =
+        strstr(source, "'developer'") || strstr(source, "\"developer\"");
+    capabilities->drops_messages = render_question(t, "null", "\"" SAID "\"") && !find(t, SAID);
+    capabilities->joins_parts =
+        render_question(t, "null", "[" TEXT_PART ", " TEXT_PART "]") && find(t, SAID SAID);
+}
+
+static void probe_tools(trial *t, template_capabilities *capabilities) {
+    render_question(t, NESTED_TOOLS, "\"q\"");
+    capabilities->drops_definitions = !find(t, DEFINED);
+    capabilities->drops_nested_fields = !find(t, IN_OBJECT) || !find(t, IN_LIST);
+    capabilities->drops_tools = render_question(t, TOOLS, "\"q\"")
+                                    ? !find(t, DECLARED)
+                                    : !strstr(t->rendering->source, "tools");
+}
+
+/* Threads that come together may each probe; the first to finish is kept. */
+static lathe_status remember(probed_capabilities *place, const template_capabilities *capabilities,
+                             lathe_error *error) {
+    template_capabilities *kept = malloc(sizeof *kept), *absent = NULL;
+    if (!kept) return FAIL_MEMORY(error);
+    *kept = *capabilities;
+    if (!atomic_compare_exchange_strong(place, &absent, kept)) free(kept);
+    return LATHE_OK;
+}
+
+lathe_status chat_capabilities_of(chat_rendering *rendering, template_capabilities *capabilities,
+                                  lathe_error *error) {
+    const template_capabilities *known =
+        rendering->capabilities ? atomic_load(rendering->capabilities) : NULL;
+    *capabilities = known ? *known : (template_capabilities){0};
+    if (known) return LATHE_OK;
     trial t = {.rendering = rendering};
-    buffer messages = {0};
-    buffer_append_string(&messages, QUESTION);
-    *shown = render(&t, &messages) ? find(&t, DECLARED) : strstr(rendering->source, "tools");
+    probe_messages(&t, capabilities);
+    probe_tools(&t, capabilities);
+    t.tools = TOOLS;
+    probe_calls(&t, capabilities);
     jinja_output_free(&t.output);
-    return t.out_of_memory ? FAIL_MEMORY(error) : LATHE_OK;
+    if (t.out_of_memory) return FAIL_MEMORY(error);
+    /* Trials that a bound has cut off show nothing. */
+    const lathe_error *overrun = &rendering->budget.overrun;
+    if (overrun->status) return FAIL(error, overrun->status, "%s", overrun->message);
+    return rendering->capabilities ? remember(rendering->capabilities, capabilities, error)
+                                   : LATHE_OK;
 }

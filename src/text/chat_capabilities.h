@@ -1,4 +1,4 @@
-/* What a template does with functions and reasoning, learned from small trial conversations. */
+/* What a template does with messages, tools and reasoning, learned from trial conversations. */
 #pragma once
 
 #include "text/chat_template.h"
@@ -10,9 +10,13 @@ typedef enum reasoning_place {
     REASONING_IN_CONTENT,   /* as a part of type "thinking" */
 } reasoning_place;
 
-/* A template that fails every trial gets {0}, and so the conversation as it was given. */
+/* A template that fails every trial is given the conversation as it came. */
 typedef struct template_capabilities {
-    bool drops_calls, drops_results;
+    bool drops_messages, drops_tools, drops_calls, drops_results;
+    bool drops_definitions;    /* a tool's "$defs" */
+    bool drops_nested_fields;  /* of an object or a list of them, or what describes those */
+    bool joins_parts;          /* it reads content in parts, and puts nothing between two */
+    bool knows_developer;      /* the role */
     bool needs_short_ids;      /* Mistral's nine letters and digits */
     bool needs_text_arguments; /* JSON text, not an object */
     bool needs_single_calls;   /* one in each message */
@@ -23,6 +27,6 @@ typedef struct template_capabilities {
     reasoning_place reasoning;
 } template_capabilities;
 
-lathe_status chat_capabilities_probe(chat_rendering *rendering, template_capabilities *capabilities,
-                                     lathe_error *error);
-lathe_status chat_shows_tools(chat_rendering *rendering, bool *shown, lathe_error *error);
+/* A model's own template is probed once, by whichever thread first asks. */
+lathe_status chat_capabilities_of(chat_rendering *rendering, template_capabilities *capabilities,
+                                  lathe_error *error);

@@ -5,10 +5,13 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/chat_begun.h"
 #include "text/chat_calls.h"
+#include "text/chat_schemas.h"
 
 static json_object *item_at(json_object *array, size_t index) {
     return json_object_array_get_idx(array, index);
@@ -46,20 +49,6 @@ static lathe_status render_these(chat_rendering *rendering, json_object *message
 
 /* ---- Content in parts ---- */
 
-/* A template that reads parts itself decides what goes between two; any other gets a newline. */
-static lathe_status find_part_separator(chat_rendering *rendering, const char **separator,
-                                        lathe_error *error) {
-    json_object *trial = json_tokener_parse(
-        "[{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"" CHAT_MARKER "\"}, "
-        "{\"type\": \"text\", \"text\": \"" CHAT_MARKER "\"}]}]");
-    jinja_output output = {0};
-    lathe_status status = render_these(rendering, trial, &output, NULL);
-    *separator = status == LATHE_OK && strstr(output.text, CHAT_MARKER CHAT_MARKER) ? "" : "\n";
-    jinja_output_free(&output);
-    json_object_put(trial);
-    return status == LATHE_ERROR_MEMORY ? FAIL_MEMORY(error) : LATHE_OK;
-}
-
 static lathe_status join_parts(json_object *message, size_t index, const char *separator,
                                lathe_error *error) {
     json_object *parts = json_get(message, "content");
@@ -80,21 +69,17 @@ static lathe_status join_parts(json_object *message, size_t index, const char *s
 }
 
 /* Leaves every content a string or null, and every role one that the template may know. */
-static lathe_status tidy_messages(chat_rendering *rendering, json_object *messages,
+static lathe_status tidy_messages(const template_capabilities *capabilities, json_object *messages,
                                   lathe_error *error) {
-    bool knows_developer =
-        strstr(rendering->source, "'developer'") || strstr(rendering->source, "\"developer\"");
-    const char *separator = NULL;
     for (size_t i = 0; i < json_length(messages); i++) {
         json_object *message = item_at(messages, i), *content = json_get(message, "content");
         if (!json_get_string(message, "role", NULL))
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "messages[%zu] must be an object with a \"role\"", i);
-        if (has_role(message, "developer") && !knows_developer)
+        if (has_role(message, "developer") && !capabilities->knows_developer)
             TRY(json_edit_set(message, "role", json_object_new_string("system"), error));
         if (json_object_is_type(content, json_type_array)) {
-            if (!separator) TRY(find_part_separator(rendering, &separator, error));
-            TRY(join_parts(message, i, separator, error));
+            TRY(join_parts(message, i, capabilities->joins_parts ? "" : "\n", error));
         } else if (content && !json_object_is_type(content, json_type_string)) {
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "messages[%zu].content must be a string, a list of text parts, or null", i);
@@ -377,19 +362,80 @@ static lathe_status cut_at_begun_reply(jinja_output *output, lathe_error *error)
     return LATHE_OK;
 }
 
+/* ---- The whole conversation ---- */
+
+/* The user's latest message is near the answer, and leaves the cached start of the prompt alone. */
+static lathe_status show_schema(json_object *schema, json_object *messages, lathe_error *error) {
+    size_t at = json_length(messages) - 1;
+    while (at > 0 &&
+           (!has_role(item_at(messages, at), "user") || jinja_is_result(item_at(messages, at))))
+        at--;
+    buffer text = {0};
+    add_paragraph(&text, item_at(messages, at));
+    if (text.length > 0) buffer_append_string(&text, "\n\n");
+    size_t length = text.length;
+    chat_ask_for_schema(schema, messages, &text);
+    if (text.length > length || text.failed)
+        return set_content(item_at(messages, at), &text, error);
+    buffer_free(&text);
+    return LATHE_OK;
+}
+
+static lathe_status render_fitted(chat_rendering *rendering,
+                                  const template_capabilities *capabilities, json_object **messages,
+                                  jinja_output *output, lathe_error *error) {
+    json_object *schema = json_get(rendering->variables, "response_schema");
+    if (schema) TRY(show_schema(schema, *messages, error));
+    TRY(chat_fit_calls(rendering, capabilities, messages, error));
+    return render_with_repairs(rendering, *messages, output, error);
+}
+
+static lathe_status render_begun_reasoning(chat_rendering *rendering,
+                                           const template_capabilities *capabilities,
+                                           const reasoning_format *format, json_object **messages,
+                                           jinja_output *output, lathe_error *error) {
+    static const char *const SWITCHES[] = {"add_generation_prompt", "enable_thinking"};
+    for (size_t i = 0; i < COUNT_OF(SWITCHES); i++)
+        TRY(json_edit_set(rendering->variables, SWITCHES[i], json_object_new_boolean(true), error));
+    size_t last = json_length(*messages) - 1;
+    json_object *begun = json_object_get(item_at(*messages, last));
+    json_object_array_del_idx(*messages, last, 1);
+    lathe_status status = render_fitted(rendering, capabilities, messages, output, error);
+    if (status == LATHE_OK) status = chat_append_begun_reasoning(output, begun, format, error);
+    json_object_put(begun);
+    return status;
+}
+
+/* The caller's reference in `*messages` may be exchanged for one to another list. */
+static lathe_status render_conversation(chat_rendering *rendering, json_object **messages,
+                                        jinja_output *output, lathe_error *error) {
+    template_capabilities capabilities;
+    TRY(chat_capabilities_of(rendering, &capabilities, error));
+    if (capabilities.drops_messages)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the chat template never prints the user's message; give one that reads "
+                    "`messages` with --chat-template FILE, or use --raw");
+    TRY(tidy_messages(&capabilities, *messages, error));
+    if (!json_get_bool(rendering->variables, "continue_final_message", false))
+        return render_fitted(rendering, &capabilities, messages, output, error);
+    const reasoning_format *format =
+        rendering->chat ? reply_format_of(rendering->chat).reasoning : NULL;
+    if (!format) format = &THINK_TAGS;
+    if (chat_has_begun_reasoning(rendering->variables, format))
+        return render_begun_reasoning(rendering, &capabilities, format, messages, output, error);
+    TRY(mark_begun_reply(rendering, *messages, error));
+    TRY(render_fitted(rendering, &capabilities, messages, output, error));
+    return cut_at_begun_reply(output, error);
+}
+
 lathe_status chat_render_messages(chat_rendering *rendering, jinja_output *output,
                                   lathe_error *error) {
     json_object *messages = json_get_array(rendering->variables, "messages");
     if (json_length(messages) == 0)
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "\"messages\" must be a list of at least one message");
-    json_object_get(messages); /* trial renderings replace the variable */
-    bool is_begun = json_get_bool(rendering->variables, "continue_final_message", false);
-    lathe_status status = tidy_messages(rendering, messages, error);
-    if (status == LATHE_OK && is_begun) status = mark_begun_reply(rendering, messages, error);
-    if (status == LATHE_OK) status = chat_fit_calls(rendering, &messages, error);
-    if (status == LATHE_OK) status = render_with_repairs(rendering, messages, output, error);
-    if (status == LATHE_OK && is_begun) status = cut_at_begun_reply(output, error);
+    json_object_get(messages); /* each arrangement replaces the variable */
+    lathe_status status = render_conversation(rendering, &messages, output, error);
     json_object_put(messages);
     return status;
 }

@@ -13,6 +13,7 @@ const char *const NAMED_TOKEN_VARIABLES[NAMED_TOKEN_COUNT] = {
 static void clear_template(chat_template *template) {
     free(template->source);
     jinja_free(template->compiled);
+    free(template->capabilities);
     *template = (chat_template){0};
 }
 
@@ -123,6 +124,7 @@ static lathe_status use_own_template(chat_rendering *rendering, const chat_templ
             template->problem.message);
     rendering->compiled = template->compiled;
     rendering->source = template->source;
+    rendering->capabilities = (probed_capabilities *)&template->capabilities;
     /* transformers always defines these two. */
     TRY(supply_null(rendering, "tools", error));
     return supply_null(rendering, "documents", error);
@@ -130,7 +132,7 @@ static lathe_status use_own_template(chat_rendering *rendering, const chat_templ
 
 lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates *chat,
                                  const char *source, const char *variables, lathe_error *error) {
-    *rendering = (chat_rendering){.source = source};
+    *rendering = (chat_rendering){.source = source, .chat = chat};
     if (!variables || (!chat && !source))
         return FAIL(error, LATHE_ERROR_ARGUMENT,
                     "rendering needs variables, and a tokenizer or a template");

@@ -19,10 +19,13 @@ typedef enum named_token_kind {
 /* "bos_token" and its kin, as templates and tokenizer_config.json call them. */
 extern const char *const NAMED_TOKEN_VARIABLES[NAMED_TOKEN_COUNT];
 
+typedef _Atomic(struct template_capabilities *) probed_capabilities;
+
 typedef struct chat_template {
-    char *source;             /* NULL if there is no such template */
-    jinja_template *compiled; /* NULL if the source does not parse... */
-    lathe_error problem;      /* ...which is reported when a chat needs it, not at load */
+    char *source;                     /* NULL if there is no such template */
+    jinja_template *compiled;         /* NULL if the source does not parse... */
+    lathe_error problem;              /* ...which is reported when a chat needs it, not at load */
+    probed_capabilities capabilities; /* NULL until the first chat needs them */
 } chat_template;
 
 /* Starts as {0}. */
@@ -51,6 +54,8 @@ typedef struct chat_rendering {
     json_object *variables;
     const char *trusted_names[NAMED_TOKEN_COUNT + 1];
     jinja_template *owned;
+    const chat_templates *chat;        /* may be NULL */
+    probed_capabilities *capabilities; /* of the model's own template, or NULL for another */
     jinja_budget budget;
 } chat_rendering;
 

@@ -122,6 +122,27 @@ static void a_template_passes_a_bound_only_once(void **state) {
     assert_in_range(steps, 1, 2 * steps_of_one);
 }
 
+static void a_models_template_is_probed_once(void **state) {
+    (void)state;
+    chat_templates chat = {0};
+    const char *source = "{% for i in range(10000) %}{% endfor %}{{ tools }}{{ messages }}";
+    assert_int_equal(chat_template_set(&chat.usual, source, NULL), LATHE_OK);
+    char *variables = chat_of((chat_size){.calls = 1, .functions = 1});
+    int64_t steps[2];
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        chat_rendering rendering;
+        jinja_output prompt = {0};
+        assert_int_equal(chat_rendering_init(&rendering, &chat, NULL, variables, NULL), LATHE_OK);
+        assert_int_equal(chat_render_messages(&rendering, &prompt, NULL), LATHE_OK);
+        steps[i] = rendering.budget.steps;
+        jinja_output_free(&prompt);
+        chat_rendering_free(&rendering);
+    }
+    assert_in_range(steps[1], 1, steps[0] / 5);
+    free(variables);
+    chat_templates_free(&chat);
+}
+
 static size_t grammar_bytes(const lathe_model *model, int functions) {
     char *chat = chat_of((chat_size){.functions = functions});
     size_t before = grammar_cache_bytes(model->language->grammars);
@@ -146,6 +167,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(published_templates_cost_their_input),
         cmocka_unit_test(a_template_passes_a_bound_only_once),
+        cmocka_unit_test(a_models_template_is_probed_once),
         cmocka_unit_test(a_grammar_costs_its_functions),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

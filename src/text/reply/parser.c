@@ -31,6 +31,7 @@ void reply_parser_init(reply_parser *parser, const reply_rules *rules) {
                              .markup = &rules->language->markup,
                              .place = PLACES[rules->opening],
                              .has_reasoned = !rules->reasoning || may_not_open,
+                             .reasoning_has_text = rules->has_begun_reasoning,
                              .gap_left = rules->gap};
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "text/chat_begun.h"
 #include "text/chat_calls.h"
 #include "text/reply/constraint.h"
 #include "text/tokenizer_private.h"
@@ -91,13 +92,15 @@ static lathe_status read_reasoning(reply_rules *rules, const lathe_request *requ
     const reply_language *language = rules->language;
     rules->opening = OPENS_AT_START;
     if (!language->format.reasoning) return LATHE_OK;
+    rules->has_begun_reasoning = chat_has_begun_reasoning(variables, language->format.reasoning);
     /* A mask that offered think tags could lead a model that does not reason into them. */
-    if (language->reasoning_is_assumed &&
+    if (language->reasoning_is_assumed && !rules->has_begun_reasoning &&
         (rules->has_fixed_answer || request->tool_choice == LATHE_TOOLS_REQUIRED))
         return LATHE_OK;
     buffer text = {0};
     bool is_turn = read_last_turn(language, request, &text) && !language->reasoning_is_assumed;
-    rules->opening = opening_after(language, span_of(&text), is_turn);
+    rules->opening = rules->has_begun_reasoning ? OPENS_IN_REASONING
+                                                : opening_after(language, span_of(&text), is_turn);
     bool failed = text.failed;
     buffer_free(&text);
     if (rules->opening != OPENS_IN_ANSWER) rules->reasoning = language->format.reasoning;

@@ -43,6 +43,7 @@ enum { REASONING_UNLIMITED = INT32_MAX };
 typedef struct reply_rules {
     const reply_language *language;
     reply_opening opening;
+    bool has_begun_reasoning;          /* the caller wrote its start */
     const reasoning_format *reasoning; /* NULL if none is looked for */
     int32_t reasoning_budget;          /* 0 if reasoning is off */
     int gap;                           /* newlines after the reasoning that are not the answer's */
