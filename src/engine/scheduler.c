@@ -42,6 +42,7 @@ static void list_remove(sequence_list *list, sequence *removed) {
 static void move_to(scheduler *s, sequence *moved, sequence_state state) {
     if (moved->state != SEQUENCE_IDLE)
         list_remove(moved->state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
+    moved->group->running += (state == SEQUENCE_RUNNING) - (moved->state == SEQUENCE_RUNNING);
     moved->state = state;
     if (state != SEQUENCE_IDLE)
         list_insert(state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
@@ -49,6 +50,7 @@ static void move_to(scheduler *s, sequence *moved, sequence_state state) {
 
 void scheduler_add(scheduler *s, sequence *added) {
     added->arrival = s->arrivals++;
+    added->reply_began = INT64_MAX;
     move_to(s, added, SEQUENCE_WAITING);
 }
 
@@ -84,13 +86,22 @@ static bool preempt_paused(scheduler *s) {
     return victim != NULL;
 }
 
+/* The newest sequence of the group that has most running. At least one must be. */
+static sequence *first_to_yield(const scheduler *s) {
+    sequence *chosen = s->running.newest;
+    for (sequence *each = chosen; each; each = each->older)
+        if (each->group->running > chosen->group->running) chosen = each;
+    return chosen;
+}
+
 static void grow_running(scheduler *s) {
-    for (sequence *growing = s->running.oldest; growing; growing = growing->newer) {
-        while (!growing->group->paused && !paged_cache_grow(&s->cache, growing)) {
-            if (preempt_paused(s)) continue;
-            sequence *victim = s->running.newest;
+    for (sequence *growing = s->running.oldest; growing;) {
+        if (growing->group->paused || paged_cache_grow(&s->cache, growing)) {
+            growing = growing->newer;
+        } else if (!preempt_paused(s)) {
+            sequence *victim = first_to_yield(s);
+            if (victim == growing) growing = growing->newer;
             preempt(s, victim);
-            if (victim == growing) return;
         }
     }
 }
@@ -111,7 +122,7 @@ void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *con
     shelf *full = &s->cache.full;
     block_pool *pool = &full->pool;
     while (pool->held > blocks)
-        if (!preempt_paused(s)) preempt(s, s->running.newest);
+        if (!preempt_paused(s)) preempt(s, first_to_yield(s));
     while (pool->held + pool->kept > blocks) shelf_spoil(full, pool->oldest_kept);
     block_pool_set_limit(pool, blocks, relocate, &(relocation){&full->prefixes, copy, context});
     for (sequence *each = s->running.oldest; each; each = each->newer)
@@ -150,14 +161,34 @@ static bool try_admit(scheduler *s, sequence *admitted) {
     return true;
 }
 
-static void admit_waiting(scheduler *s) {
-    for (sequence *next = s->waiting.oldest; next;) {
-        sequence *candidate = next;
-        next = next->newer;
-        if (candidate->group->paused || should_follow(s, candidate)) continue;
-        while (!try_admit(s, candidate))
-            if (!preempt_paused(s)) return;
+/* The victim's group is left with no fewer than the candidate's will have, so never takes the room
+ * back. */
+static bool make_room(scheduler *s, const sequence *candidate) {
+    if (preempt_paused(s)) return true;
+    sequence *victim = first_to_yield(s);
+    if (!victim || victim->group->running < candidate->group->running + 2) return false;
+    preempt(s, victim);
+    return true;
+}
+
+/* Admits one more sequence, in order of arrival, of each group that has `share` running. Returns
+ * the next share that a waiting group has; or INT32_MAX if there is none, or no more room. */
+static int32_t admit_round(scheduler *s, int32_t share) {
+    int32_t next_share = INT32_MAX;
+    for (sequence *candidate = s->waiting.oldest, *next; candidate; candidate = next) {
+        next = candidate->newer;
+        const sequence_group *group = candidate->group;
+        if (group->paused) continue;
+        if (group->running == share && !should_follow(s, candidate))
+            while (!try_admit(s, candidate))
+                if (!make_room(s, candidate)) return INT32_MAX;
+        if (group->running > share) next_share = min64(next_share, group->running);
     }
+    return next_share;
+}
+
+static void admit_waiting(scheduler *s) {
+    for (int32_t share = 0; share != INT32_MAX;) share = admit_round(s, share);
 }
 
 /* ---- Who gets the step's tokens ---- */
@@ -194,6 +225,18 @@ static void share_among_prompts(const scheduler *s, turn *prompts, int32_t count
     for (int32_t i = 0; i < count; i++) grant(s, &prompts[i], left->tokens, left);
 }
 
+/* Small steps keep replies flowing, but are slow at reading prompts. So a reply that has overtaken
+ * several prompts, as the first of a burst does, bears a chunk for each of them. Prompts that come
+ * once it is flowing add nothing. `turns` holds the replies, and then the prompts up to `count`. */
+static int64_t tokens_beside_replies(const scheduler *s, int32_t replies, int32_t count) {
+    int64_t first_began = INT64_MAX, overtaken = 0;
+    for (int32_t i = 0; i < replies; i++)
+        first_began = min64(first_began, s->turns[i].sequence->reply_began);
+    for (int32_t i = replies; i < count; i++)
+        overtaken += s->turns[i].sequence->arrival < first_began;
+    return max64(overtaken, 1) * s->limits.shared_chunk;
+}
+
 static void choose_turns(scheduler *s) {
     budget left = {s->limits.max_tokens, s->limits.max_outputs};
     int32_t count = 0;
@@ -206,7 +249,7 @@ static void choose_turns(scheduler *s) {
     for (sequence *each = s->running.oldest; each; each = each->newer)
         if (!each->group->paused && sequence_pending(each) > 1)
             s->turns[count++] = (turn){.sequence = each};
-    if (replies > 0) left.tokens = min64(left.tokens, s->limits.shared_chunk);
+    if (replies > 0) left.tokens = min64(left.tokens, tokens_beside_replies(s, replies, count));
     if (count > replies) share_among_prompts(s, s->turns + replies, count - replies, &left);
 
     s->turn_count = 0;
@@ -253,6 +296,8 @@ void scheduler_advance(scheduler *s, const turn *done, int32_t kept) {
     sequence *advanced = done->sequence;
     advanced->outputs_from = max64(advanced->outputs_from, advanced->computed + kept);
     paged_cache_advance(&s->cache, advanced, kept, kept == done->count + done->guesses);
+    if (sequence_pending(advanced) <= 1)
+        advanced->reply_began = min64(advanced->reply_began, s->arrivals);
 }
 
 step_sequence turn_as_step(const turn *t) {

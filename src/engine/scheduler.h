@@ -1,8 +1,9 @@
 /* Chooses what each step runs. Plain bookkeeping: no thread, no tensor.
  *
- * Sequences are admitted in order of arrival, once the pool can hold all their tokens. When it runs
- * out, a paused sequence or else the newest gives its blocks back and waits to be recomputed. The
- * oldest therefore always advances, provided that one whole context fits the pool. */
+ * Requests are admitted in order of arrival, once the pool can hold all their tokens. Those with
+ * several sequences share equally what room is left. When the pool runs out, a paused sequence, or
+ * else the newest of the request that has most, gives its blocks back and waits to be recomputed.
+ * The oldest request therefore always advances, provided that one whole context fits the pool. */
 #pragma once
 
 #include "engine/paged_cache.h"

@@ -5,8 +5,8 @@
 
 #include "base/common.h"
 
-bool sequence_init(sequence *s, const sequence_group *group, const lathe_token *tokens,
-                   int32_t count, int32_t limit) {
+bool sequence_init(sequence *s, sequence_group *group, const lathe_token *tokens, int32_t count,
+                   int32_t limit) {
     size_t table_size = (size_t)divide_up(limit, KV_BLOCK_TOKENS);
     *s = (sequence){.group = group,
                     .tokens = malloc((size_t)limit * sizeof *s->tokens),

@@ -6,8 +6,9 @@
 /* What the sequences of one request have in common. */
 typedef struct sequence_group {
     prefix_name root;
-    bool publish; /* list its blocks in the prefix cache */
-    bool paused;  /* nobody is reading its output */
+    bool publish;    /* list its blocks in the prefix cache */
+    bool paused;     /* nobody is reading its output */
+    int32_t running; /* of its sequences, as the scheduler counts them */
 } sequence_group;
 
 typedef enum sequence_state { SEQUENCE_IDLE, SEQUENCE_WAITING, SEQUENCE_RUNNING } sequence_state;
@@ -16,7 +17,7 @@ enum { SEQUENCE_MAX_MARKS = 16 };
 
 /* computed <= outputs_from <= token_count. Only a running sequence holds blocks. */
 typedef struct sequence {
-    const sequence_group *group;
+    sequence_group *group;
     lathe_token *tokens; /* [token_count], with room to grow */
     int32_t token_count;
     int32_t computed;     /* leading tokens whose keys and values are in its blocks */
@@ -41,12 +42,13 @@ typedef struct sequence {
     /* The scheduler's own. */
     sequence_state state;
     int64_t arrival;
+    int64_t reply_began; /* how many had arrived when its prompt was done; INT64_MAX until then */
     struct sequence *older, *newer;
 } sequence;
 
 /* With room for `limit` tokens in all. Call sequence_free even if this fails. */
-bool sequence_init(sequence *s, const sequence_group *group, const lathe_token *tokens,
-                   int32_t count, int32_t limit);
+bool sequence_init(sequence *s, sequence_group *group, const lathe_token *tokens, int32_t count,
+                   int32_t limit);
 void sequence_free(sequence *s);
 
 /* Does nothing if the position is marked already, or there is no room for more. */

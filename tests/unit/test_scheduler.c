@@ -38,9 +38,9 @@ static void begin(scheduler_limits limits, uint64_t seed) {
 static uint32_t below(uint32_t limit) { return random_below(&world.seed, limit); }
 
 /* With whatever tokens the client already has. */
-static void submit(client *c, int32_t count, int32_t reply, int32_t outputs_from) {
-    c->group = (sequence_group){.publish = true};
-    c->sequence = (sequence){.group = &c->group,
+static void submit_in(sequence_group *group, client *c, int32_t count, int32_t reply,
+                      int32_t outputs_from) {
+    c->sequence = (sequence){.group = group,
                              .tokens = c->tokens,
                              .token_count = count,
                              .outputs_from = outputs_from,
@@ -49,6 +49,21 @@ static void submit(client *c, int32_t count, int32_t reply, int32_t outputs_from
     c->final_count = count + reply;
     c->next_output = outputs_from;
     scheduler_add(&world.scheduler, &c->sequence);
+}
+
+static void submit(client *c, int32_t count, int32_t reply, int32_t outputs_from) {
+    c->group = (sequence_group){.publish = true};
+    submit_in(&c->group, c, count, reply, outputs_from);
+}
+
+/* One request, whose choices are the clients from `first` on. */
+static void submit_choices(sequence_group *group, int first, int choices, int32_t count,
+                           int32_t reply) {
+    *group = (sequence_group){.publish = true};
+    for (client *c = world.clients + first; c < world.clients + first + choices; c++) {
+        rig_fill(c->tokens, (size_t)count, (uint64_t)first);
+        submit_in(group, c, count, reply, count - 1);
+    }
 }
 
 static client *submit_text(int index, uint64_t text, int32_t count, int32_t reply) {
@@ -74,7 +89,7 @@ static int32_t run_turn(const turn *t) {
     const paged_cache *cache = &world.scheduler.cache;
     step_sequence rows = turn_as_step(t);
     int32_t end = rows.position + rows.token_count;
-    assert_false(c->group.paused);
+    assert_false(c->sequence.group->paused);
     assert_in_range(t->count, 1, sequence_pending(&c->sequence));
     int32_t original = cache->original_context;
     assert_int_equal(rows.is_long, original && c->sequence.token_count + t->guesses > original);
@@ -165,7 +180,7 @@ static void submit_at_random(client *c, int32_t context) {
 
 static bool someone_can_run(void) {
     for (const client *c = world.clients; c < world.clients + CLIENTS; c++)
-        if (c->sequence.state != SEQUENCE_IDLE && !c->group.paused) return true;
+        if (c->sequence.state != SEQUENCE_IDLE && !c->sequence.group->paused) return true;
     return false;
 }
 
@@ -202,6 +217,9 @@ static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
     int64_t guesses = 0;
     for (uint64_t seed = 0; seed < (getenv("LATHE_TEST_FULL") ? 2500 : 150); seed++) {
         int32_t context = begin_at_random(seed, slides, is_recurrent);
+        sequence_group several[2] = {0};
+        for (int i = 0; seed % 4 < 2 && i < 2; i++)
+            submit_choices(&several[i], 5 * i, 5, context / 3, context / 2);
         for (int round = 0; round < 400; round++) {
             client *c = &world.clients[below(CLIENTS)];
             if (c->sequence.state == SEQUENCE_IDLE)
@@ -295,6 +313,60 @@ static void the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest(void *
     assert_int_equal(longer->sequence.computed, 0);
 }
 
+static void a_burst_of_prompts_keeps_its_large_steps(void **state) {
+    (void)state;
+    begin((scheduler_limits){CLIENTS, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    for (int i = 0; i < 10; i++) submit_text(i, (uint64_t)i, 512, 50);
+    assert_int_equal(run_step(), 512);
+    assert_int_equal(run_step(), 512);
+    int steps = 2;
+    for (; world.clients[9].sequence.token_count == 512; steps++) run_step();
+    assert_in_range(steps, 10, 25); /* in chunks of 64, it would be 73 */
+}
+
+static void a_burst_does_not_slow_a_reply_that_is_flowing(void **state) {
+    (void)state;
+    begin(ROOMY, 0);
+    submit_text(0, 0, 10, 500);
+    run_step();
+    for (int i = 1; i < 8; i++) submit_text(i, (uint64_t)i, 200, 1);
+    for (int i = 0; i < 20; i++) assert_int_equal(run_step(), 1 + ROOMY.shared_chunk);
+}
+
+/* Whether it is slots or blocks that they have taken. */
+static void a_newcomer_does_not_wait_for_many_choices(void **state) {
+    (void)state;
+    const scheduler_limits tight[] = {{4, 512, 72, 64, {.counts = {MAX_BLOCKS}}},
+                                      {CLIENTS, 512, 72, 64, {.counts = {8}}}};
+    for (size_t i = 0; i < COUNT_OF(tight); i++) {
+        begin(tight[i], 0);
+        sequence_group many;
+        submit_choices(&many, 0, 10, 10, 100);
+        for (int round = 0; round < 5; round++) run_step();
+        assert_int_equal(many.running, 4);
+        const client *newcomer = submit_text(10, 99, 40, 50);
+        for (int round = 1; round <= 50; round++) {
+            run_step();
+            assert_int_equal(newcomer->sequence.token_count, 40 + round);
+        }
+        run_all();
+    }
+}
+
+static void requests_with_many_choices_share_the_slots_equally(void **state) {
+    (void)state;
+    begin((scheduler_limits){5, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    sequence_group first, second;
+    submit_choices(&first, 0, 6, 10, 100);
+    for (int round = 0; round < 5; round++) run_step();
+    submit_choices(&second, 6, 6, 10, 100);
+    for (int round = 0; round < 50; round++) run_step();
+    assert_int_equal(first.running, 3);
+    assert_int_equal(second.running, 2);
+    assert_int_equal(world.scheduler.preemptions, 2);
+    run_all();
+}
+
 static void a_common_prefix_is_computed_once(void **state) {
     (void)state;
     begin(ROOMY, 0);
@@ -378,6 +450,10 @@ int main(void) {
         cmocka_unit_test(short_prompts_do_not_starve_a_long_one),
         cmocka_unit_test(equal_prompts_end_in_order_of_arrival),
         cmocka_unit_test(the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest),
+        cmocka_unit_test(a_burst_of_prompts_keeps_its_large_steps),
+        cmocka_unit_test(a_burst_does_not_slow_a_reply_that_is_flowing),
+        cmocka_unit_test(a_newcomer_does_not_wait_for_many_choices),
+        cmocka_unit_test(requests_with_many_choices_share_the_slots_equally),
         cmocka_unit_test(a_common_prefix_is_computed_once),
         cmocka_unit_test(a_sequence_that_outgrows_the_original_context_is_computed_again),
         cmocka_unit_test(no_step_is_foreseen_across_the_original_context),
