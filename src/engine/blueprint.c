@@ -84,13 +84,12 @@ uint64_t blueprint_weight_bytes(const blueprint *b) {
 uint64_t blueprint_cache_bytes(const blueprint *b, cache_kind kind) {
     uint64_t bytes = 0;
     for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++) {
-        if (kind == CACHE_STATE) bytes += (uint64_t)op_state_floats(o) * sizeof(float);
-        if (o->kind != OP_ATTENTION || o->attention.borrows_cache ||
-            attention_cache_kind(&o->attention) != kind)
-            continue;
-        uint64_t values = (uint64_t)o->attention.head_size;
+        op_cache kept = op_cache_of(o);
+        if (kept.kind != kind) continue;
+        uint64_t values = (uint64_t)kept.head_size;
         uint64_t head_bytes = b->kv_type == KV_Q8 ? values + sizeof(float) : 2 * values;
-        bytes += 2 * head_bytes * (uint64_t)o->attention.kv_heads * KV_BLOCK_TOKENS;
+        bytes += 2 * head_bytes * (uint64_t)kept.kv_heads * KV_BLOCK_TOKENS;
+        bytes += (uint64_t)kept.state_floats * sizeof(float);
     }
     return bytes;
 }

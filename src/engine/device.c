@@ -129,6 +129,8 @@ static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for
     const runner_info *info = &d->info;
     if (!info->host_weight_bytes) return;
     d->limits.shared_chunk = HOST.shared_chunk;
+    /* Otherwise they are of ops that the GPU lacks, which the back end has warned of. */
+    if (!info->placement.expert_layers && !info->placement.layers) return;
     blueprint_log(b, !was_asked_for,
                   "%s%.0f of %.0f MB of weights run on the CPU (--cpu-experts %d --cpu-layers %d)",
                   was_asked_for ? "" : "the GPU is too small for the whole model: ",
