@@ -102,7 +102,7 @@ static int32_t deliver_turn(const batch *b, const turn *t, int32_t output) {
         if (position >= first_guess) {
             if (!was_guessed(b, c, position, output)) break;
             c->guessing.accepted++;
-            c->job->accepted_tokens++;
+            c->job->accepted_tokens += !c->guessing.is_forced;
         }
         choice_receive(c, position, &b->outputs[output], &b->results[output]);
     }

@@ -8,6 +8,7 @@
 #include "engine/batch.h"
 #include "engine/deadline.h"
 #include "engine/marks.h"
+#include "engine/mask_worker.h"
 #include "engine/run_ahead.h"
 #include "engine/stream.h"
 
@@ -42,6 +43,7 @@ struct engine {
     speculation speculation;
     run_ahead ahead;
     batch batch;
+    mask_worker masks;
 };
 
 static void list_clear(job_list *list) { *list = (job_list){NULL, &list->first}; }
@@ -132,7 +134,8 @@ static void retire(engine *e, job *j) {
     job_free(j);
 }
 
-/* Retires the jobs that are over or unwanted, and pauses those that are not being read. */
+/* Retires the jobs that are over or unwanted, and pauses those that are not being read or that
+ * wait for a mask. */
 static void review_jobs(engine *e, bool cancel_all) {
     job *next = e->jobs.first;
     list_clear(&e->jobs);
@@ -141,10 +144,11 @@ static void review_jobs(engine *e, bool cancel_all) {
         next = j->next;
         if (!job_is_over(j) && (cancel_all || stream_is_abandoned(j->stream)))
             error_set(&j->error, LATHE_ERROR_CANCELLED, "the request was cancelled");
-        if (job_is_over(j)) {
+        if (job_is_over(j) && mask_worker_recall(&e->masks, j)) {
             retire(e, j);
         } else {
-            j->group.paused = stream_is_full(j->stream);
+            j->group.paused =
+                job_is_over(j) || mask_worker_keeps(&e->masks, j) || stream_is_full(j->stream);
             list_append(&e->jobs, j);
         }
     }
@@ -155,7 +159,7 @@ static bool share_memory(engine *e) {
     cache_share_update(&e->options.memory, &e->scheduler);
     bool all_fit = true;
     for (job *j = e->jobs.first; j; j = j->next)
-        all_fit &= cache_share_confine(&e->options.memory, j);
+        if (!job_is_over(j)) all_fit &= cache_share_confine(&e->options.memory, j);
     return all_fit;
 }
 
@@ -229,6 +233,7 @@ static void *run(void *argument) {
         else if (!stalled)
             run_step(e);
     }
+    mask_worker_stop(&e->masks);
     review_jobs(e, true);
     return NULL;
 }
@@ -250,6 +255,7 @@ static void rouse(void *context) {
 static void destroy(engine *e) {
     scheduler_free(&e->scheduler);
     batch_free(&e->batch);
+    mask_worker_free(&e->masks);
     pthread_cond_destroy(&e->changed);
     pthread_mutex_destroy(&e->lock);
     free(e);
@@ -265,6 +271,7 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     deadline_condition_init(&e->changed);
     list_clear(&e->inbox);
     list_clear(&e->jobs);
+    mask_worker_init(&e->masks, rouse, e);
     speculation_init(&e->speculation, options->uses_lookup, options->drafter,
                      options->exact_tokens);
     if (!scheduler_init(&e->scheduler, &options->limits) ||

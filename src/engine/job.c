@@ -286,6 +286,10 @@ int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
     return c->reply ? reply_fit_drafts(c->reply, drafts, count) : count;
 }
 
+int32_t choice_forced_tokens(choice *c, lathe_token *tokens, int32_t limit) {
+    return c->reply ? reply_forced_tokens(c->reply, tokens, limit) : 0;
+}
+
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask) {
     job *j = c->job;
     if (j->error.status) return false;
@@ -297,7 +301,7 @@ bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *
     if (j->filter)
         token_filter_narrow(j->filter, c->sequence.tokens + j->request->prompt_count,
                             reply_length(c) + count, mask);
-    return true;
+    return !c->reply || reply_drop_fragments(c->reply, drafts, count, mask, &j->error) == LATHE_OK;
 }
 
 /* A control token adds no text, so a stop string that spells one is matched on the token itself. */

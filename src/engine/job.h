@@ -30,6 +30,7 @@ typedef struct guessing {
     tally draft_outcomes;
     int32_t drafted_at, draft_pause; /* tokens */
     int32_t drafted, accepted;       /* in the step in hand: by the draft model; of any guesses */
+    bool is_forced; /* those guesses are all that the constraint allows, so are not counted */
 } guessing;
 
 typedef struct choice {
@@ -56,7 +57,9 @@ typedef struct job {
     choice *choices;        /* [request->choices] */
     prefix_name draft_root; /* in the draft model's cache */
     int32_t unfinished;
-    int32_t length_limit; /* of a sequence, prompt included */
+    choice *slow_choice;       /* the latest one sent to the mask worker, or NULL */
+    struct job *next_for_mask; /* in that worker's queue */
+    int32_t length_limit;      /* of a sequence, prompt included */
 
     float *logits;
     int32_t first_logits;
@@ -96,6 +99,8 @@ void choice_receive(choice *c, int32_t position, const step_output *output,
 bool choice_is_masked(const choice *c);
 /* How many of these guessed tokens its constraints allow. */
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count);
+/* Writes up to `limit` tokens that its constraints leave no choice about. Returns how many. */
+int32_t choice_forced_tokens(choice *c, lathe_token *tokens, int32_t limit);
 /* Writes the mask of the row that follows `count` guesses. False if that failed the job. */
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask);
 

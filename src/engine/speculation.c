@@ -82,23 +82,37 @@ static int32_t count_before_stop(const job *j, const lathe_token *guesses, int32
 }
 
 /* Of `count` guesses that follow the sequence's tokens. */
-static void try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
+static bool try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
     choice *c = choice_of(t->sequence);
     const lathe_token *guesses = c->sequence.tokens + c->sequence.token_count;
     count = count_before_stop(c->job, guesses, count);
     if (count > 0) count = choice_fit_drafts(c, guesses, count);
     p->held_back |= count > 0 && p->has_started;
-    if (count == 0 || p->has_started || !scheduler_guess(s, t, count)) return;
-    c->job->drafted_tokens += count;
+    if (count == 0 || p->has_started || !scheduler_guess(s, t, count)) return false;
+    if (!c->guessing.is_forced) c->job->drafted_tokens += count;
     p->guesses += count;
+    return true;
+}
+
+static void add_forced_runs(speculation *p, scheduler *s) {
+    for (turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        choice *c = choice_of(t->sequence);
+        lathe_token *next = c->sequence.tokens + c->sequence.token_count;
+        int32_t count = choice_forced_tokens(c, next, terms_for(p, s, c).limit);
+        c->guessing.is_forced = count > 0;
+        p->has_forced_run |= count > 0 && try_guesses(p, s, t, count);
+    }
 }
 
 lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
                                 lathe_error *error) {
-    p->replies = p->uses_lookup || p->drafter ? count_replies(p, s) : 0;
+    p->replies = count_replies(p, s);
+    p->has_forced_run = false;
     p->guesses = 0;
     p->has_started = has_started;
     p->held_back = false;
+    if (p->replies) add_forced_runs(p, s);
+    if (!p->uses_lookup && !p->drafter) p->replies = 0;
     if (!p->replies || !step_meter_is_ready(&p->meter, p->replies)) return LATHE_OK;
 
     bool may_draft = draft_has_room(p, s);
@@ -107,6 +121,7 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
     int32_t order_count = 0;
     for (turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         choice *c = choice_of(t->sequence);
+        if (c->guessing.is_forced) continue;
         lookup *l = &c->guessing.lookup;
         wager_terms terms = terms_for(p, s, c);
         if (p->uses_lookup) lookup_follow(l, c->sequence.tokens, c->sequence.token_count);
@@ -131,9 +146,11 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
 
 void speculation_review(speculation *p, const scheduler *s, double seconds) {
     if (!p->replies) return;
-    step_meter_record(&p->meter, p->replies, p->guesses, seconds);
+    /* Forced runs come before the meter knows a plain step to compare them with. */
+    if (!p->has_forced_run) step_meter_record(&p->meter, p->replies, p->guesses, seconds);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         guessing *g = &choice_of(t->sequence)->guessing;
+        if (g->is_forced) continue;
         p->guessed += t->guesses;
         p->accepted += g->accepted;
         /* The guesses after the first miss were never put to the test. One that was made and

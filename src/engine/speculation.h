@@ -1,7 +1,9 @@
 /* Speculative decoding: lengthens a step's turns with guessed tokens, where that is likely to pay.
  *
  * A guess is kept only if it equals what the model then samples at its position, with the random
- * numbers that it would have used anyway. So guesses change the speed and nothing else. */
+ * numbers that it would have used anyway. So guesses change the speed and nothing else.
+ *
+ * A run of tokens that a constraint forces goes the same way, whether or not speculation is on. */
 #pragma once
 
 #include "engine/drafter.h"
@@ -19,6 +21,7 @@ typedef struct speculation {
     /* Of the step in hand. */
     int32_t replies; /* 0 if it is not one to guess in */
     int32_t guesses;
+    bool has_forced_run;
     bool has_started; /* the back end ran ahead into it, so guesses would throw that work away */
     bool held_back;   /* guesses, for that reason */
 } speculation;

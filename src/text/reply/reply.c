@@ -110,17 +110,34 @@ int32_t reply_fit_drafts(reply *r, const lathe_token *drafts, int32_t count) {
             !reply_parser_would_stay(parser, span_of(&r->lookahead)) ||
             (r->matcher && !grammar_matcher_accept(r->matcher, token)))
             break;
+        if (r->matcher && grammar_matcher_is_slow(r->matcher)) {
+            grammar_matcher_roll_back(r->matcher, 1);
+            break;
+        }
     }
     if (r->matcher) grammar_matcher_roll_back(r->matcher, (size_t)fit);
     return fit;
 }
 
-static lathe_status mask_after(grammar_matcher *matcher, const lathe_token *drafts, int32_t count,
-                               uint32_t *allowed, lathe_error *error) {
+int32_t reply_forced_tokens(reply *r, lathe_token *tokens, int32_t limit) {
+    if (!r->matcher) return 0;
+    int32_t count = 0;
+    while (count < limit) {
+        lathe_token token = grammar_matcher_forced_token(r->matcher);
+        if (token < 0 || !grammar_matcher_accept(r->matcher, token)) break;
+        tokens[count++] = token;
+    }
+    grammar_matcher_roll_back(r->matcher, (size_t)count);
+    return count;
+}
+
+typedef lathe_status mask_pass(grammar_matcher *matcher, uint32_t *allowed, lathe_error *error);
+
+static lathe_status mask_after(mask_pass *pass, grammar_matcher *matcher, const lathe_token *drafts,
+                               int32_t count, uint32_t *allowed, lathe_error *error) {
     int32_t taken = 0;
     while (taken < count && grammar_matcher_accept(matcher, drafts[taken])) taken++;
-    lathe_status status =
-        taken == count ? grammar_matcher_mask(matcher, allowed, error) : FAIL_MEMORY(error);
+    lathe_status status = taken == count ? pass(matcher, allowed, error) : FAIL_MEMORY(error);
     grammar_matcher_roll_back(matcher, (size_t)taken);
     return status;
 }
@@ -141,11 +158,17 @@ lathe_status reply_mask(reply *r, const lathe_token *drafts, int32_t count, uint
         return LATHE_OK;
     }
     if (r->matcher)
-        TRY(mask_after(r->matcher, drafts, count, allowed, error));
+        TRY(mask_after(grammar_matcher_mask, r->matcher, drafts, count, allowed, error));
     else
         memset(allowed, 0xFF, bytes);
     if (r->parser.may_stop && count == 0) allow_stops(rules->language, allowed);
     for (int i = 0; i < rules->banned_count; i++)
         allowed[rules->banned[i] / 32] &= ~(1U << rules->banned[i] % 32);
     return LATHE_OK;
+}
+
+lathe_status reply_drop_fragments(reply *r, const lathe_token *drafts, int32_t count,
+                                  uint32_t *allowed, lathe_error *error) {
+    if (!r->matcher || is_closing(r)) return LATHE_OK;
+    return mask_after(grammar_matcher_drop_fragments, r->matcher, drafts, count, allowed, error);
 }

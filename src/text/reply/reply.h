@@ -28,8 +28,14 @@ bool reply_has_calls(const reply *r);
 
 /* Whether the next token has a mask. If so, then so has each one after drafts that fit. */
 bool reply_is_masked(const reply *r);
-/* How many of the drafts are allowed, and leave the next mask known without parsing them. */
+/* How many of the drafts are allowed, and leave the next mask known without parsing them, and
+ * quick to make. */
 int32_t reply_fit_drafts(reply *r, const lathe_token *drafts, int32_t count);
 /* Writes the mask for the token after `count` drafts that fit. The reply is left as it was. */
 lathe_status reply_mask(reply *r, const lathe_token *drafts, int32_t count, uint32_t *allowed,
                         lathe_error *error);
+/* The last thing done to that mask: holds literal text to the tokenizer's own split. */
+lathe_status reply_drop_fragments(reply *r, const lathe_token *drafts, int32_t count,
+                                  uint32_t *allowed, lathe_error *error);
+/* Writes up to `limit` tokens, each of which the grammar would leave alone in its mask. */
+int32_t reply_forced_tokens(reply *r, lathe_token *tokens, int32_t limit);
