@@ -349,11 +349,12 @@ static bool build_prompt(generation *g, size_t index) {
     char field[FIELD_NAME_SIZE];
     snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, index);
 
-    if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(t, g->model, input))
+    if (task_is_chat(t) && !prompt_write_chat(built, t, g->model, g->named.source.files, p))
+        return false;
+    if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(built, t, g->model, input))
         return refuse_length(g, field, "over ", context);
-    bool is_built = task_is_chat(t)
-                        ? prompt_from_messages(built, t, g->model, g->named.source.files, p)
-                        : prompt_from_input(built, t, g->model, input, p);
+    bool is_built = task_is_chat(t) ? prompt_from_messages(built, t, g->model, p)
+                                    : prompt_from_input(built, t, g->model, input, p);
     if (!is_built || t->only_tokenizes) return is_built;
 
     size_t length = prompt_length(built);

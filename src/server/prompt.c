@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/error.h"
 #include "server/chat_variables.h"
 
 static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
@@ -71,30 +70,30 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
 
 /* ---- Conversations ---- */
 
-static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer,
-                         const lathe_model_files *files, problem *p) {
-    bool reasons = lathe_chat_abilities(tokenizer) & LATHE_CHAT_REASONS;
+bool prompt_write_chat(prompt *out, const task *t, const lathe_model *model,
+                       const lathe_model_files *files, problem *p) {
+    bool reasons = lathe_chat_abilities(lathe_model_tokenizer(model)) & LATHE_CHAT_REASONS;
     chat_variables_write(&out->chat, &t->chat, t->history ? NULL : files, t->schema, reasons);
+    return !out->chat.failed || problem_out_of_memory(p);
+}
+
+static bool append_turns(prompt *out, const task *t, const lathe_tokenizer *tokenizer, problem *p) {
     lathe_token *tokens;
     size_t count;
     lathe_error error;
-    lathe_status status =
-        out->chat.failed ? FAIL_MEMORY(&error)
-                         : lathe_chat_prompt(tokenizer, out->chat.data, &tokens, &count, &error);
+    lathe_status status = lathe_chat_prompt(tokenizer, out->chat.data, &tokens, &count, &error);
     if (status != LATHE_OK) return task_fail(t, t->input_field, &error, p);
     bool repeats_bos = prompt_length(out) && count && is_frame(tokenizer, tokens[0]);
     return append_tokens(out, tokens, repeats_bos, count, p);
 }
 
-bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
-                          const lathe_model_files *files, problem *p) {
+bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
     const chat_turn *begun = t->chat.continues_last ? chat_input_last(&t->chat) : NULL;
     if (begun && begun->parts.length && *t->format_field)
         return problem_set(p, STATUS_BAD_REQUEST, t->format_field,
                            "cannot be enforced on a reply that the last message has begun");
-    return append_ids(out, model, t->history, "context", p) &&
-           append_turns(out, t, tokenizer, files, p);
+    return append_ids(out, model, t->history, "context", p) && append_turns(out, t, tokenizer, p);
 }
 
 /* ---- Refusing early ---- */
@@ -103,12 +102,11 @@ enum { PIECE_BYTES = 64 << 10 };
 
 typedef struct rough_count {
     const lathe_tokenizer *tokenizer;
-    size_t bytes, tokens;
-    size_t enough; /* tokens after which only bytes are counted */
+    size_t tokens;
+    size_t enough; /* tokens after which the counting stops */
 } rough_count;
 
 static void count_text(rough_count *count, const char *text, size_t length) {
-    count->bytes += length;
     for (size_t at = 0, end; at < length && count->tokens < count->enough; at = end) {
         end = length - at > PIECE_BYTES ? at + PIECE_BYTES : length;
         while (end < length && (text[end] & 0xc0) == 0x80) end++;
@@ -122,25 +120,33 @@ static void count_text(rough_count *count, const char *text, size_t length) {
     }
 }
 
-static rough_count count_input(const task *t, const lathe_model *model, json_object *input,
-                               size_t enough) {
-    rough_count count = {.tokenizer = lathe_model_tokenizer(model), .enough = enough};
-    if (json_object_is_type(input, json_type_string))
-        count_text(&count, json_object_get_string(input),
-                   (size_t)json_object_get_string_len(input));
-    for (size_t i = 0; i < chat_input_count(&t->chat); i++) {
-        const chat_turn *turn = &chat_input_turns(&t->chat)[i];
-        if (!strcmp(turn->role, "assistant")) continue; /* a template may drop its reasoning */
-        const chat_text *parts = (const chat_text *)turn->parts.data;
-        for (size_t k = 0; k < turn->parts.length / sizeof *parts; k++)
-            count_text(&count, parts[k].bytes, parts[k].length);
-    }
-    return count;
+/* Only the template knows what reaches the prompt: many drop the reasoning of earlier turns. */
+static void count_chat(rough_count *count, const buffer *variables) {
+    char *text;
+    size_t length;
+    if (variables->length <= LIMIT_COUNTED_BYTES ||
+        lathe_chat_text(count->tokenizer, variables->data, &text, &length, NULL) != LATHE_OK)
+        return; /* the real pass will tell why it failed */
+    if (length > LIMIT_COUNTED_BYTES) count_text(count, text, length);
+    lathe_free(text);
 }
 
-bool prompt_is_far_too_long(const task *t, const lathe_model *model, json_object *input) {
+static void count_input(rough_count *count, json_object *input, const char *suffix) {
+    size_t length = (size_t)json_object_get_string_len(input); /* 0 for token ids */
+    size_t suffix_length = suffix ? strlen(suffix) : 0;
+    if (length + suffix_length <= LIMIT_COUNTED_BYTES) return;
+    if (length) count_text(count, json_object_get_string(input), length);
+    count_text(count, suffix, suffix_length);
+}
+
+bool prompt_is_far_too_long(const prompt *built, const task *t, const lathe_model *model,
+                            json_object *input) {
     /* Twice, since pieces make a few more tokens than the whole. */
-    size_t enough = 2 * (size_t)lathe_model_describe(model)->context;
-    return count_input(t, model, input, 0).bytes > LIMIT_COUNTED_BYTES &&
-           count_input(t, model, input, enough).tokens >= enough;
+    rough_count count = {.tokenizer = lathe_model_tokenizer(model),
+                         .enough = 2 * (size_t)lathe_model_describe(model)->context};
+    if (task_is_chat(t))
+        count_chat(&count, &built->chat);
+    else
+        count_input(&count, input, t->suffix);
+    return count.tokens >= count.enough;
 }

@@ -14,14 +14,18 @@ static inline size_t prompt_length(const prompt *p) {
 }
 static inline lathe_token *prompt_tokens(const prompt *p) { return (lathe_token *)p->tokens.data; }
 
-/* The system prompt and messages of `files` open a conversation that the request begins. */
-bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model,
-                          const lathe_model_files *files, problem *p);
+/* Fills in out->chat. The system prompt and messages of `files` open a conversation that the
+ * request begins. */
+bool prompt_write_chat(prompt *out, const task *t, const lathe_model *model,
+                       const lathe_model_files *files, problem *p);
+/* Then, its tokens. */
+bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model, problem *p);
 /* `input` is one of the task's prompts. */
 bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
                        problem *p);
 /* Whether a huge text is well beyond the context, told without tokenizing all of it. It is the
- * task's conversation if that has one, and otherwise `input`. */
-bool prompt_is_far_too_long(const task *t, const lathe_model *model, json_object *input);
+ * conversation in `built` if there is one, and otherwise `input` with the task's suffix. */
+bool prompt_is_far_too_long(const prompt *built, const task *t, const lathe_model *model,
+                            json_object *input);
 /* Keeps the first `length` tokens, but still ends with the one that the model expects there. */
 void prompt_truncate(prompt *cut, const lathe_model *model, size_t length);

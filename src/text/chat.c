@@ -66,25 +66,32 @@ static lathe_status supply_schema(json_object *variables, const char *text, lath
     return schema ? json_edit_set(variables, "response_schema", schema, error) : LATHE_OK;
 }
 
-lathe_status chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
-                         const char *schema, lathe_token **tokens, size_t *count,
-                         lathe_error *error) {
+/* The caller frees `prompt` either way. */
+static lathe_status render_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                                  const char *schema, jinja_output *prompt, lathe_error *error) {
     const char *opens_reply = "add_generation_prompt";
     chat_rendering rendering;
-    jinja_output prompt = {0};
-    buffer ids = {0};
     lathe_status status = chat_rendering_init(&rendering, &tokenizer->chat, NULL, variables, error);
     if (status == LATHE_OK && !json_get(rendering.variables, opens_reply))
         status =
             json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
     if (status == LATHE_OK && schema) status = supply_schema(rendering.variables, schema, error);
     if (status == LATHE_OK) status = fit_thinking(&rendering, error);
-    if (status == LATHE_OK) status = chat_render_messages(&rendering, &prompt, error);
+    if (status == LATHE_OK) status = chat_render_messages(&rendering, prompt, error);
+    chat_rendering_free(&rendering);
+    return status;
+}
+
+lathe_status chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
+                         const char *schema, lathe_token **tokens, size_t *count,
+                         lathe_error *error) {
+    jinja_output prompt = {0};
+    buffer ids = {0};
+    lathe_status status = render_prompt(tokenizer, variables, schema, &prompt, error);
     if (status == LATHE_OK)
         status = encode_prompt(tokenizer, &prompt,
                                strlen(variables) + (schema ? strlen(schema) : 0), &ids, error);
     jinja_output_free(&prompt);
-    chat_rendering_free(&rendering);
     return tokenizer_hand_over(status, &ids, tokens, count, error);
 }
 
@@ -93,6 +100,19 @@ lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *var
     if (!tokenizer || !tokens || !count)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_chat_prompt was given a NULL argument");
     return chat_prompt(tokenizer, variables, NULL, tokens, count, error);
+}
+
+lathe_status lathe_chat_text(const lathe_tokenizer *tokenizer, const char *variables, char **text,
+                             size_t *length, lathe_error *error) {
+    if (!tokenizer || !text)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_chat_text was given a NULL argument");
+    jinja_output prompt = {0};
+    lathe_status status = render_prompt(tokenizer, variables, NULL, &prompt, error);
+    *text = status == LATHE_OK ? prompt.text : NULL;
+    if (length) *length = *text ? prompt.length : 0;
+    if (*text) prompt.text = NULL;
+    jinja_output_free(&prompt);
+    return status;
 }
 
 unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer) {
