@@ -23,8 +23,17 @@ typedef struct conversion {
     bool failed; /* an allocation for the draft did */
 } conversion;
 
+/* ---- For every stage, in conversion.c ---- */
+
 void conversion_log(const conversion *c, bool is_warning, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Sets a key of config.json, or a GGUF key after its architecture's prefix. Takes over `value`. */
+json_object *conversion_set(conversion *c, const char *key, json_object *value);
+void conversion_unset(conversion *c, const char *key);
+/* The source's setting of that name, or NULL. */
+json_object *conversion_stated(const conversion *c, const char *key);
+/* With the fewest digits that give this float back. */
+json_object *conversion_real(double value);
 
 /* ---- Tensors, in tensors.c. Each starts with the type of its source. ---- */
 
@@ -37,12 +46,6 @@ float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape
 /* Each may use the tensors' names. */
 void conversion_draft_settings(conversion *c);
 void conversion_draft_rotary(conversion *c);
-/* Sets a key of config.json, or a GGUF key after its architecture's prefix. Takes over `value`. */
-json_object *conversion_set(conversion *c, const char *key, json_object *value);
-/* The source's setting of that name, or NULL. */
-json_object *conversion_stated(const conversion *c, const char *key);
-/* With the fewest digits that give this float back. */
-json_object *conversion_real(double value);
 
 /* ---- What goes with the model, in usage.c: its tokenizer, sampling defaults and pooling ---- */
 

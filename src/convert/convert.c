@@ -1,12 +1,10 @@
 /* lathe_convert. */
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/json.h"
-#include "base/message.h"
 #include "base/model_files.h"
 #include "base/sized_struct.h"
 #include "convert/conversion.h"
@@ -15,13 +13,6 @@
 #include "text/utf8.h"
 
 static const target *const TARGETS[] = {&gguf_target, &apr_target, NULL};
-
-void conversion_log(const conversion *c, bool is_warning, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    message_log(c->options.log, c->options.context, is_warning, format, arguments);
-    va_end(arguments);
-}
 
 static lathe_status read_options(conversion *c, const char *output_path,
                                  const lathe_convert_options *given, lathe_error *error) {

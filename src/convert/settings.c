@@ -8,45 +8,8 @@
 #include "base/json.h"
 #include "convert/conversion.h"
 
-typedef struct full_key {
-    char text[128];
-} full_key;
-
-static full_key spell_key(const conversion *c, bool is_gguf, const char *key) {
-    full_key full;
-    snprintf(full.text, sizeof full.text, "%s%s%s", is_gguf ? c->notes.architecture.gguf : "",
-             is_gguf ? "." : "", key);
-    return full;
-}
-
-json_object *conversion_set(conversion *c, const char *key, json_object *value) {
-    return json_put(&c->failed, c->draft.settings,
-                    spell_key(c, c->target->has_gguf_names, key).text, value);
-}
-
-json_object *conversion_stated(const conversion *c, const char *key) {
-    return json_get(c->notes.stated, spell_key(c, c->notes.is_gguf, key).text);
-}
-
-json_object *conversion_real(double value) {
-    char text[40];
-    for (int digits = 7; digits <= 9; digits++) {
-        snprintf(text, sizeof text, "%.*g", digits, value);
-        if (strtof(text, NULL) == (float)value) break;
-    }
-    double short_value = strtod(text, NULL);
-    char *comma = strchr(text, ','); /* of the caller's locale */
-    if (comma) *comma = '.';
-    if (!strpbrk(text, ".e")) memcpy(text + strlen(text), ".0", sizeof ".0");
-    return json_object_new_double_s(short_value, text);
-}
-
 static void set_count(conversion *c, const char *key, int64_t count) {
     conversion_set(c, key, json_object_new_int64(count));
-}
-
-static void unset(conversion *c, const char *key) {
-    json_object_object_del(c->draft.settings, spell_key(c, c->target->has_gguf_names, key).text);
 }
 
 static void set_noted(conversion *c, const json_object *noted) {
@@ -128,8 +91,8 @@ static void list_other_layers(conversion *c, const char *key, const layers *all)
 
 static void set_gguf_windows(conversion *c, const layers *all) {
     static const char pattern[] = "attention.sliding_window_pattern";
-    unset(c, "attention.sliding_window");
-    unset(c, pattern);
+    conversion_unset(c, "attention.sliding_window");
+    conversion_unset(c, pattern);
     if (!c->plan->window) return;
     set_count(c, "attention.sliding_window", c->plan->window);
     /* llama.cpp takes a list where sliding layers have heads of their own, and else a period. */
@@ -155,7 +118,7 @@ static void respell_for_gguf(conversion *c, const layers *all) {
              json_object_new_string(c->notes.architecture.gguf));
     json_put(&c->failed, c->draft.settings, "general.type", json_object_new_string("model"));
     set_noted(c, c->notes.gguf);
-    unset(c, "attention.causal");
+    conversion_unset(c, "attention.causal");
     set_count(c, "vocab_size", c->traits.vocabulary);
     set_count(c, "attention.key_length", all->usual.head_size);
     set_count(c, "attention.value_length", all->usual.head_size);
@@ -204,9 +167,9 @@ static void set_model_type(conversion *c) {
 
 static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_noted(c, c->notes.hugging_face);
-    unset(c, "is_causal");
-    unset(c, "sliding_window_pattern");
-    unset(c, "full_attention_interval");
+    conversion_unset(c, "is_causal");
+    conversion_unset(c, "sliding_window_pattern");
+    conversion_unset(c, "full_attention_interval");
     set_count(c, "vocab_size", c->traits.vocabulary);
     set_count(c, "num_hidden_layers", all->count);
     int64_t context = json_get_integer(c->notes.hugging_face, "max_position_embeddings", INT32_MAX);
@@ -214,7 +177,7 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_count(c, "head_dim", all->sliding.head_size);
     set_count(c, "num_key_value_heads", all->sliding.kv_heads);
 
-    unset(c, "sliding_window");
+    conversion_unset(c, "sliding_window");
     if (c->plan->window) set_count(c, "sliding_window", c->plan->window);
     /* Where every layer is alike, only families that alternate need to be told. */
     bool alternates = json_get(c->notes.gguf, "attention.sliding_window_pattern") ||
@@ -237,9 +200,9 @@ static void draft_config(conversion *c, const layers *all) {
     } else {
         json_put_all(&c->failed, c->draft.settings, c->notes.stated);
         set_model_type(c);
-        unset(c, "quantization_config");
-        unset(c, "quantization");
-        unset(c, "auto_map"); /* it names code that is not copied */
+        conversion_unset(c, "quantization_config");
+        conversion_unset(c, "quantization");
+        conversion_unset(c, "auto_map"); /* it names code that is not copied */
     }
     bool is_tied = !draft_find_tensor(&c->draft, "lm_head.weight");
     conversion_set(c, "tie_word_embeddings", json_object_new_boolean(is_tied));

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_edit.h"
 #include "formats/apr_private.h"
 
 const apr_key APR_ARRAYS[APR_ARRAY_COUNT] = {
@@ -167,4 +168,15 @@ lathe_status apr_parse_metadata(apr_reader *r, string_view text) {
     buffer_free(&s.items);
     buffer_free(&s.rest);
     return status;
+}
+
+lathe_status apr_share(apr_reader *r, const char *key, json_object *value) {
+    return value ? apr_supply(r, key, json_object_get(value)) : LATHE_OK;
+}
+
+lathe_status apr_supply(apr_reader *r, const char *key, json_object *value) {
+    if (!json_get(r->source->config, key))
+        return json_edit_set(r->source->config, key, value, r->error);
+    json_object_put(value);
+    return LATHE_OK;
 }

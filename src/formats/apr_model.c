@@ -42,17 +42,6 @@ const apr_setting APR_SETTINGS[] = {
     {{NULL}, NULL, NULL},
 };
 
-lathe_status apr_share(apr_reader *r, const char *key, json_object *value) {
-    return value ? apr_supply(r, key, json_object_get(value)) : LATHE_OK;
-}
-
-lathe_status apr_supply(apr_reader *r, const char *key, json_object *value) {
-    if (!json_get(r->source->config, key))
-        return json_edit_set(r->source->config, key, value, r->error);
-    json_object_put(value);
-    return LATHE_OK;
-}
-
 static bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }

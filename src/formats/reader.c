@@ -122,10 +122,6 @@ lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_er
     return source->tensors.failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
 
-int reader_compare_names(const void *a, const void *b) {
-    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
-}
-
 static int compare_places(const void *a, const void *b) {
     const tensor *first = a, *second = b;
     if (first->data != second->data)
