@@ -12,8 +12,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
-#include "formats/apr.h"
-#include "formats/gguf_types.h"
+#include "formats/apr/apr.h"
+#include "formats/gguf/gguf_types.h"
 #include "text/utf8.h"
 
 /* ---- Types ---- */

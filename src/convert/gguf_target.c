@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "convert/target.h"
-#include "formats/gguf_types.h"
+#include "formats/gguf/gguf_types.h"
 
 enum { ALIGNMENT = 32 }; /* the default, so no key states it */
 

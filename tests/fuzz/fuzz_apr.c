@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "formats/apr.h"
+#include "formats/apr/apr.h"
 #include "support/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

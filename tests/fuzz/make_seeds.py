@@ -16,10 +16,10 @@ TEMPLATES = ROOT.parent / "shared/data/chat-templates"
 sys.path.insert(0, str(REFERENCE))
 
 # A target's dictionary is the short string literals of the code that it reaches.
-MODEL_SOURCES = ["formats/*.c", "models/*.c", "quant/*.c", "plan/weight.c"]
+MODEL_SOURCES = ["formats/**/*.c", "models/*.c", "quant/*.c", "plan/weight.c"]
 SOURCES = {
     "gguf": [*MODEL_SOURCES, "text/tokenizer_gguf.c"],
-    "apr": ["formats/apr*.c", "text/tokenizer_gguf.c"],
+    "apr": ["formats/apr/*.c", "text/tokenizer_gguf.c"],
     "safetensors": MODEL_SOURCES,
     "tokenizer": ["text/tokenizer*.c"],
     "jinja": ["text/jinja/*.c"],

@@ -12,7 +12,7 @@
 #include "base/mapped_file.h"
 #include "convert/apr_target.h"
 #include "convert/output.h"
-#include "formats/apr.h"
+#include "formats/apr/apr.h"
 
 static const float VALUES[] = {1, 2, 3, 4, 5, 6};
 

@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
-#include "formats/quantised.h"
+#include "formats/safetensors/quantised.h"
 
 /* ---- Settings ---- */
 

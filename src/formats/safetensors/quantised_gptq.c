@@ -6,7 +6,7 @@
 
 #include "base/common.h"
 #include "base/json.h"
-#include "formats/quantised.h"
+#include "formats/safetensors/quantised.h"
 
 /* Of a setting that has had two names. */
 static const char *text_setting(const joiner *j, const char *key, const char *other_key,

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/half.h"
 #include "base/json.h"
-#include "formats/gguf_types.h"
+#include "formats/gguf/gguf_types.h"
 #include "formats/reader.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read in place");

@@ -7,7 +7,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "formats/quantised.h"
+#include "formats/safetensors/quantised.h"
 
 enum { NAME_BYTES = 512, SMALLEST_BLOCK = 32, LARGEST_BLOCK = 128, NVFP4_GROUP = 16 };
 

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
-#include "formats/apr_private.h"
+#include "formats/apr/apr_private.h"
 
 enum { KEY_BYTES = 128, USUAL_CONTEXT = 4096 };
 enum { HIDDEN_SIZE, LAYERS, HEADS, FFN_WIDTH, CONTEXT, ROTARY_BASE, EPSILON, HEAD_SIZE, EXPERTS };

@@ -1,5 +1,5 @@
 /* Finding how a folder's weights are quantised, and joining them by that method. */
-#include "formats/quantised.h"
+#include "formats/safetensors/quantised.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -4,7 +4,7 @@
  * weights follow, so that no family needs a third. */
 #pragma once
 
-#include "formats/apr.h"
+#include "formats/apr/apr.h"
 #include "formats/reader.h"
 
 typedef struct apr_reader {

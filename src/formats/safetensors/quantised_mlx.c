@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "formats/quantised.h"
+#include "formats/safetensors/quantised.h"
 
 /* A layer's own settings replace the model's whole, and do not add to them. */
 static const json_object *layer_settings(const joiner *j) {

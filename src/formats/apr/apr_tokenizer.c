@@ -7,7 +7,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "formats/apr_private.h"
+#include "formats/apr/apr_private.h"
 
 #define KEY(name) "tokenizer.ggml." name
 

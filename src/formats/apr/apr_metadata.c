@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
-#include "formats/apr_private.h"
+#include "formats/apr/apr_private.h"
 
 const apr_key APR_ARRAYS[APR_ARRAY_COUNT] = {
     [APR_VOCABULARY] = {"tokenizer.vocabulary", "tokenizer.ggml.tokens"},

@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
-#include "formats/apr_private.h"
-#include "formats/gguf_types.h"
+#include "formats/apr/apr_private.h"
+#include "formats/gguf/gguf_types.h"
 
 #define IMPORT_AGAIN "; make it again from the original model, with `lathe convert`"
 
