@@ -43,14 +43,14 @@ static int compare_names(const void *a, const void *b) {
 
 static void put_index(buffer *index, const apr_entry *entries, size_t count) {
     for (const apr_entry *entry = entries; entry < entries + count; entry++) {
-        const draft_tensor *t = entry->tensor;
+        const output_tensor *t = entry->tensor;
         put_integer(index, strlen(entry->name), 2);
         buffer_append_string(index, entry->name);
         put_integer(index, (uint64_t)gguf_number_of_type(t->type), 1);
         put_integer(index, (uint64_t)t->rank, 1);
         for (int axis = 0; axis < t->rank; axis++) put_integer(index, (uint64_t)t->shape[axis], 8);
         put_integer(index, entry->offset, 8);
-        put_integer(index, draft_tensor_bytes(t), 8);
+        put_integer(index, output_tensor_bytes(t), 8);
     }
 }
 
@@ -59,7 +59,8 @@ static void make_index(buffer *index, apr_entry *entries, size_t count) {
     uint64_t offset = 0;
     for (size_t i = 0; i < count; i++) {
         entries[i].offset = offset;
-        offset += (uint64_t)round_up((int64_t)draft_tensor_bytes(entries[i].tensor), APR_ALIGNMENT);
+        offset +=
+            (uint64_t)round_up((int64_t)output_tensor_bytes(entries[i].tensor), APR_ALIGNMENT);
     }
     buffer sorted = {0};
     buffer_append(&sorted, entries, count * sizeof *entries);
@@ -93,7 +94,7 @@ static lathe_status write_parts(const char *metadata, const buffer *index, const
     TRY(write_aligned(out, metadata, header.metadata_bytes, error));
     TRY(write_aligned(out, index->data, index->length, error));
     for (size_t i = 0; i < count; i++) {
-        TRY(output_tensor(out, entries[i].tensor, error));
+        TRY(output_write_tensor(out, entries[i].tensor, error));
         TRY(output_align(out, APR_ALIGNMENT, error));
     }
     return LATHE_OK;
@@ -158,35 +159,36 @@ static lathe_status add_gguf_settings(json_object *metadata, const json_object *
 }
 
 /* One spelling of each, and only as a number: anything else makes realizar drop them all. */
-static lathe_status add_shapes(json_object *metadata, const draft *model, const char *architecture,
-                               lathe_error *error) {
+static lathe_status add_shapes(json_object *metadata, const output_model *model,
+                               const char *architecture, lathe_error *error) {
     for (const apr_setting *setting = APR_SETTINGS; setting->gguf; setting++) {
         char key[128];
         snprintf(key, sizeof key, "%s.%s", architecture, setting->gguf);
         json_object *value = json_get(model->settings, key);
         if (json_is_number(value)) TRY(share(metadata, setting->apr[0], value, error));
     }
-    const draft_tensor *table = draft_find_tensor(model, "token_embd.weight");
+    const output_tensor *table = output_model_find_tensor(model, "token_embd.weight");
     if (table)
         TRY(json_edit_set(metadata, "vocab_size", json_object_new_int64(table->shape[0]), error));
     int pairing = strcmp(architecture, "llama") == 0 ? 0 : 2; /* neighbours, or halves */
     return json_edit_set(metadata, "rope_type", json_object_new_int(pairing), error);
 }
 
-static lathe_status add_totals(json_object *metadata, const draft *model, lathe_error *error) {
+static lathe_status add_totals(json_object *metadata, const output_model *model,
+                               lathe_error *error) {
     int64_t parameters = 0, bytes = 0;
-    for (size_t i = 0; i < draft_tensor_count(model); i++) {
-        const draft_tensor *t = draft_tensor_at(model, i);
+    for (size_t i = 0; i < output_tensor_count(model); i++) {
+        const output_tensor *t = output_tensor_at(model, i);
         int64_t values = 1;
         for (int axis = 0; axis < t->rank; axis++) values *= t->shape[axis];
         parameters += values;
-        bytes += (int64_t)draft_tensor_bytes(t);
+        bytes += (int64_t)output_tensor_bytes(t);
     }
     TRY(json_edit_set(metadata, "param_count", json_object_new_int64(parameters), error));
     return json_edit_set(metadata, "total_size", json_object_new_int64(bytes), error);
 }
 
-static lathe_status describe(json_object *metadata, const draft *model, bool is_tied,
+static lathe_status describe(json_object *metadata, const output_model *model, bool is_tied,
                              lathe_error *error) {
     const char *architecture = json_get_string(model->settings, "general.architecture", "");
     TRY(json_edit_set(metadata, "model_type", json_object_new_string(architecture), error));
@@ -204,22 +206,22 @@ static lathe_status describe(json_object *metadata, const draft *model, bool is_
 
 /* ---- The model ---- */
 
-static lathe_status write_model(const draft *model, json_object *metadata, apr_entry *entries,
-                                output *out, lathe_error *error) {
-    size_t count = draft_tensor_count(model);
+static lathe_status write_model(const output_model *model, json_object *metadata,
+                                apr_entry *entries, output *out, lathe_error *error) {
+    size_t count = output_tensor_count(model);
     for (size_t i = 0; i < count; i++)
-        entries[i] = (apr_entry){draft_tensor_at(model, i)->name, draft_tensor_at(model, i), 0};
+        entries[i] = (apr_entry){output_tensor_at(model, i)->name, output_tensor_at(model, i), 0};
     /* The format's other readers cannot tie the head to the table. */
-    const draft_tensor *tied = draft_tied_table(model);
+    const output_tensor *tied = output_model_tied_table(model);
     if (tied) entries[count++] = (apr_entry){"output.weight", tied, 0};
     TRY(describe(metadata, model, tied != NULL, error));
     const char *text = json_object_to_json_string_ext(metadata, JSON_C_TO_STRING_NOSLASHESCAPE);
     return text ? apr_write_container(text, entries, count, out, error) : FAIL_MEMORY(error);
 }
 
-static lathe_status write_apr(const draft *model, output *out, lathe_error *error) {
+static lathe_status write_apr(const output_model *model, output *out, lathe_error *error) {
     json_object *metadata = json_object_new_object();
-    apr_entry *entries = calloc(draft_tensor_count(model) + 1, sizeof *entries);
+    apr_entry *entries = calloc(output_tensor_count(model) + 1, sizeof *entries);
     lathe_status status = metadata && entries ? write_model(model, metadata, entries, out, error)
                                               : FAIL_MEMORY(error);
     json_object_put(metadata);

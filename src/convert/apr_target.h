@@ -5,7 +5,7 @@
 
 typedef struct apr_entry {
     const char *name;
-    const draft_tensor *tensor;
+    const output_tensor *tensor;
     uint64_t offset; /* is filled in */
 } apr_entry;
 

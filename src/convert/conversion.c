@@ -28,12 +28,12 @@ static full_key spell_key(const conversion *c, bool is_gguf, const char *key) {
 }
 
 json_object *conversion_set(conversion *c, const char *key, json_object *value) {
-    return json_put(&c->failed, c->draft.settings,
+    return json_put(&c->failed, c->model.settings,
                     spell_key(c, c->target->has_gguf_names, key).text, value);
 }
 
 void conversion_unset(conversion *c, const char *key) {
-    json_object_object_del(c->draft.settings, spell_key(c, c->target->has_gguf_names, key).text);
+    json_object_object_del(c->model.settings, spell_key(c, c->target->has_gguf_names, key).text);
 }
 
 json_object *conversion_stated(const conversion *c, const char *key) {

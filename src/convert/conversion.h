@@ -1,6 +1,6 @@
 /* One conversion, and its stages:
  *
- *     checkpoint -> family, taking notes -> draft -> types -> target writes -> check -> rename */
+ *     checkpoint -> family, taking notes -> output model -> types -> write -> check -> rename */
 #pragma once
 
 #include "base/json_build.h"
@@ -19,8 +19,8 @@ typedef struct conversion {
     model_notes notes;
     lathe_tokenizer *tokenizer; /* NULL if the model has none */
 
-    draft draft;
-    bool failed; /* an allocation for the draft did */
+    output_model model;
+    bool failed; /* an allocation for the output model did */
 } conversion;
 
 /* ---- For every stage, in conversion.c ---- */
@@ -37,19 +37,19 @@ json_object *conversion_real(double value);
 
 /* ---- Tensors, in tensors.c. Each starts with the type of its source. ---- */
 
-void conversion_draft_tensors(conversion *c);
+void conversion_build_tensors(conversion *c);
 /* Adds a tensor whose values the caller fills in; NULL after a failure. */
 float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape);
 
 /* ---- Settings, in settings.c and rotary_settings.c ---- */
 
 /* Each may use the tensors' names. */
-void conversion_draft_settings(conversion *c);
-void conversion_draft_rotary(conversion *c);
+void conversion_build_settings(conversion *c);
+void conversion_build_rotary(conversion *c);
 
 /* ---- What goes with the model, in usage.c: its tokenizer, sampling defaults and pooling ---- */
 
-lathe_status conversion_draft_usage(conversion *c, lathe_error *error);
+lathe_status conversion_build_usage(conversion *c, lathe_error *error);
 /* Whether a model's folder may have this file, which is named from the folder. */
 bool conversion_is_model_file(const char *name);
 

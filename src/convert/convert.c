@@ -33,7 +33,7 @@ static lathe_status read_options(conversion *c, const char *output_path,
     c->target = &safetensors_target;
     for (const target *const *each = TARGETS; extension && *each; each++)
         if (strcasecmp(extension, (*each)->extension) == 0) c->target = *each;
-    c->draft.is_portable = c->options.portable;
+    c->model.is_portable = c->options.portable;
     if (c->options.portable && c->target != &apr_target)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "only an .apr file has a portable form");
     return conversion_find_mix(c, error);
@@ -57,20 +57,20 @@ static lathe_status read_model(conversion *c, const lathe_model_files *files, la
 
 /* GGUF names a model, and a folder does not. */
 static void name_after_output(conversion *c, const char *output_path) {
-    if (!c->target->has_gguf_names || json_get(c->draft.settings, "general.name")) return;
+    if (!c->target->has_gguf_names || json_get(c->model.settings, "general.name")) return;
     const char *slash = strrchr(output_path, '/'), *name = slash ? slash + 1 : output_path;
     int length = (int)(strlen(name) - strlen(c->target->extension));
     if (utf8_valid_length(name, (size_t)length) == (size_t)length)
-        json_put(&c->failed, c->draft.settings, "general.name",
+        json_put(&c->failed, c->model.settings, "general.name",
                  json_object_new_string_len(name, length));
 }
 
-static lathe_status make_draft(conversion *c, const char *output_path, lathe_error *error) {
-    conversion_draft_tensors(c);
-    if (!c->failed) conversion_draft_settings(c);
+static lathe_status build_model(conversion *c, const char *output_path, lathe_error *error) {
+    conversion_build_tensors(c);
+    if (!c->failed) conversion_build_settings(c);
     if (!c->failed) name_after_output(c, output_path);
     if (!c->failed) conversion_choose_types(c);
-    if (!c->failed) TRY(conversion_draft_usage(c, error));
+    if (!c->failed) TRY(conversion_build_usage(c, error));
     return c->failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
 
@@ -79,10 +79,10 @@ static lathe_status write_model(conversion *c, const char *output_path, lathe_er
         .source = c->source, .is_folder = !c->target->extension, .may_replace = c->options.replace};
     lathe_status status = staging_begin(&place, output_path, error);
     if (status == LATHE_OK) status = checkpoint_verify(c->source, c->options.threads, error);
-    if (status == LATHE_OK) status = make_draft(c, output_path, error);
+    if (status == LATHE_OK) status = build_model(c, output_path, error);
     if (status == LATHE_OK)
-        status = output_write_draft(c->target, &c->draft, &place, &c->options, error);
-    draft_free(&c->draft); /* before the check takes memory for the same vocabulary */
+        status = output_write_model(c->target, &c->model, &place, &c->options, error);
+    output_model_free(&c->model); /* before the check takes memory for the same vocabulary */
     if (status == LATHE_OK) status = checkpoint_require_unchanged(c->source, error);
     if (status == LATHE_OK) status = conversion_check(c, place.path, error);
     if (status == LATHE_OK) status = staging_publish(&place, error);

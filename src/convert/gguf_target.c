@@ -93,34 +93,34 @@ static void put_settings(buffer *header, const json_object *settings) {
     }
 }
 
-static void put_tensor_list(buffer *header, const draft *model) {
+static void put_tensor_list(buffer *header, const output_model *model) {
     int64_t offset = 0;
-    for (size_t i = 0; i < draft_tensor_count(model); i++) {
-        const draft_tensor *t = draft_tensor_at(model, i);
+    for (size_t i = 0; i < output_tensor_count(model); i++) {
+        const output_tensor *t = output_tensor_at(model, i);
         put_string(header, t->name, strlen(t->name));
         put_integer(header, (uint64_t)t->rank, 4);
         for (int axis = t->rank - 1; axis >= 0; axis--)
             put_integer(header, (uint64_t)t->shape[axis], 8);
         put_integer(header, (uint64_t)gguf_number_of_type(t->type), 4);
         put_integer(header, (uint64_t)offset, 8);
-        offset += round_up((int64_t)draft_tensor_bytes(t), ALIGNMENT);
+        offset += round_up((int64_t)output_tensor_bytes(t), ALIGNMENT);
     }
 }
 
-static lathe_status write_gguf(const draft *model, output *out, lathe_error *error) {
+static lathe_status write_gguf(const output_model *model, output *out, lathe_error *error) {
     buffer header = {0};
     buffer_append_string(&header, "GGUF");
     put_integer(&header, 3, 4);
-    put_integer(&header, draft_tensor_count(model), 8);
+    put_integer(&header, output_tensor_count(model), 8);
     put_settings(&header, model->settings);
     put_tensor_list(&header, model);
     lathe_status status =
         header.failed ? FAIL_MEMORY(error) : output_write(out, header.data, header.length, error);
     buffer_free(&header);
     TRY(status);
-    for (size_t i = 0; i < draft_tensor_count(model); i++) {
+    for (size_t i = 0; i < output_tensor_count(model); i++) {
         TRY(output_align(out, ALIGNMENT, error));
-        TRY(output_tensor(out, draft_tensor_at(model, i), error));
+        TRY(output_write_tensor(out, output_tensor_at(model, i), error));
     }
     return output_align(out, ALIGNMENT, error);
 }

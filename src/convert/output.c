@@ -84,7 +84,7 @@ static lathe_status report(output *out, uint64_t more_bytes, lathe_error *error)
     return FAIL(error, LATHE_ERROR_CANCELLED, "the conversion was cancelled");
 }
 
-lathe_status output_tensor(output *out, const draft_tensor *t, lathe_error *error) {
+lathe_status output_write_tensor(output *out, const output_tensor *t, lathe_error *error) {
     for (int64_t row = 0; row < t->parts->rows * t->part_count;) {
         recoded_rows made;
         TRY(recoder_run(out->recoder, t, row, &made, error));
@@ -95,13 +95,14 @@ lathe_status output_tensor(output *out, const draft_tensor *t, lathe_error *erro
     return LATHE_OK;
 }
 
-lathe_status output_write_draft(const target *format, const draft *model, const staging *place,
-                                const lathe_convert_options *options, lathe_error *error) {
+lathe_status output_write_model(const target *format, const output_model *model,
+                                const staging *place, const lathe_convert_options *options,
+                                lathe_error *error) {
     output out = {.place = place, .options = options, .file = -1};
-    for (size_t i = 0; i < draft_tensor_count(model); i++)
-        out.total_bytes += draft_tensor_bytes(draft_tensor_at(model, i));
-    const draft_tensor *copied = format->copies_tied_head ? draft_tied_table(model) : NULL;
-    if (copied) out.total_bytes += draft_tensor_bytes(copied);
+    for (size_t i = 0; i < output_tensor_count(model); i++)
+        out.total_bytes += output_tensor_bytes(output_tensor_at(model, i));
+    const output_tensor *copied = format->copies_tied_head ? output_model_tied_table(model) : NULL;
+    if (copied) out.total_bytes += output_tensor_bytes(copied);
     lathe_status status = recoder_create(options->threads, &out.recoder, error);
     if (status == LATHE_OK) status = report(&out, 0, error);
     if (status == LATHE_OK && !place->is_folder) status = create_file(&out, place->path, error);

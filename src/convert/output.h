@@ -4,6 +4,7 @@
 #include "convert/staging.h"
 #include "convert/target.h"
 
-/* Writes the whole draft at place->path, as far as the disk. */
-lathe_status output_write_draft(const target *format, const draft *model, const staging *place,
-                                const lathe_convert_options *options, lathe_error *error);
+/* Writes the whole output model at place->path, as far as the disk. */
+lathe_status output_write_model(const target *format, const output_model *model,
+                                const staging *place, const lathe_convert_options *options,
+                                lathe_error *error);

@@ -20,7 +20,7 @@ struct recoder {
 };
 
 typedef struct run {
-    const draft_tensor *tensor;
+    const output_tensor *tensor;
     int64_t first, rows;
     size_t row_bytes;   /* in the output */
     size_t float_bytes; /* of a row, rounded up to whole blocks; no type takes more */
@@ -56,24 +56,24 @@ void recoder_free(recoder *r) {
 /* ---- One row ---- */
 
 /* The rows of one part, or of two that alternate. */
-static int64_t matrix_rows(const draft_tensor *t) {
+static int64_t matrix_rows(const output_tensor *t) {
     return t->parts->rows * (t->pairs_alternate ? 2 : 1);
 }
 
 /* The part that gives this row of the tensor. `*row` becomes the row in it, before any reordering.
  */
-static const weight *locate(const draft_tensor *t, int64_t *row) {
+static const weight *locate(const output_tensor *t, int64_t *row) {
     int64_t matrix = *row / matrix_rows(t), within = *row % matrix_rows(t);
     *row = t->pairs_alternate ? within / 2 : within;
     return &t->parts[t->pairs_alternate ? 2 * matrix + within % 2 : matrix];
 }
 
-static bool is_copied(const draft_tensor *t, const weight *part) {
+static bool is_copied(const output_tensor *t, const weight *part) {
     return part->type == t->type && !t->column_order && !part->spelling.column_order;
 }
 
 /* In the output's order of columns. */
-static const float *decode_row(const draft_tensor *t, const weight *part, const uint8_t *stored,
+static const float *decode_row(const output_tensor *t, const weight *part, const uint8_t *stored,
                                const row_scratch *scratch) {
     const int32_t *places = part->spelling.column_order;
     float *values = scratch->decoded, *spare = scratch->reordered;
@@ -87,7 +87,7 @@ static const float *decode_row(const draft_tensor *t, const weight *part, const 
 /* From blocks of the part's type to blocks of the tensor's. */
 static const uint8_t *recode_row(run *job, const weight *part, const uint8_t *stored,
                                  const row_scratch *scratch) {
-    const draft_tensor *t = job->tensor;
+    const output_tensor *t = job->tensor;
     if (is_copied(t, part)) return stored;
     bool is_held = t->moves_codes ? block_move_codes(part->type, stored, t->type, scratch->encoded,
                                                      part->columns)
@@ -116,7 +116,7 @@ static void split_mxfp4(const uint8_t *block, int64_t blocks, arrangement wanted
 
 /* `index` counts from the start of the run. */
 static void place_row(const run *job, int64_t index, const uint8_t *row) {
-    const draft_tensor *t = job->tensor;
+    const output_tensor *t = job->tensor;
     int64_t columns = t->parts->columns;
     uint8_t *place = job->bytes + index * job->row_bytes;
     if (t->arrangement == ARRANGE_ROWS) {
@@ -158,7 +158,7 @@ static void weigh_columns(const run *job, const weight *part) {
 static void make_rows(void *context, int64_t task, int thread) {
     run *job = context;
     row_scratch scratch = scratch_of(job, thread);
-    const draft_tensor *t = job->tensor;
+    const output_tensor *t = job->tensor;
     int64_t start = task * TASK_ROWS, end = min64(start + TASK_ROWS, job->rows);
     int64_t together = t->row_order || t->pairs_alternate ? 1 : end - start;
     for (int64_t index = start; index < end; index += together) {
@@ -173,7 +173,7 @@ static void make_rows(void *context, int64_t task, int thread) {
 
 /* Where rows were reordered, some pages come back. They go when the matrix ends. */
 static void release_source(const run *job) {
-    const draft_tensor *t = job->tensor;
+    const output_tensor *t = job->tensor;
     int64_t end = job->first + job->rows;
     for (int64_t back = 1; back <= (t->pairs_alternate ? 2 : 1); back++) {
         int64_t last = end - back;
@@ -187,13 +187,13 @@ static void *resize(buffer *b, size_t length) {
     return buffer_extend(b, length);
 }
 
-lathe_status recoder_run(recoder *r, const draft_tensor *t, int64_t first, recoded_rows *made,
+lathe_status recoder_run(recoder *r, const output_tensor *t, int64_t first, recoded_rows *made,
                          lathe_error *error) {
     int64_t columns = t->parts->columns;
     run job = {.tensor = t,
                .first = first,
                .rows = matrix_rows(t) - first % matrix_rows(t),
-               .row_bytes = draft_tensor_bytes(t) / (uint64_t)(t->parts->rows * t->part_count),
+               .row_bytes = output_tensor_bytes(t) / (uint64_t)(t->parts->rows * t->part_count),
                .float_bytes = (size_t)round_up(columns, BLOCK_MAX_VALUES) * sizeof(float)};
     if (t->arrangement != ARRANGE_COLUMNS)
         job.rows = min64(job.rows, round_up(divide_up(RUN_VALUES, columns), TASK_ROWS));

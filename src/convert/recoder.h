@@ -1,7 +1,7 @@
 /* Making a tensor's bytes from its source's rows, a few megabytes at a time, on all cores. */
 #pragma once
 
-#include "convert/draft.h"
+#include "convert/output_model.h"
 
 typedef struct recoder recoder;
 
@@ -17,5 +17,5 @@ typedef struct recoded_rows {
 
 /* Makes some rows from `first` on, which is 0 or where the last run ended, and lets the system drop
  * the pages that they were read from. */
-lathe_status recoder_run(recoder *r, const draft_tensor *t, int64_t first, recoded_rows *made,
+lathe_status recoder_run(recoder *r, const output_tensor *t, int64_t first, recoded_rows *made,
                          lathe_error *error);

@@ -173,7 +173,7 @@ static void put_long_rope(conversion *c, const noted_rotary *r, json_object *gro
         json_object *list =
             json_put(&c->failed, group, LONG_ROPE_FACTORS[i].hugging_face, json_object_new_array());
         if (!stored || stored->rank != 1 || stored->shape[0] != pairs_of(r)) continue;
-        float *factors = draft_allocate(&c->draft, (size_t)pairs_of(r) * sizeof *factors);
+        float *factors = output_model_allocate(&c->model, (size_t)pairs_of(r) * sizeof *factors);
         if (factors) block_decode(stored->type, stored->data, factors, pairs_of(r));
         for (int32_t pair = 0; pair < pairs_of(r); pair++)
             json_push(&c->failed, list, factors ? conversion_real(factors[pair]) : NULL);
@@ -250,7 +250,7 @@ static void set_for_hugging_face(conversion *c) {
     json_put(&c->failed, both, "sliding_attention", sliding);
 }
 
-void conversion_draft_rotary(conversion *c) {
+void conversion_build_rotary(conversion *c) {
     if (c->target->has_gguf_names)
         set_for_gguf(c);
     else

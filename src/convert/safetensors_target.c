@@ -14,23 +14,23 @@ static block_type stored_type(block_type wanted, int64_t columns, bool is_portab
     return wanted == TYPE_F32 || wanted == TYPE_F16 ? wanted : TYPE_BF16;
 }
 
-static size_t value_bytes(const draft_tensor *t) {
+static size_t value_bytes(const output_tensor *t) {
     return t->type == TYPE_MXFP4 ? 1 : block_row_bytes(t->type, 1);
 }
 
 /* Tensors' names are ours, and need no escapes. */
-static void put_header(buffer *header, const draft *model) {
+static void put_header(buffer *header, const output_model *model) {
     uint64_t offset = 0;
     buffer_append_string(header, "{\"__metadata__\":{\"format\":\"pt\"}");
     for (int width = 0; width < WIDTH_COUNT; width++) {
-        for (size_t i = 0; i < draft_tensor_count(model); i++) {
-            const draft_tensor *t = draft_tensor_at(model, i);
+        for (size_t i = 0; i < output_tensor_count(model); i++) {
+            const output_tensor *t = output_tensor_at(model, i);
             if (value_bytes(t) != VALUE_BYTES[width]) continue;
             buffer_printf(header, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[", t->name,
                           value_bytes(t) == 1 ? "U8" : block_info_of(t->type)->name);
             for (int axis = 0; axis < t->rank; axis++)
                 buffer_printf(header, "%s%" PRId64, axis ? "," : "", t->shape[axis]);
-            uint64_t end = offset + draft_tensor_bytes(t);
+            uint64_t end = offset + output_tensor_bytes(t);
             buffer_printf(header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", offset, end);
             offset = end;
         }
@@ -39,7 +39,7 @@ static void put_header(buffer *header, const draft *model) {
     buffer_printf(header, "%*s", (int)(-header->length % 8), "");
 }
 
-static lathe_status write_weights(const draft *model, output *out, lathe_error *error) {
+static lathe_status write_weights(const output_model *model, output *out, lathe_error *error) {
     TRY(output_start_file(out, "model.safetensors", error));
     buffer header = {0};
     put_header(&header, model);
@@ -50,9 +50,9 @@ static lathe_status write_weights(const draft *model, output *out, lathe_error *
     buffer_free(&header);
     TRY(status);
     for (int width = 0; width < WIDTH_COUNT; width++)
-        for (size_t i = 0; i < draft_tensor_count(model); i++)
-            if (value_bytes(draft_tensor_at(model, i)) == VALUE_BYTES[width])
-                TRY(output_tensor(out, draft_tensor_at(model, i), error));
+        for (size_t i = 0; i < output_tensor_count(model); i++)
+            if (value_bytes(output_tensor_at(model, i)) == VALUE_BYTES[width])
+                TRY(output_write_tensor(out, output_tensor_at(model, i), error));
     return LATHE_OK;
 }
 
@@ -70,7 +70,7 @@ static lathe_status write_file(output *out, const char *name, json_object *conte
     return output_write(out, "\n", 1, error);
 }
 
-static lathe_status write_folder(const draft *model, output *out, lathe_error *error) {
+static lathe_status write_folder(const output_model *model, output *out, lathe_error *error) {
     TRY(write_file(out, "config.json", model->settings, error));
     json_object_iter file;
     json_object_object_foreachC(model->files, file) TRY(write_file(out, file.key, file.val, error));

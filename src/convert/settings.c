@@ -37,9 +37,9 @@ typedef struct layers {
 static bool survey_layers(conversion *c, layers *all) {
     size_t count = (size_t)c->traits.layers;
     *all = (layers){.count = c->traits.layers,
-                    .is_other = draft_allocate(&c->draft, count * sizeof(bool)),
-                    .kv_heads = draft_allocate(&c->draft, count * sizeof(int32_t)),
-                    .ffn_widths = draft_allocate(&c->draft, count * sizeof(int32_t))};
+                    .is_other = output_model_allocate(&c->model, count * sizeof(bool)),
+                    .kv_heads = output_model_allocate(&c->model, count * sizeof(int32_t)),
+                    .ffn_widths = output_model_allocate(&c->model, count * sizeof(int32_t))};
     if (!all->is_other || !all->kv_heads || !all->ffn_widths) return false;
     for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++) {
         if (o->kind == OP_GATED_FFN) all->ffn_widths[o->layer] = (int32_t)o->gated_ffn.up.rows;
@@ -114,9 +114,9 @@ static void set_gguf_windows(conversion *c, const layers *all) {
 }
 
 static void respell_for_gguf(conversion *c, const layers *all) {
-    json_put(&c->failed, c->draft.settings, "general.architecture",
+    json_put(&c->failed, c->model.settings, "general.architecture",
              json_object_new_string(c->notes.architecture.gguf));
-    json_put(&c->failed, c->draft.settings, "general.type", json_object_new_string("model"));
+    json_put(&c->failed, c->model.settings, "general.type", json_object_new_string("model"));
     set_noted(c, c->notes.gguf);
     conversion_unset(c, "attention.causal");
     set_count(c, "vocab_size", c->traits.vocabulary);
@@ -130,7 +130,7 @@ static void respell_for_gguf(conversion *c, const layers *all) {
         set_count(c, "full_attention_interval", period_of(all));
     else if (c->plan->is_recurrent)
         list_other_layers(c, "attention.recurrent_layers", all);
-    conversion_draft_rotary(c);
+    conversion_build_rotary(c);
 }
 
 /* All but the keys that describe the layout of the file that was read. */
@@ -139,7 +139,7 @@ static void copy_gguf(conversion *c) {
     json_object_object_foreachC(checkpoint_config(c->source), member) {
         if (member.val && strncmp(member.key, "split.", strlen("split.")) != 0 &&
             strcmp(member.key, "general.alignment") != 0)
-            json_put(&c->failed, c->draft.settings, member.key, json_object_get(member.val));
+            json_put(&c->failed, c->model.settings, member.key, json_object_get(member.val));
     }
     /* APR's JSON may spell a float as an integer, which llama.cpp would refuse. */
     const json_object *base = conversion_stated(c, "rope.freq_base");
@@ -190,31 +190,31 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
             json_push(&c->failed, list,
                       json_object_new_string(all->is_other[i] ? other : "full_attention"));
     }
-    conversion_draft_rotary(c);
+    conversion_build_rotary(c);
 }
 
-static void draft_config(conversion *c, const layers *all) {
+static void build_config(conversion *c, const layers *all) {
     set_model_type(c);
     if (c->notes.is_gguf) {
         respell_for_hugging_face(c, all);
     } else {
-        json_put_all(&c->failed, c->draft.settings, c->notes.stated);
+        json_put_all(&c->failed, c->model.settings, c->notes.stated);
         set_model_type(c);
         conversion_unset(c, "quantization_config");
         conversion_unset(c, "quantization");
         conversion_unset(c, "auto_map"); /* it names code that is not copied */
     }
-    bool is_tied = !draft_find_tensor(&c->draft, "lm_head.weight");
+    bool is_tied = !output_model_find_tensor(&c->model, "lm_head.weight");
     conversion_set(c, "tie_word_embeddings", json_object_new_boolean(is_tied));
 }
 
-void conversion_draft_settings(conversion *c) {
+void conversion_build_settings(conversion *c) {
     layers all;
-    c->draft.settings = json_object_new_object();
-    if (!c->draft.settings || !survey_layers(c, &all))
+    c->model.settings = json_object_new_object();
+    if (!c->model.settings || !survey_layers(c, &all))
         c->failed = true;
     else if (!c->target->has_gguf_names)
-        draft_config(c, &all);
+        build_config(c, &all);
     else if (c->notes.is_gguf)
         copy_gguf(c);
     else

@@ -8,7 +8,7 @@
 #include "convert/conversion.h"
 
 static void *allocate(conversion *c, int64_t count, size_t item_bytes) {
-    void *items = draft_allocate(&c->draft, (size_t)count * item_bytes);
+    void *items = output_model_allocate(&c->model, (size_t)count * item_bytes);
     if (!items) c->failed = true;
     return items;
 }
@@ -17,22 +17,23 @@ static const char *target_name(const conversion *c, names name) {
     return c->target->has_gguf_names ? name.gguf : name.hugging_face;
 }
 
-/* `parts` must last as long as the draft. The result is valid until the next tensor is added. */
-static draft_tensor *add(conversion *c, const char *name, tensor_shape shape, const weight *parts,
-                         int32_t part_count) {
-    draft_tensor *t = parts ? buffer_extend(&c->draft.tensors, sizeof *t) : NULL;
+/* `parts` must last as long as the output model. The result is valid until the next tensor is
+ * added. */
+static output_tensor *add(conversion *c, const char *name, tensor_shape shape, const weight *parts,
+                          int32_t part_count) {
+    output_tensor *t = parts ? buffer_extend(&c->model.tensors, sizeof *t) : NULL;
     if (!t) {
         c->failed = true;
         return NULL;
     }
-    *t = (draft_tensor){
+    *t = (output_tensor){
         .rank = shape.rank, .type = parts->type, .parts = parts, .part_count = part_count};
     snprintf(t->name, sizeof t->name, "%s", name);
     memcpy(t->shape, shape.sizes, sizeof t->shape);
     return t;
 }
 
-static draft_tensor *add_matrix(conversion *c, const char *name, const weight *w) {
+static output_tensor *add_matrix(conversion *c, const char *name, const weight *w) {
     return add(c, name, (tensor_shape){2, {w->rows, w->columns}}, w, 1);
 }
 
@@ -49,7 +50,7 @@ float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape
     float *values = allocate(c, w->rows * w->columns, sizeof *values);
     w->type = TYPE_F32;
     w->data = (const uint8_t *)values;
-    draft_tensor *t = values ? add(c, name, shape, w, 1) : NULL;
+    output_tensor *t = values ? add(c, name, shape, w, 1) : NULL;
     if (!t) return NULL;
     t->is_vector = true;
     return values;
@@ -123,7 +124,7 @@ static const int32_t *new_order(conversion *c, const noted_tensor *noted, int64_
 
 static void add_noted_matrix(conversion *c, const noted_tensor *noted) {
     const weight *w = &noted->stored;
-    draft_tensor *t = add_matrix(c, target_name(c, noted->name), w);
+    output_tensor *t = add_matrix(c, target_name(c, noted->name), w);
     if (t && is_part(noted, "ssm_out"))
         t->column_order = new_order(c, noted, w->columns);
     else if (t)
@@ -172,7 +173,7 @@ static const float *bias_in_role(const gated_ffn_op *expert, expert_role role) {
 }
 
 typedef struct tensor_label {
-    char text[sizeof((draft_tensor *)NULL)->name];
+    char text[sizeof((output_tensor *)NULL)->name];
 } tensor_label;
 
 static tensor_label expert_name(const conversion *c, const op *o, const char *part,
@@ -198,7 +199,8 @@ static const expert_stack GGUF_STACKS[] = {
 static const expert_stack FUSED_STACKS[] = {{"gate_up_proj", ROLE_GATE, 2},
                                             {"down_proj", ROLE_DOWN, 1}};
 
-static draft_tensor *add_stack(conversion *c, const op *o, expert_stack stack, const char *ending) {
+static output_tensor *add_stack(conversion *c, const op *o, expert_stack stack,
+                                const char *ending) {
     int32_t count = o->experts.count * stack.roles;
     weight *parts = allocate(c, count, sizeof *parts);
     if (!parts) return NULL;
@@ -223,7 +225,7 @@ static void add_biases(conversion *c, const op *o, expert_stack stack, const cha
 
 static void add_alternating_stack(conversion *c, const op *o, expert_stack stack,
                                   const char *ending, arrangement way) {
-    draft_tensor *t = add_stack(c, o, stack, ending);
+    output_tensor *t = add_stack(c, o, stack, ending);
     if (!t) return;
     int64_t rows = t->shape[1], columns = t->shape[2];
     t->arrangement = way;
@@ -341,7 +343,7 @@ static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
     w->type = stored->type;
     w->data = stored->data;
     w->spelling = stored->spelling;
-    draft_tensor *t = add(c, stored->name, shape, w, 1);
+    output_tensor *t = add(c, stored->name, shape, w, 1);
     if (t) t->is_vector = is_vector;
 }
 
@@ -369,7 +371,7 @@ static size_t copy_tensors(conversion *c, bool keeps_unread) {
     return left_out;
 }
 
-void conversion_draft_tensors(conversion *c) {
+void conversion_build_tensors(conversion *c) {
     bool keeps_names = c->notes.is_gguf && c->target->has_gguf_names;
     size_t left_out = copy_tensors(c, keeps_names);
     if (!keeps_names) respell_tensors(c);

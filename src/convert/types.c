@@ -51,24 +51,24 @@ typedef struct mixer {
     int32_t value_count, values_seen; /* of the matrices that give attention its values */
 } mixer;
 
-static bool has_part(const draft_tensor *t, const char *part) {
+static bool has_part(const output_tensor *t, const char *part) {
     return strstr(t->name, part) != NULL;
 }
 
-static bool is_values(const draft_tensor *t) {
+static bool is_values(const output_tensor *t) {
     return has_part(t, ".attn_v.weight") || has_part(t, ".attn_qkv.weight");
 }
 
-static bool is_table(const draft_tensor *t) { return has_part(t, "token_embd.weight"); }
+static bool is_table(const output_tensor *t) { return has_part(t, "token_embd.weight"); }
 
-static bool is_head(const draft_tensor *t) { return strcmp(t->name, "output.weight") == 0; }
+static bool is_head(const output_tensor *t) { return strcmp(t->name, "output.weight") == 0; }
 
 /* The first and last eighths, and every third in between. */
 static bool deserves_more_bits(int64_t index, int64_t count) {
     return index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
 }
 
-static block_type mixed_type(mixer *m, const draft_tensor *t) {
+static block_type mixed_type(mixer *m, const output_tensor *t) {
     const model_traits *traits = &m->c->traits;
     block_type usual = m->c->mix->usual;
     if (is_float(usual) || usual == TYPE_Q8_0) return usual;
@@ -87,7 +87,7 @@ static block_type mixed_type(mixer *m, const draft_tensor *t) {
     return deserves_more_bits(layer, traits->layers) ? TYPE_Q6_K : usual;
 }
 
-static block_type wanted_in_gguf(mixer *m, const draft_tensor *t) {
+static block_type wanted_in_gguf(mixer *m, const output_tensor *t) {
     block_type stored = t->parts->type;
     bool is_copy = m->c->notes.is_gguf && !m->c->mix;
     /* llama.cpp's kernels take these only in F32. */
@@ -115,10 +115,10 @@ static bool holds_exactly(block_type type, const weight *w) {
 /* The type that the model is to be run in. */
 static block_type folder_type(const conversion *c) {
     if (c->mix) return c->mix->usual;
-    return c->target->stored_type(draft_tensor_at(&c->draft, 0)->parts->type, 0, false);
+    return c->target->stored_type(output_tensor_at(&c->model, 0)->parts->type, 0, false);
 }
 
-static block_type wanted_in_folder(const conversion *c, const draft_tensor *t) {
+static block_type wanted_in_folder(const conversion *c, const output_tensor *t) {
     if (c->mix) return c->mix->usual;
     return t->is_vector && holds_exactly(folder_type(c), t->parts) ? folder_type(c) : t->type;
 }
@@ -156,7 +156,7 @@ static void report_substitutions(const conversion *c, const substitution *all) {
                            s->count, noun, stored->name, wanted->name, wanted->block_values);
         else
             conversion_log(c, true, "stored %d %s as %s, since %s%s cannot hold %s", s->count, noun,
-                           stored->name, c->draft.is_portable ? "portable " : "", c->target->name,
+                           stored->name, c->model.is_portable ? "portable " : "", c->target->name,
                            wanted->name);
     }
 }
@@ -165,15 +165,15 @@ static void name_type_in_gguf(conversion *c) {
     uint64_t bytes[TYPE_COUNT] = {0};
     block_type largest = TYPE_F32;
     bool has_changed = !c->notes.is_gguf || c->mix;
-    for (size_t i = 0; i < draft_tensor_count(&c->draft); i++) {
-        const draft_tensor *t = draft_tensor_at(&c->draft, i);
-        bytes[t->type] += draft_tensor_bytes(t);
+    for (size_t i = 0; i < output_tensor_count(&c->model); i++) {
+        const output_tensor *t = output_tensor_at(&c->model, i);
+        bytes[t->type] += output_tensor_bytes(t);
         if (bytes[t->type] > bytes[largest]) largest = t->type;
         has_changed |= t->type != t->parts->type && !t->is_vector;
     }
     if (!has_changed) return;
-    json_object *settings = c->draft.settings;
-    const type_mix *mix = c->draft.is_portable ? NULL : c->mix;
+    json_object *settings = c->model.settings;
+    const type_mix *mix = c->model.is_portable ? NULL : c->mix;
     for (size_t i = 0; !mix && i < COUNT_OF(MIXES); i++)
         if (MIXES[i].usual == largest) mix = &MIXES[i];
     json_object_object_del(settings, "general.file_type");
@@ -188,8 +188,8 @@ static void name_type_in_config(conversion *c) {
     const char *name = names_in_torch[folder_type(c)];
     conversion_set(c, "dtype", json_object_new_string(name));
     conversion_set(c, "torch_dtype", json_object_new_string(name));
-    for (size_t i = 0; i < draft_tensor_count(&c->draft); i++) {
-        if (draft_tensor_at(&c->draft, i)->arrangement != ARRANGE_MXFP4_CODES) continue;
+    for (size_t i = 0; i < output_tensor_count(&c->model); i++) {
+        if (output_tensor_at(&c->model, i)->arrangement != ARRANGE_MXFP4_CODES) continue;
         conversion_set(
             c, "quantization_config",
             json_tokener_parse("{'quant_method': 'mxfp4', 'modules_to_not_convert': "
@@ -201,33 +201,33 @@ static void name_type_in_config(conversion *c) {
 
 static mixer start_mixing(const conversion *c) {
     mixer m = {.c = c,
-               .is_tied = draft_tied_table(&c->draft) != NULL,
+               .is_tied = output_model_tied_table(&c->model) != NULL,
                .experts = json_get_integer(c->notes.gguf, "expert_count", 0)};
-    for (size_t i = 0; i < draft_tensor_count(&c->draft); i++)
-        m.value_count += is_values(draft_tensor_at(&c->draft, i));
+    for (size_t i = 0; i < output_tensor_count(&c->model); i++)
+        m.value_count += is_values(output_tensor_at(&c->model, i));
     return m;
 }
 
 /* APR can fill rows of Q4_K up to whole blocks. Rows that are so already are copied, but the
  * format's other readers expect that only of the matrices that they multiply. */
-static block_type stored_type(const conversion *c, const draft_tensor *t, block_type wanted) {
+static block_type stored_type(const conversion *c, const output_tensor *t, block_type wanted) {
     int64_t columns = t->parts->columns;
     if (c->target == &apr_target && wanted == TYPE_Q4_K && columns % BLOCK_MAX_VALUES != 0) {
-        if (c->draft.is_portable && is_table(t)) return TYPE_F16;
+        if (c->model.is_portable && is_table(t)) return TYPE_F16;
         if (t->parts->type == wanted) return wanted;
     }
-    return c->target->stored_type(wanted, columns, c->draft.is_portable);
+    return c->target->stored_type(wanted, columns, c->model.is_portable);
 }
 
 /* Not if their columns move, or if the matrices of a stack differ in type. */
-static bool can_keep_blocks(const draft_tensor *t) {
+static bool can_keep_blocks(const output_tensor *t) {
     for (const weight *part = t->parts; part < t->parts + t->part_count; part++)
         if (part->type != t->parts->type || part->spelling.column_order) return false;
     return !t->column_order;
 }
 
 /* Or TYPE_COUNT. */
-static block_type type_with_same_values(const draft_tensor *t) {
+static block_type type_with_same_values(const output_tensor *t) {
     if (!can_keep_blocks(t)) return TYPE_COUNT;
     bool is_centred = true;
     for (int32_t i = 0; i < t->part_count && is_centred; i++)
@@ -235,7 +235,7 @@ static block_type type_with_same_values(const draft_tensor *t) {
     return block_type_with_same_values(t->parts->type, is_centred);
 }
 
-static void choose_type(const conversion *c, draft_tensor *t, block_type wanted) {
+static void choose_type(const conversion *c, output_tensor *t, block_type wanted) {
     block_type same = type_with_same_values(t), possible = wanted;
     if (!is_float(wanted)) {
         bool is_f16_folder = !c->target->has_gguf_names && folder_type(c) == TYPE_F16;
@@ -250,10 +250,10 @@ static void choose_type(const conversion *c, draft_tensor *t, block_type wanted)
     t->moves_codes = t->type == same;
 }
 
-static reason reason_for(const conversion *c, const draft_tensor *t, block_type wanted) {
+static reason reason_for(const conversion *c, const output_tensor *t, block_type wanted) {
     if (t->moves_codes && !c->mix) return WITH_SAME_VALUES;
     int block_values = block_info_of(wanted)->block_values;
-    bool is_held = c->target->stored_type(wanted, block_values, c->draft.is_portable) == wanted;
+    bool is_held = c->target->stored_type(wanted, block_values, c->model.is_portable) == wanted;
     return is_held && t->parts->columns % block_values != 0 ? FOR_WIDTH : FOR_FORMAT;
 }
 
@@ -261,8 +261,8 @@ void conversion_choose_types(conversion *c) {
     mixer m = start_mixing(c);
     substitution substitutions[MAX_SUBSTITUTIONS] = {0};
     int rounded_twice = 0, kept_mxfp4 = 0;
-    for (size_t i = 0; i < draft_tensor_count(&c->draft); i++) {
-        draft_tensor *t = draft_tensor_at(&c->draft, i);
+    for (size_t i = 0; i < output_tensor_count(&c->model); i++) {
+        output_tensor *t = output_tensor_at(&c->model, i);
         if (t->arrangement == ARRANGE_MXFP4_CODES || t->arrangement == ARRANGE_MXFP4_EXPONENTS)
             continue;
         block_type wanted =

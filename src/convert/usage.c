@@ -57,7 +57,7 @@ static void put_sampling(conversion *c, json_object *settings, const json_object
 static void copy_array(conversion *c, const char *key) {
     const metadata_array *array = checkpoint_array(c->source, key);
     if (!array) return;
-    json_object *list = json_put(&c->failed, c->draft.settings, key, json_object_new_array());
+    json_object *list = json_put(&c->failed, c->model.settings, key, json_object_new_array());
     for (size_t i = 0; i < array->count; i++)
         json_push(&c->failed, list,
                   array->strings  ? json_object_new_string_len(array->strings[i].data,
@@ -74,7 +74,7 @@ static void copy_gguf_arrays(conversion *c) {
 }
 
 static lathe_status respell_for_gguf(conversion *c, lathe_error *error) {
-    json_object *settings = c->draft.settings;
+    json_object *settings = c->model.settings;
     put_sampling(c, settings, c->notes.gguf_sampling, "tokenizer.ggml.suppress_tokens");
     if (c->notes.states_pooling)
         conversion_set(c, "pooling_type",
@@ -93,7 +93,7 @@ static lathe_status copy_files(conversion *c, lathe_error *error) {
         size_t length;
         TRY(checkpoint_read_text(c->source, COMPANION_FILES[i], &text, &length, error));
         if (text)
-            json_put(&c->failed, c->draft.files, COMPANION_FILES[i],
+            json_put(&c->failed, c->model.files, COMPANION_FILES[i],
                      length < INT32_MAX ? json_object_new_string_len(text, (int)length) : NULL);
         free(text);
     }
@@ -104,13 +104,13 @@ static lathe_status copy_files(conversion *c, lathe_error *error) {
 }
 
 static void add_pooling_files(conversion *c) {
-    json_put(&c->failed, c->draft.files, "modules.json",
+    json_put(&c->failed, c->model.files, "modules.json",
              json_tokener_parse("[{'idx': 0, 'name': '0', 'path': '',"
                                 "  'type': 'sentence_transformers.models.Transformer'},"
                                 " {'idx': 1, 'name': '1', 'path': '1_Pooling',"
                                 "  'type': 'sentence_transformers.models.Pooling'}]"));
     json_object *file =
-        json_put(&c->failed, c->draft.files, "1_Pooling/config.json", json_object_new_object());
+        json_put(&c->failed, c->model.files, "1_Pooling/config.json", json_object_new_object());
     json_put(&c->failed, file, "word_embedding_dimension", json_object_new_int(c->traits.width));
     for (size_t i = 0; i < COUNT_OF(POOLINGS); i++)
         json_put(&c->failed, file, POOLINGS[i].flag,
@@ -119,7 +119,7 @@ static void add_pooling_files(conversion *c) {
 
 static lathe_status respell_for_folder(conversion *c, lathe_error *error) {
     json_object *generation =
-        json_put(&c->failed, c->draft.files, "generation_config.json", json_object_new_object());
+        json_put(&c->failed, c->model.files, "generation_config.json", json_object_new_object());
     if (!generation) return LATHE_OK;
     /* transformers calls a temperature of 0 an error, and sampling settings beside it too. */
     const sampling_layer *stated = &c->traits.sampling;
@@ -132,8 +132,8 @@ static lathe_status respell_for_folder(conversion *c, lathe_error *error) {
     if (c->notes.states_pooling) add_pooling_files(c);
     if (!c->tokenizer) return LATHE_OK;
     TRY(tokenizer_write_ids(c->tokenizer, generation, error));
-    TRY(tokenizer_write_ids(c->tokenizer, c->draft.settings, error));
-    return tokenizer_write_folder(c->tokenizer, c->draft.files, error);
+    TRY(tokenizer_write_ids(c->tokenizer, c->model.settings, error));
+    return tokenizer_write_folder(c->tokenizer, c->model.files, error);
 }
 
 /* No format has keys of its own for these, so all get the same ones. */
@@ -142,7 +142,7 @@ static void put_modelfile(conversion *c) {
     for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
         const char *text = model_files_get(checkpoint_files(c->source), part);
         if (!text) continue;
-        json_put(&c->failed, c->draft.settings, MODEL_PARTS[part].key,
+        json_put(&c->failed, c->model.settings, MODEL_PARTS[part].key,
                  json_object_new_string(text));
         has_any = true;
     }
@@ -150,7 +150,7 @@ static void put_modelfile(conversion *c) {
         conversion_log(c, false, "kept the Modelfile's parts, which other programs will not read");
 }
 
-lathe_status conversion_draft_usage(conversion *c, lathe_error *error) {
+lathe_status conversion_build_usage(conversion *c, lathe_error *error) {
     put_modelfile(c);
     bool has_files = !checkpoint_has_gguf_tokenizer(c->source);
     if (c->target->has_gguf_names && c->notes.is_gguf && !has_files) {
@@ -158,8 +158,8 @@ lathe_status conversion_draft_usage(conversion *c, lathe_error *error) {
         return LATHE_OK;
     }
     if (c->target->has_gguf_names) return respell_for_gguf(c, error);
-    c->draft.files = json_object_new_object();
-    if (!c->draft.files) return FAIL_MEMORY(error);
+    c->model.files = json_object_new_object();
+    if (!c->model.files) return FAIL_MEMORY(error);
     if (has_files) return copy_files(c, error);
     return respell_for_folder(c, error);
 }

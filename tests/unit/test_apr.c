@@ -16,8 +16,8 @@
 
 static const float VALUES[] = {1, 2, 3, 4, 5, 6};
 
-static lathe_status write_demo(const draft *model, output *out, lathe_error *error) {
-    apr_entry entry = {.name = "w", .tensor = draft_tensor_at(model, 0)};
+static lathe_status write_demo(const output_model *model, output *out, lathe_error *error) {
+    apr_entry entry = {.name = "w", .tensor = output_tensor_at(model, 0)};
     return apr_write_container("{\"model_type\":\"demo\"}", &entry, 1, out, error);
 }
 
@@ -47,20 +47,20 @@ static void check_reading(const char *path) {
 static void the_check_vector_is_reproduced(void **state) {
     (void)state;
     weight matrix = {.type = TYPE_F32, .rows = 2, .columns = 3, .data = (const uint8_t *)VALUES};
-    draft_tensor w = {.rank = 2, .shape = {2, 3}, .parts = &matrix, .part_count = 1};
-    draft model = {0};
+    output_tensor w = {.rank = 2, .shape = {2, 3}, .parts = &matrix, .part_count = 1};
+    output_model model = {0};
     buffer_append(&model.tensors, &w, sizeof w);
     staging place = {.path = "/tmp/lathe-apr-XXXXXX"};
     assert_int_equal(close(mkstemp(place.path)), 0);
     unlink(place.path);
     lathe_convert_options options = {.threads = 1};
     assert_int_equal(
-        output_write_draft(&(target){.write = write_demo}, &model, &place, &options, NULL),
+        output_write_model(&(target){.write = write_demo}, &model, &place, &options, NULL),
         LATHE_OK);
     check_bytes(place.path);
     check_reading(place.path);
     unlink(place.path);
-    draft_free(&model);
+    output_model_free(&model);
 }
 
 int main(void) {

@@ -15,7 +15,7 @@ typedef enum arrangement {
 
 enum { MXFP4_BLOCK_VALUES = 32 };
 
-typedef struct draft_tensor {
+typedef struct output_tensor {
     char name[160];
     int rank;
     int64_t shape[TENSOR_MAX_RANK]; /* outermost first */
@@ -30,33 +30,33 @@ typedef struct draft_tensor {
     bool pairs_alternate;        /* parts 0 and 1 give a row in turn, then parts 2 and 3... */
     const int32_t *row_order;    /* [rows of a part] the row that goes to each place; or NULL */
     const int32_t *column_order; /* [columns] likewise */
-} draft_tensor;
+} output_tensor;
 
 /* Starts as {0}. */
-typedef struct draft {
+typedef struct output_model {
     /* Every GGUF key by its full name, the tokenizer's arrays among them; or else config.json. A
      * GGUF float is always a JSON double. */
     json_object *settings;
     json_object *files; /* a folder's other files: by name, each one's text or JSON */
-    buffer tensors;     /* draft_tensor[], layer by layer */
+    buffer tensors;     /* output_tensor[], layer by layer */
     buffer allocations; /* void *[] */
     bool is_portable;   /* as in lathe_convert_options */
-} draft;
+} output_model;
 
-static inline size_t draft_tensor_count(const draft *d) {
-    return d->tensors.length / sizeof(draft_tensor);
+static inline size_t output_tensor_count(const output_model *model) {
+    return model->tensors.length / sizeof(output_tensor);
 }
 
-static inline draft_tensor *draft_tensor_at(const draft *d, size_t index) {
-    return (draft_tensor *)d->tensors.data + index;
+static inline output_tensor *output_tensor_at(const output_model *model, size_t index) {
+    return (output_tensor *)model->tensors.data + index;
 }
 
-draft_tensor *draft_find_tensor(const draft *d, const char *name); /* or NULL */
+output_tensor *output_model_find_tensor(const output_model *model, const char *name); /* or NULL */
 /* Under GGUF's names, the table if it is the head too; or else NULL. */
-const draft_tensor *draft_tied_table(const draft *d);
+const output_tensor *output_model_tied_table(const output_model *model);
 /* In the file. A row that ends inside a block is filled up with zeros. */
-uint64_t draft_tensor_bytes(const draft_tensor *t);
+uint64_t output_tensor_bytes(const output_tensor *t);
 
-/* Zeroed memory that lasts as long as the draft, or NULL. */
-void *draft_allocate(draft *d, size_t bytes);
-void draft_free(draft *d);
+/* Zeroed memory that lasts as long as the output model, or NULL. */
+void *output_model_allocate(output_model *model, size_t bytes);
+void output_model_free(output_model *model);
