@@ -206,8 +206,9 @@ static void end_at_stop_string(choice *c, const char *stop_string) {
     finish(c);
 }
 
-/* Sends all that was held back. `stop_string` is one that spelled a control token, or NULL. */
-static void end_reply(choice *c, lathe_finish reason, const char *stop_string) {
+/* Sends all that was held back. `stop_string` is one that spelled a control token, or NULL.
+ * `unseen` is a last token that has added no text, for include_stop to spell out, or -1. */
+static void end_reply(choice *c, lathe_finish reason, const char *stop_string, lathe_token unseen) {
     bool by_model = reason == LATHE_FINISH_STOP_TOKEN || reason == LATHE_FINISH_STOP_STRING;
     if (!c->reply) {
         text_decoder_flush(&c->decoder, &c->unsent);
@@ -216,6 +217,10 @@ static void end_reply(choice *c, lathe_finish reason, const char *stop_string) {
         collect_parts(c);
         emit_calls(c);
     }
+    size_t length;
+    const char *spelling = lathe_token_bytes(c->job->model->tokenizer, unseen, &length);
+    if (spelling && c->job->request->include_stop && !(c->reply && reply_is_calling(c->reply)))
+        buffer_append(&c->unsent, spelling, length);
     stop_scan scan = scan_answer(c, true);
     lathe_event event = {.kind = LATHE_EVENT_CHOICE_END,
                          .finish = scan.stop ? LATHE_FINISH_STOP_STRING : reason,
@@ -234,7 +239,7 @@ static void end_if_full(choice *c) {
     const job *j = c->job;
     if (c->sequence.token_count < j->length_limit) return;
     bool as_asked = j->length_limit - (int32_t)j->request->prompt_count == j->request->max_tokens;
-    end_reply(c, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT, NULL);
+    end_reply(c, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT, NULL, -1);
 }
 
 /* ---- Rows ---- */
@@ -316,11 +321,15 @@ static const char *stop_spelled_by(const job *j, lathe_token token) {
     return NULL;
 }
 
+bool job_stops_at(const job *j, lathe_token token) {
+    if (j->filter) return token_filter_stops_at(j->filter, token);
+    return !j->request->ignore_stop_tokens && tokenizer_is_stop(j->model->tokenizer, token);
+}
+
 static bool is_spelled_out(const job *j, lathe_token token) {
     const lathe_tokenizer *tokenizer = j->model->tokenizer;
     const lathe_request *request = j->request;
     if (request->control_text == LATHE_CONTROL_TEXT_ALL) return true;
-    if (request->include_stop && stop_spelled_by(j, token)) return true;
     if (request->control_text == LATHE_CONTROL_TEXT_NONE ||
         !tokenizer_is_control(tokenizer, token) || tokenizer_is_stop(tokenizer, token))
         return false;
@@ -331,15 +340,15 @@ static bool is_spelled_out(const job *j, lathe_token token) {
 
 static lathe_status decode(choice *c, lathe_token token, bool ends_reply) {
     job *j = c->job;
-    bool has_text = !ends_reply || j->request->include_stop;
+    bool is_models_stop = tokenizer_is_stop(j->model->tokenizer, token);
+    bool has_text = !ends_reply || (j->request->include_stop && !is_models_stop);
     if (!c->reply) {
         c->decoder.spells_controls = is_spelled_out(j, token);
         if (has_text) text_decoder_push(&c->decoder, token, &c->unsent);
         return LATHE_OK;
     }
     /* A request's own stop token may be the one that closes a call. */
-    if (!has_text && !tokenizer_is_stop(j->model->tokenizer, token) && !reply_is_calling(c->reply))
-        return LATHE_OK;
+    if (!has_text && !is_models_stop && !reply_is_calling(c->reply)) return LATHE_OK;
     int32_t reasoned = c->reply->reasoning_tokens;
     TRY(reply_push(c->reply, token, &j->error));
     j->reasoning_tokens += c->reply->reasoning_tokens - reasoned;
@@ -350,14 +359,15 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     job *j = c->job;
     lathe_token token = result->token;
     lathe_event event = token_event(LATHE_EVENT_TOKEN, token, output, result);
-    bool is_stop = j->filter ? token_filter_stops_at(j->filter, token)
-                             : !j->request->ignore_stop_tokens &&
-                                   tokenizer_is_stop(j->model->tokenizer, token);
+    bool is_stop = job_stops_at(j, token);
     j->generated_tokens++;
     if (decode(c, token, is_stop) != LATHE_OK) return;
     if (is_stop) {
         emit(c, &event);
-        end_reply(c, LATHE_FINISH_STOP_TOKEN, NULL);
+        const lathe_tokenizer *tokenizer = j->model->tokenizer;
+        bool is_unseen = tokenizer_is_stop(tokenizer, token) &&
+                         (!tokenizer_is_control(tokenizer, token) || is_spelled_out(j, token));
+        end_reply(c, LATHE_FINISH_STOP_TOKEN, NULL, is_unseen ? token : -1);
         return;
     }
     c->sequence.tokens[c->sequence.token_count++] = token;
@@ -365,7 +375,7 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     if (in_text)
         end_at_stop_string(c, in_text);
     else if (spelled && !is_too_short(c))
-        end_reply(c, LATHE_FINISH_STOP_STRING, spelled);
+        end_reply(c, LATHE_FINISH_STOP_STRING, spelled, token);
     else
         end_if_full(c);
 }

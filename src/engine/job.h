@@ -77,6 +77,8 @@ static inline bool job_is_over(const job *j) { return j->unfinished == 0 || j->e
 /* The job has no stream yet. NULL if memory ran out. */
 job *job_create(const job_model *model, const job_order *order);
 void job_free(job *j);
+/* Whether the token ends a reply. */
+bool job_stops_at(const job *j, lathe_token token);
 
 /* Scratch that all the rows of a step share. */
 typedef struct row_scratch {

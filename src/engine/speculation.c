@@ -76,8 +76,8 @@ static bool draft_has_room(const speculation *p, const scheduler *s) {
 
 /* A token that ends the reply is never run, so is no use as a guess. */
 static int32_t count_before_stop(const job *j, const lathe_token *guesses, int32_t count) {
-    for (int32_t i = 0; i < count && !j->request->ignore_stop_tokens; i++)
-        if (tokenizer_is_stop(j->model->tokenizer, guesses[i])) return i;
+    for (int32_t i = 0; i < count; i++)
+        if (job_stops_at(j, guesses[i])) return i;
     return count;
 }
 

@@ -83,7 +83,7 @@ void token_filter_free(token_filter *f) {
 }
 
 bool token_filter_stops_at(const token_filter *f, lathe_token token) {
-    return f->stops[token / 32] >> token % 32 & 1;
+    return token < f->token_count && (f->stops[token / 32] >> token % 32 & 1);
 }
 
 bool token_filter_is_active(const token_filter *f, int32_t reply_length) {
