@@ -2,7 +2,7 @@
 # toolkit and Python with numpy and pyyaml. See docs/cuda.md.
 GPU_BUNDLE := $(BUILD)/gpu-bundle
 GPU_SCRIPTS := $(addprefix bench/,check_gpu.py gpu_rig.py gpu_speed.py gpu_table.py \
-	serve_load.py synth_gguf.py)
+	mixed_load.py serve_load.py synth_gguf.py)
 # Every machine has these, and its driver needs its own.
 SYSTEM_LIBRARIES := ld-linux|/lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc..)\.so
 

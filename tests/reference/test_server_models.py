@@ -1,13 +1,12 @@
 """Several models: the stores, loading and unloading, and pulls from a registry on loopback."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import ollama
 import pytest
-from byte_models import write_hollow_model, write_model
+from byte_models import write_model
 from mock_hub import install, mock_hub, ollama_model, sha256
 from scripted import SCRIPTED_DEVICE
 from serving import DIALECTS, chat_pieces, chat_request, read_events, serve, user, wait_until
@@ -107,20 +106,6 @@ def test_a_model_is_unloaded_when_the_device_is_full(store):
         for name in ["one", "two", "one", "three"]:
             answer(server, name)
         assert loaded(server) == ["one", "three"]
-
-
-def test_a_model_is_unloaded_when_the_hosts_memory_is_needed(store, tmp_path):
-    """The large file is all holes, and the scripted device reads none of its weights."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    small, large = write_model(tmp_path / "small"), write_hollow_model(tmp_path / "large", memory)
-    with serve(small, large, "--device", "cuda", env=store | SCRIPTED_DEVICE) as server:
-        assert loaded(server) == ["large"] and "unloaded small" in server.log()
-        answer(server, "one")
-        assert loaded(server) == ["large", "one"]  # it fits beside what is really in memory
-        server.ollama().generate("large", keep_alive=0)
-        answer(server, "two")
-        answer(server, "large")
-        assert loaded(server) == ["large"]
 
 
 def test_models_take_turns_without_harming_a_request(store):

@@ -295,6 +295,52 @@ static void an_op_that_neither_has_is_refused_by_name(void **state) {
     plan_free(p);
 }
 
+/* ---- A cache that grows ---- */
+
+static lathe_status prepare_growing(const plan *p, const runner_options *options, runner **out,
+                                    runner_info *info, lathe_error *error) {
+    runner_options growing = *options;
+    growing.cache_step_bytes = 10000; /* which ends within a page */
+    return cuda->prepare(p, &growing, out, info, error);
+}
+
+static void decode_two(trial *t) {
+    for (int32_t i = 0; i < 2; i++) trial_ask(t, trial_feed(t, i, 1));
+    trial_run(t);
+}
+
+static void graphs_outlast_a_cache_that_grows_and_shrinks(void **state) {
+    (void)state;
+    backend growing = *cuda;
+    growing.prepare = prepare_growing;
+    uint64_t at_first = cuda->spare_memory();
+    trial *t = trial_open(&growing, &(trial_options){.shape = {SMALL(2)}, .threads = 1});
+    t->traced = false;
+    int64_t all = t->info.blocks, few = t->info.cache_step;
+    uint64_t when_empty = cuda->spare_memory();
+    assert_int_equal(few, 3);
+    t->tables[0] = 0;
+    t->tables[t->table_length] = 2;
+    t->tables[(size_t)2 * t->table_length] = (int32_t)all - 1;
+
+    assert_int_equal(cuda->resize_cache(t->runner, few), few);
+    uint64_t with_few = cuda->spare_memory();
+    for (int round = 0; round < 3; round++) decode_two(t);
+    assert_int_equal(cuda->resize_cache(t->runner, all), all);
+    assert_int_equal(when_empty - cuda->spare_memory(), all * t->info.block_bytes);
+    trial_advance(t, 2, KV_BLOCK_TOKENS);
+    decode_two(t);
+    assert_int_equal(cuda->resize_cache(t->runner, few), few);
+    assert_int_equal(cuda->spare_memory(), with_few);
+    decode_two(t);
+
+    setenv("LATHE_SHIM_HIDDEN_MEGABYTES", "4000", 1);
+    assert_int_equal(cuda->resize_cache(t->runner, all), few);
+    unsetenv("LATHE_SHIM_HIDDEN_MEGABYTES");
+    trial_close(t);
+    assert_int_equal(cuda->spare_memory(), at_first);
+}
+
 /* ---- Ops in any order ---- */
 
 enum { WIDTH = 32, HEAD = 16, TANGLED_LAYERS = 3, MOVES_EACH = 6, POOL = 4 };
@@ -476,6 +522,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(tables_then_experts_then_layers_leave_a_shrinking_gpu),
         cmocka_unit_test(the_host_takes_the_ops_that_the_gpu_lacks),
         cmocka_unit_test(an_op_that_neither_has_is_refused_by_name),
+        cmocka_unit_test(graphs_outlast_a_cache_that_grows_and_shrinks),
         cmocka_unit_test(ops_in_any_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

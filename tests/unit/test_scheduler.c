@@ -211,10 +211,28 @@ static int32_t begin_at_random(uint64_t seed, bool slides, bool is_recurrent) {
     return context;
 }
 
+static void move_block(void *moves, int32_t from, int32_t to) {
+    memcpy(world.caches[CACHE_FULL][to], world.caches[CACHE_FULL][from], sizeof **world.caches);
+    ++*(int64_t *)moves;
+}
+
+/* Down to anything and up to at least a context, losing all that lay past the smaller size. */
+static void resize_at_random(int32_t context, int64_t *moves) {
+    scheduler *s = &world.scheduler;
+    int32_t most = s->cache.full.pool.count, least = (int32_t)below((uint32_t)most + 1);
+    scheduler_resize(s, least, move_block, moves);
+    memset(world.caches[CACHE_FULL][least], 0, (size_t)(most - least) * sizeof **world.caches);
+    const char *fault = scheduler_check(s);
+    if (fault) fail_msg("%s", fault);
+    scheduler_resize(s, max64(1 + below((uint32_t)most), context / KV_BLOCK_TOKENS), move_block,
+                     moves);
+}
+
 static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
     int64_t preemptions = 0;
     int64_t copies = 0;
     int64_t guesses = 0;
+    int64_t moves = 0;
     for (uint64_t seed = 0; seed < (getenv("LATHE_TEST_FULL") ? 2500 : 150); seed++) {
         int32_t context = begin_at_random(seed, slides, is_recurrent);
         sequence_group several[2] = {0};
@@ -228,6 +246,7 @@ static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
                 scheduler_remove(&world.scheduler, &c->sequence, below(2));
             else
                 c->group.paused = below(5) == 0;
+            if (seed % 4 == 1 && below(10) == 0) resize_at_random(context, &moves);
             bool expected = someone_can_run();
             assert_int_equal(run_step() > 0, expected);
             copies += world.scheduler.cache.copies.count;
@@ -237,7 +256,7 @@ static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
         preemptions += world.scheduler.preemptions;
         guesses += min64(world.right_guesses, world.wrong_guesses);
     }
-    assert_true(preemptions > 100 && copies > 100 && guesses > 100);
+    assert_true(preemptions > 100 && copies > 100 && guesses > 100 && moves > 100);
 }
 
 static void any_traffic_with_full_attention(void **state) {
