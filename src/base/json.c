@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <errno.h>
+#include <json-c/json_visit.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,6 +87,67 @@ static void unescape_misread_pairs(const char *text, size_t length, buffer *copy
     if (copied != text) buffer_append(copy, copied, (size_t)(end - copied));
 }
 
+/* json-c clamps an integer to 64 bits, but keeps the text of any other number. So a longer integer
+ * is parsed with this after it, which is then cut from that text. */
+static const char NO_EXPONENT[] = "E-000";
+
+static size_t count_digits(const char *at, const char *end) {
+    size_t count = 0;
+    while (at + count < end && at[count] >= '0' && at[count] <= '9') count++;
+    return count;
+}
+
+static bool passes_64_bits(const char *digits, size_t count, bool is_negative) {
+    const char *most = is_negative ? "9223372036854775808" : "18446744073709551615";
+    return count > strlen(most) || (count == strlen(most) && memcmp(digits, most, count) > 0);
+}
+
+/* Copies the text with those integers marked, unless it has none. */
+static void mark_long_integers(const char *text, size_t length, buffer *copy) {
+    const char *copied = text, *end = text + length;
+    bool in_string = false;
+    for (const char *at = text; at < end; at++) {
+        in_string ^= *at == '"';
+        at += in_string && *at == '\\' && at + 1 < end;
+        if (in_string || (*at != '-' && !count_digits(at, at + 1))) continue;
+        const char *digits = at + (*at == '-');
+        size_t count = count_digits(digits, end);
+        bool is_long = passes_64_bits(digits, count, digits > at) && *digits != '0';
+        for (at = digits + count; at < end && strchr(".eE+-0123456789", *at); at++) is_long = false;
+        if (is_long) {
+            buffer_append(copy, copied, (size_t)(at - copied));
+            buffer_append_string(copy, NO_EXPONENT);
+            copied = at;
+        }
+        at--;
+    }
+    if (copied != text) buffer_append(copy, copied, (size_t)(end - copied));
+}
+
+/* NOLINTBEGIN(readability-non-const-parameter): the signature is json-c's */
+static int unmark_long_integer(json_object *value, int flags, json_object *parent, const char *key,
+                               size_t *index, void *context) {
+    (void)flags, (void)parent, (void)key, (void)index, (void)context;
+    char *text = (char *)json_number_text(value);
+    char *after = text ? text + strspn(text, "-0123456789") : NULL;
+    if (after && strcmp(after, NO_EXPONENT) == 0) *after = 0;
+    return JSON_C_VISIT_RETURN_CONTINUE;
+}
+/* NOLINTEND(readability-non-const-parameter) */
+
+static lathe_status parse_keeping_digits(const char *text, size_t length, json_object **out,
+                                         lathe_error *error) {
+    buffer copy = {0};
+    mark_long_integers(text, length, &copy);
+    if (!copy.data && !copy.failed) return parse(text, length, out, error);
+    lathe_status status = copy.failed || copy.length >= INT_MAX
+                              ? FAIL_MEMORY(error)
+                              : parse(copy.data, copy.length, out, error);
+    buffer_free(&copy);
+    if (status == LATHE_OK) json_c_visit(*out, 0, unmark_long_integer, NULL);
+    return status;
+}
+
 lathe_status json_parse_text(const char *text, size_t length, json_object **out,
                              lathe_error *error) {
     *out = NULL;
@@ -96,14 +158,14 @@ lathe_status json_parse_text(const char *text, size_t length, json_object **out,
     if (length == 0) return FAIL(error, LATHE_ERROR_FORMAT, "invalid JSON: the text is empty");
     if (length >= INT_MAX) return FAIL(error, LATHE_ERROR_FORMAT, "JSON text is limited to 2 GB");
     TRY(check_encoding(text, length, error));
-    TRY(parse(text, length, out, error));
+    TRY(parse_keeping_digits(text, length, out, error));
     buffer copy = {0};
     unescape_misread_pairs(text, length, &copy);
     if (!copy.data && !copy.failed) return LATHE_OK;
     json_object_put(*out);
     *out = NULL;
     lathe_status status =
-        copy.failed ? FAIL_MEMORY(error) : parse(copy.data, copy.length, out, error);
+        copy.failed ? FAIL_MEMORY(error) : parse_keeping_digits(copy.data, copy.length, out, error);
     buffer_free(&copy);
     return status;
 }
@@ -148,6 +210,10 @@ bool json_get_bool(const json_object *object, const char *key, bool otherwise) {
 bool json_is_number(const json_object *value) {
     return json_object_is_type(value, json_type_int) ||
            json_object_is_type(value, json_type_double);
+}
+
+const char *json_number_text(json_object *value) {
+    return json_object_is_type(value, json_type_double) ? json_object_get_userdata(value) : NULL;
 }
 
 size_t json_length(const json_object *array) {

@@ -24,5 +24,8 @@ double json_get_number(const json_object *object, const char *key, double otherw
 bool json_get_bool(const json_object *object, const char *key, bool otherwise);
 
 bool json_is_number(const json_object *value);
+/* How a parsed number was written, if it has a point, an exponent or more than 64 bits; else NULL.
+ * All of those are of type double, and are printed as they were written. */
+const char *json_number_text(json_object *value);
 /* 0 for anything that is not an array. */
 size_t json_length(const json_object *array);

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <utf8proc.h>
 
 #include "base/common.h"
@@ -12,22 +11,11 @@
 
 static size_t count_of(const added_tokens *set) { return set->list.length / sizeof(added_token); }
 
-/* Files leave these unmarked, so that they show in a reply. Gemma's <table> is not one. */
-static bool frames_calls(const char *text, size_t length) {
-    static const char *const WORDS[] = {"tool", "call", "function", "param", "arg", "observation"};
-    if (text[0] != '<' && text[0] != '[') return false;
-    for (size_t i = 0; i < COUNT_OF(WORDS); i++)
-        for (size_t at = 1, size = strlen(WORDS[i]); at + size <= length; at++)
-            if (!strncasecmp(text + at, WORDS[i], size)) return true;
-    return false;
-}
-
 lathe_status added_tokens_add(added_tokens *set, added_token entry, const char *text, size_t length,
                               lathe_error *error) {
     /* Part of a character must not match: it would leave invalid text on either side. */
     if (length == 0 || utf8_valid_length(text, length) < length) return LATHE_OK;
     entry.length = length;
-    entry.frames_calls = frames_calls(text, length);
     entry.text = malloc(length);
     added_token *slot = entry.text ? buffer_extend(&set->list, sizeof entry) : NULL;
     if (!slot) {
@@ -78,7 +66,7 @@ static bool may_match(const added_token *entry, text_piece piece, size_t start,
     size_t end = start + entry->length;
     if (entry->is_control && (!match_control || text_touches_user(text_slice(piece, start, end))))
         return false;
-    if (entry->frames_calls && text_touches_result(text_slice(piece, start, end))) return false;
+    if (entry->is_markup && text_touches_result(text_slice(piece, start, end))) return false;
     if (!entry->single_word) return true;
     return !(start > 0 && is_word_character(piece.text + utf8_previous(piece.text, start))) &&
            !(end < piece.length && is_word_character(piece.text + end));
@@ -119,6 +107,14 @@ const added_token *added_tokens_get(const added_tokens *set, const char *text, s
     const added_token *entry =
         longest_at(set, (text_piece){.text = text, .length = length}, 0, true);
     return entry && entry->length == length ? entry : NULL;
+}
+
+void added_tokens_mark_markup(added_tokens *set, const char *text) {
+    text_piece piece = {.text = text, .length = text ? strlen(text) : 0};
+    for (const char *at = text; at && (at = strpbrk(at, "<[")); at++) {
+        added_token *entry = (added_token *)longest_at(set, piece, (size_t)(at - text), true);
+        if (entry) entry->is_markup = true;
+    }
 }
 
 added_match added_tokens_find(const added_tokens *set, text_piece piece, size_t offset,

@@ -6,8 +6,8 @@
 typedef struct added_token {
     lathe_token token;
     bool is_control;
-    bool frames_calls;            /* such as <tool_call>; added_tokens_add works it out */
-    bool single_word;             /* not inside a longer word */
+    bool is_markup;   /* such as <tool_call>, which files leave unmarked so that it shows */
+    bool single_word; /* not inside a longer word */
     bool strip_left, strip_right; /* it swallows the white space on that side */
     char *text;
     size_t length;
@@ -23,6 +23,8 @@ typedef struct added_tokens {
 lathe_status added_tokens_add(added_tokens *set, added_token entry, const char *text, size_t length,
                               lathe_error *error);
 void added_tokens_sort(added_tokens *set);
+/* Marks the tags, in <> or [], that `text` spells. It may be NULL. The set is sorted. */
+void added_tokens_mark_markup(added_tokens *set, const char *text);
 void added_tokens_free(added_tokens *set);
 
 /* The entry with exactly this text, or NULL. */
@@ -34,7 +36,7 @@ typedef struct added_match {
 } added_match;
 
 /* The leftmost match from `offset` on, and the longest there. A control token is found only if
- * `match_control` is set and the user wrote none of it; one that frames calls, only if none of it
+ * `match_control` is set and the user wrote none of it; markup, only if none of it
  * is from a tool's result. */
 added_match added_tokens_find(const added_tokens *set, text_piece piece, size_t offset,
                               bool match_control);

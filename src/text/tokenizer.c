@@ -5,6 +5,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/model_files.h"
+#include "text/reply/formats.h"
 #include "text/tokenizer_private.h"
 
 /* Added tokens that end a reply, whether or not the file says so. */
@@ -97,6 +98,12 @@ static infill_markers find_infill_markers(const vocabulary *words) {
     return (infill_markers){NO_TOKEN, NO_TOKEN, NO_TOKEN};
 }
 
+static void mark_markup(void *context, const char *text) {
+    lathe_tokenizer *tokenizer = context;
+    added_tokens_mark_markup(&tokenizer->raw_tokens, text);
+    added_tokens_mark_markup(&tokenizer->normalized_tokens, text);
+}
+
 static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
                          const char *template_override, lathe_error *error) {
     tokenizer->model.words = &tokenizer->words;
@@ -113,6 +120,10 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
         tokenizer->infill = find_infill_markers(&tokenizer->words);
 
     if (template_override) TRY(chat_templates_override(&tokenizer->chat, template_override, error));
+    /* The templates' own tags count too, as they may be of a format that is not known. */
+    reply_formats_visit_all(mark_markup, tokenizer);
+    mark_markup(tokenizer, tokenizer->chat.usual.source);
+    mark_markup(tokenizer, tokenizer->chat.with_tools.source);
     if (tokenizer->has_leading_space) TRY(chat_templates_find_opener(&tokenizer->chat, error));
     return LATHE_OK;
 }

@@ -204,7 +204,7 @@ def test_calls_that_a_template_would_drop_are_refused(published):
 
 
 FRAMES = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<arg_key>"]
-FRAMES += ["[TOOL_CALLS]", "[/TOOL_RESULTS]"]
+FRAMES += ["[TOOL_CALLS]", "[/TOOL_RESULTS]", "<think>", "</think>", "[THINK]"]
 
 
 @pytest.mark.parametrize("normalized", [False, True])
@@ -231,3 +231,36 @@ def test_a_result_cannot_spell_the_tokens_that_frame_calls(shared_data, tmp_path
         assert reference.token_to_id("<table>") in spelled
     # A client that writes the markup itself still gets the tokens.
     assert frames <= set(ours.chat([{"role": "user", "content": page}]))
+
+
+def test_markup_is_what_a_format_or_the_template_writes(tmp_path):
+    reference = byte_level_tokenizer("qwen2")
+    reference.add_tokens(["<invoke>", "<target>"])
+    source = "{{ tools }}<invoke>{{ messages }}"
+    ours = LatheTokenizer(write_folder(tmp_path, reference, chat_template=source))
+    ids = ours.chat([QUESTION, calling(call("a", {})), result("a", "<invoke><target>")])
+    assert [ids.count(reference.token_to_id(tag)) for tag in ("<invoke>", "<target>")] == [1, 1]
+
+
+LONG_NUMBERS = [
+    "9007199254740993",
+    "18446744073709551615",
+    "18446744073709551616",
+    "-9223372036854775809",
+    "1" + "0" * 400,
+    "0.12345678901234567890123",
+    "-1.2345678901234567890123e+25",
+    "1e999",
+]
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_long_numbers_return_to_the_prompt_as_written(published, name):
+    ours = published(name)
+    for number in LONG_NUMBERS:
+        arguments = f'{{"a": {number}, "b": [{number}], "c": "\\" {number}"}}'
+        messages = [QUESTION, calling(call("a", arguments)), result("a", "Saved")]
+        found = re.findall(r"-?\d[\d.eE+-]*", ours.prompt(messages, tools=TOOLS))
+        assert found.count(number) == 3
+    tools = [{"function": FUNCTION | {"parameters": {"properties": {"a": {"default": 10**30}}}}}]
+    assert "gemma" in name or str(10**30) in ours.prompt([QUESTION], tools=tools)

@@ -2,13 +2,16 @@
 #include "text/jinja/jinja.h"
 
 #include "base/error.h"
+#include "base/json.h"
 #include "text/jinja/interpreter.h"
 #include "text/jinja/language.h"
 #include "text/utf8.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <json-c/json.h>
 #include <locale.h>
+#include <math.h>
 #include <stdlib.h>
 
 struct jinja_template {
@@ -164,6 +167,18 @@ static value import_integer(context *c, json_object *json) {
     return large;
 }
 
+/* A number that a double may have rounded is printed as it was written. */
+static value import_float(json_object *json) {
+    value number = value_float(json_object_get_double(json));
+    const char *written = json_number_text(json);
+    if (!written) return number;
+    int digits = 0;
+    for (const char *at = written + strspn(written, "-0."); *at && *at != 'e' && *at != 'E'; at++)
+        digits += *at != '.';
+    if (digits > DBL_DIG || (digits > 0 && !isnormal(number.real))) number.digits = written;
+    return number;
+}
+
 static value import(context *c, rendering *work, json_object *json, uint8_t origin);
 
 static value import_array(context *c, rendering *work, json_object *json, uint8_t origin) {
@@ -194,7 +209,7 @@ static value import(context *c, rendering *work, json_object *json, uint8_t orig
     switch (json_object_get_type(json)) {
     case json_type_boolean: return value_boolean(json_object_get_boolean(json));
     case json_type_int: return import_integer(c, json);
-    case json_type_double: return value_float(json_object_get_double(json));
+    case json_type_double: return import_float(json);
     case json_type_string: return import_string(c, work, string_of(json), origin);
     case json_type_array: return import_array(c, work, json, origin);
     case json_type_object: return import_object(c, work, json, origin);

@@ -13,7 +13,8 @@ enum {
 
 static value is_of_kind(context *c, const call *a) {
     (void)c;
-    bool is_large_integer = a->subject.kind == VALUE_FLOAT && a->subject.digits;
+    bool is_large_integer =
+        a->subject.kind == VALUE_FLOAT && a->subject.digits && !strpbrk(a->subject.digits, ".eE");
     return value_boolean(a->variant & (is_large_integer ? KIND(INTEGER) : 1 << a->subject.kind));
 }
 

@@ -53,7 +53,7 @@ struct value {
         int64_t integer; /* also of a boolean */
         struct {
             double real;
-            const char *digits; /* of an integer from JSON that does not fit int64_t, or NULL */
+            const char *digits; /* of a number from JSON that `real` may have rounded, or NULL */
         };
         text string;
         sequence list;  /* list, tuple, range or view */

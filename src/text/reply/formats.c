@@ -28,6 +28,8 @@ static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &
 #define LLAMA_ARGUMENTS "\"~,~\"parameters\"~:~"
 #define NEMO_END "(~,~\"id\"~:~\"#\")~}"
 #define XML_END "</function>~</tool_call>"
+#define TAGGED_RESULTS "<tool_response></tool_response>"
+#define MISTRAL_RESULTS "[TOOL_RESULTS][TOOL_CONTENT][/TOOL_RESULTS]"
 #define HARMONY_BODY "( (<|constrain|>)json)<|message|>"
 
 /* The first whose signs a template holds is its format. */
@@ -40,19 +42,23 @@ static const call_format CALL_FORMATS[] = {
      .reasoning = &HARMONY_CHANNELS},
     {.name = "gemma4",
      .signs = {"<|tool_call>call:"},
+     .results = "<|tool_response><tool_response|>",
      .forms = {{"<|tool_call>", "call:", "", "<tool_call|>~<|tool_call>call:", "<tool_call|>"}},
      .arguments = {.quote = "<|\"|>"},
      .reasoning = &GEMMA_THOUGHT},
     {.name = "mistral",
      .signs = {"[TOOL_CALLS]", "[ARGS]"},
+     .results = MISTRAL_RESULTS,
      .forms = {{"[TOOL_CALLS]", "", "([CALL_ID]#)[ARGS]", "[TOOL_CALLS]", ""}},
      .reasoning = &MISTRAL_THINK},
     {.name = "mistral-nemo",
      .signs = {"[TOOL_CALLS]"},
+     .results = MISTRAL_RESULTS,
      .forms = {{"[TOOL_CALLS]", "~[~" JSON_NAME, JSON_ARGUMENTS, NEMO_END "~,~" JSON_NAME,
                 NEMO_END "~]"}}},
     {.name = "qwen-xml",
      .signs = {"<tool_call>", "<parameter="},
+     .results = TAGGED_RESULTS,
      /* Qwen3-Coder often leaves out the outer tag. */
      .forms = {{"<tool_call>", "~<function=", ">\n", XML_END "~<tool_call>~<function=", XML_END},
                {"<function=", "", ">\n", "</function>(~</tool_call>)(~<tool_call>)~<function=",
@@ -63,6 +69,7 @@ static const call_format CALL_FORMATS[] = {
      .broken_close = "(\n)(</parameter>~)"},
     {.name = "glm",
      .signs = {"<tool_call>", "</arg_key><arg_value>"},
+     .results = TAGGED_RESULTS,
      .forms = {{"<tool_call>", "", "", "</tool_call>~<tool_call>", "</tool_call>"}},
      .arguments = {.before_key = "<arg_key>",
                    .after_key = "</arg_key><arg_value>",
@@ -70,6 +77,7 @@ static const call_format CALL_FORMATS[] = {
      .broken_close = ""},
     {.name = "qwen",
      .signs = {"<tool_call>", "\"arguments\":"},
+     .results = TAGGED_RESULTS,
      .forms = {{"<tool_call>", "~" JSON_NAME, JSON_ARGUMENTS,
                 "~}~</tool_call>~<tool_call>~" JSON_NAME, "~}~</tool_call>"}}},
     {.name = "llama3",
@@ -133,4 +141,37 @@ bool reply_format_is_reasoning_marker(const char *spelling, size_t length) {
             if (markup[i] && memmem(markup[i], strlen(markup[i]), spelling, length)) return true;
     }
     return false;
+}
+
+static void visit_each(const char *const *patterns, size_t count, pattern_visitor *visit,
+                       void *context) {
+    for (size_t i = 0; i < count; i++) visit(context, patterns[i]);
+}
+
+void reply_format_visit(reply_format format, pattern_visitor *visit, void *context) {
+    if (format.calls) {
+        const grammar_style *style = &format.calls->arguments;
+        const char *marks[] = {style->quote, style->before_key, style->after_key,
+                               style->after_value};
+        visit_each(marks, COUNT_OF(marks), visit, context);
+    }
+    for (int i = 0; i < call_form_count(format.calls); i++) {
+        const call_form *f = &format.calls->forms[i];
+        const char *patterns[] = {f->opener, f->head, f->middle, f->between, f->tail};
+        visit_each(patterns, COUNT_OF(patterns), visit, context);
+    }
+    const reasoning_format *r = format.reasoning;
+    if (!r) return;
+    const char *patterns[] = {r->open, r->close, r->next_message, r->answer_header,
+                              r->aside_header};
+    visit_each(patterns, COUNT_OF(patterns), visit, context);
+}
+
+void reply_formats_visit_all(pattern_visitor *visit, void *context) {
+    for (size_t i = 0; i < COUNT_OF(CALL_FORMATS); i++) {
+        reply_format_visit((reply_format){.calls = &CALL_FORMATS[i]}, visit, context);
+        visit(context, CALL_FORMATS[i].results);
+    }
+    for (size_t i = 0; REASONING_FORMATS[i]; i++)
+        reply_format_visit((reply_format){.reasoning = REASONING_FORMATS[i]}, visit, context);
 }

@@ -35,6 +35,7 @@ typedef struct call_format {
     const char *name;
     const char *signs[2];              /* its templates hold both; the second may be NULL */
     call_form forms[FORMAT_MAX_FORMS]; /* the spellings that its models use */
+    const char *results;               /* the markers around a tool's result, or NULL */
     grammar_style arguments;
     /* With tagged arguments: what a model may leave of a value's closing tag, if anything. */
     const char *broken_close;
@@ -53,6 +54,12 @@ reply_format reply_format_of(const chat_templates *chat);
 bool reply_format_is_reasoning_marker(const char *spelling, size_t length);
 /* Puts the format of this name, or "none", in place of the detected one. */
 lathe_status reply_format_override(reply_format *format, const char *name, lathe_error *error);
+
+/* Visits each pattern of the format's calls and reasoning. Some are NULL. */
+typedef void pattern_visitor(void *context, const char *markers);
+void reply_format_visit(reply_format format, pattern_visitor *visit, void *context);
+/* The same for every format, with the markers of results. */
+void reply_formats_visit_all(pattern_visitor *visit, void *context);
 
 static inline int call_form_count(const call_format *format) {
     int count = 0;

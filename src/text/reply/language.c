@@ -2,31 +2,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/common.h"
 #include "base/error.h"
 #include "text/reply/rules.h"
 #include "text/tokenizer_private.h"
 
-static void learn_all(reply_language *language, const char *const *patterns, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        markup_learn(&language->markup, &language->tokenizer->words, patterns[i]);
+static void learn_markers(void *context, const char *markers) {
+    reply_language *language = context;
+    markup_learn(&language->markup, &language->tokenizer->words, markers);
 }
 
-static void learn_calls(reply_language *language, const call_format *calls) {
-    const grammar_style *style = &calls->arguments;
-    const char *marks[] = {style->quote, style->before_key, style->after_key, style->after_value};
-    learn_all(language, marks, COUNT_OF(marks));
-    for (const call_form *f = calls->forms; f < calls->forms + call_form_count(calls); f++) {
-        const char *patterns[] = {f->opener, f->head, f->middle, f->between, f->tail};
-        learn_all(language, patterns, COUNT_OF(patterns));
-    }
-}
-
-static lathe_status learn_reasoning(reply_language *language, const reasoning_format *r,
-                                    lathe_error *error) {
-    const char *patterns[] = {r->open, r->close, r->next_message, r->answer_header,
-                              r->aside_header};
-    learn_all(language, patterns, COUNT_OF(patterns));
+static lathe_status learn_forced_close(reply_language *language, const reasoning_format *r,
+                                       lathe_error *error) {
     buffer tokens = {0};
     text_piece text = {.text = r->forced_close, .length = strlen(r->forced_close)};
     lathe_status status = tokenizer_encode(
@@ -49,8 +35,8 @@ lathe_status reply_language_create(const lathe_tokenizer *tokenizer, int32_t tok
     language->reasoning_is_assumed =
         !format->reasoning && !is_plain && lathe_chat_template(tokenizer);
     if (language->reasoning_is_assumed) format->reasoning = &THINK_TAGS;
-    if (format->calls) learn_calls(language, format->calls);
-    if (format->reasoning) TRY(learn_reasoning(language, format->reasoning, error));
+    reply_format_visit(*format, learn_markers, language);
+    if (format->reasoning) TRY(learn_forced_close(language, format->reasoning, error));
     return grammar_cache_create(tokenizer, token_count, GRAMMAR_CACHE_DEFAULT_BYTES,
                                 &language->grammars, error);
 }
