@@ -102,6 +102,7 @@ int cli_usage_error(const char *command, const char *format, ...)
 /* Writes UTF-8 that a model or its file chose. A terminal is shown control characters as text, such
  * as ^[, but for newlines and tabs. A pipe or a file gets the exact bytes. */
 void cli_write_text(FILE *stream, const char *text, size_t length);
+void cli_write_string(FILE *stream, const char *text);
 
 /* ---- Input ---- */
 

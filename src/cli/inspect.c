@@ -100,8 +100,9 @@ static void print_op(const json_object *op, size_t index) {
     const json_object *weights = json_get_array(op, "weights");
     for (size_t i = 0; i < json_length(weights); i++) {
         const json_object *weight = json_object_array_get_idx(weights, i);
-        printf("%s%s (%s)", i ? ", " : "  ", json_get_string(weight, "name", ""),
-               json_get_string(weight, "type", ""));
+        fputs(i ? ", " : "  ", stdout);
+        cli_write_string(stdout, json_get_string(weight, "name", ""));
+        printf(" (%s)", json_get_string(weight, "type", ""));
     }
     putchar('\n');
 }
@@ -131,7 +132,10 @@ static lathe_status inspect(cli_model *model, char **operands, const void *conte
     char *report;
     TRY(lathe_inspect_files(model->stored.files, &model->options,
                             settings->plan ? LATHE_INSPECT_PLAN : 0, &report, error));
-    if (settings->json) puts(report);
+    if (settings->json) {
+        cli_write_string(stdout, report);
+        putchar('\n');
+    }
     lathe_status status = settings->json ? LATHE_OK : print_report(report, error);
     lathe_free(report);
     return status;

@@ -1,4 +1,5 @@
 /* Text that must not drive the terminal that shows it. */
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
@@ -20,4 +21,8 @@ void cli_write_text(FILE *stream, const char *text, size_t length) {
         else
             fputc(byte, stream);
     }
+}
+
+void cli_write_string(FILE *stream, const char *text) {
+    cli_write_text(stream, text, strlen(text));
 }

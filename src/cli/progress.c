@@ -1,10 +1,12 @@
 #include "cli/progress.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/common.h"
+#include "cli/cli.h"
 #include "hub/hub.h"
 
 enum { BAR_WIDTH = 20 };
@@ -50,7 +52,9 @@ void progress_show(progress_bar *bar, const char *name, uint64_t done, uint64_t 
     int name_width = (int)min64(max64(columns - 60, 8), 48);
     snprintf(line, sizeof line, "%-*.*s [%s] %3d%% of %s  %s", name_width, name_width, name, cells,
              (int)(100 * share), progress_format_size((double)total).text, pace);
-    fprintf(stderr, "\r%.*s\033[K", columns, line);
+    fputc('\r', stderr);
+    cli_write_text(stderr, line, strnlen(line, (size_t)columns));
+    fputs("\033[K", stderr);
     bar->line_open = true;
     bar->last_drawn = seconds_now();
 }
@@ -81,7 +85,8 @@ static bool show_progress(void *context, const hub_progress *progress) {
         fputs("waiting for another pull of the same model\n", stderr);
     } else if (progress->stage == HUB_STAGE_FILE_DONE) {
         progress_erase(bar);
-        fprintf(stderr, "%s: %s, digest checked\n", progress->file, total.text);
+        cli_write_string(stderr, progress->file);
+        fprintf(stderr, ": %s, digest checked\n", total.text);
     } else if (progress->stage == HUB_STAGE_DOWNLOADING || progress->stage == HUB_STAGE_CHECKING) {
         progress_show(bar, progress->file, progress->completed, progress->total);
     }

@@ -59,3 +59,11 @@ def test_a_rendered_template(tmp_path, on_terminal, expected):
     (template := tmp_path / "chat.jinja").write_text("{{ text }}")
     given = json.dumps({"text": SPELLED})
     assert outputs(["template", template], "stdout", on_terminal, given) == expected
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_a_files_metadata(tmp_path, on_terminal):
+    model = write_model(tmp_path / "model.gguf", template="{{ messages }}" + SPELLED)
+    report = outputs(["inspect", model, "--json"], "stdout", on_terminal)
+    assert "\x1b" not in report and json.loads(report)["family"] == "llama"
+    assert {"\x9b" in report, "\x7f" in report, "<U+009B>" not in report} == {not on_terminal}
