@@ -175,12 +175,19 @@ static bool is_too_short(const choice *c) {
 /* Stop strings are looked for in the answer alone. Once that is over, nothing is held back. */
 static stop_scan scan_answer(const choice *c, bool is_over) {
     const lathe_request *request = c->job->request;
-    if (is_too_short(c)) return (stop_scan){.safe = c->unsent.length};
-    stop_scan scan =
-        stop_strings_scan(c->unsent.data, c->unsent.length, request->stops, request->stop_count);
-    if (is_over && !scan.stop) scan.safe = c->unsent.length;
-    if (scan.stop && request->include_stop) scan.safe += strlen(scan.stop);
-    return scan;
+    const buffer *unsent = &c->unsent;
+    if (is_too_short(c) || unsent->length == 0 || (c->reply && !reply_heeds_stop_strings(c->reply)))
+        return (stop_scan){.safe = unsent->length};
+    for (size_t from = 0;;) {
+        stop_scan scan = stop_strings_scan(unsent->data + from, unsent->length - from,
+                                           request->stops, request->stop_count);
+        scan.safe += from;
+        if (!scan.stop) return is_over ? (stop_scan){.safe = unsent->length} : scan;
+        from = scan.safe + 1;
+        if (request->include_stop) scan.safe += strlen(scan.stop);
+        if (!c->reply || reply_may_stop_after(c->reply, (span){unsent->data, scan.safe}))
+            return scan;
+    }
 }
 
 /* Sends the event with the text that is sure to be part of the answer. Returns any stop string that
@@ -192,6 +199,7 @@ static const char *emit_token(choice *c, lathe_event *event) {
     event->text = unsent->data;
     event->text_length = scan.safe;
     emit(c, event);
+    if (c->reply) reply_note_sent(c->reply, (span){unsent->data, scan.safe});
     size_t held = scan.stop ? 0 : unsent->length - scan.safe;
     if (held > 0) memmove(unsent->data, unsent->data + scan.safe, held);
     buffer_truncate(unsent, held);
@@ -355,11 +363,14 @@ static lathe_status decode(choice *c, lathe_token token, bool ends_reply) {
     return LATHE_OK;
 }
 
+static bool may_stop_here(const choice *c) { return !c->reply || reply_may_stop_here(c->reply); }
+
 static void receive_sample(choice *c, const step_output *output, const step_result *result) {
     job *j = c->job;
     lathe_token token = result->token;
     lathe_event event = token_event(LATHE_EVENT_TOKEN, token, output, result);
-    bool is_stop = job_stops_at(j, token);
+    bool is_stop = job_stops_at(j, token) &&
+                   (tokenizer_is_stop(j->model->tokenizer, token) || may_stop_here(c));
     j->generated_tokens++;
     if (decode(c, token, is_stop) != LATHE_OK) return;
     if (is_stop) {
@@ -374,7 +385,7 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     const char *in_text = emit_token(c, &event), *spelled = stop_spelled_by(j, token);
     if (in_text)
         end_at_stop_string(c, in_text);
-    else if (spelled && !is_too_short(c))
+    else if (spelled && !is_too_short(c) && may_stop_here(c))
         end_reply(c, LATHE_FINISH_STOP_STRING, spelled, token);
     else
         end_if_full(c);

@@ -171,6 +171,8 @@ static lathe_status compile_both(reply_rules *rules, const lathe_request *reques
     if (parts.may_answer && !rules->has_fixed_answer && !has_headers) return LATHE_OK;
     const char *field = request->schema ? "schema" : request->regex ? "regex" : "tools";
     TRY(blame(field, describe_text(b, request, &parts.text, error), error));
+    if (request->regex && request->stop_count > 0)
+        TRY(blame(field, grammar_compile(cache, b, parts.text, &rules->answer, error), error));
     grammar_part whole = describe_reply(b, rules, &parts);
     return blame(field, grammar_compile(cache, b, whole, &rules->whole, error), error);
 }

@@ -13,7 +13,8 @@ reply *reply_create(const reply_rules *rules, const text_decoder *decoder) {
     r->decoder = *decoder;
     if (!rules->whole) return r;
     r->matcher = grammar_matcher_create(rules->whole, decoder->drop_leading_space);
-    if (r->matcher) return r;
+    if (rules->answer) r->sent_answer = grammar_matcher_create(rules->answer, false);
+    if (r->matcher && (r->sent_answer || !rules->answer)) return r;
     reply_free(r);
     return NULL;
 }
@@ -22,6 +23,7 @@ void reply_free(reply *r) {
     if (!r) return;
     reply_parser_free(&r->parser);
     if (r->matcher) grammar_matcher_free(r->matcher);
+    grammar_matcher_free(r->sent_answer);
     buffer_free(&r->lookahead);
     free(r);
 }
@@ -68,6 +70,38 @@ bool reply_is_calling(const reply *r) { return r->parser.place >= BEFORE_NAME; }
 
 bool reply_has_calls(const reply *r) {
     return r->parser.call_count > 0 && r->parser.arguments.place == ARGUMENTS_DONE;
+}
+
+/* ---- Stops ---- */
+
+bool reply_may_stop_here(const reply *r) {
+    return !r->parser.rules->has_fixed_answer || reply_is_calling(r) ||
+           grammar_matcher_may_end(r->matcher);
+}
+
+bool reply_heeds_stop_strings(const reply *r) {
+    return !r->parser.rules->has_fixed_answer || r->sent_answer;
+}
+
+static bool answer_takes(reply *r, span text) {
+    bool is_taken = grammar_matcher_accept_markup(r->sent_answer, text.data, text.length);
+    r->parser.failed |= grammar_matcher_is_out_of_memory(r->sent_answer);
+    return is_taken;
+}
+
+bool reply_may_stop_after(reply *r, span unsent) {
+    if (!r->sent_answer) return !r->parser.rules->has_fixed_answer;
+    if (!answer_takes(r, unsent)) return false;
+    bool is_whole = grammar_matcher_may_end(r->sent_answer);
+    grammar_matcher_roll_back(r->sent_answer, 1);
+    return is_whole;
+}
+
+void reply_note_sent(reply *r, span text) {
+    if (!r->sent_answer || answer_takes(r, text)) return;
+    /* The text spells a control token, so cannot be followed. The masks see it to its end. */
+    grammar_matcher_free(r->sent_answer);
+    r->sent_answer = NULL;
 }
 
 /* ---- Masks ---- */

@@ -7,7 +7,8 @@
 typedef struct reply {
     reply_parser parser; /* its `output` is the caller's to read and clear */
     text_decoder decoder;
-    grammar_matcher *matcher; /* NULL while the text is free */
+    grammar_matcher *matcher;     /* NULL while the text is free */
+    grammar_matcher *sent_answer; /* follows the rules' `answer` through what has been sent */
     int32_t reasoning_tokens;
     size_t forced; /* tokens of the language's `forced_close` that have been taken */
     buffer lookahead;
@@ -25,6 +26,14 @@ lathe_status reply_finish(reply *r, bool is_complete, lathe_error *error);
 bool reply_is_calling(const reply *r);
 /* Whether there are calls, and the last is whole. */
 bool reply_has_calls(const reply *r);
+
+/* A request's stops end a reply only where its schema or regex is met. This is for control tokens.
+ */
+bool reply_may_stop_here(const reply *r);
+/* For stop strings: whether any could apply, and whether the answer may end with `unsent`. */
+bool reply_heeds_stop_strings(const reply *r);
+bool reply_may_stop_after(reply *r, span unsent);
+void reply_note_sent(reply *r, span text);
 
 /* Whether the next token has a mask. If so, then so has each one after drafts that fit. */
 bool reply_is_masked(const reply *r);

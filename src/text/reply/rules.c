@@ -212,6 +212,7 @@ lathe_status reply_rules_create(const reply_language *language, const lathe_requ
 void reply_rules_free(reply_rules *rules) {
     if (!rules) return;
     if (rules->whole) grammar_release(rules->whole);
+    if (rules->answer) grammar_release(rules->answer);
     if (rules->calls) grammar_release(rules->calls);
     if (rules->calls_as_json) grammar_release(rules->calls_as_json);
     free(rules->functions);

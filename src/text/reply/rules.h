@@ -57,6 +57,7 @@ typedef struct reply_rules {
 
     bool has_fixed_answer; /* a schema or a regex, inside which markup is only text */
     grammar *whole;        /* the reply from its first token, or NULL if it is free until a call */
+    grammar *answer;       /* a regex by itself, if the request has stop strings; or NULL */
     grammar *calls;        /* from the opening of the first call, or NULL without functions */
     /* Where strings have no quotes: a name, then its arguments as JSON. It tells 12 from "12". */
     grammar *calls_as_json;
