@@ -6,6 +6,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "engine/executor.h"
 
 enum {
     MOST_CACHED = 32768,  /* tokens; past this, a draft's attention costs more than it saves */
@@ -24,18 +25,15 @@ struct drafter {
     blueprint blueprint;
     device device;
     scheduler scheduler;
+    executor executor;
     int32_t target_vocabulary;
     double step_seconds;
     slot slots[DRAFTER_MAX_REPLIES];
 
-    lathe_token *tokens;           /* [max_tokens] */
     int32_t *token_slots;          /* [target_vocabulary] */
     logit_adjustment *adjustments; /* [DRAFTER_MAX_REPLIES][target_vocabulary] */
     uint32_t *masks; /* [DRAFTER_MAX_REPLIES][mask_words], for the larger vocabulary */
     int32_t mask_words;
-    step_sequence sequences[DRAFTER_MAX_REPLIES];
-    step_output outputs[DRAFTER_MAX_REPLIES];
-    step_result results[DRAFTER_MAX_REPLIES];
 };
 
 /* ---- Loading ---- */
@@ -86,12 +84,11 @@ static void size_cache(blueprint *b, const blueprint *target) {
 
 static bool allocate(drafter *d) {
     size_t vocabulary = (size_t)d->target_vocabulary;
-    d->tokens = calloc((size_t)d->device.limits.max_tokens, sizeof *d->tokens);
     d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
     d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
     d->mask_words = divide_up(max64(d->target_vocabulary, d->blueprint.traits.vocabulary), 32);
     d->masks = calloc(DRAFTER_MAX_REPLIES * (size_t)d->mask_words, sizeof *d->masks);
-    if (!d->tokens || !d->token_slots || !d->adjustments || !d->masks) return false;
+    if (!d->token_slots || !d->adjustments || !d->masks) return false;
     size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
     for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
         sequence *s = &each->sequence;
@@ -100,7 +97,9 @@ static bool allocate(drafter *d) {
         s->window_blocks = calloc(table_size, sizeof *s->window_blocks);
         if (!s->blocks || !s->window_blocks) return false;
     }
-    return scheduler_init(&d->scheduler, &d->device.limits);
+    return scheduler_init(&d->scheduler, &d->device.limits) &&
+           executor_init(&d->executor, d->device.backend, d->device.runner, &d->device.limits,
+                         d->blueprint.traits.vocabulary);
 }
 
 static lathe_status load(drafter *d, const blueprint *target, const lathe_tokenizer *tokenizer,
@@ -139,7 +138,7 @@ void drafter_free(drafter *d) {
         free(each->sequence.blocks);
         free(each->sequence.window_blocks);
     }
-    free(d->tokens);
+    executor_free(&d->executor);
     free(d->token_slots);
     free(d->adjustments);
     free(d->masks);
@@ -165,40 +164,25 @@ static const uint32_t *mask_for(drafter *d, const draft_order *order, int32_t in
 }
 
 /* Either model may have padded its vocabulary with ids that the other cannot take. */
-static step_output ask(drafter *d, const slot *asker, int32_t index) {
+static step_output ask(void *context, sequence *asker, int32_t position, int32_t index) {
+    drafter *d = context;
+    const draft_order *order = ((const slot *)asker)->order;
     logit_adjustment *adjustments = d->adjustments + (int64_t)index * d->target_vocabulary;
     step_output output = {.sample = true,
                           .sampling =
-                              choice_sampling(asker->order->reply, asker->sequence.token_count - 1,
-                                              d->token_slots, adjustments)};
+                              choice_sampling(order->reply, position, d->token_slots, adjustments)};
     int32_t kept = 0;
     for (int32_t i = 0; i < output.sampling.adjustment_count; i++)
         if (adjustments[i].token < d->blueprint.traits.vocabulary)
             adjustments[kept++] = adjustments[i];
     output.sampling.adjustment_count = kept;
-    output.sampling.allowed = mask_for(d, asker->order, index);
+    output.sampling.allowed = mask_for(d, order, index);
     return output;
-}
-
-static step lay_out(drafter *d) {
-    const scheduler *s = &d->scheduler;
-    step built = {.tokens = d->tokens, .sequences = d->sequences, .outputs = d->outputs};
-    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
-        const lathe_token *tokens = t->sequence->tokens + t->sequence->computed;
-        for (int32_t i = 0; i < t->count; i++)
-            d->tokens[built.token_count++] =
-                tokens[i] < d->blueprint.traits.vocabulary ? tokens[i] : 0;
-        d->sequences[built.sequence_count++] = turn_as_step(t);
-        if (t->count < sequence_pending(t->sequence)) continue;
-        d->outputs[built.output_count] = ask(d, (const slot *)t->sequence, built.output_count);
-        d->outputs[built.output_count++].row = built.token_count - 1;
-    }
-    return built;
 }
 
 static void take_results(drafter *d) {
     scheduler *s = &d->scheduler;
-    const step_result *result = d->results;
+    const step_result *result = d->executor.results;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         sequence *advanced = t->sequence;
         draft_order *order = ((slot *)advanced)->order;
@@ -214,33 +198,30 @@ static void take_results(drafter *d) {
     }
 }
 
-static void note_time(drafter *d, const step *timed, double seconds) {
+static bool is_typical(const scheduler *s) {
+    int32_t tokens = 0;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) tokens += t->count;
+    return tokens <= TYPICAL_TURN * s->turn_count;
+}
+
+static void note_time(drafter *d, double seconds) {
     /* A step that had much to catch up on is no guide to the others. */
-    if (timed->token_count > TYPICAL_TURN * timed->sequence_count) return;
+    if (!is_typical(&d->scheduler)) return;
     double known = d->step_seconds;
     d->step_seconds =
         known > 0 && seconds > known / 2 ? known + (fmin(seconds, 2 * known) - known) / 8 : seconds;
 }
 
 static lathe_status run_step(drafter *d, lathe_error *error) {
-    const backend *chosen = d->device.backend;
-    runner *r = d->device.runner;
+    scheduler *s = &d->scheduler;
     double start = d->blueprint.step_clock();
-    scheduler_choose(&d->scheduler);
-    paged_cache *cache = &d->scheduler.cache;
-    lathe_status status = LATHE_OK;
-    for (const block_copy *copy = cache->copies.items;
-         copy < cache->copies.items + cache->copies.count; copy++) {
-        if (status == LATHE_OK)
-            status = chosen->copy_block(r, copy->kind, copy->from, copy->to, error);
-        if (status != LATHE_OK) paged_cache_copy_failed(cache, copy);
-    }
-    if (status != LATHE_OK || d->scheduler.turn_count == 0) return status;
-    step built = lay_out(d);
-    TRY(chosen->submit(r, &built, error));
-    TRY(chosen->wait(r, d->results, error));
+    scheduler_choose(s);
+    if (executor_copy_blocks(&d->executor, &s->cache, error) < s->cache.copies.count)
+        return LATHE_ERROR_DEVICE;
+    if (s->turn_count == 0) return LATHE_OK;
+    TRY(executor_run(&d->executor, s, &(step_client){.ask = ask, .context = d}, false, error));
     take_results(d);
-    note_time(d, &built, d->blueprint.step_clock() - start);
+    note_time(d, d->blueprint.step_clock() - start);
     return LATHE_OK;
 }
 

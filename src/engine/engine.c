@@ -42,6 +42,7 @@ struct engine {
     scheduler scheduler;
     speculation speculation;
     run_ahead ahead;
+    executor executor;
     batch batch;
     mask_worker masks;
 };
@@ -176,34 +177,22 @@ static int64_t mark_started(engine *e) {
     return count;
 }
 
-/* A copy may read what an earlier one wrote, so the first failure is that of all the rest. */
 static bool copy_blocks(engine *e) {
-    paged_cache *cache = &e->scheduler.cache;
-    lathe_status status = LATHE_OK;
+    const copy_list *copies = &e->scheduler.cache.copies;
     lathe_error error = {0};
-    for (int32_t i = 0; i < cache->copies.count; i++) {
-        const block_copy *copy = &cache->copies.items[i];
-        if (status == LATHE_OK)
-            status = e->options.backend->copy_block(e->options.runner, copy->kind, copy->from,
-                                                    copy->to, &error);
-        if (status == LATHE_OK) continue;
-        paged_cache_copy_failed(cache, copy);
-        error_set(&choice_of(copy->owner)->job->error, LATHE_ERROR_DEVICE, "%s", error.message);
-    }
-    return status == LATHE_OK;
+    int32_t made = executor_copy_blocks(&e->executor, &e->scheduler.cache, &error);
+    for (int32_t i = made; i < copies->count; i++)
+        error_set(&choice_of(copies->items[i].owner)->job->error, LATHE_ERROR_DEVICE, "%s",
+                  error.message);
+    return made == copies->count;
 }
 
 static lathe_status try_step(engine *e, lathe_error *error) {
-    const backend *chosen = e->options.backend;
     scheduler *s = &e->scheduler;
     TRY(speculation_extend(&e->speculation, s, e->ahead.has_started, error));
     bool goes_on = e->options.runs_ahead && run_ahead_decide(&e->ahead, s, &e->speculation);
     double start = e->options.step_clock();
-    batch_build(&e->batch, s);
-    e->batch.step.goes_on = goes_on;
-    TRY(chosen->submit(e->options.runner, &e->batch.step, error));
-    batch_fill_masks(&e->batch, s);
-    TRY(chosen->wait(e->options.runner, e->batch.results, error));
+    TRY(batch_run(&e->batch, s, goes_on, error));
     /* Only now, as the step may have read what was written during it. */
     if (e->options.files) TRY(checkpoint_require_unchanged(e->options.files, error));
     double seconds = e->options.step_clock() - start;
@@ -254,6 +243,7 @@ static void rouse(void *context) {
 
 static void destroy(engine *e) {
     scheduler_free(&e->scheduler);
+    executor_free(&e->executor);
     batch_free(&e->batch);
     mask_worker_free(&e->masks);
     pthread_cond_destroy(&e->changed);
@@ -275,7 +265,9 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     speculation_init(&e->speculation, options->uses_lookup, options->drafter,
                      options->exact_tokens);
     if (!scheduler_init(&e->scheduler, &options->limits) ||
-        !batch_init(&e->batch, &options->limits, &options->model)) {
+        !executor_init(&e->executor, options->backend, options->runner, &options->limits,
+                       options->model.vocabulary) ||
+        !batch_init(&e->batch, &e->executor, &options->limits, &options->model)) {
         destroy(e);
         return FAIL_MEMORY(error);
     }

@@ -29,6 +29,10 @@ typedef struct turn {
     int32_t count, guesses;
 } turn;
 
+/* The position after its last row. */
+static inline int32_t turn_end(const turn *t) {
+    return t->sequence->computed + t->count + t->guesses;
+}
 step_sequence turn_as_step(const turn *t);
 
 typedef struct scheduler {

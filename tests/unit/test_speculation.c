@@ -187,6 +187,28 @@ static void guesses_keep_to_a_schema(void **state) {
     }
 }
 
+/* Or the time that a reply takes would tell one user of another's prompt. */
+static void the_drafts_prefixes_stay_with_their_owner(void **state) {
+    (void)state;
+    enum { LENGTH = 400 };
+    static const struct {
+        int64_t owner;
+        bool no_prefix_reuse, is_cached;
+    } requests[] = {{1, true, false}, {1, false, false}, {2, false, false}, {0, false, false},
+                    {1, false, true}, {2, false, true},  {0, false, true},  {1, true, false}};
+    write_script(90, LONGEST_SCRIPT);
+    lathe_model *model = load((rig_design){.has_draft = true}, PLAIN);
+    lathe_request request = rig_request(model, prompt, LENGTH, 60);
+    for (size_t i = 0; i < COUNT_OF(requests); i++) {
+        request.cache_owner = requests[i].owner;
+        request.no_prefix_reuse = requests[i].no_prefix_reuse;
+        fake.draft_tokens = 0;
+        assert_true(rig_run(model, &request)->end.drafted_tokens > 0);
+        assert_int_equal(fake.draft_tokens < LENGTH, requests[i].is_cached);
+    }
+    rig_free(model);
+}
+
 static void a_failing_draft_is_named(void **state) {
     (void)state;
     lathe_model *model = load_with_draft(DESIGNS[3], 0, 100);
@@ -287,6 +309,7 @@ int main(void) {
         cmocka_unit_test(a_wrong_or_slow_draft_is_left_idle),
         cmocka_unit_test(a_draft_draws_the_models_own_random_numbers),
         cmocka_unit_test(guesses_keep_to_a_schema),
+        cmocka_unit_test(the_drafts_prefixes_stay_with_their_owner),
         cmocka_unit_test(a_failing_draft_is_named),
         cmocka_unit_test(guesses_change_no_reply),
     };
