@@ -127,7 +127,7 @@ template <bool Bulk> struct ring {
         int pause = job.pace * uniform(threadIdx.x / WARP);
 #pragma unroll 1
         for (int i = -task.cut.stages; i < job.slices_ahead; i++) {
-            if (pause) __nanosleep(pause);
+            if (pause && slice + greater(i, 0) < end_slice) __nanosleep(pause);
             pause = job.pace * STREAM_WARPS;
             if (i < 0) {
                 refill(job.strips);
