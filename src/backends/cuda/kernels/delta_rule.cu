@@ -74,15 +74,22 @@ __device__ __forceinline__ void read_share(const float *from, int size, float (&
 }
 
 template <int Each>
-__device__ __forceinline__ float warp_dot(const float (&a)[Each], const float (&b)[Each]) {
+__device__ __forceinline__ float lane_dot(const float (&a)[Each], const float (&b)[Each]) {
     float sum = 0.0F;
 #pragma unroll
     for (int i = 0; i < Each; i++) sum += a[i] * b[i];
-    return warp_reduce(sum, add_values());
+    return sum;
 }
 
+template <int Each>
+__device__ __forceinline__ float warp_dot(const float (&a)[Each], const float (&b)[Each]) {
+    return warp_reduce(lane_dot(a, b), add_values());
+}
+
+constexpr float LEAST_SQUARES = 1e-6F; /* added to those of a query or key */
+
 template <int Each> __device__ __forceinline__ void to_unit_length(float (&share)[Each]) {
-    float factor = 1.0F / sqrtf(warp_dot(share, share) + 1e-6F);
+    float factor = 1.0F / sqrtf(warp_dot(share, share) + LEAST_SQUARES);
 #pragma unroll
     for (int i = 0; i < Each; i++) share[i] *= factor;
 }
@@ -91,45 +98,17 @@ template <int Each> __device__ __forceinline__ void to_unit_length(float (&share
 
 constexpr int STEP_COLUMNS = 4, STEP_WARPS = 16;
 
-/* A warp keeps a few columns' state in registers. */
-template <int KeySize>
-__device__ __forceinline__ void step_columns(const head_view &head, const cuda_sequence sequence,
-                                             int first) {
-    constexpr int EACH = KeySize / WARP;
-    const cuda_delta_rule &job = head.job;
-    int lane = threadIdx.x % WARP;
-    float state[STEP_COLUMNS][EACH] = {};
+/* Over the warp. Each lane gets the sum for column `lane % 4`. */
+__device__ __forceinline__ float add_each_column(const float (&terms)[STEP_COLUMNS]) {
+    auto add_pair = [](float even, float odd, int distance) {
+        bool is_odd = threadIdx.x & distance;
+        return (is_odd ? odd : even) + __shfl_xor_sync(WHOLE_WARP, is_odd ? even : odd, distance);
+    };
+    float sum = add_pair(add_pair(terms[0], terms[1], 1), add_pair(terms[2], terms[3], 1), 2);
 #pragma unroll
-    for (int c = 0; c < STEP_COLUMNS; c++)
-        if (sequence.state_from >= 0)
-            read_share(head.state(sequence.state_from, first + c), job.key_size, state[c]);
-    for (int row = sequence.first_row; row < sequence.first_row + sequence.row_count; row++) {
-        float query[EACH], key[EACH], values[STEP_COLUMNS];
-        read_share(head.query(row), job.key_size, query);
-        read_share(head.key(row), job.key_size, key);
-#pragma unroll
-        for (int c = 0; c < STEP_COLUMNS; c++)
-            values[c] = first + c < job.value_size ? head.value(row)[first + c] : 0.0F;
-        float decay = expf(head.log_decay(row)), beta = head.beta(row), mine = 0.0F;
-        to_unit_length(query);
-        to_unit_length(key);
-#pragma unroll
-        for (int c = 0; c < STEP_COLUMNS; c++) {
-            float update = beta * (values[c] - decay * warp_dot(key, state[c]));
-#pragma unroll
-            for (int i = 0; i < EACH; i++) state[c][i] = decay * state[c][i] + key[i] * update;
-            float result = warp_dot(query, state[c]);
-            if (lane == c) mine = result;
-        }
-        if (lane < STEP_COLUMNS && first + lane < job.value_size)
-            head.out(row)[first + lane] = mine * head.output_scale();
-    }
-#pragma unroll
-    for (int i = 0; i < STEP_COLUMNS * EACH; i++) {
-        int c = i / EACH, at = i % EACH * WARP + lane;
-        if (at < padded(job.key_size))
-            head.state(sequence.state_to, first + c)[at] = state[c][i % EACH];
-    }
+    for (int distance = STEP_COLUMNS; distance < WARP; distance *= 2)
+        sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
+    return sum;
 }
 
 /* A warp's tasks are [sequence][head][columns]. */
@@ -137,32 +116,94 @@ __host__ __device__ inline int count_step_tasks(const cuda_delta_rule &job) {
     return job.recurrence.sequence_count * job.value_heads * padded(job.value_size) / STEP_COLUMNS;
 }
 
-template <class Body>
-__device__ __forceinline__ void for_each_step_task(const cuda_delta_rule &job, Body body) {
-    int each = padded(job.value_size) / STEP_COLUMNS;
-#pragma unroll 1
-    for (int task = threadIdx.x / WARP * gridDim.x + blockIdx.x; task < count_step_tasks(job);
-         task += STEP_WARPS * gridDim.x) {
-        const cuda_sequence sequence = job.recurrence.sequences[task / each / job.value_heads];
-        if (job.summaries && sequence.long_runs_before >= 0) continue;
-        body(head_view{job, task / each % job.value_heads}, sequence, task % each * STEP_COLUMNS);
-    }
-}
+/* A few columns' state, in a warp's registers. */
+template <int KeySize> struct step_task {
+    static constexpr int EACH = KeySize / WARP;
+    const cuda_delta_rule &job;
+    int head, first;
+    const cuda_sequence &sequence;
 
+    __device__ __forceinline__ step_task(const cuda_delta_rule &job, unsigned index)
+        : job(job), head(index / (padded(job.value_size) / STEP_COLUMNS) % job.value_heads),
+          first(index % (padded(job.value_size) / STEP_COLUMNS) * STEP_COLUMNS),
+          sequence(job.recurrence.sequences[index / (padded(job.value_size) / STEP_COLUMNS) /
+                                            job.value_heads]) {}
+
+    __device__ bool goes_by_runs() const { return job.summaries && sequence.long_runs_before >= 0; }
+
+    __device__ __forceinline__ void prefetch() const {
+        constexpr int CACHE_LINE = 32;
+        int at = threadIdx.x % WARP * CACHE_LINE;
+        if (!goes_by_runs() && sequence.state_from >= 0 && at < STEP_COLUMNS * padded(job.key_size))
+            prefetch_to_l2(head_view{job, head}.state(sequence.state_from, first) + at);
+    }
+
+    /* Every load is asked for at once, and no sum over the warp waits for another. */
+    __device__ __forceinline__ void run() const {
+        const head_view view = {job, head};
+        const cuda_sequence mine = sequence;
+        if (goes_by_runs()) return;
+        int lane = threadIdx.x % WARP, stride = padded(job.key_size);
+        float state[STEP_COLUMNS][EACH];
+        const float *from = view.state(greater(mine.state_from, 0), first) + lane;
+#pragma unroll
+        for (int i = 0; i < STEP_COLUMNS * EACH; i++)
+            state[i / EACH][i % EACH] =
+                load_if(mine.state_from >= 0 && i % EACH * WARP + lane < job.key_size,
+                        from + i / EACH * stride + i % EACH * WARP);
+#pragma unroll 1
+        for (int row = mine.first_row; row < mine.first_row + mine.row_count; row++) {
+            float query[EACH], key[EACH];
+            int column = first + lane % STEP_COLUMNS;
+#pragma unroll
+            for (int i = 0; i < EACH; i++) {
+                int at = i * WARP + lane;
+                query[i] = load_if(at < job.key_size, view.query(row) + at);
+                key[i] = load_if(at < job.key_size, view.key(row) + at);
+            }
+            float value = load_if(column < job.value_size, view.value(row) + column);
+            float beta = view.beta(row), decay = expf(view.log_decay(row));
+            float by_key[STEP_COLUMNS], by_query[STEP_COLUMNS];
+#pragma unroll
+            for (int c = 0; c < STEP_COLUMNS; c++)
+                by_key[c] = lane_dot(key, state[c]), by_query[c] = lane_dot(query, state[c]);
+            float key_factor = rough_inverse_root(warp_dot(key, key) + LEAST_SQUARES);
+            float query_factor = rough_inverse_root(warp_dot(query, query) + LEAST_SQUARES);
+            float update =
+                key_factor * beta * (value - decay * key_factor * add_each_column(by_key));
+            float result = decay * add_each_column(by_query) + warp_dot(query, key) * update;
+            store_if(lane < STEP_COLUMNS && column < job.value_size, view.out(row) + column,
+                     result * query_factor * rough_inverse_root((float)job.key_size));
+#pragma unroll
+            for (int c = 0; c < STEP_COLUMNS; c++) {
+                float of_column = __shfl_sync(WHOLE_WARP, update, c);
+#pragma unroll
+                for (int i = 0; i < EACH; i++)
+                    state[c][i] = decay * state[c][i] + key[i] * of_column;
+            }
+        }
+        float *to = view.state(mine.state_to, first) + lane;
+#pragma unroll
+        for (int i = 0; i < STEP_COLUMNS * EACH; i++)
+            store_if(i % EACH * WARP + lane < stride, to + i / EACH * stride + i % EACH * WARP,
+                     state[i / EACH][i % EACH]);
+    }
+};
+
+/* A warp's tasks are neighbours, so that all but the first find their token in the nearest cache.
+ */
 template <int KeySize>
 __global__ void __launch_bounds__(STEP_WARPS *WARP, 2)
     step_kernel(const __grid_constant__ cuda_delta_rule job) {
     let_next_kernel_start();
-    for_each_step_task(job, [&](const head_view &head, const cuda_sequence &sequence, int first) {
-        constexpr int CACHE_LINE = 32;
-        int at = threadIdx.x % WARP * CACHE_LINE;
-        if (sequence.state_from >= 0 && at < STEP_COLUMNS * padded(job.key_size))
-            prefetch_to_l2(head.state(sequence.state_from, first) + at);
-    });
+    int each = pieces_in(count_step_tasks(job), STEP_WARPS * gridDim.x);
+    int first = (uniform(threadIdx.x / WARP) * gridDim.x + blockIdx.x) * each;
+    int end = lesser(first + each, count_step_tasks(job));
+#pragma unroll 1
+    for (int task = first; task < end; task++) step_task<KeySize>(job, task).prefetch();
     wait_for_earlier_kernels();
-    for_each_step_task(job, [](const head_view &head, const cuda_sequence &sequence, int first) {
-        step_columns<KeySize>(head, sequence, first);
-    });
+#pragma unroll 1
+    for (int task = first; task < end; task++) step_task<KeySize>(job, task).run();
 }
 
 /* ---- A run's summary ---- */
