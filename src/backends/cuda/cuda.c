@@ -84,8 +84,7 @@ static lathe_status load(runner *r, const plan *p, const runner_options *options
     int32_t most_ahead = info->state_bytes ? r->resident.spare_states : options->max_sequences;
     if (r->resident.host_runner || cuda_is_switched_off("LATHE_CUDA_RUN_AHEAD")) most_ahead = 0;
     info->runs_ahead = most_ahead > 0;
-    return head_start_open(&r->ahead, &r->resident.packet, &r->resident.device, most_ahead,
-                           options->states, error);
+    return head_start_open(&r->ahead, &r->resident.packet, most_ahead, options->states, error);
 }
 
 static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
@@ -201,9 +200,11 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
 static lathe_status sample_and_wait(runner *r, const step *s, lathe_error *error) {
     cuda_device *device = &r->resident.device;
     bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace;
-    /* First, so that the two uploads interrupt the kernels only once. */
-    if (goes_on) head_start_foresee(&r->ahead, &r->resident.packet, device, s);
-    lathe_status queued = forward_queue_outputs(&r->resident, s, r->results, error);
+    if (s->output_count == 0) return cuda_wait(device, error);
+    if (goes_on) head_start_foresee(&r->ahead, &r->resident.packet, s);
+    lathe_status queued =
+        packet_send_requests(&r->resident.packet, device, s, r->ahead.rows, r->ahead.length, error);
+    if (queued == LATHE_OK) forward_queue_outputs(&r->resident, s, r->results);
     if (!goes_on || queued != LATHE_OK) {
         r->ahead.length = 0;
         TRY(cuda_wait(device, error));

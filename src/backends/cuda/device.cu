@@ -129,10 +129,12 @@ lathe_status cuda_open(cuda_device *device, lathe_error *error) {
     TRY(choose_features(device, properties, error));
     ATTEMPT(device, "starting", cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking));
     ATTEMPT(device, "starting", cudaEventCreateWithFlags(&device->mark, cudaEventDisableTiming));
+    cuda_transfer_open(device, &device->aside);
     return cuda_status(device, error);
 }
 
 void cuda_close(cuda_device *device) {
+    cuda_transfer_close(&device->aside);
     if (device->stream) cudaStreamDestroy(device->stream);
     if (device->mark) cudaEventDestroy(device->mark);
 }
@@ -204,6 +206,12 @@ void cuda_release_pinned(void *memory) {
 void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes) {
     QUEUE(device, "copying to the GPU",
           cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->stream));
+}
+
+void cuda_upload_aside(cuda_device *device, void *to, const void *from, size_t bytes) {
+    ATTEMPT(device, "copying to the GPU",
+            cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, device->aside.stream));
+    cuda_transfer_await(device, &device->aside);
 }
 
 void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes) {

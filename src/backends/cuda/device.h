@@ -10,6 +10,12 @@
 extern "C" {
 #endif
 
+/* For uploads that run beside the device's work. */
+typedef struct cuda_transfer {
+    struct CUstream_st *stream;
+    struct CUevent_st *event;
+} cuda_transfer;
+
 typedef struct cuda_device {
     char name[64];
     int32_t multiprocessors;
@@ -25,6 +31,7 @@ typedef struct cuda_device {
     const char *tuning;         /* or NULL */
     struct CUstream_st *stream;
     struct CUevent_st *mark;
+    cuda_transfer aside;
     int failure;             /* a cudaError_t */
     const char *failed_task; /* completes "while ..." */
 } cuda_device;
@@ -64,15 +71,11 @@ void cuda_release_pinned(void *memory);
 
 /* These are queued. Pinned memory must be left alone until cuda_wait. */
 void cuda_upload(cuda_device *device, void *to, const void *from, size_t bytes);
+/* Starts at once, so nothing that is queued may use `to`. Work queued from now on waits for it. */
+void cuda_upload_aside(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_download(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_copy(cuda_device *device, void *to, const void *from, size_t bytes);
 void cuda_clear(cuda_device *device, void *memory, size_t bytes);
-
-/* An upload that runs beside the device's work. */
-typedef struct cuda_transfer {
-    struct CUstream_st *stream;
-    struct CUevent_st *event;
-} cuda_transfer;
 
 void cuda_transfer_open(cuda_device *device, cuda_transfer *transfer);
 void cuda_transfer_close(cuda_transfer *transfer);

@@ -241,18 +241,14 @@ static void fetch_row(resident_plan *r, value_id value, int64_t row, float *out)
     cuda_download(&r->device, out, resident_rows(r, value) + row * width, width * sizeof *out);
 }
 
-lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results,
-                                   lathe_error *error) {
+void forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results) {
     const plan *p = r->plan;
     step_packet *packet = &r->packet;
-    if (s->output_count == 0) return LATHE_OK;
-    TRY(packet_send_requests(packet, &r->device, s, error));
     cuda_sample(&r->device, &(cuda_sampling){resident_rows(r, p->logits), packet->requests,
                                              packet->lists, results, r->samples, r->stretches,
-                                             packet->vocabulary, s->output_count});
+                                             packet->vocabulary, s->output_count, packet->next});
     for (int32_t i = 0; i < s->output_count; i++) {
         fetch_row(r, p->logits, i, s->outputs[i].logits);
         fetch_row(r, p->hidden, i, s->outputs[i].hidden);
     }
-    return LATHE_OK;
 }

@@ -12,6 +12,6 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
 lathe_status forward_run_on_host(resident_plan *r, const step *s, const task *t,
                                  lathe_error *error);
 
-/* Queues sampling, and the download of all that the step asked for. `results` is pinned. */
-lathe_status forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results,
-                                   lathe_error *error);
+/* Queues sampling as the packet's requests say, and the download of all that the step asked for.
+ * `results` is pinned. */
+void forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results);

@@ -5,13 +5,14 @@
 
 #include "base/error.h"
 
-lathe_status head_start_open(head_start *h, step_packet *packet, cuda_device *device,
-                             int32_t max_sequences, int64_t states, lathe_error *error) {
+lathe_status head_start_open(head_start *h, step_packet *packet, int32_t max_sequences,
+                             int64_t states, lathe_error *error) {
     if (max_sequences == 0) return LATHE_OK;
     h->max_sequences = max_sequences;
     h->tokens = calloc((size_t)max_sequences, sizeof *h->tokens);
     h->sequences = calloc((size_t)max_sequences, sizeof *h->sequences);
-    if (!h->tokens || !h->sequences) return FAIL_MEMORY(error);
+    h->rows = malloc(packet->rows_capacity);
+    if (!h->tokens || !h->sequences || !h->rows) return FAIL_MEMORY(error);
     for (int32_t i = 0; i < max_sequences; i++) h->tokens[i] = token_from_last_step(i);
     if (packet->tile_rows[CACHE_STATE]) {
         h->first_spare = (int32_t)states;
@@ -19,18 +20,17 @@ lathe_status head_start_open(head_start *h, step_packet *packet, cuda_device *de
         if (!h->state_slots) return FAIL_MEMORY(error);
         for (int32_t i = 0; i < states + max_sequences; i++) h->state_slots[i] = i;
     }
-    h->rows = cuda_allocate_pinned(device, packet->rows_capacity);
-    return cuda_status(device, error);
+    return LATHE_OK;
 }
 
 void head_start_free(head_start *h) {
     free(h->state_slots);
     free(h->tokens);
     free(h->sequences);
-    cuda_release_pinned(h->rows);
+    free(h->rows);
 }
 
-void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device, const step *s) {
+void head_start_foresee(head_start *h, step_packet *packet, const step *s) {
     h->step = *s;
     h->step.tokens = h->tokens;
     h->step.sequences = h->sequences;
@@ -46,7 +46,6 @@ void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device,
     packet_write_rows(packet, &h->step);
     packet->host = own;
     h->length = packet->length;
-    cuda_upload(device, packet->device, h->rows, h->length);
 }
 
 bool head_start_claim(head_start *h, step_packet *packet, const step *s,

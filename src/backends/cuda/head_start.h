@@ -15,17 +15,17 @@ typedef struct head_start {
     step step;
     lathe_token *tokens;      /* [max_sequences] */
     step_sequence *sequences; /* [max_sequences] */
-    uint8_t *rows;            /* pinned: the step's packet */
+    uint8_t *rows;            /* the step's packet */
     size_t length;            /* of those; 0 if no step has been started */
 } head_start;
 
 /* `h` starts zeroed, and is freed even after a failure. */
-lathe_status head_start_open(head_start *h, step_packet *packet, cuda_device *device,
-                             int32_t max_sequences, int64_t states, lathe_error *error);
+lathe_status head_start_open(head_start *h, step_packet *packet, int32_t max_sequences,
+                             int64_t states, lathe_error *error);
 void head_start_free(head_start *h);
 
-/* Uploads the step that follows `s`, whose kernels the caller then queues. */
-void head_start_foresee(head_start *h, step_packet *packet, cuda_device *device, const step *s);
+/* Writes out the step that follows `s`, which the caller then sends and queues. */
+void head_start_foresee(head_start *h, step_packet *packet, const step *s);
 /* Whether `s` is the step that was started, given the last one's `results`. If so, the packet is
  * left as if `s` had been written to it. */
 bool head_start_claim(head_start *h, step_packet *packet, const step *s,

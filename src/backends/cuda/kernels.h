@@ -235,6 +235,14 @@ typedef struct cuda_stretch {
     float total[2];    /* of the weights, that of the best being 1 */
 } cuda_stretch;
 
+/* The next step's part of the packet, which takes this one's place once the forward pass is over.
+ */
+typedef struct cuda_handover {
+    const int32_t *from;
+    int32_t *to;
+    int32_t words;
+} cuda_handover;
+
 typedef struct cuda_sampling {
     float *logits; /* [count][vocabulary]; adjusted in place, then put back */
     const cuda_request *requests;
@@ -243,6 +251,7 @@ typedef struct cuda_sampling {
     int32_t *samples;        /* [count], for the next step */
     cuda_stretch *stretches; /* [count][stretches in the vocabulary] */
     int32_t vocabulary, count;
+    cuda_handover next;
 } cuda_sampling;
 
 void cuda_sample(cuda_device *device, const cuda_sampling *sampling);

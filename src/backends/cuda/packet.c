@@ -23,7 +23,7 @@ step_packet packet_for(const plan *p, const runner_options *options) {
                   options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t));
     size_t requests = options->max_outputs * (sizeof(cuda_request) + mask_bytes(vocabulary)) +
                       adjustments * sizeof(cuda_adjustment) + _Alignof(cuda_request);
-    return (step_packet){.capacity = rows + requests,
+    return (step_packet){.capacity = 2 * rows + requests,
                          .rows_capacity = rows,
                          .vocabulary = vocabulary,
                          .window = p->window,
@@ -166,6 +166,7 @@ static cuda_request write_request(step_packet *packet, const step_output *output
 }
 
 lathe_status packet_send_requests(step_packet *packet, cuda_device *device, const step *s,
+                                  const uint8_t *next_rows, size_t next_length,
                                   lathe_error *error) {
     int64_t adjustments = 0;
     for (int32_t i = 0; i < s->output_count; i++)
@@ -176,13 +177,16 @@ lathe_status packet_send_requests(step_packet *packet, cuda_device *device, cons
                     "run fewer together",
                     (long long)adjustments, MAX_ADJUSTMENTS);
 
-    /* Clear of any rows, as the next step's may be there already. */
+    /* Clear of any rows, which the forward pass is reading. */
     size_t start = packet->length =
         round_up((int64_t)packet->rows_capacity, _Alignof(cuda_request));
     packet->requests = take(packet, s->output_count * sizeof *packet->requests);
     cuda_request *requests = on_host(packet, packet->requests);
     for (int32_t i = 0; i < s->output_count; i++)
         requests[i] = write_request(packet, &s->outputs[i]);
-    cuda_upload(device, packet->device + start, packet->host + start, packet->length - start);
+    packet->next =
+        (cuda_handover){packet->lists + add_list(packet, next_rows, next_length),
+                        (int32_t *)packet->device, (int32_t)(next_length / sizeof(int32_t))};
+    cuda_upload_aside(device, packet->device + start, packet->host + start, packet->length - start);
     return LATHE_OK;
 }

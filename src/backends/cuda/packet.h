@@ -1,5 +1,6 @@
 /* A step, written out as two runs of bytes that a copy each takes to the device: its rows when it
- * is submitted, and its requests when it is waited for, by when their masks are known. */
+ * is submitted, and its requests when it is waited for, by when their masks are known. The second
+ * copy runs beside the forward pass, and also brings the next step's rows if those are foreseen. */
 #pragma once
 
 #include "backends/cuda/kernels.h"
@@ -25,6 +26,7 @@ typedef struct step_packet {
     const cuda_tile *tiles[CACHE_KIND_COUNT];
     int32_t *lists;               /* block ids, adjustments and masks */
     const cuda_request *requests; /* [output_count] */
+    cuda_handover next;
 } step_packet;
 
 static inline int32_t packet_slot_of(const step_packet *packet, int32_t state) {
@@ -35,5 +37,6 @@ static inline int32_t packet_slot_of(const step_packet *packet, int32_t state) {
 step_packet packet_for(const plan *p, const runner_options *options);
 /* Into the first `length` bytes of `host`, for the caller to upload. */
 void packet_write_rows(step_packet *packet, const step *s);
+/* The last step's sampling must be over. */
 lathe_status packet_send_requests(step_packet *packet, cuda_device *device, const step *s,
-                                  lathe_error *error);
+                                  const uint8_t *next_rows, size_t next_length, lathe_error *error);

@@ -155,6 +155,10 @@ __device__ void adjust(const row_task &task) {
 __global__ void __launch_bounds__(SURVEY_WARPS *WARP)
     survey_kernel(const __grid_constant__ cuda_sampling job) {
     begin_kernel();
+    int first = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
+#pragma unroll 1
+    for (int i = first; i < job.next.words; i += gridDim.x * gridDim.y * blockDim.x)
+        job.next.to[i] = job.next.from[i];
     const row_task task(job);
     int stretch = blockIdx.y * SURVEY_WARPS + threadIdx.x / WARP;
     cuda_stretch found = {};
