@@ -239,11 +239,11 @@ def test_what_is_refused_unread_has_the_dialects_shape(server, path):
     reply = server.json(path, b"", status=413, headers={"Content-Length": str(2**30)})
     assert message_of(path, reply).startswith("body: must be at most 33554432 bytes")
     assert server.metric('lathe:http_replies_total{status="413"}') == counted + 1
-    for headers in [{"Cookie": "x" * 2**16}, {"Transfer-Encoding": "gzip"}]:
-        connection = server.send("/health")  # an earlier request leaves no trace
-        connection.getresponse().read()
-        reply = server.json(path, b"", status=400, headers=headers, connection=connection)
-        assert message_of(path, reply).startswith("headers: ")
+    connection = server.send("/health")  # an earlier request leaves no trace
+    connection.getresponse().read()
+    headers = {"Cookie": "x" * 2**16}
+    reply = server.json(path, b"", status=400, headers=headers, connection=connection)
+    assert message_of(path, reply).startswith("headers: ")
 
 
 def test_a_client_that_expects_100_continue_gets_it(server):

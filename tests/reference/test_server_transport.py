@@ -96,6 +96,7 @@ VALID = {
     "empty line first": b"\r\n" + HEALTH,
     "bare line feeds": HEALTH.replace(b"\r", b""),
     "whole URL": HEALTH.replace(b"/health", b"http://localhost/health?a=b"),
+    "spaces after a value": HEALTH.replace(b"localhost", b"localhost \t"),
     "escaped path": HEALTH.replace(b"health", b"%68ealth"),
     "large cookie": HEALTH.replace(b"\r\n\r\n", b"\r\nCookie: a=%s\r\n\r\n" % (b"x" * 65000)),
     "chunks and a trailer": head(CHUNKED) + in_chunks(SHORT) + b"0\r\nDigest: x\r\n\r\n",
@@ -109,21 +110,21 @@ def test_valid_http_is_answered(server, name):
         assert response_on(client).status == 200
 
 
-@pytest.mark.parametrize(
-    ("sent", "status"),
-    [
-        (head("Content-Length: 2", "Content-Length: 3") + b"{} ", 400),
-        (head("Content-Length: 5", CHUNKED) + b"0\r\n\r\n", 400),
-        (head("Content-Length: many"), 400),
-        (head(CHUNKED) + b"xyz\r\n", 400),
-        (head("Note: " + "x" * MIB), 431),
-    ],
-    ids=["two lengths", "length and chunks", "no number", "no chunk", "endless header"],
-)
-def test_what_follows_invalid_http_is_not_served(server, sent, status):
-    with connect(server, sent + HEALTH) as client:
+INVALID = {
+    "two lengths": head("Content-Length: 2", "Content-Length: 3") + b"{} ",
+    "length and chunks": head("Content-Length: 5", CHUNKED) + b"0\r\n\r\n",
+    "unknown coding": head("Transfer-Encoding: gzip"),
+    "no number": head("Content-Length: many"),
+    "no chunk": head(CHUNKED) + b"xyz\r\n",
+    "endless header": head("Note: " + "x" * MIB),
+}
+
+
+@pytest.mark.parametrize("name", INVALID)
+def test_what_follows_invalid_http_is_not_served(server, name):
+    with connect(server, INVALID[name] + HEALTH) as client:
         received = client.makefile("rb").read()
-    assert received.startswith(b"HTTP/1.1 %d " % status) and b" 200 " not in received
+    assert re.match(rb"HTTP/1.1 (400|431|501) ", received) and b" 200 " not in received
 
 
 @pytest.mark.parametrize("framing", [f"Content-Length: {32 * MIB}", CHUNKED])

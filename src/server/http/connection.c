@@ -146,10 +146,18 @@ typedef struct framing {
     bool is_chunked, is_unclear;
 } framing;
 
-static enum MHD_Result read_framing(void *context, enum MHD_ValueKind kind, const char *name,
-                                    const char *value) {
+/* Spaces after a value are no part of it (RFC 9110, 5.5). Before 1.0 the library leaves them, in
+ * the buffer that it read them into. */
+static void trim_value(const char *value) {
+    char *end = (char *)value + strlen(value);
+    while (end > value && (end[-1] == ' ' || end[-1] == '\t')) *--end = '\0';
+}
+
+static enum MHD_Result scan_header(void *context, enum MHD_ValueKind kind, const char *name,
+                                   const char *value) {
     (void)kind;
     framing *f = context;
+    trim_value(value);
     if (!strcasecmp(name, "Content-Length")) {
         f->is_unclear |= f->length && strcmp(f->length, value) != 0;
         f->length = value;
@@ -173,7 +181,7 @@ static bool check_head(connection *c) {
         problem_set(&request->problem, STATUS_BAD_REQUEST, "headers", "must be at most %d bytes",
                     LIMIT_HEADER_BYTES);
     framing f = {0};
-    MHD_get_connection_values(c->library, MHD_HEADER_KIND, read_framing, &f);
+    MHD_get_connection_values(c->library, MHD_HEADER_KIND, scan_header, &f);
     /* A proxy in front might see the body end elsewhere (RFC 9112, 6.3). */
     if (f.is_unclear || (f.length && f.is_chunked))
         problem_set(&request->problem, STATUS_BAD_REQUEST, "headers",
