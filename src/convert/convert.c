@@ -44,7 +44,7 @@ static lathe_status read_model(conversion *c, const lathe_model_files *files, la
     const char *path = files->path;
     lathe_status status =
         family_build_noted_plan(c->source, &c->plan, &c->traits, &c->notes, error);
-    if (status == LATHE_OK) status = tokenizer_load(c->source, NULL, &c->tokenizer, error);
+    if (status == LATHE_OK) status = tokenizer_load_own(c->source, &c->tokenizer, error);
     if (c->plan && status == LATHE_ERROR_NOT_FOUND) {
         conversion_log(c, true,
                        "the model has no tokenizer that lathe reads, so it takes only ids");

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/json_edit.h"
 #include "text/chat_messages.h"
+#include "text/gotemplate/go_template.h"
 #include "text/reply/formats.h"
 #include "text/tokenizer_private.h"
 
@@ -119,4 +120,42 @@ unsigned lathe_chat_abilities(const lathe_tokenizer *tokenizer) {
     if (!tokenizer) return 0;
     reply_format format = reply_format_of(&tokenizer->chat);
     return (format.calls ? LATHE_CHAT_CALLS : 0) | (format.reasoning ? LATHE_CHAT_REASONS : 0);
+}
+
+/* ---- Fill in the middle ---- */
+
+static lathe_status render_infill(const lathe_tokenizer *tokenizer, const char *prefix,
+                                  const char *suffix, buffer *tokens, lathe_error *error) {
+    chat_rendering rendering;
+    jinja_output prompt = {0};
+    lathe_status status = chat_rendering_init(&rendering, &tokenizer->chat, NULL, "{}", error);
+    if (status == LATHE_OK)
+        status =
+            json_edit_set(rendering.variables, "prompt", json_object_new_string(prefix), error);
+    if (status == LATHE_OK)
+        status =
+            json_edit_set(rendering.variables, "suffix", json_object_new_string(suffix), error);
+    if (status == LATHE_OK) status = chat_render(&rendering, &prompt, error);
+    if (status == LATHE_OK)
+        status = encode_prompt(tokenizer, &prompt, strlen(prefix) + strlen(suffix), tokens, error);
+    jinja_output_free(&prompt);
+    chat_rendering_free(&rendering);
+    return status;
+}
+
+lathe_status lathe_infill_prompt(const lathe_tokenizer *tokenizer, const char *prefix,
+                                 const char *suffix, lathe_token **tokens, size_t *count,
+                                 lathe_error *error) {
+    if (!tokenizer || !tokens || !count)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_infill_prompt was given a NULL argument");
+    if (!prefix) prefix = "";
+    if (!suffix) suffix = "";
+    /* A Go template takes an empty suffix for a chat, so the markers do better with one. */
+    const go_template_traits *go = go_template_describe(tokenizer->chat.usual.compiled);
+    bool by_template = go && go->names_suffix && (*suffix || tokenizer->infill.prefix == NO_TOKEN);
+    buffer ids = {0};
+    lathe_status status = by_template
+                              ? render_infill(tokenizer, prefix, suffix, &ids, error)
+                              : tokenizer_encode_infill(tokenizer, prefix, suffix, &ids, error);
+    return tokenizer_hand_over(status, &ids, tokens, count, error);
 }

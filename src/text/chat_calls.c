@@ -216,6 +216,9 @@ static lathe_status fit_reasoning(json_object *message, const template_capabilit
     if (capabilities->content_is_reasoning && json_get(message, "tool_calls") &&
         *json_get_string(message, "content", ""))
         TRY(move_content_to_reasoning(message, error));
+    /* A result with no call before it would teach the model that it need not call. */
+    if (capabilities->content_hides_calls && json_get(message, "tool_calls"))
+        TRY(set_text(message, "content", "", error));
     if (!*json_get_string(message, "reasoning_content", "")) return LATHE_OK;
     json_object *reasoning = json_get(message, "reasoning_content");
     if (capabilities->reasoning == REASONING_IN_THINKING)

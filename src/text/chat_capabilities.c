@@ -147,6 +147,8 @@ static void probe_calls(trial *t, template_capabilities *capabilities) {
                                   (!capabilities->drops_calls && !find(t, FIRST_CALL));
     capabilities->needs_single_calls = !render_calls(t, NO_CONTENT, 2) || !find(t, SECOND_CALL);
     capabilities->needs_calls = !shows_stray_result(t);
+    capabilities->content_hides_calls =
+        render_calls(t, "\"content\": \"" SAID "\"", 1) && !find(t, FIRST_CALL);
     capabilities->reasoning = find_reasoning_place(t);
     if (capabilities->reasoning == REASONING_NOT_SHOWN) return;
     render_calls(t, "\"content\": \"" SAID "\", \"thinking\": \"t\"", 1);

@@ -24,6 +24,7 @@ typedef struct template_capabilities {
     bool needs_content;        /* it fails on null, or prints it */
     /* What the model said before a call is shown in its place only if given as reasoning. */
     bool content_is_reasoning;
+    bool content_hides_calls; /* it shows what the model said, or its calls, but never both */
     reasoning_place reasoning;
 } template_capabilities;
 

@@ -67,6 +67,7 @@ void chat_templates_free(chat_templates *chat) {
     clear_template(&chat->usual);
     clear_template(&chat->with_tools);
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++) free(chat->named_tokens[name]);
+    free(chat->learned);
     free(chat->reply_opener);
 }
 

@@ -32,6 +32,7 @@ typedef struct chat_template {
 typedef struct chat_templates {
     chat_template usual, with_tools;
     char *named_tokens[NAMED_TOKEN_COUNT]; /* spellings, or NULL */
+    struct learned_format *learned;        /* the markup that a Go template shows, or NULL */
     char *reply_opener;                    /* what ends a chat prompt, or NULL if not known */
 } chat_templates;
 

@@ -222,8 +222,8 @@ static lathe_status encode_marked(const lathe_tokenizer *tokenizer, lathe_token 
     return tokenizer_encode(tokenizer, piece, flags, tokens, error);
 }
 
-static lathe_status encode_infill(const lathe_tokenizer *tokenizer, const char *prefix,
-                                  const char *suffix, buffer *tokens, lathe_error *error) {
+lathe_status tokenizer_encode_infill(const lathe_tokenizer *tokenizer, const char *prefix,
+                                     const char *suffix, buffer *tokens, lathe_error *error) {
     infill_markers markers = tokenizer->infill;
     if (markers.prefix == NO_TOKEN)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
@@ -238,14 +238,4 @@ static lathe_status encode_infill(const lathe_tokenizer *tokenizer, const char *
     TRY(encode_marked(tokenizer, markers.suffix, suffix, TOKENIZE_CONTINUATION, tokens, error));
     buffer_append(tokens, &markers.middle, sizeof markers.middle);
     return LATHE_OK;
-}
-
-lathe_status lathe_infill_prompt(const lathe_tokenizer *tokenizer, const char *prefix,
-                                 const char *suffix, lathe_token **tokens, size_t *count,
-                                 lathe_error *error) {
-    if (!tokenizer || !tokens || !count)
-        return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_infill_prompt was given a NULL argument");
-    buffer ids = {0};
-    lathe_status status = encode_infill(tokenizer, prefix, suffix, &ids, error);
-    return tokenizer_hand_over(status, &ids, tokens, count, error);
 }

@@ -5,6 +5,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/model_files.h"
+#include "text/chat_modelfile.h"
 #include "text/reply/formats.h"
 #include "text/tokenizer_private.h"
 
@@ -119,7 +120,10 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
     if (tokenizer->infill.prefix == NO_TOKEN)
         tokenizer->infill = find_infill_markers(&tokenizer->words);
 
-    if (template_override) TRY(chat_templates_override(&tokenizer->chat, template_override, error));
+    if (template_override)
+        TRY(chat_templates_override(&tokenizer->chat, template_override, error));
+    else if (!tokenizer->ignores_modelfile)
+        TRY(chat_adopt_modelfile(&tokenizer->chat, checkpoint_files(source), error));
     /* The templates' own tags count too, as they may be of a format that is not known. */
     reply_formats_visit_all(mark_markup, tokenizer);
     mark_markup(tokenizer, tokenizer->chat.usual.source);
@@ -128,17 +132,28 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
     return LATHE_OK;
 }
 
-lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
-                            lathe_tokenizer **out, lathe_error *error) {
+static lathe_status create(const checkpoint *source, const char *template_override,
+                           bool ignores_modelfile, lathe_tokenizer **out, lathe_error *error) {
     *out = NULL;
     lathe_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
     if (!tokenizer) return FAIL_MEMORY(error);
+    tokenizer->ignores_modelfile = ignores_modelfile;
     lathe_status status = load(tokenizer, source, template_override, error);
     if (status == LATHE_OK)
         *out = tokenizer;
     else
         lathe_tokenizer_free(tokenizer);
     return status;
+}
+
+lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
+                            lathe_tokenizer **out, lathe_error *error) {
+    return create(source, template_override, false, out, error);
+}
+
+lathe_status tokenizer_load_own(const checkpoint *source, lathe_tokenizer **out,
+                                lathe_error *error) {
+    return create(source, NULL, true, out, error);
 }
 
 lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,

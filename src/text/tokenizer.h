@@ -10,6 +10,9 @@
  * gives LATHE_ERROR_NOT_FOUND. */
 lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
                             lathe_tokenizer **out, lathe_error *error);
+/* With the model's own templates, whatever its Modelfile says: what a converter writes. */
+lathe_status tokenizer_load_own(const checkpoint *source, lathe_tokenizer **out,
+                                lathe_error *error);
 /* Checks that it would load, but for the merges, which are most of the work. */
 lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,
                               bool *has_template, lathe_error *error);

@@ -32,7 +32,8 @@ struct lathe_tokenizer {
     bpe_model model;
     token_frame before, after; /* BOS and EOS, where the model expects them */
     bool has_leading_space;    /* SentencePiece's, which decoding removes */
-    bool is_surveyed;          /* it will never encode, so a GGUF's merges are left unread */
+    bool ignores_modelfile;
+    bool is_surveyed; /* it will never encode, so a GGUF's merges are left unread */
     infill_markers infill;
     chat_templates chat;
 };
@@ -77,3 +78,7 @@ void tokenizer_ensure_start(const lathe_tokenizer *tokenizer, buffer *tokens);
 /* Ends a public call: hands `tokens` to the caller if `status` is LATHE_OK, or else frees them. */
 lathe_status tokenizer_hand_over(lathe_status status, buffer *tokens, lathe_token **out,
                                  size_t *count, lathe_error *error);
+
+/* Appends the two texts between the vocabulary's fill-in-the-middle markers. */
+lathe_status tokenizer_encode_infill(const lathe_tokenizer *tokenizer, const char *prefix,
+                                     const char *suffix, buffer *tokens, lathe_error *error);

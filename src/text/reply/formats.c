@@ -4,6 +4,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "text/reply/learned_format.h"
 
 static const reasoning_format HARMONY_CHANNELS = {
     .open = "<|channel|>analysis<|message|>",
@@ -109,6 +110,8 @@ reply_format reply_format_of(const chat_templates *chat) {
     reply_format format = detect(chat->with_tools.source), usual = detect(chat->usual.source);
     if (!format.calls) format.calls = usual.calls;
     if (!format.reasoning) format.reasoning = usual.reasoning;
+    if (chat->learned && !format.calls) format.calls = chat->learned->format.calls;
+    if (chat->learned && !format.reasoning) format.reasoning = chat->learned->format.reasoning;
     return format;
 }
 
