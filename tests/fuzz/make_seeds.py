@@ -320,8 +320,19 @@ REPLIES = [
 ]
 
 
+# Each with the index of its format.
+SLIPS = [
+    (
+        0,
+        'A `<tool_call>` or <tool_call>,\n```\n<tool_call>{"name": "f2", "arguments": {}}</tool_call>',
+    ),
+    (1, "<function=f>\n<parameter=s>\na</parameter>\n<parameter=u>\n1\n</function>\n</tool_call>"),
+    (2, "<tool_call>f<arg_key>a</arg_key><arg_value>[1]</tool_call><tool_call>f2</tool_call>"),
+]
+
+
 def reply_seeds():
-    for index, reply in enumerate(REPLIES):
+    for index, reply in [*enumerate(REPLIES), *SLIPS]:
         yield from (f"{index}{settings}{reply}" for settings in "@ABDHP")
 
 

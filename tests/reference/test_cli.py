@@ -162,8 +162,10 @@ def test_sampling_flags(lathe, model):
 
 def test_no_think_and_a_template_of_ones_own(lathe, model, tmp_path):
     template = tmp_path / "think.jinja"
-    template.write_text("\ufeff{{ 'quick' if enable_thinking is false else 'slow' }}")
-    for flags, prompt in [([], "slow"), (["--no-think"], "quick")]:
+    template.write_text(
+        "\ufeff{{ messages[0].content }} {{ 'quick' if enable_thinking is false else 'slow' }}"
+    )
+    for flags, prompt in [([], "Hi slow"), (["--no-think"], "Hi quick")]:
         answer = lathe("run", model, "Hi", "--chat-template", template, *flags, *GREEDY).stdout
         assert answer == lathe("run", model, "--raw", prompt, *GREEDY).stdout + "\n"
 
@@ -229,7 +231,8 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_chat(model, tmp_path):
     template = tmp_path / "report.jinja"
     template.write_text(
         "{% if messages | length > 1 %}{{ raise_exception(messages[0].content ~ '/' ~ "
-        "messages[1].content[:8] ~ '/' ~ messages[2].content) }}{% endif %}Go on"
+        "messages[1].content[:8] ~ '/' ~ messages[2].content) }}{% endif %}"
+        "{{ messages[0].content }}"
     )
     with chat(model, *GREEDY, "-n", "-1", "--chat-template", str(template)) as terminal:
         terminal.send("first\r")

@@ -24,7 +24,9 @@ MODELS = {
             "in messages", "in messages if m.role != 'system' or m == messages[0]"
         )
     },
-    "variables": {"template": "{{ enable_thinking }} {{ reasoning_effort }} {{ extra }}"},
+    "variables": {
+        "template": "{{ enable_thinking }} {{ reasoning_effort }} {{ extra }}{{ messages[0].content }}"
+    },
 }
 
 every_way = pytest.mark.parametrize(
@@ -118,10 +120,10 @@ def test_the_generation_prompt_can_be_left_out(server):
 def test_template_variables_arrive(server):
     variables = {"enable_thinking": False, "reasoning_effort": "low", "extra": [1, "é"]}
     prompt = prompt_text(server, "variables", user("a"), chat_template_kwargs=variables)
-    assert prompt == "False low [1, 'é']"
+    assert prompt == "False low [1, 'é']a"
     body = {"model": "variables", "prompt": "a", "think": False, "stream": False}
     context = server.json("/api/generate", body | {"options": {"num_predict": 1}})["context"]
-    assert bytes(context[:-1]) == b"False  "
+    assert bytes(context[:-1]) == b"False  a"
 
 
 @every_way

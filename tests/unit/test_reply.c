@@ -19,7 +19,8 @@ enum { MASK_WORDS = BYTE_MODEL_VOCABULARY / 32, MAX_TOKENS = 256, DRAFTS = 12 };
 
 static int load(void **state) {
     const char *template =
-        "{# <think> <tool_call> \"arguments\": #}{{ tools[0].function.description if tools }}>";
+        "{# <think> <tool_call> \"arguments\": #}{{ tools[0].function.description if tools }}"
+        "{{ messages[0].content }}>";
     *state = rig_load((lathe_model_options){.chat_template = template}, NULL);
     return 0;
 }
@@ -94,6 +95,23 @@ static void drafts_get_the_masks_of_single_steps(void **state) {
                  THOUGHT "[1, \"<tool_call>\", {\"a\": null}]");
 }
 
+static void drafts_stop_where_a_closing_tag_is_supplied(void **state) {
+    (void)state;
+    static const char *const REPLIES[][2] = {
+        {"qwen-xml", "A `<tool_call>` is <tool_call>\n<function=f>\n<parameter=a>\n1 <b>\n"
+                     "<parameter=b>\n\n</parameter>\n<parameter=c>\nx\n</function>\n</tool_call>"},
+        {"glm", "<tool_call>f<arg_key>a</arg_key><arg_value>x<arg_key>b</arg_key><arg_value>y"
+                "</tool_call><tool_call>f<arg_key>c</arg_key><arg_value>z</tool_call>"}};
+    const char *chat =
+        "{" MESSAGES ", \"tools\": [{\"function\": {\"name\": \"f\", \"parameters\": "
+        "{\"properties\": {\"a\": {}, \"b\": {}, \"c\": {}}}}}]}";
+    for (size_t i = 0; i < COUNT_OF(REPLIES); i++) {
+        lathe_model *model = rig_load((lathe_model_options){.reply_format = REPLIES[i][0]}, NULL);
+        check_drafts(model, (lathe_request){.chat = chat}, REPLIES[i][1]);
+        rig_free(model);
+    }
+}
+
 static void each_choice_has_its_own_parts(void **state) {
     lathe_request request = rig_request(*state, PROMPT, COUNT_OF(PROMPT), 200);
     request.chat = "{" MESSAGES ", " TOOLS "}";
@@ -123,6 +141,7 @@ static void a_request_is_freed_wherever_it_ends(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(drafts_get_the_masks_of_single_steps, load, unload),
+        cmocka_unit_test(drafts_stop_where_a_closing_tag_is_supplied),
         cmocka_unit_test_setup_teardown(each_choice_has_its_own_parts, load, unload),
         cmocka_unit_test_setup_teardown(a_request_is_freed_wherever_it_ends, load, unload),
     };
