@@ -70,9 +70,9 @@ class Stage:
 
 
 @contextmanager
-def staged(folder, *arguments):
+def staged(folder, *arguments, **env):
     names = ["FILE", "TRANSCRIPT", "PAUSE"]
     files = ["script", "transcript", "pause"]
-    env = {f"SCRIPT_{name}": folder / file for name, file in zip(names, files, strict=True)}
+    env |= {f"SCRIPT_{name}": folder / file for name, file in zip(names, files, strict=True)}
     with serve(*arguments, "--device", "cuda", env=SCRIPTED_DEVICE | env) as server:
         yield Stage(server, folder)
