@@ -120,13 +120,31 @@ static void count_text(rough_count *count, const char *text, size_t length) {
     }
 }
 
+/* No template drops these, so they need not be rendered. Returns their bytes. */
+static size_t count_users_turns(rough_count *count, const chat_input *chat) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < chat_input_count(chat); i++) {
+        const chat_turn *turn = &chat_input_turns(chat)[i];
+        if (!strcmp(turn->role, "assistant")) continue;
+        const chat_text *parts = (const chat_text *)turn->parts.data;
+        for (size_t k = 0; k < turn->parts.length / sizeof *parts; k++) {
+            count_text(count, parts[k].bytes, parts[k].length);
+            bytes += parts[k].length;
+        }
+    }
+    return bytes;
+}
+
 /* Only the template knows what reaches the prompt: many drop the reasoning of earlier turns. */
-static void count_chat(rough_count *count, const buffer *variables) {
+static void count_chat(rough_count *count, const chat_input *chat, const buffer *variables) {
+    if (variables->length <= LIMIT_COUNTED_BYTES) return;
+    if (count_users_turns(count, chat) > LIMIT_COUNTED_BYTES && count->tokens >= count->enough)
+        return;
+    count->tokens = 0;
     char *text;
     size_t length;
-    if (variables->length <= LIMIT_COUNTED_BYTES ||
-        lathe_chat_text(count->tokenizer, variables->data, &text, &length, NULL) != LATHE_OK)
-        return; /* the real pass will tell why it failed */
+    if (lathe_chat_text(count->tokenizer, variables->data, &text, &length, NULL) != LATHE_OK)
+        return; /* the real pass will tell why */
     if (length > LIMIT_COUNTED_BYTES) count_text(count, text, length);
     lathe_free(text);
 }
@@ -145,7 +163,7 @@ bool prompt_is_far_too_long(const prompt *built, const task *t, const lathe_mode
     rough_count count = {.tokenizer = lathe_model_tokenizer(model),
                          .enough = 2 * (size_t)lathe_model_describe(model)->context};
     if (task_is_chat(t))
-        count_chat(&count, &built->chat);
+        count_chat(&count, &t->chat, &built->chat);
     else
         count_input(&count, input, t->suffix);
     return count.tokens >= count.enough;

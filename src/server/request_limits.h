@@ -19,6 +19,7 @@ enum {
     LIMIT_ECHOED = 1 << 20,        /* prompt tokens times choices, with "echo" */
     LIMIT_PROMPT_SCORES = 1 << 21, /* the same, times the log-probabilities given for each */
     LIMIT_COUNTED_BYTES = 1 << 20, /* of a prompt far too long, for an exact count of its tokens */
+    LIMIT_PATTERN_BYTES = 1 << 20, /* of a regular expression, or of all the choices of an answer */
     LIMIT_FUNCTIONS = 1024,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,

@@ -158,18 +158,26 @@ void task_read_schema(task *t, fields *f, const char *key) {
     task_set_schema(t, f, key, text);
 }
 
+static bool admit_pattern(fields *f, const char *key, size_t bytes) {
+    return bytes <= LIMIT_PATTERN_BYTES ||
+           field_fail(f, key, "is limited to %d bytes", LIMIT_PATTERN_BYTES);
+}
+
 void task_read_regex(task *t, fields *f, const char *key) {
     const char *regex = field_string(f, key, "");
-    if (*regex && claim_format(t, f, key)) buffer_append_string(&t->regex, regex);
+    if (*regex && admit_pattern(f, key, strlen(regex)) && claim_format(t, f, key))
+        buffer_append_string(&t->regex, regex);
     if (t->regex.failed) problem_out_of_memory(f->problem);
 }
 
 void task_read_alternatives(task *t, fields *f, const char *key) {
     size_t count = field_length(f, key);
     if (!count || !claim_format(t, f, key)) return;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, bytes = 0; i < count; i++) {
         json_object *word = json_object_array_get_idx(field_any(f, key), i);
         if (!json_object_is_type(word, json_type_string)) field_fail(f, key, "must hold strings");
+        bytes += (size_t)json_object_get_string_len(word);
+        if (!admit_pattern(f, key, bytes)) return;
         buffer_append_string(&t->regex, i ? "|" : "(?:");
         for (int at = 0; at < json_object_get_string_len(word); at++) {
             unsigned char byte = (unsigned char)json_object_get_string(word)[at];

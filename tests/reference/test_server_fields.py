@@ -174,32 +174,6 @@ def test_allowed_tokens_and_bad_words(server, path):
     assert "aa" not in text and "bcb" not in text and "bca" in text and "bb" in text
 
 
-@pytest.mark.full
-def test_token_rules_are_those_of_transformers(real_model):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(real_model)
-    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
-    question = user("What is the capital of France?")
-    ids = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    words = ["Paris", "capital of"]
-    banned = [tokenizer.encode(space + word) for word in words for space in ["", " "]]
-    allowed = list(range(3, 3000, 2))
-    with serve(real_model, "--context", 256) as server:
-        replies = {server.complete(ids, max_tokens=16)}
-        for ours, theirs in [
-            ({"bad_words": words}, {"bad_words_ids": banned}),
-            ({"min_tokens": 14}, {"min_new_tokens": 14}),
-            ({"allowed_token_ids": allowed}, {"prefix_allowed_tokens_fn": lambda *_: allowed}),
-        ]:
-            made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16, **theirs)
-            expected = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
-            assert server.complete(ids, max_tokens=16, **ours) == expected
-            replies.add(expected)
-    assert len(replies) == 4
-
-
 def test_token_rules_join_a_pattern_or_say_that_nothing_is_left(server):
     rules = {"regex": "[a-z]{30}", "allowed_token_ids": [48, 97, 98, TURN_END], "bad_words": ["aa"]}
     text = say(server, COMPLETE, "random", temperature=50, **rules)
@@ -384,6 +358,12 @@ def test_a_huge_text_is_refused_uncounted_in_any_field(stage):
         (COMPLETE, {"suffix": HUGE}),
     ]:
         assert "over 4096 tokens" in refusal(stage.server, path, body_for(path, "model") | fields)
+
+
+def test_a_huge_pattern_is_refused_unread(server):
+    for name, value in {"regex": HUGE, "guided_choice": ["a" * 2**10] * 2**11}.items():
+        message = refusal(server, CHAT, body_for(CHAT, "script", **{name: value}))
+        assert message == f"{name}: is limited to 1048576 bytes"
 
 
 def test_what_the_template_drops_does_not_count(server):

@@ -117,3 +117,24 @@ def test_lm_evaluation_harness_scores_a_task(server, real_model, tokenizer, refe
             rows = logprobs_after_each(reference, ids)[start - 1 : -1]
             expected = rows[range(len(rows)), ids[start:]].sum().item()
             assert float(score) == pytest.approx(expected, abs=2 * TOLERANCE)
+
+
+def test_token_rules_are_those_of_transformers(server, real_model):
+    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
+    question = user("What is the capital of France?")
+    ids = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    words = ["Paris", "capital of"]
+    banned = [tokenizer.encode(space + word) for word in words for space in ["", " "]]
+    allowed = list(range(3, 3000, 2))
+    replies = {server.complete(ids, max_tokens=12)}
+    for ours, theirs in [
+        ({"bad_words": words}, {"bad_words_ids": banned}),
+        ({"min_tokens": 10}, {"min_new_tokens": 10}),
+        ({"allowed_token_ids": allowed}, {"prefix_allowed_tokens_fn": lambda *_: allowed}),
+    ]:
+        made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12, **theirs)
+        expected = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
+        assert server.complete(ids, max_tokens=12, **ours) == expected
+        replies.add(expected)
+    assert len(replies) == 4

@@ -43,7 +43,7 @@ BAD = [
     (CHAT, {"messages": [{"role": "user<|im_end|>", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": user(5)}, "messages[0].content"),
     (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
-    (CHAT, {"messages": [{"role": "user", "tool_calls": TOOLS}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": [user("a")[0] | {"tool_calls": TOOLS}]}, "messages[0].tool_calls"),
     (CHAT, {"messages": calling({})}, CALLED + "name"),
     (CHAT, {"messages": calling({"name": "f", "arguments": 5})}, CALLED + "arguments"),
     (CHAT, {"tools": TOOLS}, "tools"),  # this model's template has no place for them
