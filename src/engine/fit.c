@@ -1,6 +1,7 @@
 /* Whether a model would fit, found by loads that only count. */
 #include "base/common.h"
 #include "base/error.h"
+#include "base/sized_struct.h"
 #include "engine/device.h"
 #include "text/tokenizer.h"
 
@@ -17,8 +18,7 @@ static bool is_as_good(const device *d, const device *alone) {
            d->context >= min64(alone->context, ASSURED_CONTEXT);
 }
 
-static lathe_status compare_loads(blueprint *b, bool *has_room, lathe_error *error) {
-    b->options.log = NULL;
+static lathe_status compare_loads(const blueprint *b, bool *has_room, lathe_error *error) {
     bool has_template;
     TRY(tokenizer_survey(b->source, b->options.chat_template, &has_template, error));
     device alone, beside;
@@ -32,8 +32,13 @@ lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_
                               bool *has_room, lathe_error *error) {
     if (!has_room) return FAIL(error, LATHE_ERROR_ARGUMENT, "has_room is NULL: pass its address");
     *has_room = false;
+    lathe_model_options quiet = {0};
+    if (options)
+        TRY(sized_struct_read(&quiet, sizeof quiet, options, "lathe_model_options", error));
+    quiet.size = sizeof quiet;
+    quiet.log = NULL;
     blueprint b;
-    lathe_status status = blueprint_open(&b, files, options, error);
+    lathe_status status = blueprint_open(&b, files, &quiet, error);
     if (status == LATHE_OK) status = compare_loads(&b, has_room, error);
     blueprint_close(&b);
     return status;

@@ -4,7 +4,8 @@
 #include "lathe.h"
 
 enum {
-    GPU_MARGIN = 256 << 20, /* for graphs, and for kernels that the driver loads late */
+    GPU_MARGIN = 256 << 20,   /* for graphs, and for kernels that the driver loads late */
+    PROGRAM_BYTES = 32 << 20, /* its code and threads, which free memory already leaves out */
     STEPS_IN_A_DEVICE = 64,
     LARGEST_STEP = 1 << 30,
 };
@@ -41,7 +42,8 @@ static void measure(ledger *l) {
     /* The host commits a page only once it is touched. */
     if (l->is_host) ours = min64(ours, (int64_t)memory_in_use());
     l->capacity = (int64_t)l->free_bytes() + ours;
-    if (l->limit) l->capacity = l->is_host ? l->limit : min64(l->capacity, l->limit);
+    if (l->limit && l->is_host) l->capacity = l->limit - min64(PROGRAM_BYTES, l->limit / 4);
+    if (l->limit && !l->is_host) l->capacity = min64(l->capacity, l->limit);
     l->measured_at = seconds_now();
     l->was_refused = false;
 }

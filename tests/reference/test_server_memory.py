@@ -48,11 +48,11 @@ def hungry(tmp_path_factory):
 
 
 @needs_linux
-@pytest.mark.parametrize("requests", [32, full(600)])
+@pytest.mark.parametrize("requests", [32, full(300)])
 def test_a_mixed_load_of_two_models_under_a_cap_loses_no_request(hungry, mixed_load, requests):
     cap = 90
     with serve(*hungry, "--memory-mb", cap, "--device", "cpu") as server:
-        load = mixed_load.Load(server.port, ["a", "b"], 96, 40, requests, clients=24)
+        load = mixed_load.Load(server.port, ["a", "b"], 96, 128, requests, clients=24)
         assert mixed_load.squeeze(load)
         work = load.mixed_work()
         replies = load.complete_all(work)
@@ -60,7 +60,7 @@ def test_a_mixed_load_of_two_models_under_a_cap_loses_no_request(hungry, mixed_l
         assert loaded(server) == ["a", "b"] and "unloaded" not in server.log()
         assert server.is_sanitized() or peak_bytes(server) < cap * 1e6
     with serve(*hungry, "--device", "cpu") as server:
-        load = mixed_load.Load(server.port, ["a", "b"], 96, 40, requests, clients=24)
+        load = mixed_load.Load(server.port, ["a", "b"], 96, 128, requests, clients=24)
         expected = load.complete_all(work)
         assert server.metric("vllm:num_preemptions_total") == 0
         assert peak_bytes(server) > cap * 1e6
