@@ -12,6 +12,7 @@
 #include "text/chat_begun.h"
 #include "text/chat_calls.h"
 #include "text/chat_schemas.h"
+#include "text/gotemplate/go_template.h"
 
 static json_object *item_at(json_object *array, size_t index) {
     return json_object_array_get_idx(array, index);
@@ -245,6 +246,9 @@ static lathe_status try_arrangement(chat_rendering *rendering, json_object *mess
 /* Takes the first arrangement that loses nothing. If none does, the first failure is reported. */
 static lathe_status render_keeping_instructions(chat_rendering *rendering, json_object *messages,
                                                 jinja_output *output, lathe_error *error) {
+    /* Guard models' Go templates read .System as a setting, and rightly never print it. */
+    const go_template_traits *go = go_template_describe(rendering->compiled);
+    if (go && go->names_system) return render_these(rendering, messages, output, error);
     marked_messages marked = {0};
     lathe_status status = mark_instructions(messages, &marked, error);
     if (status == LATHE_OK)

@@ -163,6 +163,15 @@ def test_the_template_is_chosen_as_in_ollama(lathe, store, tmp_path, own, go, co
     assert ("<|im_start|>" not in lathe("template", "m", stdin=HI).stdout) == uses_go
 
 
+def test_a_system_prompt_may_be_the_templates_setting(store, weights):
+    guard = '{{ if eq .System "harm" }}Harmful?{{ else }}Rude?{{ end }} {{ .Prompt }}'
+    add(store, "guard", weights, template=guard, system="harm")
+    add(store, "plain", weights, template="Q: {{ .Prompt }}", system="Say arr.")
+    with serve(env=stores()) as server:
+        assert prompt_of(server, "guard", prompt="Hi") == "Harmful? Hi"
+        assert prompt_of(server, "plain", prompt="Hi") == "Q: Say arr.\n\nHi"
+
+
 def test_the_users_template_comes_first(lathe, store, weights, tmp_path):
     add(store, "base", weights)
     add(store, "tuned", weights, template="{{ unparsable")
@@ -205,6 +214,12 @@ CALLS = {  # a template's markup; and what a model writes, which need not be spa
     "each": (chatml(EACH % f"<do> {JSON_CALL} </do> "), "<do> @ </do> <do>@</do>"),
     "bare": (chatml(EACH % (JSON_CALL + "\n")), "@\n@"),
     "tags": (chatml("<calls>" + EACH % TAGGED + "</calls>"), "<calls>&&</calls>"),
+    "action": (
+        chatml("<|act|>[" + EACH % JSON_CALL + "]<|/act|>").replace(
+            "{{ .Content }}", "{{ with .Content }}<|say|>{{ . }}<|/say|>{{ end }}"
+        ),
+        "<|act|>[@, @]<|/act|>",
+    ),
     "fence": (
         chatml("Action: ```json\n[" + EACH % f"\n    {JSON_CALL}" + "\n]```"),
         "Action: ```json\n[\n    @,\n    @\n]```",
@@ -230,7 +245,7 @@ def stage(tmp_path_factory, weights):
 def test_calls_go_both_ways_in_the_templates_markup(stage, name):
     reply = CALLS[name][1].replace("@", '{"name": "sky", "arguments": {"city": "Ås"}}')
     reply = reply.replace("&", '<call>sky<with>{"city": "Ås"}</call>')
-    stage.script(reply + "<|im_end|>", after={"sky: rain": "Wet.<|im_end|>"}, model=name)
+    stage.script(reply + "<|im_end|>", after={"rain": "Wet.<|im_end|>"}, model=name)
     client = stage.server.ollama()
     assert "tools" in client.show(name).capabilities
     said = client.chat(name, user("Weather?"), tools=TOOLS).message

@@ -13,7 +13,7 @@ lathe_status go_template_compile(const char *source, size_t length, jinja_templa
 
 /* What Ollama reads off a template without running it. */
 typedef struct go_template_traits {
-    bool names_messages, names_response, names_tools, names_calls, names_suffix;
+    bool names_messages, names_system, names_response, names_tools, names_calls, names_suffix;
     const char *thinking_open, *thinking_close; /* around a message's .Thinking; both or neither */
 } go_template_traits;
 

@@ -37,6 +37,7 @@ static void survey_fields(context *c, const place *at, const go_term *term) {
     for (size_t i = 0; i < term->field_count; i++) {
         const go_token *field = &term->fields[i];
         traits->names_messages |= is_named(field, "Messages");
+        traits->names_system |= is_named(field, "System");
         traits->names_response |= is_named(field, "Response");
         traits->names_tools |= is_named(field, "Tools");
         traits->names_calls |= is_named(field, "ToolCalls");

@@ -44,22 +44,41 @@ static bool take_until(const char **rest, const char *marker, span *passed) {
     return true;
 }
 
+/* `calls` without the start that it shares with `prompt`, which never ends inside a tag. */
+static const char *skip_shared_start(const char *calls, span prompt) {
+    size_t shared = 0, whole = 0;
+    for (bool in_tag = false; shared < prompt.length && calls[shared] == prompt.data[shared];) {
+        in_tag = calls[shared] == '<' || (in_tag && calls[shared] != '>');
+        shared++;
+        if (!in_tag) whole = shared;
+    }
+    return calls + (shared == prompt.length ? shared : whole);
+}
+
+/* The same for the end that it shares with `rest`. */
+static span drop_shared_end(span calls, span rest) {
+    size_t shared = 0, whole = 0;
+    for (bool in_tag = false; shared < calls.length && shared < rest.length;) {
+        char byte = calls.data[calls.length - 1 - shared];
+        if (byte != rest.data[rest.length - 1 - shared]) break;
+        in_tag = byte == '>' || (in_tag && byte != '<');
+        shared++;
+        if (!in_tag) whole = shared;
+    }
+    return (span){calls.data, calls.length - (shared == rest.length ? shared : whole)};
+}
+
 /* `answer` is the same chat with a plain reply, so what the two share is not part of the calls. */
 static bool take_sample(const char *answer, const char *calls, sample *s) {
     span prompt, again;
     if (!take_until(&answer, CHAT_MARKER, &prompt)) return false;
-    while (prompt.length && markup_is_space(prompt.data[prompt.length - 1])) prompt.length--;
-    if (strncmp(calls, prompt.data, prompt.length) != 0) return false;
-    calls += prompt.length;
+    calls = skip_shared_start(calls, prompt);
     if (!take_until(&calls, NAME, &s->before) || !take_until(&calls, ARGUMENTS, &s->middle) ||
         !take_until(&calls, NAME, &s->between) || !take_until(&calls, ARGUMENTS, &again))
         return false;
-    span turn_end = trim(span_between(answer, answer + strlen(answer)), "");
-    s->after = trim(span_between(calls, calls + strlen(calls)), "");
     s->before = trim(s->before, "");
-    if (s->after.length < turn_end.length) return false;
-    s->after.length -= turn_end.length;
-    return memcmp(s->after.data + s->after.length, turn_end.data, turn_end.length) == 0;
+    s->after = drop_shared_end((span){calls, strlen(calls)}, (span){answer, strlen(answer)});
+    return true;
 }
 
 /* ---- From that to patterns ---- */
@@ -113,7 +132,7 @@ static void write_json_form(pattern_writer *w, learned_format *f, const sample *
     put_loose(w, f->between.text,
               trim((span){s->between.data, s->between.length - head.length}, "},"), false);
     put_signs(w, f->between.text, "~");
-    put_loose(w, f->between.text, head, true);
+    put_loose(w, f->between.text, span_from(s->between, s->between.length - head.length), true);
 
     span closer = trim(s->after, "}]");
     put_signs(w, f->tail.text, opens_list ? "~}~]" : "~}(~])");
