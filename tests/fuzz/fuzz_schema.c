@@ -33,6 +33,7 @@ static void follow(grammar *compiled, fuzz_input aims, bool is_json) {
                 REQUIRE(memcmp(mask, plain, sizeof mask) == 0);
             break;
         }
+        if (!fuzz_succeeded(grammar_matcher_drop_fragments(matcher, mask, &error), &error)) break;
         uint8_t aim = fuzz_take_byte(&aims);
         lathe_token token = fuzz_allowed_token(mask, aim >= 0xf8 ? aim + 28 : aim);
         REQUIRE(grammar_matcher_accept(matcher, token));
