@@ -119,6 +119,7 @@ def test_lm_evaluation_harness_scores_a_task(server, real_model, tokenizer, refe
             assert float(score) == pytest.approx(expected, abs=2 * TOLERANCE)
 
 
+@pytest.mark.full
 def test_token_rules_are_those_of_transformers(server, real_model):
     tokenizer = AutoTokenizer.from_pretrained(real_model)
     model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
