@@ -203,7 +203,7 @@ void account_settle(account *a, cache_terms terms) {
 
 int64_t account_step_bytes(account *a) {
     pthread_mutex_lock(&a->ledger->lock);
-    int64_t bytes = min64(a->ledger->capacity / STEPS_IN_A_DEVICE + 1, LARGEST_STEP);
+    int64_t bytes = min64(cache_room(a->ledger, (totals){0}) / STEPS_IN_A_DEVICE + 1, LARGEST_STEP);
     pthread_mutex_unlock(&a->ledger->lock);
     return bytes;
 }

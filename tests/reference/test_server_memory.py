@@ -101,6 +101,21 @@ def test_a_gpus_first_model_leaves_room_for_the_next(slight):
 
 
 @needs_linux
+@pytest.mark.full
+def test_a_mixed_load_on_a_gpu_under_a_cap_loses_no_request(slight, mixed_load, lathe):
+    command = ["run", slight[0], "Hi", "--device", "cuda", "--gpu-memory-mb", 270]
+    refused = lathe(*command, env={name: str(path) for name, path in SHIM.items()}, status=1)
+    needs = re.search(r"needs (\d+) MB for weights and (\d+) MB", refused.stderr)
+    margin = round(2**28 / 1e6)
+    cap = 2 * (int(needs[1]) + int(needs[2])) - margin + 6
+    with serve(*slight, "--device", "cuda", "--gpu-memory-mb", cap, env=SHIM) as server:
+        load = mixed_load.Load(server.port, ["a", "b"], 120, 4, 64, clients=32)
+        assert mixed_load.squeeze(load)
+        load.complete_all(load.mixed_work())
+        assert loaded(server) == ["a", "b"] and "unloaded" not in server.log()
+
+
+@needs_linux
 @pytest.mark.parametrize("grows", [1, 0])
 def test_a_gpu_that_refuses_memory_gets_a_smaller_cache(slight, grows):
     def reply(machine):
