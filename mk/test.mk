@@ -45,7 +45,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
 test test-full: %: %-packages
-	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp \
+	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp go-oracle \
 		test-build test-build-asan test-build-tsan test-build-arm64 test-build-mlx
 	@BUILD='$(BUILD)' $(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) $(if $(filter test-full,$@),--full)
 
