@@ -10,7 +10,7 @@
 
 #include "base/common.h"
 #include "text/grammar/grammar.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { REPEATS = 20, FUNCTIONS = 40 };
 

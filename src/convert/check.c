@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "convert/conversion.h"
-#include "text/tokenizer_writers.h"
+#include "text/tokenizer/writers.h"
 
 static bool are_near(float a, float b, float tolerance) {
     return fabsf(a - b) <= tolerance * fabsf(a);

@@ -9,7 +9,7 @@
 #include "base/sized_struct.h"
 #include "convert/conversion.h"
 #include "convert/output.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "text/utf8.h"
 
 static const target *const TARGETS[] = {&gguf_target, &apr_target, NULL};

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/model_files.h"
 #include "convert/conversion.h"
-#include "text/tokenizer_writers.h"
+#include "text/tokenizer/writers.h"
 
 static const char *const COMPANION_FILES[] = {
     "tokenizer.json",

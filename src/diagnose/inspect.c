@@ -8,7 +8,7 @@
 #include "engine/device.h"
 #include "engine/request.h"
 #include "plan/totals.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct type_total {
     const char *name;

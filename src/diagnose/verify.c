@@ -24,7 +24,7 @@
 #include "engine/device.h"
 #include "engine/request.h"
 #include "plan/reference.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { STRETCH = 48, SINGLE_STEPS = 6 };
 /* Each is a sequence with its own cache. Only the reference makes the noisy run. */

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/sized_struct.h"
 #include "engine/device.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 static lathe_status try_load(device *d, const blueprint *b, account_kind kind, lathe_error *error) {
     lathe_status status = device_open_shared(d, b, NULL, kind, error);

@@ -6,7 +6,7 @@
 #include "base/sized_struct.h"
 #include "engine/model.h"
 #include "engine/request.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 #include "text/reply/rules.h"
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {

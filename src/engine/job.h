@@ -5,7 +5,7 @@
 #include "engine/lookup.h"
 #include "engine/sequence.h"
 #include "models/family.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* What jobs need to know of their model. */
 typedef struct job_model {

@@ -1,6 +1,6 @@
 #include "engine/marks.h"
 
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum {
     LONGEST_MARKUP = 8, /* plain tokens between two control tokens of one seam, such as a role */

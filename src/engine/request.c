@@ -8,7 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "plan/step.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 lathe_request request_defaults(const model_traits *traits) {
     lathe_request request = {.size = sizeof request, .max_tokens = -1, .choices = 1};

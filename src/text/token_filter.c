@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/tokenizer_private.h"
+#include "text/tokenizer/private.h"
 
 struct token_filter {
     int32_t token_count, words; /* of 32 bits, in a mask */

@@ -4,7 +4,7 @@
 #include "base/common.h"
 #include "support/fuzz.h"
 #include "text/grammar/grammar.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { MOST_TOKENS = 48, CACHE_BYTES = 1 << 20 };
 

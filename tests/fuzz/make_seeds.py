@@ -18,15 +18,15 @@ sys.path.insert(0, str(REFERENCE))
 # A target's dictionary is the short string literals of the code that it reaches.
 MODEL_SOURCES = ["formats/**/*.c", "models/*.c", "quant/*.c", "plan/weight.c"]
 SOURCES = {
-    "gguf": [*MODEL_SOURCES, "text/tokenizer_gguf.c"],
-    "apr": ["formats/apr/*.c", "text/tokenizer_gguf.c"],
+    "gguf": [*MODEL_SOURCES, "text/tokenizer/gguf.c"],
+    "apr": ["formats/apr/*.c", "text/tokenizer/gguf.c"],
     "safetensors": MODEL_SOURCES,
-    "tokenizer": ["text/tokenizer*.c"],
+    "tokenizer": ["text/tokenizer/*.c"],
     "jinja": ["text/jinja/*.c"],
     "gotemplate": ["text/gotemplate/*.c"],
     "schema": ["text/grammar/*.c"],
     "reply": ["text/reply/*.c"],
-    "request": ["server/*.c", "text/chat*.c", "text/grammar/keywords.c"],
+    "request": ["server/*.c", "text/chat/*.c", "text/grammar/keywords.c"],
 }
 EDGES = "0 -1 1e308 1e-320 NaN 65536 2147483647 4294967296 9223372036854775807 null true [] {}"
 ESCAPES = r"\u0000 \ud800 \u00e9 (?: (?= (?! {2,9} \p{L} [^ {{ }} {% %} é 😀"

@@ -8,7 +8,7 @@
 #include "base/mapped_file.h"
 #include "engine/model.h"
 #include "engine_rig.h"
-#include "text/chat_messages.h"
+#include "text/chat/messages.h"
 #include "text/reply/rules.h"
 
 typedef struct chat_size {

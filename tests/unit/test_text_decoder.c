@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "base/common.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum {
     BOS,

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "text/tokenizer_private.h"
+#include "text/tokenizer/private.h"
 
 /* ---- Listing how the text may go on ---- */
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/tokenizer_private.h"
+#include "text/tokenizer/private.h"
 #include "text/utf8.h"
 
 static bool is_special(const token_index *index, lathe_token token) {

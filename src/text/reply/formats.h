@@ -4,7 +4,7 @@
  * from them, so a new family is a table entry in formats.c. */
 #pragma once
 
-#include "text/chat_template.h"
+#include "text/chat/template.h"
 #include "text/grammar/grammar.h"
 
 enum { FORMAT_MAX_FORMS = 4 };

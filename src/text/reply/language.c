@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "text/reply/rules.h"
-#include "text/tokenizer_private.h"
+#include "text/tokenizer/private.h"
 
 static void learn_markers(void *context, const char *markers) {
     reply_language *language = context;

@@ -12,8 +12,8 @@
 #pragma once
 
 #include "text/grammar/grammar.h"
-#include "text/tokenizer.h"
-#include "text/vocabulary.h"
+#include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/vocabulary.h"
 
 enum {
     MARKUP_FIRST_CONTROL = 0xF5,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "text/reply/parser.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct reply {
     reply_parser parser; /* its `output` is the caller's to read and clear */

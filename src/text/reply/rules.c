@@ -5,10 +5,10 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "text/chat_begun.h"
-#include "text/chat_calls.h"
+#include "text/chat/begun.h"
+#include "text/chat/calls.h"
 #include "text/reply/constraint.h"
-#include "text/tokenizer_private.h"
+#include "text/tokenizer/private.h"
 
 enum { OPENING_MAX_TOKENS = 4096 };
 

@@ -1,0 +1,272 @@
+/* A tokenizer from GGUF metadata. The file names its pre-tokenizer but does not describe it. */
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "text/tokenizer/private.h"
+#include "text/tokenizer/split_schemes.h"
+
+#define KEY(name) "tokenizer.ggml." name
+
+/* ---- Tokens ---- */
+
+static token_kind kind_of(int32_t type, string_view spelling) {
+    if (type == GGUF_UNKNOWN || type == GGUF_CONTROL) return TOKEN_CONTROL;
+    if (type == GGUF_UNUSED) return TOKEN_UNUSED;
+    if (type == GGUF_BYTE) return TOKEN_BYTE;
+    if (tokenizer_looks_like_control(spelling.data, spelling.length)) return TOKEN_CONTROL;
+    return type == GGUF_USER_DEFINED ? TOKEN_ADDED : TOKEN_NORMAL;
+}
+
+static lathe_status fail_on_array(const char *key, lathe_error *error) {
+    return FAIL(error, LATHE_ERROR_FORMAT,
+                "%s is missing, or of the wrong type or length; download or convert the file again",
+                key);
+}
+
+/* Phi-3's markers take the white space after them, which GGUF has no way to say. */
+static bool takes_spaces(const checkpoint *source, string_view spelling) {
+    static const char *const others[] = {"<unk>", "<s>", "<|endoftext|>"};
+    const char *architecture =
+        json_get_string(checkpoint_config(source), "general.architecture", "");
+    if (strcmp(architecture, "phi3") != 0) return false;
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (spelling.length == strlen(others[i]) &&
+            memcmp(spelling.data, others[i], spelling.length) == 0)
+            return false;
+    return true;
+}
+
+static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                token_alphabet alphabet, lathe_error *error) {
+    const metadata_array *spellings = checkpoint_array(source, KEY("tokens"));
+    const metadata_array *types = checkpoint_array(source, KEY("token_type"));
+    if (!spellings || !spellings->strings) return fail_on_array(KEY("tokens"), error);
+    if (types && (!types->integers || types->count < spellings->count))
+        return fail_on_array(KEY("token_type"), error);
+    TRY(vocabulary_init(&tokenizer->words, spellings->count, alphabet, error));
+
+    /* Some files have no types, and Ollama's Gemma 4 gives byte tokens the normal one. So the
+     * spelling decides: vocabulary_set makes a token that names no byte normal again. */
+    int32_t untyped = alphabet == ALPHABET_SENTENCEPIECE ? GGUF_BYTE : GGUF_NORMAL;
+    for (lathe_token token = 0; token < tokenizer->words.count; token++) {
+        string_view spelling = spellings->strings[token];
+        token_kind kind = kind_of(types ? types->integers[token] : untyped, spelling);
+        if (kind == TOKEN_NORMAL && alphabet == ALPHABET_SENTENCEPIECE) kind = TOKEN_BYTE;
+        TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
+        if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
+        added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
+        entry.strip_right = alphabet == ALPHABET_SENTENCEPIECE && takes_spaces(source, spelling);
+        TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length, error));
+    }
+    return LATHE_OK;
+}
+
+static lathe_token named_token(const lathe_tokenizer *tokenizer, json_object *config,
+                               const char *key, lathe_token otherwise) {
+    int64_t token = json_get_integer(config, key, otherwise);
+    return vocabulary_has(&tokenizer->words, token) ? (lathe_token)token : NO_TOKEN;
+}
+
+static void set_frame(token_frame *frame, bool is_wanted, lathe_token token) {
+    if (is_wanted && token != NO_TOKEN) *frame = (token_frame){{token}, 1};
+}
+
+static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, json_object *config,
+                                      bool adds_bos, lathe_error *error) {
+    bool is_sentencepiece = tokenizer->words.alphabet == ALPHABET_SENTENCEPIECE;
+    lathe_token unknown =
+        named_token(tokenizer, config, KEY("unknown_token_id"), is_sentencepiece ? 0 : NO_TOKEN);
+    lathe_token bos =
+        named_token(tokenizer, config, KEY("bos_token_id"), is_sentencepiece ? 1 : NO_TOKEN);
+    lathe_token eos =
+        named_token(tokenizer, config, KEY("eos_token_id"), is_sentencepiece ? 2 : NO_TOKEN);
+    tokenizer->model.unknown = is_sentencepiece ? unknown : NO_TOKEN;
+    set_frame(&tokenizer->before, json_get_bool(config, KEY("add_bos_token"), adds_bos), bos);
+    set_frame(&tokenizer->after, json_get_bool(config, KEY("add_eos_token"), false), eos);
+    tokenizer_mark_stop(tokenizer, eos);
+    tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eot_token_id"), NO_TOKEN));
+    tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eom_token_id"), NO_TOKEN));
+
+    lathe_token named[NAMED_TOKEN_COUNT] = {
+        [NAMED_BOS] = bos,
+        [NAMED_EOS] = eos,
+        [NAMED_UNKNOWN] = unknown,
+        [NAMED_PADDING] = named_token(tokenizer, config, KEY("padding_token_id"), NO_TOKEN),
+        [NAMED_SEPARATOR] = named_token(tokenizer, config, KEY("seperator_token_id"), NO_TOKEN),
+        [NAMED_CLASS] = named_token(tokenizer, config, KEY("cls_token_id"), NO_TOKEN),
+        [NAMED_MASK] = named_token(tokenizer, config, KEY("mask_token_id"), NO_TOKEN)};
+    for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
+        if (named[name] != NO_TOKEN)
+            TRY(chat_templates_name_token(&tokenizer->chat, name,
+                                          vocabulary_spelling(&tokenizer->words, named[name]),
+                                          error));
+    return LATHE_OK;
+}
+
+static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config) {
+    infill_markers markers = {named_token(tokenizer, config, KEY("fim_pre_token_id"), NO_TOKEN),
+                              named_token(tokenizer, config, KEY("fim_suf_token_id"), NO_TOKEN),
+                              named_token(tokenizer, config, KEY("fim_mid_token_id"), NO_TOKEN)};
+    if (markers.prefix != NO_TOKEN && markers.suffix != NO_TOKEN && markers.middle != NO_TOKEN)
+        tokenizer->infill = markers;
+}
+
+/* ---- The three kinds of model ---- */
+
+static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                lathe_error *error) {
+    const metadata_array *merges = checkpoint_array(source, KEY("merges"));
+    if (!merges || (merges->count > 0 && !merges->strings))
+        return fail_on_array(KEY("merges"), error);
+    for (size_t i = 0; i < merges->count && !tokenizer->is_surveyed; i++)
+        TRY(bpe_add_merge_line(&tokenizer->model, merges->strings[i].data,
+                               merges->strings[i].length, error));
+    return LATHE_OK;
+}
+
+static bool has_value(json_object *config, const char *key, const char *value) {
+    return strcmp(json_get_string(config, key, ""), value) == 0;
+}
+
+/* An APR file may have config.json's settings beside a tokenizer in GGUF's keys. */
+static bool is_of_family(json_object *config, const char *prefix) {
+    const char *name =
+        json_get_string(config, "general.architecture", json_get_string(config, "model_type", ""));
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static bool has_llama3_vocabulary(const checkpoint *source) {
+    enum { END_OF_TURN = 128009 };
+    static const char spelling[] = "<|eot_id|>";
+    const metadata_array *tokens = checkpoint_array(source, KEY("tokens"));
+    if (!tokens || !tokens->strings || tokens->count <= END_OF_TURN) return false;
+    string_view found = tokens->strings[END_OF_TURN];
+    return found.length == strlen(spelling) && memcmp(found.data, spelling, found.length) == 0;
+}
+
+/* NULL if it is not known. */
+static const char *scheme_name(const checkpoint *source) {
+    json_object *config = checkpoint_config(source);
+    /* Ollama's gpt-oss says "default", and leaves the pattern to its engine. */
+    if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
+    const char *name = json_get_string(config, KEY("pre"), "");
+    /* Llama 3's first files are older than the key, or were given "default" when it came. */
+    if ((!*name || strcmp(name, "default") == 0) && has_llama3_vocabulary(source))
+        return "llama-bpe";
+    if (*name) return name;
+    /* Qwen1.5's are older too, and no other tokenizer then had its architecture. */
+    return has_value(config, "general.architecture", "qwen2") ? "qwen2" : NULL;
+}
+
+static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                    lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    const char *name = scheme_name(source);
+    if (!name)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    KEY("pre") " is missing, so the way to split text is unknown; get a GGUF made "
+                               "since May 2024, or use the model's Hugging Face folder");
+    const split_scheme *scheme = split_scheme_find(name);
+    if (!scheme)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the pre-tokenizer \"%.60s\" is not supported; use the model's Hugging Face "
+                    "folder, which describes it",
+                    name);
+
+    text_step nfc = {.kind = TEXT_STEP_UNICODE, .compose = true};
+    if (scheme->traits & USES_NFC) TRY(text_steps_add(&tokenizer->normalizer, nfc, NULL, error));
+    text_steps *steps = &tokenizer->pre_tokenizer;
+    TRY(split_scheme_add_steps(scheme, steps, error));
+    TRY(text_steps_add(steps, (text_step){.kind = TEXT_STEP_SPELL_BYTES}, NULL, error));
+    tokenizer->model.ignore_merges = scheme->traits & IGNORES_MERGES;
+
+    TRY(read_tokens(tokenizer, source, ALPHABET_BYTE_LEVEL, error));
+    TRY(read_merges(tokenizer, source, error));
+    return read_named_tokens(tokenizer, config, scheme->traits & ADDS_BOS, error);
+}
+
+static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                       lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    /* No Gemma adds a space, and neither Ollama's files nor APR's say so. */
+    tokenizer->has_leading_space =
+        json_get_bool(config, KEY("add_space_prefix"), !is_of_family(config, "gemma"));
+    if (tokenizer->has_leading_space)
+        TRY(text_steps_add(&tokenizer->normalizer, (text_step){.kind = TEXT_STEP_PREPEND},
+                           SENTENCEPIECE_SPACE, error));
+    TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
+
+    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
+    const metadata_array *scores = checkpoint_array(source, KEY("scores"));
+    if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
+        return fail_on_array(KEY("scores"), error);
+    if (!tokenizer->is_surveyed) bpe_add_scored_merges(&tokenizer->model, scores->floats);
+    tokenizer->model.fuse_unknown = true;
+    return read_named_tokens(tokenizer, config, true, error);
+}
+
+/* SentencePiece's alphabet with a list of merges, over text that is not split. */
+static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                lathe_error *error) {
+    TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
+    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
+    TRY(read_merges(tokenizer, source, error));
+    tokenizer->model.fuse_unknown = true;
+    TRY(read_named_tokens(tokenizer, checkpoint_config(source), true, error));
+    /* The model needs BOS, although the first published files say not to add it. */
+    set_frame(&tokenizer->before, true, vocabulary_find_string(&tokenizer->words, "<bos>"));
+    return LATHE_OK;
+}
+
+/* Ollama's files name SentencePiece's model, although their scores are not the merges' order. */
+static bool is_gemma4(const checkpoint *source) {
+    json_object *config = checkpoint_config(source);
+    return has_value(config, KEY("model"), "gemma4") || has_value(config, KEY("pre"), "gemma4") ||
+           (has_value(config, KEY("model"), "llama") && is_of_family(config, "gemma4") &&
+            checkpoint_array(source, KEY("merges")));
+}
+
+/* ---- The whole tokenizer ---- */
+
+/* Ollama's Gemma 3 has its template outside the file, in Go's language. */
+static const char GEMMA3_TEMPLATE[] =
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role not in ['user', 'assistant'] %}"
+    "{{ raise_exception('Gemma 3 has only user and assistant turns') }}{% endif %}"
+    "<start_of_turn>{{ 'user' if message.role == 'user' else 'model' }}\n"
+    "{{ message.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}";
+
+lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
+                                 lathe_error *error) {
+    json_object *config = checkpoint_config(source);
+    const char *model = json_get_string(config, KEY("model"), "none");
+    if (is_gemma4(source))
+        TRY(read_gemma4(tokenizer, source, error));
+    else if (strcmp(model, "gpt2") == 0)
+        TRY(read_byte_level(tokenizer, source, error));
+    else if (strcmp(model, "llama") == 0)
+        TRY(read_sentencepiece(tokenizer, source, error));
+    else if (strcmp(model, "none") == 0 || strcmp(model, "no_vocab") == 0)
+        return FAIL(
+            error, LATHE_ERROR_NOT_FOUND,
+            "the file holds no tokenizer; convert the model again with its tokenizer files");
+    else
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the tokenizer model \"%.60s\" is not supported; lathe reads \"gpt2\", "
+                    "\"llama\" and \"gemma4\"",
+                    model);
+    read_infill_markers(tokenizer, config);
+    const metadata_array *stops = checkpoint_array(source, KEY("eos_token_ids")); /* Ollama's */
+    for (size_t i = 0; stops && stops->integers && i < stops->count; i++)
+        tokenizer_mark_stop(tokenizer, stops->integers[i]);
+    const char *usual =
+        has_value(config, "general.architecture", "gemma3") ? GEMMA3_TEMPLATE : NULL;
+    TRY(chat_template_set(&tokenizer->chat.usual,
+                          json_get_string(config, "tokenizer.chat_template", usual), error));
+    return chat_template_set(&tokenizer->chat.with_tools,
+                             json_get_string(config, "tokenizer.chat_template.tool_use", NULL),
+                             error);
+}

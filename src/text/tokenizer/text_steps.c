@@ -1,0 +1,212 @@
+#include "text/tokenizer/text_steps.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "text/jinja/jinja.h"
+#include "text/tokenizer/vocabulary.h"
+#include "text/utf8.h"
+
+lathe_status text_steps_add(text_steps *list, text_step step, const char *text,
+                            lathe_error *error) {
+    if (list->count == TEXT_MAX_STEPS) {
+        pattern_free(step.matcher);
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "a normalizer or pre-tokenizer has more than %d steps", TEXT_MAX_STEPS);
+    }
+    step.text = strdup(text ? text : "");
+    list->steps[list->count++] = step;
+    if (!step.text) return FAIL_MEMORY(error);
+    size_t length = strlen(step.text);
+    if (utf8_valid_length(step.text, length) < length)
+        return FAIL(error, LATHE_ERROR_FORMAT, "the text \"%.40s\" is not valid UTF-8", step.text);
+    return LATHE_OK;
+}
+
+lathe_status text_steps_add_split(text_steps *list, const char *regex, split_behavior behavior,
+                                  lathe_error *error) {
+    text_step step = {.kind = TEXT_STEP_SPLIT, .behavior = behavior};
+    TRY(pattern_compile(regex, false, &step.matcher, error));
+    return text_steps_add(list, step, NULL, error);
+}
+
+lathe_status text_steps_add_spaces(text_steps *list, const char *replacement, lathe_error *error) {
+    text_step step = {.kind = TEXT_STEP_REPLACE};
+    TRY(pattern_compile(" ", true, &step.matcher, error));
+    return text_steps_add(list, step, replacement, error);
+}
+
+void text_steps_free(text_steps *list) {
+    for (int i = 0; i < list->count; i++) {
+        pattern_free(list->steps[i].matcher);
+        free(list->steps[i].text);
+    }
+}
+
+void text_store_free(text_store *store) {
+    buffer_free(&store->text);
+    buffer_free(&store->from_user);
+}
+
+bool text_touches_user(text_piece piece) {
+    for (size_t i = 0; piece.from_user && i < piece.length; i++)
+        if (piece.from_user[i]) return true;
+    return false;
+}
+
+bool text_touches_result(text_piece piece) {
+    return piece.from_user && memchr(piece.from_user, JINJA_FROM_RESULT, piece.length);
+}
+
+static void store_unchanged(text_store *store, text_piece piece) {
+    buffer_append(&store->text, piece.text, piece.length);
+    if (piece.from_user) buffer_append(&store->from_user, piece.from_user, piece.length);
+}
+
+/* The text that was just added to the store is a result's, or the user's, if any of `original` was.
+ */
+static void inherit_origin(text_store *store, text_piece original) {
+    if (!original.from_user || store->text.failed) return;
+    size_t added = store->text.length - store->from_user.length;
+    char *marks = buffer_extend(&store->from_user, added);
+    int origin = text_touches_result(original) ? JINJA_FROM_RESULT : text_touches_user(original);
+    if (marks) memset(marks, origin, added);
+}
+
+/* ---- Unicode normal forms ---- */
+
+enum { CHARACTER_BITS = 21, POSITION_BITS = 35, MAX_DECOMPOSED = 18 };
+
+static int compare_keys(const void *a, const void *b) {
+    uint64_t left = *(const uint64_t *)a, right = *(const uint64_t *)b;
+    return (left > right) - (left < right);
+}
+
+static uint64_t combining_class(int32_t character) {
+    return (uint64_t)utf8proc_get_property(character)->combining_class;
+}
+
+/* Sorts each run of combining marks by class. utf8proc's own sort is quadratic in a long run. */
+static void order_marks(int32_t *characters, size_t count, buffer *keys) {
+    for (size_t start = 0; start < count; start++) {
+        size_t length = 0;
+        while (start + length < count && combining_class(characters[start + length]) > 0) length++;
+        if (length < 2) continue;
+        buffer_truncate(keys, 0);
+        uint64_t *key = buffer_extend(keys, length * sizeof *key);
+        if (!key) return;
+        int32_t *marks = characters + start;
+        for (size_t i = 0; i < length; i++)
+            key[i] = (combining_class(marks[i]) << POSITION_BITS | i) << CHARACTER_BITS | marks[i];
+        qsort(key, length, sizeof *key, compare_keys);
+        for (size_t i = 0; i < length; i++) marks[i] = (int32_t)(key[i] % (1u << CHARACTER_BITS));
+        start += length;
+    }
+}
+
+static void store_normal_form(text_store *store, const text_step *step, text_piece piece) {
+    utf8proc_option_t options = UTF8PROC_STABLE | (step->compatibility ? UTF8PROC_COMPAT : 0) |
+                                (step->compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
+    buffer characters = {0}, keys = {0};
+    for (size_t at = 0; at < piece.length; at += utf8_length(piece.text[at])) {
+        int32_t parts[MAX_DECOMPOSED];
+        ptrdiff_t count = utf8proc_decompose_char(utf8_character(piece.text + at), parts,
+                                                  MAX_DECOMPOSED, options, NULL);
+        if (count > 0 && count <= MAX_DECOMPOSED)
+            buffer_append(&characters, parts, (size_t)count * sizeof *parts);
+    }
+    size_t count = characters.length / sizeof(int32_t);
+    order_marks((int32_t *)characters.data, count, &keys);
+    if (characters.failed || keys.failed) {
+        store->text.failed = true;
+    } else if (count > 0) {
+        /* In place; the zero byte after a buffer's data is the room that it asks for. */
+        ptrdiff_t length = utf8proc_reencode((int32_t *)characters.data, (ptrdiff_t)count, options);
+        if ((size_t)length == piece.length && memcmp(characters.data, piece.text, length) == 0) {
+            store_unchanged(store, piece);
+        } else {
+            buffer_append(&store->text, characters.data, (size_t)length);
+            inherit_origin(store, piece);
+        }
+    }
+    buffer_free(&characters);
+    buffer_free(&keys);
+}
+
+/* ASCII is in every normal form and never joins what comes before it, so only the other runs need
+ * work, each with the one character that precedes it. */
+static void normalize_unicode(text_store *store, const text_step *step, text_piece piece) {
+    size_t done = 0;
+    for (size_t at = 0; at < piece.length; at++) {
+        if ((uint8_t)piece.text[at] < 0x80) continue;
+        size_t start = at > done ? at - 1 : at;
+        while (at < piece.length && (uint8_t)piece.text[at] >= 0x80) at++;
+        store_unchanged(store, text_slice(piece, done, start));
+        store_normal_form(store, step, text_slice(piece, start, at));
+        done = at;
+    }
+    store_unchanged(store, text_slice(piece, done, piece.length));
+}
+
+/* ---- The other rewrites ---- */
+
+static lathe_status replace_matches(text_store *store, const text_step *step, text_piece piece,
+                                    pattern_scratch *scratch, size_t most_bytes,
+                                    lathe_error *error) {
+    pattern_search search = {
+        .compiled = step->matcher, .scratch = scratch, .text = piece.text, .length = piece.length};
+    while (store->text.length <= most_bytes && !store->text.failed) {
+        size_t done = search.end;
+        TRY(pattern_next(&search, error));
+        store_unchanged(store, text_slice(piece, done, search.start));
+        if (!search.found) break;
+        buffer_append_string(&store->text, step->text);
+        inherit_origin(store, text_slice(piece, search.start, search.end));
+    }
+    return LATHE_OK;
+}
+
+static bool needs_prefix(const text_step *step, text_piece piece) {
+    size_t length = strlen(step->text);
+    bool has_prefix = piece.length >= length && memcmp(piece.text, step->text, length) == 0;
+    return (piece.is_first || !step->only_first) && !(has_prefix && step->only_if_missing);
+}
+
+lathe_status text_step_rewrite(const text_step *step, text_piece *piece, text_store *store,
+                               pattern_scratch *scratch, size_t *growth_left, lathe_error *error) {
+    if (piece->length == 0) return LATHE_OK;
+    size_t most_bytes = (size_t)min64((int64_t)(piece->length + *growth_left), TEXT_MAX_BYTES);
+    buffer_truncate(&store->text, 0);
+    buffer_truncate(&store->from_user, 0);
+    switch (step->kind) {
+    case TEXT_STEP_UNICODE: normalize_unicode(store, step, *piece); break;
+    case TEXT_STEP_REPLACE:
+        TRY(replace_matches(store, step, *piece, scratch, most_bytes, error));
+        break;
+    case TEXT_STEP_PREPEND:
+        if (needs_prefix(step, *piece)) buffer_append_string(&store->text, step->text);
+        inherit_origin(store, text_slice(*piece, 0, 0));
+        store_unchanged(store, *piece);
+        break;
+    case TEXT_STEP_SPELL_BYTES:
+        vocabulary_spell_bytes(piece->text, piece->length, &store->text);
+        inherit_origin(store, *piece);
+        break;
+    case TEXT_STEP_SPLIT: return LATHE_OK;
+    }
+    if (store->text.failed || store->from_user.failed) return FAIL_MEMORY(error);
+    if (store->text.length > TEXT_MAX_BYTES)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "the normalised text is longer than 1 GiB");
+    if (store->text.length > most_bytes)
+        return FAIL(
+            error, LATHE_ERROR_FORMAT,
+            "the tokenizer's rules make this text over 64 times longer; its file is faulty");
+    if (store->text.length > piece->length) *growth_left -= store->text.length - piece->length;
+    piece->text = store->text.data;
+    piece->length = store->text.length;
+    if (piece->from_user) piece->from_user = store->from_user.data;
+    return LATHE_OK;
+}
