@@ -36,6 +36,7 @@ KEY = {"Authorization": "Bearer k"}
 CHUNKED = "Transfer-Encoding: chunked"
 MIB = 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc or prlimit")
+slow_if_sanitized = pytest.mark.full if BUILD.name.endswith("san") else lambda test: test
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +139,7 @@ def test_a_client_that_sends_its_whole_body_first_still_reads_the_refusal(keyed)
     assert keyed.json(COMPLETE, b" " * 30 * MIB, status=401)["error"]["code"] == "invalid_api_key"
 
 
+@slow_if_sanitized
 def test_a_body_in_chunks_has_the_same_limit(server):
     chunk = b"%x\r\n%s\r\n" % (MIB, b" " * MIB)
     with connect(server, head(CHUNKED) + chunk * 33 + b"0\r\n\r\n") as client:
@@ -149,6 +151,7 @@ def test_a_body_in_chunks_has_the_same_limit(server):
     [(b"", b"x"), (b"1;", b"x"), (b"fffffff\r\n", b" "), (b"0\r\nNote: ", b"x")],
     ids=["size", "extension", "data", "trailer"],
 )
+@slow_if_sanitized
 def test_an_endless_body_is_not_taken_for_ever(server, start, filling):
     with connect(server, head(CHUNKED) + start) as client, pytest.raises(ConnectionError):
         for _ in range(100):
@@ -164,6 +167,7 @@ def test_requests_whose_replies_are_unread_stay_in_the_socket(keyed):
     keyed.call(COMPLETE, SHORT, headers=KEY)
 
 
+@slow_if_sanitized
 def test_stalled_uploads_give_way_to_a_live_one(server):
     sent = wire(SHORT | {"user": "x" * 31 * MIB})
     with ExitStack() as clients:
@@ -182,6 +186,7 @@ def cpu_seconds(process):
 
 
 @on_linux
+@slow_if_sanitized
 def test_stalled_connections_make_room_when_descriptors_run_out(model):
     with serve(model, "--api-key", "k") as server, ExitStack() as clients:
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (40, 40))
@@ -193,6 +198,7 @@ def test_stalled_connections_make_room_when_descriptors_run_out(model):
         assert server.log().count("Too many open files") == 1
 
 
+@slow_if_sanitized
 def test_connections_leave_descriptors_for_loading_a_model(model, tmp_path):
     limited = ["sh", "-c", 'ulimit -n 100; exec "$@"', "sh"]
     arguments = [model, write_model(tmp_path / "other"), "--max-loaded", 1]
@@ -265,6 +271,7 @@ def test_health_is_a_503_until_the_first_load_ends(model):
             os.close(writing)
 
 
+@slow_if_sanitized
 def test_a_client_that_stops_reading_does_not_hold_up_a_swap(model, tmp_path):
     path, body = chat_request("openai", "tiny", user("Go"), True, 60_000)
     with serve(model, write_model(tmp_path / "other"), "--max-loaded", 1) as server:
