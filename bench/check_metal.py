@@ -17,16 +17,33 @@ import sys
 from pathlib import Path
 
 BATCH = 8
+INCONCLUSIVE = 3  # the exit status of `lathe verify` when it cannot judge the logits
 
 
-def run(*command: object) -> str:
+def attempt(*command: object, tolerated: int = 0) -> tuple[int, str]:
+    """The exit status and the output. Any other failure than the `tolerated` one ends the check."""
     words = [str(word) for word in command]
     print("$", *words, file=sys.stderr)
     result = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     output, log = (text.decode(errors="replace") for text in (result.stdout, result.stderr))
-    if result.returncode:
+    if result.returncode not in (0, tolerated):
         sys.exit(f"{output}{log}\nThat command failed. Please report what it printed.")
-    return output
+    return result.returncode, output
+
+
+def run(*command: object) -> str:
+    return attempt(*command)[1]
+
+
+def verify(model: str, build: Path) -> str:
+    """The verdict, as a sentence."""
+    command = [build / "lathe", "verify", model, "--device", "mlx", "--json"]
+    status, report = attempt(*command, tolerated=INCONCLUSIVE)
+    reference = f"the reference on {json.loads(report)['device']}"
+    if status == INCONCLUSIVE:
+        reason = "every op agrees, but it magnifies rounding too much to judge its logits"
+        return f"{model} is inconclusive against {reference}: {reason}."
+    return f"{model} agrees with {reference}."
 
 
 def time_lathe(model: str, device: str, batch: int, options: argparse.Namespace) -> list[float]:
@@ -83,10 +100,9 @@ def main() -> None:
     for model in options.models:
         if not Path(model).exists():
             run(options.build / "lathe", "pull", model)
-        verdict = run(options.build / "lathe", "verify", model, "--device", "mlx", "--json")
-        device = json.loads(verdict)["device"]
+        verdict = verify(model, options.build)
         rates = time_engines(model, options)
-        print(f"\n{model} agrees with the reference on {device}. Tokens a second:\n")
+        print(f"\n{verdict} Tokens a second:\n")
         print(f"| Engine | Prompt of {options.prompt} | Generating {options.generate} |")
         print("|---|---:|---:|")
         for engine, (prompt, generation) in rates.items():
