@@ -17,7 +17,7 @@ static void run(rig_design design, bool no_lookup) {
     static char script[PROMPT + LEAST / 2 + 1];
     static lathe_token prompt[PROMPT];
     for (size_t i = 0; i + 1 < sizeof script; i++) script[i] = "abcdabdcxabcab.dcbadd"[i % 21];
-    for (size_t i = 0; i < PROMPT; i++) prompt[i] = script[i];
+    for (size_t i = 0; i < PROMPT; i++) prompt[i] = (unsigned char)script[i];
     lathe_model *model = rig_load_design(design, (lathe_model_options){.no_lookup = no_lookup});
     fake.script = script;
     fake.draft_step_ticks = 100;
