@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "text/grammar/value.h"
+#include "text/grammar/schema/value.h"
 
 typedef enum part_kind {
     PART_TEXT,

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/grammar/regex.h"
+#include "text/grammar/automata/regex.h"
 #include "text/utf8.h"
 
 span span_join(workspace *w, span a, span b) {

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 
 /* The first member of each such object. Its maker sets `bytes` and `destroy`. */
 typedef struct stored {

@@ -1,7 +1,7 @@
 /* A compiled grammar is an array of rules that name each other by index. */
 #pragma once
 
-#include "text/grammar/text_rule.h"
+#include "text/grammar/automata/text_rule.h"
 
 typedef uint32_t rule_id;
 

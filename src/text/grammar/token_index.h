@@ -1,7 +1,7 @@
 /* A vocabulary arranged for masks: its tokens in tries, by their bytes. */
 #pragma once
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 
 enum {
     /* To a grammar, a control or stop token is this byte, which UTF-8 never has, and its id. */

@@ -1,4 +1,4 @@
-#include "text/grammar/text_tokens.h"
+#include "text/grammar/matching/text_tokens.h"
 
 #include <stdlib.h>
 #include <string.h>

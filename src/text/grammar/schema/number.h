@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 
 typedef struct number_bound {
     json_object *value; /* finite; NULL for no bound */

@@ -1,4 +1,4 @@
-#include "text/grammar/chart.h"
+#include "text/grammar/matching/chart.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "text/grammar/cache.h"
-#include "text/grammar/chart.h"
+#include "text/grammar/matching/chart.h"
 
 /* Clears the fragments in `allowed`, and leaves the chart as it was. `scratch` is kept from call to
  * call. False if out of memory. */

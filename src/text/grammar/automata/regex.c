@@ -3,7 +3,7 @@
  * A lookahead makes a place of its own kind, a guard, which holds two such sets and steps both:
  * one for the lookahead, one for the rest of the pattern. It dissolves once the lookahead is
  * decided. */
-#include "text/grammar/regex.h"
+#include "text/grammar/automata/regex.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/grammar/condition.h"
+#include "text/grammar/schema/condition.h"
 
 #define LEAP_YEAR "(\\d\\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 #define DAY_OF_ANY_YEAR \

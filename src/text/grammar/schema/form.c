@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/common.h"
-#include "text/grammar/shape.h"
+#include "text/grammar/schema/shape.h"
 #include "text/utf8.h"
 
 static count_range count_of(const shape *s, unsigned type) {

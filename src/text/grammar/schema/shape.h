@@ -1,7 +1,7 @@
 /* Conditions multiplied out: a value meets them if it has one of their shapes. */
 #pragma once
 
-#include "text/grammar/condition.h"
+#include "text/grammar/schema/condition.h"
 
 /* One of `types`, meeting every one of `conditions`, none of which is a formula. */
 typedef struct shape {

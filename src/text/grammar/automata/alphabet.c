@@ -1,5 +1,5 @@
 /* Dividing the characters into classes. */
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 #include "text/utf8.h"
 
 typedef LIST(interval) interval_list;

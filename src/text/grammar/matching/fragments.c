@@ -1,4 +1,4 @@
-#include "text/grammar/fragments.h"
+#include "text/grammar/matching/fragments.h"
 
 #include <stdlib.h>
 #include <string.h>

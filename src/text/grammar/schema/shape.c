@@ -1,4 +1,4 @@
-#include "text/grammar/shape.h"
+#include "text/grammar/schema/shape.h"
 
 enum {
     MAX_NESTING = 600, /* formulas inside each other, and unions side by side, on one value */

@@ -1,4 +1,4 @@
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/grammar/regex.h"
+#include "text/grammar/automata/regex.h"
 #include "text/utf8.h"
 
 enum { MAX_NESTING = 100, MAX_COUNT = 1 << 30, NOT_ONE_CHARACTER = -1 };

@@ -5,8 +5,8 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "text/grammar/fragments.h"
-#include "text/grammar/mask.h"
+#include "text/grammar/matching/fragments.h"
+#include "text/grammar/matching/mask.h"
 
 /* In the chart's units, of some ten nanoseconds. An ordinary mask takes a few hundred. */
 enum { WORK_FOR_TOKEN = 8 << 20, WORK_FOR_FRAGMENTS = 1 << 18, SLOW_WORK = 1 << 18 };

@@ -1,8 +1,8 @@
-#include "text/grammar/mask.h"
+#include "text/grammar/matching/mask.h"
 
 #include <string.h>
 
-#include "text/grammar/text_tokens.h"
+#include "text/grammar/matching/text_tokens.h"
 
 /* Beneath a node this large, listing the bytes that may come beats trying each child. */
 enum { NODES_WORTH_A_LIST = 256 };

@@ -2,7 +2,7 @@
  * Length is counted, never unrolled. A byte is refused unless the run can still end well. */
 #pragma once
 
-#include "text/grammar/automaton.h"
+#include "text/grammar/automata/automaton.h"
 
 enum { UNLIMITED = NEVER - 1 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "text/grammar/condition.h"
+#include "text/grammar/schema/condition.h"
 
 typedef struct search {
     workspace *w;

@@ -1,7 +1,7 @@
 /* The rules for objects. */
 #include <string.h>
 
-#include "text/grammar/writer.h"
+#include "text/grammar/schema/writer.h"
 
 typedef LIST(text_form) text_form_list;
 

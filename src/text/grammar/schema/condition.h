@@ -5,7 +5,7 @@
 #pragma once
 
 #include "text/grammar/compiler.h"
-#include "text/grammar/number.h"
+#include "text/grammar/schema/number.h"
 
 /* Sets of JSON types. */
 enum {

@@ -1,7 +1,7 @@
 /* What value.c and object.c share, as they turn shapes into rules. */
 #pragma once
 
-#include "text/grammar/shape.h"
+#include "text/grammar/schema/shape.h"
 
 /* A value whose rule has been promised. */
 typedef struct owed_value {

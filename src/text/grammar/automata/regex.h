@@ -1,7 +1,7 @@
 /* Regular expressions, in the ECMAScript dialect that JSON Schema uses. */
 #pragma once
 
-#include "text/grammar/text_rule.h"
+#include "text/grammar/automata/text_rule.h"
 
 enum { REGEX_UNBOUNDED = -1 };
 

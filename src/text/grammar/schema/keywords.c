@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "text/grammar/condition.h"
+#include "text/grammar/schema/condition.h"
 
 /* Of a tuple, or of a constant array. It bounds the depth of the matcher's recursion. */
 enum { MAX_TUPLE_ITEMS = 1000 };

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "text/grammar/cache.h"
-#include "text/grammar/chart.h"
+#include "text/grammar/matching/chart.h"
 
 typedef struct text_tokens {
     stored shared;

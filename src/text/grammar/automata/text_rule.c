@@ -1,4 +1,4 @@
-#include "text/grammar/text_rule.h"
+#include "text/grammar/automata/text_rule.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Making conditions, and negating them. */
-#include "text/grammar/condition.h"
+#include "text/grammar/schema/condition.h"
 
 #include "text/utf8.h"
 

@@ -1,10 +1,10 @@
-#include "text/grammar/value.h"
+#include "text/grammar/schema/value.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "base/common.h"
-#include "text/grammar/writer.h"
+#include "text/grammar/schema/writer.h"
 #include "text/utf8.h"
 
 /* ---- Strings, numbers and the three words ---- */

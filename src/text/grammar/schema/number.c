@@ -1,4 +1,4 @@
-#include "text/grammar/number.h"
+#include "text/grammar/schema/number.h"
 
 #include <float.h>
 #include <limits.h>
