@@ -76,6 +76,8 @@ enum {
     LATHE_TOKENIZE_CONTROL = 1,
     /* Add the tokens that the model expects around a text (BOS, EOS), unless already there. */
     LATHE_TOKENIZE_FRAME = 2,
+    /* Add only those before it (BOS): for a prompt, which an EOS would end. */
+    LATHE_TOKENIZE_START = 4,
 };
 
 /* Reads only the tokenizer and chat template of a model file or folder. */

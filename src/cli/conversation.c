@@ -119,7 +119,7 @@ static lathe_status print_reply(const conversation *chat, const prompt_tokens *p
 lathe_status conversation_continue(conversation *chat, const char *text, lathe_error *error) {
     prompt_tokens prompt = {0};
     TRY(lathe_tokenize(lathe_model_tokenizer(chat->model), text, strlen(text),
-                       LATHE_TOKENIZE_CONTROL | LATHE_TOKENIZE_FRAME, &prompt.tokens, &prompt.count,
+                       LATHE_TOKENIZE_CONTROL | LATHE_TOKENIZE_START, &prompt.tokens, &prompt.count,
                        error));
     buffer reply = {0};
     lathe_status status = print_reply(chat, &prompt, isatty(STDOUT_FILENO), &reply, error);

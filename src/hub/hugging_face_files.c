@@ -63,7 +63,7 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
         "chat_template.json",      "modules.json",
         "1_Pooling/config.json",   "additional_chat_templates/tool_use.jinja",
         "hf_quant_config.json",    "quantize_config.json",
-        "quant_config.json",
+        "quant_config.json",       "added_tokens.json",
     };
     TRY(add_file(tree, "config.json", "config.json", model, error));
     TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));

@@ -57,7 +57,8 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
     if (t->suffix && strlen(text) != length)
         return problem_set(p, STATUS_BAD_REQUEST, t->input_field,
                            "must not hold a zero character when there is a suffix");
-    unsigned flags = LATHE_TOKENIZE_CONTROL | (t->unframed ? 0 : LATHE_TOKENIZE_FRAME);
+    unsigned frame = t->embed || t->only_tokenizes ? LATHE_TOKENIZE_FRAME : LATHE_TOKENIZE_START;
+    unsigned flags = LATHE_TOKENIZE_CONTROL | (t->unframed ? 0 : frame);
     lathe_token *tokens;
     lathe_error error;
     lathe_status status =

@@ -205,10 +205,9 @@ lathe_status lathe_tokenize(const lathe_tokenizer *tokenizer, const char *text, 
     buffer ids = {0};
     lathe_status status = tokenizer_encode(tokenizer, (text_piece){.text = text, .length = length},
                                            flags & LATHE_TOKENIZE_CONTROL, &ids, error);
-    if (flags & LATHE_TOKENIZE_FRAME) {
+    if (flags & (LATHE_TOKENIZE_FRAME | LATHE_TOKENIZE_START))
         tokenizer_ensure_start(tokenizer, &ids);
-        ensure_end(tokenizer, &ids);
-    }
+    if (flags & LATHE_TOKENIZE_FRAME) ensure_end(tokenizer, &ids);
     return tokenizer_hand_over(status, &ids, tokens, count, error);
 }
 

@@ -4,60 +4,14 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/json_edit.h"
 #include "text/tokenizer/private.h"
 
-/* Any may be NULL. */
-typedef struct folder_files {
-    json_object *tokenizer, *config, *special_tokens, *generation, *template;
-} folder_files;
-
-/* A token is given as a string, or as an object with flags. */
-static const char *token_text(json_object *settings, const char *name) {
-    return json_get_string(settings, name,
-                           json_get_string(json_get(settings, name), "content", NULL));
-}
-
-/* tokenizer_config.json may list added tokens that tokenizer.json lacks. */
-static lathe_status merge_added_tokens(const folder_files *files, lathe_error *error) {
-    json_object *listed = json_get_object(files->config, "added_tokens_decoder");
-    json_object *added = json_get_array(files->tokenizer, "added_tokens");
-    if (!listed || !added) return LATHE_OK;
-    int64_t highest = -1;
-    for (size_t i = 0; i < json_length(added); i++) {
-        int64_t id = json_get_integer(json_object_array_get_idx(added, i), "id", -1);
-        if (id > highest) highest = id;
-    }
-    json_object_iter member;
-    json_object_object_foreachC(listed, member) {
-        int64_t id = strtoll(member.key, NULL, 10);
-        if (id <= highest || !json_object_is_type(member.val, json_type_object)) continue;
-        TRY(json_edit_set(member.val, "id", json_object_new_int64(id), error));
-        TRY(json_edit_append(added, json_object_get(member.val), error));
-    }
-    return LATHE_OK;
-}
-
-/* Naming a token as BOS, EOS or the like makes it special, even if it was not listed as added. */
-static lathe_status make_control(lathe_tokenizer *tokenizer, const char *text, lathe_error *error) {
-    size_t length = strlen(text);
-    added_token entry = {.token = vocabulary_find(&tokenizer->words, text, length),
-                         .is_control = true};
-    if (entry.token == NO_TOKEN || tokenizer->words.entries[entry.token].kind != TOKEN_NORMAL)
-        return LATHE_OK;
-    TRY(vocabulary_set(&tokenizer->words, entry.token, text, length, TOKEN_CONTROL, error));
-    return added_tokens_add(&tokenizer->raw_tokens, entry, text, length, error);
-}
-
-static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, const folder_files *files,
+static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, const tokenizer_files *files,
                                       lathe_error *error) {
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++) {
-        const char *key = NAMED_TOKEN_VARIABLES[name];
-        const char *text = token_text(files->config, key);
-        if (!text) text = token_text(files->special_tokens, key);
+        const char *text = tokenizer_setting_text(tokenizer_named_setting(files, name));
         if (!text) continue;
         TRY(chat_templates_name_token(&tokenizer->chat, name, text, error));
-        TRY(make_control(tokenizer, text, error));
         if (name == NAMED_EOS)
             tokenizer_mark_stop(tokenizer, vocabulary_find_string(&tokenizer->words, text));
     }
@@ -74,8 +28,10 @@ static void read_stops(lathe_tokenizer *tokenizer, json_object *settings) {
     }
 }
 
-/* "chat_template" is the default template, or a list of {name, template}. */
+/* "chat_template" is the default template, a list of {name, template}, or an object of them. */
 static const char *listed_template(json_object *settings, const char *name) {
+    json_object *by_name = json_get_object(settings, "chat_template");
+    if (by_name) return json_get_string(by_name, name, NULL);
     json_object *list = json_get_array(settings, "chat_template");
     for (size_t i = 0; i < json_length(list); i++) {
         json_object *item = json_object_array_get_idx(list, i);
@@ -95,7 +51,7 @@ static lathe_status read_template_file(chat_template *template, const checkpoint
 }
 
 static lathe_status read_templates(chat_templates *chat, const checkpoint *source,
-                                   const folder_files *files, lathe_error *error) {
+                                   const tokenizer_files *files, lathe_error *error) {
     TRY(read_template_file(&chat->usual, source, "chat_template.jinja", error));
     if (chat->usual.source)
         return read_template_file(&chat->with_tools, source,
@@ -107,18 +63,21 @@ static lathe_status read_templates(chat_templates *chat, const checkpoint *sourc
 }
 
 static lathe_status read_files(lathe_tokenizer *tokenizer, const checkpoint *source,
-                               folder_files *files, lathe_error *error) {
+                               tokenizer_files *files, lathe_error *error) {
     TRY(checkpoint_read_json(source, "tokenizer.json", &files->tokenizer, error));
     if (!files->tokenizer)
         return FAIL(error, LATHE_ERROR_NOT_FOUND,
                     "there is no tokenizer.json; copy it from the model's repository, or write it "
                     "with transformers' AutoTokenizer and save_pretrained");
     TRY(checkpoint_read_json(source, "tokenizer_config.json", &files->config, error));
-    TRY(checkpoint_read_json(source, "special_tokens_map.json", &files->special_tokens, error));
+    if (!json_get(files->config, "added_tokens_decoder")) { /* which took the place of these two */
+        TRY(checkpoint_read_json(source, "special_tokens_map.json", &files->special_tokens, error));
+        TRY(checkpoint_read_json(source, "added_tokens.json", &files->added_tokens, error));
+    }
     TRY(checkpoint_read_json(source, "generation_config.json", &files->generation, error));
     TRY(checkpoint_read_json(source, "chat_template.json", &files->template, error));
 
-    TRY(merge_added_tokens(files, error));
+    TRY(tokenizer_merge_additions(files, error));
     lathe_status status = tokenizer_read_json(tokenizer, files->tokenizer, error);
     if (status != LATHE_OK) {
         error_prefix(error, "tokenizer.json");
@@ -133,11 +92,12 @@ static lathe_status read_files(lathe_tokenizer *tokenizer, const checkpoint *sou
 
 lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const checkpoint *source,
                                    lathe_error *error) {
-    folder_files files = {0};
+    tokenizer_files files = {0};
     lathe_status status = read_files(tokenizer, source, &files, error);
     json_object_put(files.tokenizer);
     json_object_put(files.config);
     json_object_put(files.special_tokens);
+    json_object_put(files.added_tokens);
     json_object_put(files.generation);
     json_object_put(files.template);
     return status;

@@ -35,6 +35,7 @@ struct lathe_tokenizer {
     bool ignores_modelfile;
     bool is_surveyed; /* it will never encode, so a GGUF's merges are left unread */
     infill_markers infill;
+    char *turn_end; /* as tokenizer_turn_end gives it */
     chat_templates chat;
 };
 
@@ -50,11 +51,26 @@ lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const checkpoint 
 /* The pipeline that tokenizer.json describes. */
 lathe_status tokenizer_read_json(lathe_tokenizer *tokenizer, json_object *file, lathe_error *error);
 
+/* A folder's JSON files. Any may be NULL. */
+typedef struct tokenizer_files {
+    json_object *tokenizer, *config, *special_tokens, *added_tokens, *generation, *template;
+} tokenizer_files;
+
+/* Puts the tokens that the other files add into files->tokenizer, before that is read. */
+lathe_status tokenizer_merge_additions(const tokenizer_files *files, lathe_error *error);
+/* "bos_token" or one of its kin, from the file whose word counts; or NULL. */
+json_object *tokenizer_named_setting(const tokenizer_files *files, named_token_kind name);
+/* A token is given as a string, or as an object with flags. NULL for anything else. */
+const char *tokenizer_setting_text(json_object *token);
+
 /* Whether a spelling has the form of a turn marker, such as <|im_end|>. Files often fail to mark
  * these as special, which would let a message forge them. */
 bool tokenizer_looks_like_control(const char *spelling, size_t length);
 /* Ignores an id that is out of range. */
 void tokenizer_mark_stop(lathe_tokenizer *tokenizer, int64_t token);
+/* Makes a stop of whatever the chat template ends the model's turn with, if none of it is one.
+ * Call once all else is loaded. */
+lathe_status tokenizer_learn_turn_end(lathe_tokenizer *tokenizer, lathe_error *error);
 /* Call once the normaliser is complete. */
 lathe_status tokenizer_add_normalized(lathe_tokenizer *tokenizer, added_token entry,
                                       const char *text, size_t length, lathe_error *error);

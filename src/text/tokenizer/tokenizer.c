@@ -79,6 +79,12 @@ static void mark_undeclared_stops(lathe_tokenizer *tokenizer) {
     const vocabulary *words = &tokenizer->words;
     for (size_t i = 0; i < COUNT_OF(STOP_SPELLINGS); i++)
         tokenizer_mark_stop(tokenizer, find_added(words, STOP_SPELLINGS[i]));
+    /* Gemma also has a </s> that is not a control token, and only closes an HTML tag. */
+    static const char *const text_ends[] = {"<eos>", "</s>"};
+    for (size_t i = 0; i < COUNT_OF(text_ends); i++) {
+        lathe_token token = vocabulary_find_string(words, text_ends[i]);
+        if (tokenizer_is_control(tokenizer, token)) tokenizer_mark_stop(tokenizer, token);
+    }
     /* Code Llama's markers are ordinary pieces of its vocabulary. */
     tokenizer_mark_stop(tokenizer, vocabulary_find_string(words, "▁<EOT>"));
     /* <|end|> ends Phi's turn; beside <|return|> it only separates the parts of one reply. */
@@ -129,7 +135,7 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
     mark_markup(tokenizer, tokenizer->chat.usual.source);
     mark_markup(tokenizer, tokenizer->chat.with_tools.source);
     if (tokenizer->has_leading_space) TRY(chat_templates_find_opener(&tokenizer->chat, error));
-    return LATHE_OK;
+    return tokenizer->is_surveyed ? LATHE_OK : tokenizer_learn_turn_end(tokenizer, error);
 }
 
 static lathe_status create(const checkpoint *source, const char *template_override,
@@ -195,6 +201,7 @@ void lathe_tokenizer_free(lathe_tokenizer *tokenizer) {
     text_steps_free(&tokenizer->pre_tokenizer);
     bpe_free(&tokenizer->model);
     chat_templates_free(&tokenizer->chat);
+    free(tokenizer->turn_end);
     free(tokenizer);
 }
 

@@ -22,6 +22,8 @@ int32_t tokenizer_size(const lathe_tokenizer *tokenizer);
 
 /* Whether the token ends a reply. Any id may be asked about. */
 bool tokenizer_is_stop(const lathe_tokenizer *tokenizer, lathe_token token);
+/* The marker that ends a reply, where it has no token and the model spells it out; or NULL. */
+const char *tokenizer_turn_end(const lathe_tokenizer *tokenizer);
 /* Whether only a template can write it. Any id may be asked about. */
 bool tokenizer_is_control(const lathe_tokenizer *tokenizer, lathe_token token);
 
