@@ -9,7 +9,6 @@
 #include "base/error.h"
 #include "engine/penalties.h"
 #include "engine/request.h"
-#include "engine/stop_strings.h"
 #include "engine/stream.h"
 #include "text/reply/formats.h"
 #include "text/reply/reply.h"
@@ -33,11 +32,19 @@ static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     if (!sequence_init(&c->sequence, &j->group, prompt, count, j->length_limit)) return false;
     c->sequence.outputs_from = first_output(j, index, count);
     c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
-    if (!c->adjustments) return false;
+    if (!c->adjustments || !stop_search_init(&c->search, &j->stops)) return false;
     text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
     c->decoder.spells_controls = j->request->control_text == LATHE_CONTROL_TEXT_ALL;
     if (j->rules) c->reply = reply_create(j->rules, &c->decoder);
     return c->reply || !j->rules;
+}
+
+/* A turn's end that the model spells out stands for a stop token. */
+static bool gather_stops(job *j) {
+    for (size_t i = 0; i < j->request->stop_count; i++)
+        if (!stop_set_add(&j->stops, j->request->stops[i])) return false;
+    const char *turn_end = tokenizer_turn_end(j->model->tokenizer);
+    return !turn_end || j->request->ignore_stop_tokens || stop_set_add(&j->stops, turn_end);
 }
 
 job *job_create(const job_model *model, const job_order *order) {
@@ -64,7 +71,8 @@ job *job_create(const job_model *model, const job_order *order) {
         .first_logits = order->first_logits,
         .embedding = order->kind == JOB_EMBED ? calloc((size_t)model->width, sizeof(float)) : NULL,
         .queued_at = seconds_now()};
-    bool ready = j->request && j->choices && (j->embedding || j->kind != JOB_EMBED);
+    bool ready =
+        j->request && j->choices && (j->embedding || j->kind != JOB_EMBED) && gather_stops(j);
     if (ready && token_filter_is_wanted(request)) {
         j->filter = token_filter_create(model->tokenizer, model->vocabulary, request);
         ready = j->filter != NULL;
@@ -85,7 +93,9 @@ void job_free(job *j) {
         free(c->adjustments);
         reply_free(c->reply);
         buffer_free(&c->unsent);
+        stop_search_free(&c->search);
     }
+    stop_set_free(&j->stops);
     reply_rules_free(j->rules);
     token_filter_free(j->filter);
     free(j->choices);
@@ -172,22 +182,27 @@ static bool is_too_short(const choice *c) {
     return least > 0 && reply_length(c) <= least;
 }
 
+static size_t length_up_to(const choice *c, stop_scan found) {
+    return found.safe + (c->job->request->include_stop ? strlen(found.stop) : 0);
+}
+
+static bool may_stop_at(void *context, stop_scan found) {
+    const choice *c = context;
+    return !c->reply ||
+           reply_may_stop_after(c->reply, (span){c->unsent.data, length_up_to(c, found)});
+}
+
 /* Stop strings are looked for in the answer alone. Once that is over, nothing is held back. */
-static stop_scan scan_answer(const choice *c, bool is_over) {
-    const lathe_request *request = c->job->request;
+static stop_scan scan_answer(choice *c, bool is_over) {
     const buffer *unsent = &c->unsent;
-    if (is_too_short(c) || unsent->length == 0 || (c->reply && !reply_heeds_stop_strings(c->reply)))
-        return (stop_scan){.safe = unsent->length};
-    for (size_t from = 0;;) {
-        stop_scan scan = stop_strings_scan(unsent->data + from, unsent->length - from,
-                                           request->stops, request->stop_count);
-        scan.safe += from;
-        if (!scan.stop) return is_over ? (stop_scan){.safe = unsent->length} : scan;
-        from = scan.safe + 1;
-        if (request->include_stop) scan.safe += strlen(scan.stop);
-        if (!c->reply || reply_may_stop_after(c->reply, (span){unsent->data, scan.safe}))
-            return scan;
+    if (!is_too_short(c) && (!c->reply || reply_heeds_stop_strings(c->reply))) {
+        stop_scan scan = stop_search_scan(&c->search, unsent->data, unsent->length,
+                                          (stop_judge){may_stop_at, c});
+        if (scan.stop) return (stop_scan){length_up_to(c, scan), scan.stop};
+        if (!is_over) return scan;
     }
+    stop_search_restart(&c->search);
+    return (stop_scan){.safe = unsent->length};
 }
 
 /* Sends the event with the text that is sure to be part of the answer. Returns any stop string that
@@ -207,10 +222,16 @@ static const char *emit_token(choice *c, lathe_event *event) {
     return scan.stop;
 }
 
+static void note_stop_string(const job *j, const char *found, lathe_event *end) {
+    bool ends_turn = found == tokenizer_turn_end(j->model->tokenizer);
+    end->finish = ends_turn ? LATHE_FINISH_STOP_TOKEN : LATHE_FINISH_STOP_STRING;
+    end->stop_string = ends_turn ? NULL : found;
+}
+
 static void end_at_stop_string(choice *c, const char *stop_string) {
-    emit(c, &(lathe_event){.kind = LATHE_EVENT_CHOICE_END,
-                           .finish = LATHE_FINISH_STOP_STRING,
-                           .stop_string = stop_string});
+    lathe_event event = {.kind = LATHE_EVENT_CHOICE_END};
+    note_stop_string(c->job, stop_string, &event);
+    emit(c, &event);
     finish(c);
 }
 
@@ -231,10 +252,11 @@ static void end_reply(choice *c, lathe_finish reason, const char *stop_string, l
         buffer_append(&c->unsent, spelling, length);
     stop_scan scan = scan_answer(c, true);
     lathe_event event = {.kind = LATHE_EVENT_CHOICE_END,
-                         .finish = scan.stop ? LATHE_FINISH_STOP_STRING : reason,
-                         .stop_string = scan.stop ? scan.stop : stop_string,
+                         .finish = reason,
+                         .stop_string = stop_string,
                          .text = c->unsent.data,
                          .text_length = scan.safe};
+    if (scan.stop) note_stop_string(c->job, scan.stop, &event);
     if (by_model && c->reply && reply_has_calls(c->reply)) {
         event.finish = LATHE_FINISH_CALLS;
         event.stop_string = NULL;

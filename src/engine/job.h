@@ -4,6 +4,7 @@
 
 #include "engine/lookup.h"
 #include "engine/sequence.h"
+#include "engine/stop_strings.h"
 #include "models/family.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -43,6 +44,7 @@ typedef struct choice {
     struct reply *reply;  /* if the job has rules */
     text_decoder decoder; /* if not */
     buffer unsent;        /* text that may yet turn out to be a stop string */
+    stop_search search;
 } choice;
 
 typedef struct job {
@@ -52,6 +54,7 @@ typedef struct job {
     lathe_request *request;
     struct reply_rules *rules;   /* or NULL */
     struct token_filter *filter; /* or NULL */
+    stop_set stops;
     lathe_stream *stream;
     sequence_group group;
     choice *choices;        /* [request->choices] */
