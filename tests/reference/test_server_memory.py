@@ -83,6 +83,17 @@ def test_models_that_do_not_fit_together_take_turns(hungry):
             assert loaded(server) == [name]
 
 
+def test_a_prompt_that_another_model_leaves_no_room_for_is_refused_at_once(tmp_path):
+    """A token takes 1 KB. The first model has room for its context until the second comes."""
+    long = save_model(make_model("llama", max_position_embeddings=100_000), tmp_path / "long")
+    large = save_model(make_model("llama", intermediate_size=8192), tmp_path / "large")
+    with serve(long, large, "--memory-mb", 230, "--device", "cpu") as server:
+        assert "context of 100000 tokens" in server.log() and loaded(server) == ["large", "long"]
+        body = {"model": "long", "prompt": [30] * 99_000, "max_tokens": 1}
+        assert "other models" in server.call("/v1/completions", body, status=400).text
+        server.complete("Hi", model="long", max_tokens=1)
+
+
 # ---- A GPU ----
 
 
