@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "support/fuzz.h"
 #include "text/gotemplate/go_template.h"
+#include "text/reply/learned_format.h"
 
 static const char USUAL_VARIABLES[] =
     "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"f\", \"parameters\": "
@@ -33,6 +34,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     lathe_status status = go_template_compile(source, strlen(source), &compiled, &error);
     free(source); /* the tree keeps none of it */
     if (fuzz_succeeded(status, &error)) render(compiled, *variables ? variables : USUAL_VARIABLES);
+    learned_format *learned = NULL;
+    if (compiled) fuzz_succeeded(learned_format_create(compiled, &learned, &error), &error);
+    free(learned);
     jinja_free(compiled);
     free(variables);
     return 0;

@@ -129,12 +129,14 @@ static const go_pipeline *parse_pipeline(parser *p, bool is_range) {
     go_pipeline *pipeline = jinja_allocate(p->c, 1, sizeof *pipeline);
     parse_declaration(p, pipeline, is_range);
     if (ends_pipeline(p->next)) jinja_fail(p->c, "a value is missing");
-    for (const go_command **link = &pipeline->commands; !ends_pipeline(p->next);) {
-        if (pipeline->commands && (p->next->kind == GO_TOKEN_CONSTANT || is(p->next, ".")))
+    go_command *last = parse_command(p);
+    pipeline->commands = last;
+    while (!ends_pipeline(p->next)) {
+        if (p->next->kind == GO_TOKEN_CONSTANT || is(p->next, "."))
             jinja_fail(p->c, "only a function can follow a |");
         go_command *command = parse_command(p);
-        *link = command;
-        link = &command->next;
+        last->next = command;
+        last = command;
     }
     jinja_leave(p->c);
     return pipeline;
