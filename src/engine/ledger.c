@@ -13,8 +13,6 @@ static const double SECONDS_BETWEEN_MEASURES = 1;
 
 ledger host_ledger = LEDGER_INITIALIZER(true), gpu_ledger = LEDGER_INITIALIZER(false);
 
-#define FOR_EACH_ACCOUNT(a, l) for (account *a = (l)->accounts; a; a = a->next)
-
 /* ---- With the lock held ---- */
 
 typedef struct totals {
@@ -25,7 +23,7 @@ typedef struct totals {
 
 static totals totals_of(const ledger *l) {
     totals all = {0};
-    FOR_EACH_ACCOUNT(a, l) {
+    for (account *a = l->accounts; a; a = a->next) {
         all.fixed += a->fixed;
         all.held += a->held;
         all.promised = max64(all.promised, max64(a->terms.promised, a->demand.longest));
@@ -63,7 +61,7 @@ static int64_t whole_steps(const account *a, int64_t bytes) {
 static void serve_oldest_first(const ledger *l, int64_t room) {
     for (;;) {
         account *next = NULL;
-        FOR_EACH_ACCOUNT(a, l) {
+        for (account *a = l->accounts; a; a = a->next) {
             bool is_open = a->share < a->demand.oldest && a->demand.oldest <= room;
             if (is_open && (!next || a->demand.since < next->demand.since)) next = a;
         }
@@ -83,18 +81,18 @@ static void fill_evenly(const ledger *l, int64_t room, bool with_kept) {
     int64_t low = 0;
     for (int64_t high = room; low < high;) {
         int64_t level = high - (high - low) / 2, total = 0;
-        FOR_EACH_ACCOUNT(a, l) total += share_at(a, level, with_kept);
+        for (account *a = l->accounts; a; a = a->next) total += share_at(a, level, with_kept);
         if (total <= room)
             low = level;
         else
             high = level - 1;
     }
-    FOR_EACH_ACCOUNT(a, l) a->share = share_at(a, low, with_kept);
+    for (account *a = l->accounts; a; a = a->next) a->share = share_at(a, low, with_kept);
 }
 
 static void divide(const ledger *l) {
     int64_t room = cache_room(l, totals_of(l));
-    FOR_EACH_ACCOUNT(a, l) a->share = 0;
+    for (account *a = l->accounts; a; a = a->next) a->share = 0;
     serve_oldest_first(l, room);
     fill_evenly(l, room, false);
     fill_evenly(l, room, true);
@@ -114,7 +112,7 @@ static void send_news(account *a) {
 /* Tells the caches that can or must change size, or all of them if the room has changed. */
 static void announce(ledger *l, const account *except, bool to_all) {
     totals all = totals_of(l);
-    FOR_EACH_ACCOUNT(a, l) {
+    for (account *a = l->accounts; a; a = a->next) {
         if (a != except && a->terms.most && (to_all || size_due(a, all) != a->held)) send_news(a);
     }
     pthread_cond_broadcast(&l->changed);
