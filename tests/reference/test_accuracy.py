@@ -22,13 +22,13 @@ def passage(real_model):
     tokenizer = AutoTokenizer.from_pretrained(real_model)
     tokens = tokenizer.encode(PROSE)[:POSITIONS]
     assert len(tokens) == POSITIONS
-    return tokenizer.decode(tokens), tokens
+    return tokens
 
 
 @pytest.fixture(scope="module")
 def truth(real_model, passage):
     oracle = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
-    return transformers_logits(oracle, passage[1])
+    return transformers_logits(oracle, passage)
 
 
 def widen(source, folder):
@@ -70,7 +70,7 @@ def sources(real_model, tmp_path_factory):
 )
 def test_16_bits(form, device, real_model, sources, passage, truth):
     with Model(real_model if form == "folder" else sources(form), device) as model:
-        logits = model.logits(passage[1])
+        logits = model.logits(passage)
     same_top = (logits.argmax(-1) == truth.argmax(-1)).mean()
     divergence = mean_kl(truth, logits)
     print(f"\n{form} on {device}: same top token {same_top:.1%}, mean KL {divergence:.2g}")
@@ -79,16 +79,23 @@ def test_16_bits(form, device, real_model, sources, passage, truth):
 
 
 @pytest.mark.parametrize(
-    ("form", "kind"),
+    ("form", "kind", "positions"),
     [
-        *(full("real", kind) for kind in ["Q8_0", "Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]),
-        *(full("widened", kind) for kind in ["Q4_K_M", "Q5_K_M", "Q6_K"]),
+        # Rows of 576 make this a mix of Q5_0, Q8_0, Q4_K and Q6_K. llama.cpp's time is the cost.
+        ("real", "Q4_K_M", 112),
+        *(
+            full("real", kind, POSITIONS)
+            for kind in ["Q8_0", "Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
+        ),
+        *(full("widened", kind, POSITIONS) for kind in ["Q4_K_M", "Q5_K_M", "Q6_K"]),
     ],
 )
-def test_quantised(form, kind, llama_cpp, sources, passage, truth):
+def test_quantised(form, kind, positions, real_model, llama_cpp, sources, passage, truth):
     path = quantise(llama_cpp, sources(form), kind)
-    tokens, logits = llama_cpp_logits(llama_cpp, path, passage[0])
-    assert tokens == passage[1]
+    text = AutoTokenizer.from_pretrained(real_model).decode(passage[:positions])
+    tokens, logits = llama_cpp_logits(llama_cpp, path, text)
+    assert tokens == passage[:positions]
+    truth = truth[:positions]
     theirs = mean_kl(truth, logits)
     with Model(path) as model:
         ours = mean_kl(truth, model.logits(tokens))
@@ -108,7 +115,7 @@ def test_quantised(form, kind, llama_cpp, sources, passage, truth):
 )
 def test_what_mlx_adds_to_a_quantised_file(form, kind, llama_cpp, sources, passage, truth):
     """The figures of docs/metal.md. MLX's CPU device is slow, so there are few positions."""
-    path, tokens = quantise(llama_cpp, sources(form), kind), passage[1][:100]
+    path, tokens = quantise(llama_cpp, sources(form), kind), passage[:100]
     with Model(path, "reference") as exact, Model(path, "mlx") as mlx, Model(path) as cpu:
         decoded = exact.logits(tokens)
         added, added_on_cpu = (mean_kl(decoded, model.logits(tokens)) for model in (mlx, cpu))
