@@ -25,6 +25,7 @@ endif
 
 PYTHON_BIN := .tools/venv/bin
 python-packages: test-packages
+	@tools/install-conda.sh torch $(LLAMA_CPP_VERSION)
 	@tools/install-python.sh tests/requirements.txt
 
 python-packages-full: python-packages
@@ -40,11 +41,5 @@ endif
 endif
 export LLAMA_CPP_BIN
 # Judged by the value, which a second make inherits from the first.
-llama-cpp: $(if $(findstring $(CURDIR)/$(LLAMA_CPP_HOME)/bin,$(LLAMA_CPP_BIN)),$(LLAMA_CPP_HOME)/installed)
-
-$(LLAMA_CPP_HOME)/installed:
-	@echo "Installing llama.cpp from conda-forge into $(@D)." >&2
-	@rm -rf $(@D)
-	@micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
-		--channel conda-forge 'llama.cpp=$(LLAMA_CPP_VERSION)=cpu*'
-	@touch $@
+llama-cpp: python-packages
+	@$(if $(findstring $(CURDIR)/$(LLAMA_CPP_HOME)/bin,$(LLAMA_CPP_BIN)),tools/install-conda.sh llama.cpp $(LLAMA_CPP_VERSION))

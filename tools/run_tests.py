@@ -37,6 +37,8 @@ SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
 NEEDS_ASAN = {"test_fuzz.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_jinja", "test_scale", "test_speculation"}
+# What their long forms add runs on one thread, where ThreadSanitizer has nothing to find.
+TSAN_IN_USUAL_FORM = {"test_jinja", "test_scheduler"}
 CMOCKA_TEST = re.compile(
     r"^\[ RUN      \] (.+?)\n(.*?)\[ +(OK|FAILED|SKIPPED|ERROR) +\] \1$", re.DOTALL | re.MULTILINE
 )
@@ -121,6 +123,9 @@ def with_asan_runtime(command: list[str]) -> list[str]:
         subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
         for name in names
     ]
+    # conda-forge's packages need the newer C++ library that they come with.
+    if (own := Path(sys.prefix, "lib/libstdc++.so.6")).exists():
+        runtimes[-1] = str(own)
     preload = "DYLD_INSERT_LIBRARIES" if on_macos else "LD_PRELOAD"
     return ["env", f"{preload}={':'.join(runtimes)}", "LSAN_OPTIONS=detect_leaks=0", *command]
 
@@ -158,8 +163,11 @@ def unit_stages(build: str, full: bool) -> Iterator[Stage]:
             if each.endswith("-tsan") and not full and source.stem in TSAN_ONLY_IF_FULL:
                 continue
             # mk/test.mk builds only the threaded ones under ThreadSanitizer.
-            if program.exists() or not each.endswith("-tsan"):
-                yield str(program), partial(run_unit_tests, each, str(program))
+            if each.endswith("-tsan") and not program.exists():
+                continue
+            is_usual = each.endswith("-tsan") and source.stem in TSAN_IN_USUAL_FORM
+            form = ["env", "-u", "LATHE_TEST_FULL"] if is_usual else []
+            yield str(program), partial(run_unit_tests, each, *form, str(program))
     on_mlx = ["env", *([] if full else ["LATHE_TEST_SHORT=1"]), f"{build}/tests/test_backends"]
     yield "test_backends on MLX", partial(run_unit_tests, build, *on_mlx, "mlx")
     for test, *arguments in (["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]):

@@ -27,13 +27,15 @@ def check_suite(capability, only, environment):
 
 
 @pytest.mark.parametrize("only", QUICK_CASES)
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", ["89"] if "LATHE_TEST_FULL" in os.environ else CAPABILITIES)
 def test_quick_cases(capability, only):
+    """The long form has these cases in the whole suite, for the capabilities that run that."""
     usual_form = {name: value for name, value in os.environ.items() if name != "LATHE_TEST_FULL"}
     check_suite(capability, only, usual_form)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", ["75", "86", "120"])
 def test_the_whole_suite(capability):
+    """8.9 has the kernels, the shared memory and the sums of 8.6."""
     check_suite(capability, "", os.environ)

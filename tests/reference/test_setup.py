@@ -64,6 +64,30 @@ def test_the_arm64_libraries_go_inside_the_checkout(checkout):
     assert (checkout / ".tools/arm64/here").exists()
 
 
+def test_check_runs_every_program_and_shows_only_failures(checkout):
+    for name, status in [("test_a", 1), ("test_b", 0)]:
+        write_script(checkout / f"tests/unit/{name}.c", "")
+        write_script(checkout / f"build/tests/{name}", f"echo said by {name}; exit {status}")
+    (checkout / "mk/own.mk").write_text("build/tests/test_a build/tests/test_b: ;\n")
+    result = make(checkout, "check", "JOBS=1")
+    assert result.returncode and result.stdout == "said by test_a\nFAIL test_a\nok   test_b\n"
+
+
+@pytest.mark.parametrize("has_packages", [False, True])
+def test_torch_and_llama_cpp_share_a_new_environment(tmp_path, has_packages):
+    write_script(tmp_path / "bin/uname", "echo Linux x86_64")
+    write_script(tmp_path / "bin/micromamba", 'mkdir -p "$6/lib"; echo "$@" > "$6/asked"')
+    if has_packages:
+        write_script(tmp_path / ".tools/venv/installed-requirements.txt", "")
+    environment = {"PATH": f"bin:{os.environ['PATH']}"}
+    for what in ["torch", "llama.cpp"]:
+        result = run(ROOT / "tools/install-conda.sh", what, "7", cwd=tmp_path, env=environment)
+        assert result.returncode == 0, result.stderr
+    asked = (tmp_path / ".tools/llama.cpp-7/asked").read_text()
+    assert "llama.cpp=7=cpu" in asked and ("pytorch=" in asked) != has_packages
+    assert (tmp_path / ".tools/venv/installed-requirements.txt").exists() == has_packages
+
+
 def test_choosing_no_stage_is_an_error():
     result = run(sys.executable, "tools/run_tests.py", "--only", "misspelt", cwd=ROOT)
     assert result.returncode == 2 and "no stage's name contains misspelt" in result.stderr
