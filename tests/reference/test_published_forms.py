@@ -325,13 +325,13 @@ def save_phi(name, folder):
 
 @pytest.mark.parametrize("name", PHI_MODELS)
 def test_phi(name, tmp_path):
-    """transformers picks LongRoPE's factors by the text's length, and lathe by its context."""
+    """LongRoPE's factors go by the text's length."""
     paths, oracle = save_phi(name, tmp_path), reloaded(tmp_path)
     within_original = transformers_logits(oracle, TOKENS[:60])
     for path in paths:
         for device in TOLERANCE:
             assert_matches(path, oracle, device)
-        with Model(path, "reference", context=64) as model:
+        with Model(path, "reference") as model:
             assert (
                 relative_error(within_original, model.logits(TOKENS[:60])) < TOLERANCE["reference"]
             )

@@ -42,6 +42,17 @@ lathe_status chat_templates_name_token(chat_templates *chat, named_token_kind na
     return chat->named_tokens[name] ? LATHE_OK : FAIL_MEMORY(error);
 }
 
+lathe_status chat_templates_name_own_token(chat_templates *chat, const char *variable,
+                                           const char *spelling, lathe_error *error) {
+    if (chat->own_token_count == MAX_OWN_TOKENS)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the tokenizer's settings name more than %d tokens of the model's own",
+                    MAX_OWN_TOKENS);
+    own_token *added = &chat->own_tokens[chat->own_token_count++];
+    *added = (own_token){strdup(variable), strdup(spelling)};
+    return added->variable && added->spelling ? LATHE_OK : FAIL_MEMORY(error);
+}
+
 lathe_status chat_templates_find_opener(chat_templates *chat, lathe_error *error) {
     const char *variables = "{\"add_generation_prompt\": true, \"messages\": "
                             "[{\"role\": \"user\", \"content\": \"" CHAT_MARKER "\"}]}";
@@ -68,6 +79,10 @@ void chat_templates_free(chat_templates *chat) {
     clear_template(&chat->with_tools);
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++) free(chat->named_tokens[name]);
     free(chat->learned);
+    for (int i = 0; i < chat->own_token_count; i++) {
+        free(chat->own_tokens[i].variable);
+        free(chat->own_tokens[i].spelling);
+    }
     free(chat->reply_opener);
 }
 
@@ -91,15 +106,22 @@ static bool is_given(const chat_rendering *rendering, const char *name) {
 }
 
 /* Only the model's own spellings are trusted: a caller's bos_token is text like any other. */
+static lathe_status supply_token(chat_rendering *rendering, const char *variable,
+                                 const char *spelling, int *count, lathe_error *error) {
+    if (!spelling || is_given(rendering, variable)) return LATHE_OK;
+    rendering->trusted_names[(*count)++] = variable;
+    return json_edit_set(rendering->variables, variable, json_object_new_string(spelling), error);
+}
+
 static lathe_status supply_named_tokens(chat_rendering *rendering, const chat_templates *chat,
                                         lathe_error *error) {
     int count = 0;
-    for (int name = 0; name < NAMED_TOKEN_COUNT; name++) {
-        const char *variable = NAMED_TOKEN_VARIABLES[name], *spelling = chat->named_tokens[name];
-        if (!spelling || is_given(rendering, variable)) continue;
-        TRY(json_edit_set(rendering->variables, variable, json_object_new_string(spelling), error));
-        rendering->trusted_names[count++] = variable;
-    }
+    for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
+        TRY(supply_token(rendering, NAMED_TOKEN_VARIABLES[name], chat->named_tokens[name], &count,
+                         error));
+    for (const own_token *own = chat->own_tokens; own < chat->own_tokens + chat->own_token_count;
+         own++)
+        TRY(supply_token(rendering, own->variable, own->spelling, &count, error));
     return LATHE_OK;
 }
 

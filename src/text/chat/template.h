@@ -28,12 +28,21 @@ typedef struct chat_template {
     probed_capabilities capabilities; /* NULL until the first chat needs them */
 } chat_template;
 
+/* A token that a model names beside the usual ones, such as "image_token". */
+typedef struct own_token {
+    char *variable, *spelling;
+} own_token;
+
+enum { MAX_OWN_TOKENS = 256 };
+
 /* Starts as {0}. */
 typedef struct chat_templates {
     chat_template usual, with_tools;
     char *named_tokens[NAMED_TOKEN_COUNT]; /* spellings, or NULL */
-    struct learned_format *learned;        /* the markup that a Go template shows, or NULL */
-    char *reply_opener;                    /* what ends a chat prompt, or NULL if not known */
+    own_token own_tokens[MAX_OWN_TOKENS];
+    int own_token_count;
+    struct learned_format *learned; /* the markup that a Go template shows, or NULL */
+    char *reply_opener;             /* what ends a chat prompt, or NULL if not known */
 } chat_templates;
 
 /* Copies and compiles `source`. NULL or an empty string leaves the template absent. */
@@ -42,6 +51,8 @@ lathe_status chat_template_set(chat_template *template, const char *source, lath
 lathe_status chat_templates_override(chat_templates *chat, const char *source, lathe_error *error);
 lathe_status chat_templates_name_token(chat_templates *chat, named_token_kind name,
                                        const char *spelling, lathe_error *error);
+lathe_status chat_templates_name_own_token(chat_templates *chat, const char *variable,
+                                           const char *spelling, lathe_error *error);
 lathe_status chat_templates_find_opener(chat_templates *chat, lathe_error *error);
 void chat_templates_free(chat_templates *chat);
 
@@ -53,7 +64,7 @@ typedef struct chat_rendering {
     const jinja_template *compiled;
     const char *source;
     json_object *variables;
-    const char *trusted_names[NAMED_TOKEN_COUNT + 1];
+    const char *trusted_names[NAMED_TOKEN_COUNT + MAX_OWN_TOKENS + 1];
     jinja_template *owned;
     const chat_templates *chat;        /* may be NULL */
     probed_capabilities *capabilities; /* of the model's own template, or NULL for another */

@@ -19,6 +19,7 @@ typedef struct additions {
     json_object *specials; /* spelling -> the token as a setting gave it, in transformers' order */
     json_object *listed;   /* entries from the other files, with the ids that those state */
     int64_t next_id;
+    chat_templates *chat;
 } additions;
 
 const char *tokenizer_setting_text(json_object *token) {
@@ -83,6 +84,12 @@ static lathe_status note_special(additions *a, json_object *token, lathe_error *
     return json_edit_set(a->specials, text, json_object_get(token), error);
 }
 
+static bool is_usual_name(const char *key) {
+    for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
+        if (strcmp(key, NAMED_TOKEN_VARIABLES[name]) == 0) return true;
+    return false;
+}
+
 /* Any setting such as "image_token" names one, as does each member of an object of extra tokens. */
 static lathe_status note_named(additions *a, json_object *settings, bool takes_any_name,
                                lathe_error *error) {
@@ -90,8 +97,11 @@ static lathe_status note_named(additions *a, json_object *settings, bool takes_a
     json_object_iter member;
     json_object_object_foreachC(settings, member) {
         const char *ending = strrchr(member.key, '_');
-        if (takes_any_name || (ending && strcmp(ending, "_token") == 0))
-            TRY(note_special(a, member.val, error));
+        const char *text = tokenizer_setting_text(member.val);
+        bool names_token = takes_any_name || (ending && strcmp(ending, "_token") == 0);
+        if (!text || !names_token || is_usual_name(member.key)) continue;
+        TRY(note_special(a, member.val, error));
+        TRY(chat_templates_name_own_token(a->chat, member.key, text, error));
     }
     return LATHE_OK;
 }
@@ -109,7 +119,7 @@ static lathe_status note_extras(additions *a, const json_object *settings, lathe
 static lathe_status note_specials(additions *a, const tokenizer_files *files, lathe_error *error) {
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
         TRY(note_special(a, tokenizer_named_setting(files, name), error));
-    json_object *const settings[] = {files->config, files->special_tokens};
+    json_object *const settings[] = {files->special_tokens, files->config};
     for (size_t i = 0; i < COUNT_OF(settings); i++) TRY(note_named(a, settings[i], false, error));
     for (size_t i = 0; i < COUNT_OF(settings); i++) TRY(note_extras(a, settings[i], error));
     return LATHE_OK;
@@ -197,10 +207,12 @@ static lathe_status merge(additions *a, const tokenizer_files *files, lathe_erro
     return json_edit_set(entry, "special", json_object_new_boolean(true), error);
 }
 
-lathe_status tokenizer_merge_additions(const tokenizer_files *files, lathe_error *error) {
+lathe_status tokenizer_merge_additions(const tokenizer_files *files, chat_templates *chat,
+                                       lathe_error *error) {
     json_object *ids = json_get_object(json_get(files->tokenizer, "model"), "vocab");
     if (!ids) return LATHE_OK; /* reading tokenizer.json will say what is wrong */
     additions a = {.vocabulary = ids,
+                   .chat = chat,
                    .added = json_get_array(files->tokenizer, "added_tokens"),
                    .entries = json_object_new_object(),
                    .specials = json_object_new_object(),

@@ -77,7 +77,7 @@ static lathe_status read_files(lathe_tokenizer *tokenizer, const checkpoint *sou
     TRY(checkpoint_read_json(source, "generation_config.json", &files->generation, error));
     TRY(checkpoint_read_json(source, "chat_template.json", &files->template, error));
 
-    TRY(tokenizer_merge_additions(files, error));
+    TRY(tokenizer_merge_additions(files, &tokenizer->chat, error));
     lathe_status status = tokenizer_read_json(tokenizer, files->tokenizer, error);
     if (status != LATHE_OK) {
         error_prefix(error, "tokenizer.json");

@@ -56,8 +56,10 @@ typedef struct tokenizer_files {
     json_object *tokenizer, *config, *special_tokens, *added_tokens, *generation, *template;
 } tokenizer_files;
 
-/* Puts the tokens that the other files add into files->tokenizer, before that is read. */
-lathe_status tokenizer_merge_additions(const tokenizer_files *files, lathe_error *error);
+/* Puts the tokens that the other files add into files->tokenizer, before that is read. Tells
+ * `chat` of those with names of the model's own. */
+lathe_status tokenizer_merge_additions(const tokenizer_files *files, chat_templates *chat,
+                                       lathe_error *error);
 /* "bos_token" or one of its kin, from the file whose word counts; or NULL. */
 json_object *tokenizer_named_setting(const tokenizer_files *files, named_token_kind name);
 /* A token is given as a string, or as an object with flags. NULL for anything else. */
