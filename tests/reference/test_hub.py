@@ -429,7 +429,6 @@ def test_rule_23_malformed_names_make_nothing(lathe, hub, weights, tmp_path, fau
 MODELFILE = {
     "system": "Talk like a “pirate”.",
     "params": json.dumps({"temperature": 0, "num_predict": 30, "repeat_penalty": 1.5}),
-    "template": "{{ .Prompt }}",
     "license": "MIT",
 }
 SAME_FLAGS = ["--system", MODELFILE["system"], "--temperature", 0, "-n", 30]
