@@ -240,7 +240,7 @@ void ollama_generate(exchange *x) {
     task t = read_generation(x, "prompt");
     field_refuse(body, "images", "images");
     field_refuse(body, "tools", "function calls here, only in a chat");
-    field_refuse(body, "template", "Go templates (the server's --chat-template takes Jinja)");
+    field_refuse(body, "template", "a template for one request (put it in a Modelfile)");
     if (has_text(body, "suffix")) t.suffix = field_string(body, "suffix", NULL);
     bool raw = field_bool(body, "raw", false), has_prompt = has_text(body, "prompt");
     if (t.suffix || (raw && has_prompt)) {

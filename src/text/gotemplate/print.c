@@ -1,10 +1,10 @@
 /* Values as Go's fmt package prints them. */
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "text/gotemplate/value.h"
+#include "text/jinja/value.h"
 
 enum { MAX_WIDTH = 1000000 }; /* as in Go */
 
@@ -20,13 +20,8 @@ static const directive PLAIN = {.verb = 'v', .width = -1, .precision = -1};
 static void write_with(context *c, const directive *d, go_value v);
 
 text go_shortest_float(context *c, double x, int low, int high) {
-    char scientific[32];
-    int decimals = 0;
-    for (;; decimals++) {
-        jinja_spend(c, 32);
-        snprintf(scientific, sizeof scientific, "%.*e", decimals, x);
-        if (decimals == 16 || strtod(scientific, NULL) == x) break;
-    }
+    char scientific[SCIENTIFIC_BYTES];
+    int decimals = jinja_shortest_scientific(c, x, scientific);
     char *mark = strchr(scientific, 'e');
     int exponent = mark ? (int)strtol(mark + 1, NULL, 10) : high + 1;
     size_t begin = jinja_begin(c);

@@ -13,15 +13,17 @@ static void write_mark(context *c, const char *mark) {
     jinja_write_as(c, text_of(mark), ORIGIN_USER);
 }
 
-/* The fewest digits that read back as the same number. */
-static void write_float(context *c, double x) {
-    char scientific[32];
-    int decimals = 0;
-    for (;; decimals++) {
+int jinja_shortest_scientific(context *c, double x, char scientific[SCIENTIFIC_BYTES]) {
+    for (int decimals = 0;; decimals++) {
         jinja_spend(c, 32);
-        snprintf(scientific, sizeof scientific, "%.*e", decimals, x);
-        if (decimals == 16 || strtod(scientific, NULL) == x) break;
+        snprintf(scientific, SCIENTIFIC_BYTES, "%.*e", decimals, x);
+        if (decimals == 16 || strtod(scientific, NULL) == x) return decimals;
     }
+}
+
+static void write_float(context *c, double x) {
+    char scientific[SCIENTIFIC_BYTES];
+    int decimals = jinja_shortest_scientific(c, x, scientific);
     int exponent = (int)strtol(strchr(scientific, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16)
         jinja_write_string(c, scientific);

@@ -190,6 +190,10 @@ value jinja_slice(context *c, value v, value start, value stop, value step);
 
 /* ---- print.c ---- */
 
+enum { SCIENTIFIC_BYTES = 32 };
+/* Writes %e with the fewest decimals that read back as `x`, and returns how many. */
+int jinja_shortest_scientific(context *c, double x, char scientific[SCIENTIFIC_BYTES]);
+
 /* Python's str() and repr(). */
 text jinja_to_text(context *c, value v);
 void jinja_write_value(context *c, value v);
