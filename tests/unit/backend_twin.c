@@ -139,12 +139,11 @@ static void decode(const weight *w, decoded_matrix *out) {
         block_decode(w->type, bytes, out->weights[row], COLUMNS);
         unpacked_block block = {0};
         for (int i = 0; i < COLUMNS; i++) {
-            int within = i % type->block_values;
+            int within = i % type->block_values, group = within / type->group_values;
             if (within == 0)
                 block_unpack(type, bytes + i / type->block_values * type->block_bytes, &block);
             float scale = type->has_mins ? scale_value(type->scale_format, block.min_scale) : 0;
-            out->minimums[row][i] =
-                fabsf(scale) * (float)block.group_mins[within / type->group_values];
+            out->minimums[row][i] = fabsf(scale) * (float)block.group_mins[group];
             out->largest = fmaxf(out->largest, fabsf(out->weights[row][i]));
         }
     }

@@ -484,13 +484,13 @@ static void an_unknown_op_is_refused(void **state) {
         assert_true(t->tested->supports(o, NULL));
         if (o->kind == OP_ROTARY && o->layer == 1) o->kind = (op_kind)1000;
     }
-    const backend *both[] = {t->tested, &reference_backend};
+    const backend both[] = {*t->tested, reference_backend};
     for (size_t i = 0; i < COUNT_OF(both); i++) {
         runner *r = NULL;
         lathe_error error;
-        assert_int_equal(both[i]->prepare(&changed, &t->limits, &r, &(runner_info){0}, &error),
+        assert_int_equal(both[i].prepare(&changed, &t->limits, &r, &(runner_info){0}, &error),
                          LATHE_ERROR_UNSUPPORTED);
-        assert_non_null(strstr(error.message, both[i]->name));
+        assert_non_null(strstr(error.message, both[i].name));
         assert_non_null(strstr(error.message, "cannot run the unknown op in layer 1"));
     }
     trial_close(t);
