@@ -125,6 +125,8 @@ def test_numbers_at_their_bounds(vocabulary):
             matcher, validator = vocabulary.schema(schema), judge(schema)
             for text in ["0", *(t for t in texts if schema["type"] == "number" or "." not in t)]:
                 assert matcher.matches(text) == validator.is_valid(json.loads(text)), (schema, text)
+    vast = vocabulary.schema({"type": "integer", "minimum": -(10**30), "maximum": 10**30})
+    assert [vast.matches(str(n)) for n in (2**63, 10**30 + 1, -(10**30) - 1)] == [1, 0, 0]
     number = vocabulary.schema({"type": "number", "exclusiveMaximum": 1})
     assert number.matches("1.5e-3")
     for text in ("0.99999999999999999", "1e0", "01", "-", ".5", "0.", "-1e999", "NaN", "+0"):
@@ -241,6 +243,7 @@ REFUSED = [
     ("minProperties", {"minProperties": 2}, "repeat"),
     ("multipleOf", {"multipleOf": 1234567}, "states"),
     ("minimum", {"minimum": 10**30}, "too large"),
+    ("enum", {"enum": ["x", 10**30 + 1]}, "too large"),
     ("minLength", {"minLength": "3"}, "whole number"),
     ("type", {"type": "str"}, "the types are"),
     ("$ref", {"$ref": "#/$defs/missing"}, "not found"),

@@ -98,11 +98,12 @@ static void a_request_may_leave_while_its_mask_is_made(void **state) {
     lathe_request request = rig_request(model, PROMPT, 1, 100);
     request.schema = schema.data;
     request.choices = 3;
-    lathe_stream *streams[8];
-    for (size_t i = 0; i < COUNT_OF(streams); i++) streams[i] = rig_start(model, &request);
+    enum { LEAVING = 8 };
+    lathe_stream *streams[LEAVING];
+    for (int i = 0; i < LEAVING; i++) streams[i] = rig_start(model, &request);
     request.max_tokens = 3;
     rig_run(model, &request);
-    for (size_t i = 0; i < COUNT_OF(streams); i++) lathe_stream_free(streams[i]);
+    for (int i = 0; i < LEAVING; i++) lathe_stream_free(streams[i]);
     rig_run(model, &request);
     buffer_free(&schema);
     rig_free(model);

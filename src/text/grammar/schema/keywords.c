@@ -77,13 +77,6 @@ static condition *read_type(reading k) {
     return condition_of_types(k.r, types);
 }
 
-/* json-c reads any integer past 64 bits as the nearest that fits. */
-static bool may_be_clipped(json_object *number, int sign) {
-    return json_object_is_type(number, json_type_int) &&
-           (sign > 0 ? json_object_get_uint64(number) == UINT64_MAX
-                     : json_object_get_int64(number) == INT64_MIN);
-}
-
 static condition *one_of_values(reading k, value_list values);
 
 static condition *equal_to(reading k, json_object *value) {
@@ -136,8 +129,8 @@ static condition *one_of_values(reading k, value_list values) {
         case json_type_array: LIST_ADD(w, ways, equal_to_array(k, value)); break;
         case json_type_object: LIST_ADD(w, ways, equal_to_object(k, value)); break;
         default:
-            if (!isfinite(number_value(value)) || may_be_clipped(value, 1) ||
-                may_be_clipped(value, -1))
+            if (!isfinite(number_value(value)) || number_is_clipped(value, 1) ||
+                number_is_clipped(value, -1))
                 return unenforced(k, "a number in it is too large");
             LIST_ADD(w, numbers, value);
         }
@@ -203,7 +196,7 @@ static condition *read_bound(reading k) {
         json_get_bool(k.schema, is_low ? "exclusiveMinimum" : "exclusiveMaximum", false);
     if (!json_is_number(k.value)) return unenforced(k, "it must be a number");
     if (number_value(k.value) == (is_low ? -INFINITY : INFINITY)) return k.r->always;
-    if (!isfinite(number_value(k.value)) || may_be_clipped(k.value, is_low ? 1 : -1))
+    if (!isfinite(number_value(k.value)) || number_is_clipped(k.value, is_low ? 1 : -1))
         return unenforced(k, "it is too large");
     return condition_new(k.r, (condition){is_low ? CONDITION_MINIMUM : CONDITION_MAXIMUM,
                                           TYPE_NUMBER, .bound = {k.value, is_exclusive}});

@@ -9,7 +9,14 @@
 
 #include "base/common.h"
 
+bool number_is_clipped(const json_object *number, int sign) {
+    const char *text = json_number_text((json_object *)number);
+    return text && !text[strspn(text, "-0123456789")] && (text[0] == '-') == (sign < 0);
+}
+
 long double number_value(const json_object *number) {
+    if (number_is_clipped(number, 1)) return (long double)UINT64_MAX;
+    if (number_is_clipped(number, -1)) return (long double)INT64_MIN;
     if (!json_object_is_type(number, json_type_int)) return json_object_get_double(number);
     int64_t value = json_object_get_int64(number);
     return value == INT64_MAX ? (long double)json_object_get_uint64(number) : (long double)value;

@@ -17,6 +17,9 @@ typedef struct number_limits {
 
 /* Exact for 64-bit integers, where long double is wide enough. */
 long double number_value(const json_object *number);
+/* Whether it is an integer of this sign past 64 bits. Its value is then the nearest that fits,
+ * which as a bound allows less, where the nearest double might allow more. */
+bool number_is_clipped(const json_object *number, int sign);
 
 /* With no exponent, and the fewest digits that read back as the same value. */
 span number_spelling(workspace *w, const json_object *number);
