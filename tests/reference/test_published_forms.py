@@ -340,7 +340,7 @@ def test_phi(name, tmp_path):
 def test_llama_cpp_reads_long_rope_alike(llama_cpp, tmp_path):
     """It takes the long factors by its context, so the two agree only on a long text."""
     path = save_phi("Phi-4-mini", tmp_path)[1]
-    tokens, theirs = llama_cpp_logits(llama_cpp, path, PROSE[:220])
+    tokens, theirs = llama_cpp_logits(llama_cpp, path, PROSE[:170])
     assert len(tokens) > 64
     with Model(path, "reference") as model:
         assert relative_error(theirs, model.logits(tokens)) < TOLERANCE["cpu"]

@@ -119,10 +119,10 @@ static lathe_status note_extras(additions *a, const json_object *settings, lathe
 static lathe_status note_specials(additions *a, const tokenizer_files *files, lathe_error *error) {
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
         TRY(note_special(a, tokenizer_named_setting(files, name), error));
-    json_object *const settings[] = {files->special_tokens, files->config};
-    for (size_t i = 0; i < COUNT_OF(settings); i++) TRY(note_named(a, settings[i], false, error));
-    for (size_t i = 0; i < COUNT_OF(settings); i++) TRY(note_extras(a, settings[i], error));
-    return LATHE_OK;
+    TRY(note_named(a, files->special_tokens, false, error));
+    TRY(note_named(a, files->config, false, error));
+    TRY(note_extras(a, files->config, error));
+    return note_extras(a, files->special_tokens, error);
 }
 
 /* Those that are added tokens already stay as they are. */
