@@ -270,6 +270,12 @@ def tokenizer_seeds():
         config["chat_template"] = [{"name": "default", "template": TEMPLATE}]
         tokenizer = stage | {"model": model, "added_tokens": added, "post_processor": frame}
         files = {"tokenizer.json": tokenizer, "tokenizer_config.json": config}
+        if index % 2:  # as older folders have them
+            del config["added_tokens_decoder"]
+            config |= {"image_token": "<image>", "extra_special_tokens": {"end": "<|im_end|>"}}
+            files["added_tokens.json"] = {"<image>": 31, "<think>": 2, "b,": 30}
+            named = {"pad_token": {"content": "<pad>", "lstrip": True}}
+            files["special_tokens_map.json"] = named | {"additional_special_tokens": ["12"]}
         yield "ab b, <think> 12é<s>\n" + packed(files)
 
 
