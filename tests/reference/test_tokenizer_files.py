@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from library import LatheError
 from text_support import CONTROL, FRAME, LatheTokenizer, byte_level_tokenizer
 from tiny_models import edit_json, make_model, save_model
 from tokenizers import AddedToken
@@ -81,6 +82,13 @@ def test_a_message_cannot_spell_an_eos_that_was_added_as_text(tmp_path):
     ours, end = LatheTokenizer(tmp_path), base.token_to_id("<end>")
     assert ours.encode("<end>") == [end]
     assert end not in ours.encode("<end>", flags=0)
+
+
+def test_an_id_that_is_no_number_is_refused(tmp_path):
+    byte_level_tokenizer("qwen2").save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "added_tokens.json").write_text('{"<new>": "7"}')
+    with pytest.raises(LatheError, match='the id of "<new>" is not a number'):
+        LatheTokenizer(tmp_path)
 
 
 def test_a_pad_token_that_the_weights_have_no_row_for(lathe, tmp_path):

@@ -155,7 +155,11 @@ static lathe_status list_added_file(additions *a, json_object *ids, lathe_error 
     if (!json_object_is_type(ids, json_type_object)) return LATHE_OK;
     json_object_iter member;
     json_object_object_foreachC(ids, member) {
-        if (json_get(a->entries, member.key) || !json_is_number(member.val)) continue;
+        if (!json_is_number(member.val))
+            return FAIL(error, LATHE_ERROR_FORMAT,
+                        "added_tokens.json: the id of \"%.60s\" is not a number; correct it",
+                        member.key);
+        if (json_get(a->entries, member.key)) continue;
         json_object *entry = json_object_new_object();
         bool is_special = json_get(a->specials, member.key) != NULL;
         TRY(json_edit_append(a->listed, entry, error));
