@@ -363,6 +363,7 @@ typedef struct lathe_request {
     bool include_stop; /* the text keeps the stop string or stop token that ends it */
     /* The presence and frequency penalties cover `repeat_window`, as in Ollama and llama.cpp. */
     bool windowed_penalties;
+    char reserved[6]; /* zero; as padding it could hold anything, and no later field could use it */
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);
