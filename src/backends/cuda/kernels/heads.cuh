@@ -65,7 +65,13 @@ template <int HeadSize> struct new_head {
         });
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++)
-            sines[i] = load_if(pair_of(i) < turn.pairs, frequencies_of(turn, at) + pair_of(i));
+            sines[i] = load_if(pair_of(i) < turn.pairs, turn.frequencies + pair_of(i));
+        /* Apart, so that other models' frequencies do not wait for the row. */
+        if (source.turn.long_frequencies && at.is_long)
+#pragma unroll
+            for (int i = 0; i < LANE_PAIRS; i++)
+                sines[i] =
+                    load_if(pair_of(i) < turn.pairs, source.turn.long_frequencies + pair_of(i));
 #pragma unroll
         for (int i = 0; i < LANE_PAIRS; i++) {
             float2 angle = sine_and_cosine((float)position * sines[i]);

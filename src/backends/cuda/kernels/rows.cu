@@ -125,7 +125,10 @@ __global__ void rotate_kernel(const __grid_constant__ cuda_rotation job) {
                 float partner = in_head / gap % 2 ? job.values[at - gap] : -job.values[at + gap];
                 float sine, cosine;
                 const cuda_row &place = job.rows[row];
-                sincosf((float)place.position * frequencies_of(turn, place)[pair], &sine, &cosine);
+                const float *frequencies = turn.long_frequencies && place.is_long
+                                               ? turn.long_frequencies
+                                               : turn.frequencies;
+                sincosf((float)place.position * frequencies[pair], &sine, &cosine);
                 x = (x * cosine + partner * sine) * turn.magnitude;
             }
             job.out[at] = x;
