@@ -99,7 +99,7 @@ struct warp_queue {
     uint64_t history; /* a hash of its steps in this block */
 };
 
-warp_queue queues[SHIM_MAX_THREADS / WARP];
+std::vector<warp_queue> queues(SHIM_MAX_THREADS / WARP);
 bool used_wgmma; /* in this block */
 
 /* Of the calling warp. */
@@ -185,6 +185,15 @@ void shim_end_hopper_work() {
     }
 }
 
+void shim_swap_hopper_work() {
+    static std::vector<barrier_state> parked_barriers;
+    static std::vector<warp_queue> parked_queues(queues.size());
+    static size_t parked_opened;
+    static bool parked_used_wgmma;
+    barriers.swap(parked_barriers), queues.swap(parked_queues);
+    std::swap(opened, parked_opened), std::swap(used_wgmma, parked_used_wgmma);
+}
+
 void open_barrier(uint64_t *barrier, int arrivals) {
     check_barrier_place(barrier);
     if (arrivals < 1 || arrivals > MOST_COUNT) shim_fault("an mbarrier for %d arrivals", arrivals);
@@ -221,6 +230,15 @@ void copy_in_bulk(void *to, const void *from, int bytes, uint64_t *barrier, uint
     state.copies.push_back({to, (size_t)bytes});
     state.check_bytes();
     memset(to, SHIM_UNSET, bytes);
+}
+
+void copy_to_both(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy) {
+    for (unsigned rank : {0U, 1U})
+        shim_in_block(rank, [=] { copy_in_bulk(to, from, bytes, barrier, policy); });
+}
+
+void arrive_in(int block, uint64_t *barrier) {
+    shim_in_block(block, [=] { arrive(barrier); });
 }
 
 void wait_for_phase(uint64_t *barrier, int parity) {

@@ -31,6 +31,9 @@ uint64_t cache_policy(bool is_read_once);
 void copy_in_bulk(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy);
 void prefetch_in_bulk(const void *from, int bytes);
 void wait_for_phase(uint64_t *barrier, int parity);
+void copy_to_both(void *to, const void *from, int bytes, uint64_t *barrier, uint64_t policy);
+void arrive_in(int block, uint64_t *barrier);
+void sync_cluster();
 
 /* The sums hold NaN until the wait, which is also when the lines are read. */
 void shim_wgmma(int tile, float *sums, const unsigned (&a)[4], const void *lines);

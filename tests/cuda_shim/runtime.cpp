@@ -263,13 +263,20 @@ cudaError_t shim_launch(const cudaLaunchConfig_t &config, const void *kernel,
         shim_fault("a block of %u x %u x %u threads", block.x, block.y, block.z);
     if (config.dynamicSmemBytes > std::max(SHIM_SHARED_UNASKED, allowed_shared[kernel]))
         shim_fault("a block with %zu bytes of shared memory", config.dynamicSmemBytes);
-    if (config.numAttrs && shim_built_capability() < 90)
-        shim_fault("an overlapping launch of code that was built without the wait");
+    shim_grid launched = {grid, block, config.dynamicSmemBytes, false, 1};
+    for (const cudaLaunchAttribute *a = config.attrs; a < config.attrs + config.numAttrs; a++) {
+        if (shim_built_capability() < 90)
+            shim_fault("a cluster or an overlapping launch, of code that was built without them");
+        launched.overlaps |= a->id == cudaLaunchAttributeProgrammaticStreamSerialization;
+        if (a->id == cudaLaunchAttributeClusterDimension) launched.cluster = a->val.clusterDim.x;
+    }
+    if (launched.cluster > 2 || grid.x % launched.cluster)
+        shim_fault("clusters of %u in a grid of %u", launched.cluster, grid.x);
     check_pointers(arguments, bytes);
     return shim_enqueue(config.stream, [=] {
         config.stream->kernels++;
-        config.stream->overlapping += config.numAttrs;
-        shim_run_grid(config, thread);
+        config.stream->overlapping += launched.overlaps;
+        shim_run_grid(launched, thread);
     });
 }
 

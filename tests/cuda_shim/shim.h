@@ -11,8 +11,17 @@ constexpr unsigned char SHIM_UNSET = 0xff; /* NaN as a float of any size */
 
 extern const std::vector<float> FLOAT_OF_HALF; /* by its bits */
 
+struct shim_grid {
+    dim3 blocks, threads;
+    size_t shared_bytes;
+    bool overlaps;    /* earlier kernels */
+    unsigned cluster; /* 1 or 2 blocks */
+};
+
 /* Runs every thread of a launch. */
-void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread);
+void shim_run_grid(const shim_grid &grid, const std::function<void()> &thread);
+/* Has that block of the cluster do something to its shared memory, before it next runs. */
+void shim_in_block(unsigned rank, std::function<void()> work);
 
 /* Faults unless the bytes are aligned, and within the block's shared memory. */
 void shim_check_shared(const void *address, size_t bytes, size_t alignment, const char *user);
@@ -39,6 +48,8 @@ void shim_give_way();
 /* Each faults if the block that has just ended left such work under way. */
 void shim_end_async_copies();
 void shim_end_hopper_work();
+/* The blocks of a cluster take turns in one shared memory. */
+void shim_swap_hopper_work();
 /* Reads the settings that Hopper's instructions depend on, once for each launch. */
 void shim_prepare_hopper();
 int shim_gpu_capability();

@@ -1,6 +1,7 @@
 /* A block's threads, as fibres. One runs until its warp must meet, and a warp runs on alone until
  * it needs another. The order of blocks, warps and lanes keeps changing, so a missing barrier gives
  * a wrong result. */
+#include <instructions.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -69,7 +70,7 @@ __attribute__((noipa)) void prepare(context *fresh, char *stack, size_t bytes, v
 }
 #endif
 
-enum stop { READY, AT_MEETING, AT_BARRIER, AT_WAIT, FINISHED };
+enum stop { READY, AT_MEETING, AT_BARRIER, AT_CLUSTER, AT_WAIT, FINISHED };
 
 struct warp_state {
     stop stopped;
@@ -84,6 +85,7 @@ unsigned turn, lane_flip; /* a warp's lanes run in the order of turn ^ lane_flip
 unsigned sleeps;
 const std::function<void()> *kernel;
 size_t shared_bytes;
+unsigned cluster_blocks;
 int barrier_votes, barrier_count;
 bool gives_way;
 bool guarded; /* the kernel overlaps earlier ones, and none of its blocks has waited for them */
@@ -143,45 +145,106 @@ bool run_warp(unsigned warp) {
     return moved;
 }
 
-/* For when no warp can move. Returns false if all have finished. */
-bool release_warps(unsigned count) {
-    unsigned at[FINISHED + 1] = {};
-    for (unsigned warp = 0; warp < count; warp++) at[warps[warp].stopped]++;
-    if (at[FINISHED] == count) return false;
-    if (at[AT_WAIT]) {
+unsigned count_stopped(const warp_state *of, stop where) {
+    return std::count_if(of, of + blockDim.x / WARP,
+                         [=](const warp_state &warp) { return warp.stopped == where; });
+}
+
+bool are_all(const warp_state *of, stop where) {
+    return count_stopped(of, where) == blockDim.x / WARP;
+}
+
+void release(warp_state *of, stop where) {
+    for (warp_state *warp = of; warp < of + blockDim.x / WARP; warp++)
+        if (warp->stopped == where) warp->stopped = READY;
+}
+
+/* For when no warp can move. Returns whether that let any go. */
+bool release_warps() {
+    if (count_stopped(warps, AT_WAIT)) {
         guarded = false;
         shim_open_device_memory(true);
-    } else if (at[AT_BARRIER] == count) {
-        barrier_count = std::exchange(barrier_votes, 0);
-    } else if (at[AT_MEETING]) {
-        shim_fault("no warp can go on: %u wait for a phase, %u are at a barrier and %u have left",
-                   at[AT_MEETING], at[AT_BARRIER], at[FINISHED]);
-    } else {
-        shim_fault("some warps left while others waited at a barrier");
+        release(warps, AT_WAIT);
+        return true;
     }
-    for (unsigned warp = 0; warp < count; warp++)
-        if (warps[warp].stopped == (at[AT_WAIT] ? AT_WAIT : AT_BARRIER))
-            warps[warp].stopped = READY;
+    if (!are_all(warps, AT_BARRIER)) return false;
+    barrier_count = std::exchange(barrier_votes, 0);
+    release(warps, AT_BARRIER);
     return true;
 }
 
-void run_block() {
+void begin_block() {
+    for (; started < blockDim.x; started++) start_fibre(started);
     memset(block_memory, SHIM_UNSET, shared_bytes + CHECKED_BYTES);
     sleeps = 0;
-    unsigned turns[SHIM_MAX_THREADS / WARP], count = blockDim.x / WARP;
-    std::iota(turns, turns + count, 0);
-    std::fill_n(warps, count, warp_state{READY, nullptr});
-    do {
-        for (bool moved = true; std::exchange(moved, false);) {
-            std::shuffle(turns, turns + count, order);
-            for (unsigned i = 0; i < count; i++) moved |= run_warp(turns[i]);
-        }
-    } while (release_warps(count));
+    std::fill_n(warps, blockDim.x / WARP, warp_state{READY, nullptr});
+}
+
+void end_block() {
     shim_end_async_copies();
     shim_end_hopper_work();
     const unsigned char *beyond = block_memory + shared_bytes;
     if (beyond[0] != SHIM_UNSET || memcmp(beyond, beyond + 1, CHECKED_BYTES - 1) != 0)
         shim_fault("a block wrote past its %zu bytes of shared memory", shared_bytes);
+}
+
+/* Runs the block as far as it can go by itself. Returns whether it moved at all. */
+bool run_block() {
+    unsigned turns[SHIM_MAX_THREADS / WARP], count = blockDim.x / WARP;
+    std::iota(turns, turns + count, 0);
+    bool has_moved = false;
+    do {
+        for (bool moved = true; std::exchange(moved, false); has_moved |= moved) {
+            std::shuffle(turns, turns + count, order);
+            for (unsigned i = 0; i < count; i++) moved |= run_warp(turns[i]);
+        }
+    } while (release_warps());
+    if (has_moved && are_all(warps, FINISHED)) end_block();
+    return has_moved;
+}
+
+/* ---- Clusters ---- */
+
+/* The block whose turn it is not. */
+struct {
+    context fibres[SHIM_MAX_THREADS];
+    void *operands[SHIM_MAX_THREADS];
+    uint64_t warp_calls[SHIM_MAX_THREADS];
+    warp_state warps[SHIM_MAX_THREADS / WARP];
+    unsigned char memory[sizeof block_memory];
+    unsigned started;
+    int barrier_votes;
+    std::vector<std::function<void()>> mail; /* from the other */
+} parked;
+
+void swap_blocks() {
+    std::swap(fibres, parked.fibres), std::swap(operands, parked.operands);
+    std::swap(shim_warp_calls, parked.warp_calls), std::swap(warps, parked.warps);
+    std::swap(started, parked.started), std::swap(barrier_votes, parked.barrier_votes);
+    std::swap_ranges(block_memory, block_memory + shared_bytes + CHECKED_BYTES, parked.memory);
+    shim_swap_hopper_work();
+    blockIdx.x ^= 1;
+    for (const auto &work : std::exchange(parked.mail, {})) work();
+}
+
+void run_cluster() {
+    bool is_pair = cluster_blocks > 1;
+    begin_block();
+    if (is_pair) swap_blocks(), begin_block();
+    auto all_are = [=](stop where) {
+        return are_all(warps, where) && (!is_pair || are_all(parked.warps, where));
+    };
+    for (unsigned stuck = 0; !all_are(FINISHED);) {
+        stuck = run_block() ? 0 : stuck + 1;
+        if (all_are(AT_CLUSTER)) release(warps, AT_CLUSTER), release(parked.warps, AT_CLUSTER);
+        if (stuck == cluster_blocks)
+            shim_fault(
+                "no warp can go on: %u wait for a phase, %u are at a barrier and %u have left",
+                count_stopped(warps, AT_MEETING),
+                count_stopped(warps, AT_BARRIER) + count_stopped(warps, AT_CLUSTER),
+                count_stopped(warps, FINISHED));
+        if (is_pair) swap_blocks();
+    }
 }
 
 } // namespace
@@ -205,6 +268,15 @@ int __syncthreads_count(int predicate) {
     return barrier_count;
 }
 
+void sync_cluster() { pause(AT_CLUSTER); }
+
+void shim_in_block(unsigned rank, std::function<void()> work) {
+    if (rank >= cluster_blocks) shim_fault("block %u of a cluster of %u", rank, cluster_blocks);
+    if (rank == blockIdx.x % cluster_blocks) return work();
+    if (are_all(parked.warps, FINISHED)) shim_fault("a block reached into one that had ended");
+    parked.mail.push_back(std::move(work));
+}
+
 void cudaGridDependencySynchronize() {
     if (guarded) pause(AT_WAIT);
 }
@@ -213,23 +285,24 @@ void __nanosleep(unsigned) {
     if (++sleeps == MOST_SLEEPS) shim_fault("a thread polls for what no earlier kernel wrote");
 }
 
-void shim_run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread) {
+void shim_run_grid(const shim_grid &grid, const std::function<void()> &thread) {
     kernel = &thread;
-    gridDim = config.gridDim;
-    blockDim = config.blockDim;
+    gridDim = grid.blocks;
+    blockDim = grid.threads;
     threadIdx = dim3(0, 0, 0);
-    shared_bytes = config.dynamicSmemBytes;
-    for (; started < blockDim.x; started++) start_fibre(started);
+    shared_bytes = grid.shared_bytes;
+    cluster_blocks = grid.cluster;
     shim_prepare_hopper();
     std::vector<unsigned> blocks(gridDim.x * gridDim.y * gridDim.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     std::shuffle(blocks.begin(), blocks.end(), order);
-    guarded = config.numAttrs > 0;
+    guarded = grid.overlaps;
     if (guarded) shim_guard_device_memory();
     for (unsigned block : blocks) {
+        if (block % cluster_blocks) continue;
         blockIdx =
             dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
-        run_block();
+        run_cluster();
     }
     /* The next kernel's wait would then say nothing about the one before this. */
     if (guarded) shim_fault("a kernel ended without waiting for earlier ones");

@@ -76,6 +76,10 @@ static const struct {
 
 static void advance(trial *t, int32_t count) { trial_advance(t, 0, count); }
 
+static void advance_two_tiles(trial *t, int32_t count) {
+    if (count > 40) advance(t, 128 + count % 32);
+}
+
 static void step_each_way(trial_options options, size_t ways, void (*step_by)(trial *, int32_t)) {
     setting settings[] = {{.name = "LATHE_CUDA_TUNE"},
                           {.name = "LATHE_CUDA_CAPABILITY"},
@@ -153,6 +157,13 @@ static void floats_in_every_kernel(void **state) {
     run_each_way((trial_options){.shape = FLOATS}, COUNT_OF(WAYS));
 }
 
+/* On Hopper, blocks with neighbouring tiles share them. Each way has more slices than stages. */
+static void floats_in_pairs_of_tiles(void **state) {
+    (void)state;
+    random_shape shape = {40, 520, 72, 1, 1, 1, 32, {TYPE_BF16}, .type_count = 1};
+    step_each_way((trial_options){.shape = shape}, 4, advance_two_tiles);
+}
+
 static void experts_in_every_kernel(void **state) {
     (void)state;
     run_each_way((trial_options){.shape = EXPERTS}, COUNT_OF(WAYS));
@@ -217,6 +228,7 @@ void suite_add_products(void) {
         LONG_CASE(codes_in_every_kernel),
         LONG_CASE(gated_matrices_in_every_kernel),
         BACKEND_CASE(floats_in_every_kernel),
+        LONG_CASE(floats_in_pairs_of_tiles),
         LONG_CASE(experts_in_every_kernel),
         LONG_CASE(float_weights_may_pass_16_bits),
         BACKEND_CASE(activations_may_be_far_under_their_bound),

@@ -22,21 +22,26 @@ __host__ __device__ constexpr int lesser(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int greater(int a, int b) { return a > b ? a : b; }
 
 /* Where the device overlaps kernels, this one may start while earlier ones still run. So it must
- * call wait_for_earlier_kernels. */
+ * call wait_for_earlier_kernels. Only Hopper's kernels may have a `cluster` of several blocks. */
 template <class Arguments>
 void launch(cuda_device *device, const char *task, void (*kernel)(Arguments), dim3 grid,
-            int threads, size_t shared_bytes, const Arguments &arguments) {
+            int threads, size_t shared_bytes, const Arguments &arguments, int cluster = 1) {
     if (device->failure) return;
     cudaLaunchConfig_t config = {};
     config.gridDim = grid;
     config.blockDim = dim3(threads);
     config.dynamicSmemBytes = shared_bytes;
     config.stream = device->stream;
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    config.attrs = &overlap;
-    config.numAttrs = device->overlaps && device->follows_kernel;
+    cudaLaunchAttribute attributes[2] = {};
+    config.attrs = attributes;
+    if (device->overlaps && device->follows_kernel) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {(unsigned)cluster, 1, 1};
+    }
     device->follows_kernel = true;
     device->failed_task = task;
     if (shared_bytes > SHARED_LIMIT)
@@ -187,10 +192,6 @@ __device__ __forceinline__ float signed_byte(unsigned word, int index) {
 }
 
 /* Without LongRoPE, reading them does not wait for the row. */
-__device__ __forceinline__ const float *frequencies_of(const cuda_turn &turn, const cuda_row &row) {
-    return turn.long_frequencies && row.is_long ? turn.long_frequencies : turn.frequencies;
-}
-
 /* True in the last of `expected` blocks to get here, which may then read, with __ldcg, what the
  * others wrote. No block waits for another. The whole block must call it. */
 __device__ __forceinline__ bool arrived_last(uint32_t *arrivals, int expected) {

@@ -72,6 +72,33 @@ __device__ __forceinline__ void prefetch_in_bulk(const void *from, int bytes) {
                  "r"(bytes), "l"(cache_policy(true)));
 }
 
+/* ---- Clusters of two blocks ---- */
+
+/* A bulk copy to the same place in both, which counts at the same barrier in each. */
+__device__ __forceinline__ void copy_to_both(void *to, const void *from, int bytes,
+                                             uint64_t *barrier, uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(barrier)), "h"((uint16_t)3), "l"(policy)
+                 : "memory");
+}
+
+/* At that block's copy of the barrier. A block outside a cluster is number 0. */
+__device__ __forceinline__ void arrive_in(int block, uint64_t *barrier) {
+    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+                 "mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(shared_address(barrier)),
+                 "r"(block)
+                 : "memory");
+}
+
+/* As __syncthreads, for the threads of both. */
+__device__ __forceinline__ void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+/* ---- wgmma ---- */
+
 /* clang-format off */
 #define EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -90,8 +117,9 @@ __device__ __forceinline__ void prefetch_in_bulk(const void *from, int bytes) {
 template <int Tile>
 __device__ __forceinline__ void wgmma(float (&d)[Tile / 2], const unsigned (&a)[4],
                                       const void *lines) {
-    /* The address, the distance between the halves, and that between eights of tokens, over 16. */
-    uint64_t b = shared_address(lines) >> 4 | Tile << 16 | 8ULL << 32;
+    /* The address, the distance between the halves, and that between eights of tokens, over 16.
+     * In a cluster, an address has its block's number at the top. */
+    uint64_t b = (shared_address(lines) & 0x3ffff) >> 4 | Tile << 16 | 8ULL << 32;
     if constexpr (Tile == 16) WGMMA(16, FIRST_8, "{%8,%9,%10,%11}, %12", EIGHT(0));
     if constexpr (Tile == 32) WGMMA(32, FIRST_16, "{%16,%17,%18,%19}, %20", EIGHT(0), EIGHT(8));
     if constexpr (Tile == 64)

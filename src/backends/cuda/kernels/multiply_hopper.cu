@@ -1,6 +1,10 @@
 /* Products of larger steps on Hopper's wgmma. A block takes jobs in turn. Eight warps multiply, in
  * two groups of which one unpacks while the other's products run. Two more keep a ring filled: one
- * with weights, which need not wait for the kernel in front, and one with the input. */
+ * with weights, which need not wait for the kernel in front, and one with the input.
+ *
+ * Float weights are so large that few stages fit, and that the second-level cache is the limit. So
+ * their room is given back as soon as they are in registers, and two blocks that take neighbouring
+ * tiles each fetch half of them for both. */
 #include "backends/cuda/kernels/tiles.cuh"
 
 namespace {
@@ -14,15 +18,21 @@ template <int Tile, int Strips> struct design {
     static constexpr int BLOCKS = Tile < CUDA_LARGEST_TILE ? 2 : 1; /* on a multiprocessor */
 };
 
-/* After this come the stages, and then a tile_token[Tile] for each job that may be under way. */
-struct alignas(128) ring_barriers {
-    uint64_t filled[MOST_STAGES], emptied[MOST_STAGES];
+struct handshake {
+    uint64_t filled, emptied;
 };
 
-template <int Tile, int Strips> struct worker {
+/* After this come the stages, and then a tile_token[Tile] for each job that may be under way. */
+struct alignas(128) ring_barriers {
+    handshake stages[MOST_STAGES];
+    handshake floats[MOST_STAGES]; /* [stage][a warp's strip] */
+};
+
+template <int Tile, int Strips, bool Floats> struct worker {
     using D = design<Tile, Strips>;
     using task_type = tile_task<D::BAND>;
     static constexpr int INPUT_BYTES = Tile * CUDA_SLICE * 2;
+    static constexpr int PORTIONS = Floats ? Strips : 1; /* in which a stage's weights come */
     const tile_job &job;
     const cuda_product &p;
     ring_barriers &barriers;
@@ -33,6 +43,10 @@ template <int Tile, int Strips> struct worker {
     }
     __device__ tile_token *tokens() const {
         return reinterpret_cast<tile_token *>(stage_at(job.stages)) + table * Tile;
+    }
+    __device__ handshake &for_input() const { return barriers.stages[stage]; }
+    __device__ handshake &for_weights(int portion) const {
+        return Floats ? barriers.floats[stage * Strips + portion] : for_input();
     }
     __device__ void next_stage() {
         if (++stage == job.stages) stage = 0, phase ^= 1;
@@ -48,26 +62,36 @@ template <int Tile, int Strips> struct worker {
 
     __device__ __forceinline__ void bring_weights(const task_type &task) {
         const cuda_matrix &matrix = p.parts[task.part].matrix;
+        constexpr int EACH = D::BAND / PORTIONS;
         int lane = threadIdx.x % WARP, window = cuda_window_bytes(&matrix);
-        const uint8_t *strip = matrix.strips + (size_t)task.strip_at(matrix, task.expert(p), lane) *
-                                                   matrix.strip_bytes;
-        uint64_t policy = cache_policy(job.tiles == 1 || p.role != ROLE_DENSE);
-        for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage()) {
-            wait_for_phase(&barriers.emptied[stage], phase ^ 1);
-            if (lane == 0) expect_bytes(&barriers.filled[stage], D::BAND * window);
-            __syncwarp();
-            if (lane < D::BAND)
-                copy_in_bulk(stage_at(stage) + INPUT_BYTES + lane * job.window,
-                             strip + cuda_window_at(&matrix, slice), window,
-                             &barriers.filled[stage], policy);
-        }
+        bool shares = Floats && job.cluster > 1;
+        bool copies = lane < EACH && (!shares || (lane ^ blockIdx.x) % 2 == 0);
+        const uint8_t *strips[PORTIONS];
+#pragma unroll
+        for (int i = 0; i < PORTIONS; i++)
+            strips[i] =
+                matrix.strips + (size_t)task.strip_at(matrix, task.expert(p), lane * PORTIONS + i) *
+                                    matrix.strip_bytes;
+        uint64_t policy = cache_policy(job.tiles == job.cluster || p.role != ROLE_DENSE);
+        for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage())
+#pragma unroll
+            for (int i = 0; i < PORTIONS; i++) {
+                uint64_t *filled = &for_weights(i).filled;
+                uint8_t *to = stage_at(stage) + INPUT_BYTES + (lane * PORTIONS + i) * job.window;
+                const uint8_t *from = strips[i] + cuda_window_at(&matrix, slice);
+                wait_for_phase(&for_weights(i).emptied, phase ^ 1);
+                if (lane == 0) expect_bytes(filled, EACH * window);
+                __syncwarp();
+                if (copies && shares) copy_to_both(to, from, window, filled, policy);
+                if (copies && !shares) copy_in_bulk(to, from, window, filled, policy);
+            }
     }
 
     __device__ __forceinline__ void send_input(const task_type &task, int slice) {
         if (threadIdx.x % WARP == 0) {
-            expect_bytes(&barriers.filled[stage], INPUT_BYTES);
+            expect_bytes(&for_input().filled, INPUT_BYTES);
             copy_in_bulk(stage_at(stage), task.input_slice(p.input, slice), INPUT_BYTES,
-                         &barriers.filled[stage], cache_policy(false));
+                         &for_input().filled, cache_policy(false));
         }
         next_stage();
     }
@@ -76,19 +100,26 @@ template <int Tile, int Strips> struct worker {
     __device__ __forceinline__ void bring_input(const task_type &task) {
         constexpr int EACH = pieces_in(Tile, WARP);
         for (int slice = task.first_slice; slice + 1 < task.end_slice; slice++) {
-            wait_for_phase(&barriers.emptied[stage], phase ^ 1);
+            wait_for_phase(&for_input().emptied, phase ^ 1);
             send_input(task, slice);
         }
         tile_token mine[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             mine[i] = task.read_token(p, (i * WARP + threadIdx.x % WARP) % Tile);
-        wait_for_phase(&barriers.emptied[stage], phase ^ 1);
+        wait_for_phase(&for_input().emptied, phase ^ 1);
 #pragma unroll
         for (int i = 0; i < EACH; i++)
             if (int at = i * WARP + threadIdx.x % WARP; at < Tile) tokens()[at] = mine[i];
         __syncwarp();
         send_input(task, task.end_slice - 1);
+    }
+
+    /* A lane tells each block that fetches them. */
+    __device__ __forceinline__ void give_back_floats(int portion) {
+        int lane = threadIdx.x % WARP;
+        __syncwarp();
+        if (lane < job.cluster) arrive_in(lane, &for_weights(portion).emptied);
     }
 
     template <class Kind>
@@ -98,9 +129,9 @@ template <int Tile, int Strips> struct worker {
 #pragma unroll 1
         for (int slice = task.first_slice; slice < task.end_slice; slice++, next_stage()) {
             const uint8_t *input = stage_at(stage);
-            wait_for_phase(&barriers.filled[stage], phase);
 #pragma unroll
             for (int s = 0; s < Strips; s++) {
+                if (s < PORTIONS) wait_for_phase(&for_weights(s).filled, phase);
                 cell<Kind> weights(matrix, input + INPUT_BYTES + (warp * Strips + s) * job.window,
                                    slice, threadIdx.x % WARP);
                 unsigned a[STEPS][4];
@@ -108,14 +139,16 @@ template <int Tile, int Strips> struct worker {
                 for (int step = 0; step < STEPS; step++) weights.operand(step, a[step]);
 #pragma unroll
                 for (int i = 0; i < 4 * STEPS; i++) settle(a[i / 4][i % 4]);
+                if (Floats && s == 0) wait_for_phase(&for_input().filled, phase);
                 wgmma_fence();
 #pragma unroll
                 for (int step = 0; step < STEPS; step++)
                     wgmma<Tile>(sums.values[s], a[step], input + step * Tile * 2 * sizeof(uint4));
                 wgmma_commit();
+                if (Floats) give_back_floats(s);
                 wgmma_wait();
             }
-            if (threadIdx.x % WARP == 0) arrive(&barriers.emptied[stage]);
+            if (threadIdx.x % WARP == 0) arrive(&for_input().emptied);
         }
 #pragma unroll
         for (int i = 0; i < Strips * Tile / 2; i++) settle(sums.values[i % Strips][i / Strips]);
@@ -126,17 +159,23 @@ template <int Tile, int Strips> struct worker {
         tile_sums<Tile, Strips> sums;
         int expert = task.expert(p);
         sums.read_units(matrix, task, expert, warp);
-        with_kind(matrix, [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
+        if constexpr (Floats)
+            add_slices<cell_kind<CODES_F16>>(task, warp, sums);
+        else
+            with_kind(matrix, [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
         sums.finish(job, task, expert, warp, tokens());
     }
 
     __device__ __forceinline__ void run() {
         int warp = uniform(threadIdx.x / WARP);
         if (threadIdx.x < MOST_STAGES) {
-            open_barrier(&barriers.filled[threadIdx.x], 2);
-            open_barrier(&barriers.emptied[threadIdx.x], TILE_WARPS);
+            open_barrier(&barriers.stages[threadIdx.x].filled, Floats ? 1 : 2);
+            open_barrier(&barriers.stages[threadIdx.x].emptied, TILE_WARPS);
+            if (Floats) open_barrier(&barriers.floats[threadIdx.x].filled, 1);
+            if (Floats)
+                open_barrier(&barriers.floats[threadIdx.x].emptied, TILE_WARPS * job.cluster);
         }
-        __syncthreads();
+        Floats ? sync_cluster() : __syncthreads();
         if (warp >= TILE_WARPS) {
             if constexpr (Strips > 1) keep_registers<56>();
             if (warp != TILE_WARPS || p.role != ROLE_DENSE) wait_for_earlier_kernels();
@@ -147,18 +186,19 @@ template <int Tile, int Strips> struct worker {
             wait_for_earlier_kernels();
             for_each_task([&](auto task) { multiply(task, warp); });
         }
+        if (Floats) sync_cluster(); /* the other block may still tell this one of its progress */
     }
 };
 
-template <int Tile, int Strips>
+template <int Tile, int Strips, bool Floats>
 __global__ void __launch_bounds__(design<Tile, Strips>::THREADS, design<Tile, Strips>::BLOCKS)
     hopper_kernel(const __grid_constant__ tile_job job) {
     let_next_kernel_start();
     if constexpr (BUILT_FOR_HOPPER)
-        worker<Tile, Strips>{job, job.product, shared_memory<ring_barriers>()}.run();
+        worker<Tile, Strips, Floats>{job, job.product, shared_memory<ring_barriers>()}.run();
 }
 
-template <int Tile, int Strips> struct schedule {
+template <int Tile, int Strips, bool Floats = false> struct schedule {
     using D = design<Tile, Strips>;
     tile_job job;
     int places;
@@ -166,6 +206,8 @@ template <int Tile, int Strips> struct schedule {
 
     schedule(const cuda_device *device, const cuda_product &product, const cuda_split_space &split)
         : job(job_for(product, split, D::BAND)), places(device->multiprocessors * D::BLOCKS) {
+        if (Floats && product.role == ROLE_DENSE && job.tiles % 2 == 0 && places % 2 == 0)
+            job.cluster = 2;
         int room = (device->shared_limit + 1024) / D::BLOCKS - 1024;
         for (job.stages = MOST_STAGES; shared_bytes() > room;) job.stages--;
         int split_cost = cuda_tuned(device, "split_cost", Tile < CUDA_LARGEST_TILE ? 50 : 100);
@@ -178,11 +220,23 @@ template <int Tile, int Strips> struct schedule {
     }
 
     void queue(cuda_device *device) const {
-        launch(device, "multiplying with wgmma", hopper_kernel<Tile, Strips>,
+        launch(device, "multiplying with wgmma", hopper_kernel<Tile, Strips, Floats>,
                dim3(lesser(places, job.tiles * job.bands * job.splits)), D::THREADS, shared_bytes(),
-               job);
+               job, job.cluster);
     }
 };
+
+/* A band of twice the rows reads the input half as often, but makes half as many jobs. With floats,
+ * reading counts for more. */
+template <bool Floats>
+void multiply_largest_tiles(cuda_device *device, const cuda_product &product,
+                            const cuda_split_space &split) {
+    const schedule<CUDA_LARGEST_TILE, 1, Floats> narrow(device, product, split);
+    const schedule<CUDA_LARGEST_TILE, 2, Floats> wide(device, product, split);
+    if (wide.time * (float)cuda_tuned(device, "wide_cost", Floats ? 150 : 190) < 100 * narrow.time)
+        return wide.queue(device);
+    narrow.queue(device);
+}
 
 } // namespace
 
@@ -191,12 +245,8 @@ void multiply_on_hopper(cuda_device *device, const cuda_product &product,
     if (product.input.tile == 16) return schedule<16, 1>(device, product, split).queue(device);
     if (product.input.tile == 32) return schedule<32, 1>(device, product, split).queue(device);
     if (product.input.tile == 64) return schedule<64, 1>(device, product, split).queue(device);
-    /* A band of twice the rows reads the input half as often, but makes half as many jobs. With
-     * floats, reading is all that counts. */
-    int wide_cost = product.parts[0].matrix.codes == CODES_F16 ? 150 : 190;
-    const schedule<CUDA_LARGEST_TILE, 1> narrow(device, product, split);
-    const schedule<CUDA_LARGEST_TILE, 2> wide(device, product, split);
-    if (wide.time * (float)cuda_tuned(device, "wide_cost", wide_cost) < 100 * narrow.time)
-        return wide.queue(device);
-    narrow.queue(device);
+    for (int i = 0; i < product.part_count; i++)
+        if (product.parts[i].matrix.codes != CODES_F16)
+            return multiply_largest_tiles<false>(device, product, split);
+    multiply_largest_tiles<true>(device, product, split);
 }

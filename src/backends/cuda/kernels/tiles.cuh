@@ -15,6 +15,7 @@ struct tile_job {
     int first_bands[CUDA_MAX_PARTS], bands;
     int tiles; /* with experts, the most that there could be */
     int splits;
+    int cluster; /* 2 if neighbouring blocks share their weights, or else 1 */
     int stages,
         stage_bytes; /* in a ring; a stage is a slice of the tile, then the band's windows */
     int window;      /* the widest */
@@ -22,7 +23,7 @@ struct tile_job {
 
 inline tile_job job_for(const cuda_product &product, const cuda_split_space &split, int band) {
     tile_job job = {};
-    job.product = product, job.split = split, job.splits = 1;
+    job.product = product, job.split = split, job.splits = job.cluster = 1;
     for (int i = 0; i < product.part_count; i++) {
         job.first_bands[i] = job.bands;
         job.bands += pieces_in(product.parts[i].matrix.strip_count, band);
@@ -67,7 +68,8 @@ template <int Band> struct tile_task {
     /* Jobs that run together share what is larger: a band, or an expert's tile. */
     __device__ __forceinline__ tile_task(const tile_job &job, unsigned index) {
         const cuda_product &p = job.product;
-        split = index % job.splits, group = index / job.splits;
+        unsigned rank = index & (job.cluster - 1), of_cluster = index >> (job.cluster - 1);
+        split = of_cluster % job.splits, group = of_cluster / job.splits * job.cluster + rank;
         unsigned period = p.role == ROLE_DENSE ? job.tiles : job.bands;
         int slow = (unsigned)group / period, fast = group - slow * period;
         int band = p.role == ROLE_DENSE ? slow : fast;
