@@ -1,6 +1,10 @@
 /* What is true of each kind of op on every back end. */
 #include "plan/plan.h"
 
+#include <math.h>
+
+#include "base/error.h"
+
 const char *op_kind_name(op_kind kind) {
     switch (kind) {
     case OP_EMBED: return "embed";
@@ -98,4 +102,21 @@ value_id plan_cache_writer(const plan *p, const attention_op *attention) {
            p->ops[value].attention.cache_index != attention->cache_index)
         value++;
     return value;
+}
+
+float attention_scale_at(const attention_op *attention, int32_t position) {
+    if (!attention->growth) return attention->scale;
+    int32_t periods = position / attention->growth_period;
+    return attention->scale * (1 + attention->growth * log1pf((float)periods));
+}
+
+bool attention_has_plain_scores(const attention_op *attention, lathe_error *reason) {
+    if (attention->cap)
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has no kernel for capped scores");
+    else if (attention->growth)
+        error_set(reason, LATHE_ERROR_UNSUPPORTED,
+                  "it has no kernel for scores that grow with position, which a context of at "
+                  "most %d tokens avoids",
+                  attention->growth_period);
+    return !attention->cap && !attention->growth;
 }

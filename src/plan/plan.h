@@ -6,6 +6,7 @@
 
 #include <stdbool.h>
 
+#include "lathe.h"
 #include "plan/weight.h"
 
 /* In every file that can see an op, a switch must name each kind, even if it has a `default:`. So
@@ -84,6 +85,10 @@ typedef struct attention_op {
     /* Its only input is q, and it reads the cache of the earlier op with this cache_index, whose
      * kv_heads, head_size and window it shares. */
     bool borrows_cache;
+    float cap; /* a scaled score s becomes cap * tanh(s / cap) */
+    /* Far queries are sharper: the scale is times 1 + growth * ln(1 + floor(position / period)). */
+    float growth;
+    int32_t growth_period;
 } attention_op;
 
 typedef struct gated_ffn_op {
@@ -219,6 +224,11 @@ static inline int64_t op_state_floats(const op *o) { return op_cache_of(o).state
 
 /* Whether a row's result depends on its token, its position or the rest of its sequence. */
 bool op_reads_sequence(const op *o);
+
+/* What multiplies q . k for a query at this position. */
+float attention_scale_at(const attention_op *attention, int32_t position);
+/* For a back end's `supports`: whether the scores have neither a cap nor growth. */
+bool attention_has_plain_scores(const attention_op *attention, lathe_error *reason);
 
 /* The op that writes the cache which this one reads: itself, unless it borrows. */
 value_id plan_cache_writer(const plan *p, const attention_op *attention);

@@ -108,12 +108,13 @@ static bool sees_span(const attention_job *job, const tile *t, int query, int sp
 
 static void load_queries(const attention_job *job, const tile *t, attention_scratch *scratch) {
     const attention_op *shape = job->call.shape;
-    for (int i = 0; i < t->queries; i++)
+    for (int i = 0; i < t->queries; i++) {
+        scale_op scale = {.factor = attention_scale_at(shape, place_of(job, t, i)->position)};
         for (int first = 0; first < shape->head_size; first += STRIP_COLUMNS)
-            job->workspace->kernels->scale((scale_op){.factor = shape->scale},
-                                           job->call.q + offset_of(job, t, i) + first,
+            job->workspace->kernels->scale(scale, job->call.q + offset_of(job, t, i) + first,
                                            min64(STRIP_COLUMNS, shape->head_size - first),
                                            scratch->queries[first / STRIP_COLUMNS][i].values);
+    }
 }
 
 /* The cached heads that a tile sees of one span. */
@@ -205,6 +206,7 @@ static void attend_span(const attention_job *job, const tile *t, int span,
                         attention_scratch *scratch, partial *out) {
     span_view view = view_span(job, t, span);
     int padded = view.blocks * KV_BLOCK_TOKENS;
+    float cap = job->call.shape->cap;
     score_keys(job, &view, t->queries, scratch);
     for (int i = 0; i < t->queries; i++) {
         if (!sees_span(job, t, i, span)) continue; /* fold_span skips it too */
@@ -212,6 +214,7 @@ static void attend_span(const attention_job *job, const tile *t, int span,
         int end = place_of(job, t, i)->position + 1 - view.start;
         float *scores = scratch->scores[i].values;
         apply_scales(job->call.cache, &view, 0, scores);
+        if (cap) job->workspace->kernels->scale((scale_op){1, cap}, scores, padded, scores);
         for (int hidden = 0; hidden < from; hidden++) scores[hidden] = -INFINITY;
         for (int hidden = end; hidden < padded; hidden++) scores[hidden] = -INFINITY;
         out->totals[i] = job->workspace->kernels->exponentiate(scores, padded, &out->peaks[i]);

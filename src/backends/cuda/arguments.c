@@ -22,6 +22,7 @@ static int32_t query_lines(const attention_op *a) {
 }
 
 static bool takes_attention(const attention_op *a, lathe_error *reason) {
+    if (!attention_has_plain_scores(a, reason)) return false;
     if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
         a->heads / a->kv_heads <= query_lines(a))
         return true;

@@ -84,13 +84,12 @@ static void describe_fusion(const runner *r, value_id *kernel_of) {
 }
 
 static bool supports(const op *o, lathe_error *reason) {
-    (void)reason;
     switch (o->kind) {
+    case OP_ATTENTION: return attention_has_plain_scores(&o->attention, reason);
     case OP_EMBED:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
-    case OP_ATTENTION:
     case OP_GATED_FFN:
     case OP_ADD:
     case OP_SELECT:

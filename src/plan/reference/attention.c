@@ -33,11 +33,12 @@ static void attend_head(const runner *r, const attention_op *attention,
     int32_t size = attention->head_size;
     int64_t column = (int64_t)(head / (attention->heads / attention->kv_heads)) * size;
     int32_t first = attention->window ? (int32_t)max64(0, position + 1 - attention->window) : 0;
-    float *scores = r->scratch;
+    float *scores = r->scratch, scale = attention_scale_at(attention, position);
     float sink = attention->sinks ? attention->sinks[head] : -INFINITY, largest = sink;
     for (int32_t p = first; p <= position; p++) {
         const float *key = cached_keys(r, attention, sequence, p) + column;
-        scores[p] = reference_dot(query, key, size) * attention->scale;
+        scores[p] = reference_dot(query, key, size) * scale;
+        if (attention->cap) scores[p] = attention->cap * tanhf(scores[p] / attention->cap);
         if (scores[p] > largest) largest = scores[p];
     }
     double total = expf(sink - largest);
