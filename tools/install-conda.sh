@@ -27,6 +27,10 @@ torch)
     [ "$(uname -sm)" = "Linux x86_64" ] || exit 0
     [ ! -e .tools/venv/installed ] && [ ! -e .tools/venv/installed-requirements.txt ] || exit 0
     create .tools/venv python=3.11 'pytorch=2.13.0=cpu_mkl*' "$llama_cpp"
+    # Their symbols take 150 MB. Each file is replaced, as it is a link into micromamba's cache.
+    find .tools/venv -maxdepth 2 -type f -size +8M \( -name 'libtorch*' -o -name 'libdnnl*' -o \
+        -name 'libstdc++*' -o -name '*python3*' \) \
+        -exec sh -c 'strip --strip-unneeded -o "$1.new" "$1" && mv "$1.new" "$1"' - {} \;
     rm -rf "$llama_cpp_home"
     ln -s venv "$llama_cpp_home"
     ;;
