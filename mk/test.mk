@@ -44,9 +44,10 @@ TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 unexport PYTHONDONTWRITEBYTECODE
 
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
+# -o, as make would come back to a goal that waits for test-packages only after starting all others.
 test test-full: %: %-packages
-	@$(MAKE) $(IN_PARALLEL) --silent python-packages$(@:test%=%) llama-cpp go-oracle \
-		test-build test-build-asan test-build-tsan test-build-arm64 test-build-mlx
+	@$(MAKE) $(IN_PARALLEL) --silent -o test-packages python-packages$(@:test%=%) go-oracle \
+		test-build llama-cpp test-build-asan test-build-tsan test-build-arm64 test-build-mlx
 	@BUILD='$(BUILD)' $(PYTHON_BIN)/python tools/run_tests.py --jobs $(JOBS) $(if $(filter test-full,$@),--full)
 
 lint: python-packages
