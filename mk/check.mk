@@ -1,5 +1,5 @@
 # `make check`, the inner loop: the C tests and the conformance suite. It installs nothing.
-CHECKS = $(patsubst tests/unit/%.c,check/%,$(wildcard tests/unit/test_*.c))
+CHECKS = $(addprefix check/,$(basename $(notdir $(UNIT_SOURCES))))
 
 .PHONY: check
 check:

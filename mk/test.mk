@@ -1,7 +1,10 @@
-# Each tests/unit/test_*.c is one cmocka program; the folder's other files are shared helpers.
-UNIT_SOURCES := $(wildcard tests/unit/test_*.c)
-UNIT_HELPERS := $(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c))
+# Each test_*.c under tests/unit/ is one cmocka program; the other files are shared helpers.
+UNIT_SOURCES := $(sort $(wildcard tests/unit/test_*.c tests/unit/*/test_*.c))
+UNIT_HELPERS := $(filter-out $(UNIT_SOURCES),$(call sources_in,tests/unit))
+programs_of = $(addprefix $(BUILD)/tests/,$(basename $(notdir $(1))))
+unit_object = $(call objects_of,$(filter %/$(1).c,$(UNIT_SOURCES)))
 
+$(BUILD)/obj/tests/unit/%.o $(TIDY)/tests/unit/%.passed: C_FLAGS += -Itests/unit
 $(BUILD)/obj/tests/%.o: C_FLAGS += $(call package_flags,--cflags,cmocka)
 
 $(BUILD)/tests/helpers.a: $(call objects_of,$(UNIT_HELPERS))
@@ -9,7 +12,8 @@ $(BUILD)/tests/helpers.a: $(call objects_of,$(UNIT_HELPERS))
 	@rm -f $@
 	@$(AR) rcs $@ $^
 
-$(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/tests/helpers.a $(BUILD)/liblathe.a
+.SECONDEXPANSION:
+$(BUILD)/tests/test_%: $$(call unit_object,test_$$*) $(BUILD)/tests/helpers.a $(BUILD)/liblathe.a
 	$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(call package_flags,--libs,cmocka) $(CORE_LIBS)
 
 # The library with every symbol showing, so that Python can drive grammars directly.
@@ -22,9 +26,9 @@ $(BUILD)/tests/libinternal.so: $(call objects_of,$(LIBRARY_SOURCES))
 $(BUILD)/liblathe-scripted.so: $(BUILD)/obj/tests/scripted/scripted_backend.o $(BUILD)/liblathe.a
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -shared -o $@ $^ $(CORE_LIBS)
 
-UNIT_PROGRAMS := $(UNIT_SOURCES:tests/unit/%.c=$(BUILD)/tests/%)
+UNIT_PROGRAMS := $(call programs_of,$(UNIT_SOURCES))
 # Those that run several threads are also built under ThreadSanitizer.
-THREADED_UNIT_PROGRAMS = $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(shell \
+THREADED_UNIT_PROGRAMS = $(call programs_of,$(shell \
 	grep -lE '^.include .(engine|diagnose|pthread|base/thread_pool)' $(UNIT_SOURCES)))
 
 CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)

@@ -157,7 +157,7 @@ def run_pytest(build: str, path: Path, full: bool) -> Result:
 
 
 def unit_stages(build: str, full: bool) -> Iterator[Stage]:
-    for source in sorted(Path("tests/unit").glob("test_*.c")):
+    for source in sorted(Path("tests/unit").rglob("test_*.c")):
         for each in (build, f"{build}-asan", f"{build}-tsan"):
             program = Path(each, "tests", source.stem)
             if each.endswith("-tsan") and not full and source.stem in TSAN_ONLY_IF_FULL:
@@ -177,7 +177,7 @@ def unit_stages(build: str, full: bool) -> Iterator[Stage]:
 def pytest_stages(build: str, full: bool) -> Iterator[Stage]:
     selections = {build: ["test_*.py"], f"{build}-asan": ASAN_TESTS, f"{build}-tsan": TSAN_TESTS}
     for each, patterns in selections.items():
-        for path in sorted(path for pattern in patterns for path in REFERENCE_TESTS.glob(pattern)):
+        for path in sorted(path for pattern in patterns for path in REFERENCE_TESTS.rglob(pattern)):
             if each != build and not full and path.name in SANITIZED_ONLY_IF_FULL:
                 continue
             if path.name not in (NEEDS_ASAN if each == build else NEEDS_TORCH):

@@ -5,7 +5,7 @@
 #include "support/fuzz.h"
 #include "text/jinja/jinja.h"
 
-/* The names that tests/reference/jinja_snippets.txt and chat templates use. */
+/* The names that tests/reference/text/jinja_snippets.txt and chat templates use. */
 static const char USUAL_VARIABLES[] =
     "{\"text\": \"h\\u00e9llo w \\u4e16\", \"items\": [3, 1, 2, 1], \"numbers\": [1.0, 2.5e300, "
     "-9223372036854775808, 18446744073709551615], \"person\": {\"name\": \"Z\", \"age\": 30, "

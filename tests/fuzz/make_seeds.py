@@ -280,7 +280,7 @@ def tokenizer_seeds():
 
 
 def jinja_seeds():
-    for line in (REFERENCE / "jinja_snippets.txt").read_text().splitlines():
+    for line in (REFERENCE / "text/jinja_snippets.txt").read_text().splitlines():
         yield line.removeprefix("!").translate(str.maketrans("⏎␍⇥", "\n\r\t"))
     yield from (path.read_text() for path in sorted(TEMPLATES.glob("*.jinja")))
 

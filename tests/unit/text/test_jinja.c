@@ -1,4 +1,5 @@
-/* Origins, error lines and limits. tests/reference/test_jinja.py checks the language itself. */
+/* Origins, error lines and limits. tests/reference/text/test_jinja.py checks the language itself.
+ */
 #include "base/buffer.h"
 #include "base/common.h"
 #include "base/json.h"
@@ -106,8 +107,8 @@ static void errors_name_the_line(void **state) {
 /* Puts the whole language, and every way to cut it short, in front of the sanitizers. */
 static void cut_templates_render_or_fail_cleanly(void **state) {
     (void)state;
-    json_object *variables = json_object_from_file("tests/reference/jinja_variables.json");
-    FILE *snippets = fopen("tests/reference/jinja_snippets.txt", "r");
+    json_object *variables = json_object_from_file("tests/reference/text/jinja_variables.json");
+    FILE *snippets = fopen("tests/reference/text/jinja_snippets.txt", "r");
     assert_non_null(snippets);
     for (char line[2048]; fgets(line, sizeof line, snippets);) {
         lathe_status status = LATHE_OK;

@@ -1,5 +1,5 @@
-/* Replies under speculation, and on the engine's thread. tests/reference/test_replies.py checks
- * each format against its template. */
+/* Replies under speculation, and on the engine's thread. tests/reference/text/test_replies.py
+ * checks each format against its template. */
 #include <stdlib.h>
 #include <string.h>
 
