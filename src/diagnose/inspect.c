@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "diagnose/report.h"
-#include "engine/device.h"
+#include "engine/load/device.h"
 #include "engine/request.h"
 #include "plan/totals.h"
 #include "text/tokenizer/tokenizer.h"

@@ -21,7 +21,7 @@
 #include "base/error.h"
 #include "diagnose/report.h"
 #include "diagnose/rounding.h"
-#include "engine/device.h"
+#include "engine/load/device.h"
 #include "engine/request.h"
 #include "plan/reference.h"
 #include "text/tokenizer/tokenizer.h"

@@ -5,11 +5,11 @@
 
 #include "base/error.h"
 #include "base/thread.h"
-#include "engine/batch.h"
+#include "engine/cache/marks.h"
 #include "engine/deadline.h"
-#include "engine/marks.h"
 #include "engine/mask_worker.h"
-#include "engine/run_ahead.h"
+#include "engine/schedule/batch.h"
+#include "engine/schedule/run_ahead.h"
 #include "engine/stream.h"
 
 /* Requests sent in a burst should share their first step. So an idle engine starts once none has

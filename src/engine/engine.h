@@ -1,8 +1,8 @@
 /* The engine: a thread that runs all of a model's requests together, step by step. */
 #pragma once
 
-#include "engine/cache_share.h"
-#include "engine/speculation.h"
+#include "engine/cache/cache_share.h"
+#include "engine/speculation/speculation.h"
 #include "plan/backend.h"
 
 typedef struct engine engine;

@@ -2,8 +2,8 @@
  * the results into events. After it is queued, only the engine's thread touches it. */
 #pragma once
 
-#include "engine/lookup.h"
 #include "engine/sequence.h"
+#include "engine/speculation/lookup.h"
 #include "engine/stop_strings.h"
 #include "models/family.h"
 #include "text/tokenizer/tokenizer.h"

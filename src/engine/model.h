@@ -1,8 +1,8 @@
 /* A loaded model. */
 #pragma once
 
-#include "engine/device.h"
 #include "engine/engine.h"
+#include "engine/load/device.h"
 
 struct lathe_model {
     blueprint blueprint;

@@ -5,7 +5,7 @@
  * it, and the state exactly there. Checkpoints are kept at its marks and where it ends. */
 #pragma once
 
-#include "engine/shelf.h"
+#include "engine/cache/shelf.h"
 
 typedef struct cache_sizes {
     int32_t window;                   /* the plan's */

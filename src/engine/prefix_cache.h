@@ -5,7 +5,7 @@
  * of a collision further up the chain. */
 #pragma once
 
-#include "engine/block_pool.h"
+#include "engine/cache/block_pool.h"
 #include "plan/step.h"
 
 typedef uint64_t prefix_name;

@@ -1,8 +1,8 @@
 /* Runs a task, and turns the engine's events into the one stream that every dialect reads. */
 #pragma once
 
-#include "server/catalog.h"
 #include "server/http/exchange.h"
+#include "server/models/catalog.h"
 #include "server/parts.h"
 #include "server/prompt.h"
 #include "server/scores.h"

@@ -3,7 +3,7 @@
  * model. Any thread may call these; the pool's lock is never held across a load or an unload. */
 #pragma once
 
-#include "server/catalog.h"
+#include "server/models/catalog.h"
 
 enum { MODEL_POOL_LIMIT = 64 };
 

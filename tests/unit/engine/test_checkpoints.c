@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "engine/cache_budget.h"
+#include "engine/load/cache_budget.h"
 #include "engine/paged_cache.h"
 #include "engine_rig.h"
 

@@ -3,7 +3,7 @@
 #include <sched.h>
 
 #include "base/common.h"
-#include "engine/ledger.h"
+#include "engine/cache/ledger.h"
 #include "engine_rig.h"
 
 enum { MARGIN = 256 << 20, ROOM = 1000, STEP = 10, MODELS = 4 };

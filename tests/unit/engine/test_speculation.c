@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "engine/odds.h"
+#include "engine/speculation/odds.h"
 #include "engine_rig.h"
 
 enum { FILE_LENGTH = 600, LONGEST_SCRIPT = 3000 };

@@ -1,0 +1,45 @@
+/* Whether a model would fit, found by loads that only count. */
+#include "base/common.h"
+#include "base/error.h"
+#include "base/sized_struct.h"
+#include "engine/load/device.h"
+#include "text/tokenizer/tokenizer.h"
+
+static lathe_status try_load(device *d, const blueprint *b, account_kind kind, lathe_error *error) {
+    lathe_status status = device_open_shared(d, b, NULL, kind, error);
+    device_close(d);
+    return status;
+}
+
+static bool is_as_good(const device *d, const device *alone) {
+    return d->backend == alone->backend &&
+           d->info.host_weight_bytes <= alone->info.host_weight_bytes &&
+           d->info.mapped_bytes <= alone->info.mapped_bytes &&
+           d->context >= min64(alone->context, ASSURED_CONTEXT);
+}
+
+static lathe_status compare_loads(const blueprint *b, bool *has_room, lathe_error *error) {
+    bool has_template;
+    TRY(tokenizer_survey(b->source, b->options.chat_template, &has_template, error));
+    device alone, beside;
+    TRY(try_load(&alone, b, ACCOUNT_TRIAL_ALONE, error));
+    *has_room =
+        try_load(&beside, b, ACCOUNT_TRIAL, NULL) == LATHE_OK && is_as_good(&beside, &alone);
+    return LATHE_OK;
+}
+
+lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_options *options,
+                              bool *has_room, lathe_error *error) {
+    if (!has_room) return FAIL(error, LATHE_ERROR_ARGUMENT, "has_room is NULL: pass its address");
+    *has_room = false;
+    lathe_model_options quiet = {0};
+    if (options)
+        TRY(sized_struct_read(&quiet, sizeof quiet, options, "lathe_model_options", error));
+    quiet.size = sizeof quiet;
+    quiet.log = NULL;
+    blueprint b;
+    lathe_status status = blueprint_open(&b, files, &quiet, error);
+    if (status == LATHE_OK) status = compare_loads(&b, has_room, error);
+    blueprint_close(&b);
+    return status;
+}

@@ -1,0 +1,265 @@
+#include "engine/speculation/drafter.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/common.h"
+#include "base/error.h"
+#include "engine/schedule/executor.h"
+
+enum {
+    MOST_CACHED = 32768,  /* tokens; past this, a draft's attention costs more than it saves */
+    TYPICAL_TURN = 4,     /* tokens */
+    MOST_LACKING = 128,   /* relatives may differ in a few added tokens */
+    CHECKPOINTS_EACH = 3, /* for a reply: the latest, and the one being made, with one to spare */
+};
+
+typedef struct slot {
+    sequence sequence; /* first, so that the scheduler's pointer is also the slot's */
+    sequence_group group;
+    draft_order *order;
+} slot;
+
+struct drafter {
+    blueprint blueprint;
+    device device;
+    scheduler scheduler;
+    executor executor;
+    int32_t target_vocabulary;
+    double step_seconds;
+    slot slots[DRAFTER_MAX_REPLIES];
+
+    int32_t *token_slots;          /* [target_vocabulary] */
+    logit_adjustment *adjustments; /* [DRAFTER_MAX_REPLIES][target_vocabulary] */
+    uint32_t *masks; /* [DRAFTER_MAX_REPLIES][mask_words], for the larger vocabulary */
+    int32_t mask_words;
+};
+
+/* ---- Loading ---- */
+
+static lathe_status compare_tokens(const lathe_tokenizer *target, const lathe_tokenizer *draft,
+                                   lathe_error *error) {
+    int32_t lacking = 0;
+    for (lathe_token token = 0; token < tokenizer_size(target); token++) {
+        size_t length = 0;
+        size_t draft_length = 0;
+        const char *bytes = lathe_token_bytes(target, token, &length);
+        const char *draft_bytes = lathe_token_bytes(draft, token, &draft_length);
+        if (!bytes || length == 0) continue;
+        bool is_lacking = !draft_bytes || draft_length == 0;
+        if (is_lacking ? ++lacking > MOST_LACKING
+                       : length != draft_length || memcmp(bytes, draft_bytes, length) != 0)
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "its vocabulary of %d tokens is not the model's of %d (token %d differs): "
+                        "use a smaller model of the same family",
+                        tokenizer_size(draft), tokenizer_size(target), token);
+    }
+    return LATHE_OK;
+}
+
+static lathe_status check_fit(const blueprint *b, const lathe_tokenizer *target,
+                              lathe_error *error) {
+    if (b->traits.lacks_head)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED, "it has no output head, so can only embed");
+    lathe_tokenizer *own = NULL;
+    TRY(tokenizer_load(b->source, NULL, &own, error));
+    lathe_status status = compare_tokens(target, own, error);
+    lathe_tokenizer_free(own);
+    return status;
+}
+
+static void size_cache(blueprint *b, const blueprint *target) {
+    lathe_model_options *options = &b->options;
+    int64_t tokens = options->kv_tokens ? min64(options->kv_tokens, MOST_CACHED) : MOST_CACHED;
+    options->context = min64(min64(blueprint_context(target), b->traits.context), tokens);
+    if (options->max_running == 0 || options->max_running > DRAFTER_MAX_REPLIES)
+        options->max_running = DRAFTER_MAX_REPLIES;
+    options->kv_tokens = min64((int64_t)options->max_running * options->context, tokens);
+    uint64_t blocks = (uint64_t)paged_cache_window_claim(b->plan->window, options->context);
+    uint64_t bytes_each =
+        blocks * blueprint_cache_bytes(b, CACHE_WINDOW) + blueprint_cache_bytes(b, CACHE_STATE);
+    options->checkpoint_bytes = (int64_t)bytes_each * CHECKPOINTS_EACH * options->max_running;
+}
+
+static bool allocate(drafter *d) {
+    size_t vocabulary = (size_t)d->target_vocabulary;
+    d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
+    d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
+    d->mask_words = divide_up(max64(d->target_vocabulary, d->blueprint.traits.vocabulary), 32);
+    d->masks = calloc(DRAFTER_MAX_REPLIES * (size_t)d->mask_words, sizeof *d->masks);
+    if (!d->token_slots || !d->adjustments || !d->masks) return false;
+    size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
+    for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
+        sequence *s = &each->sequence;
+        s->group = &each->group;
+        s->blocks = calloc(table_size, sizeof *s->blocks);
+        s->window_blocks = calloc(table_size, sizeof *s->window_blocks);
+        if (!s->blocks || !s->window_blocks) return false;
+    }
+    return scheduler_init(&d->scheduler, &d->device.limits) &&
+           executor_init(&d->executor, d->device.backend, d->device.runner, &d->device.limits,
+                         d->blueprint.traits.vocabulary);
+}
+
+static lathe_status load(drafter *d, const blueprint *target, const lathe_tokenizer *tokenizer,
+                         const backend *forced, lathe_error *error) {
+    TRY(blueprint_open(&d->blueprint, MODEL_FILES_AT(target->options.draft), &target->options,
+                       error));
+    TRY(checkpoint_verify(d->blueprint.source, target->options.threads, error));
+    TRY(check_fit(&d->blueprint, tokenizer, error));
+    d->blueprint.step_clock = target->step_clock;
+    size_cache(&d->blueprint, target);
+    d->blueprint.options.cpu_expert_layers = d->blueprint.options.cpu_layers = 0;
+    TRY(device_open(&d->device, &d->blueprint, forced, error));
+    d->target_vocabulary = target->traits.vocabulary;
+    return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);
+}
+
+lathe_status drafter_open(const blueprint *target, const lathe_tokenizer *target_tokenizer,
+                          const backend *forced, drafter **out, lathe_error *error) {
+    drafter *d = calloc(1, sizeof *d);
+    if (!d) return FAIL_MEMORY(error);
+    lathe_status status = load(d, target, target_tokenizer, forced, error);
+    if (status != LATHE_OK) {
+        error_prefix(error, "cannot use the draft %s", target->options.draft);
+        drafter_free(d);
+        return status;
+    }
+    blueprint_log(target, false, "the draft guesses for sequences of up to %d tokens in all",
+                  drafter_capacity(d));
+    *out = d;
+    return LATHE_OK;
+}
+
+void drafter_free(drafter *d) {
+    if (!d) return;
+    for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
+        free(each->sequence.blocks);
+        free(each->sequence.window_blocks);
+    }
+    executor_free(&d->executor);
+    free(d->token_slots);
+    free(d->adjustments);
+    free(d->masks);
+    scheduler_free(&d->scheduler);
+    device_close(&d->device);
+    blueprint_close(&d->blueprint);
+    free(d);
+}
+
+int32_t drafter_capacity(const drafter *d) { return d->device.context; }
+
+double drafter_step_seconds(const drafter *d) { return d->step_seconds; }
+
+/* ---- Guessing ---- */
+
+/* The mask for an order's next guess, or NULL. */
+static const uint32_t *mask_for(drafter *d, const draft_order *order, int32_t index) {
+    choice *c = order->reply;
+    const lathe_token *made = c->sequence.tokens + c->sequence.token_count;
+    uint32_t *mask = d->masks + (int64_t)index * d->mask_words;
+    bool is_known = choice_is_masked(c) && choice_fit_drafts(c, made, order->made) == order->made;
+    return is_known && choice_mask(c, made, order->made, mask) ? mask : NULL;
+}
+
+/* Either model may have padded its vocabulary with ids that the other cannot take. */
+static step_output ask(void *context, sequence *asker, int32_t position, int32_t index) {
+    drafter *d = context;
+    const draft_order *order = ((const slot *)asker)->order;
+    logit_adjustment *adjustments = d->adjustments + (int64_t)index * d->target_vocabulary;
+    step_output output = {.sample = true,
+                          .sampling =
+                              choice_sampling(order->reply, position, d->token_slots, adjustments)};
+    int32_t kept = 0;
+    for (int32_t i = 0; i < output.sampling.adjustment_count; i++)
+        if (adjustments[i].token < d->blueprint.traits.vocabulary)
+            adjustments[kept++] = adjustments[i];
+    output.sampling.adjustment_count = kept;
+    output.sampling.allowed = mask_for(d, order, index);
+    return output;
+}
+
+static void take_results(drafter *d) {
+    scheduler *s = &d->scheduler;
+    const step_result *result = d->executor.results;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
+        sequence *advanced = t->sequence;
+        draft_order *order = ((slot *)advanced)->order;
+        scheduler_advance(s, t, t->count);
+        if (sequence_pending(advanced) > 0) continue;
+        if (!result->not_finite && result->token < d->target_vocabulary) {
+            advanced->tokens[advanced->token_count++] = result->token;
+            order->made++;
+        }
+        if (sequence_pending(advanced) == 0 || order->made == order->wanted)
+            scheduler_remove(s, advanced, !result->not_finite);
+        result++;
+    }
+}
+
+static bool is_typical(const scheduler *s) {
+    int32_t tokens = 0;
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) tokens += t->count;
+    return tokens <= TYPICAL_TURN * s->turn_count;
+}
+
+static void note_time(drafter *d, double seconds) {
+    /* A step that had much to catch up on is no guide to the others. */
+    if (!is_typical(&d->scheduler)) return;
+    double known = d->step_seconds;
+    d->step_seconds =
+        known > 0 && seconds > known / 2 ? known + (fmin(seconds, 2 * known) - known) / 8 : seconds;
+}
+
+static lathe_status run_step(drafter *d, lathe_error *error) {
+    scheduler *s = &d->scheduler;
+    double start = d->blueprint.step_clock();
+    scheduler_choose(s);
+    if (executor_copy_blocks(&d->executor, &s->cache, error) < s->cache.copies.count)
+        return LATHE_ERROR_DEVICE;
+    if (s->turn_count == 0) return LATHE_OK;
+    TRY(executor_run(&d->executor, s, &(step_client){.ask = ask, .context = d}, false, error));
+    take_results(d);
+    note_time(d, d->blueprint.step_clock() - start);
+    return LATHE_OK;
+}
+
+static void enter(drafter *d, slot *place, draft_order *order) {
+    job *j = order->reply->job;
+    /* Names are the cache's own, so a private prefix needs a root in this cache too. */
+    if (j->request->no_prefix_reuse && j->draft_root == prefix_owner_root(j->request->cache_owner))
+        j->draft_root = prefix_cache_new_root(&d->scheduler.cache.full.prefixes);
+    place->group = (sequence_group){.root = j->draft_root, .publish = true};
+    place->order = order;
+    order->made = 0;
+    sequence *s = &place->sequence;
+    s->tokens = order->reply->sequence.tokens;
+    s->token_count = order->reply->sequence.token_count;
+    s->outputs_from = s->token_count - 1;
+    s->mark_count = 0;
+    scheduler_add(&d->scheduler, s);
+}
+
+/* Leaving makes a checkpoint after the real tokens, from which the next call goes on. */
+static void leave_checkpoint(drafter *d, slot *place) {
+    bool goes_on = place->sequence.state == SEQUENCE_RUNNING && place->order->made > 0;
+    scheduler_remove(&d->scheduler, &place->sequence, true);
+    place->group.publish = false;
+    if (goes_on) scheduler_add(&d->scheduler, &place->sequence);
+}
+
+lathe_status drafter_guess(drafter *d, draft_order *orders, int32_t count, lathe_error *error) {
+    int32_t most_wanted = 0;
+    for (int32_t i = 0; i < count; i++) {
+        enter(d, &d->slots[i], &orders[i]);
+        most_wanted = max64(most_wanted, orders[i].wanted);
+    }
+    lathe_status status = run_step(d, error);
+    for (int32_t i = 0; status == LATHE_OK && i < count; i++) leave_checkpoint(d, &d->slots[i]);
+    for (int32_t i = 1; status == LATHE_OK && i < most_wanted; i++) status = run_step(d, error);
+    for (int32_t i = 0; i < count; i++)
+        scheduler_remove(&d->scheduler, &d->slots[i].sequence, status == LATHE_OK);
+    if (status != LATHE_OK) error_prefix(error, "the draft model failed");
+    return status;
+}

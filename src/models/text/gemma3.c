@@ -1,0 +1,78 @@
+/* Gemma 3: five layers of six within a window, and a norm on both sides of each part of a layer. */
+#include <math.h>
+
+#include "base/half.h"
+#include "models/text/gemma.h"
+
+/* The files with a vision tower leave out whatever equals these. */
+static const char gemma3_defaults[] =
+    "{'vocab_size': 262208, 'hidden_size': 2304, 'intermediate_size': 9216,"
+    " 'num_hidden_layers': 26, 'num_attention_heads': 8, 'num_key_value_heads': 4,"
+    " 'head_dim': 256, 'max_position_embeddings': 131072, 'tie_word_embeddings': true,"
+    " 'query_pre_attn_scalar': 256, 'sliding_window': 4096, 'rope_theta': 1e6,"
+    " 'rope.freq_base': 1e6}";
+
+void gemma_read_settings(decoder *d, const char *defaults) {
+    d->activation.kind = ACTIVATION_GELU;
+    d->rotary_habits.differs_by_layer = true;
+    decoder_read_settings(d, defaults);
+    decoder_read_alternating_windows(d, 6);
+}
+
+/* The factor has the precision of the weights. Gemma is published in BF16, which is therefore what
+ * a quantised table or a GGUF in F16 was made from. */
+value_id gemma_scale_embeddings(decoder *d, value_id x, const weight *table, int32_t width) {
+    float factor = sqrtf((float)width);
+    if (table->type == TYPE_F16 && !d->loader->is_gguf)
+        factor = float_from_f16(f16_from_float(factor));
+    else if (table->type != TYPE_F32)
+        factor = float_from_bf16(bf16_from_float(factor));
+    return plan_scale(&d->loader->builder, x, (scale_op){.factor = factor});
+}
+
+value_id gemma_norm(decoder *d, value_id x, const char *hugging_face, const char *gguf) {
+    return decoder_norm(d, x, (names){hugging_face, gguf}, d->traits->width);
+}
+
+void gemma_finish(decoder *d, value_id residual) {
+    loader *l = d->loader;
+    value_id logits = decoder_finish(d, residual);
+    setting cap = loader_setting(l, (names){"final_logit_softcapping", "final_logit_softcapping"});
+    if (json_object_get_boolean(cap.value))
+        plan_scale(&l->builder, logits, (scale_op){1, (float)loader_positive(l, cap, REQUIRED)});
+}
+
+/* GGUF lacks the setting. It is the head size, except in the 27B model, known by its depth. */
+static double score_divisor(decoder *d) {
+    loader *l = d->loader;
+    const model_traits *t = d->traits;
+    double usual = t->layers == 62 ? (double)t->width / t->heads : t->head_size;
+    names name = {"query_pre_attn_scalar", NULL};
+    double square = loader_positive(l, loader_setting(l, name), usual);
+    notes_count(l, name, llround(square));
+    return sqrt(square);
+}
+
+void gemma3_build(decoder *d) {
+    plan_builder *builder = &d->loader->builder;
+    d->gain_offset = 1;
+    notes_text(d->loader, (names){"model_type", NULL}, "gemma3_text");
+    gemma_read_settings(d, gemma3_defaults);
+    d->attention.scale = (float)(1 / score_divisor(d));
+
+    value_id residual = decoder_embed(d);
+    residual = gemma_scale_embeddings(d, residual, &d->table, d->traits->width);
+    while (decoder_next_layer(d)) {
+        value_id x = gemma_norm(d, residual, "input_layernorm", "attn_norm");
+        x = decoder_attend(d, decoder_norm_heads(d, decoder_project(d, x, BIAS_OPTIONAL)));
+        x = decoder_from_heads(d, x, BIAS_OPTIONAL);
+        x = gemma_norm(d, x, "post_attention_layernorm", "post_attention_norm");
+        residual = plan_add(builder, residual, x);
+
+        x = gemma_norm(d, residual, "pre_feedforward_layernorm", "ffn_norm");
+        x = gemma_norm(d, decoder_feed_forward(d, x), "post_feedforward_layernorm",
+                       "post_ffw_norm");
+        residual = plan_add(builder, residual, x);
+    }
+    gemma_finish(d, residual);
+}

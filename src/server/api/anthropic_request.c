@@ -1,0 +1,194 @@
+#include "server/api/anthropic_request.h"
+
+#include <string.h>
+
+#include "server/api/anthropic_tools.h"
+
+/* ---- Tools ---- */
+
+static void read_tool(chat_input *chat, fields *tool) {
+    if (field_any(tool, "type") && !field_is(tool, "type", "custom")) {
+        anthropic_read_defined_tool(chat, tool);
+        return;
+    }
+    chat_input_add_function(chat, tool, chat_input_read_function(tool, "input_schema"));
+    field_require(tool, "input_schema");
+    fields_list_unread(tool);
+}
+
+/* A tool that is added by name was in "tools", and so is on offer already. */
+static void read_tool_change(chat_input *chat, fields *block, bool is_addition) {
+    fields tool = field_object(block, "tool");
+    fields definition = field_object(&tool, "definition");
+    const char *name = field_string(definition.object ? &definition : &tool, "name", "");
+    chat_function *known = chat_input_find_function(chat, name);
+    if (known && (definition.object || !is_addition)) chat_input_remove_function(chat, known);
+    if (definition.object && is_addition) read_tool(chat, &definition);
+}
+
+static void read_tool_choice(chat_input *chat, fields *body) {
+    fields choice = field_object(body, "tool_choice");
+    if (choice.object) field_require(&choice, "type");
+    field_choice(&choice, "type", "none, auto, any, tool");
+    chat->no_parallel_calls = field_bool(&choice, "disable_parallel_tool_use", false);
+    if (field_is(&choice, "type", "none")) chat->tool_choice = LATHE_TOOLS_NONE;
+    if (field_is(&choice, "type", "any")) chat_input_require_call(chat, body, NULL);
+    if (field_is(&choice, "type", "tool"))
+        chat_input_require_call(chat, body, field_required_string(&choice, "name"));
+}
+
+/* ---- Messages ---- */
+
+static void read_result(chat_input *chat, fields *block) {
+    chat_input_add_result(chat, block, field_required_string(block, "tool_use_id"), NULL);
+    static const char FAILED[] = "The call failed."; /* no template has a member for this */
+    if (field_bool(block, "is_error", false))
+        chat_input_add_text(chat, block, FAILED, strlen(FAILED));
+    chat_input_end_paragraph(chat);
+    json_object *content = field_any(block, "content");
+    if (!json_length(content)) chat_input_read_content(chat, block, "content");
+    for (size_t i = 0; i < json_length(content) && !block->problem->status; i++) {
+        fields part = field_element(block, "content", i);
+        if (field_is(&part, "type", "tool_reference"))
+            chat_input_read_text(chat, &part, "tool_name");
+        else
+            chat_input_read_part(chat, &part);
+    }
+}
+
+static void read_thinking(chat_input *chat, fields *block) {
+    const char *signature = json_get_string(block->object, "signature", "");
+    size_t length = (size_t)json_object_get_string_len(field_any(block, "signature"));
+    size_t prefix = strlen(SIGNATURE_PREFIX);
+    if (field_asks(block, "thinking"))
+        chat_input_read_reasoning(chat, block, "thinking");
+    else if (!strncmp(signature, SIGNATURE_PREFIX, prefix))
+        chat_input_add_reasoning(chat, block, signature + prefix, length - prefix);
+}
+
+static void read_assistant_block(chat_input *chat, fields *block) {
+    if (field_is(block, "type", "thinking")) {
+        read_thinking(chat, block);
+    } else if (field_is(block, "type", "tool_use")) {
+        chat_function called = {.name = field_required_string(block, "name")};
+        chat_input_read_call(chat, block, "input", field_required_string(block, "id"), &called);
+    } else if (!field_is(block, "type", "redacted_thinking")) { /* whose data is then unread */
+        chat_input_read_part(chat, block);
+    }
+}
+
+static void read_block(chat_input *chat, const char *role, fields *block) {
+    bool is_addition = field_is(block, "type", "tool_addition");
+    if (is_addition || field_is(block, "type", "tool_removal")) {
+        read_tool_change(chat, block, is_addition);
+    } else if (field_is(block, "type", "tool_result")) {
+        read_result(chat, block);
+    } else {
+        chat_input_join_turn(chat, block, role);
+        (strcmp(role, "assistant") ? chat_input_read_part : read_assistant_block)(chat, block);
+    }
+    fields_list_unread(block);
+}
+
+/* As in Anthropic's own service, neighbours with one role make one turn. */
+static void read_message(chat_input *chat, fields *message, bool user_follows) {
+    field_require(message, "role");
+    const char *role = field_choice(message, "role", "system, developer, user, assistant");
+    if (!role || (field_is(message, "clear_at", "next_user_message") && user_follows)) return;
+    fields output = field_object(message, "output_config");
+    chat_input_read_effort(chat, &output, "effort");
+    if (!output.object && strcmp(role, "assistant") != 0) field_require(message, "content");
+    size_t count = json_length(field_any(message, "content"));
+    if (!count && !(output.object && field_is_empty(message, "content"))) {
+        chat_input_join_turn(chat, message, role);
+        chat_input_read_content(chat, message, "content");
+    }
+    for (size_t i = 0; i < count && !message->problem->status; i++) {
+        fields block = field_element(message, "content", i);
+        read_block(chat, role, &block);
+    }
+    chat_input_end_paragraph(chat);
+    fields_list_unread(message);
+}
+
+static void read_messages(chat_input *chat, fields *body) {
+    size_t count = field_length(body, "messages"), last_user = 0;
+    for (size_t i = 0; i < count; i++) {
+        json_object *message = json_object_array_get_idx(field_any(body, "messages"), i);
+        if (!strcmp(json_get_string(message, "role", ""), "user")) last_user = i;
+    }
+    for (size_t i = 0; i < count && !body->problem->status; i++) {
+        fields message = field_element(body, "messages", i);
+        read_message(chat, &message, i < last_user);
+    }
+    if (!count || !chat_input_count(chat))
+        field_fail(body, "messages", "must hold at least one message");
+    chat_input_continue_assistant(chat);
+}
+
+/* An empty one is none, and leaves the model's own in place. */
+static void read_system(chat_input *chat, fields *body) {
+    /* Claude Code's first block is no instruction, and as it varies it would end prefix reuse. */
+    static const char BILLING[] = "x-anthropic-billing-header:";
+    size_t count = json_length(field_any(body, "system"));
+    if (!count && !field_is_empty(body, "system"))
+        chat_input_read_turn(chat, "system", body, "system");
+    for (size_t i = 0; i < count && !body->problem->status; i++) {
+        fields block = field_element(body, "system", i);
+        const char *text = json_get_string(block.object, "text", "");
+        if (!strncmp(text, BILLING, strlen(BILLING)) && !strchr(text, '\n')) {
+            field_ignore(&block, "x-anthropic-billing-header");
+            continue;
+        }
+        chat_input_join_turn(chat, &block, "system");
+        chat_input_read_part(chat, &block);
+        chat_input_end_paragraph(chat);
+    }
+    chat_input_end_paragraph(chat);
+}
+
+/* ---- Settings ---- */
+
+static void read_thinking_settings(chat_input *chat, fields *body) {
+    fields thinking = field_object(body, "thinking");
+    if (!thinking.object) return;
+    field_require(&thinking, "type");
+    field_choice(&thinking, "type", "disabled, enabled, adaptive, between_tools");
+    chat_input_set_thinking(chat, body, "thinking", !field_is(&thinking, "type", "disabled"));
+    chat_input_read_budget(chat, &thinking, "budget_tokens");
+    chat->hides_reasoning = field_is(&thinking, "display", "omitted");
+    fields_list_unread(&thinking);
+}
+
+static void read_format(task *t, fields *f, const char *key) {
+    fields format = field_object(f, key);
+    if (!format.object) return;
+    field_choice(&format, "type", "json_schema");
+    field_require(&format, "schema");
+    task_read_schema(t, &format, "schema");
+    fields_list_unread(&format);
+}
+
+task anthropic_read_conversation(fields *body) {
+    task t = task_begin(body, "messages");
+    field_refuse(body, "mcp_servers", "MCP servers of its own");
+    field_refuse(body, "container", "containers");
+    field_refuse(body, "thread", "stored conversations");
+    field_refuse(body, "compaction", "compacting a conversation");
+    read_thinking_settings(&t.chat, body);
+    fields output = field_object(body, "output_config");
+    chat_input_read_effort(&t.chat, &output, "effort");
+    read_format(&t, &output, "format");
+    read_format(&t, body, "output_format");
+    task_read_regex(&t, body, "regex");
+    fields_list_unread(&output);
+
+    for (size_t i = 0; i < field_length(body, "tools") && !body->problem->status; i++) {
+        fields tool = field_element(body, "tools", i);
+        read_tool(&t.chat, &tool);
+    }
+    read_system(&t.chat, body);
+    read_messages(&t.chat, body);
+    read_tool_choice(&t.chat, body);
+    return t;
+}

@@ -1,0 +1,62 @@
+/* /tokenize and /detokenize. vLLM calls the text "prompt" and llama-server calls it "content";
+ * both spellings are read, and both are written. */
+#include "server/api/openai_request.h"
+#include "server/dialects.h"
+#include "server/json_writer.h"
+
+static void read_one_input(task *t, fields *body, json_type type) {
+    field_require(body, t->input_field);
+    json_object *input = field_of_type(body, t->input_field, type);
+    buffer_append(&t->prompts, (const void *)&input, sizeof(json_object *));
+    if (t->prompts.failed) problem_out_of_memory(body->problem);
+}
+
+static void respond_tokens(generation *g) {
+    json_write(&g->x->out,
+               "{'count':%lld,'max_model_len':%d,'tokens':", (long long)prompt_length(g->prompts),
+               lathe_model_describe(g->model)->context);
+    json_write_tokens(&g->x->out, &g->prompts->tokens);
+    json_write(&g->x->out, "}");
+}
+
+void tokens_tokenize(exchange *x) {
+    fields *body = &x->body;
+    task t = task_begin(body, "prompt");
+    if (field_any(body, "messages")) {
+        t.input_field = "messages";
+        openai_read_chat(&t, body);
+    } else if (field_any(body, "content")) {
+        t.input_field = "content";
+        t.unframed = !field_bool(body, "add_special", false);
+        read_one_input(&t, body, json_type_string);
+    } else {
+        t.unframed = !field_bool(body, "add_special_tokens", true);
+        read_one_input(&t, body, json_type_string);
+    }
+    t.only_tokenizes = true;
+    generation_run(x, &t, respond_tokens);
+}
+
+static void respond_text(generation *g) {
+    char *text;
+    size_t length;
+    lathe_error error;
+    if (lathe_detokenize(g->tokenizer, prompt_tokens(g->prompts), prompt_length(g->prompts), &text,
+                         &length, &error) != LATHE_OK) {
+        problem_from_error(&g->x->problem, "tokens", &error);
+        return;
+    }
+    if (length <= LIMIT_BODY_BYTES)
+        json_write(&g->x->out, "{'prompt':%.*s,'content':%.*s}", (int)length, text, (int)length,
+                   text);
+    else
+        field_fail(&g->x->body, "tokens", "spell more than %d bytes; send fewer", LIMIT_BODY_BYTES);
+    lathe_free(text);
+}
+
+void tokens_detokenize(exchange *x) {
+    task t = task_begin(&x->body, "tokens");
+    read_one_input(&t, &x->body, json_type_array);
+    t.only_tokenizes = true;
+    generation_run(x, &t, respond_text);
+}
