@@ -350,6 +350,9 @@ typedef struct lathe_request {
     /* Prefixes are reused only among requests with the same number here, which is not negative.
      * Give each user their own, or `cached_tokens` and timing tell one of another's prompts. */
     int64_t cache_owner;
+    /* Requests with the same number here, unless it is 0, get the share of the model that one
+     * request's choices would. So a long list of prompts does not hold up other callers. */
+    int64_t batch;
 
     const lathe_token *stop_tokens; /* end a reply too, whatever `ignore_stop_tokens` says */
     size_t stop_token_count;
@@ -363,7 +366,9 @@ typedef struct lathe_request {
     bool include_stop; /* the text keeps the stop string or stop token that ends it */
     /* The presence and frequency penalties cover `repeat_window`, as in Ollama and llama.cpp. */
     bool windowed_penalties;
-    char reserved[6]; /* zero; as padding it could hold anything, and no later field could use it */
+    /* `top_p` and `min_p` see the probabilities before temperature, as in Ollama and llama.cpp. */
+    bool temperature_last;
+    char reserved[5]; /* zero; as padding it could hold anything, and no later field could use it */
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);

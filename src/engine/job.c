@@ -61,6 +61,7 @@ job *job_create(const job_model *model, const job_order *order) {
         .request = request_clone(request, model->traits),
         .rules = order->rules,
         .group.root = prefix_owner_root(request->cache_owner),
+        .group.batch = request->batch,
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
         .choices = calloc((size_t)request->choices, sizeof *j->choices),
@@ -188,6 +189,7 @@ static size_t length_up_to(const choice *c, stop_scan found) {
 
 static bool may_stop_at(void *context, stop_scan found) {
     const choice *c = context;
+    if (is_too_short(c)) return false;
     return !c->reply ||
            reply_may_stop_after(c->reply, (span){c->unsent.data, length_up_to(c, found)});
 }
@@ -195,7 +197,7 @@ static bool may_stop_at(void *context, stop_scan found) {
 /* Stop strings are looked for in the answer alone. Once that is over, nothing is held back. */
 static stop_scan scan_answer(choice *c, bool is_over) {
     const buffer *unsent = &c->unsent;
-    if (!is_too_short(c) && (!c->reply || reply_heeds_stop_strings(c->reply))) {
+    if (!c->reply || reply_heeds_stop_strings(c->reply)) {
         stop_scan scan = stop_search_scan(&c->search, unsent->data, unsent->length,
                                           (stop_judge){may_stop_at, c});
         if (scan.stop) return (stop_scan){length_up_to(c, scan), scan.stop};
@@ -282,6 +284,7 @@ sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots
                       .adjustment_count = penalties_collect(request, c->sequence.tokens,
                                                             position + 1, token_slots, adjustments),
                       .temperature = request->temperature,
+                      .temperature_last = request->temperature_last,
                       .top_k = request->top_k,
                       .top_p = request->top_p,
                       .min_p = request->min_p,

@@ -39,6 +39,16 @@ static void list_remove(sequence_list *list, sequence *removed) {
     list->count--;
 }
 
+static void recount_batch(scheduler *s, int64_t batch) {
+    int32_t running = 0;
+    for (const sequence *each = s->running.oldest; each; each = each->newer)
+        running += each->group->batch == batch;
+    const sequence_list *lists[] = {&s->running, &s->waiting};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        for (const sequence *each = lists[i]->oldest; each; each = each->newer)
+            if (each->group->batch == batch) each->group->running = running;
+}
+
 static void move_to(scheduler *s, sequence *moved, sequence_state state) {
     if (moved->state != SEQUENCE_IDLE)
         list_remove(moved->state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
@@ -46,6 +56,7 @@ static void move_to(scheduler *s, sequence *moved, sequence_state state) {
     moved->state = state;
     if (state != SEQUENCE_IDLE)
         list_insert(state == SEQUENCE_RUNNING ? &s->running : &s->waiting, moved);
+    if (moved->group->batch) recount_batch(s, moved->group->batch);
 }
 
 void scheduler_add(scheduler *s, sequence *added) {

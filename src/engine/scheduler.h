@@ -3,7 +3,8 @@
  * Requests are admitted in order of arrival, once the pool can hold all their tokens. Those with
  * several sequences share equally what room is left. When the pool runs out, a paused sequence, or
  * else the newest of the request that has most, gives its blocks back and waits to be recomputed.
- * The oldest request therefore always advances, provided that one whole context fits the pool. */
+ * The oldest request therefore always advances, provided that one whole context fits the pool.
+ * The requests of a batch count as one. */
 #pragma once
 
 #include "engine/paged_cache.h"

@@ -8,7 +8,8 @@ typedef struct sequence_group {
     prefix_name root;
     bool publish;    /* list its blocks in the prefix cache */
     bool paused;     /* nobody is reading its output */
-    int32_t running; /* of its sequences, as the scheduler counts them */
+    int64_t batch;   /* as in lathe_request */
+    int32_t running; /* of its sequences, or its whole batch's, as the scheduler counts them */
 } sequence_group;
 
 typedef enum sequence_state { SEQUENCE_IDLE, SEQUENCE_WAITING, SEQUENCE_RUNNING } sequence_state;

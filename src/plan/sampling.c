@@ -195,6 +195,19 @@ static lathe_token draw_token(const float *weights, int32_t length, float least,
     return winner;
 }
 
+/* Raises the weights that reach `least` to a power, and drops the rest. */
+static void sharpen(float *weights, int32_t length, float least, float power) {
+    for (int32_t start = 0; start < length; start += CHUNK) {
+        int64_t end = min64(start + CHUNK, length);
+        if (chunk_largest(weights, start, length) < least) {
+            memset(weights + start, 0, (size_t)(end - start) * sizeof *weights);
+            continue;
+        }
+        for (int64_t i = start; i < end; i++)
+            weights[i] = weights[i] < least ? 0 : powf(weights[i], power);
+    }
+}
+
 static void adjust(const sampling *settings, const float *logits, int32_t length, float *scores) {
     memcpy(scores, logits, (size_t)length * sizeof *scores);
     for (int32_t i = 0; i < settings->adjustment_count; i++) {
@@ -228,10 +241,13 @@ static lathe_token choose(const sampling *settings, const float *logits, int32_t
 
     float *weights = scratch + length;
     float least_score = top_k_cutoff(scores, length, settings->top_k, weights);
-    double total = weigh(scores, length, largest, 1 / settings->temperature, least_score, weights);
+    float sharpness = 1 / settings->temperature;
+    bool cuts_first = settings->temperature_last && (settings->top_p < 1 || settings->min_p > 0);
+    double total = weigh(scores, length, largest, cuts_first ? 1 : sharpness, least_score, weights);
     float least_weight = top_p_cutoff(weights, length, total, settings->top_p, scratch);
     least_weight = larger(least_weight, settings->min_p);
-    return draw_token(weights, length, least_weight, settings->draw, likeliest);
+    if (cuts_first) sharpen(weights, length, least_weight, sharpness);
+    return draw_token(weights, length, cuts_first ? 0 : least_weight, settings->draw, likeliest);
 }
 
 /* ---- Log-probabilities ---- */

@@ -4,7 +4,9 @@
  * and their ties. Top-p keeps, of those, the fewest largest whose share reaches p, and their ties.
  * Min-p drops those under min_p times the largest probability. Of what is left, the token with the
  * largest logit + Gumbel noise wins. The noise is a hash of the draw and the token, so no sort or
- * running sum is needed, and a device gets the same token from nearly the same logits. */
+ * running sum is needed, and a device gets the same token from nearly the same logits.
+ *
+ * With `temperature_last`, top-p and min-p judge the probabilities at a temperature of 1. */
 #pragma once
 
 #include "plan/step.h"

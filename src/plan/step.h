@@ -45,6 +45,7 @@ typedef struct sampling {
     int32_t top_k;           /* 0 is off */
     float top_p;             /* 1 is off */
     float min_p;             /* 0 is off */
+    bool temperature_last;   /* after top-p and min-p, instead */
     uint64_t draw;           /* random bits: a hash of seed, choice and position */
 } sampling;
 

@@ -305,6 +305,7 @@ static void ask_at_random(trial *t, step_output *output, sampling_lists *lists) 
     s->top_k = (int32_t)ONE_OF(t, 0, 0, 0, 1, 3, 40, 700, 4500, 9999);
     s->top_p = ONE_OF(t, 1, 1, 1, 0, 0.02F, 0.3F, 0.95F);
     s->min_p = ONE_OF(t, 0, 0, 0, 0.05F, 0.5F, 1);
+    s->temperature_last = trial_below(t, 2);
     s->draw = t->random;
     s->adjustments = lists->adjustments;
     s->adjustment_count = (int32_t)ONE_OF(t, 0, 0, 1, ADJUSTMENTS);

@@ -31,7 +31,7 @@ static int descending(const void *a, const void *b) {
 }
 
 static double weight_of(const sampling *s, float logit) {
-    return exp(((double)logit - sorted[0]) / s->temperature);
+    return exp(((double)logit - sorted[0]) / (s->temperature_last ? 1 : s->temperature));
 }
 
 /* Reads `sorted`. */
@@ -68,6 +68,7 @@ static void compare_with_definition(int32_t length, float spread, bool with_ties
     qsort(sorted, (size_t)length, sizeof *sorted, descending);
     for (int i = 0; i < rounds; i++) {
         sampling s = {.temperature = 0.2F + 2 * uniform(),
+                      .temperature_last = i % 2,
                       .top_k = ks[i % COUNT_OF(ks)],
                       .top_p = ps[i % COUNT_OF(ps)],
                       .min_p = min_ps[i % COUNT_OF(min_ps)],

@@ -372,6 +372,25 @@ static void a_newcomer_does_not_wait_for_many_choices(void **state) {
     }
 }
 
+static void a_newcomer_does_not_wait_for_a_batch(void **state) {
+    (void)state;
+    begin((scheduler_limits){4, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    for (client *c = world.clients; c < world.clients + 10; c++) {
+        rig_fill(c->tokens, 10, (uint64_t)(c - world.clients));
+        c->group = (sequence_group){.publish = true, .batch = 7};
+        submit_in(&c->group, c, 10, 100, 9);
+    }
+    for (int round = 0; round < 5; round++) run_step();
+    assert_int_equal(world.scheduler.running.count, 4);
+    const client *newcomer = submit_text(10, 99, 40, 50);
+    for (int round = 1; round <= 50; round++) {
+        run_step();
+        assert_int_equal(newcomer->sequence.token_count, 40 + round);
+    }
+    run_all();
+    assert_int_equal(world.scheduler.preemptions, 1);
+}
+
 static void requests_with_many_choices_share_the_slots_equally(void **state) {
     (void)state;
     begin((scheduler_limits){5, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
@@ -472,6 +491,7 @@ int main(void) {
         cmocka_unit_test(a_burst_of_prompts_keeps_its_large_steps),
         cmocka_unit_test(a_burst_does_not_slow_a_reply_that_is_flowing),
         cmocka_unit_test(a_newcomer_does_not_wait_for_many_choices),
+        cmocka_unit_test(a_newcomer_does_not_wait_for_a_batch),
         cmocka_unit_test(requests_with_many_choices_share_the_slots_equally),
         cmocka_unit_test(a_common_prefix_is_computed_once),
         cmocka_unit_test(a_sequence_that_outgrows_the_original_context_is_computed_again),

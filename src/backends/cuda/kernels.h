@@ -66,7 +66,7 @@ typedef struct cuda_request {
     int32_t top_k, top_count, target;
     int32_t adjustments_at, adjustment_count;
     int32_t allowed_at; /* -1 allows all */
-    bool sample, want_logprob;
+    bool sample, want_logprob, temperature_last;
 } cuda_request;
 
 typedef struct cuda_result {

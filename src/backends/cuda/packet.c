@@ -143,6 +143,7 @@ static cuda_request write_request(step_packet *packet, const step_output *output
     const sampling *settings = &output->sampling;
     cuda_request request = {.draw = settings->draw,
                             .temperature = settings->temperature,
+                            .temperature_last = settings->temperature_last,
                             .top_p = settings->top_p,
                             .min_p = settings->min_p,
                             .top_k = settings->top_k,

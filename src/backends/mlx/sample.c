@@ -11,7 +11,8 @@ typedef struct batch {
     const step_output *outputs;
     int32_t count, vocabulary;
     int32_t most_adjustments, most_top;
-    bool masks, draws, cuts_by_rank, cuts_by_share, wants_logprobs, wants_logits, wants_hidden;
+    bool masks, draws, cuts_by_rank, cuts_by_share, cuts_first;
+    bool wants_logprobs, wants_logits, wants_hidden;
 } batch;
 
 static const float LEAST_TEMPERATURE = 0x1p-126F;
@@ -35,6 +36,7 @@ static batch survey(const runner *r, const step *s) {
         b.draws |= is_drawn(o);
         b.cuts_by_rank |= is_drawn(o) && kept_by_rank(&b, o) < b.vocabulary;
         b.cuts_by_share |= is_drawn(o) && o->sampling.top_p < 1;
+        b.cuts_first |= is_drawn(o) && o->sampling.temperature_last;
         b.wants_logprobs |= o->want_logprob || o->top_count > 0;
         b.wants_logits |= o->logits != NULL;
         b.wants_hidden |= o->hidden != NULL;
@@ -140,7 +142,15 @@ static mx_array *stirred(mx_array *bits, float count) {
     return mx_binary(MX_XOR, bits, shifted(bits, count));
 }
 
-enum { IN_WEIGHT, IN_LEAST, IN_DRAW, IN_ORDINAL, IN_FACTORS, IN_COUNT = IN_FACTORS + 3 };
+enum {
+    IN_WEIGHT,
+    IN_CUT_WEIGHT,
+    IN_LEAST,
+    IN_DRAW,
+    IN_ORDINAL,
+    IN_FACTORS,
+    IN_COUNT = IN_FACTORS + 3
+};
 
 /* The largest logit - log(-log(u)) is the largest weight / -log(u); u is sampling_uniform. */
 static mx_array *merit_of(mx_array *const *in) {
@@ -152,7 +162,7 @@ static mx_array *merit_of(mx_array *const *in) {
     mx_array *whole = mx_cast(mx_cast(shifted(stirred(bits, 31), 41), MX_U32), MX_F32);
     mx_array *u = mx_binary(MX_DIVIDE, mx_binary(MX_ADD, whole, number(0.5F)), number(0x1p23F));
     mx_array *merit = mx_binary(MX_DIVIDE, in[IN_WEIGHT], mx_unary(MX_ABS, mx_unary(MX_LOG, u)));
-    return mx_where(mx_binary(MX_AT_LEAST, in[IN_WEIGHT], in[IN_LEAST]), merit, number(0));
+    return mx_where(mx_binary(MX_AT_LEAST, in[IN_CUT_WEIGHT], in[IN_LEAST]), merit, number(0));
 }
 
 /* [outputs, 1]: the score of the last token that top-k keeps, from scores in falling order. */
@@ -173,6 +183,15 @@ static mx_array *least_by_share(const batch *b, const mx_array *weights) {
     return mx_where(mx_binary(MX_AT_LEAST, share, number(1)), number(0), least);
 }
 
+/* [outputs, 1]: the temperature at which top-p and min-p judge the weights. */
+static mx_array *cut_temperatures(const batch *b) {
+    mx_array *column = mx_empty(MX_F32, SHAPE(b->count, 1));
+    float *each = mx_data(column);
+    for (const step_output *o = b->outputs; each && o < b->outputs + b->count; o++)
+        *each++ = o->sampling.temperature_last ? 1 : o->sampling.temperature;
+    return column;
+}
+
 /* Of inputs drawn token, likeliest token, temperature, least temperature, largest score and
  * infinity. The two constants are inputs because a GPU's formulas get theirs as rounded text. */
 static mx_array *drawn_or_likeliest(mx_array *const *in) {
@@ -184,17 +203,21 @@ static mx_array *draw(const batch *b, mx_array *scores, mx_array *largest, mx_ar
     static const uint64_t factors[] = {0x9e3779b97f4a7c15U, 0xbf58476d1ce4e5b9U,
                                        0x94d049bb133111ebU};
     mx_array *temperature = COLUMN(b, MX_F32, sampling.temperature);
+    mx_array *cut_temperature = b->cuts_first ? cut_temperatures(b) : temperature;
     mx_array *least_score = number(-INFINITY), *least_weight = COLUMN(b, MX_F32, sampling.min_p);
     if (b->cuts_by_rank || b->cuts_by_share) {
         mx_array *ranked = mx_unary(MX_NEGATE, mx_unary(MX_ROW_SORT, mx_unary(MX_NEGATE, scores)));
         least_score = least_by_rank(b, ranked);
         if (b->cuts_by_share) {
-            mx_array *weights = FUSED(weight_of, ranked, largest, temperature, least_score);
-            least_weight = mx_binary(MX_MAX, least_weight, least_by_share(b, weights));
+            mx_array *falling = FUSED(weight_of, ranked, largest, cut_temperature, least_score);
+            least_weight = mx_binary(MX_MAX, least_weight, least_by_share(b, falling));
         }
     }
-    mx_array *in[IN_COUNT] = {[IN_WEIGHT] =
-                                  FUSED(weight_of, scores, largest, temperature, least_score),
+    mx_array *weights = FUSED(weight_of, scores, largest, temperature, least_score);
+    mx_array *cut_weights =
+        b->cuts_first ? FUSED(weight_of, scores, largest, cut_temperature, least_score) : weights;
+    mx_array *in[IN_COUNT] = {[IN_WEIGHT] = weights,
+                              [IN_CUT_WEIGHT] = cut_weights,
                               [IN_LEAST] = mx_binary(MX_MIN, least_weight, number(1)),
                               [IN_DRAW] = COLUMN(b, MX_U64, sampling.draw),
                               [IN_ORDINAL] = mx_range(MX_U64, 1, b->vocabulary + 1)};

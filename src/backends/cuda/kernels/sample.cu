@@ -106,6 +106,12 @@ struct row_task {
     __device__ bool has_top_k() const {
         return request.top_k > 0 && request.top_k < views[RAW].vocabulary;
     }
+    __device__ tempered for_cutoffs(float largest) const {
+        return {largest, request.temperature_last ? 1.0F : 1.0F / request.temperature};
+    }
+    __device__ tempered for_draw(float largest) const {
+        return {largest, 1.0F / request.temperature};
+    }
     __device__ bool wants_logprobs() const { return request.want_logprob || request.top_count > 0; }
 };
 
@@ -173,9 +179,9 @@ __global__ void __launch_bounds__(SURVEY_WARPS *WARP)
         found.best[SAMPLED] = stretch_best(ranks);
     }
     if (task.is_random() && !task.has_top_k()) {
-        tempered weigh = {score_in(found.best[SAMPLED]), 1.0F / task.request.temperature};
-        found.total[SAMPLED] = stretch_total(ranks, weigh);
-        found.luckiest = stretch_luckiest(ranks, weigh, task.request.draw);
+        float largest = score_in(found.best[SAMPLED]);
+        found.total[SAMPLED] = stretch_total(ranks, task.for_cutoffs(largest));
+        found.luckiest = stretch_luckiest(ranks, task.for_draw(largest), task.request.draw);
     }
     if (threadIdx.x % WARP == 0 && stretch < task.stretch_count) task.stretches[stretch] = found;
 }
@@ -309,7 +315,7 @@ __device__ __forceinline__ amount top_p_goal(const cuda_request &request, float 
 __device__ __forceinline__ int draw_token(candidates<SAMPLED> &row, float largest) {
     const cuda_request &request = row.task.request;
     const row_view &view = row.task.views[SAMPLED];
-    tempered weigh = {largest, 1.0F / request.temperature};
+    tempered weigh = row.task.for_cutoffs(largest), drawn = row.task.for_draw(largest);
     unsigned min_p_key = request.min_p > 0.0F ? weigh.key_at(request.min_p) : 0;
     float total;
     if (row.task.has_top_k()) {
@@ -319,7 +325,7 @@ __device__ __forceinline__ int draw_token(candidates<SAMPLED> &row, float larges
     } else {
         /* If the cutoffs keep the luckiest token of all, there is no need to find them. */
         int token = token_in(row.block_best(row.surveyed([&](const cuda_stretch &stretch) {
-            return weigh.luck(stretch.luckiest, request.draw);
+            return drawn.luck(stretch.luckiest, request.draw);
         })));
         unsigned key = key_of(view.logits[token]);
         total = row.surveyed_total(weigh) * WHOLE_WEIGHT;
@@ -336,7 +342,7 @@ __device__ __forceinline__ int draw_token(candidates<SAMPLED> &row, float larges
     }
     row.least_key = keep_larger()(row.least_key, min_p_key);
     return token_in(
-        row.block_best(row.thread_best([&](rank r) { return weigh.luck(r, request.draw); })));
+        row.block_best(row.thread_best([&](rank r) { return drawn.luck(r, request.draw); })));
 }
 
 /* Returns -1 if no token is left. `best` is that of the raw logits. */
