@@ -2,7 +2,7 @@
  * the results into events. After it is queued, only the engine's thread touches it. */
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/cache/sequence.h"
 #include "engine/speculation/lookup.h"
 #include "engine/stop_strings.h"
 #include "models/family.h"

@@ -3,7 +3,7 @@
 
 #include "engine/cache/ledger.h"
 #include "engine/job.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "plan/backend.h"
 
 typedef struct cache_share {

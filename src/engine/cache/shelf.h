@@ -4,7 +4,7 @@
  * holds it, so a sequence is always the one holder of the block that it writes. */
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/cache/sequence.h"
 
 typedef struct shelf {
     cache_kind kind;

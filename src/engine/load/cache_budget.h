@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/load/blueprint.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 
 /* What the caches may take, out of the bytes that are free before the weights are loaded. */
 int64_t cache_budget_on_host(const plan *p, int64_t available);

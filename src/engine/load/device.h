@@ -3,7 +3,7 @@
 
 #include "engine/cache/ledger.h"
 #include "engine/load/blueprint.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 
 /* No model is loaded at the cost of another's context, up to this many tokens. */
 enum { ASSURED_CONTEXT = 32768 };

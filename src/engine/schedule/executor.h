@@ -2,7 +2,7 @@
  * drafter one for the draft model. */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "plan/backend.h"
 
 typedef struct executor {

@@ -6,7 +6,7 @@
  * A run of tokens that a constraint forces goes the same way, whether or not speculation is on. */
 #pragma once
 
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "engine/speculation/drafter.h"
 
 enum { MAX_STEP_GUESSES = 48 };

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "engine/cache/paged_cache.h"
 #include "engine/load/cache_budget.h"
-#include "engine/paged_cache.h"
 #include "engine_rig.h"
 
 enum { WINDOW = 100, REPLY = 40, ROLE = 3 };

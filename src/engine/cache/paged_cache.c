@@ -1,4 +1,4 @@
-#include "engine/paged_cache.h"
+#include "engine/cache/paged_cache.h"
 
 #include <stdlib.h>
 

@@ -7,7 +7,7 @@
  * The requests of a batch count as one. */
 #pragma once
 
-#include "engine/paged_cache.h"
+#include "engine/cache/paged_cache.h"
 
 typedef struct scheduler_limits {
     int32_t max_sequences;

@@ -1,4 +1,4 @@
-#include "engine/sequence.h"
+#include "engine/cache/sequence.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* A sequence, as the bookkeeping sees it: some tokens, and the blocks that cache them. */
 #pragma once
 
-#include "engine/prefix_cache.h"
+#include "engine/cache/prefix_cache.h"
 
 /* What the sequences of one request have in common. */
 typedef struct sequence_group {

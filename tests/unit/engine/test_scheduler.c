@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "engine/scheduler.h"
+#include "engine/schedule/scheduler.h"
 #include "engine_rig.h"
 
 enum { LONGEST = 2048, MAX_BLOCKS = 256, CLIENTS = 12, MOST_GUESSES = 15 };
