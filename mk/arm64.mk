@@ -5,10 +5,10 @@ ARM64_ROOT := .tools/arm64
 ARM64_LIBS := $(ARM64_ROOT)/usr/lib/aarch64-linux-gnu
 ARM64_TESTS := test_backends test_cpu_extremes
 # These tests need only the following, and so none of the other libraries.
-SUITE_SOURCES := $(wildcard tests/unit/backend_*.c) src/diagnose/rounding.c \
+SUITE_SOURCES := $(wildcard tests/unit/backends/backend_*.c) src/diagnose/rounding.c \
 	$(filter-out %/json.c %/sized_struct.c,$(call sources_in,$(addprefix src/,base quant plan backends/cpu)))
 
-$(BUILD)/emulated/%: $(BUILD)/obj/tests/unit/%.o $(call objects_of,$(SUITE_SOURCES))
+$(BUILD)/emulated/%: $(BUILD)/obj/tests/unit/backends/%.o $(call objects_of,$(SUITE_SOURCES))
 	@mkdir -p $(@D)
 	@$(CC) -o $@ $^ -L$(ARM64_LIBS) -Wl,-rpath,$(ARM64_LIBS) -lcmocka -l:libutf8proc.a -pthread -lm
 
