@@ -14,7 +14,7 @@ NVCC_COMMON_FLAGS := -std=c++17 -O2 -Iinclude -Isrc -Xcompiler -fPIC,-Wall,-Wext
 NVCC_FLAGS = $(NVCC_COMMON_FLAGS) -lineinfo $(call cuda_targets,$(CUDA_ARCH))
 
 CUDA_KERNELS := $(wildcard src/backends/cuda/*.cu src/backends/cuda/kernels/*.cu)
-CUDA_HOST_OBJECTS := $(call objects_of,$(wildcard src/backends/cuda/*.c))
+CUDA_HOST_OBJECTS := $(call objects_of,$(call sources_in,src/backends/cuda))
 # The linker takes only the objects that the plug-in uses.
 CUDA_SUPPORT := $(BUILD)/obj/cuda-support.a
 CUDA_EXPORTS := src/backends/cuda/exports.map

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <math.h>
 
-#include "backends/cuda/placement.h"
+#include "backends/cuda/load/placement.h"
 #include "base/common.h"
 #include "base/error.h"
 

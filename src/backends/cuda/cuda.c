@@ -3,9 +3,9 @@
 
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/cache_memory.h"
+#include "backends/cuda/check/self_check.h"
 #include "backends/cuda/forward.h"
 #include "backends/cuda/head_start.h"
-#include "backends/cuda/self_check.h"
 #include "base/common.h"
 #include "base/error.h"
 

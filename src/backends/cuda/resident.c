@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "backends/cuda/arguments.h"
-#include "backends/cuda/break_even.h"
 #include "backends/cuda/cache_memory.h"
-#include "backends/cuda/fitting.h"
+#include "backends/cuda/load/break_even.h"
+#include "backends/cuda/load/fitting.h"
 #include "base/common.h"
 #include "base/error.h"
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "backends/cuda/feed_forward.h"
+#include "backends/cuda/load/weights.h"
 #include "backends/cuda/packet.h"
-#include "backends/cuda/weights.h"
 #include "backends/cuda/working.h"
 
 /* One op's share of a cache. */

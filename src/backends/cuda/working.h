@@ -2,8 +2,8 @@
  * weights, it is counted first and allocated later; until then its pointers are NULL. */
 #pragma once
 
-#include "backends/cuda/fusion.h"
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/load/fusion.h"
 #include "plan/backend.h"
 
 typedef enum scratch_kind {

@@ -1,9 +1,9 @@
-#include "backends/cuda/break_even.h"
+#include "backends/cuda/load/break_even.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-#include "backends/cuda/placement.h"
+#include "backends/cuda/load/placement.h"
 #include "base/common.h"
 #include "plan/random_weights.h"
 

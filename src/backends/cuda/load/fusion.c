@@ -1,6 +1,6 @@
 /* The plan is read backwards, and each op that is not yet absorbed takes in what it can of the ops
  * that feed it. */
-#include "backends/cuda/fusion.h"
+#include "backends/cuda/load/fusion.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,10 +1,10 @@
-#include "backends/cuda/fitting.h"
+#include "backends/cuda/load/fitting.h"
 
 #include <string.h>
 
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/growing.h"
-#include "backends/cuda/placement.h"
+#include "backends/cuda/load/placement.h"
 #include "base/common.h"
 #include "base/error.h"
 #include "base/memory.h"

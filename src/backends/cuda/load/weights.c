@@ -1,10 +1,10 @@
-#include "backends/cuda/weights.h"
+#include "backends/cuda/load/weights.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/cuda/repack.h"
+#include "backends/cuda/load/repack.h"
 #include "base/common.h"
 #include "base/error.h"
 

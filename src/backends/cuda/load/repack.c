@@ -1,5 +1,5 @@
 /* Scales are written twice: as the file has them, and again once the side's unit is known. */
-#include "backends/cuda/repack.h"
+#include "backends/cuda/load/repack.h"
 
 #include <math.h>
 #include <string.h>

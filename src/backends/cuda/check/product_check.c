@@ -1,9 +1,9 @@
-#include "backends/cuda/product_check.h"
+#include "backends/cuda/check/product_check.h"
 
 #include <stdlib.h>
 
 #include "backends/cuda/kernels.h"
-#include "backends/cuda/weights.h"
+#include "backends/cuda/load/weights.h"
 #include "base/common.h"
 #include "base/error.h"
 #include "plan/random_weights.h"

@@ -1,4 +1,4 @@
-#include "backends/cuda/placement.h"
+#include "backends/cuda/load/placement.h"
 
 #include "backends/cuda/arguments.h"
 #include "base/common.h"

@@ -1,10 +1,10 @@
-#include "backends/cuda/self_check.h"
+#include "backends/cuda/check/self_check.h"
 
 #include <stdatomic.h>
 #include <string.h>
 
+#include "backends/cuda/check/product_check.h"
 #include "backends/cuda/kernels.h"
-#include "backends/cuda/product_check.h"
 #include "base/error.h"
 #include "plan/self_check.h"
 
