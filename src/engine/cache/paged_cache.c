@@ -25,16 +25,16 @@ bool paged_cache_init(paged_cache *cache, const cache_sizes *sizes, int32_t max_
         .unclaimed = sizes->window ? counts[CACHE_WINDOW] - max_tokens / KV_BLOCK_TOKENS : 0,
         .copies.items = calloc(most_copies, sizeof *cache->copies.items)};
     return cache->copies.items &&
-           shelf_init(&cache->full, CACHE_FULL, counts[CACHE_FULL], counts[CACHE_FULL]) &&
-           shelf_init(&cache->windows, CACHE_WINDOW, counts[CACHE_WINDOW],
-                      sizes->kept_window_blocks) &&
-           shelf_init(&cache->states, CACHE_STATE, counts[CACHE_STATE], sizes->kept_states);
+           block_cache_init(&cache->full, CACHE_FULL, counts[CACHE_FULL], counts[CACHE_FULL]) &&
+           block_cache_init(&cache->windows, CACHE_WINDOW, counts[CACHE_WINDOW],
+                            sizes->kept_window_blocks) &&
+           block_cache_init(&cache->states, CACHE_STATE, counts[CACHE_STATE], sizes->kept_states);
 }
 
 void paged_cache_free(paged_cache *cache) {
-    shelf_free(&cache->full);
-    shelf_free(&cache->windows);
-    shelf_free(&cache->states);
+    block_cache_free(&cache->full);
+    block_cache_free(&cache->windows);
+    block_cache_free(&cache->states);
     free(cache->copies.items);
 }
 
@@ -61,7 +61,7 @@ static void release_window_block(paged_cache *cache, sequence *s, int32_t index,
     /* The flag outlasts this holder, so that others who pass through do not undo a checkpoint. */
     bool *in_checkpoint = &cache->windows.prefixes.entries[block].in_checkpoint;
     *in_checkpoint |= is_wanted;
-    (*in_checkpoint ? shelf_keep : shelf_discard)(&cache->windows, block);
+    (*in_checkpoint ? block_cache_keep : block_cache_discard)(&cache->windows, block);
 }
 
 void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count) {
@@ -69,8 +69,10 @@ void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count) {
     int32_t end = divide_up(s->computed + count, KV_BLOCK_TOKENS);
     while (s->window_first < window_start(cache, s->computed))
         release_window_block(cache, s, s->window_first++, false);
-    while (s->window_end > end) shelf_discard(&cache->windows, s->window_blocks[--s->window_end]);
-    while (s->window_end < end) s->window_blocks[s->window_end++] = shelf_take(&cache->windows);
+    while (s->window_end > end)
+        block_cache_discard(&cache->windows, s->window_blocks[--s->window_end]);
+    while (s->window_end < end)
+        s->window_blocks[s->window_end++] = block_cache_take(&cache->windows);
 }
 
 /* ---- States ---- */
@@ -88,7 +90,7 @@ static bool has_new_state(const paged_cache *cache, const sequence *s) {
 
 static void keep_state(paged_cache *cache, const sequence *s, int32_t state) {
     prefix_cache_store(&cache->states.prefixes, state, state_key(cache, s));
-    shelf_keep(&cache->states, state);
+    block_cache_keep(&cache->states, state);
 }
 
 static void copy_state(paged_cache *cache, int32_t from, int32_t to, sequence *owner) {
@@ -107,7 +109,7 @@ void paged_cache_save_state(paged_cache *cache, sequence *s) {
     if (s->computed != paged_cache_next_stop(cache, s)) return;
     s->saved_at = s->computed;
     if (!has_new_state(cache, s)) return;
-    int32_t saved = shelf_take(&cache->states);
+    int32_t saved = block_cache_take(&cache->states);
     copy_state(cache, s->recurrent_state, saved, s);
     keep_state(cache, s, saved);
 }
@@ -115,14 +117,14 @@ void paged_cache_save_state(paged_cache *cache, sequence *s) {
 static void resume_state(paged_cache *cache, sequence *s) {
     s->saved_at = s->computed;
     if (s->computed == 0) {
-        s->recurrent_state = shelf_take(&cache->states);
+        s->recurrent_state = block_cache_take(&cache->states);
         return;
     }
     int32_t saved = prefix_cache_find_whole(&cache->states.prefixes, state_key(cache, s)).block;
     block_pool_share(&cache->states.pool, saved); /* which also makes it the last to be evicted */
-    s->recurrent_state = shelf_take(&cache->states);
+    s->recurrent_state = block_cache_take(&cache->states);
     copy_state(cache, saved, s->recurrent_state, s);
-    shelf_keep(&cache->states, saved);
+    block_cache_keep(&cache->states, saved);
 }
 
 /* ---- Resuming ---- */
@@ -157,7 +159,7 @@ static int32_t find_checkpoint(const paged_cache *cache, const sequence *s, int3
 }
 
 /* Fills `table` from entry `first` with blocks that hold the computed tokens. Returns its end. */
-static int32_t resume_blocks(paged_cache *cache, shelf *from, sequence *s, int32_t *table,
+static int32_t resume_blocks(paged_cache *cache, block_cache *from, sequence *s, int32_t *table,
                              int32_t first) {
     int32_t i = first;
     for (; i * KV_BLOCK_TOKENS < s->computed; i++) {
@@ -167,7 +169,7 @@ static int32_t resume_blocks(paged_cache *cache, shelf *from, sequence *s, int32
             table[i] = match.block;
             block_pool_share(&from->pool, match.block);
         } else {
-            table[i] = shelf_continue(from, match, s, &cache->copies);
+            table[i] = block_cache_continue(from, match, s, &cache->copies);
         }
     }
     return i;
@@ -177,14 +179,14 @@ static int32_t resume_blocks(paged_cache *cache, shelf *from, sequence *s, int32
 static void renew_checkpoint(paged_cache *cache, const sequence *s, int32_t position) {
     if (position == 0 || position >= s->computed) return;
     int32_t last = (position - 1) / KV_BLOCK_TOKENS;
-    shelf *windows = &cache->windows, *states = &cache->states;
+    block_cache *windows = &cache->windows, *states = &cache->states;
     for (int32_t i = window_start(cache, position); cache->window && i <= last; i++) {
         prefix_key key = key_of(cache, s, i, position);
-        shelf_renew(windows, prefix_cache_find(&windows->prefixes, key, NO_BLOCK).block);
+        block_cache_renew(windows, prefix_cache_find(&windows->prefixes, key, NO_BLOCK).block);
     }
     if (!paged_cache_is_recurrent(cache)) return;
     prefix_key key = key_of(cache, s, last, position);
-    shelf_renew(states, prefix_cache_find_whole(&states->prefixes, key).block);
+    block_cache_renew(states, prefix_cache_find_whole(&states->prefixes, key).block);
 }
 
 bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
@@ -222,7 +224,7 @@ bool paged_cache_grow(paged_cache *cache, sequence *s) {
     s->window_claim += more;
     while (s->block_count * KV_BLOCK_TOKENS < s->token_count) {
         if (block_pool_available(&cache->full.pool) == 0) return false;
-        s->blocks[s->block_count++] = shelf_take(&cache->full);
+        s->blocks[s->block_count++] = block_cache_take(&cache->full);
     }
     return true;
 }
@@ -231,7 +233,7 @@ bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t
     if (paged_cache_is_outgrown(cache, s, count)) return false;
     bool needs_block = s->block_count * KV_BLOCK_TOKENS < s->token_count + count;
     if (needs_block && block_pool_available(&cache->full.pool) <= spare) return false;
-    if (needs_block) s->blocks[s->block_count++] = shelf_take(&cache->full);
+    if (needs_block) s->blocks[s->block_count++] = block_cache_take(&cache->full);
     paged_cache_slide(cache, s, 1 + count);
     return true;
 }
@@ -240,13 +242,13 @@ bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t s
     bool needs_state = paged_cache_is_recurrent(cache);
     if (needs_state && block_pool_available(&cache->states.pool) == 0) return false;
     if (!paged_cache_reserve(cache, s, count, spare)) return false;
-    if (needs_state) s->guessed_state = shelf_take(&cache->states);
+    if (needs_state) s->guessed_state = block_cache_take(&cache->states);
     return true;
 }
 
 static void settle_guessed_state(paged_cache *cache, sequence *s, bool is_right) {
     if (s->guessed_state == NO_BLOCK) return;
-    shelf_discard(&cache->states, is_right ? s->recurrent_state : s->guessed_state);
+    block_cache_discard(&cache->states, is_right ? s->recurrent_state : s->guessed_state);
     if (is_right) s->recurrent_state = s->guessed_state;
     s->guessed_state = NO_BLOCK;
 }
@@ -259,9 +261,9 @@ void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool wh
     for (int32_t i = first; s->group->publish && count > 0 && i * KV_BLOCK_TOKENS < s->computed;
          i++) {
         prefix_key key = key_of(cache, s, i, s->computed);
-        s->blocks[i] = shelf_publish(&cache->full, s->blocks[i], key);
+        s->blocks[i] = block_cache_publish(&cache->full, s->blocks[i], key);
         if (cache->window)
-            s->window_blocks[i] = shelf_publish(&cache->windows, s->window_blocks[i], key);
+            s->window_blocks[i] = block_cache_publish(&cache->windows, s->window_blocks[i], key);
     }
     paged_cache_slide(cache, s, 0);
 }
@@ -272,29 +274,29 @@ void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {
         if (reusable && has_new_state(cache, s))
             keep_state(cache, s, s->recurrent_state);
         else
-            shelf_discard(&cache->states, s->recurrent_state);
+            block_cache_discard(&cache->states, s->recurrent_state);
     }
     /* Last block first, so that a prefix outlives its continuations. */
     for (int32_t i = s->window_end - 1; i >= s->window_first; i--) {
         if (reusable)
             release_window_block(cache, s, i, true);
         else
-            shelf_discard(&cache->windows, s->window_blocks[i]);
+            block_cache_discard(&cache->windows, s->window_blocks[i]);
     }
     for (int32_t i = s->block_count - 1; i >= 0; i--)
-        (reusable ? shelf_keep : shelf_discard)(&cache->full, s->blocks[i]);
+        (reusable ? block_cache_keep : block_cache_discard)(&cache->full, s->blocks[i]);
     cache->unclaimed += s->window_claim;
     s->computed = s->block_count = s->window_first = s->window_end = s->window_claim = 0;
 }
 
 void paged_cache_copy_failed(paged_cache *cache, const block_copy *copy) {
     /* Other copies go to their owner's blocks, which are not listed until they have been run. */
-    if (copy->kind == CACHE_STATE) shelf_spoil(&cache->states, copy->to);
+    if (copy->kind == CACHE_STATE) block_cache_spoil(&cache->states, copy->to);
 }
 
 const char *paged_cache_check(const paged_cache *cache) {
-    const char *fault = shelf_check(&cache->full);
-    if (!fault) fault = shelf_check(&cache->windows);
-    if (!fault) fault = shelf_check(&cache->states);
+    const char *fault = block_cache_check(&cache->full);
+    if (!fault) fault = block_cache_check(&cache->windows);
+    if (!fault) fault = block_cache_check(&cache->states);
     return !fault && cache->unclaimed < 0 ? "too many window blocks are claimed" : fault;
 }

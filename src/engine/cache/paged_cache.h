@@ -5,7 +5,7 @@
  * it, and the state exactly there. Checkpoints are kept at its marks and where it ends. */
 #pragma once
 
-#include "engine/cache/shelf.h"
+#include "engine/cache/block_cache.h"
 
 typedef struct cache_sizes {
     int32_t window;                   /* the plan's */
@@ -15,7 +15,7 @@ typedef struct cache_sizes {
 } cache_sizes;
 
 typedef struct paged_cache {
-    shelf full, windows, states;
+    block_cache full, windows, states;
     int32_t window, original_context;
     int32_t unclaimed; /* window blocks */
     copy_list copies;

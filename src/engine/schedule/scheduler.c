@@ -130,11 +130,11 @@ static void relocate(void *context, int32_t from, int32_t to) {
 }
 
 void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *context) {
-    shelf *full = &s->cache.full;
+    block_cache *full = &s->cache.full;
     block_pool *pool = &full->pool;
     while (pool->held > blocks)
         if (!preempt_paused(s)) preempt(s, first_to_yield(s));
-    while (pool->held + pool->kept > blocks) shelf_spoil(full, pool->oldest_kept);
+    while (pool->held + pool->kept > blocks) block_cache_spoil(full, pool->oldest_kept);
     block_pool_set_limit(pool, blocks, relocate, &(relocation){&full->prefixes, copy, context});
     for (sequence *each = s->running.oldest; each; each = each->newer)
         for (int32_t i = 0; i < each->block_count; i++)
@@ -350,7 +350,7 @@ static holding holding_of(const sequence *s, cache_kind kind) {
     return (holding){&s->recurrent_state, 0, 1};
 }
 
-static const char *check_holders(const scheduler *s, const shelf *from) {
+static const char *check_holders(const scheduler *s, const block_cache *from) {
     const block_pool *pool = &from->pool;
     if (pool->count == 0) return NULL;
     int32_t *holders = calloc((size_t)pool->count, sizeof *holders);

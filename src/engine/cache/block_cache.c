@@ -1,40 +1,42 @@
-#include "engine/cache/shelf.h"
+#include "engine/cache/block_cache.h"
 
-bool shelf_init(shelf *from, cache_kind kind, int32_t count, int32_t kept_limit) {
-    *from = (shelf){.kind = kind, .kept_limit = kept_limit};
+bool block_cache_init(block_cache *from, cache_kind kind, int32_t count, int32_t kept_limit) {
+    *from = (block_cache){.kind = kind, .kept_limit = kept_limit};
     return count == 0 ||
            (block_pool_init(&from->pool, count) && prefix_cache_init(&from->prefixes, count));
 }
 
-void shelf_free(shelf *from) {
+void block_cache_free(block_cache *from) {
     block_pool_free(&from->pool);
     prefix_cache_free(&from->prefixes);
 }
 
-int32_t shelf_take(shelf *from) {
+int32_t block_cache_take(block_cache *from) {
     int32_t block = block_pool_take(&from->pool);
     prefix_cache_forget(&from->prefixes, block);
     return block;
 }
 
-int32_t shelf_continue(shelf *from, prefix_match match, sequence *owner, copy_list *copies) {
+int32_t block_cache_continue(block_cache *from, prefix_match match, sequence *owner,
+                             copy_list *copies) {
     if (block_pool_holders(&from->pool, match.block) == 0 &&
         from->prefixes.entries[match.block].count == match.length) {
         block_pool_share(&from->pool, match.block);
         return match.block;
     }
-    int32_t block = shelf_take(from); /* may be the match itself, if that was next to be evicted */
+    int32_t block =
+        block_cache_take(from); /* may be the match itself, if that was next to be evicted */
     if (block != match.block)
         copies->items[copies->count++] = (block_copy){from->kind, match.block, block, owner};
     return block;
 }
 
-int32_t shelf_publish(shelf *from, int32_t block, prefix_key key) {
+int32_t block_cache_publish(block_cache *from, int32_t block, prefix_key key) {
     if (key.count == KV_BLOCK_TOKENS) {
         prefix_match twin = prefix_cache_find(&from->prefixes, key, block);
         if (twin.length == KV_BLOCK_TOKENS) {
             block_pool_share(&from->pool, twin.block);
-            shelf_discard(from, block);
+            block_cache_discard(from, block);
             return twin.block;
         }
     }
@@ -42,7 +44,7 @@ int32_t shelf_publish(shelf *from, int32_t block, prefix_key key) {
     return block;
 }
 
-static bool is_worth_keeping(const shelf *from, int32_t block) {
+static bool is_worth_keeping(const block_cache *from, int32_t block) {
     const prefix_entry *entry = &from->prefixes.entries[block];
     /* A state serves only its own position, so a later one does not stand in for it. */
     if (entry->count == 0 || entry->count == KV_BLOCK_TOKENS || from->kind == CACHE_STATE)
@@ -51,34 +53,34 @@ static bool is_worth_keeping(const shelf *from, int32_t block) {
     return prefix_cache_find(&from->prefixes, key, block).length < entry->count;
 }
 
-void shelf_keep(shelf *from, int32_t block) {
+void block_cache_keep(block_cache *from, int32_t block) {
     if (!is_worth_keeping(from, block)) {
-        shelf_discard(from, block);
+        block_cache_discard(from, block);
         return;
     }
     block_pool_release(&from->pool, block, true);
-    if (from->pool.kept > from->kept_limit) shelf_spoil(from, from->pool.oldest_kept);
+    if (from->pool.kept > from->kept_limit) block_cache_spoil(from, from->pool.oldest_kept);
 }
 
-void shelf_discard(shelf *from, int32_t block) {
+void block_cache_discard(block_cache *from, int32_t block) {
     if (block_pool_holders(&from->pool, block) == 1) prefix_cache_forget(&from->prefixes, block);
     block_pool_release(&from->pool, block, false);
 }
 
-void shelf_renew(shelf *from, int32_t block) {
+void block_cache_renew(block_cache *from, int32_t block) {
     if (block == NO_BLOCK) return;
     block_pool_share(&from->pool, block);
     block_pool_release(&from->pool, block, true);
 }
 
-void shelf_spoil(shelf *from, int32_t block) {
+void block_cache_spoil(block_cache *from, int32_t block) {
     if (from->prefixes.entries[block].count == 0) return;
     block_pool_share(&from->pool, block);
     prefix_cache_forget(&from->prefixes, block);
     block_pool_release(&from->pool, block, false);
 }
 
-const char *shelf_check(const shelf *from) {
+const char *block_cache_check(const block_cache *from) {
     const block_pool *pool = &from->pool;
     const prefix_entry *entries = from->prefixes.entries;
     if (pool->count == 0) return NULL;
