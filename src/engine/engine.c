@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/thread.h"
-#include "engine/cache/marks.h"
+#include "engine/cache/branch_points.h"
 #include "engine/deadline.h"
 #include "engine/mask_worker.h"
 #include "engine/schedule/batch.h"
@@ -74,7 +74,7 @@ static void adopt(engine *e, job *j) {
     for (int32_t i = 0; i < j->request->choices; i++) {
         sequence *added = &j->choices[i].sequence;
         if (has_checkpoints && j->kind == JOB_GENERATE && !j->request->no_prefix_reuse)
-            marks_foresee(added, e->options.model.tokenizer);
+            branch_points_foresee(added, e->options.model.tokenizer);
         scheduler_add(&e->scheduler, added);
     }
     if (!speculation_adopt(&e->speculation, j)) (void)FAIL_MEMORY(&j->error);

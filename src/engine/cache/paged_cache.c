@@ -56,8 +56,9 @@ static int32_t window_start(const paged_cache *cache, int32_t position) {
 static void release_window_block(paged_cache *cache, sequence *s, int32_t index, bool is_wanted) {
     int32_t block = s->window_blocks[index];
     s->window_blocks[index] = NO_BLOCK;
-    for (const int32_t *mark = s->marks; mark < s->marks + s->mark_count; mark++)
-        is_wanted |= index >= window_start(cache, *mark) && index * KV_BLOCK_TOKENS < *mark;
+    for (const int32_t *point = s->branch_points; point < s->branch_points + s->branch_point_count;
+         point++)
+        is_wanted |= index >= window_start(cache, *point) && index * KV_BLOCK_TOKENS < *point;
     /* The flag outlasts this holder, so that others who pass through do not undo a checkpoint. */
     bool *in_checkpoint = &cache->windows.prefixes.entries[block].in_checkpoint;
     *in_checkpoint |= is_wanted;
@@ -100,8 +101,10 @@ static void copy_state(paged_cache *cache, int32_t from, int32_t to, sequence *o
 int32_t paged_cache_next_stop(const paged_cache *cache, const sequence *s) {
     int32_t stop = INT32_MAX;
     if (cache->states.kept_limit == 0 || !s->group->publish) return stop;
-    for (const int32_t *mark = s->marks; mark < s->marks + s->mark_count; mark++)
-        if (*mark >= s->computed && *mark >= s->saved_at + CLOSEST_SAVES) stop = min64(stop, *mark);
+    for (const int32_t *point = s->branch_points; point < s->branch_points + s->branch_point_count;
+         point++)
+        if (*point >= s->computed && *point >= s->saved_at + CLOSEST_SAVES)
+            stop = min64(stop, *point);
     return stop;
 }
 
@@ -202,7 +205,7 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
 
     s->computed = start;
     s->guessed_state = NO_BLOCK;
-    sequence_mark(s, matched); /* where one request branched off, others will */
+    sequence_add_branch_point(s, matched); /* where one request branched off, others will */
     s->block_count = resume_blocks(cache, &cache->full, s, s->blocks, 0);
     if (cache->window) {
         s->window_first = window_start(cache, start);

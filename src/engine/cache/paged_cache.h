@@ -2,7 +2,7 @@
  *
  * Full blocks name the prefixes, and the other two kinds are listed under those names. What a
  * sequence needs of those two to resume at a position is a checkpoint: the window's blocks before
- * it, and the state exactly there. Checkpoints are kept at its marks and where it ends. */
+ * it, and the state exactly there. Checkpoints are kept at its branch points and where it ends. */
 #pragma once
 
 #include "engine/cache/block_cache.h"

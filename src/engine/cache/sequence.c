@@ -25,8 +25,9 @@ void sequence_free(sequence *s) {
     free(s->window_blocks);
 }
 
-void sequence_mark(sequence *s, int32_t position) {
-    for (int32_t i = 0; i < s->mark_count; i++)
-        if (s->marks[i] == position) return;
-    if (position > 0 && s->mark_count < SEQUENCE_MAX_MARKS) s->marks[s->mark_count++] = position;
+void sequence_add_branch_point(sequence *s, int32_t position) {
+    for (int32_t i = 0; i < s->branch_point_count; i++)
+        if (s->branch_points[i] == position) return;
+    if (position > 0 && s->branch_point_count < MAX_BRANCH_POINTS)
+        s->branch_points[s->branch_point_count++] = position;
 }

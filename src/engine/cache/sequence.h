@@ -14,7 +14,7 @@ typedef struct sequence_group {
 
 typedef enum sequence_state { SEQUENCE_IDLE, SEQUENCE_WAITING, SEQUENCE_RUNNING } sequence_state;
 
-enum { SEQUENCE_MAX_MARKS = 16 };
+enum { MAX_BRANCH_POINTS = 16 };
 
 /* computed <= outputs_from <= token_count. Only a running sequence holds blocks. */
 typedef struct sequence {
@@ -36,9 +36,9 @@ typedef struct sequence {
     int32_t guessed_state;   /* where a turn with guesses leaves it; NO_BLOCK at other times */
     int32_t saved_at;        /* the position of its latest checkpoint */
     /* Positions at which a later request is likely to branch off, so are worth a checkpoint. */
-    int32_t marks[SEQUENCE_MAX_MARKS];
-    int32_t mark_count;
-    int32_t first_message_end; /* one of the marks, or 0 */
+    int32_t branch_points[MAX_BRANCH_POINTS];
+    int32_t branch_point_count;
+    int32_t first_message_end; /* one of the branch points, or 0 */
 
     /* The scheduler's own. */
     sequence_state state;
@@ -53,6 +53,6 @@ bool sequence_init(sequence *s, sequence_group *group, const lathe_token *tokens
 void sequence_free(sequence *s);
 
 /* Does nothing if the position is marked already, or there is no room for more. */
-void sequence_mark(sequence *s, int32_t position);
+void sequence_add_branch_point(sequence *s, int32_t position);
 
 static inline int32_t sequence_pending(const sequence *s) { return s->token_count - s->computed; }

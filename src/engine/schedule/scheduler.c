@@ -153,7 +153,7 @@ static bool leads(const scheduler *s, sequence *leader, const sequence *follower
     int32_t common = prefix_common_length(leader->tokens, follower->tokens, limit);
     bool is_worth_waiting =
         common >= leader->computed + (group == follower->group ? 1 : KV_BLOCK_TOKENS);
-    if (is_worth_waiting) sequence_mark(leader, common);
+    if (is_worth_waiting) sequence_add_branch_point(leader, common);
     if (!paged_cache_is_recurrent(&s->cache)) return is_worth_waiting;
     return paged_cache_next_stop(&s->cache, leader) <= common;
 }

@@ -237,7 +237,7 @@ static void enter(drafter *d, slot *place, draft_order *order) {
     s->tokens = order->reply->sequence.tokens;
     s->token_count = order->reply->sequence.token_count;
     s->outputs_from = s->token_count - 1;
-    s->mark_count = 0;
+    s->branch_point_count = 0;
     scheduler_add(&d->scheduler, s);
 }
 

@@ -171,8 +171,8 @@ static void submit_at_random(client *c, int32_t context) {
     if (below(2)) c->tokens[below((uint32_t)count)] = (lathe_token)below(3);
     submit(c, count, 1 + (int32_t)below((uint32_t)(context - count)),
            below(5) ? count - 1 : (int32_t)below((uint32_t)count));
-    for (uint32_t marks = below(4); marks > 0; marks--)
-        sequence_mark(&c->sequence, (int32_t)below((uint32_t)count));
+    for (uint32_t branch_points = below(4); branch_points > 0; branch_points--)
+        sequence_add_branch_point(&c->sequence, (int32_t)below((uint32_t)count));
     if (below(8)) return;
     c->group.root = prefix_cache_new_root(&world.scheduler.cache.full.prefixes);
     c->group.publish = below(2);

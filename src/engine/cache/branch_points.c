@@ -1,4 +1,4 @@
-#include "engine/cache/marks.h"
+#include "engine/cache/branch_points.h"
 
 #include "text/tokenizer/tokenizer.h"
 
@@ -17,23 +17,23 @@ static int32_t seam_before(const sequence *prompt, const lathe_tokenizer *tokeni
     return start;
 }
 
-void marks_foresee(sequence *prompt, const lathe_tokenizer *tokenizer) {
+void branch_points_foresee(sequence *prompt, const lathe_tokenizer *tokenizer) {
     int32_t last = prompt->token_count - 1;
-    sequence_mark(prompt, last); /* the same prompt again */
+    sequence_add_branch_point(prompt, last); /* the same prompt again */
 
     /* The next turn, if the template rewrites this reply; and an edit of the last message. */
     int32_t reply = seam_before(prompt, tokenizer, last);
-    sequence_mark(prompt, reply + 1);
-    sequence_mark(prompt, seam_before(prompt, tokenizer, reply) + 1);
+    sequence_add_branch_point(prompt, reply + 1);
+    sequence_add_branch_point(prompt, seam_before(prompt, tokenizer, reply) + 1);
 
     /* Another conversation with the same system prompt. */
     int32_t first_end = 1;
     while (first_end < last && !tokenizer_is_stop(tokenizer, prompt->tokens[first_end - 1]))
         first_end++;
     prompt->first_message_end = first_end < last ? first_end : 0;
-    sequence_mark(prompt, prompt->first_message_end);
+    sequence_add_branch_point(prompt, prompt->first_message_end);
 
     /* An edit anywhere else then costs a bounded multiple of its distance from the end. */
     for (int64_t distance = NEAREST_RUNG; 2 * distance <= last; distance *= RUNG_RATIO)
-        sequence_mark(prompt, last - (int32_t)distance);
+        sequence_add_branch_point(prompt, last - (int32_t)distance);
 }
