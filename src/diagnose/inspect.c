@@ -20,8 +20,8 @@ static int most_bytes_first(const void *a, const void *b) {
     return (difference > 0) - (difference < 0);
 }
 
-static void count_types(const blueprint *b, type_total totals[TYPE_COUNT]) {
-    const checkpoint *source = b->source;
+static void count_types(const model_spec *spec, type_total totals[TYPE_COUNT]) {
+    const checkpoint *source = spec->source;
     for (int type = 0; type < TYPE_COUNT; type++)
         totals[type] = (type_total){.name = block_info_of(type)->name};
     for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
@@ -45,9 +45,9 @@ static const char *mix_name(const checkpoint *source, const char *otherwise) {
     return code < COUNT_OF(NAMES) && NAMES[code] ? NAMES[code] : otherwise;
 }
 
-static void add_types(report *r, json_object *root, const blueprint *b) {
+static void add_types(report *r, json_object *root, const model_spec *spec) {
     type_total totals[TYPE_COUNT];
-    count_types(b, totals);
+    count_types(spec, totals);
     int64_t parameters = 0;
     const type_total *commonest = totals; /* 16-bit embeddings may outweigh it in bytes */
     for (int i = 0; i < TYPE_COUNT; i++) {
@@ -55,11 +55,11 @@ static void add_types(report *r, json_object *root, const blueprint *b) {
         if (totals[i].parameters > commonest->parameters) commonest = &totals[i];
     }
     report_integer(r, root, "parameters", parameters);
-    plan_totals matrices = plan_totals_of(b->plan);
+    plan_totals matrices = plan_totals_of(spec->plan);
     report_integer(r, root, "idle_parameters", (int64_t)matrices.idle.values);
     report_integer(r, root, "bytes_per_token", (int64_t)matrices.multiplied.bytes);
-    report_integer(r, root, "weight_bytes", (int64_t)blueprint_weight_bytes(b));
-    report_string(r, root, "quantization", mix_name(b->source, commonest->name));
+    report_integer(r, root, "weight_bytes", (int64_t)model_spec_weight_bytes(spec));
+    report_string(r, root, "quantization", mix_name(spec->source, commonest->name));
     json_object *types = report_add(r, root, "types", json_object_new_array());
     for (const type_total *total = totals; total < totals + TYPE_COUNT; total++) {
         if (total->tensors == 0) continue;
@@ -80,12 +80,12 @@ static int64_t feed_forward_width(const plan *p, const op *o) {
                                                                                         : 0;
 }
 
-static void add_shapes(report *r, json_object *root, const blueprint *b) {
-    const model_traits *traits = &b->traits;
+static void add_shapes(report *r, json_object *root, const model_spec *spec) {
+    const model_traits *traits = &spec->traits;
     int64_t feed_forward = 0;
-    for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
-        feed_forward = max64(feed_forward, feed_forward_width(b->plan, o));
-    report_string(r, root, "format", checkpoint_format_name(b->source));
+    for (const op *o = spec->plan->ops; o < spec->plan->ops + spec->plan->op_count; o++)
+        feed_forward = max64(feed_forward, feed_forward_width(spec->plan, o));
+    report_string(r, root, "format", checkpoint_format_name(spec->source));
     report_string(r, root, "family", traits->family);
     report_integer(r, root, "layers", traits->layers);
     report_integer(r, root, "width", traits->width);
@@ -142,12 +142,12 @@ static void add_design(report *r, json_object *root, const plan *p) {
             if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));
 }
 
-static void add_memory(report *r, json_object *root, const blueprint *b) {
-    int64_t per_token = (int64_t)blueprint_kv_bytes_per_token(b);
+static void add_memory(report *r, json_object *root, const model_spec *spec) {
+    int64_t per_token = (int64_t)model_spec_kv_bytes_per_token(spec);
     report_integer(r, root, "kv_bytes_per_token", per_token);
-    int64_t whole = (int64_t)blueprint_sequence_bytes(b, blueprint_context(b));
-    report_integer(r, root, "sequence_bytes", whole - per_token * blueprint_context(b));
-    report_integer(r, root, "memory_bytes", (int64_t)blueprint_weight_bytes(b) + whole);
+    int64_t whole = (int64_t)model_spec_sequence_bytes(spec, model_spec_context(spec));
+    report_integer(r, root, "sequence_bytes", whole - per_token * model_spec_context(spec));
+    report_integer(r, root, "memory_bytes", (int64_t)model_spec_weight_bytes(spec) + whole);
 }
 
 static void add_habits(report *r, json_object *root, const model_traits *traits) {
@@ -168,12 +168,13 @@ static void add_habits(report *r, json_object *root, const model_traits *traits)
 }
 
 /* A model whose tokenizer cannot be read is still worth describing. */
-static void add_template(report *r, json_object *root, const blueprint *b) {
+static void add_template(report *r, json_object *root, const model_spec *spec) {
     lathe_error error;
     bool has_template;
-    bool loaded = !tokenizer_survey(b->source, b->options.chat_template, &has_template, &error);
+    bool loaded =
+        !tokenizer_survey(spec->source, spec->options.chat_template, &has_template, &error);
     r->failed |= !loaded && error.status == LATHE_ERROR_MEMORY;
-    if (!loaded) blueprint_log(b, true, "the model cannot run: %s", error.message);
+    if (!loaded) model_spec_log(spec, true, "the model cannot run: %s", error.message);
     report_add(r, root, "has_chat_template", json_object_new_boolean(has_template));
 }
 
@@ -231,19 +232,20 @@ static void add_plan(report *r, json_object *root, const plan *p, const device *
     free(kernel_of);
 }
 
-static lathe_status inspect(const blueprint *b, unsigned flags, char **json, lathe_error *error) {
+static lathe_status inspect(const model_spec *spec, unsigned flags, char **json,
+                            lathe_error *error) {
     device d = {0};
-    if (flags & LATHE_INSPECT_PLAN) TRY(device_open(&d, b, NULL, error));
+    if (flags & LATHE_INSPECT_PLAN) TRY(device_open(&d, spec, NULL, error));
     report r = {0};
     json_object *root = json_object_new_object();
-    add_shapes(&r, root, b);
-    add_design(&r, root, b->plan);
-    add_types(&r, root, b);
-    add_memory(&r, root, b);
-    add_habits(&r, root, &b->traits);
-    add_template(&r, root, b);
-    add_file(&r, root, b->source);
-    if (d.runner) add_plan(&r, root, b->plan, &d);
+    add_shapes(&r, root, spec);
+    add_design(&r, root, spec->plan);
+    add_types(&r, root, spec);
+    add_memory(&r, root, spec);
+    add_habits(&r, root, &spec->traits);
+    add_template(&r, root, spec);
+    add_file(&r, root, spec->source);
+    if (d.runner) add_plan(&r, root, spec->plan, &d);
     device_close(&d);
     return report_finish(&r, root, json, error);
 }
@@ -259,9 +261,9 @@ lathe_status lathe_inspect_files(const lathe_model_files *files, const lathe_mod
     *json = NULL;
     if (flags & ~(unsigned)LATHE_INSPECT_PLAN)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "flags is %#x, which sets an unknown bit", flags);
-    blueprint b;
-    lathe_status status = blueprint_open(&b, files, options, error);
-    if (status == LATHE_OK) status = inspect(&b, flags, json, error);
-    blueprint_close(&b);
+    model_spec spec;
+    lathe_status status = model_spec_open(&spec, files, options, error);
+    if (status == LATHE_OK) status = inspect(&spec, flags, json, error);
+    model_spec_close(&spec);
     return status;
 }

@@ -55,7 +55,7 @@ typedef struct difference {
 } difference;
 
 typedef struct verifier {
-    const blueprint *blueprint;
+    const model_spec *spec;
     device device, reference;
     const lathe_token *tokens;
     int32_t token_count;
@@ -95,15 +95,15 @@ static void judge(verifier *v, int32_t position, value_id value, double error, d
     v->first = (difference){true, position, value, error, tolerance, position >= v->singles_from};
 }
 
-static bool model_rounds_to_int8(const blueprint *b) {
-    for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++)
-        if (rounding_is_int8(o, b->kv_type)) return true;
+static bool model_rounds_to_int8(const model_spec *spec) {
+    for (const op *o = spec->plan->ops; o < spec->plan->ops + spec->plan->op_count; o++)
+        if (rounding_is_int8(o, spec->kv_type)) return true;
     return false;
 }
 
 static void record_device(void *context, value_id value, const float *rows, int32_t count) {
     verifier *v = context;
-    int64_t width = v->blueprint->plan->ops[value].width;
+    int64_t width = v->spec->plan->ops[value].width;
     int32_t first_row = v->step_start - v->start;
     memcpy(v->traced[value] + first_row * width, rows, (size_t)(count * width) * sizeof *rows);
     for (int32_t i = 0; i < count; i++) v->was_traced[value * STRETCH + first_row + i] = true;
@@ -112,13 +112,13 @@ static void record_device(void *context, value_id value, const float *rows, int3
 /* The reference shows its own storage, so writing to it changes what its later ops read. */
 static void follow_device(void *context, value_id value, const float *rows, int32_t count) {
     verifier *v = context;
-    const blueprint *b = v->blueprint;
-    const op *o = &b->plan->ops[value];
+    const model_spec *spec = v->spec;
+    const op *o = &spec->plan->ops[value];
     double usual_length = rounding_usual_length(rows, count, o->width, (double[STRETCH]){0});
     value_id sources[ROUNDING_MAX_SOURCES];
-    int32_t source_count = rounding_sources(b->plan, o, sources);
+    int32_t source_count = rounding_sources(spec->plan, o, sources);
     for (int32_t row = 0; row < count; row++) {
-        bool is_int8 = rounding_is_int8(o, b->kv_type);
+        bool is_int8 = rounding_is_int8(o, spec->kv_type);
         for (int32_t i = 0; i < source_count; i++) {
             int32_t input = sources[i] * STRETCH + row;
             is_int8 |= !v->was_traced[input] && v->is_int8[input];
@@ -133,7 +133,7 @@ static void follow_device(void *context, value_id value, const float *rows, int3
         judge(v, v->start + row, value, error, is_int8 ? INT8_TOLERANCE : FLOAT_TOLERANCE);
         memcpy(truth, seen, (size_t)o->width * sizeof *seen);
         /* Attention magnifies the rounding of large keys, which is no fault of the device. */
-        rounding_as_cached(b->plan, value, b->kv_type, truth);
+        rounding_as_cached(spec->plan, value, spec->kv_type, truth);
     }
 }
 
@@ -150,7 +150,7 @@ static bool choose_alike(const experts_op *experts, const float *logits, const f
  * device's experts unguided. */
 static void count_routes(void *context, value_id value, const float *rows, int32_t count) {
     verifier *v = context;
-    const plan *p = v->blueprint->plan;
+    const plan *p = v->spec->plan;
     for (const op *o = p->ops + value; o < p->ops + p->op_count; o++) {
         if (o->kind != OP_EXPERTS || o->inputs[1] != value) continue;
         v->routes += count;
@@ -161,22 +161,22 @@ static void count_routes(void *context, value_id value, const float *rows, int32
 
 static void add_noise(void *context, value_id value, const float *rows, int32_t count) {
     verifier *v = context;
-    const op *o = &v->blueprint->plan->ops[value];
+    const op *o = &v->spec->plan->ops[value];
     for (int64_t row = 0; row < count; row++)
-        rounding_imitate(o, v->blueprint->kv_type, (float *)rows + row * o->width, &v->noise);
+        rounding_imitate(o, v->spec->kv_type, (float *)rows + row * o->width, &v->noise);
 }
 
-static double pass_tolerance(const blueprint *b) {
-    return model_rounds_to_int8(b) ? INT8_PASS_TOLERANCE : PASS_TOLERANCE;
+static double pass_tolerance(const model_spec *spec) {
+    return model_rounds_to_int8(spec) ? INT8_PASS_TOLERANCE : PASS_TOLERANCE;
 }
 
 static float *logits_at(const verifier *v, const device *d, run r, int32_t position) {
     int64_t row = ((d == &v->reference ? RUNS : 0) + r) * STRETCH + position - v->start;
-    return v->logits + row * v->blueprint->traits.vocabulary;
+    return v->logits + row * v->spec->traits.vocabulary;
 }
 
 static double logit_error(const verifier *v, float *seen, float *truth) {
-    int32_t vocabulary = v->blueprint->traits.vocabulary;
+    int32_t vocabulary = v->spec->traits.vocabulary;
     rounding_centre(seen, vocabulary);
     rounding_centre(truth, vocabulary);
     return rounding_error(seen, truth, vocabulary, 0);
@@ -193,8 +193,8 @@ static double largest_drift(const verifier *v, const device *d, run r) {
 
 /* An error above `explained`, which is at least the tolerance, is the device's fault. */
 static void compare_logits(verifier *v, double explained) {
-    const blueprint *b = v->blueprint;
-    int32_t vocabulary = b->traits.vocabulary;
+    const model_spec *spec = v->spec;
+    int32_t vocabulary = spec->traits.vocabulary;
     bool judged = !v->first.found; /* a faulty op says more than the logits that it spoils */
     for (int32_t at = v->start; at < v->end; at++) {
         float *seen = logits_at(v, &v->device, RUN_PLAIN, at);
@@ -204,10 +204,10 @@ static void compare_logits(verifier *v, double explained) {
         v->same_top_token += top_token(seen, vocabulary) == top_token(truth, vocabulary);
         v->positions++;
         if (!judged) continue;
-        judge(v, at, b->plan->logits, error, explained);
+        judge(v, at, spec->plan->logits, error, explained);
         /* However sensitive the model, tracing must not have changed what the device computes. */
         error = logit_error(v, seen, logits_at(v, &v->device, RUN_TRACED, at));
-        judge(v, at, b->plan->logits, error, PASS_TOLERANCE);
+        judge(v, at, spec->plan->logits, error, PASS_TOLERANCE);
     }
 }
 
@@ -217,7 +217,7 @@ static void compare_logits(verifier *v, double explained) {
 static const int32_t *slide(verifier *v, run r, int32_t start, int32_t end) {
     if (!v->ring) return NULL;
     int32_t *table = v->window_blocks + r * v->block_count;
-    int64_t first = max64(0, start + 1 - v->blueprint->plan->window) / KV_BLOCK_TOKENS;
+    int64_t first = max64(0, start + 1 - v->spec->plan->window) / KV_BLOCK_TOKENS;
     for (int32_t i = 0; i < v->block_count; i++)
         table[i] = i >= first && i * KV_BLOCK_TOKENS < end ? i % v->ring * RUNS + (int32_t)r : -1;
     return table;
@@ -230,14 +230,14 @@ static lathe_status run_step(verifier *v, const device *d, int32_t start, int32_
     int32_t count = end - start;
     for (int32_t i = 0; i < count; i++)
         outputs[i] = (step_output){.row = i, .logits = logits_at(v, d, r, start + i)};
-    step_sequence only = {
-        .token_count = count,
-        .position = start,
-        .blocks = v->blocks + r * v->block_count,
-        .window_blocks = slide(v, r, start, end),
-        .state_from = r,
-        .state_to = r,
-        .is_long = is_long_sequence(v->blueprint->plan->original_context, v->token_count)};
+    step_sequence only = {.token_count = count,
+                          .position = start,
+                          .blocks = v->blocks + r * v->block_count,
+                          .window_blocks = slide(v, r, start, end),
+                          .state_from = r,
+                          .state_to = r,
+                          .is_long =
+                              is_long_sequence(v->spec->plan->original_context, v->token_count)};
     step s = {v->tokens + start, count, &only, 1, outputs, count, .trace_context = v};
     if (d == &v->reference)
         s.trace = r == RUN_TRACED ? follow_device : r == RUN_PLAIN ? count_routes : add_noise;
@@ -258,7 +258,7 @@ static lathe_status run_both(verifier *v, run r, lathe_error *error) {
 static lathe_status check_stretch(verifier *v, lathe_error *error) {
     TRY(run_both(v, RUN_TRACED, error));
     TRY(run_both(v, RUN_PLAIN, error));
-    double explained = pass_tolerance(v->blueprint);
+    double explained = pass_tolerance(v->spec);
     bool is_far = !v->first.found && largest_drift(v, &v->device, RUN_PLAIN) > explained;
     /* A later stretch may need the noisy run's cache. */
     if (is_far || v->end < v->token_count)
@@ -272,7 +272,7 @@ static lathe_status check_stretch(verifier *v, lathe_error *error) {
 }
 
 static lathe_status run_stretches(verifier *v, lathe_error *error) {
-    size_t flags = (size_t)v->blueprint->plan->op_count * STRETCH;
+    size_t flags = (size_t)v->spec->plan->op_count * STRETCH;
     reference_follow_routing(v->reference.runner, (const float *const *)v->traced);
     for (v->start = 0; v->start < v->token_count && !v->first.found; v->start = v->end) {
         /* Of even sizes, since each needs enough rows to show what is usual. */
@@ -286,7 +286,7 @@ static lathe_status run_stretches(verifier *v, lathe_error *error) {
 }
 
 static bool allocate(verifier *v) {
-    const plan *p = v->blueprint->plan;
+    const plan *p = v->spec->plan;
     size_t ops = (size_t)p->op_count;
     int32_t blocks = RUNS * v->block_count;
     v->blocks = calloc((size_t)blocks, sizeof *v->blocks);
@@ -294,8 +294,7 @@ static bool allocate(verifier *v) {
     v->traced = (float **)calloc(ops, sizeof *v->traced);
     v->was_traced = calloc(ops * STRETCH, sizeof *v->was_traced);
     v->is_int8 = calloc(ops * STRETCH, sizeof *v->is_int8);
-    v->logits =
-        calloc((size_t)v->blueprint->traits.vocabulary * 2 * RUNS * STRETCH, sizeof *v->logits);
+    v->logits = calloc((size_t)v->spec->traits.vocabulary * 2 * RUNS * STRETCH, sizeof *v->logits);
     if (!v->blocks || !v->window_blocks || !v->traced || !v->was_traced || !v->is_int8 ||
         !v->logits)
         return false;
@@ -309,7 +308,7 @@ static bool allocate(verifier *v) {
 }
 
 static void release(verifier *v) {
-    for (int32_t i = 0; v->traced && i < v->blueprint->plan->op_count; i++) free(v->traced[i]);
+    for (int32_t i = 0; v->traced && i < v->spec->plan->op_count; i++) free(v->traced[i]);
     free((void *)v->traced);
     free(v->was_traced);
     free(v->is_int8);
@@ -334,10 +333,10 @@ static void add_difference(report *r, json_object *root, const plan *p, const di
 }
 
 static lathe_status write_report(const verifier *v, char **json, lathe_error *error) {
-    const blueprint *b = v->blueprint;
+    const model_spec *spec = v->spec;
     report r = {0};
     json_object *root = json_object_new_object();
-    bool agree = !v->first.found && v->largest_logit_error <= pass_tolerance(b);
+    bool agree = !v->first.found && v->largest_logit_error <= pass_tolerance(spec);
     report_add(&r, root, "agree", json_object_new_boolean(agree));
     report_string(&r, root, "verdict",
                   agree            ? "agree"
@@ -349,14 +348,14 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
     report_integer(&r, root, "same_top_token", v->same_top_token);
     report_integer(&r, root, "routes", v->routes);
     report_integer(&r, root, "same_routes", v->same_routes);
-    report_integer(&r, root, "window", b->plan->window);
+    report_integer(&r, root, "window", spec->plan->window);
     report_number(&r, root, "largest_error", v->largest_error);
     report_number(&r, root, "tolerance",
-                  model_rounds_to_int8(b) ? INT8_TOLERANCE : FLOAT_TOLERANCE);
+                  model_rounds_to_int8(spec) ? INT8_TOLERANCE : FLOAT_TOLERANCE);
     report_number(&r, root, "largest_logit_error", v->largest_logit_error);
-    report_number(&r, root, "logit_tolerance", pass_tolerance(b));
+    report_number(&r, root, "logit_tolerance", pass_tolerance(spec));
     if (v->first.found)
-        add_difference(&r, root, b->plan, &v->first);
+        add_difference(&r, root, spec->plan, &v->first);
     else
         report_null(&r, root, "first_difference");
     return report_finish(&r, root, json, error);
@@ -366,7 +365,7 @@ static lathe_status write_report(const verifier *v, char **json, lathe_error *er
 
 static lathe_status open_with_room(verifier *v, device *d, const backend *forced,
                                    lathe_error *error) {
-    TRY(device_open(d, v->blueprint, forced, error));
+    TRY(device_open(d, v->spec, forced, error));
     if (d->info.blocks >= RUNS * (int64_t)v->block_count &&
         d->limits.cache.counts[CACHE_WINDOW] >= RUNS * v->ring)
         return LATHE_OK;
@@ -374,21 +373,21 @@ static lathe_status open_with_room(verifier *v, device *d, const backend *forced
                 d->info.device);
 }
 
-lathe_status verify_tokens(blueprint *b, const backend *forced, const lathe_token *tokens,
+lathe_status verify_tokens(model_spec *spec, const backend *forced, const lathe_token *tokens,
                            size_t count, char **json, lathe_error *error) {
-    TRY(request_check_tokens("tokens", tokens, count, b->traits.vocabulary, blueprint_context(b),
-                             error));
-    verifier v = {.blueprint = b,
+    TRY(request_check_tokens("tokens", tokens, count, spec->traits.vocabulary,
+                             model_spec_context(spec), error));
+    verifier v = {.spec = spec,
                   .tokens = tokens,
                   .token_count = (int32_t)count,
                   .block_count = divide_up((int64_t)count, KV_BLOCK_TOKENS)};
     /* The reference's step is the longest, and may start anywhere in a block. */
-    int64_t spanned = divide_up((int64_t)b->plan->window + STRETCH, KV_BLOCK_TOKENS) + 1;
-    v.ring = b->plan->window ? (int32_t)min64(v.block_count, spanned) : 0;
-    b->options.context = v.token_count;
-    b->options.kv_tokens = (int64_t)v.block_count * RUNS * KV_BLOCK_TOKENS;
-    b->options.max_running = RUNS;
-    b->options.checkpoint_bytes = -1;
+    int64_t spanned = divide_up((int64_t)spec->plan->window + STRETCH, KV_BLOCK_TOKENS) + 1;
+    v.ring = spec->plan->window ? (int32_t)min64(v.block_count, spanned) : 0;
+    spec->options.context = v.token_count;
+    spec->options.kv_tokens = (int64_t)v.block_count * RUNS * KV_BLOCK_TOKENS;
+    spec->options.max_running = RUNS;
+    spec->options.checkpoint_bytes = -1;
 
     lathe_status status = open_with_room(&v, &v.device, forced, error);
     if (status == LATHE_OK) status = open_with_room(&v, &v.reference, &reference_backend, error);
@@ -407,17 +406,17 @@ static void narrow_windows(plan *p) {
             o->attention.window = (int32_t)min64(o->attention.window, NARROW_WINDOW);
 }
 
-static lathe_status verify_built_in(blueprint *b, char **json, lathe_error *error) {
-    narrow_windows(b->plan);
+static lathe_status verify_built_in(model_spec *spec, char **json, lathe_error *error) {
+    narrow_windows(spec->plan);
     lathe_tokenizer *tokenizer = NULL;
-    TRY(tokenizer_load(b->source, NULL, &tokenizer, error));
+    TRY(tokenizer_load(spec->source, NULL, &tokenizer, error));
     lathe_token *tokens = NULL;
     size_t count = 0;
     lathe_status status = lathe_tokenize(tokenizer, BUILT_IN_TEXT, sizeof BUILT_IN_TEXT - 1,
                                          LATHE_TOKENIZE_FRAME, &tokens, &count, error);
     lathe_tokenizer_free(tokenizer);
-    count = (size_t)min64((int64_t)count, min64(STRETCH, blueprint_context(b)));
-    if (status == LATHE_OK) status = verify_tokens(b, NULL, tokens, count, json, error);
+    count = (size_t)min64((int64_t)count, min64(STRETCH, model_spec_context(spec)));
+    if (status == LATHE_OK) status = verify_tokens(spec, NULL, tokens, count, json, error);
     free(tokens);
     return status;
 }
@@ -427,11 +426,11 @@ lathe_status lathe_verify(const char *path, const lathe_model_options *options,
                           lathe_error *error) {
     if (!json) return FAIL(error, LATHE_ERROR_ARGUMENT, "json is NULL: pass its address");
     *json = NULL;
-    blueprint b;
-    lathe_status status = blueprint_open(&b, MODEL_FILES_AT(path), options, error);
+    model_spec spec;
+    lathe_status status = model_spec_open(&spec, MODEL_FILES_AT(path), options, error);
     if (status == LATHE_OK)
-        status = count > 0 ? verify_tokens(&b, NULL, tokens, count, json, error)
-                           : verify_built_in(&b, json, error);
-    blueprint_close(&b);
+        status = count > 0 ? verify_tokens(&spec, NULL, tokens, count, json, error)
+                           : verify_built_in(&spec, json, error);
+    model_spec_close(&spec);
     return status;
 }

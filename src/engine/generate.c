@@ -10,14 +10,14 @@
 #include "text/reply/rules.h"
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size) {
-    lathe_request defaults = request_defaults(&model->blueprint.traits);
+    lathe_request defaults = request_defaults(&model->spec.traits);
     /* It fails only for more than 256 bytes, or on kernels older than the C library allows. */
     if (getentropy(&defaults.seed, sizeof defaults.seed) != 0) defaults.seed = 0;
     sized_struct_write(request, size, &defaults, sizeof defaults);
 }
 
 void lathe_request_recommend(const lathe_model *model, lathe_request *request) {
-    sampling_layer_apply(&model->blueprint.traits.sampling, request);
+    sampling_layer_apply(&model->spec.traits.sampling, request);
 }
 
 static lathe_status read_request(const lathe_model *model, const lathe_request *given,
@@ -26,7 +26,7 @@ static lathe_status read_request(const lathe_model *model, const lathe_request *
     if (stream) *stream = NULL;
     if (!model || !given || !stream)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "model, request and stream must not be NULL");
-    *request = request_defaults(&model->blueprint.traits);
+    *request = request_defaults(&model->spec.traits);
     TRY(sized_struct_read(request, sizeof *request, given, "lathe_request", error));
     if (request->cache_owner >= 0) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT, "cache_owner must not be negative");
@@ -39,7 +39,7 @@ static lathe_status check_prompt(const lathe_model *model, const lathe_request *
 }
 
 static lathe_status require_head(const lathe_model *model, lathe_error *error) {
-    if (!model->blueprint.traits.lacks_head) return LATHE_OK;
+    if (!model->spec.traits.lacks_head) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only embed");
 }
 

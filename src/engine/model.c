@@ -22,10 +22,10 @@ typedef struct tokenizer_task {
 
 static void *load_tokenizer(void *argument) {
     tokenizer_task *task = argument;
-    const blueprint *b = &task->model->blueprint;
+    const model_spec *spec = &task->model->spec;
     double start = seconds_now();
-    task->status =
-        tokenizer_load(b->source, b->options.chat_template, &task->model->tokenizer, &task->error);
+    task->status = tokenizer_load(spec->source, spec->options.chat_template,
+                                  &task->model->tokenizer, &task->error);
     task->seconds = seconds_now() - start;
     return NULL;
 }
@@ -38,22 +38,21 @@ static lathe_status load_tokenizer_and_device(lathe_model *model, const backend 
     int code = thread_start(&thread, load_tokenizer, &task);
     if (code != 0) return FAIL(error, LATHE_ERROR_IO, "cannot start a thread: %s", strerror(code));
     lathe_status status =
-        device_open_shared(&model->device, &model->blueprint, forced, ACCOUNT_REAL, error);
+        device_open_shared(&model->device, &model->spec, forced, ACCOUNT_REAL, error);
     pthread_join(thread, NULL);
     if (status != LATHE_OK) return status;
     if (task.status != LATHE_OK) return FAIL(error, task.status, "%s", task.error.message);
-    blueprint_log(&model->blueprint, false, "meanwhile loaded the tokenizer in %.2f s",
-                  task.seconds);
+    model_spec_log(&model->spec, false, "meanwhile loaded the tokenizer in %.2f s", task.seconds);
     return LATHE_OK;
 }
 
 /* In this order, a draft that does not fit the model is refused before the long part of the load,
  * and has its memory before the model's cache takes what is left. */
 static lathe_status load_with_draft(lathe_model *model, const backend *forced, lathe_error *error) {
-    const blueprint *b = &model->blueprint;
-    TRY(tokenizer_load(b->source, b->options.chat_template, &model->tokenizer, error));
-    TRY(drafter_open(b, model->tokenizer, forced, &model->drafter, error));
-    return device_open_shared(&model->device, b, forced, ACCOUNT_REAL, error);
+    const model_spec *spec = &model->spec;
+    TRY(tokenizer_load(spec->source, spec->options.chat_template, &model->tokenizer, error));
+    TRY(drafter_open(spec, model->tokenizer, forced, &model->drafter, error));
+    return device_open_shared(&model->device, spec, forced, ACCOUNT_REAL, error);
 }
 
 static lathe_model_info describe(const model_traits *traits, const device *d) {
@@ -70,62 +69,64 @@ static lathe_model_info describe(const model_traits *traits, const device *d) {
                               .weight_bytes_per_step = d->info.weight_bytes_per_step};
 }
 
-static void log_context(const blueprint *b, const lathe_model_info *info) {
-    blueprint_log(b, false,
-                  "context of %d tokens; shared cache of %" PRId64 " tokens, up to %.0f MB",
-                  info->context, info->kv_tokens,
-                  (double)info->kv_tokens * (double)info->kv_bytes_per_token / 1e6);
-    if (info->context > b->traits.context)
-        blueprint_log(b, true, "the model was made for %d tokens: expect poor answers past that",
-                      b->traits.context);
-    if (info->context < b->traits.context && b->options.context == 0)
-        blueprint_log(b, b->options.kv_tokens == 0,
-                      "the context is %d tokens, not the model's %d, to fit the cache",
-                      info->context, b->traits.context);
+static void log_context(const model_spec *spec, const lathe_model_info *info) {
+    model_spec_log(spec, false,
+                   "context of %d tokens; shared cache of %" PRId64 " tokens, up to %.0f MB",
+                   info->context, info->kv_tokens,
+                   (double)info->kv_tokens * (double)info->kv_bytes_per_token / 1e6);
+    if (info->context > spec->traits.context)
+        model_spec_log(spec, true,
+                       "the model was made for %d tokens: expect poor answers past that",
+                       spec->traits.context);
+    if (info->context < spec->traits.context && spec->options.context == 0)
+        model_spec_log(spec, spec->options.kv_tokens == 0,
+                       "the context is %d tokens, not the model's %d, to fit the cache",
+                       info->context, spec->traits.context);
 }
 
-static void log_checkpoints(const blueprint *b, const device *d) {
-    if (!b->plan->window && !b->plan->is_recurrent) return;
+static void log_checkpoints(const model_spec *spec, const device *d) {
+    if (!spec->plan->window && !spec->plan->is_recurrent) return;
     const cache_sizes *cache = &d->limits.cache;
     double block_mb = (double)d->info.window_block_bytes / 1e6;
     double state_mb = (double)d->info.state_bytes / 1e6;
     double all = cache->counts[CACHE_WINDOW] * block_mb + cache->counts[CACHE_STATE] * state_mb;
     double kept = cache->kept_window_blocks * block_mb + cache->kept_states * state_mb;
-    blueprint_log(b, false,
-                  "windows and states of up to %d sequences take up to %.0f MB, and their "
-                  "checkpoints up to %.0f MB",
-                  d->limits.max_sequences, all - kept, kept);
+    model_spec_log(spec, false,
+                   "windows and states of up to %d sequences take up to %.0f MB, and their "
+                   "checkpoints up to %.0f MB",
+                   d->limits.max_sequences, all - kept, kept);
     double one = paged_cache_window_claim(cache->window, d->context) * block_mb + state_mb;
-    if (kept < one && b->options.checkpoint_bytes >= 0)
-        blueprint_log(b, true,
-                      "a checkpoint takes %.1f MB, more than their budget: each turn of a "
-                      "conversation may be read again from its start; raise --checkpoint-mb",
-                      one);
+    if (kept < one && spec->options.checkpoint_bytes >= 0)
+        model_spec_log(spec, true,
+                       "a checkpoint takes %.1f MB, more than their budget: each turn of a "
+                       "conversation may be read again from its start; raise --checkpoint-mb",
+                       one);
 }
 
 static lathe_status start(lathe_model *model, lathe_error *error) {
-    const blueprint *b = &model->blueprint;
+    const model_spec *spec = &model->spec;
     device *d = &model->device;
-    model->info = describe(&b->traits, d);
-    TRY(reply_language_create(model->tokenizer, b->traits.vocabulary, b->options.reply_format,
+    model->info = describe(&spec->traits, d);
+    TRY(reply_language_create(model->tokenizer, spec->traits.vocabulary, spec->options.reply_format,
                               &model->language, error));
-    log_context(b, &model->info);
-    log_checkpoints(b, d);
+    log_context(spec, &model->info);
+    log_checkpoints(spec, d);
     if (d->info.mapped_bytes)
-        blueprint_log(b, true,
-                      "%.0f MB of experts do not fit in memory, and are read from the file at each "
-                      "use: expect slower replies",
-                      (double)d->info.mapped_bytes / 1e6);
+        model_spec_log(
+            spec, true,
+            "%.0f MB of experts do not fit in memory, and are read from the file at each "
+            "use: expect slower replies",
+            (double)d->info.mapped_bytes / 1e6);
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
-                              .step_clock = b->step_clock,
+                              .step_clock = spec->step_clock,
                               .model = {.tokenizer = model->tokenizer,
-                                        .vocabulary = b->traits.vocabulary,
-                                        .width = b->traits.width,
+                                        .vocabulary = spec->traits.vocabulary,
+                                        .width = spec->traits.width,
                                         .context = d->context,
-                                        .traits = &b->traits},
+                                        .traits = &spec->traits},
                               .limits = d->limits,
-                              .uses_lookup = !b->options.no_lookup,
+                              .uses_lookup = !spec->options.no_lookup,
                               .runs_ahead = d->info.runs_ahead,
                               .exact_tokens = d->info.exact_tokens,
                               .drafter = model->drafter,
@@ -134,8 +135,8 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                                          .runner = d->runner,
                                          .block_bytes = (int64_t)d->info.growing_block_bytes,
                                          .step = d->info.cache_step},
-                              .files = d->reads_files ? b->source : NULL,
-                              .max_waiting = b->options.max_waiting,
+                              .files = d->reads_files ? spec->source : NULL,
+                              .max_waiting = spec->options.max_waiting,
                               .window_block_bytes = (int64_t)d->info.window_block_bytes,
                               .state_bytes = (int64_t)d->info.state_bytes};
     if (options.max_waiting == 0) options.max_waiting = DEFAULT_MAX_WAITING;
@@ -143,10 +144,10 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
 }
 
 lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error) {
-    const char *format_name = model->blueprint.options.reply_format;
+    const char *format_name = model->spec.options.reply_format;
     /* A mistyped name is refused before the long part of the load. */
     if (format_name) TRY(reply_format_override(&(reply_format){0}, format_name, error));
-    if (model->blueprint.options.draft)
+    if (model->spec.options.draft)
         TRY(load_with_draft(model, forced, error));
     else
         TRY(load_tokenizer_and_device(model, forced, error));
@@ -160,12 +161,12 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     *model = NULL;
     lathe_model *loaded = calloc(1, sizeof *loaded);
     if (!loaded) return FAIL_MEMORY(error);
-    lathe_status status = blueprint_open(&loaded->blueprint, files, options, error);
-    const blueprint *b = &loaded->blueprint;
-    if (status == LATHE_OK) status = checkpoint_verify(b->source, b->options.threads, error);
+    lathe_status status = model_spec_open(&loaded->spec, files, options, error);
+    const model_spec *spec = &loaded->spec;
+    if (status == LATHE_OK) status = checkpoint_verify(spec->source, spec->options.threads, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
     /* Which also explains any other failure. */
-    if (b->source && checkpoint_require_unchanged(b->source, error) != LATHE_OK)
+    if (spec->source && checkpoint_require_unchanged(spec->source, error) != LATHE_OK)
         status = LATHE_ERROR_IO;
     if (status == LATHE_OK)
         *model = loaded;
@@ -192,7 +193,7 @@ void lathe_model_free(lathe_model *model) {
     device_close(&model->device);
     reply_language_free(model->language);
     lathe_tokenizer_free(model->tokenizer);
-    blueprint_close(&model->blueprint);
+    model_spec_close(&model->spec);
     free(model);
 }
 
@@ -200,7 +201,7 @@ const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return 
 
 bool lathe_model_is_stale(const lathe_model *model) {
     return model->device.reads_files &&
-           checkpoint_require_unchanged(model->blueprint.source, NULL) != LATHE_OK;
+           checkpoint_require_unchanged(model->spec.source, NULL) != LATHE_OK;
 }
 
 const lathe_model_info *lathe_model_describe(const lathe_model *model) { return &model->info; }

@@ -5,7 +5,7 @@
 #include "engine/load/device.h"
 
 struct lathe_model {
-    blueprint blueprint;
+    model_spec spec;
     lathe_tokenizer *tokenizer;
     struct reply_language *language;
     device device;
@@ -14,7 +14,7 @@ struct lathe_model {
     lathe_model_info info;
 };
 
-/* The rest of loading, for a zeroed model whose blueprint has been opened. */
+/* The rest of loading, for a zeroed model whose spec has been opened. */
 lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_error *error);
 /* lathe_model_load, on `forced` if that is not NULL. */
 lathe_status model_load_on(const backend *forced, const lathe_model_files *files,

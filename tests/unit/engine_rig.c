@@ -24,11 +24,10 @@ static lathe_model *load(rig_design design, lathe_model_options options, const c
     lathe_model *model = calloc(1, sizeof *model);
     if (!model) abort();
     lathe_error error;
-    lathe_status status =
-        blueprint_open(&model->blueprint, MODEL_FILES_AT(folder), &options, &error);
+    lathe_status status = model_spec_open(&model->spec, MODEL_FILES_AT(folder), &options, &error);
     if (status == LATHE_OK) {
-        redesign(model->blueprint.plan, design);
-        model->blueprint.step_clock = fake_seconds;
+        redesign(model->spec.plan, design);
+        model->spec.step_clock = fake_seconds;
         fake_runs_ahead = design.runs_ahead;
         fake_exact_tokens = design.exact_tokens;
         status = model_prepare(model, &fake_backend, &error);

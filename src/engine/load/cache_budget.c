@@ -29,26 +29,26 @@ int64_t cache_budget_on_gpu(const plan *p, int64_t available) {
     return max64(available - weights - 4 * SCRATCH_BYTES, available / 8);
 }
 
-static int64_t checkpoint_budget(const blueprint *b, int64_t spare_bytes, int64_t bytes_each) {
-    if (b->options.checkpoint_bytes) return max64(b->options.checkpoint_bytes, 0);
+static int64_t checkpoint_budget(const model_spec *spec, int64_t spare_bytes, int64_t bytes_each) {
+    if (spec->options.checkpoint_bytes) return max64(spec->options.checkpoint_bytes, 0);
     int64_t count = DEFAULT_CHECKPOINTS;
-    if (b->options.max_running)
-        count = min64(count, (int64_t)CHECKPOINTS_PER_SEQUENCE * b->options.max_running);
+    if (spec->options.max_running)
+        count = min64(count, (int64_t)CHECKPOINTS_PER_SEQUENCE * spec->options.max_running);
     return min64(min64(DEFAULT_CHECKPOINT_BYTES, spare_bytes / 4), count * bytes_each);
 }
 
-int64_t cache_budget_divide(const blueprint *b, int64_t spare_bytes, int32_t context,
+int64_t cache_budget_divide(const model_spec *spec, int64_t spare_bytes, int32_t context,
                             scheduler_limits *limits) {
-    int64_t block_bytes = (int64_t)blueprint_cache_bytes(b, CACHE_WINDOW);
-    int64_t state_bytes = (int64_t)blueprint_cache_bytes(b, CACHE_STATE);
-    int64_t claim = paged_cache_window_claim(b->plan->window, context);
+    int64_t block_bytes = (int64_t)model_spec_cache_bytes(spec, CACHE_WINDOW);
+    int64_t state_bytes = (int64_t)model_spec_cache_bytes(spec, CACHE_STATE);
+    int64_t claim = paged_cache_window_claim(spec->plan->window, context);
     int64_t bytes_each = claim * block_bytes + state_bytes; /* of a sequence, or a checkpoint */
     if (bytes_each == 0) return 0;
 
     int64_t sequences = limits->max_sequences;
-    if (!b->options.max_running)
+    if (!spec->options.max_running)
         sequences = min64(sequences, max64(spare_bytes / 3 / bytes_each, 1));
-    int64_t budget = checkpoint_budget(b, spare_bytes, bytes_each);
+    int64_t budget = checkpoint_budget(spec, spare_bytes, bytes_each);
     cache_sizes *cache = &limits->cache;
     if (state_bytes) {
         cache->kept_states = min64(budget / bytes_each, MOST_KEPT);
@@ -59,7 +59,7 @@ int64_t cache_budget_divide(const blueprint *b, int64_t spare_bytes, int32_t con
     if (block_bytes) {
         /* Short sequences claim less than a window, so more than `sequences` of them may run. */
         int64_t running = sequences * claim + limits->max_tokens / KV_BLOCK_TOKENS;
-        cache->window = b->plan->window;
+        cache->window = spec->plan->window;
         cache->kept_window_blocks = min64(budget / block_bytes, MOST_KEPT);
         cache->counts[CACHE_WINDOW] = (int32_t)running + cache->kept_window_blocks;
     }
@@ -70,10 +70,10 @@ static int32_t fit(int32_t count, uint64_t planned_bytes, uint64_t real_bytes) {
     return real_bytes > planned_bytes ? (int32_t)(count * planned_bytes / real_bytes) : count;
 }
 
-void cache_budget_settle(const blueprint *b, const runner_info *info, cache_sizes *cache) {
+void cache_budget_settle(const model_spec *spec, const runner_info *info, cache_sizes *cache) {
     cache->kept_window_blocks =
-        fit(cache->kept_window_blocks, blueprint_cache_bytes(b, CACHE_WINDOW),
+        fit(cache->kept_window_blocks, model_spec_cache_bytes(spec, CACHE_WINDOW),
             info->window_block_bytes);
     cache->kept_states =
-        fit(cache->kept_states, blueprint_cache_bytes(b, CACHE_STATE), info->state_bytes);
+        fit(cache->kept_states, model_spec_cache_bytes(spec, CACHE_STATE), info->state_bytes);
 }

@@ -40,72 +40,75 @@ enum { GPU_ATTEMPTS = 5 };
 /* One call that opens a device. */
 typedef struct opening {
     device *device;
-    const blueprint *blueprint;
+    const model_spec *spec;
     account_kind kind;
     bool is_shared;
 } opening;
 
-static int64_t spare_bytes(device *d, const blueprint *b) {
+static int64_t spare_bytes(device *d, const model_spec *spec) {
     if (d->gpu.ledger)
-        return cache_budget_on_gpu(b->plan, (int64_t)memory_room(&d->gpu.source, MEMORY_SHARED));
-    return cache_budget_on_host(b->plan, (int64_t)memory_room(&d->host.source, MEMORY_SHARED));
+        return cache_budget_on_gpu(spec->plan, (int64_t)memory_room(&d->gpu.source, MEMORY_SHARED));
+    return cache_budget_on_host(spec->plan, (int64_t)memory_room(&d->host.source, MEMORY_SHARED));
 }
 
 /* A sequence needs its whole window, so only a shorter context can make a very wide one fit. */
-static int32_t context_within(const blueprint *b, int64_t spare) {
-    int32_t context = blueprint_context(b);
-    if (b->options.context || !b->plan->window) return context;
+static int32_t context_within(const model_spec *spec, int64_t spare) {
+    int32_t context = model_spec_context(spec);
+    if (spec->options.context || !spec->plan->window) return context;
     uint64_t block_bytes =
-        blueprint_cache_bytes(b, CACHE_WINDOW) + blueprint_cache_bytes(b, CACHE_FULL);
+        model_spec_cache_bytes(spec, CACHE_WINDOW) + model_spec_cache_bytes(spec, CACHE_FULL);
     int64_t blocks = spare / 4 * 3 / (int64_t)block_bytes; /* checkpoints may take the rest */
     int64_t tokens = max64(blocks * KV_BLOCK_TOKENS, SMALLEST_CACHE);
-    return tokens < b->plan->window ? min64(context, tokens) : context;
+    return tokens < spec->plan->window ? min64(context, tokens) : context;
 }
 
 /* `spare` is what the windows and states have left. */
-static int64_t wanted_cache_tokens(const blueprint *b, const device_class *class, int32_t context,
-                                   int64_t spare) {
-    int64_t affordable = class->cache_in_host_memory
-                             ? max64(spare, 0) / max64((int64_t)blueprint_kv_bytes_per_token(b), 1)
-                             : INT64_MAX;
-    int64_t tokens = b->options.kv_tokens;
+static int64_t wanted_cache_tokens(const model_spec *spec, const device_class *class,
+                                   int32_t context, int64_t spare) {
+    int64_t affordable =
+        class->cache_in_host_memory
+            ? max64(spare, 0) / max64((int64_t)model_spec_kv_bytes_per_token(spec), 1)
+            : INT64_MAX;
+    int64_t tokens = spec->options.kv_tokens;
     if (tokens == 0) {
         tokens = max64((int64_t) class->contexts * context, class->fewest_kept);
         /* A GPU's memory is scarce, so few sequences must not fill as much as a server's. */
-        if (!class->cache_in_host_memory && b->options.max_running)
-            tokens = min64(tokens, round_up(context, KV_BLOCK_TOKENS) * 2 * b->options.max_running);
+        if (!class->cache_in_host_memory && spec->options.max_running)
+            tokens =
+                min64(tokens, round_up(context, KV_BLOCK_TOKENS) * 2 * spec->options.max_running);
         tokens = min64(tokens, max64(affordable, SMALLEST_CACHE));
-        tokens = max64(tokens - tokens % KV_BLOCK_TOKENS, b->options.context);
+        tokens = max64(tokens - tokens % KV_BLOCK_TOKENS, spec->options.context);
     }
     if (tokens > affordable)
-        blueprint_log(b, true,
-                      "memory is short: it has room for the weights and %" PRId64
-                      " of the cache's %" PRId64 " tokens",
-                      affordable, tokens);
+        model_spec_log(spec, true,
+                       "memory is short: it has room for the weights and %" PRId64
+                       " of the cache's %" PRId64 " tokens",
+                       affordable, tokens);
     return tokens;
 }
 
-static scheduler_limits limits_for(const blueprint *b, const device_class *class) {
-    int32_t running = b->options.max_running ? b->options.max_running : class->max_running;
+static scheduler_limits limits_for(const model_spec *spec, const device_class *class) {
+    int32_t running = spec->options.max_running ? spec->options.max_running : class->max_running;
     return (scheduler_limits){.max_sequences = running,
                               .max_tokens = max64(class->step_tokens, 2 * running),
                               .max_outputs = running + PROMPT_OUTPUTS,
                               .shared_chunk = class->shared_chunk,
-                              .cache.original_context = b->plan->original_context};
+                              .cache.original_context = spec->plan->original_context};
 }
 
 /* The back end may have had room for fewer blocks than were wanted. */
-static lathe_status settle_context(device *d, const blueprint *b, lathe_error *error) {
+static lathe_status settle_context(device *d, const model_spec *spec, lathe_error *error) {
     int64_t tokens = d->info.blocks * KV_BLOCK_TOKENS;
-    int64_t needed = max64(b->options.context, 1);
+    int64_t needed = max64(spec->options.context, 1);
     if (tokens < needed)
         return FAIL(error, LATHE_ERROR_MEMORY,
                     "%s has memory to cache only %" PRId64
                     " tokens: use a smaller context or model",
                     d->info.device, tokens);
-    if (tokens < b->options.kv_tokens)
-        blueprint_log(b, true, "%s has memory to cache only %" PRId64 " of the %" PRId64 " tokens",
-                      d->info.device, tokens, b->options.kv_tokens);
+    if (tokens < spec->options.kv_tokens)
+        model_spec_log(spec, true,
+                       "%s has memory to cache only %" PRId64 " of the %" PRId64 " tokens",
+                       d->info.device, tokens, spec->options.kv_tokens);
     d->limits.cache.counts[CACHE_FULL] = (int32_t)d->info.blocks;
     d->context = min64(d->context, tokens);
     return LATHE_OK;
@@ -113,8 +116,8 @@ static lathe_status settle_context(device *d, const blueprint *b, lathe_error *e
 
 /* ---- A model larger than the GPU ---- */
 
-static void offer_host(const blueprint *b, runner_options *options) {
-    const lathe_model_options *asked = &b->options;
+static void offer_host(const model_spec *spec, runner_options *options) {
+    const lathe_model_options *asked = &spec->options;
     int64_t tokens = max64(asked->context, asked->kv_tokens);
     if (tokens == 0) tokens = min64(options->context, USEFUL_CACHE);
     options->host = &cpu_backend;
@@ -125,33 +128,33 @@ static void offer_host(const blueprint *b, runner_options *options) {
                                      (int32_t)max64(asked->cpu_layers, 0)};
 }
 
-static void adapt_to_placement(device *d, const blueprint *b, bool was_asked_for) {
+static void adapt_to_placement(device *d, const model_spec *spec, bool was_asked_for) {
     const runner_info *info = &d->info;
     if (!info->host_weight_bytes) return;
     d->limits.shared_chunk = HOST.shared_chunk;
     /* Otherwise they are of ops that the GPU lacks, which the back end has warned of. */
     if (!info->placement.expert_layers && !info->placement.layers) return;
-    blueprint_log(b, !was_asked_for,
-                  "%s%.0f of %.0f MB of weights run on the CPU (--cpu-experts %d --cpu-layers %d)",
-                  was_asked_for ? "" : "the GPU is too small for the whole model: ",
-                  (double)info->host_weight_bytes / 1e6, (double)info->weight_bytes / 1e6,
-                  info->placement.expert_layers, info->placement.layers);
+    model_spec_log(spec, !was_asked_for,
+                   "%s%.0f of %.0f MB of weights run on the CPU (--cpu-experts %d --cpu-layers %d)",
+                   was_asked_for ? "" : "the GPU is too small for the whole model: ",
+                   (double)info->host_weight_bytes / 1e6, (double)info->weight_bytes / 1e6,
+                   info->placement.expert_layers, info->placement.layers);
     if (info->conveys_from)
-        blueprint_log(b, false, "prompts of %d tokens or more bring them to the GPU",
-                      info->conveys_from);
+        model_spec_log(spec, false, "prompts of %d tokens or more bring them to the GPU",
+                       info->conveys_from);
 }
 
 /* ---- Opening ---- */
 
 /* MLX allocates by itself and gives nothing back, so the plan's sizes are taken for it. */
-static lathe_status take_for_backend(device *d, const blueprint *b, runner_options *options,
+static lathe_status take_for_backend(device *d, const model_spec *spec, runner_options *options,
                                      lathe_error *error) {
     memory_source *host = &d->host.source;
-    uint64_t bytes = plan_totals_of(b->plan).all.bytes +
-                     options->window_blocks * blueprint_cache_bytes(b, CACHE_WINDOW) +
-                     options->states * blueprint_cache_bytes(b, CACHE_STATE);
+    uint64_t bytes = plan_totals_of(spec->plan).all.bytes +
+                     options->window_blocks * model_spec_cache_bytes(spec, CACHE_WINDOW) +
+                     options->states * model_spec_cache_bytes(spec, CACHE_STATE);
     uint64_t room = memory_room(host, MEMORY_FIXED);
-    int64_t block_bytes = max64((int64_t)blueprint_cache_bytes(b, CACHE_FULL), 1);
+    int64_t block_bytes = max64((int64_t)model_spec_cache_bytes(spec, CACHE_FULL), 1);
     options->blocks = min64(options->blocks, ((int64_t)room - (int64_t)bytes) / block_bytes);
     if (options->blocks > 0 && memory_take(host, (int64_t)bytes + options->blocks * block_bytes))
         return LATHE_OK;
@@ -165,16 +168,16 @@ static lathe_status take_for_backend(device *d, const blueprint *b, runner_optio
 static lathe_status size_and_prepare(const opening *o, const device_class *class,
                                      lathe_error *error) {
     device *d = o->device;
-    const blueprint *b = o->blueprint;
+    const model_spec *spec = o->spec;
     const backend *chosen = d->backend;
-    d->limits = limits_for(b, class);
-    int64_t spare = spare_bytes(d, b);
-    int32_t context = context_within(b, spare);
-    spare -= cache_budget_divide(b, spare, context, &d->limits);
-    int64_t cache_tokens = wanted_cache_tokens(b, class, context, spare);
+    d->limits = limits_for(spec, class);
+    int64_t spare = spare_bytes(d, spec);
+    int32_t context = context_within(spec, spare);
+    spare -= cache_budget_divide(spec, spare, context, &d->limits);
+    int64_t cache_tokens = wanted_cache_tokens(spec, class, context, spare);
     d->context = min64(context, cache_tokens);
-    runner_options options = {.threads = b->options.threads,
-                              .kv_type = b->kv_type,
+    runner_options options = {.threads = spec->options.threads,
+                              .kv_type = spec->kv_type,
                               .max_tokens = d->limits.max_tokens,
                               .max_sequences = d->limits.max_sequences,
                               .max_outputs = d->limits.max_outputs,
@@ -182,24 +185,24 @@ static lathe_status size_and_prepare(const opening *o, const device_class *class
                               .blocks = divide_up(cache_tokens, KV_BLOCK_TOKENS),
                               .window_blocks = d->limits.cache.counts[CACHE_WINDOW],
                               .states = d->limits.cache.counts[CACHE_STATE],
-                              .no_graphs = b->options.no_graphs,
+                              .no_graphs = spec->options.no_graphs,
                               .host_memory = &d->host.source,
                               .only_counts = o->kind != ACCOUNT_REAL};
     if (d->gpu.ledger) {
-        offer_host(b, &options);
+        offer_host(spec, &options);
         options.gpu_memory = &d->gpu.source;
     }
     if (o->is_shared && chosen->resize_cache)
         options.cache_step_bytes = account_step_bytes(d->gpu.ledger ? &d->gpu : &d->host);
-    if (class == &UNIFIED) TRY(take_for_backend(d, b, &options, error));
+    if (class == &UNIFIED) TRY(take_for_backend(d, spec, &options, error));
     if (options.only_counts && !chosen->resize_cache) {
         d->info.blocks = options.blocks;
         return LATHE_OK;
     }
     runner *prepared = NULL;
-    TRY(chosen->prepare(b->plan, &options, &prepared, &d->info, error));
+    TRY(chosen->prepare(spec->plan, &options, &prepared, &d->info, error));
     d->runner = prepared;
-    cache_budget_settle(b, &d->info, &d->limits.cache);
+    cache_budget_settle(spec, &d->info, &d->limits.cache);
     return LATHE_OK;
 }
 
@@ -209,7 +212,7 @@ static lathe_status attempt(const opening *o, const device_class *class, lathe_e
     account_close(host);
     account_open(host, &host_ledger, o->kind, memory_available);
     int64_t bytes =
-        HOST_BYTES_EACH_MODEL + (int64_t)HOST_BYTES_EACH_TOKEN * o->blueprint->traits.vocabulary;
+        HOST_BYTES_EACH_MODEL + (int64_t)HOST_BYTES_EACH_TOKEN * o->spec->traits.vocabulary;
     if (!o->is_shared || memory_take(&host->source, bytes))
         return size_and_prepare(o, class, error);
     return FAIL(error, LATHE_ERROR_MEMORY,
@@ -217,11 +220,11 @@ static lathe_status attempt(const opening *o, const device_class *class, lathe_e
                 (double)bytes / 1e6, (double)memory_room(&host->source, MEMORY_FIXED) / 1e6);
 }
 
-static void settle_accounts(device *d, const blueprint *b) {
+static void settle_accounts(device *d, const model_spec *spec) {
     const runner_info *info = &d->info;
     cache_terms terms = {0};
     if (info->cache_step) {
-        int64_t asked = max64(b->options.context, b->options.kv_tokens);
+        int64_t asked = max64(spec->options.context, spec->options.kv_tokens);
         int64_t tokens = max64(asked, min64(d->context, ASSURED_CONTEXT));
         int64_t blocks = round_up(divide_up(tokens, KV_BLOCK_TOKENS), info->cache_step);
         int64_t each = (int64_t)info->growing_block_bytes;
@@ -237,29 +240,30 @@ static void settle_accounts(device *d, const blueprint *b) {
 static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
                             lathe_error *error) {
     device *d = o->device;
-    const blueprint *b = o->blueprint;
+    const model_spec *spec = o->spec;
     *d = (device){.backend = chosen};
     if (chosen->spare_memory) account_open(&d->gpu, &gpu_ledger, o->kind, chosen->spare_memory);
     double start = seconds_now();
     lathe_status status = attempt(o, class, error);
     /* A GPU may refuse memory that it had said was free. */
     for (int i = 1; i < GPU_ATTEMPTS && status == LATHE_ERROR_MEMORY && d->gpu.fixed; i++) {
-        blueprint_log(b, true, "the GPU refused %.0f MB: trying with less",
-                      (double)d->gpu.fixed / 1e6);
+        model_spec_log(spec, true, "the GPU refused %.0f MB: trying with less",
+                       (double)d->gpu.fixed / 1e6);
         account_retry(&d->gpu);
         status = attempt(o, class, error);
     }
-    if (status == LATHE_OK) status = settle_context(d, b, error);
+    if (status == LATHE_OK) status = settle_context(d, spec, error);
     if (status != LATHE_OK) {
         device_close(d);
         return status;
     }
-    settle_accounts(d, b);
+    settle_accounts(d, spec);
     d->reads_files = class == &HOST || d->info.placement.tables;
-    if (d->info.warning.status != LATHE_OK) blueprint_log(b, true, "%s", d->info.warning.message);
-    adapt_to_placement(d, b, b->options.cpu_expert_layers || b->options.cpu_layers);
-    blueprint_log(b, false, "prepared %.1f MB of weights on %s in %.2f s",
-                  (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
+    if (d->info.warning.status != LATHE_OK)
+        model_spec_log(spec, true, "%s", d->info.warning.message);
+    adapt_to_placement(d, spec, spec->options.cpu_expert_layers || spec->options.cpu_layers);
+    model_spec_log(spec, false, "prepared %.1f MB of weights on %s in %.2f s",
+                   (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
     return LATHE_OK;
 }
 
@@ -280,11 +284,12 @@ static const plugin_device *const BEST = &CUDA;
 
 static lathe_status prepare_plugin(const opening *o, const plugin_device *plugin,
                                    lathe_error *error) {
-    const blueprint *b = o->blueprint;
+    const model_spec *spec = o->spec;
     const backend *loaded = NULL;
     TRY(plugin_load(plugin->variable, plugin->file, &loaded, error));
-    if (plugin == &MLX && (b->options.cpu_layers > 0 || b->options.cpu_expert_layers > 0))
-        blueprint_log(b, true, "MLX runs the whole model, so no layers or experts go to the CPU");
+    if (plugin == &MLX && (spec->options.cpu_layers > 0 || spec->options.cpu_expert_layers > 0))
+        model_spec_log(spec, true,
+                       "MLX runs the whole model, so no layers or experts go to the CPU");
     return prepare(o, loaded, plugin->class, error);
 }
 
@@ -293,13 +298,13 @@ static lathe_status prepare_best(const opening *o, lathe_error *error) {
     lathe_status status = prepare_plugin(o, BEST, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     if (status != LATHE_ERROR_NOT_FOUND)
-        blueprint_log(o->blueprint, true, "using the CPU, as %s failed: %s", BEST->title,
-                      cause.message);
+        model_spec_log(o->spec, true, "using the CPU, as %s failed: %s", BEST->title,
+                       cause.message);
     return prepare(o, &cpu_backend, &HOST, error);
 }
 
 static lathe_status prepare_named(const opening *o, const backend *forced, lathe_error *error) {
-    const char *name = o->blueprint->options.device;
+    const char *name = o->spec->options.device;
     *o->device = (device){0};
     if (forced) return prepare(o, forced, &HOST, error);
     if (strcmp(name, "auto") == 0) return prepare_best(o, error);
@@ -319,13 +324,14 @@ static lathe_status prepare_named(const opening *o, const backend *forced, lathe
     return FAIL(error, status, "cannot use the device %s: %s", name, cause.message);
 }
 
-lathe_status device_open(device *d, const blueprint *b, const backend *forced, lathe_error *error) {
-    return prepare_named(&(opening){d, b, ACCOUNT_REAL, false}, forced, error);
+lathe_status device_open(device *d, const model_spec *spec, const backend *forced,
+                         lathe_error *error) {
+    return prepare_named(&(opening){d, spec, ACCOUNT_REAL, false}, forced, error);
 }
 
-lathe_status device_open_shared(device *d, const blueprint *b, const backend *forced,
+lathe_status device_open_shared(device *d, const model_spec *spec, const backend *forced,
                                 account_kind kind, lathe_error *error) {
-    return prepare_named(&(opening){d, b, kind, true}, forced, error);
+    return prepare_named(&(opening){d, spec, kind, true}, forced, error);
 }
 
 void device_close(device *d) {

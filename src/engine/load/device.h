@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/cache/ledger.h"
-#include "engine/load/blueprint.h"
+#include "engine/load/model_spec.h"
 #include "engine/schedule/scheduler.h"
 
 /* No model is loaded at the cost of another's context, up to this many tokens. */
@@ -21,9 +21,10 @@ typedef struct device {
 
 /* On the back end that b->options.device names, or on `forced` if that is not NULL. `d` stays
  * where it is, and has its whole cache until it is closed. */
-lathe_status device_open(device *d, const blueprint *b, const backend *forced, lathe_error *error);
+lathe_status device_open(device *d, const model_spec *spec, const backend *forced,
+                         lathe_error *error);
 /* The same for an engine, whose cache_share sizes the cache. A trial's runner cannot be used. */
-lathe_status device_open_shared(device *d, const blueprint *b, const backend *forced,
+lathe_status device_open_shared(device *d, const model_spec *spec, const backend *forced,
                                 account_kind kind, lathe_error *error);
 /* Accepts a zeroed device, and one that failed to open. */
 void device_close(device *d);

@@ -5,8 +5,9 @@
 #include "engine/load/device.h"
 #include "text/tokenizer/tokenizer.h"
 
-static lathe_status try_load(device *d, const blueprint *b, account_kind kind, lathe_error *error) {
-    lathe_status status = device_open_shared(d, b, NULL, kind, error);
+static lathe_status try_load(device *d, const model_spec *spec, account_kind kind,
+                             lathe_error *error) {
+    lathe_status status = device_open_shared(d, spec, NULL, kind, error);
     device_close(d);
     return status;
 }
@@ -18,13 +19,13 @@ static bool is_as_good(const device *d, const device *alone) {
            d->context >= min64(alone->context, ASSURED_CONTEXT);
 }
 
-static lathe_status compare_loads(const blueprint *b, bool *has_room, lathe_error *error) {
+static lathe_status compare_loads(const model_spec *spec, bool *has_room, lathe_error *error) {
     bool has_template;
-    TRY(tokenizer_survey(b->source, b->options.chat_template, &has_template, error));
+    TRY(tokenizer_survey(spec->source, spec->options.chat_template, &has_template, error));
     device alone, beside;
-    TRY(try_load(&alone, b, ACCOUNT_TRIAL_ALONE, error));
+    TRY(try_load(&alone, spec, ACCOUNT_TRIAL_ALONE, error));
     *has_room =
-        try_load(&beside, b, ACCOUNT_TRIAL, NULL) == LATHE_OK && is_as_good(&beside, &alone);
+        try_load(&beside, spec, ACCOUNT_TRIAL, NULL) == LATHE_OK && is_as_good(&beside, &alone);
     return LATHE_OK;
 }
 
@@ -37,9 +38,9 @@ lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_
         TRY(sized_struct_read(&quiet, sizeof quiet, options, "lathe_model_options", error));
     quiet.size = sizeof quiet;
     quiet.log = NULL;
-    blueprint b;
-    lathe_status status = blueprint_open(&b, files, &quiet, error);
-    if (status == LATHE_OK) status = compare_loads(&b, has_room, error);
-    blueprint_close(&b);
+    model_spec spec;
+    lathe_status status = model_spec_open(&spec, files, &quiet, error);
+    if (status == LATHE_OK) status = compare_loads(&spec, has_room, error);
+    model_spec_close(&spec);
     return status;
 }

@@ -22,7 +22,7 @@ typedef struct slot {
 } slot;
 
 struct drafter {
-    blueprint blueprint;
+    model_spec spec;
     device device;
     scheduler scheduler;
     executor executor;
@@ -58,27 +58,27 @@ static lathe_status compare_tokens(const lathe_tokenizer *target, const lathe_to
     return LATHE_OK;
 }
 
-static lathe_status check_fit(const blueprint *b, const lathe_tokenizer *target,
+static lathe_status check_fit(const model_spec *spec, const lathe_tokenizer *target,
                               lathe_error *error) {
-    if (b->traits.lacks_head)
+    if (spec->traits.lacks_head)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED, "it has no output head, so can only embed");
     lathe_tokenizer *own = NULL;
-    TRY(tokenizer_load(b->source, NULL, &own, error));
+    TRY(tokenizer_load(spec->source, NULL, &own, error));
     lathe_status status = compare_tokens(target, own, error);
     lathe_tokenizer_free(own);
     return status;
 }
 
-static void size_cache(blueprint *b, const blueprint *target) {
-    lathe_model_options *options = &b->options;
+static void size_cache(model_spec *spec, const model_spec *target) {
+    lathe_model_options *options = &spec->options;
     int64_t tokens = options->kv_tokens ? min64(options->kv_tokens, MOST_CACHED) : MOST_CACHED;
-    options->context = min64(min64(blueprint_context(target), b->traits.context), tokens);
+    options->context = min64(min64(model_spec_context(target), spec->traits.context), tokens);
     if (options->max_running == 0 || options->max_running > DRAFTER_MAX_REPLIES)
         options->max_running = DRAFTER_MAX_REPLIES;
     options->kv_tokens = min64((int64_t)options->max_running * options->context, tokens);
-    uint64_t blocks = (uint64_t)paged_cache_window_claim(b->plan->window, options->context);
-    uint64_t bytes_each =
-        blocks * blueprint_cache_bytes(b, CACHE_WINDOW) + blueprint_cache_bytes(b, CACHE_STATE);
+    uint64_t blocks = (uint64_t)paged_cache_window_claim(spec->plan->window, options->context);
+    uint64_t bytes_each = blocks * model_spec_cache_bytes(spec, CACHE_WINDOW) +
+                          model_spec_cache_bytes(spec, CACHE_STATE);
     options->checkpoint_bytes = (int64_t)bytes_each * CHECKPOINTS_EACH * options->max_running;
 }
 
@@ -86,7 +86,7 @@ static bool allocate(drafter *d) {
     size_t vocabulary = (size_t)d->target_vocabulary;
     d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
     d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
-    d->mask_words = divide_up(max64(d->target_vocabulary, d->blueprint.traits.vocabulary), 32);
+    d->mask_words = divide_up(max64(d->target_vocabulary, d->spec.traits.vocabulary), 32);
     d->masks = calloc(DRAFTER_MAX_REPLIES * (size_t)d->mask_words, sizeof *d->masks);
     if (!d->token_slots || !d->adjustments || !d->masks) return false;
     size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
@@ -99,24 +99,23 @@ static bool allocate(drafter *d) {
     }
     return scheduler_init(&d->scheduler, &d->device.limits) &&
            executor_init(&d->executor, d->device.backend, d->device.runner, &d->device.limits,
-                         d->blueprint.traits.vocabulary);
+                         d->spec.traits.vocabulary);
 }
 
-static lathe_status load(drafter *d, const blueprint *target, const lathe_tokenizer *tokenizer,
+static lathe_status load(drafter *d, const model_spec *target, const lathe_tokenizer *tokenizer,
                          const backend *forced, lathe_error *error) {
-    TRY(blueprint_open(&d->blueprint, MODEL_FILES_AT(target->options.draft), &target->options,
-                       error));
-    TRY(checkpoint_verify(d->blueprint.source, target->options.threads, error));
-    TRY(check_fit(&d->blueprint, tokenizer, error));
-    d->blueprint.step_clock = target->step_clock;
-    size_cache(&d->blueprint, target);
-    d->blueprint.options.cpu_expert_layers = d->blueprint.options.cpu_layers = 0;
-    TRY(device_open(&d->device, &d->blueprint, forced, error));
+    TRY(model_spec_open(&d->spec, MODEL_FILES_AT(target->options.draft), &target->options, error));
+    TRY(checkpoint_verify(d->spec.source, target->options.threads, error));
+    TRY(check_fit(&d->spec, tokenizer, error));
+    d->spec.step_clock = target->step_clock;
+    size_cache(&d->spec, target);
+    d->spec.options.cpu_expert_layers = d->spec.options.cpu_layers = 0;
+    TRY(device_open(&d->device, &d->spec, forced, error));
     d->target_vocabulary = target->traits.vocabulary;
     return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);
 }
 
-lathe_status drafter_open(const blueprint *target, const lathe_tokenizer *target_tokenizer,
+lathe_status drafter_open(const model_spec *target, const lathe_tokenizer *target_tokenizer,
                           const backend *forced, drafter **out, lathe_error *error) {
     drafter *d = calloc(1, sizeof *d);
     if (!d) return FAIL_MEMORY(error);
@@ -126,8 +125,8 @@ lathe_status drafter_open(const blueprint *target, const lathe_tokenizer *target
         drafter_free(d);
         return status;
     }
-    blueprint_log(target, false, "the draft guesses for sequences of up to %d tokens in all",
-                  drafter_capacity(d));
+    model_spec_log(target, false, "the draft guesses for sequences of up to %d tokens in all",
+                   drafter_capacity(d));
     *out = d;
     return LATHE_OK;
 }
@@ -144,7 +143,7 @@ void drafter_free(drafter *d) {
     free(d->masks);
     scheduler_free(&d->scheduler);
     device_close(&d->device);
-    blueprint_close(&d->blueprint);
+    model_spec_close(&d->spec);
     free(d);
 }
 
@@ -173,8 +172,7 @@ static step_output ask(void *context, sequence *asker, int32_t position, int32_t
                               choice_sampling(order->reply, position, d->token_slots, adjustments)};
     int32_t kept = 0;
     for (int32_t i = 0; i < output.sampling.adjustment_count; i++)
-        if (adjustments[i].token < d->blueprint.traits.vocabulary)
-            adjustments[kept++] = adjustments[i];
+        if (adjustments[i].token < d->spec.traits.vocabulary) adjustments[kept++] = adjustments[i];
     output.sampling.adjustment_count = kept;
     output.sampling.allowed = mask_for(d, order, index);
     return output;
@@ -214,14 +212,14 @@ static void note_time(drafter *d, double seconds) {
 
 static lathe_status run_step(drafter *d, lathe_error *error) {
     scheduler *s = &d->scheduler;
-    double start = d->blueprint.step_clock();
+    double start = d->spec.step_clock();
     scheduler_choose(s);
     if (executor_copy_blocks(&d->executor, &s->cache, error) < s->cache.copies.count)
         return LATHE_ERROR_DEVICE;
     if (s->turn_count == 0) return LATHE_OK;
     TRY(executor_run(&d->executor, s, &(step_client){.ask = ask, .context = d}, false, error));
     take_results(d);
-    note_time(d, d->blueprint.step_clock() - start);
+    note_time(d, d->spec.step_clock() - start);
     return LATHE_OK;
 }
 

@@ -13,7 +13,7 @@ typedef struct drafter drafter;
 
 /* Loads the draft that target->options names. Fails, naming a token, unless it has the vocabulary
  * of `target_tokenizer`. `forced` is as for device_open. */
-lathe_status drafter_open(const blueprint *target, const lathe_tokenizer *target_tokenizer,
+lathe_status drafter_open(const model_spec *target, const lathe_tokenizer *target_tokenizer,
                           const backend *forced, drafter **out, lathe_error *error);
 void drafter_free(drafter *d);
 

@@ -50,17 +50,17 @@ static json_object *verify_shape(random_shape shape, const backend *tested, size
     uint64_t seed = 1;
     for (size_t i = 0; i < count; i++)
         tokens[i] = (lathe_token)random_below(&seed, BYTE_MODEL_VOCABULARY);
-    blueprint b;
+    model_spec spec;
     lathe_model_options options = {.size = sizeof options, .threads = 1};
-    assert_int_equal(blueprint_open(&b, MODEL_FILES_AT(folder), &options, NULL), LATHE_OK);
-    plan_free(b.plan);
-    assert_int_equal(random_plan_build(&shape, &b.plan, NULL), LATHE_OK);
+    assert_int_equal(model_spec_open(&spec, MODEL_FILES_AT(folder), &options, NULL), LATHE_OK);
+    plan_free(spec.plan);
+    assert_int_equal(random_plan_build(&shape, &spec.plan, NULL), LATHE_OK);
     char *text = NULL;
     json_object *report = NULL;
-    assert_int_equal(verify_tokens(&b, tested, tokens, count, &text, NULL), LATHE_OK);
+    assert_int_equal(verify_tokens(&spec, tested, tokens, count, &text, NULL), LATHE_OK);
     assert_int_equal(json_parse_text(text, strlen(text), &report, NULL), LATHE_OK);
     lathe_free(text);
-    blueprint_close(&b);
+    model_spec_close(&spec);
     return report;
 }
 

@@ -1,4 +1,4 @@
-#include "engine/load/blueprint.h"
+#include "engine/load/model_spec.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -34,80 +34,81 @@ static lathe_status check_counts(const lathe_model_options *options, lathe_error
     return LATHE_OK;
 }
 
-static lathe_status read_options(blueprint *b, const lathe_model_options *given,
+static lathe_status read_options(model_spec *spec, const lathe_model_options *given,
                                  lathe_error *error) {
-    lathe_model_options *options = &b->options;
+    lathe_model_options *options = &spec->options;
     if (given)
         TRY(sized_struct_read(options, sizeof *options, given, "lathe_model_options", error));
     if (!options->device) options->device = "auto";
     if (!options->kv_type) options->kv_type = "f16";
-    b->kv_type = strcmp(options->kv_type, "q8") == 0 ? KV_Q8 : KV_F16;
-    if (b->kv_type == KV_F16 && strcmp(options->kv_type, "f16") != 0)
+    spec->kv_type = strcmp(options->kv_type, "q8") == 0 ? KV_Q8 : KV_F16;
+    if (spec->kv_type == KV_F16 && strcmp(options->kv_type, "f16") != 0)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "kv_type is \"%s\", but must be f16 or q8",
                     options->kv_type);
     return check_counts(options, error);
 }
 
-lathe_status blueprint_open(blueprint *b, const lathe_model_files *files,
-                            const lathe_model_options *options, lathe_error *error) {
-    *b = (blueprint){.step_clock = seconds_now};
-    TRY(read_options(b, options, error));
+lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
+                             const lathe_model_options *options, lathe_error *error) {
+    *spec = (model_spec){.step_clock = seconds_now};
+    TRY(read_options(spec, options, error));
     double start = seconds_now();
-    TRY(checkpoint_open_files(files, &b->source, error));
+    TRY(checkpoint_open_files(files, &spec->source, error));
     const char *path = files->path;
     lathe_status status =
-        family_build_plan(b->source, b->options.context, &b->plan, &b->traits, error);
+        family_build_plan(spec->source, spec->options.context, &spec->plan, &spec->traits, error);
     if (status != LATHE_OK) {
         if (error && !strstr(error->message, path)) error_prefix(error, "%s", path);
         return status;
     }
-    blueprint_log(b, false, "opened a %s model of %d layers in %.2f s", b->traits.family,
-                  b->traits.layers, seconds_now() - start);
+    model_spec_log(spec, false, "opened a %s model of %d layers in %.2f s", spec->traits.family,
+                   spec->traits.layers, seconds_now() - start);
     return LATHE_OK;
 }
 
-void blueprint_close(blueprint *b) {
-    plan_free(b->plan);
-    checkpoint_free(b->source);
+void model_spec_close(model_spec *spec) {
+    plan_free(spec->plan);
+    checkpoint_free(spec->source);
 }
 
-uint64_t blueprint_weight_bytes(const blueprint *b) {
+uint64_t model_spec_weight_bytes(const model_spec *spec) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < checkpoint_tensor_count(b->source); i++) {
-        const tensor *t = checkpoint_tensor_at(b->source, i);
+    for (size_t i = 0; i < checkpoint_tensor_count(spec->source); i++) {
+        const tensor *t = checkpoint_tensor_at(spec->source, i);
         size_t row_bytes = block_row_bytes(t->type, tensor_matrix(t).columns);
         bytes += t->unsupported_type ? t->bytes : tensor_row_count(t) * row_bytes;
     }
     return bytes;
 }
 
-uint64_t blueprint_cache_bytes(const blueprint *b, cache_kind kind) {
+uint64_t model_spec_cache_bytes(const model_spec *spec, cache_kind kind) {
     uint64_t bytes = 0;
-    for (const op *o = b->plan->ops; o < b->plan->ops + b->plan->op_count; o++) {
+    for (const op *o = spec->plan->ops; o < spec->plan->ops + spec->plan->op_count; o++) {
         op_cache kept = op_cache_of(o);
         if (kept.kind != kind) continue;
         uint64_t values = (uint64_t)kept.head_size;
-        uint64_t head_bytes = b->kv_type == KV_Q8 ? values + sizeof(float) : 2 * values;
+        uint64_t head_bytes = spec->kv_type == KV_Q8 ? values + sizeof(float) : 2 * values;
         bytes += 2 * head_bytes * (uint64_t)kept.kv_heads * KV_BLOCK_TOKENS;
         bytes += (uint64_t)kept.state_floats * sizeof(float);
     }
     return bytes;
 }
 
-uint64_t blueprint_kv_bytes_per_token(const blueprint *b) {
-    return blueprint_cache_bytes(b, CACHE_FULL) / KV_BLOCK_TOKENS;
+uint64_t model_spec_kv_bytes_per_token(const model_spec *spec) {
+    return model_spec_cache_bytes(spec, CACHE_FULL) / KV_BLOCK_TOKENS;
 }
 
-uint64_t blueprint_sequence_bytes(const blueprint *b, int32_t tokens) {
-    uint64_t window_blocks = (uint64_t)divide_up(min64(tokens, b->plan->window), KV_BLOCK_TOKENS);
-    return blueprint_kv_bytes_per_token(b) * (uint64_t)tokens +
-           blueprint_cache_bytes(b, CACHE_WINDOW) * window_blocks +
-           blueprint_cache_bytes(b, CACHE_STATE);
+uint64_t model_spec_sequence_bytes(const model_spec *spec, int32_t tokens) {
+    uint64_t window_blocks =
+        (uint64_t)divide_up(min64(tokens, spec->plan->window), KV_BLOCK_TOKENS);
+    return model_spec_kv_bytes_per_token(spec) * (uint64_t)tokens +
+           model_spec_cache_bytes(spec, CACHE_WINDOW) * window_blocks +
+           model_spec_cache_bytes(spec, CACHE_STATE);
 }
 
-void blueprint_log(const blueprint *b, bool is_warning, const char *format, ...) {
+void model_spec_log(const model_spec *spec, bool is_warning, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    message_log(b->options.log, b->options.log_context, is_warning, format, arguments);
+    message_log(spec->options.log, spec->options.log_context, is_warning, format, arguments);
     va_end(arguments);
 }
