@@ -5,7 +5,7 @@
 #include "backends/cuda/cache_memory.h"
 #include "backends/cuda/check/self_check.h"
 #include "backends/cuda/forward.h"
-#include "backends/cuda/head_start.h"
+#include "backends/cuda/run_ahead.h"
 #include "base/common.h"
 #include "base/error.h"
 
@@ -38,7 +38,7 @@ struct runner {
     cuda_result *results; /* pinned, [max_outputs] */
     lathe_token *tokens;  /* [max_tokens], as the host needs them */
     const step *running;
-    head_start ahead;
+    run_ahead ahead;
 };
 
 static void free_runner(runner *r) {
@@ -47,7 +47,7 @@ static void free_runner(runner *r) {
     for (int32_t i = 0; i < r->shape_count * r->resident.usual.fused.task_count; i++)
         cuda_graph_free(r->graphs[i]);
     cuda_release_pinned(r->results);
-    head_start_free(&r->ahead);
+    run_ahead_free(&r->ahead);
     resident_free(&r->resident);
     free(r->shapes);
     free((void *)r->graphs);
@@ -84,7 +84,7 @@ static lathe_status load(runner *r, const plan *p, const runner_options *options
     int32_t most_ahead = info->state_bytes ? r->resident.spare_states : options->max_sequences;
     if (r->resident.host_runner || cuda_is_switched_off("LATHE_CUDA_RUN_AHEAD")) most_ahead = 0;
     info->runs_ahead = most_ahead > 0;
-    return head_start_open(&r->ahead, &r->resident.packet, most_ahead, options->states, error);
+    return run_ahead_open(&r->ahead, &r->resident.packet, most_ahead, options->states, error);
 }
 
 static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
@@ -189,7 +189,7 @@ static lathe_status run_forward(runner *r, const step *s, lathe_error *error) {
 static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     step_packet *packet = &r->resident.packet;
     r->running = s;
-    if (head_start_claim(&r->ahead, packet, s, r->results)) return LATHE_OK;
+    if (run_ahead_claim(&r->ahead, packet, s, r->results)) return LATHE_OK;
     packet_write_rows(packet, s);
     cuda_upload(&r->resident.device, packet->device, packet->host, packet->length);
     return run_forward(r, s, error);
@@ -201,7 +201,7 @@ static lathe_status sample_and_wait(runner *r, const step *s, lathe_error *error
     cuda_device *device = &r->resident.device;
     bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace;
     if (s->output_count == 0) return cuda_wait(device, error);
-    if (goes_on) head_start_foresee(&r->ahead, &r->resident.packet, s);
+    if (goes_on) run_ahead_foresee(&r->ahead, &r->resident.packet, s);
     lathe_status queued =
         packet_send_requests(&r->resident.packet, device, s, r->ahead.rows, r->ahead.length, error);
     if (queued == LATHE_OK) forward_queue_outputs(&r->resident, s, r->results);

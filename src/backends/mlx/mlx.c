@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backends/mlx/head_start.h"
+#include "backends/mlx/run_ahead.h"
 #include "backends/mlx/self_check.h"
 #include "base/common.h"
 #include "base/error.h"
@@ -43,7 +43,7 @@ static lathe_status leave(runner *r, lathe_error *error) {
 static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     mx_enter();
     lathe_status status = r->failure.status;
-    if (status == LATHE_OK && !head_start_claim(r, s)) status = forward_open(r, s, NULL, error);
+    if (status == LATHE_OK && !run_ahead_claim(r, s)) status = forward_open(r, s, NULL, error);
     if (status == LATHE_OK) forward_complete(r, s);
     TRY(leave(r, error));
     return status;
@@ -56,7 +56,7 @@ static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *
     mx_enter();
     if (s->output_count > 0) sample_start(r, readings);
     if (s->goes_on && r->runs_ahead && !s->trace) {
-        head_start_begin(r, readings[READ_TOKEN]);
+        run_ahead_begin(r, readings[READ_TOKEN]);
     } else {
         forward_release(r);
         mx_finish();
@@ -69,7 +69,7 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
                                lathe_error *error) {
     if (from == to) return LATHE_OK;
     mx_enter();
-    head_start_drop(r); /* it may have read what this replaces */
+    run_ahead_drop(r); /* it may have read what this replaces */
     if (kind != CACHE_STATE) lanes_copy_block(&r->caches[kind], from, to);
     for (prepared_op *o = r->ops; kind == CACHE_STATE && o < r->ops + r->plan->op_count; o++)
         if (o->states) mx_hold(&o->states[to], o->states[from]);

@@ -143,7 +143,7 @@ static op *first_attention(plan *p) {
 
 /* The replies cross blocks, outgrow their lanes and slide their windows. Before the last step the
  * plan is spoilt, which goes unseen only if its first layer has already been started. */
-static void a_head_start_is_used_and_changes_no_bit(void **state) {
+static void run_ahead_is_used_and_changes_no_bit(void **state) {
     (void)state;
     enum { STEPS = 44, PROMPT = 250 };
     random_shape shapes[] = {TINY, TINY};
@@ -319,7 +319,7 @@ void suite_add_mlx(void) {
         MLX_CASE(a_window_holds_no_more_as_it_slides),
         MLX_CASE(blocks_outlive_their_lanes),
         MLX_CASE(lanes_follow_any_history),
-        MLX_CASE(a_head_start_is_used_and_changes_no_bit),
+        MLX_CASE(run_ahead_is_used_and_changes_no_bit),
         MLX_CASE(each_type_takes_the_bits_that_the_manual_says),
         MLX_CASE(nvfp4_goes_over_without_loss),
         MLX_CASE(joined_weights_keep_their_own_ranges),

@@ -1,12 +1,12 @@
-#include "backends/cuda/head_start.h"
+#include "backends/cuda/run_ahead.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 
-lathe_status head_start_open(head_start *h, step_packet *packet, int32_t max_sequences,
-                             int64_t states, lathe_error *error) {
+lathe_status run_ahead_open(run_ahead *h, step_packet *packet, int32_t max_sequences,
+                            int64_t states, lathe_error *error) {
     if (max_sequences == 0) return LATHE_OK;
     h->max_sequences = max_sequences;
     h->tokens = calloc((size_t)max_sequences, sizeof *h->tokens);
@@ -23,14 +23,14 @@ lathe_status head_start_open(head_start *h, step_packet *packet, int32_t max_seq
     return LATHE_OK;
 }
 
-void head_start_free(head_start *h) {
+void run_ahead_free(run_ahead *h) {
     free(h->state_slots);
     free(h->tokens);
     free(h->sequences);
     free(h->rows);
 }
 
-void head_start_foresee(head_start *h, step_packet *packet, const step *s) {
+void run_ahead_foresee(run_ahead *h, step_packet *packet, const step *s) {
     h->step = *s;
     h->step.tokens = h->tokens;
     h->step.sequences = h->sequences;
@@ -48,8 +48,7 @@ void head_start_foresee(head_start *h, step_packet *packet, const step *s) {
     h->length = packet->length;
 }
 
-bool head_start_claim(head_start *h, step_packet *packet, const step *s,
-                      const cuda_result *results) {
+bool run_ahead_claim(run_ahead *h, step_packet *packet, const step *s, const cuda_result *results) {
     size_t length = h->length;
     h->length = 0;
     if (length == 0 || s->trace || s->token_count != h->step.token_count ||

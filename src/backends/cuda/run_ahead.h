@@ -8,7 +8,7 @@
 
 #include "backends/cuda/packet.h"
 
-typedef struct head_start {
+typedef struct run_ahead {
     int32_t max_sequences;
     int32_t *state_slots; /* [first_spare + max_sequences]; NULL without states */
     int32_t first_spare;
@@ -17,16 +17,15 @@ typedef struct head_start {
     step_sequence *sequences; /* [max_sequences] */
     uint8_t *rows;            /* the step's packet */
     size_t length;            /* of those; 0 if no step has been started */
-} head_start;
+} run_ahead;
 
 /* `h` starts zeroed, and is freed even after a failure. */
-lathe_status head_start_open(head_start *h, step_packet *packet, int32_t max_sequences,
-                             int64_t states, lathe_error *error);
-void head_start_free(head_start *h);
+lathe_status run_ahead_open(run_ahead *h, step_packet *packet, int32_t max_sequences,
+                            int64_t states, lathe_error *error);
+void run_ahead_free(run_ahead *h);
 
 /* Writes out the step that follows `s`, which the caller then sends and queues. */
-void head_start_foresee(head_start *h, step_packet *packet, const step *s);
+void run_ahead_foresee(run_ahead *h, step_packet *packet, const step *s);
 /* Whether `s` is the step that was started, given the last one's `results`. If so, the packet is
  * left as if `s` had been written to it. */
-bool head_start_claim(head_start *h, step_packet *packet, const step *s,
-                      const cuda_result *results);
+bool run_ahead_claim(run_ahead *h, step_packet *packet, const step *s, const cuda_result *results);

@@ -1,8 +1,8 @@
-#include "backends/mlx/head_start.h"
+#include "backends/mlx/run_ahead.h"
 
 #include "base/common.h"
 
-void head_start_begin(runner *r, const mx_array *samples) {
+void run_ahead_begin(runner *r, const mx_array *samples) {
     int32_t count = r->step->sequence_count;
     for (int32_t i = 0; i < count; i++) {
         r->foreseen[i] = r->step->sequences[i];
@@ -31,14 +31,14 @@ static bool was_foreseen(const runner *r, const step *s) {
     return true;
 }
 
-bool head_start_claim(runner *r, const step *s) {
+bool run_ahead_claim(runner *r, const step *s) {
     bool is_claimed = was_foreseen(r, s);
     if (is_claimed) r->foreseen_count = 0;
-    head_start_drop(r);
+    run_ahead_drop(r);
     return is_claimed;
 }
 
-void head_start_drop(runner *r) {
+void run_ahead_drop(runner *r) {
     if (r->foreseen_count == 0) return;
     r->foreseen_count = 0;
     forward_release(r);

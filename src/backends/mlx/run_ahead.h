@@ -11,7 +11,7 @@
 #include "backends/mlx/runner.h"
 
 /* In place of forward_release, once the running step's sampling has been started. */
-void head_start_begin(runner *r, const mx_array *samples);
+void run_ahead_begin(runner *r, const mx_array *samples);
 /* Whether `s` is the step that was begun. If not, that one is dropped. */
-bool head_start_claim(runner *r, const step *s);
-void head_start_drop(runner *r);
+bool run_ahead_claim(runner *r, const step *s);
+void run_ahead_drop(runner *r);
