@@ -161,7 +161,7 @@ static void put_yarn(conversion *c, const noted_rotary *r, json_object *group) {
         const json_object *beta = conversion_stated(c, YARN_BETAS[i].gguf);
         if (beta) put_real(c, group, YARN_BETAS[i].hugging_face, json_object_get_double(beta));
     }
-    if (c->notes.rotary_habits.has_unrounded_range)
+    if (c->notes.rotary_defaults.has_unrounded_range)
         json_put(&c->failed, group, "truncate", json_object_new_boolean(false));
     if (r->op.magnitude != (float)yarn_gain(factor))
         put_real(c, group, "attention_factor", r->op.magnitude);
@@ -223,7 +223,7 @@ static json_object *new_group(conversion *c, const noted_rotary *r) {
     const char *type = r->op.head_size ? put_scaling(c, r, group) : "default";
     json_put(&c->failed, group, "rope_type", json_object_new_string(type));
     put_real(c, group, "rope_theta", r->op.head_size ? r->base : 1e4);
-    if (c->notes.rotary_habits.may_be_partial && r->op.head_size) {
+    if (c->notes.rotary_defaults.may_be_partial && r->op.head_size) {
         double share = 2.0 * pairs_of(r) / r->op.head_size;
         json_put(&c->failed, group, "partial_rotary_factor", json_object_new_double(share));
         conversion_set(c, "partial_rotary_factor", json_object_new_double(share));
@@ -239,7 +239,7 @@ static void set_for_hugging_face(conversion *c) {
     if (strcmp(type, "default") != 0 && strcmp(type, "proportional") != 0)
         conversion_set(c, "rope_scaling", json_object_get(usual));
     conversion_set(c, "rope_theta", json_object_get(json_get(usual, "rope_theta")));
-    if (!c->notes.rotary_habits.differs_by_layer) {
+    if (!c->notes.rotary_defaults.differs_by_layer) {
         conversion_set(c, "rope_parameters", usual);
         return;
     }

@@ -182,7 +182,7 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     /* Where every layer is alike, only families that alternate need to be told. */
     bool alternates = json_get(c->notes.gguf, "attention.sliding_window_pattern") ||
                       json_get(c->notes.gguf, "full_attention_interval") ||
-                      c->notes.rotary_habits.differs_by_layer;
+                      c->notes.rotary_defaults.differs_by_layer;
     if (alternates || all->other_count % all->count != 0) {
         const char *other = c->plan->is_recurrent ? "linear_attention" : "sliding_attention";
         json_object *list = conversion_set(c, "layer_types", json_object_new_array());

@@ -90,7 +90,7 @@ static bool is_part(const noted_tensor *noted, const char *part) {
 /* Llama's GGUF has the two columns of each rotary pair side by side. */
 static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
     const op *o = find_op(c, noted->layer, OP_ROTARY);
-    bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_habits.adjacent_pairs;
+    bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_defaults.adjacent_pairs;
     if (!o || o->rotary.adjacent_pairs == is_adjacent) return (shuffle){0};
     int64_t pairs = o->rotary.head_size / 2;
     return is_adjacent ? (shuffle){0, 2, pairs, 1} : (shuffle){0, pairs, 2, 1};

@@ -90,10 +90,10 @@ projections decoder_norm_heads(decoder *d, projections p) {
 }
 
 value_id decoder_rotate(decoder *d, value_id x) {
-    bool is_sliding = d->rotary_habits.differs_by_layer && !d->is_full_layer;
+    bool is_sliding = d->rotary_defaults.differs_by_layer && !d->is_full_layer;
     rotary_op *rotary = &d->rotaries[is_sliding];
     if (rotary->head_size != d->attention.head_size)
-        *rotary = rotary_read(d->loader, d->rotary_habits, is_sliding, d->attention.head_size,
+        *rotary = rotary_read(d->loader, d->rotary_defaults, is_sliding, d->attention.head_size,
                               &d->traits->context);
     return plan_rotary(&d->loader->builder, x, *rotary);
 }

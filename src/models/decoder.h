@@ -26,7 +26,7 @@ typedef struct decoder {
     float gain_offset;      /* added to each gain in safetensors; GGUF holds the sum */
     bool gains_have_offset; /* already, in this folder */
     names ffn_norm;
-    rotary_habits rotary_habits;
+    rotary_defaults rotary_defaults;
 
     float epsilon;
     layer_pattern pattern;

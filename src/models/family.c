@@ -100,7 +100,7 @@ static void finish_notes(const decoder *d, const family *chosen) {
     notes->stated = json_object_get(d->loader->settings);
     notes->defaults = json_object_get(d->loader->defaults);
     notes->gain_offset = d->gain_offset;
-    notes->rotary_habits = d->rotary_habits;
+    notes->rotary_defaults = d->rotary_defaults;
 }
 
 /* mlx-lm stacks each of the experts' three matrices, in a module of its own. */

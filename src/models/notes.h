@@ -48,7 +48,7 @@ typedef struct model_notes {
     json_object *spellings; /* a tensor's two names, by the one that is read */
     buffer tensors;         /* noted_tensor[], in the order of reading */
     float gain_offset;
-    rotary_habits rotary_habits;
+    rotary_defaults rotary_defaults;
     noted_rotary rotaries[2]; /* the usual one and the sliding layers' */
     expert_layout expert_layout;
     const char *expert_module; /* static */

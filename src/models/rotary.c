@@ -9,7 +9,7 @@
 
 typedef struct rotary_reader {
     loader *l;
-    rotary_habits habits;
+    rotary_defaults family;
     bool is_sliding;            /* the settings wanted are those that only sliding layers have */
     const json_object *scaling; /* config.json's group of rotary settings, or NULL */
     int32_t pairs;
@@ -98,7 +98,7 @@ static double scale_as_yarn(const rotary_reader *r, int32_t *context) {
     setting slow = grouped(r, (names){"beta_slow", "rope.scaling.yarn_beta_slow"});
     double first = pair_with_turns(r, loader_positive(r->l, fast, 32), original);
     double last = pair_with_turns(r, loader_positive(r->l, slow, 1), original);
-    bool rounds = !(r->l->is_gguf && r->habits.has_unrounded_range);
+    bool rounds = !(r->l->is_gguf && r->family.has_unrounded_range);
     if (loader_flag(r->l, grouped(r, (names){"truncate", NULL}), rounds)) {
         first = floor(first);
         last = ceil(last);
@@ -237,7 +237,7 @@ static int32_t turned_columns(const rotary_reader *r, int32_t head_size) {
     setting s = loader_setting(r->l, (names){NULL, key});
     int32_t columns = r->l->is_gguf ? loader_count(r->l, s, head_size)
                                     : (int32_t)(turned_share(r, &s) * head_size);
-    if (columns != head_size && !r->habits.may_be_partial)
+    if (columns != head_size && !r->family.may_be_partial)
         loader_refuse(r->l, s, "partial rotation in this family");
     if (columns < 2 || columns > head_size || columns % 2 != 0)
         loader_reject(r->l, s, "such that whole pairs of a head's columns turn");
@@ -253,7 +253,7 @@ static void find_settings(rotary_reader *r) {
     if (!group.value && !l->is_gguf) group.value = json_get(l->defaults, group.key);
     bool by_layer =
         json_get(group.value, "full_attention") || json_get(group.value, "sliding_attention");
-    if (group.value && by_layer != r->habits.differs_by_layer)
+    if (group.value && by_layer != r->family.differs_by_layer)
         loader_refuse(l, group, "rotary settings of that form");
     if (by_layer)
         group.value = json_get(group.value, r->is_sliding ? "sliding_attention" : "full_attention");
@@ -272,15 +272,15 @@ static void find_settings(rotary_reader *r) {
     r->base = loader_positive(l, base, 1e4);
 }
 
-rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t head_size,
+rotary_op rotary_read(loader *l, rotary_defaults family, bool is_sliding, int32_t head_size,
                       int32_t *context) {
-    rotary_reader r = {.l = l, .habits = habits, .is_sliding = is_sliding};
+    rotary_reader r = {.l = l, .family = family, .is_sliding = is_sliding};
     find_settings(&r);
     refuse_other_scalings(&r);
     r.pairs = turned_columns(&r, head_size) / 2;
     rotary_op rotary = {.head_size = head_size,
                         .kept_columns = head_size - 2 * r.pairs,
-                        .adjacent_pairs = habits.adjacent_pairs && l->is_gguf,
+                        .adjacent_pairs = family.adjacent_pairs && l->is_gguf,
                         .magnitude = 1};
     rotary.frequencies = r.frequencies = plan_new_floats(&l->builder, r.pairs);
     if (!r.frequencies) return rotary;

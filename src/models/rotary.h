@@ -4,13 +4,13 @@
 #include "models/loader.h"
 
 /* What a family does that its files do not say. */
-typedef struct rotary_habits {
+typedef struct rotary_defaults {
     bool adjacent_pairs;      /* in GGUF, whose query and key rows are in another order */
     bool may_be_partial;      /* it can leave the end of each head unturned */
     bool differs_by_layer;    /* sliding layers have settings of their own */
     bool has_unrounded_range; /* of YaRN, in GGUF, which has no key for config.json's "truncate" */
-} rotary_habits;
+} rotary_defaults;
 
 /* Raises `*context` if the scaling is made for a longer one. */
-rotary_op rotary_read(loader *l, rotary_habits habits, bool is_sliding, int32_t head_size,
+rotary_op rotary_read(loader *l, rotary_defaults family, bool is_sliding, int32_t head_size,
                       int32_t *context);

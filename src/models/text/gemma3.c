@@ -14,7 +14,7 @@ static const char gemma3_defaults[] =
 
 void gemma_read_settings(decoder *d, const char *defaults) {
     d->activation.kind = ACTIVATION_GELU;
-    d->rotary_habits.differs_by_layer = true;
+    d->rotary_defaults.differs_by_layer = true;
     decoder_read_settings(d, defaults);
     decoder_read_alternating_windows(d, 6);
 }

@@ -110,7 +110,7 @@ static value_id mixture(decoder *d, value_id x) {
 void gpt_oss_build(decoder *d) {
     loader *l = d->loader;
     d->ffn_norm.gguf = "post_attention_norm";
-    d->rotary_habits.has_unrounded_range = true;
+    d->rotary_defaults.has_unrounded_range = true;
     notes_experts(l, EXPERTS_ALTERNATING);
     decoder_read_settings(d, defaults);
     decoder_read_alternating_windows(d, 2);

@@ -20,7 +20,7 @@ static value_id mixture(decoder *d, value_id x) {
 
 static void read_settings(decoder *d, const char *defaults) {
     /* GGUF keeps the query and key rows in Meta's order, which transformers rearranged. */
-    d->rotary_habits.adjacent_pairs = true;
+    d->rotary_defaults.adjacent_pairs = true;
     decoder_read_settings(d, defaults);
 }
 

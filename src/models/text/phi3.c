@@ -30,7 +30,7 @@ static value_id feed_forward(decoder *d, value_id x) {
 
 void phi3_build(decoder *d) {
     loader *l = d->loader;
-    d->rotary_habits.may_be_partial = true;
+    d->rotary_defaults.may_be_partial = true;
     decoder_read_settings(d, "{'rms_norm_eps': 1e-5}");
     /* Every layer has the window. The long-context models state one that their context never
      * fills. */

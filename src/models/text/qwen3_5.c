@@ -145,7 +145,7 @@ static void read_settings(decoder *d, const char *model_type) {
     notes_text(l, (names){"model_type", NULL}, model_type);
     d->ffn_norm.gguf = "post_attention_norm";
     /* Its three rotary axes are for images. In text they have one position, and act as one. */
-    d->rotary_habits.may_be_partial = true;
+    d->rotary_defaults.may_be_partial = true;
     decoder_read_settings(d, "{'head_dim': 256, 'partial_rotary_factor': 0.25,"
                              " 'mrope_section': [11, 11, 10],"
                              " 'linear_conv_kernel_dim': 4, 'num_experts_per_tok': 8}");
