@@ -69,13 +69,13 @@ static const weight *locate(const output_tensor *t, int64_t *row) {
 }
 
 static bool is_copied(const output_tensor *t, const weight *part) {
-    return part->type == t->type && !t->column_order && !part->spelling.column_order;
+    return part->type == t->type && !t->column_order && !part->packing.column_order;
 }
 
 /* In the output's order of columns. */
 static const float *decode_row(const output_tensor *t, const weight *part, const uint8_t *stored,
                                const row_scratch *scratch) {
-    const int32_t *places = part->spelling.column_order;
+    const int32_t *places = part->packing.column_order;
     float *values = scratch->decoded, *spare = scratch->reordered;
     block_decode(part->type, stored, places ? spare : values, part->columns);
     for (int64_t i = 0; places && i < part->columns; i++) values[places[i]] = spare[i];

@@ -342,7 +342,7 @@ static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
     w->name = stored->name;
     w->type = stored->type;
     w->data = stored->data;
-    w->spelling = stored->spelling;
+    w->packing = stored->packing;
     output_tensor *t = add(c, stored->name, shape, w, 1);
     if (t) t->is_vector = is_vector;
 }

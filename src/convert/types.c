@@ -222,7 +222,7 @@ static block_type stored_type(const conversion *c, const output_tensor *t, block
 /* Not if their columns move, or if the matrices of a stack differ in type. */
 static bool can_keep_blocks(const output_tensor *t) {
     for (const weight *part = t->parts; part < t->parts + t->part_count; part++)
-        if (part->type != t->parts->type || part->spelling.column_order) return false;
+        if (part->type != t->parts->type || part->packing.column_order) return false;
     return !t->column_order;
 }
 

@@ -32,8 +32,8 @@ int64_t tensor_row_count(const tensor *t) {
     return rows;
 }
 
-spelled_matrix tensor_matrix(const tensor *t) {
-    return (spelled_matrix){t->type, t->rank ? t->shape[t->rank - 1] : 1, t->data, &t->spelling};
+stored_matrix tensor_matrix(const tensor *t) {
+    return (stored_matrix){t->type, t->rank ? t->shape[t->rank - 1] : 1, t->data, &t->packing};
 }
 
 shape_text shape_spell(const int64_t *shape, int rank) {

@@ -4,7 +4,7 @@
 #include <json-c/json.h>
 
 #include "lathe.h"
-#include "quant/spelling.h"
+#include "quant/packing.h"
 
 enum { TENSOR_MAX_RANK = 4 };
 
@@ -18,13 +18,13 @@ typedef struct tensor {
     int64_t shape[TENSOR_MAX_RANK]; /* outermost first, as in PyTorch */
     const uint8_t *data;            /* in a mapped file; checked to lie inside it */
     size_t bytes;                   /* at `data` */
-    matrix_spelling spelling;       /* all zero if those bytes are whole rows of blocks */
+    matrix_packing packing;         /* all zero if those bytes are whole rows of blocks */
 } tensor;
 
 /* The last size gives the columns, and the others together the rows. */
 int64_t tensor_row_count(const tensor *t);
-/* For spelled_rows, which gives any tensor's rows as blocks of its type. */
-spelled_matrix tensor_matrix(const tensor *t);
+/* For packing_rows, which gives any tensor's rows as blocks of its type. */
+stored_matrix tensor_matrix(const tensor *t);
 
 typedef struct shape_text {
     char text[24 * TENSOR_MAX_RANK];

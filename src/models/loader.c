@@ -183,7 +183,7 @@ weight loader_weight(loader *l, const char *name, tensor_shape shape) {
     w.name = t->name;
     w.type = t->type;
     w.data = t->data;
-    w.spelling = t->spelling;
+    w.packing = t->packing;
     notes_tensor(l, name, shape, w);
     return w;
 }
@@ -226,7 +226,7 @@ void loader_skip(loader *l, const char *prefix) {
 }
 
 void loader_refuse_column_order(loader *l, const weight *w, const char *role) {
-    if (!w->spelling.column_order) return;
+    if (!w->packing.column_order) return;
     loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                 "tensor %s is quantised in act-order (g_idx), which lathe does not implement for "
                 "%s; use a copy of the model with desc_act false, or an AWQ or GGUF copy",

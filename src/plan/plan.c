@@ -87,7 +87,7 @@ value_id plan_norm(plan_builder *builder, value_id x, norm_op norm) {
 /* `x` with its columns in the order of the matrix's gathered rows. Neighbours that read one input,
  * as Q, K and V do, were usually given one order, and then share the op. */
 static value_id in_column_order(plan_builder *builder, value_id x, const weight *matrix) {
-    const int32_t *order = matrix->spelling.column_order;
+    const int32_t *order = matrix->packing.column_order;
     if (!order || builder->failed) return x;
     int32_t width = width_of(builder, x);
     for (value_id earlier = x + 1; earlier < op_count(builder); earlier++) {
@@ -145,8 +145,8 @@ value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
     assert_width(builder, x, ffn.gate.columns);
     assert_width(builder, x, ffn.up.columns);
     assert(ffn.gate.rows == ffn.up.rows && ffn.down.columns == ffn.up.rows);
-    if (ffn.gate.spelling.column_order || ffn.up.spelling.column_order ||
-        ffn.down.spelling.column_order) {
+    if (ffn.gate.packing.column_order || ffn.up.packing.column_order ||
+        ffn.down.packing.column_order) {
         value_id gate = plan_linear(builder, x, (linear_op){ffn.gate, ffn.gate_bias});
         value_id up = plan_linear(builder, x, (linear_op){ffn.up, ffn.up_bias});
         return plan_linear(builder, plan_gate(builder, gate, up, ffn.activation),

@@ -148,8 +148,8 @@ weight random_matrix(random_maker *m, block_type type, int64_t rows, int64_t col
 static weight transposed(random_maker *m, weight w, size_t spread) {
     size_t bytes = block_row_bytes(w.type, 1);
     uint8_t *data = new_bytes(m, spread * weight_bytes(&w));
-    w.spelling = (matrix_spelling){SPELLED_TRANSPOSED, .skipped_rows = (int64_t)spread - 1,
-                                   .file_rows = (int64_t)spread * w.rows};
+    w.packing = (matrix_packing){PACKING_TRANSPOSED, .skipped_rows = (int64_t)spread - 1,
+                                 .file_rows = (int64_t)spread * w.rows};
     for (int64_t row = 0; data && row < w.rows; row++)
         for (int64_t column = 0; column < w.columns; column++, w.data += bytes)
             memcpy(data + (column * w.rows + row) * spread * bytes, w.data, bytes);
@@ -168,16 +168,16 @@ static weight with_exponents_apart(random_maker *m, weight w, size_t spread) {
         memcpy(codes + at * code_bytes, w.data + i * info->block_bytes + 1, code_bytes);
     }
     w.data = codes;
-    w.spelling =
-        (matrix_spelling){SPELLED_STREAMS, .skipped_rows = (int64_t)spread - 1, .group_rows = 1,
-                          .group_columns = info->block_values, .scales = {exponents, blocks, 1}};
+    w.packing =
+        (matrix_packing){PACKING_STREAMS, .skipped_rows = (int64_t)spread - 1, .group_rows = 1,
+                         .group_columns = info->block_values, .scales = {exponents, blocks, 1}};
     return w;
 }
 
 static weight interleaved(random_maker *m, weight w, size_t spread) {
     size_t bytes = weight_row_bytes(&w);
     uint8_t *data = new_bytes(m, spread * weight_bytes(&w));
-    w.spelling.skipped_rows = (int64_t)spread - 1;
+    w.packing.skipped_rows = (int64_t)spread - 1;
     for (int64_t row = 0; data && row < w.rows; row++)
         memcpy(data + row * spread * bytes, w.data + row * bytes, bytes);
     w.data = data;

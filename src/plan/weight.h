@@ -1,17 +1,17 @@
 /* A matrix as its file holds it. */
 #pragma once
 
-#include "quant/spelling.h"
+#include "quant/packing.h"
 
 /* The bytes stay mapped for as long as the plan lives. Two ops may name the same bytes, as a tied
- * output head does. Back ends read through weight_rows, which hides the spelling. */
+ * output head does. Back ends read through weight_rows, which hides the packing. */
 typedef struct weight {
     const char *name;
     block_type type;
     int64_t rows;    /* outputs */
     int64_t columns; /* inputs; a multiple of 32 if quantised */
     const uint8_t *data;
-    matrix_spelling spelling;
+    matrix_packing packing;
 } weight;
 
 static inline size_t weight_row_bytes(const weight *w) {

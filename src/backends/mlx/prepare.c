@@ -37,7 +37,7 @@ static const matrix *find_table(const runner *r, value_id before, const weight *
         const op *o = &r->plan->ops[value];
         const weight *table = &o->embed.table;
         if (o->kind == OP_EMBED && table->data == w->data && table->rows == w->rows &&
-            table->spelling.first_row == w->spelling.first_row && matrix_can_join(table, w))
+            table->packing.first_row == w->packing.first_row && matrix_can_join(table, w))
             return &r->ops[value].in;
     }
     return NULL;

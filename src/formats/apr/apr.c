@@ -108,26 +108,26 @@ static bool has_bytes(const tensor *t, int64_t count, int64_t each) {
 }
 
 /* The kernels need rows that end where a group of 32 does. */
-static bool set_quantised(tensor *t, block_type type, matrix_spelling spelling) {
+static bool set_quantised(tensor *t, block_type type, matrix_packing packing) {
     if (tensor_matrix(t).columns % 32 != 0) {
         t->unsupported_type = "quantised in rows that are no multiple of 32";
         return true;
     }
     t->type = type;
-    t->spelling = spelling;
+    t->packing = packing;
     return true;
 }
 
 /* One f32 scale, then signed bytes. */
 static bool set_apr_q8(tensor *t) {
-    matrix_spelling spelling = {.kind = SPELLED_STREAMS,
-                                .group_rows = 1,
-                                .group_columns = round_up(tensor_matrix(t).columns, 128),
-                                .scales.data = t->data,
-                                .codes_are_signed = true};
+    matrix_packing packing = {.kind = PACKING_STREAMS,
+                              .group_rows = 1,
+                              .group_columns = round_up(tensor_matrix(t).columns, 128),
+                              .scales.data = t->data,
+                              .codes_are_signed = true};
     t->data += sizeof(float);
     t->bytes -= sizeof(float);
-    return set_quantised(t, block_type_zero_point(8, 128, SCALE_F32), spelling);
+    return set_quantised(t, block_type_zero_point(8, 128, SCALE_F32), packing);
 }
 
 static bool set_gguf_type(tensor *t, block_type type, int64_t values) {
@@ -141,13 +141,13 @@ static bool set_gguf_type(tensor *t, block_type type, int64_t values) {
     int64_t blocks = columns ? values / columns * divide_up(columns, info->block_values) : 0;
     if ((columns % info->block_values == 0 || type == TYPE_Q4_K) &&
         has_bytes(t, blocks, info->block_bytes))
-        return set_quantised(t, type, (matrix_spelling){0});
+        return set_quantised(t, type, (matrix_packing){0});
     if (!has_bytes(t, divide_up(values, info->block_values), info->block_bytes) &&
         !has_bytes(t, blocks, info->block_bytes))
         return false;
     if (type == TYPE_Q4_K)
         return set_quantised(t, block_type_affine(4, 32, SCALE_F32),
-                             (matrix_spelling){.kind = SPELLED_FLAT_Q4_K});
+                             (matrix_packing){.kind = PACKING_FLAT_Q4_K});
     t->unsupported_type = "quantised in rows that are not whole blocks";
     return true;
 }
@@ -162,7 +162,7 @@ static bool set_type(tensor *t, uint8_t code, int64_t values) {
     if (code == CODE_Q8 || code == CODE_OLD_Q8)
         return has_bytes(t, values + (int64_t)sizeof(float), 1) && set_apr_q8(t);
     if ((code == CODE_Q4 || code == CODE_OLD_Q4) && has_bytes(t, divide_up(values, 32), 18))
-        return set_quantised(t, TYPE_Q4_0, (matrix_spelling){.kind = SPELLED_APR_Q4});
+        return set_quantised(t, TYPE_Q4_0, (matrix_packing){.kind = PACKING_APR_Q4});
     bool may_be_numbers = code < COUNT_OF(numbers) && numbers[code].name;
     if (may_be_numbers && has_bytes(t, values, numbers[code].bytes)) {
         t->unsupported_type = numbers[code].name;

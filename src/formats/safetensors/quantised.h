@@ -65,7 +65,7 @@ bool part_fits(const tensor *part, const tensor *t, int64_t rows, int64_t column
 /* Fails unless the part holds floats. */
 scale_format joiner_scale_format(joiner *j, const tensor *scales);
 
-/* Each of these sets t->type, and what the spelling says of its arguments. */
+/* Each of these sets t->type, and what the packing says of its arguments. */
 
 /* A group of 0 is a whole row. */
 void joiner_set_integers(joiner *j, tensor *t, int64_t bits, int64_t group, const tensor *scales);

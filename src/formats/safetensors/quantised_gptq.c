@@ -68,10 +68,10 @@ static void join_groups(joiner *j, tensor t, int64_t bits, const tensor *zeros) 
     if (!has_shape(zeros, groups, words) || !part_is(zeros, "I32")) joiner_reject(j, zeros);
     joiner_set_integers(j, &t, bits, group, scales);
     size_t bytes = (size_t)scale_bytes(joiner_scale_format(j, scales));
-    t.spelling.file_rows = rows;
-    t.spelling.scales = (group_plane){scales->data, bytes, rows * bytes};
-    t.spelling.zeros = (group_plane){zeros->data, sizeof(int32_t), words * sizeof(int32_t)};
-    if (t.spelling.kind == SPELLED_GPTQ) joiner_order_columns(j, &t, joiner_take(j, ".g_idx"));
+    t.packing.file_rows = rows;
+    t.packing.scales = (group_plane){scales->data, bytes, rows * bytes};
+    t.packing.zeros = (group_plane){zeros->data, sizeof(int32_t), words * sizeof(int32_t)};
+    if (t.packing.kind == PACKING_GPTQ) joiner_order_columns(j, &t, joiner_take(j, ".g_idx"));
     joiner_add(j, t, ".weight");
 }
 
@@ -95,8 +95,8 @@ void join_gptq(joiner *j) {
     if (row_bits % bits != 0) joiner_reject(j, j->codes);
     tensor t = joiner_matrix(j, row_bits / bits);
     t.shape[0] = rows;
-    t.spelling.kind = SPELLED_GPTQ;
-    t.spelling.zeros_lack_one = strcmp(gptq_format(j), "gptq") == 0;
+    t.packing.kind = PACKING_GPTQ;
+    t.packing.zeros_lack_one = strcmp(gptq_format(j), "gptq") == 0;
     join_groups(j, t, bits, zeros);
 }
 
@@ -105,6 +105,6 @@ void join_awq(joiner *j) {
     if (!zeros) return;
     tensor t = joiner_matrix(j, j->codes->shape[0]);
     t.shape[0] = 8 * j->codes->shape[1];
-    t.spelling.kind = SPELLED_AWQ;
+    t.packing.kind = PACKING_AWQ;
     join_groups(j, t, 4, zeros);
 }

@@ -32,9 +32,9 @@ static void join_affine(joiner *j, const tensor *scales, int64_t row_bits) {
         joiner_reject(j, biases);
     size_t bytes = (size_t)scale_bytes(format);
     t.type = type;
-    t.spelling.group_columns = group;
-    t.spelling.scales = (group_plane){scales->data, groups * bytes, bytes};
-    t.spelling.offsets = biases->data;
+    t.packing.group_columns = group;
+    t.packing.scales = (group_plane){scales->data, groups * bytes, bytes};
+    t.packing.offsets = biases->data;
     joiner_add(j, t, ".weight");
 }
 

@@ -95,7 +95,7 @@ tensor joiner_matrix(const joiner *j, int64_t columns) {
     tensor t = *j->codes;
     t.unsupported_type = NULL;
     t.shape[t.rank - 1] = columns;
-    t.spelling = (matrix_spelling){SPELLED_STREAMS, .group_rows = 1};
+    t.packing = (matrix_packing){PACKING_STREAMS, .group_rows = 1};
     return t;
 }
 
@@ -120,7 +120,7 @@ void joiner_set_integers(joiner *j, tensor *t, int64_t bits, int64_t group, cons
     if (group == 0 || group >= columns) group = round_up(columns, LARGEST_BLOCK);
     while (block > SMALLEST_BLOCK && group % block != 0) block /= 2;
     t->type = block_type_zero_point(bits, block, joiner_scale_format(j, scales));
-    t->spelling.group_columns = group;
+    t->packing.group_columns = group;
     if (t->type == TYPE_COUNT || group % block != 0)
         joiner_refuse(j, "to %" PRId64 " bits in groups of %" PRId64 ", as %s is", bits, group,
                       j->codes->name);
@@ -130,8 +130,8 @@ static void set_byte_scales(joiner *j, tensor *t, const tensor *scales, int64_t 
     int64_t columns = t->shape[t->rank - 1];
     if (columns % group != 0 || !part_fits(scales, t, t->shape[t->rank - 2], columns / group))
         joiner_reject(j, scales);
-    t->spelling.group_columns = group;
-    t->spelling.scales = (group_plane){scales->data, (size_t)(columns / group), 1};
+    t->packing.group_columns = group;
+    t->packing.scales = (group_plane){scales->data, (size_t)(columns / group), 1};
 }
 
 void joiner_set_mxfp4(joiner *j, tensor *t, const tensor *exponents) {
@@ -147,8 +147,8 @@ void joiner_set_nvfp4(joiner *j, tensor *t, const tensor *scales, const tensor *
     set_byte_scales(j, t, scales, NVFP4_GROUP);
     if (!whole) return;
     if (whole->unsupported_type || !part_fits(whole, t, 1, 1)) joiner_reject(j, whole);
-    t->spelling.matrix_rows = t->shape[t->rank - 2];
-    int64_t count = tensor_row_count(t) / t->spelling.matrix_rows;
+    t->packing.matrix_rows = t->shape[t->rank - 2];
+    int64_t count = tensor_row_count(t) / t->packing.matrix_rows;
     float *values = allocate(j, (size_t)count, sizeof *values);
     if (!values) return;
     block_decode(whole->type, whole->data, values, count);
@@ -158,7 +158,7 @@ void joiner_set_nvfp4(joiner *j, tensor *t, const tensor *scales, const tensor *
             j->status = FAIL(j->error, LATHE_ERROR_FORMAT,
                              "tensor %s holds no usable scale" DOWNLOAD_AGAIN, whole->name);
     }
-    t->spelling.matrix_scales = values;
+    t->packing.matrix_scales = values;
 }
 
 /* ---- Act-order ---- */
@@ -178,7 +178,7 @@ static bool is_in_order(const tensor *groups, int64_t size) {
 }
 
 void joiner_order_columns(joiner *j, tensor *t, const tensor *groups) {
-    int64_t columns = t->shape[t->rank - 1], size = t->spelling.group_columns;
+    int64_t columns = t->shape[t->rank - 1], size = t->packing.group_columns;
     if (!groups) return;
     if (!part_is(groups, "I32") || groups->rank != 1 || groups->shape[0] != columns ||
         columns > INT32_MAX)
@@ -196,7 +196,7 @@ void joiner_order_columns(joiner *j, tensor *t, const tensor *groups) {
         }
         order[group * size + filled[group]++] = column;
     }
-    t->spelling.column_order = order;
+    t->packing.column_order = order;
 }
 
 void joiner_add(joiner *j, tensor t, const char *ending) {

@@ -113,9 +113,9 @@ static bool set_scales(joiner *j, tensor *t, const tensor *scales) {
     if (size.rows == 0) joiner_reject(j, scales);
     if (size.rows == 0 || j->status != LATHE_OK) return false;
     int64_t groups = divide_up(t->shape[t->rank - 1], size.columns);
-    t->spelling.group_rows = size.rows;
-    t->spelling.group_columns = size.columns;
-    t->spelling.scales = (group_plane){scales->data, groups * bytes, bytes};
+    t->packing.group_rows = size.rows;
+    t->packing.group_columns = size.columns;
+    t->packing.scales = (group_plane){scales->data, groups * bytes, bytes};
     return true;
 }
 
@@ -140,8 +140,8 @@ static void join_fp8(joiner *j) {
     tensor t = joiner_matrix(j, row_length(j));
     if (!set_scales(j, &t, scales)) return;
     t.type = TYPE_FP8;
-    t.spelling.fp8_scales = joiner_scale_format(j, scales);
-    int64_t group = t.spelling.group_columns;
+    t.packing.fp8_scales = joiner_scale_format(j, scales);
+    int64_t group = t.packing.group_columns;
     if (group < row_length(j) && group % block_info_of(t.type)->block_values != 0)
         joiner_refuse(j, "to FP8 in blocks of %d columns", (int)group);
     refuse_zero_points(j);
@@ -166,8 +166,8 @@ static void join_int8(joiner *j) {
     const tensor *scales = joiner_require(j, "_scale");
     tensor t = joiner_matrix(j, row_length(j));
     if (!scales || !set_scales(j, &t, scales)) return;
-    joiner_set_integers(j, &t, 8, t.spelling.group_columns, scales);
-    t.spelling.codes_are_signed = true;
+    joiner_set_integers(j, &t, 8, t.packing.group_columns, scales);
+    t.packing.codes_are_signed = true;
     refuse_zero_points(j);
     joiner_add(j, t, "");
 }
@@ -191,15 +191,15 @@ static void join_packed_integers(joiner *j) {
     }
     tensor t = joiner_matrix(j, columns);
     if (!set_scales(j, &t, scales)) return;
-    int64_t bits = row_bits / columns, groups = divide_up(columns, t.spelling.group_columns);
-    joiner_set_integers(j, &t, bits, t.spelling.group_columns, scales);
+    int64_t bits = row_bits / columns, groups = divide_up(columns, t.packing.group_columns);
+    joiner_set_integers(j, &t, bits, t.packing.group_columns, scales);
     const tensor *zeros = (j->needs_zero_points ? joiner_require : joiner_take)(j, "_zero_point");
     if (zeros && !part_is(zeros, "I8")) {
         int64_t zero_bits = t.shape[t.rank - 2] * bits;
         if (!part_is(zeros, "I32") || !part_fits(zeros, &t, divide_up(zero_bits, 32), groups) ||
             (t.rank > 2 && zero_bits % 32 != 0))
             joiner_reject(j, zeros);
-        t.spelling.zeros = (group_plane){zeros->data, groups * sizeof(int32_t), sizeof(int32_t)};
+        t.packing.zeros = (group_plane){zeros->data, groups * sizeof(int32_t), sizeof(int32_t)};
     } else {
         refuse_zero_points(j);
     }

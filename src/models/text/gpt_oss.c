@@ -34,13 +34,13 @@ static weight read_stack(decoder *d, const char *part, int32_t count, int64_t ro
     weight w = loader_weight(l, name.text, (tensor_shape){3, {count, columns, rows}});
     w.rows = rows;
     w.columns = columns;
-    w.spelling = (matrix_spelling){SPELLED_TRANSPOSED, .file_rows = rows};
+    w.packing = (matrix_packing){PACKING_TRANSPOSED, .file_rows = rows};
     return w;
 }
 
 /* Every `step`th row of an expert's matrix, from `first` on. */
 static weight pick_rows(weight w, int32_t expert, int first, int step) {
-    if (w.spelling.kind != SPELLED_TRANSPOSED)
+    if (w.packing.kind != PACKING_TRANSPOSED)
         return weight_pick_rows(w, expert * w.rows + first, w.rows / step, step);
     w.data += expert * weight_bytes(&w);
     return weight_pick_rows(w, first, w.rows / step, step);

@@ -1,4 +1,4 @@
-/* How a file spells a matrix, and how its rows are gathered into blocks of its type.
+/* How a file packs a matrix, and how its rows are gathered into blocks of its type.
  *
  * GGUF holds the blocks themselves. Safetensors files hold codes in one tensor, and scales, offsets
  * and zero points in others. Gathering only moves bits, so it loses nothing. */
@@ -7,15 +7,15 @@
 #include "quant/quant.h"
 
 /* What the matrix's own bytes hold. A word has 32 bits, and streams start at the lowest bit. */
-typedef enum spelling_kind {
-    SPELLED_BLOCKS,     /* [rows][blocks] */
-    SPELLED_TRANSPOSED, /* [columns][file_rows] floats */
-    SPELLED_STREAMS,    /* [rows] streams of codes */
-    SPELLED_GPTQ,       /* [words of a row's stream][file_rows] */
-    SPELLED_AWQ,        /* [columns][file_rows / 8] words, of rows 0, 2, 4, 6, 1, 3, 5, 7 */
-    SPELLED_APR_Q4,     /* as Q4_0's blocks, but neighbours share a byte */
-    SPELLED_FLAT_Q4_K,  /* Q4_K blocks that run on from row to row; gathered as AFFINE4_G32_F32 */
-} spelling_kind;
+typedef enum packing_kind {
+    PACKING_BLOCKS,     /* [rows][blocks] */
+    PACKING_TRANSPOSED, /* [columns][file_rows] floats */
+    PACKING_STREAMS,    /* [rows] streams of codes */
+    PACKING_GPTQ,       /* [words of a row's stream][file_rows] */
+    PACKING_AWQ,        /* [columns][file_rows / 8] words, of rows 0, 2, 4, 6, 1, 3, 5, 7 */
+    PACKING_APR_Q4,     /* as Q4_0's blocks, but neighbours share a byte */
+    PACKING_FLAT_Q4_K,  /* Q4_K blocks that run on from row to row; gathered as AFFINE4_G32_F32 */
+} packing_kind;
 
 /* Something that each group of values has. Strides are in bytes; 0 repeats an entry. */
 typedef struct group_plane {
@@ -24,8 +24,8 @@ typedef struct group_plane {
 } group_plane;
 
 /* All zero for rows of blocks that simply follow one another. */
-typedef struct matrix_spelling {
-    spelling_kind kind;
+typedef struct matrix_packing {
+    packing_kind kind;
     /* Row r is the file's row first_row + r * (1 + skipped_rows). */
     int64_t first_row, skipped_rows;
     int64_t file_rows; /* of the whole tensor, where it is stored by columns */
@@ -47,14 +47,14 @@ typedef struct matrix_spelling {
     /* [columns], or NULL. GPTQ's act-order scatters each group over the row. Gathering brings it
      * together: value i of a gathered row belongs to column column_order[i]. */
     const int32_t *column_order;
-} matrix_spelling;
+} matrix_packing;
 
-typedef struct spelled_matrix {
+typedef struct stored_matrix {
     block_type type;
     int64_t columns;
     const uint8_t *data;
-    const matrix_spelling *spelling;
-} spelled_matrix;
+    const matrix_packing *packing;
+} stored_matrix;
 
 /* Row i is the blocks at data + i * stride. */
 typedef struct row_run {
@@ -64,11 +64,11 @@ typedef struct row_run {
 
 /* The rows in place, or gathered in `scratch`, which has room for count * block_row_bytes. What is
  * stored by columns gathers many times faster in runs of 32 rows than row by row. */
-row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *scratch);
+row_run packing_rows(stored_matrix m, int64_t first, int64_t count, uint8_t *scratch);
 
 /* Whether every zero point of the first `count` rows is the middle code, or there are none. */
-bool spelled_is_centred(spelled_matrix m, int64_t count);
+bool packing_is_centred(stored_matrix m, int64_t count);
 
 /* Lets the system drop the file's pages that hold these rows. Where every row touches every page,
  * that is only worth doing if they are `all` the rows. */
-void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all);
+void packing_release(stored_matrix m, int64_t first, int64_t count, bool all);

@@ -1,4 +1,4 @@
-#include "quant/spelling.h"
+#include "quant/packing.h"
 
 #include <string.h>
 
@@ -9,7 +9,7 @@ enum { WORD_BYTES = 4, WORD_BITS = 32, MXFP4_CODE_BYTES = 16, NVFP4_GROUP = 16, 
 
 /* One call's work. In a gathered block of any type, the codes come last. */
 typedef struct gathering {
-    spelled_matrix m;
+    stored_matrix m;
     const block_info *info;
     int64_t first, step, count; /* of the file's rows */
     uint8_t *out;               /* [count][row_bytes] */
@@ -22,11 +22,11 @@ static uint32_t word_at(const uint8_t *bytes) {
     return word;
 }
 
-static int64_t file_row(const matrix_spelling *s, int64_t row) {
+static int64_t file_row(const matrix_packing *s, int64_t row) {
     return s->first_row + row * (1 + s->skipped_rows);
 }
 
-static size_t stream_bytes(spelled_matrix m) {
+static size_t stream_bytes(stored_matrix m) {
     return (size_t)m.columns / 8 * (size_t)block_info_of(m.type)->code_bits;
 }
 
@@ -43,14 +43,14 @@ static int64_t awq_place(int64_t row) { return row / 8 * 8 + row % 8 / 2 + row %
 
 /* ---- What comes before a block's codes ---- */
 
-static const uint8_t *plane_row(const matrix_spelling *s, group_plane p, int64_t row) {
+static const uint8_t *plane_row(const matrix_packing *s, group_plane p, int64_t row) {
     return p.data + row / s->group_rows * p.row_stride;
 }
 
-static uint8_t zero_point(const matrix_spelling *s, int bits, int64_t row, int64_t group) {
+static uint8_t zero_point(const matrix_packing *s, int bits, int64_t row, int64_t group) {
     if (!s->zeros.data) return (uint8_t)(1 << (bits - 1));
     uint32_t zero = stream_value(s->zeros.data + group * s->zeros.group_stride, s->zeros.row_stride,
-                                 bits, s->kind == SPELLED_AWQ ? awq_place(row) : row);
+                                 bits, s->kind == PACKING_AWQ ? awq_place(row) : row);
     return (uint8_t)((zero + s->zeros_lack_one) & ((1U << bits) - 1));
 }
 
@@ -66,7 +66,7 @@ static inline void copy_bytes(uint8_t *to, const void *from, int bytes) {
 
 static void write_head(const gathering *g, int64_t row, const uint8_t *scale, int64_t group,
                        uint8_t *block) {
-    const matrix_spelling *s = g->m.spelling;
+    const matrix_packing *s = g->m.packing;
     int bytes = scale_bytes(g->info->scale_format);
     if (g->m.type == TYPE_MXFP4) {
         *block = *scale;
@@ -85,7 +85,7 @@ static void write_head(const gathering *g, int64_t row, const uint8_t *scale, in
 }
 
 static void gather_heads(const gathering *g, int64_t row, uint8_t *block) {
-    const matrix_spelling *s = g->m.spelling;
+    const matrix_packing *s = g->m.packing;
     const uint8_t *scales = plane_row(s, s->scales, row);
     int64_t group = 0, group_end = s->group_columns;
     for (int64_t at = 0; at < g->m.columns; at += g->info->block_values) {
@@ -99,7 +99,7 @@ static void gather_heads(const gathering *g, int64_t row, uint8_t *block) {
 }
 
 static void gather_nvfp4_heads(const gathering *g, int64_t row, uint8_t *block) {
-    const matrix_spelling *s = g->m.spelling;
+    const matrix_packing *s = g->m.packing;
     const uint8_t *scales = plane_row(s, s->scales, row);
     float matrix_scale = s->matrix_scales ? s->matrix_scales[row / s->matrix_rows] : 1;
     for (int64_t at = 0; at < g->m.columns; at += g->info->block_values) {
@@ -131,7 +131,7 @@ static void gather_stream(const gathering *g, int64_t row, uint8_t *block) {
             pair_halves(stream + at, codes);
         else
             memcpy(codes, stream + at, bytes);
-        for (size_t i = 0; g->m.spelling->codes_are_signed && i < bytes; i++) codes[i] ^= 0x80;
+        for (size_t i = 0; g->m.packing->codes_are_signed && i < bytes; i++) codes[i] ^= 0x80;
     }
 }
 
@@ -143,7 +143,7 @@ static uint8_t *word_place(const gathering *g, size_t word) {
 
 static void gather_gptq(const gathering *g) {
     for (size_t word = 0; word < stream_bytes(g->m) / WORD_BYTES; word++) {
-        const uint8_t *from = g->m.data + (word * g->m.spelling->file_rows + g->first) * WORD_BYTES;
+        const uint8_t *from = g->m.data + (word * g->m.packing->file_rows + g->first) * WORD_BYTES;
         uint8_t *to = word_place(g, word);
         for (int64_t i = 0; i < g->count; i++)
             memcpy(to + i * g->row_bytes, from + i * g->step * WORD_BYTES, WORD_BYTES);
@@ -169,7 +169,7 @@ static inline void transpose_nibbles(uint32_t words[8]) {
 
 /* Eight columns' words become a word for each of eight rows, of which those wanted are kept. */
 static void gather_awq(const gathering *g) {
-    size_t column_bytes = (size_t)g->m.spelling->file_rows / 2, row_bytes = g->row_bytes;
+    size_t column_bytes = (size_t)g->m.packing->file_rows / 2, row_bytes = g->row_bytes;
     size_t first = (size_t)g->first, step = (size_t)g->step, end = first + g->count * step;
     size_t word_count = (size_t)g->m.columns / 8;
     for (size_t word = 0; word < word_count; word++) {
@@ -197,8 +197,8 @@ static void gather_awq(const gathering *g) {
 
 /* Code by code. Neighbouring rows are taken together, as GPTQ keeps their words side by side. */
 static void gather_in_order(const gathering *g) {
-    const matrix_spelling *s = g->m.spelling;
-    bool is_gptq = s->kind == SPELLED_GPTQ;
+    const matrix_packing *s = g->m.packing;
+    bool is_gptq = s->kind == PACKING_GPTQ;
     size_t row_stride = is_gptq ? WORD_BYTES : stream_bytes(g->m);
     size_t word_stride = is_gptq ? (size_t)s->file_rows * WORD_BYTES : WORD_BYTES;
     const uint8_t *first = g->m.data + g->first * row_stride;
@@ -224,7 +224,7 @@ static void gather_in_order(const gathering *g) {
 static void gather_transposed(const gathering *g) {
     int bytes = g->info->block_bytes;
     for (int64_t column = 0; column < g->m.columns; column++) {
-        const uint8_t *from = g->m.data + (column * g->m.spelling->file_rows + g->first) * bytes;
+        const uint8_t *from = g->m.data + (column * g->m.packing->file_rows + g->first) * bytes;
         for (int64_t i = 0; i < g->count; i++)
             copy_bytes(g->out + i * g->row_bytes + column * bytes, from + i * g->step * bytes,
                        bytes);
@@ -269,46 +269,46 @@ static void gather_flat_q4_k(const gathering *g) {
 /* ---- Rows ---- */
 
 static void gather_quantised(const gathering *g) {
-    const matrix_spelling *s = g->m.spelling;
+    const matrix_packing *s = g->m.packing;
     for (int64_t i = 0; i < g->count; i++) {
         int64_t row = g->first + i * g->step;
         uint8_t *blocks = g->out + i * g->row_bytes;
         if (g->m.columns % g->info->block_values)
             memset(blocks + g->row_bytes - g->info->block_bytes, 0, (size_t)g->info->block_bytes);
         (g->m.type == TYPE_NVFP4 ? gather_nvfp4_heads : gather_heads)(g, row, blocks);
-        if (s->kind == SPELLED_STREAMS && !s->column_order) gather_stream(g, row, blocks);
+        if (s->kind == PACKING_STREAMS && !s->column_order) gather_stream(g, row, blocks);
     }
     if (s->column_order)
         gather_in_order(g);
-    else if (s->kind == SPELLED_GPTQ)
+    else if (s->kind == PACKING_GPTQ)
         gather_gptq(g);
-    else if (s->kind == SPELLED_AWQ)
+    else if (s->kind == PACKING_AWQ)
         gather_awq(g);
 }
 
-row_run spelled_rows(spelled_matrix m, int64_t first, int64_t count, uint8_t *scratch) {
+row_run packing_rows(stored_matrix m, int64_t first, int64_t count, uint8_t *scratch) {
     gathering g = {.m = m,
                    .info = block_info_of(m.type),
-                   .first = file_row(m.spelling, first),
-                   .step = 1 + m.spelling->skipped_rows,
+                   .first = file_row(m.packing, first),
+                   .step = 1 + m.packing->skipped_rows,
                    .count = count,
                    .row_bytes = block_row_bytes(m.type, m.columns)};
-    if (m.spelling->kind == SPELLED_BLOCKS)
+    if (m.packing->kind == PACKING_BLOCKS)
         return (row_run){m.data + g.first * g.row_bytes, g.step * g.row_bytes};
     g.out = scratch;
     g.code_bytes = (size_t)g.info->block_values / 8 * (size_t)g.info->code_bits;
     g.head_bytes = (size_t)g.info->block_bytes - g.code_bytes;
-    switch (m.spelling->kind) {
-    case SPELLED_TRANSPOSED: gather_transposed(&g); break;
-    case SPELLED_APR_Q4: gather_apr_q4(&g); break;
-    case SPELLED_FLAT_Q4_K: gather_flat_q4_k(&g); break;
+    switch (m.packing->kind) {
+    case PACKING_TRANSPOSED: gather_transposed(&g); break;
+    case PACKING_APR_Q4: gather_apr_q4(&g); break;
+    case PACKING_FLAT_Q4_K: gather_flat_q4_k(&g); break;
     default: gather_quantised(&g);
     }
     return (row_run){scratch, g.row_bytes};
 }
 
-bool spelled_is_centred(spelled_matrix m, int64_t count) {
-    const matrix_spelling *s = m.spelling;
+bool packing_is_centred(stored_matrix m, int64_t count) {
+    const matrix_packing *s = m.packing;
     int bits = block_info_of(m.type)->code_bits;
     for (int64_t group = 0; s->zeros.data && group * s->group_columns < m.columns; group++)
         for (int64_t row = 0; row < count; row++)
@@ -316,18 +316,18 @@ bool spelled_is_centred(spelled_matrix m, int64_t count) {
     return true;
 }
 
-void spelled_release(spelled_matrix m, int64_t first, int64_t count, bool all) {
-    const matrix_spelling *s = m.spelling;
-    if (s->kind == SPELLED_APR_Q4 || s->kind == SPELLED_FLAT_Q4_K) {
+void packing_release(stored_matrix m, int64_t first, int64_t count, bool all) {
+    const matrix_packing *s = m.packing;
+    if (s->kind == PACKING_APR_Q4 || s->kind == PACKING_FLAT_Q4_K) {
         size_t bytes = (size_t)m.columns / 32 * 18; /* a row of either, on average */
         int64_t start = file_row(s, first), end = file_row(s, first + count - 1) + 1;
         region_release_file_pages(m.data + start * bytes, (end - start) * bytes);
         return;
     }
-    size_t row_bytes = block_info_of(m.type)->code_bits && s->kind != SPELLED_BLOCKS
+    size_t row_bytes = block_info_of(m.type)->code_bits && s->kind != PACKING_BLOCKS
                            ? stream_bytes(m)
                            : block_row_bytes(m.type, m.columns);
-    if (s->kind != SPELLED_BLOCKS && s->kind != SPELLED_STREAMS) {
+    if (s->kind != PACKING_BLOCKS && s->kind != PACKING_STREAMS) {
         if (!all) return;
         region_release_file_pages(m.data, s->file_rows * row_bytes);
         if (s->scales.data)
