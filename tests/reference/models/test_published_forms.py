@@ -107,7 +107,7 @@ TOWERS = {
 
 
 @pytest.mark.parametrize("variant", TOWERS)
-def test_checkpoint_with_towers_loads_as_a_text_model(variant, tmp_path):
+def test_a_model_with_towers_loads_as_a_text_model(variant, tmp_path):
     family = variant.split("_text")[0]
     parts = {"text_config": make_config(variant), **TOWERS[variant]}
     config = transformers.AutoConfig.for_model(family, **parts)
