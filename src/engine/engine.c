@@ -119,7 +119,7 @@ static void publish_load(engine *e, int64_t left_queue) {
     e->load.window_blocks_in_use = s->cache.windows.pool.held;
     e->load.checkpoint_bytes = s->cache.windows.pool.kept * e->options.window_block_bytes +
                                s->cache.states.pool.kept * e->options.state_bytes;
-    e->load.drafted_tokens = e->speculation.guessed;
+    e->load.drafted_tokens = e->speculation.drafted;
     e->load.accepted_tokens = e->speculation.accepted;
     e->load.preemptions = s->preemptions;
     pthread_mutex_unlock(&e->lock);

@@ -90,7 +90,7 @@ void job_free(job *j) {
     for (int32_t i = 0; j->request && j->choices && i < j->request->choices; i++) {
         choice *c = &j->choices[i];
         sequence_free(&c->sequence);
-        lookup_free(&c->guessing.lookup);
+        lookup_free(&c->drafting.lookup);
         free(c->adjustments);
         reply_free(c->reply);
         buffer_free(&c->unsent);

@@ -26,13 +26,13 @@ typedef struct job_order {
 } job_order;
 
 /* What speculation remembers of a reply. */
-typedef struct guessing {
+typedef struct drafting {
     lookup lookup;
-    tally draft_outcomes;
+    acceptance draft_outcomes;
     int32_t drafted_at, draft_pause; /* tokens */
-    int32_t drafted, accepted;       /* in the step in hand: by the draft model; of any guesses */
-    bool is_forced; /* those guesses are all that the constraint allows, so are not counted */
-} guessing;
+    int32_t drafted, accepted;       /* in the step in hand: by the draft model; of any source */
+    bool is_forced; /* those draft tokens are all that the constraint allows, so are not counted */
+} drafting;
 
 typedef struct choice {
     sequence sequence; /* first, so that the scheduler's pointer is also the choice's */
@@ -40,7 +40,7 @@ typedef struct choice {
     int32_t index;
     bool finished;
     logit_adjustment *adjustments;
-    guessing guessing;
+    drafting drafting;
     struct reply *reply;  /* if the job has rules */
     text_decoder decoder; /* if not */
     buffer unsent;        /* text that may yet turn out to be a stop string */
@@ -90,7 +90,8 @@ typedef struct row_scratch {
     logit_adjustment *adjustments; /* [vocabulary], this row's own; NULL for the choice's */
 } row_scratch;
 
-/* How the token after `position` is drawn, but for a mask. Positions may run on into guesses. */
+/* How the token after `position` is drawn, but for a mask. Positions may run on into draft tokens.
+ */
 sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots,
                          logit_adjustment *adjustments);
 
@@ -100,13 +101,13 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch);
 void choice_receive(choice *c, int32_t position, const step_output *output,
                     const step_result *result);
 
-/* Whether its next row, or one after guesses that fit, may need a mask. */
+/* Whether its next row, or one after draft tokens that fit, may need a mask. */
 bool choice_is_masked(const choice *c);
-/* How many of these guessed tokens its constraints allow. */
+/* How many of these draft tokens its constraints allow. */
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count);
 /* Writes up to `limit` tokens that its constraints leave no choice about. Returns how many. */
 int32_t choice_forced_tokens(choice *c, lathe_token *tokens, int32_t limit);
-/* Writes the mask of the row that follows `count` guesses. False if that failed the job. */
+/* Writes the mask of the row that follows `count` draft tokens. False if that failed the job. */
 bool choice_mask(choice *c, const lathe_token *drafts, int32_t count, uint32_t *mask);
 
 /* Sends the END event, and lets go of the stream. */

@@ -9,7 +9,7 @@ enum { CLOSEST_SAVES = 32 };
 
 int32_t paged_cache_window_claim(int32_t window, int32_t token_count) {
     if (window == 0) return 0;
-    /* Either end of the window may lie inside a block, and guessed tokens may open another. */
+    /* Either end of the window may lie inside a block, and draft tokens may open another. */
     return min64(divide_up(window, KV_BLOCK_TOKENS) + 2,
                  divide_up(token_count, KV_BLOCK_TOKENS) + 1);
 }
@@ -204,7 +204,7 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
         return false;
 
     s->computed = start;
-    s->guessed_state = NO_BLOCK;
+    s->draft_state = NO_BLOCK;
     sequence_add_branch_point(s, matched); /* where one request branched off, others will */
     s->block_count = resume_blocks(cache, &cache->full, s, s->blocks, 0);
     if (cache->window) {
@@ -241,23 +241,23 @@ bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t
     return true;
 }
 
-bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
+bool paged_cache_reserve_drafts(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
     bool needs_state = paged_cache_is_recurrent(cache);
     if (needs_state && block_pool_available(&cache->states.pool) == 0) return false;
     if (!paged_cache_reserve(cache, s, count, spare)) return false;
-    if (needs_state) s->guessed_state = block_cache_take(&cache->states);
+    if (needs_state) s->draft_state = block_cache_take(&cache->states);
     return true;
 }
 
-static void settle_guessed_state(paged_cache *cache, sequence *s, bool is_right) {
-    if (s->guessed_state == NO_BLOCK) return;
-    block_cache_discard(&cache->states, is_right ? s->recurrent_state : s->guessed_state);
-    if (is_right) s->recurrent_state = s->guessed_state;
-    s->guessed_state = NO_BLOCK;
+static void settle_draft_state(paged_cache *cache, sequence *s, bool is_right) {
+    if (s->draft_state == NO_BLOCK) return;
+    block_cache_discard(&cache->states, is_right ? s->recurrent_state : s->draft_state);
+    if (is_right) s->recurrent_state = s->draft_state;
+    s->draft_state = NO_BLOCK;
 }
 
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn) {
-    settle_guessed_state(cache, s, whole_turn);
+    settle_draft_state(cache, s, whole_turn);
     if (paged_cache_is_recurrent(cache) && !whole_turn) count = 0;
     int32_t first = s->computed / KV_BLOCK_TOKENS;
     s->computed += count;
@@ -272,7 +272,7 @@ void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool wh
 }
 
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {
-    settle_guessed_state(cache, s, false);
+    settle_draft_state(cache, s, false);
     if (paged_cache_is_recurrent(cache)) {
         if (reusable && has_new_state(cache, s))
             keep_state(cache, s, s->recurrent_state);

@@ -48,12 +48,13 @@ bool paged_cache_grow(paged_cache *cache, sequence *s);
 /* Gives it the blocks to run its last token and `count` more, unless that would take one of the
  * last `spare` full blocks, or outgrow its cache. */
 bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
-/* The same for `count` guesses, which also need a state to run into. */
-bool paged_cache_guess(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
+/* The same for `count` draft tokens, which also need a state to run into. */
+bool paged_cache_reserve_drafts(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
 /* Leaves it with just the window blocks that running the next `count` tokens needs. */
 void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);
 /* Records that `count` more of its tokens were run. Unless they were the `whole_turn`, a state has
- * gone on through wrong guesses, so a recurrent sequence stays where it was, to run them again. */
+ * gone on through rejected draft tokenes, so a recurrent sequence stays where it was, to run them
+ * again. */
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn);
 /* Takes everything back. Unless `reusable`, what only this sequence held is forgotten. */
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable);

@@ -4,14 +4,14 @@
 #include "plan/totals.h"
 
 static const int64_t DEFAULT_CHECKPOINT_BYTES = (int64_t)2 << 30;
-/* A generous guess at all but the weights and the caches. */
+/* A generous estimate at all but the weights and the caches. */
 static const int64_t SCRATCH_BYTES = 256 << 20;
 
 enum {
     DEFAULT_CHECKPOINTS = 256,
     CHECKPOINTS_PER_SEQUENCE = 8,
     MOST_KEPT = 1 << 20, /* of either kind, however small they are */
-    GUESSING_STATES = 1, /* beside the sequences' own, so that guessed tokens can be taken back */
+    DRAFT_STATES = 1,    /* beside the sequences' own, so that draft tokens can be taken back */
 };
 
 /* A quarter is left to the rest of the machine. Tables that are only looked up stay in their file.
@@ -54,7 +54,7 @@ int64_t cache_budget_divide(const model_spec *spec, int64_t spare_bytes, int32_t
         cache->kept_states = min64(budget / bytes_each, MOST_KEPT);
         budget -= cache->kept_states * state_bytes;
         limits->max_sequences = (int32_t)sequences;
-        cache->counts[CACHE_STATE] = (int32_t)sequences + GUESSING_STATES + cache->kept_states;
+        cache->counts[CACHE_STATE] = (int32_t)sequences + DRAFT_STATES + cache->kept_states;
     }
     if (block_bytes) {
         /* Short sequences claim less than a window, so more than `sequences` of them may run. */

@@ -33,7 +33,7 @@ enum {
     USEFUL_CACHE = 8192,   /* tokens; weights leave a GPU to make room for this many */
 };
 
-/* A guess at what a model's tokenizer and engine take on the host. */
+/* An estimate of what a model's tokenizer and engine take on the host. */
 enum { HOST_BYTES_EACH_TOKEN = 256, HOST_BYTES_EACH_MODEL = 4 << 20 };
 enum { GPU_ATTEMPTS = 5 };
 

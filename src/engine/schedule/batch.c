@@ -14,16 +14,16 @@ bool batch_init(batch *b, executor *x, const scheduler_limits *limits, const job
                  .token_slots = calloc(vocabulary, sizeof *b->token_slots),
                  .masks = calloc(outputs * (size_t)mask_words, sizeof *b->masks),
                  .mask_words = mask_words,
-                 .guess_adjustments =
-                     calloc(MAX_STEP_GUESSES * vocabulary, sizeof *b->guess_adjustments)};
-    return b->hidden && b->token_slots && b->masks && b->guess_adjustments;
+                 .draft_adjustments =
+                     calloc(MAX_STEP_DRAFT_TOKENS * vocabulary, sizeof *b->draft_adjustments)};
+    return b->hidden && b->token_slots && b->masks && b->draft_adjustments;
 }
 
 void batch_free(batch *b) {
     free(b->hidden);
     free(b->token_slots);
     free(b->masks);
-    free(b->guess_adjustments);
+    free(b->draft_adjustments);
 }
 
 static uint32_t *mask_of(const batch *b, int32_t output) {
@@ -37,7 +37,7 @@ static step_output ask(void *context, sequence *asker, int32_t position, int32_t
     row_scratch scratch = {.token_slots = b->token_slots,
                            .hidden = b->hidden + (int64_t)index * model->width};
     if (position >= asker->token_count)
-        scratch.adjustments = b->guess_adjustments + (int64_t)b->guess_count++ * model->vocabulary;
+        scratch.adjustments = b->draft_adjustments + (int64_t)b->draft_count++ * model->vocabulary;
     step_output output = choice_ask(c, position, &scratch);
     if (output.sample && choice_is_masked(c)) output.sampling.allowed = mask_of(b, index);
     return output;
@@ -59,33 +59,34 @@ static void fill_masks(void *context, const scheduler *s) {
 }
 
 lathe_status batch_run(batch *b, const scheduler *s, bool goes_on, lathe_error *error) {
-    b->guess_count = 0;
+    b->draft_count = 0;
     return executor_run(b->executor, s, &(step_client){ask, fill_masks, b}, goes_on, error);
 }
 
-/* Whether the guess in this output's row is the token that the choice has just been given. */
-static bool was_guessed(const batch *b, const choice *c, int32_t position, int32_t output) {
+/* Whether the draft token in this output's row is the token that the choice has just been given. */
+static bool is_accepted(const batch *b, const choice *c, int32_t position, int32_t output) {
     const sequence *s = &c->sequence;
     return !c->finished && s->token_count == position + 1 &&
            s->tokens[position] == b->executor->tokens[b->executor->outputs[output].row];
 }
 
-/* Hands over results from `output` on, up to the first wrong guess. Returns the rows before it. */
+/* Hands over results from `output` on, up to the first rejected draft token. Returns the rows
+ * before it. */
 static int32_t deliver_turn(const batch *b, const turn *t, int32_t output) {
     choice *c = choice_of(t->sequence);
-    int32_t first_guess = c->sequence.computed + t->count;
-    c->guessing.accepted = 0;
+    int32_t first_draft = c->sequence.computed + t->count;
+    c->drafting.accepted = 0;
     for (int32_t position = c->sequence.outputs_from; position < turn_end(t);
          position++, output++) {
         if (c->job->error.status) break;
-        if (position >= first_guess) {
-            if (!was_guessed(b, c, position, output)) break;
-            c->guessing.accepted++;
-            c->job->accepted_tokens += !c->guessing.is_forced;
+        if (position >= first_draft) {
+            if (!is_accepted(b, c, position, output)) break;
+            c->drafting.accepted++;
+            c->job->accepted_tokens += !c->drafting.is_forced;
         }
         choice_receive(c, position, &b->executor->outputs[output], &b->executor->results[output]);
     }
-    return t->count + c->guessing.accepted;
+    return t->count + c->drafting.accepted;
 }
 
 void batch_deliver(const batch *b, scheduler *s) {

@@ -11,8 +11,8 @@ typedef struct batch {
     int32_t *token_slots; /* [vocabulary] */
     uint32_t *masks;      /* [max_outputs][mask_words] */
     int32_t mask_words;
-    logit_adjustment *guess_adjustments; /* [MAX_STEP_GUESSES][vocabulary] */
-    int32_t guess_count;
+    logit_adjustment *draft_adjustments; /* [MAX_STEP_DRAFT_TOKENS][vocabulary] */
+    int32_t draft_count;
 } batch;
 
 /* Call batch_free even if this fails. */

@@ -283,14 +283,15 @@ void scheduler_choose(scheduler *s) {
         paged_cache_slide(&s->cache, t->sequence, t->count);
 }
 
-bool scheduler_guess(scheduler *s, turn *t, int32_t count) {
+bool scheduler_add_drafts(scheduler *s, turn *t, int32_t count) {
     int32_t rows = count;
     for (const turn *each = s->turns; each < s->turns + s->turn_count; each++)
-        rows += each->count + each->guesses;
+        rows += each->count + each->drafts;
     if (rows > min64(s->limits.max_tokens, s->limits.max_outputs)) return false;
-    /* A block that another sequence is about to need is not worth a guess. */
-    if (!paged_cache_guess(&s->cache, t->sequence, count, s->running.count - 1)) return false;
-    t->guesses = count;
+    /* A block that another sequence is about to need is not worth a draft token. */
+    if (!paged_cache_reserve_drafts(&s->cache, t->sequence, count, s->running.count - 1))
+        return false;
+    t->drafts = count;
     return true;
 }
 
@@ -306,20 +307,20 @@ bool scheduler_look_ahead(scheduler *s) {
 void scheduler_advance(scheduler *s, const turn *done, int32_t kept) {
     sequence *advanced = done->sequence;
     advanced->outputs_from = max64(advanced->outputs_from, advanced->computed + kept);
-    paged_cache_advance(&s->cache, advanced, kept, kept == done->count + done->guesses);
+    paged_cache_advance(&s->cache, advanced, kept, kept == done->count + done->drafts);
     if (sequence_pending(advanced) <= 1)
         advanced->reply_began = min64(advanced->reply_began, s->arrivals);
 }
 
 step_sequence turn_as_step(const turn *t) {
     const sequence *s = t->sequence;
-    return (step_sequence){.token_count = t->count + t->guesses,
+    return (step_sequence){.token_count = t->count + t->drafts,
                            .position = s->computed,
                            .blocks = s->blocks,
                            .window_blocks = s->window_blocks,
                            .state_from = s->recurrent_state,
                            .state_to =
-                               s->guessed_state == NO_BLOCK ? s->recurrent_state : s->guessed_state,
+                               s->draft_state == NO_BLOCK ? s->recurrent_state : s->draft_state,
                            .is_long = s->is_long};
 }
 

@@ -24,15 +24,16 @@ typedef struct sequence_list {
     int32_t count;
 } sequence_list;
 
-/* A sequence's part in a step: its next `count` tokens, then any guesses that lie after them. */
+/* A sequence's part in a step: its next `count` tokens, then any draft tokens that lie after them.
+ */
 typedef struct turn {
     sequence *sequence;
-    int32_t count, guesses;
+    int32_t count, drafts;
 } turn;
 
 /* The position after its last row. */
 static inline int32_t turn_end(const turn *t) {
-    return t->sequence->computed + t->count + t->guesses;
+    return t->sequence->computed + t->count + t->drafts;
 }
 step_sequence turn_as_step(const turn *t);
 
@@ -62,9 +63,9 @@ void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *con
 /* Chooses the copies and turns of the next step. No turns means that nothing can run. */
 void scheduler_choose(scheduler *s);
 /* Lengthens a chosen turn, whose one token is the sequence's last, by up to KV_BLOCK_TOKENS
- * guesses, once the copies have been made. False if there is no room to spare. Such a turn must
- * then be recorded, or its sequence removed, before the next choice. */
-bool scheduler_guess(scheduler *s, turn *t, int32_t count);
+ * draft tokens, once the copies have been made. False if there is no room to spare. Such a turn
+ * must then be recorded, or its sequence removed, before the next choice. */
+bool scheduler_add_drafts(scheduler *s, turn *t, int32_t count);
 /* Gives each chosen turn, whose one token is its sequence's last, the blocks for the token after
  * it, once the copies have been made. False if there is no room to spare. It gives no state: a back
  * end that runs a recurrent model ahead has spare ones of its own. */

@@ -43,13 +43,13 @@ static lathe_status compare_tokens(const lathe_tokenizer *target, const lathe_to
     int32_t lacking = 0;
     for (lathe_token token = 0; token < tokenizer_size(target); token++) {
         size_t length = 0;
-        size_t draft_length = 0;
+        size_t draft_bytes = 0;
         const char *bytes = lathe_token_bytes(target, token, &length);
-        const char *draft_bytes = lathe_token_bytes(draft, token, &draft_length);
+        const char *draft_bytes = lathe_token_bytes(draft, token, &draft_bytes);
         if (!bytes || length == 0) continue;
-        bool is_lacking = !draft_bytes || draft_length == 0;
+        bool is_lacking = !draft_bytes || draft_bytes == 0;
         if (is_lacking ? ++lacking > MOST_LACKING
-                       : length != draft_length || memcmp(bytes, draft_bytes, length) != 0)
+                       : length != draft_bytes || memcmp(bytes, draft_bytes, length) != 0)
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "its vocabulary of %d tokens is not the model's of %d (token %d differs): "
                         "use a smaller model of the same family",
@@ -151,9 +151,9 @@ int32_t drafter_capacity(const drafter *d) { return d->device.context; }
 
 double drafter_step_seconds(const drafter *d) { return d->step_seconds; }
 
-/* ---- Guessing ---- */
+/* ---- Drafting ---- */
 
-/* The mask for an order's next guess, or NULL. */
+/* The mask for an order's next draft token, or NULL. */
 static const uint32_t *mask_for(drafter *d, const draft_order *order, int32_t index) {
     choice *c = order->reply;
     const lathe_token *made = c->sequence.tokens + c->sequence.token_count;
@@ -247,7 +247,7 @@ static void leave_checkpoint(drafter *d, slot *place) {
     if (goes_on) scheduler_add(&d->scheduler, &place->sequence);
 }
 
-lathe_status drafter_guess(drafter *d, draft_order *orders, int32_t count, lathe_error *error) {
+lathe_status drafter_propose(drafter *d, draft_order *orders, int32_t count, lathe_error *error) {
     int32_t most_wanted = 0;
     for (int32_t i = 0; i < count; i++) {
         enter(d, &d->slots[i], &orders[i]);

@@ -1,6 +1,6 @@
-/* Runs a draft model, on the engine's thread, to guess how replies go on.
+/* Runs a draft model, on the engine's thread, to propose how replies go on.
  *
- * It keeps nothing of a reply between calls but what its own prefix cache holds. Guesses never
+ * It keeps nothing of a reply between calls but what its own prefix cache holds. Draft tokens never
  * enter that cache, so there is nothing to take back. */
 #pragma once
 
@@ -17,9 +17,10 @@ lathe_status drafter_open(const model_spec *target, const lathe_tokenizer *targe
                           const backend *forced, drafter **out, lathe_error *error);
 void drafter_free(drafter *d);
 
-/* The most tokens that the replies of one call may have in all, prompts and guesses included. */
+/* The most tokens that the replies of one call may have in all, prompts and draft tokens included.
+ */
 int32_t drafter_capacity(const drafter *d);
-/* Of one step that makes a guess for each reply, as lately measured; 0 before any. */
+/* Of one step that makes a draft token for each reply, as lately measured; 0 before any. */
 double drafter_step_seconds(const drafter *d);
 
 typedef struct draft_order {
@@ -28,6 +29,7 @@ typedef struct draft_order {
     int32_t made;   /* 0 while the draft is still reading the prompt, a step's worth in each call */
 } draft_order;
 
-/* Writes the guesses after each reply's tokens. They are drawn with the reply's own settings, masks
- * and random numbers, so they agree with the model's about as often as the two distributions do. */
-lathe_status drafter_guess(drafter *d, draft_order *orders, int32_t count, lathe_error *error);
+/* Writes the draft tokens after each reply's tokens. They are drawn with the reply's own settings,
+ * masks and random numbers, so they agree with the model's about as often as the two distributions
+ * do. */
+lathe_status drafter_propose(drafter *d, draft_order *orders, int32_t count, lathe_error *error);

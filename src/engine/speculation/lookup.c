@@ -73,7 +73,7 @@ void lookup_follow(lookup *l, const lathe_token *tokens, int32_t count) {
     while (l->seen < count) {
         if (l->length > 0) {
             bool hit = tokens[l->source++] == tokens[l->seen];
-            tally_add(&l->outcomes[grade_of(l->length)], hit);
+            acceptance_add(&l->outcomes[grade_of(l->length)], hit);
             l->length = hit ? l->length + 1 : 0;
         }
         index_next(l, tokens);
@@ -81,16 +81,16 @@ void lookup_follow(lookup *l, const lathe_token *tokens, int32_t count) {
     }
 }
 
-wager lookup_wager(const lookup *l, const wager_terms *terms) {
-    float chances[MAX_GUESSES] = {0};
+draft_length lookup_draft_length(const lookup *l, const draft_costs *terms) {
+    float chances[MAX_DRAFT_TOKENS] = {0};
     for (int32_t i = 0; l->length > 0 && i < terms->limit; i++) {
         int32_t grade = grade_of(l->length + i);
-        chances[i] = tally_chance(&l->outcomes[grade], GRADES[grade].prior);
+        chances[i] = acceptance_rate(&l->outcomes[grade], GRADES[grade].prior);
     }
-    return odds_best_wager(chances, terms);
+    return draft_length_best(chances, terms);
 }
 
-void lookup_guess(const lookup *l, lathe_token *tokens, int32_t guesses) {
-    /* One by one: a text that repeats itself closely copies from these very guesses. */
-    for (int32_t i = 0; i < guesses; i++) tokens[l->seen + i] = tokens[l->source + i];
+void lookup_propose(const lookup *l, lathe_token *tokens, int32_t drafts) {
+    /* One by one: a text that repeats itself closely copies from these very draft tokens. */
+    for (int32_t i = 0; i < drafts; i++) tokens[l->seen + i] = tokens[l->source + i];
 }

@@ -15,7 +15,7 @@ void speculation_init(speculation *p, bool uses_lookup, drafter *d, int32_t exac
 bool speculation_adopt(const speculation *p, job *j) {
     if (!p->uses_lookup || j->kind != JOB_GENERATE) return true;
     for (choice *c = j->choices; c < j->choices + j->request->choices; c++)
-        if (!lookup_init(&c->guessing.lookup, c->sequence.tokens, c->sequence.token_count,
+        if (!lookup_init(&c->drafting.lookup, c->sequence.tokens, c->sequence.token_count,
                          j->length_limit))
             return false;
     return true;
@@ -25,36 +25,36 @@ static bool is_past_prompt(const turn *t) {
     return (size_t)t->sequence->computed >= choice_of(t->sequence)->job->request->prompt_count;
 }
 
-static int32_t most_guesses_each(const speculation *p, int32_t replies) {
-    int32_t in_all = p->exact_tokens ? p->exact_tokens - replies : MAX_STEP_GUESSES;
-    return (int32_t)min64(MAX_GUESSES, in_all / replies);
+static int32_t most_drafts_each(const speculation *p, int32_t replies) {
+    int32_t in_all = p->exact_tokens ? p->exact_tokens - replies : MAX_STEP_DRAFT_TOKENS;
+    return (int32_t)min64(MAX_DRAFT_TOKENS, in_all / replies);
 }
 
-/* How many replies the step carries; 0 if it is too busy to guess in. */
+/* How many replies the step carries; 0 if it is too busy to speculate in. */
 static int32_t count_replies(speculation *p, const scheduler *s) {
-    int32_t count = s->turn_count <= MAX_GUESSING_REPLIES ? s->turn_count : 0;
+    int32_t count = s->turn_count <= MAX_DRAFTING_REPLIES ? s->turn_count : 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         if (!is_past_prompt(t)) step_meter_forget(&p->meter);
         if (!is_past_prompt(t) || sequence_pending(t->sequence) > 1) count = 0;
     }
-    return count && most_guesses_each(p, count) > 0 ? count : 0;
+    return count && most_drafts_each(p, count) > 0 ? count : 0;
 }
 
-static wager_terms terms_for(const speculation *p, const scheduler *s, const choice *c) {
-    /* The row of the last guess must have room for the token that it gives. */
+static draft_costs terms_for(const speculation *p, const scheduler *s, const choice *c) {
+    /* The row of the last draft token must have room for the token that it gives. */
     int32_t room = c->job->length_limit - c->sequence.token_count - 1;
-    return (wager_terms){.check_price = p->meter.check_prices[p->replies],
+    return (draft_costs){.check_price = p->meter.check_prices[p->replies],
                          .miss_reruns = paged_cache_is_recurrent(&s->cache),
-                         .limit = min64(most_guesses_each(p, p->replies), room)};
+                         .limit = min64(most_drafts_each(p, p->replies), room)};
 }
 
-static wager draft_wager(const speculation *p, choice *c, wager_terms terms) {
-    guessing *g = &c->guessing;
-    float chances[MAX_GUESSES];
-    for (int32_t i = 0; i < MAX_GUESSES; i++)
-        chances[i] = tally_chance(&g->draft_outcomes, DRAFT_PRIOR);
+static draft_length model_draft_length(const speculation *p, choice *c, draft_costs terms) {
+    drafting *g = &c->drafting;
+    float chances[MAX_DRAFT_TOKENS];
+    for (int32_t i = 0; i < MAX_DRAFT_TOKENS; i++)
+        chances[i] = acceptance_rate(&g->draft_outcomes, DRAFT_PRIOR);
     terms.make_price = (float)(drafter_step_seconds(p->drafter) / p->meter.plain_seconds);
-    wager best = odds_best_wager(chances, &terms);
+    draft_length best = draft_length_best(chances, &terms);
     if (best.count > 0) {
         g->draft_pause = FIRST_PAUSE;
     } else if (c->sequence.token_count >= g->drafted_at + g->draft_pause && terms.limit > 0) {
@@ -69,28 +69,28 @@ static bool draft_has_room(const speculation *p, const scheduler *s) {
     if (!p->drafter || p->replies > DRAFTER_MAX_REPLIES) return false;
     int64_t tokens = 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
-        tokens += t->sequence->token_count + MAX_GUESSES;
+        tokens += t->sequence->token_count + MAX_DRAFT_TOKENS;
     /* Each but the first also needs its last block whole, and a spare one. */
     return tokens + (p->replies - 1) * 2 * KV_BLOCK_TOKENS <= drafter_capacity(p->drafter);
 }
 
-/* A token that ends the reply is never run, so is no use as a guess. */
-static int32_t count_before_stop(const job *j, const lathe_token *guesses, int32_t count) {
+/* A token that ends the reply is never run, so is no use as a draft token. */
+static int32_t count_before_stop(const job *j, const lathe_token *drafts, int32_t count) {
     for (int32_t i = 0; i < count; i++)
-        if (job_stops_at(j, guesses[i])) return i;
+        if (job_stops_at(j, drafts[i])) return i;
     return count;
 }
 
-/* Of `count` guesses that follow the sequence's tokens. */
-static bool try_guesses(speculation *p, scheduler *s, turn *t, int32_t count) {
+/* Of `count` draft tokens that follow the sequence's tokens. */
+static bool try_drafts(speculation *p, scheduler *s, turn *t, int32_t count) {
     choice *c = choice_of(t->sequence);
-    const lathe_token *guesses = c->sequence.tokens + c->sequence.token_count;
-    count = count_before_stop(c->job, guesses, count);
-    if (count > 0) count = choice_fit_drafts(c, guesses, count);
+    const lathe_token *drafts = c->sequence.tokens + c->sequence.token_count;
+    count = count_before_stop(c->job, drafts, count);
+    if (count > 0) count = choice_fit_drafts(c, drafts, count);
     p->held_back |= count > 0 && p->has_started;
-    if (count == 0 || p->has_started || !scheduler_guess(s, t, count)) return false;
-    if (!c->guessing.is_forced) c->job->drafted_tokens += count;
-    p->guesses += count;
+    if (count == 0 || p->has_started || !scheduler_add_drafts(s, t, count)) return false;
+    if (!c->drafting.is_forced) c->job->drafted_tokens += count;
+    p->drafts += count;
     return true;
 }
 
@@ -99,8 +99,8 @@ static void add_forced_runs(speculation *p, scheduler *s) {
         choice *c = choice_of(t->sequence);
         lathe_token *next = c->sequence.tokens + c->sequence.token_count;
         int32_t count = choice_forced_tokens(c, next, terms_for(p, s, c).limit);
-        c->guessing.is_forced = count > 0;
-        p->has_forced_run |= count > 0 && try_guesses(p, s, t, count);
+        c->drafting.is_forced = count > 0;
+        p->has_forced_run |= count > 0 && try_drafts(p, s, t, count);
     }
 }
 
@@ -108,7 +108,7 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
                                 lathe_error *error) {
     p->replies = count_replies(p, s);
     p->has_forced_run = false;
-    p->guesses = 0;
+    p->drafts = 0;
     p->has_started = has_started;
     p->held_back = false;
     if (p->replies) add_forced_runs(p, s);
@@ -121,25 +121,25 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
     int32_t order_count = 0;
     for (turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         choice *c = choice_of(t->sequence);
-        if (c->guessing.is_forced) continue;
-        lookup *l = &c->guessing.lookup;
-        wager_terms terms = terms_for(p, s, c);
+        if (c->drafting.is_forced) continue;
+        lookup *l = &c->drafting.lookup;
+        draft_costs terms = terms_for(p, s, c);
         if (p->uses_lookup) lookup_follow(l, c->sequence.tokens, c->sequence.token_count);
-        wager copied = lookup_wager(l, &terms);
-        wager drafted = may_draft ? draft_wager(p, c, terms) : (wager){0, 1};
+        draft_length copied = lookup_draft_length(l, &terms);
+        draft_length drafted = may_draft ? model_draft_length(p, c, terms) : (draft_length){0, 1};
         if (drafted.count > 0 && drafted.speed >= copied.speed) {
-            c->guessing.drafted_at = c->sequence.token_count;
+            c->drafting.drafted_at = c->sequence.token_count;
             ordered_for[order_count] = t;
             orders[order_count++] = (draft_order){.reply = c, .wanted = drafted.count};
         } else {
-            lookup_guess(l, c->sequence.tokens, copied.count);
-            try_guesses(p, s, t, copied.count);
+            lookup_propose(l, c->sequence.tokens, copied.count);
+            try_drafts(p, s, t, copied.count);
         }
     }
-    if (order_count > 0) TRY(drafter_guess(p->drafter, orders, order_count, error));
+    if (order_count > 0) TRY(drafter_propose(p->drafter, orders, order_count, error));
     for (int32_t i = 0; i < order_count; i++) {
-        orders[i].reply->guessing.drafted = orders[i].made;
-        try_guesses(p, s, ordered_for[i], orders[i].made);
+        orders[i].reply->drafting.drafted = orders[i].made;
+        try_drafts(p, s, ordered_for[i], orders[i].made);
     }
     return LATHE_OK;
 }
@@ -147,16 +147,16 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
 void speculation_review(speculation *p, const scheduler *s, double seconds) {
     if (!p->replies) return;
     /* Forced runs come before the meter knows a plain step to compare them with. */
-    if (!p->has_forced_run) step_meter_record(&p->meter, p->replies, p->guesses, seconds);
+    if (!p->has_forced_run) step_meter_record(&p->meter, p->replies, p->drafts, seconds);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
-        guessing *g = &choice_of(t->sequence)->guessing;
+        drafting *g = &choice_of(t->sequence)->drafting;
         if (g->is_forced) continue;
-        p->guessed += t->guesses;
+        p->drafted += t->drafts;
         p->accepted += g->accepted;
-        /* The guesses after the first miss were never put to the test. One that was made and
+        /* The draft tokens after the first miss were never put to the test. One that was made and
          * could not be used took as long, so is a miss too. */
         for (int32_t i = 0; i < min64(g->accepted + 1, g->drafted); i++)
-            tally_add(&g->draft_outcomes, i < g->accepted);
+            acceptance_add(&g->draft_outcomes, i < g->accepted);
         g->drafted = 0;
     }
 }

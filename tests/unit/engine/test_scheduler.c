@@ -6,7 +6,7 @@
 #include "engine/schedule/scheduler.h"
 #include "engine_rig.h"
 
-enum { LONGEST = 2048, MAX_BLOCKS = 256, CLIENTS = 12, MOST_GUESSES = 15 };
+enum { LONGEST = 2048, MAX_BLOCKS = 256, CLIENTS = 12, MOST_DRAFT_TOKENS = 15 };
 
 typedef struct client {
     sequence sequence;
@@ -22,8 +22,8 @@ static struct {
     uint64_t caches[CACHE_KIND_COUNT][MAX_BLOCKS][KV_BLOCK_TOKENS]; /* a state uses one entry */
     client clients[CLIENTS];
     uint64_t seed;
-    bool guesses;
-    int64_t right_guesses, wrong_guesses;
+    bool drafts;
+    int64_t accepted_drafts, rejected_drafts;
 } world;
 
 static const scheduler_limits ROOMY = {8, 512, 72, 64, {.counts = {MAX_BLOCKS}}};
@@ -92,7 +92,7 @@ static int32_t run_turn(const turn *t) {
     assert_false(c->sequence.group->paused);
     assert_in_range(t->count, 1, sequence_pending(&c->sequence));
     int32_t original = cache->original_context;
-    assert_int_equal(rows.is_long, original && c->sequence.token_count + t->guesses > original);
+    assert_int_equal(rows.is_long, original && c->sequence.token_count + t->drafts > original);
     uint64_t hash = 1 + rows.is_long;
     for (int32_t p = 0; p < end; p++) {
         if (paged_cache_is_recurrent(cache) && p > 0 && p == rows.position)
@@ -107,26 +107,27 @@ static int32_t run_turn(const turn *t) {
     return max64(end - c->next_output, 0);
 }
 
-static void guess_at_random(turn *t) {
+static void draft_at_random(turn *t) {
     client *c = (client *)t->sequence;
-    int32_t count = min64(below(MOST_GUESSES + 1), c->final_count - c->sequence.token_count - 1);
+    int32_t count =
+        min64(below(MOST_DRAFT_TOKENS + 1), c->final_count - c->sequence.token_count - 1);
     if (sequence_pending(&c->sequence) > 1 || count < 1) return;
     for (int32_t i = 0; i < count; i++)
         c->tokens[c->sequence.token_count + i] = (lathe_token)below(2);
-    scheduler_guess(&world.scheduler, t, count);
+    scheduler_add_drafts(&world.scheduler, t, count);
 }
 
 static void record_turn(const turn *t) {
     client *c = (client *)t->sequence;
     sequence *s = &c->sequence;
-    int32_t right = below(2) ? t->guesses : (int32_t)below((uint32_t)t->guesses + 1);
+    int32_t right = below(2) ? t->drafts : (int32_t)below((uint32_t)t->drafts + 1);
     int32_t end = s->computed + t->count + right;
-    world.right_guesses += right;
-    world.wrong_guesses += t->guesses - right;
+    world.accepted_drafts += right;
+    world.rejected_drafts += t->drafts - right;
     s->token_count += right;
     c->next_output = max64(c->next_output, end);
     if (end == s->token_count) {
-        c->tokens[end] = right < t->guesses ? !c->tokens[end] : (lathe_token)below(2);
+        c->tokens[end] = right < t->drafts ? !c->tokens[end] : (lathe_token)below(2);
         s->token_count++;
     }
     scheduler_advance(&world.scheduler, t, t->count + right);
@@ -141,12 +142,12 @@ static int32_t run_step(void) {
          copy < s->cache.copies.items + s->cache.copies.count; copy++)
         memmove(world.caches[copy->kind][copy->to], world.caches[copy->kind][copy->from],
                 sizeof **world.caches);
-    for (turn *t = s->turns; world.guesses && t < s->turns + s->turn_count; t++) guess_at_random(t);
+    for (turn *t = s->turns; world.drafts && t < s->turns + s->turn_count; t++) draft_at_random(t);
     int32_t tokens = 0;
     int32_t outputs = 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         outputs += run_turn(t);
-        tokens += t->count + t->guesses;
+        tokens += t->count + t->drafts;
     }
     assert_true(tokens <= s->limits.max_tokens && outputs <= s->limits.max_outputs);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) record_turn(t);
@@ -207,7 +208,7 @@ static int32_t begin_at_random(uint64_t seed, bool slides, bool is_recurrent) {
     }
     if (seed % 3 == 0) cache->original_context = 1 + (int32_t)(seed * 17 % (uint64_t)context);
     begin(limits, seed);
-    world.guesses = seed % 2;
+    world.drafts = seed % 2;
     return context;
 }
 
@@ -231,7 +232,7 @@ static void resize_at_random(int32_t context, int64_t *moves) {
 static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
     int64_t preemptions = 0;
     int64_t copies = 0;
-    int64_t guesses = 0;
+    int64_t drafts = 0;
     int64_t moves = 0;
     for (uint64_t seed = 0; seed < (getenv("LATHE_TEST_FULL") ? 2500 : 150); seed++) {
         int32_t context = begin_at_random(seed, slides, is_recurrent);
@@ -254,9 +255,9 @@ static void any_traffic_keeps_the_invariants(bool slides, bool is_recurrent) {
         for (int i = 0; i < CLIENTS; i++) world.clients[i].group.paused = false;
         run_all();
         preemptions += world.scheduler.preemptions;
-        guesses += min64(world.right_guesses, world.wrong_guesses);
+        drafts += min64(world.accepted_drafts, world.rejected_drafts);
     }
-    assert_true(preemptions > 100 && copies > 100 && guesses > 100 && moves > 100);
+    assert_true(preemptions > 100 && copies > 100 && drafts > 100 && moves > 100);
 }
 
 static void any_traffic_with_full_attention(void **state) {

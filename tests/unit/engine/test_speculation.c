@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/common.h"
-#include "engine/speculation/odds.h"
+#include "engine/speculation/draft_length.h"
 #include "engine_rig.h"
 
 enum { FILE_LENGTH = 600, LONGEST_SCRIPT = 3000 };
@@ -83,11 +83,11 @@ static void lookup_backs_off_where_matches_mislead(void **state) {
     }
 }
 
-static int64_t guesses_in_a_batch_of(int32_t count, rig_design design) {
+static int64_t drafts_in_a_batch_of(int32_t count, rig_design design) {
     lathe_model *model = load(design, LOOKUP);
     lathe_request request = rig_request(model, prompt, 20, 100);
     request.no_prefix_reuse = true;
-    lathe_stream *streams[MAX_GUESSING_REPLIES + 1];
+    lathe_stream *streams[MAX_DRAFTING_REPLIES + 1];
     /* With the engine held inside another request's step, they all start together. */
     lathe_request first = rig_request(model, prompt, 1, 1);
     fake_hold();
@@ -100,24 +100,24 @@ static int64_t guesses_in_a_batch_of(int32_t count, rig_design design) {
         rig_drain(streams[i], &result);
         assert_true(rig_is_right(&request, &result.choices[0]));
     }
-    int64_t guesses = rig_activity(model).drafted_tokens;
+    int64_t drafts = rig_activity(model).drafted_tokens;
     rig_free(model);
-    return guesses;
+    return drafts;
 }
 
-static void a_busy_batch_does_not_guess(void **state) {
+static void a_busy_batch_does_not_draft(void **state) {
     (void)state;
     write_script(90, 10);
-    assert_true(guesses_in_a_batch_of(4, DESIGNS[0]) > 4 * 50);
-    assert_int_equal(guesses_in_a_batch_of(MAX_GUESSING_REPLIES + 1, DESIGNS[0]), 0);
+    assert_true(drafts_in_a_batch_of(4, DESIGNS[0]) > 4 * 50);
+    assert_int_equal(drafts_in_a_batch_of(MAX_DRAFTING_REPLIES + 1, DESIGNS[0]), 0);
 }
 
-static void guesses_keep_a_step_to_the_size_whose_bits_agree(void **state) {
+static void drafts_keep_a_step_to_the_size_whose_bits_agree(void **state) {
     (void)state;
     write_script(90, 10);
     static const int32_t largest_steps[] = {[1] = 8, 8, 6, 8, 5, 6, 7, 8, 9};
     for (int32_t replies = 1; replies <= 9; replies++) {
-        guesses_in_a_batch_of(replies, (rig_design){.exact_tokens = 8});
+        drafts_in_a_batch_of(replies, (rig_design){.exact_tokens = 8});
         assert_int_equal(fake.most_outputs, largest_steps[replies]);
     }
 }
@@ -153,7 +153,7 @@ static void a_draft_draws_the_models_own_random_numbers(void **state) {
     result = *rig_run(model, &request);
     assert_int_equal(result.end.accepted_tokens, result.end.drafted_tokens);
     assert_true(result.end.accepted_tokens > 2 * 240);
-    /* The prompt once; then each token as a guess, and again as the model's. */
+    /* The prompt once; then each token as a draft token, and again as the model's. */
     assert_in_range(fake.draft_tokens, 1500, 1500 + 2 * 2 * 300);
     rig_free(model);
 }
@@ -170,7 +170,7 @@ static void fill_in_form(lathe_model *model) {
     rig_free(model);
 }
 
-static void guesses_keep_to_a_schema(void **state) {
+static void drafts_keep_to_a_schema(void **state) {
     (void)state;
     static rig_reply plain;
     fill_in_form(rig_load_design(DESIGNS[0], PLAIN));
@@ -221,7 +221,7 @@ static void a_failing_draft_is_named(void **state) {
     rig_free(model);
 }
 
-/* ---- Guesses change no reply ---- */
+/* ---- Draft tokens change no reply ---- */
 
 enum { CROWD = 6 };
 
@@ -273,7 +273,7 @@ static lathe_activity serve_crowd(lathe_model *model, uint64_t seed, rig_result 
     return activity;
 }
 
-static void guesses_change_no_reply(void **state) {
+static void drafts_change_no_reply(void **state) {
     (void)state;
     static rig_result expected[CROWD];
     lathe_activity all = {0};
@@ -303,15 +303,15 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lookup_speeds_up_an_edit),
         cmocka_unit_test(lookup_backs_off_where_matches_mislead),
-        cmocka_unit_test(a_busy_batch_does_not_guess),
-        cmocka_unit_test(guesses_keep_a_step_to_the_size_whose_bits_agree),
+        cmocka_unit_test(a_busy_batch_does_not_draft),
+        cmocka_unit_test(drafts_keep_a_step_to_the_size_whose_bits_agree),
         cmocka_unit_test(a_good_draft_speeds_up_new_text),
         cmocka_unit_test(a_wrong_or_slow_draft_is_left_idle),
         cmocka_unit_test(a_draft_draws_the_models_own_random_numbers),
-        cmocka_unit_test(guesses_keep_to_a_schema),
+        cmocka_unit_test(drafts_keep_to_a_schema),
         cmocka_unit_test(the_drafts_prefixes_stay_with_their_owner),
         cmocka_unit_test(a_failing_draft_is_named),
-        cmocka_unit_test(guesses_change_no_reply),
+        cmocka_unit_test(drafts_change_no_reply),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

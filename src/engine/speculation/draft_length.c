@@ -1,4 +1,4 @@
-#include "engine/speculation/odds.h"
+#include "engine/speculation/draft_length.h"
 
 #include <math.h>
 
@@ -9,22 +9,22 @@ static const float LEAST_SPEED = 1.05F;
 
 /* A second row's share of a one-row step on a typical CPU, until it is measured. */
 static const float FIRST_PRICE = 0.25F;
-/* Below 1, so that near-certain guesses are still tried, and can correct a bad measurement. */
+/* Below 1, so that near-certain draft tokens are still tried, and can correct a bad measurement. */
 static const float HIGHEST_PRICE = 0.8F;
 static const float LOWEST_PRICE = 0.01F;
 enum { STEPS_BETWEEN_PLAIN = 64 }; /* steps slow down as the context grows */
 
-void tally_add(tally *t, bool hit) {
+void acceptance_add(acceptance *t, bool hit) {
     t->hits = t->hits * TALLY_DECAY + (hit ? 1.0F : 0.0F);
     t->trials = t->trials * TALLY_DECAY + 1;
 }
 
-float tally_chance(const tally *t, float prior) {
+float acceptance_rate(const acceptance *t, float prior) {
     return (t->hits + prior * PRIOR_TRIALS) / (t->trials + PRIOR_TRIALS);
 }
 
-wager odds_best_wager(const float *chances, const wager_terms *terms) {
-    wager best = {0, 1};
+draft_length draft_length_best(const float *chances, const draft_costs *terms) {
+    draft_length best = {0, 1};
     float all_right = 1;
     float tokens = 1;
     float time = 1;
@@ -34,14 +34,15 @@ wager odds_best_wager(const float *chances, const wager_terms *terms) {
         tokens += all_right;
         time += terms->check_price + terms->make_price;
         if (terms->miss_reruns) time += first_miss * (float)(i + 1) * terms->check_price;
-        if (tokens / time > fmaxf(best.speed, LEAST_SPEED)) best = (wager){i + 1, tokens / time};
+        if (tokens / time > fmaxf(best.speed, LEAST_SPEED))
+            best = (draft_length){i + 1, tokens / time};
     }
     return best;
 }
 
 void step_meter_init(step_meter *meter) {
     *meter = (step_meter){0};
-    for (int32_t replies = 1; replies <= MAX_GUESSING_REPLIES; replies++) {
+    for (int32_t replies = 1; replies <= MAX_DRAFTING_REPLIES; replies++) {
         float plain_step = 1 + FIRST_PRICE * (float)(replies - 1);
         meter->check_prices[replies] = FIRST_PRICE * (float)replies / plain_step;
     }
@@ -60,16 +61,16 @@ static void record_plain(step_meter *meter, int32_t replies, double seconds) {
     meter->steps_since_plain = 0;
 }
 
-void step_meter_record(step_meter *meter, int32_t replies, int32_t guesses, double seconds) {
-    if (guesses == 0) {
+void step_meter_record(step_meter *meter, int32_t replies, int32_t drafts, double seconds) {
+    if (drafts == 0) {
         record_plain(meter, replies, seconds);
         return;
     }
     meter->steps_since_plain++;
     float *price = &meter->check_prices[replies];
-    float seen = (float)(seconds / meter->plain_seconds - 1) * (float)replies / (float)guesses;
-    /* The more guesses share a step's noise, the more it is believed. */
-    float weight = (float)guesses / (float)(guesses + 24 * replies);
+    float seen = (float)(seconds / meter->plain_seconds - 1) * (float)replies / (float)drafts;
+    /* The more draft tokens share a step's noise, the more it is believed. */
+    float weight = (float)drafts / (float)(drafts + 24 * replies);
     *price += weight * (fminf(fmaxf(seen, -0.25F), 1) - *price);
     *price = fminf(fmaxf(*price, LOWEST_PRICE), HIGHEST_PRICE);
 }
