@@ -65,7 +65,7 @@ static void fill_row(uint64_t state, int32_t position, float *logits, float *hid
     for (int32_t i = 0; logits && i < BYTE_MODEL_VOCABULARY; i++)
         logits[i] = i > ' ' && i <= '~' ? 8 * sampling_uniform(state, i) - 4 : -40;
     for (int32_t i = 0; hidden && i < BYTE_MODEL_WIDTH; i++) hidden[i] = sampling_uniform(state, i);
-    if (!logits || !fake.script || (fake.slip_odds && state % fake.slip_odds == 0)) return;
+    if (!logits || !fake.script || (fake.slip_one_in && state % fake.slip_one_in == 0)) return;
     bool is_over = (size_t)position + 1 >= strlen(fake.script);
     logits[is_over ? BYTE_MODEL_STOP : (uint8_t)fake.script[position + 1]] = 100;
 }
@@ -106,7 +106,8 @@ static void answer(const runner *r, const step_output *output, uint64_t state, i
                    step_result *result) {
     float logits[BYTE_MODEL_VOCABULARY];
     float scratch[2 * BYTE_MODEL_VOCABULARY];
-    bool errs = is_draft(r) && fake.draft_error_odds && (state >> 20) % fake.draft_error_odds == 0;
+    bool errs =
+        is_draft(r) && fake.draft_error_one_in && (state >> 20) % fake.draft_error_one_in == 0;
     fill_row(state + errs, position, logits, output->hidden);
     if (r->submitted->tokens[output->row] == FAKE_NAN_TOKEN) logits[0] = NAN;
     sample_row(output, logits, BYTE_MODEL_VOCABULARY, scratch, result);

@@ -23,10 +23,10 @@ enum {
 
 /* Reset by `prepare`. */
 extern struct fake_controls {
-    const char *script;   /* if set, the likeliest token at position p, and past its end the stop */
-    int slip_odds;        /* if set, one row in this many ignores the script */
-    int draft_error_odds; /* if set, one of the draft's rows in this many differs from the model's
-                           */
+    const char *script; /* if set, the likeliest token at position p, and past its end the stop */
+    int slip_one_in;    /* if set, one row in this many ignores the script */
+    int draft_error_one_in; /* if set, one of the draft's rows in this many differs from the model's
+                             */
     atomic_bool fail_copies, fail_draft;
     atomic_long steps, tokens, copies; /* the draft's are not counted */
     atomic_long draft_tokens;

@@ -122,10 +122,10 @@ static void drafts_keep_a_step_to_the_size_whose_bits_agree(void **state) {
     }
 }
 
-static lathe_model *load_with_draft(rig_design design, int error_odds, int step_ticks) {
+static lathe_model *load_with_draft(rig_design design, int error_one_in, int step_ticks) {
     design.has_draft = true;
     lathe_model *model = rig_load_design(design, PLAIN);
-    fake.draft_error_odds = error_odds;
+    fake.draft_error_one_in = error_one_in;
     fake.draft_step_ticks = step_ticks;
     return model;
 }
@@ -249,8 +249,8 @@ static lathe_request random_request(const lathe_model *model, uint64_t *seed) {
 static lathe_activity serve_crowd(lathe_model *model, uint64_t seed, rig_result *expected) {
     lathe_request requests[CROWD];
     lathe_stream *streams[CROWD];
-    fake.slip_odds = 25;
-    fake.draft_error_odds = 2;
+    fake.slip_one_in = 25;
+    fake.draft_error_one_in = 2;
     fake_hold();
     for (int i = 0; i < CROWD; i++) {
         requests[i] = random_request(model, &seed);
