@@ -72,7 +72,7 @@ static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
     return refuse_rotated_weights(config, error);
 }
 
-/* Towers for images and sound, and layers that guess further tokens, play no part in text. */
+/* Towers for images and sound, and layers that predict further tokens, play no part in text. */
 static void skip_other_parts(loader *l) {
     static const char *const parts[] = {
         "model.visual.",

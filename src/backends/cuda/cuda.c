@@ -13,7 +13,7 @@ enum {
     /* Summed over the graphs that a runner keeps. A layer's kernels take about 100 KB of GPU memory
      * in each, so this is half of the reserve. The least recently used make room for new ones. */
     MOST_RECORDED_LAYERS = 1280,
-    GUESSING_SHAPES = CUDA_FEW_ROWS - 1, /* one sequence's token with 1, 2... guesses after it */
+    DRAFT_SHAPES = CUDA_FEW_ROWS - 1, /* one sequence's token with 1, 2... draft tokens after it */
     SELF_CHECK_BYTES = 256 << 20,
 };
 
@@ -29,7 +29,8 @@ typedef struct recording {
 
 struct runner {
     resident_plan resident;
-    recording *shapes; /* [shape_count]: the guessing shapes, then decoding by batch size */
+    recording
+        *shapes; /* [shape_count]: the shapes with draft tokens, then decoding by batch size */
     int32_t shape_count, most_recorded;
     int64_t steps;
     /* [shape_count][task_count], at the first task of each run on the GPU. One that could not be
@@ -57,7 +58,7 @@ static void free_runner(runner *r) {
 
 static int32_t count_shapes(const runner_options *options) {
     if (options->no_graphs || cuda_is_switched_off("LATHE_CUDA_GRAPHS")) return 0;
-    return GUESSING_SHAPES + options->max_sequences;
+    return DRAFT_SHAPES + options->max_sequences;
 }
 
 static int32_t count_kept_shapes(const plan *p) {
@@ -107,8 +108,8 @@ static int32_t shape_of(const runner *r, const step *s) {
     if (s->trace || s->output_count != s->token_count) return -1;
     int32_t shape = -1;
     if (s->sequence_count == s->token_count)
-        shape = GUESSING_SHAPES + s->token_count - 1;
-    else if (s->sequence_count == 1 && s->token_count <= GUESSING_SHAPES + 1)
+        shape = DRAFT_SHAPES + s->token_count - 1;
+    else if (s->sequence_count == 1 && s->token_count <= DRAFT_SHAPES + 1)
         shape = s->token_count - 2;
     return shape < r->shape_count ? shape : -1;
 }
@@ -158,7 +159,7 @@ static step with_known_tokens(runner *r, step s) {
     return s;
 }
 
-/* Steps that only decode, with guesses or without, are never worth the wait for weights. */
+/* Steps that only decode, with draft tokens or without, are never worth the wait for weights. */
 static bool is_conveyed(const resident_plan *resident, const step *s) {
     if (!resident->conveys_from || s->token_count < resident->conveys_from) return false;
     for (int32_t i = 0; i < s->sequence_count; i++)

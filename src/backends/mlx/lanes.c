@@ -146,7 +146,8 @@ static bool holds(const lane_set *set, const lane *l, int32_t index, int32_t blo
 
 static bool is_taken(const lane_set *set, const lane *l) { return l->last_step == set->step; }
 
-/* The lane that wrote the sequence's last position, and has gone no further than guesses do. */
+/* The lane that wrote the sequence's last position, and has gone no further than draft tokens do.
+ */
 static lane *continued_lane(const lane_set *set, const step_sequence *s) {
     reach r = reach_of(set, s);
     lane *l = r.filled > r.first ? set->homes[r.table[r.filled - 1]].lane : NULL;

@@ -115,7 +115,7 @@ static value_id mixture(decoder *d, value_id x) {
 
 /* ---- Settings ---- */
 
-/* GGUF counts the layers that guess further tokens among the model's own, at the end. */
+/* GGUF counts the layers that predict further tokens among the model's own, at the end. */
 static void skip_prediction_layers(decoder *d) {
     loader *l = d->loader;
     setting extra = loader_setting(l, (names){NULL, "nextn_predict_layers"});

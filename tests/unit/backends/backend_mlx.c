@@ -104,7 +104,7 @@ static void blocks_outlive_their_lanes(void **state) {
     }
 }
 
-/* Forks take over lanes, guesses are taken back, and tables are reused from their start. */
+/* Forks take over lanes, draft tokens are taken back, and tables are reused from their start. */
 static void lanes_follow_any_history(void **state) {
     (void)state;
     enum { CONTEXT = 512, PARENTS = 4 };
