@@ -149,9 +149,9 @@ typedef struct lathe_model_options {
     const char *reply_format; /* the markup of calls, such as "qwen"; NULL: as the template shows */
     /* Memory for resuming a prefix on a model with sliding or recurrent layers. Negative: none. */
     int64_t checkpoint_bytes;
-    /* Speculative decoding guesses tokens, and checks several in one step. It changes no reply. */
-    const char *draft; /* path of a smaller model with the same vocabulary, to guess with */
-    bool no_lookup;    /* do not guess by copying from the prompt and the reply so far */
+    /* Speculative decoding drafts tokens, and checks several in one step. It changes no reply. */
+    const char *draft; /* path of a smaller model with the same vocabulary, to draft with */
+    bool no_lookup;    /* do not draft by copying from the prompt and the reply so far */
     /* With a GPU: of the first layers, how many run their experts on the CPU, and how many run
      * there whole. If both are 0, as few as its memory allows. Negative: none. */
     int32_t cpu_expert_layers, cpu_layers;
@@ -207,7 +207,7 @@ typedef struct lathe_activity {
     int64_t preemptions;
     int64_t window_blocks_in_use;            /* the same for sliding layers */
     int64_t checkpoint_bytes;                /* kept at this moment */
-    int64_t drafted_tokens, accepted_tokens; /* guessed, and right, since the load */
+    int64_t drafted_tokens, accepted_tokens; /* since the load */
 } lathe_activity;
 void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 
@@ -306,7 +306,7 @@ typedef struct lathe_request {
     size_t size;
     const lathe_token *prompt;
     size_t prompt_count;
-    int32_t max_tokens; /* 0 only reads the prompt; negative: until a stop or a full context */
+    int32_t max_tokens; /* 0 is prefill only; negative: until a stop or a full context */
     int32_t choices;    /* independent replies that share the prompt */
 
     float temperature;     /* 0 is greedy */
@@ -420,7 +420,7 @@ typedef struct lathe_event {
     double queue_seconds, prompt_seconds, generation_seconds;
     int64_t reasoning_tokens; /* of generated_tokens */
     int32_t call;             /* CALL_START, ARGUMENTS and CALL_END: from 0, within the choice */
-    int64_t drafted_tokens, accepted_tokens; /* so far: guessed by speculation, and right */
+    int64_t drafted_tokens, accepted_tokens; /* so far, in speculative decoding */
 } lathe_event;
 
 typedef struct lathe_stream lathe_stream;
