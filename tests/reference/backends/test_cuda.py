@@ -85,8 +85,8 @@ def test_a_trained_model_says_what_transformers_does(lathe, real_model, capabili
     assert "warning" not in result.stderr  # such as that it fell back on other kernels
 
 
-def check_guesses_change_no_reply(lathe, path, stranger, *options, prompt=PROMPT, env=None):
-    """The model's own guesses are kept, and a stranger's are taken back. Returns the reply."""
+def check_drafts_change_no_reply(lathe, path, stranger, *options, prompt=PROMPT, env=None):
+    """The model's own draft tokens are kept, and a stranger's are taken back. Returns the reply."""
     command = ["run", path, "--device", "cuda", "--no-lookup", *options, "--raw", "-n", 24]
     command += ["--temperature", 0, "--repeat-penalty", 1, prompt]
     plain = lathe(*command, env=SHIM | (env or {}))
@@ -96,17 +96,15 @@ def check_guesses_change_no_reply(lathe, path, stranger, *options, prompt=PROMPT
         assert drafted.stdout == plain.stdout
         counts = re.search(r"guessed: (\d+) tokens, (\d+) accepted", drafted.stderr)
         assert counts, drafted.stderr
-        guessed, accepted = map(int, counts.groups())
-        assert accepted > 0 if draft == path else accepted < guessed
+        proposed, accepted = map(int, counts.groups())
+        assert accepted > 0 if draft == path else accepted < proposed
     return plain.stdout.strip()
 
 
 @pytest.mark.parametrize("capability", ["90", "86"])
-def test_guesses_change_no_reply(lathe, folder, tmp_path, capability):
+def test_drafts_change_no_reply(lathe, folder, tmp_path, capability):
     stranger = save_model(make_model("qwen3", hidden_size=32, head_dim=32), tmp_path)
-    check_guesses_change_no_reply(
-        lathe, folder, stranger, env={"LATHE_SHIM_CAPABILITY": capability}
-    )
+    check_drafts_change_no_reply(lathe, folder, stranger, env={"LATHE_SHIM_CAPABILITY": capability})
 
 
 def test_a_seed_draws_the_same_text_as_on_the_cpu(lathe, folder):

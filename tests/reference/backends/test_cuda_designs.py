@@ -10,7 +10,7 @@ import pytest
 from expert_ties import without_near_ties
 from library import log_softmax
 from serving import serve
-from test_cuda import SHIM, check_agreement, check_guesses_change_no_reply
+from test_cuda import SHIM, check_agreement, check_drafts_change_no_reply
 from tiny_models import DESIGNS, PROSE, make_model, save_model, tokenizer, transformers_logits
 
 ONE_OF_EACH = ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text", "gemma4_text-small"]
@@ -49,7 +49,7 @@ def test_run_says_what_transformers_does(lathe, tiny):
 @pytest.mark.parametrize("shared", [[], ["--cpu-layers", 1]])
 def test_a_draft_changes_no_reply(lathe, tiny, tmp_path, shared):
     stranger = saved(tmp_path, "qwen3", hidden_size=32).folder
-    reply = check_guesses_change_no_reply(lathe, tiny.folder, stranger, *shared, prompt=PROMPT)
+    reply = check_drafts_change_no_reply(lathe, tiny.folder, stranger, *shared, prompt=PROMPT)
     assert reply.startswith(greedy_reply(tiny.oracle).rstrip("\ufffd"))
 
 

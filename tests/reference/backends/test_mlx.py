@@ -49,8 +49,8 @@ def test_verify_agrees(lathe, tiny, cache):
 
 
 @pytest.mark.full
-def test_guesses_change_no_reply(lathe, tiny, dense):
-    """The model's own guesses are right, and a stranger's are taken back."""
+def test_drafts_change_no_reply(lathe, tiny, dense):
+    """The model's own draft tokens are right, and a stranger's are taken back."""
     expected = greedy_reply(tiny.oracle)
     for draft in (tiny, dense):
         result = lathe("run", tiny.folder, *MLX, "--draft", draft.folder, *GREEDY, PROMPT)

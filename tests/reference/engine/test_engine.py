@@ -138,7 +138,7 @@ def test_choices_survive_preemption(models, design):
     assert choices == ask_afresh(models[design], user(PROSE[:150]), **fields)
 
 
-# Mostly one token, with another now and then: many guesses are right, and some are wrong.
+# Mostly one token, with another now and then: many draft tokens are right, and some are wrong.
 REPETITIVE = {"logit_bias": {"70": 50, "71": 48}, "max_tokens": 150, "n": 2, "top_logprobs": 2}
 
 
@@ -151,7 +151,7 @@ def test_lookup_changes_no_bit(models, design):
 
 
 @pytest.mark.parametrize("design", ["gpt_oss", "qwen3_5_text"])
-def test_guesses_keep_to_a_schema(models, design):
+def test_drafts_keep_to_a_schema(models, design):
     items = {"enum": ["1234567890", "1234509876"]}
     schema = {"type": "array", "items": items, "minItems": 10, "maxItems": 10}
     form = {"type": "json_schema", "json_schema": {"name": "codes", "schema": schema}}

@@ -71,7 +71,7 @@ def test_logits_and_embeddings_on_either_side(phi, device):
 
 
 @pytest.mark.parametrize("drafts", [False, True])
-def test_company_guesses_and_a_small_cache_change_no_reply(phi, drafts):
+def test_company_drafts_and_a_small_cache_change_no_reply(phi, drafts):
     prompts = [REPEATING[:50], REPEATING[:66], TOKENS[:55], TOKENS[:20]]
     with Model(phi[0], no_lookup=True) as model:
         alone = [list(model.generate(prompt, 30)) for prompt in prompts]

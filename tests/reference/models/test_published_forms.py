@@ -251,7 +251,7 @@ def test_gguf_from_ollamas_converter(variant, changes, renames, settings, tmp_pa
     assert_matches(rewrite_gguf(usual, tmp_path / "ollama.gguf", renames, settings), oracle)
 
 
-def test_gguf_with_layers_that_guess_further_tokens(tmp_path):
+def test_gguf_with_layers_that_predict_further_tokens(tmp_path):
     oracle = make_model("qwen3_5_text", num_hidden_layers=4)
     usual = write_gguf(save_model(oracle, tmp_path), tmp_path / "usual.gguf")
     oracle.config.num_hidden_layers = 3
