@@ -1,4 +1,4 @@
-"""Function calls, reasoning and structured output in every dialect, with a scripted model."""
+"""Tool calls, reasoning and structured output in every dialect, with a scripted model."""
 
 import copy
 import json
