@@ -43,13 +43,13 @@ static lathe_status compare_tokens(const lathe_tokenizer *target, const lathe_to
     int32_t lacking = 0;
     for (lathe_token token = 0; token < tokenizer_size(target); token++) {
         size_t length = 0;
-        size_t draft_bytes = 0;
+        size_t its_length = 0;
         const char *bytes = lathe_token_bytes(target, token, &length);
-        const char *draft_bytes = lathe_token_bytes(draft, token, &draft_bytes);
+        const char *draft_bytes = lathe_token_bytes(draft, token, &its_length);
         if (!bytes || length == 0) continue;
-        bool is_lacking = !draft_bytes || draft_bytes == 0;
+        bool is_lacking = !draft_bytes || its_length == 0;
         if (is_lacking ? ++lacking > MOST_LACKING
-                       : length != draft_bytes || memcmp(bytes, draft_bytes, length) != 0)
+                       : length != its_length || memcmp(bytes, draft_bytes, length) != 0)
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "its vocabulary of %d tokens is not the model's of %d (token %d differs): "
                         "use a smaller model of the same family",
