@@ -38,7 +38,8 @@ static lathe_status describe_model(const stored_model *found, hub_model *model,
     lathe_model_files files = {.size = sizeof files, .path = path.text};
     for (model_part part = 0; part < MODEL_PART_COUNT; part++)
         model_files_set(&files, part, contents->parts[part].data);
-    if (contents->lacks_messages) parameters_note_unused(model, "MESSAGE (pull it again)");
+    if (contents->may_lack_parts)
+        parameters_note_unused(model, "any TEMPLATE or MESSAGE (pull it again to get them)");
     return model_parts_take(model, &files, true, error);
 }
 

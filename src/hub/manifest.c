@@ -63,6 +63,8 @@ lathe_status manifest_write(const manifest *model, buffer *text, lathe_error *er
     char name[HUB_NAME_SIZE];
     name_spell(&model->name, name);
     write_string(text, "{\n  \"name\": ", name);
+    if (name_has_host(&model->name, NAME_OLLAMA))
+        buffer_append_string(text, ",\n  \"has_every_part\": true");
     for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
         if (!model->parts[part].data) continue;
         write_string(text, ",\n  ", MODEL_PARTS[part].name);
@@ -86,7 +88,8 @@ static lathe_status read_members(const json_object *root, manifest *model, lathe
         if (text) buffer_append_string(&model->parts[part], text);
         if (model->parts[part].failed) return FAIL_MEMORY(error);
     }
-    model->lacks_messages = json_get_bool(root, "has_messages", false);
+    model->may_lack_parts =
+        name_has_host(&model->name, NAME_OLLAMA) && !json_get_bool(root, "has_every_part", false);
     const json_object *files = json_get_array(root, "files");
     if (!json_length(files)) return FAIL(error, LATHE_ERROR_FORMAT, "it lists no files");
     for (size_t i = 0; i < json_length(files); i++) {

@@ -20,7 +20,7 @@ typedef struct manifest {
     buffer files; /* of manifest_file */
     /* From an Ollama manifest; `data` is NULL when absent. */
     buffer parts[MODEL_PART_COUNT];
-    bool lacks_messages; /* it was stored with only a note that it has some */
+    bool may_lack_parts; /* it was stored by a release that kept no template or messages */
 } manifest;
 
 static inline size_t manifest_file_count(const manifest *model) {

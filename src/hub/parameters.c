@@ -10,8 +10,8 @@
 #include "base/json.h"
 #include "base/sampling_settings.h"
 
-static bool is_used(const char *name) {
-    static const char *const OTHERS[] = {"num_predict", "num_ctx", "seed", "stop"};
+static bool is_used_number(const char *name) {
+    static const char *const OTHERS[] = {"num_predict", "num_ctx", "seed"};
     for (size_t i = 0; i < COUNT_OF(OTHERS); i++)
         if (!strcmp(name, OTHERS[i])) return true;
     for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
@@ -23,6 +23,32 @@ void parameters_note_unused(hub_model *model, const char *name) {
     size_t length = strlen(model->unused);
     snprintf(model->unused + length, sizeof model->unused - length, "%s%s", length ? ", " : "",
              name);
+}
+
+static bool is_string_list(const json_object *value) {
+    bool is_list = json_object_is_type(value, json_type_array);
+    for (size_t i = 0; i < json_length(value); i++)
+        is_list &= json_object_is_type(json_object_array_get_idx(value, i), json_type_string);
+    return is_list;
+}
+
+/* Of the parameters that Ollama obeys (Options, in its api/types.go) and lathe does not, only
+ * typical_p changes an answer. Ollama itself passes over the rest, such as mirostat. */
+static lathe_status check_parameter(hub_model *model, const char *name, json_object *value,
+                                    lathe_error *error) {
+    if (!value) return LATHE_OK;
+    if (!strcmp(name, "typical_p") && json_object_get_double(value) < 1)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the Modelfile of %s sets typical_p, and lathe has no typical sampling; create "
+                    "the model without it, or run its GGUF file by its path",
+                    model->name);
+    bool is_stop = !strcmp(name, "stop");
+    if (!is_stop && !is_used_number(name))
+        parameters_note_unused(model, name);
+    else if (!(is_stop ? is_string_list(value) : json_is_number(value)))
+        return FAIL(error, LATHE_ERROR_FORMAT, "the parameter %s of %s is not %s; create it again",
+                    name, model->name, is_stop ? "a list of strings" : "a number");
+    return LATHE_OK;
 }
 
 static int32_t get_count(const json_object *parameters, const char *key, int32_t otherwise) {
@@ -70,12 +96,13 @@ lathe_status parameters_read(hub_model *model, lathe_error *error) {
                     "the parameters of %s are not a JSON object; create or pull it again",
                     model->name);
     }
+    lathe_status status = LATHE_OK;
     json_object_iter member;
     json_object_object_foreachC(parameters, member) {
-        if (!is_used(member.key)) parameters_note_unused(model, member.key);
+        if (status == LATHE_OK) status = check_parameter(model, member.key, member.val, error);
     }
     model->context = (int32_t)max64(get_count(parameters, "num_ctx", 0), 0);
-    lathe_status status = read_stops(json_get_array(parameters, "stop"), model, error);
+    if (status == LATHE_OK) status = read_stops(json_get_array(parameters, "stop"), model, error);
     json_object_put(parameters);
     return status;
 }
