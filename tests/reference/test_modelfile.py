@@ -122,9 +122,11 @@ def test_a_pull_keeps_each_part(lathe, store, weights, tmp_path):
             assert prompt_of(server, name, prompt="Hi").removeprefix("<s>") == PROMPT
 
 
-def test_a_model_stored_by_the_first_release_opens(lathe, store, weights, tmp_path):
+def test_a_model_stored_by_the_first_release_opens_and_asks_for_a_pull(
+    lathe, store, weights, tmp_path
+):
     file = {"name": f"sha256-{sha256(weights)}", "size": len(weights), "digest": sha256(weights)}
-    parts = {"system": "Say arr.", "parameters": json.dumps(PARAMETERS), "has_messages": True}
+    parts = {"system": "Say arr.", "parameters": json.dumps(PARAMETERS)}
     text = json.dumps({"name": "old:latest", **parts, "files": [file]}).encode()
     home = tmp_path / "lathe/v1/models/ollama.com+library+old+latest"
     (home / sha256(text)[:12]).mkdir(parents=True)
@@ -133,7 +135,11 @@ def test_a_model_stored_by_the_first_release_opens(lathe, store, weights, tmp_pa
     add(store, "same", weights, system="Say arr.", params=json.dumps(PARAMETERS))
     result = lathe("run", "old", "Hi")
     assert result.stdout == lathe("run", "same", "Hi").stdout
-    assert "MESSAGE (pull it again)" in result.stderr
+    assert "TEMPLATE or MESSAGE (pull it again" in result.stderr
+    with mock_hub() as hub:
+        hub.publish_ollama("library/old:latest", weights, system="Say arr.")
+        lathe("pull", "old", env={"LATHE_OLLAMA_REGISTRY": hub.url, "no_proxy": "127.0.0.1"})
+    assert "again" not in lathe("run", "old", "Hi", "-n", 1).stderr
 
 
 WITH_TOOLS = "{{ .Tools }}{{ range .Messages }}{{ .Content }}{{ end }}"
@@ -180,6 +186,17 @@ def test_the_users_template_comes_first(lathe, store, weights, tmp_path):
     assert lathe("run", "tuned", *flags).stdout == lathe("run", "base", *flags).stdout
 
 
+def test_the_users_template_may_be_in_go(lathe, store, weights, tmp_path):
+    add(store, "base", weights)
+    add(store, "tuned", weights, template=TURNS)
+    (path := tmp_path / "template").write_text(TURNS)
+    for command, *flags in ["template"], ["run", "Hi", "--temperature", 0, "-n", 30]:
+        given = lathe(command, "base", *flags, "--chat-template", path, stdin=HI * (not flags))
+        assert given.stdout == lathe(command, "tuned", *flags, stdin=HI * (not flags)).stdout
+    path.write_text("{{ if .Prompt }}{{ .Prompt }}")
+    assert "this if has" in one_line(lathe("run", "base", "Hi", "--chat-template", path, status=1))
+
+
 @pytest.mark.parametrize(
     ("layers", "cause"),
     [
@@ -188,6 +205,9 @@ def test_the_users_template_comes_first(lathe, store, weights, tmp_path):
         ({"template": "{{ .System }}"}, "message"),
         ({"template": "{{ .Prompt }}\0"}, "template layer is not UTF-8 text"),
         ({"messages": '[{"role": "user"}]'}, "MESSAGE"),
+        ({"params": '{"typical_p": 0.9}'}, "typical_p"),
+        ({"params": '{"temperature": "0"}'}, "temperature of m:latest is not a number"),
+        ({"params": '{"stop": "###"}'}, "stop of m:latest is not a list of strings"),
         ({"adapter": "LoRA"}, "adapter"),
         ({"steering": "vectors"}, "application/vnd.ollama.image.steering"),
     ],

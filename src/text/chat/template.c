@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/gotemplate/go_template.h"
+#include "text/reply/learned_format.h"
 
 const char *const NAMED_TOKEN_VARIABLES[NAMED_TOKEN_COUNT] = {
     "bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"};
@@ -17,13 +19,21 @@ static void clear_template(chat_template *template) {
     *template = (chat_template){0};
 }
 
+/* No Jinja expression starts with a dot, and a Go template for chats has one of these. */
+static lathe_status compile_either(const char *source, jinja_template **compiled,
+                                   lathe_error *error) {
+    lathe_status status = jinja_compile(source, strlen(source), compiled, error);
+    if (status == LATHE_OK || status == LATHE_ERROR_MEMORY) return status;
+    bool is_go = strstr(source, ".Prompt") || strstr(source, ".Messages");
+    return is_go ? go_template_compile(source, strlen(source), compiled, error) : status;
+}
+
 lathe_status chat_template_set(chat_template *template, const char *source, lathe_error *error) {
     clear_template(template);
     if (!source || !*source) return LATHE_OK;
     template->source = strdup(source);
     if (!template->source) return FAIL_MEMORY(error);
-    lathe_status status =
-        jinja_compile(source, strlen(source), &template->compiled, &template->problem);
+    lathe_status status = compile_either(source, &template->compiled, &template->problem);
     if (status != LATHE_OK) template->compiled = NULL;
     return status == LATHE_ERROR_MEMORY ? FAIL_MEMORY(error) : LATHE_OK;
 }
@@ -31,6 +41,8 @@ lathe_status chat_template_set(chat_template *template, const char *source, lath
 lathe_status chat_templates_override(chat_templates *chat, const char *source, lathe_error *error) {
     clear_template(&chat->with_tools);
     TRY(chat_template_set(&chat->usual, source, error));
+    if (go_template_describe(chat->usual.compiled))
+        return learned_format_create(chat->usual.compiled, &chat->learned, error);
     if (chat->usual.compiled) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT, "the given chat template cannot be used: %s",
                 chat->usual.source ? chat->usual.problem.message : "it is empty");
@@ -162,7 +174,7 @@ lathe_status chat_rendering_init(chat_rendering *rendering, const chat_templates
     TRY(chat_parse_variables(variables, &rendering->variables, error));
     if (chat) TRY(supply_named_tokens(rendering, chat, error));
     if (!source) return use_own_template(rendering, chat, error);
-    TRY(jinja_compile(source, strlen(source), &rendering->owned, error));
+    TRY(compile_either(source, &rendering->owned, error));
     rendering->compiled = rendering->owned;
     return LATHE_OK;
 }

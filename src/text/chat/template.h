@@ -45,7 +45,7 @@ typedef struct chat_templates {
     char *reply_opener;             /* what ends a chat prompt, or NULL if not known */
 } chat_templates;
 
-/* Copies and compiles `source`. NULL or an empty string leaves the template absent. */
+/* Copies and compiles `source`, Jinja or Go. NULL or an empty string leaves the template absent. */
 lathe_status chat_template_set(chat_template *template, const char *source, lathe_error *error);
 /* Replaces both templates. The user chose this one, so a syntax error is reported at once. */
 lathe_status chat_templates_override(chat_templates *chat, const char *source, lathe_error *error);
