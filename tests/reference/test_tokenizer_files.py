@@ -97,3 +97,17 @@ def test_a_pad_token_that_the_weights_have_no_row_for(lathe, tmp_path):
     lathe("convert", folder, tmp_path / "model.gguf")
     for path in (folder, tmp_path / "model.gguf"):
         lathe("run", path, "--device", "cpu", "-n", 2, "Hello")
+
+
+def test_a_models_own_named_tokens_survive_convert(lathe, tmp_path):
+    source = save_model(make_model("llama"), tmp_path / "saved")
+    theirs = AutoTokenizer.from_pretrained(source, image_token="<|im_start|>")
+    theirs.chat_template = TEMPLATE
+    theirs.save_pretrained(source)
+    expected = theirs.apply_chat_template(MESSAGES, tokenize=False)
+    assert expected.endswith("|<|im_start|>")
+    for output in (tmp_path / name for name in ["a.gguf", "b.apr", "c.gguf", "back"]):
+        lathe("convert", source, output)
+        assert LatheTokenizer(output).render(messages=MESSAGES) == expected
+        source = output
+    assert AutoTokenizer.from_pretrained(source).image_token == "<|im_start|>"

@@ -105,6 +105,18 @@ static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, json_object *c
     return LATHE_OK;
 }
 
+static lathe_status read_own_tokens(chat_templates *chat, json_object *config, lathe_error *error) {
+    size_t skipped = strlen(GGUF_OWN_TOKEN_PREFIX);
+    json_object_iter member;
+    json_object_object_foreachC(config, member) {
+        if (strncmp(member.key, GGUF_OWN_TOKEN_PREFIX, skipped) == 0 &&
+            json_object_is_type(member.val, json_type_string))
+            TRY(chat_templates_name_own_token(chat, member.key + skipped,
+                                              json_object_get_string(member.val), error));
+    }
+    return LATHE_OK;
+}
+
 static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config) {
     infill_markers markers = {named_token(tokenizer, config, KEY("fim_pre_token_id"), NO_TOKEN),
                               named_token(tokenizer, config, KEY("fim_suf_token_id"), NO_TOKEN),
@@ -259,6 +271,7 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *s
                     "\"llama\" and \"gemma4\"",
                     model);
     read_infill_markers(tokenizer, config);
+    TRY(read_own_tokens(&tokenizer->chat, config, error));
     const metadata_array *stops = checkpoint_array(source, KEY("eos_token_ids")); /* Ollama's */
     for (size_t i = 0; stops && stops->integers && i < stops->count; i++)
         tokenizer_mark_stop(tokenizer, stops->integers[i]);

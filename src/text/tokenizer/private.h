@@ -100,3 +100,6 @@ lathe_status tokenizer_hand_over(lathe_status status, buffer *tokens, lathe_toke
 /* Appends the two texts between the vocabulary's fill-in-the-middle markers. */
 lathe_status tokenizer_encode_infill(const lathe_tokenizer *tokenizer, const char *prefix,
                                      const char *suffix, buffer *tokens, lathe_error *error);
+
+/* GGUF has no keys for a model's own named tokens. Each spelling goes under this and its name. */
+#define GGUF_OWN_TOKEN_PREFIX "lathe.named_token."

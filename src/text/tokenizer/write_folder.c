@@ -184,6 +184,10 @@ lathe_status tokenizer_write_folder(const lathe_tokenizer *tokenizer, json_objec
                                    " 'clean_up_tokenization_spaces': false}");
     for (int name = 0; name < NAMED_TOKEN_COUNT; name++)
         put_text(&w, config, NAMED_TOKEN_VARIABLES[name], chat->named_tokens[name]);
+    json_object *own =
+        chat->own_token_count ? put_json(&w, config, "extra_special_tokens", "{}") : NULL;
+    for (int i = 0; i < chat->own_token_count; i++)
+        put_text(&w, own, chat->own_tokens[i].variable, chat->own_tokens[i].spelling);
     put_text(&w, files, "chat_template.jinja", chat->usual.source);
     put_text(&w, files, "additional_chat_templates/tool_use.jinja", chat->with_tools.source);
     return w.failed ? FAIL_MEMORY(error) : LATHE_OK;

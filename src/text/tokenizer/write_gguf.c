@@ -259,6 +259,17 @@ static void put_roles(writer *w) {
     put(w, KEY("add_eos_token"), json_object_new_boolean(tokenizer->after.count > 0));
 }
 
+static void put_own_tokens(writer *w) {
+    const chat_templates *chat = &w->tokenizer->chat;
+    for (int i = 0; i < chat->own_token_count; i++) {
+        buffer key = {0};
+        buffer_printf(&key, GGUF_OWN_TOKEN_PREFIX "%s", chat->own_tokens[i].variable);
+        w->failed |= key.failed;
+        if (!key.failed) put(w, key.data, json_object_new_string(chat->own_tokens[i].spelling));
+        buffer_free(&key);
+    }
+}
+
 static void put_templates(writer *w) {
     const chat_templates *chat = &w->tokenizer->chat;
     if (chat->usual.source)
@@ -274,6 +285,7 @@ lathe_status tokenizer_write_gguf(const lathe_tokenizer *tokenizer, int32_t rows
     writer w = {tokenizer, &tokenizer->words, rows, settings, false};
     TRY(put_model(&w, error));
     put_roles(&w);
+    put_own_tokens(&w);
     put_templates(&w);
     return w.failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
