@@ -227,12 +227,41 @@ static void large_grammars_in_use_are_bounded(void **state) {
     grammar_cache_free(cache);
 }
 
+/* How many letters of an endless string it takes, up to `most`. */
+static int take_letters(grammar_matcher *matcher, int most) {
+    int count = 0;
+    while (count < most && grammar_matcher_accept_markup(matcher, count ? "a" : "\"", 1)) count++;
+    return count;
+}
+
+static void the_matchers_of_all_replies_share_a_bound(void **state) {
+    (void)state;
+    enum { LONG = 100000, SHORT = 10000, MOST = 16 };
+    grammar_cache *cache = new_cache(5 << 20);
+    grammar *compiled = compile(cache, "{\"type\": \"string\"}", NULL);
+    for (int round = 0; round < 2; round++) {
+        grammar_matcher *held[MOST];
+        int count = 0;
+        do held[count] = grammar_matcher_create(compiled, false);
+        while (take_letters(held[count++], LONG) == LONG && count < MOST);
+        assert_in_range(count, 2, MOST - 1);
+        assert_true(grammar_matcher_is_out_of_memory(held[count - 1]));
+        grammar_matcher *small = grammar_matcher_create(compiled, false);
+        assert_int_equal(take_letters(small, SHORT), SHORT);
+        grammar_matcher_free(small);
+        while (count > 0) grammar_matcher_free(held[--count]);
+    }
+    grammar_release(compiled);
+    grammar_cache_free(cache);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_least_recently_used_goes_first),
         cmocka_unit_test(threads_share_a_cache_of_any_size),
         cmocka_unit_test(large_compilations_take_turns),
         cmocka_unit_test(large_grammars_in_use_are_bounded),
+        cmocka_unit_test(the_matchers_of_all_replies_share_a_bound),
         cmocka_unit_test(any_value_of_any_keyword_is_safe),
     };
     return cmocka_run_group_tests(tests, open_tokenizer, close_tokenizer);

@@ -5,6 +5,8 @@
 #include <utf8proc.h>
 
 enum { ROOT_CALL = 0, NO_WAITER = INT32_MAX, MAX_ARRAY_BYTES = 128 << 20 };
+/* A chart may always grow to this, so that ordinary replies outlast those that use up the room. */
+enum { SMALL_CHART_BYTES = 4 << 20 };
 
 typedef struct call {
     uint64_t completed_in; /* the latest step in which it was */
@@ -27,13 +29,23 @@ static waiter *waiter_at(const chart *c, uint32_t index) {
 }
 static const rule *rule_at(const chart *c, rule_id id) { return &c->grammar->rules[id]; }
 
+static void *grow(chart *c, buffer *array, size_t size) {
+    size_t before = array->capacity;
+    array->failed |= c->counted_bytes >= SMALL_CHART_BYTES &&
+                     c->gate->held_bytes + before > c->gate->max_held_bytes;
+    void *added = buffer_extend(array, size);
+    c->counted_bytes += array->capacity - before;
+    c->gate->held_bytes += array->capacity - before;
+    return added;
+}
+
 /* Inline, for the usual case that there is room. */
 static inline void *append(chart *c, buffer *array, size_t size) {
     if (--c->work_left < 0 || array->length > MAX_ARRAY_BYTES) {
         c->is_overwhelmed = true;
         return NULL;
     }
-    if (array->length + size >= array->capacity) return buffer_extend(array, size);
+    if (array->length + size >= array->capacity) return grow(c, array, size);
     array->length += size;
     return array->data + array->length - size;
 }
@@ -342,9 +354,12 @@ literal_bytes chart_literal_bytes(const chart *c, thread_set set) {
     return next;
 }
 
-bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first) {
-    *c = (chart){
-        .grammar = grammar, .visits = calloc(grammar->count, sizeof *c->visits), .work_left = work};
+bool chart_start(chart *c, const rule_set *grammar, workspace_gate *gate, int64_t work,
+                 thread_set *first) {
+    *c = (chart){.grammar = grammar,
+                 .gate = gate,
+                 .visits = calloc(grammar->count, sizeof *c->visits),
+                 .work_left = work};
     if (!c->visits || !buffer_extend(&c->threads, 0)) return false;
     begin_step(c);
     open_call(c, grammar->root);
@@ -354,6 +369,7 @@ bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *fi
 }
 
 void chart_free(chart *c) {
+    c->gate->held_bytes -= c->counted_bytes;
     buffer_free(&c->threads);
     buffer_free(&c->calls);
     buffer_free(&c->waiters);

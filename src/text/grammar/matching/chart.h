@@ -7,6 +7,7 @@
 
 #include "base/buffer.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/workspace.h"
 
 /* A rule under way. It has no unset bytes, so it may be compared as bytes. */
 typedef struct item {
@@ -32,6 +33,8 @@ typedef struct thread_set {
 
 typedef struct chart {
     const rule_set *grammar;
+    workspace_gate *gate; /* which counts the bytes of all a model's charts */
+    size_t counted_bytes;
     buffer threads, calls, waiters, seen_links;
     buffer seen_bits;          /* scratch, for one rule of members at a time */
     struct rule_visit *visits; /* [rules]: the latest call of each */
@@ -74,7 +77,8 @@ static inline int byte_set_next(const byte_set *set, int from) {
 }
 
 /* False if out of memory; free the chart either way. */
-bool chart_start(chart *c, const rule_set *grammar, int64_t work, thread_set *first);
+bool chart_start(chart *c, const rule_set *grammar, workspace_gate *gate, int64_t work,
+                 thread_set *first);
 void chart_free(chart *c);
 
 static inline bool chart_is_out_of_memory(const chart *c) {

@@ -45,7 +45,8 @@ grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_spa
     if (!matcher) return NULL;
     stored_retain(&compiled->shared);
     matcher->compiled = compiled;
-    if (!chart_start(&matcher->chart, &compiled->rules, WORK_FOR_TOKEN, &matcher->now.set)) {
+    if (!chart_start(&matcher->chart, &compiled->rules, compiled->gate, WORK_FOR_TOKEN,
+                     &matcher->now.set)) {
         grammar_matcher_free(matcher);
         return NULL;
     }
