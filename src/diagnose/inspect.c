@@ -150,7 +150,7 @@ static void add_memory(report *r, json_object *root, const model_spec *spec) {
     report_integer(r, root, "memory_bytes", (int64_t)model_spec_weight_bytes(spec) + whole);
 }
 
-static void add_habits(report *r, json_object *root, const model_traits *traits) {
+static void add_usage(report *r, json_object *root, const model_traits *traits) {
     static const char *const POOLING_NAMES[] = {
         [POOL_LAST] = "last", [POOL_MEAN] = "mean", [POOL_FIRST] = "first"};
     json_object *settings = report_add(r, root, "sampling", json_object_new_object());
@@ -242,7 +242,7 @@ static lathe_status inspect(const model_spec *spec, unsigned flags, char **json,
     add_design(&r, root, spec->plan);
     add_types(&r, root, spec);
     add_memory(&r, root, spec);
-    add_habits(&r, root, &spec->traits);
+    add_usage(&r, root, &spec->traits);
     add_template(&r, root, spec);
     add_file(&r, root, spec->source);
     if (d.runner) add_plan(&r, root, spec->plan, &d);

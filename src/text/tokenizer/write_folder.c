@@ -126,9 +126,9 @@ static void put_tokens(writer *w, json_object *ids, json_object *added) {
         json_object *item = push_json(w, added, "{}");
         json_put(&w->failed, item, "id", json_object_new_int(token));
         put_text(w, item, "content", spelling);
-        static const char *const habits[] = {"single_word", "lstrip", "normalized"};
-        for (size_t i = 0; i < COUNT_OF(habits); i++)
-            json_put(&w->failed, item, habits[i], json_object_new_boolean(false));
+        static const char *const flags[] = {"single_word", "lstrip", "normalized"};
+        for (size_t i = 0; i < COUNT_OF(flags); i++)
+            json_put(&w->failed, item, flags[i], json_object_new_boolean(false));
         const added_token *entry =
             added_tokens_get(&w->tokenizer->raw_tokens, spelling, strlen(spelling));
         json_put(&w->failed, item, "rstrip", json_object_new_boolean(entry && entry->strip_right));
