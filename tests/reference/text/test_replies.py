@@ -183,16 +183,16 @@ def test_the_format_can_be_named(speaker):
         speaker("qwen3", reply_format=b"hermes")
 
 
-# ---- Known faults ----
+# ---- Calls, their arguments and their schemas ----
 
 
-def test_rule_9_each_call_has_its_index_and_whole_arguments(speaker, turn):
+def test_each_call_has_its_index_and_whole_arguments(speaker, turn):
     reply = speaker("qwen2.5").reply(turn("qwen2.5", "", "", [CALLS[0], CALLS[0]]), CHAT)
     assert reply.calls == [["edit", json.dumps(CALLS[0][1], ensure_ascii=False), True]] * 2
 
 
 @pytest.mark.parametrize("name", ["qwen3-coder", "qwen3.5", "glm", "gemma4"])
-def test_rule_10_unquoted_strings_arrive_byte_for_byte(speaker, turn, name):
+def test_unquoted_strings_arrive_byte_for_byte(speaker, turn, name):
     model = speaker(name)
     thought = "Hm" * FAMILIES[name].reasons
     for text in [
@@ -211,7 +211,7 @@ def test_rule_10_unquoted_strings_arrive_byte_for_byte(speaker, turn, name):
 
 @pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "\n</think>\n\n"])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
-def test_rule_11_a_call_that_ends_the_reasoning_is_a_call(speaker, turn, name, ending):
+def test_a_call_that_ends_the_reasoning_is_a_call(speaker, turn, name, ending):
     text = turn(name, THOUGHT, "", CALLS).replace("</think>", "") + ending
     model = speaker(name, pieces=pieces_of(text))
     for seed in (None, 0, 1):
@@ -228,13 +228,13 @@ def test_rule_11_a_call_that_ends_the_reasoning_is_a_call(speaker, turn, name, e
         (NOW.replace("w", ""), ""),
     ],
 )
-def test_rule_11_a_call_that_is_only_considered_stays_reasoning(speaker, thought, answer):
+def test_a_call_that_is_only_considered_stays_reasoning(speaker, thought, answer):
     reply = speaker("qwen3").reply(f"<think>\n{thought}\n</think>\n\n{answer}", CHAT)
     assert (reply.parts, reply.finish) == ((thought, answer, []), "stop")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_rule_12_unusual_schemas_fail_no_request(speaker, turn, name):
+def test_unusual_schemas_fail_no_request(speaker, turn, name):
     long = {"type": "object", "properties": {"body": {"type": "string", "maxLength": 65536}}}
     odd = {"type": "string", "pattern": r"^(?!no)(a)\1$", "format": "colour", "not": {"const": ""}}
     tools = [tool("bare"), tool("write", ["file"], file=long), tool("odd", text=odd)]
@@ -246,7 +246,7 @@ def test_rule_12_unusual_schemas_fail_no_request(speaker, turn, name):
         assert model.reply(text, PLAIN | {"tools": tools}).parts[2] == [call]
 
 
-def test_rule_13_what_cannot_be_enforced_is_refused_by_name(speaker):
+def test_what_cannot_be_enforced_is_refused_by_name(speaker):
     model = speaker("qwen3")
     strict = tool("f", code={"type": "string", "pattern": r"(a)\1"})
     strict["function"]["strict"] = True

@@ -89,7 +89,6 @@ def test_replies_match_their_patterns(ask):
 
 
 def test_a_pattern_that_cannot_be_enforced_gets_no_reply(ask):
-    """Known fault 13."""
     schema = closed(code=string(pattern=r"(a)\1"))
     with pytest.raises(LatheError, match='"pattern" at #/properties/code'):
         list(ask("schema", [json.dumps(schema)], 1))
