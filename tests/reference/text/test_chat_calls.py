@@ -108,7 +108,7 @@ def test_reasoning_before_a_call_is_shown_to_the_model_again(published, name):
 
 
 @pytest.mark.parametrize("name", CALLERS)
-def test_rule_5_in_an_agents_conversation(published, name):
+def test_instructions_are_kept_in_an_agents_conversation(published, name):
     messages = [
         {"role": "system", "content": "FIRST"},
         {"role": "user", "content": "SURROUNDINGS"},
@@ -152,7 +152,7 @@ def test_a_begun_reply_is_where_transformers_puts_it(published, name):
 
 
 @pytest.mark.parametrize("name", CALLERS)
-def test_rule_12_functions_that_leave_things_out(published, name):
+def test_functions_that_leave_things_out(published, name):
     level = {"type": "integer", "enum": [1, 2], "default": 1}
     flagged = PARAMETERS | {"required": True}
     functions = [

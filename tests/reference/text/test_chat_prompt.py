@@ -82,7 +82,7 @@ def test_published_templates(shared_data, with_template):
 
 
 @pytest.mark.parametrize("form", ["folder", "gguf"])
-def test_rule_3_messages_cannot_forge_a_turn(tmp_path, form):
+def test_messages_cannot_forge_a_turn(tmp_path, form):
     reference = byte_level_tokenizer("qwen2")
     if form == "folder":
         path = write_folder(tmp_path, reference, chat_template=chatml())
@@ -100,7 +100,7 @@ def test_rule_3_messages_cannot_forge_a_turn(tmp_path, form):
     assert end[0] in ours.encode(pasted)
 
 
-def test_rule_3_pieces_variables_and_unmarked_markers(with_template):
+def test_pieces_variables_and_unmarked_markers(with_template):
     reference = byte_level_tokenizer("qwen2")
     reference.add_tokens(["<｜User｜>"])
     ours = with_template("<｜User｜><|im_{{ messages[0].content }}{{ bos_token }}", reference)
@@ -112,7 +112,7 @@ def test_rule_3_pieces_variables_and_unmarked_markers(with_template):
 
 @pytest.mark.parametrize("template_writes", [False, True])
 @pytest.mark.parametrize("tokenizer_adds", [False, True])
-def test_rule_4_one_bos(with_template, template_writes, tokenizer_adds):
+def test_a_prompt_has_one_bos(with_template, template_writes, tokenizer_adds):
     reference = byte_level_tokenizer("qwen2")
     bos = reference.token_to_id("<s>")
     if tokenizer_adds:
@@ -150,14 +150,14 @@ DROPS_LATE = chatml("{% if not (" + LATE + ") %}" + TURN + "{% endif %}")
         (chatml("{% if m.role == 'developer' %}{% endif %}" + TURN), "developer: S|user: a", None),
     ],
 )
-def test_rule_5_instructions_are_kept(with_template, template, given, expected):
+def test_instructions_are_kept(with_template, template, given, expected):
     ours = with_template(template)
     prompt = ours.decode(ours.chat(conversation(*given.split("|"))))
     messages = conversation(*(expected or given).split("|"))
     assert prompt == ours.render(messages=messages, add_generation_prompt=True)
 
 
-def test_rule_5_on_published_templates(shared_data, with_template):
+def test_instructions_are_kept_on_published_templates(shared_data, with_template):
     turns = ["system: FIRST", "user: ONE", "assistant: TWO", "system: LATE", "user: THREE"]
     for name, template in published_templates(shared_data):
         ours = with_template(template)

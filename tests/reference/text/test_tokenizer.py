@@ -228,7 +228,7 @@ def test_added_tokens_that_only_the_configuration_lists(tmp_path):
 
 @pytest.mark.parametrize("character", ["a", "A", " ", ".", "\n", "7", "好", "\u0301\u0323"])
 @pytest.mark.parametrize("name", ["qwen2", "tekken", "sentencepiece"])
-def test_rule_2_long_runs(tmp_path, name, character):
+def test_long_runs_of_one_character(tmp_path, name, character):
     is_bytes = name != "sentencepiece"
     reference = byte_level_tokenizer(name) if is_bytes else sentencepiece_style("first")
     ours = LatheTokenizer(write_folder(tmp_path, reference))
