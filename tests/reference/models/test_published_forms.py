@@ -155,7 +155,7 @@ def test_gemma_scales_embeddings_in_the_type_of_its_weights(dtype, tmp_path):
     assert_matches(save_model(rounded, tmp_path), oracle)
 
 
-def test_rule_14_residuals_beyond_16_bit_floats(tmp_path):
+def test_residuals_beyond_16_bit_floats(tmp_path):
     oracle = make_model("gemma3_text")
     for layer in oracle.model.layers:
         layer.post_attention_layernorm.weight.data += 1e5
@@ -167,7 +167,7 @@ def test_rule_14_residuals_beyond_16_bit_floats(tmp_path):
         assert_matches(tmp_path, oracle, device)
 
 
-def test_rule_15_unrounded_yarn_at_far_positions(tmp_path):
+def test_unrounded_yarn_at_far_positions(tmp_path):
     oracle = make_model("gpt_oss", hidden_size=32, intermediate_size=32, num_attention_heads=2)
     tokens = tokenizer().encode(PROSE)[:1200]
     for path in (save_model(oracle, tmp_path), write_gguf(tmp_path, tmp_path / "model.gguf")):
