@@ -87,7 +87,7 @@ def server_command(engine: str, options: argparse.Namespace, slots: int, context
     command: list[object]
     if engine == LATHE:
         command = [options.lathe, "serve", options.model, "--threads", options.threads]
-        # Random weights repeat themselves, which would make guessing look far too good.
+        # Random weights repeat themselves, which would make speculation look far too good.
         command += ["--device", options.device, "--max-running", slots, "--no-lookup"]
     else:
         # A slot and a cache of its own for each client, and no copying of idle caches to memory.

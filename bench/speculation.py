@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what speculative decoding gains on an edit to a file, and costs on free prose.
 
-One server guesses and one does not. Each request goes to one and then the other, so both meet the
+One server drafts and one does not. Each request goes to one and then the other, so both meet the
 same noise, and their replies must be equal. Rates count from the first token. MODEL must be a
 trained chat model, such as HuggingFaceTB/SmolLM2-360M-Instruct. Needs only the standard library.
 """
@@ -87,10 +87,10 @@ def measure(task: str, ports: dict[str, int], options: argparse.Namespace) -> li
     question, sampling = TASKS[task]
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": options.generate}
     body |= sampling
-    plain, *guessing = contenders = [Contender(name, port) for name, port in ports.items()]
+    plain, *drafting = contenders = [Contender(name, port) for name, port in ports.items()]
     text, tokens = plain.answer(body)
     body["max_tokens"] = tokens
-    for contender in guessing:
+    for contender in drafting:
         if contender.answer(body)[0] != text and options.device == "cpu":
             sys.exit(f"{task}: the reply with {contender.name} differs from the plain one")
     if task == "Edit" and EDITED not in text:
@@ -108,8 +108,8 @@ def measure(task: str, ports: dict[str, int], options: argparse.Namespace) -> li
         accepted = each.counter("accepted") - accepted_before
         ratios = [ours / theirs for ours, theirs in zip(each.rates, plain.rates, strict=True)]
         speed = [median_and_range(each.rates), median_and_range(ratios, 2)]
-        guesses = [round(drafted / options.rounds), f"{accepted / drafted:.0%}" if drafted else "-"]
-        rows.append([task, tokens, each.name, *speed, *guesses])
+        counts = [round(drafted / options.rounds), f"{accepted / drafted:.0%}" if drafted else "-"]
+        rows.append([task, tokens, each.name, *speed, *counts])
     return rows
 
 
@@ -119,7 +119,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="as for `lathe serve`")
-    add("--draft", help="a smaller model: adds a server that guesses with it alone")
+    add("--draft", help="a smaller model: adds a server that drafts with it alone")
     add("--lathe", type=Path, default=Path(__file__).parents[1] / "build/lathe", help="the program")
     add("--device", default="cpu", help="cpu or cuda")
     add("--threads", type=int, default=os.cpu_count(), help="for each server")
@@ -139,7 +139,7 @@ def main() -> None:
     with ExitStack() as servers:
         ports = {name: servers.enter_context(running(command + flags[name])) for name in flags}
         rows = [row for task in TASKS for row in measure(task, ports, options)]
-    heading = ["Task", "Tokens", "Guessing", "Tokens/s", "Ratio", "Guessed", "Accepted"]
+    heading = ["Task", "Tokens", "Speculation", "Tokens/s", "Ratio", "Drafted", "Accepted"]
     print_table(heading, rows)
 
 
