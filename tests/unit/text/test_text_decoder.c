@@ -93,7 +93,7 @@ static void stops_come_from_every_file(void **state) {
     }
 }
 
-static void rule_6_a_character_waits_for_its_last_byte(void **state) {
+static void a_character_waits_for_its_last_byte(void **state) {
     text_decoder decoder;
     text_decoder_start(&decoder, tokenizer_of(state), NULL, 0);
     expect_chunk(&decoder, BYTE_F0, "");
@@ -156,7 +156,7 @@ static void a_given_template_replaces_the_models_own(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(stops_come_from_every_file),
-        cmocka_unit_test(rule_6_a_character_waits_for_its_last_byte),
+        cmocka_unit_test(a_character_waits_for_its_last_byte),
         cmocka_unit_test(invalid_bytes_are_replaced),
         cmocka_unit_test(control_tokens_and_padding_give_no_text),
         cmocka_unit_test(only_a_new_text_loses_its_leading_space),
