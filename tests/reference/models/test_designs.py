@@ -101,7 +101,9 @@ def typical_error_from_llama_cpp(llama_cpp, path, device):
 
 def test_llama_cpp_reads_the_same_file_alike(tiny, llama_cpp, tmp_path):
     path = tiny.gguf
-    if tiny.oracle.config.model_type == "gpt_oss":  # llama.cpp rounds YaRN's range, against rule 15
+    if (
+        tiny.oracle.config.model_type == "gpt_oss"
+    ):  # llama.cpp rounds YaRN's range; the model does not
         unscaled = save_model(make_model("gpt_oss", **rotary("default")), tmp_path)
         path = write_gguf(unscaled, tmp_path / "model.gguf")
     assert typical_error_from_llama_cpp(llama_cpp, path, "reference") < TOLERANCE["cpu"]

@@ -35,7 +35,6 @@ from tokenizers import pre_tokenizers as pre
 
 CORPUS = mixed_corpus()
 BYTE_LEVEL = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-# Rule 1.
 NEWLINES = ["\n\na", "x\n\nA", "\n\n\n\n", "a\n\n\n\nb"]
 
 
