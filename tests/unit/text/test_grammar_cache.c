@@ -1,5 +1,5 @@
 /* The cache of grammars and masks: its bound, and its use from several threads. What the grammars
- * match is tested in tests/reference/test_grammar.py. */
+ * match is tested in tests/reference/text/test_grammar.py. */
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
