@@ -75,6 +75,7 @@ typedef struct cli_syntax {
     const cli_option *options;    /* may be NULL */
     cli_model_flags *model_flags; /* NULL for a command that loads no model */
     bool generates;               /* it also takes --draft and its kin */
+    bool previews; /* a name that is not stored is read from its hub, without its weights */
 } cli_syntax;
 
 typedef struct cli_arguments {
@@ -135,6 +136,7 @@ lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *o
 typedef struct cli_model {
     cli_model_flags flags;
     hub_model stored, draft;
+    hub_preview preview;         /* takes the place of `stored`, for a command that `previews` */
     lathe_model_options options; /* logs only warnings; may be adjusted before loading */
     buffer chat_template;
     lathe_model *loaded;

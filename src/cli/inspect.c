@@ -129,8 +129,12 @@ static lathe_status inspect(cli_model *model, char **operands, const void *conte
                             lathe_error *error) {
     (void)operands;
     const inspect_settings *settings = context;
+    const lathe_model_files *previewed = model->preview.files;
+    if (previewed && settings->plan)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "--plan needs the weights; `lathe pull` the model first");
     char *report;
-    TRY(lathe_inspect_files(model->stored.files, &model->options,
+    TRY(lathe_inspect_files(previewed ? previewed : model->stored.files, &model->options,
                             settings->plan ? LATHE_INSPECT_PLAN : 0, &report, error));
     if (settings->json) {
         cli_write_string(stdout, report);
@@ -152,8 +156,10 @@ int command_inspect(int argc, char **argv) {
     };
     const cli_syntax syntax = {
         .operands = "MODEL",
-        .summary = "Shows a model's family, shapes and types, and the memory that it needs.",
+        .summary = "Shows a model's family, shapes and types, and the memory that it needs.\n"
+                   "A name that is not stored is read from its hub, without its weights.",
         .options = options,
+        .previews = true,
     };
     return cli_model_command(syntax, argc, argv, inspect, &settings);
 }

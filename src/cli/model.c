@@ -37,10 +37,10 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
 lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error) {
     lathe_status status = hub_resolve(argument, model, error);
     if (status == LATHE_ERROR_NOT_FOUND && pull && !hub_looks_like_path(argument)) {
-        status = progress_pull(argument, error);
+        status = progress_pull(argument, false, error);
         if (status == LATHE_OK)
             status = hub_find(argument, model, error);
-        else
+        else if (status != LATHE_ERROR_UNSUPPORTED)
             error_prefix(error, "%s is no file or folder here, and pulling it failed", argument);
     }
     if (status == LATHE_OK && *model->unused)
@@ -74,7 +74,16 @@ void cli_model_free(cli_model *model) {
     lathe_model_free(model->loaded);
     hub_model_free(&model->stored);
     hub_model_free(&model->draft);
+    hub_preview_close(&model->preview);
     buffer_free(&model->chat_template);
+}
+
+static lathe_status preview_model(cli_model *model, const char *name, lathe_error *error) {
+    model->options.log = log_warnings;
+    lathe_status status = progress_preview(name, &model->preview, error);
+    if (status == LATHE_ERROR_NOT_FOUND || status == LATHE_ERROR_IO)
+        error_prefix(error, "%s is not a file, a folder or a stored model", name);
+    return status;
 }
 
 int cli_model_command(cli_syntax syntax, int argc, char **argv, cli_model_job *job,
@@ -84,7 +93,12 @@ int cli_model_command(cli_syntax syntax, int argc, char **argv, cli_model_job *j
     cli_arguments arguments;
     if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
     lathe_error error;
-    lathe_status status = cli_model_find(&model, arguments.operands[0], false, &error);
+    const char *name = arguments.operands[0];
+    lathe_status status = cli_model_find(&model, name, false, &error);
+    bool has_options = model.options.size != 0;
+    if (status == LATHE_ERROR_NOT_FOUND && syntax.previews && has_options &&
+        !hub_looks_like_path(name))
+        status = preview_model(&model, name, &error);
     if (status == LATHE_OK) status = job(&model, arguments.operands + 1, settings, &error);
     cli_model_free(&model);
     return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);

@@ -72,6 +72,11 @@ typedef struct pull_display {
 static bool show_progress(void *context, const hub_progress *progress) {
     pull_display *shown = context;
     progress_bar *bar = &shown->bar;
+    if (progress->stage == HUB_STAGE_WARNING) {
+        progress_erase(bar);
+        cli_note("warning: %s", progress->warning);
+        return true;
+    }
     bool new_stage = progress->stage != shown->stage;
     if (new_stage) {
         shown->stage = progress->stage;
@@ -93,9 +98,14 @@ static bool show_progress(void *context, const hub_progress *progress) {
     return true;
 }
 
-lathe_status progress_pull(const char *name, lathe_error *error) {
+lathe_status progress_pull(const char *name, bool force, lathe_error *error) {
     pull_display shown = {.bar = progress_start()};
-    lathe_status status = hub_pull(name, show_progress, &shown, error);
+    lathe_status status = hub_pull(name, force, show_progress, &shown, error);
     progress_erase(&shown.bar);
     return status;
+}
+
+lathe_status progress_preview(const char *name, hub_preview *preview, lathe_error *error) {
+    pull_display shown = {.bar = progress_start()};
+    return hub_preview_open(name, show_progress, &shown, preview, error);
 }

@@ -1,7 +1,7 @@
 /* Showing how far a download or a conversion has come. */
 #pragma once
 
-#include "lathe.h"
+#include "hub/hub.h"
 
 typedef struct size_text {
     char text[16];
@@ -24,4 +24,6 @@ void progress_show(progress_bar *bar, const char *name, uint64_t done, uint64_t 
 void progress_erase(progress_bar *bar);
 
 /* hub_pull, with a bar when standard error is a terminal and a line for each file otherwise. */
-lathe_status progress_pull(const char *name, lathe_error *error);
+lathe_status progress_pull(const char *name, bool force, lathe_error *error);
+/* hub_preview_open, with its warnings on standard error. */
+lathe_status progress_preview(const char *name, hub_preview *preview, lathe_error *error);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/companions.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/reader.h"
@@ -37,8 +38,7 @@ static void find_models(const listing *files, const char *extension, const char 
     found[0] = found[1] = NULL;
     for (int i = 0; i < files->count && !found[1]; i++) {
         const char *name = files->entries[i]->d_name;
-        /* An mmproj file is a model's companion for images. */
-        if (!reader_ends_with(name, extension) || strstr(name, "mmproj")) continue;
+        if (!reader_ends_with(name, extension) || is_companion_file(name)) continue;
         if (!found[0])
             found[0] = name;
         else if (!are_parts_of_one(found[0], name))
@@ -81,15 +81,33 @@ static lathe_status read_listed_shards(checkpoint *source, json_object *weight_m
     return LATHE_OK;
 }
 
-static lathe_status read_indexed_shards(checkpoint *source, lathe_error *error) {
+/* mlx-lm's converters may copy the index of the model that they started from. It is stale if none
+ * of its files is here, and a part of another set is. */
+static bool is_stale(json_object *weight_map, const listing *files) {
+    const char *found[2];
+    part_name part;
+    find_models(files, ".safetensors", found);
+    if (!found[0] || found[1] || !reader_parse_part_name(found[0], &part)) return false;
+    json_object_iter place;
+    json_object_object_foreachC(weight_map, place) {
+        const char *name = json_get_string(weight_map, place.key, "");
+        if (has_file(files, name) || are_parts_of_one(found[0], name)) return false;
+    }
+    return true;
+}
+
+/* Reads nothing if the index is stale. */
+static lathe_status read_indexed_shards(checkpoint *source, const listing *files, bool *was_stale,
+                                        lathe_error *error) {
     json_object *index;
     TRY(checkpoint_read_json(source, INDEX_NAME, &index, error));
     json_object *weight_map = json_get_object(index, "weight_map");
     json_object *seen = json_object_new_object();
-    lathe_status status;
+    lathe_status status = LATHE_OK;
+    *was_stale = weight_map && is_stale(weight_map, files);
     if (!weight_map)
         status = FAIL(error, LATHE_ERROR_FORMAT, INDEX_NAME " has no weight_map" DOWNLOAD_AGAIN);
-    else
+    else if (!*was_stale)
         status = seen ? read_listed_shards(source, weight_map, seen, error) : FAIL_MEMORY(error);
     json_object_put(seen);
     json_object_put(index);
@@ -130,7 +148,11 @@ static lathe_status read_weights(checkpoint *source, const listing *files, const
         return read_named_shards(source, chosen, error);
     if (!chosen && has_file(files, "model.safetensors"))
         return read_shard(source, "model.safetensors", error);
-    if (has_file(files, INDEX_NAME)) return read_indexed_shards(source, error);
+    if (has_file(files, INDEX_NAME)) {
+        bool was_stale;
+        TRY(read_indexed_shards(source, files, &was_stale, error));
+        if (!was_stale) return LATHE_OK;
+    }
     const char *found[2];
     find_models(files, ".safetensors", found);
     if (found[1]) return fail_several(files, found, error);

@@ -8,6 +8,9 @@
 #include "base/error.h"
 #include "hub/digest.h"
 
+/* Content networks refuse to send tens of gigabytes in one answer. */
+#define LONGEST_RANGE ((uint64_t)4 << 30)
+
 typedef struct fetch {
     pull_job *job;
     const hub_source *source;
@@ -21,7 +24,7 @@ typedef struct fetch {
 
 static lathe_status report(fetch *f, hub_stage stage, lathe_error *error) {
     f->job->http.progress =
-        (hub_progress){stage, f->file->name, f->file->digest, f->length, f->file->size};
+        (hub_progress){stage, f->file->name, f->file->digest, f->length, f->file->size, NULL};
     return http_report(&f->job->http, error);
 }
 
@@ -89,13 +92,17 @@ static lathe_status download_rest(fetch *f, const char *url, lathe_error *error)
         TRY(report(f, HUB_STAGE_DOWNLOADING, error));
         f->expects_range = f->length > 0;
         http_reply reply;
-        lathe_status status = http_get(&f->job->http, url, f->length, take_bytes, f, &reply, error);
+        http_range range = {f->length, 0};
+        if (f->file->size - f->length > LONGEST_RANGE) range.end = f->length + LONGEST_RANGE;
+        lathe_status status = http_get(&f->job->http, url, range, take_bytes, f, &reply, error);
+        if (f->length > furthest) {
+            furthest = f->length;
+            failures = 0;
+        }
+        if (status == LATHE_OK && reply.code == 206 && f->length > range.start) continue;
         if (status == LATHE_OK) break;
-        failures = f->length > furthest ? 1 : failures + 1;
-        if (f->length > furthest) furthest = f->length;
-        if (!reply.worth_retrying || failures == HTTP_ATTEMPTS)
-            return f->source->explain(f->job, status, &reply, error);
-        TRY(http_pause(&f->job->http, http_retry_delay(failures), error));
+        status = http_back_off(&f->job->http, status, &reply, ++failures, error);
+        if (status != LATHE_OK) return f->source->explain(f->job, status, &reply, error);
     }
     return check_digest(f, error);
 }
@@ -103,7 +110,8 @@ static lathe_status download_rest(fetch *f, const char *url, lathe_error *error)
 static lathe_status download(fetch *f, lathe_error *error) {
     if (!f->job->files_url.length)
         return FAIL(error, LATHE_ERROR_FORMAT,
-                    "the cached copy of %s is damaged; unset HF_HUB_OFFLINE to download it",
+                    "the cached copy of %s is damaged; pull again when the hub can be reached, "
+                    "with HF_HUB_OFFLINE unset",
                     f->file->name);
     buffer url = {0};
     buffer_append_string(&url, f->job->files_url.data);

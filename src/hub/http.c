@@ -4,15 +4,20 @@
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/message.h"
 #include "hub/disk.h"
 
-enum { TEXT_LIMIT_MIB = 64, CONNECT_SECONDS = 30, STALL_SECONDS = 120 };
+enum { TEXT_LIMIT_MIB = 64, CONNECT_SECONDS = 30, TEXT_SECONDS = 30, FILE_SECONDS = 120 };
+/* The pauses double from a quarter of a second to 8, which makes 24 seconds in all. */
+enum { USUAL_RETRIES = 7, MOST_RETRIES = 10000, LONGEST_STATED_WAIT = 900 };
 
 typedef struct transfer {
     http_client *client;
@@ -36,9 +41,24 @@ void http_client_free(http_client *client) {
 }
 
 lathe_status http_report(http_client *client, lathe_error *error) {
-    if (!client->callback || client->callback(client->callback_context, &client->progress))
-        return LATHE_OK;
+    hub_progress shown = client->progress;
+    if (client->hides_files && shown.stage != HUB_STAGE_WARNING)
+        shown = (hub_progress){.stage = HUB_STAGE_MANIFEST};
+    if (!client->callback || client->callback(client->callback_context, &shown)) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_CANCELLED, "the pull was stopped; pull again to resume");
+}
+
+lathe_status http_warn(http_client *client, lathe_error *error, const char *format, ...) {
+    char line[sizeof error->message];
+    va_list arguments;
+    va_start(arguments, format);
+    message_format(line, sizeof line, format, arguments);
+    va_end(arguments);
+    hub_progress before = client->progress;
+    client->progress = (hub_progress){.stage = HUB_STAGE_WARNING, .warning = line};
+    lathe_status status = http_report(client, error);
+    client->progress = before;
+    return status;
 }
 
 lathe_status http_pause(http_client *client, double seconds, lathe_error *error) {
@@ -47,6 +67,28 @@ lathe_status http_pause(http_client *client, double seconds, lathe_error *error)
         nanosleep(&(struct timespec){.tv_nsec = 125000000}, NULL);
     }
     return LATHE_OK;
+}
+
+int http_usual_retries(void) {
+    const char *text = disk_variable("LATHE_PULL_RETRIES");
+    if (!text || text[strspn(text, "0123456789")]) return USUAL_RETRIES;
+    return (int)min64(strtol(text, NULL, 10), MOST_RETRIES);
+}
+
+lathe_status http_back_off(http_client *client, lathe_status status, const http_reply *reply,
+                           int failures, lathe_error *error) {
+    if (!reply->worth_retrying || failures > client->retries) return status;
+    long stated = reply->rate_limit_wait ? reply->rate_limit_wait : reply->retry_after;
+    if (stated > LONGEST_STATED_WAIT) {
+        error_prefix(error, "the hub asks for a wait of %ld minutes", stated / 60);
+        return status;
+    }
+    /* A stated wait was rounded down. */
+    double seconds = stated > 0 ? (double)stated + 1 : 0.25 * (1 << min64(failures - 1, 5));
+    if (seconds >= 2 && error)
+        TRY(http_warn(client, error, "%.*s; trying again in %.0f s",
+                      (int)strcspn(error->message, ";"), error->message, seconds));
+    return http_pause(client, seconds, error);
 }
 
 void http_append_path(buffer *url, const char *path) {
@@ -73,6 +115,22 @@ static void find_next_page(const char *line, http_reply *reply) {
              relation);
 }
 
+/* RateLimit: "api";r=0;t=55 says that no requests remain for 55 seconds. Retry-After gives seconds
+ * or a date. */
+static void find_wait(const char *line, http_reply *reply) {
+    char limit[128] = "", after[64] = "";
+    copy_header(line, "ratelimit:", limit, sizeof limit);
+    const char *remaining = strstr(limit, "r="),
+               *reset = remaining ? strstr(remaining, "t=") : NULL;
+    if (reply->code == 429 && reset && strtol(remaining + 2, NULL, 10) == 0)
+        reply->rate_limit_wait = strtol(reset + 2, NULL, 10);
+    copy_header(line, "retry-after:", after, sizeof after);
+    if (isdigit((unsigned char)*after))
+        reply->retry_after = strtol(after, NULL, 10);
+    else if (*after)
+        reply->retry_after = max64(curl_getdate(after, NULL) - time(NULL), 0);
+}
+
 static size_t take_header(char *bytes, size_t size, size_t count, void *context) {
     http_reply *reply = ((transfer *)context)->reply;
     char line[4096];
@@ -82,6 +140,7 @@ static size_t take_header(char *bytes, size_t size, size_t count, void *context)
     copy_header(line, "x-error-code:", reply->error_code, sizeof reply->error_code);
     copy_header(line, "x-error-message:", reply->error_message, sizeof reply->error_message);
     find_next_page(line, reply);
+    find_wait(line, reply);
     return size * count;
 }
 
@@ -120,9 +179,7 @@ static CURL *open_handle(void) {
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)STALL_SECONDS);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
@@ -162,19 +219,37 @@ static disk_path last_server(const http_client *client) {
     return disk_format("%.*s", (int)(host - url + strcspn(host, "/?")), url);
 }
 
+static bool is_network_fault(CURLcode result) {
+    static const CURLcode faults[] = {
+        CURLE_COULDNT_RESOLVE_PROXY,
+        CURLE_COULDNT_RESOLVE_HOST,
+        CURLE_COULDNT_CONNECT,
+        CURLE_OPERATION_TIMEDOUT,
+        CURLE_SSL_CONNECT_ERROR,
+        CURLE_GOT_NOTHING,
+        CURLE_RECV_ERROR,
+        CURLE_SEND_ERROR,
+        CURLE_PARTIAL_FILE,
+        CURLE_HTTP2,
+        CURLE_HTTP2_STREAM,
+    };
+    for (size_t i = 0; i < COUNT_OF(faults); i++)
+        if (result == faults[i]) return true;
+    return false;
+}
+
 static lathe_status explain(const http_client *client, CURLcode result, http_reply *reply,
                             lathe_error *error) {
     disk_path server = last_server(client);
     if (reply->code >= 400 || (result == CURLE_OK && !is_success(reply))) {
-        reply->worth_retrying = reply->code == 429 || reply->code >= 500;
+        reply->worth_retrying = reply->code == 408 || reply->code == 429 || reply->code >= 500;
         return FAIL(error, reply->code == 404 ? LATHE_ERROR_NOT_FOUND : LATHE_ERROR_IO,
                     "%s answered with HTTP status %ld%s%s%s", server.text, reply->code,
                     *reply->error_message ? ": " : "", reply->error_message,
                     reply->worth_retrying ? "; try again later" : "");
     }
     if (result == CURLE_OK) return LATHE_OK;
-    reply->worth_retrying = is_success(reply) || result == CURLE_GOT_NOTHING ||
-                            result == CURLE_RECV_ERROR || result == CURLE_SEND_ERROR;
+    reply->worth_retrying = is_success(reply) || is_network_fault(result);
     bool is_untrusted =
         result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
     return FAIL(error, LATHE_ERROR_IO, "%s %s: %s; %s",
@@ -184,8 +259,10 @@ static lathe_status explain(const http_client *client, CURLcode result, http_rep
                              : "check the network and pull again");
 }
 
-lathe_status http_get(http_client *client, const char *url, uint64_t offset, http_sink *sink,
-                      void *context, http_reply *reply, lathe_error *error) {
+static lathe_status request(http_client *client, const char *url, http_range range, long timeout,
+                            transfer t) {
+    http_reply *reply = t.reply;
+    lathe_error *error = t.error;
     *reply = (http_reply){0};
     if (!client->curl) client->curl = open_handle();
     struct curl_slist *headers = NULL;
@@ -193,11 +270,13 @@ lathe_status http_get(http_client *client, const char *url, uint64_t offset, htt
         curl_slist_free_all(headers);
         return FAIL_MEMORY(error);
     }
-    transfer t = {client, reply, sink, context, LATHE_OK, error};
-    char range[32];
-    snprintf(range, sizeof range, "%" PRIu64 "-", offset);
+    char span[48];
+    int length = snprintf(span, sizeof span, "%" PRIu64 "-", range.start);
+    if (range.end) snprintf(span + length, sizeof span - length, "%" PRIu64, range.end - 1);
     curl_easy_setopt(client->curl, CURLOPT_URL, url);
-    curl_easy_setopt(client->curl, CURLOPT_RANGE, offset ? range : NULL);
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, range.start || range.end ? span : NULL);
+    curl_easy_setopt(client->curl, CURLOPT_CONNECTTIMEOUT, (long)min64(timeout, CONNECT_SECONDS));
+    curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_TIME, timeout);
     curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, &t);
     curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &t);
@@ -205,6 +284,62 @@ lathe_status http_get(http_client *client, const char *url, uint64_t offset, htt
     CURLcode result = curl_easy_perform(client->curl);
     curl_slist_free_all(headers);
     return t.status != LATHE_OK ? t.status : explain(client, result, reply, error);
+}
+
+/* The hub refuses an expired token even for a model that needs none. */
+static lathe_status request_as_anyone(const char *url, http_range range, long timeout, transfer t) {
+    http_client *client = t.client;
+    lathe_status status = request(client, url, range, timeout, t);
+    if (t.reply->code != 401 || !client->token.length) return status;
+    buffer_free(&client->token);
+    client->token_was_refused = true;
+    TRY(request(client, url, range, timeout, t));
+    return http_warn(client, t.error, "the hub did not accept your token; going on without it");
+}
+
+lathe_status http_get(http_client *client, const char *url, http_range range, http_sink *sink,
+                      void *context, http_reply *reply, lathe_error *error) {
+    return request_as_anyone(url, range, client->file_timeout ? client->file_timeout : FILE_SECONDS,
+                             (transfer){client, reply, sink, context, LATHE_OK, error});
+}
+
+typedef struct range_reader {
+    buffer *bytes;
+    http_range rest;
+    uint64_t position; /* in an answer that is the whole file */
+} range_reader;
+
+static lathe_status append_range(void *context, const http_reply *reply, const char *bytes,
+                                 size_t length, lathe_error *error) {
+    range_reader *r = context;
+    size_t skipped = 0;
+    if (reply->code != 206 && r->position < r->rest.start)
+        skipped = (size_t)min64((int64_t)length, (int64_t)(r->rest.start - r->position));
+    r->position += length;
+    size_t taken =
+        (size_t)min64((int64_t)(length - skipped), (int64_t)(r->rest.end - r->rest.start));
+    buffer_append(r->bytes, bytes + skipped, taken);
+    r->rest.start += taken;
+    if (r->bytes->failed) return FAIL_MEMORY(error);
+    /* Hangs up on a server that sends more. */
+    return skipped + taken < length ? LATHE_ERROR_CANCELLED : LATHE_OK;
+}
+
+lathe_status http_get_range(http_client *client, const char *url, http_range range, buffer *bytes,
+                            http_reply *reply, lathe_error *error) {
+    for (int failures = 0; range.start < range.end;) {
+        range_reader r = {bytes, range, 0};
+        lathe_status status = http_get(client, url, range, append_range, &r, reply, error);
+        if (bytes->failed) return status;
+        if (r.rest.start == range.end) break;
+        if (status != LATHE_OK)
+            TRY(http_back_off(client, status, reply, ++failures, error));
+        else if (r.rest.start == range.start)
+            return FAIL(error, LATHE_ERROR_IO, "%s is shorter than the hub said; pull again later",
+                        url);
+        range = r.rest;
+    }
+    return LATHE_OK;
 }
 
 static lathe_status append_body(void *context, const http_reply *reply, const char *bytes,
@@ -221,11 +356,13 @@ static lathe_status append_body(void *context, const http_reply *reply, const ch
 lathe_status http_get_text(http_client *client, const char *url, buffer *body, http_reply *reply,
                            lathe_error *error) {
     if (!buffer_extend(body, 0)) return FAIL_MEMORY(error);
-    for (int attempt = 1;; attempt++) {
+    long timeout = client->text_timeout ? client->text_timeout : TEXT_SECONDS;
+    transfer t = {client, reply, append_body, body, LATHE_OK, error};
+    for (int failures = 1;; failures++) {
         buffer_truncate(body, 0);
-        lathe_status status = http_get(client, url, 0, append_body, body, reply, error);
-        if (!reply->worth_retrying || attempt == HTTP_ATTEMPTS) return status;
-        TRY(http_pause(client, http_retry_delay(attempt), error));
+        lathe_status status = request_as_anyone(url, (http_range){0}, timeout, t);
+        if (status == LATHE_OK) return status;
+        TRY(http_back_off(client, status, reply, failures, error));
     }
 }
 

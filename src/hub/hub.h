@@ -2,6 +2,7 @@
  *
  * Names:
  *   owner/name[:Q4_K_M]              a Hugging Face repository; "hf.co/" may come first
+ *   owner/name@REVISION[:Q4_K_M]     the same at a branch, tag or commit
  *   name[:tag]                       a model in Ollama's library
  *   ollama.com/owner/name[:tag]      another model in Ollama's registry; once it is stored,
  *                                    owner/name[:tag] finds it too
@@ -56,7 +57,8 @@ typedef struct hub_entry {
 lathe_status hub_list(hub_entry **entries, size_t *count, lathe_error *error);
 
 typedef enum hub_stage {
-    HUB_STAGE_MANIFEST, /* asking which files the model has; no other field is set */
+    HUB_STAGE_MANIFEST, /* asking for the model's files and headers; no other field is set */
+    HUB_STAGE_WARNING,  /* only `warning` is set; each is reported once */
     HUB_STAGE_WAITING,  /* another pull is fetching this file */
     HUB_STAGE_CHECKING, /* reading bytes that are already on disk */
     HUB_STAGE_DOWNLOADING,
@@ -68,15 +70,30 @@ typedef struct hub_progress {
     const char *file;
     const char *digest;        /* in hexadecimal */
     uint64_t completed, total; /* bytes of this file */
+    const char *warning;
 } hub_progress;
 
 /* Called on the pulling thread: often while bytes arrive, and about once a second when none do.
  * Returning false ends the pull with LATHE_ERROR_CANCELLED; the next one resumes it. */
 typedef bool hub_progress_callback(void *context, const hub_progress *progress);
 
-/* Downloads a model, or brings it up to date. `callback` may be NULL. */
-lathe_status hub_pull(const char *name, hub_progress_callback *callback, void *context,
+/* Downloads a model, or brings it up to date. One that lathe cannot run is refused before its
+ * weights are fetched, unless `force` is set. `callback` may be NULL. */
+lathe_status hub_pull(const char *name, bool force, hub_progress_callback *callback, void *context,
                       lathe_error *error);
+
+/* A model's files in a temporary folder, with holes in place of its weights: enough to inspect it,
+ * but not to run it. Starts as {0}. */
+typedef struct hub_preview {
+    lathe_model_files *files;
+    char *folder;
+} hub_preview;
+
+/* Fetches a preview, and refuses or warns as hub_pull would. Close it either way. */
+lathe_status hub_preview_open(const char *name, hub_progress_callback *callback, void *context,
+                              hub_preview *preview, lathe_error *error);
+/* Removes its folder, and leaves it zero. */
+void hub_preview_close(hub_preview *preview);
 
 /* Removes a model, or an unfinished download of one, from lathe's own store. A model that is only
  * in Ollama's store is left alone, with LATHE_ERROR_UNSUPPORTED. */

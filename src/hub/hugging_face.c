@@ -1,20 +1,41 @@
 /* The Hugging Face hub's API, and its client's settings. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
+#include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "hub/digest.h"
 #include "hub/hugging_face_cache.h"
 #include "hub/hugging_face_files.h"
 #include "hub/source.h"
+#include "hub/store.h"
 
-enum { PAGE_LIMIT = 1000 };
+enum { PAGE_LIMIT = 1000, LONGEST_TIMEOUT = 24 * 60 * 60 };
+
+static bool is_switched_on(const char *variable) {
+    const char *value = disk_variable(variable);
+    return value && (!strcmp(value, "1") || !strcasecmp(value, "true") ||
+                     !strcasecmp(value, "yes") || !strcasecmp(value, "on"));
+}
+
+static const char *offline_variable(void) {
+    return disk_variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE";
+}
+
+/* 0 if it is not set. */
+static long timeout_in(const char *variable) {
+    const char *value = disk_variable(variable);
+    return value ? min64(max64(strtol(value, NULL, 10), 0), LONGEST_TIMEOUT) : 0;
+}
 
 /* HF_TOKEN, or the one that `hf auth login` saved. */
 static void find_token(buffer *token) {
+    if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return;
     const char *text = disk_variable("HF_TOKEN");
+    if (!text) text = disk_variable("HUGGING_FACE_HUB_TOKEN");
     disk_path home = hugging_face_home(), path = disk_setting("HF_TOKEN_PATH", home.text, "token");
     buffer saved = {0};
     if (!text && disk_read(path.text, &saved, NULL) == LATHE_OK) text = saved.data;
@@ -36,19 +57,23 @@ static lathe_status refuse_gated(const pull_job *job, lathe_error *error) {
 static lathe_status explain(const pull_job *job, lathe_status status, const http_reply *reply,
                             lathe_error *error) {
     const model_name *name = &job->model.name;
-    if (strcmp(reply->error_code, "GatedRepo") == 0) return refuse_gated(job, error);
-    if (reply->code == 401 && job->http.token.length && !*reply->error_code)
+    if (strcmp(reply->error_code, "RevisionNotFound") == 0)
+        return FAIL(error, LATHE_ERROR_NOT_FOUND, "%s/%s has no branch, tag or commit %s",
+                    name->owner, name->model, name_revision(name));
+    if (reply->code == 401 && job->http.token_was_refused)
         return FAIL(error, LATHE_ERROR_IO,
-                    "Hugging Face did not accept your token for %s/%s; set HF_TOKEN to a valid one",
+                    "Hugging Face did not accept your token for %s/%s; check the name, and set "
+                    "HF_TOKEN to a valid one or run `hf auth login`",
                     name->owner, name->model);
+    if (strcmp(reply->error_code, "GatedRepo") == 0) return refuse_gated(job, error);
     /* A stranger is not told whether a repository is missing or private. */
     if (job->files_url.data || (reply->code != 401 && reply->code != 403 && reply->code != 404))
         return status;
     return FAIL(
         error, LATHE_ERROR_NOT_FOUND,
-        "Hugging Face has no model %s/%s that you may read; check the spelling, set HF_TOKEN "
+        "Hugging Face has no model %s/%s%s%s that you may read; check the spelling, set HF_TOKEN "
         "if it is private, or put " NAME_OLLAMA "/ first if it is Ollama's",
-        name->owner, name->model);
+        name->owner, name->model, *name->revision ? "@" : "", name->revision);
 }
 
 /* Frees `url`. */
@@ -63,18 +88,21 @@ static lathe_status get_json(pull_job *job, buffer *url, json_object **body, htt
 }
 
 /* Every later request names this commit, so that the files belong together. */
-static lathe_status find_commit(pull_job *job, char commit[HUB_DIGEST_SIZE], lathe_error *error) {
+static lathe_status find_commit(pull_job *job, char commit[HUB_DIGEST_SIZE], http_reply *reply,
+                                lathe_error *error) {
     model_name *name = &job->model.name, spelled;
     buffer url = {0};
-    buffer_printf(&url, "%s/api/models/%s/%s/revision/main", job->http.base.data, name->owner,
+    buffer_printf(&url, "%s/api/models/%s/%s/revision/", job->http.base.data, name->owner,
                   name->model);
+    for (const char *at = name_revision(name); *at; at++)
+        buffer_printf(&url, *at == '/' ? "%%%02X" : "%c", *at);
     json_object *repository;
-    http_reply reply;
-    TRY(get_json(job, &url, &repository, &reply, error));
+    TRY(get_json(job, &url, &repository, reply, error));
     snprintf(commit, HUB_DIGEST_SIZE, "%s", json_get_string(repository, "sha", ""));
     /* The hub's own capitals name the folder in its client's cache. */
     if (name_parse(json_get_string(repository, "id", ""), &spelled, NULL) == LATHE_OK) {
         memcpy(spelled.tag, name->tag, sizeof spelled.tag);
+        memcpy(spelled.revision, name->revision, sizeof spelled.revision);
         if (name_equal(&spelled, name)) *name = spelled;
     }
     json_object_put(repository);
@@ -146,45 +174,77 @@ static lathe_status choose_files(pull_job *job, const json_object *tree, const c
     return status;
 }
 
-static bool is_offline(void) {
-    const char *value = disk_variable("HF_HUB_OFFLINE");
-    return value && (!strcmp(value, "1") || !strcasecmp(value, "true") ||
-                     !strcasecmp(value, "yes") || !strcasecmp(value, "on"));
+static lathe_status describe_from_cache(pull_job *job, lathe_error *error) {
+    TRY(hugging_face_list_cached(&job->model.name, &job->snapshot, job->tree, error));
+    TRY(choose_files(job, job->tree, job->snapshot.text, error));
+    return hugging_face_fill_digests(&job->model, job->snapshot.text, error);
 }
 
-static lathe_status describe_from_hub(pull_job *job, json_object *tree, lathe_error *error) {
-    const char *endpoint = disk_variable("HF_ENDPOINT");
-    http_set_base(&job->http, endpoint ? endpoint : "https://huggingface.co");
-    find_token(&job->http.token);
-    if (job->http.base.failed || job->http.token.failed) return FAIL_MEMORY(error);
+/* The store comes first, as the cache may hold an older version. A failure leaves no trace. */
+static bool find_local_version(pull_job *job) {
+    model_name name = job->model.name, meanings[NAME_MEANINGS];
+    for (int i = 0, count = name_meanings(&name, meanings); i < count && !job->keeps_stored; i++) {
+        stored_model found;
+        job->keeps_stored = store_find(&meanings[i], &found, NULL) == LATHE_OK;
+        manifest_free(&found.contents);
+    }
+    if (job->keeps_stored || describe_from_cache(job, NULL) == LATHE_OK) return true;
+    manifest_free(&job->model);
+    job->model.name = name;
+    json_object_array_del_idx(job->tree, 0, json_length(job->tree));
+    return false;
+}
 
+static lathe_status set_up_client(http_client *http, lathe_error *error) {
+    const char *endpoint = disk_variable("HF_ENDPOINT");
+    http_set_base(http, endpoint ? endpoint : "https://huggingface.co");
+    find_token(&http->token);
+    http->text_timeout = timeout_in("HF_HUB_ETAG_TIMEOUT");
+    http->file_timeout = timeout_in("HF_HUB_DOWNLOAD_TIMEOUT");
+    return http->base.failed || http->token.failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+static lathe_status describe_from_hub(pull_job *job, lathe_error *error) {
+    TRY(set_up_client(&job->http, error));
+    /* Someone who has the model does not sit through every retry. */
+    int retries = job->http.retries;
+    job->http.retries = retries > 0;
     char commit[HUB_DIGEST_SIZE];
-    TRY(find_commit(job, commit, error));
+    http_reply reply;
+    lathe_status status = find_commit(job, commit, &reply, error);
+    job->http.retries = retries;
+    if (status == LATHE_ERROR_IO && reply.worth_retrying) {
+        if (find_local_version(job))
+            return http_warn(&job->http, error,
+                             "%s is not available, so the version in %s is used, which may be old",
+                             job->http.base.data,
+                             job->keeps_stored ? "the store" : "the Hugging Face cache");
+        TRY(http_back_off(&job->http, status, &reply, 2, error));
+        status = find_commit(job, commit, &reply, error);
+    }
+    TRY(status);
+    job->snapshot = hugging_face_snapshot(&job->model.name, commit);
     buffer_printf(&job->files_url, "%s/%s/%s/resolve/%s/", job->http.base.data,
                   job->model.name.owner, job->model.name.model, commit);
     if (job->files_url.failed) return FAIL_MEMORY(error);
-    TRY(list_files(job, commit, tree, error));
-    return choose_files(job, tree, NULL, error);
-}
-
-static lathe_status describe_from_cache(pull_job *job, json_object *tree, lathe_error *error) {
-    disk_path snapshot;
-    lathe_status status = hugging_face_list_cached(&job->model.name, &snapshot, tree, error);
-    if (status == LATHE_OK) status = choose_files(job, tree, snapshot.text, error);
-    if (status != LATHE_OK)
-        error_prefix(error,
-                     "unset HF_HUB_OFFLINE to download, as the Hugging Face cache falls short");
-    return status;
+    TRY(list_files(job, commit, job->tree, error));
+    return choose_files(job, job->tree, NULL, error);
 }
 
 static lathe_status describe(pull_job *job, lathe_error *error) {
-    json_object *tree = json_object_new_array();
-    if (!tree) return FAIL_MEMORY(error);
-    lathe_status status =
-        is_offline() ? describe_from_cache(job, tree, error) : describe_from_hub(job, tree, error);
-    json_object_put(tree);
+    job->tree = json_object_new_array();
+    if (!job->tree) return FAIL_MEMORY(error);
+    if (!is_switched_on(offline_variable())) return describe_from_hub(job, error);
+    lathe_status status = describe_from_cache(job, error);
+    if (status != LATHE_OK)
+        error_prefix(error, "unset %s to download, as the Hugging Face cache falls short",
+                     offline_variable());
     return status;
 }
 
+static lathe_status list_others(const pull_job *job, buffer *manifests, lathe_error *error) {
+    return hugging_face_list_others(job->tree, &job->model, manifests, error);
+}
+
 const hub_source hugging_face_source = {NAME_HUGGING_FACE, describe, hugging_face_cached_copy,
-                                        explain};
+                                        explain, list_others};

@@ -1,5 +1,5 @@
-/* models--OWNER--NAME/refs/main names a folder in snapshots/, whose files are links to
- * blobs/DIGEST. */
+/* models--OWNER--NAME/refs/REVISION names a folder in snapshots/, whose files are links to
+ * blobs/DIGEST, or else plain files. */
 #include "hub/hugging_face_cache.h"
 
 #include <string.h>
@@ -9,9 +9,11 @@
 
 #include "base/error.h"
 #include "base/json_edit.h"
+#include "base/mapped_file.h"
 #include "hub/digest.h"
 
 #define FOLDER_PREFIX "models--"
+#define UNKNOWN_DIGEST "0000000000000000000000000000000000000000"
 
 enum { SNAPSHOT_DEPTH = 4 };
 
@@ -22,7 +24,8 @@ disk_path hugging_face_home(void) {
 
 static disk_path cache_root(void) {
     disk_path home = hugging_face_home();
-    return disk_setting("HF_HUB_CACHE", home.text, "hub");
+    const char *variable = disk_variable("HF_HUB_CACHE") ? "HF_HUB_CACHE" : "HUGGINGFACE_HUB_CACHE";
+    return disk_setting(variable, home.text, "hub");
 }
 
 static disk_path repository_folder(const model_name *name) {
@@ -33,6 +36,11 @@ static disk_path repository_folder(const model_name *name) {
 disk_path hugging_face_cached_copy(const manifest *model, const manifest_file *file) {
     disk_path folder = repository_folder(&model->name);
     return disk_format("%s/blobs/%s", folder.text, file->digest);
+}
+
+disk_path hugging_face_snapshot(const model_name *name, const char *commit) {
+    disk_path folder = repository_folder(name);
+    return disk_format("%s/snapshots/%s", folder.text, commit);
 }
 
 static lathe_status adopt_capitals(void *context, const char *path, lathe_error *error) {
@@ -52,12 +60,13 @@ typedef struct snapshot_walk {
     json_object *tree;
 } snapshot_walk;
 
-static lathe_status add_link(void *context, const char *path, lathe_error *error) {
+static lathe_status add_entry(void *context, const char *path, lathe_error *error) {
     const snapshot_walk *walk = context;
     disk_path target = {""};
     struct stat facts;
-    if (readlink(path, target.text, sizeof target.text - 1) < 0 || stat(path, &facts) != 0)
-        return LATHE_OK;
+    if (stat(path, &facts) != 0 || !S_ISREG(facts.st_mode)) return LATHE_OK;
+    if (readlink(path, target.text, sizeof target.text - 1) < 0)
+        target = disk_format(UNKNOWN_DIGEST);
     const char *slash = strrchr(target.text, '/');
     json_object *entry = json_object_new_object();
     TRY(json_edit_append(walk->tree, entry, error));
@@ -71,16 +80,33 @@ lathe_status hugging_face_list_cached(model_name *name, disk_path *snapshot, jso
                                       lathe_error *error) {
     disk_path root = cache_root();
     TRY(disk_walk(root.text, 1, adopt_capitals, name, error));
-    disk_path folder = repository_folder(name), head = disk_format("%s/refs/main", folder.text);
-    buffer commit = {0};
-    bool found = disk_read(head.text, &commit, NULL) == LATHE_OK &&
-                 digest_is_valid(commit.data, DIGEST_GIT_DIGITS);
-    if (found) *snapshot = disk_format("%s/snapshots/%s", folder.text, commit.data);
-    buffer_free(&commit);
+    disk_path folder = repository_folder(name);
+    disk_path head = disk_format("%s/refs/%s", folder.text, name_revision(name));
+    buffer saved = {0};
+    const char *commit =
+        disk_read(head.text, &saved, NULL) == LATHE_OK ? saved.data : name->revision;
+    *snapshot = hugging_face_snapshot(name, commit);
+    bool found = digest_is_valid(commit, DIGEST_GIT_DIGITS) && access(snapshot->text, F_OK) == 0;
+    buffer_free(&saved);
     if (!found)
-        return FAIL(error, LATHE_ERROR_NOT_FOUND, "there is no %s/%s", name->owner, name->model);
+        return FAIL(error, LATHE_ERROR_NOT_FOUND, "there is no %s/%s at %s", name->owner,
+                    name->model, name_revision(name));
     snapshot_walk walk = {strlen(snapshot->text) + 1, tree};
     for (int depth = 1; depth <= SNAPSHOT_DEPTH; depth++)
-        TRY(disk_walk(snapshot->text, depth, add_link, &walk, error));
+        TRY(disk_walk(snapshot->text, depth, add_entry, &walk, error));
+    return LATHE_OK;
+}
+
+lathe_status hugging_face_fill_digests(manifest *model, const char *snapshot, lathe_error *error) {
+    for (size_t i = 0; i < manifest_file_count(model); i++) {
+        manifest_file *file = manifest_file_at(model, i);
+        if (strcmp(file->digest, UNKNOWN_DIGEST) != 0) continue;
+        disk_path path = disk_format("%s/%s", snapshot, file->remote);
+        mapped_file *contents;
+        TRY(mapped_file_open(path.text, &contents, error));
+        bool made = digest_sha256(contents->data, contents->size, file->digest);
+        mapped_file_free(contents);
+        if (!made) return FAIL_MEMORY(error);
+    }
     return LATHE_OK;
 }

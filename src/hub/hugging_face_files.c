@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/common.h"
+#include "base/companions.h"
 #include "base/error.h"
 #include "base/json.h"
 
@@ -41,11 +42,42 @@ static lathe_status add_file(const json_object *tree, const char *path, const ch
 
 /* ---- Safetensors folders ---- */
 
+/* mlx-lm's converters may copy the index of the model that they started from. */
+static bool is_stale(const json_object *tree, const json_object *places) {
+    json_object_iter tensor;
+    json_object_object_foreachC(places, tensor) {
+        if (hugging_face_entry(tree, json_get_string(places, tensor.key, ""))) return false;
+    }
+    return true;
+}
+
+/* The number of parts that a model-00001-of-00003.safetensors states; 0 without exactly one. */
+static int count_numbered_shards(const json_object *tree) {
+    static const char start[] = "model-00001-of-";
+    int count = 0;
+    for (size_t i = 0; i < json_length(tree); i++) {
+        const char *path = path_at(tree, i);
+        if (strncmp(path, start, strlen(start)) != 0) continue;
+        const char *digits = path + strlen(start);
+        if (strspn(digits, "0123456789") != 5 || strcmp(digits + 5, ".safetensors") != 0) continue;
+        if (count) return 0;
+        count = (int)strtol(digits, NULL, 10);
+    }
+    return count;
+}
+
 static lathe_status add_shards(const json_object *tree, const json_object *index, manifest *model,
                                lathe_error *error) {
     json_object *places = json_get_object(index, "weight_map");
     if (!places || !json_object_object_length(places))
         return FAIL(error, LATHE_ERROR_FORMAT, HUGGING_FACE_INDEX " has no weight_map");
+    int numbered = is_stale(tree, places) ? count_numbered_shards(tree) : 0;
+    for (int part = 1; part <= numbered; part++) {
+        char shard[64];
+        snprintf(shard, sizeof shard, "model-%05d-of-%05d.safetensors", part, numbered);
+        TRY(add_file(tree, shard, shard, model, error));
+    }
+    if (numbered) return LATHE_OK;
     TRY(add_file(tree, HUGGING_FACE_INDEX, HUGGING_FACE_INDEX, model, error));
     json_object_iter tensor;
     json_object_object_foreachC(places, tensor) {
@@ -96,7 +128,7 @@ static const char *choose_extension(const json_object *tree, const char *tag) {
 /* False for anything but a language model's weights. */
 static bool read_gguf_set(const char *path, const char *extension, gguf_set *set) {
     if (!name_ends_with(path, extension) || strlen(path) >= sizeof set->stem ||
-        strcasestr(last_part(path), "mmproj") || name_ends_with(path, "imatrix.gguf"))
+        is_companion_file(last_part(path)))
         return false;
     size_t length = strlen(path) - strlen(extension), numbering = strlen("-00001-of-00003");
     const char *tail = length > numbering ? path + length - numbering : "";
@@ -177,6 +209,17 @@ static lathe_status add_apr_files(const json_object *tree, const gguf_set *set, 
     return LATHE_OK;
 }
 
+static lathe_status add_gguf_files(const json_object *tree, const gguf_set *set, manifest *model,
+                                   lathe_error *error) {
+    if (!set->parts) return add_file(tree, set->path, last_part(set->path), model, error);
+    for (int part = 1; part <= set->parts; part++) {
+        char path[MANIFEST_PATH_SIZE + 32];
+        snprintf(path, sizeof path, "%s-%05d-of-%05d.gguf", set->stem, part, set->parts);
+        TRY(add_file(tree, path, last_part(path), model, error));
+    }
+    return LATHE_OK;
+}
+
 lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
                                       lathe_error *error) {
     bool untagged = name_has_default_tag(&model->name), has_rival;
@@ -188,11 +231,35 @@ lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
         return refuse_tag(tree, &model->name, tag, error);
     }
     if (name_ends_with(set.path, ".apr")) return add_apr_files(tree, &set, model, error);
-    if (!set.parts) return add_file(tree, set.path, last_part(set.path), model, error);
-    for (int part = 1; part <= set.parts; part++) {
-        char path[MANIFEST_PATH_SIZE + 32];
-        snprintf(path, sizeof path, "%s-%05d-of-%05d.gguf", set.stem, part, set.parts);
-        TRY(add_file(tree, path, last_part(path), model, error));
+    return add_gguf_files(tree, &set, model, error);
+}
+
+static bool comes_before(const manifest *a, const manifest *b, uint64_t wanted) {
+    uint64_t first = manifest_bytes(a), second = manifest_bytes(b);
+    return first >= wanted && second >= wanted ? first < second : first > second;
+}
+
+lathe_status hugging_face_list_others(const json_object *tree, const manifest *chosen,
+                                      buffer *manifests, lathe_error *error) {
+    for (size_t i = 0; i < json_length(tree); i++) {
+        gguf_set set;
+        const char *path = path_at(tree, i), *tag = last_part(path);
+        if (!read_gguf_set(path, ".gguf", &set) || strlen(tag) >= NAME_PART_SIZE ||
+            (set.parts && !strstr(tag, "-00001-of-")) ||
+            !strcmp(path, manifest_file_at(chosen, 0)->remote))
+            continue;
+        manifest other = {.name = chosen->name};
+        snprintf(other.name.tag, sizeof other.name.tag, "%s", tag);
+        if (add_gguf_files(tree, &set, &other, NULL) != LATHE_OK ||
+            !buffer_extend(manifests, sizeof other)) {
+            manifest_free(&other);
+            continue;
+        }
+        manifest *list = (manifest *)manifests->data;
+        size_t at = manifests->length / sizeof other - 1;
+        for (; at && comes_before(&other, &list[at - 1], manifest_bytes(chosen)); at--)
+            list[at] = list[at - 1];
+        list[at] = other;
     }
-    return LATHE_OK;
+    return manifests->failed ? FAIL_MEMORY(error) : LATHE_OK;
 }

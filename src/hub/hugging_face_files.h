@@ -16,3 +16,8 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
                                         manifest *model, lathe_error *error);
 /* The GGUF file, its parts, or the APR file that the tag asks for. May fill in the default tag. */
 lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model, lathe_error *error);
+/* Appends a manifest for each GGUF model but `chosen`: the larger ones from the smallest up, as
+ * they are no worse, then the smaller ones from the largest down. The caller frees them either way.
+ */
+lathe_status hugging_face_list_others(const json_object *tree, const manifest *chosen,
+                                      buffer *manifests, lathe_error *error);

@@ -10,7 +10,7 @@
 #define SCHEME "https://"
 #define WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
-enum { NAME_LIMIT = 240 }; /* the four parts together must make one file name */
+enum { NAME_LIMIT = 240 }; /* the parts together must make one file name */
 
 static bool set_part(char part[NAME_PART_SIZE], const char *text, const char *allowed) {
     size_t length = strlen(text);
@@ -33,7 +33,7 @@ static const char *cut(char *separator) {
     return separator + 1;
 }
 
-static bool split(char *text, model_name *name) {
+static bool split_unrevised(char *text, model_name *name) {
     char *last_slash = strrchr(text, '/');
     const char *tag = cut(strchr(last_slash ? last_slash : text, ':'));
     const char *model = cut(last_slash), *owner = cut(strrchr(text, '/')), *host = usual_host(text);
@@ -51,6 +51,18 @@ static bool split(char *text, model_name *name) {
            set_part(name->tag, tag ? tag : NAME_DEFAULT_TAG, WORD_CHARACTERS ".-");
 }
 
+/* NAME@REVISION:TAG or NAME:TAG@REVISION. Git allows no colon in a revision. */
+static bool split(char *text, model_name *name) {
+    char *at = strchr(text, '@');
+    if (!at) return split_unrevised(text, name);
+    const char *revision = cut(at), *tag = cut(strchr(at + 1, ':'));
+    if (!split_unrevised(text, name) || !name_has_host(name, NAME_HUGGING_FACE)) return false;
+    name->host_guessed = false;
+    if (tag && (!name_has_default_tag(name) || !set_part(name->tag, tag, WORD_CHARACTERS ".-")))
+        return false;
+    return !strcmp(revision, "main") || set_part(name->revision, revision, WORD_CHARACTERS ".-/");
+}
+
 static bool is_address(const char *text) { return strncmp(text, SCHEME, strlen(SCHEME)) == 0; }
 
 /* Turns what follows "https://" on a page of Hugging Face into a name: a repository's main page or
@@ -62,15 +74,21 @@ static void simplify_address(char *address) {
     char *rest = strchr(address, '/');
     for (int part = 0; part < 2 && rest; part++) rest = strchr(rest + 1, '/');
     if (!rest) return;
-    bool is_file = !strncmp(rest, "/blob/main/", strlen("/blob/main/")) ||
-                   !strncmp(rest, "/resolve/main/", strlen("/resolve/main/"));
-    if (strcmp(rest, "/tree/main") == 0) {
-        *rest = '\0';
-    } else if (is_file && (name_ends_with(rest, ".gguf") || name_ends_with(rest, ".apr"))) {
-        const char *file = strrchr(rest, '/') + 1;
-        *rest = ':';
-        memmove(rest + 1, file, strlen(file) + 1);
+    bool is_tree = !strncmp(rest, "/tree/", strlen("/tree/"));
+    bool is_file = !strncmp(rest, "/blob/", strlen("/blob/")) ||
+                   !strncmp(rest, "/resolve/", strlen("/resolve/"));
+    if (!is_tree && !is_file) return;
+    const char *revision = strchr(rest + 1, '/') + 1, *file = strrchr(revision, '/');
+    bool is_model = file && (name_ends_with(file, ".gguf") || name_ends_with(file, ".apr"));
+    if (is_tree ? file != NULL : !is_model) return;
+    *rest++ = '@';
+    while (*revision && *revision != '/') {
+        bool is_slash = strncasecmp(revision, "%2F", 3) == 0;
+        *rest++ = (char)(is_slash ? '/' : *revision);
+        revision += is_slash ? 3 : 1;
     }
+    if (file) *rest++ = ':';
+    memmove(rest, file ? file + 1 : "", file ? strlen(file) : 1);
 }
 
 lathe_status name_parse(const char *text, model_name *name, lathe_error *error) {
@@ -81,8 +99,8 @@ lathe_status name_parse(const char *text, model_name *name, lathe_error *error) 
     if (is_address(text)) simplify_address(copy);
     if (fits && split(copy, name)) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT,
-                "\"%.240s\" is not a model name; write owner/name, owner/name:Q4_K_M, or an Ollama "
-                "name such as llama3.2:1b",
+                "\"%.240s\" is not a model name; write owner/name, owner/name:Q4_K_M, "
+                "owner/name@REVISION, or an Ollama name such as llama3.2:1b",
                 text);
 }
 
@@ -94,6 +112,10 @@ bool name_has_default_tag(const model_name *name) {
     return strcasecmp(name->tag, NAME_DEFAULT_TAG) == 0;
 }
 
+const char *name_revision(const model_name *name) {
+    return *name->revision ? name->revision : "main";
+}
+
 void name_spell(const model_name *name, char text[HUB_NAME_SIZE]) {
     bool hugging_face = name_has_host(name, NAME_HUGGING_FACE);
     bool library = name_has_host(name, NAME_OLLAMA) && !strcasecmp(name->owner, "library");
@@ -101,13 +123,16 @@ void name_spell(const model_name *name, char text[HUB_NAME_SIZE]) {
     if (!hugging_face && !library) length = snprintf(text, HUB_NAME_SIZE, "%s/", name->host);
     if (!library) length += snprintf(text + length, HUB_NAME_SIZE - length, "%s/", name->owner);
     length += snprintf(text + length, HUB_NAME_SIZE - length, "%s", name->model);
+    if (*name->revision)
+        length += snprintf(text + length, HUB_NAME_SIZE - length, "@%s", name->revision);
     if (!hugging_face || !name_has_default_tag(name))
         snprintf(text + length, HUB_NAME_SIZE - length, ":%s", name->tag);
 }
 
 bool name_equal(const model_name *a, const model_name *b) {
     return name_has_host(a, b->host) && !strcasecmp(a->owner, b->owner) &&
-           !strcasecmp(a->model, b->model) && !strcasecmp(a->tag, b->tag);
+           !strcasecmp(a->model, b->model) && !strcasecmp(a->tag, b->tag) &&
+           !strcasecmp(a->revision, b->revision);
 }
 
 int name_meanings(const model_name *name, model_name meanings[NAME_MEANINGS]) {

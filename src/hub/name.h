@@ -10,13 +10,14 @@
 
 enum { NAME_PART_SIZE = 128 };
 
-/* Every part is filled in, and is safe in a URL and as a file's name. */
+/* Every part but the revision is filled in, and is safe in a URL and as a file's name. */
 typedef struct model_name {
     char host[NAME_PART_SIZE];
     char owner[NAME_PART_SIZE];
     char model[NAME_PART_SIZE];
     char tag[NAME_PART_SIZE];
-    bool host_guessed; /* written as owner/name, which both hubs use */
+    char revision[NAME_PART_SIZE]; /* "" for the main branch; may hold slashes */
+    bool host_guessed;             /* written as owner/name, which both hubs use */
 } model_name;
 
 lathe_status name_parse(const char *text, model_name *name, lathe_error *error);
@@ -25,6 +26,7 @@ void name_spell(const model_name *name, char text[HUB_NAME_SIZE]);
 bool name_equal(const model_name *a, const model_name *b);
 bool name_has_host(const model_name *name, const char *host);
 bool name_has_default_tag(const model_name *name);
+const char *name_revision(const model_name *name); /* "main" if it has none */
 
 /* What a name may stand for, likeliest first. Returns how many. */
 enum { NAME_MEANINGS = 3 };

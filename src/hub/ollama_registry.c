@@ -75,4 +75,4 @@ static lathe_status describe(pull_job *job, lathe_error *error) {
     return status;
 }
 
-const hub_source ollama_source = {NAME_OLLAMA, describe, cached_copy, explain};
+const hub_source ollama_source = {NAME_OLLAMA, describe, cached_copy, explain, NULL};

@@ -25,7 +25,9 @@ static lathe_status find_key(const char *area, const model_name *name, disk_path
                              lathe_error *error) {
     TRY(find_area(area, path, error));
     disk_path key = disk_format("%s+%s+%s+%s", name->host, name->owner, name->model, name->tag);
-    for (char *at = key.text; *at; at++) *at = (char)tolower((unsigned char)*at);
+    if (*name->revision) key = disk_format("%s@%s", key.text, name->revision);
+    for (char *at = key.text; *at; at++)
+        *at = (char)(*at == '/' ? '+' : tolower((unsigned char)*at));
     *path = disk_format("%s/%s", path->text, key.text);
     return LATHE_OK;
 }
@@ -48,6 +50,16 @@ lathe_status store_folder_of(const manifest *model, disk_path *folder, lathe_err
     if (!made) return FAIL_MEMORY(error);
     *folder = version_folder(folder->text, digest);
     return LATHE_OK;
+}
+
+lathe_model_files *store_model_files(const manifest *model, const char *folder) {
+    const char *first = manifest_file_at(model, 0)->name;
+    disk_path path = disk_format("%s/%s", folder, first);
+    lathe_model_files files = {.size = sizeof files,
+                               .path = strcmp(first, "config.json") == 0 ? folder : path.text};
+    for (model_part part = 0; part < MODEL_PART_COUNT; part++)
+        model_files_set(&files, part, model->parts[part].data);
+    return model_files_copy(&files);
 }
 
 static lathe_status read_model(const char *home, stored_model *model, lathe_error *error) {

@@ -5,8 +5,8 @@
  *   models/KEY/DIGEST.partial    a file that is still arriving
  *   locks/KEY                    held by whoever changes models/KEY; readers need no lock
  *
- * KEY is the name's parts in lower case, joined by "+". VERSION comes from the manifest's digest,
- * so an update is built beside the model that it replaces. */
+ * KEY is the name's parts in lower case, joined by "+", then any "@REVISION". VERSION comes from
+ * the manifest's digest, so an update is built beside the model that it replaces. */
 #pragma once
 
 #include "hub/disk.h"
@@ -22,6 +22,9 @@ typedef struct stored_model {
 lathe_status store_home_of(const model_name *name, disk_path *home, lathe_error *error);
 /* Where this version's files go. */
 lathe_status store_folder_of(const manifest *model, disk_path *folder, lathe_error *error);
+
+/* What the library opens, for a model whose files are in `folder`. For free(); or NULL. */
+lathe_model_files *store_model_files(const manifest *model, const char *folder);
 
 /* LATHE_ERROR_NOT_FOUND unless the model is whole. Free model->contents either way. */
 lathe_status store_find(const model_name *name, stored_model *model, lathe_error *error);

@@ -228,11 +228,15 @@ static bool report_progress(void *context, const hub_progress *progress) {
     pull_report *report = context;
     exchange *x = report->x;
     bool too_soon = seconds_now() - report->last_sent < PROGRESS_INTERVAL_SECONDS;
-    if (!report->stream || (too_soon && progress->stage != HUB_STAGE_FILE_DONE))
-        return exchange_is_wanted(x);
+    bool is_news = progress->stage == HUB_STAGE_FILE_DONE || progress->stage == HUB_STAGE_WARNING;
+    if (!report->stream || (too_soon && !is_news)) return exchange_is_wanted(x);
     report->last_sent = seconds_now();
     if (progress->stage == HUB_STAGE_MANIFEST) {
         json_write(&x->out, "{'status':'pulling manifest'}\n");
+    } else if (progress->stage == HUB_STAGE_WARNING) {
+        char status[sizeof(lathe_error) + 16];
+        snprintf(status, sizeof status, "warning: %s", progress->warning);
+        json_write(&x->out, "{'status':%s}\n", status);
     } else {
         char status[32], digest[HUB_DIGEST_SIZE + 8];
         snprintf(status, sizeof status, "pulling %.12s", progress->digest);
@@ -255,7 +259,7 @@ void ollama_pull(exchange *x) {
     if (x->problem.status) return;
     fields_list_unread(&x->body);
     lathe_error error;
-    if (hub_pull(name, report_progress, &report, &error) == LATHE_OK)
+    if (hub_pull(name, false, report_progress, &report, &error) == LATHE_OK)
         json_write(&x->out, "{'status':'success'}\n");
     else
         problem_from_error(&x->problem, "model", &error);

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from serving import PATIENCE
 
 PAGE = 3  # entries in a page of a repository's tree
+LONGEST_PEEK = 2**28  # a shorter range, with a stated end, is not counted as a download
 
 
 def sha256(data):
@@ -19,6 +20,10 @@ def sha256(data):
 
 def git_digest(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def commit_of(tree):
+    return git_digest(json.dumps(tree).encode())
 
 
 def tree_entry(path, data):
@@ -77,10 +82,17 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(*hub.canned.pop(0))
         elif found := re.fullmatch(r"/v2/(.+)/(manifests|blobs)/(.+)", path):
             self.registry(*found.groups())
-        elif found := re.fullmatch(r"/(?:api/models/)?([^/]+/[^/]+)/(\w+)/(\w+)/?(.*)", path):
-            self.repository(*found.groups(), int(parse_qs(url.query).get("cursor", [0])[0]))
+        elif found := re.fullmatch(r"/(?:api/models/)?([^/]+/[^/]+)/(\w+)/([^/]+)/?(.*)", url.path):
+            cursor = int(parse_qs(url.query).get("cursor", [0])[0])
+            self.repository(*map(unquote, found.groups()), cursor)
         else:
             self.answer(404)
+
+    def asked_range(self):
+        """Its start, its end or None, and whether it is a peek."""
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        end = int(last) + 1 if last else None
+        return int(first), end, bool(end) and end - int(first) <= LONGEST_PEEK
 
     def redirect(self, digest):
         port = self.server.hub.storage.server_port
@@ -100,11 +112,13 @@ class Handler(BaseHTTPRequestHandler):
         name = next((known for known in hub.trees if known.lower() == name.lower()), None)
         if not name:
             return self.answer(401, {"error": "Invalid username or password."})
-        tree = hub.trees[name]
-        commit = git_digest(json.dumps(tree).encode())
+        trees = {"main": hub.trees[name]} | hub.revisions.get(name, {})
+        commits = {commit_of(tree): tree for tree in trees.values()}
         if action == "revision":
-            return self.answer(200, {"id": name, "sha": commit})
-        assert revision == commit
+            if tree := (trees | commits).get(revision):
+                return self.answer(200, {"id": name, "sha": commit_of(tree)})
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit, tree = revision, commits[revision]
         if action == "tree":
             link = (
                 f"{hub.url}/api/models/{name}/tree/{commit}?recursive=true&cursor={cursor + PAGE}"
@@ -114,21 +128,26 @@ class Handler(BaseHTTPRequestHandler):
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         entry = next(entry for entry in tree if entry["path"] == path)
-        hub.files_asked.append(path)
+        if not self.asked_range()[2]:
+            hub.files_asked.append(path)
         if "lfs" in entry:
             return self.redirect(entry["lfs"]["oid"])
         return self.answer(200, hub.blobs[entry["oid"]])
 
     def send_blob(self, digest):
         hub = self.server.hub
-        asked = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        hub.downloads.append((digest, asked))
-        start = asked if hub.honours_ranges else 0
-        data = hub.blobs[digest]
-        self.send_response(206 if start else 200)
+        asked, asked_end, is_peek = self.asked_range()
+        if is_peek:
+            hub.peeks.append((asked, asked_end))
+        else:
+            hub.downloads.append((digest, asked))
+            hub.download_ends.append(asked_end)
+        start, stop = (asked, asked_end) if hub.honours_ranges else (0, None)
+        data = hub.blobs[digest][:stop][: start + hub.longest_answer]
+        self.send_response(206 if start or stop else 200)
         self.send_header("Content-Length", str(len(data) - start))
         self.end_headers()
-        end = hub.cuts.pop(0) if hub.cuts else len(data)
+        end = hub.cuts.pop(0) if hub.cuts and not is_peek else len(data)
         try:
             self.wfile.write(data[start:end])
         except ConnectionError:  # lathe refused the rest
@@ -142,18 +161,25 @@ class MockHub:
 
     def __init__(self):
         self.trees, self.manifests, self.blobs = {}, {}, {}
+        self.revisions = {}  # for a repository, its other trees by their names
         self.token = None  # if set, files are gated behind it
         self.canned = []  # answers to give before the real ones
         self.cuts = []  # offsets at which the next downloads stop, until `hang_up` is set
         self.hang_up = threading.Event()
         self.honours_ranges = True
+        self.longest_answer = 2**40
+        self.peeks, self.download_ends = [], []
         self.files_asked, self.downloads, self.authorizations = [], [], []
         self.api, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
         self.url = f"http://127.0.0.1:{self.api.server_port}"
 
-    def publish(self, name, files):
-        self.trees[name] = [{"type": "directory", "path": "onnx", "size": 0, "oid": "0" * 40}]
-        self.trees[name] += [tree_entry(path, data) for path, data in files.items()]
+    def publish(self, name, files, revision=None):
+        tree = [{"type": "directory", "path": "onnx", "size": 0, "oid": "0" * 40}]
+        tree += [tree_entry(path, data) for path, data in files.items()]
+        if revision:
+            self.revisions.setdefault(name, {})[revision] = tree
+        else:
+            self.trees[name] = tree
         for data in files.values():
             self.blobs |= {sha256(data): data, git_digest(data): data}
 

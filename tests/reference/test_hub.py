@@ -13,7 +13,7 @@ import pexpect
 import pytest
 from byte_models import write_model
 from conftest import BUILD, one_line
-from mock_hub import git_digest, install, mock_hub, ollama_model, sha256, tree_entry
+from mock_hub import commit_of, git_digest, install, mock_hub, ollama_model, sha256, tree_entry
 from serving import PATIENCE, wait_until
 from tiny_folder import write_folder
 
@@ -22,21 +22,23 @@ HALF = 100_000
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path, tmp_path_factory, monkeypatch):
     """The mock, and a new user whose every setting points at it."""
     for name in list(os.environ):
-        if name.startswith(("HF_", "XDG_")) or name == "LATHE_HOME":
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_")) or name == "LATHE_HOME":
             monkeypatch.delenv(name)
     with mock_hub() as mock:
         mock.home = tmp_path / "home of Zoë"
         mock.store = mock.home / ".local/share/lathe/v1"
         mock.ollama = mock.home / ".ollama/models"
+        mock.scratch = tmp_path_factory.mktemp("scratch")
         mock.home.mkdir()
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("HOME", str(mock.home))
         monkeypatch.setenv("OLLAMA_MODELS", str(mock.ollama))
         monkeypatch.setenv("HF_ENDPOINT", mock.url + "/")
         monkeypatch.setenv("LATHE_OLLAMA_REGISTRY", mock.url)
+        monkeypatch.setenv("TMPDIR", str(mock.scratch))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield mock
 
@@ -121,7 +123,7 @@ QUANTISATIONS += ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
 )
 def test_a_tag_picks_one_file(lathe, hub, tag, file):
     hub.publish("acme/m", {name: name.encode() for name in QUANTISATIONS})
-    lathe("pull", f"acme/m{tag}")
+    lathe("pull", "--force", f"acme/m{tag}")
     assert hub.files_asked == [file]
     assert listed(lathe) == [f"acme/m{tag or ':Q4_K_M'}"]
     lathe("rm", f"acme/m{tag}")
@@ -134,7 +136,7 @@ def test_a_missing_tag_lists_the_others_and_a_lone_file_needs_none(lathe, hub):
         lathe("pull", "acme/two", status=1)
     )
     hub.publish("acme/one", {"m-Q8_0.gguf": b"1", "mmproj-F16.gguf": b"2"})
-    lathe("pull", "acme/one")
+    lathe("pull", "--force", "acme/one")
     assert hub.files_asked == ["m-Q8_0.gguf"]
     hub.publish("acme/old", {"config.json": b"{}", "pytorch_model.bin": b"3"})
     assert "neither model.safetensors nor GGUF" in one_line(lathe("pull", "acme/old", status=1))
@@ -161,7 +163,7 @@ def test_rule_20_numbered_parts_run_as_they_are(lathe, hub, model, tmp_path, mon
 def test_rule_21_a_killed_download_resumes(lathe, hub, weights, trouble):
     kill_pull_halfway(hub)
     assert not listed(lathe)
-    assert "stored model" in one_line(lathe("inspect", "acme/tiny", status=1))
+    assert "stored model" in one_line(lathe("tokenize", "acme/tiny", status=1))
     hub.honours_ranges = trouble != "no ranges"
     if trouble == "damaged on disk":
         next(hub.store.rglob("*.partial")).write_bytes(bytes(HALF))
@@ -208,7 +210,7 @@ def test_a_wrong_file_is_discarded(lathe, hub, tmp_path, file, change, cause):
     files = write_folder(tmp_path / "folder")
     hub.publish("acme/tiny", files)
     hub.blobs[sha256(files[file])] = hub.blobs[git_digest(files[file])] = change(files[file])
-    assert f"{file} {cause}" in one_line(lathe("pull", "acme/tiny", status=1))
+    assert f"{file} {cause}" in one_line(lathe("pull", "--force", "acme/tiny", status=1))
     assert not listed(lathe) and not list(hub.store.rglob("*.partial"))
 
 
@@ -312,9 +314,35 @@ def test_a_pasted_address(lathe, hub, model, page, file):
     assert hub.files_asked == [file]
 
 
-def test_an_address_of_another_revision_is_not_taken_for_main(lathe, hub, weights):
-    address = "https://huggingface.co/acme/tiny/tree/v2"
-    assert "not a model name" in one_line(lathe("pull", address, status=1))
+@pytest.mark.parametrize(
+    ("name", "spelled"),
+    [
+        ("acme/tiny@v2", "acme/tiny@v2:Q4_K_M"),
+        ("acme/tiny@v2:q4_k_m", "acme/tiny@v2:q4_k_m"),
+        ("hf.co/acme/tiny:Q4_K_M@refs/pr/1", "acme/tiny@refs/pr/1:Q4_K_M"),
+        ("https://huggingface.co/acme/tiny/tree/refs%2Fpr%2F1", "acme/tiny@refs/pr/1:Q4_K_M"),
+        ("https://huggingface.co/acme/tiny/blob/v2/Q4_K_M.gguf", "acme/tiny@v2:Q4_K_M.gguf"),
+        ("acme/tiny@{}", "acme/tiny@{}:Q4_K_M"),
+    ],
+)
+def test_a_revision_is_stored_beside_main(lathe, hub, weights, tmp_path, name, spelled):
+    other = write_model(tmp_path / "other.gguf", seed=1)
+    for revision in ["v2", "refs/pr/1"]:
+        hub.publish("acme/tiny", {"Q4_K_M.gguf": other.read_bytes()}, revision)
+    commit = commit_of(hub.revisions["acme/tiny"]["v2"])
+    name, spelled = name.format(commit), spelled.format(commit)
+    main = lathe("run", "acme/tiny@main", *GREEDY).stdout
+    assert lathe("run", name, *GREEDY).stdout == lathe("run", other, *GREEDY).stdout != main
+    assert listed(lathe) == ["acme/tiny:Q4_K_M", spelled]
+    lathe("rm", spelled)
+    assert lathe("run", "acme/tiny", *GREEDY).stdout == main and len(hub.downloads) == 2
+
+
+def test_wrong_revisions(lathe, hub, weights):
+    assert "has no branch, tag or commit v9" in one_line(lathe("pull", "acme/tiny@v9", status=1))
+    folder = "https://huggingface.co/acme/tiny/tree/main/q8"
+    for name in ["a/b@", "a/b@../c", "a/b@c@d", "a/b:x@c:y", "a/b@c?d", "llama3@v2", folder]:
+        assert "not a model name" in one_line(lathe("pull", name, status=1))
 
 
 def test_a_separate_template_for_tools_is_pulled(lathe, hub, tmp_path):
@@ -328,7 +356,7 @@ def test_a_separate_template_for_tools_is_pulled(lathe, hub, tmp_path):
 def test_the_server_that_failed_is_named(lathe, hub, weights):
     hub.storage.shutdown()
     hub.storage.server_close()
-    message = one_line(lathe("pull", "acme/tiny", status=1))
+    message = one_line(lathe("pull", "acme/tiny", status=1, env={"LATHE_PULL_RETRIES": "1"}))
     assert f"cannot reach http://127.0.0.1:{hub.storage.server_port}: " in message
 
 
@@ -386,7 +414,7 @@ def test_a_full_disk(lathe, hub, weights):
 
     hub.publish("acme/huge", {"huge-Q4_K_M.gguf": b"huge"})
     hub.trees["acme/huge"][1]["lfs"]["size"] = shutil.disk_usage(hub.home).total + 1
-    assert "GB free" in one_line(lathe("pull", "acme/huge", status=1))
+    assert "GB free" in one_line(lathe("pull", "--force", "acme/huge", status=1))
     assert len(hub.downloads) == 2
 
 
