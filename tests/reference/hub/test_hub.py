@@ -142,7 +142,7 @@ def test_a_missing_tag_lists_the_others_and_a_lone_file_needs_none(lathe, hub):
     assert "neither model.safetensors nor GGUF" in one_line(lathe("pull", "acme/old", status=1))
 
 
-def test_rule_20_numbered_parts_run_as_they_are(lathe, hub, model, tmp_path, monkeypatch):
+def test_numbered_parts_run_as_they_are(lathe, hub, model, tmp_path, monkeypatch):
     monkeypatch.setattr(gguf, "GGUFWriter", functools.partial(gguf.GGUFWriter, split_max_tensors=8))
     write_model(tmp_path / "m-Q4_K_M.gguf")
     parts = {f"Q4_K_M/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
@@ -160,7 +160,7 @@ def test_rule_20_numbered_parts_run_as_they_are(lathe, hub, model, tmp_path, mon
 
 
 @pytest.mark.parametrize("trouble", [None, "no ranges", "damaged on disk"])
-def test_rule_21_a_killed_download_resumes(lathe, hub, weights, trouble):
+def test_a_killed_download_resumes(lathe, hub, weights, trouble):
     kill_pull_halfway(hub)
     assert not listed(lathe)
     assert "stored model" in one_line(lathe("tokenize", "acme/tiny", status=1))
@@ -433,7 +433,7 @@ def test_a_terminal_gets_a_progress_bar(hub, weights):
 
 
 @pytest.mark.parametrize("fault", ["digest", "file name", "shard name", "layer", "commit"])
-def test_rule_23_malformed_names_make_nothing(lathe, hub, weights, tmp_path, fault):
+def test_malformed_names_make_nothing(lathe, hub, weights, tmp_path, fault):
     name = "acme/tiny"
     if fault == "digest":
         hub.trees[name][1]["lfs"]["oid"] = "../" + "a" * 61
