@@ -47,8 +47,8 @@ void lathe_free(void *buffer);
 
 /* ---- A model's files ---- */
 
-/* All that a model is made of. Each call that takes a path has a twin, ending in _files, that takes
- * this. A part that is NULL comes from the model's own file, where lathe_convert keeps them. */
+/* All that a model is made of. Each call that uses more than weights and vocabulary has a twin,
+ * ending in _files, that takes this. A NULL part comes from the model's own file, if it has it. */
 typedef struct lathe_model_files {
     size_t size;
     const char *path; /* a GGUF file (any part of a split one), an APR file or a folder */
