@@ -25,7 +25,7 @@ static void follow(grammar *compiled, fuzz_input aims, bool is_json) {
     REQUIRE(matcher);
     buffer text = {0};
     lathe_error error;
-    for (int i = 0; i < MOST_TOKENS && !grammar_matcher_must_end(matcher); i++) {
+    for (int i = 0; i < MOST_TOKENS; i++) {
         uint32_t mask[FUZZ_MASK_WORDS], plain[FUZZ_MASK_WORDS];
         if (!fuzz_succeeded(grammar_matcher_mask(matcher, mask, &error), &error)) break;
         if (!aims.size) {

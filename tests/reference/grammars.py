@@ -13,7 +13,7 @@ from library import Error, LatheError, fields
 COMPARED_TOKENS = 60  # of one reply, since the twin is slow
 POINTER_RESULTS = "grammar_matcher_create lathe_token_bytes"
 BOOL_RESULTS = """grammar_matcher_accept grammar_matcher_accept_markup grammar_matcher_may_end
-    grammar_matcher_must_end grammar_matcher_is_slow tokenizer_is_stop"""
+    grammar_matcher_is_slow tokenizer_is_stop"""
 
 
 class Style(c.Structure):
@@ -141,7 +141,7 @@ class Matcher:
         return internal().grammar_matcher_may_end(self.handle)
 
     def must_end(self):
-        return internal().grammar_matcher_must_end(self.handle)
+        return np.array_equal(self.allowed(), self.vocabulary.stops)
 
     def matches(self, text):
         if not self.accept_markup(text):
@@ -159,7 +159,7 @@ class Matcher:
             if compare and len(pieces) < COMPARED_TOKENS:
                 assert np.array_equal(tokens, self.allowed("grammar_matcher_mask_plain")), pieces
             is_over = (
-                self.must_end()
+                np.array_equal(tokens, self.vocabulary.stops)
                 or (self.may_end() and chance.random() < 0.3)
                 or (token := self._draw(chance, tokens)) in self.vocabulary.stops
             )

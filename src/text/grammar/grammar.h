@@ -138,5 +138,3 @@ void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count);
 
 /* Whether the text so far is a whole match. */
 bool grammar_matcher_may_end(const grammar_matcher *matcher);
-/* Whether it is, and nothing but a stop token can follow. */
-bool grammar_matcher_must_end(const grammar_matcher *matcher);

@@ -62,7 +62,7 @@ static grammar *compile_numbered(grammar_cache *cache, int number) {
 static bool wanders_well(grammar *compiled, uint64_t seed) {
     grammar_matcher *matcher = grammar_matcher_create(compiled, false);
     bool is_well = matcher != NULL;
-    for (int step = 0; step < 20 && is_well && !grammar_matcher_must_end(matcher); step++) {
+    for (int step = 0; step < 20 && is_well; step++) {
         uint32_t fast[MASK_WORDS], plain[MASK_WORDS];
         is_well = grammar_matcher_mask(matcher, fast, NULL) == LATHE_OK &&
                   grammar_matcher_mask_plain(matcher, plain, NULL) == LATHE_OK &&

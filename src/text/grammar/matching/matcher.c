@@ -143,12 +143,6 @@ void grammar_matcher_roll_back(grammar_matcher *matcher, size_t count) {
 
 bool grammar_matcher_may_end(const grammar_matcher *matcher) { return matcher->now.set.may_end; }
 
-bool grammar_matcher_must_end(const grammar_matcher *matcher) {
-    if (!matcher->now.set.may_end) return false;
-    byte_set next = chart_next_bytes(&matcher->chart, matcher->now.set);
-    return (next.bits[0] | next.bits[1] | next.bits[2] | next.bits[3]) == 0;
-}
-
 /* ---- Masks ---- */
 
 static lathe_status check_mask(const grammar_matcher *matcher, const uint32_t *allowed,
