@@ -394,7 +394,8 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     job *j = c->job;
     lathe_token token = result->token;
     lathe_event event = token_event(LATHE_EVENT_TOKEN, token, output, result);
-    bool is_stop = job_stops_at(j, token) &&
+    bool is_overruled = c->reply && reply_overrules_stop(c->reply, token);
+    bool is_stop = job_stops_at(j, token) && !is_overruled &&
                    (tokenizer_is_stop(j->model->tokenizer, token) || may_stop_here(c));
     j->generated_tokens++;
     if (decode(c, token, is_stop) != LATHE_OK) return;
@@ -410,7 +411,7 @@ static void receive_sample(choice *c, const step_output *output, const step_resu
     const char *in_text = emit_token(c, &event), *spelled = stop_spelled_by(j, token);
     if (in_text)
         end_at_stop_string(c, in_text);
-    else if (spelled && !is_too_short(c) && may_stop_here(c))
+    else if (spelled && !is_overruled && !is_too_short(c) && may_stop_here(c))
         end_reply(c, LATHE_FINISH_STOP_STRING, spelled, token);
     else
         end_if_full(c);

@@ -54,6 +54,15 @@ def test_a_quoted_marker_is_prose(speaker, turn, name, markup_tokens):
     check(speaker, name, cases, markup_tokens=markup_tokens)
 
 
+@pytest.mark.parametrize("name", OPENERS)
+def test_a_marker_that_starts_a_line_of_prose_is_prose(speaker, turn, name):
+    marker, call = OPENERS[name], call_text(turn, name, CALLS_NOW)
+    prose = [f"Tags:\n{marker} opens one.", f"It is:\n{marker}\nSee?", f"It is:\n{marker}"]
+    cases = [(text, text, []) for text in prose]
+    cases += [(f"{prose[0]}\n{call}", prose[0], CALLS_NOW)]
+    check(speaker, name, cases, markup_tokens=marker == "<tool_call>")
+
+
 CLOSERS = {
     "qwen3-coder": ("\n</parameter>\n", ["\n", "", "</parameter>\n", "\n</parameter>"]),
     "glm": ("</arg_value>", [""]),
@@ -83,6 +92,21 @@ def test_a_dropped_closing_tag_under_other_settings(speaker, turn, name):
     assert model.reply(text, UNTHINKING).parts[2] == EDITS[:1] * 3
 
 
+@pytest.mark.parametrize("calls_again", [False, True])
+@pytest.mark.parametrize("name", CLOSERS)
+def test_a_dropped_closing_tag_in_a_call_that_lacks_an_argument(speaker, turn, name, calls_again):
+    """The model would stop or call again. It is asked for the required argument instead."""
+    closer, slips = CLOSERS[name]
+    meant = [("edit", {"path": "src", "old": "c"})]
+    lacking = call_text(turn, name, [("edit", {"path": "src"})]).replace(closer, slips[0])
+    start, rest = call_text(turn, name, meant).split(closer, 1)
+    next_call = re.match(r".*?edit.", start, re.DOTALL)[0]
+    model = speaker(name)
+    said = lacking + (next_call if calls_again else model.stop) + rest
+    reply = model.reply(said, UNTHINKING, stops=[model.stop], max_tokens=400)
+    assert (reply.parts, reply.finish) == (("", "", meant), "calls")
+
+
 @pytest.mark.parametrize("name", CLOSERS)
 def test_a_string_keeps_tags_that_cannot_end_it(speaker, turn, name):
     values = [
@@ -101,5 +125,9 @@ def test_think_tags_are_reasoning_though_the_template_has_none(speaker, name, ma
     model, text = speaker(name, markup_tokens=markup_tokens), "<think>\nHm\n</think>\n\nFour."
     assert model.reply(text, PLAIN).parts == model.reply(text, CHAT).parts == ("Hm", "Four.", [])
     assert model.reply(" A <think> b", PLAIN).parts == ("", " A <think> b", [])
-    assert model.reply("<think>", PLAIN, regex="<think>").answer == "<think>"
-    assert model.reply(text, PLAIN, schema={"const": 4}).parts == ("", "4", [])
+    # Masks offer think tags only if reasoning is asked for.
+    unasked, text = {"messages": PLAIN["messages"]}, text.replace("Four.", "4")
+    assert model.reply("<think>", unasked, regex="<think>").answer == "<think>"
+    assert model.reply(text, unasked, schema={"const": 4}).parts == ("", "4", [])
+    asked = unasked | {"enable_thinking": True}
+    assert model.reply(text, asked, schema={"const": 4}).parts == ("Hm", "4", [])

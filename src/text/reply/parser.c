@@ -2,13 +2,15 @@
 
 #include <string.h>
 
+#include "base/common.h"
 #include "text/reply/unclosed.h"
 
 /* What a pass over the pending text has yet to use. Each step uses some, or changes the place, or
  * does neither because it needs more. */
 typedef struct cursor {
     span text;
-    bool is_end; /* no more will come, so nothing is held back */
+    bool is_end;     /* no more will come, so nothing is held back */
+    bool is_stopped; /* a stop token follows the text */
 } cursor;
 
 static void use(cursor *c, size_t length) { c->text = span_from(c->text, length); }
@@ -230,6 +232,17 @@ static bool read_call_in_code(reply_parser *p, cursor *c) {
     return c->text.length > 0;
 }
 
+/* Whether the model means to call, once the text has reached an opener. Until then no mask leads it
+ * on, as the marker may be quoted. */
+static match_kind confirm_opening(const reply_parser *p, span text, opening call,
+                                  prose_place place) {
+    if (place != BETWEEN_SENTENCES)
+        return match_opening(p, span_from(text, call.start), NEEDS_NAME | NEEDS_OPENER).kind;
+    /* Here any start of a call will do, which open_calls checks. */
+    bool goes_on = call.end + markup_space(span_from(text, call.end)) < text.length;
+    return goes_on || markup_is_control(text.data[call.start]) ? MATCH_WHOLE : MATCH_PARTIAL;
+}
+
 /* Reads past the next opener. True if that was only mentioned, so that the answer goes on. */
 static bool read_to_opener(reply_parser *p, cursor *c) {
     opening call = find_opening(p, c, 0, 0);
@@ -244,11 +257,7 @@ static bool read_to_opener(reply_parser *p, cursor *c) {
     prose before = p->prose;
     prose_follow(&before, (span){c->text.data, call.start});
     prose_place place = prose_place_of(before);
-    /* Where a marker may be quoted, no mask leads the model on: it must name a function itself. */
-    match_kind kind =
-        place == BETWEEN_SENTENCES
-            ? MATCH_WHOLE
-            : match_opening(p, span_from(c->text, call.start), NEEDS_NAME | NEEDS_OPENER).kind;
+    match_kind kind = confirm_opening(p, c->text, call, place);
     if (kind == MATCH_PARTIAL && !c->is_end) return false;
     if (kind == MATCH_WHOLE && place != IN_CODE && open_calls(p, c->text, call)) {
         use(c, call.end);
@@ -328,9 +337,12 @@ static grammar_matcher *match_mended(reply_parser *p, span text, unclosed_value 
 /* Ends the value in hand at that place, if the grammar then takes what follows. */
 static bool supply_closing_tag(reply_parser *p, cursor *c, unclosed_value at) {
     grammar_matcher *matcher = match_mended(p, c->text, at);
-    if (!matcher && at.calls_end) { /* no further call may be allowed */
-        matcher = match_mended(p, (span){c->text.data, at.calls_end}, at);
-        if (matcher) c->text.length = at.calls_end;
+    /* No further call may be allowed, or this one may lack an argument, which masks will ask for.
+     */
+    const size_t cuts[] = {at.calls_end, at.resume};
+    for (size_t i = 0; i < COUNT_OF(cuts) && !matcher && at.calls_end; i++) {
+        matcher = match_mended(p, (span){c->text.data, cuts[i]}, at);
+        if (matcher) c->text.length = cuts[i];
     }
     if (!matcher) return false;
     grammar_matcher_free(p->call_matcher);
@@ -344,11 +356,13 @@ static bool supply_closing_tag(reply_parser *p, cursor *c, unclosed_value at) {
     return true;
 }
 
-static bool ends_if_mended(reply_parser *p, span text, unclosed_value at) {
+static stop_effect effect_of_stop(reply_parser *p, span text, unclosed_value at) {
     grammar_matcher *matcher = match_mended(p, text, at);
-    bool may_end = matcher && grammar_matcher_may_end(matcher);
+    bool ends_calls = matcher && grammar_matcher_may_end(matcher);
+    if (!matcher) matcher = match_mended(p, (span){text.data, at.resume}, at);
+    bool ends_value = matcher != NULL;
     grammar_matcher_free(matcher);
-    return may_end;
+    return ends_calls ? STOP_ENDS_CALLS : ends_value ? STOP_ENDS_VALUE : STOP_IS_THE_MATCHERS;
 }
 
 /* True if it mended the value in hand. If not, `certain` is how much of the text may be read. */
@@ -357,13 +371,14 @@ static bool mend_value(reply_parser *p, cursor *c, size_t *certain) {
         size_t from = p->tried_until > used ? p->tried_until - used : 0;
         unclosed_value at = unclosed_find(p->rules, p->form, c->text, from);
         if (at.kind == MATCH_NONE) return false;
-        if (at.kind == MATCH_PARTIAL && !c->is_end) {
-            p->may_stop = at.may_stop && ends_if_mended(p, c->text, at);
+        bool is_stopped = c->is_stopped && at.may_stop;
+        if (at.kind == MATCH_PARTIAL && !c->is_end && !is_stopped) {
+            p->stop = at.may_stop ? effect_of_stop(p, c->text, at) : STOP_IS_THE_MATCHERS;
             *certain = at.end;
             return false;
         }
-        bool goes_on = at.kind == MATCH_WHOLE || (at.may_stop && p->may_stop);
-        if (goes_on && supply_closing_tag(p, c, at)) return true;
+        if (is_stopped && !c->is_end) c->text.length = at.resume;
+        if ((at.kind == MATCH_WHOLE || is_stopped) && supply_closing_tag(p, c, at)) return true;
         p->tried_until = used + at.resume + 1;
     }
 }
@@ -412,14 +427,18 @@ static void read_all(reply_parser *p, cursor *c) {
                  out->call_text.failed;
 }
 
-void reply_parser_advance(reply_parser *parser) {
-    cursor c = {.text = span_of(&parser->pending)};
-    parser->may_stop = false;
+static void read_pending(reply_parser *parser, bool is_stopped) {
+    cursor c = {.text = span_of(&parser->pending), .is_stopped = is_stopped};
+    parser->stop = STOP_IS_THE_MATCHERS;
     read_all(parser, &c);
     if (c.text.length == parser->pending.length) return;
     memmove(parser->pending.data, c.text.data, c.text.length);
     buffer_truncate(&parser->pending, c.text.length);
 }
+
+void reply_parser_advance(reply_parser *parser) { read_pending(parser, false); }
+
+void reply_parser_end_value(reply_parser *parser) { read_pending(parser, true); }
 
 /* If the buried text ends with whole calls, they are the reply's. */
 static void dig_up_calls(reply_parser *p) {
@@ -443,8 +462,9 @@ static void dig_up_calls(reply_parser *p) {
 }
 
 void reply_parser_finish(reply_parser *parser, bool is_complete) {
-    parser->may_stop &= is_complete;
-    read_all(parser, &(cursor){.text = span_of(&parser->pending), .is_end = true});
+    bool ends_calls = is_complete && parser->stop == STOP_ENDS_CALLS;
+    read_all(parser,
+             &(cursor){span_of(&parser->pending), .is_end = true, .is_stopped = ends_calls});
     buffer_truncate(&parser->pending, 0);
     if (is_complete) dig_up_calls(parser);
     release_buried(parser);

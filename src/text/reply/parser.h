@@ -32,6 +32,14 @@ typedef enum parser_place {
     AFTER_CALLS,
 } parser_place;
 
+/* What a stop token would do to a tagged value that lacks its closing tag. The matcher does not
+ * know that the value may be over, and allows none. */
+typedef enum stop_effect {
+    STOP_IS_THE_MATCHERS,
+    STOP_ENDS_CALLS,
+    STOP_ENDS_VALUE, /* the call lacks more, such as a required argument, so the reply goes on */
+} stop_effect;
+
 typedef struct reply_parser {
     const reply_rules *rules;
     const markup *markup;
@@ -52,7 +60,7 @@ typedef struct reply_parser {
     grammar_matcher *call_matcher;
     buffer calls_so_far; /* with tagged arguments: the text used, and the closing tags it lacked */
     size_t tried_until;  /* in that text: no closing tag can be supplied sooner */
-    bool may_stop;       /* the calls lack only a closing tag, which the matcher does not know */
+    stop_effect stop;
 
     reply_output output;
     bool failed; /* memory ran out */
@@ -63,6 +71,8 @@ void reply_parser_free(reply_parser *parser);
 
 /* Call after appending to `pending`. */
 void reply_parser_advance(reply_parser *parser);
+/* Call for a stop token whose effect is STOP_ENDS_VALUE. */
+void reply_parser_end_value(reply_parser *parser);
 /* Gives up what was held back. `is_complete`: the model ended the reply itself. */
 void reply_parser_finish(reply_parser *parser, bool is_complete);
 

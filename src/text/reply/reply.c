@@ -36,10 +36,29 @@ static bool is_closing(const reply *r) {
                              r->reasoning_tokens >= rules->reasoning_budget);
 }
 
+/* Follows the parser's calls, if it has just opened or mended them. */
+static lathe_status follow_parser(reply *r, lathe_error *error) {
+    reply_parser *parser = &r->parser;
+    if (parser->call_matcher) {
+        grammar_matcher_free(r->matcher);
+        r->matcher = parser->call_matcher;
+        parser->call_matcher = NULL;
+    }
+    return parser->failed ? FAIL_MEMORY(error) : LATHE_OK;
+}
+
+bool reply_overrules_stop(const reply *r, lathe_token token) {
+    return r->parser.stop == STOP_ENDS_VALUE &&
+           tokenizer_is_stop(r->parser.rules->language->tokenizer, token);
+}
+
 lathe_status reply_push(reply *r, lathe_token token, lathe_error *error) {
     reply_parser *parser = &r->parser;
     const reply_language *language = parser->rules->language;
-    if (parser->may_stop && tokenizer_is_stop(language->tokenizer, token)) return LATHE_OK;
+    if (parser->stop != STOP_IS_THE_MATCHERS && tokenizer_is_stop(language->tokenizer, token)) {
+        if (parser->stop == STOP_ENDS_VALUE) reply_parser_end_value(parser);
+        return follow_parser(r, error);
+    }
     if (r->matcher && !grammar_matcher_accept(r->matcher, token)) {
         if (grammar_matcher_is_out_of_memory(r->matcher)) return FAIL_MEMORY(error);
         return FAIL(error, LATHE_ERROR_DEVICE, "token %d was sampled, which the mask forbids",
@@ -52,12 +71,7 @@ lathe_status reply_push(reply *r, lathe_token token, lathe_error *error) {
     reply_parser_advance(parser);
     r->forced += is_forced;
     r->reasoning_tokens += !is_forced && was_reasoning && parser->place == IN_REASONING;
-    if (parser->call_matcher) {
-        if (r->matcher) grammar_matcher_free(r->matcher);
-        r->matcher = parser->call_matcher;
-        parser->call_matcher = NULL;
-    }
-    return parser->failed ? FAIL_MEMORY(error) : LATHE_OK;
+    return follow_parser(r, error);
 }
 
 lathe_status reply_finish(reply *r, bool is_complete, lathe_error *error) {
@@ -195,7 +209,7 @@ lathe_status reply_mask(reply *r, const lathe_token *drafts, int32_t count, uint
         TRY(mask_after(grammar_matcher_mask, r->matcher, drafts, count, allowed, error));
     else
         memset(allowed, 0xFF, bytes);
-    if (r->parser.may_stop && count == 0) allow_stops(rules->language, allowed);
+    if (r->parser.stop != STOP_IS_THE_MATCHERS && count == 0) allow_stops(rules->language, allowed);
     for (int i = 0; i < rules->banned_count; i++)
         allowed[rules->banned[i] / 32] &= ~(1U << rules->banned[i] % 32);
     return LATHE_OK;

@@ -18,6 +18,8 @@ typedef struct reply {
 reply *reply_create(const reply_rules *rules, const text_decoder *decoder);
 void reply_free(reply *r);
 
+/* Whether this stop token would end only a value, in a call that is not yet whole. */
+bool reply_overrules_stop(const reply *r, lathe_token token);
 /* Takes a token that the mask allowed. */
 lathe_status reply_push(reply *r, lathe_token token, lathe_error *error);
 /* Gives up what was held back. `is_complete`: the model ended the reply itself. */

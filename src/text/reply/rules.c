@@ -94,7 +94,9 @@ static lathe_status read_reasoning(reply_rules *rules, const lathe_request *requ
     if (!language->format.reasoning) return LATHE_OK;
     rules->has_begun_reasoning = chat_has_begun_reasoning(variables, language->format.reasoning);
     /* A mask that offered think tags could lead a model that does not reason into them. */
-    if (language->reasoning_is_assumed && !rules->has_begun_reasoning &&
+    bool is_asked =
+        rules->has_begun_reasoning || json_get_bool(variables, "enable_thinking", false);
+    if (language->reasoning_is_assumed && !is_asked &&
         (rules->has_fixed_answer || request->tool_choice == LATHE_TOOLS_REQUIRED))
         return LATHE_OK;
     buffer text = {0};
