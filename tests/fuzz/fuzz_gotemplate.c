@@ -1,7 +1,6 @@
 /* A Go template, then optionally a form feed and its variables. */
 #include <string.h>
 
-#include "base/json.h"
 #include "support/fuzz.h"
 #include "text/gotemplate/go_template.h"
 #include "text/reply/learned_format.h"
@@ -15,17 +14,6 @@ static const char USUAL_VARIABLES[] =
     "{\"name\": \"f\", \"arguments\": {\"n\": [2.5e300, 18446744073709551615, {}]}}}]}, "
     "{\"role\": \"tool\", \"content\": \"t\"}]}";
 
-static void render(const jinja_template *compiled, const char *variables) {
-    json_object *parsed;
-    if (json_parse_text(variables, strlen(variables), &parsed, NULL) != LATHE_OK) return;
-    lathe_error error;
-    jinja_output output;
-    lathe_status status = jinja_render(compiled, parsed, NULL, &(jinja_budget){0}, &output, &error);
-    if (fuzz_succeeded(status, &error)) REQUIRE(fuzz_is_utf8(output.text, output.length));
-    jinja_output_free(&output);
-    json_object_put(parsed);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fuzz_input input = {data, size};
     char *source = fuzz_take_text(&input), *variables = fuzz_take_text(&input);
@@ -33,7 +21,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     jinja_template *compiled;
     lathe_status status = go_template_compile(source, strlen(source), &compiled, &error);
     free(source); /* the tree keeps none of it */
-    if (fuzz_succeeded(status, &error)) render(compiled, *variables ? variables : USUAL_VARIABLES);
+    if (fuzz_succeeded(status, &error))
+        fuzz_render(compiled, *variables ? variables : USUAL_VARIABLES);
     learned_format *learned = NULL;
     if (compiled) fuzz_succeeded(learned_format_create(compiled, &learned, &error), &error);
     free(learned);

@@ -1,7 +1,6 @@
 /* A template, then optionally a form feed and its variables. */
 #include <string.h>
 
-#include "base/json.h"
 #include "support/fuzz.h"
 #include "text/jinja/jinja.h"
 
@@ -15,27 +14,13 @@ static const char USUAL_VARIABLES[] =
     "\"content\": \"\", \"tool_calls\": [{\"id\": \"abcdefghi\", \"function\": {\"name\": \"f\", "
     "\"arguments\": {\"n\": 1}}}]}], \"bos_token\": \"<s>\", \"eos_token\": \"</s>\"}";
 
-static void render(const jinja_template *compiled, const char *variables) {
-    json_object *parsed;
-    if (json_parse_text(variables, strlen(variables), &parsed, NULL) != LATHE_OK) return;
-    lathe_error error;
-    jinja_output output;
-    lathe_status status = jinja_render(compiled, parsed, NULL, &(jinja_budget){0}, &output, &error);
-    if (fuzz_succeeded(status, &error)) {
-        REQUIRE(fuzz_is_utf8(output.text, output.length));
-        for (size_t i = 0; i < output.length; i++) REQUIRE((uint8_t)output.from_user[i] <= 1);
-    }
-    jinja_output_free(&output);
-    json_object_put(parsed);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     fuzz_input input = {data, size};
     char *source = fuzz_take_text(&input), *variables = fuzz_take_text(&input);
     lathe_error error;
     jinja_template *compiled;
     if (fuzz_succeeded(jinja_compile(source, strlen(source), &compiled, &error), &error))
-        render(compiled, *variables ? variables : USUAL_VARIABLES);
+        fuzz_render(compiled, *variables ? variables : USUAL_VARIABLES);
     jinja_free(compiled);
     free(source);
     free(variables);

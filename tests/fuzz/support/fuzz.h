@@ -30,6 +30,12 @@ uint8_t fuzz_take_byte(fuzz_input *input);
 /* A copy of all before the next form feed, in an allocation with no room after its zero byte. */
 char *fuzz_take_text(fuzz_input *input);
 
+/* ---- Templates (templates.c) ---- */
+
+struct jinja_template;
+/* Renders a template of either language, if `variables` is JSON, and checks the text. */
+void fuzz_render(const struct jinja_template *compiled, const char *variables);
+
 /* ---- Model files (files.c) ---- */
 
 /* Empties this process's own temporary folder, and returns its path. */
