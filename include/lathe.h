@@ -99,7 +99,7 @@ const char *lathe_token_bytes(const lathe_tokenizer *tokenizer, lathe_token toke
 const char *lathe_chat_template(const lathe_tokenizer *tokenizer);
 
 /* `variables` is a JSON object: "messages", and optionally "tools", "add_generation_prompt" and
- * whatever else the template reads. `source` is a Jinja template, or NULL for the tokenizer's own.
+ * whatever else the template reads. `source` is Jinja or Go, or NULL for the tokenizer's own.
  * The tokenizer supplies bos_token and its kin; it may be NULL when `source` is given. */
 lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char *source,
                                    const char *variables, char **text, size_t *length,
@@ -112,8 +112,8 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
  *   "messages": [{"role": "assistant", "content", "reasoning_content",
  *                 "tool_calls": [{"id", "function": {"name", "arguments": object or JSON text}}]},
  *                {"role": "tool", "content", "tool_call_id" or "name"}, ...]
- *   "enable_thinking": true or false
- *   "reasoning_effort": "low", "medium" or "high"
+ *   "enable_thinking": true or false; "reasoning_effort": "low", "medium" or "high"
+ *   "response_schema": the JSON Schema of the answer, which is shown to the model
  *   "continue_final_message": true, if the last message is the start of the assistant's answer */
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
                                lathe_token **tokens, size_t *count, lathe_error *error);
@@ -136,7 +136,7 @@ typedef struct lathe_model_options {
     size_t size;
     const char *device;        /* "auto", "cpu", "cuda", "mlx", or "reference": plain floats */
     const char *kv_type;       /* "f16" or "q8" */
-    const char *chat_template; /* Jinja source that replaces the model's own */
+    const char *chat_template; /* Jinja or Go source that replaces the model's own */
     int32_t threads;
     int32_t context;     /* most tokens in one sequence; the model's own, as memory allows */
     int64_t kv_tokens;   /* size of the cache that all sequences share */

@@ -44,7 +44,7 @@ static void add_model_options(option_table *table, cli_model_flags *flags) {
          .integer = &flags->memory_mb, .minimum = 1, .maximum = 1e9},
         {"gpu-memory-mb", "N", "the same for the GPU alone", .integer = &flags->gpu_memory_mb,
          .minimum = 1, .maximum = 1e9},
-        {"chat-template", "FILE", "a Jinja template to use in place of the model's",
+        {"chat-template", "FILE", "a Jinja or Go template in place of the model's",
          .text = &flags->chat_template_path},
         {"cpu-experts", "N", "with a GPU, run N layers' experts on the CPU (default: as needed)",
          .integer = &flags->cpu_experts, .maximum = 1e6},

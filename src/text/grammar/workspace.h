@@ -28,7 +28,7 @@ typedef struct workspace_gate {
     pthread_mutex_t lock;
     pthread_cond_t opened;
     int inside, waiting;
-    atomic_size_t held_bytes; /* by the grammars that exist */
+    atomic_size_t held_bytes; /* by the grammars that exist, and their matchers' charts */
     size_t max_held_bytes;
 } workspace_gate;
 
