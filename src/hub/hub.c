@@ -30,17 +30,14 @@ static lathe_status find_stored(const model_name *name, stored_model *found, lat
 static lathe_status describe_model(const stored_model *found, hub_model *model,
                                    lathe_error *error) {
     const manifest *contents = &found->contents;
-    const char *first = manifest_file_at(contents, 0)->name;
-    bool is_folder = strcmp(first, "config.json") == 0;
-    disk_path path = is_folder ? found->folder : disk_format("%s/%s", found->folder.text, first);
     memcpy(model->name, found->entry.name, sizeof model->name);
     memcpy(model->stored_name, model->name, sizeof model->name);
-    lathe_model_files files = {.size = sizeof files, .path = path.text};
-    for (model_part part = 0; part < MODEL_PART_COUNT; part++)
-        model_files_set(&files, part, contents->parts[part].data);
     if (contents->may_lack_parts)
         parameters_note_unused(model, "any TEMPLATE or MESSAGE (pull it again to get them)");
-    return model_parts_take(model, &files, true, error);
+    lathe_model_files *files = store_model_files(contents, found->folder.text);
+    lathe_status status = files ? model_parts_take(model, files, true, error) : FAIL_MEMORY(error);
+    free(files);
+    return status;
 }
 
 lathe_status hub_find(const char *name, hub_model *model, lathe_error *error) {

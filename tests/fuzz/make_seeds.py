@@ -21,6 +21,7 @@ SOURCES = {
     "gguf": [*MODEL_SOURCES, "text/tokenizer/gguf.c"],
     "apr": ["formats/apr/*.c", "text/tokenizer/gguf.c"],
     "safetensors": MODEL_SOURCES,
+    "header": ["hub/headers.c"],
     "tokenizer": ["text/tokenizer/*.c"],
     "jinja": ["text/jinja/*.c"],
     "gotemplate": ["text/gotemplate/*.c"],
@@ -199,6 +200,13 @@ def gguf_seeds(scratch):
         yield gguf_header(scratch / "model.gguf")
 
 
+def header_seeds(scratch):
+    yield from (seed.replace(b"output_norm", b"rope_factor") for seed in gguf_seeds(scratch))
+    names = ["w.weight_shape", "w.g_idx", "w.weight"]
+    text = json.dumps({name: {"data_offsets": [8 * i, 8 * i + 8]} for i, name in enumerate(names)})
+    yield len(text).to_bytes(8, "little") + text.encode()
+
+
 def apr_seeds():
     from apr_files import HEADER, Entry, apr_bytes
 
@@ -347,6 +355,7 @@ def all_seeds(scratch, with_families):
         "gguf": gguf_seeds(scratch),
         "apr": apr_seeds(),
         "safetensors": folder_seeds(),
+        "header": header_seeds(scratch),
         "tokenizer": tokenizer_seeds(),
         "jinja": jinja_seeds(),
         "gotemplate": go_template_seeds(),
