@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-#include "base/error.h"
-
 const char *op_kind_name(op_kind kind) {
     switch (kind) {
     case OP_EMBED: return "embed";
@@ -108,15 +106,4 @@ float attention_scale_at(const attention_op *attention, int32_t position) {
     if (!attention->growth) return attention->scale;
     int32_t periods = position / attention->growth_period;
     return attention->scale * (1 + attention->growth * log1pf((float)periods));
-}
-
-bool attention_has_plain_scores(const attention_op *attention, lathe_error *reason) {
-    if (attention->cap)
-        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has no kernel for capped scores");
-    else if (attention->growth)
-        error_set(reason, LATHE_ERROR_UNSUPPORTED,
-                  "it has no kernel for scores that grow with position, which a context of at "
-                  "most %d tokens avoids",
-                  attention->growth_period);
-    return !attention->cap && !attention->growth;
 }

@@ -227,8 +227,6 @@ bool op_reads_sequence(const op *o);
 
 /* What multiplies q . k for a query at this position. */
 float attention_scale_at(const attention_op *attention, int32_t position);
-/* For a back end's `supports`: whether the scores have neither a cap nor growth. */
-bool attention_has_plain_scores(const attention_op *attention, lathe_error *reason);
 
 /* The op that writes the cache which this one reads: itself, unless it borrows. */
 value_id plan_cache_writer(const plan *p, const attention_op *attention);

@@ -114,6 +114,7 @@ __attribute__((always_inline)) inline unsigned __byte_perm(unsigned low, unsigne
 /* Macros, because some C libraries declare these names. */
 #define __expf(x) expf(x)
 #define __sinf(x) sinf(x)
+#define __logf(x) logf(x)
 #define __cosf(x) cosf(x)
 #define rsqrtf(x) (1.0F / sqrtf(x))
 /* A GPU multiplies by the reciprocal, and flushes a subnormal one to zero. */

@@ -22,7 +22,6 @@ static int32_t query_lines(const attention_op *a) {
 }
 
 static bool takes_attention(const attention_op *a, lathe_error *reason) {
-    if (!attention_has_plain_scores(a, reason)) return false;
     if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
         a->heads / a->kv_heads <= query_lines(a))
         return true;
@@ -339,6 +338,9 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
         .context = options->context,
         .window = a->window,
         .scale = a->scale,
+        .cap = a->cap,
+        .growth = a->growth,
+        .growth_period = a->growth_period,
         .query_lines = working_scratch(&r->work, SCRATCH_INNER, lines,
                                        round_up(a->head_size, CUDA_FRAGMENT) * sizeof(uint16_t)),
         .out = resident_rows(r, t->last),

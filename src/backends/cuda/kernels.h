@@ -163,10 +163,11 @@ typedef struct cuda_attention {
     cuda_heads sources[3]; /* of queries, keys and values; the last two are zero if it borrows */
     cuda_cache cache;
     int32_t heads, kv_heads, head_size;
-    int32_t context;    /* the most positions in a sequence */
-    int32_t window;     /* 0 for none */
-    const float *sinks; /* [heads], or NULL */
-    float scale;
+    int32_t context;          /* the most positions in a sequence */
+    int32_t window;           /* 0 for none */
+    const float *sinks;       /* [heads], or NULL */
+    float scale, cap, growth; /* as in attention_op */
+    int32_t growth_period;
     const cuda_row *rows;
     const cuda_tile *tiles;
     const int32_t *lists;

@@ -83,9 +83,20 @@ static void describe_fusion(const runner *r, value_id *kernel_of) {
         kernel_of[value] = r->ops[value].kernel;
 }
 
+static bool has_plain_scores(const attention_op *attention, lathe_error *reason) {
+    if (attention->cap)
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has no kernel for capped scores");
+    else if (attention->growth)
+        error_set(reason, LATHE_ERROR_UNSUPPORTED,
+                  "it has no kernel for scores that grow with position, which a context of at "
+                  "most %d tokens avoids",
+                  attention->growth_period);
+    return !attention->cap && !attention->growth;
+}
+
 static bool supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
-    case OP_ATTENTION: return attention_has_plain_scores(&o->attention, reason);
+    case OP_ATTENTION: return has_plain_scores(&o->attention, reason);
     case OP_EMBED:
     case OP_NORM:
     case OP_LINEAR:

@@ -300,6 +300,26 @@ static void mxfp4_weights_may_pass_16_bits(void **state) {
     run_mxfp4(small_shape(state), spread_beyond_16_bits);
 }
 
+/* ---- Scores ---- */
+
+/* Both so strong that leaving either out is far past the bound. */
+static void cap_and_sharpen_scores(plan *p) {
+    attention_op *attention = &first_op(p, OP_ATTENTION)->attention;
+    attention->cap = 1.5F;
+    attention->growth = 0.7F;
+    attention->growth_period = 6;
+}
+
+static void scores_are_capped_and_grow(void **state) {
+    if (suite_is_mlx()) return; /* which refuses them */
+    random_shape shape = small_shape(state);
+    shape.layers = 1;
+    trial *t = suite_open((trial_options){shape, .alter = cap_and_sharpen_scores});
+    static const int32_t steps[] = {4, 1, 35, 1, 7};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) trial_advance(t, 0, steps[i]);
+    trial_close(t);
+}
+
 /* ---- Windows ---- */
 
 /* Two sequences hand blocks to each other, in steps both shorter and longer than the window. */
@@ -400,7 +420,8 @@ void suite_add_designs(void) {
     static const backend_case hybrid[] = {BACKEND_CASE(states_are_kept_shared_and_resumed),
                                           BACKEND_CASE(a_state_stays_true_over_a_long_prompt)};
     static const backend_case clamped[] = {BACKEND_CASE(windows_recycle_their_blocks),
-                                           BACKEND_CASE(long_windows)};
+                                           BACKEND_CASE(long_windows),
+                                           BACKEND_CASE(scores_are_capped_and_grow)};
     suite_add("routed", common, COUNT_OF(common), &ROUTED);
     suite_add("routed", routed, COUNT_OF(routed), &ROUTED);
     suite_add("beside", common, COUNT_OF(common), &BESIDE);

@@ -96,6 +96,7 @@ template <int HeadSize, int Keys> struct warp_attention {
     const tile_task &task;
     const uint16_t *query_lines[2];
     int positions[2];
+    float scales[2];
     running_softmax softmax[2];
     unsigned queries[HOLDS_QUERIES ? HeadSize / SIDE : 1][4];
     float sums[COLUMNS / 8][4] = {};
@@ -113,6 +114,7 @@ template <int HeadSize, int Keys> struct warp_attention {
             query_lines[half] =
                 query_lines_of(job, blockIdx.y, task.tile.first_row) + line * padded_head_size(job);
             positions[half] = task.tile.position + line / task.group;
+            scales[half] = scale_at(job, positions[half]);
             if (job.sinks && blockIdx.z == 0)
                 softmax[half].add_sink(job.sinks[blockIdx.y * task.group + line % task.group]);
         }
@@ -147,9 +149,12 @@ template <int HeadSize, int Keys> struct warp_attention {
     }
 
     __device__ __forceinline__ void scale_and_mask(int first, products &scores) const {
-        float scale = job.scale * LOG2_E;
 #pragma unroll
-        for (int i = 0; i < Keys / 2; i++) scores[i / 4][i % 4] *= scale;
+        for (int i = 0; i < Keys / 2; i++) scores[i / 4][i % 4] *= scales[i / 2 % 2];
+        if (job.cap != 0.0F)
+#pragma unroll
+            for (int i = 0; i < Keys / 2; i++)
+                scores[i / 4][i % 4] = capped(job, scores[i / 4][i % 4]);
         int last = task.tile.position + task.tile.row_count - 1;
         if (first >= first_seen(job, last) && first + Keys - 1 <= task.tile.position) return;
 #pragma unroll

@@ -26,6 +26,9 @@ struct token_task {
     context_part part;
     int kv_head, first_head, lines;
     int earlier; /* rows of its sequence in this step */
+    /* These are set once it is kept in shared memory, where they take no registers. */
+    float scale = 0.0F;
+    int index = 0;
 
     /* Each row is its own tile. */
     __device__ token_task(const attention_job &job, int row, int group, int part_index)
@@ -197,12 +200,17 @@ template <int HeadSize, bool Quantised> struct warp_attention {
     __device__ __forceinline__ void weigh(const cuda_attention &job, const token_task &task,
                                           int first, const float (&products)[2][4],
                                           unsigned (&weights)[2]) {
-        float scores[4], scale = job.scale * LOG2_E;
+        float scores[4], scale = task.scale;
+#pragma unroll
+        for (int i = 0; i < 4; i++) scores[i] = products[i / 2][i % 2] * scale;
+        if (job.cap != 0.0F)
+#pragma unroll
+            for (float &score : scores) score = capped(job, score);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int position = first + lane_key(i);
             bool is_seen = position >= task.earliest && position <= task.tile.position;
-            scores[i] = is_seen ? products[i / 2][i % 2] * scale : -INFINITY;
+            scores[i] = is_seen ? scores[i] : -INFINITY;
         }
         float shrink =
             softmax.raise(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
@@ -415,9 +423,13 @@ __global__ void __launch_bounds__(warps_for(HeadSize) * WARP, 2)
         if (part >= task.part.count) continue;
         token_task &kept = shared_memory<token_shared<HeadSize>>().task;
         __syncthreads();
-        if (threadIdx.x == 0) kept = task;
+        if (threadIdx.x == 0) {
+            kept = task;
+            kept.scale = scale_at(job.attention, task.tile.position), kept.index = index;
+        }
         __syncthreads();
         attend<HeadSize, Quantised>(job, kept);
+        index = kept.index;
     }
     wait_for_earlier_kernels();
 }

@@ -37,6 +37,21 @@ __device__ __forceinline__ int first_seen(const cuda_attention &job, int positio
     return job.window ? greater(position + 1 - job.window, 0) : 0;
 }
 
+/* The twin of attention_scale_at, for scores in powers of two. */
+__device__ __forceinline__ float scale_at(const cuda_attention &job, int position) {
+    float scale = job.scale * LOG2_E;
+    if (job.growth == 0.0F) return scale;
+    return scale *
+           (1.0F + job.growth * __logf((float)(1 + (unsigned)position / job.growth_period)));
+}
+
+/* Of a score in powers of two. It keeps NaN. */
+__device__ __forceinline__ float capped(const cuda_attention &job, float score) {
+    float cap = job.cap * LOG2_E;
+    return cap -
+           2.0F * cap * rough_inverse(1.0F + rough_exp2(2.0F * score * rough_inverse(job.cap)));
+}
+
 /* A block's part of the positions from `earliest` to before `positions`. */
 struct context_part {
     int group, index; /* the blocks of a group share a context */
