@@ -1,7 +1,7 @@
 /* Brings one file into the store. */
 #pragma once
 
-#include "hub/source.h"
+#include "hub/sources/source.h"
 
 /* Leaves the file at `target` only once it has passed its digest. It comes from `local_copy` if
  * that is sound, and otherwise from the hub, by way of `partial`, which a later call resumes. */

@@ -11,8 +11,8 @@
 
 #include "base/error.h"
 #include "hub/model_parts.h"
-#include "hub/ollama.h"
 #include "hub/parameters.h"
+#include "hub/sources/ollama.h"
 
 /* lathe's own store comes first. Free found->contents either way. */
 static lathe_status find_stored(const model_name *name, stored_model *found, lathe_error *error) {

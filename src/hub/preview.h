@@ -2,7 +2,7 @@
  * files, and weight files of the real size that hold only their headers. */
 #pragma once
 
-#include "hub/source.h"
+#include "hub/sources/source.h"
 
 bool preview_is_weights(const manifest_file *file);
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "hub/digest.h"
-#include "hub/ollama.h"
+#include "hub/sources/ollama.h"
 
 #define LAYER_TYPE "application/vnd.ollama.image."
 

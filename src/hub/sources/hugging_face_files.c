@@ -1,4 +1,4 @@
-#include "hub/hugging_face_files.h"
+#include "hub/sources/hugging_face_files.h"
 
 #include <stdio.h>
 #include <stdlib.h>

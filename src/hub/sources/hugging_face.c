@@ -8,9 +8,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "hub/digest.h"
-#include "hub/hugging_face_cache.h"
-#include "hub/hugging_face_files.h"
-#include "hub/source.h"
+#include "hub/sources/hugging_face_cache.h"
+#include "hub/sources/hugging_face_files.h"
+#include "hub/sources/source.h"
 #include "hub/store.h"
 
 enum { PAGE_LIMIT = 1000, LONGEST_TIMEOUT = 24 * 60 * 60 };

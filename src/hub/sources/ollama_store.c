@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "hub/digest.h"
-#include "hub/ollama.h"
+#include "hub/sources/ollama.h"
 
 enum { STORE_LIMIT = 3 };
 

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "hub/ollama.h"
-#include "hub/source.h"
+#include "hub/sources/ollama.h"
+#include "hub/sources/source.h"
 
 static disk_path cached_copy(const manifest *model, const manifest_file *file) {
     (void)model;

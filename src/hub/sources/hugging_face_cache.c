@@ -1,6 +1,6 @@
 /* models--OWNER--NAME/refs/REVISION names a folder in snapshots/, whose files are links to
  * blobs/DIGEST, or else plain files. */
-#include "hub/hugging_face_cache.h"
+#include "hub/sources/hugging_face_cache.h"
 
 #include <string.h>
 #include <strings.h>
