@@ -9,7 +9,7 @@
 
 /* A projector for images, an importance matrix or a draft head, by a name without its folder. Real
  * models have "mtp-" later in their names. */
-static inline bool is_companion_file(const char *name) {
+__attribute__((nonnull)) static inline bool is_companion_file(const char *name) {
     static const char *const draft_heads[] = {"mtp-", "eagle3-", "dflash-", "dspark-"};
     for (size_t i = 0; i < COUNT_OF(draft_heads); i++)
         if (strncasecmp(name, draft_heads[i], strlen(draft_heads[i])) == 0) return true;
