@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 typedef struct json_counts {
-    size_t objects, arrays, commas;
+    size_t objects, arrays, commas, members;
 } json_counts;
 
 static inline json_counts json_count(const char *text, size_t length) {
@@ -22,6 +22,7 @@ static inline json_counts json_count(const char *text, size_t length) {
             seen.objects += byte == '{';
             seen.arrays += byte == '[';
             seen.commas += byte == ',';
+            seen.members += byte == ':';
         }
     }
     return seen;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/common.h"
 #include "server/json_writer.h"
 #include "server/request_limits.h"
 
@@ -50,7 +51,7 @@ void chat_input_end_paragraph(chat_input *chat) {
 }
 
 void chat_input_add_result(chat_input *chat, fields *f, const char *call_id, const char *name) {
-    chat_turn result = {.role = "tool", .call_id = call_id, .function_name = name};
+    chat_turn result = {.role = "tool", .call_id = call_id, .name = name};
     append(&chat->turns, f, &result, sizeof result);
 }
 
@@ -170,6 +171,15 @@ void chat_input_continue_assistant(chat_input *chat) {
         chat_input_count(chat) > 1 && !strcmp(last->role, "assistant") && !last->calls.length;
 }
 
+void chat_input_read_verbosity(chat_input *chat, fields *f, const char *key) {
+    const char *word = field_choice(f, key, "low, medium, high");
+    if (!word || !strcmp(word, "medium") || !chat_input_count(chat)) return;
+    const char *text =
+        !strcmp(word, "low") ? "Keep your answers brief." : "Give thorough, detailed answers.";
+    buffer *parts = &chat_input_turns(chat)->parts;
+    append(parts, f, &(chat_text){text, strlen(text), parts->length > 0}, sizeof(chat_text));
+}
+
 /* ---- Functions ---- */
 
 chat_function chat_input_read_function(fields *f, const char *schema_key) {
@@ -207,8 +217,24 @@ void chat_input_remove_function(chat_input *chat, chat_function *function) {
     buffer_truncate(&chat->functions, chat->functions.length - sizeof *function);
 }
 
-void chat_input_ignore_tool(fields *tool) {
-    field_ignore(tool, field_required_string(tool, "type"));
+void chat_input_drop_tool(chat_input *chat, fields *tool) {
+    static const char *const UNASKED[] = {"web_search", "tool_search", "image_generation",
+                                          "advisor"};
+    const char *type = field_required_string(tool, "type");
+    size_t i = 0;
+    while (i < COUNT_OF(UNASKED) && strncmp(type, UNASKED[i], strlen(UNASKED[i])) != 0) i++;
+    if (i == COUNT_OF(UNASKED))
+        field_fail(tool, "type", "lathe does not support tools of type \"%.64s\"; leave it out",
+                   type);
+    field_ignore(tool, type);
+    snprintf(chat->dropped_tool, sizeof chat->dropped_tool, "%.90stype", tool->path);
+}
+
+void chat_input_check_dropped(const chat_input *chat, fields *body) {
+    if (*chat->dropped_tool && !chat_input_function_count(chat) &&
+        chat->tool_choice != LATHE_TOOLS_NONE)
+        problem_set(body->problem, STATUS_BAD_REQUEST, chat->dropped_tool,
+                    "lathe runs no tools itself, and this request offers no other; leave it out");
 }
 
 void chat_input_require_call(chat_input *chat, fields *body, const char *name) {
@@ -232,6 +258,16 @@ void chat_input_set_thinking(chat_input *chat, fields *f, const char *key, bool 
     if (chat->thinking == THINKING_OFF) return; /* an effort does not turn it back on */
     chat->thinking = is_on ? THINKING_ON : THINKING_OFF;
     if (is_on) note_reasoning_field(chat, f, key);
+}
+
+void chat_input_clear_reasoning(chat_input *chat, int kept) {
+    bool has_reasoned = false;
+    for (size_t i = chat_input_count(chat); i-- > 0;) {
+        chat_turn *turn = &chat_input_turns(chat)[i];
+        if (kept == 0) buffer_free(&turn->reasoning);
+        has_reasoned |= turn->reasoning.length > 0;
+        if (has_reasoned && !strcmp(turn->role, "user")) kept--, has_reasoned = false;
+    }
 }
 
 void chat_input_read_effort(chat_input *chat, fields *f, const char *key) {

@@ -16,9 +16,9 @@ typedef struct chat_turn {
     bool paragraph_ended;
     /* The assistant's. */
     buffer reasoning;
-    buffer calls; /* JSON objects, with commas between */
-    /* A tool's: the call that it answers, by either or both. */
-    const char *call_id, *function_name;
+    buffer calls;        /* JSON objects, with commas between */
+    const char *call_id; /* that a tool's result answers, or NULL */
+    const char *name;    /* of its author, or of the function whose result it is; or NULL */
 } chat_turn;
 
 typedef struct chat_function {
@@ -47,6 +47,7 @@ typedef struct chat_input {
     lathe_tool_choice tool_choice;
     const char *tool_name; /* the full name of the function that must be called, or NULL */
     bool no_parallel_calls;
+    char dropped_tool[FIELD_NAME_SIZE]; /* a field that offered a provider's own tool, or "" */
 
     chat_thinking thinking;
     const char *reasoning_effort; /* "low", "medium", "high" or NULL */
@@ -95,6 +96,9 @@ void chat_input_read_turn(chat_input *chat, const char *role, fields *f, const c
 /* Continues the last turn, if it is the assistant's and makes no call. */
 void chat_input_continue_assistant(chat_input *chat);
 
+/* After the turns: "low" and "high" become an instruction at the end of the first. */
+void chat_input_read_verbosity(chat_input *chat, fields *f, const char *key);
+
 /* ---- Functions ---- */
 
 static inline size_t chat_input_function_count(const chat_input *chat) {
@@ -110,14 +114,18 @@ void chat_input_add_function(chat_input *chat, fields *f, chat_function function
 void chat_input_remove_function(chat_input *chat, chat_function *function);
 /* NULL if it was not declared. */
 chat_function *chat_input_find_function(const chat_input *chat, const char *full_name);
-/* A tool of another type than a function is not offered to the model, and the client is told. */
-void chat_input_ignore_tool(fields *tool);
+/* A tool that lathe cannot offer is refused, or left out if agents send it unasked. */
+void chat_input_drop_tool(chat_input *chat, fields *tool);
+/* After the tools and the choice among them. Refuses a request that had only such tools. */
+void chat_input_check_dropped(const chat_input *chat, fields *body);
 /* After the functions. `name` may be NULL for any of them. */
 void chat_input_require_call(chat_input *chat, fields *body, const char *name);
 
 /* ---- Reasoning ---- */
 
 void chat_input_set_thinking(chat_input *chat, fields *f, const char *key, bool is_on);
+/* Of all but the last `kept` replies that have any. A reply spans its calls and their results. */
+void chat_input_clear_reasoning(chat_input *chat, int kept);
 /* A word from "none" to "max". */
 void chat_input_read_effort(chat_input *chat, fields *f, const char *key);
 /* Tokens: 0 is none, and -1 no limit. */

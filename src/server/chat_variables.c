@@ -50,7 +50,7 @@ static void write_turn(buffer *out, const chat_turn *turn) {
                    turn->reasoning.data);
     if (turn->calls.length) buffer_printf(out, ",\"tool_calls\":[%s]", turn->calls.data);
     if (turn->call_id) json_write(out, ",'tool_call_id':%s", turn->call_id);
-    if (turn->function_name) json_write(out, ",'name':%s", turn->function_name);
+    if (turn->name) json_write(out, ",'name':%s", turn->name);
     json_write(out, "}");
 }
 

@@ -16,6 +16,9 @@ bool fields_admit_json(fields *f, const char *key, json_counts *seen, const char
     seen->objects += added.objects;
     seen->arrays += added.arrays;
     seen->commas += added.commas;
+    seen->members += added.members;
+    if (seen->members > LIMIT_JSON_MEMBERS)
+        return field_fail(f, key, "is limited to %d members of objects", LIMIT_JSON_MEMBERS);
     size_t containers = seen->objects + seen->arrays;
     return (containers <= LIMIT_JSON_CONTAINERS && seen->commas < LIMIT_JSON_VALUES) ||
            field_fail(f, key, "is limited to %d values, and %d objects and arrays",

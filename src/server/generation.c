@@ -30,6 +30,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     lathe_request_recommend(g->model, &r);
     if (hub_apply_parameters(&g->named.source, &r, NULL)) problem_out_of_memory(&g->x->problem);
     sampling_layer_apply(&t->sampling, &r);
+    r.temperature_last = t->temperature_last;
     if (!isnan(t->max_tokens)) r.max_tokens = (int32_t)t->max_tokens;
     if (t->has_seed) r.seed = t->seed;
     if (t->stop_count) r.stops = t->stops, r.stop_count = t->stop_count;
@@ -59,6 +60,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.schema = t->schema;
     r.regex = t->regex.data;
     r.cache_owner = g->cache_owner;
+    r.batch = g->prompt_count > 1 ? (intptr_t)g->x : 0;
     r.notify = exchange_notify;
     r.notify_context = g->x;
     return r;
@@ -101,22 +103,40 @@ static bool echo_prompt(generation *g, size_t index) {
     return true;
 }
 
+static lathe_status submit(generation *g, running_prompt *slot, lathe_error *error) {
+    lathe_request request = request_for(g, &g->prompts[slot->index]);
+    if (g->x->problem.status) return FAIL_MEMORY(error);
+    slot->lacks_room = false;
+    slot->submitted_at = seconds_now();
+    return (g->task->embed ? lathe_embed : lathe_generate)(g->model, &request, &slot->stream,
+                                                           error);
+}
+
+/* An idle model gives up its memory to a prompt that is within this one's context. */
+static bool submit_again(generation *g) {
+    lathe_error error = g->shortage;
+    g->shortage.status = LATHE_OK;
+    for (running_prompt *each = g->running; each < g->running + GENERATION_WINDOW; each++)
+        if (each->lacks_room && (!model_pool_unload_idle(g->x->service->pool, each->submitted_at) ||
+                                 submit(g, each, &error) != LATHE_OK))
+            return problem_from_error(&g->x->problem, NULL, &error);
+    return true;
+}
+
 static bool fill_window(generation *g) {
+    if (g->shortage.status && !submit_again(g)) return false;
     int64_t slots = max64(GENERATION_WINDOW / g->task->choices, 1);
     for (int i = 0; i < slots && g->submitted < g->prompt_count; i++) {
         if (g->running[i].stream) continue;
-        lathe_request request = request_for(g, &g->prompts[g->submitted]);
-        if (g->x->problem.status) return false;
-        lathe_stream *stream;
+        g->running[i] = (running_prompt){.index = g->submitted};
         lathe_error error;
-        lathe_status status =
-            (g->task->embed ? lathe_embed : lathe_generate)(g->model, &request, &stream, &error);
+        lathe_status status = submit(g, &g->running[i], &error);
         /* One of our own will end and free a place. */
         if (status == LATHE_ERROR_BUSY && g->submitted > g->completed) return true;
         if (status != LATHE_OK)
             return task_fail(g->task, status == LATHE_ERROR_CONTEXT ? g->task->input_field : NULL,
                              &error, &g->x->problem);
-        g->running[i] = (running_prompt){.stream = stream, .index = g->submitted++};
+        g->submitted++;
         if (g->task->echo && !echo_prompt(g, g->running[i].index)) return false;
     }
     return true;
@@ -198,10 +218,15 @@ static void take_embedding(const generation *g, reply *r, const float *values) {
 
 static void take_end(generation *g, running_prompt *from, const lathe_event *event) {
     metrics *m = g->x->service->metrics;
-    if (event->error) problem_from_error(&g->x->problem, NULL, event->error);
-    metrics_observe(m, TIMING_QUEUE, event->queue_seconds);
-    if (++g->completed == g->prompt_count)
-        metrics_observe(m, TIMING_REQUEST, seconds_now() - g->x->arrived);
+    if (event->error && event->error->status == LATHE_ERROR_MEMORY && event->prompt_seconds == 0) {
+        from->lacks_room = true;
+        g->shortage = *event->error;
+    } else {
+        if (event->error) problem_from_error(&g->x->problem, NULL, event->error);
+        metrics_observe(m, TIMING_QUEUE, event->queue_seconds);
+        if (++g->completed == g->prompt_count)
+            metrics_observe(m, TIMING_REQUEST, seconds_now() - g->x->arrived);
+    }
     lathe_stream_free(from->stream);
     from->stream = NULL;
 }
@@ -260,7 +285,7 @@ static bool relay_events(void *context) {
         const lathe_event *event = poll_streams(g, &from);
         if (!event) return true;
         show(g, take_event(g, from, event));
-        if (g->completed > completed || g->x->problem.status) break;
+        if (g->completed > completed || g->shortage.status || g->x->problem.status) break;
     }
     return false;
 }
@@ -360,6 +385,11 @@ static bool build_prompt(generation *g, size_t index) {
     size_t length = prompt_length(built);
     size_t room = context - (!t->embed && t->max_tokens != 0); /* a reply needs a token's worth */
     if (!length) return problem_set(p, STATUS_BAD_REQUEST, field, "is empty");
+    if (length <= room && *t->shortening_field && length > (size_t)t->shortens_above)
+        return problem_set(p, STATUS_BAD_REQUEST, t->shortening_field,
+                           "the prompt has %zu tokens, and lathe does not shorten it to %d; raise "
+                           "this, leave it out, or send fewer",
+                           length, t->shortens_above);
     if (length <= room) return true;
     if (!t->truncate) return refuse_length(g, field, "", length);
     prompt_truncate(built, g->model, room);

@@ -33,12 +33,14 @@ typedef struct usage {
 } usage;
 
 /* A large batch enters the engine this many replies at a time, or else one prompt at a time, so
- * that other requests need not wait for all of it. */
+ * that it does not fill the queue. */
 enum { GENERATION_WINDOW = 32 };
 
 typedef struct running_prompt {
     lathe_stream *stream; /* NULL in a free slot */
+    bool lacks_room;      /* its stream failed for want of memory, before it began */
     size_t index;
+    double submitted_at;
     usage counted; /* its share of the generation's usage so far */
 } running_prompt;
 
@@ -69,6 +71,7 @@ struct generation {
     generation_writer *writer; /* NULL unless it streams */
     void *writer_context;
     bool has_first_token;
+    lathe_error shortage; /* of a prompt that lacks room; else its status is LATHE_OK */
 };
 
 /* Unless the exchange has a problem: gets the model, builds the prompts and calls `respond`.

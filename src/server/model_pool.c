@@ -31,8 +31,9 @@ struct model_pool {
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     resident residents[MODEL_POOL_LIMIT];
-    bool loading;  /* one at a time, so that each load sees what memory the last one left */
-    int unloading; /* models that have left `residents` but still hold their memory */
+    bool loading;       /* one at a time, so that each load sees what memory the last one left */
+    int unloading;      /* models that have left `residents` but still hold their memory */
+    double unloaded_at; /* when the last of those let go of it */
     bool closing;
 };
 
@@ -76,6 +77,7 @@ static void unload(model_pool *pool, resident *r) {
     service_log(pool->options, false, "unloaded %s", gone.name);
     pthread_mutex_lock(&pool->lock);
     pool->unloading--;
+    pool->unloaded_at = seconds_now();
     pthread_cond_broadcast(&pool->changed);
 }
 
@@ -215,7 +217,7 @@ static lathe_status load(const waiter *w, const catalog_model *wanted, resident 
     TRY(make_room_for(w, wanted, error));
     for (int others;;) {
         lathe_status status = load_into_free_slot(w->pool, wanted, loaded, error);
-        /* The plan left out any draft, and other programs may have taken memory since. */
+        /* Other programs may have taken memory since the trial. */
         if (status != LATHE_ERROR_MEMORY || !next_to_leave(w->pool, &others)) return status;
         TRY(make_room(w, others - 1, error));
     }
@@ -300,6 +302,18 @@ void model_pool_unload(model_pool *pool, const hub_model *source) {
     else if (r)
         unload(pool, r);
     pthread_mutex_unlock(&pool->lock);
+}
+
+bool model_pool_unload_idle(model_pool *pool, double since) {
+    pthread_mutex_lock(&pool->lock);
+    while (pool->unloading) wait_for_change(pool, 1);
+    resident *idle = NULL;
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+        if (r->model && !r->users && (!idle || leaves_before(r, idle))) idle = r;
+    if (idle && pool->unloaded_at <= since) unload(pool, idle);
+    bool has_gone = pool->unloaded_at > since;
+    pthread_mutex_unlock(&pool->lock);
+    return has_gone;
 }
 
 size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]) {

@@ -24,6 +24,9 @@ void model_pool_release(model_pool *pool, const lathe_model *model, double keep_
 bool model_pool_is_in_the_way(model_pool *pool, const lathe_model *model);
 /* Unloads a model: before returning if it is idle, otherwise once it is. */
 void model_pool_unload(model_pool *pool, const hub_model *source);
+/* Unloads the least recently used idle model, unless one has gone `since` that time. False if none
+ * has or can. */
+bool model_pool_unload_idle(model_pool *pool, double since);
 
 typedef struct model_status {
     char name[HUB_NAME_SIZE];

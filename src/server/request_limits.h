@@ -7,6 +7,7 @@ enum {
     LIMIT_ALL_BODY_BYTES = 256 << 20,    /* of requests in progress; again, of those arriving */
     LIMIT_JSON_VALUES = 2 << 20,
     LIMIT_JSON_CONTAINERS = 1 << 17,
+    LIMIT_JSON_MEMBERS = 1 << 19, /* of objects, which are slower to parse than an array's items */
     LIMIT_HEADER_BYTES = 64 << 10,
     LIMIT_HEADER_SECONDS = 30,
     LIMIT_CONNECTIONS = 2048,
@@ -21,6 +22,7 @@ enum {
     LIMIT_COUNTED_BYTES = 1 << 20, /* of a prompt far too long, for an exact count of its tokens */
     LIMIT_PATTERN_BYTES = 1 << 20, /* of a regular expression, or of all the choices of an answer */
     LIMIT_FUNCTIONS = 1024,
+    LIMIT_CONTEXT_EDITS = 16,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,
     LIMIT_TOP_LOGPROBS = 20,

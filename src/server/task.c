@@ -80,6 +80,13 @@ void task_read_prompts(task *t, fields *body) {
     if (t->prompts.failed) problem_out_of_memory(body->problem);
 }
 
+void task_note_shortening(task *t, fields *f, const char *key, int tokens) {
+    field_ignore(f, key); /* which is true of any prompt that is answered */
+    if (*t->shortening_field && t->shortens_above <= tokens) return;
+    t->shortens_above = tokens;
+    snprintf(t->shortening_field, sizeof t->shortening_field, "%.90s%.30s", f->path, key);
+}
+
 static void read_seed(task *t, fields *f) {
     double rounded = field_integer(f, "seed", -0x1p63, 0x1p64);
     if (isnan(rounded) || rounded == -1) return; /* -1 asks Ollama and llama-server for any */
@@ -100,6 +107,7 @@ void task_read_sampling(task *t, fields *f, sampling_defaults defaults) {
     for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
         sampling_layer_set(s, key, read_setting(f, SAMPLING_SETTINGS[key].json_name, key));
     t->defaults = sampling_layer_of_defaults(defaults);
+    t->temperature_last = defaults == DEFAULTS_OLLAMA;
     /* Only Ollama and llama-server have a window, and all their penalties see it. */
     s->windowed_penalties = defaults == DEFAULTS_OLLAMA || s->states[SAMPLING_REPEAT_WINDOW];
     if (s->states[SAMPLING_REPEAT_PENALTY]) {

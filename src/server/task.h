@@ -19,6 +19,9 @@ typedef struct task {
     bool unframed;        /* add no BOS or EOS to a prompt */
     bool only_tokenizes;  /* the model will not run, so the input may have any length */
     bool truncate;        /* cut an input to the context, instead of failing */
+    /* The client wants a prompt of more tokens than this shortened, so one is refused. */
+    int shortens_above;
+    char shortening_field[FIELD_NAME_SIZE]; /* "" if it does not */
 
     /* What the answer must match: at most one of the two, given in `format_field`. */
     const char *schema;
@@ -31,6 +34,7 @@ typedef struct task {
     double max_tokens; /* negative for no limit; NAN for the model's own */
     int choices;
     sampling_layer defaults, sampling; /* under the model's own settings, and over them */
+    bool temperature_last;
     bool has_seed;
     uint64_t seed;
     buffer biases; /* lathe_logit_bias[] */
@@ -66,6 +70,9 @@ static inline json_object **task_prompts(const task *t) { return (json_object **
 
 /* Reads t->input_field: a string, an array of token ids, or an array of either. */
 void task_read_prompts(task *t, fields *body);
+
+/* The field at `key` asks that a prompt of more than `tokens` be shortened. */
+void task_note_shortening(task *t, fields *f, const char *key, int tokens);
 
 /* The sampling settings and the seed. */
 void task_read_sampling(task *t, fields *f, sampling_defaults defaults);

@@ -86,7 +86,6 @@ static bool repack_sources(loading *l, const matrix_source *sources, int32_t cou
             all.has_mixed_scale |= found->has_mixed_scale;
         }
         if (repack_reconsider(&l->format, l->source->type, l->columns, all)) return false;
-        weight_release_rows(l->source, 0, l->source->rows);
         l->source_row += l->source->rows;
     }
     return true;

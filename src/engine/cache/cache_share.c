@@ -90,9 +90,9 @@ bool cache_share_confine(const cache_share *share, job *j) {
     for (const choice *c = j->choices; c < j->choices + j->request->choices; c++)
         if (!c->finished) longest = max64(longest, c->sequence.token_count);
     if (longest > share->reach) {
-        error_set(&j->error, LATHE_ERROR_CONTEXT,
+        error_set(&j->error, LATHE_ERROR_MEMORY,
                   "the request has %d tokens, but other models and programs now leave memory to "
-                  "cache only %" PRId64 ": unload one, or send fewer",
+                  "cache only %" PRId64 ": try again later, or send fewer",
                   longest, share->reach);
         return false;
     }

@@ -125,7 +125,8 @@ static void divide_again(ledger *l) {
 
 static int64_t room_for(const account *a, memory_use use) {
     totals all = a->kind == ACCOUNT_TRIAL_ALONE ? (totals){0} : totals_of(a->ledger);
-    int64_t room = a->ledger->capacity - all.fixed - (a->kind == ACCOUNT_REAL ? 0 : a->fixed);
+    int64_t unlisted = a->kind == ACCOUNT_REAL ? 0 : a->fixed + a->assumed;
+    int64_t room = a->ledger->capacity - all.fixed - unlisted;
     return max64(use == MEMORY_SHARED ? room : room - all.promised, 0);
 }
 

@@ -41,6 +41,7 @@ typedef struct account {
     account_kind kind;
     bool is_loading;
     int64_t fixed;
+    int64_t assumed; /* a trial's owner may set this, before it takes any: bytes to count as gone */
 
     cache_terms terms;
     cache_demand demand;

@@ -46,8 +46,10 @@ int64_t cache_budget_divide(const model_spec *spec, int64_t spare_bytes, int32_t
     if (bytes_each == 0) return 0;
 
     int64_t sequences = limits->max_sequences;
-    if (!spec->options.max_running)
-        sequences = min64(sequences, max64(spare_bytes / 3 / bytes_each, 1));
+    /* No other model can borrow these, so a small one must not take a third of a large device. */
+    int64_t weights = (int64_t)plan_totals_of(spec->plan).all.bytes;
+    int64_t allowed = min64(spare_bytes / 3, max64(weights, spare_bytes / 8));
+    if (!spec->options.max_running) sequences = min64(sequences, max64(allowed / bytes_each, 1));
     int64_t budget = checkpoint_budget(spec, spare_bytes, bytes_each);
     cache_sizes *cache = &limits->cache;
     if (state_bytes) {

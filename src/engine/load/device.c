@@ -43,6 +43,7 @@ typedef struct opening {
     const model_spec *spec;
     account_kind kind;
     bool is_shared;
+    int64_t host_taken, gpu_taken; /* by an earlier trial, which the ledgers do not remember */
 } opening;
 
 static int64_t spare_bytes(device *d, const model_spec *spec) {
@@ -211,6 +212,7 @@ static lathe_status attempt(const opening *o, const device_class *class, lathe_e
     account *host = &o->device->host;
     account_close(host);
     account_open(host, &host_ledger, o->kind, memory_available);
+    host->assumed = o->host_taken;
     int64_t bytes =
         HOST_BYTES_EACH_MODEL + (int64_t)HOST_BYTES_EACH_TOKEN * o->spec->traits.vocabulary;
     if (!o->is_shared || memory_take(&host->source, bytes))
@@ -237,12 +239,26 @@ static void settle_accounts(device *d, const model_spec *spec) {
     account_settle(&d->gpu, terms);
 }
 
+/* A plug-in cannot do this as it goes: only this program knows which bytes are a file's. */
+static void release_weights(const plan *p) {
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
+        op_weights first = op_weights_of(o, 0);
+        if (first.table) weight_release_rows(first.table, 0, first.table->rows);
+        for (int32_t set = 0; set < first.sets; set++) {
+            op_weights each = op_weights_of(o, set);
+            for (int32_t i = 0; i < each.matrix_count; i++)
+                weight_release_rows(each.matrices[i], 0, each.matrices[i]->rows);
+        }
+    }
+}
+
 static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
                             lathe_error *error) {
     device *d = o->device;
     const model_spec *spec = o->spec;
     *d = (device){.backend = chosen};
     if (chosen->spare_memory) account_open(&d->gpu, &gpu_ledger, o->kind, chosen->spare_memory);
+    d->gpu.assumed = o->gpu_taken;
     double start = seconds_now();
     lathe_status status = attempt(o, class, error);
     /* A GPU may refuse memory that it had said was free. */
@@ -258,6 +274,7 @@ static lathe_status prepare(const opening *o, const backend *chosen, const devic
         return status;
     }
     settle_accounts(d, spec);
+    if (class != &HOST && o->kind == ACCOUNT_REAL) release_weights(spec->plan);
     d->reads_files = class == &HOST || d->info.placement.tables;
     if (d->info.warning.status != LATHE_OK)
         model_spec_log(spec, true, "%s", d->info.warning.message);
@@ -326,12 +343,20 @@ static lathe_status prepare_named(const opening *o, const backend *forced, lathe
 
 lathe_status device_open(device *d, const model_spec *spec, const backend *forced,
                          lathe_error *error) {
-    return prepare_named(&(opening){d, spec, ACCOUNT_REAL, false}, forced, error);
+    return prepare_named(&(opening){d, spec, .kind = ACCOUNT_REAL}, forced, error);
 }
 
 lathe_status device_open_shared(device *d, const model_spec *spec, const backend *forced,
                                 account_kind kind, lathe_error *error) {
-    return prepare_named(&(opening){d, spec, kind, true}, forced, error);
+    return prepare_named(&(opening){d, spec, kind, .is_shared = true}, forced, error);
+}
+
+lathe_status device_try_with_draft(device *d, const model_spec *spec, const model_spec *draft,
+                                   account_kind kind, lathe_error *error) {
+    TRY(prepare_named(&(opening){d, draft, .kind = kind}, NULL, error));
+    opening model = {d, spec, kind, true, d->host.fixed, d->gpu.fixed};
+    device_close(d);
+    return prepare_named(&model, NULL, error);
 }
 
 void device_close(device *d) {

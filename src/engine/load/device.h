@@ -26,5 +26,8 @@ lathe_status device_open(device *d, const model_spec *spec, const backend *force
 /* The same for an engine, whose cache_share sizes the cache. A trial's runner cannot be used. */
 lathe_status device_open_shared(device *d, const model_spec *spec, const backend *forced,
                                 account_kind kind, lathe_error *error);
+/* A trial of a model that has a draft. The draft has its memory first, as in a load. */
+lathe_status device_try_with_draft(device *d, const model_spec *spec, const model_spec *draft,
+                                   account_kind kind, lathe_error *error);
 /* Accepts a zeroed device, and one that failed to open. */
 void device_close(device *d);

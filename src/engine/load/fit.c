@@ -3,11 +3,13 @@
 #include "base/error.h"
 #include "base/sized_struct.h"
 #include "engine/load/device.h"
+#include "engine/speculation/drafter.h"
 #include "text/tokenizer/tokenizer.h"
 
-static lathe_status try_load(device *d, const model_spec *spec, account_kind kind,
-                             lathe_error *error) {
-    lathe_status status = device_open_shared(d, spec, NULL, kind, error);
+static lathe_status try_load(device *d, const model_spec *spec, const model_spec *draft,
+                             account_kind kind, lathe_error *error) {
+    lathe_status status = spec->options.draft ? device_try_with_draft(d, spec, draft, kind, error)
+                                              : device_open_shared(d, spec, NULL, kind, error);
     device_close(d);
     return status;
 }
@@ -19,13 +21,14 @@ static bool is_as_good(const device *d, const device *alone) {
            d->context >= min64(alone->context, ASSURED_CONTEXT);
 }
 
-static lathe_status compare_loads(const model_spec *spec, bool *has_room, lathe_error *error) {
+static lathe_status compare_loads(const model_spec *spec, const model_spec *draft, bool *has_room,
+                                  lathe_error *error) {
     bool has_template;
     TRY(tokenizer_survey(spec->source, spec->options.chat_template, &has_template, error));
     device alone, beside;
-    TRY(try_load(&alone, spec, ACCOUNT_TRIAL_ALONE, error));
-    *has_room =
-        try_load(&beside, spec, ACCOUNT_TRIAL, NULL) == LATHE_OK && is_as_good(&beside, &alone);
+    TRY(try_load(&alone, spec, draft, ACCOUNT_TRIAL_ALONE, error));
+    *has_room = try_load(&beside, spec, draft, ACCOUNT_TRIAL, NULL) == LATHE_OK &&
+                is_as_good(&beside, &alone);
     return LATHE_OK;
 }
 
@@ -38,9 +41,11 @@ lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_
         TRY(sized_struct_read(&quiet, sizeof quiet, options, "lathe_model_options", error));
     quiet.size = sizeof quiet;
     quiet.log = NULL;
-    model_spec spec;
+    model_spec spec, draft = {0};
     lathe_status status = model_spec_open(&spec, files, &quiet, error);
-    if (status == LATHE_OK) status = compare_loads(&spec, has_room, error);
+    if (status == LATHE_OK && spec.options.draft) status = drafter_open_spec(&draft, &spec, error);
+    if (status == LATHE_OK) status = compare_loads(&spec, &draft, has_room, error);
+    model_spec_close(&draft);
     model_spec_close(&spec);
     return status;
 }

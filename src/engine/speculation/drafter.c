@@ -82,6 +82,14 @@ static void size_cache(model_spec *spec, const model_spec *target) {
     options->checkpoint_bytes = (int64_t)bytes_each * CHECKPOINTS_EACH * options->max_running;
 }
 
+lathe_status drafter_open_spec(model_spec *draft, const model_spec *target, lathe_error *error) {
+    TRY(model_spec_open(draft, MODEL_FILES_AT(target->options.draft), &target->options, error));
+    draft->step_clock = target->step_clock;
+    size_cache(draft, target);
+    draft->options.cpu_expert_layers = draft->options.cpu_layers = 0;
+    return LATHE_OK;
+}
+
 static bool allocate(drafter *d) {
     size_t vocabulary = (size_t)d->target_vocabulary;
     d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
@@ -104,12 +112,9 @@ static bool allocate(drafter *d) {
 
 static lathe_status load(drafter *d, const model_spec *target, const lathe_tokenizer *tokenizer,
                          const backend *forced, lathe_error *error) {
-    TRY(model_spec_open(&d->spec, MODEL_FILES_AT(target->options.draft), &target->options, error));
+    TRY(drafter_open_spec(&d->spec, target, error));
     TRY(checkpoint_verify(d->spec.source, target->options.threads, error));
     TRY(check_fit(&d->spec, tokenizer, error));
-    d->spec.step_clock = target->step_clock;
-    size_cache(&d->spec, target);
-    d->spec.options.cpu_expert_layers = d->spec.options.cpu_layers = 0;
     TRY(device_open(&d->device, &d->spec, forced, error));
     d->target_vocabulary = target->traits.vocabulary;
     return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);

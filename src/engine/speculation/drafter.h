@@ -11,6 +11,8 @@ enum { DRAFTER_MAX_REPLIES = 8 };
 
 typedef struct drafter drafter;
 
+/* Opens the draft's file, with the options that it would be loaded by. Close it either way. */
+lathe_status drafter_open_spec(model_spec *draft, const model_spec *target, lathe_error *error);
 /* Loads the draft that target->options names. Fails, naming a token, unless it has the vocabulary
  * of `target_tokenizer`. `forced` is as for device_open. */
 lathe_status drafter_open(const model_spec *target, const lathe_tokenizer *target_tokenizer,

@@ -169,6 +169,36 @@ static void read_format(task *t, fields *f, const char *key) {
     fields_list_unread(&format);
 }
 
+static int count_results(const chat_input *chat) {
+    int count = 0;
+    for (size_t i = 0; i < chat_input_count(chat); i++)
+        count += !strcmp(chat_input_turns(chat)[i].role, "tool");
+    return count;
+}
+
+/* Old reasoning is cleared. The other edits do nothing short of their trigger, whose defaults are
+ * Anthropic's, and are refused past it. */
+static void read_context_edit(task *t, fields *edit) {
+    const char *type = field_required_string(edit, "type");
+    if (strstr(type, "clear_thinking_") == type) {
+        if (field_is(edit, "keep", "all")) return;
+        fields keep = field_object(edit, "keep");
+        if (!field_is(&keep, "type", "all"))
+            chat_input_clear_reasoning(&t->chat, field_count(&keep, "value", 1, INT32_MAX, 1));
+        return;
+    }
+    bool compacts = strstr(type, "compact_") == type;
+    if (!compacts && strstr(type, "clear_tool_uses_") != type)
+        field_fail(edit, "type", "lathe does not support edits of type \"%.64s\"", type);
+    fields trigger = field_object(edit, "trigger");
+    int value = field_count(&trigger, "value", 0, INT32_MAX, compacts ? 150000 : 100000);
+    if (!field_is(&trigger, "type", "tool_uses"))
+        task_note_shortening(t, edit, "trigger", value);
+    else if (count_results(&t->chat) > value)
+        field_fail(edit, "trigger",
+                   "lathe does not clear tools' results; clear them before sending");
+}
+
 task anthropic_read_conversation(fields *body) {
     task t = task_begin(body, "messages");
     field_refuse(body, "mcp_servers", "MCP servers of its own");
@@ -190,5 +220,14 @@ task anthropic_read_conversation(fields *body) {
     read_system(&t.chat, body);
     read_messages(&t.chat, body);
     read_tool_choice(&t.chat, body);
+    chat_input_check_dropped(&t.chat, body);
+    fields context = field_object(body, "context_management");
+    size_t edits = field_length(&context, "edits");
+    if (edits > LIMIT_CONTEXT_EDITS)
+        field_fail(&context, "edits", "are limited to %d", LIMIT_CONTEXT_EDITS);
+    for (size_t i = 0; i < edits && !body->problem->status; i++) {
+        fields edit = field_element(&context, "edits", i);
+        read_context_edit(&t, &edit);
+    }
     return t;
 }

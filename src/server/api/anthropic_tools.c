@@ -65,9 +65,7 @@ void anthropic_read_defined_tool(chat_input *chat, fields *tool) {
     size_t i = 0;
     while (i < COUNT_OF(TOOLS) && !starts_with(type, TOOLS[i].type)) i++;
     if (i == COUNT_OF(TOOLS)) {
-        if (starts_with(type, "computer_"))
-            field_fail(tool, "type", "lathe does not support computer use; leave this tool out");
-        chat_input_ignore_tool(tool);
+        chat_input_drop_tool(chat, tool);
         return;
     }
     /* The body owns the schema, as it does those that the client wrote. */

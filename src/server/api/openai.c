@@ -28,7 +28,6 @@ static void refuse_unsupported(fields *body) {
     field_choice(body, "function_call", "none, auto");
     field_refuse(body, "audio", "audio");
     field_refuse(body, "moderation", "moderation");
-    field_choice(body, "verbosity", "medium");
     if (field_any(body, "web_search_options"))
         field_fail(body, "web_search_options", "lathe does not search the web");
     json_object *modalities = field_of_type(body, "modalities", json_type_array);

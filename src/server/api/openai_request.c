@@ -39,6 +39,8 @@ static void read_message(chat_input *chat, fields *message) {
             field_string(message, "tool_name", field_string(message, "name", NULL)));
     else
         chat_input_add_turn(chat, message, role);
+    chat_turn *turn = chat_input_last(chat);
+    if (turn && !turn->name) turn->name = field_string(message, "name", NULL);
     chat_input_read_content(chat, message, "content");
     if (!strcmp(role, "assistant"))
         read_assistant_extras(chat, message);
@@ -132,6 +134,7 @@ void openai_read_chat(task *t, fields *body) {
     openai_read_tools(&t->chat, body);
     openai_read_messages(&t->chat, body);
     if (!task_is_chat(t)) field_fail(body, "messages", "must hold at least one message");
+    chat_input_read_verbosity(&t->chat, body, "verbosity");
     chat_input_read_effort(&t->chat, body, "reasoning_effort");
     fields reasoning = field_object(body, "reasoning"); /* OpenRouter's spelling */
     if (field_any(&reasoning, "enabled"))

@@ -10,7 +10,7 @@
 static void read_plain_tool(chat_input *chat, fields *tool, const char *group) {
     bool is_custom = field_is(tool, "type", "custom");
     if (!is_custom && !field_is(tool, "type", "function")) {
-        chat_input_ignore_tool(tool);
+        chat_input_drop_tool(chat, tool);
         return;
     }
     chat_function function = chat_input_read_function(tool, "parameters");
@@ -135,6 +135,17 @@ static void refuse_unsupported(fields *body) {
     }
 }
 
+/* Without a threshold, a prompt beyond the context is refused as any is. */
+static void read_compaction(task *t, fields *body) {
+    for (size_t i = 0; i < field_length(body, "context_management") && !body->problem->status;
+         i++) {
+        fields entry = field_element(body, "context_management", i);
+        field_choice(&entry, "type", "compaction");
+        task_note_shortening(t, &entry, "compact_threshold",
+                             field_count(&entry, "compact_threshold", 0, INT32_MAX, INT32_MAX));
+    }
+}
+
 task responses_read_conversation(fields *body) {
     task t = task_begin(body, "input");
     refuse_unsupported(body);
@@ -148,11 +159,13 @@ task responses_read_conversation(fields *body) {
     fields format = field_object(&text, "format");
     openai_read_format(&t, &format, &format);
     task_read_regex(&t, body, "regex");
-    field_choice(&text, "verbosity", "medium");
-    fields_list_unread(&text);
+    read_compaction(&t, body);
 
     read_tools(&t.chat, body);
     read_input(&t.chat, body);
+    chat_input_read_verbosity(&t.chat, &text, "verbosity");
+    fields_list_unread(&text);
     openai_read_tool_choice(&t.chat, body);
+    chat_input_check_dropped(&t.chat, body);
     return t;
 }

@@ -28,13 +28,36 @@ static bool distinguish_by_value(client *who, json_object *value) {
     return text && client_distinguish(who, text);
 }
 
+/* Claude Code's id names a device, an account and a session: as JSON text, or before 2.1.78 as
+ * "user_DEVICE_account_ACCOUNT_session_SESSION". A new session is not a new user. */
+static bool distinguish_by_user_id(client *who, json_object *id) {
+    enum { LONGEST = 512 };
+    size_t length = (size_t)json_object_get_string_len(id);
+    if (!length || length >= LONGEST) return distinguish_by_value(who, id);
+    char text[LONGEST];
+    memcpy(text, json_object_get_string(id), length + 1);
+    char *account = strstr(text, "_account_");
+    char *session = account && strstr(text, "user_") == text ? strstr(account, "_session_") : NULL;
+    if (session) {
+        *session = '\0';
+        return client_distinguish(who, text);
+    }
+    json_object *parts = NULL;
+    if (json_parse_text(text, length, &parts, NULL) == LATHE_ERROR_MEMORY) return false;
+    bool names_device = *json_get_string(parts, "device_id", "");
+    if (names_device) json_object_object_del(parts, "session_id");
+    bool done = distinguish_by_value(who, names_device ? parts : id);
+    json_object_put(parts);
+    return done;
+}
+
 /* OpenAI's two spellings, and Anthropic's. */
 static bool distinguish_by_user(client *who, fields *body) {
     json_object *user_id = json_get(json_get_object(body->object, "metadata"), "user_id");
     if (user_id) field_any(body, "metadata");
     return distinguish_by_value(who, field_any(body, "user")) &&
            distinguish_by_value(who, field_any(body, "safety_identifier")) &&
-           distinguish_by_value(who, user_id);
+           distinguish_by_user_id(who, user_id);
 }
 
 int64_t client_cache_owner(client who, fields *body, bool is_shared) {

@@ -83,15 +83,43 @@ def test_models_that_do_not_fit_together_take_turns(hungry):
             assert loaded(server) == [name]
 
 
-def test_a_prompt_that_another_model_leaves_no_room_for_is_refused_at_once(tmp_path):
+def test_a_long_prompt_takes_an_idle_models_memory_but_not_a_busy_ones(tmp_path):
     """A token takes 1 KB. The first model has room for its context until the second comes."""
     long = save_model(make_model("llama", max_position_embeddings=100_000), tmp_path / "long")
-    large = save_model(make_model("llama", intermediate_size=8192), tmp_path / "large")
+    sizes = {"intermediate_size": 8192, "max_position_embeddings": 16384}
+    large = save_model(make_model("llama", **sizes), tmp_path / "large")
     with serve(long, large, "--memory-mb", 230, "--device", "cpu") as server:
         assert "context of 100000 tokens" in server.log() and loaded(server) == ["large", "long"]
-        body = {"model": "long", "prompt": [30] * 99_000, "max_tokens": 1}
-        assert "other models" in server.call("/v1/completions", body, status=400).text
-        server.complete("Hi", model="long", max_tokens=1)
+        endless = {"model": "large", "prompt": "Hi", "max_tokens": 16000, "ignore_eos": True}
+        busy = server.send("/v1/completions", endless)
+        server.wait_for_metric("vllm:num_requests_running", 1)
+        body = {"model": "long", "prompt": [[30] * 99_000] * 2, "max_tokens": 1}
+        assert "other models" in server.call("/v1/completions", body, status=503).text
+        busy.close()
+        server.wait_until_idle()
+        waiting = server.send("/v1/completions", body)
+        wait_until(lambda: server.metric("lathe:kv_blocks_in_use") > 3000, "the prompt to start")
+        assert loaded(server) == ["long"]
+        waiting.close()
+
+
+def test_a_model_that_cannot_fit_with_its_draft_unloads_nothing(tmp_path):
+    small, large = write_model(tmp_path / "small"), write_model(tmp_path / "large")
+    draft = write_model(tmp_path / "draft")
+    flags = ["--max-loaded", 1, "--memory-mb", 300, "--device", "cpu", "--draft", draft]
+    with serve(small, large, *flags) as server:
+        write_hollow_model(tmp_path / "hollow", 10**9).replace(draft)
+        refused = server.send(*chat_request("openai", "large", user("Hi"), False)).getresponse()
+        assert refused.status >= 500 and b"MB of memory" in refused.read()
+        assert loaded(server) == ["small"] and "unloaded" not in server.log()
+
+
+def test_a_small_models_windows_take_an_eighth_of_memory(tmp_path):
+    sizes = {"sliding_window": 2048, "max_position_embeddings": 4096, "head_dim": 256}
+    folder = save_model(make_model("mistral", **sizes), tmp_path)
+    with serve(folder, "--memory-mb", 1000, "--device", "cpu") as server:
+        windows = re.search(r"sequences take up to (\d+) MB", server.log())
+        assert 50 < int(windows[1]) < 1000 / 8
 
 
 # ---- A GPU ----
@@ -109,6 +137,16 @@ def test_a_gpus_first_model_leaves_room_for_the_next(slight):
     with serve(*slight, env=SHIM | {"LATHE_SHIM_MEGABYTES": 900}) as server:
         assert server.log().count("on cuda (host shim) in") == 2
         assert "CPU" not in server.log() and loaded(server) == ["a", "b"]
+
+
+@needs_linux
+def test_a_gpus_model_leaves_its_file_out_of_memory(tmp_path):
+    folder = save_model(make_model("llama", **NARROW | {"intermediate_size": 16384}), tmp_path)
+    with serve(folder, "--device", "cuda", env=SHIM) as server:
+        server.json("/tokenize", {"prompt": "Hi"})
+        regions = Path(f"/proc/{server.process.pid}/smaps").read_text()
+        resident = re.search(r"model\.safetensors\n.*?Rss:\s*(\d+)", regions, re.DOTALL)
+        assert 1024 * int(resident[1]) < (folder / "model.safetensors").stat().st_size / 4
 
 
 @needs_linux

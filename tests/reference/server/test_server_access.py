@@ -1,6 +1,7 @@
 """What one client can learn of another, and who may manage models."""
 
 import http.client
+import json
 import sys
 
 import pytest
@@ -93,6 +94,19 @@ def test_a_team_may_share_prefixes_but_for_salted_ones(model):
         assert is_cached(server, CHAT, "team", {"user": "b"}, headers=SECOND)
         assert not is_cached(server, CHAT, "team", {"cache_salt": "s"}, headers=FIRST)
         assert is_cached(server, CHAT, "team", {"cache_salt": "s"}, headers=SECOND)
+
+
+@pytest.mark.parametrize(
+    "user_id",
+    [
+        lambda device, session: json.dumps({"device_id": device, "session_id": session}),
+        lambda device, session: f"user_{device}_account__session_{session}",
+    ],
+)
+def test_claude_codes_sessions_share_prefixes_on_one_device(keyless, user_id):
+    stated = [{"metadata": {"user_id": user_id(*each)}} for each in ["a1", "a2", "b1"]]
+    hits = [is_cached(keyless, "/v1/messages", "session", fields) for fields in stated]
+    assert hits == [False, True, False]
 
 
 def test_a_salt_is_a_string(keyless):

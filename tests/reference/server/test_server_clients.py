@@ -244,10 +244,10 @@ def test_fields_without_effect_are_named_in_a_header(server):
     body = {"model": "random", "prompt": "a", "options": {"num_gpu": 1, "num_predict": 1}}
     response = server.call("/api/generate", body | {"odd\r\nname": 1, "unset": None})
     assert response.headers["X-Ignored-Fields"] == "options.num_gpu, odd??name"
-    message = {"role": "user", "name": "Ann", "content": [{"type": "text", "text": "a", "b": 1}]}
+    message = {"role": "user", "c": "Ann", "content": [{"type": "text", "text": "a", "b": 1}]}
     body = {"model": "random", "messages": [message] * 12, "max_tokens": 1, "name": "chat"}
     response = server.call("/v1/chat/completions", body)
-    assert response.headers["X-Ignored-Fields"] == "messages[].content[].b, messages[].name, name"
+    assert response.headers["X-Ignored-Fields"] == "messages[].content[].b, messages[].c, name"
     response = server.call("/v1/chat/completions", body | {f"key{i}": 1 for i in range(500)})
     assert response.headers["X-Ignored-Fields"].endswith(", ...")
 

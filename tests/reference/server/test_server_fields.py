@@ -101,8 +101,9 @@ def test_an_omitted_setting_is_the_models_or_else_the_dialects(server, path):
     assert (draw("random", **hot) == draw("random", **hot, top_k=40)) == (path == OLLAMA)
 
 
-def test_windowed_penalties_are_llama_servers(server, folder, llama_cpp):
-    port, prompt = free_port(), "the quick brown fox, the lazy dog"
+@pytest.fixture(scope="module")
+def llama_server(server, folder, llama_cpp):
+    port = free_port()
     command = [llama_cpp / "llama-server", "-m", folder / "random", "--port", port, "-t", 1]
     command += ["-c", 512, "--host", "127.0.0.1"]
 
@@ -116,22 +117,41 @@ def test_windowed_penalties_are_llama_servers(server, folder, llama_cpp):
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(is_up, "llama-server")
-            replies = set()
-            for window in [0, 4, 64]:
-                fields = {"presence_penalty": 1.5, "frequency_penalty": 1, "temperature": 0}
-                stated = fields | {"repeat_last_n": window}
-                body = {"prompt": prompt, "n_predict": 40} | stated
-                expected = Endpoint(port).json("/completion", body)["content"]
-                assert server.complete(model="random", **body) == expected
-                options = (fields if window == 64 else stated) | {"num_predict": 40}
-                body = {"model": "random", "prompt": prompt, "raw": True, "options": options}
-                reply = server.json("/api/generate", body | {"stream": False})
-                assert reply["response"] == expected
-                replies.add(expected)
-            replies.add(server.complete(prompt, model="random", max_tokens=40, **fields))
-            assert len(replies) == 4
+            yield Endpoint(port)
         finally:
             process.kill()
+
+
+def test_windowed_penalties_are_llama_servers(server, llama_server):
+    prompt = "the quick brown fox, the lazy dog"
+    replies = set()
+    for window in [0, 4, 64]:
+        fields = {"presence_penalty": 1.5, "frequency_penalty": 1, "temperature": 0}
+        stated = fields | {"repeat_last_n": window}
+        body = {"prompt": prompt, "n_predict": 40} | stated
+        expected = llama_server.json("/completion", body)["content"]
+        assert server.complete(model="random", **body) == expected
+        options = (fields if window == 64 else stated) | {"num_predict": 40}
+        body = {"model": "random", "prompt": prompt, "raw": True, "options": options}
+        reply = server.json("/api/generate", body | {"stream": False})
+        assert reply["response"] == expected
+        replies.add(expected)
+    replies.add(server.complete(prompt, model="random", max_tokens=40, **fields))
+    assert len(replies) == 4
+
+
+@pytest.mark.parametrize("cut", [{"top_p": 0.8, "min_p": 0}, {"top_p": 1, "min_p": 0.05}])
+def test_ollamas_routes_cut_before_temperature_as_llama_server_does(server, llama_server, cut):
+    settings = {"temperature": 50, "top_k": 40} | cut
+    asked = {"prompt": "the fox", "n_predict": 1, "n_probs": 40, "post_sampling_probs": True}
+    (first,) = llama_server.json("/completion", asked | settings)["completion_probabilities"]
+    kept = {each["token"] for each in first["top_probs"] if each["prob"] > 0}
+    body = {"model": "random", "prompt": "the fox", "raw": True, "stream": False}
+    options = [settings | {"num_predict": 1, "seed": seed} for seed in range(150)]
+    drawn = {server.json("/api/generate", body | {"options": o})["response"] for o in options}
+    assert drawn == kept and len(kept) > 1
+    asked = {"model": "random", "max_tokens": 1}
+    assert {server.complete("the fox", seed=seed, **asked | settings) for seed in range(30)} - kept
 
 
 # ---- Obeyed ----
@@ -158,6 +178,9 @@ def test_min_tokens_holds_off_every_kind_of_stop(server, path):
     assert recite(server, path, min_tokens=15).startswith(SCRIPT_TEXT + "\0 4")
     assert recite(server, path, min_tokens=1, stop=[","]) == " 4"
     assert recite(server, path, min_tokens=2, stop=[","]) == " 4, 5"
+    # As in vLLM, a stop string counts if it ends past the minimum, wherever it began.
+    assert recite(server, path, min_tokens=2, stop=["5, "]) == " 4, "
+    assert recite(server, path, min_tokens=3, stop=["5, "]) == SCRIPT_TEXT
     assert recite(server, path, min_tokens=4, stop_token_ids=[COMMA]) == " 4, 5, 6"
     assert recite(server, path, min_tokens=5, stop_token_ids=[COMMA]) == " 4, 5, 6\0 4, 5, 6"
 
@@ -311,9 +334,9 @@ def test_fields_of_one_route_are_refused_by_name(server):
     for path, fields, name in [
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"add_special_tokens": True}, "add_special_tokens"),
-        (CHAT, {"verbosity": "low"}, "verbosity"),
+        (CHAT, {"verbosity": "some"}, "verbosity"),
         (CHAT, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
-        (RESPONSES, {"text": {"verbosity": "high"}}, "text.verbosity"),
+        (RESPONSES, {"text": {"verbosity": "some"}}, "text.verbosity"),
         (MESSAGES, {"tools": [computer]}, "tools[0].type"),
         ("/v1/embeddings", {"input": "a", "normalize": False}, "normalize"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),

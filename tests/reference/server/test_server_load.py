@@ -119,6 +119,16 @@ def test_a_large_batch_leaves_room_for_others(server):
     server.wait_until_idle()
 
 
+def test_a_list_of_prompts_does_not_take_every_slot(model):
+    with serve(model, "--max-running", 2) as server:
+        body = {"prompt": list("abcdefgh"), "max_tokens": 4000, "ignore_eos": True}
+        batch = server.send("/v1/completions", body)
+        server.wait_for_metric("vllm:num_requests_waiting", 6)
+        server.complete("Hi", max_tokens=1)
+        assert server.metric("vllm:num_preemptions_total") == 1
+        batch.close()
+
+
 def test_a_slow_template_holds_up_no_other_request(tmp_path):
     slow = "{% for m in messages %}{% for n in messages %}{% endfor %}{% endfor %}x"
     with serve(write_model(tmp_path / "slow", template=slow)) as server:

@@ -260,6 +260,8 @@ def test_a_body_that_would_swell_when_parsed_is_refused(server):
     for item, count in [(b"{},", 2**17), (b"1,", 2**21)]:
         body = b'{"prompt":[' + item * count + b"1]}"
         assert "is limited to" in server.call(COMPLETE, body, status=400).text
+    biases = {"logit_bias": dict.fromkeys(range(2**19), 1)}
+    assert "members of objects" in server.call(COMPLETE, GOOD[COMPLETE] | biases, status=400).text
     messages = calling({"name": "f", "arguments": '{"a":[' + "[]," * 2**16 + "1]}"}) * 2
     assert "arguments: is limited to" in server.call(CHAT, {"messages": messages}, status=400).text
     server.call(COMPLETE, GOOD[COMPLETE] | {"user": '"{' * 2**19})

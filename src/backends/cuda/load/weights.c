@@ -145,12 +145,9 @@ static void store_strips(weight_store *store, const stack *s, stored_part *store
     if (store->region) memset(store->longest, 0, store->thread_count * sizeof *store->longest);
     (store->conveyor ? convey_strips : upload_strips)(store, s, m);
     if (!store->region) return;
-    for (int side = 0; side <= m->is_gated; side++) {
-        for (int32_t i = 0; i < s->count; i++)
-            weight_release_rows(member_of(s, i, side), 0, m->rows);
+    for (int side = 0; side <= m->is_gated; side++)
         for (int i = 0; i < store->thread_count; i++)
             stored->reach[side].length = fmaxf(stored->reach[side].length, store->longest[i][side]);
-    }
 }
 
 static stored_part store_anew(weight_store *store, stack s) {
