@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "cli/cli.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 #include "server/server.h"
 
 typedef struct serve_flags {

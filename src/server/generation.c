@@ -8,7 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "server/metrics.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 /* More events than this at once are left to the handler, so that no request holds up the loop. */
 enum { MOST_RELAYED_EVENTS = 64 };

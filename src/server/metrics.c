@@ -6,7 +6,7 @@
 
 #include "base/common.h"
 #include "server/json_writer.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 static const double BUCKET_SECONDS[] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
                                         1,     2.5,    5,     10,   30,    60,   120, 300};

@@ -14,7 +14,7 @@
 #include "server/http/routes.h"
 #include "server/http/transport.h"
 #include "server/metrics.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 #include "server/request_limits.h"
 
 enum { LAST_WORDS_SECONDS = 2 }; /* for clients that were cut off to read their errors */

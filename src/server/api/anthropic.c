@@ -1,7 +1,7 @@
 /* Anthropic's Messages API. */
 #include "server/api/anthropic_request.h"
+#include "server/api/dialects.h"
 #include "server/api/extensions.h"
-#include "server/dialects.h"
 #include "server/json_writer.h"
 
 static const char *problem_type(int status) {

@@ -4,12 +4,12 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "server/api/dialects.h"
 #include "server/api/extensions.h"
 #include "server/api/logprobs.h"
 #include "server/api/openai_request.h"
-#include "server/dialects.h"
 #include "server/json_writer.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 static void write_problem(buffer *out, const problem *p) {
     json_write(out, "{'error':%s}", p->message);

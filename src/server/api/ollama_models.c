@@ -6,9 +6,9 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "server/dialects.h"
+#include "server/api/dialects.h"
 #include "server/json_writer.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 /* Clients compare this with the release of Ollama that brought each feature. */
 static const char API_VERSION[] = "0.12.11";

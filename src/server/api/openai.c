@@ -5,10 +5,10 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "server/api/dialects.h"
 #include "server/api/extensions.h"
 #include "server/api/logprobs.h"
 #include "server/api/openai_request.h"
-#include "server/dialects.h"
 #include "server/json_writer.h"
 
 static void write_problem(buffer *out, const problem *p) {

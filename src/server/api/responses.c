@@ -1,8 +1,8 @@
 /* OpenAI's Responses API, with nothing stored between requests. Each part of a reply is an item. */
 #include "base/common.h"
+#include "server/api/dialects.h"
 #include "server/api/extensions.h"
 #include "server/api/responses_request.h"
-#include "server/dialects.h"
 #include "server/json_writer.h"
 
 /* ---- Items ---- */

@@ -1,7 +1,7 @@
 /* /tokenize and /detokenize. vLLM calls the text "prompt" and llama-server calls it "content";
  * both spellings are read, and both are written. */
+#include "server/api/dialects.h"
 #include "server/api/openai_request.h"
-#include "server/dialects.h"
 #include "server/json_writer.h"
 
 static void read_one_input(task *t, fields *body, json_type type) {

@@ -9,7 +9,7 @@
 #include "base/thread.h"
 #include "server/http/transport.h"
 #include "server/metrics.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 #include "server/request_limits.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <strings.h>
 
 #include "base/common.h"
-#include "server/dialects.h"
+#include "server/api/dialects.h"
 #include "server/http/access.h"
 #include "server/json_writer.h"
 #include "server/metrics.h"

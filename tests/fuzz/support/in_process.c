@@ -5,9 +5,9 @@
 
 #include "base/common.h"
 #include "fuzz.h"
-#include "server/dialects.h"
+#include "server/api/dialects.h"
 #include "server/metrics.h"
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 /* Those that read a body, but for pulling and deleting. */
 static const struct {

@@ -1,4 +1,4 @@
-#include "server/model_pool.h"
+#include "server/models/model_pool.h"
 
 #include <math.h>
 #include <pthread.h>
