@@ -79,7 +79,7 @@ struct generation {
 void generation_run(exchange *x, task *t, void (*respond)(generation *g));
 
 /* Streams each reply that has news through `writer`, until the end or a problem. Clients give up on
- * a stream that is quiet while a long prompt is read, so after a while the writer is given a
+ * a stream that is quiet during a long prefill, so after a while the writer is given a
  * heartbeat, for which it must write something. */
 void generation_stream(generation *g, generation_writer *writer, void *context);
 /* Waits for every reply to end. */

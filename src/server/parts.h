@@ -1,4 +1,4 @@
-/* A reply as an ordered list of parts: reasoning, text and function calls. Each part knows how much
+/* A reply as an ordered list of parts: reasoning, text and tool calls. Each part knows how much
  * of it a dialect has been shown, so that one writer serves streamed and whole replies. */
 #pragma once
 

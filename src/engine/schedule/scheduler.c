@@ -236,7 +236,7 @@ static void share_among_prompts(const scheduler *s, turn *prompts, int32_t count
     for (int32_t i = 0; i < count; i++) grant(s, &prompts[i], left->tokens, left);
 }
 
-/* Small steps keep replies flowing, but are slow at reading prompts. So a reply that has overtaken
+/* Small steps keep replies flowing, but are slow at prefill. So a reply that has overtaken
  * several prompts, as the first of a burst does, bears a chunk for each of them. Prompts that come
  * once it is flowing add nothing. `turns` holds the replies, and then the prompts up to `count`. */
 static int64_t tokens_beside_replies(const scheduler *s, int32_t replies, int32_t count) {

@@ -28,7 +28,7 @@ double drafter_step_seconds(const drafter *d);
 typedef struct draft_order {
     choice *reply;
     int32_t wanted; /* at least 1, with room for as many after the reply's tokens */
-    int32_t made;   /* 0 while the draft is still reading the prompt, a step's worth in each call */
+    int32_t made;   /* 0 while the draft is still in prefill, a step's worth in each call */
 } draft_order;
 
 /* Writes the draft tokens after each reply's tokens. They are drawn with the reply's own settings,

@@ -1,4 +1,4 @@
-/* The markup in which each family writes its reasoning and its function calls.
+/* The markup in which each family writes its reasoning and its tool calls.
  *
  * Unless noted, the strings are patterns: see markup.h. The parser and the constraint are both made
  * from them, so a new family is a table entry in formats.c. */
