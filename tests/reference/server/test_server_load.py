@@ -130,12 +130,15 @@ def test_a_list_of_prompts_does_not_take_every_slot(model):
 
 
 def test_a_slow_template_holds_up_no_other_request(tmp_path):
-    slow = "{% for m in messages %}{% for n in messages %}{% endfor %}{% endfor %}x"
+    """Only the limit on a template's work would end this one, after a thousand times the work of
+    the other request, so the server is not asked to finish it."""
+    slow = "{% for m in messages %}" * 3 + "{% endfor %}" * 3 + "{{ messages[0].content }}"
     with serve(write_model(tmp_path / "slow", template=slow)) as server:
         rendering = server.send("/tokenize", {"messages": user("a") * 1500})
         server.wait_for_metric("lathe:model_requests", 1)
         assert len(server.complete("Meanwhile", max_tokens=2)) == 2
         assert not is_answered(rendering)
+        server.kill()
         rendering.close()
 
 
