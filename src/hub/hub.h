@@ -20,13 +20,13 @@ typedef struct hub_model {
     char name[HUB_NAME_SIZE];        /* as hub_list spells it; for a path, the path's last part */
     char stored_name[HUB_NAME_SIZE]; /* the same, whatever alias replaces that; "" for a path */
     lathe_model_files *files;
-    /* Of the parts that a load obeys. Models with the same path and digest can share one load. */
-    char load_digest[HUB_DIGEST_SIZE];
     /* From files->parameters; otherwise NULL or 0. */
     char **stops; /* [stop_count], its "stop" */
     size_t stop_count;
     int32_t context;  /* its "num_ctx" */
     char unused[256]; /* the manifest's settings that have no effect here, by name; or "" */
+    /* Of the parts that a load obeys. Models with the same path and digest can share one load. */
+    char load_digest[HUB_DIGEST_SIZE];
 } hub_model;
 
 /* Finds a stored model by name, and never reads `name` as a path, so a request may supply it.

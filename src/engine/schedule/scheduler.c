@@ -43,9 +43,9 @@ static void recount_batch(scheduler *s, int64_t batch) {
     int32_t running = 0;
     for (const sequence *each = s->running.oldest; each; each = each->newer)
         running += each->group->batch == batch;
-    const sequence_list *lists[] = {&s->running, &s->waiting};
+    const sequence_list lists[] = {s->running, s->waiting};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
-        for (const sequence *each = lists[i]->oldest; each; each = each->newer)
+        for (const sequence *each = lists[i].oldest; each; each = each->newer)
             if (each->group->batch == batch) each->group->running = running;
 }
 
