@@ -32,6 +32,9 @@ static const char *compare_ops(const op *a, const op *b) {
     case OP_ROTARY: return have_same_rotation(&a->rotary, &b->rotary) ? NULL : "rotary scaling";
     case OP_ATTENTION:
         if (a->attention.window != b->attention.window) return "window";
+        if (a->attention.cap != b->attention.cap || a->attention.growth != b->attention.growth ||
+            a->attention.growth_period != b->attention.growth_period)
+            return "attention scores";
         return are_near(a->attention.scale, b->attention.scale, 1e-5F) ? NULL : "attention scale";
     case OP_SCALE: /* Gemma rounds its factor to the weights' type. */
         return are_near(a->scale.factor, b->scale.factor, 0x1p-7F) && a->scale.cap == b->scale.cap

@@ -42,6 +42,13 @@ static int64_t original_context(const conversion *c, const noted_rotary *r) {
     return stated ? json_object_get_int64(stated) : stated_context(c);
 }
 
+/* How attention's scores grow with position, which config.json keeps among the rotary settings. */
+static float score_growth(const conversion *c) {
+    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++)
+        if (o->kind == OP_ATTENTION) return o->attention.growth;
+    return 0;
+}
+
 /* ---- To GGUF ---- */
 
 /* Returns the magnitude that readers will derive. */
@@ -57,7 +64,10 @@ static double set_gguf_yarn(conversion *c, const noted_rotary *r) {
         if (beta)
             conversion_set(c, YARN_BETAS[i].gguf, conversion_real(json_object_get_double(beta)));
     }
-    return yarn_gain(factor);
+    if (!c->notes.rotary_defaults.has_yarn_multiplier || r->op.magnitude != 1)
+        return yarn_gain(factor);
+    conversion_set(c, "rope.scaling.yarn_log_multiplier", conversion_real(1));
+    return 1;
 }
 
 static void set_gguf_long_rope(conversion *c, const noted_rotary *r) {
@@ -115,6 +125,8 @@ static void set_for_gguf(conversion *c) {
     conversion_set(c, "rope.dimension_count", json_object_new_int(2 * pairs_of(usual)));
     set_gguf_scaling(c, usual);
     set_gguf_sections(c, usual);
+    if (score_growth(c))
+        conversion_set(c, "attention.temperature_scale", conversion_real(score_growth(c)));
 }
 
 /* ---- To config.json ---- */
@@ -211,7 +223,8 @@ static const char *put_scaling(conversion *c, const noted_rotary *r, json_object
 
 static void put_sections(conversion *c, json_object *group) {
     const json_object *sections = conversion_stated(c, "rope.dimension_sections");
-    if (json_length(sections) < 3) return;
+    /* The text parts of Qwen's VL models become plain models, which have one axis. */
+    if (json_length(sections) < 3 || !c->plan->is_recurrent) return;
     json_object *list = json_put(&c->failed, group, "mrope_section", json_object_new_array());
     for (size_t i = 0; i < 3; i++)
         json_push(&c->failed, list, json_object_get(json_object_array_get_idx(sections, i)));
@@ -229,6 +242,7 @@ static json_object *new_group(conversion *c, const noted_rotary *r) {
         conversion_set(c, "partial_rotary_factor", json_object_new_double(share));
     }
     put_sections(c, group);
+    if (score_growth(c)) put_real(c, group, "llama_4_scaling_beta", score_growth(c));
     return group;
 }
 

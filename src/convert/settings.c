@@ -123,7 +123,8 @@ static void respell_for_gguf(conversion *c, const layers *all) {
     set_count(c, "attention.key_length", all->usual.head_size);
     set_count(c, "attention.value_length", all->usual.head_size);
     set_by_layer(c, "attention.head_count_kv", all->kv_heads, all->count);
-    if (json_get(c->notes.gguf, "feed_forward_length"))
+    if (json_get(c->notes.gguf, "feed_forward_length") &&
+        !json_get(c->notes.gguf, "expert_shared_feed_forward_length"))
         set_by_layer(c, "feed_forward_length", all->ffn_widths, all->count);
     set_gguf_windows(c, all);
     if (c->plan->is_recurrent && period_of(all))
@@ -153,7 +154,8 @@ static void copy_gguf(conversion *c) {
 static void set_model_type(conversion *c) {
     const char *family = c->notes.architecture.hugging_face;
     buffer name = {0};
-    for (const char *at = family; *at; at++) {
+    if (c->notes.model_class) buffer_append_string(&name, c->notes.model_class);
+    for (const char *at = family; *at && !c->notes.model_class; at++) {
         if (*at == '_' && !isdigit((unsigned char)at[1])) continue;
         buffer_printf(&name, "%c", at == family || at[-1] == '_' ? toupper(*at) : *at);
     }
@@ -178,7 +180,10 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_count(c, "num_key_value_heads", all->sliding.kv_heads);
 
     conversion_unset(c, "sliding_window");
-    if (c->plan->window) set_count(c, "sliding_window", c->plan->window);
+    if (c->plan->window)
+        set_count(c, "sliding_window", c->plan->window);
+    else if (strcmp(c->notes.architecture.hugging_face, "mistral") == 0) /* null, not its default */
+        c->failed |= json_object_object_add(c->model.settings, "sliding_window", NULL) != 0;
     /* Where every layer is alike, only families that alternate need to be told. */
     bool alternates = json_get(c->notes.gguf, "attention.sliding_window_pattern") ||
                       json_get(c->notes.gguf, "full_attention_interval") ||

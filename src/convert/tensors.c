@@ -6,6 +6,7 @@
 #include "base/common.h"
 #include "base/json.h"
 #include "convert/conversion.h"
+#include "models/delta_rows.h"
 
 static void *allocate(conversion *c, int64_t count, size_t item_bytes) {
     void *items = output_model_allocate(&c->model, (size_t)count * item_bytes);
@@ -90,6 +91,7 @@ static bool is_part(const noted_tensor *noted, const char *part) {
 /* Llama's GGUF has the two columns of each rotary pair side by side. */
 static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
     const op *o = find_op(c, noted->layer, OP_ROTARY);
+    if (!o) o = find_op(c, 0, OP_ROTARY); /* even a layer that does not rotate */
     bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_defaults.adjacent_pairs;
     if (!o || o->rotary.adjacent_pairs == is_adjacent) return (shuffle){0};
     int64_t pairs = o->rotary.head_size / 2;
@@ -99,7 +101,8 @@ static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
 /* GGUF has a recurrent layer's value heads in an order that cycles through the key heads. */
 static shuffle shuffle_value_heads(const conversion *c, const noted_tensor *noted) {
     const op *o = find_op(c, noted->layer, OP_DELTA_RULE);
-    if (!o || o->delta_rule.tiled_heads == c->target->has_gguf_names) return (shuffle){0};
+    bool is_tiled = c->target->has_gguf_names && !c->notes.groups_value_heads;
+    if (!o || o->delta_rule.tiled_heads == is_tiled) return (shuffle){0};
     const delta_rule_op *rule = &o->delta_rule;
     int64_t sharers = rule->value_heads / rule->key_heads;
     shuffle s = rule->tiled_heads ? (shuffle){0, sharers, rule->key_heads, rule->value_size}
@@ -129,6 +132,24 @@ static void add_noted_matrix(conversion *c, const noted_tensor *noted) {
         t->column_order = new_order(c, noted, w->columns);
     else if (t)
         t->row_order = new_order(c, noted, w->rows);
+}
+
+/* Two matrices that the target keeps in one tensor: one below the other, or mingled by key head in
+ * a recurrent layer. A tensor's parts are alike in shape, so both are cut into equal runs. */
+static void add_joined_matrices(conversion *c, const noted_tensor pair[2]) {
+    const weight *first = &pair[0].stored, *second = &pair[1].stored;
+    const op *o = is_part(pair, "attn_qkv") ? find_op(c, pair->layer, OP_DELTA_RULE) : NULL;
+    int64_t rows = first->rows + second->rows, run = o ? o->delta_rule.key_size : first->rows;
+    while (o && (o->delta_rule.key_size % run || o->delta_rule.value_size % run)) run--;
+    weight *parts = allocate(c, rows / run, sizeof *parts);
+    for (int64_t row = 0; parts && row < rows; row += run) {
+        int64_t place = o ? delta_rule_row_by_key_head(&o->delta_rule, (int32_t)row) : row;
+        parts[place / run] = row < first->rows
+                                 ? weight_pick_rows(*first, row, run, 1)
+                                 : weight_pick_rows(*second, row - first->rows, run, 1);
+    }
+    add(c, target_name(c, pair->name), (tensor_shape){2, {rows, first->columns}}, parts,
+        (int32_t)(rows / run));
 }
 
 static float respell_value(const conversion *c, const noted_tensor *noted, float value) {
@@ -198,6 +219,8 @@ static const expert_stack GGUF_STACKS[] = {
     {"ffn_gate_exps", ROLE_GATE, 1}, {"ffn_up_exps", ROLE_UP, 1}, {"ffn_down_exps", ROLE_DOWN, 1}};
 static const expert_stack FUSED_STACKS[] = {{"gate_up_proj", ROLE_GATE, 2},
                                             {"down_proj", ROLE_DOWN, 1}};
+static const expert_stack LINEAR_STACKS[] = {{"input_linear", ROLE_GATE, 2},
+                                             {"output_linear", ROLE_DOWN, 1}};
 
 static output_tensor *add_stack(conversion *c, const op *o, expert_stack stack,
                                 const char *ending) {
@@ -279,6 +302,9 @@ static void add_experts(conversion *c, const op *o) {
         add_alternating_experts(c, o);
     } else if (layout == EXPERTS_FUSED) {
         for (size_t i = 0; i < COUNT_OF(FUSED_STACKS); i++) add_stack(c, o, FUSED_STACKS[i], "");
+    } else if (layout == EXPERTS_AS_LINEARS) {
+        for (size_t i = 0; i < COUNT_OF(LINEAR_STACKS); i++)
+            add_stack(c, o, LINEAR_STACKS[i], ".weight");
     } else {
         add_experts_apart(c, o, layout == EXPERTS_NUMBERED);
     }
@@ -300,6 +326,11 @@ static bool belongs_to_experts(const noted_tensor *noted, const op *o) {
 
 static const noted_tensor *noted_end(const conversion *c) {
     return (const noted_tensor *)(c->notes.tensors.data + c->notes.tensors.length);
+}
+
+static bool is_joined_to_next(const conversion *c, const noted_tensor *noted) {
+    return noted + 1 < noted_end(c) && noted[1].name.gguf &&
+           strcmp(target_name(c, noted[0].name), target_name(c, noted[1].name)) == 0;
 }
 
 /* The table and the head are found in the plan, since either may be saved under the other's name.
@@ -326,6 +357,8 @@ static void respell_tensors(conversion *c) {
             continue;
         if (noted->floats)
             add_noted_floats(c, noted);
+        else if (is_joined_to_next(c, noted))
+            add_joined_matrices(c, noted++);
         else
             add_noted_matrix(c, noted);
     }

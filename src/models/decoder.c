@@ -43,17 +43,51 @@ float *decoder_vector(decoder *d, names part, const char *ending, int64_t length
     return loader_vector(d->loader, decoder_name(d, part, ending).text, length);
 }
 
-value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_t columns,
-                        bias_rule bias) {
+/* Conversion sees the piece that was just cut from a fused tensor as a tensor of its own. */
+static void note_piece(decoder *d, names part, const char *ending, tensor_shape shape,
+                       weight piece) {
+    int32_t layer = d->loader->builder.layer;
+    notes_piece(d->loader,
+                (names){spell("model.", false, layer, part.hugging_face, ending).text,
+                        spell("", true, layer, part.gguf, ending).text},
+                shape, piece);
+}
+
+weight decoder_matrix_within(decoder *d, fused_place place, names part, int64_t rows,
+                             int64_t columns) {
+    if (!decoder_has(d, place.tensor, ".weight")) return decoder_matrix(d, part, rows, columns);
+    weight all = decoder_matrix(d, place.tensor, place.rows, columns);
+    weight piece = weight_pick_rows(all, place.first, rows, 1);
+    note_piece(d, part, ".weight", (tensor_shape){2, {rows, columns}}, piece);
+    return piece;
+}
+
+static const float *bias_within(decoder *d, fused_place place, names part, int64_t length) {
+    if (!decoder_has(d, place.tensor, ".bias")) return decoder_vector(d, part, ".bias", length);
+    const float *all = decoder_vector(d, place.tensor, ".bias", place.rows);
+    if (!all) return NULL;
+    weight piece = {.type = TYPE_F32, .rows = 1, .columns = length};
+    piece.data = (const uint8_t *)(all + place.first);
+    note_piece(d, part, ".bias", (tensor_shape){1, {length}}, piece);
+    return all + place.first;
+}
+
+static value_id linear_within(decoder *d, value_id x, fused_place place, names part, int64_t rows,
+                              int64_t columns, bias_rule bias) {
     loader *l = d->loader;
-    linear_op linear = {.matrix = decoder_matrix(d, part, rows, columns)};
+    linear_op linear = {.matrix = decoder_matrix_within(d, place, part, rows, columns)};
     bool stated = l->is_gguf
-                      ? decoder_has(d, part, ".bias")
+                      ? decoder_has(d, part, ".bias") || decoder_has(d, place.tensor, ".bias")
                       : loader_flag(l, loader_setting(l, (names){"attention_bias", NULL}), false);
     if (bias == BIAS_OPTIONAL) notes_flag(l, (names){"attention_bias", NULL}, stated);
     if (bias == BIAS_REQUIRED || (bias == BIAS_OPTIONAL && stated))
-        linear.bias = decoder_vector(d, part, ".bias", rows);
+        linear.bias = bias_within(d, place, part, rows);
     return plan_linear(&l->builder, x, linear);
+}
+
+value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_t columns,
+                        bias_rule bias) {
+    return linear_within(d, x, (fused_place){0}, part, rows, columns, bias);
 }
 
 value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
@@ -70,9 +104,19 @@ value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
 
 /* ---- Attention ---- */
 
+static fused_place place_in_qkv(const decoder *d, names part) {
+    const attention_op *a = &d->attention;
+    int64_t q_rows = (int64_t)a->heads * a->head_size * (d->has_query_gates ? 2 : 1);
+    int64_t kv_rows = (int64_t)a->kv_heads * a->head_size;
+    fused_place place = {{NULL, "attn_qkv"}, 0, q_rows + 2 * kv_rows};
+    if (strcmp(part.gguf, KEY_NAMES.gguf) == 0) place.first = q_rows;
+    if (strcmp(part.gguf, VALUE_NAMES.gguf) == 0) place.first = q_rows + kv_rows;
+    return place;
+}
+
 value_id decoder_to_heads(decoder *d, value_id x, names part, int32_t heads, bias_rule bias) {
-    return decoder_linear(d, x, part, (int64_t)heads * d->attention.head_size, d->traits->width,
-                          bias);
+    return linear_within(d, x, place_in_qkv(d, part), part, (int64_t)heads * d->attention.head_size,
+                         d->traits->width, bias);
 }
 
 projections decoder_project(decoder *d, value_id x, bias_rule bias) {

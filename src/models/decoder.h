@@ -27,6 +27,7 @@ typedef struct decoder {
     bool gains_have_offset; /* already, in this folder */
     names ffn_norm;
     rotary_defaults rotary_defaults;
+    bool has_query_gates; /* the queries' matrix has as many rows again */
 
     float epsilon;
     layer_pattern pattern;
@@ -53,7 +54,8 @@ FAMILIES(DECLARE_FAMILY)
 enum { MAX_HEADS = 1 << 12, MAX_HEAD_SIZE = 1 << 12, MAX_CONTEXT = 1 << 24 };
 
 decoder decoder_start(loader *l, model_traits *traits);
-/* Reads the sizes. `defaults` are the family's, as loader_set_defaults takes them. */
+/* Reads the sizes. `defaults` are the family's, as loader_set_defaults takes them. Settings that
+ * would change the mathematics are refused, unless the family has a default for them. */
 void decoder_read_settings(decoder *d, const char *defaults);
 int32_t decoder_count(decoder *d, const char *hugging_face, const char *gguf); /* required */
 /* Reads the shape of the heads again, for a layer that has its own. */
@@ -92,6 +94,16 @@ bool decoder_has(const decoder *d, names part, const char *ending);
 weight decoder_matrix(decoder *d, names part, int64_t rows, int64_t columns);
 float *decoder_vector(decoder *d, names part, const char *ending, int64_t length);
 
+/* Where a file may keep a matrix instead: from row `first` of a tensor that has `rows` in all. */
+typedef struct fused_place {
+    names tensor;
+    int64_t first, rows;
+} fused_place;
+
+/* From `place` if the file has that tensor, and otherwise under its own name. */
+weight decoder_matrix_within(decoder *d, fused_place place, names part, int64_t rows,
+                             int64_t columns);
+
 /* BIAS_OPTIONAL follows config.json's attention_bias or, in GGUF, the tensor's presence. */
 typedef enum bias_rule { BIAS_NONE, BIAS_OPTIONAL, BIAS_REQUIRED } bias_rule;
 
@@ -110,7 +122,7 @@ typedef struct projections {
     value_id q, k, v;
 } projections;
 
-/* From the model's width to so many heads. */
+/* From the model's width to so many heads. GGUF may have queries, keys and values in one tensor. */
 value_id decoder_to_heads(decoder *d, value_id x, names part, int32_t heads, bias_rule bias);
 projections decoder_project(decoder *d, value_id x, bias_rule bias);
 /* Normalises each head's query and key. */

@@ -67,6 +67,42 @@ static void read_stacked(decoder *d, const expert_set *set, const char *module, 
     }
 }
 
+static weight transposed_matrix(weight all, int32_t expert, int64_t rows, int64_t columns) {
+    all.rows = rows;
+    all.columns = columns;
+    all.packing = (matrix_packing){PACKING_TRANSPOSED, .file_rows = rows};
+    all.data += expert * weight_bytes(&all);
+    return all;
+}
+
+/* Qwen3-VL is published with a column for each output. Where both readings fit, transformers takes
+ * rows. */
+static bool is_transposed(const decoder *d, const expert_set *set, const char *module) {
+    if (d->loader->is_gguf) return false;
+    const tensor *t =
+        loader_find(d->loader, decoder_name(d, (names){module, NULL}, ".gate_up_proj").text);
+    return t && t->rank == 3 && t->shape[1] != 2 * set->ffn_width &&
+           t->shape[1] == d->traits->width && !block_info_of(t->type)->code_bits;
+}
+
+static void read_transposed(decoder *d, const expert_set *set, const char *module) {
+    int64_t width = d->traits->width, ffn_width = set->ffn_width;
+    weight both = stack(d, set, (names){module, NULL}, ".gate_up_proj", width, 2 * ffn_width);
+    weight downs = stack(d, set, (names){module, NULL}, ".down_proj", ffn_width, width);
+    if (downs.data && block_info_of(downs.type)->code_bits)
+        loader_fail(d->loader, LATHE_ERROR_UNSUPPORTED,
+                    "tensor %s is both quantised and transposed; use the original model, or a GGUF "
+                    "or MLX copy",
+                    downs.name);
+    if (d->loader->builder.failed) return;
+    for (int32_t e = 0; e < set->count; e++) {
+        weight gate_and_up = transposed_matrix(both, e, 2 * ffn_width, width);
+        set->experts[e].gate = weight_pick_rows(gate_and_up, 0, ffn_width, 1);
+        set->experts[e].up = weight_pick_rows(gate_and_up, ffn_width, ffn_width, 1);
+        set->experts[e].down = transposed_matrix(downs, e, width, ffn_width);
+    }
+}
+
 /* ---- Three tensors for each expert ---- */
 
 /* `usual` is the first expert's matrix in this role. Back ends need the others of its type. */
@@ -103,7 +139,10 @@ void experts_read(decoder *d, const expert_set *set, const char *module) {
     if (!set->experts) return;
     if (d->loader->notes) d->loader->notes->expert_module = module;
     bool is_gguf = d->loader->is_gguf;
-    if (decoder_has(d, (names){module, "ffn_gate_up_exps"}, is_gguf ? ".weight" : ".gate_up_proj"))
+    if (is_transposed(d, set, module))
+        read_transposed(d, set, module);
+    else if (decoder_has(d, (names){module, "ffn_gate_up_exps"},
+                         is_gguf ? ".weight" : ".gate_up_proj"))
         read_stacked(d, set, module, true);
     else if (is_gguf ? !decoder_has(d, (names){NULL, "ffn_gate.0"}, ".weight")
                      : decoder_has(d, (names){module, NULL}, ".gate_proj.weight"))

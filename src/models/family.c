@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "models/decoder.h"
+#include "models/leftovers.h"
 #include "models/ollama.h"
 #include "models/usage.h"
 
@@ -96,15 +97,16 @@ static void skip_other_parts(loader *l) {
 static void finish_notes(const decoder *d, const family *chosen) {
     model_notes *notes = d->loader->notes;
     while (!chosen->architecture.gguf) chosen--;
-    notes->architecture = (names){d->traits->family, chosen->architecture.gguf};
+    notes->architecture.hugging_face = d->traits->family;
+    if (!notes->architecture.gguf) notes->architecture.gguf = chosen->architecture.gguf;
     notes->stated = json_object_get(d->loader->settings);
     notes->defaults = json_object_get(d->loader->defaults);
     notes->gain_offset = d->gain_offset;
     notes->rotary_defaults = d->rotary_defaults;
 }
 
-/* mlx-lm stacks each of the experts' three matrices, in a module of its own. */
-static const tensor_alias mlx_aliases[] = {
+static const tensor_alias folder_aliases[] = {
+    /* mlx-lm stacks each of the experts' three matrices, in a module of its own. */
     {"experts.gate_proj.weight", "switch_mlp.gate_proj.weight"},
     {"experts.up_proj.weight", "switch_mlp.up_proj.weight"},
     {"experts.down_proj.weight", "switch_mlp.down_proj.weight"},
@@ -112,6 +114,10 @@ static const tensor_alias mlx_aliases[] = {
     {"experts.up_proj.weight", "experts.switch_glu.up_proj.weight"},
     {"experts.down_proj.weight", "experts.switch_glu.down_proj.weight"},
     {"experts.down_proj_bias", "experts.down_proj.bias"},
+    /* transformers 5 renamed Granite's, and can save them under either name. */
+    {"block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
+    {"block_sparse_moe.experts.down_proj", "block_sparse_moe.output_linear.weight"},
+    {"router.layer.weight", "router.weight"},
     {NULL, NULL},
 };
 
@@ -120,14 +126,14 @@ static value_id build(loader *l, model_traits *traits) {
     if (l->is_gguf)
         ollama_adapt(l);
     else
-        l->aliases = mlx_aliases;
+        l->aliases = folder_aliases;
     const family *chosen = find_family(l);
     if (!chosen) return 0;
     skip_other_parts(l);
     *traits = (model_traits){.family = chosen->architecture.hugging_face};
     decoder d = decoder_start(l, traits);
     chosen->build(&d);
-    if (!l->builder.failed) loader_refuse_unused_tensors(l);
+    if (!l->builder.failed) leftovers_check(l, traits);
     usage_read_sampling(l, traits);
     usage_read_pooling(l, traits);
     if (l->notes) finish_notes(&d, chosen);

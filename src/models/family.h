@@ -20,6 +20,9 @@ typedef struct model_traits {
     /* Never to be generated, such as the markers of an image. */
     lathe_token suppressed[MAX_SUPPRESSED_TOKENS];
     int32_t suppressed_count;
+    /* Tensors that a trainer left beside the model's. The name points into the checkpoint. */
+    int32_t leftover_count;
+    const char *first_leftover;
 } model_traits;
 
 /* Checks every tensor against the configuration. The plan points into `source`, which must outlive

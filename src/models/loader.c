@@ -24,7 +24,7 @@ void loader_fail(loader *l, lathe_status status, const char *format, ...) {
 
 /* ---- Settings ---- */
 
-static const char *settings_place(const loader *l) {
+const char *loader_settings_place(const loader *l) {
     return l->is_gguf ? "the GGUF metadata" : "config.json";
 }
 
@@ -73,9 +73,10 @@ setting loader_for_layer(loader *l, setting s, int32_t layer) {
 void loader_reject(loader *l, setting s, const char *expected) {
     if (s.value)
         loader_fail(l, LATHE_ERROR_FORMAT, "%s has %s = %.80s, which should be %s; %s",
-                    settings_place(l), s.key, spell(s.value), expected, remedy(l));
+                    loader_settings_place(l), s.key, spell(s.value), expected, remedy(l));
     else
-        loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", settings_place(l), s.key, remedy(l));
+        loader_fail(l, LATHE_ERROR_FORMAT, "%s lacks %s; %s", loader_settings_place(l), s.key,
+                    remedy(l));
 }
 
 static int32_t read_count(loader *l, setting s, int32_t otherwise) {
@@ -168,7 +169,7 @@ static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape
                     name, t->unsupported_type);
     else if (!has_shape(t, shape))
         loader_fail(l, LATHE_ERROR_FORMAT, "tensor %s has shape [%s], but %s implies [%s]; %s",
-                    name, shape_spell(t->shape, t->rank).text, settings_place(l),
+                    name, shape_spell(t->shape, t->rank).text, loader_settings_place(l),
                     shape_spell(shape.sizes, shape.rank).text, remedy(l));
     if (!t || l->status != LATHE_OK) return NULL;
     l->used[t - checkpoint_tensor_at(l->source, 0)] = true;
@@ -231,26 +232,4 @@ void loader_refuse_column_order(loader *l, const weight *w, const char *role) {
                 "tensor %s is quantised in act-order (g_idx), which lathe does not implement for "
                 "%s; use a copy of the model with desc_act false, or an AWQ or GGUF copy",
                 w->name, role);
-}
-
-/* AutoGPTQ gave every matrix a bias, whether or not the model has one. */
-static bool is_bias_of_zeros(const tensor *t) {
-    const char *ending = strrchr(t->name, '.');
-    if (!ending || strcmp(ending, ".bias") != 0 || t->unsupported_type) return false;
-    for (size_t i = 0; i < t->bytes; i++)
-        if (t->data[i] != 0) return false;
-    return true;
-}
-
-void loader_refuse_unused_tensors(loader *l) {
-    for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++) {
-        const tensor *t = checkpoint_tensor_at(l->source, i);
-        const char *name = t->name;
-        /* Old checkpoints saved rotary tables, which follow from the settings. */
-        if (l->used[i] || strstr(name, ".rotary_emb.") || is_bias_of_zeros(t)) continue;
-        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
-                    "tensor %s has no place in the %s model that %s describes; check that the "
-                    "files belong together, or choose another model",
-                    name, l->architecture, settings_place(l));
-    }
 }

@@ -49,6 +49,8 @@ typedef struct setting {
     names name;         /* if it was asked for by them */
 } setting;
 
+const char *loader_settings_place(const loader *l); /* for messages */
+
 enum { REQUIRED = -1 }; /* in place of a default */
 
 /* What the family assumes for keys that are absent, as a JSON object that may use single quotes. */
@@ -92,5 +94,3 @@ void loader_refuse_column_order(loader *l, const weight *w, const char *role);
 
 /* Lets the tensors whose names start with `prefix` go unread. */
 void loader_skip(loader *l, const char *prefix);
-/* Any other tensor that no op reads means mathematics that the plan has left out. */
-void loader_refuse_unused_tensors(loader *l);

@@ -60,7 +60,13 @@ void notes_text(loader *l, names name, const char *value) {
 }
 
 void notes_experts(loader *l, expert_layout layout) {
-    if (l->notes) l->notes->expert_layout = layout;
+    if (!l->notes) return;
+    l->notes->expert_layout = layout;
+    if (layout == EXPERTS_AS_LINEARS) l->notes->expert_module = "block_sparse_moe";
+}
+
+void notes_class(loader *l, const char *name) {
+    if (l->notes) l->notes->model_class = name;
 }
 
 void notes_setting(loader *l, setting s, json_object *value) {
@@ -93,14 +99,28 @@ void notes_spelling(loader *l, const char *read_as, names name) {
                  !json_edit_set(both, "gguf", json_object_new_string(name.gguf), NULL));
 }
 
+static names spellings_of(const loader *l, const char *read_as) {
+    const json_object *both = json_get(l->notes->spellings, read_as);
+    return (names){json_get_string(both, "hugging_face", NULL),
+                   json_get_string(both, "gguf", NULL)};
+}
+
+void notes_piece(loader *l, names name, tensor_shape shape, weight piece) {
+    notes_spelling(l, name.gguf, name);
+    noted_tensor *noted = notes_last_tensor(l);
+    if (!noted) return;
+    piece.name = noted->stored.name;
+    noted->name = spellings_of(l, name.gguf);
+    noted->shape = shape;
+    noted->stored = piece;
+}
+
 void notes_tensor(loader *l, const char *read_as, tensor_shape shape, weight stored) {
     if (!is_noting(l)) return;
-    const json_object *both = json_get(l->notes->spellings, read_as);
-    noted_tensor noted = {
-        .name = {json_get_string(both, "hugging_face", NULL), json_get_string(both, "gguf", NULL)},
-        .layer = l->builder.layer,
-        .shape = shape,
-        .stored = stored};
+    noted_tensor noted = {.name = spellings_of(l, read_as),
+                          .layer = l->builder.layer,
+                          .shape = shape,
+                          .stored = stored};
     buffer_append(&l->notes->tensors, &noted, sizeof noted);
     check(l, !l->notes->tensors.failed);
 }

@@ -30,12 +30,14 @@ typedef enum expert_layout {
     EXPERTS_NUMBERED,    /* N.w1, N.w3 and N.w2 */
     EXPERTS_FUSED,       /* gate_up_proj and down_proj, each a stack */
     EXPERTS_ALTERNATING, /* the same, with gate and up rows alternating, and floats transposed */
+    EXPERTS_AS_LINEARS,  /* as EXPERTS_FUSED, named input_linear and output_linear */
 } expert_layout;
 
 /* Starts as {0}. It points into the plan and the checkpoint. */
 typedef struct model_notes {
-    bool is_gguf;       /* the spelling that was read */
-    names architecture; /* in both */
+    bool is_gguf;            /* the spelling that was read */
+    names architecture;      /* in both */
+    const char *model_class; /* static; NULL where transformers' name follows from model_type */
     /* The settings that were read, and the family's defaults for them. */
     json_object *stated, *defaults;
     /* The settings that both formats have, in each one's spelling. Rotary ones are in `rotaries`.
@@ -50,6 +52,7 @@ typedef struct model_notes {
     float gain_offset;
     rotary_defaults rotary_defaults;
     noted_rotary rotaries[2]; /* the usual one and the sliding layers' */
+    bool groups_value_heads;  /* of recurrent layers, in GGUF as in Hugging Face's files */
     expert_layout expert_layout;
     const char *expert_module; /* static */
 } model_notes;
@@ -62,6 +65,7 @@ void notes_count(loader *l, names name, int64_t value);
 void notes_flag(loader *l, names name, bool value);
 void notes_text(loader *l, names name, const char *value);
 void notes_experts(loader *l, expert_layout layout);
+void notes_class(loader *l, const char *name); /* without "ForCausalLM" */
 
 /* ---- For the loader and the decoder ---- */
 
@@ -70,5 +74,7 @@ void notes_setting(loader *l, setting s, json_object *value);
 void notes_sampling(loader *l, names name, double value);
 void notes_spelling(loader *l, const char *read_as, names name);
 void notes_tensor(loader *l, const char *read_as, tensor_shape shape, weight stored);
+/* Puts a piece of the tensor that was noted last in its place. */
+void notes_piece(loader *l, names name, tensor_shape shape, weight piece);
 /* The tensor that was noted last, or NULL if there are no notes or the loader has failed. */
 noted_tensor *notes_last_tensor(const loader *l);

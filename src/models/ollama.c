@@ -72,6 +72,13 @@ static void adapt_gemma3(loader *l) {
         json_object_object_del(l->settings, stated(l, "final_logit_softcapping").key);
 }
 
+static void adapt_mistral3(loader *l) {
+    rename_setting(l, "rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast");
+    rename_setting(l, "rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow");
+    rename_setting(l, "rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier");
+    rename_setting(l, "rope.scaling_beta", "attention.temperature_scale");
+}
+
 /* It lists the key heads of each layer, with 0 for a recurrent one. */
 static void adapt_qwen3_5(loader *l) {
     static const char key[] = "attention.head_count_kv";
@@ -86,5 +93,8 @@ void ollama_adapt(loader *l) {
     l->aliases = usual_aliases;
     if (strcmp(l->architecture, "gptoss") == 0) adapt_gpt_oss(l);
     if (strcmp(l->architecture, "gemma3") == 0) adapt_gemma3(l);
-    if (strncmp(l->architecture, "qwen35", strlen("qwen35")) == 0) adapt_qwen3_5(l);
+    if (strcmp(l->architecture, "mistral3") == 0) adapt_mistral3(l);
+    if (strncmp(l->architecture, "qwen35", strlen("qwen35")) == 0 ||
+        strcmp(l->architecture, "qwen3next") == 0)
+        adapt_qwen3_5(l);
 }

@@ -85,8 +85,10 @@ static double yarn_magnitude(const rotary_reader *r, double factor) {
                        ? yarn_gain(factor, strength) / yarn_gain(factor, overall)
                        : yarn_gain(factor, 1);
     setting multiplier = grouped(r, (names){NULL, "rope.scaling.yarn_log_multiplier"});
-    if (json_object_get_double(multiplier.value) != 0)
-        loader_refuse(r->l, multiplier, "this form of YaRN");
+    if (json_object_get_double(multiplier.value) != 0) {
+        if (!r->family.has_yarn_multiplier) loader_refuse(r->l, multiplier, "this form of YaRN");
+        usual /= yarn_gain(factor, loader_positive(r->l, multiplier, REQUIRED));
+    }
     return loader_positive(r->l, grouped(r, (names){"attention_factor", NULL}), usual);
 }
 

@@ -9,6 +9,7 @@ typedef struct rotary_defaults {
     bool may_be_partial;      /* it can leave the end of each head unturned */
     bool differs_by_layer;    /* sliding layers have settings of their own */
     bool has_unrounded_range; /* of YaRN, in GGUF, which has no key for config.json's "truncate" */
+    bool has_yarn_multiplier; /* GGUF's yarn_log_multiplier is config.json's mscale_all_dim */
 } rotary_defaults;
 
 /* Raises `*context` if the scaling is made for a longer one. */

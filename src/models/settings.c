@@ -54,7 +54,8 @@ static void refuse_other_mathematics(loader *l) {
     };
     for (size_t i = 0; i < COUNT_OF(switches); i++) {
         setting s = loader_setting(l, switches[i].name);
-        if (json_object_get_boolean(s.value)) loader_refuse(l, s, switches[i].feature);
+        if (json_object_get_boolean(s.value) && !json_get(l->defaults, loader_name(l, s.name)))
+            loader_refuse(l, s, switches[i].feature);
     }
 }
 

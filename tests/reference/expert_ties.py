@@ -26,7 +26,7 @@ def first_near_tie(oracle: Any, tokens: Sequence[int]) -> int | None:
         margins.append((best[..., -2] - best[..., -1]).ravel())
         return top_k(scores, k, dim)
 
-    with mock.patch("torch.topk", watch):
+    with mock.patch("torch.topk", watch), mock.patch("torch.Tensor.topk", watch):
         transformers_logits(oracle, tokens)
     close = (torch.stack(margins).amin(0) < CLEAR_MARGIN).nonzero()
     return int(close[0]) if len(close) else None

@@ -32,7 +32,17 @@ ARCHITECTURES = {
     "gemma4_unified_text": Arch.GEMMA4,
     "gpt_oss": Arch.GPT_OSS,
     "phi3": Arch.PHI3,
+    "granite": Arch.GRANITE,
+    "granitemoe": Arch.GRANITE_MOE,
+    "granitemoeshared": Arch.GRANITE_MOE,
+    "granitemoehybrid": Arch.GRANITE_MOE,
+    "smollm3": Arch.SMOLLM3,
+    "ministral3": Arch.MISTRAL3,
+    "gemma2": Arch.GEMMA2,
+    "qwen3_next": Arch.QWEN3NEXT,
 }
+ADJACENT_PAIRS = {Arch.LLAMA, Arch.GRANITE, Arch.GRANITE_MOE, Arch.SMOLLM3, Arch.MISTRAL3}
+GAINS_LESS_ONE = {Arch.GEMMA2, Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE, Arch.QWEN3NEXT}
 # config.json's key, and the writer's method for it.
 PLAIN_SETTINGS = {
     "max_position_embeddings": "context_length",
@@ -53,7 +63,18 @@ PLAIN_SETTINGS = {
     "linear_key_head_dim": "ssm_state_size",
     "linear_num_key_heads": "ssm_group_count",
     "linear_num_value_heads": "ssm_time_step_rank",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "attention_multiplier": "attention_scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "shared_intermediate_size": "expert_shared_feed_forward_length",
 }
+
+
+def architecture_of(config: Any) -> Arch:
+    is_dense_granite = config.model_type == "granitemoehybrid" and not config.num_local_experts
+    return Arch.GRANITE if is_dense_granite else ARCHITECTURES[config.model_type]
 
 
 def add_gemma_4_layers(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -81,7 +102,10 @@ def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> No
     for key, method in PLAIN_SETTINGS.items():
         if stated.get(key) is not None:
             getattr(writer, f"add_{method}")(stated[key])
-    if architecture in (Arch.GEMMA3, Arch.GEMMA4, Arch.GPT_OSS):
+    if architecture == Arch.MISTRAL3:
+        writer.add_rope_scaling_yarn_log_mul(config.rope_parameters["mscale_all_dim"])
+        writer.add_attn_temperature_scale(config.rope_parameters["llama_4_scaling_beta"])
+    if architecture in (Arch.GEMMA2, Arch.GEMMA3, Arch.GEMMA4, Arch.GPT_OSS):
         writer.add_sliding_window(config.sliding_window)
     if architecture == Arch.PHI3:
         share = config.rope_parameters["partial_rotary_factor"]
@@ -91,17 +115,19 @@ def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> No
         add_gemma_4_layers(writer, config)
         return
     if architecture != Arch.QWEN35MOE:
-        writer.add_feed_forward_length(config.intermediate_size)
+        shared = stated.get("shared_intermediate_size") if architecture == Arch.GRANITE else 0
+        writer.add_feed_forward_length(shared or config.intermediate_size)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_size_of(config))
     writer.add_value_length(head_size_of(config))
     if architecture == Arch.GPT_OSS:
         writer.add_expert_feed_forward_length(config.intermediate_size)
-    if architecture in (Arch.QWEN35, Arch.QWEN35MOE):
+    if architecture in (Arch.QWEN35, Arch.QWEN35MOE, Arch.QWEN3NEXT):
         rotary = config.rope_parameters
         writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
         writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
         writer.add_rope_dimension_count(int(config.head_dim * rotary["partial_rotary_factor"]))
+    if architecture in (Arch.QWEN35, Arch.QWEN35MOE):
         writer.add_rope_dimension_sections([*rotary["mrope_section"], 0])
 
 
@@ -178,6 +204,29 @@ def delta_net_tensor(config: Any, name: str, values: Floats) -> tuple[str, Float
     return name.replace("dt_bias", "dt_proj.bias"), values
 
 
+def qwen3_next_tensor(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
+    """The rows that each key head has of one matrix are sorted into two."""
+    if "qkvz" in name:
+        by_head = values.reshape(config.linear_num_key_heads, -1, config.hidden_size)
+        keys = config.linear_key_head_dim
+        parts = np.split(by_head, [keys, 2 * keys, by_head.shape[1] // 2 + keys], axis=1)
+        *qkv, gates = (part.reshape(-1, config.hidden_size) for part in parts)
+        layer = name.split(".")[2]
+        yield f"blk.{layer}.attn_qkv.weight", np.concatenate(qkv)
+        yield f"blk.{layer}.attn_gate.weight", gates
+    elif name.endswith("A_log"):
+        yield name, -np.exp(values)
+    else:
+        yield name.replace("dt_bias", "dt_proj.bias"), values.squeeze()
+
+
+def granite_feed_forward(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
+    ending = "_exps" if values.ndim == 3 else "_shexp" if config.num_local_experts else ""
+    roles = ["gate", "up"] if "input_linear" in name else ["down"]
+    for role, part in zip(roles, np.split(values, len(roles), axis=-2), strict=True):
+        yield f"blk.{name.split('.')[2]}.ffn_{role}{ending}.weight", part
+
+
 def gpt_oss_experts(name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
     """Matrices are turned to have a row for each output, and gate and up rows are parted."""
     if name.endswith("_bias"):
@@ -193,14 +242,18 @@ def gpt_oss_experts(name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
 
 def converted(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
     """A tensor as GGUF holds it, under a name that the gguf package's table knows."""
-    architecture = ARCHITECTURES[config.model_type]
+    architecture = architecture_of(config)
     if architecture == Arch.GPT_OSS and ".experts." in name:
         yield from gpt_oss_experts(name, values)
+    elif "put_linear" in name:
+        yield from granite_feed_forward(config, name, values)
+    elif "linear_attn" in name and architecture == Arch.QWEN3NEXT:
+        yield from qwen3_next_tensor(config, name, values)
     elif "linear_attn" in name:
         yield delta_net_tensor(config, name, values)
-    elif architecture == Arch.LLAMA and (".q_proj." in name or ".k_proj." in name):
+    elif architecture in ADJACENT_PAIRS and (".q_proj." in name or ".k_proj." in name):
         yield name, interleave_halves(values, head_size_of(config))
-    elif architecture in (Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE) and "norm" in name:
+    elif architecture in GAINS_LESS_ONE and "norm" in name:
         yield name, values + 1
     elif name.endswith("shared_expert_gate.weight"):
         yield name, values.ravel()
@@ -215,7 +268,7 @@ def converted(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Flo
 def add_tensors(
     writer: gguf.GGUFWriter, config: Any, folder: Path, kind: str, expert_kind: str
 ) -> None:
-    names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture_of(config), config.num_hidden_layers)
     saved = {name: t.float().numpy() for name, t in load_file(folder / "model.safetensors").items()}
     for original in stack_experts(saved).items():
         for name, values in converted(config, *original):
@@ -233,12 +286,27 @@ def write_gguf(
 ) -> Path:
     """`kind` is the matrices' type; `pattern` names the tokenizer's split pattern."""
     config = AutoConfig.from_pretrained(folder)
-    architecture = ARCHITECTURES[config.model_type]
+    architecture = architecture_of(config)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     add_settings(writer, config, architecture)
     add_rotary(writer, config)
     add_tokenizer(writer, folder, pattern)
     add_tensors(writer, config, folder, kind, expert_kind or kind)
+    finish_gguf(writer)
+    return path
+
+
+def rewrite_gguf(source: Path, path: Path, change: Any) -> Path:
+    """A copy of an F32 file, whose tensors by name `change` has edited."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    change(tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
     finish_gguf(writer)
     return path
 

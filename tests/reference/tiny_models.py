@@ -103,6 +103,37 @@ DESIGNS: dict[str, dict[str, Any]] = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
 }
 
+# Close relatives of those above, which test_relatives.py takes through fewer tests.
+SMALL = {"hidden_size": 128, "intermediate_size": 64, "pad_token_id": 0}
+GRANITE = SMALL | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+GRANITE |= {"attention_multiplier": 0.1, "logits_scaling": 1.5}
+GRANITE_EXPERTS = GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3}
+GRANITE_4 = {"layer_types": [FULL, FULL], "shared_intermediate_size": 96}
+GRANITE_4 |= {"position_embedding_type": "rope"}
+RELATIVES: dict[str, dict[str, Any]] = {
+    "granite": GRANITE | {"attention_bias": True},
+    "granitemoe": GRANITE_EXPERTS | {"tie_word_embeddings": True},
+    "granitemoeshared": GRANITE_EXPERTS | {"shared_intermediate_size": 96},
+    "granitemoehybrid": GRANITE | GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid-experts": GRANITE_EXPERTS | GRANITE_4,
+    "smollm3": SMALL | {"num_hidden_layers": 5},
+    "ministral3": SMALL
+    | {"head_dim": 32, "max_position_embeddings": 512}
+    | rotary("yarn", factor=32.0, original_max_position_embeddings=16),
+    "gemma2": WINDOW
+    | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
+    | {"attn_implementation": "eager"},  # transformers' default leaves out the cap
+    "qwen3_next": DELTA_NET
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 64}
+    | rotary("default", partial_rotary_factor=0.25),
+}
+RELATIVES["ministral3"]["rope_parameters"] |= {
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+
 
 @functools.cache
 def tokenizer() -> Any:
@@ -122,7 +153,7 @@ def tokenizer() -> Any:
 
 
 def make_config(variant: str, **changes: object) -> Any:
-    settings = copy.deepcopy(SIZES | (VARIANTS | DESIGNS)[variant] | changes)
+    settings = copy.deepcopy(SIZES | (VARIANTS | DESIGNS | RELATIVES)[variant] | changes)
     return transformers.AutoConfig.for_model(variant.split("-")[0], **settings)
 
 
@@ -134,7 +165,10 @@ def randomise(model: Any) -> Any:
         is_matrix = parameter.ndim > 1 and not name.endswith("bias")
         mean, spread = 0.0, parameter.shape[-1] ** -0.5 if is_matrix else 0.3
         if "norm" in name or name.endswith("scale"):
-            adds_one = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            adds_one = (
+                family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+                and "linear_attn" not in name
+            )
             mean = 0 if adds_one else 1
         if name.endswith("A_log"):
             mean, spread = -2, 1  # so that some heads remember for long

@@ -61,6 +61,10 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
         if (error && !strstr(error->message, path)) error_prefix(error, "%s", path);
         return status;
     }
+    if (spec->traits.leftover_count)
+        model_spec_log(
+            spec, true, "ignoring tensors that are no part of a %s model: %s (%d in all)",
+            spec->traits.family, spec->traits.first_leftover, spec->traits.leftover_count);
     model_spec_log(spec, false, "opened a %s model of %d layers in %.2f s", spec->traits.family,
                    spec->traits.layers, seconds_now() - start);
     return LATHE_OK;

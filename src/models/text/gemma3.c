@@ -1,4 +1,5 @@
-/* Gemma 3: five layers of six within a window, and a norm on both sides of each part of a layer. */
+/* Gemma 2 and 3: a norm on both sides of each part of a layer. Gemma 2 has every other layer within
+ * a window, and caps its attention scores. Gemma 3 has five of six, and normalises its heads. */
 #include <math.h>
 
 #include "base/half.h"
@@ -11,6 +12,11 @@ static const char gemma3_defaults[] =
     " 'head_dim': 256, 'max_position_embeddings': 131072, 'tie_word_embeddings': true,"
     " 'query_pre_attn_scalar': 256, 'sliding_window': 4096, 'rope_theta': 1e6,"
     " 'rope.freq_base': 1e6}";
+
+static const char gemma2_defaults[] =
+    "{'head_dim': 256, 'tie_word_embeddings': true, 'query_pre_attn_scalar': 256,"
+    " 'sliding_window': 4096, 'attention.sliding_window': 4096, 'attn_logit_softcapping': 50,"
+    " 'final_logit_softcapping': 30}";
 
 void gemma_read_settings(decoder *d, const char *defaults) {
     d->activation.kind = ACTIVATION_GELU;
@@ -43,28 +49,24 @@ void gemma_finish(decoder *d, value_id residual) {
 }
 
 /* GGUF lacks the setting. It is the head size, except in the 27B model, known by its depth. */
-static double score_divisor(decoder *d) {
+static double score_divisor(decoder *d, int32_t layers_of_27b) {
     loader *l = d->loader;
     const model_traits *t = d->traits;
-    double usual = t->layers == 62 ? (double)t->width / t->heads : t->head_size;
+    double usual = t->layers == layers_of_27b ? (double)t->width / t->heads : t->head_size;
     names name = {"query_pre_attn_scalar", NULL};
     double square = loader_positive(l, loader_setting(l, name), usual);
     notes_count(l, name, llround(square));
     return sqrt(square);
 }
 
-void gemma3_build(decoder *d) {
+static void build(decoder *d, bool norms_heads) {
     plan_builder *builder = &d->loader->builder;
-    d->gain_offset = 1;
-    notes_text(d->loader, (names){"model_type", NULL}, "gemma3_text");
-    gemma_read_settings(d, gemma3_defaults);
-    d->attention.scale = (float)(1 / score_divisor(d));
-
     value_id residual = decoder_embed(d);
     residual = gemma_scale_embeddings(d, residual, &d->table, d->traits->width);
     while (decoder_next_layer(d)) {
         value_id x = gemma_norm(d, residual, "input_layernorm", "attn_norm");
-        x = decoder_attend(d, decoder_norm_heads(d, decoder_project(d, x, BIAS_OPTIONAL)));
+        projections p = decoder_project(d, x, BIAS_OPTIONAL);
+        x = decoder_attend(d, norms_heads ? decoder_norm_heads(d, p) : p);
         x = decoder_from_heads(d, x, BIAS_OPTIONAL);
         x = gemma_norm(d, x, "post_attention_layernorm", "post_attention_norm");
         residual = plan_add(builder, residual, x);
@@ -75,4 +77,25 @@ void gemma3_build(decoder *d) {
         residual = plan_add(builder, residual, x);
     }
     gemma_finish(d, residual);
+}
+
+void gemma2_build(decoder *d) {
+    loader *l = d->loader;
+    d->gain_offset = 1;
+    d->activation.kind = ACTIVATION_GELU;
+    decoder_read_settings(d, gemma2_defaults);
+    decoder_read_alternating_windows(d, 2);
+    d->attention.scale = (float)(1 / score_divisor(d, 46));
+    setting cap = loader_setting(l, (names){"attn_logit_softcapping", "attn_logit_softcapping"});
+    if (json_object_get_boolean(cap.value))
+        d->attention.cap = (float)loader_positive(l, cap, REQUIRED);
+    build(d, false);
+}
+
+void gemma3_build(decoder *d) {
+    d->gain_offset = 1;
+    notes_text(d->loader, (names){"model_type", NULL}, "gemma3_text");
+    gemma_read_settings(d, gemma3_defaults);
+    d->attention.scale = (float)(1 / score_divisor(d, 62));
+    build(d, true);
 }

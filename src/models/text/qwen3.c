@@ -1,6 +1,7 @@
 /* Qwen3 and Qwen3-Embedding: each head's query and key is normalised before it is rotated.
  * Qwen3-MoE has routed experts for its feed-forward. */
 #include "base/json.h"
+#include "base/json_edit.h"
 #include "models/experts.h"
 
 static value_id attention(decoder *d, value_id x) {
@@ -39,5 +40,26 @@ void qwen3_moe_build(decoder *d) {
     decoder_read_settings(d, "{'sliding_window': 4096, 'num_experts_per_tok': 8}");
     decoder_read_qwen_windows(d);
     d->pattern.leading = 0; /* its files state max_window_layers, and its code ignores it */
+    decoder_build(d, attention, mixture);
+}
+
+/* ---- The text part of Qwen3-VL, whose three rotary axes act as one in text ---- */
+
+#define VL_DEFAULTS "'rope_theta': 5e5, 'mrope_section': [24, 20, 20]"
+
+void qwen3_vl_build(decoder *d) {
+    d->traits->family = "qwen3"; /* transformers has no class for the text part alone */
+    decoder_read_settings(d, "{'head_dim': 128, " VL_DEFAULTS "}");
+    decoder_build(d, attention, decoder_feed_forward);
+}
+
+void qwen3_vl_moe_build(decoder *d) {
+    loader *l = d->loader;
+    d->traits->family = "qwen3_moe";
+    /* It renormalises whatever the settings say. */
+    if (!l->is_gguf &&
+        json_edit_set(l->settings, "norm_topk_prob", json_object_new_boolean(true), NULL))
+        loader_fail(l, LATHE_ERROR_MEMORY, "out of memory");
+    decoder_read_settings(d, "{'num_experts_per_tok': 4, " VL_DEFAULTS "}");
     decoder_build(d, attention, mixture);
 }

@@ -1,9 +1,11 @@
-/* Qwen3.5 and Qwen3.6. Most layers are recurrent (Gated DeltaNet); the others have attention whose
- * output is gated. The feed-forward is dense, or routed experts beside a gated shared one. */
+/* Qwen3-Next, Qwen3.5 and Qwen3.6. Most layers are recurrent (Gated DeltaNet); the others have
+ * attention whose output is gated. The feed-forward is dense, or routed experts beside a gated
+ * shared one. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "models/delta_rows.h"
 #include "models/experts.h"
 
 static const activation sigmoid_gate = {.kind = ACTIVATION_SIGMOID};
@@ -24,11 +26,13 @@ static value_id gated_attention(decoder *d, value_id x) {
 
 /* ---- Gated DeltaNet ---- */
 
+static bool is_next(const decoder *d) { return strcmp(d->traits->family, "qwen3_next") == 0; }
+
 static delta_rule_op read_delta_rule(decoder *d) {
     loader *l = d->loader;
-    /* GGUF reorders the value heads in every tensor, and stores -exp(A_log). */
+    /* GGUF stores -exp(A_log), and reorders Qwen3.5's value heads in every tensor. */
     setting reordered = loader_setting(l, (names){NULL, "ssm.v_head_reordered"});
-    delta_rule_op rule = {.tiled_heads = loader_flag(l, reordered, l->is_gguf)};
+    delta_rule_op rule = {.tiled_heads = loader_flag(l, reordered, l->is_gguf && !is_next(d))};
     rule.key_heads = decoder_count(d, "linear_num_key_heads", "ssm.group_count");
     rule.value_heads = decoder_count(d, "linear_num_value_heads", "ssm.time_step_rank");
     rule.key_size = decoder_count(d, "linear_key_head_dim", "ssm.state_size");
@@ -73,24 +77,75 @@ static value_id project(decoder *d, value_id x, const char *hugging_face, const 
     return decoder_linear(d, x, (names){hugging_face, gguf}, rows, d->traits->width, BIAS_NONE);
 }
 
+static value_id project_within(decoder *d, value_id x, fused_place place, names part,
+                               int64_t rows) {
+    weight matrix = decoder_matrix_within(d, place, part, rows, d->traits->width);
+    return plan_linear(&d->loader->builder, x, (linear_op){.matrix = matrix});
+}
+
+typedef struct delta_inputs {
+    int32_t qkv_width, value_width;
+    value_id qkv, gate, a, b;
+} delta_inputs;
+
+/* Qwen3-Next's one matrix has the query, key, values and gates of each key head in turn. */
+static void project_by_key_head(decoder *d, value_id x, const delta_rule_op *rule,
+                                delta_inputs *in) {
+    plan_builder *builder = &d->loader->builder;
+    int32_t width = in->qkv_width + in->value_width;
+    x = project(d, x, "linear_attn.in_proj_qkvz", "ssm_in", width);
+    int32_t *order = builder->failed ? NULL : (int32_t *)plan_new_floats(builder, width);
+    if (!order) return;
+    for (int32_t row = 0; row < width; row++) order[row] = delta_rule_row_by_key_head(rule, row);
+    x = plan_slice(builder, x, (slice_op){0, width, width, order});
+    in->qkv = plan_slice(builder, x, (slice_op){0, in->qkv_width, width, NULL});
+    in->gate = plan_slice(builder, x, (slice_op){in->qkv_width, in->value_width, width, NULL});
+}
+
+static void project_qkv_and_gate(decoder *d, value_id x, delta_inputs *in) {
+    names qkv = {"linear_attn.in_proj_qkv", "attn_qkv"};
+    names gate = {"linear_attn.in_proj_z", "attn_gate"};
+    if (is_next(d)) qkv.hugging_face = gate.hugging_face = "linear_attn.in_proj_qkvz";
+    fused_place place = {{NULL, "attn_qkv_gate"}, 0, in->qkv_width + in->value_width};
+    in->qkv = project_within(d, x, place, qkv, in->qkv_width);
+    place.first = in->qkv_width;
+    in->gate = project_within(d, x, place, gate, in->value_width);
+}
+
+static void project_a_and_b(decoder *d, value_id x, const delta_rule_op *rule, delta_inputs *in) {
+    plan_builder *builder = &d->loader->builder;
+    int32_t heads = rule->value_heads, sharers = heads / rule->key_heads;
+    if (is_next(d)) { /* for each key head in turn, in either format */
+        x = project(d, x, "linear_attn.in_proj_ba", "ssm_ba", 2 * (int64_t)heads);
+        in->a = plan_slice(builder, x, (slice_op){sharers, sharers, 2 * sharers, NULL});
+        in->b = plan_slice(builder, x, (slice_op){0, sharers, 2 * sharers, NULL});
+        return;
+    }
+    fused_place place = {{NULL, "ssm_beta_alpha"}, heads, 2 * (int64_t)heads};
+    in->a = project_within(d, x, place, (names){"linear_attn.in_proj_a", "ssm_alpha"}, heads);
+    place.first = 0;
+    in->b = project_within(d, x, place, (names){"linear_attn.in_proj_b", "ssm_beta"}, heads);
+}
+
 static value_id delta_net(decoder *d, value_id x) {
     plan_builder *builder = &d->loader->builder;
     delta_rule_op rule = read_delta_rule(d);
     if (builder->failed) return x;
-    int32_t value_width = rule.value_heads * rule.value_size;
-    int32_t qkv_width = 2 * rule.key_heads * rule.key_size + value_width;
-    value_id qkv = project(d, x, "linear_attn.in_proj_qkv", "attn_qkv", qkv_width);
-    value_id gate = project(d, x, "linear_attn.in_proj_z", "attn_gate", value_width);
-    value_id a = project(d, x, "linear_attn.in_proj_a", "ssm_alpha", rule.value_heads);
-    value_id b = project(d, x, "linear_attn.in_proj_b", "ssm_beta", rule.value_heads);
-    x = plan_delta_rule(builder, convolve(d, qkv, qkv_width), a, b, rule);
+    delta_inputs in = {.value_width = rule.value_heads * rule.value_size};
+    in.qkv_width = 2 * rule.key_heads * rule.key_size + in.value_width;
+    if (is_next(d) && (!d->loader->is_gguf || decoder_has(d, (names){NULL, "ssm_in"}, ".weight")))
+        project_by_key_head(d, x, &rule, &in);
+    else
+        project_qkv_and_gate(d, x, &in);
+    project_a_and_b(d, x, &rule, &in);
+    x = plan_delta_rule(builder, convolve(d, in.qkv, in.qkv_width), in.a, in.b, rule);
     /* Unlike the other norms' gains, these are stored as they are used. */
     const float *gains =
         decoder_vector(d, (names){"linear_attn.norm", "ssm_norm"}, ".weight", rule.value_size);
     x = plan_norm(builder, x, (norm_op){gains, rule.value_size, d->epsilon});
-    x = plan_gate(builder, gate, x, d->activation);
+    x = plan_gate(builder, in.gate, x, d->activation);
     return decoder_linear(d, x, (names){"linear_attn.out_proj", "ssm_out"}, d->traits->width,
-                          value_width, BIAS_NONE);
+                          in.value_width, BIAS_NONE);
 }
 
 static value_id mix_tokens(decoder *d, value_id x) {
@@ -110,7 +165,12 @@ static value_id mixture(decoder *d, value_id x) {
     value_id gate = project(d, x, "mlp.shared_expert_gate", "ffn_gate_inp_shexp", 1);
     value_id shared = decoder_gated_ffn(d, x, (names){"mlp.shared_expert", "_shexp"}, shared_width);
     shared = plan_gate(builder, gate, shared, sigmoid_gate);
-    return plan_add(builder, shared, plan_experts(builder, x, logits, experts_op_of(&set)));
+    experts_op experts = experts_op_of(&set);
+    if (is_next(d)) {
+        names renormalise = {"norm_topk_prob", "expert_weights_norm"};
+        experts.renormalise = loader_flag(d->loader, loader_setting(d->loader, renormalise), true);
+    }
+    return plan_add(builder, shared, plan_experts(builder, x, logits, experts));
 }
 
 /* ---- Settings ---- */
@@ -138,6 +198,11 @@ static bool has_turned_filters(const checkpoint *source) {
     return false;
 }
 
+#define DEFAULTS "'head_dim': 256, 'partial_rotary_factor': 0.25, 'linear_conv_kernel_dim': 4"
+static const char next_defaults[] = "{" DEFAULTS ", 'num_experts_per_tok': 10}";
+static const char usual_defaults[] =
+    "{" DEFAULTS ", 'num_experts_per_tok': 8, 'mrope_section': [11, 11, 10]}";
+
 static void read_settings(decoder *d, const char *model_type) {
     loader *l = d->loader;
     d->gain_offset = 1;
@@ -146,9 +211,8 @@ static void read_settings(decoder *d, const char *model_type) {
     d->ffn_norm.gguf = "post_attention_norm";
     /* Its three rotary axes are for images. In text they have one position, and act as one. */
     d->rotary_defaults.may_be_partial = true;
-    decoder_read_settings(d, "{'head_dim': 256, 'partial_rotary_factor': 0.25,"
-                             " 'mrope_section': [11, 11, 10],"
-                             " 'linear_conv_kernel_dim': 4, 'num_experts_per_tok': 8}");
+    d->has_query_gates = true;
+    decoder_read_settings(d, is_next(d) ? next_defaults : usual_defaults);
     skip_prediction_layers(d);
     names interval = {"full_attention_interval", "full_attention_interval"};
     d->pattern = (layer_pattern){
@@ -162,6 +226,12 @@ static void read_settings(decoder *d, const char *model_type) {
     const char *function = loader_text(l, gate, "silu");
     if (strcmp(function, "silu") != 0 && strcmp(function, "swish") != 0)
         loader_refuse(l, gate, "that gate");
+}
+
+void qwen3_next_build(decoder *d) {
+    read_settings(d, "qwen3_next");
+    if (d->loader->notes) d->loader->notes->groups_value_heads = true;
+    decoder_build(d, mix_tokens, mixture);
 }
 
 void qwen3_5_build(decoder *d) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/chat/written_calls.h"
 #include "text/gotemplate/go_template.h"
 #include "text/reply/learned_format.h"
 
@@ -22,7 +23,7 @@ static void clear_template(chat_template *template) {
 /* No Jinja expression starts with a dot, and a Go template for chats has one of these. */
 static lathe_status compile_either(const char *source, jinja_template **compiled,
                                    lathe_error *error) {
-    lathe_status status = jinja_compile(source, strlen(source), compiled, error);
+    lathe_status status = written_calls_compile(source, compiled, error);
     if (status == LATHE_OK || status == LATHE_ERROR_MEMORY) return status;
     bool is_go = strstr(source, ".Prompt") || strstr(source, ".Messages");
     return is_go ? go_template_compile(source, strlen(source), compiled, error) : status;
