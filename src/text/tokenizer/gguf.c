@@ -165,8 +165,10 @@ static const char *scheme_name(const checkpoint *source) {
     if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
     const char *name = json_get_string(config, KEY("pre"), "");
     /* Llama 3's first files are older than the key, or were given "default" when it came. */
-    if ((!*name || strcmp(name, "default") == 0) && has_llama3_vocabulary(source))
-        return "llama-bpe";
+    bool is_unsaid = !*name || strcmp(name, "default") == 0;
+    if (is_unsaid && has_llama3_vocabulary(source)) return "llama-bpe";
+    /* Ollama's Mistral 3 does not say either. */
+    if (is_unsaid && has_value(config, "general.architecture", "mistral3")) return "tekken";
     if (*name) return name;
     /* Qwen1.5's are older too, and no other tokenizer then had its architecture. */
     return has_value(config, "general.architecture", "qwen2") ? "qwen2" : NULL;
