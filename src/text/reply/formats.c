@@ -59,7 +59,9 @@ static const call_format CALL_FORMATS[] = {
                 NEMO_END "~]"}}},
     {.name = "granite3",
      .signs = {"<|tool_call|>"},
-     .forms = {{"<|tool_call|>", "~[~" JSON_NAME, JSON_ARGUMENTS, "~}~,~" JSON_NAME, "~}~]"}}},
+     /* The small models write the second, whatever their prompt asks for. */
+     .forms = {{"<|tool_call|>", "~[~" JSON_NAME, JSON_ARGUMENTS, "~}~,~" JSON_NAME, "~}~]"},
+               {"<tool_call>", "~[~" JSON_NAME, JSON_ARGUMENTS, "~}~,~" JSON_NAME, "~}~]"}}},
     {.name = "qwen-xml",
      .signs = {"<tool_call>", "<parameter="},
      .results = TAGGED_RESULTS,
