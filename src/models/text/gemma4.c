@@ -68,8 +68,10 @@ static value_id norm_without_gains(decoder *d, value_id x, int32_t group) {
 static value_id own_attention(gemma4 *g, value_id x) {
     decoder *d = g->d;
     loader *l = d->loader;
-    bool keys_are_values = d->is_full_layer && (l->is_gguf ? !decoder_has(d, VALUE_NAMES, ".weight")
-                                                           : is_on(l, "attention_k_eq_v"));
+    bool has_values = decoder_has(d, VALUE_NAMES, ".weight") ||
+                      decoder_has(d, (names){NULL, "attn_qkv"}, ".weight");
+    bool keys_are_values =
+        d->is_full_layer && (l->is_gguf ? !has_values : is_on(l, "attention_k_eq_v"));
     if (keys_are_values) {
         notes_flag(l, (names){"attention_k_eq_v", NULL}, true);
         notes_count(l, (names){"num_global_key_value_heads", NULL}, d->attention.kv_heads);
