@@ -103,11 +103,11 @@ static lathe_status compare_tokens(const conversion *c, const lathe_tokenizer *w
 }
 
 lathe_status conversion_check(const conversion *c, const char *path, lathe_error *error) {
-    checkpoint *written = NULL;
+    model_file *written = NULL;
     plan *written_plan = NULL;
     lathe_tokenizer *tokenizer = NULL;
     model_traits traits;
-    lathe_status status = checkpoint_open(path, &written, error);
+    lathe_status status = model_file_open(path, &written, error);
     if (status == LATHE_OK) status = family_build_plan(written, 0, &written_plan, &traits, error);
     if (status == LATHE_OK && c->tokenizer)
         status = tokenizer_load(written, NULL, &tokenizer, error);
@@ -121,6 +121,6 @@ lathe_status conversion_check(const conversion *c, const char *path, lathe_error
     if (status == LATHE_OK && tokenizer) status = compare_tokens(c, tokenizer, error);
     lathe_tokenizer_free(tokenizer);
     plan_free(written_plan);
-    checkpoint_free(written);
+    model_file_free(written);
     return status;
 }

@@ -1,6 +1,6 @@
 /* One conversion, and its stages:
  *
- *     checkpoint -> family, taking notes -> output model -> types -> write -> check -> rename */
+ *     model file -> family, taking notes -> output model -> types -> write -> check -> rename */
 #pragma once
 
 #include "base/json_build.h"
@@ -13,7 +13,7 @@ typedef struct conversion {
     const target *target;
     const struct type_mix *mix; /* NULL: each tensor keeps its type */
 
-    checkpoint *source;
+    model_file *source;
     plan *plan;
     model_traits traits;
     model_notes notes;

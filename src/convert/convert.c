@@ -40,7 +40,7 @@ static lathe_status read_options(conversion *c, const char *output_path,
 }
 
 static lathe_status read_model(conversion *c, const lathe_model_files *files, lathe_error *error) {
-    TRY(checkpoint_open_files(files, &c->source, error));
+    TRY(model_file_open_all(files, &c->source, error));
     const char *path = files->path;
     lathe_status status =
         family_build_noted_plan(c->source, &c->plan, &c->traits, &c->notes, error);
@@ -78,12 +78,12 @@ static lathe_status write_model(conversion *c, const char *output_path, lathe_er
     staging place = {
         .source = c->source, .is_folder = !c->target->extension, .may_replace = c->options.replace};
     lathe_status status = staging_begin(&place, output_path, error);
-    if (status == LATHE_OK) status = checkpoint_verify(c->source, c->options.threads, error);
+    if (status == LATHE_OK) status = model_file_verify(c->source, c->options.threads, error);
     if (status == LATHE_OK) status = build_model(c, output_path, error);
     if (status == LATHE_OK)
         status = output_write_model(c->target, &c->model, &place, &c->options, error);
     output_model_free(&c->model); /* before the check takes memory for the same vocabulary */
-    if (status == LATHE_OK) status = checkpoint_require_unchanged(c->source, error);
+    if (status == LATHE_OK) status = model_file_require_unchanged(c->source, error);
     if (status == LATHE_OK) status = conversion_check(c, place.path, error);
     if (status == LATHE_OK) status = staging_publish(&place, error);
     staging_end(&place);
@@ -106,6 +106,6 @@ lathe_status lathe_convert_files(const lathe_model_files *input, const char *out
     lathe_tokenizer_free(c.tokenizer);
     notes_free(&c.notes);
     plan_free(c.plan);
-    checkpoint_free(c.source);
+    model_file_free(c.source);
     return status;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 #include "plan/weight.h"
 
 /* How rows lie in the file. All but the first are for gpt-oss's experts in safetensors. */

@@ -181,7 +181,7 @@ static void put_yarn(conversion *c, const noted_rotary *r, json_object *group) {
 
 static void put_long_rope(conversion *c, const noted_rotary *r, json_object *group) {
     for (int i = 0; i < 2; i++) {
-        const tensor *stored = checkpoint_find_tensor(c->source, LONG_ROPE_FACTORS[i].gguf);
+        const tensor *stored = model_file_find_tensor(c->source, LONG_ROPE_FACTORS[i].gguf);
         json_object *list =
             json_put(&c->failed, group, LONG_ROPE_FACTORS[i].hugging_face, json_object_new_array());
         if (!stored || stored->rank != 1 || stored->shape[0] != pairs_of(r)) continue;
@@ -199,7 +199,7 @@ static const char *put_scaling(conversion *c, const noted_rotary *r, json_object
     int32_t turning = 0;
     while (turning < pairs_of(r) && r->op.frequencies[turning] != 0) turning++;
     double first = divisor_of(r, 0), last = divisor_of(r, pairs_of(r) - 1);
-    if (checkpoint_find_tensor(c->source, LONG_ROPE_FACTORS[0].gguf)) {
+    if (model_file_find_tensor(c->source, LONG_ROPE_FACTORS[0].gguf)) {
         put_long_rope(c, r, group);
         return "longrope";
     }

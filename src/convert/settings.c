@@ -137,7 +137,7 @@ static void respell_for_gguf(conversion *c, const layers *all) {
 /* All but the keys that describe the layout of the file that was read. */
 static void copy_gguf(conversion *c) {
     json_object_iter member;
-    json_object_object_foreachC(checkpoint_config(c->source), member) {
+    json_object_object_foreachC(model_file_config(c->source), member) {
         if (member.val && strncmp(member.key, "split.", strlen("split.")) != 0 &&
             strcmp(member.key, "general.alignment") != 0)
             json_put(&c->failed, c->model.settings, member.key, json_object_get(member.val));

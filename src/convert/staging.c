@@ -27,7 +27,7 @@ static lathe_status join(char path[STAGING_PATH_BYTES], const char *folder, cons
 /* ---- What may be replaced ---- */
 
 static lathe_status refuse_source(const staging *s, const char *path, lathe_error *error) {
-    if (!checkpoint_reads_file(s->source, path)) return LATHE_OK;
+    if (!model_file_reads_file(s->source, path)) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_ARGUMENT,
                 "%s is the model that is being converted; give the output another name",
                 s->destination);

@@ -4,12 +4,12 @@
  * locked while in use, so one that a killed process left is cleared by the next attempt. */
 #pragma once
 
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 
 enum { STAGING_PATH_BYTES = 4096 };
 
 typedef struct staging {
-    const checkpoint *source; /* never to be replaced */
+    const model_file *source; /* never to be replaced */
     bool is_folder, may_replace;
     char destination[STAGING_PATH_BYTES];
     char hidden[STAGING_PATH_BYTES];

@@ -382,18 +382,18 @@ static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
 
 /* Returns how many were left out. Those that the family reads come first, in its order. */
 static size_t copy_tensors(conversion *c, bool keeps_unread) {
-    size_t count = checkpoint_tensor_count(c->source), left_out = 0;
+    size_t count = model_file_tensor_count(c->source), left_out = 0;
     bool *is_read = allocate(c, (int64_t)count, sizeof *is_read);
     if (!is_read) return 0;
     for (const noted_tensor *noted = (const noted_tensor *)c->notes.tensors.data;
          noted < noted_end(c); noted++) {
-        const tensor *stored = checkpoint_find_tensor(c->source, noted->stored.name);
-        if (!stored || is_read[stored - checkpoint_tensor_at(c->source, 0)]) continue;
-        is_read[stored - checkpoint_tensor_at(c->source, 0)] = true;
+        const tensor *stored = model_file_find_tensor(c->source, noted->stored.name);
+        if (!stored || is_read[stored - model_file_tensor_at(c->source, 0)]) continue;
+        is_read[stored - model_file_tensor_at(c->source, 0)] = true;
         if (keeps_unread) copy_tensor(c, stored, noted->floats);
     }
     for (size_t i = 0; i < count; i++) {
-        const tensor *stored = checkpoint_tensor_at(c->source, i);
+        const tensor *stored = model_file_tensor_at(c->source, i);
         if (is_read[i]) continue;
         if (keeps_unread && !stored->unsupported_type && stored->bytes &&
             strlen(stored->name) < sizeof(tensor_label))

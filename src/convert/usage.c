@@ -55,7 +55,7 @@ static void put_sampling(conversion *c, json_object *settings, const json_object
 /* ---- GGUF ---- */
 
 static void copy_array(conversion *c, const char *key) {
-    const metadata_array *array = checkpoint_array(c->source, key);
+    const metadata_array *array = model_file_array(c->source, key);
     if (!array) return;
     json_object *list = json_put(&c->failed, c->model.settings, key, json_object_new_array());
     for (size_t i = 0; i < array->count; i++)
@@ -91,14 +91,14 @@ static lathe_status copy_files(conversion *c, lathe_error *error) {
     for (size_t i = 0; i < COUNT_OF(COMPANION_FILES); i++) {
         char *text;
         size_t length;
-        TRY(checkpoint_read_text(c->source, COMPANION_FILES[i], &text, &length, error));
+        TRY(model_file_read_text(c->source, COMPANION_FILES[i], &text, &length, error));
         if (text)
             json_put(&c->failed, c->model.files, COMPANION_FILES[i],
                      length < INT32_MAX ? json_object_new_string_len(text, (int)length) : NULL);
         free(text);
     }
     /* A model with towers may name its stop ids beside its text settings. */
-    json_object *stops = json_get(checkpoint_config(c->source), "eos_token_id");
+    json_object *stops = json_get(model_file_config(c->source), "eos_token_id");
     if (stops) conversion_set(c, "eos_token_id", json_object_get(stops));
     return LATHE_OK;
 }
@@ -140,7 +140,7 @@ static lathe_status respell_for_folder(conversion *c, lathe_error *error) {
 static void put_modelfile(conversion *c) {
     bool has_any = false;
     for (model_part part = 0; part < MODEL_PART_COUNT; part++) {
-        const char *text = model_files_get(checkpoint_files(c->source), part);
+        const char *text = model_files_get(model_file_parts(c->source), part);
         if (!text) continue;
         json_put(&c->failed, c->model.settings, MODEL_PARTS[part].key,
                  json_object_new_string(text));
@@ -152,7 +152,7 @@ static void put_modelfile(conversion *c) {
 
 lathe_status conversion_build_usage(conversion *c, lathe_error *error) {
     put_modelfile(c);
-    bool has_files = !checkpoint_has_gguf_tokenizer(c->source);
+    bool has_files = !model_file_has_gguf_tokenizer(c->source);
     if (c->target->has_gguf_names && c->notes.is_gguf && !has_files) {
         copy_gguf_arrays(c);
         return LATHE_OK;

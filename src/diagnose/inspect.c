@@ -21,11 +21,11 @@ static int most_bytes_first(const void *a, const void *b) {
 }
 
 static void count_types(const model_spec *spec, type_total totals[TYPE_COUNT]) {
-    const checkpoint *source = spec->source;
+    const model_file *source = spec->source;
     for (int type = 0; type < TYPE_COUNT; type++)
         totals[type] = (type_total){.name = block_info_of(type)->name};
-    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
-        const tensor *t = checkpoint_tensor_at(source, i);
+    for (size_t i = 0; i < model_file_tensor_count(source); i++) {
+        const tensor *t = model_file_tensor_at(source, i);
         if (t->unsupported_type) continue;
         int64_t rows = tensor_row_count(t), columns = tensor_matrix(t).columns;
         totals[t->type].tensors++;
@@ -36,12 +36,12 @@ static void count_types(const model_spec *spec, type_total totals[TYPE_COUNT]) {
 }
 
 /* The values of GGUF's "general.file_type" that stand for a mix of types. */
-static const char *mix_name(const checkpoint *source, const char *otherwise) {
+static const char *mix_name(const model_file *source, const char *otherwise) {
     static const char *const NAMES[] = {
         [2] = "Q4_0",    [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",
         [9] = "Q5_1",    [14] = "Q4_K_S", [15] = "Q4_K_M", [16] = "Q5_K_S",
         [17] = "Q5_K_M", [18] = "Q6_K",   [38] = "MXFP4"};
-    uint64_t code = (uint64_t)json_get_integer(checkpoint_config(source), "general.file_type", -1);
+    uint64_t code = (uint64_t)json_get_integer(model_file_config(source), "general.file_type", -1);
     return code < COUNT_OF(NAMES) && NAMES[code] ? NAMES[code] : otherwise;
 }
 
@@ -85,7 +85,7 @@ static void add_shapes(report *r, json_object *root, const model_spec *spec) {
     int64_t feed_forward = 0;
     for (const op *o = spec->plan->ops; o < spec->plan->ops + spec->plan->op_count; o++)
         feed_forward = max64(feed_forward, feed_forward_width(spec->plan, o));
-    report_string(r, root, "format", checkpoint_format_name(spec->source));
+    report_string(r, root, "format", model_file_format_name(spec->source));
     report_string(r, root, "family", traits->family);
     report_integer(r, root, "layers", traits->layers);
     report_integer(r, root, "width", traits->width);
@@ -187,11 +187,11 @@ static void add_tensor(report *r, json_object *list, const char *name, const cha
     for (int i = 0; i < rank; i++) report_integer(r, sizes, NULL, shape[i]);
 }
 
-static void add_file(report *r, json_object *root, const checkpoint *source) {
-    report_add(r, root, "metadata", json_object_get(checkpoint_config(source)));
+static void add_file(report *r, json_object *root, const model_file *source) {
+    report_add(r, root, "metadata", json_object_get(model_file_config(source)));
     json_object *tensors = report_add(r, root, "tensors", json_object_new_array());
-    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
-        const tensor *t = checkpoint_tensor_at(source, i);
+    for (size_t i = 0; i < model_file_tensor_count(source); i++) {
+        const tensor *t = model_file_tensor_at(source, i);
         const char *type = t->unsupported_type ? t->unsupported_type : block_info_of(t->type)->name;
         add_tensor(r, tensors, t->name, type, t->shape, t->rank);
     }

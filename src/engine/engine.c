@@ -194,7 +194,7 @@ static lathe_status try_step(engine *e, lathe_error *error) {
     double start = e->options.step_clock();
     TRY(batch_run(&e->batch, s, goes_on, error));
     /* Only now, as the step may have read what was written during it. */
-    if (e->options.files) TRY(checkpoint_require_unchanged(e->options.files, error));
+    if (e->options.files) TRY(model_file_require_unchanged(e->options.files, error));
     double seconds = e->options.step_clock() - start;
     batch_deliver(&e->batch, s);
     speculation_review(&e->speculation, s, seconds);

@@ -18,7 +18,7 @@ typedef struct engine_options {
     int32_t exact_tokens; /* as in runner_info */
     drafter *drafter;     /* or NULL; it outlives the engine too */
     cache_share memory;
-    const checkpoint *files; /* that the runner reads in its steps, or NULL */
+    const model_file *files; /* that the runner reads in its steps, or NULL */
     int32_t max_waiting;
     int64_t window_block_bytes, state_bytes;
 } engine_options;

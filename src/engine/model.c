@@ -163,10 +163,10 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     if (!loaded) return FAIL_MEMORY(error);
     lathe_status status = model_spec_open(&loaded->spec, files, options, error);
     const model_spec *spec = &loaded->spec;
-    if (status == LATHE_OK) status = checkpoint_verify(spec->source, spec->options.threads, error);
+    if (status == LATHE_OK) status = model_file_verify(spec->source, spec->options.threads, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
     /* Which also explains any other failure. */
-    if (spec->source && checkpoint_require_unchanged(spec->source, error) != LATHE_OK)
+    if (spec->source && model_file_require_unchanged(spec->source, error) != LATHE_OK)
         status = LATHE_ERROR_IO;
     if (status == LATHE_OK)
         *model = loaded;
@@ -201,7 +201,7 @@ const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return 
 
 bool lathe_model_is_stale(const lathe_model *model) {
     return model->device.reads_files &&
-           checkpoint_require_unchanged(model->spec.source, NULL) != LATHE_OK;
+           model_file_require_unchanged(model->spec.source, NULL) != LATHE_OK;
 }
 
 const lathe_model_info *lathe_model_describe(const lathe_model *model) { return &model->info; }

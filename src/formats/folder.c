@@ -54,7 +54,7 @@ static lathe_status fail_several(const listing *files, const char *found[2], lat
 
 /* ---- Safetensors ---- */
 
-static lathe_status read_shard(checkpoint *source, const char *name, lathe_error *error) {
+static lathe_status read_shard(model_file *source, const char *name, lathe_error *error) {
     char path[PATH_BYTES];
     TRY(reader_join(source->folder, name, path, error));
     lathe_status status = safetensors_read(source, path, error);
@@ -64,7 +64,7 @@ static lathe_status read_shard(checkpoint *source, const char *name, lathe_error
 }
 
 /* `seen` is the set of files that have been read. */
-static lathe_status read_listed_shards(checkpoint *source, json_object *weight_map,
+static lathe_status read_listed_shards(model_file *source, json_object *weight_map,
                                        json_object *seen, lathe_error *error) {
     json_object_object_foreach(weight_map, tensor_name, shard) {
         const char *name =
@@ -97,10 +97,10 @@ static bool is_stale(json_object *weight_map, const listing *files) {
 }
 
 /* Reads nothing if the index is stale. */
-static lathe_status read_indexed_shards(checkpoint *source, const listing *files, bool *was_stale,
+static lathe_status read_indexed_shards(model_file *source, const listing *files, bool *was_stale,
                                         lathe_error *error) {
     json_object *index;
-    TRY(checkpoint_read_json(source, INDEX_NAME, &index, error));
+    TRY(model_file_read_json(source, INDEX_NAME, &index, error));
     json_object *weight_map = json_get_object(index, "weight_map");
     json_object *seen = json_object_new_object();
     lathe_status status = LATHE_OK;
@@ -115,7 +115,7 @@ static lathe_status read_indexed_shards(checkpoint *source, const listing *files
 }
 
 /* One file, or all the parts that its name implies. */
-static lathe_status read_named_shards(checkpoint *source, const char *name, lathe_error *error) {
+static lathe_status read_named_shards(model_file *source, const char *name, lathe_error *error) {
     part_name part;
     if (!reader_parse_part_name(name, &part)) return read_shard(source, name, error);
     for (int number = 1; number <= part.count; number++) {
@@ -141,7 +141,7 @@ static lathe_status fail_no_weights(const listing *files, lathe_error *error) {
                 files->folder);
 }
 
-static lathe_status read_weights(checkpoint *source, const listing *files, const char *chosen,
+static lathe_status read_weights(model_file *source, const listing *files, const char *chosen,
                                  lathe_error *error) {
     part_name part;
     if (chosen && !(reader_parse_part_name(chosen, &part) && has_file(files, INDEX_NAME)))
@@ -159,12 +159,12 @@ static lathe_status read_weights(checkpoint *source, const listing *files, const
     return found[0] ? read_named_shards(source, found[0], error) : fail_no_weights(files, error);
 }
 
-static lathe_status read_hugging_face(checkpoint *source, const listing *files, const char *chosen,
+static lathe_status read_hugging_face(model_file *source, const listing *files, const char *chosen,
                                       lathe_error *error) {
     source->format = FORMAT_HUGGING_FACE;
     source->folder = reader_copy_string(source, files->folder, strlen(files->folder));
     if (!source->folder) return FAIL_MEMORY(error);
-    TRY(checkpoint_read_json(source, "config.json", &source->config, error));
+    TRY(model_file_read_json(source, "config.json", &source->config, error));
 
     lathe_error *reason = &source->weights_error;
     if (!source->config && has_file(files, "adapter_config.json"))
@@ -179,10 +179,10 @@ static lathe_status read_hugging_face(checkpoint *source, const listing *files, 
     /* A tokenizer is of use without weights, so the failure can wait until they are asked for. */
     bool has_tokenizer =
         has_file(files, "tokenizer.json") || has_file(files, "tokenizer_config.json");
-    return has_tokenizer ? LATHE_OK : checkpoint_require_weights(source, error);
+    return has_tokenizer ? LATHE_OK : model_file_require_weights(source, error);
 }
 
-static lathe_status read_listing(checkpoint *source, const listing *files, const char *chosen,
+static lathe_status read_listing(model_file *source, const listing *files, const char *chosen,
                                  lathe_error *error) {
     const char *safetensors[2], *singles[2];
     find_models(files, ".safetensors", safetensors);
@@ -196,7 +196,7 @@ static lathe_status read_listing(checkpoint *source, const listing *files, const
     return reader_read_file(source, path, error);
 }
 
-lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,
+lathe_status folder_read(model_file *source, const char *folder, const char *weights,
                          lathe_error *error) {
     struct dirent **entries;
     int count = scandir(folder, &entries, is_visible, alphasort);

@@ -1,5 +1,5 @@
-/* From a model's files to a checkpoint. Calls in this folder run one way: from here to the reader
- * of each format, and from those to reader.c and checkpoint.c. */
+/* Opening a model's files, in any format. Calls in this folder run one way: from here to the reader
+ * of each format, and from those to reader.c and model_file.c. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 #include "base/sized_struct.h"
 #include "formats/reader.h"
 
-static lathe_status read_path(checkpoint *source, const char *path, lathe_error *error) {
+static lathe_status read_path(model_file *source, const char *path, lathe_error *error) {
     struct stat facts;
     if (stat(path, &facts) != 0) {
         if (errno == ENOENT || errno == ENOTDIR)
@@ -26,7 +26,7 @@ static lathe_status read_path(checkpoint *source, const char *path, lathe_error 
     return folder_read(source, folder, slash ? slash + 1 : path, error);
 }
 
-static lathe_status gather_parts(checkpoint *source, lathe_model_files files, lathe_error *error) {
+static lathe_status gather_parts(model_file *source, lathe_model_files files, lathe_error *error) {
     for (model_part part = 0; part < MODEL_PART_COUNT; part++)
         if (!model_files_get(&files, part))
             model_files_set(&files, part,
@@ -35,35 +35,35 @@ static lathe_status gather_parts(checkpoint *source, lathe_model_files files, la
     return source->parts ? LATHE_OK : FAIL_MEMORY(error);
 }
 
-lathe_status checkpoint_open_files(const lathe_model_files *given, checkpoint **out,
-                                   lathe_error *error) {
+lathe_status model_file_open_all(const lathe_model_files *given, model_file **out,
+                                 lathe_error *error) {
     *out = NULL;
     lathe_model_files files = {0};
     if (given) TRY(sized_struct_read(&files, sizeof files, given, "lathe_model_files", error));
     if (!files.path) return FAIL(error, LATHE_ERROR_ARGUMENT, "path is NULL: name a model");
-    checkpoint *source = calloc(1, sizeof *source);
+    model_file *source = calloc(1, sizeof *source);
     if (!source) return FAIL_MEMORY(error);
     lathe_status status = read_path(source, files.path, error);
     if (status == LATHE_OK) status = gather_parts(source, files, error);
     if (status == LATHE_OK)
         *out = source;
     else
-        checkpoint_free(source);
+        model_file_free(source);
     return status;
 }
 
-lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error) {
-    return checkpoint_open_files(MODEL_FILES_AT(path), out, error);
+lathe_status model_file_open(const char *path, model_file **out, lathe_error *error) {
+    return model_file_open_all(MODEL_FILES_AT(path), out, error);
 }
 
 lathe_status lathe_model_files_read(const lathe_model_files *given, lathe_model_files **files,
                                     lathe_error *error) {
     if (!files) return FAIL(error, LATHE_ERROR_ARGUMENT, "files is NULL: pass its address");
     *files = NULL;
-    checkpoint *source;
-    TRY(checkpoint_open_files(given, &source, error));
+    model_file *source;
+    TRY(model_file_open_all(given, &source, error));
     *files = source->parts;
     source->parts = NULL;
-    checkpoint_free(source);
+    model_file_free(source);
     return LATHE_OK;
 }

@@ -14,14 +14,14 @@ enum { MAX_FILES = 1 << 12, MAX_JSON_OBJECTS = 1 << 18, MAX_JSON_VALUES = 1 << 2
 
 /* ---- Memory ---- */
 
-void *reader_allocate(checkpoint *source, size_t bytes) {
+void *reader_allocate(model_file *source, size_t bytes) {
     void **slot = buffer_extend(&source->allocations, sizeof *slot);
     if (!slot) return NULL;
     *slot = malloc(bytes ? bytes : 1);
     return *slot;
 }
 
-char *reader_copy_string(checkpoint *source, const char *data, size_t length) {
+char *reader_copy_string(model_file *source, const char *data, size_t length) {
     char *copy = reader_allocate(source, length + 1);
     if (!copy) return NULL;
     memcpy(copy, data, length);
@@ -29,7 +29,7 @@ char *reader_copy_string(checkpoint *source, const char *data, size_t length) {
     return copy;
 }
 
-void *reader_keep(checkpoint *source, buffer *bytes) {
+void *reader_keep(model_file *source, buffer *bytes) {
     buffer_append(bytes, "", 0);
     void **slot = bytes->failed ? NULL : buffer_extend(&source->allocations, sizeof *slot);
     if (!slot) {
@@ -55,7 +55,7 @@ lathe_status reader_refuse_lfs_pointer(const mapped_file *file, const char *path
                 path);
 }
 
-lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
+lathe_status reader_map(model_file *source, const char *path, const mapped_file **file,
                         lathe_error *error) {
     if (source->files.length == MAX_FILES * sizeof(mapped_file *))
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
@@ -114,8 +114,8 @@ int64_t reader_value_count(const tensor *t) {
     return tensor_row_count(t) * tensor_matrix(t).columns;
 }
 
-lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error) {
-    if (checkpoint_tensor_count(source) == MAX_TENSORS)
+lathe_status reader_add_tensor(model_file *source, const tensor *added, lathe_error *error) {
+    if (model_file_tensor_count(source) == MAX_TENSORS)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "the model has over a million tensors, which is the limit");
     buffer_append(&source->tensors, added, sizeof *added);
@@ -129,9 +129,9 @@ static int compare_places(const void *a, const void *b) {
     return (first->bytes > second->bytes) - (first->bytes < second->bytes);
 }
 
-lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error) {
+lathe_status reader_index_tensors(model_file *source, const char *path, lathe_error *error) {
     tensor *tensors = (tensor *)source->tensors.data;
-    size_t count = checkpoint_tensor_count(source);
+    size_t count = model_file_tensor_count(source);
     if (count == 0) return LATHE_OK;
     qsort(tensors, count, sizeof *tensors, compare_places);
     for (size_t i = 1; i < count; i++)

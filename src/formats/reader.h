@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/mapped_file.h"
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 
 #define DOWNLOAD_AGAIN "; download the model again"
 
@@ -16,8 +16,8 @@ typedef struct named_array {
     metadata_array array;
 } named_array;
 
-struct checkpoint {
-    checkpoint_format format;
+struct model_file {
+    model_file_format format;
     const char *folder; /* NULL for a file that needs no others */
     const char *stem; /* or NULL; STEM.tokenizer.json then comes before tokenizer.json, and so on */
     const char *apr_path;           /* NULL for other formats */
@@ -31,15 +31,15 @@ struct checkpoint {
     buffer allocations;        /* void *[] */
 };
 
-/* Memory that lasts as long as the checkpoint, or NULL. */
-void *reader_allocate(checkpoint *source, size_t bytes);
-char *reader_copy_string(checkpoint *source, const char *data, size_t length);
+/* Memory that lasts as long as the model file, or NULL. */
+void *reader_allocate(model_file *source, size_t bytes);
+char *reader_copy_string(model_file *source, const char *data, size_t length);
 /* Takes over a buffer's bytes for as long, and leaves it empty. NULL if it had failed. */
-void *reader_keep(checkpoint *source, buffer *bytes);
+void *reader_keep(model_file *source, buffer *bytes);
 bool reader_view_is(string_view view, const char *text);
 
-/* Maps a file for as long as the checkpoint lasts. Refuses what failed downloads leave behind. */
-lathe_status reader_map(checkpoint *source, const char *path, const mapped_file **file,
+/* Maps a file for as long as the model file lasts. Refuses what failed downloads leave behind. */
+lathe_status reader_map(model_file *source, const char *path, const mapped_file **file,
                         lathe_error *error);
 bool reader_file_starts_with(const mapped_file *file, const char *start);
 lathe_status reader_refuse_lfs_pointer(const mapped_file *file, const char *path,
@@ -55,10 +55,10 @@ lathe_status reader_parse_header(const char *path, const char *part, string_view
  * sizes but for any zeros would multiply to over 2^48, so that no later product overflows. */
 bool reader_add_size(tensor *t, uint64_t size);
 int64_t reader_value_count(const tensor *t);
-lathe_status reader_add_tensor(checkpoint *source, const tensor *added, lathe_error *error);
+lathe_status reader_add_tensor(model_file *source, const tensor *added, lathe_error *error);
 int reader_compare_names(const void *a, const void *b); /* of two tensors */
 /* Sorts the tensors, and refuses two with one name or with shared bytes. */
-lathe_status reader_index_tensors(checkpoint *source, const char *path, lathe_error *error);
+lathe_status reader_index_tensors(model_file *source, const char *path, lathe_error *error);
 
 /* A name such as model-00002-of-00005.gguf */
 typedef struct part_name {
@@ -75,12 +75,12 @@ lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYT
                          lathe_error *error);
 
 /* A GGUF or APR file. */
-lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error);
-lathe_status gguf_read(checkpoint *source, const char *path, lathe_error *error);
-lathe_status apr_read(checkpoint *source, const char *path, lathe_error *error);
+lathe_status reader_read_file(model_file *source, const char *path, lathe_error *error);
+lathe_status gguf_read(model_file *source, const char *path, lathe_error *error);
+lathe_status apr_read(model_file *source, const char *path, lathe_error *error);
 /* Replaces the parts of each quantised matrix in a folder's indexed tensors by one tensor. */
-lathe_status quantised_join(checkpoint *source, lathe_error *error);
-lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error *error);
+lathe_status quantised_join(model_file *source, lathe_error *error);
+lathe_status safetensors_read(model_file *source, const char *path, lathe_error *error);
 /* `weights` names one safetensors file to use, or is NULL to look for them. */
-lathe_status folder_read(checkpoint *source, const char *folder, const char *weights,
+lathe_status folder_read(model_file *source, const char *folder, const char *weights,
                          lathe_error *error);

@@ -7,7 +7,7 @@
 #include "formats/reader.h"
 
 /* Leaves `*file` NULL if there is none. The caller frees it, even after a failure. */
-static lathe_status map_optional(const checkpoint *source, const char *name, char path[PATH_BYTES],
+static lathe_status map_optional(const model_file *source, const char *name, char path[PATH_BYTES],
                                  mapped_file **file, lathe_error *error) {
     *file = NULL;
     if (!source->folder) return LATHE_OK;
@@ -23,7 +23,7 @@ static lathe_status map_optional(const checkpoint *source, const char *name, cha
     return reader_refuse_lfs_pointer(*file, path, error);
 }
 
-lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
+lathe_status model_file_read_text(const model_file *source, const char *name, char **text,
                                   size_t *length, lathe_error *error) {
     char path[PATH_BYTES];
     mapped_file *file;
@@ -43,7 +43,7 @@ lathe_status checkpoint_read_text(const checkpoint *source, const char *name, ch
     return status;
 }
 
-lathe_status checkpoint_read_json(const checkpoint *source, const char *name, json_object **json,
+lathe_status model_file_read_json(const model_file *source, const char *name, json_object **json,
                                   lathe_error *error) {
     char path[PATH_BYTES];
     mapped_file *file;

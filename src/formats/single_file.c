@@ -3,7 +3,7 @@
 #include "formats/reader.h"
 
 /* Its first bytes decide, since a file in a store may have any name. */
-lathe_status reader_read_file(checkpoint *source, const char *path, lathe_error *error) {
+lathe_status reader_read_file(model_file *source, const char *path, lathe_error *error) {
     mapped_file *file;
     TRY(mapped_file_open(path, &file, error));
     bool is_apr = reader_file_starts_with(file, "APR") ||

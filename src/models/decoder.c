@@ -181,7 +181,7 @@ value_id decoder_feed_forward(decoder *d, value_id x) {
 /* Whether one matrix may serve as table and head. GGUF ties them by leaving the head out. */
 static bool has_tied_head(loader *l) {
     static const char key[] = "tie_word_embeddings";
-    setting outer = loader_member(checkpoint_config(l->source), key);
+    setting outer = loader_member(model_file_config(l->source), key);
     return loader_flag(l, outer.value ? outer : loader_setting(l, (names){key, NULL}), l->is_gguf);
 }
 

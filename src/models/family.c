@@ -56,9 +56,9 @@ static lathe_status refuse_rotated_weights(json_object *config, lathe_error *err
     return LATHE_OK;
 }
 
-static lathe_status check_checkpoint(const loader *l, lathe_error *error) {
-    json_object *config = checkpoint_config(l->source);
-    TRY(checkpoint_require_weights(l->source, error));
+static lathe_status check_model_file(const loader *l, lathe_error *error) {
+    json_object *config = model_file_config(l->source);
+    TRY(model_file_require_weights(l->source, error));
     if (!config)
         return FAIL(
             error, LATHE_ERROR_NOT_FOUND,
@@ -141,17 +141,17 @@ static value_id build(loader *l, model_traits *traits) {
 }
 
 static lathe_status load(loader l, plan **out, model_traits *traits) {
-    const checkpoint *source = l.source;
+    const model_file *source = l.source;
     lathe_error *error = l.error;
     *out = NULL;
-    l.is_gguf = checkpoint_format_of(source) == FORMAT_GGUF;
-    json_object *config = checkpoint_config(source);
+    l.is_gguf = model_file_format_of(source) == FORMAT_GGUF;
+    json_object *config = model_file_config(source);
     const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
     l.architecture = json_get_string(config, key, NULL);
-    TRY(check_checkpoint(&l, error));
+    TRY(check_model_file(&l, error));
 
     json_object *text_config = json_get_object(config, "text_config");
-    l.used = calloc(checkpoint_tensor_count(source) + 1, sizeof *l.used);
+    l.used = calloc(model_file_tensor_count(source) + 1, sizeof *l.used);
     if (!l.used || json_object_deep_copy(text_config ? text_config : config, &l.settings, NULL))
         loader_fail(&l, LATHE_ERROR_MEMORY, "out of memory");
     notes_start(&l);
@@ -164,12 +164,12 @@ static lathe_status load(loader l, plan **out, model_traits *traits) {
     return l.status;
 }
 
-lathe_status family_build_plan(const checkpoint *source, int32_t context, plan **out,
+lathe_status family_build_plan(const model_file *source, int32_t context, plan **out,
                                model_traits *traits, lathe_error *error) {
     return load((loader){.source = source, .context = context, .error = error}, out, traits);
 }
 
-lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
+lathe_status family_build_noted_plan(const model_file *source, plan **out, model_traits *traits,
                                      model_notes *notes, lathe_error *error) {
     return load((loader){.source = source, .notes = notes, .error = error}, out, traits);
 }

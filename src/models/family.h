@@ -1,8 +1,8 @@
-/* From a checkpoint to a plan, by the model's family. */
+/* From a model file to a plan, by the model's family. */
 #pragma once
 
 #include "base/sampling_settings.h"
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 #include "plan/plan.h"
 
 /* How the hidden states of a text's tokens become its embedding. */
@@ -20,7 +20,7 @@ typedef struct model_traits {
     /* Never to be generated, such as the markers of an image. */
     lathe_token suppressed[MAX_SUPPRESSED_TOKENS];
     int32_t suppressed_count;
-    /* Tensors that a trainer left beside the model's. The name points into the checkpoint. */
+    /* Tensors that a trainer left beside the model's. The name points into the model file. */
     int32_t leftover_count;
     const char *first_leftover;
 } model_traits;
@@ -28,10 +28,10 @@ typedef struct model_traits {
 /* Checks every tensor against the configuration. The plan points into `source`, which must outlive
  * it. Of the weights, only vectors (gains and biases) are read. `context` is the longest sequence
  * that will be run, or 0 for the model's own; some rotary scalings limit it. */
-lathe_status family_build_plan(const checkpoint *source, int32_t context, plan **out,
+lathe_status family_build_plan(const model_file *source, int32_t context, plan **out,
                                model_traits *traits, lathe_error *error);
 
 /* The same, filling in `notes`, which the caller frees either way. */
 struct model_notes;
-lathe_status family_build_noted_plan(const checkpoint *source, plan **out, model_traits *traits,
+lathe_status family_build_noted_plan(const model_file *source, plan **out, model_traits *traits,
                                      struct model_notes *notes, lathe_error *error);

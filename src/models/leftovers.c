@@ -15,7 +15,7 @@ static bool is_bias_of_zeros(const tensor *t) {
     return true;
 }
 
-/* Old checkpoints saved rotary tables, and Transformer Engine saves its own state. */
+/* Old model files saved rotary tables, and Transformer Engine saves its own state. */
 static bool says_nothing(const tensor *t) {
     return strstr(t->name, ".rotary_emb.") || strstr(t->name, "._extra_state") ||
            is_bias_of_zeros(t);
@@ -27,8 +27,8 @@ static bool is_beside_a_used_weight(const loader *l, const char *name) {
     if (!ending) return false;
     char sibling[256];
     snprintf(sibling, sizeof sibling, "%.*s.weight", (int)(ending - name), name);
-    const tensor *t = checkpoint_find_tensor(l->source, sibling);
-    return t && l->used[t - checkpoint_tensor_at(l->source, 0)];
+    const tensor *t = model_file_find_tensor(l->source, sibling);
+    return t && l->used[t - model_file_tensor_at(l->source, 0)];
 }
 
 /* Of the decoder; or -1. */
@@ -41,7 +41,7 @@ static long layer_of(const char *name) {
 /* transformers passes over whatever its class has no place for: a value head, a draft's heads, an
  * optimiser's state. That is safe unless the tensor suggests that the class is the wrong one. */
 static bool is_trainers(const loader *l, const model_traits *traits, const char *name) {
-    json_object *config = checkpoint_config(l->source);
+    json_object *config = model_file_config(l->source);
     json_object *classes = json_get_array(config, "architectures");
     const char *class =
         classes ? json_object_get_string(json_object_array_get_idx(classes, 0)) : "";
@@ -55,8 +55,8 @@ static bool is_trainers(const loader *l, const model_traits *traits, const char 
 }
 
 void leftovers_check(loader *l, model_traits *traits) {
-    for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++) {
-        const tensor *t = checkpoint_tensor_at(l->source, i);
+    for (size_t i = 0; i < model_file_tensor_count(l->source); i++) {
+        const tensor *t = model_file_tensor_at(l->source, i);
         if (l->used[i] || says_nothing(t)) continue;
         if (!is_trainers(l, traits, t->name)) {
             loader_fail(l, LATHE_ERROR_UNSUPPORTED,

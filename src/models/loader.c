@@ -138,13 +138,13 @@ void loader_refuse(loader *l, setting s, const char *feature) {
 /* ---- Tensors ---- */
 
 const tensor *loader_find(const loader *l, const char *name) {
-    const tensor *t = checkpoint_find_tensor(l->source, name);
+    const tensor *t = model_file_find_tensor(l->source, name);
     for (const tensor_alias *alias = l->aliases; !t && alias && alias->usual; alias++) {
         const char *ending = strstr(name, alias->usual);
         if (!ending) continue;
         char other[128];
         snprintf(other, sizeof other, "%.*s%s", (int)(ending - name), name, alias->other);
-        t = checkpoint_find_tensor(l->source, other);
+        t = model_file_find_tensor(l->source, other);
     }
     return t;
 }
@@ -172,7 +172,7 @@ static const tensor *take_tensor(loader *l, const char *name, tensor_shape shape
                     name, shape_spell(t->shape, t->rank).text, loader_settings_place(l),
                     shape_spell(shape.sizes, shape.rank).text, remedy(l));
     if (!t || l->status != LATHE_OK) return NULL;
-    l->used[t - checkpoint_tensor_at(l->source, 0)] = true;
+    l->used[t - model_file_tensor_at(l->source, 0)] = true;
     return t;
 }
 
@@ -221,8 +221,8 @@ float *loader_vector(loader *l, const char *name, int64_t length) {
 }
 
 void loader_skip(loader *l, const char *prefix) {
-    for (size_t i = 0; i < checkpoint_tensor_count(l->source); i++)
-        if (strncmp(checkpoint_tensor_at(l->source, i)->name, prefix, strlen(prefix)) == 0)
+    for (size_t i = 0; i < model_file_tensor_count(l->source); i++)
+        if (strncmp(model_file_tensor_at(l->source, i)->name, prefix, strlen(prefix)) == 0)
             l->used[i] = true;
 }
 

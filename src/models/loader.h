@@ -1,10 +1,10 @@
-/* Checked reading of a checkpoint's settings and tensors, in either format.
+/* Checked reading of a model file's settings and tensors, in either format.
  *
  * The first failure is kept, and later calls give harmless values, so that a family reads like its
  * mathematics and is checked once. */
 #pragma once
 
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 #include "plan/builder.h"
 
 /* What each format calls a thing; NULL where it has no such thing. A GGUF setting is named without
@@ -20,10 +20,10 @@ typedef struct tensor_alias {
 } tensor_alias;
 
 typedef struct loader {
-    const checkpoint *source;
+    const model_file *source;
     bool is_gguf;
-    const char *architecture; /* as the checkpoint spells it */
-    json_object *settings;    /* owned; of the text model, where a checkpoint has other parts too */
+    const char *architecture; /* as the model file spells it */
+    json_object *settings;    /* owned; of the text model, where a model file has other parts too */
     json_object *defaults;    /* owned; or NULL */
     const tensor_alias *aliases; /* ends with NULLs; or NULL */
     bool *used;                  /* [tensor count] */

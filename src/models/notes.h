@@ -33,7 +33,7 @@ typedef enum expert_layout {
     EXPERTS_AS_LINEARS,  /* as EXPERTS_FUSED, named input_linear and output_linear */
 } expert_layout;
 
-/* Starts as {0}. It points into the plan and the checkpoint. */
+/* Starts as {0}. It points into the plan and the model file. */
 typedef struct model_notes {
     bool is_gguf;            /* the spelling that was read */
     names architecture;      /* in both */

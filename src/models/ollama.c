@@ -46,12 +46,12 @@ static void adapt_gpt_oss(loader *l) {
     size_t prefix_length = strlen(l->architecture);
     l->architecture = "gpt-oss";
     l->aliases = gpt_oss_aliases;
-    json_object_object_foreach(checkpoint_config(l->source), key, value) {
+    json_object_object_foreach(model_file_config(l->source), key, value) {
         if (strncmp(key, "gptoss.", prefix_length + 1) == 0)
             replace(l, key + prefix_length + 1, json_object_get(value));
     }
     supply(l, "rope.scaling.type", json_object_new_string("yarn"));
-    const tensor *gates = checkpoint_find_tensor(l->source, "blk.0.ffn_gate_exps.weight");
+    const tensor *gates = model_file_find_tensor(l->source, "blk.0.ffn_gate_exps.weight");
     if (gates) supply(l, "expert_feed_forward_length", json_object_new_int64(gates->shape[1]));
 }
 

@@ -107,7 +107,7 @@ void decoder_read_heads(decoder *d, setting kv_heads, setting head_size) {
 /* GGUF need not state it, and its tokenizer may be shorter than the padded table. */
 static int32_t read_vocabulary(decoder *d) {
     if (!d->loader->is_gguf) return decoder_count(d, "vocab_size", NULL);
-    const tensor *table = checkpoint_find_tensor(d->loader->source, "token_embd.weight");
+    const tensor *table = model_file_find_tensor(d->loader->source, "token_embd.weight");
     return table ? (int32_t)min64(max64(table->shape[0], 1), INT32_MAX) : 1;
 }
 

@@ -9,7 +9,7 @@
 /* A file in the model's folder, or NULL. The caller releases it. */
 static json_object *read_json(loader *l, const char *name) {
     json_object *json = NULL;
-    if (l->status == LATHE_OK) l->status = checkpoint_read_json(l->source, name, &json, l->error);
+    if (l->status == LATHE_OK) l->status = model_file_read_json(l->source, name, &json, l->error);
     return json;
 }
 
@@ -37,7 +37,7 @@ static void read_recommended(loader *l, const json_object *settings, sampling_ke
 }
 
 static void read_suppressed_tokens(loader *l, const json_object *settings, model_traits *traits) {
-    const metadata_array *array = checkpoint_array(l->source, "tokenizer.ggml.suppress_tokens");
+    const metadata_array *array = model_file_array(l->source, "tokenizer.ggml.suppress_tokens");
     const json_object *list = json_get(settings, "suppress_tokens");
     bool is_array = array && array->integers;
     size_t count = is_array ? array->count : json_length(list);
@@ -60,7 +60,7 @@ static void read_suppressed_tokens(loader *l, const json_object *settings, model
 
 void usage_read_sampling(loader *l, model_traits *traits) {
     json_object *file = read_json(l, "generation_config.json");
-    const json_object *settings = file ? file : checkpoint_config(l->source);
+    const json_object *settings = file ? file : model_file_config(l->source);
     for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
         if (SAMPLING_SETTINGS[key].hugging_face) read_recommended(l, settings, key, traits);
     if (!json_get_bool(file, "do_sample", true)) recommend(l, traits, SAMPLING_TEMPERATURE, 0);

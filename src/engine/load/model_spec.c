@@ -53,7 +53,7 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
     *spec = (model_spec){.step_clock = seconds_now};
     TRY(read_options(spec, options, error));
     double start = seconds_now();
-    TRY(checkpoint_open_files(files, &spec->source, error));
+    TRY(model_file_open_all(files, &spec->source, error));
     const char *path = files->path;
     lathe_status status =
         family_build_plan(spec->source, spec->options.context, &spec->plan, &spec->traits, error);
@@ -72,13 +72,13 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
 
 void model_spec_close(model_spec *spec) {
     plan_free(spec->plan);
-    checkpoint_free(spec->source);
+    model_file_free(spec->source);
 }
 
 uint64_t model_spec_weight_bytes(const model_spec *spec) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < checkpoint_tensor_count(spec->source); i++) {
-        const tensor *t = checkpoint_tensor_at(spec->source, i);
+    for (size_t i = 0; i < model_file_tensor_count(spec->source); i++) {
+        const tensor *t = model_file_tensor_at(spec->source, i);
         size_t row_bytes = block_row_bytes(t->type, tensor_matrix(t).columns);
         bytes += t->unsupported_type ? t->bytes : tensor_row_count(t) * row_bytes;
     }

@@ -9,7 +9,7 @@
 typedef struct model_spec {
     lathe_model_options options; /* checked; its strings last only as long as the public call */
     kv_type kv_type;
-    checkpoint *source;
+    model_file *source;
     plan *plan;
     model_traits traits;
     double (*step_clock)(void); /* seconds_now, unless the device is a simulated one */

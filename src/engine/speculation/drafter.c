@@ -113,7 +113,7 @@ static bool allocate(drafter *d) {
 static lathe_status load(drafter *d, const model_spec *target, const lathe_tokenizer *tokenizer,
                          const backend *forced, lathe_error *error) {
     TRY(drafter_open_spec(&d->spec, target, error));
-    TRY(checkpoint_verify(d->spec.source, target->options.threads, error));
+    TRY(model_file_verify(d->spec.source, target->options.threads, error));
     TRY(check_fit(&d->spec, tokenizer, error));
     TRY(device_open(&d->device, &d->spec, forced, error));
     d->target_vocabulary = target->traits.vocabulary;

@@ -256,7 +256,7 @@ static lathe_status read_index(apr_reader *r, const mapped_file *file, const apr
 /* ---- The file ---- */
 
 /* The format's own tools look for tokenizer.json beside NAME.apr, and for NAME.tokenizer.json. */
-static lathe_status set_folder(checkpoint *source, const char *path, lathe_error *error) {
+static lathe_status set_folder(model_file *source, const char *path, lathe_error *error) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     size_t length = strlen(name) - (reader_ends_with(name, ".apr") ? strlen(".apr") : 0);
     source->folder = slash ? reader_copy_string(source, path, (size_t)(name - path)) : ".";
@@ -280,7 +280,7 @@ static lathe_status read_parts(apr_reader *r) {
     return LATHE_OK;
 }
 
-lathe_status apr_read(checkpoint *source, const char *path, lathe_error *error) {
+lathe_status apr_read(model_file *source, const char *path, lathe_error *error) {
     source->apr_path = reader_copy_string(source, path, strlen(path));
     if (!source->apr_path) return FAIL_MEMORY(error);
     apr_reader r = {.source = source, .path = path, .error = error};
@@ -311,7 +311,7 @@ static void sum_piece(void *context, int64_t piece, int thread) {
     region_release_file_pages(start, (size_t)piece_bytes(s, piece));
 }
 
-lathe_status checkpoint_verify(const checkpoint *source, int threads, lathe_error *error) {
+lathe_status model_file_verify(const model_file *source, int threads, lathe_error *error) {
     const mapped_file *file = source->checksummed;
     if (!file) return LATHE_OK;
     uint32_t stated;

@@ -107,7 +107,7 @@ static void respell(const char *name, bool as_gguf, buffer *out) {
 
 static lathe_status rename_tensors(apr_reader *r) {
     tensor *tensors = (tensor *)r->source->tensors.data;
-    for (size_t i = 0; i < checkpoint_tensor_count(r->source); i++) {
+    for (size_t i = 0; i < model_file_tensor_count(r->source); i++) {
         buffer name = {0};
         respell(tensors[i].name, is_gguf(r), &name);
         if (!name.data && !name.failed) continue;
@@ -119,12 +119,12 @@ static lathe_status rename_tensors(apr_reader *r) {
 }
 
 static const tensor *find(const apr_reader *r, const char *hugging_face, const char *gguf) {
-    return checkpoint_find_tensor(r->source, is_gguf(r) ? gguf : hugging_face);
+    return model_file_find_tensor(r->source, is_gguf(r) ? gguf : hugging_face);
 }
 
 static bool has_name_with(const apr_reader *r, const char *part) {
-    for (size_t i = 0; i < checkpoint_tensor_count(r->source); i++)
-        if (strstr(checkpoint_tensor_at(r->source, i)->name, part)) return true;
+    for (size_t i = 0; i < model_file_tensor_count(r->source); i++)
+        if (strstr(model_file_tensor_at(r->source, i)->name, part)) return true;
     return false;
 }
 
@@ -138,7 +138,7 @@ static lathe_status read_typed_settings(apr_reader *r, json_object *settings) {
 
 /* lathe writes a copy of a tied head for the format's other readers, and needs none itself. */
 static void drop_copied_head(apr_reader *r) {
-    tensor *head = (tensor *)checkpoint_find_tensor(r->source, "output.weight");
+    tensor *head = (tensor *)model_file_find_tensor(r->source, "output.weight");
     if (!head || !json_get_bool(r->metadata, "tied_embeddings", false)) return;
     buffer *tensors = &r->source->tensors;
     memmove(head, head + 1, (size_t)(tensors->data + tensors->length - (char *)(head + 1)));
@@ -234,9 +234,9 @@ static lathe_status supply_defaults(apr_reader *r, const char *family) {
 
 /* What GGUF leaves its tensors to say, config.json states. */
 static lathe_status supply_from_tensors(apr_reader *r, const char *family) {
-    const tensor *table = checkpoint_find_tensor(r->source, "model.embed_tokens.weight");
+    const tensor *table = model_file_find_tensor(r->source, "model.embed_tokens.weight");
     TRY(apr_supply(r, "vocab_size", json_object_new_int64(table ? table->shape[0] : 1)));
-    bool is_tied = !checkpoint_find_tensor(r->source, "lm_head.weight");
+    bool is_tied = !model_file_find_tensor(r->source, "lm_head.weight");
     TRY(apr_supply(r, "tie_word_embeddings", json_object_new_boolean(is_tied)));
     TRY(apr_supply(r, "attention_bias", json_object_new_boolean(has_name_with(r, "q_proj.bias"))));
     if (strcmp(family, "qwen3_moe") != 0) return LATHE_OK;
@@ -246,7 +246,7 @@ static lathe_status supply_from_tensors(apr_reader *r, const char *family) {
 /* Only the same model's config.json is of use, and a folder of downloads may hold any. */
 static lathe_status adopt_config_file(apr_reader *r) {
     json_object *file;
-    TRY(checkpoint_read_json(r->source, "config.json", &file, r->error));
+    TRY(model_file_read_json(r->source, "config.json", &file, r->error));
     const json_object *text = json_get(file, "text_config") ? json_get(file, "text_config") : file;
     bool matches = json_get_string(file, "model_type", NULL);
     for (int i = HIDDEN_SIZE; i <= HEADS; i++) {
@@ -265,7 +265,7 @@ static lathe_status adopt_config_file(apr_reader *r) {
  * markers. Their scaling differs by size and fine-tune, so it cannot be supplied. */
 static bool has_lost_llama3_scaling(const apr_reader *r, const char *name) {
     enum { LLAMA3_BASE = 500000, LLAMA3_CONTEXT = 8192 };
-    if (!is_llama_like(name) || checkpoint_find_tensor(r->source, "rope_freqs.weight"))
+    if (!is_llama_like(name) || model_file_find_tensor(r->source, "rope_freqs.weight"))
         return false;
     const json_object *base = stated(r, &APR_SETTINGS[ROTARY_BASE]);
     if (base && json_object_get_double(base) != LLAMA3_BASE) return false;

@@ -8,7 +8,7 @@
 #include "formats/reader.h"
 
 typedef struct apr_reader {
-    checkpoint *source;
+    model_file *source;
     const char *path;
     json_object *metadata;                  /* owned; without the arrays below */
     metadata_array arrays[APR_ARRAY_COUNT]; /* all zero where absent */
@@ -19,12 +19,12 @@ typedef struct apr_reader {
 
 /* Sets `metadata` and `arrays`. The strings point into `text` where they can. */
 lathe_status apr_parse_metadata(apr_reader *r, string_view text);
-/* Sets the checkpoint's format and settings, and renames its tensors to match. */
+/* Sets the model file's format and settings, and renames its tensors to match. */
 lathe_status apr_adapt_model(apr_reader *r);
 lathe_status apr_adapt_tokenizer(apr_reader *r);
 bool apr_has_token(const apr_reader *r, const char *spelling);
 
-/* Shares `value` with the checkpoint's settings, unless it is NULL or they have that key. */
+/* Shares `value` with the model file's settings, unless it is NULL or they have that key. */
 lathe_status apr_share(apr_reader *r, const char *key, json_object *value);
 /* The same for a new value, which it takes over. NULL is an allocation that failed. */
 lathe_status apr_supply(apr_reader *r, const char *key, json_object *value);

@@ -170,12 +170,12 @@ static lathe_status supply_template(apr_reader *r, const char *template) {
 
 static lathe_status read_template_files(apr_reader *r) {
     char *text;
-    TRY(checkpoint_read_text(r->source, "chat_template.jinja", &text, NULL, r->error));
+    TRY(model_file_read_text(r->source, "chat_template.jinja", &text, NULL, r->error));
     lathe_status status = supply_template(r, text);
     free(text);
     TRY(status);
     json_object *file;
-    TRY(checkpoint_read_json(r->source, "tokenizer_config.json", &file, r->error));
+    TRY(model_file_read_json(r->source, "tokenizer_config.json", &file, r->error));
     status = supply_template(r, json_get_string(file, "chat_template", NULL));
     json_object_put(file);
     return status;

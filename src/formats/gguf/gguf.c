@@ -21,7 +21,7 @@ enum { MAX_NESTING = 8, MAX_NAME_BYTES = 65535, MAX_SETTING_VALUES = 1 << 16 };
 
 /* Reads one file. After a failure every read gives zeros, so callers check now and then. */
 typedef struct cursor {
-    checkpoint *source;
+    model_file *source;
     const char *path;
     const mapped_file *file;
     size_t at;
@@ -272,8 +272,8 @@ typedef struct split_place {
     int64_t tensors;       /* in all parts; -1 if not said */
 } split_place;
 
-/* Adds the file's tensors. The first part's settings become the checkpoint's. */
-static lathe_status read_file(checkpoint *source, const char *path, split_place *place,
+/* Adds the file's tensors. The first part's settings become the model file's. */
+static lathe_status read_file(model_file *source, const char *path, split_place *place,
                               lathe_error *error) {
     cursor c = {.source = source, .path = path, .error = error};
     TRY(reader_map(source, path, &c.file, error));
@@ -293,7 +293,7 @@ static lathe_status read_file(checkpoint *source, const char *path, split_place 
     return read_tensors(&c, tensor_count, alignment);
 }
 
-static lathe_status read_other_parts(checkpoint *source, const char *path, const split_place *given,
+static lathe_status read_other_parts(model_file *source, const char *path, const split_place *given,
                                      lathe_error *error) {
     part_name name;
     if (!reader_parse_part_name(path, &name) || name.count != given->count ||
@@ -319,7 +319,7 @@ static lathe_status read_other_parts(checkpoint *source, const char *path, const
     return LATHE_OK;
 }
 
-lathe_status gguf_read(checkpoint *source, const char *path, lathe_error *error) {
+lathe_status gguf_read(model_file *source, const char *path, lathe_error *error) {
     source->format = FORMAT_GGUF;
     split_place place;
     TRY(read_file(source, path, &place, error));

@@ -38,7 +38,7 @@ static const char *method_name(const json_object *settings) {
 }
 
 /* The caller releases `*settings`, which is NULL for a model that states none. */
-static lathe_status read_settings(const checkpoint *source, json_object **settings,
+static lathe_status read_settings(const model_file *source, json_object **settings,
                                   lathe_error *error) {
     const json_object *text_config = json_get_object(source->config, "text_config");
     json_object *stated = json_get_object(source->config, "quantization");
@@ -50,7 +50,7 @@ static lathe_status read_settings(const checkpoint *source, json_object **settin
                                         "quant_config.json"};
     for (size_t i = 0; i < COUNT_OF(files) && !*settings; i++) {
         json_object *file;
-        TRY(checkpoint_read_json(source, files[i], &file, error));
+        TRY(model_file_read_json(source, files[i], &file, error));
         json_object *inner = json_get_object(file, "quantization");
         *settings = json_object_get(inner ? inner : file);
         json_object_put(file);
@@ -85,9 +85,9 @@ static void join_all(joiner *j) {
     const method *chosen = find_method(j);
     if (chosen && chosen->check) chosen->check(j);
     joiner_read_groups(j);
-    size_t count = checkpoint_tensor_count(j->source);
+    size_t count = model_file_tensor_count(j->source);
     for (size_t i = 0; chosen && i < count && j->status == LATHE_OK; i++) {
-        j->codes = checkpoint_tensor_at(j->source, i);
+        j->codes = model_file_tensor_at(j->source, i);
         if (j->settings && is_about_activations(j->codes))
             j->is_taken[i] = true;
         else if (j->codes->unsupported_type)
@@ -96,10 +96,10 @@ static void join_all(joiner *j) {
 }
 
 static lathe_status replace_parts(joiner *j) {
-    checkpoint *source = j->source;
-    for (size_t i = 0; i < checkpoint_tensor_count(source); i++)
+    model_file *source = j->source;
+    for (size_t i = 0; i < model_file_tensor_count(source); i++)
         if (!j->is_taken[i])
-            buffer_append(&j->joined, checkpoint_tensor_at(source, i), sizeof(tensor));
+            buffer_append(&j->joined, model_file_tensor_at(source, i), sizeof(tensor));
     if (j->joined.failed) return FAIL_MEMORY(j->error);
     buffer parts = source->tensors;
     source->tensors = j->joined;
@@ -107,10 +107,10 @@ static lathe_status replace_parts(joiner *j) {
     return reader_index_tensors(source, source->folder, j->error);
 }
 
-lathe_status quantised_join(checkpoint *source, lathe_error *error) {
+lathe_status quantised_join(model_file *source, lathe_error *error) {
     joiner j = {.source = source, .error = error};
     TRY(read_settings(source, &j.settings, error));
-    j.is_taken = calloc(checkpoint_tensor_count(source) + 1, sizeof *j.is_taken);
+    j.is_taken = calloc(model_file_tensor_count(source) + 1, sizeof *j.is_taken);
     if (j.is_taken) {
         join_all(&j);
         if (j.status == LATHE_OK) j.status = replace_parts(&j);

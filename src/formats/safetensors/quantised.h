@@ -13,7 +13,7 @@ enum { MAX_STATED_TILES = 64 };
 
 /* The first failure is kept in `status`; after it nothing is found and nothing is added. */
 typedef struct joiner {
-    checkpoint *source;
+    model_file *source;
     json_object *settings; /* of the quantisation */
     bool *is_taken;        /* [tensor count] it is part of a joined tensor, or of no use */
     buffer joined;         /* tensor[] */

@@ -44,7 +44,7 @@ void joiner_reject(joiner *j, const tensor *part) {
                  codes->name, part_type(codes), shape_spell(codes->shape, codes->rank).text);
 }
 
-/* `count` items that the checkpoint owns, or NULL after any failure. */
+/* `count` items that the model file owns, or NULL after any failure. */
 static void *allocate(joiner *j, size_t count, size_t size) {
     if (j->status != LATHE_OK) return NULL;
     void *memory = reader_allocate(j->source, count * size);
@@ -61,7 +61,7 @@ const char *part_type(const tensor *part) {
 bool part_is(const tensor *part, const char *type) { return strcmp(part_type(part), type) == 0; }
 
 static void mark_taken(joiner *j, const tensor *part) {
-    j->is_taken[part - checkpoint_tensor_at(j->source, 0)] = true;
+    j->is_taken[part - model_file_tensor_at(j->source, 0)] = true;
 }
 
 bool joiner_begin(joiner *j, const char *ending) {
@@ -76,7 +76,7 @@ bool joiner_begin(joiner *j, const char *ending) {
 const tensor *joiner_take(joiner *j, const char *ending) {
     char name[NAME_BYTES];
     snprintf(name, sizeof name, "%.*s%s", j->stem_length, j->codes->name, ending);
-    const tensor *part = j->status == LATHE_OK ? checkpoint_find_tensor(j->source, name) : NULL;
+    const tensor *part = j->status == LATHE_OK ? model_file_find_tensor(j->source, name) : NULL;
     if (part) mark_taken(j, part);
     return part;
 }

@@ -20,7 +20,7 @@ static int64_t count_at(const json_object *array, size_t index) {
     return json_object_is_type(item, json_type_int) ? max64(json_object_get_int64(item), -1) : -1;
 }
 
-static lathe_status set_type(checkpoint *source, const char *name, tensor *t, lathe_error *error) {
+static lathe_status set_type(model_file *source, const char *name, tensor *t, lathe_error *error) {
     static const block_type floats[] = {TYPE_F32, TYPE_F16, TYPE_BF16};
     for (size_t i = 0; i < COUNT_OF(floats); i++) {
         if (strcmp(name, block_info_of(floats[i])->name) != 0) continue;
@@ -50,7 +50,7 @@ static bool set_shape(const json_object *shape, tensor *t) {
     return true;
 }
 
-static lathe_status read_tensor(checkpoint *source, const payload *file, const char *name,
+static lathe_status read_tensor(model_file *source, const payload *file, const char *name,
                                 const json_object *entry, lathe_error *error) {
     const char *type = json_get_string(entry, "dtype", NULL);
     const json_object *shape = json_get_array(entry, "shape");
@@ -78,7 +78,7 @@ static lathe_status read_tensor(checkpoint *source, const payload *file, const c
     return reader_add_tensor(source, &t, error);
 }
 
-static lathe_status read_tensors(checkpoint *source, const payload *file, json_object *header,
+static lathe_status read_tensors(model_file *source, const payload *file, json_object *header,
                                  lathe_error *error) {
     json_object_object_foreach(header, name, entry) {
         if (strcmp(name, "__metadata__") != 0) TRY(read_tensor(source, file, name, entry, error));
@@ -86,7 +86,7 @@ static lathe_status read_tensors(checkpoint *source, const payload *file, json_o
     return LATHE_OK;
 }
 
-lathe_status safetensors_read(checkpoint *source, const char *path, lathe_error *error) {
+lathe_status safetensors_read(model_file *source, const char *path, lathe_error *error) {
     const mapped_file *file;
     TRY(reader_map(source, path, &file, error));
     uint64_t header_bytes = 0;

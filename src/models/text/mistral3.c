@@ -49,7 +49,7 @@ void ministral3_build(decoder *d) {
     decoder_build(d, attention, decoder_feed_forward);
 }
 
-/* The type of a checkpoint with a vision tower, whichever text model it holds. */
+/* The type of a model file with a vision tower, whichever text model it holds. */
 void mistral3_build(decoder *d) {
     loader *l = d->loader;
     setting type = loader_setting(l, (names){"model_type", NULL});

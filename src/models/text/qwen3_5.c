@@ -190,9 +190,9 @@ static void skip_prediction_layers(decoder *d) {
 
 /* mlx-lm adds the offset to the gains when it turns the filters, and knows its own files by them.
  */
-static bool has_turned_filters(const checkpoint *source) {
-    for (size_t i = 0; i < checkpoint_tensor_count(source); i++) {
-        const tensor *t = checkpoint_tensor_at(source, i);
+static bool has_turned_filters(const model_file *source) {
+    for (size_t i = 0; i < model_file_tensor_count(source); i++) {
+        const tensor *t = model_file_tensor_at(source, i);
         if (strstr(t->name, ".linear_attn.conv1d.weight")) return t->rank == 3 && t->shape[2] == 1;
     }
     return false;

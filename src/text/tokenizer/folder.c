@@ -41,16 +41,16 @@ static const char *listed_template(json_object *settings, const char *name) {
     return strcmp(name, "default") == 0 ? json_get_string(settings, "chat_template", NULL) : NULL;
 }
 
-static lathe_status read_template_file(chat_template *template, const checkpoint *source,
+static lathe_status read_template_file(chat_template *template, const model_file *source,
                                        const char *name, lathe_error *error) {
     char *text;
-    TRY(checkpoint_read_text(source, name, &text, NULL, error));
+    TRY(model_file_read_text(source, name, &text, NULL, error));
     lathe_status status = chat_template_set(template, text, error);
     free(text);
     return status;
 }
 
-static lathe_status read_templates(chat_templates *chat, const checkpoint *source,
+static lathe_status read_templates(chat_templates *chat, const model_file *source,
                                    const tokenizer_files *files, lathe_error *error) {
     TRY(read_template_file(&chat->usual, source, "chat_template.jinja", error));
     if (chat->usual.source)
@@ -62,20 +62,20 @@ static lathe_status read_templates(chat_templates *chat, const checkpoint *sourc
     return chat_template_set(&chat->with_tools, listed_template(settings, "tool_use"), error);
 }
 
-static lathe_status read_files(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_files(lathe_tokenizer *tokenizer, const model_file *source,
                                tokenizer_files *files, lathe_error *error) {
-    TRY(checkpoint_read_json(source, "tokenizer.json", &files->tokenizer, error));
+    TRY(model_file_read_json(source, "tokenizer.json", &files->tokenizer, error));
     if (!files->tokenizer)
         return FAIL(error, LATHE_ERROR_NOT_FOUND,
                     "there is no tokenizer.json; copy it from the model's repository, or write it "
                     "with transformers' AutoTokenizer and save_pretrained");
-    TRY(checkpoint_read_json(source, "tokenizer_config.json", &files->config, error));
+    TRY(model_file_read_json(source, "tokenizer_config.json", &files->config, error));
     if (!json_get(files->config, "added_tokens_decoder")) { /* which took the place of these two */
-        TRY(checkpoint_read_json(source, "special_tokens_map.json", &files->special_tokens, error));
-        TRY(checkpoint_read_json(source, "added_tokens.json", &files->added_tokens, error));
+        TRY(model_file_read_json(source, "special_tokens_map.json", &files->special_tokens, error));
+        TRY(model_file_read_json(source, "added_tokens.json", &files->added_tokens, error));
     }
-    TRY(checkpoint_read_json(source, "generation_config.json", &files->generation, error));
-    TRY(checkpoint_read_json(source, "chat_template.json", &files->template, error));
+    TRY(model_file_read_json(source, "generation_config.json", &files->generation, error));
+    TRY(model_file_read_json(source, "chat_template.json", &files->template, error));
 
     TRY(tokenizer_merge_additions(files, &tokenizer->chat, error));
     lathe_status status = tokenizer_read_json(tokenizer, files->tokenizer, error);
@@ -85,12 +85,12 @@ static lathe_status read_files(lathe_tokenizer *tokenizer, const checkpoint *sou
     }
     TRY(read_named_tokens(tokenizer, files, error));
     read_stops(tokenizer, files->generation);
-    read_stops(tokenizer, checkpoint_config(source));
-    read_stops(tokenizer, json_get(checkpoint_config(source), "text_config"));
+    read_stops(tokenizer, model_file_config(source));
+    read_stops(tokenizer, json_get(model_file_config(source), "text_config"));
     return read_templates(&tokenizer->chat, source, files, error);
 }
 
-lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const checkpoint *source,
+lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const model_file *source,
                                    lathe_error *error) {
     tokenizer_files files = {0};
     lathe_status status = read_files(tokenizer, source, &files, error);

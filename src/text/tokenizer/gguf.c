@@ -26,10 +26,10 @@ static lathe_status fail_on_array(const char *key, lathe_error *error) {
 }
 
 /* Phi-3's markers take the white space after them, which GGUF has no way to say. */
-static bool takes_spaces(const checkpoint *source, string_view spelling) {
+static bool takes_spaces(const model_file *source, string_view spelling) {
     static const char *const others[] = {"<unk>", "<s>", "<|endoftext|>"};
     const char *architecture =
-        json_get_string(checkpoint_config(source), "general.architecture", "");
+        json_get_string(model_file_config(source), "general.architecture", "");
     if (strcmp(architecture, "phi3") != 0) return false;
     for (size_t i = 0; i < COUNT_OF(others); i++)
         if (spelling.length == strlen(others[i]) &&
@@ -38,10 +38,10 @@ static bool takes_spaces(const checkpoint *source, string_view spelling) {
     return true;
 }
 
-static lathe_status read_tokens(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_tokens(lathe_tokenizer *tokenizer, const model_file *source,
                                 token_alphabet alphabet, lathe_error *error) {
-    const metadata_array *spellings = checkpoint_array(source, KEY("tokens"));
-    const metadata_array *types = checkpoint_array(source, KEY("token_type"));
+    const metadata_array *spellings = model_file_array(source, KEY("tokens"));
+    const metadata_array *types = model_file_array(source, KEY("token_type"));
     if (!spellings || !spellings->strings) return fail_on_array(KEY("tokens"), error);
     if (types && (!types->integers || types->count < spellings->count))
         return fail_on_array(KEY("token_type"), error);
@@ -127,9 +127,9 @@ static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config)
 
 /* ---- The three kinds of model ---- */
 
-static lathe_status read_merges(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_merges(lathe_tokenizer *tokenizer, const model_file *source,
                                 lathe_error *error) {
-    const metadata_array *merges = checkpoint_array(source, KEY("merges"));
+    const metadata_array *merges = model_file_array(source, KEY("merges"));
     if (!merges || (merges->count > 0 && !merges->strings))
         return fail_on_array(KEY("merges"), error);
     for (size_t i = 0; i < merges->count && !tokenizer->is_surveyed; i++)
@@ -149,18 +149,18 @@ static bool is_of_family(json_object *config, const char *prefix) {
     return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
-static bool has_llama3_vocabulary(const checkpoint *source) {
+static bool has_llama3_vocabulary(const model_file *source) {
     enum { END_OF_TURN = 128009 };
     static const char spelling[] = "<|eot_id|>";
-    const metadata_array *tokens = checkpoint_array(source, KEY("tokens"));
+    const metadata_array *tokens = model_file_array(source, KEY("tokens"));
     if (!tokens || !tokens->strings || tokens->count <= END_OF_TURN) return false;
     string_view found = tokens->strings[END_OF_TURN];
     return found.length == strlen(spelling) && memcmp(found.data, spelling, found.length) == 0;
 }
 
 /* NULL if it is not known. */
-static const char *scheme_name(const checkpoint *source) {
-    json_object *config = checkpoint_config(source);
+static const char *scheme_name(const model_file *source) {
+    json_object *config = model_file_config(source);
     /* Ollama's gpt-oss says "default", and leaves the pattern to its engine. */
     if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
     const char *name = json_get_string(config, KEY("pre"), "");
@@ -174,9 +174,9 @@ static const char *scheme_name(const checkpoint *source) {
     return has_value(config, "general.architecture", "qwen2") ? "qwen2" : NULL;
 }
 
-static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const model_file *source,
                                     lathe_error *error) {
-    json_object *config = checkpoint_config(source);
+    json_object *config = model_file_config(source);
     const char *name = scheme_name(source);
     if (!name)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
@@ -201,9 +201,9 @@ static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const checkpoint
     return read_named_tokens(tokenizer, config, scheme->traits & ADDS_BOS, error);
 }
 
-static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const model_file *source,
                                        lathe_error *error) {
-    json_object *config = checkpoint_config(source);
+    json_object *config = model_file_config(source);
     /* No Gemma adds a space, and neither Ollama's files nor APR's say so. */
     tokenizer->has_leading_space =
         json_get_bool(config, KEY("add_space_prefix"), !is_of_family(config, "gemma"));
@@ -213,7 +213,7 @@ static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpo
     TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
 
     TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
-    const metadata_array *scores = checkpoint_array(source, KEY("scores"));
+    const metadata_array *scores = model_file_array(source, KEY("scores"));
     if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
         return fail_on_array(KEY("scores"), error);
     if (!tokenizer->is_surveyed) bpe_add_scored_merges(&tokenizer->model, scores->floats);
@@ -222,24 +222,24 @@ static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const checkpo
 }
 
 /* SentencePiece's alphabet with a list of merges, over text that is not split. */
-static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const model_file *source,
                                 lathe_error *error) {
     TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
     TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
     TRY(read_merges(tokenizer, source, error));
     tokenizer->model.fuse_unknown = true;
-    TRY(read_named_tokens(tokenizer, checkpoint_config(source), true, error));
+    TRY(read_named_tokens(tokenizer, model_file_config(source), true, error));
     /* The model needs BOS, although the first published files say not to add it. */
     set_frame(&tokenizer->before, true, vocabulary_find_string(&tokenizer->words, "<bos>"));
     return LATHE_OK;
 }
 
 /* Ollama's files name SentencePiece's model, although their scores are not the merges' order. */
-static bool is_gemma4(const checkpoint *source) {
-    json_object *config = checkpoint_config(source);
+static bool is_gemma4(const model_file *source) {
+    json_object *config = model_file_config(source);
     return has_value(config, KEY("model"), "gemma4") || has_value(config, KEY("pre"), "gemma4") ||
            (has_value(config, KEY("model"), "llama") && is_of_family(config, "gemma4") &&
-            checkpoint_array(source, KEY("merges")));
+            model_file_array(source, KEY("merges")));
 }
 
 /* ---- The whole tokenizer ---- */
@@ -253,9 +253,9 @@ static const char GEMMA3_TEMPLATE[] =
     "{{ message.content | trim }}<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}";
 
-lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
+lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const model_file *source,
                                  lathe_error *error) {
-    json_object *config = checkpoint_config(source);
+    json_object *config = model_file_config(source);
     const char *model = json_get_string(config, KEY("model"), "none");
     if (is_gemma4(source))
         TRY(read_gemma4(tokenizer, source, error));
@@ -274,7 +274,7 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *s
                     model);
     read_infill_markers(tokenizer, config);
     TRY(read_own_tokens(&tokenizer->chat, config, error));
-    const metadata_array *stops = checkpoint_array(source, KEY("eos_token_ids")); /* Ollama's */
+    const metadata_array *stops = model_file_array(source, KEY("eos_token_ids")); /* Ollama's */
     for (size_t i = 0; stops && stops->integers && i < stops->count; i++)
         tokenizer_mark_stop(tokenizer, stops->integers[i]);
     const char *usual =

@@ -44,9 +44,9 @@ enum { GGUF_NORMAL = 1, GGUF_UNKNOWN, GGUF_CONTROL, GGUF_USER_DEFINED, GGUF_UNUS
 
 /* ---- Loading: each fills in a zeroed tokenizer ---- */
 
-lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const checkpoint *source,
+lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const model_file *source,
                                  lathe_error *error);
-lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const checkpoint *source,
+lathe_status tokenizer_read_folder(lathe_tokenizer *tokenizer, const model_file *source,
                                    lathe_error *error);
 /* The pipeline that tokenizer.json describes. */
 lathe_status tokenizer_read_json(lathe_tokenizer *tokenizer, json_object *file, lathe_error *error);

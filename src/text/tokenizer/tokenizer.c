@@ -111,11 +111,11 @@ static void mark_markup(void *context, const char *text) {
     added_tokens_mark_markup(&tokenizer->normalized_tokens, text);
 }
 
-static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
+static lathe_status load(lathe_tokenizer *tokenizer, const model_file *source,
                          const char *template_override, lathe_error *error) {
     tokenizer->model.words = &tokenizer->words;
     tokenizer->infill.prefix = NO_TOKEN;
-    if (checkpoint_has_gguf_tokenizer(source))
+    if (model_file_has_gguf_tokenizer(source))
         TRY(tokenizer_read_gguf(tokenizer, source, error));
     else
         TRY(tokenizer_read_folder(tokenizer, source, error));
@@ -129,7 +129,7 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
     if (template_override)
         TRY(chat_templates_override(&tokenizer->chat, template_override, error));
     else if (!tokenizer->ignores_modelfile)
-        TRY(chat_adopt_modelfile(&tokenizer->chat, checkpoint_files(source), error));
+        TRY(chat_adopt_modelfile(&tokenizer->chat, model_file_parts(source), error));
     /* The templates' own tags count too, as they may be of a format that is not known. */
     reply_formats_visit_all(mark_markup, tokenizer);
     mark_markup(tokenizer, tokenizer->chat.usual.source);
@@ -138,7 +138,7 @@ static lathe_status load(lathe_tokenizer *tokenizer, const checkpoint *source,
     return tokenizer->is_surveyed ? LATHE_OK : tokenizer_learn_turn_end(tokenizer, error);
 }
 
-static lathe_status create(const checkpoint *source, const char *template_override,
+static lathe_status create(const model_file *source, const char *template_override,
                            bool ignores_modelfile, lathe_tokenizer **out, lathe_error *error) {
     *out = NULL;
     lathe_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
@@ -152,17 +152,17 @@ static lathe_status create(const checkpoint *source, const char *template_overri
     return status;
 }
 
-lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
+lathe_status tokenizer_load(const model_file *source, const char *template_override,
                             lathe_tokenizer **out, lathe_error *error) {
     return create(source, template_override, false, out, error);
 }
 
-lathe_status tokenizer_load_own(const checkpoint *source, lathe_tokenizer **out,
+lathe_status tokenizer_load_own(const model_file *source, lathe_tokenizer **out,
                                 lathe_error *error) {
     return create(source, NULL, true, out, error);
 }
 
-lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,
+lathe_status tokenizer_survey(const model_file *source, const char *template_override,
                               bool *has_template, lathe_error *error) {
     *has_template = false;
     lathe_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
@@ -184,10 +184,10 @@ lathe_status lathe_tokenizer_open_files(const lathe_model_files *files, lathe_to
     if (!files || !files->path || !tokenizer)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "lathe_tokenizer_open was given a NULL argument");
     *tokenizer = NULL;
-    checkpoint *source;
-    TRY(checkpoint_open_files(files, &source, error));
+    model_file *source;
+    TRY(model_file_open_all(files, &source, error));
     lathe_status status = tokenizer_load(source, NULL, tokenizer, error);
-    checkpoint_free(source);
+    model_file_free(source);
     if (status != LATHE_OK) error_prefix(error, "%s", files->path);
     return status;
 }

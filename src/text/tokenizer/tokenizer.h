@@ -2,19 +2,19 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 #include "lathe.h"
 
 /* Keeps nothing of `source`. `template_override` is Jinja source, or NULL for the model's own.
  * The result is immutable; free it with lathe_tokenizer_free. A model that has no tokenizer at all
  * gives LATHE_ERROR_NOT_FOUND. */
-lathe_status tokenizer_load(const checkpoint *source, const char *template_override,
+lathe_status tokenizer_load(const model_file *source, const char *template_override,
                             lathe_tokenizer **out, lathe_error *error);
 /* With the model's own templates, whatever its Modelfile says: what a converter writes. */
-lathe_status tokenizer_load_own(const checkpoint *source, lathe_tokenizer **out,
+lathe_status tokenizer_load_own(const model_file *source, lathe_tokenizer **out,
                                 lathe_error *error);
 /* Checks that it would load, but for the merges, which are most of the work. */
-lathe_status tokenizer_survey(const checkpoint *source, const char *template_override,
+lathe_status tokenizer_survey(const model_file *source, const char *template_override,
                               bool *has_template, lathe_error *error);
 
 /* One more than the highest id. A model may have more logits: those ids decode to nothing. */

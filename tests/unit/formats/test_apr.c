@@ -35,13 +35,13 @@ static void check_bytes(const char *path) {
 }
 
 static void check_reading(const char *path) {
-    checkpoint *source;
-    assert_int_equal(checkpoint_open(path, &source, NULL), LATHE_OK);
-    assert_int_equal(checkpoint_verify(source, 1, NULL), LATHE_OK);
-    const tensor *w = checkpoint_find_tensor(source, "w");
+    model_file *source;
+    assert_int_equal(model_file_open(path, &source, NULL), LATHE_OK);
+    assert_int_equal(model_file_verify(source, 1, NULL), LATHE_OK);
+    const tensor *w = model_file_find_tensor(source, "w");
     assert_true(w && w->type == TYPE_F32 && w->rank == 2 && w->shape[0] == 2 && w->shape[1] == 3 &&
                 memcmp(w->data, (const uint8_t *)VALUES, w->bytes) == 0);
-    checkpoint_free(source);
+    model_file_free(source);
 }
 
 static void the_check_vector_is_reproduced(void **state) {

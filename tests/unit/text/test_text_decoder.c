@@ -48,7 +48,7 @@ static const struct {
 };
 
 typedef struct fixture {
-    checkpoint *source;
+    model_file *source;
     lathe_tokenizer *tokenizer;
     char folder[32];
 } fixture;
@@ -63,14 +63,14 @@ static int set_up(void **state) {
         fclose(file);
     }
     *state = &shared;
-    return checkpoint_open(shared.folder, &shared.source, NULL) ||
+    return model_file_open(shared.folder, &shared.source, NULL) ||
            tokenizer_load(shared.source, NULL, &shared.tokenizer, NULL);
 }
 
 static int tear_down(void **state) {
     fixture *shared = *state;
     lathe_tokenizer_free(shared->tokenizer);
-    checkpoint_free(shared->source);
+    model_file_free(shared->source);
     for (size_t i = 0; i < COUNT_OF(FILES); i++) unlink(FILES[i].name);
     return rmdir(shared->folder);
 }
@@ -145,7 +145,7 @@ static void only_a_new_text_loses_its_leading_space(void **state) {
 }
 
 static void a_given_template_replaces_the_models_own(void **state) {
-    const checkpoint *source = ((fixture *)*state)->source;
+    const model_file *source = ((fixture *)*state)->source;
     lathe_tokenizer *tokenizer;
     assert_int_equal(tokenizer_load(source, "{% if %}", &tokenizer, NULL), LATHE_ERROR_ARGUMENT);
     assert_int_equal(tokenizer_load(source, "mine", &tokenizer, NULL), LATHE_OK);

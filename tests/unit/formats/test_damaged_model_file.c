@@ -112,17 +112,17 @@ static void run_one_token(const plan *p, const model_traits *traits) {
 }
 
 static bool loads(const char *path) {
-    checkpoint *source;
+    model_file *source;
     plan *p = NULL;
     model_traits traits;
     lathe_error error = {0};
-    lathe_status status = checkpoint_open(path, &source, &error);
+    lathe_status status = model_file_open(path, &source, &error);
     if (status == LATHE_OK) status = family_build_plan(source, 0, &p, &traits, &error);
     if (status == LATHE_OK) run_one_token(p, &traits);
     assert_int_equal(error.status, status);
     assert_int_not_equal(status, LATHE_ERROR_MEMORY);
     plan_free(p);
-    checkpoint_free(source);
+    model_file_free(source);
     return status == LATHE_OK;
 }
 

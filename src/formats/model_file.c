@@ -1,4 +1,4 @@
-#include "formats/checkpoint.h"
+#include "formats/model_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "formats/reader.h"
 
-void checkpoint_free(checkpoint *source) {
+void model_file_free(model_file *source) {
     if (!source) return;
     for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++)
         mapped_file_free(((mapped_file **)source->files.data)[i]);
@@ -55,26 +55,26 @@ bool shapes_agree(const int64_t *shape, int rank, const int64_t *other, int othe
     }
 }
 
-checkpoint_format checkpoint_format_of(const checkpoint *source) { return source->format; }
+model_file_format model_file_format_of(const model_file *source) { return source->format; }
 
-const char *checkpoint_format_name(const checkpoint *source) {
+const char *model_file_format_name(const model_file *source) {
     return source->apr_path ? "apr" : source->format == FORMAT_GGUF ? "gguf" : "safetensors";
 }
 
-bool checkpoint_has_gguf_tokenizer(const checkpoint *source) {
-    return !source->folder || checkpoint_array(source, "tokenizer.ggml.tokens");
+bool model_file_has_gguf_tokenizer(const model_file *source) {
+    return !source->folder || model_file_array(source, "tokenizer.ggml.tokens");
 }
 
-const lathe_model_files *checkpoint_files(const checkpoint *source) { return source->parts; }
+const lathe_model_files *model_file_parts(const model_file *source) { return source->parts; }
 
-json_object *checkpoint_config(const checkpoint *source) { return source->config; }
+json_object *model_file_config(const model_file *source) { return source->config; }
 
-lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error) {
+lathe_status model_file_require_weights(const model_file *source, lathe_error *error) {
     if (source->weights_error.status != LATHE_OK && error) *error = source->weights_error;
     return source->weights_error.status;
 }
 
-lathe_status checkpoint_require_unchanged(const checkpoint *source, lathe_error *error) {
+lathe_status model_file_require_unchanged(const model_file *source, lathe_error *error) {
     for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++) {
         const mapped_file *file = ((mapped_file **)source->files.data)[i];
         if (file && mapped_file_has_changed(file))
@@ -85,7 +85,7 @@ lathe_status checkpoint_require_unchanged(const checkpoint *source, lathe_error 
     return LATHE_OK;
 }
 
-bool checkpoint_reads_file(const checkpoint *source, const char *path) {
+bool model_file_reads_file(const model_file *source, const char *path) {
     struct stat facts;
     if (stat(path, &facts) != 0) return false;
     for (size_t i = 0; i < source->files.length / sizeof(mapped_file *); i++) {
@@ -95,11 +95,11 @@ bool checkpoint_reads_file(const checkpoint *source, const char *path) {
     return false;
 }
 
-size_t checkpoint_tensor_count(const checkpoint *source) {
+size_t model_file_tensor_count(const model_file *source) {
     return source->tensors.length / sizeof(tensor);
 }
 
-const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index) {
+const tensor *model_file_tensor_at(const model_file *source, size_t index) {
     return (const tensor *)source->tensors.data + index;
 }
 
@@ -107,15 +107,15 @@ int reader_compare_names(const void *a, const void *b) {
     return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
 }
 
-const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name) {
-    size_t count = checkpoint_tensor_count(source);
+const tensor *model_file_find_tensor(const model_file *source, const char *name) {
+    size_t count = model_file_tensor_count(source);
     tensor wanted = {.name = name};
     return count
                ? bsearch(&wanted, source->tensors.data, count, sizeof wanted, reader_compare_names)
                : NULL;
 }
 
-const metadata_array *checkpoint_array(const checkpoint *source, const char *key) {
+const metadata_array *model_file_array(const model_file *source, const char *key) {
     const named_array *arrays = (const named_array *)source->arrays.data;
     for (size_t i = 0; i < source->arrays.length / sizeof *arrays; i++)
         if (strcmp(arrays[i].key, key) == 0) return &arrays[i].array;

@@ -35,44 +35,44 @@ shape_text shape_spell(const int64_t *shape, int rank);
 bool shapes_agree(const int64_t *shape, int rank, const int64_t *other, int other_rank);
 
 /* How settings and tensors are spelled. An APR file is shown in whichever its weights follow. */
-typedef enum checkpoint_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } checkpoint_format;
+typedef enum model_file_format { FORMAT_GGUF, FORMAT_HUGGING_FACE } model_file_format;
 
-typedef struct checkpoint checkpoint;
+typedef struct model_file model_file;
 
 /* `path` is a GGUF file, any part of a split one, an APR file, a Hugging Face folder, or a
  * safetensors file in such a folder. A folder may lack weights, so that its tokenizer alone can be
  * read. */
-lathe_status checkpoint_open(const char *path, checkpoint **out, lathe_error *error);
+lathe_status model_file_open(const char *path, model_file **out, lathe_error *error);
 /* The same for files->path, with the other parts laid over those that the file holds. */
-lathe_status checkpoint_open_files(const lathe_model_files *files, checkpoint **out,
-                                   lathe_error *error);
-const lathe_model_files *checkpoint_files(const checkpoint *source);
-void checkpoint_free(checkpoint *source);
+lathe_status model_file_open_all(const lathe_model_files *files, model_file **out,
+                                 lathe_error *error);
+const lathe_model_files *model_file_parts(const model_file *source);
+void model_file_free(model_file *source);
 /* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */
-lathe_status checkpoint_require_weights(const checkpoint *source, lathe_error *error);
+lathe_status model_file_require_weights(const model_file *source, lathe_error *error);
 
 /* Fails if a file of its weights has been overwritten since it was opened, so that nothing read
  * from it can be trusted. */
-lathe_status checkpoint_require_unchanged(const checkpoint *source, lathe_error *error);
+lathe_status model_file_require_unchanged(const model_file *source, lathe_error *error);
 
 /* Reads the whole file and checks its checksum, if it has one. 0 threads means the default. */
-lathe_status checkpoint_verify(const checkpoint *source, int threads, lathe_error *error);
+lathe_status model_file_verify(const model_file *source, int threads, lathe_error *error);
 
-checkpoint_format checkpoint_format_of(const checkpoint *source);
-const char *checkpoint_format_name(const checkpoint *source); /* "gguf", "safetensors" or "apr" */
+model_file_format model_file_format_of(const model_file *source);
+const char *model_file_format_name(const model_file *source); /* "gguf", "safetensors" or "apr" */
 /* Whether the tokenizer is in GGUF's keys, and not in a folder's files. In APR, either goes with
  * either spelling of the rest. */
-bool checkpoint_has_gguf_tokenizer(const checkpoint *source);
+bool model_file_has_gguf_tokenizer(const model_file *source);
 /* Whether the file holds some of its weights, under this name or another. */
-bool checkpoint_reads_file(const checkpoint *source, const char *path);
-size_t checkpoint_tensor_count(const checkpoint *source);
-const tensor *checkpoint_tensor_at(const checkpoint *source, size_t index); /* in order of name */
-const tensor *checkpoint_find_tensor(const checkpoint *source, const char *name); /* or NULL */
+bool model_file_reads_file(const model_file *source, const char *path);
+size_t model_file_tensor_count(const model_file *source);
+const tensor *model_file_tensor_at(const model_file *source, size_t index); /* in order of name */
+const tensor *model_file_find_tensor(const model_file *source, const char *name); /* or NULL */
 
-/* Settings, as one JSON object that the checkpoint owns. For a folder it is config.json (NULL if
+/* Settings, as one JSON object that the model file owns. For a folder it is config.json (NULL if
  * absent). For GGUF it holds every key by its full dotted name, except the "tokenizer.ggml."
- * arrays, which are too long for JSON objects: see checkpoint_array. */
-json_object *checkpoint_config(const checkpoint *source);
+ * arrays, which are too long for JSON objects: see model_file_array. */
+json_object *model_file_config(const model_file *source);
 
 typedef struct string_view {
     const char *data; /* not zero-ended */
@@ -88,12 +88,12 @@ typedef struct metadata_array {
 } metadata_array;
 
 /* A GGUF array under "tokenizer.ggml.", by its full name, or NULL. */
-const metadata_array *checkpoint_array(const checkpoint *source, const char *key);
+const metadata_array *model_file_array(const model_file *source, const char *key);
 
 /* A file in the model's folder, without any byte-order mark; the caller frees the result. Both
- * succeed and give NULL if there is no such file, or if the checkpoint is GGUF. With a NULL
+ * succeed and give NULL if there is no such file, or if the model file is GGUF. With a NULL
  * `length`, a zero byte in the text is an error. */
-lathe_status checkpoint_read_text(const checkpoint *source, const char *name, char **text,
+lathe_status model_file_read_text(const model_file *source, const char *name, char **text,
                                   size_t *length, lathe_error *error);
-lathe_status checkpoint_read_json(const checkpoint *source, const char *name, json_object **json,
+lathe_status model_file_read_json(const model_file *source, const char *name, json_object **json,
                                   lathe_error *error);
