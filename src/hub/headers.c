@@ -72,7 +72,7 @@ static void walk_tensors(walk *w, uint64_t count, uint64_t data_start, buffer *s
         take(w, 1, 4); /* its type */
         uint64_t offset = take_number(w, 8);
         if (spans && is_rotary && goes_on(w))
-            add_span(w, data_start, (header_span){offset, offset + values * sizeof(float), false},
+            add_span(w, data_start, (header_span){offset, offset + values * sizeof(float), 0},
                      spans);
     }
 }
@@ -95,6 +95,12 @@ static void walk_gguf(walk *w, buffer *spans) {
                      spans);
 }
 
+/* Every matrix may have these, so they are too scattered to fetch, yet zeros would be refused. */
+static uint8_t filler_for(const char *name) {
+    if (name_ends_with(name, "g_idx")) return 0xff;         /* -1: the columns are in order */
+    return name_ends_with(name, "global_scale") ? 0x3f : 0; /* a divisor of about 0.75 */
+}
+
 /* compressed-tensors keeps a packed matrix's true shape in a tensor. */
 static void walk_safetensors(walk *w, buffer *spans) {
     uint64_t length = take_number(w, 8);
@@ -105,12 +111,11 @@ static void walk_safetensors(walk *w, buffer *spans) {
     if (json_object_is_type(header, json_type_object)) {
         json_object_object_foreach(header, name, entry) {
             const json_object *offsets = json_get_array(entry, "data_offsets");
-            bool is_order = name_ends_with(name, "g_idx");
-            if (json_length(offsets) != 2 || !(is_order || name_ends_with(name, "_shape")))
-                continue;
+            uint8_t filler = filler_for(name);
+            if (json_length(offsets) != 2 || !(filler || name_ends_with(name, "_shape"))) continue;
             header_span span = {json_object_get_uint64(json_object_array_get_idx(offsets, 0)),
                                 json_object_get_uint64(json_object_array_get_idx(offsets, 1)),
-                                is_order};
+                                filler};
             add_span(w, w->at, span, spans);
         }
     }

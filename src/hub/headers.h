@@ -8,8 +8,8 @@
 
 typedef struct header_span {
     uint64_t start, end; /* within the file */
-    /* GPTQ's order of columns is too scattered to fetch. Bytes of 0xff there state no order. */
-    bool is_column_order;
+    /* If not 0, the span is not fetched: bytes of this value stand in for it. */
+    uint8_t filler;
 } header_span;
 
 /* `start` is the first `length` bytes of a file of `size`. Returns how many bytes the header has at

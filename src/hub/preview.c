@@ -86,7 +86,7 @@ static lathe_status copy_header(hollow_file *h, uint64_t size, buffer *spans, la
 static lathe_status copy_spans(hollow_file *h, const header_span *spans, size_t count,
                                lathe_error *error) {
     for (size_t i = 0; i < count; i++) {
-        if (spans[i].is_column_order) continue;
+        if (spans[i].filler) continue;
         http_range range = {spans[i].start, spans[i].end};
         for (; i + 1 < count && spans[i + 1].start >= range.end &&
                spans[i + 1].end - range.start <= SHORTEST_READ;
@@ -96,9 +96,9 @@ static lathe_status copy_spans(hollow_file *h, const header_span *spans, size_t 
         TRY(put_bytes(h, range.start));
     }
     for (size_t i = 0; i < count; i++) {
-        if (!spans[i].is_column_order) continue;
+        if (!spans[i].filler) continue;
         if (!buffer_extend(&h->bytes, spans[i].end - spans[i].start)) return FAIL_MEMORY(error);
-        memset(h->bytes.data, 0xff, h->bytes.length);
+        memset(h->bytes.data, spans[i].filler, h->bytes.length);
         TRY(put_bytes(h, spans[i].start));
     }
     return LATHE_OK;
