@@ -198,11 +198,10 @@ static lathe_status read_listing(model_file *source, const listing *files, const
 
 lathe_status folder_read(model_file *source, const char *folder, const char *weights,
                          lathe_error *error) {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, is_visible, alphasort);
-    if (count < 0)
+    listing files = {.folder = folder};
+    files.count = scandir(folder, &files.entries, is_visible, alphasort);
+    if (files.count < 0)
         return FAIL(error, LATHE_ERROR_IO, "cannot list %s: %s", folder, strerror(errno));
-    listing files = {folder, entries, count};
     lathe_status status = read_listing(source, &files, weights, error);
     for (int i = 0; i < files.count; i++) free(files.entries[i]);
     free(files.entries);
