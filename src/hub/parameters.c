@@ -51,8 +51,9 @@ static lathe_status check_parameter(hub_model *model, const char *name, json_obj
     return LATHE_OK;
 }
 
+/* As in Ollama, 5.0 is 5. */
 static int32_t get_count(const json_object *parameters, const char *key, int32_t otherwise) {
-    return (int32_t)min64(max64(json_get_integer(parameters, key, otherwise), -1), INT32_MAX);
+    return (int32_t)fmin(fmax(json_get_number(parameters, key, otherwise), -1), INT32_MAX);
 }
 
 static void apply_sampling(const json_object *parameters, lathe_request *request) {
@@ -116,7 +117,7 @@ lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request
     apply_sampling(parameters, request);
     int32_t most = get_count(parameters, "num_predict", 0);
     if (most) request->max_tokens = most;
-    int64_t seed = json_get_integer(parameters, "seed", -1);
+    int64_t seed = json_get_integer(parameters, "seed", get_count(parameters, "seed", -1));
     if (seed >= 0) request->seed = (uint64_t)seed;
     if (model->stop_count) {
         request->stops = (const char *const *)model->stops;

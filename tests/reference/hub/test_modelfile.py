@@ -178,6 +178,12 @@ def test_a_system_prompt_may_be_the_templates_setting(store, weights):
         assert prompt_of(server, "plain", prompt="Hi") == "Q: Say arr.\n\nHi"
 
 
+def test_a_whole_number_may_have_a_point(lathe, store, weights):
+    add(store, "base", weights)
+    add(store, "m", weights, params='{"num_predict": 5.0, "seed": 7.0, "num_ctx": 99.0}')
+    assert lathe("run", "m", "Hi").stdout == lathe("run", "base", "Hi", "-n", 5, "--seed", 7).stdout
+
+
 def test_the_users_template_comes_first(lathe, store, weights, tmp_path):
     add(store, "base", weights)
     add(store, "tuned", weights, template="{{ unparsable")
