@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/common.h"
 #include "base/error.h"
+#include "base/json_edit.h"
 
 static grammar_part optional(grammar_builder *b, grammar_part part) {
     return grammar_repeat(b, part, 0, 1);
@@ -83,6 +85,17 @@ static lathe_status check_strict_functions(const reply_rules *rules, grammar_par
     return status;
 }
 
+/* By the standard, "properties" with no "type" lets any string or number pass. Nobody means that
+ * of a whole reply. */
+static lathe_status assume_object(json_object *schema, lathe_error *error) {
+    static const char *const TYPING[] = {"type",  "enum",  "const", "$ref", "anyOf",
+                                         "oneOf", "allOf", "not",   "if"};
+    bool is_meant = json_get_object(schema, "properties");
+    for (size_t i = 0; i < COUNT_OF(TYPING); i++) is_meant &= !json_get(schema, TYPING[i]);
+    return is_meant ? json_edit_set(schema, "type", json_object_new_string("object"), error)
+                    : LATHE_OK;
+}
+
 static lathe_status describe_text(grammar_builder *b, const lathe_request *request,
                                   grammar_part *text, lathe_error *error) {
     if (!request->schema) {
@@ -97,9 +110,10 @@ static lathe_status describe_text(grammar_builder *b, const lathe_request *reque
     if (status != LATHE_OK)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "is not JSON: %.400s", reason.message);
     if (!schema) return FAIL(error, LATHE_ERROR_ARGUMENT, "is null");
+    status = assume_object(schema, error);
     *text = grammar_value(b, schema, &(grammar_style){.name = "schema"});
     json_object_put(schema);
-    return LATHE_OK;
+    return status;
 }
 
 typedef struct reply_parts {

@@ -1,5 +1,6 @@
 """Replies that stray from their template's form: quoted markers, dropped tags, unknown reasoning."""
 
+import json
 import re
 
 import pytest
@@ -131,3 +132,9 @@ def test_think_tags_are_reasoning_though_the_template_has_none(speaker, name, ma
     assert model.reply(text, unasked, schema={"const": 4}).parts == ("", "4", [])
     asked = unasked | {"enable_thinking": True}
     assert model.reply(text, asked, schema={"const": 4}).parts == ("Hm", "4", [])
+
+
+def test_a_schema_with_properties_and_no_type_asks_for_an_object(speaker):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"]}
+    reply = speaker("qwen2.5").reply('"Hi"', {"messages": PLAIN["messages"]}, schema=schema)
+    assert json.loads(reply.answer) == {"a": 1}
