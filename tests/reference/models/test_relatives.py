@@ -32,7 +32,7 @@ from tiny_models import (
 )
 
 LONG_FORMS = {"granite", "granitemoe", "granitemoehybrid-experts"}
-CPU_ONLY = {"gemma2": "capped scores", "ministral3": "scores that grow"}
+NOT_ON_MLX = {"gemma2": "capped scores", "ministral3": "scores that grow"}
 
 
 def saved(oracle, folder, **options):
@@ -84,10 +84,10 @@ def test_cached_decoding(tiny):
 
 
 def test_mlx_runs_or_declines(tiny):
-    if tiny.family not in CPU_ONLY:
+    if tiny.family not in NOT_ON_MLX:
         assert_runs(tiny, tiny.folder, "mlx")
         return
-    with pytest.raises(LatheError, match=CPU_ONLY[tiny.family]):
+    with pytest.raises(LatheError, match=NOT_ON_MLX[tiny.family]):
         Model(tiny.folder, "mlx")
 
 
@@ -95,7 +95,6 @@ def test_mlx_runs_or_declines(tiny):
 def test_cuda_over_the_shim(tiny, lathe):
     on_gpu = lathe("run", tiny.gguf, *GREEDY, "--device", "cuda", env=SHIM)
     assert on_gpu.stdout == lathe("run", tiny.gguf, *GREEDY, "--device", "cpu").stdout
-    assert CPU_ONLY.get(tiny.family, "") in on_gpu.stderr
 
 
 def test_to_gguf(tiny, lathe, llama_cpp, tmp_path):
