@@ -40,12 +40,12 @@ typedef struct logit_adjustment {
 typedef struct sampling {
     const logit_adjustment *adjustments; /* at most one for a token */
     int32_t adjustment_count;
+    bool temperature_last;   /* it then comes after top-p and min-p */
     const uint32_t *allowed; /* bit t % 32 of word t / 32 allows token t; NULL allows all */
     float temperature;       /* 0 is greedy: the lowest token among the largest logits */
     int32_t top_k;           /* 0 is off */
     float top_p;             /* 1 is off */
     float min_p;             /* 0 is off */
-    bool temperature_last;   /* after top-p and min-p, instead */
     uint64_t draw;           /* random bits: a hash of seed, choice and position */
 } sampling;
 

@@ -183,7 +183,7 @@ static void ensure_end(const lathe_tokenizer *tokenizer, buffer *tokens) {
     const token_frame *frame = &tokenizer->after;
     size_t size = frame->count * sizeof(lathe_token), length = tokens->length;
     size_t start_size = tokenizer->before.count * sizeof(lathe_token); /* BOS may equal EOS */
-    if (size > 0 && (length < start_size + size ||
+    if (size > 0 && (length < size || length - size < start_size ||
                      memcmp(tokens->data + length - size, frame->tokens, size) != 0))
         buffer_append(tokens, frame->tokens, size);
 }
