@@ -58,8 +58,6 @@ static void read_options(task *t, fields *body) {
     task_read_stops(t, &options, "stop");
     t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
     if (t->max_tokens <= 0) t->max_tokens = -1; /* Ollama limits only by a positive number */
-    int context = field_count(&options, "num_ctx", INT32_MIN, INT32_MAX, 0);
-    if (context > 0) task_note_shortening(t, &options, "num_ctx", context);
     extensions_read(t, &options);
     fields_list_unread(&options);
 }

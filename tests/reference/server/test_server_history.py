@@ -43,15 +43,12 @@ def test_verbosity_is_an_instruction_in_the_first_turn(stage):
     assert "system\nCode.\n\nKeep your answers brief.<|im_end|>" in prompt
 
 
-def test_num_ctx_is_harmless_until_a_prompt_exceeds_it(stage):
-    def chat(tokens, status):
+def test_a_small_num_ctx_neither_cuts_nor_refuses_a_prompt(stage):
+    def count(tokens):
         body = {"messages": user("Hi"), "stream": False, "options": {"num_ctx": tokens}}
-        return stage.server.json("/api/chat", body, status)
+        return stage.server.json("/api/chat", body)["prompt_eval_count"]
 
-    count = chat(10**6, 200)["prompt_eval_count"]
-    chat(count, 200)
-    chat(0, 200)
-    assert chat(count - 1, 400)["error"].startswith(f"options.num_ctx: the prompt has {count} ")
+    assert count(2) == count(10**6) > 2
 
 
 def test_a_request_to_shorten_is_harmless_short_of_its_trigger(stage):
