@@ -498,8 +498,9 @@ struct stream_plan {
 
 int stream_product(cuda_device *device, const cuda_product &product) {
     stream_plan single(device, product, 1), paired(device, product, 2);
-    /* Two strips read the input once. */
-    stream_plan &best = paired.cost <= single.cost * 1.1F ? paired : single;
+    /* Two strips read the input once. On the way to the experts, smaller items count for more. */
+    bool pairs = product.role != ROLE_TO_EXPERTS && paired.cost <= single.cost * 1.1F;
+    stream_plan &best = pairs ? paired : single;
     int shared_bytes = next_paired_bytes(device), blocks = best.job.blocks;
     best.lay_out(shared_bytes);
     if (device->pairs_kernels) best.set_pace();
