@@ -72,7 +72,6 @@ static const struct {
     {{"split_cost=0", NULL, "60"}, {41, 1}},
     {{NULL, "86", "24"}, {70, 20, 9}},
     {{NULL, "80", NULL}, {41, 5}},
-    {{"launch_cost=-99", NULL, "2"}, {70}},
 };
 
 static void advance(trial *t, int32_t count) { trial_advance(t, 0, count); }

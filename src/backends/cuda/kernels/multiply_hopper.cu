@@ -214,12 +214,6 @@ template <int Tile, int Strips, bool Floats = false> struct schedule {
         time = choose_splits(job, D::BAND, places, (float)split_cost * 0.01F);
     }
 
-    /* Keeps to some of a lone part's bands, without splits. */
-    void take(int first_strip, int bands) {
-        job.first_strip = first_strip, job.bands = bands, job.splits = 1;
-        time = waves_time(job, places);
-    }
-
     int shared_bytes() const {
         return sizeof(ring_barriers) + job.stages * job.stage_bytes +
                (job.stages + 1) * Tile * sizeof(tile_token);
@@ -237,21 +231,11 @@ template <int Tile, int Strips, bool Floats = false> struct schedule {
 template <bool Floats>
 void multiply_largest_tiles(cuda_device *device, const cuda_product &product,
                             const cuda_split_space &split) {
-    schedule<CUDA_LARGEST_TILE, 1, Floats> narrow(device, product, split), rest = narrow;
-    schedule<CUDA_LARGEST_TILE, 2, Floats> wide(device, product, split), most = wide;
-    float wide_cost = 0.01F * (float)cuda_tuned(device, "wide_cost", Floats ? 150 : 190);
-    /* A last wave that would leave most blocks idle may take narrow bands, in a second launch. */
-    int tiles = wide.job.tiles, bands = wide.job.bands * tiles / wide.places * wide.places / tiles;
-    if (product.role == ROLE_DENSE && product.part_count == 1 && bands > 0 &&
-        bands < wide.job.bands) {
-        most.take(0, bands);
-        rest.take(bands * 2 * TILE_WARPS, narrow.job.bands - 2 * bands);
-        float time =
-            most.time * wide_cost + rest.time + (float)cuda_tuned(device, "launch_cost", 5);
-        if (time < fminf(wide.time * wide_cost, narrow.time))
-            return most.queue(device), rest.queue(device);
-    }
-    wide.time *wide_cost < narrow.time ? wide.queue(device) : narrow.queue(device);
+    const schedule<CUDA_LARGEST_TILE, 1, Floats> narrow(device, product, split);
+    const schedule<CUDA_LARGEST_TILE, 2, Floats> wide(device, product, split);
+    if (wide.time * (float)cuda_tuned(device, "wide_cost", Floats ? 150 : 190) < 100 * narrow.time)
+        return wide.queue(device);
+    narrow.queue(device);
 }
 
 } // namespace

@@ -13,8 +13,7 @@ struct tile_job {
     cuda_product product;
     cuda_split_space split;
     int first_bands[CUDA_MAX_PARTS], bands;
-    int first_strip; /* of a lone part, whose earlier ones another launch took */
-    int tiles;       /* with experts, the most that there could be */
+    int tiles; /* with experts, the most that there could be */
     int splits;
     int cluster; /* 2 if neighbouring blocks share their weights, or else 1 */
     int stages,
@@ -35,17 +34,12 @@ inline tile_job job_for(const cuda_product &product, const cuda_split_space &spl
     return job;
 }
 
-/* Without splits, in the time that a slice takes. Beginning and ending a job take about two. */
-inline float waves_time(const tile_job &job, int places) {
-    return (float)(pieces_in(job.tiles * job.bands, places) * (slices_of(job.product.input) + 2));
-}
-
 /* Splits the slices of a small product, so that it fills `places` blocks. Adding up a split costs
  * about as much as `split_cost` slices. Returns the time that the product will take, in slices. */
 inline float choose_splits(tile_job &job, int band, int places, float split_cost) {
     int jobs = job.tiles * job.bands, slices = slices_of(job.product.input);
     int floats = jobs * band * CUDA_STRIP * job.product.input.tile;
-    float best = waves_time(job, places);
+    float best = (float)(pieces_in(jobs, places) * (slices + 2));
     if (job.product.role != ROLE_DENSE || jobs * TILE_WARPS > job.split.counters) return best;
     for (int splits = 2; splits * jobs <= places && splits * floats <= job.split.floats; splits++) {
         float time = (float)(pieces_in(slices, splits) + 2) + (float)(splits + 4) * split_cost;
@@ -81,7 +75,7 @@ template <int Band> struct tile_task {
         int band = p.role == ROLE_DENSE ? slow : fast;
         tile = p.role == ROLE_DENSE ? fast : slow;
         for (part = 0; part + 1 < p.part_count && band >= job.first_bands[part + 1];) part++;
-        first_strip = job.first_strip + (band - job.first_bands[part]) * Band;
+        first_strip = (band - job.first_bands[part]) * Band;
         unsigned slices = slices_of(p.input);
         first_slice = split * slices / job.splits, end_slice = (split + 1) * slices / job.splits;
     }
