@@ -20,6 +20,7 @@ class Style(c.Structure):
     _fields_ = fields(
         (c.c_char_p, "name"),
         (c.c_bool, "is_arguments"),
+        (c.c_bool, "prefers_object"),
         (c.c_char_p, "quote before_key after_key after_value"),
     )
 

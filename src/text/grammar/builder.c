@@ -23,7 +23,7 @@ typedef struct part_record {
     uint32_t content; /* the text, the schema's JSON, or `count` grammar_parts */
     uint32_t count;
     count_range times;
-    uint32_t is_arguments, name, quote, before_key, after_key, after_value;
+    uint32_t is_arguments, prefers_object, name, quote, before_key, after_key, after_value;
 } part_record;
 
 void grammar_builder_free(grammar_builder *builder) {
@@ -101,6 +101,7 @@ grammar_part grammar_value(grammar_builder *builder, json_object *schema,
     part_record record = {.kind = PART_VALUE, .content = add_string(builder, text)};
     if (!style) return add_part(builder, record);
     record.is_arguments = style->is_arguments;
+    record.prefers_object = style->prefers_object;
     record.name = add_string(builder, style->name);
     record.quote = add_string(builder, style->quote);
     record.before_key = add_string(builder, style->before_key);
@@ -162,6 +163,7 @@ static rule_id translate_record(const translation *t, const part_record *record)
         return value_compile(c, text,
                              &(grammar_style){.name = string_at(t, record->name),
                                               .is_arguments = record->is_arguments,
+                                              .prefers_object = record->prefers_object,
                                               .quote = string_at(t, record->quote),
                                               .before_key = string_at(t, record->before_key),
                                               .after_key = string_at(t, record->after_key),

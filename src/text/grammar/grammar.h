@@ -54,6 +54,7 @@ typedef struct grammar_style {
      * come in the schema's order, and a keyword that cannot be enforced is an error that names it.
      */
     bool is_arguments;
+    bool prefers_object; /* the value is one, unless none satisfies the schema */
     /* Gemma 4: strings stand unescaped between two of these, and keys are bare, unless that
      * would be ambiguous. */
     const char *quote;

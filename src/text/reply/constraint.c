@@ -6,7 +6,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
-#include "base/json_edit.h"
+#include "base/json.h"
 
 static grammar_part optional(grammar_builder *b, grammar_part part) {
     return grammar_repeat(b, part, 0, 1);
@@ -87,13 +87,12 @@ static lathe_status check_strict_functions(const reply_rules *rules, grammar_par
 
 /* By the standard, "properties" with no "type" lets any string or number pass. Nobody means that
  * of a whole reply. */
-static lathe_status assume_object(json_object *schema, lathe_error *error) {
+static bool means_object(json_object *schema) {
     static const char *const TYPING[] = {"type",  "enum",  "const", "$ref", "anyOf",
                                          "oneOf", "allOf", "not",   "if"};
     bool is_meant = json_get_object(schema, "properties");
     for (size_t i = 0; i < COUNT_OF(TYPING); i++) is_meant &= !json_get(schema, TYPING[i]);
-    return is_meant ? json_edit_set(schema, "type", json_object_new_string("object"), error)
-                    : LATHE_OK;
+    return is_meant;
 }
 
 static lathe_status describe_text(grammar_builder *b, const lathe_request *request,
@@ -110,10 +109,10 @@ static lathe_status describe_text(grammar_builder *b, const lathe_request *reque
     if (status != LATHE_OK)
         return FAIL(error, LATHE_ERROR_ARGUMENT, "is not JSON: %.400s", reason.message);
     if (!schema) return FAIL(error, LATHE_ERROR_ARGUMENT, "is null");
-    status = assume_object(schema, error);
-    *text = grammar_value(b, schema, &(grammar_style){.name = "schema"});
+    grammar_style style = {.name = "schema", .prefers_object = means_object(schema)};
+    *text = grammar_value(b, schema, &style);
     json_object_put(schema);
-    return status;
+    return LATHE_OK;
 }
 
 typedef struct reply_parts {

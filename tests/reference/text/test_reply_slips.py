@@ -134,6 +134,12 @@ def test_think_tags_are_reasoning_though_the_template_has_none(speaker, name, ma
     assert model.reply(text, asked, schema={"const": 4}).parts == ("Hm", "4", [])
 
 
+def test_a_schema_that_no_object_satisfies_still_takes_other_values(speaker):
+    schema = {"properties": {"a": False}, "required": ["a"]}
+    reply = speaker("qwen2.5").reply('"Hi"', {"messages": PLAIN["messages"]}, schema=schema)
+    assert json.loads(reply.answer) == "Hi"
+
+
 def test_a_schema_with_properties_and_no_type_asks_for_an_object(speaker):
     schema = {"properties": {"a": {"const": 1}}, "required": ["a"]}
     reply = speaker("qwen2.5").reply('"Hi"', {"messages": PLAIN["messages"]}, schema=schema)

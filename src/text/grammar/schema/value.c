@@ -191,6 +191,7 @@ typedef struct attempt {
     const char *schema;
     const grammar_style *style;
     rigour rigour;
+    bool tries_object;
     rule_id made;
 } attempt;
 
@@ -216,7 +217,7 @@ static void write_schema(void *argument) {
     out.comma = SEQUENCE(c, rule_word(c, span_of(",")), out.space);
     condition_list whole = {0};
     LIST_ADD(c->w, whole, schema_reader_start(&out.reader, c, c->schema, a->rigour));
-    if (a->style->is_arguments || a->style->before_key)
+    if (a->tries_object || a->style->is_arguments || a->style->before_key)
         LIST_ADD(c->w, whole, condition_of_types(&out.reader, TYPE_OBJECT));
     a->made = a->style->before_key ? write_tagged_object(&out, whole) : write_value(&out, whole);
     for (uint32_t i = 0; i < out.values.count; i++) {
@@ -224,7 +225,17 @@ static void write_schema(void *argument) {
         rule_fulfil(c, owed.promise, ways_to_write(&out, owed.conditions, false));
     }
     compiler_settle(c);
-    if (!c->rules.items[a->made].is_possible) workspace_fail(c->w, "no value satisfies it");
+    if (!c->rules.items[a->made].is_possible && !a->tries_object)
+        workspace_fail(c->w, "no value satisfies it");
+}
+
+static void write_preferred(void *argument) {
+    attempt *a = argument;
+    a->tries_object = a->style->prefers_object;
+    write_schema(a);
+    if (a->c->rules.items[a->made].is_possible) return;
+    a->tries_object = false;
+    write_schema(a);
 }
 
 /* Made once for each style, however many functions fall back on it. */
@@ -257,7 +268,7 @@ static rule_id write_arguments(attempt a) {
 rule_id value_compile(compiler *c, const char *schema, const grammar_style *style) {
     attempt a = {.c = c, .schema = schema, .style = style, .rigour = RIGOUR_EXACT};
     if (style->is_arguments) return write_arguments(a);
-    if (!workspace_try(c->w, WORK_FOR_SCHEMA, write_schema, &a))
+    if (!workspace_try(c->w, WORK_FOR_SCHEMA, write_preferred, &a))
         workspace_fail(c->w, "%s: %s", style->name ? style->name : "the schema",
                        c->w->failure.message);
     return a.made;
