@@ -211,7 +211,7 @@ static go_value join_messages(context *c, sequence neighbours) {
         plain_field("ToolName", string_at(c, first, "name")),
         plain_field("ToolCallID", string_at(c, first, "tool_call_id")),
     };
-    return make_struct(c, GO_PLAIN, fields, COUNT_OF(fields));
+    return make_struct(c, GO_MESSAGE, fields, COUNT_OF(fields));
 }
 
 go_value go_data_messages(context *c, value messages) {

@@ -22,8 +22,8 @@ static bool are_equal(context *c, go_value a, go_value b) {
     if (a.kind == GO_STRING) return go_compare_texts(c, a.string, b.string) == 0;
     if (is_basic(a)) return a.kind == GO_FLOAT ? a.real == b.real : a.integer == b.integer;
     if (a.is_nil || b.is_nil) return a.is_nil == b.is_nil;
-    if (a.kind != GO_STRUCT) fail_comparison(c, a, b);
-    return a.members == b.members; /* messages are pointers */
+    if (a.type != GO_MESSAGE || b.type != GO_MESSAGE) fail_comparison(c, a, b);
+    return a.members == b.members;
 }
 
 static int order_of(context *c, const go_value *pair) {

@@ -15,12 +15,13 @@ typedef enum go_kind {
     GO_STRUCT,
 } go_kind;
 
-/* Those of Ollama's types that have methods. */
+/* Those of Ollama's types that behave in a way of their own. */
 typedef enum go_type {
     GO_PLAIN,
     GO_PRINTS_JSON, /* tools, their parts, and a call's arguments */
     GO_TYPE_NAMES,  /* a property's types, which print bare if there is one */
     GO_PROPERTY,
+    GO_MESSAGE, /* a pointer, and so the one struct that can be compared */
 } go_type;
 
 typedef struct go_value {
