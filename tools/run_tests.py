@@ -223,8 +223,8 @@ def main() -> int:
     # Tests find programs such as vllm-router beside the interpreter.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     # Each of these must also end the stages, which have process groups of their own. A shell's
-    # background job ignores SIGINT, and so would the programs that tests interrupt.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    # background job ignores SIGINT, and nohup SIGHUP, and so would the programs that tests stop.
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     # Stages share the cores, so the oracles' threads must not spin while they wait.
     os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
