@@ -96,6 +96,14 @@ lathe_status store_find(const model_name *name, stored_model *model, lathe_error
     return read_model(home.text, model, error);
 }
 
+lathe_status store_visit_if_whole(lathe_status read, stored_model *model, store_visitor *visit,
+                                  void *context, lathe_error *error) {
+    lathe_status status = read == LATHE_ERROR_MEMORY ? read : LATHE_OK;
+    if (read == LATHE_OK) status = visit(context, model, error);
+    manifest_free(&model->contents);
+    return status;
+}
+
 typedef struct store_walk {
     store_visitor *visit;
     void *context;
@@ -105,12 +113,7 @@ static lathe_status visit_home(void *context, const char *home, lathe_error *err
     const store_walk *walk = context;
     stored_model model;
     lathe_status status = read_model(home, &model, error);
-    if (status == LATHE_OK)
-        status = walk->visit(walk->context, &model, error);
-    else if (status != LATHE_ERROR_MEMORY)
-        status = LATHE_OK;
-    manifest_free(&model.contents);
-    return status;
+    return store_visit_if_whole(status, &model, walk->visit, walk->context, error);
 }
 
 lathe_status store_each(store_visitor *visit, void *context, lathe_error *error) {

@@ -30,6 +30,9 @@ lathe_model_files *store_model_files(const manifest *model, const char *folder);
 lathe_status store_find(const model_name *name, stored_model *model, lathe_error *error);
 
 typedef lathe_status store_visitor(void *context, const stored_model *model, lathe_error *error);
+/* Passes over a model whose reading failed, unless that was for want of memory. Frees `model`. */
+lathe_status store_visit_if_whole(lathe_status read, stored_model *model, store_visitor *visit,
+                                  void *context, lathe_error *error);
 /* Visits every whole model, until `visit` fails. */
 lathe_status store_each(store_visitor *visit, void *context, lathe_error *error);
 

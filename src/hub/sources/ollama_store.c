@@ -105,12 +105,7 @@ static lathe_status visit_manifest(void *context, const char *path, lathe_error 
     }
     stored_model model;
     lathe_status status = read_model(walk->store, path, &name, &model, error);
-    if (status == LATHE_OK)
-        status = walk->visit(walk->context, &model, error);
-    else if (status != LATHE_ERROR_MEMORY)
-        status = LATHE_OK;
-    manifest_free(&model.contents);
-    return status;
+    return store_visit_if_whole(status, &model, walk->visit, walk->context, error);
 }
 
 static lathe_status walk_stores(ollama_walk walk, lathe_error *error) {
