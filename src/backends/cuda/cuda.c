@@ -29,8 +29,7 @@ typedef struct recording {
 
 struct runner {
     resident_plan resident;
-    recording
-        *shapes; /* [shape_count]: the shapes with draft tokens, then decoding by batch size */
+    recording *shapes; /* [shape_count]: those with draft tokens, then decoding by batch size */
     int32_t shape_count, most_recorded;
     int64_t steps;
     /* [shape_count][task_count], at the first task of each run on the GPU. One that could not be
