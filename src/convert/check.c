@@ -24,6 +24,13 @@ static bool have_same_rotation(const rotary_op *a, const rotary_op *b) {
     return are_near(a->magnitude, b->magnitude, 1e-5F);
 }
 
+static bool have_same_routing(const experts_op *a, const experts_op *b) {
+    return a->chosen == b->chosen && a->renormalise == b->renormalise &&
+           a->sigmoid_scores == b->sigmoid_scores && !a->choice_biases == !b->choice_biases &&
+           a->groups == b->groups && a->groups_chosen == b->groups_chosen &&
+           are_near(a->factors ? *a->factors : 1, b->factors ? *b->factors : 1, 0x1p-7F);
+}
+
 /* What differs, or NULL. */
 static const char *compare_ops(const op *a, const op *b) {
     if (!b || a->kind != b->kind || a->width != b->width) return "design";
@@ -41,9 +48,7 @@ static const char *compare_ops(const op *a, const op *b) {
                    ? NULL
                    : "scale";
     case OP_EXPERTS:
-        if (a->experts.chosen != b->experts.chosen ||
-            a->experts.renormalise != b->experts.renormalise)
-            return "routing";
+        if (!have_same_routing(&a->experts, &b->experts)) return "routing";
         return have_same_activation(a->experts.experts->activation, b->experts.experts->activation)
                    ? NULL
                    : "activation";

@@ -2,11 +2,13 @@
 
 #include <stdio.h>
 
-enum { MAX_EXPERTS = 1 << 12 }; /* far above any real model */
+#include "base/common.h"
+#include "base/json.h"
 
 expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
     loader *l = d->loader;
     setting count = loader_setting(l, (names){"num_local_experts", NULL});
+    if (!count.value) count = loader_setting(l, (names){"n_routed_experts", NULL});
     if (!count.value) count = loader_setting(l, (names){"num_experts", "expert_count"});
     setting chosen = loader_setting(l, (names){chosen_key, "expert_used_count"});
     expert_set set = {.ffn_width = ffn_width};
@@ -14,6 +16,8 @@ expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
     set.chosen = loader_count(l, chosen, REQUIRED);
     notes_count(l, (names){"num_experts", "expert_count"}, set.count);
     notes_count(l, (names){"num_local_experts", NULL}, set.count);
+    if (json_get(l->defaults, "n_routed_experts")) /* the family's own word */
+        notes_count(l, (names){"n_routed_experts", NULL}, set.count);
     if (set.count > MAX_EXPERTS) loader_refuse(l, count, "more than 4096 experts");
     if (set.chosen > set.count) loader_reject(l, chosen, "no more than there are experts");
     if (set.chosen > MAX_CHOSEN_EXPERTS) loader_refuse(l, chosen, "over 16 experts for a token");
@@ -162,4 +166,43 @@ value_id experts_route(decoder *d, value_id x, const expert_set *set, const char
 experts_op experts_op_of(const expert_set *set) {
     return (experts_op){
         .experts = set->experts, .count = set->count, .chosen = set->chosen, .renormalise = true};
+}
+
+static void read_groups(loader *l, experts_op *experts) {
+    setting groups = loader_setting(l, (names){"n_group", "expert_group_count"});
+    setting best = loader_setting(l, (names){"topk_group", "expert_group_used_count"});
+    int32_t count = (int32_t)max64(loader_count_or_zero(l, groups), 1);
+    int32_t chosen = loader_count_or_zero(l, best), size = experts->count / count;
+    if (!chosen || chosen >= count) return;
+    if (count > MAX_EXPERT_GROUPS) loader_refuse(l, groups, "more than 32 groups of experts");
+    if (experts->count % count != 0 || size < 2)
+        loader_reject(l, groups, "a number of equal groups, of two experts or more");
+    if (chosen * size < experts->chosen)
+        loader_reject(l, best, "enough groups to hold a token's experts");
+    experts->groups = count;
+    experts->groups_chosen = chosen;
+}
+
+experts_op experts_read_router(decoder *d, const expert_set *set, router_rules rules) {
+    loader *l = d->loader;
+    experts_op experts = experts_op_of(set);
+    experts.sigmoid_scores = rules.sigmoid_scores;
+    notes_count(l, (names){NULL, "expert_gating_func"},
+                rules.sigmoid_scores ? GATING_SIGMOID : GATING_SOFTMAX);
+    setting renormalise = loader_setting(l, (names){"norm_topk_prob", "expert_weights_norm"});
+    experts.renormalise = loader_flag(l, renormalise, rules.renormalises);
+    if (l->builder.failed) return experts;
+    if (rules.has_groups) read_groups(l, &experts);
+    if (rules.choice_biases) {
+        names part = {rules.choice_biases, "exp_probs_b.bias"};
+        if (!l->is_gguf || decoder_has(d, part, ""))
+            experts.choice_biases = decoder_vector(d, part, "", set->count);
+    }
+    setting scale = loader_setting(l, (names){"routed_scaling_factor", "expert_weights_scale"});
+    if (l->is_gguf && json_object_get_double(scale.value) == 0) scale.value = NULL;
+    float factor = (float)loader_positive(l, scale, 1);
+    float *factors = factor == 1 ? NULL : plan_new_floats(&l->builder, set->count);
+    for (int32_t e = 0; factors && e < set->count; e++) factors[e] = factor;
+    experts.factors = factors;
+    return experts;
 }

@@ -18,3 +18,17 @@ value_id experts_route(decoder *d, value_id x, const expert_set *set, const char
                        bias_rule bias);
 /* An op whose shares add up to 1. */
 experts_op experts_op_of(const expert_set *set);
+
+enum { GATING_SOFTMAX = 1, GATING_SIGMOID = 2 }; /* GGUF's expert_gating_func */
+
+/* What a family knows of its router without asking the settings. */
+typedef struct router_rules {
+    bool sigmoid_scores;
+    bool renormalises; /* unless the settings say */
+    bool has_groups;   /* if the settings state some */
+    /* Hugging Face's whole name for them within a layer, if the model has them; or NULL. */
+    const char *choice_biases;
+} router_rules;
+
+/* An op with the router that DeepSeek brought in: reads its groups, biases and factor. */
+experts_op experts_read_router(decoder *d, const expert_set *set, router_rules rules);

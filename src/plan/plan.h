@@ -113,15 +113,22 @@ typedef struct slice_op {
     const int32_t *order;
 } slice_op;
 
-/* The experts with the largest logits are chosen, the lowest index winning a tie. Each one's share
- * is the softmax of the logits, over the chosen if `renormalise` and over all otherwise. */
+/* An expert's score is the softmax of the logits, or the sigmoid of its own. Those with the largest
+ * scores are chosen, the lowest index winning a tie. Each one's share is its score, divided by the
+ * sum of the chosen scores if `renormalise`. */
 typedef struct experts_op {
     const gated_ffn_op *experts; /* [count], alike in shapes, types and activation */
     int32_t count, chosen;
     bool renormalise;
     const float *factors; /* [count] multiply the shares; or NULL */
+    bool sigmoid_scores;
+    const float *choice_biases; /* [count] are added to sigmoid scores for the choice alone */
+    /* The experts form so many groups of neighbours, and only the best groups' may be chosen. A
+     * group ranks by its best softmax score, or by the sum of its two best sigmoid scores. */
+    int32_t groups, groups_chosen;
 } experts_op;
 
+enum { MAX_EXPERTS = 1 << 12, MAX_EXPERT_GROUPS = 32 }; /* far above any real model */
 enum { MAX_CHOSEN_EXPERTS = 16, MAX_CONVOLUTION_TAPS = 8 };
 
 /* Its state is the last taps - 1 rows of its input. */

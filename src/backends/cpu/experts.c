@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "plan/routing.h"
 
 enum {
     /* A busier expert is cut into several bundles, whose inputs stay in the second-level cache. */
@@ -78,21 +79,19 @@ static void route_row(void *context, int64_t row, int thread) {
     const experts_job *job = context;
     const experts_op *routing = job->call.op;
     const float *logits = job->call.logits + row * routing->count;
-    visit *best = job->choices + row * routing->chosen;
+    float room[MAX_EXPERTS];
+    const float *merits = route_merits(routing, logits, room);
+    route chosen = {.count = routing->chosen};
+    int32_t *best = chosen.experts;
     for (int32_t expert = 0; expert < routing->count; expert++) {
         int at = (int)min64(expert, routing->chosen);
-        for (; at > 0 && (logits[expert] > logits[best[at - 1].expert] || isnan(logits[expert]));
-             at--)
+        for (; at > 0 && (merits[expert] > merits[best[at - 1]] || isnan(merits[expert])); at--)
             if (at < routing->chosen) best[at] = best[at - 1];
-        if (at < routing->chosen) best[at] = (visit){(int32_t)row, expert, 0};
+        if (at < routing->chosen) best[at] = expert;
     }
-    float peak = logits[best->expert], total = 0;
-    for (int i = 0; i < (routing->renormalise ? routing->chosen : routing->count); i++)
-        total += expf(logits[routing->renormalise ? best[i].expert : i] - peak);
-    for (int i = 0; i < routing->chosen; i++) {
-        best[i].share = expf(logits[best[i].expert] - peak) / total;
-        if (routing->factors) best[i].share *= routing->factors[best[i].expert];
-    }
+    route_share(routing, logits, &chosen);
+    for (int i = 0; i < routing->chosen; i++)
+        job->choices[row * routing->chosen + i] = (visit){(int32_t)row, best[i], chosen.shares[i]};
 }
 
 static void group_by_expert(experts_job *job) {

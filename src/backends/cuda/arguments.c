@@ -6,6 +6,7 @@
 #include "backends/cuda/load/placement.h"
 #include "base/common.h"
 #include "base/error.h"
+#include "plan/routing.h"
 
 static_assert((int)CUDA_BLOCK_TOKENS == KV_BLOCK_TOKENS, "a slab is one block");
 static_assert((int)CUDA_TOP_LOGPROBS == MAX_TOP_LOGPROBS, "results have the same room");
@@ -39,10 +40,17 @@ static bool takes_count(const char *what, int32_t count, int32_t most, lathe_err
     return false;
 }
 
+static bool takes_experts(const experts_op *experts, lathe_error *reason) {
+    if (route_follows_logits(experts))
+        return takes_count("experts", experts->count, CUDA_MAX_EXPERTS, reason);
+    error_set(reason, LATHE_ERROR_UNSUPPORTED, "its router has sigmoid scores or groups");
+    return false;
+}
+
 bool arguments_support(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION: return takes_attention(&o->attention, reason);
-    case OP_EXPERTS: return takes_count("experts", o->experts.count, CUDA_MAX_EXPERTS, reason);
+    case OP_EXPERTS: return takes_experts(&o->experts, reason);
     case OP_DELTA_RULE:
         return takes_count("columns in a recurrent key", o->delta_rule.key_size, CUDA_MAX_KEY_SIZE,
                            reason);

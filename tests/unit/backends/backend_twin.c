@@ -51,7 +51,7 @@ static void add_gated_products(random_maker *m, value_id x, value_id logits, blo
     ffn->activation.kind = ACTIVATION_SIGMOID;
     ffn[1] = ffn[0];
     plan_gated_ffn(&m->builder, x, *ffn);
-    plan_experts(&m->builder, x, logits, (experts_op){ffn, 2, 1, true, NULL});
+    plan_experts(&m->builder, x, logits, (experts_op){ffn, 2, 1, .renormalise = true});
 }
 
 static void replace_with_products(plan *p) {
