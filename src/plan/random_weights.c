@@ -60,10 +60,10 @@ static bool has_min_scale(const block_info *info) {
 static void set_scales(block_type type, uint8_t *block, float scale, float min_scale) {
     const block_info *info = block_info_of(type);
     size_t bytes = (size_t)scale_bytes(info->scale_format);
-    for (int i = 0; i <= has_min_scale(info); i++) {
-        uint32_t bits = scale_bits(info->scale_format, i ? min_scale : scale);
-        memcpy(block + info->scale_offset + i * bytes, &bits, bytes);
-    }
+    block_set_scale(type, block, scale_bits(info->scale_format, scale));
+    if (!has_min_scale(info)) return;
+    uint32_t bits = scale_bits(info->scale_format, min_scale);
+    memcpy(block + info->scale_offset + bytes, &bits, bytes);
 }
 
 /* Takes out what no file holds: NaN, negative 8-bit scales, and zero points far from the middle. */

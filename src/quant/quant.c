@@ -33,6 +33,17 @@ float scale_value(scale_format format, uint32_t bits) {
     }
 }
 
+void block_set_scale(block_type type, uint8_t *block, uint32_t bits) {
+    const block_info *info = block_info_of(type);
+    uint8_t *scale = block + info->scale_offset;
+    if (type != TYPE_IQ1_M) {
+        memcpy(scale, &bits, (size_t)scale_bytes(info->scale_format));
+        return;
+    }
+    for (int i = 0; i < 4; i++, bits >>= 4) /* the top nibbles of four 16-bit words */
+        scale[2 * i + 1] = (uint8_t)((scale[2 * i + 1] & 15) | bits << 4);
+}
+
 size_t block_row_bytes(block_type type, int64_t values) {
     const block_info *info = block_info_of(type);
     return (size_t)divide_up(values, info->block_values) * (size_t)info->block_bytes;
@@ -48,7 +59,7 @@ static inline void scale_codes(const uint8_t *restrict codes, int zero, float sc
 static void decode_block(const block_info *info, const uint8_t *source, float *out, int values) {
     unpacked_block block;
     block_unpack(info, source, &block);
-    float scale = scale_value(info->scale_format, block.scale);
+    float scale = scale_value(info->scale_format, block.scale) / (float)(1 << info->scale_shift);
     if (info->codes_are_e4m3) {
         for (int i = 0; i < values; i++) out[i] = scale * float_from_e4m3(block.codes[i]);
         return;

@@ -34,6 +34,18 @@ typedef enum block_type {
     TYPE_Q3_K,
     TYPE_IQ4_NL,
     TYPE_IQ4_XS,
+    /* GGUF's low-bit types: those with a codebook (codebook.h), then the ternary and 1-bit ones. */
+    TYPE_IQ1_S,
+    TYPE_IQ1_M,
+    TYPE_IQ2_XXS,
+    TYPE_IQ2_XS,
+    TYPE_IQ2_S,
+    TYPE_IQ3_XXS,
+    TYPE_IQ3_S,
+    TYPE_TQ1_0,
+    TYPE_TQ2_0,
+    TYPE_Q1_0,
+    TYPE_Q2_0,
     /* Other files keep codes and scales apart, and a row is gathered into blocks of these types.
      * Their codes are one little-endian stream of bits. */
     TYPE_FP8,   /* f32 scale, e4m3 codes[128] */
@@ -44,6 +56,10 @@ typedef enum block_type {
     TYPE_FIRST_ZERO_POINT = TYPE_FIRST_AFFINE + GROUPED_TYPE_COUNT,
     TYPE_COUNT = TYPE_FIRST_ZERO_POINT + GROUPED_TYPE_COUNT,
 } block_type;
+
+static inline bool block_type_is_low_bit(block_type type) {
+    return type >= TYPE_IQ1_S && type <= TYPE_Q2_0;
+}
 
 /* Both give TYPE_COUNT if there is no such type. */
 block_type block_type_affine(int64_t bits, int64_t group, scale_format scales);
@@ -57,7 +73,8 @@ enum { BLOCK_MAX_VALUES = 256, BLOCK_MAX_GROUPS = 16 };
  *
  * Back ends repack from this form, so they never read a file type's bytes themselves. A type
  * without group scales has one group with a scale of 1, and a minimum of 1 if it has minimums.
- * A type with a code table has code_table[codes[i]] in place of codes[i] - code_zero. */
+ * A type with a code table has code_table[codes[i]] in place of codes[i] - code_zero, and one
+ * with a scale_shift divides its scale by 2 to that power. */
 typedef struct unpacked_block {
     uint32_t scale, min_scale; /* their bits, in the type's scale_format */
     int8_t group_scales[BLOCK_MAX_GROUPS];
@@ -72,8 +89,10 @@ typedef struct block_info {
     int code_bits; /* 0 for floats, which have none of the fields below */
     int group_values;
     void (*unpack)(const struct block_info *info, const uint8_t *block, unpacked_block *out);
-    const int8_t *code_table; /* [16], or NULL */
+    const int8_t *code_table;        /* [16], or NULL */
+    const struct codebook *codebook; /* or NULL */
     int code_zero;
+    int scale_shift;
     scale_format scale_format;
     int scale_offset; /* in the block's bytes; the minimums' scale, if it has its own, follows */
     bool has_mins;
@@ -93,6 +112,8 @@ static inline int scale_bytes(scale_format format) {
 }
 
 float scale_value(scale_format format, uint32_t bits);
+/* Writes a block's scale where its type keeps it, and leaves the rest of the block as it is. */
+void block_set_scale(block_type type, uint8_t *block, uint32_t bits);
 
 /* A quantised row has a multiple of 32 values. If they end inside a block, that is stored whole. */
 size_t block_row_bytes(block_type type, int64_t values);

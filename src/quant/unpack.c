@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/half.h"
+#include "quant/codebook.h"
 
 #define UNPACKER(name)                                               \
     static void name(const block_info *info __attribute__((unused)), \
@@ -234,6 +235,7 @@ static void split_stream(const block_info *info, const uint8_t *block, uint8_t *
     int count = info->block_values;
     const uint8_t *packed = block + info->block_bytes - count / 8 * info->code_bits;
     switch (info->code_bits) {
+    case 1: split_stream_of(packed, 1, count, codes); break;
     case 2: split_stream_of(packed, 2, count, codes); break;
     case 3: split_stream_of(packed, 3, count, codes); break;
     case 4: split_stream_of(packed, 4, count, codes); break;
@@ -280,6 +282,46 @@ UNPACKER(unpack_zero_point) {
     split_stream(info, block, out->codes);
 }
 
+/* ---- Low-bit types ---- */
+
+/* What a codebook's levels stand for, without the sign bit and with it. IQ1's are in eighths. */
+static const int8_t iq1_levels[16] = {-7, 1, 9, [CODEBOOK_SIGN] = -9, -1, 7};
+static const int8_t iq2_levels[16] = {8, 25, 43, [CODEBOOK_SIGN] = -8, -25, -43};
+static const int8_t iq3_xxs_levels[16] = {4,  12,  20,  28,  36,  44,  52,  62,
+                                          -4, -12, -20, -28, -36, -44, -52, -62};
+static const int8_t iq3_s_levels[16] = {1,  3,  5,  7,  9,  11,  13,  15,
+                                        -1, -3, -5, -7, -9, -11, -13, -15};
+
+/* A byte is a fraction of 256 in base 3. Each of its digits belongs to another run of codes. */
+static inline void split_ternary_runs(const uint8_t *restrict packed, int count, int digits,
+                                      uint8_t *restrict codes) {
+    uint8_t power = 1;
+    for (int digit = 0; digit < digits; digit++, power *= 3, codes += count)
+        for (int i = 0; i < count; i++) codes[i] = (uint8_t)((uint8_t)(packed[i] * power) * 3 >> 8);
+}
+
+/* bytes of five digits[32], the same[16], bytes of four digits[4], f16 scale */
+UNPACKER(unpack_tq1_0) {
+    set_scale(block + 52, out);
+    split_ternary_runs(block, 32, 5, out->codes);
+    split_ternary_runs(block + 32, 16, 5, out->codes + 160);
+    split_ternary_runs(block + 48, 4, 4, out->codes + 240);
+}
+
+/* two-bit codes[64], f16 scale */
+UNPACKER(unpack_tq2_0) {
+    set_scale(block + 64, out);
+    split_two_bit_runs(block, out->codes);
+}
+
+static const int8_t plus_or_minus[16] = {-1, 1};
+
+/* Q1_0 and Q2_0: f16 scale, a stream of codes[16] */
+UNPACKER(unpack_scaled_stream) {
+    set_scale(block, out);
+    split_stream(info, block, out->codes);
+}
+
 /* ---- The table ---- */
 
 #define AFFINE(bits, group, format, bytes)                                                       \
@@ -320,6 +362,24 @@ static const block_info block_infos[TYPE_COUNT] = {
     [TYPE_Q3_K] = {"Q3_K", 256, 110, 3, 16, unpack_q3_k, .code_zero = 4, .scale_offset = 108},
     [TYPE_IQ4_NL] = {"IQ4_NL", 32, 18, 4, 32, unpack_q4_0, .code_table = uneven_steps},
     [TYPE_IQ4_XS] = {"IQ4_XS", 256, 136, 4, 32, unpack_iq4_xs, .code_table = uneven_steps},
+    [TYPE_IQ1_S] = {"IQ1_S", 256, 50, 4, 32, codebook_unpack, iq1_levels, &codebook_iq1_s,
+                    .scale_shift = 3},
+    [TYPE_IQ1_M] = {"IQ1_M", 256, 56, 4, 16, codebook_unpack, iq1_levels, &codebook_iq1_m,
+                    .scale_shift = 3, .scale_offset = 48},
+    [TYPE_IQ2_XXS] = {"IQ2_XXS", 256, 66, 4, 32, codebook_unpack, iq2_levels, &codebook_iq2_xxs,
+                      .scale_shift = 3},
+    [TYPE_IQ2_XS] = {"IQ2_XS", 256, 74, 4, 16, codebook_unpack, iq2_levels, &codebook_iq2_xs,
+                     .scale_shift = 3},
+    [TYPE_IQ2_S] = {"IQ2_S", 256, 82, 4, 16, codebook_unpack, iq2_levels, &codebook_iq2_s,
+                    .scale_shift = 3},
+    [TYPE_IQ3_XXS] = {"IQ3_XXS", 256, 98, 4, 32, codebook_unpack, iq3_xxs_levels, &codebook_iq3_xxs,
+                      .scale_shift = 2},
+    [TYPE_IQ3_S] = {"IQ3_S", 256, 110, 4, 32, codebook_unpack, iq3_s_levels,
+                    .codebook = &codebook_iq3_s},
+    [TYPE_TQ1_0] = {"TQ1_0", 256, 54, 2, 256, unpack_tq1_0, .code_zero = 1, .scale_offset = 52},
+    [TYPE_TQ2_0] = {"TQ2_0", 256, 66, 2, 256, unpack_tq2_0, .code_zero = 1, .scale_offset = 64},
+    [TYPE_Q1_0] = {"Q1_0", 128, 18, 1, 128, unpack_scaled_stream, .code_table = plus_or_minus},
+    [TYPE_Q2_0] = {"Q2_0", 64, 18, 2, 64, unpack_scaled_stream, .code_zero = 1},
     [TYPE_FP8] = {"FP8", 128, 132, 8, 128, unpack_fp8, .scale_format = SCALE_F32,
                   .codes_are_e4m3 = true},
     [TYPE_NVFP4] = {"NVFP4", 256, 148, 4, 16, unpack_nvfp4, .code_table = doubled_e2m1,

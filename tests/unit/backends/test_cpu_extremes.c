@@ -131,6 +131,7 @@ static void the_largest_codes_do_not_overflow(void **state) {
     for (block_type type = 0; type < TYPE_COUNT; type++) {
         const block_info *info = block_info_of(type);
         if (!info->code_bits || info->codes_are_e4m3) continue; /* those take floats */
+        if (block_type_is_low_bit(type)) continue;
         /* The other grouped types form the same integer sums as these. */
         bool is_usual = type == block_type_affine(info->code_bits, 64, SCALE_BF16);
         if (type >= TYPE_FIRST_AFFINE && !is_usual && !getenv("LATHE_TEST_FULL")) continue;
