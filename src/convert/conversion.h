@@ -60,6 +60,11 @@ lathe_status conversion_find_mix(conversion *c, lathe_error *error);
  */
 void conversion_choose_types(conversion *c);
 
+/* ---- In nesting.c ---- */
+
+/* Puts a finished text model inside a whole one, if transformers needs that of its family. */
+void conversion_nest(conversion *c);
+
 /* ---- In check.c ---- */
 
 /* Reads what was written at `path`, and fails unless it does the source's mathematics. */

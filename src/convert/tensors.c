@@ -91,7 +91,9 @@ static bool is_part(const noted_tensor *noted, const char *part) {
 /* Llama's GGUF has the two columns of each rotary pair side by side. */
 static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
     const op *o = find_op(c, noted->layer, OP_ROTARY);
-    if (!o) o = find_op(c, 0, OP_ROTARY); /* even a layer that does not rotate */
+    /* Even a layer that does not rotate. */
+    for (int32_t layer = 0; !o && layer < c->traits.layers; layer++)
+        o = find_op(c, layer, OP_ROTARY);
     bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_defaults.adjacent_pairs;
     if (!o || o->rotary.adjacent_pairs == is_adjacent) return (shuffle){0};
     int64_t pairs = o->rotary.head_size / 2;
@@ -329,7 +331,7 @@ static const noted_tensor *noted_end(const conversion *c) {
 }
 
 static bool is_joined_to_next(const conversion *c, const noted_tensor *noted) {
-    return noted + 1 < noted_end(c) && noted[1].name.gguf &&
+    return noted + 1 < noted_end(c) && target_name(c, noted[1].name) &&
            strcmp(target_name(c, noted[0].name), target_name(c, noted[1].name)) == 0;
 }
 
@@ -352,7 +354,7 @@ static void respell_tensors(conversion *c) {
             experts = find_op(c, layer, OP_EXPERTS);
             if (experts) add_experts(c, experts);
         }
-        if (!noted->name.gguf || noted->stored.name == table->name ||
+        if (!target_name(c, noted->name) || noted->stored.name == table->name ||
             belongs_to_experts(noted, experts))
             continue;
         if (noted->floats)

@@ -43,6 +43,11 @@ float *decoder_vector(decoder *d, names part, const char *ending, int64_t length
     return loader_vector(d->loader, decoder_name(d, part, ending).text, length);
 }
 
+void decoder_imply_vector(decoder *d, const char *gguf, const float *values, int64_t length) {
+    notes_implied_vector(d->loader, spell("", true, d->loader->builder.layer, gguf, ".weight").text,
+                         values, length);
+}
+
 /* Conversion sees the piece that was just cut from a fused tensor as a tensor of its own. */
 static void note_piece(decoder *d, names part, const char *ending, tensor_shape shape,
                        weight piece) {
@@ -199,6 +204,8 @@ static const char *find_prefix(const loader *l) {
         tensor_name name;
         snprintf(name.text, sizeof name.text, "%snorm.weight", prefixes[i]);
         if (loader_has(l, name.text)) return prefixes[i];
+        snprintf(name.text, sizeof name.text, "%sembed_tokens.weight", prefixes[i]);
+        if (loader_has(l, name.text)) return prefixes[i];
     }
     return prefixes[0];
 }
@@ -226,13 +233,20 @@ static weight output_head(decoder *d) {
     return loader_matrix(l, head_name(d), d->table.rows, d->table.columns);
 }
 
-value_id decoder_finish(decoder *d, value_id residual) {
+value_id decoder_finish_with(decoder *d, value_id residual, layer_part *final_norm) {
     plan_builder *builder = &d->loader->builder;
     d->traits->context = (int32_t)min64(d->traits->context, d->context_limit);
     builder->layer = -1;
-    d->hidden = decoder_norm(d, plan_select(builder, residual), (names){"norm", "output_norm"},
-                             d->traits->width);
+    d->hidden = final_norm(d, plan_select(builder, residual));
     return plan_linear(builder, d->hidden, (linear_op){.matrix = output_head(d)});
+}
+
+static value_id usual_final_norm(decoder *d, value_id x) {
+    return decoder_norm(d, x, (names){"norm", "output_norm"}, d->traits->width);
+}
+
+value_id decoder_finish(decoder *d, value_id residual) {
+    return decoder_finish_with(d, residual, usual_final_norm);
 }
 
 void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward) {

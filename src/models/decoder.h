@@ -82,6 +82,8 @@ void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward);
 /* Any other model begins with the first of these and ends with the second, which gives logits. */
 value_id decoder_embed(decoder *d);
 value_id decoder_finish(decoder *d, value_id residual);
+/* The same, with something else in the place of the usual final norm. */
+value_id decoder_finish_with(decoder *d, value_id residual, layer_part *final_norm);
 
 /* ---- Parts of the current layer, or of the model outside its layers ---- */
 
@@ -93,6 +95,8 @@ tensor_name decoder_name(const decoder *d, names part, const char *ending);
 bool decoder_has(const decoder *d, names part, const char *ending);
 weight decoder_matrix(decoder *d, names part, int64_t rows, int64_t columns);
 float *decoder_vector(decoder *d, names part, const char *ending, int64_t length);
+/* Gains that GGUF stores under this name, and that config.json only implies. */
+void decoder_imply_vector(decoder *d, const char *gguf, const float *values, int64_t length);
 
 /* Where a file may keep a matrix instead: from row `first` of a tensor that has `rows` in all. */
 typedef struct fused_place {

@@ -79,6 +79,8 @@ static void skip_other_parts(loader *l) {
         "model.visual.",
         "model.vision_tower.",
         "model.vision_embedder.",
+        "model.vision_adapter.",
+        "model.vision_projection.",
         "model.embed_vision.",
         "model.audio_tower.",
         "model.embed_audio.",

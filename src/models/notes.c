@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/json_build.h"
 #include "base/json_edit.h"
 
 static bool is_noting(const loader *l) { return l->notes && l->status == LATHE_OK; }
@@ -57,6 +58,30 @@ void notes_flag(loader *l, names name, bool value) {
 
 void notes_text(loader *l, names name, const char *value) {
     if (is_noting(l)) put_both(l, name, json_object_new_string(value));
+}
+
+void notes_json(loader *l, names name, json_object *value) {
+    if (is_noting(l))
+        put_both(l, name, value);
+    else
+        json_object_put(value);
+}
+
+static void push(loader *l, json_object *settings, const char *key, json_object *value) {
+    if (!key) return;
+    bool failed = false;
+    json_object *list = json_get(settings, key);
+    if (!list) list = json_put(&failed, settings, key, json_object_new_array());
+    json_push(&failed, list, json_object_get(value));
+    check(l, !failed);
+}
+
+void notes_item(loader *l, names name, json_object *value) {
+    if (is_noting(l)) {
+        push(l, l->notes->hugging_face, name.hugging_face, value);
+        push(l, l->notes->gguf, name.gguf, value);
+    }
+    json_object_put(value);
 }
 
 void notes_experts(loader *l, expert_layout layout) {
@@ -123,6 +148,17 @@ void notes_tensor(loader *l, const char *read_as, tensor_shape shape, weight sto
                           .stored = stored};
     buffer_append(&l->notes->tensors, &noted, sizeof noted);
     check(l, !l->notes->tensors.failed);
+}
+
+void notes_implied_vector(loader *l, const char *gguf, const float *values, int64_t length) {
+    if (!values) return;
+    weight w = {"", TYPE_F32, 1, length, .data = (const uint8_t *)values};
+    notes_spelling(l, gguf, (names){"", gguf});
+    notes_tensor(l, gguf, (tensor_shape){1, {length}}, w);
+    noted_tensor *noted = notes_last_tensor(l);
+    if (!noted) return;
+    noted->name.hugging_face = NULL;
+    noted->floats = values;
 }
 
 noted_tensor *notes_last_tensor(const loader *l) {

@@ -38,6 +38,7 @@ typedef struct model_notes {
     bool is_gguf;            /* the spelling that was read */
     names architecture;      /* in both */
     const char *model_class; /* static; NULL where transformers' name follows from model_type */
+    const char *whole_class; /* static; where only a class with towers gives the model a head */
     /* The settings that were read, and the family's defaults for them. */
     json_object *stated, *defaults;
     /* The settings that both formats have, in each one's spelling. Rotary ones are in `rotaries`.
@@ -64,6 +65,9 @@ void notes_free(model_notes *notes);
 void notes_count(loader *l, names name, int64_t value);
 void notes_flag(loader *l, names name, bool value);
 void notes_text(loader *l, names name, const char *value);
+/* These two take over `value`. The second adds it to the end of a list. */
+void notes_json(loader *l, names name, json_object *value);
+void notes_item(loader *l, names name, json_object *value);
 void notes_experts(loader *l, expert_layout layout);
 void notes_class(loader *l, const char *name); /* without "ForCausalLM" */
 
@@ -74,6 +78,7 @@ void notes_setting(loader *l, setting s, json_object *value);
 void notes_sampling(loader *l, names name, double value);
 void notes_spelling(loader *l, const char *read_as, names name);
 void notes_tensor(loader *l, const char *read_as, tensor_shape shape, weight stored);
+void notes_implied_vector(loader *l, const char *gguf, const float *values, int64_t length);
 /* Puts a piece of the tensor that was noted last in its place. */
 void notes_piece(loader *l, names name, tensor_shape shape, weight piece);
 /* The tensor that was noted last, or NULL if there are no notes or the loader has failed. */
