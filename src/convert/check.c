@@ -59,6 +59,8 @@ static const char *compare_ops(const op *a, const op *b) {
     case OP_SELECT:
     case OP_GATE:
     case OP_SLICE:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: break;
     }

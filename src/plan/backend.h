@@ -6,7 +6,7 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 5 };
+enum { BACKEND_VERSION = 6 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -62,6 +62,7 @@ typedef struct runner_info {
     int32_t conveys_from;       /* tokens in a step for which it borrows those; 0 for never */
     int32_t exact_tokens; /* if set, a token's bits are the same only in steps of up to this many */
     bool runs_ahead;      /* it makes use of step.goes_on */
+    bool keeps_states;    /* it obeys step_sequence.kept_states */
     lathe_error warning;  /* for the user, unless its status is LATHE_OK */
 } runner_info;
 

@@ -27,6 +27,8 @@ float *plan_new_floats(plan_builder *builder, int64_t count);
 gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count);
 
 value_id plan_embed(plan_builder *builder, weight table);
+/* Must be the first op of its pass. */
+value_id plan_rows(plan_builder *builder, int32_t width);
 value_id plan_norm(plan_builder *builder, value_id x, norm_op norm);
 /* This and plan_gated_ffn add the ops that a matrix with a column order needs. */
 value_id plan_linear(plan_builder *builder, value_id x, linear_op linear);
@@ -42,6 +44,8 @@ value_id plan_select(plan_builder *builder, value_id x);
 value_id plan_scale(plan_builder *builder, value_id x, scale_op scale);
 value_id plan_gate(plan_builder *builder, value_id gate, value_id x, activation kind);
 value_id plan_slice(plan_builder *builder, value_id x, slice_op slice);
+/* Of up to OP_MAX_INPUTS values. */
+value_id plan_concat(plan_builder *builder, const value_id *parts, int32_t count);
 value_id plan_experts(plan_builder *builder, value_id x, value_id logits, experts_op experts);
 value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution);
 value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,

@@ -6,6 +6,7 @@
 const char *op_kind_name(op_kind kind) {
     switch (kind) {
     case OP_EMBED: return "embed";
+    case OP_ROWS: return "rows";
     case OP_NORM: return "norm";
     case OP_LINEAR: return "linear";
     case OP_ROTARY: return "rotary";
@@ -16,6 +17,7 @@ const char *op_kind_name(op_kind kind) {
     case OP_SCALE: return "scale";
     case OP_GATE: return "gate";
     case OP_SLICE: return "slice";
+    case OP_CONCAT: return "concat";
     case OP_EXPERTS: return "experts";
     case OP_CONVOLUTION: return "convolution";
     case OP_DELTA_RULE: return "delta_rule";
@@ -34,6 +36,7 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_GATED_FFN: return feed_forward_weights(&o->gated_ffn, 1, 1);
     case OP_EXPERTS:
         return feed_forward_weights(&o->experts.experts[set], o->experts.count, o->experts.chosen);
+    case OP_ROWS:
     case OP_NORM:
     case OP_ROTARY:
     case OP_ATTENTION:
@@ -42,6 +45,7 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_CONCAT:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: break;
     }
@@ -60,6 +64,7 @@ op_cache op_cache_of(const op *o) {
     case OP_DELTA_RULE:
         return (op_cache){CACHE_STATE, .state_floats = (int64_t)o->delta_rule.key_size * o->width};
     case OP_EMBED:
+    case OP_ROWS:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
@@ -69,6 +74,7 @@ op_cache op_cache_of(const op *o) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_CONCAT:
     case OP_EXPERTS: break;
     }
     return (op_cache){0};
@@ -77,6 +83,7 @@ op_cache op_cache_of(const op *o) {
 bool op_reads_sequence(const op *o) {
     switch (o->kind) {
     case OP_EMBED:
+    case OP_ROWS:
     case OP_ROTARY:
     case OP_ATTENTION:
     case OP_CONVOLUTION:
@@ -89,6 +96,7 @@ bool op_reads_sequence(const op *o) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_CONCAT:
     case OP_EXPERTS: break;
     }
     return false;
@@ -99,6 +107,20 @@ value_id plan_cache_writer(const plan *p, const attention_op *attention) {
     while (p->ops[value].kind != OP_ATTENTION ||
            p->ops[value].attention.cache_index != attention->cache_index)
         value++;
+    return value;
+}
+
+static const weight *lone_weight(const op *o) {
+    return o->kind == OP_EMBED ? &o->embed.table : o->kind == OP_LINEAR ? &o->linear.matrix : NULL;
+}
+
+value_id plan_weight_owner(const plan *p, value_id value) {
+    const weight *own = value > p->logits ? lone_weight(&p->ops[value]) : NULL;
+    for (value_id other = 0; own && other <= p->logits; other++) {
+        if (p->ops[other].kind != p->ops[value].kind) continue;
+        const weight *w = lone_weight(&p->ops[other]);
+        if (w->data == own->data && w->type == own->type && w->rows == own->rows) return other;
+    }
     return value;
 }
 

@@ -77,6 +77,10 @@ value_id plan_embed(plan_builder *builder, weight table) {
                   (op){.kind = OP_EMBED, .width = (int32_t)table.columns, .embed = {table}});
 }
 
+value_id plan_rows(plan_builder *builder, int32_t width) {
+    return append(builder, (op){.kind = OP_ROWS, .width = width});
+}
+
 value_id plan_norm(plan_builder *builder, value_id x, norm_op norm) {
     op added = unary(OP_NORM, x, width_of(builder, x));
     assert(added.width % norm.group == 0);
@@ -187,9 +191,20 @@ value_id plan_gate(plan_builder *builder, value_id gate, value_id x, activation 
 }
 
 value_id plan_slice(plan_builder *builder, value_id x, slice_op slice) {
-    assert(slice.first + slice.count <= slice.period && width_of(builder, x) % slice.period == 0);
+    assert(slice.order || slice.first + slice.count <= slice.period);
+    assert(width_of(builder, x) % slice.period == 0);
     op added = unary(OP_SLICE, x, width_of(builder, x) / slice.period * slice.count);
     added.slice = slice;
+    return append(builder, added);
+}
+
+value_id plan_concat(plan_builder *builder, const value_id *parts, int32_t count) {
+    assert(count <= OP_MAX_INPUTS);
+    op added = {.kind = OP_CONCAT, .input_count = count};
+    for (int32_t i = 0; i < count; i++) {
+        added.inputs[i] = parts[i];
+        added.width += width_of(builder, parts[i]);
+    }
     return append(builder, added);
 }
 

@@ -1,7 +1,10 @@
 /* A plan: a model's forward pass as a list of ops, written once and run by any back end.
  *
  * Ops read and write values. A value is a float matrix with one row for each token of the step,
- * written by exactly one op: value i is the output of ops[i]. A setting that is zero is off. */
+ * written by exactly one op: value i is the output of ops[i]. A setting that is zero is off.
+ *
+ * A draft head's ops may follow the model's, as a second pass. A step runs one pass. Both have the
+ * same blocks and working memory, and a matrix that both name is stored once. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,6 +20,7 @@ typedef int32_t value_id;
 
 typedef enum op_kind {
     OP_EMBED,       /* the table's row for each token */
+    OP_ROWS,        /* the floats that the step brings; only as the first op of a pass */
     OP_NORM,        /* x / sqrt(mean(x^2) + epsilon) * gains, over each group of columns */
     OP_LINEAR,      /* matrix * x + bias */
     OP_ROTARY,      /* turns pairs of each head's columns by position * frequency */
@@ -27,6 +31,7 @@ typedef enum op_kind {
     OP_SCALE,       /* x * factor, then perhaps a soft cap */
     OP_GATE,        /* activation(gate, x) of inputs gate and x; gate may be one column wide */
     OP_SLICE,       /* some of the input's columns */
+    OP_CONCAT,      /* the columns of two or three inputs, side by side */
     OP_EXPERTS,     /* of inputs x and router logits: a weighted sum of the best experts */
     OP_CONVOLUTION, /* silu of a short causal convolution along each column; recurrent */
     OP_DELTA_RULE,  /* of inputs qkv, a, b: the gated delta rule; recurrent */
@@ -74,6 +79,7 @@ typedef struct rotary_op {
     int32_t kept_columns; /* at the end of each head, copied and not turned */
     bool adjacent_pairs;  /* pairs are columns (2i, 2i + 1), not (i, i + turned columns / 2) */
     float magnitude;      /* multiplies the turned columns */
+    int32_t shift;        /* added to each row's position */
 } rotary_op;
 
 typedef struct attention_op {
@@ -83,7 +89,7 @@ typedef struct attention_op {
     int32_t window;     /* a query sees this many positions, its own among them */
     const float *sinks; /* [heads] one more score in each softmax, with no value; or NULL */
     /* Its only input is q, and it reads the cache of the earlier op with this cache_index, whose
-     * kv_heads, head_size and window it shares. */
+     * kv_heads and head_size it shares. Its window is no wider. */
     bool borrows_cache;
     float cap; /* a scaled score s becomes cap * tanh(s / cap) */
     /* Far queries are sharper: the scale is times 1 + growth * ln(1 + floor(position / period)). */
@@ -109,7 +115,7 @@ typedef struct gate_op {
 /* Out of every `period` columns, `count` from `first` on. */
 typedef struct slice_op {
     int32_t first, count, period;
-    /* [count], or NULL. With it, the op only rearranges: column i is the input's order[i]. */
+    /* [count], or NULL. With it, column i is the input's order[i], and `period` its width. */
     const int32_t *order;
 } slice_op;
 
@@ -176,6 +182,13 @@ typedef struct op {
     };
 } op;
 
+typedef enum pass_kind { PASS_MODEL, PASS_DRAFT } pass_kind;
+
+/* The ops that one step runs: from `first` to `logits`. */
+typedef struct plan_pass {
+    value_id first, select, hidden, logits;
+} plan_pass;
+
 /* Immutable once built. It owns its ops and what they point to, apart from the weights' bytes. */
 typedef struct plan {
     op *ops;
@@ -184,15 +197,35 @@ typedef struct plan {
     int32_t window;           /* the widest of any attention op; 0 if none slides */
     bool is_recurrent;        /* some op keeps a state */
     int32_t original_context; /* that of its rotary ops with long frequencies; or 0 */
-    value_id select;          /* the one OP_SELECT */
+    value_id select;          /* the one OP_SELECT of the model's pass */
     value_id hidden;          /* the final normalised state, after `select` */
-    value_id logits;          /* the last op */
+    value_id logits;          /* the last op of that pass */
+    plan_pass draft;          /* all 0 without a head; its logits are as wide as the model's */
+    /* What the head takes from the model's pass, as wide as the head's input rows and `hidden`. It
+     * comes before `select` if the head has a cache to fill. */
+    value_id features;
     /* [op_count]: the last op that reads each value; itself if none does, or READ_BY_CALLER. */
     const value_id *last_reads;
     struct plan_storage *storage;
 } plan;
 
 enum { READ_BY_CALLER = INT32_MAX }; /* the hidden state and the logits outlive every op */
+
+static inline bool plan_has_head(const plan *p) { return p->draft.first > 0; }
+
+static inline plan_pass plan_pass_of(const plan *p, pass_kind kind) {
+    return kind == PASS_DRAFT ? p->draft : (plan_pass){0, p->select, p->hidden, p->logits};
+}
+
+/* Whether the value has a row for each output of the step, not for each token. */
+static inline bool plan_is_selected(const plan *p, value_id value) {
+    return value >= (value > p->logits ? p->draft.select : p->select);
+}
+
+/* Whether the head keeps keys and values of its own, and so must see every position. */
+static inline bool plan_head_has_cache(const plan *p) {
+    return plan_has_head(p) && p->features < p->select;
+}
 
 static inline const float *rotary_frequencies(const rotary_op *rotary, bool is_long) {
     return is_long && rotary->long_frequencies ? rotary->long_frequencies : rotary->frequencies;
@@ -237,5 +270,8 @@ float attention_scale_at(const attention_op *attention, int32_t position);
 
 /* The op that writes the cache which this one reads: itself, unless it borrows. */
 value_id plan_cache_writer(const plan *p, const attention_op *attention);
+
+/* The op of the model's pass whose table or matrix an op of the head shares; or else itself. */
+value_id plan_weight_owner(const plan *p, value_id value);
 
 void plan_free(plan *p);

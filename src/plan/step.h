@@ -20,9 +20,27 @@ typedef struct step_sequence {
     /* Recurrent ops start from state_from, or from zeros at position 0, and end in state_to. If the
      * two differ the first is left as it was, and other sequences may start from it too. */
     int32_t state_from, state_to;
+    /* They also leave the state after each of the `kept_count` tokens before the last, oldest
+     * first, so that draft tokens can be taken back. The first may replace state_from. Only for a
+     * runner that `keeps_states`. */
+    const int32_t *kept_states;
+    int32_t kept_count;
     /* It takes LongRoPE's long frequencies, as all that is in its blocks did. */
     bool is_long;
 } step_sequence;
+
+/* No op needs to know of kept states: a back end runs it over pieces 0 to kept_count in turn. Each
+ * is a sequence of its own, whose rows follow those of the piece before. */
+static inline step_sequence step_sequence_piece(const step_sequence *whole, int32_t index) {
+    int32_t leading = whole->token_count - whole->kept_count;
+    step_sequence piece = *whole;
+    piece.kept_count = 0;
+    piece.token_count = index == 0 ? leading : 1;
+    if (index > 0) piece.position += leading + index - 1;
+    if (index > 0) piece.state_from = whole->kept_states[index - 1];
+    if (index < whole->kept_count) piece.state_to = whole->kept_states[index];
+    return piece;
+}
 
 /* Of a sequence with `length` tokens in all, whether or not they have been run yet. */
 static inline bool is_long_sequence(int32_t original_context, int32_t length) {
@@ -58,8 +76,9 @@ typedef struct step_output {
     sampling sampling;
     lathe_token target;
     int32_t top_count;
-    float *logits; /* [vocabulary] to fill, or NULL */
-    float *hidden; /* [width] to fill, or NULL */
+    float *logits;   /* [vocabulary] to fill, or NULL */
+    float *hidden;   /* [width] to fill, or NULL */
+    float *features; /* the same for plan.features, in the model's pass */
 } step_output;
 
 typedef struct step_result {
@@ -69,12 +88,21 @@ typedef struct step_result {
     lathe_logprob top[MAX_TOP_LOGPROBS];
 } step_result;
 
+/* The row of plan.features that belongs to output `index`. */
+static inline int32_t step_feature_row(const plan *p, const step_output *outputs, int32_t index) {
+    return plan_is_selected(p, p->features) ? index : outputs[index].row;
+}
+
 /* As an input token: whatever output `index` of the step before sampled. */
 static inline lathe_token token_from_last_step(int32_t index) { return -1 - index; }
 
 typedef struct step {
     const lathe_token *tokens; /* [token_count] */
+    /* [token_count][width] for OP_ROWS. In a draft pass, NULL takes each row's features from the
+     * step before, which was the model's pass over as many rows, without leaving the device. */
+    const float *rows;
     int32_t token_count;
+    pass_kind pass;
     const step_sequence *sequences;
     int32_t sequence_count;
     const step_output *outputs; /* in rising order of row; two may name one row; may be empty */

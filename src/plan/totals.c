@@ -14,6 +14,8 @@ static bool is_multiplied(const plan *p, const weight *table) {
 plan_totals plan_totals_of(const plan *p) {
     plan_totals totals = {0};
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
+        value_id value = (value_id)(o - p->ops);
+        if (plan_weight_owner(p, value) != value) continue;
         op_weights weights = op_weights_of(o, 0);
         if (weights.table && !is_multiplied(p, weights.table))
             add_matrix(&totals.all, weights.table, 1);

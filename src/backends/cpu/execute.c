@@ -48,6 +48,11 @@ static void embed(const execution *e) {
     }
 }
 
+static void take_rows(const execution *e) {
+    const float *rows = e->step->rows ? e->step->rows : value_of(e, e->runner->plan->features);
+    memcpy(output_row(e, 0), rows, sizeof *rows * e->rows * e->op->width);
+}
+
 static void norm_row(void *context, int64_t row, int thread) {
     (void)thread;
     const execution *e = context;
@@ -99,6 +104,14 @@ static void slice_row(void *context, int64_t row, int thread) {
         memcpy(output_row(e, row) + at, x, slice->count * sizeof *x);
 }
 
+static void concat_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    float *out = output_row(e, row);
+    for (int i = 0; i < e->op->input_count; out += input_width(e, i++))
+        memcpy(out, input_row(e, i, row), input_width(e, i) * sizeof *out);
+}
+
 static int turned_pairs(const rotary_op *rotary) {
     return (rotary->head_size - rotary->kept_columns) / 2;
 }
@@ -112,7 +125,7 @@ static void find_turns(void *context, int64_t row, int thread) {
     const row_place *place = &e->runner->places[row];
     const float *frequencies = rotary_frequencies(rotary, place->sequence->is_long);
     for (int i = 0; i < pairs; i++) {
-        float angle = (float)place->position * frequencies[i];
+        float angle = (float)(place->position + rotary->shift) * frequencies[i];
         turns[i] = cosf(angle) * rotary->magnitude;
         turns[pairs + i] = sinf(angle) * rotary->magnitude;
     }
@@ -150,7 +163,7 @@ static void for_rows(execution *e, thread_task *task) {
 static void rotate(execution *e) {
     const rotary_op *rotary = &e->op->rotary;
     if (!e->turned || e->turned->frequencies != rotary->frequencies ||
-        e->turned->magnitude != rotary->magnitude ||
+        e->turned->magnitude != rotary->magnitude || e->turned->shift != rotary->shift ||
         turned_pairs(e->turned) != turned_pairs(rotary))
         for_rows(e, find_turns);
     e->turned = rotary;
@@ -174,18 +187,45 @@ static void attend(const execution *e) {
                                          });
 }
 
-static void recur(const execution *e) {
+/* Over the sequences of `s`, whose rows start at `first_row`. */
+static void recur_over(const execution *e, const step *s, const row_place *places,
+                       int64_t first_row) {
     const runner *r = e->runner;
     recurrent_call call = {
         .op = e->op,
-        .step = e->step,
-        .places = r->places,
+        .step = s,
+        .places = places,
         .states = r->caches[CACHE_STATE].data + r->ops[e->index].state_offset,
         .state_stride = r->block_bytes[CACHE_STATE],
-        .inputs = {input_of(e, 0), input_of(e, 1), input_of(e, 2)},
-        .out = value_of(e, e->index),
+        .out = output_row(e, first_row),
     };
+    for (int i = 0; i < e->op->input_count; i++) call.inputs[i] = input_row(e, i, first_row);
     (e->op->kind == OP_CONVOLUTION ? convolution_run : delta_rule_run)(&r->workspace, &call);
+}
+
+static void recur_in_pieces(const execution *e) {
+    row_place *places = e->runner->places;
+    for (int32_t row = 0; row < e->rows;) {
+        const step_sequence *whole = places[row].sequence;
+        for (int32_t i = 0; i <= whole->kept_count; i++) {
+            step_sequence piece = step_sequence_piece(whole, i);
+            step alone = {
+                .token_count = piece.token_count, .sequences = &piece, .sequence_count = 1};
+            for (int32_t t = 0; t < piece.token_count; t++) places[row + t].sequence = &piece;
+            recur_over(e, &alone, places + row, row);
+            for (int32_t t = 0; t < piece.token_count; t++) places[row++].sequence = whole;
+        }
+    }
+}
+
+static void recur(const execution *e) {
+    bool keeps_states = false;
+    for (int32_t i = 0; i < e->step->sequence_count; i++)
+        keeps_states |= e->step->sequences[i].kept_count > 0;
+    if (keeps_states)
+        recur_in_pieces(e);
+    else
+        recur_over(e, e->step, e->runner->places, 0);
 }
 
 static void run_experts(const execution *e) {
@@ -247,7 +287,7 @@ static void mark_selected(execution *e) {
  * a prompt most of its last layer. */
 static void select_early(execution *e) {
     const runner *r = e->runner;
-    for (value_id value = 0; value <= e->index; value++) {
+    for (value_id value = plan_pass_of(r->plan, e->step->pass).first; value <= e->index; value++) {
         if (r->plan->last_reads[value] <= e->index) continue;
         copy_selected_rows(e, value, r->inner);
         memcpy(value_of(e, value), r->inner,
@@ -259,6 +299,7 @@ static void select_early(execution *e) {
 static void run_kernel(execution *e, value_id end) {
     switch (e->op->kind) {
     case OP_EMBED: embed(e); break;
+    case OP_ROWS: take_rows(e); break;
     case OP_NORM: for_rows(e, norm_row); break;
     case OP_LINEAR: run_linears(e, end); break;
     case OP_ROTARY: rotate(e); break;
@@ -268,6 +309,7 @@ static void run_kernel(execution *e, value_id end) {
     case OP_SCALE: for_rows(e, scale_row); break;
     case OP_GATE: for_rows(e, gate_row); break;
     case OP_SLICE: for_rows(e, slice_row); break;
+    case OP_CONCAT: for_rows(e, concat_row); break;
     case OP_EXPERTS: run_experts(e); break;
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: recur(e); break;
@@ -278,14 +320,21 @@ static void run_kernel(execution *e, value_id end) {
     }
 }
 
+static void copy_row(const execution *e, value_id value, int64_t row, float *out) {
+    int32_t width = e->runner->plan->ops[value].width;
+    if (out) memcpy(out, value_of(e, value) + row * width, sizeof *out * width);
+}
+
 static void finish_output(void *context, int64_t index, int thread) {
     const execution *e = context;
     const plan *p = e->runner->plan;
     const step_output *output = &e->step->outputs[index];
-    int32_t width = p->ops[p->hidden].width, vocabulary = p->ops[p->logits].width;
-    if (output->hidden)
-        memcpy(output->hidden, value_of(e, p->hidden) + index * width, sizeof(float) * width);
-    sample_row(output, value_of(e, p->logits) + index * vocabulary, vocabulary,
+    plan_pass pass = plan_pass_of(p, e->step->pass);
+    int32_t vocabulary = p->ops[pass.logits].width;
+    copy_row(e, pass.hidden, index, output->hidden);
+    copy_row(e, p->features, step_feature_row(p, e->step->outputs, (int32_t)index),
+             output->features);
+    sample_row(output, value_of(e, pass.logits) + index * vocabulary, vocabulary,
                workspace_scratch(&e->runner->workspace, thread), &e->runner->results[index]);
 }
 
@@ -307,7 +356,7 @@ static void run_kernels(execution *e, value_id first, value_id stop, bool may_dr
         e->op = &r->plan->ops[e->index];
         while (end < stop && r->ops[end].kernel == e->index) end++;
         run_kernel(e, end);
-        if (may_drop_rows && e->index == r->last_placed) select_early(e);
+        if (may_drop_rows && e->index == r->last_placed[s->pass]) select_early(e);
         for (value_id value = e->index; s->trace && e->rows && value < end; value++)
             if (!r->ops[value].is_absorbed)
                 s->trace(s->trace_context, value, value_of(e, value), e->rows);
@@ -316,7 +365,8 @@ static void run_kernels(execution *e, value_id first, value_id stop, bool may_dr
 
 void cpu_run_ops(runner *r, const step *s, value_id first, value_id end) {
     execution e = {.runner = r, .step = s, .rows = s->token_count};
-    if (first > r->plan->select) mark_selected(&e);
+    if (r->plan->ops[first].kind != OP_SELECT && plan_is_selected(r->plan, first))
+        mark_selected(&e);
     run_kernels(&e, first, end, false);
 }
 
@@ -324,8 +374,10 @@ void cpu_run_ops(runner *r, const step *s, value_id first, value_id end) {
 lathe_status cpu_submit(runner *r, const step *s, lathe_error *error) {
     (void)error;
     r->step = s;
-    run_kernels(&(execution){.runner = r, .step = s, .rows = s->token_count}, 0, r->plan->op_count,
-                !s->trace);
+    plan_pass pass = plan_pass_of(r->plan, s->pass);
+    bool needs_all_rows = s->trace || (s->pass == PASS_MODEL && plan_head_has_cache(r->plan));
+    run_kernels(&(execution){.runner = r, .step = s, .rows = s->token_count}, pass.first,
+                pass.logits + 1, !needs_all_rows);
     return LATHE_OK;
 }
 

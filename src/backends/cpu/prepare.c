@@ -18,6 +18,7 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
                   o->attention.head_size, MAX_HEAD_SIZE);
         break;
     case OP_EMBED:
+    case OP_ROWS:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
@@ -27,6 +28,7 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_CONCAT:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: return true;
@@ -78,7 +80,9 @@ static lathe_status describe_op(runner *r, value_id index, kv_type cache_type, l
         prepared->state_offset = r->block_bytes[CACHE_STATE];
         r->block_bytes[CACHE_STATE] += recurrent_state_bytes(o, kernels);
     }
-    if (op_reads_sequence(o)) r->last_placed = index;
+    if (op_reads_sequence(o)) r->last_placed[index > r->plan->logits] = index;
+    value_id owner = plan_weight_owner(r->plan, index);
+    prepared->is_sharing = owner != index && !r->ops[owner].is_foreign;
     return describe_matrices(o, kernels, prepared, error);
 }
 
@@ -90,7 +94,7 @@ static lathe_status build(runner *r, const runner_options *options, runner_info 
     TRY(cpu_kernels_choose(&w->kernels, error));
     w->threads = options->threads > 0 ? options->threads : thread_count_default();
     TRY(thread_pool_create(w->threads, &w->pool, error));
-    *info = (runner_info){.threads = w->threads};
+    *info = (runner_info){.threads = w->threads, .keeps_states = true};
     snprintf(info->device, sizeof info->device, "cpu (%s)", w->kernels->name);
 
     for (value_id i = 0; i < r->plan->op_count; i++) {

@@ -10,6 +10,7 @@ typedef struct prepared_op {
     value_id kernel;  /* the first op of the run of ops that is computed together with this one */
     size_t offset;    /* of its value, in the runner's `values` */
     bool is_absorbed; /* its value is never formed: the product adds the residual as it writes */
+    bool is_sharing;  /* its matrix is an earlier op's */
     bool is_foreign;  /* another runner computes it */
     packed_matrix *matrices; /* a linear op's one; or gate, up and down, for each expert */
     int matrix_count;
@@ -26,7 +27,8 @@ struct runner {
     const plan *plan;
     prepared_op *ops; /* [op_count] */
     workspace workspace;
-    value_id last_placed; /* the last op that depends on which token a row is, or on other rows */
+    /* For each pass, the last op that depends on which token a row is, or on other rows. */
+    value_id last_placed[2];
     size_t block_bytes[CACHE_KIND_COUNT];
     region weights, caches[CACHE_KIND_COUNT], activations;
 

@@ -25,6 +25,7 @@ static size_t matrix_bytes(const packed_matrix *m) { return aligned(m->panels * 
 
 static size_t op_weight_bytes(const prepared_op *prepared) {
     size_t total = 0;
+    if (prepared->is_sharing) return 0;
     for (int m = 0; m < prepared->matrix_count; m++) total += matrix_bytes(&prepared->matrices[m]);
     return total;
 }
@@ -38,8 +39,9 @@ static value_id count_weights(const runner *r, uint64_t available, runner_info *
         const op *o = &r->plan->ops[i];
         size_t bytes = op_weight_bytes(&r->ops[i]);
         info->weight_bytes += bytes;
-        info->weight_bytes_per_step +=
-            o->kind == OP_EXPERTS ? bytes / o->experts.count * o->experts.chosen : bytes;
+        if (i <= r->plan->logits)
+            info->weight_bytes_per_step +=
+                o->kind == OP_EXPERTS ? bytes / o->experts.count * o->experts.chosen : bytes;
         if (o->kind != OP_EXPERTS) resident += bytes;
     }
     value_id first_mapped = r->plan->op_count;
@@ -73,6 +75,10 @@ static lathe_status repack_weights(runner *r, const runner_options *options, run
     for (value_id i = 0; i < r->plan->op_count; i++) {
         prepared_op *prepared = &r->ops[i];
         if (!prepared->matrix_count) continue;
+        if (prepared->is_sharing) {
+            prepared->matrices->data = r->ops[plan_weight_owner(r->plan, i)].matrices->data;
+            continue;
+        }
         if (r->plan->ops[i].kind == OP_EXPERTS && i >= first_mapped) continue;
         for (int m = 0; m < prepared->matrix_count; m++) {
             prepared->matrices[m].data = next;
@@ -136,9 +142,16 @@ static lathe_status reserve_caches(runner *r, const runner_options *options, run
     return LATHE_OK;
 }
 
+/* A selected value's place has fewer rows, or is taken to. */
+static bool can_replace(const runner *r, value_id value, value_id holder) {
+    const plan *p = r->plan;
+    return p->ops[holder].width == p->ops[value].width &&
+           p->last_reads[holder] < r->ops[value].kernel &&
+           (plan_is_selected(p, value) || !plan_is_selected(p, holder));
+}
+
 /* Gives each value the place of a dead one of the same width, or else a new place. Returns the
- * bytes needed. `holders` has room for an entry an op. Places made after OP_SELECT are smaller, but
- * so is every later value. */
+ * bytes needed. `holders` has room for an entry an op. */
 static size_t place_values(runner *r, int rows, int outputs, value_id *holders) {
     size_t total = 0;
     int places = 0;
@@ -146,14 +159,13 @@ static size_t place_values(runner *r, int rows, int outputs, value_id *holders) 
         if (r->ops[i].is_absorbed) continue;
         int32_t width = r->plan->ops[i].width;
         int place = 0;
-        while (place < places && (r->plan->ops[holders[place]].width != width ||
-                                  r->plan->last_reads[holders[place]] >= r->ops[i].kernel))
-            place++;
+        while (place < places && !can_replace(r, i, holders[place])) place++;
         if (place < places) {
             r->ops[i].offset = r->ops[holders[place]].offset;
         } else {
             r->ops[i].offset = total;
-            total += aligned(sizeof(float) * width * (i >= r->plan->select ? outputs : rows));
+            total +=
+                aligned(sizeof(float) * width * (plan_is_selected(r->plan, i) ? outputs : rows));
             places++;
         }
         holders[place] = i;
@@ -188,7 +200,7 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         const op *o = &p->ops[i];
         const prepared_op *prepared = &r->ops[i];
         if (prepared->is_foreign) continue;
-        if (i < p->select) grow(&inner, sizeof(float) * rows * o->width);
+        if (!plan_is_selected(p, i)) grow(&inner, sizeof(float) * rows * o->width);
         switch (o->kind) {
         case OP_GATED_FFN: grow(&inner, sizeof(float) * rows * o->gated_ffn.up.rows); break;
         case OP_ROTARY: grow(&turns, sizeof(float) * rows * o->rotary.head_size); break;
@@ -207,6 +219,7 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
             break;
         }
         case OP_EMBED:
+        case OP_ROWS:
         case OP_NORM:
         case OP_LINEAR:
         case OP_ADD:
@@ -214,6 +227,7 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         case OP_SCALE:
         case OP_GATE:
         case OP_SLICE:
+        case OP_CONCAT:
         case OP_CONVOLUTION: break;
         }
         for (int m = 0; m < prepared->matrix_count; m++) {

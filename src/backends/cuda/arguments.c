@@ -65,6 +65,8 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_GATE:
     case OP_SLICE:
     case OP_CONVOLUTION: return true;
+    case OP_ROWS:
+    case OP_CONCAT: break;
     }
     return false;
 }
@@ -257,6 +259,8 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
         rowwise->epsilon = o->norm.epsilon;
         break;
     case OP_EMBED:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_LINEAR:
     case OP_ROTARY:
     case OP_ATTENTION:
@@ -448,6 +452,8 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_GATE:
     case OP_SLICE:
     case OP_EXPERTS: bind_rowwise(r, t, arguments); break;
+    case OP_ROWS:
+    case OP_CONCAT: break;
     }
 }
 

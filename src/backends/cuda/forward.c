@@ -173,6 +173,8 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE: work_on_rows(r, t, a->rowwise, count); break;
+    case OP_ROWS:
+    case OP_CONCAT: break;
     }
 }
 

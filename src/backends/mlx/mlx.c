@@ -117,6 +117,8 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SLICE:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: return true;
+    case OP_ROWS:
+    case OP_CONCAT: break;
     }
     return false;
 }

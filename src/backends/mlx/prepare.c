@@ -108,6 +108,8 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_ROTARY:
     case OP_ATTENTION:
     case OP_ADD:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
@@ -156,6 +158,8 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_ROTARY:
     case OP_GATED_FFN:
     case OP_ADD:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_SCALE:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
@@ -186,6 +190,8 @@ static bool prepare_constants(runner *r, value_id value) {
     case OP_LINEAR:
     case OP_GATED_FFN:
     case OP_ADD:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE: break;

@@ -71,8 +71,8 @@ static void rotate_row(const rotary_op *rotary, int32_t position, bool is_long, 
 static void rotate(const op *o, const step *s, const float *x, float *out) {
     for (int32_t n = 0; n < s->sequence_count; n++)
         for (int32_t i = 0; i < s->sequences[n].token_count; i++, x += o->width, out += o->width)
-            rotate_row(&o->rotary, s->sequences[n].position + i, s->sequences[n].is_long, x,
-                       o->width, out);
+            rotate_row(&o->rotary, s->sequences[n].position + i + o->rotary.shift,
+                       s->sequences[n].is_long, x, o->width, out);
 }
 
 static void scale(const scale_op *settings, const float *x, int64_t values, float *out) {
@@ -86,6 +86,15 @@ static void slice(const slice_op *settings, const float *x, int64_t values, floa
     for (int64_t at = 0; at < values; at += settings->count, x += settings->period)
         for (int32_t i = 0; i < settings->count; i++)
             out[at + i] = x[settings->order ? settings->order[i] : settings->first + i];
+}
+
+static void concatenate(const runner *r, const op *o, int64_t count, float *out) {
+    for (int64_t row = 0; row < count; row++)
+        for (int32_t i = 0; i < o->input_count; i++) {
+            int32_t width = r->plan->ops[o->inputs[i]].width;
+            memcpy(out, rows_of(r, o->inputs[i]) + row * width, (size_t)width * sizeof *out);
+            out += width;
+        }
 }
 
 /* Unlike fminf and fmaxf, it keeps NaN. */
@@ -158,6 +167,10 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     float *out = rows_of(r, value);
     switch (o->kind) {
     case OP_EMBED: embed(r, &o->embed.table, s, out); break;
+    case OP_ROWS:
+        memcpy(out, s->rows ? s->rows : rows_of(r, r->plan->features),
+               (size_t)(count * o->width) * sizeof *out);
+        break;
     case OP_NORM: normalise(&o->norm, x, count * o->width, out); break;
     case OP_LINEAR: multiply(r, &o->linear.matrix, o->linear.bias, x, count, out); break;
     case OP_ROTARY: rotate(o, s, x, out); break;
@@ -174,6 +187,7 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_SCALE: scale(&o->scale, x, count * o->width, out); break;
     case OP_GATE: gate(r, o, count, out); break;
     case OP_SLICE: slice(&o->slice, x, count * o->width, out); break;
+    case OP_CONCAT: concatenate(r, o, count, out); break;
     case OP_EXPERTS: mix_experts(r, o, count, out); break;
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: reference_recur(r, s, value); break;

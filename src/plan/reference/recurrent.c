@@ -50,19 +50,28 @@ static void delta_rule_row(const runner *r, const op *o, int64_t row, float *sta
     }
 }
 
-void reference_recur(const runner *r, const step *s, value_id value) {
+/* Returns the row after its last. */
+static int64_t run_piece(const runner *r, value_id value, const step_sequence *sequence,
+                         int64_t row) {
     const op *o = &r->plan->ops[value];
     size_t bytes = (size_t)op_state_floats(o) * sizeof(float);
-    int64_t offset = r->state_offsets[value], row = 0;
-    for (int32_t n = 0; n < s->sequence_count; n++) {
-        const step_sequence *sequence = &s->sequences[n];
-        float *state = block_at(r, CACHE_STATE, sequence->state_to) + offset;
-        if (sequence->position == 0)
-            memset(state, 0, bytes);
-        else
-            memmove(state, block_at(r, CACHE_STATE, sequence->state_from) + offset, bytes);
-        for (int32_t i = 0; i < sequence->token_count; i++, row++)
-            (o->kind == OP_CONVOLUTION ? convolve_row : delta_rule_row)(
-                r, o, row, state, rows_of(r, value) + row * o->width);
-    }
+    int64_t offset = r->state_offsets[value];
+    float *state = block_at(r, CACHE_STATE, sequence->state_to) + offset;
+    if (sequence->position == 0)
+        memset(state, 0, bytes);
+    else
+        memmove(state, block_at(r, CACHE_STATE, sequence->state_from) + offset, bytes);
+    for (int32_t i = 0; i < sequence->token_count; i++, row++)
+        (o->kind == OP_CONVOLUTION ? convolve_row : delta_rule_row)(
+            r, o, row, state, rows_of(r, value) + row * o->width);
+    return row;
+}
+
+void reference_recur(const runner *r, const step *s, value_id value) {
+    int64_t row = 0;
+    for (int32_t n = 0; n < s->sequence_count; n++)
+        for (int32_t i = 0; i <= s->sequences[n].kept_count; i++) {
+            step_sequence piece = step_sequence_piece(&s->sequences[n], i);
+            row = run_piece(r, value, &piece, row);
+        }
 }

@@ -16,7 +16,8 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     (void)error;
     const plan *p = r->plan;
     int32_t count = s->token_count;
-    for (value_id value = 0; value < p->op_count; value++) {
+    plan_pass pass = plan_pass_of(p, s->pass);
+    for (value_id value = pass.first; value <= pass.logits; value++) {
         if (p->ops[value].kind == OP_SELECT) count = s->output_count;
         if (count == 0) break;
         reference_run_op(r, s, value, count);
@@ -26,20 +27,24 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
     return LATHE_OK;
 }
 
+static void copy_row(const runner *r, value_id value, int64_t row, float *out) {
+    int32_t width = r->plan->ops[value].width;
+    if (out) memcpy(out, rows_of(r, value) + row * width, (size_t)width * sizeof *out);
+}
+
 /* Masks may be written until now. */
 static lathe_status wait_for_step(runner *r, step_result *results, lathe_error *error) {
     (void)error;
     const plan *p = r->plan;
     const step *s = r->step;
-    int32_t width = p->ops[p->hidden].width;
-    int32_t vocabulary = p->ops[p->logits].width;
-    for (int64_t i = 0; i < s->output_count; i++) {
+    plan_pass pass = plan_pass_of(p, s->pass);
+    int64_t vocabulary = p->ops[pass.logits].width;
+    for (int32_t i = 0; i < s->output_count; i++) {
         const step_output *output = &s->outputs[i];
-        if (output->hidden)
-            memcpy(output->hidden, rows_of(r, p->hidden) + i * width,
-                   (size_t)width * sizeof(float));
-        sample_row(output, rows_of(r, p->logits) + i * vocabulary, vocabulary, r->scratch,
-                   &r->results[i]);
+        copy_row(r, pass.hidden, i, output->hidden);
+        copy_row(r, p->features, step_feature_row(p, s->outputs, i), output->features);
+        sample_row(output, rows_of(r, pass.logits) + i * vocabulary, (int32_t)vocabulary,
+                   r->scratch, &r->results[i]);
         results[i] = r->results[i];
     }
     return LATHE_OK;
@@ -65,6 +70,7 @@ static bool supports(const op *o, lathe_error *reason) {
     (void)reason;
     switch (o->kind) {
     case OP_EMBED:
+    case OP_ROWS:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
@@ -75,6 +81,7 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_CONCAT:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: return true;
@@ -98,10 +105,11 @@ static int32_t assign_slots(runner *r, value_id *busy_until) {
 /* Sizes the slots. Returns the widest row of any op. */
 static int64_t size_slots(runner *r, const runner_options *options) {
     const plan *p = r->plan;
-    int64_t rows = options->max_tokens, widest = 0;
+    int64_t widest = 0;
     for (const op *o = p->ops; o < p->ops + p->op_count; o++) {
         int64_t width = o->width;
-        if (o->kind == OP_SELECT) rows = options->max_outputs;
+        bool is_selected = plan_is_selected(p, (value_id)(o - p->ops));
+        int64_t rows = is_selected ? options->max_outputs : options->max_tokens;
         op_weights weights = op_weights_of(o, 0);
         for (int32_t i = 0; i < weights.matrix_count; i++)
             width = max64(width, weights.matrices[i]->rows);
@@ -180,6 +188,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
     plan_totals totals = plan_totals_of(p);
     *info = (runner_info){.device = "reference",
                           .threads = 1,
+                          .keeps_states = true,
                           .weight_bytes = totals.all.bytes,
                           .weight_bytes_per_step = totals.multiplied.bytes};
     runner *r = calloc(1, sizeof *r);

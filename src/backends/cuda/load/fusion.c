@@ -72,6 +72,8 @@ static int stage_of(const op *o) {
     case OP_ADD: return 3;
     case OP_SCALE: return 4;
     case OP_EMBED:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_LINEAR:
     case OP_ROTARY:
     case OP_ATTENTION:
