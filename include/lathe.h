@@ -112,7 +112,8 @@ lathe_status lathe_template_render(const lathe_tokenizer *tokenizer, const char 
  *   "messages": [{"role": "assistant", "content", "reasoning_content",
  *                 "tool_calls": [{"id", "function": {"name", "arguments": object or JSON text}}]},
  *                {"role": "tool", "content", "tool_call_id" or "name"}, ...]
- *   "enable_thinking": true or false; "reasoning_effort": "low", "medium" or "high"
+ *   "enable_thinking": true or false; "reasoning_effort": "minimal", "low", "medium", "high",
+ *       "xhigh" or "max", which becomes the nearest that the template takes
  *   "response_schema": the JSON Schema of the answer, which is shown to the model
  *   "continue_final_message": true, if the last message is the start of the assistant's answer */
 lathe_status lathe_chat_prompt(const lathe_tokenizer *tokenizer, const char *variables,
@@ -369,6 +370,18 @@ typedef struct lathe_request {
     /* `top_p` and `min_p` see the probabilities before temperature, as in Ollama and llama.cpp. */
     bool temperature_last;
     char reserved[5]; /* zero; as padding it could hold anything, and no later field could use it */
+
+    /* Rarer samplers, as llama.cpp defines them. At a temperature of 0 only DRY has an effect. */
+    float typical_p;                      /* 0 and 1 are off */
+    float xtc_probability, xtc_threshold; /* a probability of 0 is off */
+    int32_t mirostat; /* 1 or 2, in place of top_k, top_p, min_p and the two above; 0 is off */
+    float mirostat_tau, mirostat_eta;
+    float dry_multiplier, dry_base; /* a multiplier of 0 is off; a base under 1 is the default */
+    int32_t dry_allowed_length;
+    int32_t dry_window; /* as `repeat_window` */
+    /* DRY counts no repetition across one of these. NULL: a newline, colon, quote or asterisk. */
+    const char *const *dry_breakers;
+    size_t dry_breaker_count;
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);

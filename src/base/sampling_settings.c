@@ -3,45 +3,87 @@
 #include <math.h>
 
 #define FIELD(member) .name = #member, .offset = offsetof(lathe_request, member)
+#define EVERYWHERE(value) .defaults = {value, value, value, value}
 
-/* Ollama's defaults are DefaultOptions in its api/types.go. A top_k of -1 is off, as 0 is. */
+/* Ollama's defaults are DefaultOptions in its api/types.go, and llama-server's are
+ * common_params_sampling in its common/common.h. A top_k of -1 is off, as 0 is. */
 /* clang-format off */
 const sampling_setting SAMPLING_SETTINGS[SAMPLING_KEYS] = {
     [SAMPLING_TEMPERATURE] = {
-        FIELD(temperature), .minimum = 0, .maximum = 1000, .defaults = {0.7, 1, 0.8},
+        FIELD(temperature), .minimum = 0, .maximum = 1000, .defaults = {0.7, 1, 0.8, 0.8},
         .json_name = "temperature", .hugging_face = "temperature", .gguf = "general.sampling.temp",
         .option = "temperature", "T", "0 always takes the likeliest token"},
     [SAMPLING_TOP_K] = {
         FIELD(top_k), .is_integer = true, .minimum = -1, .maximum = INT32_MAX,
-        .defaults = {40, 0, 40},
+        .defaults = {40, 0, 40, 40},
         .json_name = "top_k", .hugging_face = "top_k", .gguf = "general.sampling.top_k",
         .option = "top-k", "K", "draw from the K likeliest tokens; 0 for all"},
     [SAMPLING_TOP_P] = {
-        FIELD(top_p), .minimum = 0, .maximum = 1, .defaults = {0.95, 1, 0.9},
+        FIELD(top_p), .minimum = 0, .maximum = 1, .defaults = {0.95, 1, 0.9, 0.95},
         .json_name = "top_p", .hugging_face = "top_p", .gguf = "general.sampling.top_p",
         .option = "top-p", "P", "draw from the likeliest tokens that add up to P"},
     [SAMPLING_MIN_P] = {
-        FIELD(min_p), .minimum = 0, .maximum = 1, .defaults = {0, 0, 0},
+        FIELD(min_p), .minimum = 0, .maximum = 1, .defaults = {0, 0, 0, 0.05},
         .json_name = "min_p", .hugging_face = "min_p", .gguf = "general.sampling.min_p",
         .option = "min-p", "P", "drop tokens under P times as likely as the best"},
     [SAMPLING_REPEAT_PENALTY] = {
-        FIELD(repeat_penalty), .minimum = 0.001, .maximum = 1000, .defaults = {1, 1, 1},
+        FIELD(repeat_penalty), .minimum = 0.001, .maximum = 1000, EVERYWHERE(1),
         .json_name = "repeat_penalty", .hugging_face = "repetition_penalty",
         .gguf = "general.sampling.penalty_repeat",
         .option = "repeat-penalty", "X", "discourage recent tokens; 1 for none"},
     [SAMPLING_REPEAT_WINDOW] = {
         FIELD(repeat_window), .is_integer = true, .minimum = -1, .maximum = INT32_MAX,
-        .defaults = {-1, -1, 64},
+        .defaults = {-1, -1, 64, 64},
         .json_name = "repeat_last_n",
         .option = "repeat-window", "N", "tokens that count as recent; -1 for all"},
     [SAMPLING_PRESENCE_PENALTY] = {
-        FIELD(presence_penalty), .minimum = -1000, .maximum = 1000, .defaults = {0, 0, 0},
+        FIELD(presence_penalty), .minimum = -1000, .maximum = 1000, EVERYWHERE(0),
         .json_name = "presence_penalty",
         .option = "presence-penalty", "X", "discourage tokens that are in the reply"},
     [SAMPLING_FREQUENCY_PENALTY] = {
-        FIELD(frequency_penalty), .minimum = -1000, .maximum = 1000, .defaults = {0, 0, 0},
+        FIELD(frequency_penalty), .minimum = -1000, .maximum = 1000, EVERYWHERE(0),
         .json_name = "frequency_penalty",
         .option = "frequency-penalty", "X", "the same, for each time that they appear"},
+    [SAMPLING_TYPICAL_P] = {
+        FIELD(typical_p), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(1), .json_name = "typical_p",
+        .option = "typical-p", "P", "draw from the most typical tokens that add up to P"},
+    [SAMPLING_XTC_PROBABILITY] = {
+        FIELD(xtc_probability), .minimum = 0, .maximum = 1,
+        EVERYWHERE(0), .json_name = "xtc_probability",
+        .option = "xtc-probability", "P", "how often XTC drops the top choices; 0 for never"},
+    [SAMPLING_XTC_THRESHOLD] = {
+        FIELD(xtc_threshold), .minimum = 0, .maximum = 1,
+        EVERYWHERE(0.1), .json_name = "xtc_threshold",
+        .option = "xtc-threshold", "P", "the probability that makes a top choice"},
+    [SAMPLING_MIROSTAT] = {
+        FIELD(mirostat), .is_integer = true, .minimum = 0, .maximum = 2,
+        EVERYWHERE(0), .json_name = "mirostat",
+        .option = "mirostat", "V", "hold surprise steady, by version 1 or 2; 0 for off"},
+    [SAMPLING_MIROSTAT_TAU] = {
+        FIELD(mirostat_tau), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(5), .json_name = "mirostat_tau",
+        .option = "mirostat-tau", "X", "the surprise that it aims at, in bits"},
+    [SAMPLING_MIROSTAT_ETA] = {
+        FIELD(mirostat_eta), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(0.1), .json_name = "mirostat_eta",
+        .option = "mirostat-eta", "X", "how fast it corrects"},
+    [SAMPLING_DRY_MULTIPLIER] = {
+        FIELD(dry_multiplier), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(0), .json_name = "dry_multiplier",
+        .option = "dry-multiplier", "X", "discourage repeated runs of tokens; 0 for none"},
+    [SAMPLING_DRY_BASE] = {
+        FIELD(dry_base), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(1.75), .json_name = "dry_base",
+        .option = "dry-base", "X", "how that grows with each token of a run"},
+    [SAMPLING_DRY_ALLOWED_LENGTH] = {
+        FIELD(dry_allowed_length), .is_integer = true, .minimum = 0, .maximum = INT32_MAX,
+        EVERYWHERE(2), .json_name = "dry_allowed_length",
+        .option = "dry-allowed-length", "N", "the longest run that may repeat freely"},
+    [SAMPLING_DRY_WINDOW] = {
+        FIELD(dry_window), .is_integer = true, .minimum = -1, .maximum = INT32_MAX,
+        EVERYWHERE(64), .json_name = "dry_penalty_last_n",
+        .option = "dry-window", "N", "tokens in which runs are sought; -1 for all"},
 };
 /* clang-format on */
 

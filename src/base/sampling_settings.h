@@ -13,6 +13,16 @@ typedef enum sampling_key {
     SAMPLING_REPEAT_WINDOW,
     SAMPLING_PRESENCE_PENALTY,
     SAMPLING_FREQUENCY_PENALTY,
+    SAMPLING_TYPICAL_P,
+    SAMPLING_XTC_PROBABILITY,
+    SAMPLING_XTC_THRESHOLD,
+    SAMPLING_MIROSTAT,
+    SAMPLING_MIROSTAT_TAU,
+    SAMPLING_MIROSTAT_ETA,
+    SAMPLING_DRY_MULTIPLIER,
+    SAMPLING_DRY_BASE,
+    SAMPLING_DRY_ALLOWED_LENGTH,
+    SAMPLING_DRY_WINDOW,
     SAMPLING_KEYS,
 } sampling_key;
 
@@ -21,6 +31,7 @@ typedef enum sampling_defaults {
     DEFAULTS_LATHE,   /* the library and the command */
     DEFAULTS_NEUTRAL, /* OpenAI, vLLM and Anthropic: the model's distribution, untouched */
     DEFAULTS_OLLAMA,
+    DEFAULTS_LLAMA_SERVER,
     DEFAULTS_COUNT,
 } sampling_defaults;
 

@@ -7,6 +7,8 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "engine/dry.h"
+#include "engine/host_sampler.h"
 #include "engine/penalties.h"
 #include "engine/request.h"
 #include "engine/stream.h"
@@ -33,6 +35,10 @@ static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     c->sequence.outputs_from = first_output(j, index, count);
     c->adjustments = malloc((size_t)(adjustments + 1) * sizeof *c->adjustments);
     if (!c->adjustments || !stop_search_init(&c->search, &j->stops)) return false;
+    if (host_sampler_is_wanted(j->request)) {
+        c->sampler = host_sampler_create(j->request, j->model->vocabulary);
+        if (!c->sampler) return false;
+    }
     text_decoder_start(&c->decoder, j->model->tokenizer, prompt, (size_t)count);
     c->decoder.spells_controls = j->request->control_text == LATHE_CONTROL_TEXT_ALL;
     if (j->rules) c->reply = reply_create(j->rules, &c->decoder);
@@ -78,6 +84,10 @@ job *job_create(const job_model *model, const job_order *order) {
         j->filter = token_filter_create(model->tokenizer, model->vocabulary, request);
         ready = j->filter != NULL;
     }
+    if (ready && dry_is_wanted(request)) {
+        j->dry = dry_create(request, model->tokenizer, j->length_limit);
+        ready = j->dry != NULL;
+    }
     for (int32_t i = 0; ready && i < request->choices; i++)
         ready = choice_init(j, i, request->prompt);
     if (ready) return j;
@@ -92,6 +102,7 @@ void job_free(job *j) {
         sequence_free(&c->sequence);
         lookup_free(&c->drafting.lookup);
         free(c->adjustments);
+        host_sampler_free(c->sampler);
         reply_free(c->reply);
         buffer_free(&c->unsent);
         stop_search_free(&c->search);
@@ -99,6 +110,7 @@ void job_free(job *j) {
     stop_set_free(&j->stops);
     reply_rules_free(j->rules);
     token_filter_free(j->filter);
+    free(j->dry);
     free(j->choices);
     free(j->embedding);
     free(j->request);
@@ -280,9 +292,12 @@ sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots
                          logit_adjustment *adjustments) {
     const lathe_request *request = c->job->request;
     const int32_t place[] = {c->index, position};
+    const lathe_token *tokens = c->sequence.tokens;
+    int32_t count = penalties_collect(request, tokens, position + 1, token_slots, adjustments);
+    if (c->job->dry)
+        count = dry_collect(c->job->dry, tokens, position + 1, token_slots, adjustments, count);
     return (sampling){.adjustments = adjustments,
-                      .adjustment_count = penalties_collect(request, c->sequence.tokens,
-                                                            position + 1, token_slots, adjustments),
+                      .adjustment_count = count,
                       .temperature = request->temperature,
                       .temperature_last = request->temperature_last,
                       .top_k = request->top_k,
@@ -309,6 +324,7 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
     return (step_output){.sample = true,
                          .sampling =
                              choice_sampling(c, position, scratch->token_slots, adjustments),
+                         .logits = c->sampler ? host_sampler_logits(c->sampler) : NULL,
                          .want_logprob = request->logprobs,
                          .top_count = request->logprobs ? top_count : 0};
 }
@@ -321,6 +337,7 @@ bool choice_is_masked(const choice *c) {
 }
 
 int32_t choice_fit_drafts(choice *c, const lathe_token *drafts, int32_t count) {
+    if (c->sampler) return 0; /* it has room for one row of logits */
     return c->reply ? reply_fit_drafts(c->reply, drafts, count) : count;
 }
 
@@ -471,7 +488,9 @@ void choice_receive(choice *c, int32_t position, const step_output *output,
         lathe_event event = token_event(LATHE_EVENT_PROMPT_TOKEN, output->target, output, result);
         emit(c, &event);
     } else if (output->sample) {
-        receive_sample(c, output, result);
+        step_result drawn = *result;
+        if (c->sampler) host_sampler_draw(c->sampler, output, &drawn);
+        receive_sample(c, output, &drawn);
     } else {
         end_if_full(c);
     }

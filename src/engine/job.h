@@ -40,6 +40,7 @@ typedef struct choice {
     int32_t index;
     bool finished;
     logit_adjustment *adjustments;
+    struct host_sampler *sampler; /* if the device cannot draw its tokens */
     drafting drafting;
     struct reply *reply;  /* if the job has rules */
     text_decoder decoder; /* if not */
@@ -54,6 +55,7 @@ typedef struct job {
     lathe_request *request;
     struct reply_rules *rules;   /* or NULL */
     struct token_filter *filter; /* or NULL */
+    struct dry_penalty *dry;     /* or NULL */
     stop_set stops;
     lathe_stream *stream;
     sequence_group group;

@@ -1,6 +1,7 @@
 #include "engine/penalties.h"
 
 #include "base/common.h"
+#include "engine/dry.h"
 
 typedef struct collector {
     logit_adjustment *adjustments;
@@ -21,7 +22,8 @@ static bool counts_tokens(const lathe_request *request) {
 }
 
 int32_t penalties_capacity(const lathe_request *request, int32_t token_count, int32_t vocabulary) {
-    bool penalises = counts_tokens(request) || request->repeat_penalty != 1;
+    bool penalises =
+        counts_tokens(request) || request->repeat_penalty != 1 || dry_is_wanted(request);
     return min64((penalises ? token_count : 0) + (int64_t)request->bias_count, vocabulary);
 }
 

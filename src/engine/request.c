@@ -125,7 +125,10 @@ lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary,
     if (request->choices == 0) request->choices = 1;
     if (request->repeat_penalty == 0) request->repeat_penalty = 1;
     if (request->repeat_window < 0) request->repeat_window = -1;
+    if (request->typical_p == 0) request->typical_p = 1;
     TRY(check_ranges(request, error));
+    if (request->dry_base < 1)
+        request->dry_base = (float)SAMPLING_SETTINGS[SAMPLING_DRY_BASE].defaults[DEFAULTS_LATHE];
     if (request->top_k < 0) request->top_k = 0;
     /* Both leave only the likeliest token; dividing by such a temperature could overflow. */
     if (request->top_p == 0 || request->temperature < 1e-6F) request->temperature = 0;
@@ -138,6 +141,8 @@ lathe_status request_check_sampling(lathe_request *request, int32_t vocabulary,
                         vocabulary, error));
     TRY(check_texts("bad_words", request->bad_words, request->bad_word_count, REQUEST_MAX_BAD_WORDS,
                     REQUEST_MAX_BAD_WORD_BYTES, error));
+    TRY(check_texts("dry_breakers", request->dry_breakers, request->dry_breaker_count,
+                    REQUEST_MAX_BREAKERS, REQUEST_MAX_BREAKER_BYTES, error));
     return check_texts("stops", request->stops, request->stop_count, REQUEST_MAX_STOPS,
                        REQUEST_MAX_STOP_BYTES, error);
 }
@@ -164,7 +169,7 @@ lathe_request *request_clone(const lathe_request *request, const model_traits *t
     clone->prompt = NULL;
     clone->chat = clone->tool_name = clone->schema = clone->regex = NULL;
     clone->stop_tokens = clone->allowed_tokens = NULL;
-    clone->bad_words = NULL;
+    clone->bad_words = clone->dry_breakers = NULL;
     clone->stops = stops;
     clone->biases = biases;
     clone->bias_count = bias_count;

@@ -9,6 +9,8 @@ enum {
     REQUEST_MAX_STOP_BYTES = 1024,
     REQUEST_MAX_BAD_WORDS = 256,
     REQUEST_MAX_BAD_WORD_BYTES = 256,
+    REQUEST_MAX_BREAKERS = 64,
+    REQUEST_MAX_BREAKER_BYTES = 64,
 };
 
 /* The model's own settings, with a seed of 0. */

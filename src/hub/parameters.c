@@ -32,16 +32,10 @@ static bool is_string_list(const json_object *value) {
     return is_list;
 }
 
-/* Of the parameters that Ollama obeys (Options, in its api/types.go) and lathe does not, only
- * typical_p changes an answer. Ollama itself passes over the rest, such as mirostat. */
+/* A parameter that is not used here changes no answer in Ollama (Options, in its api/types.go). */
 static lathe_status check_parameter(hub_model *model, const char *name, json_object *value,
                                     lathe_error *error) {
     if (!value) return LATHE_OK;
-    if (!strcmp(name, "typical_p") && json_object_get_double(value) < 1)
-        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "the Modelfile of %s sets typical_p, and lathe has no typical sampling; create "
-                    "the model without it, or run its GGUF file by its path",
-                    model->name);
     bool is_stop = !strcmp(name, "stop");
     if (!is_stop && !is_used_number(name))
         parameters_note_unused(model, name);

@@ -208,7 +208,7 @@ static void sharpen(float *weights, int32_t length, float least, float power) {
     }
 }
 
-static void adjust(const sampling *settings, const float *logits, int32_t length, float *scores) {
+void sampling_adjust(const sampling *settings, const float *logits, int32_t length, float *scores) {
     memcpy(scores, logits, (size_t)length * sizeof *scores);
     for (int32_t i = 0; i < settings->adjustment_count; i++) {
         const logit_adjustment *change = &settings->adjustments[i];
@@ -231,7 +231,7 @@ static lathe_token choose(const sampling *settings, const float *logits, int32_t
                           lathe_token likeliest, float *scratch) {
     const float *scores = logits;
     if (settings->adjustment_count > 0 || settings->allowed) {
-        adjust(settings, logits, length, scratch);
+        sampling_adjust(settings, logits, length, scratch);
         scores = scratch;
         likeliest = find_largest(scores, length);
     }

@@ -19,6 +19,9 @@ static inline float sampling_uniform(uint64_t draw, lathe_token token) {
     return ((float)((bits ^ bits >> 31) >> 41) + 0.5F) * 0x1p-23F;
 }
 
+/* scores[length] = the logits after adjustments and the mask. */
+void sampling_adjust(const sampling *settings, const float *logits, int32_t length, float *scores);
+
 /* Fills `result`, and output->logits if asked. `scratch` holds 2 * vocabulary floats. */
 void sample_row(const step_output *output, const float *logits, int32_t vocabulary, float *scratch,
                 step_result *result);

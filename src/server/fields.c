@@ -44,7 +44,7 @@ bool field_fail(fields *f, const char *key, const char *format, ...) {
     return problem_set(f->problem, STATUS_BAD_REQUEST, name, "%s", reason);
 }
 
-static bool was_read(const fields *f, const char *key) {
+bool field_was_read(const fields *f, const char *key) {
     for (size_t i = 0; i < f->read_count; i++)
         if (!strcmp(f->read[i], key)) return true;
     return false;
@@ -52,7 +52,7 @@ static bool was_read(const fields *f, const char *key) {
 
 json_object *field_any(fields *f, const char *key) {
     json_object *value = json_get(f->object, key);
-    if (value && f->read_count < FIELDS_READ_LIMIT && !was_read(f, key))
+    if (value && f->read_count < FIELDS_READ_LIMIT && !field_was_read(f, key))
         f->read[f->read_count++] = key;
     return value;
 }
@@ -206,6 +206,6 @@ void fields_list_unread(const fields *f) {
     if (!f->object) return;
     json_object_iter member;
     json_object_object_foreachC(f->object, member) {
-        if (member.val && !was_read(f, member.key)) field_ignore(f, member.key);
+        if (member.val && !field_was_read(f, member.key)) field_ignore(f, member.key);
     }
 }

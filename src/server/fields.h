@@ -7,7 +7,7 @@
 #include "base/json_census.h"
 #include "server/problem.h"
 
-enum { FIELDS_READ_LIMIT = 64 };
+enum { FIELDS_READ_LIMIT = 96 };
 
 /* One JSON object. */
 typedef struct fields {
@@ -31,6 +31,8 @@ bool field_fail(fields *f, const char *key, const char *format, ...)
 
 json_object *field_any(fields *f, const char *key);
 json_object *field_of_type(fields *f, const char *key, json_type type);
+/* Whether it is there, and has been asked for. */
+bool field_was_read(const fields *f, const char *key);
 void field_require(fields *f, const char *key);
 bool field_bool(fields *f, const char *key, bool otherwise);
 /* NAN when absent, since the default is often the model's. Bounds are inclusive. */

@@ -46,6 +46,8 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.allowed_token_count = t->allowed_tokens.length / sizeof *r.allowed_tokens;
     r.bad_words = (const char *const *)t->bad_words.data;
     r.bad_word_count = t->bad_words.length / sizeof *r.bad_words;
+    r.dry_breakers = (const char *const *)t->dry_breakers.data;
+    r.dry_breaker_count = t->dry_breakers.length / sizeof *r.dry_breakers;
     r.min_tokens = t->min_tokens;
     r.include_stop = t->include_stop;
     r.control_text = t->control_text;

@@ -24,6 +24,7 @@ void task_free(task *t) {
     buffer_free(&t->stop_tokens);
     buffer_free(&t->allowed_tokens);
     buffer_free(&t->bad_words);
+    buffer_free(&t->dry_breakers);
 }
 
 /* The library's message starts with a member of lathe_request, perhaps with an index. */
@@ -31,6 +32,7 @@ static bool blame_member(const lathe_error *error, problem *p) {
     static const char *const NAMES[][2] = {{"stop_tokens", "stop_token_ids"},
                                            {"allowed_tokens", "allowed_token_ids"},
                                            {"bad_words", "bad_words"},
+                                           {"dry_breakers", "dry_sequence_breakers"},
                                            {"min_tokens", "min_tokens"}};
     const char *reason = strchr(error->message, ' ');
     for (size_t i = 0; reason && i < COUNT_OF(NAMES); i++) {
@@ -107,9 +109,11 @@ void task_read_sampling(task *t, fields *f, sampling_defaults defaults) {
     for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
         sampling_layer_set(s, key, read_setting(f, SAMPLING_SETTINGS[key].json_name, key));
     t->defaults = sampling_layer_of_defaults(defaults);
-    t->temperature_last = defaults == DEFAULTS_OLLAMA;
+    t->api = defaults;
+    bool is_like_llama_cpp = defaults == DEFAULTS_OLLAMA || defaults == DEFAULTS_LLAMA_SERVER;
+    t->temperature_last = is_like_llama_cpp;
     /* Only Ollama and llama-server have a window, and all their penalties see it. */
-    s->windowed_penalties = defaults == DEFAULTS_OLLAMA || s->states[SAMPLING_REPEAT_WINDOW];
+    s->windowed_penalties = is_like_llama_cpp || s->states[SAMPLING_REPEAT_WINDOW];
     if (s->states[SAMPLING_REPEAT_PENALTY]) {
         t->defaults.states[SAMPLING_REPEAT_WINDOW] = false;
         sampling_layer_assume_window(&t->defaults);

@@ -33,6 +33,7 @@ typedef struct task {
 
     double max_tokens; /* negative for no limit; NAN for the model's own */
     int choices;
+    sampling_defaults api;
     sampling_layer defaults, sampling; /* under the model's own settings, and over them */
     bool temperature_last;
     bool has_seed;
@@ -41,7 +42,7 @@ typedef struct task {
     const char *stops[LIMIT_STOPS];
     size_t stop_count;
     buffer stop_tokens, allowed_tokens; /* lathe_token[] */
-    buffer bad_words;                   /* const char *[] */
+    buffer bad_words, dry_breakers;     /* const char *[] */
     int min_tokens;
     bool ignore_stop_tokens, include_stop;
     lathe_control_text control_text;

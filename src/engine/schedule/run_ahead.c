@@ -5,6 +5,7 @@ enum { STEADY_STEPS = 16 };
 
 static bool reply_goes_on(const turn *t) {
     const job *j = choice_of(t->sequence)->job;
+    if (choice_of(t->sequence)->sampler) return false; /* the device does not know its token */
     return j->kind == JOB_GENERATE && sequence_pending(t->sequence) == 1 && t->drafts == 0 &&
            t->sequence->token_count + 1 < j->length_limit;
 }

@@ -5,13 +5,16 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "server/api/sampler_order.h"
 
 /* ---- Refused ---- */
 
-/* Off when false, zero or empty. */
-static const struct {
+typedef struct feature_switch {
     const char *key, *feature;
-} SWITCHES[] = {
+} feature_switch;
+
+/* These two tables are off when false, zero or empty. */
+static const feature_switch OTHER_SWITCHES[] = {
     /* vLLM */
     {"use_beam_search", "beam search"},
     {"watermarking", "watermarks"},
@@ -28,18 +31,6 @@ static const struct {
     {"return_tokens_as_token_ids", "token ids in a reply"},
     {"return_token_ids", "token ids in a reply"},
     {"return_prompt_text", "the prompt in a reply, only /tokenize and /detokenize"},
-    /* llama-server */
-    {"mirostat", "Mirostat sampling"},
-    {"dry_multiplier", "the DRY penalty"},
-    {"xtc_probability", "XTC sampling"},
-    {"samplers", "a choice of samplers or their order"},
-    {"n_indent", "ending a reply by its indentation"},
-    {"n_probs", "this form of \"logprobs\""},
-    {"post_sampling_probs", "probabilities after sampling"},
-    {"return_tokens", "token ids in a reply"},
-    {"response_fields", "a choice of a reply's fields"},
-    {"preserved_tokens", "a choice of control tokens, only \"skip_special_tokens\""},
-    {"lora", "a choice of adapters here"},
     /* SGLang, and OpenRouter */
     {"lora_path", "a choice of adapters here"},
     {"custom_logit_processor", "plug-in samplers"},
@@ -47,14 +38,22 @@ static const struct {
     {"top_a", "top-a sampling"},
 };
 
-/* Off between two values, inclusive. */
+static const feature_switch LLAMA_SERVER_SWITCHES[] = {
+    {"n_indent", "ending a reply by its indentation"},
+    {"n_probs", "this form of \"logprobs\""},
+    {"post_sampling_probs", "probabilities after sampling"},
+    {"return_tokens", "token ids in a reply"},
+    {"response_fields", "a choice of a reply's fields"},
+    {"preserved_tokens", "a choice of control tokens, only \"skip_special_tokens\""},
+    {"lora", "a choice of adapters here"},
+};
+
+/* llama-server's, which are off between two values, inclusive. */
 static const struct {
     const char *key;
     double lowest, highest;
     const char *feature;
 } DIALS[] = {
-    {"typical_p", 1, INFINITY, "typical sampling"},
-    {"tfs_z", 1, INFINITY, "tail-free sampling"},
     {"top_n_sigma", -INFINITY, 0, "top-n-sigma sampling"},
     {"dynatemp_range", -INFINITY, 0, "dynamic temperature"},
     {"adaptive_target", -INFINITY, -0x1p-149, "adaptive sampling"},
@@ -62,10 +61,21 @@ static const struct {
     {"t_max_predict_ms", -INFINITY, 0, "a time limit"},
 };
 
-static void refuse_unsupported(fields *f) {
-    for (size_t i = 0; i < COUNT_OF(SWITCHES); i++)
-        field_refuse(f, SWITCHES[i].key, SWITCHES[i].feature);
+/* One that the route has read is one that it obeys. */
+static void refuse_switches(fields *f, const feature_switch *switches, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!field_was_read(f, switches[i].key))
+            field_refuse(f, switches[i].key, switches[i].feature);
+}
+
+/* Ollama and llama-server pass over what they do not know, so front ends send them every setting.
+ */
+static void refuse_unsupported(fields *f, sampling_defaults api) {
+    if (api == DEFAULTS_OLLAMA) return;
+    if (api != DEFAULTS_LLAMA_SERVER) refuse_switches(f, OTHER_SWITCHES, COUNT_OF(OTHER_SWITCHES));
+    refuse_switches(f, LLAMA_SERVER_SWITCHES, COUNT_OF(LLAMA_SERVER_SWITCHES));
     for (size_t i = 0; i < COUNT_OF(DIALS); i++) {
+        if (field_was_read(f, DIALS[i].key)) continue;
         double value = field_number(f, DIALS[i].key, -INFINITY, INFINITY);
         if (value < DIALS[i].lowest || value > DIALS[i].highest)
             field_refuse_any(f, DIALS[i].key, DIALS[i].feature);
@@ -76,8 +86,30 @@ static void refuse_unsupported(fields *f) {
 
 /* ---- Obeyed ---- */
 
+/* llama-server's form: [[token, bias]], in which a bias of false bans the token. */
+static void read_bias_pairs(task *t, fields *f, json_object *pairs) {
+    for (size_t i = 0; i < json_length(pairs) && !f->problem->status; i++) {
+        json_object *pair = json_object_array_get_idx(pairs, i);
+        json_object *id = json_length(pair) == 2 ? json_object_array_get_idx(pair, 0) : NULL;
+        json_object *bias = id ? json_object_array_get_idx(pair, 1) : NULL;
+        bool is_ban =
+            json_object_is_type(bias, json_type_boolean) && !json_object_get_boolean(bias);
+        if (!json_object_is_type(id, json_type_int) || json_object_get_int(id) < 0 ||
+            !(is_ban || json_is_number(bias)))
+            field_fail(f, "logit_bias", "item %zu must be a token id, and a number or false", i);
+        lathe_logit_bias added = {json_object_get_int(id),
+                                  is_ban ? -INFINITY : (float)json_object_get_double(bias)};
+        buffer_append(&t->biases, &added, sizeof added);
+    }
+    if (t->biases.failed) problem_out_of_memory(f->problem);
+}
+
 static void read_logit_bias(task *t, fields *f) {
     if (field_is_empty(f, "logit_bias")) return;
+    if (json_get_array(f->object, "logit_bias")) {
+        read_bias_pairs(t, f, field_any(f, "logit_bias"));
+        return;
+    }
     fields biases = field_object(f, "logit_bias");
     if (!biases.object) return;
     json_object_iter member;
@@ -105,23 +137,28 @@ static void read_token_ids(fields *f, const char *key, buffer *tokens) {
     if (tokens->failed) problem_out_of_memory(f->problem);
 }
 
-static void read_bad_words(task *t, fields *f) {
-    json_object *words = field_of_type(f, "bad_words", json_type_array);
+/* `strings` is a list of const char *. */
+static void read_strings(fields *f, const char *key, buffer *strings) {
+    json_object *words = field_of_type(f, key, json_type_array);
     for (size_t i = 0; i < json_length(words) && !f->problem->status; i++) {
         json_object *word = json_object_array_get_idx(words, i);
         const char *text =
             json_object_is_type(word, json_type_string) ? json_object_get_string(word) : NULL;
         if (!text || strlen(text) != (size_t)json_object_get_string_len(word))
-            field_fail(f, "bad_words", "must hold strings, with no zero character");
-        buffer_append(&t->bad_words, (const void *)&text, sizeof text);
+            field_fail(f, key, "must hold strings, with no zero character");
+        buffer_append(strings, (const void *)&text, sizeof text);
     }
-    if (t->bad_words.failed) problem_out_of_memory(f->problem);
+    if (strings->failed) problem_out_of_memory(f->problem);
 }
 
 void extensions_read(task *t, fields *f) {
-    refuse_unsupported(f);
+    refuse_unsupported(f, t->api);
+    sampler_order_read(t, f);
     read_logit_bias(t, f);
-    read_bad_words(t, f);
+    read_strings(f, "bad_words", &t->bad_words);
+    /* Presets send these whether or not DRY is on, some as one string of JSON. */
+    if (t->sampling.values[SAMPLING_DRY_MULTIPLIER] > 0)
+        read_strings(f, "dry_sequence_breakers", &t->dry_breakers);
     read_token_ids(f, "stop_token_ids", &t->stop_tokens);
     read_token_ids(f, "allowed_token_ids", &t->allowed_tokens);
     if (field_any(f, "allowed_token_ids") && !t->allowed_tokens.length)

@@ -5,6 +5,6 @@
 
 #include "server/task.h"
 
-/* `f` is the body, or Ollama's "options". */
+/* After task_read_sampling. `f` is the body, or Ollama's "options". */
 void extensions_read(task *t, fields *f);
 void extensions_read_embedding(task *t, fields *body);

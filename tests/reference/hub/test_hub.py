@@ -488,13 +488,13 @@ def test_ollama_models_run_in_place(lathe, hub, model, path, name, spelled):
 def test_flags_beat_the_modelfile(lathe, hub, model):
     plain = answer(lathe, model, "--temperature", 0, "-n", 30)
     parameters = {"temperature": 0, "num_predict": 30, "stop": [plain[10:14]], "num_ctx": 200}
-    parts = ollama_model(model.read_bytes(), params=json.dumps(parameters | {"mirostat": 2}))
+    parts = ollama_model(model.read_bytes(), params=json.dumps(parameters | {"tfs_z": 2}))
     install(hub.ollama, "manifests/registry.ollama.ai/library/tiny/latest", *parts)
     env = {"OLLAMA_MODELS": ""}  # the default place
     assert answer(lathe, "tiny", env=env) == plain[: plain.index(plain[10:14])] + "\n"
     assert answer(lathe, "tiny", "--stop", "never", "-n", 20) == plain[:20] + "\n"
     too_long = lathe("run", "tiny", "x" * 300, status=1).stderr
-    assert "200" in too_long and "mirostat" in too_long
+    assert "200" in too_long and "tfs_z" in too_long
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,6 @@ def test_the_users_template_may_be_in_go(lathe, store, weights, tmp_path):
         ({"template": "{{ .System }}"}, "message"),
         ({"template": "{{ .Prompt }}\0"}, "template layer is not UTF-8 text"),
         ({"messages": '[{"role": "user"}]'}, "MESSAGE"),
-        ({"params": '{"typical_p": 0.9}'}, "typical_p"),
         ({"params": '{"temperature": "0"}'}, "temperature of m:latest is not a number"),
         ({"params": '{"stop": "###"}'}, "stop of m:latest is not a list of strings"),
         ({"adapter": "LoRA"}, "adapter"),

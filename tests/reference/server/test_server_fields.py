@@ -295,10 +295,6 @@ NEUTRAL_AND_NOT = [
     ("return_token_ids", False, True),
     ("chat_template", "", "{{ 1 }}"),
     ("repetition_detection", None, {"max_pattern_size": 3}),
-    ("mirostat", 0, 2),
-    ("dry_multiplier", 0.0, 0.8),
-    ("xtc_probability", 0.0, 0.5),
-    ("typical_p", 1.0, 0.9),
     ("top_n_sigma", -1, 1),
     ("dynatemp_range", 0, 0.5),
     ("adaptive_target", -1, 0),
@@ -307,6 +303,11 @@ NEUTRAL_AND_NOT = [
     ("lora", [], [{"id": 0, "scale": 1}]),
     ("reasoning_format", "auto", "none"),
     ("separate_reasoning", True, False),
+]
+# The same, for fields that lathe obeys, with a value that is wrong.
+NEUTRAL_AND_WRONG = [
+    ("mirostat", 0, 3),
+    ("xtc_probability", 0.0, 1.5),
     ("stop_token_ids", [], [len(VOCABULARY)]),
     ("stop_token_ids", None, ["1"]),
     ("allowed_token_ids", None, []),
@@ -316,17 +317,24 @@ NEUTRAL_AND_NOT = [
     ("bad_words", None, ["a" * 257]),
     ("bad_words", None, ["a"] * 257),
     ("min_tokens", 0, 41),
-    ("logit_bias", [], [[1, False]]),
+    ("logit_bias", [], [[1, True]]),
 ]
 
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_field_is_refused_by_name_unless_it_asks_for_nothing(server, path):
-    neutral = {name: value for name, value, _ in reversed(NEUTRAL_AND_NOT)}
+    neutral = {name: value for name, value, _ in reversed(NEUTRAL_AND_NOT + NEUTRAL_AND_WRONG)}
     assert recite(server, path, **neutral) == SCRIPT_TEXT
-    for name, _, value in NEUTRAL_AND_NOT:
+    for name, _, value in NEUTRAL_AND_WRONG + (NEUTRAL_AND_NOT if path != OLLAMA else []):
         message = refusal(server, path, body_for(path, "script", **{name: value}))
         assert message.removeprefix("options.").startswith(name), message
+
+
+def test_options_that_ollama_passes_over_are_named(server):
+    options = {name: value for name, _, value in NEUTRAL_AND_NOT} | {"tfs_z": 0.9}
+    response = server.call(OLLAMA, body_for(OLLAMA, "script", **options))
+    assert json.loads(response.text)["message"]["content"] == SCRIPT_TEXT
+    assert response.headers["X-Ignored-Fields"] == ", ".join(f"options.{name}" for name in options)
 
 
 def test_fields_of_one_route_are_refused_by_name(server):

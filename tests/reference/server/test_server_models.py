@@ -245,9 +245,9 @@ def test_an_embedding_model_is_shown_as_one(tmp_path):
 
 
 def test_a_manifests_settings_without_effect_are_warned_of(tmp_path, weights):
-    add_to_ollama_store(tmp_path, "odd", weights[0], params='{"mirostat": 2, "num_ctx": 4096}')
+    add_to_ollama_store(tmp_path, "odd", weights[0], params='{"tfs_z": 2, "num_ctx": 4096}')
     with serve("odd", "--context", 256, env={"OLLAMA_MODELS": tmp_path}) as server:
-        assert "no effect here: mirostat" in server.log() and "num_ctx of 4096" in server.log()
+        assert "no effect here: tfs_z" in server.log() and "num_ctx of 4096" in server.log()
 
 
 def test_a_manifests_num_ctx_sets_the_context(tmp_path, weights):

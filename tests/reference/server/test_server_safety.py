@@ -120,7 +120,7 @@ BAD = [
     ("/api/chat", {"think": 3}, "think"),
     ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, "messages[0].images"),
     ("/api/chat", {"options": {"top_k": "many"}}, "options.top_k"),
-    ("/api/chat", {"options": {"mirostat": 2}}, "options.mirostat"),
+    ("/api/chat", {"options": {"mirostat": 3}}, "options.mirostat"),
     ("/api/chat", {"keep_alive": "5 minutes"}, "keep_alive"),
     ("/api/generate", {"images": ["AA=="]}, "images"),
     ("/api/generate", {"template": "{{ .Prompt }}"}, "template"),
