@@ -85,7 +85,8 @@ static inline size_t strip_scale_bytes(const block_info *type, int chunks) {
 
 /* While the magnitudes of 16 neighbouring activations add up to no more than this, their product
  * with a group of weights fits an int16, which one instruction can scale and add. Real activations
- * are peaked, and few strips are flat enough to exceed it. Those are multiplied in two halves. */
+ * are peaked, and few strips are flat enough to exceed it. Those are multiplied in two halves.
+ * Against codes that have no zero, only activations of one sign add up. */
 enum { MAX_GROUP_MAGNITUDE = INT16_MAX / 32 };
 
 /* The form in which a matrix takes its activations: as floats, or with a scale for so many. */
@@ -107,7 +108,8 @@ typedef struct quantised_strip {
         struct {
             int32_t group_starts[16]; /* for a zero of 32 */
             int16_t group_sums[16], chunk_sums[STRIP_CHUNKS];
-            float scale, flat_scale; /* one of the two is zero */
+            float scale, flat_scale;                   /* one of the two is zero */
+            float unsigned_scale, unsigned_flat_scale; /* the same, against codes with no zero */
         };
         struct {
             int32_t chunk_starts[STRIP_CHUNKS]; /* for a zero of 1 */

@@ -42,6 +42,7 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
                        .kernels = kernels,
                        .type = type,
                        .columns = source->columns,
+                       .reading = {USUAL_DISTANCE, USUAL_DISTANCE},
                        .panels = divide_up(source->rows, kernels->panel_rows)};
     if (type->code_bits && source->columns % CHUNK_COLUMNS != 0)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,

@@ -15,6 +15,7 @@ typedef struct packed_matrix {
     int64_t panels;
     size_t strip_bytes; /* of a whole strip; a panel's last may be shorter */
     size_t panel_bytes;
+    reading reading;
     uint8_t *data; /* [panels][panel_bytes]; NULL if it stays in its file */
 } packed_matrix;
 

@@ -11,6 +11,13 @@ static inline const void *address_ahead(const void *base, size_t offset) {
     return (const void *)((uintptr_t)base + offset); // NOLINT(performance-no-int-to-ptr)
 }
 
+/* How far ahead weights are asked for, in bytes. IN_STREAMS asks for the next window of pages
+ * instead, through all of them together, which suits hardware that follows a stream in each. */
+enum { IN_STREAMS = 0, USUAL_DISTANCE = 8192 };
+typedef struct reading {
+    int32_t one_token, few_tokens;
+} reading;
+
 /* What a kernel asks for while it multiplies a strip: as many bytes as it reads. */
 typedef struct read_ahead {
     const uint8_t *from;

@@ -5,39 +5,34 @@
 #include "backends/cpu/prefetch.h"
 #include "base/common.h"
 
-/* Intel's hardware follows a stream in each page, and several together give a core a third more
- * bandwidth than one, as measured on Ice Lake. */
-static bool reads_in_streams(const packed_matrix *m, int tokens) {
-#ifdef __x86_64__
+/* Many tokens pause on each strip, so must ask for the next meanwhile. */
+enum { DISTANCE_FOR_MANY = 12288 };
+
+static int64_t distance_for(const packed_matrix *m, int tokens) {
     int most = m->form == INPUT_FLOATS ? STREAMED_FLOAT_TOKENS : EXPAND_TOKENS - 1;
-    return m->data && tokens <= most && __builtin_cpu_is("intel");
-#else
-    (void)m, (void)tokens;
-    return false;
-#endif
+    if (!m->data || tokens > most) return DISTANCE_FOR_MANY;
+    return tokens == 1 ? m->reading.one_token : m->reading.few_tokens;
 }
 
-/* Cuts the run's span into windows, and asks for each while the one before it is multiplied. */
-static read_ahead ahead_in_streams(const packed_matrix *m, panel_run run, const uint8_t *weights) {
+/* What to ask for while the strip at `weights` is multiplied. Past the end of the run's span, that
+ * is what the thread reads next. */
+static read_ahead ahead_of(const packed_matrix *m, panel_run run, const uint8_t *weights,
+                           int64_t distance) {
+    if (!m->data) return (read_ahead){.from = address_ahead(weights, distance)};
     const uint8_t *span = m->data + run.span_first * m->panel_bytes;
     int64_t bytes = (run.span_count ? run.span_count : m->panels) * (int64_t)m->panel_bytes;
+    const uint8_t *after = run.next ? run.next : span + bytes;
+    if (distance != IN_STREAMS) {
+        /* In whole strips, so that none straddles the end. */
+        distance = round_up(distance, distance < (int64_t)m->strip_bytes ? 1 : m->strip_bytes);
+        int64_t at = weights - span + distance;
+        return (read_ahead){.from = at < bytes ? span + at : address_ahead(after, at - bytes)};
+    }
     /* These sizes make each stream a page long. */
     int64_t window = m->form == INPUT_FLOATS ? 32 << 10 : 8 * (int64_t)m->strip_bytes;
     if (bytes < 2 * window) window = bytes;
     int64_t done = (weights - span) % window, end = weights - span - done + window;
-    const uint8_t *after = run.next ? run.next : span + bytes;
     return (read_ahead){end < bytes ? span + end : after, (size_t)window, (size_t)done};
-}
-
-/* In bytes, as measured on Zen 4. One token takes weights as fast as they come, and AMD's hardware
- * runs well ahead by itself. More tokens pause on each strip, so must ask for the next meanwhile.
- */
-static size_t prefetch_distance(int tokens) {
-    if (tokens > 1) return 12288;
-#ifdef __x86_64__
-    if (__builtin_cpu_is("amd")) return 1024;
-#endif
-    return 4096;
 }
 
 static bool includes(form_set forms, input_form form) { return forms >> form & 1; }
@@ -106,20 +101,17 @@ void strips_multiply(const input_strips *x, const packed_matrix *m, panel_run ru
                      const float *bias, uint8_t *scratch, float *sums) {
     const cpu_kernels *kernels = m->kernels;
     int64_t rows = kernels->panel_rows, panel_sums = x->tokens * rows;
-    size_t distance = run.count > 1 ? m->strip_bytes : prefetch_distance(x->tokens);
+    int64_t distance = run.count > 1 ? (int64_t)m->strip_bytes : distance_for(m, x->tokens);
     const uint8_t *panels = matrix_panel(m, run.first, scratch);
-    bool in_streams = reads_in_streams(m, x->tokens);
     memset(sums, 0, sizeof *sums * run.count * panel_sums);
     for (int64_t strip = 0; strip * STRIP_COLUMNS < x->columns; strip++)
         for (int i = 0; i < run.count; i++) {
             const uint8_t *weights = panels + i * m->panel_bytes + strip * m->strip_bytes;
             read_ahead ahead = {0};
-            if (in_streams)
-                ahead = ahead_in_streams(m, run, weights);
-            else if (run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns)
+            if (run.count > 1 && (strip + 1) * STRIP_COLUMNS >= x->columns)
                 ahead.from = address_ahead(panels, (run.count + i) * m->panel_bytes); /* next run */
             else
-                ahead.from = address_ahead(weights, distance);
+                ahead = ahead_of(m, run, weights, distance);
             multiply_strip(x, m, strip, weights, &ahead, sums + i * panel_sums);
         }
     for (int64_t panel = run.first; bias && panel < run.first + run.count; panel++)

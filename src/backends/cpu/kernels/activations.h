@@ -1,6 +1,8 @@
 /* Rounds activations to the int8 strips of layout.h. */
 #pragma once
 
+#include <stdlib.h>
+
 #include "backends/cpu/kernels/vector.h"
 #include "base/half.h"
 
@@ -73,13 +75,19 @@ static void quantise_strip(const float *x, int chunks, quantised_strip *out) {
         x = memcpy(padded, x, sizeof *x * chunks * CHUNK_COLUMNS);
     }
     float scale = quantise(x, STRIP_COLUMNS, out->codes);
+    sum_strip(out);
     uint32_t halves[STRIP_GROUPS];
     add_groups(out->codes, true, halves);
-    int is_flat = 0;
-    for (int i = 0; i < STRIP_GROUPS; i++) is_flat |= both_halves(halves[i]) > MAX_GROUP_MAGNITUDE;
+    int is_flat = 0, is_one_sided = 0;
+    for (int i = 0; i < STRIP_GROUPS; i++) {
+        int32_t magnitude = both_halves(halves[i]);
+        is_flat |= magnitude > MAX_GROUP_MAGNITUDE;
+        is_one_sided |= magnitude + abs(out->group_sums[i]) > 2 * MAX_GROUP_MAGNITUDE;
+    }
     out->scale = is_flat ? 0 : scale;
     out->flat_scale = is_flat ? scale : 0;
-    sum_strip(out);
+    out->unsigned_scale = is_one_sided ? 0 : scale;
+    out->unsigned_flat_scale = is_one_sided ? scale : 0;
 }
 
 /* The even or the odd columns of a flat strip, as a strip that is not flat. */
@@ -87,8 +95,8 @@ static void halve_strip(const quantised_strip *flat, int parity, quantised_strip
     for (int i = 0; i < STRIP_COLUMNS; i += VECTOR_BYTES)
         store_floats(out->codes + i,
                      (floats)(load_words(flat->codes + i) & 0x00ff00ffU << 8 * parity));
-    out->scale = flat->flat_scale;
-    out->flat_scale = 0;
+    out->scale = out->unsigned_scale = flat->flat_scale;
+    out->flat_scale = out->unsigned_flat_scale = 0;
     sum_strip(out);
 }
 

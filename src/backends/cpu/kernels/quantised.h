@@ -48,6 +48,12 @@ INLINE void prefetch_step(strip_format format, open_strip strip, int chunk, int 
     }
 }
 
+/* Many tokens' activations do not fit the first-level cache, so each tile asks for the next's. */
+INLINE void prefetch_next_tile(const quantised_strip *x, int tokens, int chunk, int step) {
+    int lines = (int)divide_up(tokens * (int64_t)sizeof *x, STRIP_CHUNKS * CACHE_LINE);
+    if (step < lines) prefetch_near(x + tokens, (size_t)(chunk * lines + step) * CACHE_LINE);
+}
+
 /* Adds to partial[token][half] the dot products over `count` steps of one chunk. */
 INLINE void dot_run(strip_format format, open_strip strip, int c, const quantised_strip *x,
                     int first_step, int count, int tokens, ints partial[][2]) {
@@ -60,7 +66,10 @@ INLINE void dot_run(strip_format format, open_strip strip, int c, const quantise
     }
 #endif
     UNROLLED (int step = first_step; step < first_step + count; step++) {
-        if (!format.is_expanded) prefetch_step(format, strip, c, step, true);
+        if (!format.is_expanded)
+            prefetch_step(format, strip, c, step, true);
+        else
+            prefetch_next_tile(x, tokens, c, step);
         words low = codes_of_step(format, strip.scales, chunk, step, 0);
         words high = codes_of_step(format, strip.scales, chunk, step, 1);
         UNROLLED (int t = 0; t < tokens; t++) {
@@ -121,7 +130,8 @@ INLINE void multiply_tile_by_groups(strip_format format, open_strip strip, const
                 value = multiply_add(sum_minimums(format, scales, &x[t], h), scales->offsets[0][h],
                                      value);
             float *sum = sums + t * PANEL_ROWS + h * LANES;
-            store_floats(sum, multiply_add(value, splat(x[t].scale), load_floats(sum)));
+            floats scale = splat(has_offsets ? x[t].unsigned_scale : x[t].scale);
+            store_floats(sum, multiply_add(value, scale, load_floats(sum)));
         }
 }
 
@@ -163,6 +173,10 @@ INLINE void multiply_tile_by_chunks(strip_format format, open_strip strip, const
     UNROLLED (int i = 0; i < 2 * tokens; i++) store_floats(sums + i * LANES, totals[i / 2][i % 2]);
 }
 
+INLINE bool is_flat(strip_format format, const quantised_strip *x) {
+    return float_bits(has_minimums(format.scaling) ? x->unsigned_flat_scale : x->flat_scale) != 0;
+}
+
 /* Its tile has added nothing for this token. */
 static __attribute__((noinline)) void multiply_flat(quantised_kernel *kernel,
                                                     const block_info *type, const uint8_t *strip,
@@ -188,7 +202,7 @@ INLINE int multiply_tiles(strip_format format, open_strip strip, const quantised
         }
         multiply_tile_by_groups(format, strip, x + done, tile, tile_sums);
         UNROLLED (int t = 0; t < tile; t++)
-            if (__builtin_expect(float_bits(x[done + t].flat_scale) != 0, 0))
+            if (__builtin_expect(is_flat(format, &x[done + t]), 0))
                 multiply_flat(strip.kernel, strip.type, strip.whole, strip.chunks, &x[done + t],
                               tile_sums + t * PANEL_ROWS);
     }

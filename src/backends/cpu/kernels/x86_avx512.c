@@ -37,12 +37,14 @@ INLINE words look_up(const uint8_t *table, words indexes) {
 
 /* In assembly because GCC 12 copies the intrinsics' accumulators from register to register. */
 INLINE ints dot_pairs(ints sum, ints a, ints b) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 
 INLINE ints dot_step(ints partial, words codes, const int8_t *x, int step, int code_bits UNUSED) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(codes), "v"(splat_word(x + 4 * step)));
+    __asm__ volatile("vpdpbusd %2, %1, %0"
+                     : "+v"(partial)
+                     : "v"(codes), "v"(splat_word(x + 4 * step)));
     return partial;
 }
 
