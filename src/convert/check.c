@@ -52,6 +52,10 @@ static const char *compare_ops(const op *a, const op *b) {
         return have_same_activation(a->experts.experts->activation, b->experts.experts->activation)
                    ? NULL
                    : "activation";
+    case OP_SCAN:
+        return a->scan.norm_group == b->scan.norm_group && a->scan.epsilon == b->scan.epsilon
+                   ? NULL
+                   : "norm";
     case OP_EMBED:
     case OP_LINEAR:
     case OP_GATED_FFN:

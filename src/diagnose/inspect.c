@@ -126,6 +126,10 @@ static json_object *describe_part(report *r, const op *o) {
         report_integer(r, entry, "heads", o->delta_rule.value_heads);
         report_integer(r, entry, "key_size", o->delta_rule.key_size);
         report_integer(r, entry, "value_size", o->delta_rule.value_size);
+    } else if (o->kind == OP_SCAN) {
+        report_integer(r, entry, "heads", o->scan.heads);
+        report_integer(r, entry, "key_size", o->scan.state_size);
+        report_integer(r, entry, "value_size", o->scan.head_size);
     } else {
         report_integer(r, entry, "experts", o->experts.count);
         report_integer(r, entry, "chosen", o->experts.chosen);
@@ -136,7 +140,7 @@ static json_object *describe_part(report *r, const op *o) {
 
 static void add_design(report *r, json_object *root, const plan *p) {
     json_object *parts = report_add(r, root, "design", json_object_new_array());
-    static const op_kind KINDS[] = {OP_ATTENTION, OP_DELTA_RULE, OP_EXPERTS};
+    static const op_kind KINDS[] = {OP_ATTENTION, OP_DELTA_RULE, OP_SCAN, OP_EXPERTS};
     for (size_t i = 0; i < COUNT_OF(KINDS); i++)
         for (const op *o = p->ops; o < p->ops + p->op_count; o++)
             if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));

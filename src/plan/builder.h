@@ -38,6 +38,7 @@ value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id 
                         attention_op attention);
 /* Attends to the keys and values that `lender`, an earlier attention op, has cached. */
 value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id lender);
+/* Without a gate, `down` may not have a column order. */
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn);
 value_id plan_add(plan_builder *builder, value_id a, value_id b);
 value_id plan_select(plan_builder *builder, value_id x);
@@ -50,6 +51,7 @@ value_id plan_experts(plan_builder *builder, value_id x, value_id logits, expert
 value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution);
 value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
                          delta_rule_op rule);
+value_id plan_scan(plan_builder *builder, value_id xbc, value_id dt, value_id z, scan_op scan);
 
 /* The last op added gives the logits. Empties the builder, whether or not it succeeds. */
 lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error);

@@ -21,11 +21,13 @@ const char *op_kind_name(op_kind kind) {
     case OP_EXPERTS: return "experts";
     case OP_CONVOLUTION: return "convolution";
     case OP_DELTA_RULE: return "delta_rule";
+    case OP_SCAN: return "scan";
     }
     return "unknown";
 }
 
 static op_weights feed_forward_weights(const gated_ffn_op *ffn, int32_t sets, int32_t sets_read) {
+    if (!ffn_has_gate(ffn)) return (op_weights){NULL, {&ffn->up, &ffn->down}, 2, sets, sets_read};
     return (op_weights){NULL, {&ffn->gate, &ffn->up, &ffn->down}, 3, sets, sets_read};
 }
 
@@ -47,6 +49,7 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_SLICE:
     case OP_CONCAT:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
     return (op_weights){0};
@@ -63,6 +66,8 @@ op_cache op_cache_of(const op *o) {
                           .state_floats = (int64_t)(o->convolution.taps - 1) * o->width};
     case OP_DELTA_RULE:
         return (op_cache){CACHE_STATE, .state_floats = (int64_t)o->delta_rule.key_size * o->width};
+    case OP_SCAN:
+        return (op_cache){CACHE_STATE, .state_floats = (int64_t)o->scan.state_size * o->width};
     case OP_EMBED:
     case OP_ROWS:
     case OP_NORM:
@@ -87,6 +92,7 @@ bool op_reads_sequence(const op *o) {
     case OP_ROTARY:
     case OP_ATTENTION:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: return true;
     case OP_NORM:
     case OP_LINEAR:

@@ -146,11 +146,15 @@ value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id len
 }
 
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
-    assert_width(builder, x, ffn.gate.columns);
+    bool is_gated = ffn_has_gate(&ffn);
+    if (is_gated) assert_width(builder, x, ffn.gate.columns);
     assert_width(builder, x, ffn.up.columns);
-    assert(ffn.gate.rows == ffn.up.rows && ffn.down.columns == ffn.up.rows);
-    if (ffn.gate.packing.column_order || ffn.up.packing.column_order ||
-        ffn.down.packing.column_order) {
+    assert((!is_gated || ffn.gate.rows == ffn.up.rows) && ffn.down.columns == ffn.up.rows);
+    if (!is_gated) {
+        assert(builder->failed || !ffn.down.packing.column_order);
+        x = in_column_order(builder, x, &ffn.up);
+    } else if (ffn.gate.packing.column_order || ffn.up.packing.column_order ||
+               ffn.down.packing.column_order) {
         value_id gate = plan_linear(builder, x, (linear_op){ffn.gate, ffn.gate_bias});
         value_id up = plan_linear(builder, x, (linear_op){ffn.up, ffn.up_bias});
         return plan_linear(builder, plan_gate(builder, gate, up, ffn.activation),
@@ -241,6 +245,20 @@ value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_
                                 .input_count = 3,
                                 .inputs = {qkv, a, b},
                                 .delta_rule = rule});
+}
+
+value_id plan_scan(plan_builder *builder, value_id xbc, value_id dt, value_id z, scan_op scan) {
+    int32_t width = scan.heads * scan.head_size;
+    assert(!builder->selected && scan.heads % scan.groups == 0 && width % scan.norm_group == 0);
+    assert_width(builder, xbc, scan_input_width(&scan));
+    assert_width(builder, dt, scan.heads);
+    assert_width(builder, z, width);
+    builder->is_recurrent = true;
+    return append(builder, (op){.kind = OP_SCAN,
+                                .width = width,
+                                .input_count = 3,
+                                .inputs = {xbc, dt, z},
+                                .scan = scan});
 }
 
 static int32_t in_plan_order(const void *context, value_id reader, value_id value) {

@@ -25,7 +25,7 @@ typedef enum op_kind {
     OP_LINEAR,      /* matrix * x + bias */
     OP_ROTARY,      /* turns pairs of each head's columns by position * frequency */
     OP_ATTENTION,   /* of inputs q, k, v: caches k and v, then attends causally */
-    OP_GATED_FFN,   /* down * activation(gate * x, up * x) */
+    OP_GATED_FFN,   /* down * activation(gate * x, up * x); it may lack the gate */
     OP_ADD,         /* of two inputs */
     OP_SELECT,      /* keeps the rows that the step asks about; later ops see only those */
     OP_SCALE,       /* x * factor, then perhaps a soft cap */
@@ -33,8 +33,9 @@ typedef enum op_kind {
     OP_SLICE,       /* some of the input's columns */
     OP_CONCAT,      /* the columns of two or three inputs, side by side */
     OP_EXPERTS,     /* of inputs x and router logits: a weighted sum of the best experts */
-    OP_CONVOLUTION, /* silu of a short causal convolution along each column; recurrent */
+    OP_CONVOLUTION, /* a short causal convolution along each column; recurrent */
     OP_DELTA_RULE,  /* of inputs qkv, a, b: the gated delta rule; recurrent */
+    OP_SCAN,        /* of inputs xBC, dt, z: Mamba-2's selective scan and gated norm; recurrent */
 } op_kind;
 
 /* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
@@ -47,6 +48,8 @@ typedef enum activation_kind {
     ACTIVATION_SIGMOID, /* sigmoid(g) * x */
     /* With g at most `limit` and x within +-`limit`: g * sigmoid(slope * g) * (x + 1) */
     ACTIVATION_CLAMPED,
+    ACTIVATION_IDENTITY,     /* g * x */
+    ACTIVATION_RELU_SQUARED, /* max(g, 0)^2 * x */
 } activation_kind;
 
 typedef struct activation {
@@ -97,11 +100,14 @@ typedef struct attention_op {
     int32_t growth_period;
 } attention_op;
 
+/* Where `gate` is left zero, it is ungated: down * activation(up * x, 1). */
 typedef struct gated_ffn_op {
     weight gate, up, down;
     const float *gate_bias, *up_bias, *down_bias; /* each [rows], or NULL */
     activation activation;
 } gated_ffn_op;
+
+static inline bool ffn_has_gate(const gated_ffn_op *ffn) { return ffn->gate.rows > 0; }
 
 typedef struct scale_op {
     float factor;
@@ -141,6 +147,8 @@ enum { MAX_CHOSEN_EXPERTS = 16, MAX_CONVOLUTION_TAPS = 8 };
 typedef struct convolution_op {
     const float *filters; /* [taps][width]; the last tap weighs the newest row */
     int32_t taps;
+    const float *bias; /* [width], or NULL */
+    bool is_linear;    /* otherwise SiLU follows */
 } convolution_op;
 
 /* Input qkv is q[key_heads][key_size], k like q, then v[value_heads][value_size]; a and b have a
@@ -157,6 +165,28 @@ typedef struct delta_rule_op {
     const float *decay_rates; /* [value_heads], negative */
     const float *step_biases; /* [value_heads] */
 } delta_rule_op;
+
+/* Input xBC is x[heads][head_size], B[groups][state_size], then C like B; neighbouring heads share
+ * a group. dt has a column for each head, and z is like x. With a state S[state_size][head_size]
+ * for each head, a token does:
+ *
+ *     step = softplus(dt + step_bias)
+ *     S = S exp(decay_rate * step) + B (step * x)
+ *     y = (C S + skip * x) * silu(z)
+ *
+ * The result is y normalised as by OP_NORM over each `norm_group` columns. */
+typedef struct scan_op {
+    int32_t heads, head_size, groups, state_size;
+    const float *decay_rates;         /* [heads], negative */
+    const float *step_biases, *skips; /* [heads] */
+    const float *gains;               /* [heads * head_size] */
+    int32_t norm_group;
+    float epsilon;
+} scan_op;
+
+static inline int32_t scan_input_width(const scan_op *scan) {
+    return scan->heads * scan->head_size + 2 * scan->groups * scan->state_size;
+}
 
 enum { OP_MAX_INPUTS = 3 };
 
@@ -179,6 +209,7 @@ typedef struct op {
         experts_op experts;
         convolution_op convolution;
         delta_rule_op delta_rule;
+        scan_op scan;
     };
 } op;
 
@@ -243,7 +274,7 @@ enum { OP_MAX_MATRICES = 3 };
 
 typedef struct op_weights {
     const weight *table; /* in which it looks rows up; or NULL */
-    /* That it multiplies by: a linear op's one; or gate, up and down. */
+    /* That it multiplies by: a linear op's one; or gate (if any), up and down. */
     const weight *matrices[OP_MAX_MATRICES];
     int32_t matrix_count;
     int32_t sets, sets_read; /* of such matrices, and those that a token uses: 1 but for experts */

@@ -82,8 +82,15 @@ static const gated_ffn_op *ffns(random_maker *m, int32_t count, int32_t inner) {
         all[i].up = part_of_stack(m, ups, i, count);
         all[i].down = part_of_stack(m, downs, i, count);
         all[i].activation = activation_of(m->shape->design);
-        if (m->shape->design != DESIGN_CLAMPED) continue;
-        all[i].gate_bias = bias(m, inner);
+        if (m->shape->design == DESIGN_SCAN) {
+            all[i].gate = (weight){0};
+            all[i].activation.kind = count > 1 ? ACTIVATION_RELU_SQUARED : ACTIVATION_GELU;
+            if (!m->shape->biases) continue;
+        } else if (m->shape->design == DESIGN_CLAMPED) {
+            all[i].gate_bias = bias(m, inner);
+        } else {
+            continue;
+        }
         all[i].up_bias = bias(m, inner);
         all[i].down_bias = bias(m, width);
     }
@@ -112,6 +119,7 @@ static value_id experts(random_maker *m, value_id x, value_id logits) {
 static value_id feed_forward(random_maker *m, value_id x) {
     if (!m->shape->experts) return dense(m, x);
     value_id routed = experts(m, x, router(m, x));
+    if (m->shape->design == DESIGN_SCAN) return add(m, routed, dense(m, x));
     if (m->shape->design != DESIGN_HYBRID) return routed;
     value_id shared = dense(m, x);
     return add(m, routed, gate(m, typed_linear(m, x, 1, TYPE_F32), shared, ACTIVATION_SIGMOID));
@@ -192,12 +200,54 @@ static value_id recurrence(random_maker *m, value_id x) {
     value_id a = linear(m, x, s->value_heads);
     value_id b = linear(m, x, s->value_heads);
     const float *filters = random_vector(m, (int64_t)s->taps * width, -1, 1);
-    qkv = plan_convolution(&m->builder, qkv, (convolution_op){filters, s->taps});
+    qkv = plan_convolution(&m->builder, qkv, (convolution_op){.filters = filters, .taps = s->taps});
     x = plan_delta_rule(&m->builder, qkv, a, b, delta_rule_settings(m));
     return linear(m, gate(m, gates, group_norm(m, x, s->value_size), ACTIVATION_SILU), s->width);
 }
 
+static value_id biased_convolution(random_maker *m, value_id x, bool is_linear) {
+    int32_t width = width_of(m, x);
+    convolution_op settings = {.taps = m->shape->taps, .is_linear = is_linear};
+    settings.filters = random_vector(m, (int64_t)settings.taps * width, -1, 1);
+    if (!is_linear || m->shape->biases) settings.bias = bias(m, width);
+    return plan_convolution(&m->builder, x, settings);
+}
+
+static value_id mamba(random_maker *m, value_id x) {
+    const random_shape *s = m->shape;
+    int32_t width = s->value_heads * s->value_size;
+    delta_rule_op decays = delta_rule_settings(m);
+    scan_op scan = {s->value_heads,
+                    s->value_size,
+                    s->key_heads,
+                    s->key_size,
+                    decays.decay_rates,
+                    decays.step_biases,
+                    .norm_group = width / s->key_heads,
+                    .epsilon = 1e-2F};
+    scan.skips = random_vector(m, scan.heads, -1, 1);
+    scan.gains = random_vector(m, width, 0.5F, 1.5F);
+    value_id z = linear(m, x, width);
+    value_id xbc = linear(m, x, scan_input_width(&scan));
+    value_id dt = linear(m, x, scan.heads);
+    xbc = biased_convolution(m, xbc, false);
+    return linear(m, plan_scan(&m->builder, xbc, dt, z, scan), s->width);
+}
+
+static value_id short_convolution(random_maker *m, value_id x) {
+    int32_t width = m->shape->width;
+    value_id b = linear(m, x, width);
+    value_id c = linear(m, x, width);
+    x = gate(m, b, linear(m, x, width), ACTIVATION_IDENTITY);
+    return linear(m, gate(m, c, biased_convolution(m, x, true), ACTIVATION_IDENTITY), width);
+}
+
 static value_id layer(random_maker *m, value_id x, const layer_parts *parts) {
+    if (m->shape->design == DESIGN_SCAN && m->builder.layer % 2 == 0) {
+        x = add(m, x, mamba(m, norm(m, x)));
+        x = add(m, x, short_convolution(m, norm(m, x)));
+        return add(m, x, feed_forward(m, norm(m, x)));
+    }
     bool recurs = m->shape->design == DESIGN_HYBRID && m->builder.layer % 2 == 0;
     x = add(m, x, recurs ? recurrence(m, norm(m, x)) : attention(m, norm(m, x), parts->rotary[0]));
     return add(m, x, feed_forward(m, norm(m, x)));

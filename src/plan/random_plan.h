@@ -11,6 +11,9 @@ typedef enum random_design {
     DESIGN_BESIDE,  /* Gemma 4: even layers slide, and those after the second borrow a cache */
     DESIGN_HYBRID,  /* Qwen3.5: even layers are recurrent */
     DESIGN_CLAMPED, /* gpt-oss: even layers slide */
+    /* Nemotron-H and LFM2: even layers have a scan and a short convolution. No feed-forward has a
+     * gate. A scan's groups and state size are `key_heads` and `key_size`. */
+    DESIGN_SCAN,
 } random_design;
 
 typedef struct random_shape {

@@ -200,7 +200,9 @@ static void recur_over(const execution *e, const step *s, const row_place *place
         .out = output_row(e, first_row),
     };
     for (int i = 0; i < e->op->input_count; i++) call.inputs[i] = input_row(e, i, first_row);
-    (e->op->kind == OP_CONVOLUTION ? convolution_run : delta_rule_run)(&r->workspace, &call);
+    (e->op->kind == OP_CONVOLUTION ? convolution_run
+     : e->op->kind == OP_SCAN      ? scan_run
+                                   : delta_rule_run)(&r->workspace, &call);
 }
 
 static void recur_in_pieces(const execution *e) {
@@ -266,7 +268,7 @@ static void feed_forward(const execution *e) {
     const packed_matrix *matrices = r->ops[e->index].matrices;
     product gated = product_of_gate(&e->op->gated_ffn, matrices, r->inner);
     product_run(&r->workspace, value_of(e, e->op->inputs[0]), e->rows, &gated, 1);
-    product down = product_for(e, e->index, &matrices[2]);
+    product down = product_for(e, e->index, &matrices[r->ops[e->index].matrix_count - 1]);
     product_run(&r->workspace, r->inner, e->rows, &down, 1);
 }
 
@@ -312,6 +314,7 @@ static void run_kernel(execution *e, value_id end) {
     case OP_CONCAT: for_rows(e, concat_row); break;
     case OP_EXPERTS: run_experts(e); break;
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: recur(e); break;
     case OP_SELECT:
         copy_selected_rows(e, e->op->inputs[0], value_of(e, e->index));

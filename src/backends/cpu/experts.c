@@ -40,16 +40,27 @@ typedef struct experts_job {
     int64_t runs; /* of panels, that a matrix is cut into */
 } experts_job;
 
+/* The place of `down` among an expert's matrices. It is the last, and `up` is before it. */
+static int down_place(const experts_call *call) { return ffn_has_gate(call->op->experts) ? 2 : 1; }
+
+static const packed_matrix *matrices_of(const experts_call *call, int32_t expert) {
+    return &call->matrices[(size_t)expert * (down_place(call) + 1)];
+}
+
+static const packed_matrix *down_of(const experts_call *call, int32_t expert) {
+    return matrices_of(call, expert) + down_place(call);
+}
+
 static form_set input_forms(const experts_call *call) {
-    return form_of(&call->matrices[0]) | form_of(&call->matrices[1]);
+    return form_of(call->matrices) | form_of(down_of(call, 0) - 1);
 }
 
 static size_t input_bytes(const experts_call *call, int tokens) {
-    return strips_bytes(tokens, call->op->experts->gate.columns, input_forms(call));
+    return strips_bytes(tokens, call->op->experts->up.columns, input_forms(call));
 }
 
 static size_t inner_bytes(const experts_call *call, int64_t visits) {
-    return strips_bytes(visits, call->op->experts->down.columns, form_of(&call->matrices[2]));
+    return strips_bytes(visits, call->op->experts->down.columns, form_of(down_of(call, 0)));
 }
 
 size_t experts_scratch_bytes(const experts_call *call) {
@@ -111,10 +122,10 @@ static void group_by_expert(experts_job *job) {
     }
 }
 
-/* The gate, up and down matrices of the bundle after this one, or of the first. */
+/* The matrices of the bundle after this one, or of the first. */
 static const packed_matrix *matrices_after(const experts_job *job, int64_t b) {
     int32_t expert = job->visits[job->bundles[(b + 1) % job->bundle_count].first].expert;
-    return &job->call.matrices[3 * (size_t)expert];
+    return matrices_of(&job->call, expert);
 }
 
 static void run_gates(void *context, int64_t task, int thread) {
@@ -127,7 +138,7 @@ static void run_gates(void *context, int64_t task, int thread) {
     scratch += input_bytes(&job->call, b.count);
 
     product gated = product_of_gate(&job->call.op->experts[visits->expert],
-                                    &job->call.matrices[3 * (size_t)visits->expert],
+                                    matrices_of(&job->call, visits->expert),
                                     job->call.inner + b.first * job->inner_width);
     const packed_matrix *following = matrices_after(job, task / job->runs);
     gated.after_up = following[1].data;
@@ -138,7 +149,7 @@ static void run_gates(void *context, int64_t task, int thread) {
 
 static input_strips inner_of(const experts_job *job, bundle b) {
     return strips_lay_out(job->inner_strips + inner_bytes(&job->call, b.first), b.count,
-                          job->inner_width, form_of(&job->call.matrices[2]));
+                          job->inner_width, form_of(down_of(&job->call, 0)));
 }
 
 static void prepare_inner(void *context, int64_t index, int thread) {
@@ -153,7 +164,7 @@ static void prepare_inner(void *context, int64_t index, int thread) {
 static void run_downs(void *context, int64_t run, int thread) {
     const experts_job *job = context;
     const cpu_kernels *kernels = job->workspace->kernels;
-    int64_t width = job->call.op->experts->down.rows, panels = job->call.matrices[2].panels;
+    int64_t width = job->call.op->experts->down.rows, panels = down_of(&job->call, 0)->panels;
     int64_t first = panels * run / job->runs, end = panels * (run + 1) / job->runs;
     int64_t first_row = first * kernels->panel_rows;
     for (int64_t t = 0; t < job->call.tokens; t++)
@@ -164,11 +175,11 @@ static void run_downs(void *context, int64_t run, int thread) {
     uint8_t *scratch = (uint8_t *)sums + product_scratch_bytes(BUNDLE_TOKENS);
     for (int b = 0; b < job->bundle_count; b++) {
         const visit *visits = job->visits + job->bundles[b].first;
-        const packed_matrix *down = &job->call.matrices[3 * (size_t)visits->expert + 2];
+        const packed_matrix *down = down_of(&job->call, visits->expert);
         const float *bias = job->call.op->experts[visits->expert].down_bias;
         input_strips inner = inner_of(job, job->bundles[b]);
         const uint8_t *next =
-            address_ahead(matrices_after(job, b)[2].data,
+            address_ahead(matrices_after(job, b)[down_place(&job->call)].data,
                           (b + 1 < job->bundle_count ? first : end) * down->panel_bytes);
         for (int64_t panel = first; panel < end; panel++) {
             strips_multiply(&inner, down, (panel_run){panel, 1, first, end - first, next}, bias,
@@ -185,7 +196,7 @@ void experts_run(const workspace *w, const experts_call *call) {
     const gated_ffn_op *shape = call->op->experts;
     experts_job job = {.workspace = w, .call = *call, .inner_width = shape->down.columns};
     lay_out_lists(&job);
-    job.x = product_prepare(w, call->x, call->tokens, shape->gate.columns, input_forms(call));
+    job.x = product_prepare(w, call->x, call->tokens, shape->up.columns, input_forms(call));
     workspace_for_rows(w, call->tokens, 16 * (int64_t)call->op->count, route_row, &job);
     group_by_expert(&job);
 
@@ -193,6 +204,6 @@ void experts_run(const workspace *w, const experts_call *call) {
     job.runs = min64(call->matrices[0].panels, divide_up(2 * tasks, job.bundle_count));
     thread_pool_run(w->pool, job.bundle_count * job.runs, run_gates, &job);
     workspace_for_rows(w, call->tokens * call->op->chosen, job.inner_width, prepare_inner, &job);
-    job.runs = min64(call->matrices[2].panels, tasks);
+    job.runs = min64(down_of(call, 0)->panels, tasks);
     thread_pool_run(w->pool, job.runs, run_downs, &job);
 }

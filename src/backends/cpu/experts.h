@@ -5,7 +5,7 @@
 
 typedef struct experts_call {
     const experts_op *op;
-    const packed_matrix *matrices; /* [expert][gate, up, down] */
+    const packed_matrix *matrices; /* [expert][gate if it has one, up, down] */
     int tokens;
     const float *x;      /* [tokens][width] */
     const float *logits; /* [tokens][experts] */

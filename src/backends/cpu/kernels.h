@@ -39,6 +39,19 @@ typedef struct delta_step {
     float *out;
 } delta_step;
 
+/* A run of tokens of Mamba-2's scan, for a slab of one head's columns that is one panel wide. */
+typedef struct scan_stretch {
+    const float *from; /* [state_size][panel_rows]; may be `to` */
+    float *to;
+    int state_size, tokens;
+    int columns;                 /* that `x` and `out` have; the rest of the slab is padding */
+    const float *x, *b, *c;      /* of the first token */
+    const float *steps, *decays; /* [tokens] */
+    float skip;
+    float *out;                   /* C S + skip * x */
+    int64_t x_stride, out_stride; /* from token to token; the first also for `b` and `c` */
+} scan_stretch;
+
 typedef struct cpu_kernels {
     const char *name;
     int panel_rows;
@@ -48,12 +61,14 @@ typedef struct cpu_kernels {
 
     void (*quantise[INPUT_FORM_COUNT])(const float *x, int chunks, quantised_strip *out);
     void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);
+    /* `x` is NULL for ones. */
     void (*gate)(activation how, const float *gates, const float *x, int64_t count, float *out);
     void (*scale)(scale_op how, const float *x, int64_t count, float *out);
     float (*dot)(const float *a, const float *b, int count);
     /* rows[tap] is the input that each tap weighs, or NULL for zeros. */
     void (*convolve)(const convolution_op *c, const float *const *rows, int64_t width, float *out);
     void (*delta_rule)(const delta_step *s);
+    void (*scan)(const scan_stretch *run);
     /* Replaces each score by exp(score - peak), where peak is the largest; returns their sum.
      * `count` is a multiple of the panel's rows. */
     float (*exponentiate)(float *scores, int count, float *peak);

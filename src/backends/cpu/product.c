@@ -14,6 +14,12 @@ enum {
 };
 
 product product_of_gate(const gated_ffn_op *ffn, const packed_matrix *matrices, float *out) {
+    if (!ffn_has_gate(ffn))
+        return (product){.matrix = matrices,
+                         .bias = ffn->up_bias,
+                         .is_activated = true,
+                         .activation = ffn->activation,
+                         .out = out};
     return (product){.matrix = &matrices[0],
                      .bias = ffn->gate_bias,
                      .up = &matrices[1],
@@ -53,6 +59,8 @@ void product_run_panels(const product *p, const input_strips *x, panel_run run, 
         run.next = p->after_up;
         strips_multiply(x, p->up, run, p->up_bias, scratch, sums + count);
         kernels->gate(p->activation, sums, sums + count, count, sums);
+    } else if (p->is_activated) {
+        kernels->gate(p->activation, sums, NULL, count, sums);
     }
     write_panels(p, x->tokens, run, sums);
 }

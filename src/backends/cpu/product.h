@@ -11,13 +11,14 @@ typedef struct product {
     /* If set, the result is activation(matrix * x + bias, up * x + up_bias). */
     const packed_matrix *up;
     const float *up_bias;
+    bool is_activated; /* without `up`: the result is activation(matrix * x + bias, 1) */
     activation activation;
     const float *residual;   /* [tokens][rows] to add, or NULL */
     float *out;              /* [tokens][rows] */
     const uint8_t *after_up; /* as a panel_run's `next` */
 } product;
 
-/* The first half of a feed-forward, whose gate and up are matrices[0] and matrices[1]. */
+/* The first half of a feed-forward, whose matrices are in the order of op_weights. */
 product product_of_gate(const gated_ffn_op *ffn, const packed_matrix *matrices, float *out);
 
 size_t product_scratch_bytes(int tokens);

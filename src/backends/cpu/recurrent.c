@@ -1,4 +1,4 @@
-/* Both ops go token by token, so it makes no difference where a prompt is cut. */
+/* These ops go token by token, so it makes no difference where a prompt is cut. */
 #include "backends/cpu/recurrent.h"
 
 #include <math.h>
@@ -15,6 +15,19 @@ static float *state_of(const recurrent_call *call, int32_t id) {
     return (float *)(call->states + id * call->state_stride);
 }
 
+static int64_t first_row_of(const recurrent_call *call, const step_sequence *sequence) {
+    int64_t row = 0;
+    for (const step_sequence *s = call->step->sequences; s < sequence; s++) row += s->token_count;
+    return row;
+}
+
+/* Of `count` floats from `first` on. A new sequence gets zeros, where its state will end. */
+static const float *starting_state(const recurrent_call *call, const step_sequence *sequence,
+                                   int64_t first, int64_t count) {
+    if (sequence->position > 0) return state_of(call, sequence->state_from) + first;
+    return memset(state_of(call, sequence->state_to) + first, 0, count * sizeof(float));
+}
+
 /* A head's state is cut into slabs of columns, each of which a whole prompt passes through while it
  * stays in the first-level cache. */
 static int slab_columns(const cpu_kernels *kernels) { return 2 * kernels->panel_rows; }
@@ -23,10 +36,15 @@ static int64_t head_floats(const delta_rule_op *rule, const cpu_kernels *kernels
     return rule->key_size * round_up(rule->value_size, slab_columns(kernels));
 }
 
+static int64_t scan_head_floats(const scan_op *scan, const cpu_kernels *kernels) {
+    return scan->state_size * round_up(scan->head_size, kernels->panel_rows);
+}
+
 size_t recurrent_state_bytes(const op *o, const cpu_kernels *kernels) {
     int64_t floats = o->kind == OP_DELTA_RULE
                          ? o->delta_rule.value_heads * head_floats(&o->delta_rule, kernels)
                          : op_state_floats(o);
+    if (o->kind == OP_SCAN) floats = o->scan.heads * scan_head_floats(&o->scan, kernels);
     return round_up(floats * (int64_t)sizeof(float), 64);
 }
 
@@ -117,9 +135,7 @@ static void run_head(void *context, int64_t task, int thread) {
     int head = (int)(task % rule->value_heads), tokens = sequence->token_count;
     int key_head =
         rule->tiled_heads ? head % rule->key_heads : head / (rule->value_heads / rule->key_heads);
-    int64_t first_row = 0;
-    for (const step_sequence *s = call->step->sequences; s < sequence; s++)
-        first_row += s->token_count;
+    int64_t first_row = first_row_of(call, sequence);
 
     float *decays = workspace_scratch(job->workspace, thread), *rates = decays + tokens;
     for (int t = 0; t < tokens; t++) {
@@ -131,11 +147,7 @@ static void run_head(void *context, int64_t task, int thread) {
 
     int64_t floats = head_floats(rule, kernels), head_start = (int64_t)head * rule->value_size;
     float *to = state_of(call, sequence->state_to) + head * floats;
-    const float *from = to;
-    if (sequence->position == 0)
-        memset(to, 0, floats * sizeof *to);
-    else
-        from = state_of(call, sequence->state_from) + head * floats;
+    const float *from = starting_state(call, sequence, head * floats, floats);
     const float *values = call->inputs[0] + input_width(rule) - call->op->width + head_start;
     for (int64_t column = 0; column < rule->value_size; column += slab_columns(kernels))
         for (int64_t t = 0, row = first_row; t < tokens; t++, row++) {
@@ -162,4 +174,67 @@ void delta_rule_run(const workspace *w, const recurrent_call *call) {
     workspace_for_rows(w, call->step->token_count, input_width(rule), prepare_pairs, &job);
     thread_pool_run(w->pool, (int64_t)call->step->sequence_count * rule->value_heads, run_head,
                     &job);
+}
+
+/* ---- Mamba-2's scan ---- */
+
+static void scan_head(void *context, int64_t task, int thread) {
+    const recurrent_job *job = context;
+    const recurrent_call *call = &job->call;
+    const cpu_kernels *kernels = job->workspace->kernels;
+    const scan_op *scan = &call->op->scan;
+    const step_sequence *sequence = &call->step->sequences[task / scan->heads];
+    int head = (int)(task % scan->heads), tokens = sequence->token_count;
+    int64_t first_row = first_row_of(call, sequence), width = call->op->width;
+
+    float *steps = workspace_scratch(job->workspace, thread), *decays = steps + tokens;
+    for (int t = 0; t < tokens; t++) {
+        float dt = call->inputs[1][(first_row + t) * scan->heads + head];
+        steps[t] = softplus(dt + scan->step_biases[head]);
+        decays[t] = expf(scan->decay_rates[head] * steps[t]);
+    }
+
+    int64_t floats = scan_head_floats(scan, kernels);
+    float *to = state_of(call, sequence->state_to) + head * floats;
+    const float *from = starting_state(call, sequence, head * floats, floats);
+    const float *x = call->inputs[0] + first_row * scan_input_width(scan);
+    const float *b = x + width + (int64_t)(head / (scan->heads / scan->groups)) * scan->state_size;
+    int64_t head_start = (int64_t)head * scan->head_size;
+    for (int64_t column = 0; column < scan->head_size; column += kernels->panel_rows)
+        kernels->scan(&(scan_stretch){
+            .from = from + column * scan->state_size,
+            .to = to + column * scan->state_size,
+            .state_size = scan->state_size,
+            .tokens = tokens,
+            .columns = (int)min64(kernels->panel_rows, scan->head_size - column),
+            .x = x + head_start + column,
+            .b = b,
+            .c = b + (int64_t)scan->groups * scan->state_size,
+            .steps = steps,
+            .decays = decays,
+            .skip = scan->skips[head],
+            .out = call->out + first_row * width + head_start + column,
+            .x_stride = scan_input_width(scan),
+            .out_stride = width,
+        });
+}
+
+static void gate_and_normalise(void *context, int64_t row, int thread) {
+    (void)thread;
+    const recurrent_job *job = context;
+    const cpu_kernels *kernels = job->workspace->kernels;
+    const scan_op *scan = &job->call.op->scan;
+    int64_t width = job->call.op->width;
+    float *y = job->call.out + row * width;
+    kernels->gate((activation){.kind = ACTIVATION_SILU}, job->call.inputs[2] + row * width, y,
+                  width, y);
+    for (int64_t at = 0; at < width; at += scan->norm_group)
+        kernels->normalise(y + at, scan->gains + at, scan->norm_group, scan->epsilon, y + at);
+}
+
+void scan_run(const workspace *w, const recurrent_call *call) {
+    recurrent_job job = {w, *call};
+    thread_pool_run(w->pool, (int64_t)call->step->sequence_count * call->op->scan.heads, scan_head,
+                    &job);
+    workspace_for_rows(w, call->step->token_count, call->op->width, gate_and_normalise, &job);
 }

@@ -18,3 +18,4 @@ size_t delta_rule_shared_bytes(const delta_rule_op *rule, int tokens);
 
 void convolution_run(const workspace *w, const recurrent_call *call);
 void delta_rule_run(const workspace *w, const recurrent_call *call);
+void scan_run(const workspace *w, const recurrent_call *call);

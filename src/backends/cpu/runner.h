@@ -12,7 +12,7 @@ typedef struct prepared_op {
     bool is_absorbed; /* its value is never formed: the product adds the residual as it writes */
     bool is_sharing;  /* its matrix is an earlier op's */
     bool is_foreign;  /* another runner computes it */
-    packed_matrix *matrices; /* a linear op's one; or gate, up and down, for each expert */
+    packed_matrix *matrices; /* a linear op's one; or those of op_weights, for each expert */
     int matrix_count;
     layer_cache cache;
     size_t state_offset; /* within a state */

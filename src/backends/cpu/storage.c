@@ -228,6 +228,7 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         case OP_GATE:
         case OP_SLICE:
         case OP_CONCAT:
+        case OP_SCAN:
         case OP_CONVOLUTION: break;
         }
         for (int m = 0; m < prepared->matrix_count; m++) {

@@ -47,7 +47,20 @@ static bool takes_experts(const experts_op *experts, lathe_error *reason) {
     return false;
 }
 
+static bool lacks_kernel(const op *o) {
+    if (o->kind == OP_GATED_FFN || o->kind == OP_EXPERTS) {
+        const gated_ffn_op *ffn = o->kind == OP_EXPERTS ? o->experts.experts : &o->gated_ffn;
+        return !ffn_has_gate(ffn) || ffn->activation.kind >= ACTIVATION_IDENTITY;
+    }
+    if (o->kind == OP_CONVOLUTION) return o->convolution.bias || o->convolution.is_linear;
+    return o->kind == OP_GATE && o->gate.activation.kind >= ACTIVATION_IDENTITY;
+}
+
 bool arguments_support(const op *o, lathe_error *reason) {
+    if (lacks_kernel(o)) {
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for this form of it");
+        return false;
+    }
     switch (o->kind) {
     case OP_ATTENTION: return takes_attention(&o->attention, reason);
     case OP_EXPERTS: return takes_experts(&o->experts, reason);
@@ -65,6 +78,7 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_GATE:
     case OP_SLICE:
     case OP_CONVOLUTION: return true;
+    case OP_SCAN: break;
     case OP_ROWS:
     case OP_CONCAT: break;
     }
@@ -92,6 +106,8 @@ static cuda_activation activation_of(activation a) {
     switch (a.kind) {
     case ACTIVATION_GELU: return (cuda_activation){INFINITY, 0, gelu, gelu * 0.044715F, false};
     case ACTIVATION_CLAMPED: return (cuda_activation){a.limit, 1, steepness * a.slope, 0, false};
+    case ACTIVATION_IDENTITY:
+    case ACTIVATION_RELU_SQUARED:
     case ACTIVATION_SILU:
     case ACTIVATION_SIGMOID: break;
     }
@@ -269,6 +285,7 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
     case OP_SLICE:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
 }
@@ -445,6 +462,7 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
+    case OP_SCAN: break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

@@ -167,6 +167,7 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         describe_runs(packet, &a->delta_rule.recurrence);
         cuda_run_delta_rule(device, &a->delta_rule);
         break;
+    case OP_SCAN: break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

@@ -44,12 +44,23 @@ static mx_array *clamped_gate(mx_array *const *in) {
     return gated(in, times(g, mx_unary(MX_SIGMOID, times(g, in[GATE_SLOPE]))), plus(x, 1));
 }
 
+static mx_array *identity_gate(mx_array *const *in) {
+    return gated(in, mx_cast(in[GATE_GATE], MX_F32), in[GATE_X]);
+}
+
+static mx_array *relu_squared_gate(mx_array *const *in) {
+    mx_array *g = mx_binary(MX_MAX, mx_cast(in[GATE_GATE], MX_F32), mx_scalar(MX_F32, 0));
+    return gated(in, times(g, g), in[GATE_X]);
+}
+
 mx_array *gate_run(activation how, mx_array *gate, mx_array *x, mx_type type) {
     mx_array *like = mx_scalar(type, 0);
     switch (how.kind) {
     case ACTIVATION_SILU: return FUSED(silu_gate, gate, x, like);
     case ACTIVATION_GELU: return FUSED(gelu_gate, gate, x, like);
     case ACTIVATION_SIGMOID: return FUSED(sigmoid_gate, gate, x, like);
+    case ACTIVATION_IDENTITY: return FUSED(identity_gate, gate, x, like);
+    case ACTIVATION_RELU_SQUARED: return FUSED(relu_squared_gate, gate, x, like);
     case ACTIVATION_CLAMPED:
     default:
         return FUSED(clamped_gate, gate, x, like, mx_scalar(MX_F32, how.limit),
@@ -60,10 +71,11 @@ mx_array *gate_run(activation how, mx_array *gate, mx_array *x, mx_type type) {
 /* ---- Feed-forward ---- */
 
 static mx_array *feed_forward(const prepared_op *prepared, const gated_ffn_op *ffn, product p) {
-    int32_t width = (int32_t)ffn->gate.rows;
+    int32_t width = (int32_t)ffn->up.rows;
     mx_array *both = matrix_multiply(&prepared->in, p);
-    mx_array *up =
-        prepared->up.rows ? matrix_multiply(&prepared->up, p) : mx_slice(both, -1, width, width);
+    mx_array *up = !ffn_has_gate(ffn)  ? mx_scalar(MX_F32, 1)
+                   : prepared->up.rows ? matrix_multiply(&prepared->up, p)
+                                       : mx_slice(both, -1, width, width);
     /* What lies between the products has no bound, and passes 65504 in some models. */
     mx_type type = prepared->down.type == MX_BF16 ? MX_BF16 : MX_F32;
     p.x = gate_run(ffn->activation, mx_slice(both, -1, 0, width), up, type);

@@ -116,6 +116,7 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_GATE:
     case OP_SLICE:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: return true;
     case OP_ROWS:
     case OP_CONCAT: break;

@@ -80,9 +80,10 @@ static lathe_status load_linear(loader *l, value_id value) {
 static lathe_status load_feed_forwards(loader *l, prepared_op *prepared, const gated_ffn_op *first,
                                        int32_t stack, int32_t read) {
     const gated_ffn_op *end = first + max64(stack, 1);
-    bool is_joined = matrix_can_join(&first->gate, &first->up);
+    bool is_gated = ffn_has_gate(first);
+    bool is_joined = !is_gated || matrix_can_join(&first->gate, &first->up);
     for (const gated_ffn_op *ffn = first; ffn < end; ffn++) {
-        add_source(l, &ffn->gate, ffn->gate_bias);
+        if (is_gated) add_source(l, &ffn->gate, ffn->gate_bias);
         if (is_joined) add_source(l, &ffn->up, ffn->up_bias);
     }
     TRY(load_sources(l, &prepared->in, stack, read));
@@ -115,6 +116,7 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_GATE:
     case OP_SLICE:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
     return LATHE_OK;
@@ -163,6 +165,7 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_SCALE:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
     return false;
@@ -186,6 +189,7 @@ static bool prepare_constants(runner *r, value_id value) {
     case OP_ROTARY: prepare_rotary(&r->ops[value], &o->rotary); break;
     case OP_CONVOLUTION: convolution_prepare(r, value); break;
     case OP_DELTA_RULE: delta_rule_prepare(r, value); break;
+    case OP_SCAN: scan_prepare(r, value); break;
     case OP_EMBED:
     case OP_LINEAR:
     case OP_GATED_FFN:

@@ -1,5 +1,5 @@
-/* The short convolution and the gated delta rule. A state is an array that never changes, so
- * keeping or sharing one copies nothing. */
+/* The short convolution, the gated delta rule and the scan. A state is an array that never changes,
+ * so keeping or sharing one copies nothing. */
 #include <math.h>
 
 #include "backends/mlx/runner.h"
@@ -24,6 +24,9 @@ void convolution_prepare(runner *r, value_id value) {
     mx_hold(&r->ops[value].constants[0], mx_contiguous(mx_swap_axes(by_tap, 0, 1)));
     mx_hold(&r->ops[value].constants[1],
             mx_full(MX_F32, SHAPE(o->convolution.taps - 1, o->width), 0));
+    if (o->convolution.bias)
+        mx_hold(&r->ops[value].constants[2],
+                mx_copy_of(MX_F32, SHAPE(o->width), o->convolution.bias));
 }
 
 static mx_array *silu(mx_array *const *in) {
@@ -51,7 +54,9 @@ mx_array *convolution_run(runner *r, value_id value) {
                     mx_contiguous(mx_slice(joined, 0, row + count, history)));
         row += history + count;
     }
-    return FUSED(silu, mx_reshape(mx_join(r->pieces, s->sequence_count, 1), SHAPE(-1, o->width)));
+    y = mx_reshape(mx_join(r->pieces, s->sequence_count, 1), SHAPE(-1, o->width));
+    if (o->convolution.bias) y = mx_binary(MX_ADD, y, constants[2]);
+    return o->convolution.is_linear ? y : FUSED(silu, y);
 }
 
 /* ---- The delta rule ---- */
@@ -106,11 +111,10 @@ static void form_inputs(const runner *r, value_id value, mx_array *in[MX_DELTA_I
                            i == MX_DELTA_V ? SHAPE(1, rows, heads, -1) : SHAPE(1, rows, heads));
 }
 
-mx_array *delta_rule_run(runner *r, value_id value) {
-    const delta_rule_op *rule = &r->plan->ops[value].delta_rule;
+/* `all` has the rows of every sequence. */
+static mx_array *apply_delta_rule(runner *r, value_id value, mx_array *const *all) {
     const step *s = r->step;
-    mx_array *all[MX_DELTA_INPUTS], *own[MX_DELTA_INPUTS];
-    form_inputs(r, value, all);
+    mx_array *own[MX_DELTA_INPUTS];
     mx_array **states = r->pieces + s->sequence_count;
     for (int32_t i = 0, row = 0; i < s->sequence_count; row += s->sequences[i++].token_count) {
         for (int input = 0; input < MX_DELTA_INPUTS; input++)
@@ -120,6 +124,70 @@ mx_array *delta_rule_run(runner *r, value_id value) {
     }
     for (int32_t i = 0; i < s->sequence_count; i++)
         store_state(r, value, &s->sequences[i], states[i]);
-    mx_array *y = mx_join(r->pieces, s->sequence_count, 1);
+    return mx_join(r->pieces, s->sequence_count, 1);
+}
+
+mx_array *delta_rule_run(runner *r, value_id value) {
+    const delta_rule_op *rule = &r->plan->ops[value].delta_rule;
+    mx_array *all[MX_DELTA_INPUTS];
+    form_inputs(r, value, all);
+    mx_array *y = apply_delta_rule(r, value, all);
     return mx_reshape(regroup(rule, y, r->row_count, rule->key_heads), SHAPE(r->row_count, -1));
+}
+
+/* ---- Mamba-2's scan ----
+ *
+ * MLX has a kernel only for the delta rule, which adds k (v - k S) where the scan adds B x. With k
+ * = B / 2^24 and v = x 2^24 the two are the same, as k S is then lost in the rounding of v. */
+
+#define KEY_SHRINKAGE 0x1p24F
+
+enum { SKIPS = STEP_BIASES + 1, SCAN_GAINS };
+
+void scan_prepare(runner *r, value_id value) {
+    const op *o = &r->plan->ops[value];
+    mx_array **constants = r->ops[value].constants;
+    mx_shape heads = SHAPE(o->scan.heads);
+    mx_hold(&constants[DECAY_RATES], mx_copy_of(MX_F32, heads, o->scan.decay_rates));
+    mx_hold(&constants[STEP_BIASES], mx_copy_of(MX_F32, heads, o->scan.step_biases));
+    mx_hold(&constants[SKIPS], mx_copy_of(MX_F32, SHAPE(o->scan.heads, 1), o->scan.skips));
+    mx_hold(&constants[SCAN_GAINS], mx_copy_of(MX_F32, SHAPE(o->width), o->scan.gains));
+}
+
+/* Of x, dt and the step's bias. */
+static mx_array *scan_value_of(mx_array *const *in) {
+    mx_array *steps =
+        mx_binary(MX_LOG_ADD_EXP, mx_binary(MX_ADD, in[1], in[2]), mx_scalar(MX_F32, 0));
+    return mx_binary(MX_MULTIPLY, mx_binary(MX_MULTIPLY, in[0], steps),
+                     mx_scalar(MX_F32, KEY_SHRINKAGE));
+}
+
+/* Of C S, x, the skips and z. */
+static mx_array *skipped_and_gated(mx_array *const *in) {
+    mx_array *y = mx_binary(MX_ADD, in[0], mx_binary(MX_MULTIPLY, in[1], in[2]));
+    return mx_binary(MX_MULTIPLY, y, silu(in + 3));
+}
+
+mx_array *scan_run(runner *r, value_id value) {
+    const op *o = &r->plan->ops[value];
+    const scan_op *scan = &o->scan;
+    mx_array *const *constants = r->ops[value].constants;
+    int32_t rows = r->row_count, key_width = scan->groups * scan->state_size;
+    mx_shape by_head = SHAPE(1, rows, scan->heads, -1), by_group = SHAPE(1, rows, scan->groups, -1);
+    mx_array *xbc = mx_cast(input_of(r, value, 0), MX_F32);
+    mx_array *dt = mx_reshape(input_of(r, value, 1), SHAPE(1, rows, -1));
+    mx_array *z = mx_reshape(mx_cast(input_of(r, value, 2), MX_F32), by_head);
+    mx_array *x = mx_reshape(mx_slice(xbc, -1, 0, o->width), by_head);
+    mx_array *b = mx_reshape(mx_slice(xbc, -1, o->width, key_width), by_group);
+    mx_array *all[MX_DELTA_INPUTS];
+    all[MX_DELTA_Q] = mx_reshape(mx_slice(xbc, -1, o->width + key_width, key_width), by_group);
+    all[MX_DELTA_K] = mx_binary(MX_MULTIPLY, b, mx_scalar(MX_F32, 1 / KEY_SHRINKAGE));
+    all[MX_DELTA_V] = FUSED(scan_value_of, x, mx_reshape(dt, by_head),
+                            mx_reshape(constants[STEP_BIASES], SHAPE(-1, 1)));
+    all[MX_DELTA_DECAY] = FUSED(decay_of, dt, constants[STEP_BIASES], constants[DECAY_RATES]);
+    all[MX_DELTA_STRENGTH] = mx_full(MX_F32, SHAPE(1, rows, scan->heads), 1);
+    mx_array *y = FUSED(skipped_and_gated, apply_delta_rule(r, value, all), x, constants[SKIPS], z);
+    y = mx_rms_norm(mx_reshape(y, SHAPE(-1, scan->norm_group)),
+                    mx_full(MX_F32, SHAPE(scan->norm_group), 1), scan->epsilon);
+    return mx_binary(MX_MULTIPLY, mx_reshape(y, SHAPE(rows, -1)), constants[SCAN_GAINS]);
 }

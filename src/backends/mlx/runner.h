@@ -92,6 +92,8 @@ void convolution_prepare(runner *r, value_id value);
 mx_array *convolution_run(runner *r, value_id value);
 void delta_rule_prepare(runner *r, value_id value);
 mx_array *delta_rule_run(runner *r, value_id value);
+void scan_prepare(runner *r, value_id value);
+mx_array *scan_run(runner *r, value_id value);
 
 static inline mx_array *input_of(const runner *r, value_id value, int input) {
     return r->values[r->plan->ops[value].inputs[input]];

@@ -69,7 +69,7 @@ static value_id convolve(decoder *d, value_id x, int64_t width) {
     float *by_tap = by_column ? plan_new_floats(&l->builder, width * taps) : NULL;
     if (!by_tap) return x;
     for (int64_t i = 0; i < width * taps; i++) by_tap[i % taps * width + i / taps] = by_column[i];
-    return plan_convolution(&l->builder, x, (convolution_op){by_tap, taps});
+    return plan_convolution(&l->builder, x, (convolution_op){.filters = by_tap, .taps = taps});
 }
 
 static value_id project(decoder *d, value_id x, const char *hugging_face, const char *gguf,

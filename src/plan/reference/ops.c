@@ -109,6 +109,8 @@ static float activate(const activation *a, float g, float x) {
     case ACTIVATION_CLAMPED:
         g = clamp(g, -INFINITY, a->limit);
         return g / (1 + expf(-a->slope * g)) * (clamp(x, -a->limit, a->limit) + 1);
+    case ACTIVATION_IDENTITY: return g * x;
+    case ACTIVATION_RELU_SQUARED: return clamp(g, 0, INFINITY) * clamp(g, 0, INFINITY) * x;
     }
     return NAN;
 }
@@ -122,10 +124,12 @@ static void gate(const runner *r, const op *o, int64_t count, float *out) {
 
 static void feed_forward(const runner *r, const gated_ffn_op *ffn, const float *x, int64_t count,
                          float *out) {
-    multiply(r, &ffn->gate, ffn->gate_bias, x, count, r->gates);
+    bool is_gated = ffn_has_gate(ffn);
+    if (is_gated) multiply(r, &ffn->gate, ffn->gate_bias, x, count, r->gates);
     multiply(r, &ffn->up, ffn->up_bias, x, count, r->ups);
     for (int64_t i = 0; i < count * ffn->up.rows; i++)
-        r->ups[i] = activate(&ffn->activation, r->gates[i], r->ups[i]);
+        r->ups[i] = is_gated ? activate(&ffn->activation, r->gates[i], r->ups[i])
+                             : activate(&ffn->activation, r->ups[i], 1);
     multiply(r, &ffn->down, ffn->down_bias, r->ups, count, out);
 }
 
@@ -190,6 +194,7 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_CONCAT: concatenate(r, o, count, out); break;
     case OP_EXPERTS: mix_experts(r, o, count, out); break;
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: reference_recur(r, s, value); break;
     }
 }

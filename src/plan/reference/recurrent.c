@@ -12,10 +12,10 @@ static void convolve_row(const runner *r, const op *o, int64_t row, float *histo
     int64_t width = o->width, kept = op_state_floats(o);
     const float *x = rows_of(r, o->inputs[0]) + row * width, *filters = o->convolution.filters;
     for (int64_t column = 0; column < width; column++) {
-        float sum = 0;
+        float sum = o->convolution.bias ? o->convolution.bias[column] : 0;
         for (int64_t at = column; at < kept; at += width) sum += filters[at] * history[at];
         sum += filters[kept + column] * x[column];
-        out[column] = sum * sigmoid(sum);
+        out[column] = o->convolution.is_linear ? sum : sum * sigmoid(sum);
     }
     memmove(history, history + width, (size_t)(kept - width) * sizeof *history);
     memcpy(history + kept - width, x, (size_t)width * sizeof *history);
@@ -50,6 +50,30 @@ static void delta_rule_row(const runner *r, const op *o, int64_t row, float *sta
     }
 }
 
+/* state[heads][head_size][state_size] */
+static void scan_row(const runner *r, const op *o, int64_t row, float *state, float *out) {
+    const scan_op *scan = &o->scan;
+    int32_t size = scan->state_size;
+    const float *x = rows_of(r, o->inputs[0]) + row * scan_input_width(scan);
+    const float *dt = rows_of(r, o->inputs[1]) + row * scan->heads;
+    const float *z = rows_of(r, o->inputs[2]) + row * o->width;
+    for (int32_t column = 0; column < o->width; column++, state += size) {
+        int32_t head = column / scan->head_size, group = head / (scan->heads / scan->groups);
+        const float *b = x + o->width + group * size, *c = b + scan->groups * size;
+        float interval = softplus(dt[head] + scan->step_biases[head]);
+        float decay = expf(scan->decay_rates[head] * interval);
+        for (int32_t i = 0; i < size; i++)
+            state[i] = state[i] * decay + b[i] * interval * x[column];
+        float y = reference_dot(c, state, size) + scan->skips[head] * x[column];
+        out[column] = y * z[column] * sigmoid(z[column]);
+    }
+    for (int32_t at = 0; at < o->width; at += scan->norm_group) {
+        float squares = reference_dot(out + at, out + at, scan->norm_group);
+        float scale = 1 / sqrtf(squares / (float)scan->norm_group + scan->epsilon);
+        for (int32_t i = at; i < at + scan->norm_group; i++) out[i] *= scale * scan->gains[i];
+    }
+}
+
 /* Returns the row after its last. */
 static int64_t run_piece(const runner *r, value_id value, const step_sequence *sequence,
                          int64_t row) {
@@ -62,8 +86,10 @@ static int64_t run_piece(const runner *r, value_id value, const step_sequence *s
     else
         memmove(state, block_at(r, CACHE_STATE, sequence->state_from) + offset, bytes);
     for (int32_t i = 0; i < sequence->token_count; i++, row++)
-        (o->kind == OP_CONVOLUTION ? convolve_row : delta_rule_row)(
-            r, o, row, state, rows_of(r, value) + row * o->width);
+        (o->kind == OP_CONVOLUTION ? convolve_row
+         : o->kind == OP_SCAN
+             ? scan_row
+             : delta_rule_row)(r, o, row, state, rows_of(r, value) + row * o->width);
     return row;
 }
 

@@ -84,6 +84,7 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_CONCAT:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: return true;
     }
     return false;

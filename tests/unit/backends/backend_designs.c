@@ -59,6 +59,16 @@ static const design HYBRID = {
      {.design = DESIGN_HYBRID, SIZES(32, 32, 1), HEADS(1, 1, 32), STATES(3, 3, 64, 32),
       TYPES(TYPE_Q8_0), .taps = MAX_CONVOLUTION_TAPS, .interleaved = true}}};
 
+static const design SCAN = {
+    {.design = DESIGN_SCAN, SIZES(32, 32, 2), HEADS(2, 1, 16), EXPERTS(2, 4, 32),
+     STATES(2, 4, 16, 16), TYPES(TYPE_F16), .taps = 4},
+    {{.design = DESIGN_SCAN, SIZES(32, 64, 1), HEADS(1, 1, 32), EXPERTS(3, 9, 160),
+      STATES(1, 2, 128, 64), TYPES(TYPE_Q8_0, TYPE_Q4_0, TYPE_Q5_0), .taps = 3},
+     {.design = DESIGN_SCAN, SIZES(40, 51, 1), HEADS(1, 1, 16), EXPERTS(2, 3, 27),
+      STATES(2, 6, 21, 40), TYPES(TYPE_F32, TYPE_BF16), .taps = 2, .biases = true},
+     {.design = DESIGN_SCAN, SIZES(32, 32, 1), HEADS(1, 1, 32), STATES(2, 2, 256, 80),
+      TYPES(TYPE_F16), .taps = MAX_CONVOLUTION_TAPS, .interleaved = true}}};
+
 static const design CLAMPED = {
     {.design = DESIGN_CLAMPED, SIZES(32, 0, 2), HEADS(4, 1, 16), EXPERTS(2, 4, 32),
      TYPES(TYPE_MXFP4), .window = 20, .biases = true},
@@ -428,6 +438,8 @@ void suite_add_designs(void) {
     suite_add("beside", beside, COUNT_OF(beside), &BESIDE);
     suite_add("hybrid", common, COUNT_OF(common), &HYBRID);
     suite_add("hybrid", hybrid, COUNT_OF(hybrid), &HYBRID);
+    suite_add("scan", common, COUNT_OF(common), &SCAN);
+    suite_add("scan", hybrid, COUNT_OF(hybrid), &SCAN);
     suite_add("clamped", common, COUNT_OF(common), &CLAMPED);
     suite_add("clamped", clamped, COUNT_OF(clamped), &CLAMPED);
 }

@@ -259,7 +259,7 @@ static void replace_with_many_experts(plan *p) {
     for (int i = 0; i < COUNT; i++) all[i] = (gated_ffn_op){square, square, .down = square};
     linear_op router = {.matrix = random_matrix(&m, TYPE_F16, COUNT, SIZE, 0.2F)};
     x = plan_experts(builder, x, plan_linear(builder, x, router),
-                     (experts_op){all, COUNT, 2, true, NULL});
+                     (experts_op){all, COUNT, 2, .renormalise = true});
     plan_linear(builder, x, (linear_op){.matrix = table});
     suite_replace_plan(p, builder, x);
 }
@@ -401,7 +401,7 @@ static value_id experts(tangle *t, value_id x) {
     gated_ffn_op *all = plan_new_experts(&t->maker.builder, 3);
     for (int i = 0; i < 3; i++) all[i] = ffn(t);
     value_id logits = below(t, 2) ? linear(t, any(t), 3) : norm(t, linear(t, x, 3), 3);
-    return plan_experts(&t->maker.builder, x, logits, (experts_op){all, 3, 2, true, NULL});
+    return plan_experts(&t->maker.builder, x, logits, (experts_op){all, 3, 2, .renormalise = true});
 }
 
 static value_id attend(tangle *t, value_id q) {
@@ -438,8 +438,9 @@ static value_id random_op(tangle *t) {
     case 10: return builder->selected ? x : rotate(t, x);
     case 11: return attend(t, x);
     default:
-        return plan_convolution(builder, x,
-                                (convolution_op){random_vector(&t->maker, 2 * WIDTH, 0, 1), 2});
+        return plan_convolution(
+            builder, x,
+            (convolution_op){.filters = random_vector(&t->maker, 2 * WIDTH, 0, 1), .taps = 2});
     }
 }
 

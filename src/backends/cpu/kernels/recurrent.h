@@ -5,12 +5,12 @@
 
 INLINE void convolve_some(const convolution_op *c, const float *const *rows, int64_t width,
                           int64_t at, int count, float *out) {
-    floats sum = {0};
+    floats sum = c->bias ? load_some(c->bias + at, count) : splat(0);
     for (int tap = 0; tap < c->taps; tap++)
         if (rows[tap])
             sum = multiply_add(load_some(c->filters + tap * width + at, count),
                                load_some(rows[tap] + at, count), sum);
-    store_some(out + at, times_sigmoid(sum, sum), count);
+    store_some(out + at, c->is_linear ? sum : times_sigmoid(sum, sum), count);
 }
 
 static void convolve(const convolution_op *c, const float *const *rows, int64_t width, float *out) {

@@ -55,6 +55,8 @@ INLINE floats activate(activation how, floats g, floats x) {
     /* (1 + tanh(y)) / 2 is sigmoid(2y). */
     case ACTIVATION_GELU: return times_sigmoid(g, 1.59576912F * (g + 0.044715F * g * g * g)) * x;
     case ACTIVATION_SIGMOID: return times_sigmoid(x, g);
+    case ACTIVATION_IDENTITY: return g * x;
+    case ACTIVATION_RELU_SQUARED: return larger(splat(0), g) * g * x;
     case ACTIVATION_CLAMPED:
     default:
         g = smaller(splat(how.limit), g);
@@ -66,10 +68,12 @@ INLINE floats activate(activation how, floats g, floats x) {
 static void gate(activation how, const float *gates, const float *x, int64_t count, float *out) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        store_floats(out + i, activate(how, load_floats(gates + i), load_floats(x + i)));
+        store_floats(out + i,
+                     activate(how, load_floats(gates + i), x ? load_floats(x + i) : splat(1)));
     int rest = (int)(count - i);
     if (rest)
-        store_some(out + i, activate(how, load_some(gates + i, rest), load_some(x + i, rest)),
+        store_some(out + i,
+                   activate(how, load_some(gates + i, rest), x ? load_some(x + i, rest) : splat(1)),
                    rest);
 }
 

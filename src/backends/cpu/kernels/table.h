@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels/quantised.h"
 #include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/scan.h"
 
 const cpu_kernels KERNEL_TABLE = {
     .name = KERNEL_TABLE_NAME,
@@ -42,6 +43,7 @@ const cpu_kernels KERNEL_TABLE = {
     .dot = dot,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .scan = scan_slab,
     .exponentiate = exponentiate,
     .blend = blend,
     .round_to_f16 = round_to_f16,

@@ -79,6 +79,7 @@ static int stage_of(const op *o) {
     case OP_ATTENTION:
     case OP_GATED_FFN:
     case OP_CONVOLUTION:
+    case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
     return NOT_ROWWISE;
