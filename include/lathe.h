@@ -60,6 +60,8 @@ typedef struct lathe_model_files {
     const char *system;     /* the system prompt for a chat that brings none */
     const char *parameters; /* a JSON object: "temperature", "stop", "num_ctx"... */
     const char *messages;   /* a JSON list of {"role", "content"}, with which every chat opens */
+    /* The path of a draft head that was published beside the model, such as an "mtp-" file. */
+    const char *draft_head;
 } lathe_model_files;
 
 /* A copy of `given`, with the parts that come from its file. It all goes to one lathe_free. */
@@ -151,7 +153,7 @@ typedef struct lathe_model_options {
     /* Memory for resuming a prefix on a model with sliding or recurrent layers. Negative: none. */
     int64_t checkpoint_bytes;
     /* Speculative decoding drafts tokens, and checks several in one step. It changes no reply. */
-    const char *draft; /* path of a smaller model with the same vocabulary, to draft with */
+    const char *draft; /* path of a draft head, or of a smaller model with the same vocabulary */
     bool no_lookup;    /* do not draft by copying from the prompt and the reply so far */
     /* With a GPU: of the first layers, how many run their experts on the CPU, and how many run
      * there whole. If both are 0, as few as its memory allows. Negative: none. */
@@ -159,6 +161,7 @@ typedef struct lathe_model_options {
     /* With a GPU: if not 0, launch each kernel directly, which is slower. It is this wide so as to
      * lie past the padding of older programs' structs, which may hold anything. */
     int64_t no_graphs;
+    int64_t no_draft_head; /* if not 0, leave out the head that comes with the model */
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */

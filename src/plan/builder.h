@@ -17,7 +17,9 @@ typedef struct plan_builder {
     bool is_recurrent;
     bool selected;
     bool failed;
-    buffer ops; /* op[] */
+    plan_pass model;   /* once a head's pass has begun */
+    value_id features; /* likewise */
+    buffer ops;        /* op[] */
     struct plan_storage *storage;
 } plan_builder;
 
@@ -52,6 +54,16 @@ value_id plan_convolution(plan_builder *builder, value_id x, convolution_op conv
 value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
                          delta_rule_op rule);
 value_id plan_scan(plan_builder *builder, value_id xbc, value_id dt, value_id z, scan_op scan);
+
+/* ---- A model with a draft head: a second plan, which the model's own must outlive ---- */
+
+/* Starts an empty builder with the model's ops before `select`. Their values stay the same. */
+void plan_copy_layers(plan_builder *builder, const plan *model);
+/* After any ops that make `features`, adds the rest of the model's. Later ops are the head's pass.
+ * With `features` of -1, the head takes the model's hidden state. */
+void plan_begin_head(plan_builder *builder, const plan *model, value_id features);
+/* Attends, with heads and a window of its own, to a cache of the model's pass. */
+value_id plan_attention_to(plan_builder *builder, value_id q, value_id lender, attention_op own);
 
 /* The last op added gives the logits. Empties the builder, whether or not it succeeds. */
 lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lathe_error *error);

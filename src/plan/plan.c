@@ -261,6 +261,52 @@ value_id plan_scan(plan_builder *builder, value_id xbc, value_id dt, value_id z,
                                 .scan = scan});
 }
 
+void plan_copy_layers(plan_builder *builder, const plan *model) {
+    builder->cache_count = model->cache_count;
+    builder->window = model->window;
+    builder->is_recurrent = model->is_recurrent;
+    buffer_append(&builder->ops, model->ops, (size_t)model->select * sizeof(op));
+    builder->failed |= builder->ops.failed;
+}
+
+void plan_begin_head(plan_builder *builder, const plan *model, value_id features) {
+    int32_t shift = op_count(builder) - model->select;
+    builder->selected = true;
+    for (value_id value = model->select; value <= model->logits; value++) {
+        op moved = model->ops[value];
+        for (int32_t i = 0; i < moved.input_count; i++)
+            if (moved.inputs[i] >= model->select) moved.inputs[i] += shift;
+        append(builder, moved);
+    }
+    builder->selected = false;
+    builder->model =
+        (plan_pass){0, model->select + shift, model->hidden + shift, model->logits + shift};
+    builder->features = features < 0 ? builder->model.hidden : features;
+}
+
+value_id plan_attention_to(plan_builder *builder, value_id q, value_id lender, attention_op own) {
+    if (builder->failed) return 0;
+    const attention_op *lent = &((const op *)builder->ops.data)[lender].attention;
+    assert(own.kv_heads == lent->kv_heads && own.head_size == lent->head_size);
+    assert(own.window <= lent->window && !own.window == !lent->window);
+    assert_width(builder, q, own.heads * own.head_size);
+    op added = unary(OP_ATTENTION, q, width_of(builder, q));
+    added.attention = own;
+    added.attention.cache_index = lent->cache_index;
+    added.attention.borrows_cache = true;
+    return append(builder, added);
+}
+
+/* What was taken for the model's pass is the head's. */
+static void part_passes(plan *p, const plan_builder *builder) {
+    plan_pass model = builder->model;
+    p->draft = (plan_pass){model.logits + 1, p->select, p->hidden, p->logits};
+    p->select = model.select;
+    p->hidden = model.hidden;
+    p->logits = model.logits;
+    p->features = builder->features;
+}
+
 static int32_t in_plan_order(const void *context, value_id reader, value_id value) {
     (void)context, (void)value;
     return reader;
@@ -288,6 +334,7 @@ lathe_status plan_finish(plan_builder *builder, value_id hidden, plan **out, lat
         last_reads[value] = value;
         if ((*out)->ops[value].kind == OP_SELECT) (*out)->select = value;
     }
+    if (builder->model.logits) part_passes(*out, builder);
     plan_find_lifetimes(*out, in_plan_order, NULL, last_reads);
     for (const op *o = (*out)->ops; o < (*out)->ops + (*out)->op_count; o++)
         if (o->kind == OP_ROTARY && o->rotary.long_frequencies)
