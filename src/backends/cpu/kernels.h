@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cpu/layout.h"
+#include "backends/cpu/low_bit.h"
 #include "backends/cpu/prefetch.h"
 #include "lathe.h"
 #include "plan/plan.h"
@@ -57,6 +58,7 @@ typedef struct cpu_kernels {
     int panel_rows;
     /* By scaling and code bits; NULL where no file type needs one. */
     quantised_kernel *multiply_quantised[SCALING_COUNT][9];
+    quantised_kernel *multiply_low_bit[TYPE_FIRST_AFFINE]; /* by type */
     void (*multiply_floats[ELEMENT_COUNT])(const float_product *product);
 
     void (*quantise[INPUT_FORM_COUNT])(const float *x, int chunks, quantised_strip *out);

@@ -19,7 +19,7 @@
  * A strip of a quantised panel is its scales, then its chunks. A strip of a float panel is
  * [column][row], and each 128 columns of an FP8 panel are f32 scale[row], then codes[pair of
  * columns][row][2]. Repacking changes no value. It adds 4% to Q3_K and 2% to IQ4_XS, and to the
- * other types only the padding of the last panel. */
+ * other types only the padding of the last panel. The low-bit types are in low_bit.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -95,6 +95,7 @@ typedef enum input_form {
     INPUT_CHUNKS,
     INPUT_PAIRS,
     INPUT_STRIPS,
+    INPUT_INTERLEAVED, /* strips, in the order of low_bit.h */
     INPUT_FORM_COUNT
 } input_form;
 
@@ -115,6 +116,10 @@ typedef struct quantised_strip {
             int32_t chunk_starts[STRIP_CHUNKS]; /* for a zero of 1 */
             float chunk_scales[STRIP_CHUNKS];
             float scaled_chunk_sums[STRIP_CHUNKS];
+        };
+        struct {
+            int32_t short_starts[16], long_starts[STRIP_CHUNKS]; /* for 16 columns, and for 32 */
+            float interleaved_scale;
         };
     };
 } quantised_strip;

@@ -29,7 +29,10 @@ static element_type element_of(block_type type) {
 }
 
 /* Of one row, over that many columns of a strip. */
-static size_t packed_bytes(const block_info *type, int columns) {
+static size_t packed_bytes(block_type id, int columns) {
+    const block_info *type = block_info_of(id);
+    if (block_type_is_low_bit(id))
+        return low_bit_row_bytes(low_bit_format_of(id), columns / CHUNK_COLUMNS);
     if (!type->code_bits) return (size_t)columns * type->block_bytes;
     if (!columns) return 0;
     return strip_scale_bytes(type, columns / CHUNK_COLUMNS) + (size_t)columns / 8 * type->code_bits;
@@ -51,20 +54,26 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
     if (!type->code_bits || type->codes_are_e4m3) {
         m.form = INPUT_FLOATS;
         m.element = element_of(source->type);
+    } else if (block_type_is_low_bit(source->type)) {
+        m.form = INPUT_INTERLEAVED;
+        m.multiply = kernels->multiply_low_bit[source->type];
+        low_bit_make_tables();
     } else {
-        m.scaling = scaling_of(type, source->columns);
-        m.form = scaling_has_groups(m.scaling)       ? INPUT_STRIPS
-                 : m.scaling == SCALING_PAIR_MINIMUM ? INPUT_PAIRS
-                                                     : INPUT_CHUNKS;
-        if (m.scaling == SCALING_GROUP || m.scaling == SCALING_GROUP_MINIMUM)
+        scaling kind = scaling_of(type, source->columns);
+        m.form = scaling_has_groups(kind)       ? INPUT_STRIPS
+                 : kind == SCALING_PAIR_MINIMUM ? INPUT_PAIRS
+                                                : INPUT_CHUNKS;
+        if (kind == SCALING_GROUP || kind == SCALING_GROUP_MINIMUM)
             m.columns = round_up(m.columns, STRIP_COLUMNS);
-        if (!kernels->multiply_quantised[m.scaling][type->code_bits])
+        m.multiply = kernels->multiply_quantised[kind][type->code_bits];
+        if (!m.multiply)
             return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                         "the CPU has no kernel for %s, the type of %s", type->name, source->name);
     }
-    m.strip_bytes = kernels->panel_rows * packed_bytes(type, STRIP_COLUMNS);
-    m.panel_bytes = m.columns / STRIP_COLUMNS * m.strip_bytes +
-                    kernels->panel_rows * packed_bytes(type, (int)(m.columns % STRIP_COLUMNS));
+    m.strip_bytes = kernels->panel_rows * packed_bytes(source->type, STRIP_COLUMNS);
+    m.panel_bytes =
+        m.columns / STRIP_COLUMNS * m.strip_bytes +
+        kernels->panel_rows * packed_bytes(source->type, (int)(m.columns % STRIP_COLUMNS));
     *out = m;
     return LATHE_OK;
 }
@@ -233,7 +242,10 @@ static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch
                 prefetch_near(strip, m->strip_bytes + row * row_strip_bytes + at);
                 prefetch(from, rows * row_bytes + at);
             }
-            if (m->form != INPUT_FLOATS)
+            if (m->form == INPUT_INTERLEAVED)
+                low_bit_repack_row(m->source->type, from, columns / CHUNK_COLUMNS, row, rows,
+                                   strip);
+            else if (m->form != INPUT_FLOATS)
                 repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
             else if (m->element == ELEMENT_FP8)
                 repack_fp8_row(m, from, columns, row, strip);

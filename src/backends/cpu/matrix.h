@@ -9,9 +9,9 @@ typedef struct packed_matrix {
     const cpu_kernels *kernels;
     input_form form;
     const block_info *type;
-    scaling scaling;      /* unless it takes floats */
-    element_type element; /* if it does */
-    int64_t columns;      /* the source's, padded to whole strips if its kernel takes only those */
+    quantised_kernel *multiply; /* unless it takes floats */
+    element_type element;       /* if it does */
+    int64_t columns; /* the source's, padded to whole strips if its kernel takes only those */
     int64_t panels;
     size_t strip_bytes; /* of a whole strip; a panel's last may be shorter */
     size_t panel_bytes;

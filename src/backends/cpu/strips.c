@@ -80,9 +80,8 @@ static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_
     int columns = (int)min64(STRIP_COLUMNS, m->columns - strip * STRIP_COLUMNS);
     int64_t at = strip * x->tokens;
     if (m->form != INPUT_FLOATS) {
-        kernels->multiply_quantised[m->scaling][m->type->code_bits](
-            m->type, weights, ahead, columns / CHUNK_COLUMNS, x->quantised[m->form] + at, x->tokens,
-            sums);
+        m->multiply(m->type, weights, ahead, columns / CHUNK_COLUMNS, x->quantised[m->form] + at,
+                    x->tokens, sums);
         return;
     }
     kernels->multiply_floats[m->element](&(float_product){

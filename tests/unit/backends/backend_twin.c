@@ -82,6 +82,7 @@ trial_options twin_options(void) {
 /* The columns that share a scale on the CPU, as docs/architecture.md has them; 0 for floats. */
 static int int8_span(const block_info *type) {
     if (type->codes_are_e4m3) return 0;
+    if (type->codebook || type->code_bits == 1 || type->code_zero == 1) return 256; /* low-bit */
     if (type->groups_are_e4m3 || (type->block_values == 256 && !type->code_table)) return 256;
     return type->code_bits == 4 && type->has_mins && type->block_values >= 64 ? 64 : 32;
 }

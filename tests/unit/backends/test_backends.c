@@ -14,6 +14,7 @@
 #include "base/common.h"
 #include "plan/reference.h"
 #include "plan/sampling.h"
+#include "quant/codebook.h"
 
 static const random_shape SMALL = {.width = 64,
                                    .ffn_width = 96,
@@ -48,8 +49,9 @@ static void every_weight_type(void **state) {
 static void rows_that_end_inside_a_block(void **state) {
     (void)state;
     const block_type types[] = {TYPE_Q4_K, TYPE_NVFP4, TYPE_FP8,
-                                block_type_zero_point(4, 128, SCALE_F16)};
+                                TYPE_Q1_0, TYPE_Q2_0,  block_type_zero_point(4, 128, SCALE_F16)};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (!suite_tries_type(types[i])) continue;
         random_shape shape = SMALL;
         shape.layers = 1;
         shape.types[0] = types[i];
@@ -92,7 +94,7 @@ static void a_long_row_is_summed_whole(void **state) {
     trial_close(t);
 }
 
-static void repacking_adds_at_most_five_percent(void **state) {
+static void repacking_adds_a_few_percent_at_most(void **state) {
     (void)state;
     if (suite_is_mlx()) return; /* it keeps to MLX's layouts, whose sizes backend_mlx.c checks */
     for (block_type type = 0; type < TYPE_COUNT; type++) {
@@ -102,7 +104,9 @@ static void repacking_adds_at_most_five_percent(void **state) {
         uint64_t file_bytes = (7 * 256 + 1024) * block_row_bytes(type, 256);
         /* CUDA multiplies by f16, so only its tables keep all of a 32-bit float. */
         if (type == TYPE_F32 && suite_is_cuda()) file_bytes -= 7 * 256 * 256 * sizeof(uint16_t);
-        assert_in_range(t->info.weight_bytes, file_bytes, file_bytes * 105 / 100);
+        const codebook *book = block_info_of(type)->codebook;
+        int percent = book && book->has_even_signs ? 107 : 105; /* with the eighth sign stored */
+        assert_in_range(t->info.weight_bytes, file_bytes, file_bytes * percent / 100);
         trial_close(t);
     }
 }
@@ -503,7 +507,7 @@ int main(int count, char **arguments) {
         BACKEND_CASE(rows_that_end_inside_a_block),
         BACKEND_CASE(mixed_types_at_width_576),
         BACKEND_CASE(a_long_row_is_summed_whole),
-        BACKEND_CASE(repacking_adds_at_most_five_percent),
+        BACKEND_CASE(repacking_adds_a_few_percent_at_most),
         BACKEND_CASE(head_sizes_groups_and_cache_types),
         LONG_CASE(ragged_batches),
         BACKEND_CASE(long_and_short_sequences_share_a_step),

@@ -47,7 +47,7 @@ static void fill_block(block_type type, int row, uint8_t *block) {
     memset(block, CODE_FILLS[row % FILLS], info->block_bytes);
     if (type < TYPE_FIRST_AFFINE)
         memset(block + GROUP_BYTES[type].first, second_fill, GROUP_BYTES[type].count);
-    memcpy(scale, &scales[info->scale_format], bytes);
+    block_set_scale(type, block, scales[info->scale_format]);
     if (info->groups_are_e4m3) /* from subnormal to the largest */
         memset(scale + bytes, row / FILLS * 0x7e / (FILLS - 1) | (row < FILLS) * 3, 16);
     else if (info->mins_are_zero_points)
@@ -131,7 +131,6 @@ static void the_largest_codes_do_not_overflow(void **state) {
     for (block_type type = 0; type < TYPE_COUNT; type++) {
         const block_info *info = block_info_of(type);
         if (!info->code_bits || info->codes_are_e4m3) continue; /* those take floats */
-        if (block_type_is_low_bit(type)) continue;
         /* The other grouped types form the same integer sums as these. */
         bool is_usual = type == block_type_affine(info->code_bits, 64, SCALE_BF16);
         if (type >= TYPE_FIRST_AFFINE && !is_usual && !getenv("LATHE_TEST_FULL")) continue;

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/floats.h"
+#include "backends/cpu/kernels/low_bit.h"
 #include "backends/cpu/kernels/quantised.h"
 #include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
@@ -29,6 +30,17 @@ const cpu_kernels KERNEL_TABLE = {
     .multiply_quantised[SCALING_GROUP_MINIMUM][4] = multiply_group_minimum_4,
     .multiply_quantised[SCALING_GROUP_MINIMUM][5] = multiply_group_minimum_5,
     .multiply_quantised[SCALING_GROUP_FLOAT][4] = multiply_group_float_4,
+    .multiply_low_bit[TYPE_IQ1_S] = multiply_iq1_s,
+    .multiply_low_bit[TYPE_IQ1_M] = multiply_iq1_m,
+    .multiply_low_bit[TYPE_IQ2_XXS] = multiply_iq2_xxs,
+    .multiply_low_bit[TYPE_IQ2_XS] = multiply_iq2_xs,
+    .multiply_low_bit[TYPE_IQ2_S] = multiply_iq2_s,
+    .multiply_low_bit[TYPE_IQ3_XXS] = multiply_iq3_xxs,
+    .multiply_low_bit[TYPE_IQ3_S] = multiply_iq3_s,
+    .multiply_low_bit[TYPE_TQ1_0] = multiply_tq1_0,
+    .multiply_low_bit[TYPE_TQ2_0] = multiply_tq2_0,
+    .multiply_low_bit[TYPE_Q1_0] = multiply_q1_0,
+    .multiply_low_bit[TYPE_Q2_0] = multiply_q2_0,
     .multiply_floats[ELEMENT_F32] = multiply_f32,
     .multiply_floats[ELEMENT_F16] = multiply_f16,
     .multiply_floats[ELEMENT_BF16] = multiply_bf16,
@@ -37,6 +49,7 @@ const cpu_kernels KERNEL_TABLE = {
     .quantise[INPUT_CHUNKS] = quantise_chunks,
     .quantise[INPUT_PAIRS] = quantise_pairs,
     .quantise[INPUT_STRIPS] = quantise_strip,
+    .quantise[INPUT_INTERLEAVED] = quantise_interleaved,
     .normalise = normalise,
     .gate = gate,
     .scale = scale_row,

@@ -36,6 +36,7 @@ typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t unsigned_bytes __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE floats splat(float value);
 INLINE floats multiply_add(floats a, floats b, floats c);
@@ -88,3 +89,9 @@ INLINE ints splat_word(const void *from) {
 }
 
 INLINE words each_byte(uint32_t byte) { return (words){0} + byte * 0x01010101U; }
+
+/* Makes 16 bits of each byte of `low` and its like in `high`: the even bytes, then the odd ones. */
+INLINE void pair_bytes(words low, words high, words out[2]) {
+    out[0] = (low & 0x00ff00ffU) | (words)((unsigned_shorts)high << 8);
+    out[1] = (words)((unsigned_shorts)low >> 8) | (high & 0xff00ff00U);
+}

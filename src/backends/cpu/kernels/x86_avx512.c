@@ -8,6 +8,7 @@
 #define PAIRED_PARTIALS 0
 #define CENTRES_BYTES 0
 #include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/kernels/x86_vbmi.h"
 
 INLINE floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
