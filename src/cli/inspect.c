@@ -29,6 +29,10 @@ static void print_part(const json_object *part) {
     if (integer(part, "experts")) {
         printf("experts        %" PRId64 " of %" PRId64 " for each token, of width %" PRId64,
                integer(part, "chosen"), integer(part, "experts"), integer(part, "feed_forward"));
+    } else if (integer(part, "latent_size")) {
+        printf("attention      %" PRId64 " heads on one latent of %" PRId64
+               " and a rotary key of %" PRId64,
+               integer(part, "heads"), integer(part, "latent_size"), integer(part, "rotary_size"));
     } else if (integer(part, "key_size")) {
         printf("recurrent      %" PRId64 " heads with a state of %" PRId64 " by %" PRId64,
                integer(part, "heads"), integer(part, "key_size"), integer(part, "value_size"));

@@ -43,6 +43,8 @@ static const char *compare_ops(const op *a, const op *b) {
             a->attention.growth_period != b->attention.growth_period)
             return "attention scores";
         return are_near(a->attention.scale, b->attention.scale, 1e-5F) ? NULL : "attention scale";
+    case OP_LATENT_ATTENTION:
+        return are_near(a->latent.scale, b->latent.scale, 1e-5F) ? NULL : "attention scale";
     case OP_SCALE: /* Gemma rounds its factor to the weights' type. */
         return are_near(a->scale.factor, b->scale.factor, 0x1p-7F) && a->scale.cap == b->scale.cap
                    ? NULL
@@ -62,6 +64,7 @@ static const char *compare_ops(const op *a, const op *b) {
     case OP_ADD:
     case OP_SELECT:
     case OP_GATE:
+    case OP_HEAD_LINEAR:
     case OP_SLICE:
     case OP_ROWS:
     case OP_CONCAT:

@@ -122,6 +122,10 @@ static json_object *describe_part(report *r, const op *o) {
         report_integer(r, entry, "head_size", o->attention.head_size);
         report_integer(r, entry, "window", o->attention.window);
         report_add(r, entry, "borrows_cache", json_object_new_boolean(o->attention.borrows_cache));
+    } else if (o->kind == OP_LATENT_ATTENTION) {
+        report_integer(r, entry, "heads", o->latent.heads);
+        report_integer(r, entry, "latent_size", o->latent.latent_size);
+        report_integer(r, entry, "rotary_size", o->latent.rotary_size);
     } else if (o->kind == OP_DELTA_RULE) {
         report_integer(r, entry, "heads", o->delta_rule.value_heads);
         report_integer(r, entry, "key_size", o->delta_rule.key_size);
@@ -140,7 +144,8 @@ static json_object *describe_part(report *r, const op *o) {
 
 static void add_design(report *r, json_object *root, const plan *p) {
     json_object *parts = report_add(r, root, "design", json_object_new_array());
-    static const op_kind KINDS[] = {OP_ATTENTION, OP_DELTA_RULE, OP_SCAN, OP_EXPERTS};
+    static const op_kind KINDS[] = {OP_ATTENTION, OP_LATENT_ATTENTION, OP_DELTA_RULE, OP_SCAN,
+                                    OP_EXPERTS};
     for (size_t i = 0; i < COUNT_OF(KINDS); i++)
         for (const op *o = p->ops; o < p->ops + p->op_count; o++)
             if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));
@@ -201,7 +206,7 @@ static void add_file(report *r, json_object *root, const model_file *source) {
     }
 }
 
-/* `count` is 0 but for a matrix that each expert has. */
+/* `count` is 0 but for a matrix that each expert or head has. */
 static void add_weight(report *r, json_object *list, const weight *w, int32_t count) {
     const int64_t shape[] = {count, w->rows, w->columns};
     add_tensor(r, list, w->name, block_info_of(w->type)->name, count ? shape : shape + 1,
@@ -219,7 +224,8 @@ static void add_op(report *r, json_object *list, const op *o, value_id kernel) {
     op_weights own = op_weights_of(o, 0);
     if (own.table) add_weight(r, weights, own.table, 0);
     for (int32_t i = 0; i < own.matrix_count; i++)
-        add_weight(r, weights, own.matrices[i], o->kind == OP_EXPERTS ? own.sets : 0);
+        add_weight(r, weights, own.matrices[i],
+                   o->kind == OP_EXPERTS || own.sets > 1 ? own.sets : 0);
     report_integer(r, entry, "kernel", kernel);
 }
 

@@ -6,11 +6,15 @@
 #include "base/half.h"
 #include "plan/random_plan.h"
 
+static bool attends(const op *o) {
+    return o->kind == OP_ATTENTION || o->kind == OP_LATENT_ATTENTION;
+}
+
 bool rounding_is_int8(const op *o, kv_type cache) {
     op_weights weights = op_weights_of(o, 0);
     for (int32_t i = 0; i < weights.matrix_count; i++)
         if (block_info_of(weights.matrices[i]->type)->code_bits) return true;
-    return o->kind == OP_ATTENTION && cache == KV_Q8;
+    return attends(o) && cache == KV_Q8;
 }
 
 int32_t rounding_sources(const plan *p, const op *o, value_id sources[ROUNDING_MAX_SOURCES]) {
@@ -30,6 +34,8 @@ static void round_head(float *head, int32_t size, kv_type cache) {
 
 void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row) {
     for (const op *o = p->ops + value; o < p->ops + p->op_count; o++) {
+        if (o->kind == OP_LATENT_ATTENTION && (o->inputs[2] == value || o->inputs[3] == value))
+            round_head(row, p->ops[value].width, cache);
         if (o->kind != OP_ATTENTION || o->attention.borrows_cache) continue;
         if (o->inputs[1] != value && o->inputs[2] != value) continue;
         for (int32_t head = 0; head < o->attention.kv_heads; head++)
@@ -46,7 +52,7 @@ static double length_of(const float *row, int32_t width) {
 
 void rounding_imitate(const op *o, kv_type cache, float *row, uint64_t *random_state) {
     int32_t matrices = op_weights_of(o, 0).matrix_count;
-    if (matrices == 0 && o->kind != OP_ATTENTION) return;
+    if (matrices == 0 && !attends(o)) return;
     double share = (rounding_is_int8(o, cache) ? 0.01 : 0.0005) * (matrices > 1 ? 2 : 1);
     float size = (float)(share * length_of(row, o->width) / sqrt(o->width));
     for (int32_t i = 0; i < o->width; i++)

@@ -25,7 +25,8 @@ typedef struct plan_builder {
 
 /* `count` zeroed floats that the plan will own, for gains, biases and frequencies; or NULL. */
 float *plan_new_floats(plan_builder *builder, int64_t count);
-/* The same for experts. */
+/* The same for matrices, and for experts. */
+weight *plan_new_weights(plan_builder *builder, int32_t count);
 gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count);
 
 value_id plan_embed(plan_builder *builder, weight table);
@@ -41,6 +42,11 @@ value_id plan_attention(plan_builder *builder, value_id q, value_id k, value_id 
 /* Attends to the keys and values that `lender`, an earlier attention op, has cached. */
 value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id lender);
 /* Without a gate, `down` may not have a column order. */
+value_id plan_head_linear(plan_builder *builder, value_id x, head_linear_op linear);
+typedef struct latent_inputs {
+    value_id q, rotary_q, latent, rotary_key;
+} latent_inputs;
+value_id plan_latent_attention(plan_builder *builder, latent_inputs inputs, latent_op latent);
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn);
 value_id plan_add(plan_builder *builder, value_id a, value_id b);
 value_id plan_select(plan_builder *builder, value_id x);

@@ -16,6 +16,8 @@ const char *op_kind_name(op_kind kind) {
     case OP_SELECT: return "select";
     case OP_SCALE: return "scale";
     case OP_GATE: return "gate";
+    case OP_HEAD_LINEAR: return "head_linear";
+    case OP_LATENT_ATTENTION: return "latent_attention";
     case OP_SLICE: return "slice";
     case OP_CONCAT: return "concat";
     case OP_EXPERTS: return "experts";
@@ -35,6 +37,11 @@ op_weights op_weights_of(const op *o, int32_t set) {
     switch (o->kind) {
     case OP_EMBED: return (op_weights){.table = &o->embed.table};
     case OP_LINEAR: return (op_weights){NULL, {&o->linear.matrix}, 1, 1, 1};
+    case OP_HEAD_LINEAR:
+        return (op_weights){.matrices = {&o->head_linear.matrices[set]},
+                            .matrix_count = 1,
+                            .sets = o->head_linear.heads,
+                            .sets_read = o->head_linear.heads};
     case OP_GATED_FFN: return feed_forward_weights(&o->gated_ffn, 1, 1);
     case OP_EXPERTS:
         return feed_forward_weights(&o->experts.experts[set], o->experts.count, o->experts.chosen);
@@ -46,6 +53,7 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
+    case OP_LATENT_ATTENTION:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_CONVOLUTION:
@@ -60,7 +68,10 @@ op_cache op_cache_of(const op *o) {
     case OP_ATTENTION:
         if (o->attention.borrows_cache) break;
         return (op_cache){attention_cache_kind(&o->attention), o->attention.kv_heads,
-                          o->attention.head_size, 0};
+                          o->attention.head_size, .state_floats = 0};
+    case OP_LATENT_ATTENTION:
+        return (op_cache){CACHE_FULL, 1, o->latent.latent_size + o->latent.rotary_size,
+                          .keys_hold_values = true};
     case OP_CONVOLUTION:
         return (op_cache){CACHE_STATE,
                           .state_floats = (int64_t)(o->convolution.taps - 1) * o->width};
@@ -78,6 +89,7 @@ op_cache op_cache_of(const op *o) {
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
+    case OP_HEAD_LINEAR:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS: break;
@@ -90,6 +102,7 @@ bool op_reads_sequence(const op *o) {
     case OP_EMBED:
     case OP_ROWS:
     case OP_ROTARY:
+    case OP_LATENT_ATTENTION:
     case OP_ATTENTION:
     case OP_CONVOLUTION:
     case OP_SCAN:
@@ -101,6 +114,7 @@ bool op_reads_sequence(const op *o) {
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
+    case OP_HEAD_LINEAR:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS: break;

@@ -40,6 +40,10 @@ float *plan_new_floats(plan_builder *builder, int64_t count) {
     return added->values;
 }
 
+weight *plan_new_weights(plan_builder *builder, int32_t count) {
+    return (weight *)plan_new_floats(builder, count * (int64_t)(sizeof(weight) / sizeof(float)));
+}
+
 gated_ffn_op *plan_new_experts(plan_builder *builder, int32_t count) {
     return (gated_ffn_op *)plan_new_floats(builder,
                                            count * (int64_t)(sizeof(gated_ffn_op) / sizeof(float)));
@@ -143,6 +147,28 @@ value_id plan_borrowed_attention(plan_builder *builder, value_id q, value_id len
     added.attention = source->attention;
     added.attention.borrows_cache = true;
     return append(builder, added);
+}
+
+value_id plan_head_linear(plan_builder *builder, value_id x, head_linear_op linear) {
+    if (builder->failed) return 0;
+    assert_width(builder, x, linear.heads * linear.matrices->columns);
+    op added = unary(OP_HEAD_LINEAR, x, linear.heads * linear.matrices->rows);
+    added.head_linear = linear;
+    return append(builder, added);
+}
+
+value_id plan_latent_attention(plan_builder *builder, latent_inputs inputs, latent_op latent) {
+    assert(!builder->selected);
+    assert_width(builder, inputs.q, latent.heads * latent.latent_size);
+    assert_width(builder, inputs.rotary_q, latent.heads * latent.rotary_size);
+    assert_width(builder, inputs.latent, latent.latent_size);
+    assert_width(builder, inputs.rotary_key, latent.rotary_size);
+    return append(builder,
+                  (op){.kind = OP_LATENT_ATTENTION,
+                       .width = latent.heads * latent.latent_size,
+                       .input_count = 4,
+                       .inputs = {inputs.q, inputs.rotary_q, inputs.latent, inputs.rotary_key},
+                       .latent = latent});
 }
 
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {

@@ -36,6 +36,8 @@ typedef enum op_kind {
     OP_CONVOLUTION, /* a short causal convolution along each column; recurrent */
     OP_DELTA_RULE,  /* of inputs qkv, a, b: the gated delta rule; recurrent */
     OP_SCAN,        /* of inputs xBC, dt, z: Mamba-2's selective scan and gated norm; recurrent */
+    OP_HEAD_LINEAR, /* each head's columns times that head's matrix */
+    OP_LATENT_ATTENTION, /* all heads attend causally to the same cached rows */
 } op_kind;
 
 /* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
@@ -101,6 +103,19 @@ typedef struct attention_op {
 } attention_op;
 
 /* Where `gate` is left zero, it is ungated: down * activation(up * x, 1). */
+typedef struct head_linear_op {
+    const weight *matrices; /* [heads], alike in shape and type */
+    int32_t heads;
+} head_linear_op;
+
+/* Its inputs are q[heads][latent_size], rotary_q[heads][rotary_size], a latent and a rotary key, of
+ * which it caches the last two. A score is scale * (q . latent + rotary_q . rotary key), and the
+ * values are the latents themselves. */
+typedef struct latent_op {
+    int32_t heads, latent_size, rotary_size;
+    float scale;
+} latent_op;
+
 typedef struct gated_ffn_op {
     weight gate, up, down;
     const float *gate_bias, *up_bias, *down_bias; /* each [rows], or NULL */
@@ -188,7 +203,7 @@ static inline int32_t scan_input_width(const scan_op *scan) {
     return scan->heads * scan->head_size + 2 * scan->groups * scan->state_size;
 }
 
-enum { OP_MAX_INPUTS = 3 };
+enum { OP_MAX_INPUTS = 4 };
 
 typedef struct op {
     op_kind kind;
@@ -202,6 +217,8 @@ typedef struct op {
         linear_op linear;
         rotary_op rotary;
         attention_op attention;
+        head_linear_op head_linear;
+        latent_op latent;
         gated_ffn_op gated_ffn;
         scale_op scale;
         gate_op gate;
@@ -277,10 +294,11 @@ typedef struct op_weights {
     /* That it multiplies by: a linear op's one; or gate (if any), up and down. */
     const weight *matrices[OP_MAX_MATRICES];
     int32_t matrix_count;
-    int32_t sets, sets_read; /* of such matrices, and those that a token uses: 1 but for experts */
+    int32_t sets, sets_read; /* of such matrices, and those that a token uses */
 } op_weights;
 
-/* `set` picks the expert, and is otherwise 0. All sets are alike in shapes and types. */
+/* `set` picks the expert or the head, and is otherwise 0. All sets are alike in shapes and types.
+ */
 op_weights op_weights_of(const op *o, int32_t set);
 
 /* What an op keeps of a sequence. All is zero if it keeps nothing, as when it borrows a cache. */
@@ -288,9 +306,11 @@ typedef struct op_cache {
     cache_kind kind;
     int32_t kv_heads, head_size; /* of each position's keys, and of its values */
     int64_t state_floats;
+    bool keys_hold_values; /* so only they are kept */
 } op_cache;
 
 op_cache op_cache_of(const op *o);
+static inline int op_cache_copies(op_cache cache) { return cache.keys_hold_values ? 1 : 2; }
 static inline int64_t op_state_floats(const op *o) { return op_cache_of(o).state_floats; }
 
 /* Whether a row's result depends on its token, its position or the rest of its sequence. */

@@ -111,8 +111,13 @@ static value_id experts(random_maker *m, value_id x, value_id logits) {
     experts_op settings = {.experts = ffns(m, s->experts, s->expert_width),
                            .count = s->experts,
                            .chosen = s->chosen,
-                           .renormalise = !s->shares_over_all};
-    if (s->design == DESIGN_BESIDE) settings.factors = random_vector(m, s->experts, 0.5F, 2);
+                           .renormalise = !s->shares_over_all,
+                           .sigmoid_scores = s->sigmoid_scores,
+                           .groups = s->groups,
+                           .groups_chosen = s->groups_chosen};
+    if (s->design == DESIGN_BESIDE || s->sigmoid_scores)
+        settings.factors = random_vector(m, s->experts, 0.5F, 2);
+    if (s->sigmoid_scores) settings.choice_biases = bias(m, s->experts);
     return plan_experts(&m->builder, x, logits, settings);
 }
 
@@ -120,6 +125,7 @@ static value_id feed_forward(random_maker *m, value_id x) {
     if (!m->shape->experts) return dense(m, x);
     value_id routed = experts(m, x, router(m, x));
     if (m->shape->design == DESIGN_SCAN) return add(m, routed, dense(m, x));
+    if (m->shape->design == DESIGN_LATENT) return add(m, routed, dense(m, x));
     if (m->shape->design != DESIGN_HYBRID) return routed;
     value_id shared = dense(m, x);
     return add(m, routed, gate(m, typed_linear(m, x, 1, TYPE_F32), shared, ACTIVATION_SIGMOID));
@@ -174,6 +180,38 @@ static value_id attention(random_maker *m, value_id x, rotary_op rotary) {
     k = plan_rotary(&m->builder, k, rotary);
     x = plan_attention(&m->builder, q, k, v, attention_settings(m, s->kv_heads, size));
     return linear(m, is_gated ? gate(m, gates, x, ACTIVATION_SIGMOID) : x, s->width);
+}
+
+/* With `is_transposed`, they are stored as safetensors has the keys' matrices. */
+static value_id head_linear(random_maker *m, value_id x, int32_t rows, bool is_transposed) {
+    int32_t heads = m->shape->heads, columns = width_of(m, x) / heads;
+    int64_t stored_rows = is_transposed ? columns : rows;
+    weight stack = random_matrix(m, next_type(m), heads * stored_rows,
+                                 is_transposed ? rows : columns, 1 / sqrtf((float)columns));
+    weight *all = plan_new_weights(&m->builder, 2 * heads);
+    for (int32_t head = 0; head < heads && !m->builder.failed; head++) {
+        all[head] = all[heads + head] = weight_pick_rows(stack, head * stored_rows, stored_rows, 1);
+        if (is_transposed) all[head] = weight_transpose(&all[heads + head]);
+    }
+    return plan_head_linear(&m->builder, x, (head_linear_op){all, heads});
+}
+
+static value_id latent_attention(random_maker *m, value_id x, rotary_op rotary) {
+    const random_shape *s = m->shape;
+    plan_builder *builder = &m->builder;
+    int32_t size = s->rotary_size, head = s->head_size + size, row = s->latent_size + size;
+    value_id kv = linear(m, x, row), q = linear(m, x, s->heads * head);
+    latent_inputs inputs;
+    x = plan_slice(builder, q, (slice_op){0, s->head_size, head, NULL});
+    inputs.q = head_linear(m, x, s->latent_size, builder->layer % 2);
+    x = plan_slice(builder, q, (slice_op){s->head_size, size, head, NULL});
+    inputs.rotary_q = plan_rotary(builder, x, rotary);
+    inputs.latent = norm(m, plan_slice(builder, kv, (slice_op){0, s->latent_size, row, NULL}));
+    x = plan_slice(builder, kv, (slice_op){s->latent_size, size, row, NULL});
+    inputs.rotary_key = plan_rotary(builder, x, rotary);
+    latent_op settings = {s->heads, s->latent_size, size, 1 / sqrtf((float)row)};
+    x = plan_latent_attention(builder, inputs, settings);
+    return linear(m, head_linear(m, x, s->head_size, false), s->width);
 }
 
 static delta_rule_op delta_rule_settings(random_maker *m) {
@@ -249,7 +287,11 @@ static value_id layer(random_maker *m, value_id x, const layer_parts *parts) {
         return add(m, x, feed_forward(m, norm(m, x)));
     }
     bool recurs = m->shape->design == DESIGN_HYBRID && m->builder.layer % 2 == 0;
-    x = add(m, x, recurs ? recurrence(m, norm(m, x)) : attention(m, norm(m, x), parts->rotary[0]));
+    if (m->shape->design == DESIGN_LATENT)
+        x = add(m, x, latent_attention(m, norm(m, x), parts->rotary[0]));
+    else
+        x = add(m, x,
+                recurs ? recurrence(m, norm(m, x)) : attention(m, norm(m, x), parts->rotary[0]));
     return add(m, x, feed_forward(m, norm(m, x)));
 }
 
@@ -308,7 +350,8 @@ lathe_status random_plan_build(const random_shape *shape, plan **out, lathe_erro
     random_maker m = {.shape = shape, .builder.layer = -1};
     plan_builder *builder = &m.builder;
     bool is_beside = shape->design == DESIGN_BESIDE;
-    layer_parts parts = {.rotary[0] = rotation(&m, shape->head_size)};
+    layer_parts parts = {
+        .rotary[0] = rotation(&m, shape->rotary_size ? shape->rotary_size : shape->head_size)};
     weight table = random_matrix(&m, next_type(&m), shape->vocabulary, shape->width,
                                  shape->residual_size > 0 ? shape->residual_size : 1);
     value_id x = plan_embed(builder, table);

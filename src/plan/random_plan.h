@@ -14,6 +14,7 @@ typedef enum random_design {
     /* Nemotron-H and LFM2: even layers have a scan and a short convolution. No feed-forward has a
      * gate. A scan's groups and state size are `key_heads` and `key_size`. */
     DESIGN_SCAN,
+    DESIGN_LATENT, /* DeepSeek-V3: latent attention, and a shared expert */
 } random_design;
 
 typedef struct random_shape {
@@ -28,6 +29,9 @@ typedef struct random_shape {
     random_design design;
     int32_t experts, chosen, expert_width; /* no experts leaves the dense feed-forward alone */
     bool shares_over_all;                  /* the chosen experts' shares are not renormalised */
+    bool sigmoid_scores;                   /* with biases and a factor */
+    int32_t groups, groups_chosen;
+    int32_t latent_size, rotary_size; /* head_size is then that of plain keys, and of values */
     int32_t window;
     int32_t kept_columns;
     int32_t original_context; /* of LongRoPE */

@@ -12,6 +12,8 @@ typedef struct weight {
     int64_t columns; /* inputs; a multiple of 32 if quantised */
     const uint8_t *data;
     matrix_packing packing;
+    /* If set, its rows are this matrix's columns, decoded. `packing` then only picks rows. */
+    const struct weight *transposes;
 } weight;
 
 static inline size_t weight_row_bytes(const weight *w) {
@@ -30,6 +32,11 @@ static inline const uint8_t *weight_row(const weight *w, int64_t row, uint8_t *s
 
 /* The matrix of `count` rows, `step` apart, from `first` on. */
 weight weight_pick_rows(weight w, int64_t first, int64_t count, int64_t step);
+
+enum { MAX_TRANSPOSED_COLUMNS = 1 << 12 };
+
+/* In floats, which are F16 if `w` is quantised. `w` must last as long as the result. */
+weight weight_transpose(const weight *w);
 
 /* Whether every zero point is the middle code, or there are none. */
 bool weight_is_centred(const weight *w);

@@ -18,8 +18,7 @@ layer_cache cache_describe(int head_size, kv_type type, const cpu_kernels *kerne
     return cache;
 }
 
-/* Returns the scale, which is not finite if any of `x` is not. */
-static float quantise_head(const float *x, int count, int8_t *out, size_t stride) {
+float cache_quantise(const float *x, int count, int8_t *out, size_t stride) {
     float peak = 0;
     for (int i = 0; i < count; i++)
         if (fabsf(x[i]) > peak || isnan(x[i])) peak = fabsf(x[i]);
@@ -36,8 +35,8 @@ void cache_write(const layer_cache *cache, const cpu_kernels *kernels, uint8_t *
     if (cache->element == ELEMENT_INT8) {
         float *scales = (float *)(head + cache->scales_offset);
         int8_t *values = (int8_t *)(head + cache->values_offset);
-        scales[slot] = quantise_head(key, size, (int8_t *)head + slot, KV_BLOCK_TOKENS);
-        scales[KV_BLOCK_TOKENS + slot] = quantise_head(value, size, values + value_start, 1);
+        scales[slot] = cache_quantise(key, size, (int8_t *)head + slot, KV_BLOCK_TOKENS);
+        scales[KV_BLOCK_TOKENS + slot] = cache_quantise(value, size, values + value_start, 1);
         return;
     }
     uint16_t rounded[MAX_HEAD_SIZE];

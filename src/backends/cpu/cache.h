@@ -29,3 +29,7 @@ static inline uint8_t *cache_head(const layer_cache *cache, int32_t block, int h
 /* Stores one position's key and value in a head that cache_head gave. */
 void cache_write(const layer_cache *cache, const cpu_kernels *kernels, uint8_t *head, int slot,
                  const float *key, const float *value);
+
+/* Writes 8-bit codes `stride` apart. Returns their scale, which is not finite if any of `x` is not.
+ */
+float cache_quantise(const float *x, int count, int8_t *out, size_t stride);

@@ -220,6 +220,27 @@ static void recur_in_pieces(const execution *e) {
     }
 }
 
+static void attend_latents(const execution *e) {
+    latent_call call = {
+        .shape = &e->op->latent,
+        .cache = &e->runner->ops[e->index].cache,
+        .step = e->step,
+        .places = e->runner->places,
+        .q = input_of(e, 0),
+        .rotary_q = input_of(e, 1),
+        .latents = input_of(e, 2),
+        .rotary_keys = input_of(e, 3),
+        .out = value_of(e, e->index),
+    };
+    latent_run(&e->runner->workspace, &call);
+}
+
+static void multiply_heads(const execution *e) {
+    head_linear_call call = {e->runner->ops[e->index].matrices, e->op->head_linear.heads, e->rows,
+                             input_of(e, 0), value_of(e, e->index)};
+    head_linear_run(&e->runner->workspace, &call);
+}
+
 static void recur(const execution *e) {
     bool keeps_states = false;
     for (int32_t i = 0; i < e->step->sequence_count; i++)
@@ -306,6 +327,8 @@ static void run_kernel(execution *e, value_id end) {
     case OP_LINEAR: run_linears(e, end); break;
     case OP_ROTARY: rotate(e); break;
     case OP_ATTENTION: attend(e); break;
+    case OP_HEAD_LINEAR: multiply_heads(e); break;
+    case OP_LATENT_ATTENTION: attend_latents(e); break;
     case OP_GATED_FFN: feed_forward(e); break;
     case OP_ADD: for_rows(e, add_row); break;
     case OP_SCALE: for_rows(e, scale_row); break;

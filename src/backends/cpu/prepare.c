@@ -17,6 +17,14 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
                   "attention heads of %d columns are wider than the CPU's limit of %d",
                   o->attention.head_size, MAX_HEAD_SIZE);
         break;
+    case OP_LATENT_ATTENTION:
+        if (o->latent.latent_size <= MAX_LATENT_SIZE && o->latent.rotary_size <= MAX_ROTARY_SIZE)
+            return true;
+        error_set(
+            reason, LATHE_ERROR_UNSUPPORTED,
+            "it has latents of %d columns and rotary keys of %d, and the CPU takes up to %d and %d",
+            o->latent.latent_size, o->latent.rotary_size, MAX_LATENT_SIZE, MAX_ROTARY_SIZE);
+        break;
     case OP_EMBED:
     case OP_ROWS:
     case OP_NORM:
@@ -27,6 +35,7 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
+    case OP_HEAD_LINEAR:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS:
@@ -76,6 +85,8 @@ static lathe_status describe_op(runner *r, value_id index, kv_type cache_type, l
     op_cache kept = op_cache_of(o);
     if (o->kind == OP_ATTENTION)
         prepared->cache = cache_describe(o->attention.head_size, cache_type, kernels);
+    if (o->kind == OP_LATENT_ATTENTION)
+        prepared->cache = latent_describe_cache(&o->latent, cache_type);
     r->block_bytes[kept.kind] += prepared->cache.head_bytes * kept.kv_heads;
     if (kept.state_floats) {
         prepared->state_offset = r->block_bytes[CACHE_STATE];

@@ -4,6 +4,8 @@
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/experts.h"
+#include "backends/cpu/head_linear.h"
+#include "backends/cpu/latent.h"
 #include "backends/cpu/recurrent.h"
 
 typedef struct prepared_op {

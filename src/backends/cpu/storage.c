@@ -93,17 +93,15 @@ static void place_layer_caches(runner *r) {
     size_t offsets[CACHE_KIND_COUNT] = {0};
     const op *ops = r->plan->ops;
     for (value_id i = 0; i < r->plan->op_count; i++) {
-        if (ops[i].kind != OP_ATTENTION || r->ops[i].is_foreign) continue;
-        const attention_op *attention = &ops[i].attention;
+        if (r->ops[i].is_foreign) continue;
         layer_cache *cache = &r->ops[i].cache;
-        if (attention->borrows_cache) {
-            *cache = r->ops[plan_cache_writer(r->plan, attention)].cache;
-            continue;
-        }
-        cache_kind kind = attention_cache_kind(attention);
-        cache->data = r->caches[kind].data + offsets[kind];
-        cache->block_bytes = r->block_bytes[kind];
-        offsets[kind] += cache->head_bytes * attention->kv_heads;
+        if (ops[i].kind == OP_ATTENTION && ops[i].attention.borrows_cache)
+            *cache = r->ops[plan_cache_writer(r->plan, &ops[i].attention)].cache;
+        op_cache kept = op_cache_of(&ops[i]);
+        if (!kept.kv_heads) continue;
+        cache->data = r->caches[kept.kind].data + offsets[kept.kind];
+        cache->block_bytes = r->block_bytes[kept.kind];
+        offsets[kept.kind] += cache->head_bytes * kept.kv_heads;
     }
 }
 
@@ -210,6 +208,13 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
             break;
         case OP_DELTA_RULE:
             grow(&w->shared_bytes, delta_rule_shared_bytes(&o->delta_rule, rows));
+            break;
+        case OP_HEAD_LINEAR:
+            grow(&w->scratch_bytes, head_linear_scratch_bytes(prepared->matrices));
+            break;
+        case OP_LATENT_ATTENTION:
+            grow(&w->scratch_bytes, latent_scratch_bytes());
+            grow(&w->shared_bytes, latent_shared_bytes(&o->latent, w->threads, options));
             break;
         case OP_EXPERTS: {
             experts_call call = {.op = &o->experts, .matrices = prepared->matrices, .tokens = rows};

@@ -67,6 +67,10 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_DELTA_RULE:
         return takes_count("columns in a recurrent key", o->delta_rule.key_size, CUDA_MAX_KEY_SIZE,
                            reason);
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for latent attention");
+        break;
     case OP_EMBED:
     case OP_NORM:
     case OP_LINEAR:
@@ -282,6 +286,8 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
     case OP_ATTENTION:
     case OP_GATED_FFN:
     case OP_SELECT:
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_SLICE:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
@@ -463,6 +469,8 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
     case OP_SCAN: break;
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION: break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

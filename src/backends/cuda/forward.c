@@ -168,6 +168,8 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         cuda_run_delta_rule(device, &a->delta_rule);
         break;
     case OP_SCAN: break;
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION: break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

@@ -135,6 +135,8 @@ static mx_array *run_op(runner *r, value_id value) {
     case OP_CONVOLUTION: return convolution_run(r, value);
     case OP_DELTA_RULE: return delta_rule_run(r, value);
     case OP_SCAN: return scan_run(r, value);
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_ROWS:
     case OP_CONCAT: break;
     }

@@ -105,6 +105,10 @@ static bool supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION: return has_plain_scores(&o->attention, reason);
     case OP_EXPERTS: return has_plain_router(&o->experts, reason);
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has no kernel for latent attention");
+        break;
     case OP_EMBED:
     case OP_NORM:
     case OP_LINEAR:

@@ -116,6 +116,8 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_GATE:
     case OP_SLICE:
     case OP_CONVOLUTION:
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
@@ -165,6 +167,8 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_SCALE:
     case OP_EXPERTS:
     case OP_CONVOLUTION:
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
@@ -190,6 +194,8 @@ static bool prepare_constants(runner *r, value_id value) {
     case OP_CONVOLUTION: convolution_prepare(r, value); break;
     case OP_DELTA_RULE: delta_rule_prepare(r, value); break;
     case OP_SCAN: scan_prepare(r, value); break;
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_EMBED:
     case OP_LINEAR:
     case OP_GATED_FFN:

@@ -51,6 +51,17 @@ static void multiply(const runner *r, const weight *matrix, const float *bias, c
     }
 }
 
+static void multiply_heads(const runner *r, const head_linear_op *linear, const float *x,
+                           int64_t count, float *out) {
+    int64_t rows = linear->matrices->rows, columns = linear->matrices->columns;
+    for (int64_t row = 0; row < linear->heads * rows; row++) {
+        decode_row(r, &linear->matrices[row / rows], row % rows, r->scratch);
+        for (int64_t i = 0; i < count; i++)
+            out[i * linear->heads * rows + row] =
+                reference_dot(r->scratch, x + (i * linear->heads + row / rows) * columns, columns);
+    }
+}
+
 static void rotate_row(const rotary_op *rotary, int32_t position, bool is_long, const float *x,
                        int32_t width, float *out) {
     int32_t pairs = (rotary->head_size - rotary->kept_columns) / 2;
@@ -179,6 +190,8 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_LINEAR: multiply(r, &o->linear.matrix, o->linear.bias, x, count, out); break;
     case OP_ROTARY: rotate(o, s, x, out); break;
     case OP_ATTENTION: reference_attend(r, s, value); break;
+    case OP_HEAD_LINEAR: multiply_heads(r, &o->head_linear, x, count, out); break;
+    case OP_LATENT_ATTENTION: reference_attend_latents(r, s, value); break;
     case OP_GATED_FFN: feed_forward(r, &o->gated_ffn, x, count, out); break;
     case OP_ADD:
         for (int64_t i = 0; i < count * o->width; i++) out[i] = x[i] + rows_of(r, o->inputs[1])[i];

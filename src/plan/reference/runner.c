@@ -80,6 +80,8 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SELECT:
     case OP_SCALE:
     case OP_GATE:
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS:
@@ -126,10 +128,12 @@ static void lay_out_blocks(runner *r, runner_info *info) {
         const op *o = &r->plan->ops[value];
         op_cache cache = op_cache_of(o);
         store *kept = &r->stores[cache.kind];
-        if (cache.state_floats) r->state_offsets[value] = kept->block_floats;
-        if (cache.kv_heads) r->cache_offsets[o->attention.cache_index] = kept->block_floats;
-        kept->block_floats +=
-            cache.state_floats + (int64_t)KV_BLOCK_TOKENS * 2 * cache.kv_heads * cache.head_size;
+        r->state_offsets[value] = kept->block_floats;
+        if (cache.kv_heads && o->kind == OP_ATTENTION)
+            r->cache_offsets[o->attention.cache_index] = kept->block_floats;
+        kept->block_floats += cache.state_floats + (int64_t)KV_BLOCK_TOKENS *
+                                                       op_cache_copies(cache) * cache.kv_heads *
+                                                       cache.head_size;
     }
     info->block_bytes = (uint64_t)r->stores[CACHE_FULL].block_floats * sizeof(float);
     info->window_block_bytes = (uint64_t)r->stores[CACHE_WINDOW].block_floats * sizeof(float);

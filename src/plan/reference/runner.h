@@ -13,7 +13,7 @@ struct runner {
     const plan *plan;
     int32_t *slot_of;       /* [op_count]; values that are never alive together share a slot */
     int64_t *cache_offsets; /* [cache_count] of each cache's part of a block */
-    int64_t *state_offsets; /* [op_count] of each recurrent op's part of a state */
+    int64_t *state_offsets; /* [op_count] of any other op's part of a state or block */
     int64_t slot_floats;
     size_t region_bytes;
     float *slots;       /* [slot count][slot_floats]; starts the one region that holds all these */
@@ -46,4 +46,5 @@ float reference_dot(const float *a, const float *b, int64_t length);
 /* Each writes the op's value. `count` is its number of rows. */
 void reference_run_op(const runner *r, const step *s, value_id value, int64_t count);
 void reference_attend(const runner *r, const step *s, value_id value);
+void reference_attend_latents(const runner *r, const step *s, value_id value);
 void reference_recur(const runner *r, const step *s, value_id value);

@@ -76,6 +76,8 @@ static int stage_of(const op *o) {
     case OP_CONCAT:
     case OP_LINEAR:
     case OP_ROTARY:
+    case OP_HEAD_LINEAR:
+    case OP_LATENT_ATTENTION:
     case OP_ATTENTION:
     case OP_GATED_FFN:
     case OP_CONVOLUTION:
