@@ -8,6 +8,8 @@
 #include "base/json.h"
 #include "base/json_edit.h"
 #include "text/chat/schemas.h"
+#include "text/chat/written_tools.h"
+#include "text/reply/formats.h"
 
 enum { SHORT_ID_LENGTH = 9 };
 
@@ -368,8 +370,15 @@ static lathe_status pair_results(json_object *messages, const template_capabilit
     return LATHE_OK;
 }
 
-lathe_status chat_fit_calls(chat_rendering *rendering, const template_capabilities *capabilities,
-                            json_object **conversation, lathe_error *error) {
+/* Puts `made` in the conversation's place if `status` is good, or else releases it. */
+static lathe_status replace(json_object **conversation, json_object *made, lathe_status status) {
+    json_object_put(status == LATHE_OK ? *conversation : made);
+    if (status == LATHE_OK) *conversation = made;
+    return status;
+}
+
+static lathe_status fit_to(chat_rendering *rendering, const template_capabilities *capabilities,
+                           json_object **conversation, lathe_error *error) {
     TRY(fit_tools(rendering, capabilities, error));
     json_object *messages = *conversation;
     bool is_plain = true;
@@ -388,7 +397,35 @@ lathe_status chat_fit_calls(chat_rendering *rendering, const template_capabiliti
     json_object *paired = json_object_new_array();
     lathe_status status =
         paired ? pair_results(messages, capabilities, paired, error) : FAIL_MEMORY(error);
-    if (status == LATHE_OK) *conversation = paired;
-    json_object_put(status == LATHE_OK ? messages : paired);
-    return status;
+    return replace(conversation, paired, status);
+}
+
+/* ---- Templates that know nothing of tools ---- */
+
+static bool needs_written_tools(const chat_rendering *rendering,
+                                const template_capabilities *capabilities, json_object *messages) {
+    if (!capabilities->drops_tools) return false;
+    bool would_lose = json_length(json_get(rendering->variables, "tools")) > 0;
+    for (size_t i = 0; i < json_length(messages); i++) {
+        json_object *message = item_at(messages, i);
+        would_lose |= is_result(message) ? capabilities->drops_results
+                                         : capabilities->drops_calls &&
+                                               json_length(json_get(message, "tool_calls")) > 0;
+    }
+    /* A model with markup of its own would not be understood in ours. */
+    return would_lose && !(rendering->chat && reply_format_of(rendering->chat).calls);
+}
+
+lathe_status chat_fit_calls(chat_rendering *rendering, const template_capabilities *capabilities,
+                            json_object **conversation, lathe_error *error) {
+    if (!needs_written_tools(rendering, capabilities, *conversation))
+        return fit_to(rendering, capabilities, conversation, error);
+    TRY(fit_to(rendering, &(template_capabilities){0}, conversation, error));
+    json_object *written = json_object_new_array();
+    if (!written) return FAIL_MEMORY(error);
+    json_object *tools = json_get(rendering->variables, "tools");
+    TRY(replace(conversation, written,
+                written_tools_rewrite(tools, *conversation, written, error)));
+    return json_object_object_add(rendering->variables, "tools", NULL) ? FAIL_MEMORY(error)
+                                                                       : LATHE_OK;
 }

@@ -40,7 +40,8 @@ static const char NESTED_TOOLS[] =
 
 typedef struct trial {
     chat_rendering *rendering;
-    const char *tools; /* JSON */
+    const char *tools;  /* JSON */
+    const char *effort; /* or NULL */
     const char *id;
     bool text_arguments;
     jinja_output output; /* of the last rendering; its text is NULL if that failed */
@@ -51,8 +52,12 @@ typedef struct trial {
 static bool render(trial *t, buffer *messages) {
     jinja_output_free(&t->output);
     buffer text = {0};
-    buffer_printf(&text, "{\"add_generation_prompt\": true, \"tools\": %s, \"messages\": [%s]}",
+    buffer_printf(&text, "{\"add_generation_prompt\": true, \"tools\": %s, \"messages\": [%s]",
                   t->tools, messages->failed ? "" : messages->data);
+    if (t->effort)
+        buffer_printf(&text, ", \"enable_thinking\": true, \"reasoning_effort\": \"%s\"",
+                      t->effort);
+    buffer_append_string(&text, "}");
     chat_rendering copy = *t->rendering;
     copy.variables = NULL;
     lathe_status status = text.failed || messages->failed
@@ -182,6 +187,18 @@ static void probe_tools(trial *t, template_capabilities *capabilities) {
                                     : !strstr(t->rendering->source, "tools");
 }
 
+static void probe_efforts(trial *t, template_capabilities *capabilities) {
+    const char *source = t->rendering->source;
+    bool reads_effort = strstr(source, "reasoning_effort");
+    for (effort_level level = 0; level < EFFORT_COUNT; level++) {
+        t->effort = EFFORT_WORDS[level];
+        capabilities->takes_effort[level] =
+            effort_may_be_known(reads_effort ? source : "", level) &&
+            (!reads_effort || render_question(t, "null", "\"q\""));
+    }
+    t->effort = NULL;
+}
+
 /* Threads that come together may each probe; the first to finish is kept. */
 static lathe_status remember(probed_capabilities *place, const template_capabilities *capabilities,
                              lathe_error *error) {
@@ -200,6 +217,7 @@ lathe_status chat_capabilities_of(chat_rendering *rendering, template_capabiliti
     if (known) return LATHE_OK;
     trial t = {.rendering = rendering};
     probe_messages(&t, capabilities);
+    probe_efforts(&t, capabilities);
     probe_tools(&t, capabilities);
     t.tools = TOOLS;
     probe_calls(&t, capabilities);
@@ -210,4 +228,15 @@ lathe_status chat_capabilities_of(chat_rendering *rendering, template_capabiliti
     if (overrun->status) return FAIL(error, overrun->status, "%s", overrun->message);
     return rendering->capabilities ? remember(rendering->capabilities, capabilities, error)
                                    : LATHE_OK;
+}
+
+lathe_status chat_templates_drop_tools(const chat_templates *chat, bool *drops,
+                                       lathe_error *error) {
+    chat_rendering rendering;
+    template_capabilities capabilities = {0};
+    lathe_status status = chat_rendering_init(&rendering, chat, NULL, "{\"tools\": []}", error);
+    if (status == LATHE_OK) status = chat_capabilities_of(&rendering, &capabilities, error);
+    chat_rendering_free(&rendering);
+    *drops = capabilities.drops_tools;
+    return status;
 }

@@ -1,6 +1,7 @@
 /* What a template does with messages, tools and reasoning, learned from trial conversations. */
 #pragma once
 
+#include "text/chat/effort.h"
 #include "text/chat/template.h"
 
 typedef enum reasoning_place {
@@ -26,8 +27,11 @@ typedef struct template_capabilities {
     bool content_is_reasoning;
     bool content_hides_calls; /* it shows what the model said, or its calls, but never both */
     reasoning_place reasoning;
+    bool takes_effort[EFFORT_COUNT];
 } template_capabilities;
 
 /* A model's own template is probed once, by whichever thread first asks. */
 lathe_status chat_capabilities_of(chat_rendering *rendering, template_capabilities *capabilities,
                                   lathe_error *error);
+/* Whether the model's template leaves out the tools that it is given. */
+lathe_status chat_templates_drop_tools(const chat_templates *chat, bool *drops, lathe_error *error);

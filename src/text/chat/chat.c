@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/chat/effort.h"
 #include "text/chat/messages.h"
 #include "text/gotemplate/go_template.h"
 #include "text/reply/formats.h"
@@ -47,18 +48,6 @@ static lathe_status encode_prompt(const lathe_tokenizer *tokenizer, const jinja_
     return status;
 }
 
-/* Templates heed either a switch or an effort, so each stands in for the other. */
-static lathe_status fit_thinking(const chat_rendering *rendering, lathe_error *error) {
-    json_object *variables = rendering->variables;
-    const char *effort = json_get_string(variables, "reasoning_effort", NULL);
-    bool is_on =
-        json_get_bool(variables, "enable_thinking", !effort || strcmp(effort, "none") != 0);
-    if (effort && !json_get(variables, "enable_thinking"))
-        TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(is_on), error));
-    if (is_on || effort || strstr(rendering->source, "enable_thinking")) return LATHE_OK;
-    return json_edit_set(variables, "reasoning_effort", json_object_new_string("low"), error);
-}
-
 /* One that is not JSON is left for the grammar to refuse. */
 static lathe_status supply_schema(json_object *variables, const char *text, lathe_error *error) {
     json_object *schema;
@@ -77,7 +66,7 @@ static lathe_status render_prompt(const lathe_tokenizer *tokenizer, const char *
         status =
             json_edit_set(rendering.variables, opens_reply, json_object_new_boolean(true), error);
     if (status == LATHE_OK && schema) status = supply_schema(rendering.variables, schema, error);
-    if (status == LATHE_OK) status = fit_thinking(&rendering, error);
+    if (status == LATHE_OK) status = effort_fit(&rendering, error);
     if (status == LATHE_OK) status = chat_render_messages(&rendering, prompt, error);
     chat_rendering_free(&rendering);
     return status;

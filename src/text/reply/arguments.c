@@ -11,6 +11,7 @@ void arguments_start(arguments_reader *reader, const reply_rules *rules,
                                  .style = &rules->language->format.calls->arguments,
                                  .parameters = function->parameters,
                                  .as_json = rules->calls_as_json};
+    if (!reader->style->before_key) reader->as_json = NULL; /* quotes tell a value's type */
     buffer_append_string(&reader->unmatched, function->name);
 }
 

@@ -21,7 +21,7 @@ static grammar_part describe_arguments(grammar_builder *b, const reply_function 
 }
 
 /* `scratch` holds two parts for each function. */
-static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules, bool only_one,
+static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules,
                                    grammar_part *scratch) {
     const call_format *format = rules->language->format.calls;
     size_t count = rules->function_count;
@@ -38,7 +38,7 @@ static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules,
             named[i] = GRAMMAR_SEQUENCE(b, grammar_text(b, rules->functions[i].name), middle,
                                         arguments[i]);
         grammar_part call = grammar_choice(b, named, count), calls = call;
-        if (form->between && !only_one) {
+        if (form->between && !rules->only_one_call) {
             grammar_part next = GRAMMAR_SEQUENCE(b, markup_grammar(b, form->between), call);
             calls = GRAMMAR_SEQUENCE(b, call, grammar_repeat(b, next, 0, GRAMMAR_UNBOUNDED));
         }
@@ -51,7 +51,6 @@ static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules,
 
 static lathe_status compile_calls_as_json(reply_rules *rules, grammar_part *scratch,
                                           lathe_error *error) {
-    if (!rules->language->format.calls->arguments.before_key) return LATHE_OK;
     grammar_builder b = {0};
     for (size_t i = 0; i < rules->function_count; i++) {
         const reply_function *function = &rules->functions[i];
@@ -175,8 +174,7 @@ static lathe_status compile_both(reply_rules *rules, const lathe_request *reques
     if (parts.may_call) {
         TRY(blame("tools", check_strict_functions(rules, scratch, error), error));
         TRY(blame("tools", compile_calls_as_json(rules, scratch, error), error));
-        parts.calls =
-            describe_calls(b, rules, request->no_parallel_calls || request->tool_name, scratch);
+        parts.calls = describe_calls(b, rules, scratch);
         TRY(blame("tools", grammar_compile(cache, b, parts.calls, &rules->calls, error), error));
     }
     /* Headers are always constrained, so that no message goes to a recipient that nobody is. */

@@ -35,6 +35,8 @@ lathe_status reply_language_create(const lathe_tokenizer *tokenizer, int32_t tok
     language->reasoning_is_assumed =
         !format->reasoning && !is_plain && lathe_chat_template(tokenizer);
     if (language->reasoning_is_assumed) format->reasoning = &THINK_TAGS;
+    language->calls_are_assumed = !format->calls && !is_plain && lathe_chat_template(tokenizer);
+    if (language->calls_are_assumed) TRY(reply_format_override(format, "qwen", error));
     reply_format_visit(*format, learn_markers, language);
     if (format->reasoning) TRY(learn_forced_close(language, format->reasoning, error));
     return grammar_cache_create(tokenizer, token_count, GRAMMAR_CACHE_DEFAULT_BYTES,

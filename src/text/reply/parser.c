@@ -165,7 +165,7 @@ static void read_start(reply_parser *p, cursor *c) {
         p->place = IN_ASIDE;
     else if (format && format->answer_header) /* half a header is not an answer */
         p->place = take(p, c, 0, format->answer_header, &may_yet) ? IN_ANSWER : AT_START;
-    else if (!may_yet || c->is_end)
+    else if (c->is_end || !(may_yet || untagged_may_be(&p->untagged, p->rules, c->text)))
         p->place = IN_ANSWER;
 }
 
@@ -461,7 +461,25 @@ static void dig_up_calls(reply_parser *p) {
     }
 }
 
+static void add_whole_call(void *context, const char *name, const char *arguments) {
+    reply_parser *p = context;
+    const char *const texts[] = {name, arguments, ""};
+    const lathe_event_kind kinds[] = {LATHE_EVENT_CALL_START, LATHE_EVENT_ARGUMENTS,
+                                      LATHE_EVENT_CALL_END};
+    p->call_count++;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        size_t start = p->output.call_text.length;
+        buffer_append_string(&p->output.call_text, texts[i]);
+        add_piece(p, kinds[i], start);
+    }
+    p->arguments.place = ARGUMENTS_DONE;
+}
+
 void reply_parser_finish(reply_parser *parser, bool is_complete) {
+    if (is_complete && parser->place == AT_START &&
+        untagged_read(parser->rules, span_of(&parser->pending), add_whole_call, parser,
+                      &parser->failed))
+        parser->place = AFTER_CALLS;
     bool ends_calls = is_complete && parser->stop == STOP_ENDS_CALLS;
     read_all(parser,
              &(cursor){span_of(&parser->pending), .is_end = true, .is_stopped = ends_calls});

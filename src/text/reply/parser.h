@@ -4,6 +4,7 @@
 #include "text/reply/arguments.h"
 #include "text/reply/prose.h"
 #include "text/reply/rules.h"
+#include "text/reply/untagged.h"
 
 typedef struct call_piece {
     lathe_event_kind kind; /* CALL_START, ARGUMENTS or CALL_END */
@@ -51,6 +52,7 @@ typedef struct reply_parser {
      * else follows, so it waits. */
     buffer buried;
     prose prose; /* of the answer so far */
+    untagged_scan untagged;
 
     const call_form *form;
     int32_t call_count;

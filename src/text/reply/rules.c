@@ -16,7 +16,7 @@ enum { OPENING_MAX_TOKENS = 4096 };
 static const struct {
     const char *effort;
     int32_t tokens;
-} EFFORT_BUDGETS[] = {{"low", 2048}, {"medium", 8192}};
+} EFFORT_BUDGETS[] = {{"minimal", 2048}, {"low", 2048}, {"medium", 8192}};
 
 static lathe_status check_fields(const lathe_request *request, lathe_error *error) {
     const char *fault = NULL;
@@ -160,12 +160,16 @@ static lathe_status read_functions(reply_rules *rules, const lathe_request *requ
                     "tool_choice: a call is required, but no tools are declared");
     if (count > 0 && request->tool_choice == LATHE_TOOLS_NONE) ban_openers(rules, format);
     if (count == 0 || request->tool_choice == LATHE_TOOLS_NONE) return LATHE_OK;
-    if (!format)
+    bool is_known = format != NULL;
+    if (rules->language->calls_are_assumed)
+        TRY(chat_templates_drop_tools(&rules->language->tokenizer->chat, &is_known, error));
+    if (!is_known)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "tools: lathe cannot tell from the chat template how this "
                     "model writes a call; name the markup with --reply-format");
 
     rules->tools = json_object_get(tools);
+    rules->only_one_call = request->no_parallel_calls || request->tool_name;
     rules->functions = calloc(count, sizeof *rules->functions);
     if (!rules->functions) return FAIL_MEMORY(error);
     for (size_t i = 0; i < count; i++) {

@@ -10,6 +10,7 @@ typedef struct reply_language {
     int32_t token_count; /* bits in a mask */
     reply_format format;
     bool reasoning_is_assumed; /* the template shows none, but a fine-tune may use think tags */
+    bool calls_are_assumed; /* it shows none, so they are those of chat/written_tools.h, if any */
     markup markup;
     grammar_cache *grammars;
     lathe_token *forced_close; /* [forced_count]: ends the reasoning */
@@ -51,6 +52,7 @@ typedef struct reply_rules {
     json_object *tools;        /* which `functions` point into */
     reply_function *functions; /* [function_count]: those that may be called */
     size_t function_count;
+    bool only_one_call;
     /* With LATHE_TOOLS_NONE, tokens that would open a call. */
     lathe_token banned[FORMAT_MAX_FORMS];
     int banned_count;
@@ -59,7 +61,8 @@ typedef struct reply_rules {
     grammar *whole;        /* the reply from its first token, or NULL if it is free until a call */
     grammar *answer;       /* a regex by itself, if the request has stop strings; or NULL */
     grammar *calls;        /* from the opening of the first call, or NULL without functions */
-    /* Where strings have no quotes: a name, then its arguments as JSON. It tells 12 from "12". */
+    /* A name, then its arguments as JSON. It tells 12 from "12" where strings have no quotes, and
+     * an untagged call from an answer. */
     grammar *calls_as_json;
 } reply_rules;
 

@@ -198,9 +198,10 @@ def test_faults_are_named(published, turn, tools, message):
         published("Qwen-Qwen3-0.6B").chat([QUESTION, turn], tools=tools)
 
 
-def test_calls_that_a_template_would_drop_are_refused(published):
-    with pytest.raises(LatheError, match=r"messages\[1\] is a function's call"):
-        published("microsoft-Phi-3.5-mini-instruct").chat([QUESTION, calling(call("a", {}))])
+def test_calls_that_a_template_would_drop_are_written_out(published):
+    phi = published("microsoft-Phi-3.5-mini-instruct")
+    prompt = phi.decode(phi.chat([QUESTION, calling(call("a", {}))]))
+    assert '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>' in prompt
 
 
 FRAMES = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<arg_key>"]

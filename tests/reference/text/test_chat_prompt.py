@@ -74,8 +74,7 @@ def test_published_templates(shared_data, with_template):
         ours = with_template(template)
         for tools in (None, [{"type": "function", "function": function}]):
             if tools and "tools" not in template:
-                with pytest.raises(LatheError, match="no place for tools"):
-                    ours.chat(messages, tools=tools)
+                assert "Tells it" in ours.decode(ours.chat(messages, tools=tools)), name
                 continue
             expected = reference_ids(reference, messages, chat_template=template, tools=tools)
             assert ours.chat(messages, tools=tools) == expected, name
