@@ -134,9 +134,26 @@ void chat_input_read_reasoning(chat_input *chat, fields *f, const char *key) {
     chat_input_add_reasoning(chat, f, text.bytes, text.length);
 }
 
+void chat_input_leave_out(chat_input *chat, fields *f, const char *key, bool is_picture) {
+    const char *note = is_picture ? "[A picture was left out here, as you can read only text.]"
+                                  : "[A file was left out here, as you can read only text.]";
+    field_ignore(f, key);
+    chat_input_end_paragraph(chat);
+    chat_input_add_text(chat, f, note, strlen(note));
+    chat_input_end_paragraph(chat);
+}
+
 void chat_input_read_part(chat_input *chat, fields *part) {
     const char *type = field_required_string(part, "type");
-    if (!strcmp(type, "text") || !strcmp(type, "input_text") || !strcmp(type, "output_text"))
+    const chat_turn *turn = chat_input_last(chat);
+    bool is_text =
+        !strcmp(type, "text") || !strcmp(type, "input_text") || !strcmp(type, "output_text");
+    /* An agent keeps a result in its history, so a 400 would end its run. */
+    if (!is_text && turn && !strcmp(turn->role, "tool")) {
+        chat_input_leave_out(chat, part, type, strstr(type, "image") != NULL);
+        return;
+    }
+    if (is_text)
         chat_input_read_text(chat, part, "text");
     else if (!strcmp(type, "refusal"))
         chat_input_read_text(chat, part, "refusal");
@@ -275,9 +292,7 @@ void chat_input_read_effort(chat_input *chat, fields *f, const char *key) {
     if (!word) return;
     bool is_on = strcmp(word, "none") != 0;
     chat_input_set_thinking(chat, f, key, is_on);
-    if (!is_on) return;
-    bool is_low = !strcmp(word, "minimal") || !strcmp(word, "low");
-    chat->reasoning_effort = is_low ? "low" : !strcmp(word, "medium") ? "medium" : "high";
+    if (is_on) chat->reasoning_effort = word;
 }
 
 void chat_input_read_budget(chat_input *chat, fields *f, const char *key) {

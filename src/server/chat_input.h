@@ -50,7 +50,7 @@ typedef struct chat_input {
     char dropped_tool[FIELD_NAME_SIZE]; /* a field that offered a provider's own tool, or "" */
 
     chat_thinking thinking;
-    const char *reasoning_effort; /* "low", "medium", "high" or NULL */
+    const char *reasoning_effort; /* from "minimal" to "max", or NULL */
     int reasoning_budget;         /* 0 for no limit */
     bool hides_reasoning;
     char reasoning_field[FIELD_NAME_SIZE]; /* the first that asked for any, or "" */
@@ -87,7 +87,10 @@ void chat_input_read_call(chat_input *chat, fields *f, const char *key, const ch
 void chat_input_read_text(chat_input *chat, fields *f, const char *key);
 /* A string that may be absent. */
 void chat_input_read_reasoning(chat_input *chat, fields *f, const char *key);
-/* One element of an array of content: text in any dialect's spelling. Anything else is refused. */
+/* Tells both the model and the client that what is at `key` was left out of a tool's result. */
+void chat_input_leave_out(chat_input *chat, fields *f, const char *key, bool is_picture);
+/* One element of an array of content: text in any dialect's spelling. Anything else is left out of
+ * a tool's result, and refused elsewhere. */
 void chat_input_read_part(chat_input *chat, fields *part);
 /* A string, an array of parts, or nothing. */
 void chat_input_read_content(chat_input *chat, fields *f, const char *key);

@@ -7,8 +7,10 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "server/infill_files.h"
 #include "server/metrics.h"
 #include "server/models/model_pool.h"
+#include "server/truncation.h"
 
 /* More events than this at once are left to the handler, so that no request holds up the loop. */
 enum { MOST_RELAYED_EVENTS = 64 };
@@ -22,7 +24,7 @@ static bool can_reason(const generation *g) {
 static bool echoes_scores(const task *t) { return t->echo && t->logprobs; }
 
 /* The dialect's defaults, then the model's own settings, its manifest's, and the task's. */
-static lathe_request request_for(const generation *g, const prompt *input) {
+lathe_request generation_settings(const generation *g) {
     const task *t = g->task;
     lathe_request r;
     lathe_request_init(g->model, &r, sizeof r);
@@ -33,6 +35,13 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.temperature_last = t->temperature_last;
     if (!isnan(t->max_tokens)) r.max_tokens = (int32_t)t->max_tokens;
     if (t->has_seed) r.seed = t->seed;
+    return r;
+}
+
+static lathe_request request_for(const generation *g, const prompt *input) {
+    const task *t = g->task;
+    lathe_request r = generation_settings(g);
+    r.no_prefix_reuse = t->no_prefix_reuse;
     if (t->stop_count) r.stops = t->stops, r.stop_count = t->stop_count;
     r.prompt = prompt_tokens(input);
     r.prompt_count = prompt_length(input);
@@ -190,7 +199,13 @@ static void take_token(generation *g, reply *r, const lathe_event *event) {
     if (!r->tokens.length) r->characters = r->echoed_characters;
     if (g->task->logprobs) add_score(g, r, event);
     buffer_append(&r->tokens, &event->token, sizeof event->token);
-    parts_append(&r->parts, PART_TEXT, event->text, event->text_length);
+    size_t length = event->text_length;
+    r->ended =
+        line_limits_end(&g->task->lines, &r->line, event->text, &length, event->generation_seconds);
+    parts_append(&r->parts, PART_TEXT, event->text, length);
+    if (!r->ended) return;
+    parts_end(&r->parts);
+    r->finish = LATHE_FINISH_LENGTH;
 }
 
 /* The event's own copy dies with its stream. */
@@ -233,10 +248,21 @@ static void take_end(generation *g, running_prompt *from, const lathe_event *eve
     from->stream = NULL;
 }
 
+/* Whether the task's limits on lines have ended all of a prompt's replies that the engine has not.
+ */
+static bool is_cut_short(const generation *g, size_t index) {
+    if (!g->task->lines.least_indent && g->task->lines.seconds == 0) return false;
+    for (const reply *r = replies_to(g, index); r < replies_to(g, index + 1); r++)
+        if (!r->ended) return false;
+    return true;
+}
+
 /* Returns the reply that has news from the event, if any. */
 static reply *take_event(generation *g, running_prompt *from, const lathe_event *event) {
     count_usage(g, from, event);
     reply *r = replies_to(g, from->index) + event->choice;
+    if (r->ended && event->kind != LATHE_EVENT_END) return NULL;
+    r->usage = from->counted;
     switch (event->kind) {
     case LATHE_EVENT_PROMPT_TOKEN: take_prompt_token(g, from->index, event); return NULL;
     case LATHE_EVENT_END: take_end(g, from, event); return NULL;
@@ -254,6 +280,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
     }
     if (r->parts.failed || score_list_failed(&r->scores) || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);
+    if (is_cut_short(g, from->index)) take_end(g, from, event);
     return r->parts.has_news || score_count(&r->scores) || r->ended || !r->shown ? r : NULL;
 }
 
@@ -273,6 +300,7 @@ static bool show(generation *g, reply *r) {
     if (!r || !g->writer || g->x->problem.status) return false;
     g->writer(g, r, g->writer_context);
     r->shown = true;
+    r->shown_token_bytes = r->tokens.length;
     parts_mark_shown(&r->parts);
     score_list_clear(&r->scores);
     return true;
@@ -376,13 +404,20 @@ static bool build_prompt(generation *g, size_t index) {
     char field[FIELD_NAME_SIZE];
     snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, index);
 
-    if (task_is_chat(t) && !prompt_write_chat(built, t, g->model, g->named.source.files, p))
-        return false;
-    if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(built, t, g->model, input))
-        return refuse_length(g, field, "over ", context);
-    bool is_built = task_is_chat(t) ? prompt_from_messages(built, t, g->model, p)
-                                    : prompt_from_input(built, t, g->model, input, p);
-    if (!is_built || t->only_tokenizes) return is_built;
+    const lathe_model_files *files = g->named.source.files;
+    long long *dropped = &g->usage.truncated_items;
+    if (task_is_chat(t) && t->truncate && !t->only_tokenizes) {
+        if (!truncation_build_prompt(built, t, g->model, files, dropped, p)) return false;
+        if (!prompt_length(built)) return refuse_length(g, field, "over ", context);
+    } else {
+        if (task_is_chat(t) && !prompt_write_chat(built, t, g->model, files, p)) return false;
+        if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(built, t, g->model, input))
+            return refuse_length(g, field, "over ", context);
+        bool is_built = task_is_chat(t) ? prompt_from_messages(built, t, g->model, p)
+                                        : prompt_from_input(built, t, g->model, input, p);
+        if (!is_built || t->only_tokenizes) return is_built;
+        if (t->names_files && !infill_files_add(built, t, g->model, dropped, p)) return false;
+    }
 
     size_t length = prompt_length(built);
     size_t room = context - (!t->embed && t->max_tokens != 0); /* a reply needs a token's worth */
@@ -393,7 +428,7 @@ static bool build_prompt(generation *g, size_t index) {
                            "this, leave it out, or send fewer",
                            length, t->shortens_above);
     if (length <= room) return true;
-    if (!t->truncate) return refuse_length(g, field, "", length);
+    if (!t->truncate || task_is_chat(t)) return refuse_length(g, field, "", length);
     prompt_truncate(built, g->model, room);
     g->usage.truncated_tokens += (long long)(length - room);
     return true;
@@ -401,8 +436,8 @@ static bool build_prompt(generation *g, size_t index) {
 
 /* Each reply may repeat its prompt, so a small request could ask for a vast response. */
 static bool check_repetition(const task *t, size_t tokens, problem *p) {
-    if (t->echo && tokens > LIMIT_ECHOED)
-        return problem_set(p, STATUS_BAD_REQUEST, "echo",
+    if ((t->echo || t->repeats_prompts) && tokens > LIMIT_ECHOED)
+        return problem_set(p, STATUS_BAD_REQUEST, t->echo ? "echo" : t->input_field,
                            "would repeat %zu tokens, and the limit is %d a request", tokens,
                            LIMIT_ECHOED);
     size_t scores = echoes_scores(t) ? tokens * (size_t)(1 + t->top_logprobs) : 0;
@@ -437,6 +472,15 @@ static bool build_prompts(generation *g) {
     return check_repetition(t, tokens * (size_t)t->choices, p);
 }
 
+/* As in Ollama, a model without a template continues the prompt. */
+static bool settle_input(generation *g, task *t) {
+    if (!t->bare_prompt || lathe_chat_template(g->tokenizer)) return true;
+    if (chat_input_count(&t->chat) > 1) field_ignore(&g->x->body, "system");
+    chat_input_free(&t->chat);
+    buffer_append(&t->prompts, (const void *)&t->bare_prompt, sizeof(json_object *));
+    return !t->prompts.failed || problem_out_of_memory(&g->x->problem);
+}
+
 static bool choose_id(generation *g) {
     return random_id(g->id) ||
            problem_set(&g->x->problem, STATUS_INTERNAL, NULL, "there are no random numbers");
@@ -467,7 +511,8 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     g.cache_owner = client_cache_owner(x->client, &x->body, x->service->options->share_prefixes);
     if (!x->problem.status) {
         fields_list_unread(&x->body);
-        if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && build_prompts(&g))
+        if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && settle_input(&g, t) &&
+            build_prompts(&g))
             respond(&g);
     }
     generation_free(&g);

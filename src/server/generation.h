@@ -7,6 +7,13 @@
 #include "server/prompt.h"
 #include "server/scores.h"
 
+/* Over the prompts that have started. */
+typedef struct usage {
+    long long prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, truncated_tokens;
+    long long truncated_items; /* messages or files that were left out */
+    double load_seconds, prompt_seconds, generation_seconds;
+} usage;
+
 /* One choice for one prompt. A dialect writes what it has not yet been shown of it: the news in a
  * stream, or else everything. */
 typedef struct reply {
@@ -16,7 +23,9 @@ typedef struct reply {
     buffer embedding;  /* float[], of unit length */
 
     buffer tokens; /* lathe_token[]: all that were generated */
-    bool shown;    /* a stream's writer has had this reply before */
+    size_t shown_token_bytes;
+    usage usage; /* of its prompt, with all that prompt's choices */
+    bool shown;  /* a stream's writer has had this reply before */
     bool ended;
     bool is_heartbeat; /* it is no reply, and holds nothing: see generation_stream */
     lathe_finish finish;
@@ -24,13 +33,8 @@ typedef struct reply {
 
     int64_t characters, echoed_characters;
     double last_token_time;
+    line_state line;
 } reply;
-
-/* Over the prompts that have started. */
-typedef struct usage {
-    long long prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, truncated_tokens;
-    double load_seconds, prompt_seconds, generation_seconds;
-} usage;
 
 /* A large batch enters the engine this many replies at a time, or else one prompt at a time, so
  * that it does not fill the queue. */
@@ -82,6 +86,8 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g));
  * a stream that is quiet during a long prefill, so after a while the writer is given a
  * heartbeat, for which it must write something. */
 void generation_stream(generation *g, generation_writer *writer, void *context);
+/* A request with the task's sampling settings and limit on tokens, as they apply to this model. */
+lathe_request generation_settings(const generation *g);
 /* Waits for every reply to end. */
 bool generation_finish(generation *g);
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/common.h"
 #include "server/chat_variables.h"
 
 static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
@@ -38,6 +39,15 @@ static bool is_frame(const lathe_tokenizer *tokenizer, lathe_token token) {
     return found;
 }
 
+int64_t prompt_budget(const task *t, const lathe_model *model) {
+    enum { MOST_REPLY_ROOM = 4096 };
+    int64_t context = lathe_model_describe(model)->context;
+    int64_t room = min64(context / 8, MOST_REPLY_ROOM);
+    if (t->max_tokens > 0) room = min64(room, (int64_t)t->max_tokens);
+    int64_t budget = context - max64(room, 1);
+    return t->most_prompt_tokens > 0 ? min64(budget, t->most_prompt_tokens) : budget;
+}
+
 void prompt_truncate(prompt *cut, const lathe_model *model, size_t length) {
     lathe_token *tokens = prompt_tokens(cut), last = tokens[prompt_length(cut) - 1];
     if (is_frame(lathe_model_tokenizer(model), last)) tokens[length - 1] = last;
@@ -65,7 +75,8 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
         t->suffix ? lathe_infill_prompt(tokenizer, text, t->suffix, &tokens, &count, &error)
                   : lathe_tokenize(tokenizer, text, length, flags, &tokens, &count, &error);
     if (status != LATHE_OK)
-        return problem_from_error(p, t->suffix ? "suffix" : t->input_field, &error);
+        return problem_from_error(p, t->suffix && !t->names_files ? "suffix" : t->input_field,
+                                  &error);
     return append_tokens(out, tokens, 0, count, p);
 }
 
@@ -119,6 +130,13 @@ static void count_text(rough_count *count, const char *text, size_t length) {
         lathe_free(tokens);
         count->tokens += added;
     }
+}
+
+size_t prompt_count_roughly(const lathe_tokenizer *tokenizer, const char *text, size_t length,
+                            size_t enough) {
+    rough_count count = {.tokenizer = tokenizer, .enough = enough};
+    count_text(&count, text, length);
+    return count.tokens;
 }
 
 /* No template drops these, so they need not be rendered. Returns their bytes. */

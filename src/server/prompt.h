@@ -27,5 +27,11 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
  * conversation in `built` if there is one, and otherwise `input` with the task's suffix. */
 bool prompt_is_far_too_long(const prompt *built, const task *t, const lathe_model *model,
                             json_object *input);
+/* About how many tokens a text has. The counting stops once it has passed `enough`. */
+size_t prompt_count_roughly(const lathe_tokenizer *tokenizer, const char *text, size_t length,
+                            size_t enough);
+/* The tokens to which a prompt is shortened, where the task allows that: they leave room to reply.
+ */
+int64_t prompt_budget(const task *t, const lathe_model *model);
 /* Keeps the first `length` tokens, but still ends with the one that the model expects there. */
 void prompt_truncate(prompt *cut, const lathe_model *model, size_t length);

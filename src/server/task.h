@@ -4,6 +4,7 @@
 
 #include "base/sampling_settings.h"
 #include "server/chat_input.h"
+#include "server/line_limits.h"
 #include "server/request_limits.h"
 
 typedef struct task {
@@ -16,9 +17,13 @@ typedef struct task {
     json_object *history; /* token ids that come before the conversation */
     buffer prompts;       /* json_object *[]: each a string or an array of token ids */
     const char *suffix;   /* the text after the reply, for fill-in-the-middle */
-    bool unframed;        /* add no BOS or EOS to a prompt */
-    bool only_tokenizes;  /* the model will not run, so the input may have any length */
-    bool truncate;        /* cut an input to the context, instead of failing */
+    bool names_files;     /* that prompt starts with a project's name, and these of its files: */
+    json_object *infill_files; /* [{"filename", "text"}], or NULL */
+    json_object *bare_prompt;  /* takes the conversation's place, if the model has no template */
+    bool unframed;             /* add no BOS or EOS to a prompt */
+    bool only_tokenizes;       /* the model will not run, so the input may have any length */
+    bool truncate; /* cut an input, or drop a conversation's old turns, instead of failing */
+    int most_prompt_tokens; /* to drop turns for, if less than the context allows; or 0 */
     /* The client wants a prompt of more tokens than this shortened, so one is refused. */
     int shortens_above;
     char shortening_field[FIELD_NAME_SIZE]; /* "" if it does not */
@@ -44,12 +49,14 @@ typedef struct task {
     buffer stop_tokens, allowed_tokens; /* lathe_token[] */
     buffer bad_words, dry_breakers;     /* const char *[] */
     int min_tokens;
-    bool ignore_stop_tokens, include_stop;
+    line_limits lines;
+    bool ignore_stop_tokens, include_stop, no_prefix_reuse;
     lathe_control_text control_text;
 
     bool stream;
-    bool stream_usage; /* end the stream with the token counts */
-    bool echo;         /* each reply starts with its prompt */
+    bool stream_usage;                    /* end the stream with the token counts */
+    bool echo;                            /* each reply starts with its prompt */
+    bool repeats_prompts, returns_tokens; /* beside each reply */
     bool logprobs;
     int top_logprobs;
     bool prompt_logprobs; /* in a list of their own, as vLLM gives them */

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/common.h"
 #include "server/api/anthropic_tools.h"
 
 /* ---- Tools ---- */
@@ -39,6 +40,30 @@ static void read_tool_choice(chat_input *chat, fields *body) {
 
 /* ---- Messages ---- */
 
+/* Documents of plain text and search results are text, under their titles. */
+static void read_part(chat_input *chat, fields *part) {
+    bool is_result = field_is(part, "type", "search_result");
+    json_object *source = json_get(part->object, "source");
+    const char *kind =
+        field_is(part, "type", "document") ? json_get_string(source, "type", "") : "";
+    if (!is_result && strcmp(kind, "text") != 0 && strcmp(kind, "content") != 0) {
+        chat_input_read_part(chat, part);
+        return;
+    }
+    const char *const headings[] = {"title", is_result ? "source" : "context"};
+    for (size_t i = 0; i < COUNT_OF(headings); i++) {
+        chat_input_end_paragraph(chat);
+        if (field_any(part, headings[i])) chat_input_read_text(chat, part, headings[i]);
+    }
+    chat_input_end_paragraph(chat);
+    fields holder = is_result ? *part : field_object(part, "source");
+    const char *key = strcmp(kind, "text") ? "content" : "data";
+    chat_input_read_content(chat, &holder, key);
+    chat_input_end_paragraph(chat);
+    field_any(part, key);
+    fields_list_unread(part);
+}
+
 static void read_result(chat_input *chat, fields *block) {
     chat_input_add_result(chat, block, field_required_string(block, "tool_use_id"), NULL);
     static const char FAILED[] = "The call failed."; /* no template has a member for this */
@@ -52,7 +77,7 @@ static void read_result(chat_input *chat, fields *block) {
         if (field_is(&part, "type", "tool_reference"))
             chat_input_read_text(chat, &part, "tool_name");
         else
-            chat_input_read_part(chat, &part);
+            read_part(chat, &part);
     }
 }
 
@@ -72,12 +97,26 @@ static void read_assistant_block(chat_input *chat, fields *block) {
     } else if (field_is(block, "type", "tool_use")) {
         chat_function called = {.name = field_required_string(block, "name")};
         chat_input_read_call(chat, block, "input", field_required_string(block, "id"), &called);
+    } else if (field_is(block, "type", "compaction")) { /* a summary of what came before */
+        chat_input_read_content(chat, block, "content");
+        chat_input_end_paragraph(chat);
     } else if (!field_is(block, "type", "redacted_thinking")) { /* whose data is then unread */
         chat_input_read_part(chat, block);
     }
 }
 
+/* A record of what Anthropic's service did itself, such as "server_tool_use". */
+static bool is_providers_own(const char *type) {
+    return strstr(type, "_tool_use") || strstr(type, "_tool_result") ||
+           !strcmp(type, "mcp_tool_listing") || !strcmp(type, "fallback");
+}
+
 static void read_block(chat_input *chat, const char *role, fields *block) {
+    const char *type = json_get_string(block->object, "type", "");
+    if (is_providers_own(type)) {
+        field_ignore(block, type);
+        return;
+    }
     bool is_addition = field_is(block, "type", "tool_addition");
     if (is_addition || field_is(block, "type", "tool_removal")) {
         read_tool_change(chat, block, is_addition);
@@ -85,7 +124,7 @@ static void read_block(chat_input *chat, const char *role, fields *block) {
         read_result(chat, block);
     } else {
         chat_input_join_turn(chat, block, role);
-        (strcmp(role, "assistant") ? chat_input_read_part : read_assistant_block)(chat, block);
+        (strcmp(role, "assistant") ? read_part : read_assistant_block)(chat, block);
     }
     fields_list_unread(block);
 }

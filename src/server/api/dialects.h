@@ -10,4 +10,10 @@ exchange_handler responses_create, responses_count_tokens;
 exchange_handler ollama_chat, ollama_generate, ollama_embed, ollama_embeddings;
 exchange_handler ollama_tags, ollama_show, ollama_ps, ollama_pull, ollama_delete, ollama_version;
 exchange_handler anthropic_messages, anthropic_count_tokens;
-exchange_handler tokens_tokenize, tokens_detokenize;
+exchange_handler llama_server_completion, llama_server_infill, llama_server_embeddings;
+exchange_handler llama_server_props;
+exchange_handler tokens_tokenize, tokens_detokenize, tokens_apply_template, tokens_describe;
+
+/* The tokenizer's named tokens and chat template, as members of an object. Any that it lacks is
+ * given as `absent`, which may be NULL. */
+void tokens_write_description(const generation *g, const char *absent);

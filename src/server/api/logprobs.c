@@ -39,7 +39,9 @@ static void write_token(const generation *g, lathe_token token) {
 static void start_entry(const generation *g, lathe_logprob entry) {
     buffer *out = &g->x->out;
     json_write_comma(out);
-    json_write(out, "{'token':");
+    json_write(out, "{");
+    if (g->task->api == DEFAULTS_LLAMA_SERVER) json_write(out, "'id':%d,", entry.token);
+    json_write(out, "'token':");
     write_token(g, entry.token);
     json_write(out, ",'logprob':%g,'bytes':", finite_logprob(entry.logprob));
     size_t length;

@@ -59,6 +59,7 @@ static void read_options(task *t, fields *body) {
     t->max_tokens = field_integer(&options, "num_predict", -2, INT32_MAX);
     if (t->max_tokens <= 0) t->max_tokens = -1; /* Ollama limits only by a positive number */
     extensions_read(t, &options);
+    if (t->truncate) t->most_prompt_tokens = field_count(&options, "num_ctx", -1, INT32_MAX, 0);
     fields_list_unread(&options);
 }
 
@@ -85,6 +86,7 @@ static task read_generation(exchange *x, const char *input_field) {
     fields *body = &x->body;
     task t = begin_task(body, input_field);
     field_refuse(body, "_debug_render_only", "rendering here, only /tokenize and /detokenize");
+    t.truncate = !strcmp(input_field, "messages") && field_bool(body, "truncate", true);
     read_options(&t, body);
     read_format(&t, body);
     read_thinking(&t.chat, body);
@@ -183,6 +185,7 @@ static void respond(generation *g) {
     json_write(out, ",'done':true,'done_reason':%s", reply_was_cut(g->replies) ? "length" : "stop");
     if (!strcmp(g->task->input_field, "prompt") && task_is_chat(g->task)) write_context(g);
     write_input_usage(g);
+    if (u->truncated_items) json_write(out, ",'truncated_messages':%lld", u->truncated_items);
     json_write(out,
                ",'prompt_eval_cached_count':%lld,'prompt_eval_duration':%lld,'eval_count':%lld,"
                "'eval_duration':%lld}\n",
@@ -252,6 +255,7 @@ void ollama_generate(exchange *x) {
         if (!json_length(t.history)) t.history = NULL;
         if (has_text(body, "system")) chat_input_read_turn(&t.chat, "system", body, "system");
         chat_input_read_turn(&t.chat, "user", body, "prompt");
+        if (!t.history) t.bare_prompt = field_any(body, "prompt");
     }
     run(x, &t);
 }
@@ -274,7 +278,6 @@ static void respond_embeddings(generation *g) {
 static task read_embedding(fields *body, const char *input_field) {
     task t = begin_task(body, input_field);
     t.embed = true;
-    t.truncate = field_bool(body, "truncate", false);
     t.dimensions = field_count(body, "dimensions", 0, INT32_MAX, 0);
     if (!field_is_empty(body, input_field)) task_read_prompts(&t, body);
     return t;
@@ -282,6 +285,7 @@ static task read_embedding(fields *body, const char *input_field) {
 
 void ollama_embed(exchange *x) {
     task t = read_embedding(&x->body, "input");
+    t.truncate = field_bool(&x->body, "truncate", true);
     generation_run(x, &t, respond_embeddings);
 }
 

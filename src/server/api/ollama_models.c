@@ -10,8 +10,9 @@
 #include "server/json_writer.h"
 #include "server/models/model_pool.h"
 
-/* Clients compare this with the release of Ollama that brought each feature. */
-static const char API_VERSION[] = "0.12.11";
+/* Clients compare this with the release of Ollama that brought each feature. This one has the
+ * Responses API, which Codex asks for, and Anthropic's. */
+static const char API_VERSION[] = "0.14.0";
 static const double FOR_EVER_SECONDS = 100 * 365.25 * 86400;
 static const double PROGRESS_INTERVAL_SECONDS = 0.1;
 
@@ -116,17 +117,21 @@ static void write_parameters(buffer *out, const char *manifest_json) {
     json_object_put(parameters);
 }
 
-/* The file's own metadata, and for any format the GGUF keys that clients size prompts by. */
-static void write_model_info(buffer *out, const json_object *report) {
-    static const char *const KEYS[][2] = {
-        {"context_length", "context"}, {"embedding_length", "width"}, {"block_count", "layers"}};
+/* The file's own metadata, and for any format the GGUF keys that clients size prompts by. So the
+ * context is the one that is served. */
+static void write_model_info(buffer *out, const json_object *report, int32_t context) {
+    static const char *const KEYS[][2] = {{"embedding_length", "width"}, {"block_count", "layers"}};
     json_object *metadata = json_get_object(report, "metadata");
     const char *family = json_get_string(report, "family", "");
-    json_write(out, ",'model_info':{");
+    char context_key[128];
+    snprintf(context_key, sizeof context_key, "%s.context_length",
+             json_get_string(metadata, "general.architecture", family));
+    json_write(out, ",'model_info':{%s:%d,", context_key, context);
     if (json_get(metadata, "general.architecture")) {
         json_object_iter member;
         json_object_object_foreachC(metadata, member) {
-            if (!strcmp(member.key, "general.parameter_count")) continue;
+            if (!strcmp(member.key, "general.parameter_count") || !strcmp(member.key, context_key))
+                continue;
             json_write(out, "%s:", member.key);
             json_write_value(out, member.val);
             json_write(out, ",");
@@ -206,7 +211,7 @@ void ollama_show(exchange *x) {
                    model.source.files->system ? model.source.files->system : "");
         write_details(&x->out, report);
         write_parameters(&x->out, model.source.files->parameters);
-        write_model_info(&x->out, report);
+        write_model_info(&x->out, report, model_pool_context(x->service->pool, &model.source));
     }
     if (report && describe_template(x, &model, report, &error) == LATHE_OK)
         json_write(&x->out, "}");

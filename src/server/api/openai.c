@@ -10,6 +10,7 @@
 #include "server/api/logprobs.h"
 #include "server/api/openai_request.h"
 #include "server/json_writer.h"
+#include "server/models/model_pool.h"
 
 static void write_problem(buffer *out, const problem *p) {
     const char *type = p->status == STATUS_BUSY       ? "rate_limit_error"
@@ -69,13 +70,6 @@ static void read_format(task *t, fields *body) {
     fields_list_unread(&outputs);
 }
 
-/* Where several spellings are given, the last here counts, as in llama-server. */
-static void read_max_tokens(task *t, fields *body) {
-    static const char *const KEYS[] = {"max_tokens", "max_completion_tokens", "n_predict"};
-    for (size_t i = 0; i < COUNT_OF(KEYS); i++)
-        if (field_any(body, KEYS[i])) t->max_tokens = field_integer(body, KEYS[i], -1, INT32_MAX);
-}
-
 static void read_prompt_logprobs(task *t, fields *body) {
     t->top_prompt_logprobs = field_count(body, "prompt_logprobs", 0, LIMIT_TOP_LOGPROBS, 0);
     t->prompt_logprobs = field_any(body, "prompt_logprobs") && !t->stream;
@@ -90,9 +84,8 @@ static task read_generation(fields *body, const char *input_field) {
     task_read_sampling(&t, body, DEFAULTS_NEUTRAL);
     task_read_stops(&t, body, "stop");
     extensions_read(&t, body);
-    read_max_tokens(&t, body);
-    t.choices =
-        field_count(body, "n_cmpl", 1, LIMIT_CHOICES, field_count(body, "n", 1, LIMIT_CHOICES, 1));
+    openai_read_max_tokens(&t, body);
+    openai_read_choice_count(&t, body);
     t.stream = field_bool(body, "stream", false);
     read_prompt_logprobs(&t, body);
     fields options = field_object(body, "stream_options");
@@ -309,13 +302,28 @@ void openai_embeddings(exchange *x) {
     generation_run(x, &t, respond_embeddings);
 }
 
-/* Anthropic's API lists models at the same address, so each carries its members too. */
-static void write_model(buffer *out, const hub_entry *model) {
+/* 0 for a model that lathe cannot read. */
+static int32_t served_context(const service *s, const char *name) {
+    catalog_model model;
+    if (!catalog_find(s->options, name, &model, &(problem){0})) return 0;
+    int32_t context = model_pool_context(s->pool, &model.source);
+    catalog_model_free(&model);
+    return context;
+}
+
+/* Anthropic's API lists models at the same address, so each carries its members too. The context
+ * is given under its name, vLLM's and llama-server's. */
+static void write_model(exchange *x, const hub_entry *model) {
+    buffer *out = &x->out;
     json_write(out, "{'id':%s,'object':'model','created':%lld,'owned_by':'lathe',", model->name,
                (long long)model->modified);
     json_write(out,
                "'type':'model','display_name':%s,'lifecycle':'active','created_at':", model->name);
     json_write_time(out, model->modified);
+    int32_t context = served_context(x->service, model->name);
+    if (context)
+        json_write(out, ",'max_model_len':%d,'max_input_tokens':%d,'meta':{'n_ctx':%d}", context,
+                   context, context);
     json_write(out, "}");
 }
 
@@ -326,7 +334,7 @@ void openai_models(exchange *x) {
     json_write(&x->out, "{'object':'list','has_more':false,'data':[");
     for (size_t i = 0; i < count; i++) {
         json_write_comma(&x->out);
-        write_model(&x->out, &models[i]);
+        write_model(x, &models[i]);
     }
     json_write(&x->out, "]}");
     free(models);
@@ -337,6 +345,6 @@ void openai_model(exchange *x) {
     const char *name = x->path + strlen("/v1/models/");
     if (!catalog_find(x->service->options, name, &model, &x->problem)) return;
     hub_entry entry = catalog_entry(x->service->options, model.source.name);
-    write_model(&x->out, &entry);
+    write_model(x, &entry);
     catalog_model_free(&model);
 }

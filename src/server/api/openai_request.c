@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/common.h"
+
 static void read_calls(chat_input *chat, fields *message) {
     for (size_t i = 0; i < field_length(message, "tool_calls"); i++) {
         fields call = field_element(message, "tool_calls", i);
@@ -26,14 +28,15 @@ static void read_message(chat_input *chat, fields *message) {
     field_require(message, "role");
     const char *role = field_choice(message, "role", "system, developer, user, assistant, tool");
     field_refuse(message, "function_call", "this older form of \"tool_calls\"");
-    field_refuse(message, "images", "images");
+    bool is_result = role && !strcmp(role, "tool");
+    if (!is_result) field_refuse(message, "images", "images");
     field_refuse(message, "audio", "audio");
     if (!role) return;
     /* Ollama's client leaves out an empty string, so a bare system message is an empty one. */
     bool is_instruction = !strcmp(role, "system") || !strcmp(role, "developer");
     if (!strcmp(role, "user") || (is_instruction && json_object_object_length(message->object) > 1))
         field_require(message, "content");
-    if (!strcmp(role, "tool"))
+    if (is_result)
         chat_input_add_result(
             chat, message, field_string(message, "tool_call_id", NULL),
             field_string(message, "tool_name", field_string(message, "name", NULL)));
@@ -42,6 +45,8 @@ static void read_message(chat_input *chat, fields *message) {
     chat_turn *turn = chat_input_last(chat);
     if (turn && !turn->name) turn->name = field_string(message, "name", NULL);
     chat_input_read_content(chat, message, "content");
+    if (is_result && field_asks(message, "images"))
+        chat_input_leave_out(chat, message, "images", true);
     if (!strcmp(role, "assistant"))
         read_assistant_extras(chat, message);
     else if (field_asks(message, "tool_calls"))
@@ -166,4 +171,16 @@ void openai_read_format(task *t, fields *format, fields *named) {
     }
     fields_list_unread(named);
     fields_list_unread(format);
+}
+
+/* Where several spellings are given, the last here counts, as in llama-server. */
+void openai_read_max_tokens(task *t, fields *body) {
+    static const char *const KEYS[] = {"max_tokens", "max_completion_tokens", "n_predict"};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++)
+        if (field_any(body, KEYS[i])) t->max_tokens = field_integer(body, KEYS[i], -1, INT32_MAX);
+}
+
+void openai_read_choice_count(task *t, fields *body) {
+    t->choices =
+        field_count(body, "n_cmpl", 1, LIMIT_CHOICES, field_count(body, "n", 1, LIMIT_CHOICES, 1));
 }

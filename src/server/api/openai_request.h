@@ -13,3 +13,6 @@ void openai_read_tool_choice(chat_input *chat, fields *body);
 void openai_read_chat(task *t, fields *body);
 /* `format` has the type, and `named` the schema with its name. They may be one object. */
 void openai_read_format(task *t, fields *format, fields *named);
+/* In OpenAI's spellings and llama-server's. */
+void openai_read_max_tokens(task *t, fields *body);
+void openai_read_choice_count(task *t, fields *body);

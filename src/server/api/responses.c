@@ -106,7 +106,9 @@ static void write_settings(const generation *g) {
             buffer_append_string(out, DEFAULTS[i][1]);
         json_write(out, ",");
     }
-    json_write(out, "'store':false,'truncation':'disabled',");
+    json_write(out, "'store':false,'truncation':%s,", g->task->truncate ? "auto" : "disabled");
+    if (g->usage.truncated_items)
+        json_write(out, "'truncated_messages':%lld,", g->usage.truncated_items);
 }
 
 /* Leaves the object open. */

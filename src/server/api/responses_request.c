@@ -77,6 +77,68 @@ static void read_result(chat_input *chat, fields *item) {
     chat_input_read_content(chat, item, "output");
 }
 
+/* ---- Items that another provider left in the history ---- */
+
+/* OpenAI's own tools that the client runs. They are shown as functions. */
+static const struct {
+    const char *call, *result, *name, *arguments;
+} CLIENT_TOOLS[] = {
+    {"local_shell_call", "local_shell_call_output", "local_shell", "action"},
+    {"shell_call", "shell_call_output", "shell", "action"},
+    {"apply_patch_call", "apply_patch_call_output", "apply_patch", "operation"},
+    {"computer_call", "computer_call_output", "computer", "action"},
+};
+
+static void read_client_result(chat_input *chat, fields *item, const char *call_id) {
+    chat_input_add_result(chat, item, call_id, NULL);
+    json_object *output = field_any(item, field_any(item, "output") ? "output" : "status");
+    const char *text = json_object_get_string(output); /* which is JSON, for any but a string */
+    if (field_is(item, "type", "computer_call_output"))
+        chat_input_leave_out(chat, item, "output", true);
+    else if (text)
+        chat_input_add_text(chat, item, text, strlen(text));
+}
+
+static bool read_client_tool(chat_input *chat, fields *item, const char *type) {
+    for (size_t i = 0; i < COUNT_OF(CLIENT_TOOLS); i++) {
+        bool is_call = !strcmp(type, CLIENT_TOOLS[i].call);
+        if (!is_call && strcmp(type, CLIENT_TOOLS[i].result) != 0) continue;
+        const char *call_id = field_string(item, "call_id", field_string(item, "id", NULL));
+        if (is_call) {
+            chat_input_join_turn(chat, item, "assistant");
+            chat_input_read_call(chat, item, CLIENT_TOOLS[i].arguments, call_id,
+                                 &(chat_function){.name = CLIENT_TOOLS[i].name});
+        } else {
+            read_client_result(chat, item, call_id);
+        }
+        return true;
+    }
+    return false;
+}
+
+/* A record of what the provider did itself, such as a search, or one that only it can read. */
+static bool is_providers_own(const char *type) {
+    static const char *const OTHERS[] = {"compaction",
+                                         "compaction_summary",
+                                         "program",
+                                         "program_output",
+                                         "tool_search_output",
+                                         "reasoning_deadline",
+                                         "current_time_reminder",
+                                         "ghost_snapshot"};
+    for (size_t i = 0; i < COUNT_OF(OTHERS); i++)
+        if (!strcmp(type, OTHERS[i])) return true;
+    return strstr(type, "_call") || !strncmp(type, "mcp_", strlen("mcp_"));
+}
+
+/* ---- The input ---- */
+
+static void read_update(chat_input *chat, fields *item) {
+    fields reasoning = field_object(item, "reasoning");
+    chat_input_read_effort(chat, &reasoning, "effort");
+    fields_list_unread(&reasoning);
+}
+
 static void read_item(chat_input *chat, fields *item) {
     const char *type = field_string(item, "type", "message");
     if (!strcmp(type, "message"))
@@ -91,8 +153,14 @@ static void read_item(chat_input *chat, fields *item) {
         read_tools(chat, item);
     else if (!strcmp(type, "item_reference"))
         field_fail(item, "type", "lathe stores no responses; send the item itself");
-    else
-        field_fail(item, "type", "lathe does not support items of type \"%.64s\"", type);
+    else if (!strcmp(type, "configuration_update"))
+        read_update(chat, item);
+    else if (!read_client_tool(chat, item, type)) {
+        if (!is_providers_own(type))
+            field_fail(item, "type", "lathe does not support items of type \"%.64s\"", type);
+        field_ignore(item, type);
+        return;
+    }
     field_any(item, "id"); /* these two came from us, and say nothing to the model */
     field_any(item, "status");
     fields_list_unread(item);
@@ -122,8 +190,6 @@ static void refuse_unsupported(fields *body) {
                        "\"input\", and wait for the reply");
     field_refuse(body, "moderation", "moderation");
     if (field_bool(body, "store", false)) field_ignore(body, "store");
-    if (field_asks(body, "truncation") && !field_is(body, "truncation", "disabled"))
-        field_ignore(body, "truncation");
 
     const char *elsewhere = "log-probabilities here, only in /v1/chat/completions";
     field_refuse(body, "top_logprobs", elsewhere);
@@ -149,6 +215,8 @@ static void read_compaction(task *t, fields *body) {
 task responses_read_conversation(fields *body) {
     task t = task_begin(body, "input");
     refuse_unsupported(body);
+    field_choice(body, "truncation", "auto, disabled");
+    t.truncate = field_is(body, "truncation", "auto");
     fields reasoning = field_object(body, "reasoning");
     chat_input_read_effort(&t.chat, &reasoning, "effort");
     chat_input_read_budget(&t.chat, body, "thinking_token_budget");

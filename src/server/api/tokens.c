@@ -1,5 +1,8 @@
 /* /tokenize and /detokenize. vLLM calls the text "prompt" and llama-server calls it "content";
  * both spellings are read, and both are written. */
+#include <stdio.h>
+
+#include "base/common.h"
 #include "server/api/dialects.h"
 #include "server/api/openai_request.h"
 #include "server/json_writer.h"
@@ -59,4 +62,40 @@ void tokens_detokenize(exchange *x) {
     read_one_input(&t, &x->body, json_type_array);
     t.only_tokenizes = true;
     generation_run(x, &t, respond_text);
+}
+
+/* llama-server's /apply-template: the prompt of a chat, as text. */
+void tokens_apply_template(exchange *x) {
+    task t = task_begin(&x->body, "messages");
+    openai_read_chat(&t, &x->body);
+    t.only_tokenizes = true;
+    generation_run(x, &t, respond_text);
+}
+
+void tokens_write_description(const generation *g, const char *absent) {
+    static const char *const NAMES[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
+    buffer *out = &g->x->out;
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
+        char source[32], *spelling = NULL;
+        snprintf(source, sizeof source, "{{ %s }}", NAMES[i]);
+        out->failed |=
+            lathe_template_render(g->tokenizer, source, "{}", &spelling, NULL, NULL) != LATHE_OK;
+        json_write(out, "%s:%s,", NAMES[i], spelling && *spelling ? spelling : absent);
+        lathe_free(spelling);
+    }
+    const char *source = lathe_chat_template(g->tokenizer);
+    json_write(out, "'chat_template':%s", source ? source : absent);
+}
+
+static void respond_description(generation *g) {
+    json_write(&g->x->out, "{'model_max_length':%d,", lathe_model_describe(g->model)->context);
+    tokens_write_description(g, NULL);
+    json_write(&g->x->out, "}");
+}
+
+/* vLLM's /tokenizer_info, by which lm-evaluation-harness finds that it can tokenize here. */
+void tokens_describe(exchange *x) {
+    task t = task_begin(&x->body, "prompt");
+    t.model = x->model_query;
+    generation_run(x, &t, respond_description);
 }

@@ -32,6 +32,11 @@ const char *http_header(const http_request *request, const char *name) {
                                        name);
 }
 
+const char *http_query(const http_request *request, const char *name) {
+    return MHD_lookup_connection_value(((const connection *)request)->library,
+                                       MHD_GET_ARGUMENT_KIND, name);
+}
+
 const char *http_peer(const http_request *request) { return ((const connection *)request)->peer; }
 
 void http_add_header(http_request *request, const char *name, const char *value) {

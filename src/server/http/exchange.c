@@ -23,7 +23,7 @@ typedef struct channel {
     exchange x; /* first, so that the two pointers convert */
     const dialect *dialect;
     exchange_handler *handler;
-    char *path;
+    char *path, *model_query;
     buffer received; /* the request's body, until it is parsed */
     pthread_t thread;
     atomic_bool has_news; /* for the loop */
@@ -169,6 +169,7 @@ static void channel_free(channel *c) {
     buffer_free(&c->outgoing);
     buffer_free(&c->x.ignored);
     free(c->path);
+    free(c->model_query);
     free(c);
 }
 
@@ -289,7 +290,9 @@ bool exchange_begin(service *s, http_request *request, const client *who, const 
     };
     request->body = (buffer){0};
     c->x.path = c->path;
-    if (!c->path || thread_start(&c->thread, run_handler, c)) {
+    const char *model = http_query(request, "model");
+    c->x.model_query = c->model_query = strdup(model ? model : "");
+    if (!c->path || !c->model_query || thread_start(&c->thread, run_handler, c)) {
         channel_free(c);
         return false;
     }

@@ -28,6 +28,7 @@ struct exchange {
     service *service;
     client client;
     const char *path;         /* of the URL, decoded */
+    const char *model_query;  /* the URL's "?model=", or "" */
     const lathe_model *model; /* that the handler has taken from the pool, if any */
     fields body;
     problem problem;

@@ -23,6 +23,8 @@ typedef void http_dispatch(void *context, http_request *request);
 bool http_method_is(const http_request *request, const char *method);
 /* NULL if the request has none. */
 const char *http_header(const http_request *request, const char *name);
+/* A parameter of the target's query, decoded; NULL if it has none. */
+const char *http_query(const http_request *request, const char *name);
 /* The client's numeric address. */
 const char *http_peer(const http_request *request);
 

@@ -64,6 +64,21 @@ static const route ROUTES[] = {
     {"POST", .path = "/api/pull", .handler = ollama_pull, .manages_models = true},
     {"DELETE", .path = "/api/delete", .handler = ollama_delete, .manages_models = true},
     {"GET", .path = "/api/version", .handler = ollama_version},
+    {"GET", .path = "/tokenizer_info", .handler = tokens_describe},
+    /* llama-server's. Without "/v1", its completions and embeddings have shapes of their own. */
+    {"GET", .path = "/v1/health", .answer = answer_health, .needs_no_key = true,
+     .tells_readiness = true},
+    {"GET", .path = "/props", .handler = llama_server_props},
+    {"GET", .path = "/models", .handler = openai_models},
+    {"POST", .path = "/completion", .handler = llama_server_completion},
+    {"POST", .path = "/completions", .handler = llama_server_completion},
+    {"POST", .path = "/infill", .handler = llama_server_infill},
+    {"POST", .path = "/embedding", .handler = llama_server_embeddings},
+    {"POST", .path = "/embeddings", .handler = llama_server_embeddings},
+    {"POST", .path = "/apply-template", .handler = tokens_apply_template},
+    {"POST", .path = "/chat/completions", .handler = openai_chat},
+    {"POST", .path = "/responses", .handler = responses_create},
+    {"POST", .path = "/responses/input_tokens", .handler = responses_count_tokens},
 };
 
 static const route *find_route(const char *path) {

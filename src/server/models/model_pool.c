@@ -316,6 +316,19 @@ bool model_pool_unload_idle(model_pool *pool, double since) {
     return has_gone;
 }
 
+int32_t model_pool_context(model_pool *pool, const hub_model *source) {
+    pthread_mutex_lock(&pool->lock);
+    const resident *r = find(pool, source);
+    int32_t context = r && r->model ? lathe_model_describe(r->model)->context : 0;
+    pthread_mutex_unlock(&pool->lock);
+    if (!context) context = context_for(pool, source);
+    if (context) return context;
+    json_object *report = catalog_inspect(source->files, NULL);
+    context = (int32_t)json_get_integer(report, "context", 0);
+    json_object_put(report);
+    return context;
+}
+
 size_t model_pool_list(model_pool *pool, model_status statuses[MODEL_POOL_LIMIT]) {
     size_t count = 0;
     pthread_mutex_lock(&pool->lock);

@@ -28,6 +28,10 @@ void model_pool_unload(model_pool *pool, const hub_model *source);
  * has or can. */
 bool model_pool_unload_idle(model_pool *pool, double since);
 
+/* The context that a model is served with. Until it is loaded, this is the one that it will be
+ * given if memory allows. 0 if its file cannot be read. */
+int32_t model_pool_context(model_pool *pool, const hub_model *source);
+
 typedef struct model_status {
     char name[HUB_NAME_SIZE];
     double seconds_left; /* until it is unloaded; may be infinite */

@@ -28,6 +28,11 @@ static const struct {
     {"/api/generate", &OLLAMA_DIALECT, ollama_generate},
     {"/api/embed", &OLLAMA_DIALECT, ollama_embed},
     {"/api/embeddings", &OLLAMA_DIALECT, ollama_embeddings},
+    {"/completion", &OPENAI_DIALECT, llama_server_completion},
+    {"/infill", &OPENAI_DIALECT, llama_server_infill},
+    {"/embedding", &OPENAI_DIALECT, llama_server_embeddings},
+    {"/apply-template", &OPENAI_DIALECT, tokens_apply_template},
+    {"/props", &OPENAI_DIALECT, llama_server_props},
     {"/api/show", &OLLAMA_DIALECT, ollama_show},
 };
 

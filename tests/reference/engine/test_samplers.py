@@ -155,9 +155,9 @@ def test_mirostat_bounds_surprise_as_llama_cpp_does(server, path, peer, version)
 )
 def test_dry_penalises_as_llama_cpp_does(server, path, peer, allowed, window, breakers):
     few = {"allowed_token_ids": list(b"cat:"), "temperature": 3}  # so that runs repeat
-    settings = {"dry_multiplier": 1.5, "dry_base": 1.4, "dry_allowed_length": allowed}
+    settings = {"dry_multiplier": 6, "dry_base": 1.4, "dry_allowed_length": allowed}
     settings |= {"dry_penalty_last_n": window, "dry_sequence_breakers": breakers}
-    link = peer.dry(1.5, 1.4, allowed, window, breakers or ["\n", ":", '"', "*"])
+    link = peer.dry(6, 1.4, allowed, window, breakers or ["\n", ":", '"', "*"])
     for token, before, logits in positions(server, path, **few, **settings):
         left = peer.apply([link], logits, before)
         biases = [[each, left[each] - float(logits[each])] for each in few["allowed_token_ids"]]

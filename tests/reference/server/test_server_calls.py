@@ -203,15 +203,6 @@ def test_the_ollama_client_declares_python_functions(stage):
     assert (call.function.name, call.function.arguments) == CALLS[0]
 
 
-def test_an_image_in_a_result_is_refused(stage):
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
-    error = stage.server.json(MESSAGES, request(MESSAGES, messages=user([result])), status=400)
-    assert error["error"]["message"].startswith(
-        "messages[0].content[0].content[0].type: lathe does not support images"
-    )
-
-
 # ---- Reasoning ----
 
 

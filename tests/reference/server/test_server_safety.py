@@ -46,7 +46,6 @@ BAD = [
     (CHAT, {"messages": [user("a")[0] | {"tool_calls": TOOLS}]}, "messages[0].tool_calls"),
     (CHAT, {"messages": calling({})}, CALLED + "name"),
     (CHAT, {"messages": calling({"name": "f", "arguments": 5})}, CALLED + "arguments"),
-    (CHAT, {"tools": TOOLS}, "tools"),  # this model's template has no place for them
     (CHAT, {"tools": TOOLS * 2}, "tools[1].function.name"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
     (CHAT, {"tools": [{"function": {"name": f"f{i}"}} for i in range(1025)]}, "tools"),
@@ -115,7 +114,6 @@ BAD = [
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     (RESPONSES, {"reasoning": {"effort": 3}}, "reasoning.effort"),
     (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
-    ("/api/chat", {"tools": TOOLS}, "tools"),
     ("/api/chat", {"format": "xml"}, "format"),
     ("/api/chat", {"think": 3}, "think"),
     ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, "messages[0].images"),
@@ -204,7 +202,7 @@ def test_unknown_routes_and_methods(server):
 
 
 def test_a_wrong_address_is_told_the_route_that_it_missed(server):
-    missed = {"/chat/completions": CHAT, f"/{CHAT}": CHAT, f"/v1{MESSAGES}": MESSAGES}
+    missed = {"/v2/chat/completions": CHAT, f"/{CHAT}": CHAT, f"/v1{MESSAGES}": MESSAGES}
     for path, route in (missed | {"//api/chat": "/api/chat"}).items():
         message = server.json(f"{path}?a=b", {}, status=404)["error"]["message"]
         assert f" {path};" in message and message.endswith(f" {route}")

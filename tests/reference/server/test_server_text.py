@@ -160,11 +160,11 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(server, dialect
     assert f"{count} tokens" in error and "256 tokens" in error
 
 
-def test_an_input_is_cut_only_on_request_and_that_is_reported(server):
+def test_an_input_is_cut_only_by_ollamas_default_and_that_is_reported(server):
     body = {"model": "random", "input": ["short", "x" * 300]}
     for path in ["/api/embed", "/v1/embeddings"]:
-        assert "300 tokens" in server.call(path, body, status=400).text
-    cut = server.json("/api/embed", body | {"truncate": True})
+        assert "300 tokens" in server.call(path, body | {"truncate": False}, status=400).text
+    cut = server.json("/api/embed", body)
     assert cut["truncated_tokens"] == 44
     whole = server.json("/api/embed", body | {"input": ["short", "x" * 256]})
     assert cut["embeddings"] == whole["embeddings"]
