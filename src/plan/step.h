@@ -98,15 +98,15 @@ static inline lathe_token token_from_last_step(int32_t index) { return -1 - inde
 
 typedef struct step {
     const lathe_token *tokens; /* [token_count] */
-    /* [token_count][width] for OP_ROWS. In a draft pass, NULL takes each row's features from the
-     * step before, which was the model's pass over as many rows, without leaving the device. */
-    const float *rows;
     int32_t token_count;
-    pass_kind pass;
     const step_sequence *sequences;
     int32_t sequence_count;
     const step_output *outputs; /* in rising order of row; two may name one row; may be empty */
     int32_t output_count;
+    pass_kind pass;
+    /* [token_count][width] for OP_ROWS. In a draft pass, NULL takes each row's features from the
+     * step before, which was the model's pass over as many rows, without leaving the device. */
+    const float *rows;
     /* If set, is shown each value that the back end computes whole, as rows[count][width], in the
      * plan's order. Values that fusion never forms are skipped, but never a router's logits. For
      * `verify`: it may be slow, but changes no result. */
