@@ -248,6 +248,7 @@ static json_object *new_group(conversion *c, const noted_rotary *r) {
 
 /* In the spellings of both transformers 4 and 5, since the older would quietly assume defaults. */
 static void set_for_hugging_face(conversion *c) {
+    if (!c->notes.rotaries[0].op.head_size && !c->notes.rotaries[1].op.head_size) return;
     json_object *usual = new_group(c, &c->notes.rotaries[0]);
     const char *type = json_get_string(usual, "rope_type", "default");
     if (strcmp(type, "default") != 0 && strcmp(type, "proportional") != 0)

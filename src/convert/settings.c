@@ -113,15 +113,7 @@ static void set_gguf_windows(conversion *c, const layers *all) {
                        c->plan->window);
 }
 
-static void respell_for_gguf(conversion *c, const layers *all) {
-    json_put(&c->failed, c->model.settings, "general.architecture",
-             json_object_new_string(c->notes.architecture.gguf));
-    json_put(&c->failed, c->model.settings, "general.type", json_object_new_string("model"));
-    set_noted(c, c->notes.gguf);
-    conversion_unset(c, "attention.causal");
-    set_count(c, "vocab_size", c->traits.vocabulary);
-    set_count(c, "attention.key_length", all->usual.head_size);
-    set_count(c, "attention.value_length", all->usual.head_size);
+static void set_gguf_layers(conversion *c, const layers *all) {
     set_by_layer(c, "attention.head_count_kv", all->kv_heads, all->count);
     if (json_get(c->notes.gguf, "feed_forward_length") &&
         !json_get(c->notes.gguf, "expert_shared_feed_forward_length"))
@@ -131,6 +123,18 @@ static void respell_for_gguf(conversion *c, const layers *all) {
         set_count(c, "full_attention_interval", period_of(all));
     else if (c->plan->is_recurrent)
         list_other_layers(c, "attention.recurrent_layers", all);
+}
+
+static void respell_for_gguf(conversion *c, const layers *all) {
+    json_put(&c->failed, c->model.settings, "general.architecture",
+             json_object_new_string(c->notes.architecture.gguf));
+    json_put(&c->failed, c->model.settings, "general.type", json_object_new_string("model"));
+    set_noted(c, c->notes.gguf);
+    conversion_unset(c, "attention.causal");
+    set_count(c, "vocab_size", c->traits.vocabulary);
+    set_count(c, "attention.key_length", all->usual.head_size);
+    set_count(c, "attention.value_length", all->usual.head_size);
+    if (!c->notes.lists_own_layers || !c->plan->is_recurrent) set_gguf_layers(c, all);
     conversion_build_rotary(c);
 }
 
@@ -188,7 +192,7 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     bool alternates = json_get(c->notes.gguf, "attention.sliding_window_pattern") ||
                       json_get(c->notes.gguf, "full_attention_interval") ||
                       c->notes.rotary_defaults.differs_by_layer;
-    if (alternates || all->other_count % all->count != 0) {
+    if (!c->notes.lists_own_layers && (alternates || all->other_count % all->count != 0)) {
         const char *other = c->plan->is_recurrent ? "linear_attention" : "sliding_attention";
         json_object *list = conversion_set(c, "layer_types", json_object_new_array());
         for (int32_t i = 0; i < all->count; i++)

@@ -94,9 +94,11 @@ static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
     /* Even a layer that does not rotate. */
     for (int32_t layer = 0; !o && layer < c->traits.layers; layer++)
         o = find_op(c, layer, OP_ROTARY);
-    bool is_adjacent = c->target->has_gguf_names && c->notes.rotary_defaults.adjacent_pairs;
-    if (!o || o->rotary.adjacent_pairs == is_adjacent) return (shuffle){0};
-    int64_t pairs = o->rotary.head_size / 2;
+    bool has_order = c->notes.rotary_defaults.adjacent_pairs;
+    bool was_adjacent = o ? o->rotary.adjacent_pairs : c->notes.is_gguf && has_order;
+    bool is_adjacent = c->target->has_gguf_names && has_order;
+    if (was_adjacent == is_adjacent) return (shuffle){0};
+    int64_t pairs = (o ? o->rotary.head_size : c->traits.head_size) / 2;
     return is_adjacent ? (shuffle){0, 2, pairs, 1} : (shuffle){0, pairs, 2, 1};
 }
 
@@ -165,9 +167,8 @@ static void add_noted_floats(conversion *c, const noted_tensor *noted) {
     const weight *w = &noted->stored;
     tensor_shape shape = noted->shape;
     int64_t count = w->rows * w->columns, rows = shape.sizes[0], columns = count / rows;
-    if (is_part(noted, "ssm_conv1d"))
-        shape = c->target->has_gguf_names ? (tensor_shape){2, {rows, columns}}
-                                          : (tensor_shape){3, {rows, 1, columns}};
+    if (noted->other_shape.rank && c->target->has_gguf_names != c->notes.is_gguf)
+        shape = noted->other_shape;
     const int32_t *order = new_order(c, noted, rows);
     float *stored = allocate(c, count, sizeof *stored);
     uint8_t *scratch = allocate(c, 1, weight_row_bytes(w));
@@ -223,6 +224,10 @@ static const expert_stack FUSED_STACKS[] = {{"gate_up_proj", ROLE_GATE, 2},
                                             {"down_proj", ROLE_DOWN, 1}};
 static const expert_stack LINEAR_STACKS[] = {{"input_linear", ROLE_GATE, 2},
                                              {"output_linear", ROLE_DOWN, 1}};
+
+static expert_role first_role(const op *o) {
+    return ffn_has_gate(o->experts.experts) ? ROLE_GATE : ROLE_UP;
+}
 
 static output_tensor *add_stack(conversion *c, const op *o, expert_stack stack,
                                 const char *ending) {
@@ -284,7 +289,7 @@ static void add_experts_apart(conversion *c, const op *o, bool is_numbered) {
     static const char *const roles[2][ROLE_COUNT] = {{"gate_proj", "up_proj", "down_proj"},
                                                      {"w1", "w3", "w2"}};
     for (int32_t e = 0; e < o->experts.count; e++) {
-        for (expert_role role = 0; role < ROLE_COUNT; role++) {
+        for (expert_role role = first_role(o); role < ROLE_COUNT; role++) {
             char part[32];
             snprintf(part, sizeof part, "%d.%s", e, roles[is_numbered][role]);
             add_matrix(c, expert_name(c, o, part, ".weight").text,
@@ -296,7 +301,7 @@ static void add_experts_apart(conversion *c, const op *o, bool is_numbered) {
 static void add_experts(conversion *c, const op *o) {
     expert_layout layout = c->notes.expert_layout;
     if (c->target->has_gguf_names) {
-        for (size_t i = 0; i < COUNT_OF(GGUF_STACKS); i++) {
+        for (size_t i = first_role(o); i < COUNT_OF(GGUF_STACKS); i++) {
             add_stack(c, o, GGUF_STACKS[i], ".weight");
             add_biases(c, o, GGUF_STACKS[i], ".bias");
         }
@@ -344,7 +349,9 @@ static void respell_tensors(conversion *c) {
         if (o->kind == OP_LINEAR) head = &o->linear.matrix;
     }
     if (!table || !head) return;
-    add_matrix(c, target_name(c, (names){"model.embed_tokens.weight", "token_embd.weight"}), table);
+    tensor_label table_name;
+    snprintf(table_name.text, sizeof table_name.text, "model.%s.weight", c->notes.table_name);
+    add_matrix(c, target_name(c, (names){table_name.text, "token_embd.weight"}), table);
     int32_t layer = -1;
     const op *experts = NULL;
     for (const noted_tensor *noted = (const noted_tensor *)c->notes.tensors.data;

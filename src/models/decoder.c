@@ -177,6 +177,14 @@ value_id decoder_gated_ffn(decoder *d, value_id x, names module, int64_t ffn_wid
     return plan_gated_ffn(&d->loader->builder, x, ffn);
 }
 
+value_id decoder_ungated_ffn(decoder *d, value_id x, names module, int64_t ffn_width) {
+    gated_ffn_op ffn = {.activation = d->activation};
+    ffn.up = ffn_matrix(d, module, "up", ffn_width, d->traits->width);
+    ffn.down = ffn_matrix(d, module, "down", d->traits->width, ffn_width);
+    loader_refuse_column_order(d->loader, &ffn.down, "feed-forwards without a gate");
+    return plan_gated_ffn(&d->loader->builder, x, ffn);
+}
+
 value_id decoder_feed_forward(decoder *d, value_id x) {
     return decoder_gated_ffn(d, x, (names){"mlp", ""}, decoder_ffn_width(d));
 }
@@ -196,15 +204,16 @@ static const char *head_name(const decoder *d) {
 }
 
 /* A model saved without its head, as embedding models are, has no "model." in its names. */
-static const char *find_prefix(const loader *l) {
-    static const char *const prefixes[] = {"model.", "model.language_model.",
-                                           "language_model.model.", "language_model.", ""};
+static const char *find_prefix(const loader *l, const char *table_name) {
+    static const char *const prefixes[] = {"model.",          "model.language_model.",
+                                           "backbone.",       "language_model.model.",
+                                           "language_model.", ""};
     if (l->is_gguf) return "";
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
         tensor_name name;
         snprintf(name.text, sizeof name.text, "%snorm.weight", prefixes[i]);
         if (loader_has(l, name.text)) return prefixes[i];
-        snprintf(name.text, sizeof name.text, "%sembed_tokens.weight", prefixes[i]);
+        snprintf(name.text, sizeof name.text, "%s%s.weight", prefixes[i], table_name);
         if (loader_has(l, name.text)) return prefixes[i];
     }
     return prefixes[0];
@@ -212,8 +221,9 @@ static const char *find_prefix(const loader *l) {
 
 value_id decoder_embed(decoder *d) {
     loader *l = d->loader;
-    d->prefix = find_prefix(l);
-    tensor_name name = decoder_name(d, (names){"embed_tokens", "token_embd"}, ".weight");
+    d->prefix = find_prefix(l, d->table_name);
+    if (l->notes) l->notes->table_name = d->table_name;
+    tensor_name name = decoder_name(d, (names){d->table_name, "token_embd"}, ".weight");
     /* safetensors stores tied tensors once, and its own save_model keeps the head's name. */
     bool is_under_head =
         !l->is_gguf && !loader_has(l, name.text) && loader_has(l, head_name(d)) && has_tied_head(l);

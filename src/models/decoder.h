@@ -25,7 +25,8 @@ typedef struct decoder {
     activation activation;
     float gain_offset;      /* added to each gain in safetensors; GGUF holds the sum */
     bool gains_have_offset; /* already, in this folder */
-    names ffn_norm;
+    names ffn_norm, epsilon_name;
+    const char *table_name; /* of the embeddings, in Hugging Face's files */
     rotary_defaults rotary_defaults;
     bool has_query_gates; /* the queries' matrix has as many rows again */
 
@@ -61,6 +62,8 @@ int32_t decoder_count(decoder *d, const char *hugging_face, const char *gguf); /
 /* Reads the shape of the heads again, for a layer that has its own. */
 void decoder_read_heads(decoder *d, setting kv_heads, setting head_size);
 int32_t decoder_ffn_width(decoder *d); /* of the current layer */
+/* GGUF counts the layers that predict further tokens among the model's own, at the end. */
+void decoder_skip_prediction_layers(decoder *d);
 
 /* The three ways in which families say where windows are. In the first, every layer has one. */
 void decoder_read_window(decoder *d);
@@ -139,4 +142,5 @@ value_id decoder_from_heads(decoder *d, value_id x, bias_rule bias);
 
 /* `module` holds the three matrices in Hugging Face's names, and ends each of GGUF's. */
 value_id decoder_gated_ffn(decoder *d, value_id x, names module, int64_t ffn_width);
+value_id decoder_ungated_ffn(decoder *d, value_id x, names module, int64_t ffn_width);
 layer_part decoder_feed_forward;

@@ -11,7 +11,7 @@ expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
     if (!count.value) count = loader_setting(l, (names){"n_routed_experts", NULL});
     if (!count.value) count = loader_setting(l, (names){"num_experts", "expert_count"});
     setting chosen = loader_setting(l, (names){chosen_key, "expert_used_count"});
-    expert_set set = {.ffn_width = ffn_width};
+    expert_set set = {.ffn_width = ffn_width, .width = d->traits->width};
     set.count = loader_count(l, count, REQUIRED);
     set.chosen = loader_count(l, chosen, REQUIRED);
     notes_count(l, (names){"num_experts", "expert_count"}, set.count);
@@ -49,23 +49,24 @@ static weight stack_apart(decoder *d, const expert_set *set, const char *module,
 
 /* A fused tensor holds each expert's gate rows, then its up rows. */
 static void read_stacked(decoder *d, const expert_set *set, const char *module, bool is_fused) {
-    int64_t width = d->traits->width, ffn_width = set->ffn_width;
+    int64_t width = set->width, ffn_width = set->ffn_width;
     int64_t rows = is_fused ? 2 * ffn_width : ffn_width; /* of one expert in `gates` and `ups` */
     bool is_gguf = d->loader->is_gguf;
-    weight gates, ups, downs;
+    weight gates = {0}, ups, downs;
     if (is_fused) {
         gates = ups = stack(d, set, (names){module, "ffn_gate_up_exps"},
                             is_gguf ? ".weight" : ".gate_up_proj", rows, width);
         downs = stack(d, set, (names){module, "ffn_down_exps"}, is_gguf ? ".weight" : ".down_proj",
                       width, ffn_width);
     } else {
-        gates = stack_apart(d, set, module, "gate", rows, width);
+        if (!set->is_ungated) gates = stack_apart(d, set, module, "gate", rows, width);
         ups = stack_apart(d, set, module, "up", rows, width);
         downs = stack_apart(d, set, module, "down", width, ffn_width);
     }
     if (d->loader->builder.failed) return;
     for (int32_t e = 0; e < set->count; e++) {
-        set->experts[e].gate = weight_pick_rows(gates, e * rows, ffn_width, 1);
+        if (!set->is_ungated)
+            set->experts[e].gate = weight_pick_rows(gates, e * rows, ffn_width, 1);
         set->experts[e].up = weight_pick_rows(ups, (e + 1) * rows - ffn_width, ffn_width, 1);
         set->experts[e].down = weight_pick_rows(downs, e * width, width, 1);
     }
@@ -85,12 +86,12 @@ static bool is_transposed(const decoder *d, const expert_set *set, const char *m
     if (d->loader->is_gguf) return false;
     const tensor *t =
         loader_find(d->loader, decoder_name(d, (names){module, NULL}, ".gate_up_proj").text);
-    return t && t->rank == 3 && t->shape[1] != 2 * set->ffn_width &&
-           t->shape[1] == d->traits->width && !block_info_of(t->type)->code_bits;
+    return t && t->rank == 3 && t->shape[1] != 2 * set->ffn_width && t->shape[1] == set->width &&
+           !block_info_of(t->type)->code_bits;
 }
 
 static void read_transposed(decoder *d, const expert_set *set, const char *module) {
-    int64_t width = d->traits->width, ffn_width = set->ffn_width;
+    int64_t width = set->width, ffn_width = set->ffn_width;
     weight both = stack(d, set, (names){module, NULL}, ".gate_up_proj", width, 2 * ffn_width);
     weight downs = stack(d, set, (names){module, NULL}, ".down_proj", ffn_width, width);
     if (downs.data && block_info_of(downs.type)->code_bits)
@@ -130,10 +131,11 @@ static void read_one_by_one(decoder *d, const expert_set *set, const char *modul
     names up = {is_numbered ? "w3" : "up_proj", "ffn_up"};
     names down = {is_numbered ? "w2" : "down_proj", "ffn_down"};
     gated_ffn_op *first = set->experts;
-    first->gate = first->up = (weight){.rows = set->ffn_width, .columns = d->traits->width};
-    first->down = (weight){.rows = d->traits->width, .columns = set->ffn_width};
+    first->up = (weight){.rows = set->ffn_width, .columns = set->width};
+    if (!set->is_ungated) first->gate = first->up;
+    first->down = (weight){.rows = set->width, .columns = set->ffn_width};
     for (int32_t e = 0; e < set->count; e++) {
-        set->experts[e].gate = one_matrix(d, module, e, gate, first->gate);
+        if (!set->is_ungated) set->experts[e].gate = one_matrix(d, module, e, gate, first->gate);
         set->experts[e].up = one_matrix(d, module, e, up, first->up);
         set->experts[e].down = one_matrix(d, module, e, down, first->down);
     }
@@ -143,13 +145,13 @@ void experts_read(decoder *d, const expert_set *set, const char *module) {
     if (!set->experts) return;
     if (d->loader->notes) d->loader->notes->expert_module = module;
     bool is_gguf = d->loader->is_gguf;
-    if (is_transposed(d, set, module))
+    if (!set->is_ungated && is_transposed(d, set, module))
         read_transposed(d, set, module);
-    else if (decoder_has(d, (names){module, "ffn_gate_up_exps"},
-                         is_gguf ? ".weight" : ".gate_up_proj"))
+    else if (!set->is_ungated && decoder_has(d, (names){module, "ffn_gate_up_exps"},
+                                             is_gguf ? ".weight" : ".gate_up_proj"))
         read_stacked(d, set, module, true);
     else if (is_gguf ? !decoder_has(d, (names){NULL, "ffn_gate.0"}, ".weight")
-                     : decoder_has(d, (names){module, NULL}, ".gate_proj.weight"))
+                     : decoder_has(d, (names){module, NULL}, ".up_proj.weight"))
         read_stacked(d, set, module, false);
     else
         read_one_by_one(d, set, module);

@@ -7,6 +7,9 @@ typedef struct expert_set {
     gated_ffn_op *experts; /* [count]; NULL after a failure */
     int32_t count, chosen;
     int64_t ffn_width;
+    /* A family may change these before it reads the matrices. */
+    int64_t width; /* of their inputs and outputs */
+    bool is_ungated;
 } expert_set;
 
 /* Reads how many experts there are and how many a token uses, and makes room for them. */

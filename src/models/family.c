@@ -33,7 +33,9 @@ static const family *find_family(loader *l) {
     }
     buffer known = {0};
     for (size_t i = 0; i < COUNT_OF(families); i++)
-        buffer_printf(&known, "%s%s", i ? ", " : "", families[i].architecture.hugging_face);
+        if (i == 0 || strcmp(families[i].architecture.hugging_face,
+                             families[i - 1].architecture.hugging_face) != 0)
+            buffer_printf(&known, "%s%s", i ? ", " : "", families[i].architecture.hugging_face);
     loader_fail(l, LATHE_ERROR_UNSUPPORTED,
                 "lathe does not run the model family \"%.80s\"; choose a model of one of these: %s",
                 l->architecture, known.failed ? "" : known.data);
@@ -120,6 +122,15 @@ static const tensor_alias folder_aliases[] = {
     {"block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
     {"block_sparse_moe.experts.down_proj", "block_sparse_moe.output_linear.weight"},
     {"router.layer.weight", "router.weight"},
+    /* Nemotron's experts, as transformers 5 and mlx-lm stack them. */
+    {"mixer.experts.up_proj.weight", "mixer.experts.up_proj"},
+    {"mixer.experts.down_proj.weight", "mixer.experts.down_proj"},
+    {"mixer.experts.up_proj.weight", "mixer.switch_mlp.fc1.weight"},
+    {"mixer.experts.down_proj.weight", "mixer.switch_mlp.fc2.weight"},
+    /* mlx-lm renames the dense matrices of LFM2 with experts. */
+    {"feed_forward.w1.weight", "feed_forward.gate_proj.weight"},
+    {"feed_forward.w2.weight", "feed_forward.down_proj.weight"},
+    {"feed_forward.w3.weight", "feed_forward.up_proj.weight"},
     {NULL, NULL},
 };
 

@@ -33,7 +33,7 @@ static bool is_beside_a_used_weight(const loader *l, const char *name) {
 
 /* Of the decoder; or -1. */
 static long layer_of(const char *name) {
-    static const char word[] = "model.layers.";
+    const char *word = strstr(name, "backbone.") ? "backbone.layers." : "model.layers.";
     const char *found = strstr(name, word);
     return found ? strtol(found + strlen(word), NULL, 10) : -1;
 }

@@ -11,6 +11,7 @@ typedef struct noted_tensor {
     names name;
     int32_t layer;
     tensor_shape shape;
+    tensor_shape other_shape; /* of floats, in the format that was not read; rank 0 if the same */
     weight stored;
     const float *floats; /* the plan's copy, if it keeps one */
     bool is_gain;        /* the decoder's gain_offset applies to it */
@@ -54,6 +55,8 @@ typedef struct model_notes {
     rotary_defaults rotary_defaults;
     noted_rotary rotaries[2]; /* the usual one and the sliding layers' */
     bool groups_value_heads;  /* of recurrent layers, in GGUF as in Hugging Face's files */
+    bool lists_own_layers;    /* the family has noted each layer's kind, heads and width */
+    const char *table_name;   /* static; the decoder's */
     expert_layout expert_layout;
     const char *expert_module; /* static */
 } model_notes;

@@ -1,5 +1,6 @@
 /* The settings that every decoder has, and the kinds of its layers. */
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/common.h"
@@ -14,6 +15,8 @@ decoder decoder_start(loader *l, model_traits *traits) {
                      .traits = traits,
                      .activation = {.kind = ACTIVATION_SILU},
                      .ffn_norm = {"post_attention_layernorm", "ffn_norm"},
+                     .epsilon_name = {"rms_norm_eps", "attention.layer_norm_rms_epsilon"},
+                     .table_name = "embed_tokens",
                      .pattern = {.period = 1},
                      .context_limit = MAX_CONTEXT};
 }
@@ -81,12 +84,21 @@ static void refuse_other_layer_settings(loader *l) {
     }
 }
 
+/* GGUF lists 0 for a layer without attention. The next that has some then stands in. */
+static setting next_kv_heads(loader *l, setting kv_heads, int32_t layer) {
+    setting own = loader_for_layer(l, kv_heads, layer);
+    if (!l->is_gguf || own.value == kv_heads.value) return own;
+    while (json_is_number(own.value) && json_object_get_double(own.value) == 0)
+        own.value = json_object_array_get_idx(kv_heads.value, (size_t)++layer);
+    return own;
+}
+
 void decoder_read_heads(decoder *d, setting kv_heads, setting head_size) {
     loader *l = d->loader;
     int32_t layer = (int32_t)max64(l->builder.layer, 0);
     setting heads = loader_setting(l, (names){"num_attention_heads", "attention.head_count"});
     attention_op a = {.heads = loader_count(l, heads, REQUIRED), .window = d->attention.window};
-    a.kv_heads = loader_count(l, loader_for_layer(l, kv_heads, layer), a.heads);
+    a.kv_heads = loader_count(l, next_kv_heads(l, kv_heads, layer), a.heads);
     a.head_size = loader_count(l, head_size, d->traits->width / a.heads);
     if (a.heads > MAX_HEADS || a.heads % a.kv_heads != 0 || a.head_size < 2 ||
         a.head_size > MAX_HEAD_SIZE || a.head_size % 2 != 0) {
@@ -124,8 +136,7 @@ void decoder_read_settings(decoder *d, const char *defaults) {
     traits->layers = loader_count(l, layers, REQUIRED);
     if (traits->layers > MAX_LAYERS) loader_refuse(l, layers, "more than 1024 layers");
     traits->context = decoder_count(d, "max_position_embeddings", "context_length");
-    setting epsilon =
-        loader_setting(l, (names){"rms_norm_eps", "attention.layer_norm_rms_epsilon"});
+    setting epsilon = loader_setting(l, d->epsilon_name);
     d->epsilon = (float)loader_positive(l, epsilon, l->is_gguf ? REQUIRED : 1e-6);
     decoder_read_heads(d,
                        loader_setting(l, (names){"num_key_value_heads", "attention.head_count_kv"}),
@@ -136,6 +147,18 @@ int32_t decoder_ffn_width(decoder *d) {
     loader *l = d->loader;
     setting width = loader_setting(l, (names){"intermediate_size", "feed_forward_length"});
     return loader_count(l, loader_for_layer(l, width, l->builder.layer), REQUIRED);
+}
+
+void decoder_skip_prediction_layers(decoder *d) {
+    loader *l = d->loader;
+    setting extra = loader_setting(l, (names){NULL, "nextn_predict_layers"});
+    int32_t count = loader_count_or_zero(l, extra);
+    if (count >= d->traits->layers || count > 64) loader_reject(l, extra, "a few of the layers");
+    for (; count > 0 && l->status == LATHE_OK; count--) {
+        char prefix[32];
+        snprintf(prefix, sizeof prefix, "blk.%d.", --d->traits->layers);
+        loader_skip(l, prefix);
+    }
 }
 
 /* ---- Kinds of layer ---- */

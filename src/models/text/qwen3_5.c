@@ -2,11 +2,11 @@
  * attention whose output is gated. The feed-forward is dense, or routed experts beside a gated
  * shared one. */
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "models/delta_rows.h"
 #include "models/experts.h"
+#include "models/recurrent.h"
 
 static const activation sigmoid_gate = {.kind = ACTIVATION_SIGMOID};
 
@@ -57,19 +57,9 @@ static delta_rule_op read_delta_rule(decoder *d) {
 }
 
 static value_id convolve(decoder *d, value_id x, int64_t width) {
-    loader *l = d->loader;
-    setting length = loader_setting(l, (names){"linear_conv_kernel_dim", "ssm.conv_kernel"});
-    int32_t taps = loader_count(l, length, REQUIRED);
-    if (taps < 2 || taps > MAX_CONVOLUTION_TAPS)
-        loader_refuse(l, length, "convolutions of fewer than 2 or more than 8 taps");
-    tensor_shape shape =
-        l->is_gguf ? (tensor_shape){2, {width, taps}} : (tensor_shape){3, {width, 1, taps}};
-    tensor_name name = decoder_name(d, (names){"linear_attn.conv1d", "ssm_conv1d"}, ".weight");
-    const float *by_column = loader_floats(l, name.text, shape);
-    float *by_tap = by_column ? plan_new_floats(&l->builder, width * taps) : NULL;
-    if (!by_tap) return x;
-    for (int64_t i = 0; i < width * taps; i++) by_tap[i % taps * width + i / taps] = by_column[i];
-    return plan_convolution(&l->builder, x, (convolution_op){.filters = by_tap, .taps = taps});
+    setting taps = loader_setting(d->loader, (names){"linear_conv_kernel_dim", "ssm.conv_kernel"});
+    return recurrent_convolve(d, x, width, (names){"linear_attn.conv1d", "ssm_conv1d"}, taps, false,
+                              (convolution_op){0});
 }
 
 static value_id project(decoder *d, value_id x, const char *hugging_face, const char *gguf,
@@ -175,19 +165,6 @@ static value_id mixture(decoder *d, value_id x) {
 
 /* ---- Settings ---- */
 
-/* GGUF counts the layers that predict further tokens among the model's own, at the end. */
-static void skip_prediction_layers(decoder *d) {
-    loader *l = d->loader;
-    setting extra = loader_setting(l, (names){NULL, "nextn_predict_layers"});
-    int32_t count = loader_count_or_zero(l, extra);
-    if (count >= d->traits->layers || count > 64) loader_reject(l, extra, "a few of the layers");
-    for (; count > 0 && l->status == LATHE_OK; count--) {
-        char prefix[32];
-        snprintf(prefix, sizeof prefix, "blk.%d.", --d->traits->layers);
-        loader_skip(l, prefix);
-    }
-}
-
 /* mlx-lm adds the offset to the gains when it turns the filters, and knows its own files by them.
  */
 static bool has_turned_filters(const model_file *source) {
@@ -213,7 +190,7 @@ static void read_settings(decoder *d, const char *model_type) {
     d->rotary_defaults.may_be_partial = true;
     d->has_query_gates = true;
     decoder_read_settings(d, is_next(d) ? next_defaults : usual_defaults);
-    skip_prediction_layers(d);
+    decoder_skip_prediction_layers(d);
     names interval = {"full_attention_interval", "full_attention_interval"};
     d->pattern = (layer_pattern){
         .list = loader_setting(l, (names){"layer_types", "attention.recurrent_layers"}),
