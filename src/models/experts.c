@@ -175,7 +175,12 @@ static void read_groups(loader *l, experts_op *experts) {
     setting best = loader_setting(l, (names){"topk_group", "expert_group_used_count"});
     int32_t count = (int32_t)max64(loader_count_or_zero(l, groups), 1);
     int32_t chosen = loader_count_or_zero(l, best), size = experts->count / count;
-    if (!chosen || chosen >= count) return;
+    if (!chosen || chosen >= count) {
+        /* To transformers, 0 groups chosen would mean none. */
+        notes_count(l, (names){"n_group", NULL}, 1);
+        notes_count(l, (names){"topk_group", NULL}, 1);
+        return;
+    }
     if (count > MAX_EXPERT_GROUPS) loader_refuse(l, groups, "more than 32 groups of experts");
     if (experts->count % count != 0 || size < 2)
         loader_reject(l, groups, "a number of equal groups, of two experts or more");

@@ -20,7 +20,9 @@ def first_near_tie(oracle: Any, tokens: Sequence[int]) -> int | None:
     margins = [torch.ones(len(tokens))]
     top_k = torch.topk
 
-    def watch(scores: Any, k: int, dim: int) -> Any:
+    def watch(scores: Any, k: int, dim: int, **options: Any) -> Any:
+        if k == scores.shape[-1] or scores.shape[:-1].numel() != len(tokens) or scores.ndim > 2:
+            return top_k(scores, k, dim, **options)  # a lone group, or the best within a group
         are_shares = torch.allclose(scores.sum(-1), torch.tensor(1.0))
         best = top_k(scores.log() if are_shares else scores, k + 1).values
         margins.append((best[..., -2] - best[..., -1]).ravel())

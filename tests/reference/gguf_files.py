@@ -40,8 +40,14 @@ ARCHITECTURES = {
     "ministral3": Arch.MISTRAL3,
     "gemma2": Arch.GEMMA2,
     "qwen3_next": Arch.QWEN3NEXT,
+    "nemotron_h": Arch.NEMOTRON_H,
+    "lfm2": Arch.LFM2,
+    "lfm2_moe": Arch.LFM2MOE,
 }
 ADJACENT_PAIRS = {Arch.LLAMA, Arch.GRANITE, Arch.GRANITE_MOE, Arch.SMOLLM3, Arch.MISTRAL3}
+MAMBAS = {Arch.GRANITE_HYBRID, Arch.NEMOTRON_H, Arch.NEMOTRON_H_MOE}
+ADJACENT_PAIRS |= MAMBAS
+HYBRIDS = MAMBAS | {Arch.LFM2, Arch.LFM2MOE}
 GAINS_LESS_ONE = {Arch.GEMMA2, Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE, Arch.QWEN3NEXT}
 # config.json's key, and the writer's method for it.
 PLAIN_SETTINGS = {
@@ -73,6 +79,10 @@ PLAIN_SETTINGS = {
 
 
 def architecture_of(config: Any) -> Arch:
+    if config.model_type == "granitemoehybrid" and "linear_attention" in config.layer_types:
+        return Arch.GRANITE_HYBRID
+    if config.model_type == "nemotron_h" and "moe" in config.layer_types:
+        return Arch.NEMOTRON_H_MOE
     is_dense_granite = config.model_type == "granitemoehybrid" and not config.num_local_experts
     return Arch.GRANITE if is_dense_granite else ARCHITECTURES[config.model_type]
 
@@ -97,11 +107,15 @@ def head_size_of(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> None:
-    stated = config.to_dict()
+def add_plain_settings(writer: gguf.GGUFWriter, stated: dict[str, Any]) -> None:
     for key, method in PLAIN_SETTINGS.items():
         if stated.get(key) is not None:
             getattr(writer, f"add_{method}")(stated[key])
+
+
+def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> None:
+    stated = config.to_dict()
+    add_plain_settings(writer, stated)
     if architecture == Arch.MISTRAL3:
         writer.add_rope_scaling_yarn_log_mul(config.rope_parameters["mscale_all_dim"])
         writer.add_attn_temperature_scale(config.rope_parameters["llama_4_scaling_beta"])
@@ -129,6 +143,78 @@ def add_settings(writer: gguf.GGUFWriter, config: Any, architecture: Arch) -> No
         writer.add_rope_dimension_count(int(config.head_dim * rotary["partial_rotary_factor"]))
     if architecture in (Arch.QWEN35, Arch.QWEN35MOE):
         writer.add_rope_dimension_sections([*rotary["mrope_section"], 0])
+
+
+def add_mamba(
+    writer: gguf.GGUFWriter, taps: int, state: int, groups: int, heads: int, size: int
+) -> None:
+    writer.add_ssm_conv_kernel(taps)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_group_count(groups)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_inner_size(heads * size)
+    writer.add_rope_scaling_finetuned(False)
+
+
+def add_nemotron(writer: gguf.GGUFWriter, c: Any) -> None:
+    add_mamba(
+        writer, c.conv_kernel, c.ssm_state_size, c.n_groups, c.mamba_num_heads, c.mamba_head_dim
+    )
+    writer.add_layer_norm_eps(c.layer_norm_epsilon)
+    writer.add_layer_norm_rms_eps(c.layer_norm_epsilon)
+    writer.add_key_length(c.head_dim)
+    writer.add_value_length(c.head_dim)
+    widths = {"mlp": c.intermediate_size, "moe": c.moe_intermediate_size}
+    writer.add_feed_forward_length([widths.get(kind, 0) for kind in c.layer_types])
+    if "moe" not in c.layer_types:
+        return
+    writer.add_expert_count(c.n_routed_experts)
+    writer.add_expert_used_count(c.num_experts_per_tok)
+    writer.add_expert_feed_forward_length(c.moe_intermediate_size)
+    writer.add_expert_shared_feed_forward_length(c.moe_shared_expert_intermediate_size)
+    writer.add_expert_weights_norm(c.norm_topk_prob)
+    writer.add_expert_weights_scale(c.routed_scaling_factor)
+    writer.add_expert_group_count(c.n_group)
+    if c.moe_latent_size:
+        writer.add_moe_latent_size(c.moe_latent_size)
+
+
+def add_lfm2(writer: gguf.GGUFWriter, c: Any) -> None:
+    writer.add_shortconv_l_cache(c.conv_L_cache)
+    writer.add_layer_norm_rms_eps(c.norm_eps)
+    writer.add_rope_freq_base(c.rope_parameters["rope_theta"])
+    width = c.intermediate_size
+    if c.model_type == "lfm2":
+        width = -(-(2 * width // 3) // c.block_multiple_of) * c.block_multiple_of
+    else:
+        writer.add_leading_dense_block_count(c.num_dense_layers)
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    writer.add_feed_forward_length(width)
+
+
+def add_hybrid_settings(writer: gguf.GGUFWriter, c: Any) -> None:
+    """After llama.cpp's conversion/granite.py, nemotron.py and lfm2.py."""
+    stated = c.to_dict() | {"num_hidden_layers": c.num_hidden_layers}
+    if c.model_type != "granitemoehybrid":
+        del stated["rms_norm_eps"]
+    if c.model_type == "nemotron_h":
+        del stated["num_experts_per_tok"], stated["moe_intermediate_size"]
+    add_plain_settings(writer, stated)
+    writer.add_head_count_kv(
+        [c.num_key_value_heads * (kind == "full_attention") for kind in c.layer_types]
+    )
+    if c.model_type == "granitemoehybrid":
+        add_mamba(
+            writer,
+            c.mamba_d_conv,
+            c.mamba_d_state,
+            c.mamba_n_groups,
+            c.mamba_n_heads,
+            c.mamba_d_head,
+        )
+        writer.add_feed_forward_length(c.intermediate_size)
+    else:
+        (add_nemotron if c.model_type == "nemotron_h" else add_lfm2)(writer, c)
 
 
 def add_rotary(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -220,6 +306,23 @@ def qwen3_next_tensor(config: Any, name: str, values: Floats) -> Iterator[tuple[
         yield name.replace("dt_bias", "dt_proj.bias"), values.squeeze()
 
 
+def hybrid_tensor(config: Any, name: str, values: Floats) -> tuple[str, Floats]:
+    if name.endswith(".A_log"):
+        return name, -np.exp(values)[:, None]
+    if name.endswith(".D"):
+        return name, values[:, None]
+    if name.endswith(("mamba.norm.weight", "mixer.norm.weight")):
+        groups = config.n_groups if "mixer" in name else config.mamba_n_groups
+        return name, values.reshape(groups, -1)
+    if found := re.search(r"(\d+)\.mixer\.experts\.(\w+)_proj", name):
+        return "blk.{}.ffn_{}_exps.weight".format(*found.groups()), values
+    if found := re.search(r"(\d+)\..*(expert_bias|e_score_correction_bias)", name):
+        return f"blk.{found[1]}.exp_probs_b.bias", values
+    if "feed_forward.experts" in name:
+        name = name.removeprefix("model.")
+    return name.replace("dt_bias", "dt_proj.bias"), values.squeeze()
+
+
 def granite_feed_forward(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Floats]]:
     ending = "_exps" if values.ndim == 3 else "_shexp" if config.num_local_experts else ""
     roles = ["gate", "up"] if "input_linear" in name else ["down"]
@@ -253,6 +356,8 @@ def converted(config: Any, name: str, values: Floats) -> Iterator[tuple[str, Flo
         yield delta_net_tensor(config, name, values)
     elif architecture in ADJACENT_PAIRS and (".q_proj." in name or ".k_proj." in name):
         yield name, interleave_halves(values, head_size_of(config))
+    elif architecture in HYBRIDS:
+        yield hybrid_tensor(config, name, values)
     elif architecture in GAINS_LESS_ONE and "norm" in name:
         yield name, values + 1
     elif name.endswith("shared_expert_gate.weight"):
@@ -274,7 +379,9 @@ def add_tensors(
         for name, values in converted(config, *original):
             renamed = names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
             assert renamed, name
-            stays_wide = values.ndim == 1 or re.search("bias|ffn_gate_inp|conv1d", renamed)
+            stays_wide = values.ndim == 1 or re.search(
+                r"bias|ffn_gate_inp|conv1d|conv\.conv|ssm_(a|d|norm)\b", renamed
+            )
             chosen = "F32" if stays_wide else expert_kind if values.ndim == 3 else kind
             stored = gguf.GGMLQuantizationType[chosen]
             data = gguf.quantize(np.ascontiguousarray(values), stored)
@@ -288,8 +395,11 @@ def write_gguf(
     config = AutoConfig.from_pretrained(folder)
     architecture = architecture_of(config)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    add_settings(writer, config, architecture)
-    add_rotary(writer, config)
+    if architecture in HYBRIDS:
+        add_hybrid_settings(writer, config)
+    else:
+        add_settings(writer, config, architecture)
+        add_rotary(writer, config)
     add_tokenizer(writer, folder, pattern)
     add_tensors(writer, config, folder, kind, expert_kind or kind)
     finish_gguf(writer)

@@ -128,6 +128,28 @@ RELATIVES: dict[str, dict[str, Any]] = {
     | {"shared_expert_intermediate_size": 64}
     | rotary("default", partial_rotary_factor=0.25),
 }
+GRANITE_H = {"layer_types": ["mamba", FULL, "mamba"], "num_hidden_layers": 3}
+GRANITE_H |= {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
+NEMOTRON = SMALL | {"head_dim": 64, "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 2}
+NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 16, "layer_norm_epsilon": 2e-3}
+NEMOTRON_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+NEMOTRON_EXPERTS |= {"moe_shared_expert_intermediate_size": 96, "routed_scaling_factor": 2.5}
+LFM2 = SMALL | {"layer_types": ["conv", FULL, "conv"], "num_hidden_layers": 3, "norm_eps": 2e-3}
+RELATIVES |= {
+    "granitemoehybrid-mamba": RELATIVES["granitemoehybrid"]
+    | GRANITE_H
+    | {"position_embedding_type": "nope", "intermediate_size": 96},
+    "granitemoehybrid-mamba-experts": GRANITE_EXPERTS
+    | GRANITE_H
+    | {"shared_intermediate_size": 96, "mamba_n_groups": 2},
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*M-"},
+    "nemotron_h-experts": NEMOTRON | NEMOTRON_EXPERTS | {"hybrid_override_pattern": "ME*M"},
+    "nemotron_h-latent": NEMOTRON
+    | NEMOTRON_EXPERTS
+    | {"hybrid_override_pattern": "M*E", "moe_latent_size": 64},
+    "lfm2": LFM2 | {"intermediate_size": 130, "block_multiple_of": 32},
+    "lfm2_moe": LFM2 | EXPERTS | {"num_dense_layers": 1},
+}
 RELATIVES["ministral3"]["rope_parameters"] |= {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
@@ -182,6 +204,8 @@ def randomise(model: Any) -> Any:
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5, generator=generator)
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.normal_(0, 0.1, generator=generator)
     return model.eval()
 
 

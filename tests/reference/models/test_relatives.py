@@ -18,7 +18,6 @@ from test_cuda import GREEDY, SHIM
 from test_families import TOKENS, TOLERANCE, assert_matches
 from tiny_models import (
     EXPERTS,
-    FULL,
     NARROW,
     PROSE,
     RELATIVES,
@@ -32,6 +31,8 @@ from tiny_models import (
 )
 
 LONG_FORMS = {"granite", "granitemoe", "granitemoehybrid-experts"}
+LONG_FORMS |= {"granitemoehybrid-mamba", "granitemoehybrid-mamba-experts", "lfm2_moe"}
+LONG_FORMS |= {"nemotron_h", "nemotron_h-latent"}
 NOT_ON_MLX = {"gemma2": "capped scores", "ministral3": "scores that grow"}
 
 
@@ -124,6 +125,9 @@ def test_to_apr(tiny, lathe, tmp_path):
     [
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
         ("granitemoeshared", {}),
+        ("granitemoehybrid-mamba", {"mamba_proj_bias": True, "mamba_conv_bias": False}),
+        ("nemotron_h-experts", {"n_group": 3, "topk_group": 2, "norm_topk_prob": False}),
+        ("lfm2_moe", {"conv_bias": True, "use_expert_bias": False, "routed_scaling_factor": 1.5}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0, 1]}),
         ("gemma2", {"attn_logit_softcapping": None, "query_pre_attn_scalar": 50}),
         ("qwen3_next", {"norm_topk_prob": False, "linear_value_head_dim": 48}),
@@ -134,10 +138,36 @@ def test_other_settings_under_transformers_5_names(variant, changes, tmp_path):
     assert_runs(model, model.folder)
 
 
-def test_mamba_layers_are_refused_by_name(tmp_path):
-    save_model(make_model("granitemoehybrid"), tmp_path)
-    edit_json(tmp_path / "config.json", layer_types=[FULL, "mamba"])
-    with pytest.raises(LatheError, match="does not implement Mamba-2 layers"):
+def test_nemotron_as_nvidia_publishes_it(tmp_path):
+    model = saved(make_model("nemotron_h"), tmp_path)
+    older = {"hybrid_override_pattern": "M-*M-", "attention_head_dim": 64}
+    older |= {"time_step_limit": [0.0, float("inf")], "num_hidden_layers": 5}
+    edit_json(model.folder / "config.json", ["layers_block_type", "head_dim"], **older)
+    assert "backbone.embeddings.weight" in load_file(model.folder / "model.safetensors")
+    assert_runs(model, model.folder)
+
+
+def test_lfm2_as_first_published(tmp_path):
+    model = saved(make_model("lfm2", block_ffn_dim_multiplier=1.5), tmp_path)
+    newer = ["layer_types", "intermediate_size", "rope_parameters", "tie_word_embeddings"]
+    edit_json(model.folder / "config.json", newer, full_attn_idxs=[1], block_ff_dim=130)
+    assert_runs(model, model.folder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "message"),
+    [
+        ("nemotron_h", {"time_step_limit": [0.1, 2]}, "limits on Mamba's time step"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "that activation"),
+        ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, "of layer"),
+        ("granitemoehybrid-mamba", {"mamba_n_groups": 3}, "8 Mamba heads in 3 groups"),
+        ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "that kind of layer"),
+    ],
+)
+def test_hybrids_with_other_mathematics_are_refused(variant, changes, message, tmp_path):
+    save_model(make_model(variant), tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(LatheError, match=message):
         Model(tmp_path)
 
 
