@@ -8,12 +8,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cpu/span.h"
 #include "base/common.h"
 
 enum {
-    SPAN = STRIP_COLUMNS,
-    TILE_QUERIES = 24,
-    STRIP_FLOATS = sizeof(float_strip) / sizeof(float),
     /* With fewer tiles a thread than this, the spans are shared out too. */
     TILES_TO_FILL_A_THREAD = 4,
     /* For the shared spans' results. Work that would need more has enough tiles to go round. */
@@ -35,7 +33,7 @@ typedef struct partial {
 } partial;
 
 typedef struct attention_scratch {
-    float_strip queries[MAX_HEAD_SIZE / STRIP_COLUMNS][TILE_QUERIES], scores[TILE_QUERIES];
+    span_scratch span;
     _Alignas(64) uint8_t partials[]; /* the running one, and one for the span in hand */
 } attention_scratch;
 
@@ -108,98 +106,27 @@ static bool sees_span(const attention_job *job, const tile *t, int query, int sp
 
 static void load_queries(const attention_job *job, const tile *t, attention_scratch *scratch) {
     const attention_op *shape = job->call.shape;
-    for (int i = 0; i < t->queries; i++) {
-        scale_op scale = {.factor = attention_scale_at(shape, place_of(job, t, i)->position)};
-        for (int first = 0; first < shape->head_size; first += STRIP_COLUMNS)
-            job->workspace->kernels->scale(scale, job->call.q + offset_of(job, t, i) + first,
-                                           min64(STRIP_COLUMNS, shape->head_size - first),
-                                           scratch->queries[first / STRIP_COLUMNS][i].values);
-    }
+    for (int i = 0; i < t->queries; i++)
+        span_load_query(
+            job->call.cache, job->workspace->kernels, job->call.q + offset_of(job, t, i),
+            attention_scale_at(shape, place_of(job, t, i)->position), i, &scratch->span);
 }
-
-/* The cached heads that a tile sees of one span. */
-typedef struct span_view {
-    int start; /* the position that opens its first block */
-    int positions, blocks;
-    const uint8_t *heads[SPAN / KV_BLOCK_TOKENS];
-    const uint8_t *next_keys; /* to prefetch */
-} span_view;
 
 static span_view view_span(const attention_job *job, const tile *t, int span) {
     const row_place *last = place_of(job, t, t->queries - 1);
     int first_block = (int)max64(span * SPAN, first_visible(job, t, 0)) / KV_BLOCK_TOKENS;
     const int32_t *blocks = blocks_of(job, last) + first_block;
-    int end = (span + 1) * SPAN;
-    span_view view = {.start = first_block * KV_BLOCK_TOKENS};
-    view.positions = (int)min64(end, last->position + 1) - view.start;
+    int last_block = last->position / KV_BLOCK_TOKENS - first_block;
+    span_view view = {job->call.cache, job->workspace->kernels, t->queries,
+                      .start = first_block * KV_BLOCK_TOKENS};
+    view.positions = (int)min64((span + 1) * SPAN, last->position + 1) - view.start;
     view.blocks = (int)divide_up(view.positions, KV_BLOCK_TOKENS);
-    for (int b = 0; b < view.blocks; b++)
-        view.heads[b] = cache_head(job->call.cache, blocks[b], t->kv_head);
-    view.next_keys =
-        cache_head(job->call.cache, blocks[last->position >= end ? view.blocks : 0], t->kv_head);
+    for (int b = 0; b < view.blocks; b++) {
+        view.heads[b] = cache_head(view.cache, blocks[b], t->kv_head);
+        view.later_heads[b] =
+            cache_head(view.cache, blocks[min64(view.blocks + b, last_block)], t->kv_head);
+    }
     return view;
-}
-
-static void score_keys(const attention_job *job, const span_view *view, int queries,
-                       attention_scratch *scratch) {
-    const layer_cache *cache = job->call.cache;
-    const cpu_kernels *kernels = job->workspace->kernels;
-    size_t bytes = element_bytes(cache->element);
-    for (int i = 0; i < queries; i++)
-        memset(scratch->scores[i].values, 0, sizeof(float) * view->blocks * KV_BLOCK_TOKENS);
-    for (int b = 0; b < view->blocks; b++) {
-        const uint8_t *next =
-            b + 1 < view->blocks ? view->heads[b + 1] : view->heads[0] + cache->values_offset;
-        for (int first = 0; first < cache->head_size; first += STRIP_COLUMNS) {
-            int columns = (int)min64(STRIP_COLUMNS, cache->head_size - first);
-            size_t skipped = bytes * first * KV_BLOCK_TOKENS;
-            for (int slot = 0; slot < KV_BLOCK_TOKENS; slot += kernels->panel_rows)
-                kernels->multiply_floats[cache->element](&(float_product){
-                    .weights = view->heads[b] + skipped + slot * bytes,
-                    .column_stride = KV_BLOCK_TOKENS * bytes,
-                    .columns = columns,
-                    .ahead.from = next + skipped + slot * bytes * columns,
-                    .x = scratch->queries[first / STRIP_COLUMNS]->values,
-                    .tokens = queries,
-                    .sums = scratch->scores->values + b * KV_BLOCK_TOKENS + slot,
-                    .sums_stride = STRIP_FLOATS,
-                });
-        }
-    }
-}
-
-static void weigh_values(const attention_job *job, const span_view *view, int queries,
-                         const attention_scratch *scratch, partial *out) {
-    const layer_cache *cache = job->call.cache;
-    const cpu_kernels *kernels = job->workspace->kernels;
-    size_t bytes = element_bytes(cache->element);
-    memset(out->sums, 0, sizeof(float) * queries * cache->value_columns);
-    for (int b = 0; b < view->blocks; b++) {
-        const uint8_t *next =
-            b + 1 < view->blocks ? view->heads[b + 1] + cache->values_offset : view->next_keys;
-        for (int column = 0; column < cache->value_columns; column += kernels->panel_rows)
-            kernels->multiply_floats[cache->element](&(float_product){
-                .weights = view->heads[b] + cache->values_offset + column * bytes,
-                .column_stride = cache->value_columns * bytes,
-                /* Later slots hold another sequence's leavings, which may not even be finite. */
-                .columns = (int)min64(KV_BLOCK_TOKENS, view->positions - b * KV_BLOCK_TOKENS),
-                .ahead.from = next + column * bytes * KV_BLOCK_TOKENS,
-                .x = scratch->scores->values + b * KV_BLOCK_TOKENS,
-                .tokens = queries,
-                .sums = out->sums + column,
-                .sums_stride = (size_t)cache->value_columns,
-            });
-    }
-}
-
-/* `first_scale` is 0 for an 8-bit cache's key scales, and KV_BLOCK_TOKENS for its value scales. */
-static void apply_scales(const layer_cache *cache, const span_view *view, int first_scale,
-                         float *restrict scores) {
-    if (cache->element != ELEMENT_INT8) return;
-    for (int b = 0; b < view->blocks; b++, scores += KV_BLOCK_TOKENS) {
-        const float *scales = (const float *)(view->heads[b] + cache->scales_offset) + first_scale;
-        for (int slot = 0; slot < KV_BLOCK_TOKENS; slot++) scores[slot] *= scales[slot];
-    }
 }
 
 static void attend_span(const attention_job *job, const tile *t, int span,
@@ -207,20 +134,21 @@ static void attend_span(const attention_job *job, const tile *t, int span,
     span_view view = view_span(job, t, span);
     int padded = view.blocks * KV_BLOCK_TOKENS;
     float cap = job->call.shape->cap;
-    score_keys(job, &view, t->queries, scratch);
+    span_score(&view, &scratch->span);
     for (int i = 0; i < t->queries; i++) {
-        if (!sees_span(job, t, i, span)) continue; /* fold_span skips it too */
-        int from = first_visible(job, t, i) - view.start;
-        int end = place_of(job, t, i)->position + 1 - view.start;
-        float *scores = scratch->scores[i].values;
-        apply_scales(job->call.cache, &view, 0, scores);
-        if (cap) job->workspace->kernels->scale((scale_op){1, cap}, scores, padded, scores);
+        if (!sees_span(job, t, i, span)) { /* fold_span skips it too */
+            memset(scratch->span.scores[i].values, 0, padded * sizeof(float));
+            continue;
+        }
+        int from = first_visible(job, t, i) - view.start,
+            end = place_of(job, t, i)->position + 1 - view.start;
+        float *scores = scratch->span.scores[i].values;
+        if (cap) view.kernels->scale((scale_op){1, cap}, scores, padded, scores);
         for (int hidden = 0; hidden < from; hidden++) scores[hidden] = -INFINITY;
         for (int hidden = end; hidden < padded; hidden++) scores[hidden] = -INFINITY;
-        out->totals[i] = job->workspace->kernels->exponentiate(scores, padded, &out->peaks[i]);
-        apply_scales(job->call.cache, &view, KV_BLOCK_TOKENS, scores);
+        out->totals[i] = view.kernels->exponentiate(scores, padded, &out->peaks[i]);
     }
-    weigh_values(job, &view, t->queries, scratch, out);
+    span_weigh(&view, &scratch->span, out->sums);
 }
 
 /* A sink is a score whose value is zero. */

@@ -1,8 +1,9 @@
 /* One layer's share of the key and value cache.
  *
  * Within a block, a head's keys are [column][position] and its values [position][column], so both
- * halves of attention are the plain float product of kernels.h. An 8-bit head ends with a float
- * scale for each key, and then one for each value. */
+ * halves of attention are the plain float product of kernels.h. Where int16 is faster, a 16-bit
+ * cache holds that instead of f16. A head of integers ends with a float scale for each key, and
+ * then one for each value. */
 #pragma once
 
 #include "backends/cpu/kernels.h"
@@ -24,6 +25,18 @@ layer_cache cache_describe(int head_size, kv_type type, const cpu_kernels *kerne
 
 static inline uint8_t *cache_head(const layer_cache *cache, int32_t block, int head) {
     return cache->data + block * cache->block_bytes + head * cache->head_bytes;
+}
+
+/* Where an int16 code lies among a head's keys, [panel of slots][pair of columns][slot][2]... */
+static inline size_t cache_key_offset(const layer_cache *cache, size_t rows, int slot, int column) {
+    size_t pair = slot / rows * divide_up(cache->head_size, 2) + column / 2;
+    return 4 * (pair * rows + slot % rows) + column % 2 * 2;
+}
+
+/* ...and among its values, [panel of columns][pair of slots][column][2]. */
+static inline size_t cache_value_offset(size_t rows, int slot, int column) {
+    size_t pair = column / rows * (KV_BLOCK_TOKENS / 2) + slot / 2;
+    return 4 * (pair * rows + column % rows) + slot % 2 * 2;
 }
 
 /* Stores one position's key and value in a head that cache_head gave. */

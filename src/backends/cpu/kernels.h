@@ -27,6 +27,24 @@ typedef struct float_product {
     size_t sums_stride; /* in floats */
 } float_product;
 
+typedef struct short_piece {
+    const uint8_t *codes; /* [pair of columns][row][2] */
+    read_ahead ahead;
+} short_piece;
+
+/* sums[token][row] = weights[row] . x[token] in int16, for a panel's worth of rows. Its columns,
+ * at most a strip of them, may lie in several pieces. */
+typedef struct short_product {
+    const short_piece *pieces;
+    int piece_count, pairs;  /* of columns, in each piece */
+    const float *row_scales; /* or NULL for ones */
+    const short_strip *x;
+    int tokens;
+    float *sums;
+    size_t sums_stride; /* in floats */
+    bool adds;          /* to what is in `sums` */
+} short_product;
+
 /* One token of the delta rule, for a slab of one head's columns that is two panels wide. */
 typedef struct delta_step {
     const float *from; /* [key_size][2 * panel_rows]; may be `to` */
@@ -60,6 +78,13 @@ typedef struct cpu_kernels {
     quantised_kernel *multiply_quantised[SCALING_COUNT][9];
     quantised_kernel *multiply_low_bit[TYPE_FIRST_AFFINE]; /* by type */
     void (*multiply_floats[ELEMENT_COUNT])(const float_product *product);
+
+    /* These three are NULL where int16 is no faster than floats. */
+    void (*multiply_shorts)(const short_product *product);
+    /* Returns the scale, which is NaN unless `x` is finite. Zeros pad `codes` to a vector. */
+    float (*round_to_shorts)(short_limits limits, const float *x, int count, int16_t *codes);
+    /* Rounds shares * factors, of which none is negative. `count` is as for `exponentiate`. */
+    void (*round_shares)(const float *shares, const float *factors, int count, short_strip *out);
 
     void (*quantise[INPUT_FORM_COUNT])(const float *x, int chunks, quantised_strip *out);
     void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);

@@ -18,8 +18,9 @@
  *
  * A strip of a quantised panel is its scales, then its chunks. A strip of a float panel is
  * [column][row], and each 128 columns of an FP8 panel are f32 scale[row], then codes[pair of
- * columns][row][2]. Repacking changes no value. It adds 4% to Q3_K and 2% to IQ4_XS, and to the
- * other types only the padding of the last panel. The low-bit types are in low_bit.h. */
+ * columns][row][2]. Repacking changes no value, but for a short_strip's. It adds 4% to Q3_K and 2%
+ * to IQ4_XS, and to the other types only the padding of the last panel. The low-bit types are in
+ * low_bit.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -89,9 +90,11 @@ static inline size_t strip_scale_bytes(const block_info *type, int chunks) {
  * Against codes that have no zero, only activations of one sign add up. */
 enum { MAX_GROUP_MAGNITUDE = INT16_MAX / 32 };
 
-/* The form in which a matrix takes its activations: as floats, or with a scale for so many. */
+/* The form in which a matrix takes its activations: as floats, as int16, or as int8 with a scale
+ * for so many. */
 typedef enum input_form {
     INPUT_FLOATS,
+    INPUT_SHORTS,
     INPUT_CHUNKS,
     INPUT_PAIRS,
     INPUT_STRIPS,
@@ -129,11 +132,36 @@ typedef struct float_strip {
     _Alignas(64) float values[STRIP_COLUMNS + 16];
 } float_strip;
 
+/* The same as int16, for a panel whose strip is f32 scale[row], then codes[pair of
+ * columns][row][2].
+ *
+ * A dot product is at most the product of the two vectors' lengths. So each side is scaled to a
+ * length, such that the two multiply to under 2^31, and the sum of a strip is exact in an int32.
+ * Rounding then costs about 1e-4 of a vector's typical value, as f16 does. */
+typedef struct short_strip {
+    _Alignas(64) int16_t codes[STRIP_COLUMNS];
+    float scale;
+} short_strip;
+
+typedef struct short_limits {
+    float length, peak; /* of the codes, before they are rounded; a length of 0 is any */
+    bool in_powers_of_two;
+} short_limits;
+
+#define INPUT_LIMITS ((short_limits){32767, 32767, false})
+/* A scale that is a power of two leaves all but the smallest of BF16's values as they are. */
+#define WEIGHT_LIMITS ((short_limits){65000, 32767, true})
+#define KEY_LIMITS ((short_limits){46300, 32767, false}) /* and of queries */
+/* Attention sums values across positions, so their peak times the sum of their shares must fit. */
+#define VALUE_LIMITS ((short_limits){0, 8191, false})
+enum { SHARES_SUM = 262000 };
+
 /* What a float kernel converts as it loads. */
 typedef enum element_type {
     ELEMENT_F32,
     ELEMENT_F16,
     ELEMENT_BF16,
+    ELEMENT_INT16, /* which only multiply_shorts takes */
     ELEMENT_INT8,
     ELEMENT_FP8,
     ELEMENT_COUNT,

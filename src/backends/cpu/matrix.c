@@ -29,8 +29,10 @@ static element_type element_of(block_type type) {
 }
 
 /* Of one row, over that many columns of a strip. */
-static size_t packed_bytes(block_type id, int columns) {
-    const block_info *type = block_info_of(id);
+static size_t packed_bytes(const packed_matrix *m, int columns) {
+    block_type id = m->source->type;
+    const block_info *type = m->type;
+    if (m->form == INPUT_SHORTS) return columns ? sizeof(float) + 2 * round_up(columns, 2) : 0;
     if (block_type_is_low_bit(id))
         return low_bit_row_bytes(low_bit_format_of(id), columns / CHUNK_COLUMNS);
     if (!type->code_bits) return (size_t)columns * type->block_bytes;
@@ -51,7 +53,9 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "%s has %lld columns, and a matrix of %s needs a multiple of 32", source->name,
                     (long long)source->columns, type->name);
-    if (!type->code_bits || type->codes_are_e4m3) {
+    if (kernels->multiply_shorts && (source->type == TYPE_F16 || source->type == TYPE_BF16)) {
+        m.form = INPUT_SHORTS;
+    } else if (!type->code_bits || type->codes_are_e4m3) {
         m.form = INPUT_FLOATS;
         m.element = element_of(source->type);
     } else if (block_type_is_low_bit(source->type)) {
@@ -70,10 +74,9 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
             return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                         "the CPU has no kernel for %s, the type of %s", type->name, source->name);
     }
-    m.strip_bytes = kernels->panel_rows * packed_bytes(source->type, STRIP_COLUMNS);
-    m.panel_bytes =
-        m.columns / STRIP_COLUMNS * m.strip_bytes +
-        kernels->panel_rows * packed_bytes(source->type, (int)(m.columns % STRIP_COLUMNS));
+    m.strip_bytes = kernels->panel_rows * packed_bytes(&m, STRIP_COLUMNS);
+    m.panel_bytes = m.columns / STRIP_COLUMNS * m.strip_bytes +
+                    kernels->panel_rows * packed_bytes(&m, (int)(m.columns % STRIP_COLUMNS));
     *out = m;
     return LATHE_OK;
 }
@@ -225,6 +228,17 @@ static void repack_float_row(const packed_matrix *m, const uint8_t *source, int 
         for (int c = 0; c < columns; c++) memcpy(strip + 2 * (c * rows + row), source + 2 * c, 2);
 }
 
+static void repack_short_row(const packed_matrix *m, const uint8_t *source, int columns, int row,
+                             uint8_t *strip) {
+    size_t rows = (size_t)m->kernels->panel_rows;
+    float values[STRIP_COLUMNS];
+    int16_t codes[STRIP_COLUMNS];
+    block_decode(m->source->type, source, values, columns);
+    float scale = m->kernels->round_to_shorts(WEIGHT_LIMITS, values, columns, codes);
+    strip = put_scale(strip, rows, row, float_bits(scale), 4);
+    for (int c = 0; c < columns; c += 2) memcpy(strip + 2 * c * rows + 4 * row, codes + c, 4);
+}
+
 /* `scratch` has room for a panel of the source's rows. Lanes past the last row repeat it. */
 static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch, uint8_t *strip) {
     int rows = m->kernels->panel_rows;
@@ -245,6 +259,8 @@ static void repack_panel(const packed_matrix *m, int64_t panel, uint8_t *scratch
             if (m->form == INPUT_INTERLEAVED)
                 low_bit_repack_row(m->source->type, from, columns / CHUNK_COLUMNS, row, rows,
                                    strip);
+            else if (m->form == INPUT_SHORTS)
+                repack_short_row(m, from, columns, row, strip);
             else if (m->form != INPUT_FLOATS)
                 repack_quantised_row(m, from, columns / CHUNK_COLUMNS, row, strip);
             else if (m->element == ELEMENT_FP8)

@@ -1,6 +1,7 @@
 /* A runner's memory: repacked weights, caches, and the activations of a step. */
 #include <stdlib.h>
 
+#include "backends/cpu/reading.h"
 #include "backends/cpu/runner.h"
 #include "base/error.h"
 #include "base/memory.h"
@@ -86,6 +87,7 @@ static lathe_status repack_weights(runner *r, const runner_options *options, run
         }
         matrix_repack(&r->workspace, prepared->matrices, prepared->matrix_count);
     }
+    reading_choose(r);
     return LATHE_OK;
 }
 

@@ -9,7 +9,7 @@
 enum { DISTANCE_FOR_MANY = 12288 };
 
 static int64_t distance_for(const packed_matrix *m, int tokens) {
-    int most = m->form == INPUT_FLOATS ? STREAMED_FLOAT_TOKENS : EXPAND_TOKENS - 1;
+    int most = m->form < INPUT_CHUNKS ? STREAMED_FLOAT_TOKENS : EXPAND_TOKENS - 1;
     if (!m->data || tokens > most) return DISTANCE_FOR_MANY;
     return tokens == 1 ? m->reading.one_token : m->reading.few_tokens;
 }
@@ -29,7 +29,9 @@ static read_ahead ahead_of(const packed_matrix *m, panel_run run, const uint8_t 
         return (read_ahead){.from = at < bytes ? span + at : address_ahead(after, at - bytes)};
     }
     /* These sizes make each stream a page long. */
-    int64_t window = m->form == INPUT_FLOATS ? 32 << 10 : 8 * (int64_t)m->strip_bytes;
+    int64_t window = m->form == INPUT_FLOATS   ? 32 << 10
+                     : m->form == INPUT_SHORTS ? 2 * (int64_t)m->strip_bytes
+                                               : 8 * (int64_t)m->strip_bytes;
     if (bytes < 2 * window) window = bytes;
     int64_t done = (weights - span) % window, end = weights - span - done + window;
     return (read_ahead){end < bytes ? span + end : after, (size_t)window, (size_t)done};
@@ -39,6 +41,7 @@ static bool includes(form_set forms, input_form form) { return forms >> form & 1
 
 size_t strips_bytes(int64_t tokens, int64_t columns, form_set forms) {
     size_t bytes = includes(forms, INPUT_FLOATS) * sizeof(float_strip) +
+                   includes(forms, INPUT_SHORTS) * sizeof(short_strip) +
                    __builtin_popcount(forms >> INPUT_CHUNKS) * sizeof(quantised_strip);
     return bytes * tokens * divide_up(columns, STRIP_COLUMNS);
 }
@@ -49,7 +52,9 @@ input_strips strips_lay_out(void *memory, int tokens, int64_t columns, form_set 
     quantised_strip *next = memory;
     for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
         if (includes(forms, form)) x.quantised[form] = next, next += count;
-    if (includes(forms, INPUT_FLOATS)) x.floats = (float_strip *)next;
+    short_strip *rest = (short_strip *)next;
+    if (includes(forms, INPUT_SHORTS)) x.shorts = rest, rest += count;
+    if (includes(forms, INPUT_FLOATS)) x.floats = (float_strip *)rest;
     return x;
 }
 
@@ -57,6 +62,9 @@ void strips_write(const input_strips *to, int token, const float *x, const cpu_k
     for (int64_t first = 0, at = token; first < to->columns; first += STRIP_COLUMNS) {
         int columns = (int)min64(STRIP_COLUMNS, to->columns - first);
         if (to->floats) memcpy(to->floats[at].values, x + first, columns * sizeof *x);
+        if (to->shorts)
+            to->shorts[at].scale =
+                kernels->round_to_shorts(INPUT_LIMITS, x + first, columns, to->shorts[at].codes);
         for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
             if (to->quantised[form])
                 kernels->quantise[form](x + first, columns / CHUNK_COLUMNS,
@@ -69,6 +77,7 @@ void strips_copy(const input_strips *to, int token, const input_strips *from, in
     for (int64_t strip = 0; strip * STRIP_COLUMNS < to->columns; strip++) {
         int64_t at = strip * to->tokens + token, source = strip * from->tokens + from_token;
         if (to->floats) to->floats[at] = from->floats[source];
+        if (to->shorts) to->shorts[at] = from->shorts[source];
         for (input_form form = INPUT_CHUNKS; form < INPUT_FORM_COUNT; form++)
             if (to->quantised[form]) to->quantised[form][at] = from->quantised[form][source];
     }
@@ -79,6 +88,20 @@ static void multiply_strip(const input_strips *x, const packed_matrix *m, int64_
     const cpu_kernels *kernels = m->kernels;
     int columns = (int)min64(STRIP_COLUMNS, m->columns - strip * STRIP_COLUMNS);
     int64_t at = strip * x->tokens;
+    if (m->form == INPUT_SHORTS) {
+        kernels->multiply_shorts(&(short_product){
+            .pieces = &(short_piece){weights + kernels->panel_rows * sizeof(float), *ahead},
+            .piece_count = 1,
+            .pairs = (int)divide_up(columns, 2),
+            .row_scales = (const float *)weights,
+            .x = x->shorts + at,
+            .tokens = x->tokens,
+            .sums = sums,
+            .sums_stride = (size_t)kernels->panel_rows,
+            .adds = true,
+        });
+        return;
+    }
     if (m->form != INPUT_FLOATS) {
         m->multiply(m->type, weights, ahead, columns / CHUNK_COLUMNS, x->quantised[m->form] + at,
                     x->tokens, sums);

@@ -14,7 +14,8 @@ typedef struct input_strips {
     int tokens;
     int64_t columns;
     float_strip *floats;
-    quantised_strip *quantised[INPUT_FORM_COUNT]; /* by form, after INPUT_FLOATS */
+    short_strip *shorts;
+    quantised_strip *quantised[INPUT_FORM_COUNT]; /* by form, from INPUT_CHUNKS on */
 } input_strips;
 
 size_t strips_bytes(int64_t tokens, int64_t columns, form_set forms);

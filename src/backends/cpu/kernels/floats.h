@@ -9,6 +9,7 @@ INLINE floats load_elements(element_type type, const uint8_t *from) {
     case ELEMENT_F16: return load_f16(from);
     case ELEMENT_BF16: return (floats)(load_u16(from) << 16);
     case ELEMENT_INT8:
+    case ELEMENT_INT16:
     case ELEMENT_FP8:
     case ELEMENT_COUNT:
     default: return to_floats(load_int8(from));

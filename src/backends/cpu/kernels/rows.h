@@ -6,10 +6,27 @@
 #include "backends/cpu/kernels/vector.h"
 #include "base/half.h"
 
+/* Lane i takes lane i ^ `distance`. */
+INLINE floats swap_lanes(floats values, int distance) {
+#ifdef __clang__
+    floats swapped;
+    UNROLLED (int i = 0; i < LANES; i++) swapped[i] = values[i ^ distance];
+    return swapped;
+#else
+    ints lanes;
+    UNROLLED (int i = 0; i < LANES; i++) lanes[i] = i ^ distance;
+    return __builtin_shuffle(values, lanes);
+#endif
+}
+
 INLINE float add_lanes(floats values) {
-    UNROLLED (int width = LANES / 2; width >= 1; width /= 2) {
-        UNROLLED (int i = 0; i < width; i++) values[i] += values[i + width];
-    }
+    UNROLLED (int i = 1; i <= __builtin_ctz(LANES); i++) values += swap_lanes(values, LANES >> i);
+    return values[0];
+}
+
+INLINE float largest_lane(floats values) {
+    UNROLLED (int i = 1; i <= __builtin_ctz(LANES); i++)
+        values = larger(swap_lanes(values, LANES >> i), values);
     return values[0];
 }
 
@@ -94,8 +111,7 @@ static void scale_row(scale_op how, const float *x, int64_t count, float *out) {
 static float exponentiate(float *scores, int count, float *peak) {
     floats peaks = load_floats(scores);
     for (int i = LANES; i < count; i += LANES) peaks = larger(load_floats(scores + i), peaks);
-    float largest = peaks[0];
-    UNROLLED (int i = 1; i < LANES; i++) largest = peaks[i] > largest ? peaks[i] : largest;
+    float largest = largest_lane(peaks);
     floats sums = {0};
     for (int i = 0; i < count; i += LANES) {
         floats weights = exponential(load_floats(scores + i) - largest);

@@ -8,6 +8,9 @@
 #include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
 #include "backends/cpu/kernels/scan.h"
+#ifdef MULTIPLIES_SHORTS
+#include "backends/cpu/kernels/shorts.h"
+#endif
 
 const cpu_kernels KERNEL_TABLE = {
     .name = KERNEL_TABLE_NAME,
@@ -46,6 +49,11 @@ const cpu_kernels KERNEL_TABLE = {
     .multiply_floats[ELEMENT_BF16] = multiply_bf16,
     .multiply_floats[ELEMENT_INT8] = multiply_int8,
     .multiply_floats[ELEMENT_FP8] = multiply_fp8,
+#ifdef MULTIPLIES_SHORTS
+    .multiply_shorts = multiply_shorts,
+    .round_to_shorts = round_to_shorts,
+    .round_shares = round_shares,
+#endif
     .quantise[INPUT_CHUNKS] = quantise_chunks,
     .quantise[INPUT_PAIRS] = quantise_pairs,
     .quantise[INPUT_STRIPS] = quantise_strip,

@@ -6,7 +6,8 @@
  *     QUANTISED_TILE, FLOAT_TILE  how many tokens' sums its registers hold
  *     PAIRED_PARTIALS  1 if a lane of a partial sum is two int16, for the first and the second two
  *                      columns of each step, which may wrap on the way; 0 if it is an int32
- *     CENTRES_BYTES    1 if dot_step itself takes the zero off 8-bit codes, with int32 lanes */
+ *     CENTRES_BYTES    1 if dot_step itself takes the zero off 8-bit codes, with int32 lanes
+ *     MULTIPLIES_SHORTS  only if dot_pairs does more in a cycle than multiply_add */
 #pragma once
 
 #include <string.h>

@@ -6,6 +6,7 @@
 #define LANES 8
 #define QUANTISED_TILE 4
 #define FLOAT_TILE 6
+#define MULTIPLIES_SHORTS
 #include "backends/cpu/kernels/vector.h"
 
 INLINE floats splat(float value) { return _mm256_set1_ps(value); }

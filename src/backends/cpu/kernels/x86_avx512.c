@@ -7,6 +7,7 @@
 #define FLOAT_TILE 12
 #define PAIRED_PARTIALS 0
 #define CENTRES_BYTES 0
+#define MULTIPLIES_SHORTS
 #include "backends/cpu/kernels/vector.h"
 #include "backends/cpu/kernels/x86_vbmi.h"
 
@@ -36,7 +37,7 @@ INLINE words look_up(const uint8_t *table, words indexes) {
     return (words)_mm512_shuffle_epi8(repeated, (__m512i)indexes);
 }
 
-/* In assembly because GCC 12 copies the intrinsics' accumulators from register to register. */
+/* In assembly, and kept in order, or GCC 12 copies accumulators from register to register. */
 INLINE ints dot_pairs(ints sum, ints a, ints b) {
     __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
