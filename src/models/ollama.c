@@ -42,17 +42,45 @@ static void rename_setting(loader *l, const char *old_key, const char *key) {
     if (value) supply(l, key, json_object_get(value));
 }
 
-static void adapt_gpt_oss(loader *l) {
-    size_t prefix_length = strlen(l->architecture);
-    l->architecture = "gpt-oss";
-    l->aliases = gpt_oss_aliases;
+static void drop_setting(loader *l, const char *key) {
+    json_object_object_del(l->settings, stated(l, key).key);
+}
+
+static bool is(const loader *l, const char *architecture) {
+    return strcmp(l->architecture, architecture) == 0;
+}
+
+static void rename_architecture(loader *l, const char *name) {
+    const char *old = l->architecture;
+    size_t length = strlen(old);
+    l->architecture = name;
     json_object_object_foreach(model_file_config(l->source), key, value) {
-        if (strncmp(key, "gptoss.", prefix_length + 1) == 0)
-            replace(l, key + prefix_length + 1, json_object_get(value));
+        if (value && strncmp(key, old, length) == 0 && key[length] == '.')
+            replace(l, key + length + 1, json_object_get(value));
     }
+}
+
+/* Of the first tensor whose name has this ending: the size of its rows; or 0. */
+static int64_t columns_of(const loader *l, const char *ending) {
+    for (size_t i = 0; i < model_file_tensor_count(l->source); i++) {
+        const tensor *t = model_file_tensor_at(l->source, i);
+        const char *rest = strstr(t->name, ending);
+        if (rest && t->rank && strcmp(rest, ending) == 0 && strncmp(t->name, "blk.", 4) == 0)
+            return t->shape[t->rank - 1];
+    }
+    return 0;
+}
+
+/* Its engine takes widths from the tensors, so its files need not state them. */
+static void supply_width(loader *l, const char *key, const char *ending) {
+    int64_t width = stated(l, key).value ? 0 : columns_of(l, ending);
+    if (width) replace(l, key, json_object_new_int64(width));
+}
+
+static void adapt_gpt_oss(loader *l) {
+    rename_architecture(l, "gpt-oss");
+    l->aliases = gpt_oss_aliases;
     supply(l, "rope.scaling.type", json_object_new_string("yarn"));
-    const tensor *gates = model_file_find_tensor(l->source, "blk.0.ffn_gate_exps.weight");
-    if (gates) supply(l, "expert_feed_forward_length", json_object_new_int64(gates->shape[1]));
 }
 
 static void adapt_gemma3(loader *l) {
@@ -69,12 +97,17 @@ static void adapt_gemma3(loader *l) {
     /* The 1B file, known by its depth, states a cap that the model never had. */
     if (json_object_get_int64(stated(l, "block_count").value) == 26 &&
         json_object_get_int64(stated(l, "attention.sliding_window").value) < context)
-        json_object_object_del(l->settings, stated(l, "final_logit_softcapping").key);
+        drop_setting(l, "final_logit_softcapping");
+}
+
+static void adapt_rotary(loader *l) {
+    const char *type = json_object_get_string(stated(l, "rope.scaling.type").value);
+    if (type && !*type) drop_setting(l, "rope.scaling.type");
+    rename_setting(l, "rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast");
+    rename_setting(l, "rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow");
 }
 
 static void adapt_mistral3(loader *l) {
-    rename_setting(l, "rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast");
-    rename_setting(l, "rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow");
     rename_setting(l, "rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier");
     rename_setting(l, "rope.scaling_beta", "attention.temperature_scale");
 }
@@ -91,10 +124,12 @@ static void adapt_qwen3_5(loader *l) {
 
 void ollama_adapt(loader *l) {
     l->aliases = usual_aliases;
-    if (strcmp(l->architecture, "gptoss") == 0) adapt_gpt_oss(l);
-    if (strcmp(l->architecture, "gemma3") == 0) adapt_gemma3(l);
-    if (strcmp(l->architecture, "mistral3") == 0) adapt_mistral3(l);
-    if (strncmp(l->architecture, "qwen35", strlen("qwen35")) == 0 ||
-        strcmp(l->architecture, "qwen3next") == 0)
-        adapt_qwen3_5(l);
+    if (is(l, "gptoss")) adapt_gpt_oss(l);
+    if (is(l, "gemma3")) adapt_gemma3(l);
+    if (is(l, "mistral3")) adapt_mistral3(l);
+    if (is(l, "qwen25vl")) rename_architecture(l, "qwen2vl");
+    if (is(l, "qwen35") || is(l, "qwen35moe") || is(l, "qwen3next")) adapt_qwen3_5(l);
+    adapt_rotary(l);
+    supply_width(l, "expert_feed_forward_length", ".ffn_down_exps.weight");
+    supply_width(l, "expert_shared_feed_forward_length", ".ffn_down_shexp.weight");
 }

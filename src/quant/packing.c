@@ -231,15 +231,15 @@ static void gather_transposed(const gathering *g) {
     }
 }
 
-/* ---- APR's blocks ---- */
+/* ---- APR's blocks, and Ollama's first MXFP4 ---- */
 
-static void gather_apr_q4(const gathering *g) {
+static void gather_neighbours(const gathering *g) {
     for (int64_t i = 0; i < g->count; i++) {
         const uint8_t *from = g->m.data + (g->first + i * g->step) * g->row_bytes;
         uint8_t *to = g->out + i * g->row_bytes;
         for (size_t at = 0; at < g->row_bytes; at += (size_t)g->info->block_bytes) {
-            memcpy(to + at, from + at, 2);
-            pair_halves(from + at + 2, to + at + 2);
+            memcpy(to + at, from + at, g->head_bytes);
+            pair_halves(from + at + g->head_bytes, to + at + g->head_bytes);
         }
     }
 }
@@ -300,7 +300,7 @@ row_run packing_rows(stored_matrix m, int64_t first, int64_t count, uint8_t *scr
     g.head_bytes = (size_t)g.info->block_bytes - g.code_bytes;
     switch (m.packing->kind) {
     case PACKING_TRANSPOSED: gather_transposed(&g); break;
-    case PACKING_APR_Q4: gather_apr_q4(&g); break;
+    case PACKING_NEIGHBOURS: gather_neighbours(&g); break;
     case PACKING_FLAT_Q4_K: gather_flat_q4_k(&g); break;
     default: gather_quantised(&g);
     }
@@ -318,8 +318,9 @@ bool packing_is_centred(stored_matrix m, int64_t count) {
 
 void packing_release(stored_matrix m, int64_t first, int64_t count, bool all) {
     const matrix_packing *s = m.packing;
-    if (s->kind == PACKING_APR_Q4 || s->kind == PACKING_FLAT_Q4_K) {
-        size_t bytes = (size_t)m.columns / 32 * 18; /* a row of either, on average */
+    if (s->kind == PACKING_NEIGHBOURS || s->kind == PACKING_FLAT_Q4_K) {
+        size_t bytes = block_row_bytes(s->kind == PACKING_FLAT_Q4_K ? TYPE_Q4_0 : m.type,
+                                       m.columns); /* on average */
         int64_t start = file_row(s, first), end = file_row(s, first + count - 1) + 1;
         region_release_file_pages(m.data + start * bytes, (end - start) * bytes);
         return;

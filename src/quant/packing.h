@@ -13,7 +13,7 @@ typedef enum packing_kind {
     PACKING_STREAMS,    /* [rows] streams of codes */
     PACKING_GPTQ,       /* [words of a row's stream][file_rows] */
     PACKING_AWQ,        /* [columns][file_rows / 8] words, of rows 0, 2, 4, 6, 1, 3, 5, 7 */
-    PACKING_APR_Q4,     /* as Q4_0's blocks, but neighbours share a byte */
+    PACKING_NEIGHBOURS, /* as Q4_0's or MXFP4's blocks, but neighbours share a byte */
     PACKING_FLAT_Q4_K,  /* Q4_K blocks that run on from row to row; gathered as AFFINE4_G32_F32 */
 } packing_kind;
 

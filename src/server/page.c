@@ -3,16 +3,11 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "base/embedded_file.h"
 #include "server/http/exchange.h"
 
-typedef struct page_file {
-    const char *name;
-    size_t size;
-    const unsigned char *bytes;
-} page_file;
-
-static const page_file FILES[] = {
-#include "page_files.inc" /* written by mk/page.mk */
+static const embedded_file FILES[] = {
+#include "page_files.inc"
 };
 
 /* Only this server's own files run or load, no string can be parsed as HTML, and no other page can
@@ -22,7 +17,7 @@ static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src '
                              "form-action 'none'; frame-ancestors 'none'; "
                              "require-trusted-types-for 'script'; trusted-types 'none'";
 
-static const char *type_of(const page_file *file) {
+static const char *type_of(const embedded_file *file) {
     static const char *const TYPES[][2] = {{".html", "text/html; charset=utf-8"},
                                            {".css", "text/css; charset=utf-8"},
                                            {".js", "text/javascript; charset=utf-8"},
@@ -32,7 +27,7 @@ static const char *type_of(const page_file *file) {
     return "application/octet-stream";
 }
 
-static const page_file *find_file(const char *name) {
+static const embedded_file *find_file(const char *name) {
     for (size_t i = 0; i < COUNT_OF(FILES); i++)
         if (!strcmp(FILES[i].name, name)) return &FILES[i];
     return NULL;
@@ -41,7 +36,7 @@ static const page_file *find_file(const char *name) {
 bool page_answer(service *s, http_request *request) {
     if (!http_method_is(request, "GET")) return false;
     const char *path = request->path;
-    const page_file *file = NULL;
+    const embedded_file *file = NULL;
     if (!strcmp(path, "/")) { /* Ollama's clients ask here whether the server is up */
         const char *accepted = http_header(request, "Accept");
         http_add_header(request, "Vary", "Accept");

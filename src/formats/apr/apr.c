@@ -162,7 +162,7 @@ static bool set_type(tensor *t, uint8_t code, int64_t values) {
     if (code == CODE_Q8 || code == CODE_OLD_Q8)
         return has_bytes(t, values + (int64_t)sizeof(float), 1) && set_apr_q8(t);
     if ((code == CODE_Q4 || code == CODE_OLD_Q4) && has_bytes(t, divide_up(values, 32), 18))
-        return set_quantised(t, TYPE_Q4_0, (matrix_packing){.kind = PACKING_APR_Q4});
+        return set_quantised(t, TYPE_Q4_0, (matrix_packing){.kind = PACKING_NEIGHBOURS});
     bool may_be_numbers = code < COUNT_OF(numbers) && numbers[code].name;
     if (may_be_numbers && has_bytes(t, values, numbers[code].bytes)) {
         t->unsupported_type = numbers[code].name;

@@ -185,6 +185,15 @@ static void read_setting(cursor *c, json_object *settings) {
 /* ---- Tensors ---- */
 
 static void set_tensor_type(cursor *c, uint32_t id, tensor *t) {
+    /* Ollama's first gpt-oss took a number that GGUF had retired, before MXFP4 was given one. */
+    enum { EARLY_MXFP4 = 4 };
+    const char *architecture =
+        json_get_string(model_file_config(c->source), "general.architecture", "");
+    if (id == EARLY_MXFP4 && strcmp(architecture, "gptoss") == 0) {
+        t->type = TYPE_MXFP4;
+        t->packing.kind = PACKING_NEIGHBOURS;
+        return;
+    }
     if (gguf_type_of_number(id) != TYPE_COUNT) {
         t->type = gguf_type_of_number(id);
         return;

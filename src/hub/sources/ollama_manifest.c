@@ -122,14 +122,6 @@ static lathe_status read_config_parts(const json_object *config, manifest *model
 
 static lathe_status check_config(const json_object *config, const manifest *model,
                                  lathe_error *error) {
-    /* Ollama's own converter wrote these, with names and layouts that differ from GGUF's. */
-    static const char *const private_families[] = {
-        "gptoss", "mllama", "qwen25vl", "deepseekocr", "glmocr", "glm4moelite", "nemotron_h_omni",
-    };
-    const char *family = json_get_string(config, "model_family", "");
-    for (size_t i = 0; i < COUNT_OF(private_families); i++)
-        if (!strcmp(family, private_families[i]))
-            return refuse_variant(model, "the architecture ", family, error);
     const char *format = json_get_string(config, "model_format", "");
     if (*format && strcmp(format, "gguf") != 0)
         return refuse_variant(model, "the format ", format, error);

@@ -14,15 +14,24 @@ static value_id attention(decoder *d, value_id x) {
     return decoder_from_heads(d, x, BIAS_OPTIONAL);
 }
 
-/* ---- Experts as transformers has them, with gate and up rows alternating ---- */
+/* ---- Experts as transformers and Ollama's first files have them, with gate and up rows
+ * alternating ---- */
 
-/* The first expert's matrix. MXFP4 comes by rows, and floats by columns. */
-static weight read_stack(decoder *d, const char *part, int32_t count, int64_t rows,
-                         int64_t columns) {
+/* Each format's names stand alone, as a converted model has its gates and ups apart. */
+static names own_name(const decoder *d, const char *hugging_face, const char *gguf) {
+    return d->loader->is_gguf ? (names){NULL, gguf} : (names){hugging_face, NULL};
+}
+
+static names alternating_biases(const decoder *d) {
+    return own_name(d, "mlp.experts.gate_up_proj_bias", "ffn_gate_up_exps.bias");
+}
+
+/* The first expert's matrix. MXFP4 and GGUF come by rows, and other floats by columns. */
+static weight read_stack(decoder *d, names part, int32_t count, int64_t rows, int64_t columns) {
     loader *l = d->loader;
-    tensor_name name = decoder_name(d, (names){part, NULL}, "");
+    tensor_name name = decoder_name(d, part, "");
     const tensor *stored = loader_find(l, name.text);
-    if (stored && stored->type == TYPE_MXFP4) {
+    if (l->is_gguf || (stored && stored->type == TYPE_MXFP4)) {
         weight all = loader_weight(l, name.text, (tensor_shape){3, {count, rows, columns}});
         return weight_pick_rows(all, 0, rows, 1);
     }
@@ -48,8 +57,10 @@ static weight pick_rows(weight w, int32_t expert, int first, int step) {
 
 static void read_alternating_matrices(decoder *d, const expert_set *set) {
     int64_t width = d->traits->width, ffn_width = set->ffn_width;
-    weight both = read_stack(d, "mlp.experts.gate_up_proj", set->count, 2 * ffn_width, width);
-    weight down = read_stack(d, "mlp.experts.down_proj", set->count, width, ffn_width);
+    weight both = read_stack(d, own_name(d, "mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"),
+                             set->count, 2 * ffn_width, width);
+    weight down = read_stack(d, own_name(d, "mlp.experts.down_proj", "ffn_down_exps.weight"),
+                             set->count, width, ffn_width);
     if (d->loader->builder.failed) return;
     for (int32_t e = 0; e < set->count; e++) {
         set->experts[e].gate = pick_rows(both, e, 0, 2);
@@ -75,8 +86,7 @@ static void read_biases(decoder *d, const expert_set *set, bool is_alternating) 
         ups = bias_table(d, (names){"mlp.experts.up_proj.bias", "ffn_up_exps.bias"}, set->count,
                          ffn_width);
     } else {
-        names part = {"mlp.experts.gate_up_proj_bias", NULL};
-        const float *both = bias_table(d, part, set->count, 2 * ffn_width);
+        const float *both = bias_table(d, alternating_biases(d), set->count, 2 * ffn_width);
         float *apart = both ? plan_new_floats(&d->loader->builder, 2 * total) : NULL;
         if (!apart) return;
         for (int64_t i = 0; i < 2 * total; i++) apart[i % 2 * total + i / 2] = both[i];
@@ -97,7 +107,7 @@ static value_id mixture(decoder *d, value_id x) {
     int32_t ffn_width = decoder_count(d, "intermediate_size", "expert_feed_forward_length");
     expert_set set = experts_new(d, "num_experts_per_tok", ffn_width);
     if (!set.experts) return x;
-    bool is_alternating = decoder_has(d, (names){"mlp.experts.gate_up_proj_bias", NULL}, "");
+    bool is_alternating = decoder_has(d, alternating_biases(d), "");
     if (is_alternating)
         read_alternating_matrices(d, &set);
     else

@@ -42,7 +42,8 @@ typedef struct chat_templates {
     own_token own_tokens[MAX_OWN_TOKENS];
     int own_token_count;
     struct learned_format *learned; /* the markup that a Go template shows, or NULL */
-    char *reply_opener;             /* what ends a chat prompt, or NULL if not known */
+    const char *parsed_format; /* the reply format that a Modelfile implies, by name, or NULL */
+    char *reply_opener;        /* what ends a chat prompt, or NULL if not known */
 } chat_templates;
 
 /* Copies and compiles `source`, Jinja or Go. NULL or an empty string leaves the template absent. */

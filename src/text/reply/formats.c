@@ -117,6 +117,7 @@ reply_format reply_format_of(const chat_templates *chat) {
     if (!format.reasoning) format.reasoning = usual.reasoning;
     if (chat->learned && !format.calls) format.calls = chat->learned->format.calls;
     if (chat->learned && !format.reasoning) format.reasoning = chat->learned->format.reasoning;
+    if (chat->parsed_format) reply_format_override(&format, chat->parsed_format, NULL);
     return format;
 }
 

@@ -4,6 +4,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "text/chat/renderers.h"
 #include "text/tokenizer/private.h"
 #include "text/tokenizer/split_schemes.h"
 
@@ -47,6 +48,10 @@ static lathe_status read_tokens(lathe_tokenizer *tokenizer, const model_file *so
         return fail_on_array(KEY("token_type"), error);
     TRY(vocabulary_init(&tokenizer->words, spellings->count, alphabet, error));
 
+    /* Ollama's Gemma 3 lists a token for pictures that has no embedding, so text cannot mean it. */
+    const tensor *table = model_file_find_tensor(source, "token_embd.weight");
+    int64_t rows = table && table->rank == 2 ? table->shape[0] : INT64_MAX;
+
     /* Some files have no types, and Ollama's Gemma 4 gives byte tokens the normal one. So the
      * spelling decides: vocabulary_set makes a token that names no byte normal again. */
     int32_t untyped = alphabet == ALPHABET_SENTENCEPIECE ? GGUF_BYTE : GGUF_NORMAL;
@@ -55,7 +60,7 @@ static lathe_status read_tokens(lathe_tokenizer *tokenizer, const model_file *so
         token_kind kind = kind_of(types ? types->integers[token] : untyped, spelling);
         if (kind == TOKEN_NORMAL && alphabet == ALPHABET_SENTENCEPIECE) kind = TOKEN_BYTE;
         TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
-        if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
+        if ((kind != TOKEN_ADDED && kind != TOKEN_CONTROL) || token >= rows) continue;
         added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
         entry.strip_right = alphabet == ALPHABET_SENTENCEPIECE && takes_spaces(source, spelling);
         TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length, error));
@@ -161,14 +166,17 @@ static bool has_llama3_vocabulary(const model_file *source) {
 /* NULL if it is not known. */
 static const char *scheme_name(const model_file *source) {
     json_object *config = model_file_config(source);
-    /* Ollama's gpt-oss says "default", and leaves the pattern to its engine. */
-    if (has_value(config, "general.architecture", "gptoss")) return "gpt-4o";
     const char *name = json_get_string(config, KEY("pre"), "");
     /* Llama 3's first files are older than the key, or were given "default" when it came. */
     bool is_unsaid = !*name || strcmp(name, "default") == 0;
     if (is_unsaid && has_llama3_vocabulary(source)) return "llama-bpe";
-    /* Ollama's Mistral 3 does not say either. */
-    if (is_unsaid && has_value(config, "general.architecture", "mistral3")) return "tekken";
+    /* Ollama's own engine knows the pattern by the architecture. */
+    static const char *const implied[][2] = {{"gptoss", "gpt-4o"},     {"mistral3", "tekken"},
+                                             {"nemotron_h", "tekken"}, {"qwen35", "qwen35"},
+                                             {"qwen3", "qwen2"},       {"qwen25vl", "qwen2"},
+                                             {"glm4moelite", "glm4"},  {"lfm2", "lfm2"}};
+    for (size_t i = 0; is_unsaid && i < COUNT_OF(implied); i++)
+        if (is_of_family(config, implied[i][0])) return implied[i][1];
     if (*name) return name;
     /* Qwen1.5's are older too, and no other tokenizer then had its architecture. */
     return has_value(config, "general.architecture", "qwen2") ? "qwen2" : NULL;
@@ -281,6 +289,9 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const model_file *s
         has_value(config, "general.architecture", "gemma3") ? GEMMA3_TEMPLATE : NULL;
     TRY(chat_template_set(&tokenizer->chat.usual,
                           json_get_string(config, "tokenizer.chat_template", usual), error));
+    /* Ollama's Gemma 4 leaves it to a renderer, which a copy of the file alone does not name. */
+    if (!tokenizer->chat.usual.source && is_gemma4(source) && strcmp(model, "llama") == 0)
+        return chat_use_renderer(&tokenizer->chat, "gemma4", config, error);
     return chat_template_set(&tokenizer->chat.with_tools,
                              json_get_string(config, "tokenizer.chat_template.tool_use", NULL),
                              error);

@@ -129,7 +129,8 @@ static lathe_status load(lathe_tokenizer *tokenizer, const model_file *source,
     if (template_override)
         TRY(chat_templates_override(&tokenizer->chat, template_override, error));
     else if (!tokenizer->ignores_modelfile)
-        TRY(chat_adopt_modelfile(&tokenizer->chat, model_file_parts(source), error));
+        TRY(chat_adopt_modelfile(&tokenizer->chat, model_file_parts(source),
+                                 model_file_config(source), error));
     /* The templates' own tags count too, as they may be of a format that is not known. */
     reply_formats_visit_all(mark_markup, tokenizer);
     mark_markup(tokenizer, tokenizer->chat.usual.source);

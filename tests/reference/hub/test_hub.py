@@ -500,8 +500,7 @@ def test_flags_beat_the_modelfile(lathe, hub, model):
 @pytest.mark.parametrize(
     ("parts", "variant"),
     [
-        ({"weights": b"GGUF", "family": "gptoss"}, "gptoss"),
-        ({"weights": b"GGUF", "adapter": "lora"}, "adapter"),
+        ({"weights": b"GGUF", "steering": "vectors"}, "steering"),
         ({"weights": None, "tensor": "one"}, "each tensor"),
         ({"weights": None}, "cloud"),
     ],

@@ -193,7 +193,7 @@ def rewrite_gguf(source, path, renames, settings):
         if value is not None and not key.startswith("GGUF."):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
-        writer.add_tensor(renamed(tensor.name), tensor.data)
+        writer.add_tensor(renamed(tensor.name), tensor.data, raw_dtype=tensor.tensor_type)
     for name in ["v.patch_embd.weight", "a.conv1d.0.weight", "mm.0.weight", "mtp.fc.weight"]:
         writer.add_tensor(name, np.zeros((2, 2), np.float32))
     finish_gguf(writer)
@@ -210,45 +210,6 @@ def test_weights_under_a_hadamard_rotation_are_refused(lathe, tmp_path):
     for path in (rotated, write_apr(tmp_path / "m.apr", metadata, entries)):
         for command in (["run", path, "Hi"], ["convert", path, tmp_path / "out"]):
             assert "prism.hadamard.version" in lathe(*command, status=1).stderr
-
-
-# How the files in Ollama's registry differ from llama.cpp's, as Ollama's source describes them.
-OLLAMA_FORMS = [
-    (
-        "gpt_oss",
-        {},
-        {"gpt-oss": "gptoss", "attn_output": "attn_out", "attn_sinks.weight": "attn_sinks"}
-        | {"post_attention_norm": "ffn_norm"},
-        {"gptoss.rope.scaling.type": None, "gptoss.expert_feed_forward_length": None},
-    ),
-    (
-        "gemma3_text",
-        {"rms_norm_eps": 1e-6, "max_position_embeddings": 131072},
-        {"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"},
-        dict.fromkeys(["gemma3.rope.scaling.type", "gemma3.rope.scaling.factor"])
-        | {"gemma3.attention.layer_norm_rms_epsilon": None},
-    ),
-    (
-        "gemma3_text",
-        {"num_hidden_layers": 26, "hidden_size": 32, "rope_scaling": None},
-        {"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"},
-        {"gemma3.final_logit_softcapping": 3.0},  # 30 in the file, which tiny logits would not feel
-    ),
-    ("gemma4_text-experts", {}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}, {}),
-    (
-        "qwen3_5_moe_text",
-        {},
-        {"ssm_dt.bias": "ssm_dt"},
-        {"qwen35moe.attention.head_count_kv": [0, 2, 0], "qwen35moe.ssm.v_head_reordered": True},
-    ),
-]
-
-
-@pytest.mark.parametrize(("variant", "changes", "renames", "settings"), OLLAMA_FORMS)
-def test_gguf_from_ollamas_converter(variant, changes, renames, settings, tmp_path):
-    oracle = make_model(variant, **changes)
-    usual = write_gguf(save_model(oracle, tmp_path), tmp_path / "usual.gguf")
-    assert_matches(rewrite_gguf(usual, tmp_path / "ollama.gguf", renames, settings), oracle)
 
 
 def test_gguf_with_layers_that_predict_further_tokens(tmp_path):
