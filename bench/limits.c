@@ -35,20 +35,21 @@ static int thread_count(void) {
     return count;
 }
 
-/* Some processors read fastest through one page after another, and some through several at once. */
-static inline double bytes_per_second(const vector *data, size_t count, size_t streams) {
+/* Some processors read fastest through one page after another, and some through several at once.
+ * Each also has its own best distance at which to ask for a line, here in windows. */
+static double bytes_per_second(const vector *data, size_t count, size_t streams, size_t ahead) {
     enum { PAGE = 4096 / VECTOR_BYTES, LINE = 64 / VECTOR_BYTES };
     double start = seconds_now();
 #pragma omp parallel
     {
         vector sum = {0};
-#pragma omp for schedule(static)
+#pragma omp for schedule(dynamic, 256)
         for (size_t window = 0; window < count; window += streams * PAGE)
-            for (size_t i = 0; i < streams * PAGE; i++) {
-                size_t line = i / LINE, next = window + streams * PAGE;
-                __builtin_prefetch(data + next + line % streams * PAGE + line / streams * LINE);
-                sum += data[window + i];
-            }
+            for (size_t i = 0, at = window; i < PAGE; i += LINE)
+                for (size_t stream = 0; stream < streams; stream++, at += LINE) {
+                    __builtin_prefetch(data + window + (ahead * streams + stream) * PAGE + i);
+                    for (size_t part = 0; part < LINE; part++) sum += data[at + part];
+                }
         __asm__ volatile("" : : "x"(sum));
     }
     return (double)(count * sizeof *data) / (seconds_now() - start);
@@ -85,9 +86,10 @@ int main(void) {
     memset(data, 1, bytes);
     double read = 0, int8 = 0, float32 = 0;
     for (int i = 0; i < TRIES; i++) {
-        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 1));
-        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 8));
-        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 16));
+        for (size_t ahead = 0; ahead <= 8; ahead = ahead ? 2 * ahead : 1)
+            read = larger(read, bytes_per_second(data, bytes / sizeof *data, 1, ahead));
+        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 8, 1));
+        read = larger(read, bytes_per_second(data, bytes / sizeof *data, 16, 1));
         int8 = larger(int8, operations_per_second(1));
         float32 = larger(float32, operations_per_second(4));
     }
