@@ -342,6 +342,11 @@ SLIPS = [
     ),
     (1, "<function=f>\n<parameter=s>\na</parameter>\n<parameter=u>\n1\n</function>\n</tool_call>"),
     (2, "<tool_call>f<arg_key>a</arg_key><arg_value>[1]</tool_call><tool_call>f2</tool_call>"),
+    (
+        0,
+        f'```json\n[{{"name": "f", "arguments": {ARGUMENTS}}}, {{"name": "f2", "parameters": "{{}}"}}]\n```',
+    ),
+    (1, f'<tools>{{"name": "f", "arguments": {ARGUMENTS}}}</tools>'),
 ]
 
 

@@ -1,4 +1,5 @@
 /* Ollama's API: chat, generate and embed. Its model routes are in ollama_models.c. */
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -226,7 +227,21 @@ static void run(exchange *x, task *t) {
 
 /* ---- Routes ---- */
 
+/* Ollama takes a role in any case. */
+static void lower_roles(fields *body) {
+    for (size_t i = 0; i < field_length(body, "messages"); i++) {
+        json_object *message = json_object_array_get_idx(field_any(body, "messages"), i);
+        const char *given = json_get_string(message, "role", "");
+        char role[sizeof "assistant"] = "";
+        for (size_t at = 0; strlen(given) < sizeof role && given[at]; at++)
+            role[at] = (char)tolower((unsigned char)given[at]);
+        if (*role && strcmp(role, given) != 0) /* it is as long, so needs no memory */
+            json_object_set_string(json_get(message, "role"), role);
+    }
+}
+
 void ollama_chat(exchange *x) {
+    lower_roles(&x->body);
     task t = read_generation(x, "messages");
     openai_read_tools(&t.chat, &x->body);
     openai_read_messages(&t.chat, &x->body);

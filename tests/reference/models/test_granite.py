@@ -57,8 +57,19 @@ def test_tokens_and_prompts(granite):
         assert ours.chat(QUESTION, tools=TOOLS) == prompt
 
 
-def test_a_call_and_its_result(granite):
-    with serve(granite.gguf, "--context", 1024) as server:
+WITHOUT_TOOLS = (
+    "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
+    "<|end_of_text|>\n{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
+)
+
+
+@pytest.mark.parametrize("template", [None, WITHOUT_TOOLS], ids=["own template", "without tools"])
+def test_a_call_and_its_result(granite, template, tmp_path):
+    if template and "granite-4" not in str(granite.folder):
+        pytest.skip("only Granite 4 has been tried with a template that lacks tools")
+    (tmp_path / "template").write_text(template or "")
+    chosen = ["--chat-template", tmp_path / "template"] if template else []
+    with serve(granite.gguf, "--context", 1024, *chosen) as server:
 
         def reply(messages):
             body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 60}

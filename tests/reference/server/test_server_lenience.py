@@ -111,6 +111,11 @@ def test_a_model_without_a_template_continues_the_prompt(stage):
     assert prompt_and_ignored(stage, "/api/generate", "base", prompt="Once") == ("OnceOk", [""])
 
 
+def test_ollama_takes_a_role_in_any_case(stage):
+    prompt, _ = prompt_and_ignored(stage, "/api/chat", messages=[{"role": "User", "content": "a"}])
+    assert prompt.startswith("<|im_start|>user\na")
+
+
 def test_codex_finds_the_version_that_it_needs(stage):
     assert list(map(int, stage.server.json("/api/version")["version"].split("."))) >= [0, 13, 4]
 

@@ -1,6 +1,8 @@
 """llama-server's routes, with the requests that llama.vim (autoload/llama.vim) and SillyTavern
 (public/scripts/textgen-settings.js) send, and those of lm-evaluation-harness's remote tokenizer."""
 
+import json
+
 import pytest
 from byte_models import CHATML, SCRIPT, SCRIPT_TEXT, TURN_END, VOCABULARY, write_model
 from scripted import staged
@@ -26,18 +28,16 @@ LLAMA_VIM = {
     "t_max_predict_ms": 600_000,
     "response_fields": ["content", "timings/predicted_n", "truncated", "timings/absent"],
 }
-SILLY_TAVERN = {
-    **dict.fromkeys(["max_new_tokens", "max_tokens", "n_predict", "num_predict"], 50),
-    **{"temperature": 0.7, "top_p": 0.5, "top_k": 40, "min_p": 0, "typical_p": 0.9, "typical": 0.9},
-    **{"top_a": 0.2, "tfs": 1, "tfs_z": 0.9, "top_n_sigma": 0, "min_keep": 0, "seed": -1},
-    **{"repetition_penalty": 1.2, "repeat_penalty": 1.2, "repeat_last_n": 0, "mirostat": 0},
-    **{"dry_multiplier": 0.8, "dry_penalty_last_n": 0, "dry_sequence_breakers": ["\n", ":"]},
-    **{"xtc_probability": 0.5, "xtc_threshold": 0.1, "dynatemp_range": 0, "grammar": ""},
-    **{"logit_bias": [[5, False], [6, 2]], "skip_special_tokens": True, "truncation_length": 8192},
-    "samplers": "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature".split(),
-    "prompt": "Hi",
-    "stream": True,
-}
+SILLY_TAVERN = json.loads(r"""{
+    "prompt": "Hi", "stream": true, "max_new_tokens": 50, "max_tokens": 50, "n_predict": 50,
+    "temperature": 0.7, "top_p": 0.5, "top_k": 40, "min_p": 0, "typical_p": 0.9, "typical": 0.9,
+    "top_a": 0.2, "tfs": 1, "tfs_z": 0.9, "top_n_sigma": 0, "min_keep": 0, "seed": -1,
+    "repetition_penalty": 1.2, "repeat_penalty": 1.2, "repeat_last_n": 0, "mirostat": 0,
+    "dry_multiplier": 0.8, "dry_penalty_last_n": 0, "dry_sequence_breakers": ["\n", ":"],
+    "xtc_probability": 0.5, "xtc_threshold": 0.1, "dynatemp_range": 0, "grammar": "",
+    "logit_bias": [[5, false], [6, 2]], "skip_special_tokens": true, "truncation_length": 8192,
+    "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc",
+                 "temperature"]}""")
 
 
 @pytest.fixture(scope="module")
