@@ -38,9 +38,13 @@ static void count_types(const model_spec *spec, type_total totals[TYPE_COUNT]) {
 /* The values of GGUF's "general.file_type" that stand for a mix of types. */
 static const char *mix_name(const model_file *source, const char *otherwise) {
     static const char *const NAMES[] = {
-        [2] = "Q4_0",    [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",
-        [9] = "Q5_1",    [14] = "Q4_K_S", [15] = "Q4_K_M", [16] = "Q5_K_S",
-        [17] = "Q5_K_M", [18] = "Q6_K",   [38] = "MXFP4"};
+        [2] = "Q4_0",     [3] = "Q4_1",    [7] = "Q8_0",    [8] = "Q5_0",    [9] = "Q5_1",
+        [14] = "Q4_K_S",  [15] = "Q4_K_M", [16] = "Q5_K_S", [17] = "Q5_K_M", [18] = "Q6_K",
+        [38] = "MXFP4",   [10] = "Q2_K",   [11] = "Q3_K_S", [12] = "Q3_K_M", [13] = "Q3_K_L",
+        [19] = "IQ2_XXS", [20] = "IQ2_XS", [21] = "Q2_K_S", [22] = "IQ3_XS", [23] = "IQ3_XXS",
+        [24] = "IQ1_S",   [25] = "IQ4_NL", [26] = "IQ3_S",  [27] = "IQ3_M",  [28] = "IQ2_S",
+        [29] = "IQ2_M",   [30] = "IQ4_XS", [31] = "IQ1_M",  [36] = "TQ1_0",  [37] = "TQ2_0",
+        [39] = "NVFP4",   [40] = "Q1_0",   [41] = "Q2_0",   [42] = "F8_E4M3"};
     uint64_t code = (uint64_t)json_get_integer(model_file_config(source), "general.file_type", -1);
     return code < COUNT_OF(NAMES) && NAMES[code] ? NAMES[code] : otherwise;
 }

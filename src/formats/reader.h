@@ -77,6 +77,10 @@ lathe_status reader_join(const char *folder, const char *name, char out[PATH_BYT
 /* A GGUF or APR file. */
 lathe_status reader_read_file(model_file *source, const char *path, lathe_error *error);
 lathe_status gguf_read(model_file *source, const char *path, lathe_error *error);
+/* Sets the type and the bytes of a shaped tensor, if GGUF's `number` is NVFP4's or F8_E4M3's. */
+bool gguf_set_scaled_type(tensor *t, uint32_t number);
+/* Moves the scales of those types into their matrices, among the indexed tensors. */
+lathe_status gguf_join_scales(model_file *source, lathe_error *error);
 lathe_status apr_read(model_file *source, const char *path, lathe_error *error);
 /* Replaces the parts of each quantised matrix in a folder's indexed tensors by one tensor. */
 lathe_status quantised_join(model_file *source, lathe_error *error);

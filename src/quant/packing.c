@@ -266,6 +266,47 @@ static void gather_flat_q4_k(const gathering *g) {
     }
 }
 
+/* ---- GGUF's NVFP4 ---- */
+
+static size_t gguf_nvfp4_row_bytes(stored_matrix m) {
+    return (size_t)m.columns / GGUF_NVFP4_VALUES * GGUF_NVFP4_BYTES;
+}
+
+/* The low nibbles of eight bytes, as a stream. */
+static inline uint64_t join_nibbles(uint64_t bytes) {
+    bytes &= 0x0f0f0f0f0f0f0f0fU;
+    bytes = (bytes | bytes >> 4) & 0x00ff00ff00ff00ffU;
+    bytes = (bytes | bytes >> 8) & 0x0000ffff0000ffffU;
+    return (uint32_t)(bytes | bytes >> 16);
+}
+
+/* Byte j of a group holds columns j and j + 8. A scale has no sign, and its NaN stands for zero. */
+static void gather_gguf_nvfp4(const gathering *g) {
+    enum { GROUPS = GGUF_NVFP4_VALUES / NVFP4_GROUP };
+    const matrix_packing *s = g->m.packing;
+    for (int64_t i = 0; i < g->count; i++) {
+        int64_t row = g->first + i * g->step;
+        const uint8_t *from = g->m.data + row * gguf_nvfp4_row_bytes(g->m);
+        float matrix_scale = s->matrix_scales ? s->matrix_scales[row / s->matrix_rows] : 1;
+        uint8_t *block = g->out + i * g->row_bytes;
+        for (int64_t at = 0; at < g->m.columns; at += BLOCK_MAX_VALUES) {
+            int64_t groups = min64(BLOCK_MAX_VALUES, g->m.columns - at) / NVFP4_GROUP;
+            if (groups < BLOCK_MAX_GROUPS) memset(block, 0, (size_t)g->info->block_bytes);
+            memcpy(block, &matrix_scale, sizeof matrix_scale);
+            for (int group = 0; group < groups; group += GROUPS, from += GGUF_NVFP4_BYTES)
+                for (int j = 0; j < GROUPS; j++) {
+                    uint64_t codes;
+                    memcpy(&codes, from + GROUPS + j * sizeof codes, sizeof codes);
+                    codes = join_nibbles(codes) | join_nibbles(codes >> 4) << 32;
+                    memcpy(block + g->head_bytes + (group + j) * sizeof codes, &codes,
+                           sizeof codes);
+                    block[sizeof matrix_scale + group + j] = from[j] == 0x7f ? 0 : from[j] & 0x7f;
+                }
+            block += g->info->block_bytes;
+        }
+    }
+}
+
 /* ---- Rows ---- */
 
 static void gather_quantised(const gathering *g) {
@@ -302,6 +343,7 @@ row_run packing_rows(stored_matrix m, int64_t first, int64_t count, uint8_t *scr
     case PACKING_TRANSPOSED: gather_transposed(&g); break;
     case PACKING_NEIGHBOURS: gather_neighbours(&g); break;
     case PACKING_FLAT_Q4_K: gather_flat_q4_k(&g); break;
+    case PACKING_GGUF_NVFP4: gather_gguf_nvfp4(&g); break;
     default: gather_quantised(&g);
     }
     return (row_run){scratch, g.row_bytes};
@@ -325,10 +367,11 @@ void packing_release(stored_matrix m, int64_t first, int64_t count, bool all) {
         region_release_file_pages(m.data + start * bytes, (end - start) * bytes);
         return;
     }
-    size_t row_bytes = block_info_of(m.type)->code_bits && s->kind != PACKING_BLOCKS
+    size_t row_bytes = s->kind == PACKING_GGUF_NVFP4 ? gguf_nvfp4_row_bytes(m)
+                       : block_info_of(m.type)->code_bits && s->kind != PACKING_BLOCKS
                            ? stream_bytes(m)
                            : block_row_bytes(m.type, m.columns);
-    if (s->kind != PACKING_BLOCKS && s->kind != PACKING_STREAMS) {
+    if (s->kind != PACKING_BLOCKS && s->kind != PACKING_STREAMS && s->kind != PACKING_GGUF_NVFP4) {
         if (!all) return;
         region_release_file_pages(m.data, s->file_rows * row_bytes);
         if (s->scales.data)

@@ -15,7 +15,10 @@ typedef enum packing_kind {
     PACKING_AWQ,        /* [columns][file_rows / 8] words, of rows 0, 2, 4, 6, 1, 3, 5, 7 */
     PACKING_NEIGHBOURS, /* as Q4_0's or MXFP4's blocks, but neighbours share a byte */
     PACKING_FLAT_Q4_K,  /* Q4_K blocks that run on from row to row; gathered as AFFINE4_G32_F32 */
+    PACKING_GGUF_NVFP4, /* [rows] blocks of e4m3 scales[4] and then their groups' codes */
 } packing_kind;
+
+enum { GGUF_NVFP4_VALUES = 64, GGUF_NVFP4_BYTES = 36 };
 
 /* Something that each group of values has. Strides are in bytes; 0 repeats an entry. */
 typedef struct group_plane {

@@ -215,7 +215,9 @@ static uint64_t read_tensor(cursor *c, tensor *t) {
     for (uint64_t i = 0; i < rank; i++) sizes[i] = read_unsigned(c, 8);
     bool has_shape = true;
     while (rank > 0) has_shape &= reader_add_size(t, sizes[--rank]);
-    set_tensor_type(c, (uint32_t)read_unsigned(c, 4), t);
+    uint32_t number = (uint32_t)read_unsigned(c, 4);
+    if (has_shape && gguf_set_scaled_type(t, number)) return read_unsigned(c, 8);
+    set_tensor_type(c, number, t);
     if (!has_shape || tensor_matrix(t).columns % block_info_of(t->type)->block_values != 0)
         corrupt(c, "a tensor has an impossible shape");
     if (!t->unsupported_type) t->bytes = block_row_bytes(t->type, reader_value_count(t));
@@ -333,5 +335,6 @@ lathe_status gguf_read(model_file *source, const char *path, lathe_error *error)
     split_place place;
     TRY(read_file(source, path, &place, error));
     if (place.count > 1) TRY(read_other_parts(source, path, &place, error));
-    return reader_index_tensors(source, path, error);
+    TRY(reader_index_tensors(source, path, error));
+    return gguf_join_scales(source, error);
 }

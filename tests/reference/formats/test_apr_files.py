@@ -278,7 +278,7 @@ def test_bad_entry(refuse, parts, field, value, cause):
         (4, 4 * 4096, "I32"),
         (6, 4096, "I8"),
         (7, 4096, "U8"),
-        (16, 1056, "IQ2_XXS"),
+        (15, 16 * 292, "Q8_K"),
         (14, 16 * 210, "not whole blocks"),
         (200, 4096, "unknown"),
         *((code, 4000, "does not fit") for code in [0, 5, 8, 12, APR_Q4, APR_Q8]),

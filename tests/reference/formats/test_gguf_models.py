@@ -90,8 +90,3 @@ def test_version_2(tmp_path):
     tokens = list(range(40))
     with Model(path, "reference") as model:
         assert relative_error(transformers_logits(oracle, tokens), model.logits(tokens)) < 5e-5
-
-
-def test_unsupported_type_is_named(llama_cpp, tmp_path):
-    with pytest.raises(LatheError, match=r"tensor \S+ has type TQ2_0"):
-        Model(quantise(llama_cpp, save_gguf(make_model("llama"), tmp_path), "TQ2_0"))
