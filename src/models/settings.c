@@ -44,9 +44,6 @@ static void refuse_other_mathematics(loader *l) {
         strcmp(json_object_get_string(both.value), "vision") != 0)
         loader_refuse(l, both, "attention in both directions");
 
-    setting rotated = loader_member(l->settings, "prism.hadamard.version");
-    if (rotated.value) loader_refuse(l, rotated, "matrices stored in a Hadamard basis");
-
     /* Each is off when absent, false or zero. */
     static const struct {
         names name;

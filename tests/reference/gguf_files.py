@@ -407,7 +407,9 @@ def write_gguf(
 
 
 def rewrite_gguf(source: Path, path: Path, change: Any) -> Path:
-    """A copy of an F32 file, whose tensors by name `change` has edited."""
+    """A copy of an F32 file, whose tensors by name `change` has edited.
+
+    It may make one a pair of bytes and their type."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
@@ -416,7 +418,8 @@ def rewrite_gguf(source: Path, path: Path, change: Any) -> Path:
     tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     change(tensors)
     for name, values in tensors.items():
-        writer.add_tensor(name, values)
+        data, kind = values if isinstance(values, tuple) else (values, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
     finish_gguf(writer)
     return path
 
