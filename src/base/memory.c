@@ -55,6 +55,11 @@ void region_release_file_pages(const void *bytes, size_t length) {
     madvise((uint8_t *)bytes - into_page, length + into_page, MADV_DONTNEED);
 }
 
+void region_request_file_pages(const void *bytes, size_t length) {
+    size_t into_page = (uintptr_t)bytes % page_bytes();
+    madvise((uint8_t *)bytes - into_page, length + into_page, MADV_WILLNEED);
+}
+
 #ifdef __APPLE__
 #include <mach/mach.h>
 

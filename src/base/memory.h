@@ -15,6 +15,8 @@ void region_trim(void *region, size_t bytes, size_t kept);
 /* Drops the resident pages of a read-only mapped file; they come back if read again. Does nothing
  * to bytes that are not in a file mapped by mapped_file_open. */
 void region_release_file_pages(const void *bytes, size_t length);
+/* Starts reading just these pages from their file, and does not wait. */
+void region_request_file_pages(const void *bytes, size_t length);
 
 /* What this process could still use, within the machine's and its container's limits. */
 uint64_t memory_available(void);

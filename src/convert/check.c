@@ -14,6 +14,14 @@ static bool have_same_activation(activation a, activation b) {
     return a.kind == b.kind && a.limit == b.limit && a.slope == b.slope;
 }
 
+/* Gains may have been rounded to BF16, with or without the one that some families add. */
+static bool have_same_norm(const norm_op *a, const norm_op *b) {
+    if (a->group != b->group) return false;
+    for (int32_t i = 0; i < a->group; i++)
+        if (fabsf(a->gains[i] - b->gains[i]) > 0x1p-7F * (1 + fabsf(a->gains[i]))) return false;
+    return a->epsilon == b->epsilon;
+}
+
 static bool have_same_rotation(const rotary_op *a, const rotary_op *b) {
     if (a->head_size != b->head_size || a->kept_columns != b->kept_columns) return false;
     if (a->original_context != b->original_context) return false;
@@ -35,7 +43,7 @@ static bool have_same_routing(const experts_op *a, const experts_op *b) {
 static const char *compare_ops(const op *a, const op *b) {
     if (!b || a->kind != b->kind || a->width != b->width) return "design";
     switch (a->kind) {
-    case OP_NORM: return a->norm.epsilon == b->norm.epsilon ? NULL : "norm";
+    case OP_NORM: return have_same_norm(&a->norm, &b->norm) ? NULL : "norm";
     case OP_ROTARY: return have_same_rotation(&a->rotary, &b->rotary) ? NULL : "rotary scaling";
     case OP_ATTENTION:
         if (a->attention.window != b->attention.window) return "window";
@@ -49,6 +57,7 @@ static const char *compare_ops(const op *a, const op *b) {
         return are_near(a->scale.factor, b->scale.factor, 0x1p-7F) && a->scale.cap == b->scale.cap
                    ? NULL
                    : "scale";
+    case OP_NGRAMS: return a->ngrams.separator == b->ngrams.separator ? NULL : "n-grams";
     case OP_EXPERTS:
         if (!have_same_routing(&a->experts, &b->experts)) return "routing";
         return have_same_activation(a->experts.experts->activation, b->experts.experts->activation)
@@ -68,17 +77,22 @@ static const char *compare_ops(const op *a, const op *b) {
     case OP_SLICE:
     case OP_ROWS:
     case OP_CONCAT:
+    case OP_STREAMS:
     case OP_CONVOLUTION:
     case OP_DELTA_RULE: break;
     }
     return NULL;
 }
 
+static bool may_be_in_feed_forward(const op *o) {
+    return o->kind == OP_GATE && o->gate.activation.kind != ACTIVATION_SIGMOID;
+}
+
 /* The next op that has settings, or NULL. Products may be grouped otherwise by how they are stored.
  */
 static const op *next_op(const plan *p, const op *o) {
     for (o = o ? o + 1 : p->ops; o < p->ops + p->op_count; o++)
-        if (o->kind != OP_LINEAR && o->kind != OP_GATED_FFN && o->kind != OP_GATE &&
+        if (o->kind != OP_LINEAR && o->kind != OP_GATED_FFN && !may_be_in_feed_forward(o) &&
             o->kind != OP_SLICE)
             return o;
     return NULL;

@@ -47,6 +47,8 @@ typedef struct latent_inputs {
     value_id q, rotary_q, latent, rotary_key;
 } latent_inputs;
 value_id plan_latent_attention(plan_builder *builder, latent_inputs inputs, latent_op latent);
+/* Makes the attention op that was added last a sparse one. The plan must own `x`. */
+void plan_add_indexer(plan_builder *builder, const indexer *x, value_id queries, value_id keys);
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn);
 value_id plan_add(plan_builder *builder, value_id a, value_id b);
 value_id plan_select(plan_builder *builder, value_id x);
@@ -56,6 +58,9 @@ value_id plan_slice(plan_builder *builder, value_id x, slice_op slice);
 /* Of up to OP_MAX_INPUTS values. */
 value_id plan_concat(plan_builder *builder, const value_id *parts, int32_t count);
 value_id plan_experts(plan_builder *builder, value_id x, value_id logits, experts_op experts);
+/* `inputs` are as many as the work takes. */
+value_id plan_streams(plan_builder *builder, streams_op streams, const value_id *inputs);
+value_id plan_ngrams(plan_builder *builder, ngram_op ngrams);
 value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution);
 value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
                          delta_rule_op rule);

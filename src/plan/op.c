@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "plan/step.h"
+
 const char *op_kind_name(op_kind kind) {
     switch (kind) {
     case OP_EMBED: return "embed";
@@ -21,6 +23,8 @@ const char *op_kind_name(op_kind kind) {
     case OP_SLICE: return "slice";
     case OP_CONCAT: return "concat";
     case OP_EXPERTS: return "experts";
+    case OP_STREAMS: return "streams";
+    case OP_NGRAMS: return "ngrams";
     case OP_CONVOLUTION: return "convolution";
     case OP_DELTA_RULE: return "delta_rule";
     case OP_SCAN: return "scan";
@@ -36,6 +40,7 @@ static op_weights feed_forward_weights(const gated_ffn_op *ffn, int32_t sets, in
 op_weights op_weights_of(const op *o, int32_t set) {
     switch (o->kind) {
     case OP_EMBED: return (op_weights){.table = &o->embed.table};
+    case OP_NGRAMS: return (op_weights){&o->ngrams.shards[set], .sets = o->ngrams.shard_count};
     case OP_LINEAR: return (op_weights){NULL, {&o->linear.matrix}, 1, 1, 1};
     case OP_HEAD_LINEAR:
         return (op_weights){.matrices = {&o->head_linear.matrices[set]},
@@ -56,6 +61,7 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_LATENT_ATTENTION:
     case OP_SLICE:
     case OP_CONCAT:
+    case OP_STREAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
@@ -63,18 +69,25 @@ op_weights op_weights_of(const op *o, int32_t set) {
     return (op_weights){0};
 }
 
+/* A key for each position, and one for each group. */
+static int64_t index_values(const indexer *x) {
+    return x ? (int64_t)(KV_BLOCK_TOKENS + KV_BLOCK_TOKENS / x->group_size) * x->head_size : 0;
+}
+
 op_cache op_cache_of(const op *o) {
     switch (o->kind) {
     case OP_ATTENTION:
         if (o->attention.borrows_cache) break;
         return (op_cache){attention_cache_kind(&o->attention), o->attention.kv_heads,
-                          o->attention.head_size, .state_floats = 0};
+                          o->attention.head_size,
+                          .index_values = index_values(o->attention.indexer)};
     case OP_LATENT_ATTENTION:
         return (op_cache){CACHE_FULL, 1, o->latent.latent_size + o->latent.rotary_size,
                           .keys_hold_values = true};
+    case OP_NGRAMS: return (op_cache){CACHE_STATE, .state_floats = o->ngrams.order - 1};
     case OP_CONVOLUTION:
         return (op_cache){CACHE_STATE,
-                          .state_floats = (int64_t)(o->convolution.taps - 1) * o->width};
+                          .state_floats = (int64_t)convolution_history(&o->convolution) * o->width};
     case OP_DELTA_RULE:
         return (op_cache){CACHE_STATE, .state_floats = (int64_t)o->delta_rule.key_size * o->width};
     case OP_SCAN:
@@ -90,6 +103,7 @@ op_cache op_cache_of(const op *o) {
     case OP_SCALE:
     case OP_GATE:
     case OP_HEAD_LINEAR:
+    case OP_STREAMS:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS: break;
@@ -104,6 +118,7 @@ bool op_reads_sequence(const op *o) {
     case OP_ROTARY:
     case OP_LATENT_ATTENTION:
     case OP_ATTENTION:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
@@ -115,6 +130,7 @@ bool op_reads_sequence(const op *o) {
     case OP_SCALE:
     case OP_GATE:
     case OP_HEAD_LINEAR:
+    case OP_STREAMS:
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS: break;
@@ -148,4 +164,14 @@ float attention_scale_at(const attention_op *attention, int32_t position) {
     if (!attention->growth) return attention->scale;
     int32_t periods = position / attention->growth_period;
     return attention->scale * (1 + attention->growth * log1pf((float)periods));
+}
+
+float streams_added_share(const streams_op *streams, float logit) {
+    return 2 / (1 + expf(-logit / (float)streams->count));
+}
+
+float streams_matched_share(const streams_op *streams, float product) {
+    float score = product / sqrtf((float)streams->size);
+    float root = sqrtf(fmaxf(fabsf(score), 1e-6F));
+    return 1 / (1 + expf(score > 0 ? -root : score < 0 ? root : score));
 }

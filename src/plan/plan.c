@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "plan/lifetimes.h"
+#include "plan/ngrams.h"
 
 struct plan_storage {
     struct plan_storage *next;
@@ -171,6 +172,17 @@ value_id plan_latent_attention(plan_builder *builder, latent_inputs inputs, late
                        .latent = latent});
 }
 
+void plan_add_indexer(plan_builder *builder, const indexer *x, value_id queries, value_id keys) {
+    if (builder->failed) return;
+    op *o = (op *)builder->ops.data + op_count(builder) - 1;
+    assert(o->kind == OP_ATTENTION && o->input_count == 3 && !o->attention.window);
+    assert_width(builder, queries, (int64_t)x->heads * x->head_size);
+    assert_width(builder, keys, x->head_size);
+    o->attention.indexer = x;
+    o->inputs[o->input_count++] = queries;
+    o->inputs[o->input_count++] = keys;
+}
+
 value_id plan_gated_ffn(plan_builder *builder, value_id x, gated_ffn_op ffn) {
     bool is_gated = ffn_has_gate(&ffn);
     if (is_gated) assert_width(builder, x, ffn.gate.columns);
@@ -248,6 +260,29 @@ value_id plan_experts(plan_builder *builder, value_id x, value_id logits, expert
                                 .input_count = 2,
                                 .inputs = {x, logits},
                                 .experts = experts});
+}
+
+value_id plan_streams(plan_builder *builder, streams_op streams, const value_id *inputs) {
+    int32_t size = streams.size, all = streams.count * size;
+    const int32_t widths[][3] = {[STREAMS_NORM] = {all},
+                                 [STREAMS_MIX] = {all, all},
+                                 [STREAMS_ADD] = {all, size, streams.count},
+                                 [STREAMS_MATCH] = {all, all, size}};
+    op added = {
+        .kind = OP_STREAMS, .width = streams.work == STREAMS_MIX ? size : all, .streams = streams};
+    for (int i = 0; i < 3 && widths[streams.work][i]; i++) {
+        assert_width(builder, inputs[i], widths[streams.work][i]);
+        added.inputs[added.input_count++] = inputs[i];
+    }
+    return append(builder, added);
+}
+
+value_id plan_ngrams(plan_builder *builder, ngram_op ngrams) {
+    assert(!builder->selected && ngrams.order <= MAX_NGRAM_ORDER &&
+           ngram_heads(&ngrams) <= MAX_NGRAM_HEADS);
+    builder->is_recurrent = true;
+    int32_t width = ngram_heads(&ngrams) * (int32_t)ngrams.shards->columns;
+    return append(builder, (op){.kind = OP_NGRAMS, .width = width, .ngrams = ngrams});
 }
 
 value_id plan_convolution(plan_builder *builder, value_id x, convolution_op convolution) {

@@ -38,6 +38,8 @@ typedef enum op_kind {
     OP_SCAN,        /* of inputs xBC, dt, z: Mamba-2's selective scan and gated norm; recurrent */
     OP_HEAD_LINEAR, /* each head's columns times that head's matrix */
     OP_LATENT_ATTENTION, /* all heads attend causally to the same cached rows */
+    OP_STREAMS,          /* work on rows that hold several residual streams */
+    OP_NGRAMS,           /* rows of a table, found by hashing the last few tokens; recurrent */
 } op_kind;
 
 /* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
@@ -87,6 +89,18 @@ typedef struct rotary_op {
     int32_t shift;        /* added to each row's position */
 } rotary_op;
 
+/* Chooses what each query sees. Positions form groups of neighbours. A whole group's key is the
+ * mean of its positions' keys, normalised, and then rotated as at its first position. Its score is
+ * the sum over heads of max(0, query . key). A query sees the best whole groups, the earlier
+ * winning a tie, and the positions after the last whole one. */
+typedef struct indexer {
+    int32_t heads, head_size; /* of its queries; it has one key for a position */
+    int32_t group_size;       /* divides a block */
+    int32_t chosen;           /* groups */
+    norm_op norm;
+    rotary_op rotary; /* its pairs are not adjacent */
+} indexer;
+
 typedef struct attention_op {
     int32_t cache_index; /* counts from 0 the attention ops that write a cache, of either kind */
     int32_t heads, kv_heads, head_size;
@@ -100,6 +114,9 @@ typedef struct attention_op {
     /* Far queries are sharper: the scale is times 1 + growth * ln(1 + floor(position / period)). */
     float growth;
     int32_t growth_period;
+    /* Or NULL. Its queries and keys are two more inputs. Of the settings from `window` on, no other
+     * may be used with it. */
+    const indexer *indexer;
 } attention_op;
 
 /* Where `gate` is left zero, it is ungated: down * activation(up * x, 1). */
@@ -158,13 +175,18 @@ typedef struct experts_op {
 enum { MAX_EXPERTS = 1 << 12, MAX_EXPERT_GROUPS = 32 }; /* far above any real model */
 enum { MAX_CHOSEN_EXPERTS = 16, MAX_CONVOLUTION_TAPS = 8 };
 
-/* Its state is the last taps - 1 rows of its input. */
+/* Its state is the last convolution_history rows of its input. */
 typedef struct convolution_op {
     const float *filters; /* [taps][width]; the last tap weighs the newest row */
     int32_t taps;
     const float *bias; /* [width], or NULL */
     bool is_linear;    /* otherwise SiLU follows */
+    int32_t gap;       /* rows between two taps: the dilation, less one */
 } convolution_op;
+
+static inline int32_t convolution_history(const convolution_op *c) {
+    return (c->taps - 1) * (c->gap + 1);
+}
 
 /* Input qkv is q[key_heads][key_size], k like q, then v[value_heads][value_size]; a and b have a
  * column for each value head. With q and k each divided by sqrt(sum of squares + 1e-6), and a state
@@ -203,7 +225,39 @@ static inline int32_t scan_input_width(const scan_op *scan) {
     return scan->heads * scan->head_size + 2 * scan->groups * scan->state_size;
 }
 
-enum { OP_MAX_INPUTS = 4 };
+/* The first input x is [count][size]; s counts its streams. */
+typedef enum streams_work {
+    STREAMS_NORM, /* each stream normalised as by OP_NORM, with gains of its own */
+    STREAMS_MIX,  /* with gates like x: the mean of sigmoid(gates[s]) * x[s], one stream wide */
+    STREAMS_ADD,  /* with y[size] and logits[count]: x[s] + streams_added_share(logits[s]) * y */
+    /* With keys like x, and y[size]: streams_matched_share(x[s] . keys[s]) * y */
+    STREAMS_MATCH,
+} streams_work;
+
+typedef struct streams_op {
+    streams_work work;
+    int32_t count, size;
+    const float *gains; /* [count][size], for a norm */
+    float epsilon;
+} streams_op;
+
+enum { MAX_NGRAM_ORDER = 8, MAX_NGRAM_HEADS = 256 };
+
+/* For each n from 2 to `order`, the hash of the last n tokens is the exclusive or of each times its
+ * multiplier, in 64 bits. Each of that n's heads takes row offset + hash mod size, and the result
+ * is all heads' rows side by side. The separator stands for every token before the last separator,
+ * and for those before the sequence. */
+typedef struct ngram_op {
+    const weight
+        *shards; /* [shard_count]: the table, in runs of as many rows; the last has the rest */
+    int32_t shard_count;
+    int32_t order, heads_per_order;
+    lathe_token separator;
+    const int64_t *multipliers;     /* [order], the newest token's first */
+    const int64_t *offsets, *sizes; /* [heads] */
+} ngram_op;
+
+enum { OP_MAX_INPUTS = 5 };
 
 typedef struct op {
     op_kind kind;
@@ -227,6 +281,8 @@ typedef struct op {
         convolution_op convolution;
         delta_rule_op delta_rule;
         scan_op scan;
+        streams_op streams;
+        ngram_op ngrams;
     };
 } op;
 
@@ -297,8 +353,8 @@ typedef struct op_weights {
     int32_t sets, sets_read; /* of such matrices, and those that a token uses */
 } op_weights;
 
-/* `set` picks the expert or the head, and is otherwise 0. All sets are alike in shapes and types.
- */
+/* `set` picks the expert, the head or the table's shard, and is otherwise 0. All sets' matrices are
+ * alike in shapes and types. */
 op_weights op_weights_of(const op *o, int32_t set);
 
 /* What an op keeps of a sequence. All is zero if it keeps nothing, as when it borrows a cache. */
@@ -306,6 +362,7 @@ typedef struct op_cache {
     cache_kind kind;
     int32_t kv_heads, head_size; /* of each position's keys, and of its values */
     int64_t state_floats;
+    int64_t index_values;  /* of an indexer, in each block; never quantised */
     bool keys_hold_values; /* so only they are kept */
 } op_cache;
 
@@ -318,6 +375,11 @@ bool op_reads_sequence(const op *o);
 
 /* What multiplies q . k for a query at this position. */
 float attention_scale_at(const attention_op *attention, int32_t position);
+
+/* 2 sigmoid(logit / count) */
+float streams_added_share(const streams_op *streams, float logit);
+/* The sigmoid of the signed square root of product / sqrt(size). */
+float streams_matched_share(const streams_op *streams, float product);
 
 /* The op that writes the cache which this one reads: itself, unless it borrows. */
 value_id plan_cache_writer(const plan *p, const attention_op *attention);

@@ -19,6 +19,8 @@ plan_totals plan_totals_of(const plan *p) {
         op_weights weights = op_weights_of(o, 0);
         if (weights.table && !is_multiplied(p, weights.table))
             add_matrix(&totals.all, weights.table, 1);
+        for (int32_t shard = 1; weights.table && shard < weights.sets; shard++)
+            add_matrix(&totals.all, op_weights_of(o, shard).table, 1);
         for (int32_t i = 0; i < weights.matrix_count; i++) {
             add_matrix(&totals.multiplied, weights.matrices[i], weights.sets_read);
             add_matrix(&totals.idle, weights.matrices[i], weights.sets - weights.sets_read);

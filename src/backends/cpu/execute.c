@@ -2,7 +2,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cpu/ngrams.h"
 #include "backends/cpu/runner.h"
+#include "backends/cpu/sparse_attention.h"
+#include "backends/cpu/streams.h"
 #include "plan/sampling.h"
 
 /* The embedding table stays in its file, and each lookup maps a run of pages around its row. */
@@ -175,16 +178,25 @@ static const float *input_of(const execution *e, int input) {
 }
 
 static void attend(const execution *e) {
-    attention_run(&e->runner->workspace, &(attention_call){
-                                             .shape = &e->op->attention,
-                                             .cache = &e->runner->ops[e->index].cache,
-                                             .step = e->step,
-                                             .places = e->runner->places,
-                                             .q = input_of(e, 0),
-                                             .k = input_of(e, 1),
-                                             .v = input_of(e, 2),
-                                             .out = value_of(e, e->index),
-                                         });
+    attention_call call = {
+        .shape = &e->op->attention,
+        .cache = &e->runner->ops[e->index].cache,
+        .step = e->step,
+        .places = e->runner->places,
+        .q = input_of(e, 0),
+        .k = input_of(e, 1),
+        .v = input_of(e, 2),
+        .out = value_of(e, e->index),
+    };
+    if (call.shape->indexer)
+        sparse_attention_run(&e->runner->workspace, &call, input_of(e, 3), input_of(e, 4));
+    else
+        attention_run(&e->runner->workspace, &call);
+}
+
+static void work_on_streams(const execution *e) {
+    const float *inputs[] = {input_of(e, 0), input_of(e, 1), input_of(e, 2)};
+    streams_run(&e->runner->workspace, &e->op->streams, inputs, e->rows, value_of(e, e->index));
 }
 
 /* Over the sequences of `s`, whose rows start at `first_row`. */
@@ -200,9 +212,12 @@ static void recur_over(const execution *e, const step *s, const row_place *place
         .out = output_row(e, first_row),
     };
     for (int i = 0; i < e->op->input_count; i++) call.inputs[i] = input_row(e, i, first_row);
-    (e->op->kind == OP_CONVOLUTION ? convolution_run
-     : e->op->kind == OP_SCAN      ? scan_run
-                                   : delta_rule_run)(&r->workspace, &call);
+    if (e->op->kind == OP_NGRAMS)
+        ngrams_run(&r->workspace, &call, r->tokens + first_row);
+    else
+        (e->op->kind == OP_CONVOLUTION ? convolution_run
+         : e->op->kind == OP_SCAN      ? scan_run
+                                       : delta_rule_run)(&r->workspace, &call);
 }
 
 static void recur_in_pieces(const execution *e) {
@@ -249,6 +264,17 @@ static void recur(const execution *e) {
         recur_in_pieces(e);
     else
         recur_over(e, e->step, e->runner->places, 0);
+}
+
+static void embed_ngrams(const execution *e) {
+    const ngram_op *ngrams = &e->op->ngrams;
+    recur(e);
+    int64_t *tokens = &e->runner->ops[e->index].tokens_since_release;
+    *tokens += e->rows;
+    if (*tokens < LOOKUPS_BEFORE_RELEASE) return;
+    *tokens = 0;
+    for (int32_t i = 0; i < ngrams->shard_count; i++)
+        weight_release_rows(&ngrams->shards[i], 0, ngrams->shards[i].rows);
 }
 
 static void run_experts(const execution *e) {
@@ -336,6 +362,8 @@ static void run_kernel(execution *e, value_id end) {
     case OP_SLICE: for_rows(e, slice_row); break;
     case OP_CONCAT: for_rows(e, concat_row); break;
     case OP_EXPERTS: run_experts(e); break;
+    case OP_STREAMS: work_on_streams(e); break;
+    case OP_NGRAMS: embed_ngrams(e); break;
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: recur(e); break;

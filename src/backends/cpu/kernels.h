@@ -71,6 +71,19 @@ typedef struct scan_stretch {
     int64_t x_stride, out_stride; /* from token to token; the first also for `b` and `c` */
 } scan_stretch;
 
+enum { GATHERED_ROWS = 4, GATHERED_HEADS = 4, GATHERED_COLUMNS = 64 };
+
+/* Either half of attention, over keys that are rows at scattered addresses. Sizes are multiples of
+ * those above; `count` need not be, but `rows` is filled up to one. */
+typedef struct gathered_product {
+    element_type element; /* f16 or int8 */
+    const uint8_t *const *rows;
+    size_t values_offset; /* from a key to its value; 0 if it has none */
+    int count, columns, heads;
+    float *vectors;      /* [heads][columns]: the queries, or the sums of weighted values */
+    float_strip *scores; /* [heads] */
+} gathered_product;
+
 typedef struct cpu_kernels {
     const char *name;
     int panel_rows;
@@ -102,6 +115,8 @@ typedef struct cpu_kernels {
     /* out = out * out_factor + x * x_factor, for any count. */
     void (*blend)(float *out, float out_factor, const float *x, float x_factor, int count);
     void (*round_to_f16)(const float *x, int count, uint16_t *out);
+    void (*score_gathered)(const gathered_product *p);
+    void (*weigh_gathered)(const gathered_product *p);
 } cpu_kernels;
 
 extern const cpu_kernels cpu_kernels_plain, cpu_kernels_avx2, cpu_kernels_avxvnni,

@@ -6,16 +6,21 @@
 #include <string.h>
 
 #include "backends/cpu/runner.h"
+#include "backends/cpu/sparse_attention.h"
 #include "base/error.h"
 #include "base/memory.h"
+
+static int32_t widest_head(const attention_op *a) {
+    return (int32_t)max64(a->head_size, a->indexer ? a->indexer->head_size : 0);
+}
 
 static bool cpu_supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION:
-        if (o->attention.head_size <= MAX_HEAD_SIZE) return true;
+        if (widest_head(&o->attention) <= MAX_HEAD_SIZE) return true;
         error_set(reason, LATHE_ERROR_UNSUPPORTED,
                   "attention heads of %d columns are wider than the CPU's limit of %d",
-                  o->attention.head_size, MAX_HEAD_SIZE);
+                  widest_head(&o->attention), MAX_HEAD_SIZE);
         break;
     case OP_LATENT_ATTENTION:
         if (o->latent.latent_size <= MAX_LATENT_SIZE && o->latent.rotary_size <= MAX_ROTARY_SIZE)
@@ -39,6 +44,8 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
@@ -83,7 +90,9 @@ static lathe_status describe_op(runner *r, value_id index, kv_type cache_type, l
     const cpu_kernels *kernels = r->workspace.kernels;
     prepared_op *prepared = &r->ops[index];
     op_cache kept = op_cache_of(o);
-    if (o->kind == OP_ATTENTION)
+    if (o->kind == OP_ATTENTION && o->attention.indexer)
+        prepared->cache = sparse_attention_describe_cache(&o->attention, cache_type);
+    else if (o->kind == OP_ATTENTION)
         prepared->cache = cache_describe(o->attention.head_size, cache_type, kernels);
     if (o->kind == OP_LATENT_ATTENTION)
         prepared->cache = latent_describe_cache(&o->latent, cache_type);

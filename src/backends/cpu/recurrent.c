@@ -57,7 +57,7 @@ static const float *earlier_input(const recurrent_call *call, int64_t row, int b
     if (index >= 0) return call->inputs[0] + (row - back) * width;
     if (place.position < back) return NULL;
     return state_of(call, place.sequence->state_from) +
-           (call->op->convolution.taps - 1 + index) * width;
+           (convolution_history(&call->op->convolution) + index) * width;
 }
 
 static void convolve_row(void *context, int64_t row, int thread) {
@@ -66,7 +66,8 @@ static void convolve_row(void *context, int64_t row, int thread) {
     const op *o = job->call.op;
     const float *rows[MAX_CONVOLUTION_TAPS];
     for (int tap = 0; tap < o->convolution.taps; tap++)
-        rows[tap] = earlier_input(&job->call, row, o->convolution.taps - 1 - tap);
+        rows[tap] = earlier_input(&job->call, row,
+                                  (o->convolution.taps - 1 - tap) * (o->convolution.gap + 1));
     job->workspace->kernels->convolve(&o->convolution, rows, o->width,
                                       job->call.out + row * o->width);
 }
@@ -75,7 +76,7 @@ void convolution_run(const workspace *w, const recurrent_call *call) {
     const step *s = call->step;
     int64_t width = call->op->width;
     workspace_for_rows(w, s->token_count, width, convolve_row, &(recurrent_job){w, *call});
-    int kept = call->op->convolution.taps - 1;
+    int kept = convolution_history(&call->op->convolution);
     for (int32_t i = 0, last_row = -1; i < s->sequence_count; i++) {
         last_row += s->sequences[i].token_count;
         float *state = state_of(call, s->sequences[i].state_to);

@@ -17,7 +17,8 @@ typedef struct prepared_op {
     packed_matrix *matrices; /* a linear op's one; or those of op_weights, for each expert */
     int matrix_count;
     layer_cache cache;
-    size_t state_offset; /* within a state */
+    size_t state_offset;          /* within a state */
+    int64_t tokens_since_release; /* of an n-gram table's pages */
 } prepared_op;
 
 typedef struct region {

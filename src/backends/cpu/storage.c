@@ -1,8 +1,10 @@
 /* A runner's memory: repacked weights, caches, and the activations of a step. */
 #include <stdlib.h>
 
+#include "backends/cpu/ngrams.h"
 #include "backends/cpu/reading.h"
 #include "backends/cpu/runner.h"
+#include "backends/cpu/sparse_attention.h"
 #include "base/error.h"
 #include "base/memory.h"
 
@@ -205,8 +207,18 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         case OP_GATED_FFN: grow(&inner, sizeof(float) * rows * o->gated_ffn.up.rows); break;
         case OP_ROTARY: grow(&turns, sizeof(float) * rows * o->rotary.head_size); break;
         case OP_ATTENTION:
+            if (o->attention.indexer) {
+                grow(&w->scratch_bytes, sparse_attention_scratch_bytes());
+                grow(&w->shared_bytes,
+                     sparse_attention_shared_bytes(&o->attention, options->context));
+                break;
+            }
             grow(&w->shared_bytes,
                  attention_shared_bytes(&o->attention, &prepared->cache, w->threads, options));
+            break;
+        case OP_NGRAMS:
+            grow(&w->scratch_bytes, weight_row_bytes(o->ngrams.shards));
+            grow(&w->shared_bytes, ngrams_shared_bytes(&o->ngrams, rows));
             break;
         case OP_DELTA_RULE:
             grow(&w->shared_bytes, delta_rule_shared_bytes(&o->delta_rule, rows));
@@ -236,6 +248,7 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         case OP_SLICE:
         case OP_CONCAT:
         case OP_SCAN:
+        case OP_STREAMS:
         case OP_CONVOLUTION: break;
         }
         for (int m = 0; m < prepared->matrix_count; m++) {

@@ -23,6 +23,10 @@ static int32_t query_lines(const attention_op *a) {
 }
 
 static bool takes_attention(const attention_op *a, lathe_error *reason) {
+    if (a->indexer) {
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has an indexer");
+        return false;
+    }
     if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
         a->heads / a->kv_heads <= query_lines(a))
         return true;
@@ -81,7 +85,11 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
-    case OP_CONVOLUTION: return true;
+    case OP_STREAMS: return true;
+    case OP_CONVOLUTION: return takes_count("rows between two taps", o->convolution.gap, 0, reason);
+    case OP_NGRAMS:
+        error_set(reason, LATHE_ERROR_UNSUPPORTED, "its table stays in the file");
+        break;
     case OP_SCAN: break;
     case OP_ROWS:
     case OP_CONCAT: break;
@@ -290,6 +298,8 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
     case OP_LATENT_ATTENTION:
     case OP_SLICE:
     case OP_EXPERTS:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
@@ -329,6 +339,23 @@ static cuda_rotation bind_rotation(resident_plan *r, const task *t) {
                            .turn = bind_turn(r, &t->core->rotary),
                            .head_size = t->core->rotary.head_size,
                            .width = t->core->width};
+}
+
+static cuda_streams bind_streams(resident_plan *r, const task *t) {
+    static const cuda_streams_work works[] = {[STREAMS_NORM] = CUDA_STREAMS_NORM,
+                                              [STREAMS_MIX] = CUDA_STREAMS_MIX,
+                                              [STREAMS_ADD] = CUDA_STREAMS_ADD,
+                                              [STREAMS_MATCH] = CUDA_STREAMS_MATCH};
+    const streams_op *s = &t->core->streams;
+    cuda_streams job = {.work = works[s->work],
+                        .gains = vector(r, s->gains, (int64_t)s->count * s->size),
+                        .epsilon = s->epsilon,
+                        .out = resident_rows(r, t->last),
+                        .streams = s->count,
+                        .size = s->size};
+    for (int32_t i = 0; i < t->core->input_count; i++)
+        job.inputs[i] = resident_rows(r, t->core->inputs[i]);
+    return job;
 }
 
 /* ---- Ops that remember ---- */
@@ -466,6 +493,8 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
         break;
     case OP_ROTARY: arguments->rotation = bind_rotation(r, t); break;
     case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
+    case OP_STREAMS: arguments->streams = bind_streams(r, t); break;
+    case OP_NGRAMS: break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
     case OP_SCAN: break;

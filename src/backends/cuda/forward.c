@@ -159,6 +159,11 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         cuda_rotate(device, &a->rotation);
         break;
     case OP_ATTENTION: attend(r, t, a->attention); break;
+    case OP_STREAMS:
+        a->streams.count = count;
+        cuda_work_on_streams(device, &a->streams);
+        break;
+    case OP_NGRAMS: break;
     case OP_CONVOLUTION:
         describe_runs(packet, &a->convolution.recurrence);
         cuda_convolve(device, &a->convolution);

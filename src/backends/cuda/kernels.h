@@ -130,6 +130,25 @@ typedef struct cuda_rotation {
 
 void cuda_rotate(cuda_device *device, const cuda_rotation *rotation);
 
+typedef enum cuda_streams_work {
+    CUDA_STREAMS_NORM,
+    CUDA_STREAMS_MIX,
+    CUDA_STREAMS_ADD,
+    CUDA_STREAMS_MATCH,
+} cuda_streams_work;
+
+/* As streams_op describes it, on `count` rows. */
+typedef struct cuda_streams {
+    cuda_streams_work work;
+    const float *inputs[3];
+    const float *gains;
+    float epsilon;
+    float *out;
+    int32_t streams, size, count;
+} cuda_streams;
+
+void cuda_work_on_streams(cuda_device *device, const cuda_streams *job);
+
 typedef struct cuda_embedding {
     cuda_matrix table;
     const uint8_t *remainders; /* strips that make f16 up to the file's floats; or NULL */

@@ -28,6 +28,7 @@ typedef struct task_arguments {
         cuda_embedding embedding;
         cuda_product product;
         cuda_rotation rotation;
+        cuda_streams streams;
         cuda_attention attention;
         cuda_convolution convolution;
         cuda_delta_rule delta_rule;

@@ -103,7 +103,7 @@ static bool has_plain_router(const experts_op *experts, lathe_error *reason) {
 
 static bool supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
-    case OP_ATTENTION: return has_plain_scores(&o->attention, reason);
+    case OP_ATTENTION: return !o->attention.indexer && has_plain_scores(&o->attention, reason);
     case OP_EXPERTS: return has_plain_router(&o->experts, reason);
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION:
@@ -119,9 +119,11 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
-    case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
+    case OP_CONVOLUTION: return !o->convolution.gap;
+    case OP_STREAMS:
+    case OP_NGRAMS: break;
     case OP_ROWS:
     case OP_CONCAT: break;
     }

@@ -115,6 +115,8 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION:
@@ -166,6 +168,8 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_CONCAT:
     case OP_SCALE:
     case OP_EXPERTS:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION:
@@ -191,6 +195,8 @@ static bool prepare_constants(runner *r, value_id value) {
             mx_hold(constant, mx_copy_of(MX_I32, SHAPE(1, o->width), o->slice.order));
         break;
     case OP_ROTARY: prepare_rotary(&r->ops[value], &o->rotary); break;
+    case OP_STREAMS:
+    case OP_NGRAMS: break;
     case OP_CONVOLUTION: convolution_prepare(r, value); break;
     case OP_DELTA_RULE: delta_rule_prepare(r, value); break;
     case OP_SCAN: scan_prepare(r, value); break;

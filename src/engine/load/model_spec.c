@@ -94,6 +94,7 @@ uint64_t model_spec_cache_bytes(const model_spec *spec, cache_kind kind) {
         values *= (uint64_t)op_cache_copies(kept);
         uint64_t head_bytes = spec->kv_type == KV_Q8 ? values + 2 * sizeof(float) : 2 * values;
         bytes += head_bytes * (uint64_t)kept.kv_heads * KV_BLOCK_TOKENS;
+        bytes += (uint64_t)kept.index_values * sizeof(uint16_t);
         bytes += (uint64_t)kept.state_floats * sizeof(float);
     }
     return bytes;

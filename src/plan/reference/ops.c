@@ -206,6 +206,8 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_SLICE: slice(&o->slice, x, count * o->width, out); break;
     case OP_CONCAT: concatenate(r, o, count, out); break;
     case OP_EXPERTS: mix_experts(r, o, count, out); break;
+    case OP_STREAMS: reference_work_on_streams(r, value, count); break;
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: reference_recur(r, s, value); break;

@@ -7,14 +7,16 @@
 static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 static float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-/* history[taps - 1][width], oldest first */
+/* history[convolution_history][width], oldest first */
 static void convolve_row(const runner *r, const op *o, int64_t row, float *history, float *out) {
     int64_t width = o->width, kept = op_state_floats(o);
     const float *x = rows_of(r, o->inputs[0]) + row * width, *filters = o->convolution.filters;
     for (int64_t column = 0; column < width; column++) {
         float sum = o->convolution.bias ? o->convolution.bias[column] : 0;
-        for (int64_t at = column; at < kept; at += width) sum += filters[at] * history[at];
-        sum += filters[kept + column] * x[column];
+        int64_t last = o->convolution.taps - 1, stride = (o->convolution.gap + 1) * width;
+        for (int64_t tap = 0; tap < last; tap++)
+            sum += filters[tap * width + column] * history[tap * stride + column];
+        sum += filters[last * width + column] * x[column];
         out[column] = o->convolution.is_linear ? sum : sum * sigmoid(sum);
     }
     memmove(history, history + width, (size_t)(kept - width) * sizeof *history);
@@ -75,8 +77,8 @@ static void scan_row(const runner *r, const op *o, int64_t row, float *state, fl
 }
 
 /* Returns the row after its last. */
-static int64_t run_piece(const runner *r, value_id value, const step_sequence *sequence,
-                         int64_t row) {
+static int64_t run_piece(const runner *r, const step *s, value_id value,
+                         const step_sequence *sequence, int64_t row) {
     const op *o = &r->plan->ops[value];
     size_t bytes = (size_t)op_state_floats(o) * sizeof(float);
     int64_t offset = r->state_offsets[value];
@@ -85,11 +87,15 @@ static int64_t run_piece(const runner *r, value_id value, const step_sequence *s
         memset(state, 0, bytes);
     else
         memmove(state, block_at(r, CACHE_STATE, sequence->state_from) + offset, bytes);
-    for (int32_t i = 0; i < sequence->token_count; i++, row++)
-        (o->kind == OP_CONVOLUTION ? convolve_row
-         : o->kind == OP_SCAN
-             ? scan_row
-             : delta_rule_row)(r, o, row, state, rows_of(r, value) + row * o->width);
+    for (int32_t i = 0; i < sequence->token_count; i++, row++) {
+        float *out = rows_of(r, value) + row * o->width;
+        if (o->kind == OP_NGRAMS)
+            reference_embed_ngrams(r, s, o, row, state, sequence->position + i == 0, out);
+        else
+            (o->kind == OP_CONVOLUTION ? convolve_row
+             : o->kind == OP_SCAN      ? scan_row
+                                       : delta_rule_row)(r, o, row, state, out);
+    }
     return row;
 }
 
@@ -98,6 +104,6 @@ void reference_recur(const runner *r, const step *s, value_id value) {
     for (int32_t n = 0; n < s->sequence_count; n++)
         for (int32_t i = 0; i <= s->sequences[n].kept_count; i++) {
             step_sequence piece = step_sequence_piece(&s->sequences[n], i);
-            row = run_piece(r, value, &piece, row);
+            row = run_piece(r, s, value, &piece, row);
         }
 }

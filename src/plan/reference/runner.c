@@ -85,6 +85,8 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SLICE:
     case OP_CONCAT:
     case OP_EXPERTS:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
@@ -131,9 +133,9 @@ static void lay_out_blocks(runner *r, runner_info *info) {
         r->state_offsets[value] = kept->block_floats;
         if (cache.kv_heads && o->kind == OP_ATTENTION)
             r->cache_offsets[o->attention.cache_index] = kept->block_floats;
-        kept->block_floats += cache.state_floats + (int64_t)KV_BLOCK_TOKENS *
-                                                       op_cache_copies(cache) * cache.kv_heads *
-                                                       cache.head_size;
+        kept->block_floats +=
+            cache.state_floats + cache.index_values +
+            (int64_t)KV_BLOCK_TOKENS * op_cache_copies(cache) * cache.kv_heads * cache.head_size;
     }
     info->block_bytes = (uint64_t)r->stores[CACHE_FULL].block_floats * sizeof(float);
     info->window_block_bytes = (uint64_t)r->stores[CACHE_WINDOW].block_floats * sizeof(float);
@@ -158,7 +160,8 @@ static bool reserve_floats(runner *r, int32_t slot_count, const runner_options *
     if (promised + r->slot_floats * sizeof(float) > available) return false;
     info->blocks =
         min64(options->blocks, (int64_t)((available - promised) / (info->block_bytes + 1)));
-    int64_t floats = (slot_count + INNER_SLOTS) * r->slot_floats + scratch_floats + widest;
+    int64_t floats =
+        (slot_count + INNER_SLOTS) * r->slot_floats + scratch_floats + widest + options->context;
     r->region_bytes = (size_t)floats * sizeof(float) + promised + info->blocks * info->block_bytes;
     float *next = region_reserve(r->region_bytes, false);
     if (!next) return false;
@@ -168,6 +171,7 @@ static bool reserve_floats(runner *r, int32_t slot_count, const runner_options *
     r->expert_inputs = take(&next, r->slot_floats);
     r->expert_outputs = take(&next, r->slot_floats);
     r->scratch = take(&next, scratch_floats);
+    r->chosen_groups = (int32_t *)take(&next, options->context);
     r->gathered = (uint8_t *)take(&next, widest);
     int64_t counts[CACHE_KIND_COUNT] = {info->blocks, options->window_blocks, options->states};
     for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++)

@@ -19,8 +19,9 @@ struct runner {
     float *slots;       /* [slot count][slot_floats]; starts the one region that holds all these */
     float *gates, *ups; /* [slot_floats] each: the inside of a feed-forward op */
     float *expert_inputs, *expert_outputs; /* [slot_floats] each */
-    float *scratch;    /* a decoded weight row, a head's attention scores, or sampling's */
-    uint8_t *gathered; /* a weight row that its file does not hold in one piece */
+    float *scratch;         /* a decoded weight row, a head's attention scores, or sampling's */
+    uint8_t *gathered;      /* a weight row that its file does not hold in one piece */
+    int32_t *chosen_groups; /* by an indexer, for the query in hand */
     /* A cache's part of a block is [KV_BLOCK_TOKENS][key, value][kv width]. */
     store stores[CACHE_KIND_COUNT];
     route *routes; /* [rows] of an experts op */
@@ -48,3 +49,13 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
 void reference_attend(const runner *r, const step *s, value_id value);
 void reference_attend_latents(const runner *r, const step *s, value_id value);
 void reference_recur(const runner *r, const step *s, value_id value);
+void reference_work_on_streams(const runner *r, value_id value, int64_t count);
+
+/* One row of an n-gram embedding. `is_first` in its sequence, it ignores what `state` holds. */
+void reference_embed_ngrams(const runner *r, const step *s, const op *o, int64_t row, float *state,
+                            bool is_first, float *out);
+
+/* For attention with an indexer. The second fills in `chosen_groups`. */
+void reference_cache_index(const runner *r, const op *o, const step *s);
+void reference_choose_groups(const runner *r, const op *o, const step_sequence *sequence,
+                             int32_t position, int64_t row);

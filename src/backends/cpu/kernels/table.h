@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/activations.h"
 #include "backends/cpu/kernels/floats.h"
+#include "backends/cpu/kernels/gathered.h"
 #include "backends/cpu/kernels/low_bit.h"
 #include "backends/cpu/kernels/quantised.h"
 #include "backends/cpu/kernels/recurrent.h"
@@ -66,6 +67,8 @@ const cpu_kernels KERNEL_TABLE = {
     .delta_rule = delta_rule,
     .scan = scan_slab,
     .exponentiate = exponentiate,
+    .score_gathered = score_gathered,
+    .weigh_gathered = weigh_gathered,
     .blend = blend,
     .round_to_f16 = round_to_f16,
 };

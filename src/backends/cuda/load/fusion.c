@@ -80,6 +80,8 @@ static int stage_of(const op *o) {
     case OP_LATENT_ATTENTION:
     case OP_ATTENTION:
     case OP_GATED_FFN:
+    case OP_STREAMS:
+    case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
