@@ -1,5 +1,6 @@
 #include "backends/mlx/repack.h"
 
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -12,6 +13,21 @@ static row_format requantised(int64_t columns) {
     return (row_format){{MX_AFFINE, 8, columns % 64 ? 32 : 64}, MX_F16, .is_requantised = true};
 }
 
+/* Types whose table of levels suits affine codes: in any group, the levels are whole steps apart.
+ * IQ1_M's are so even times their scales, which are odd, so its groups may span several of those.
+ * IQ2_XS and IQ2_S have two scales in MLX's smallest group, and would need 12 bits. */
+static const struct {
+    int bits, group, step;
+} LADDERS[TYPE_COUNT] = {
+    [TYPE_IQ1_S] = {2, 32, 8},   [TYPE_IQ1_M] = {8, 128, 2}, [TYPE_IQ2_XXS] = {8, 32, 1},
+    [TYPE_IQ3_XXS] = {6, 32, 2}, [TYPE_IQ3_S] = {4, 32, 2},  [TYPE_Q1_0] = {2, 128, 2},
+};
+
+static int32_t group_for(int wanted, int64_t columns) {
+    int32_t group = (int32_t)min64(wanted, 128);
+    return columns % group ? 32 : group;
+}
+
 /* BF16 weights become F16, which holds them, as their products are then 8 times as exact. */
 row_format repack_format(block_type type, int64_t columns) {
     const block_info *info = block_info_of(type);
@@ -19,11 +35,16 @@ row_format repack_format(block_type type, int64_t columns) {
     if (type == TYPE_MXFP4) return (row_format){{MX_MXFP4, 4, 32}, .type = MX_BF16};
     if (type == TYPE_NVFP4)
         return (row_format){{MX_NVFP4, 4, 16}, .type = MX_BF16, .has_factors = true};
+    if (LADDERS[type].bits)
+        return (row_format){
+            {MX_AFFINE, LADDERS[type].bits, group_for(LADDERS[type].group, columns)},
+            .type = MX_F16,
+            .level_step = LADDERS[type].step};
     if (info->group_values < 32 || info->code_table || info->codes_are_e4m3)
         return requantised(columns);
     static const mx_type types[] = {
         [SCALE_F16] = MX_F16, [SCALE_BF16] = MX_BF16, [SCALE_F32] = MX_F32};
-    int32_t group = columns % info->group_values ? 32 : info->group_values;
+    int32_t group = group_for(info->group_values, columns);
     return (row_format){{MX_AFFINE, info->code_bits, group}, .type = types[info->scale_format]};
 }
 
@@ -156,12 +177,43 @@ static void repack_affine_scales(const block_info *info, const unpacked_block *b
     }
 }
 
+/* Writes the scales, and puts MLX's codes in place of the block's. */
+static void repack_levels(const block_info *info, unpacked_block *block, int64_t first,
+                          int64_t count, row_format format, repacked_row out, row_findings *found) {
+    enum { RUN = 16 }; /* divides every group */
+    int32_t group = format.layout.group;
+    bool spans_scales = info->group_values < group;
+    int step_shift = __builtin_ctz((unsigned)format.level_step);
+    float outer = scale_value(info->scale_format, block->scale) / (float)(1 << info->scale_shift);
+    for (int at = 0; at < count; at += group) {
+        int levels[BLOCK_MAX_VALUES], least = INT_MAX, most = INT_MIN;
+        for (int run = 0; run < group; run += RUN) {
+            int factor = spans_scales ? block->group_scales[(at + run) / info->group_values] : 1;
+            for (int i = run; i < run + RUN; i++) {
+                levels[i] = factor * info->code_table[block->codes[at + i]];
+                least = levels[i] < least ? levels[i] : least;
+                most = levels[i] > most ? levels[i] : most;
+            }
+        }
+        for (int i = 0; i < group; i++)
+            block->codes[at + i] = (uint8_t)((levels[i] - least) >> step_shift);
+        int8_t shared = spans_scales ? 1 : block->group_scales[at / info->group_values];
+        float unit = outer * (float)shared, step = (float)format.level_step;
+        int64_t to = (first + at) / group;
+        float rounded = store(format.type, out.parts[MX_SCALES], to, unit * step) / step;
+        store(format.type, out.parts[MX_OFFSETS], to, rounded * (float)least);
+        found->largest = larger(fabsf(unit) * (float)max64(-least, most), found->largest);
+    }
+}
+
 static void repack_block(const block_info *info, const uint8_t *source, int64_t first,
                          int64_t count, row_format format, repacked_row out, row_findings *found) {
     mx_layout layout = format.layout;
     unpacked_block block;
     block_unpack(info, source, &block);
+    if (format.level_step) repack_levels(info, &block, first, count, format, out, found);
     join_codes(block.codes, count, layout.bits, out.parts[MX_CODES] + first / 8 * layout.bits);
+    if (format.level_step) return;
     if (layout.mode == MX_AFFINE) {
         repack_affine_scales(info, &block, first, count, format, out, found);
     } else if (layout.mode == MX_MXFP4) {

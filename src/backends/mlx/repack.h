@@ -9,6 +9,7 @@ typedef struct row_format {
     mx_type type;        /* of floats or affine scales, and so of the rows that it multiplies */
     bool is_requantised; /* the codes are new ones, for the decoded values */
     bool has_factors;    /* each row is stored divided by a factor of its own */
+    int level_step;      /* unless 0, codes count such steps through the type's table of levels */
 } row_format;
 
 /* What repacking found out about one weight so far. It starts as zeros. */

@@ -204,6 +204,9 @@ static float repacking_loss(const trial *t, block_type type) {
     const block_info *info = block_info_of(type);
     if (strcmp(t->tested->name, "mlx") != 0 || !info->code_bits || type == TYPE_MXFP4)
         return BOUND_EXACT;
+    /* These keep their levels. Only a group's scale times its block's is rounded. */
+    if (block_type_is_low_bit(type) && type != TYPE_IQ2_XS && type != TYPE_IQ2_S)
+        return info->codebook ? 0.001F : BOUND_EXACT;
     /* 64 values span at most sqrt(2 * 64) of their usual size; rounding costs step / sqrt(12). */
     if (info->group_values < 32 || info->code_table || info->codes_are_e4m3) return 0.013F;
     if (type == TYPE_Q4_K || type == TYPE_Q5_K || info->mins_are_zero_points)
