@@ -7,6 +7,8 @@
  *         last two in twos. A word's low half has even columns, and its high half the odd ones.
  * scales  As cuda_scales says.
  *
+ * A type with a codebook has records in place of the codes: see cuda_record.
+ *
  * Types with a scale for 256 columns keep it between the two cells that share it, as [g][side]. A
  * cell's window is itself and those bytes: one copy, which is all that a warp needs. */
 #pragma once
@@ -49,6 +51,7 @@ typedef enum cuda_codes {
     CODES_E2M1,  /* these two lie where cuda_sign_at and cuda_magnitude_at say */
     CODES_E4M3,
     CODES_F16,
+    CODES_BOOK, /* records, which have kernels of their own */
 } cuda_codes;
 
 CUDA_SHARED_CODE int cuda_code_bits(cuda_codes codes) {
@@ -79,6 +82,54 @@ typedef enum cuda_scales {
     SCALES_TWO_E4M3,      /* beside a block's f32 */
 } cuda_scales;
 
+/* A chunk's record is a stream of bits, with these fields from its low end. A weight is
+ *
+ *     its sign * (a byte of its entry + 2 * its shift - zero) * (2 * its group's scale + 1)
+ *
+ * times the block's f16. A cell has its records' whole words as [word][lane][side]; then, where
+ * there are such, their next two bytes and their last byte, each as [lane][side]. */
+typedef struct cuda_record {
+    int signs;   /* 32; or 28, if the eighth of each eight makes their number even; or 0 */
+    int shifts;  /* bits, each for an equal share of the chunk */
+    int indexes; /* of entries in the codebook. With none, every byte is 1 */
+    int index_bits;
+    int scales, scale_bits;
+} cuda_record;
+
+typedef enum cuda_form {
+    FORM_IQ1_S,
+    FORM_IQ1_M,
+    FORM_IQ2_XXS,
+    FORM_IQ2_XS,
+    FORM_IQ2_S,
+    FORM_IQ3_XXS,
+    FORM_IQ3_S,
+    FORM_TERNARY, /* an entry for each four digits */
+    FORM_SIGNS,   /* its block is one slice */
+} cuda_form;
+
+CUDA_SHARED_CODE cuda_record cuda_record_of(cuda_form form) {
+    const cuda_record records[] = {{0, 1, 4, 11, 1, 3}, {0, 4, 4, 11, 2, 3},  {28, 0, 4, 8, 1, 4},
+                                   {28, 0, 4, 9, 2, 4}, {32, 0, 4, 10, 2, 4}, {28, 0, 8, 8, 1, 4},
+                                   {32, 0, 8, 9, 1, 4}, {0, 0, 8, 7, 0, 0},   {32, 0, 0, 0, 0, 0}};
+    return records[form];
+}
+
+CUDA_SHARED_CODE int cuda_record_bytes(cuda_record r) {
+    return (r.signs + r.shifts + r.indexes * r.index_bits + r.scales * r.scale_bits + 7) / 8;
+}
+
+/* So one shift takes four neighbours' signs to the tops of a word's bytes. */
+CUDA_SHARED_CODE int cuda_record_sign_at(int column) {
+    return column % 4 * 8 + column / 4 % 2 * 4 + column / 8;
+}
+
+typedef struct cuda_codebook {
+    const uint8_t *entries; /* [2^index_bits][CUDA_CHUNK / indexes] */
+    int32_t bytes;
+    cuda_form form;
+} cuda_codebook;
+
 typedef struct cuda_matrix {
     const uint8_t *strips; /* [experts][strip_count][strip_bytes] */
     /* [experts][strip_count][side], the exponent bits of a float: its weights are in that unit. */
@@ -89,7 +140,10 @@ typedef struct cuda_matrix {
     int32_t cell_bytes, block_bytes;              /* the second lie between two cells */
     int32_t group_shift, mins_at, zero_points_at; /* bytes after the scales' start; 0 for none */
     uint32_t offset_factors; /* two f16: 1, and what makes an offset of a minimum or a scale */
-    uint32_t table[4];       /* sixteen codes */
+    union {
+        uint32_t table[4]; /* sixteen codes */
+        cuda_codebook book;
+    };
     /* Side 0 is of a gate matrix and side 1 of its up matrix, each of `rows` rows. */
     bool is_gated;
 } cuda_matrix;

@@ -152,6 +152,24 @@ static void gated_matrices_in_every_kernel(void **state) {
     run_each_way((trial_options){.shape = routed}, COUNT_OF(WAYS));
 }
 
+/* Q, K and V have two codebooks and a type without one, and the gates' type is not the ups'. */
+static void codebooks_in_every_kernel(void **state) {
+    (void)state;
+    random_shape shape = shape_of_codes();
+    const block_type types[] = {TYPE_IQ2_S,  TYPE_IQ3_S, TYPE_Q4_K,    TYPE_IQ1_M, TYPE_IQ2_XXS,
+                                TYPE_IQ2_XS, TYPE_TQ1_0, TYPE_IQ3_XXS, TYPE_Q1_0};
+    memcpy(shape.types, types, sizeof types);
+    run_each_way((trial_options){.shape = shape}, COUNT_OF(WAYS));
+}
+
+/* IQ1's codebook takes the most shared memory. */
+static void experts_with_a_codebook_in_every_kernel(void **state) {
+    (void)state;
+    random_shape shape = EXPERTS;
+    shape.width = 288, shape.types[0] = TYPE_IQ1_S, shape.type_count = 1;
+    run_each_way((trial_options){.shape = shape}, COUNT_OF(WAYS));
+}
+
 static void floats_in_every_kernel(void **state) {
     (void)state;
     run_each_way((trial_options){.shape = FLOATS}, COUNT_OF(WAYS));
@@ -227,6 +245,8 @@ void suite_add_products(void) {
         LONG_CASE(the_twin_tells_a_group_scale_that_is_off_by_one),
         LONG_CASE(codes_in_every_kernel),
         LONG_CASE(gated_matrices_in_every_kernel),
+        LONG_CASE(codebooks_in_every_kernel),
+        LONG_CASE(experts_with_a_codebook_in_every_kernel),
         BACKEND_CASE(floats_in_every_kernel),
         LONG_CASE(floats_in_pairs_of_tiles),
         LONG_CASE(experts_in_every_kernel),

@@ -47,7 +47,6 @@ bool suite_tries_type(block_type type) {
         block_type_affine(4, 64, SCALE_BF16),     block_type_affine(5, 32, SCALE_F32),
         block_type_affine(6, 64, SCALE_F16),      block_type_affine(8, 32, SCALE_BF16),
         block_type_zero_point(4, 128, SCALE_F16), block_type_zero_point(8, 128, SCALE_F32)};
-    if (block_type_is_low_bit(type)) return tested == &cpu_backend;
     for (size_t i = 0; i < COUNT_OF(grouped); i++)
         if (type == grouped[i]) return true;
     return type < TYPE_FIRST_AFFINE || suite_is_full();

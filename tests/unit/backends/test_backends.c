@@ -51,7 +51,6 @@ static void rows_that_end_inside_a_block(void **state) {
     const block_type types[] = {TYPE_Q4_K, TYPE_NVFP4, TYPE_FP8,
                                 TYPE_Q1_0, TYPE_Q2_0,  block_type_zero_point(4, 128, SCALE_F16)};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        if (!suite_tries_type(types[i])) continue;
         random_shape shape = SMALL;
         shape.layers = 1;
         shape.types[0] = types[i];
@@ -106,6 +105,11 @@ static void repacking_adds_a_few_percent_at_most(void **state) {
         if (type == TYPE_F32 && suite_is_cuda()) file_bytes -= 7 * 256 * 256 * sizeof(uint16_t);
         const codebook *book = block_info_of(type)->codebook;
         int percent = book && book->has_even_signs ? 107 : 105; /* with the eighth sign stored */
+        /* CUDA stores a codebook once, in bytes; and four of TQ1_0's digits in seven bits. */
+        if (book && suite_is_cuda()) file_bytes += (uint64_t)book->entry_values << book->index_bits;
+        if (type == TYPE_TQ1_0 && suite_is_cuda()) percent = 108;
+        /* It also counts the three norms, which are 2% of so small a file. */
+        if (block_type_is_low_bit(type) && suite_is_cuda()) file_bytes += sizeof(float[3][256]);
         assert_in_range(t->info.weight_bytes, file_bytes, file_bytes * percent / 100);
         trial_close(t);
     }

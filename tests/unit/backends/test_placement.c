@@ -55,6 +55,11 @@ static const struct {
     /* Layer 2 borrows a cache from the host, and layer 3 one from the GPU. */
     {{SMALL(4), GEMMA, .tied = true}, {true, 0, 1}},
     {{SMALL(1), EXPERTS, GEMMA}, {true, 99, 99}},
+    /* Of the experts' three codebooks, only IQ3_S's is also that of a resident matrix. */
+    {{32, 32, SUITE_VOCABULARY, 1, 2, 1, 16, .type_count = 8, EXPERTS, .design = DESIGN_ROUTED,
+      .types = {TYPE_IQ3_S, TYPE_F16, TYPE_F16, TYPE_F16, TYPE_F16, TYPE_IQ2_XS, TYPE_IQ3_S,
+                TYPE_IQ1_M}},
+     {false, 1, 0}},
 };
 
 /* The third step of a shape is the first that only replays its graphs. */

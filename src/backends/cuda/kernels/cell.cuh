@@ -12,9 +12,9 @@ template <cuda_codes Codes, cuda_scales Scales = SCALES_NONE> struct cell_kind {
     static constexpr cuda_scales SCALES = Scales;
 };
 
-/* Calls `body` with the matrix's kind. Q4_K and Q6_K, which most files are made of, have their own.
- */
-template <class Body> __device__ __forceinline__ void with_kind(const cuda_matrix &m, Body body) {
+/* Q4_K and Q6_K, which most files are made of, have kinds of their own. */
+template <class Body>
+__device__ __forceinline__ void with_kind_of_codes(const cuda_matrix &m, Body body) {
     if (m.codes == CODES_4 && m.scales == SCALES_GROUP_AND_MIN)
         return body(cell_kind<CODES_4, SCALES_GROUP_AND_MIN>());
     if (m.codes == CODES_6 && m.scales == SCALES_TWO_GROUPS)
@@ -30,7 +30,18 @@ template <class Body> __device__ __forceinline__ void with_kind(const cuda_matri
     case CODES_E2M1: return body(cell_kind<CODES_E2M1>());
     case CODES_E4M3: return body(cell_kind<CODES_E4M3>());
     case CODES_F16: return body(cell_kind<CODES_F16>());
+    case CODES_BOOK: return;
     }
+}
+
+/* Calls `body` with the matrix's kind. A kernel serves either codebooks or all the rest, so that
+ * neither crowds the other out of the registers and the instruction caches. */
+template <bool Books, class Body>
+__device__ __forceinline__ void with_kind(const cuda_matrix &m, Body body) {
+    if constexpr (Books)
+        body(cell_kind<CODES_BOOK>());
+    else
+        with_kind_of_codes(m, body);
 }
 
 /* ---- Arithmetic on two numbers: in f16 for products, or in floats, which lose nothing ---- */
@@ -161,7 +172,7 @@ template <class Pair> struct scale_reader {
 
 /* ---- A cell ---- */
 
-/* A lane's part of one. */
+/* A lane's part of one. Only that of codebook_cell.cuh needs the last argument. */
 template <class Kind, class Pair = half_pair> struct cell {
     static constexpr cuda_codes Codes = Kind::CODES;
     static constexpr cuda_scales Scales = Kind::SCALES;
@@ -178,7 +189,7 @@ template <class Kind, class Pair = half_pair> struct cell {
     Pair scales[2][PLACES], offsets[2];
 
     __device__ __forceinline__ cell(const cuda_matrix &matrix, const uint8_t *window, int slice,
-                                    int lane)
+                                    int lane, const uint8_t *)
         : matrix(matrix) {
         constexpr bool IS_USUAL = Scales == SCALES_GROUP_AND_MIN || Scales == SCALES_TWO_GROUPS;
         int cell_bytes = IS_USUAL ? (BITS * 8 + 4) * WARP : matrix.cell_bytes;
@@ -292,13 +303,14 @@ template <class Kind, class Pair = half_pair> struct cell {
         if (!IS_HALVED) return codes.times(factor, scales[side][0].seconds());
         return codes.times(factor, is_second ? offsets[side].seconds() : offsets[side].firsts());
     }
-
-    /* The first operand of a tensor-core product. */
-    __device__ __forceinline__ void operand(int step, unsigned (&a)[4]) const {
-#pragma unroll
-        for (int i = 0; i < 4; i++) a[i] = weights(i % 2, 2 * step + i / 2).bits;
-    }
 };
+
+/* The first operand of a tensor-core product. */
+template <class Kind>
+__device__ __forceinline__ void operand_of(const cell<Kind> &from, int step, unsigned (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) a[i] = from.weights(i % 2, 2 * step + i / 2).bits;
+}
 
 /* A byte for each side of a strip, which is counted over all experts. */
 __device__ __forceinline__ unsigned units_of(const cuda_matrix &matrix, unsigned strip) {

@@ -1,5 +1,5 @@
 /* Looking up rows of a table. */
-#include "backends/cuda/kernels/cell.cuh"
+#include "backends/cuda/kernels/codebook_cell.cuh"
 
 namespace {
 
@@ -14,10 +14,11 @@ __device__ __forceinline__ void copy_chunk(const cuda_embedding &job, int token,
     int lane = token % CUDA_SIDE * 4 + chunk % 4;
     size_t at = (size_t)strip * table.strip_bytes + cuda_window_at(&table, slice);
     float unit = unit_in(units_of(table, strip), side);
-    const cell<Kind, float_pair> weights(table, table.strips + at, slice, lane);
+    const uint8_t *book = table.book.entries;
+    const cell<Kind, float_pair> weights(table, table.strips + at, slice, lane, book);
     bool has_remainders = Kind::CODES == CODES_F16 && job.remainders;
     const cell<Kind, float_pair> remainders(
-        table, (has_remainders ? job.remainders : table.strips) + at, slice, lane);
+        table, (has_remainders ? job.remainders : table.strips) + at, slice, lane, book);
 #pragma unroll
     for (int p = 0; p < CUDA_CHUNK / 2; p++) {
         float_pair pair = side ? weights.weights(1, p) : weights.weights(0, p);
@@ -30,6 +31,7 @@ __device__ __forceinline__ void copy_chunk(const cuda_embedding &job, int token,
 }
 
 /* A block for each row. */
+template <bool Books>
 __global__ void __launch_bounds__(THREADS, 2)
     embed_kernel(const __grid_constant__ cuda_embedding job) {
     begin_kernel();
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         int token = job.rows[row].token;
         if (token < 0) token = job.last_samples[-1 - token];
         for (int chunk = threadIdx.x; chunk * CUDA_CHUNK < job.width; chunk += blockDim.x)
-            with_kind(job.table, [&](auto kind) {
+            with_kind<Books>(job.table, [&](auto kind) {
                 copy_chunk<decltype(kind)>(job, token, chunk, job.out + (size_t)row * job.width);
             });
     }
@@ -46,6 +48,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 } // namespace
 
 void cuda_embed(cuda_device *device, const cuda_embedding *embedding) {
-    launch_tasks(device, "embedding", embed_kernel, embedding->count, embedding->count,
+    auto kernel = embedding->table.codes == CODES_BOOK ? embed_kernel<true> : embed_kernel<false>;
+    launch_tasks(device, "embedding", kernel, embedding->count, embedding->count,
                  threads_for(embedding->width, CUDA_CHUNK, THREADS), 0, *embedding);
 }

@@ -28,7 +28,8 @@ struct alignas(128) ring_barriers {
     handshake floats[MOST_STAGES]; /* [stage][a warp's strip] */
 };
 
-template <int Tile, int Strips, bool Floats> struct worker {
+/* A block's jobs may be of several matrices, so it reads their codebooks from device memory. */
+template <int Tile, int Strips, bool Floats, bool Books> struct worker {
     using D = design<Tile, Strips>;
     using task_type = tile_task<D::BAND>;
     static constexpr int INPUT_BYTES = Tile * CUDA_SLICE * 2;
@@ -133,10 +134,10 @@ template <int Tile, int Strips, bool Floats> struct worker {
             for (int s = 0; s < Strips; s++) {
                 if (s < PORTIONS) wait_for_phase(&for_weights(s).filled, phase);
                 cell<Kind> weights(matrix, input + INPUT_BYTES + (warp * Strips + s) * job.window,
-                                   slice, threadIdx.x % WARP);
+                                   slice, threadIdx.x % WARP, matrix.book.entries);
                 unsigned a[STEPS][4];
 #pragma unroll
-                for (int step = 0; step < STEPS; step++) weights.operand(step, a[step]);
+                for (int step = 0; step < STEPS; step++) operand_of(weights, step, a[step]);
 #pragma unroll
                 for (int i = 0; i < 4 * STEPS; i++) settle(a[i / 4][i % 4]);
                 if (Floats && s == 0) wait_for_phase(&for_input().filled, phase);
@@ -162,7 +163,8 @@ template <int Tile, int Strips, bool Floats> struct worker {
         if constexpr (Floats)
             add_slices<cell_kind<CODES_F16>>(task, warp, sums);
         else
-            with_kind(matrix, [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
+            with_kind<Books>(matrix,
+                             [&](auto kind) { add_slices<decltype(kind)>(task, warp, sums); });
         sums.finish(job, task, expert, warp, tokens());
     }
 
@@ -190,15 +192,15 @@ template <int Tile, int Strips, bool Floats> struct worker {
     }
 };
 
-template <int Tile, int Strips, bool Floats>
+template <int Tile, int Strips, bool Floats, bool Books>
 __global__ void __launch_bounds__(design<Tile, Strips>::THREADS, design<Tile, Strips>::BLOCKS)
     hopper_kernel(const __grid_constant__ tile_job job) {
     let_next_kernel_start();
     if constexpr (BUILT_FOR_HOPPER)
-        worker<Tile, Strips, Floats>{job, job.product, shared_memory<ring_barriers>()}.run();
+        worker<Tile, Strips, Floats, Books>{job, job.product, shared_memory<ring_barriers>()}.run();
 }
 
-template <int Tile, int Strips, bool Floats = false> struct schedule {
+template <int Tile, int Strips, bool Floats = false, bool Books = false> struct schedule {
     using D = design<Tile, Strips>;
     tile_job job;
     int places;
@@ -220,7 +222,7 @@ template <int Tile, int Strips, bool Floats = false> struct schedule {
     }
 
     void queue(cuda_device *device) const {
-        launch(device, "multiplying with wgmma", hopper_kernel<Tile, Strips, Floats>,
+        launch(device, "multiplying with wgmma", hopper_kernel<Tile, Strips, Floats, Books>,
                dim3(lesser(places, job.tiles * job.bands * job.splits)), D::THREADS, shared_bytes(),
                job, job.cluster);
     }
@@ -242,6 +244,11 @@ void multiply_largest_tiles(cuda_device *device, const cuda_product &product,
 
 void multiply_on_hopper(cuda_device *device, const cuda_product &product,
                         const cuda_split_space &split) {
+    /* Smaller tiles share a look-up among few tokens, and need the codebook in shared memory. */
+    if (has_codebooks(product) && product.input.tile < CUDA_LARGEST_TILE)
+        return multiply_portably(device, product, split);
+    if (has_codebooks(product))
+        return schedule<CUDA_LARGEST_TILE, 1, false, true>(device, product, split).queue(device);
     if (product.input.tile == 16) return schedule<16, 1>(device, product, split).queue(device);
     if (product.input.tile == 32) return schedule<32, 1>(device, product, split).queue(device);
     if (product.input.tile == 64) return schedule<64, 1>(device, product, split).queue(device);

@@ -17,6 +17,7 @@ template <int Tile> struct block_worker {
     __device__ uint8_t *stage_at(int stage) const {
         return reinterpret_cast<uint8_t *>(tokens() + Tile) + stage * job.stage_bytes;
     }
+    __device__ uint8_t *codebook() const { return stage_at(job.stages); }
     __device__ uint8_t *window_in(int stage) const {
         return stage_at(stage) + INPUT_BYTES + threadIdx.x / WARP * job.window;
     }
@@ -40,14 +41,14 @@ template <int Tile> struct block_worker {
     template <class Kind, bool HalfSums>
     __device__ __forceinline__ void add_slice(int stage, int slice, float (&sums)[Tile / 2]) const {
         int lane = threadIdx.x % WARP;
-        const cell<Kind> weights(matrix, window_in(stage), slice, lane);
+        const cell<Kind> weights(matrix, window_in(stage), slice, lane, codebook());
         const uint4 *lines = reinterpret_cast<const uint4 *>(stage_at(stage)) +
                              lane / 8 % 2 * Tile + lane / 16 * 8 + lane % 8;
         unsigned halves[Tile / 8][2] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             unsigned a[4], b[4];
-            weights.operand(step, a);
+            operand_of(weights, step, a);
 #pragma unroll
             for (int j = 0; j < Tile / 8; j++) {
                 if (j % 2 == 0) load_matrices(b, lines + 2 * step * Tile + 8 * j);
@@ -77,7 +78,7 @@ template <int Tile> struct block_worker {
     }
 };
 
-template <int Tile, bool HalfSums>
+template <int Tile, bool HalfSums, bool Books>
 __global__ void __launch_bounds__(THREADS, 2)
     portable_kernel(const __grid_constant__ tile_job job) {
     begin_kernel();
@@ -89,12 +90,13 @@ __global__ void __launch_bounds__(THREADS, 2)
     const block_worker<Tile> worker = {job, task, matrix,
                                        matrix.strips + (size_t)task.strip_at(matrix, expert, warp) *
                                                            matrix.strip_bytes};
+    if constexpr (Books) copy_codebook<THREADS>(worker.codebook(), matrix);
 #pragma unroll 1
     for (int stage = 0; stage < job.stages; stage++) worker.fill(stage, task.first_slice + stage);
     if (threadIdx.x < Tile) worker.tokens()[threadIdx.x] = task.read_token(p, threadIdx.x);
     tile_sums<Tile, 1> sums;
     sums.read_units(matrix, task, expert, warp);
-    with_kind(matrix, [&](auto kind) {
+    with_kind<Books>(matrix, [&](auto kind) {
         /* Floats use all of f16's range, so their sums would not fit. */
         worker.template add_slices<decltype(kind), HalfSums && kind.CODES != CODES_F16>(
             sums.values[0]);
@@ -102,23 +104,28 @@ __global__ void __launch_bounds__(THREADS, 2)
     sums.finish(job, task, expert, warp, worker.tokens());
 }
 
+/* Smaller tiles wait on memory, and gain nothing from quicker sums. */
+template <bool Books> auto kernel_for(const cuda_device *device, const cuda_operand &input) {
+    bool has_half_sums = device->prefers_half_sums && !input.is_gated;
+    return input.tile == 16   ? portable_kernel<16, false, Books>
+           : input.tile == 32 ? portable_kernel<32, false, Books>
+           : has_half_sums    ? portable_kernel<64, true, Books>
+                              : portable_kernel<64, false, Books>;
+}
+
 } // namespace
 
 void multiply_portably(cuda_device *device, const cuda_product &product,
                        const cuda_split_space &split) {
     tile_job job = job_for(product, split, TILE_WARPS);
-    int tile = product.input.tile, table_bytes = tile * sizeof(tile_token);
+    int table_bytes = product.input.tile * sizeof(tile_token) + largest_codebook(product);
     /* Two blocks on a multiprocessor hide each other's barriers, and on 7.5 their copies. */
     int room = (device->shared_limit - 1024) / 2 - table_bytes;
     if (room < job.stage_bytes) room = device->shared_limit - table_bytes;
     job.stages = device->capability < 80 ? 1 : lesser(room / job.stage_bytes, MOST_COPY_GROUPS);
     choose_splits(job, TILE_WARPS, 2 * device->multiprocessors, 0.5F);
-    /* Smaller tiles wait on memory, and gain nothing from quicker sums. */
-    bool has_half_sums = device->prefers_half_sums && !product.input.is_gated;
-    auto kernel = tile == 16      ? portable_kernel<16, false>
-                  : tile == 32    ? portable_kernel<32, false>
-                  : has_half_sums ? portable_kernel<64, true>
-                                  : portable_kernel<64, false>;
+    auto kernel =
+        (has_codebooks(product) ? kernel_for<true> : kernel_for<false>)(device, product.input);
     launch(device, "multiplying", kernel, dim3(job.tiles * job.bands * job.splits), THREADS,
            table_bytes + job.stages * job.stage_bytes, job);
 }

@@ -9,14 +9,17 @@
  * depend on the matrix and the GPU alone. So a token's bits do not depend on the other tokens.
  *
  * One kernel serves every product, as a step's code must fit in the instruction caches: while
- * memory is busy, each miss costs a microsecond. */
+ * memory is busy, each miss costs a microsecond. Types with codebooks have a second. */
 #include "backends/cuda/kernels/stream_ending.cuh"
 #include "backends/cuda/kernels/stream_routing.cuh"
 
 namespace {
 
-/* Wider cells need the registers, and read less of the input for each byte anyway. */
-__host__ __device__ constexpr bool may_pair(cuda_codes codes) { return cuda_code_bits(codes) < 8; }
+/* Wider cells need the registers, and read less of the input for each byte anyway. Records are
+ * as wide once they have been looked up. */
+__host__ __device__ constexpr bool may_pair(cuda_codes codes) {
+    return codes != CODES_BOOK && cuda_code_bits(codes) < 8;
+}
 
 /* A block's items are `first`, `first + job.item_step` and so on. */
 struct block_task {
@@ -183,11 +186,11 @@ __device__ __forceinline__ void add_slices(ring<Bulk> &cells, const uint4 *from,
 #pragma unroll
         for (int s = 0; s < Strips; s++) {
             const cell<Kind> weights(cells.task.part.matrix, windows + s * cells.window, slice,
-                                     threadIdx.x % WARP);
+                                     threadIdx.x % WARP, block_memory + cells.task.job.codebook_at);
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
                 unsigned a[4];
-                weights.operand(step, a);
+                operand_of(weights, step, a);
                 const uint4 &line = lines[step / 2];
                 mma_16x8x16(sums[Strips > 1 ? s : step % 2], a, step % 2 ? line.z : line.x,
                             step % 2 ? line.w : line.y);
@@ -249,13 +252,13 @@ struct item_work {
         return {};
     }
 
-    template <bool Bulk>
+    template <bool Books, bool Bulk>
     __device__ __forceinline__ void add_up(const cuda_product &p, ring<Bulk> &cells,
                                            stream_shared &shared, uint4 &kept, uint4 asked) const {
         const block_task &task = cells.task;
         const uint4 *lines = reinterpret_cast<const uint4 *>(p.input.halves) + line;
         float sums[2][4] = {};
-        with_kind(task.part.matrix, [&](auto kind) {
+        with_kind<Books>(task.part.matrix, [&](auto kind) {
             if constexpr (may_pair(kind.CODES))
                 if (task.job.strips > 1) return add_slices<decltype(kind), 2>(cells, lines, sums);
             add_slices<decltype(kind), 1>(cells, lines, sums);
@@ -293,7 +296,7 @@ __device__ __forceinline__ int note_ending(const block_task &task, int warp, int
     return turn;
 }
 
-template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &job) {
+template <bool Bulk, bool Books> __device__ __forceinline__ void stream(const stream_job &job) {
     const cuda_product &p = job.product;
     stream_shared &shared = shared_memory<stream_shared>();
     int warp = uniform(threadIdx.x / WARP), lane = threadIdx.x % WARP, spare = warp - STREAM_WARPS;
@@ -301,6 +304,8 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
     ring<Bulk> cells(task, warp);
     if constexpr (Bulk)
         if (cells.has_piece() && lane < task.cut.stages) open_barrier(cells.barrier() + lane, 1);
+    if constexpr (Books)
+        copy_codebook<STREAM_THREADS>(block_memory + job.codebook_at, task.part.matrix);
     clear_choices(p, shared);
     if (p.role != ROLE_DENSE) {
         wait_for_logits(p);
@@ -308,6 +313,11 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
     }
     int own_item = cells.has_piece() ? cells.asked_item : task.end;
     if (own_item < task.end) cells.fill();
+    if constexpr (Books) {
+        commit_copies();
+        wait_for_copies<0>();
+        __syncthreads();
+    }
 
 #pragma unroll 1
     for (int round = task.first;;) {
@@ -323,7 +333,7 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
             /* Doing it again costs little, and nvcc 13.0 crashes on this branch for Blackwell. */
             if (!Bulk || own_item < task.first + task.round_step())
                 wait_and_prefetch_input(cells, shared);
-            work.add_up(p, cells, shared, shared.unit_lines[warp], units);
+            work.add_up<Books>(p, cells, shared, shared.unit_lines[warp], units);
         }
         strip_ending ending = {note};
         if (has_terms) ending.read_weights(p, task.part, shared.choices, turn);
@@ -347,12 +357,16 @@ template <bool Bulk> __device__ __forceinline__ void stream(const stream_job &jo
     wait_for_prefetches();
 }
 
-template <bool Bulk>
+template <bool Bulk, bool Books>
 __global__ void __launch_bounds__(STREAM_THREADS, Bulk ? 2 : 1)
     stream_kernel(const __grid_constant__ stream_job job) {
     let_next_kernel_start();
     if ((int)blockIdx.x >= job.blocks) return wait_for_earlier_kernels();
-    if constexpr (!Bulk || BUILT_FOR_HOPPER) stream<Bulk>(job);
+    if constexpr (!Bulk || BUILT_FOR_HOPPER) stream<Bulk, Books>(job);
+}
+
+template <bool Books> auto kernel_for(const cuda_device *device) {
+    return device->is_hopper ? stream_kernel<true, Books> : stream_kernel<false, Books>;
 }
 
 /* ---- Cutting ---- */
@@ -434,8 +448,9 @@ struct stream_plan {
     }
 
     stream_plan(const cuda_device *device, const cuda_product &product, int strips)
-        : strips(strips), ring_room(least_paired_bytes(device) - (int)sizeof(stream_shared) -
-                                    slot_bytes(MOST_SLOTS, CUDA_FEW_ROWS)) {
+        : strips(strips),
+          ring_room(least_paired_bytes(device) - (int)sizeof(stream_shared) -
+                    slot_bytes(MOST_SLOTS, CUDA_FEW_ROWS) - largest_codebook(product)) {
         most_warps = product.role == ROLE_FROM_EXPERTS ? ALL_WARPS : STREAM_WARPS;
         job.product = product, job.strips = strips, job.item_step = 1;
         for (int i = product.part_count; i < CUDA_MAX_PARTS; i++)
@@ -485,7 +500,8 @@ struct stream_plan {
         for (const part_cut *cut = job.cuts; cut < job.cuts + p.part_count; cut++)
             slots = greater(slots,
                             (p.role == ROLE_FROM_EXPERTS ? 1 : cut->teams) * strips * cut->terms);
-        job.rings_at = (int)sizeof(stream_shared) + slot_bytes(slots, p.tokens);
+        job.codebook_at = (int)sizeof(stream_shared) + slot_bytes(slots, p.tokens);
+        job.rings_at = job.codebook_at + largest_codebook(p);
         for (int i = 0; i < p.part_count; i++) {
             part_cut &cut = job.cuts[i];
             int all = cut.teams * cut.pieces * strips * cuda_window_bytes(&p.parts[i].matrix);
@@ -508,8 +524,8 @@ int stream_product(cuda_device *device, const cuda_product &product) {
     for (part_cut &cut : best.job.cuts) cut.stages = lesser(cut.stages, most_stages);
     if (device->pairs_kernels)
         blocks = pieces_in(blocks, device->multiprocessors) * device->multiprocessors;
-    launch(device, "multiplying a few rows",
-           device->is_hopper ? stream_kernel<true> : stream_kernel<false>, dim3(blocks),
-           STREAM_THREADS, shared_bytes, best.job);
+    auto kernel = has_codebooks(product) ? kernel_for<true>(device) : kernel_for<false>(device);
+    launch(device, "multiplying a few rows", kernel, dim3(blocks), STREAM_THREADS, shared_bytes,
+           best.job);
     return best.job.product.output.parts;
 }

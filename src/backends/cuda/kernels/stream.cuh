@@ -37,8 +37,8 @@ struct stream_job {
     /* A ring is filled beside earlier kernels, whose few loads would queue behind a burst. So warps
      * start this many nanoseconds apart. */
     int pace;
-    int slices_ahead; /* past the ring, which it brings as far as the second-level cache */
-    int rings_at;     /* in shared memory */
+    int slices_ahead;          /* past the ring, which it brings as far as the second-level cache */
+    int rings_at, codebook_at; /* in shared memory */
 };
 
 /* Each expert that any token chose has a turn, in which it is read once for all. A dense matrix has
@@ -70,7 +70,7 @@ struct alignas(16) ending_note {
     float2 *squares;     /* of the first token */
 };
 
-/* After this come the slots in which warps leave their sums, and then the rings. */
+/* After this come the slots in which warps leave their sums, any codebook, and the rings. */
 struct alignas(128) stream_shared {
     expert_choices choices;
     unsigned is_chosen[CUDA_MAX_EXPERTS / 32]; /* bits */

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cuda/load/records.h"
 #include "base/common.h"
 #include "base/half.h"
 
@@ -30,7 +31,9 @@ static cuda_scales scales_of(const block_info *info) {
     bool is_halved = info->group_values < CUDA_CHUNK;
     if (!info->code_bits) return SCALES_NONE;
     if (info->scale_format == SCALE_EXPONENT) return SCALES_EXPONENT;
-    if (info->block_values < BLOCK_COLUMNS)
+    /* Records hold their groups' scales. TQ2_0 has none, and each of its cells repeats the block's.
+     */
+    if (info->block_values < BLOCK_COLUMNS || info->group_values == BLOCK_COLUMNS || info->codebook)
         return info->scale_format == SCALE_F32 ? SCALES_F32 : SCALES_F16;
     if (info->groups_are_e4m3) return SCALES_TWO_E4M3;
     if (info->has_mins) return is_halved ? SCALES_NIBBLES : SCALES_GROUP_AND_MIN;
@@ -41,23 +44,31 @@ static bool has_min_scale(const block_info *info) {
     return info->has_mins && !info->mins_are_zero_points;
 }
 
+static int record_bytes(const cuda_matrix *m) {
+    return cuda_record_bytes(cuda_record_of(m->book.form));
+}
+
 static int code_bytes(const cuda_matrix *m) {
+    if (m->codes == CODES_BOOK) return 2 * LANES * record_bytes(m);
     return CUDA_STRIP * CUDA_SLICE / 8 * cuda_code_bits(m->codes);
 }
 
 static void describe_scales(const block_info *info, cuda_matrix *m) {
     int bytes = scale_bytes(info->scale_format);
-    if (info->block_values == BLOCK_COLUMNS) {
+    if (m->codes == CODES_BOOK && info->block_values == BLOCK_COLUMNS) {
+        m->block_bytes = CUDA_STRIP * bytes;
+    } else if (m->scales >= SCALES_GROUP_AND_MIN) {
         m->cell_bytes += 2 * LANES * (m->scales == SCALES_ONE_GROUP ? 1 : 2);
         m->block_bytes = CUDA_STRIP * bytes * (info->has_mins ? 2 : 1);
     } else {
-        m->group_shift = __builtin_ctz(info->block_values / CUDA_CHUNK);
+        m->group_shift = __builtin_ctzll(min64(info->block_values, CUDA_SLICE) / CUDA_CHUNK);
         int count = 2 * LANES >> m->group_shift;
         if (has_min_scale(info)) m->mins_at = count * bytes;
         if (info->mins_are_zero_points) m->zero_points_at = count * bytes;
         m->cell_bytes += count * bytes + m->mins_at + (m->zero_points_at ? count : 0);
     }
     float zero = (float)(m->codes == CODES_TABLE ? BYTE_ZERO : info->code_zero);
+    if (m->codes == CODES_BOOK) zero = (float)records_zero(m->book.form);
     float factor = has_min_scale(info) ? ldexpf(1, -CUDA_MIN_LIFT) : -ldexpf(zero, -24);
     m->offset_factors = f16_from_float(1) | (uint32_t)f16_from_float(factor) << 16;
     for (int i = 0; m->codes == CODES_TABLE && i < 16; i++)
@@ -67,13 +78,13 @@ static void describe_scales(const block_info *info, cuda_matrix *m) {
 cuda_matrix repack_shape(const weight *source, bool is_gated) {
     const block_info *info = block_info_of(source->type);
     cuda_matrix m = {
-        .codes = codes_of(source->type),
         .scales = scales_of(info),
         .rows = (int32_t)source->rows,
         .strip_count = (int32_t)divide_up(source->rows, is_gated ? CUDA_SIDE : CUDA_STRIP),
         .slices = (int32_t)divide_up(source->columns, CUDA_SLICE),
         .is_gated = is_gated,
     };
+    m.codes = records_describe(source->type, &m.book) ? CODES_BOOK : codes_of(source->type);
     m.cell_bytes = code_bytes(&m);
     if (info->code_bits) describe_scales(info, &m);
     m.strip_bytes = cuda_window_at(&m, m.slices - 1) + cuda_window_bytes(&m);
@@ -109,6 +120,19 @@ static inline void put_words(const row_writer *w, int64_t column, const uint32_t
         int k = 2 * i + w->side, each = count % 2 && i == count - 1 ? 2 : 4;
         memcpy(cell + 4 * (k / 4 * 4 * LANES + lane * each + k % 4), &words[i], sizeof *words);
     }
+}
+
+static void put_record(const row_writer *w, int64_t column, const record *from) {
+    uint8_t *cell = cell_of(w, column);
+    int index = 2 * lane_of(w, column) + w->side, bytes = record_bytes(w->shape), at = 0;
+    for (int size = 4; size > 0; size /= 2)
+        for (; at + size <= bytes; at += size)
+            memcpy(&cell[2 * LANES * at + index * size], (const uint8_t *)from + at, (size_t)size);
+}
+
+/* That share one stored scale. */
+static int scale_columns(const cuda_matrix *m) {
+    return m->block_bytes ? BLOCK_COLUMNS : CUDA_CHUNK << m->group_shift;
 }
 
 /* Of the block that starts at `column`: its scale, or its minimum. */
@@ -206,7 +230,8 @@ static void pack_codes(const row_writer *w, int64_t column, const uint8_t *codes
     case CODES_TABLE: pack_as(CODES_TABLE, w, column, codes); break;
     case CODES_E2M1: pack_as(CODES_E2M1, w, column, codes); break;
     case CODES_E4M3: pack_as(CODES_E4M3, w, column, codes); break;
-    case CODES_F16: break;
+    case CODES_F16:
+    case CODES_BOOK: break;
     }
 }
 
@@ -248,15 +273,18 @@ static void code_range(const row_writer *w, const uint8_t *codes, int count, flo
     uint8_t largest = 0;
     for (int i = 0; info->codes_are_e4m3 && i < count; i++)
         largest = (codes[i] & 0x7f) > largest ? codes[i] & 0x7f : largest;
+    for (int i = 0; info->code_table && i < 16; i++)
+        largest = (uint8_t)max64(largest, info->code_table[i]); /* these reach as far each way */
     range[1] = info->codes_are_e4m3             ? float_from_e4m3(largest)
                : w->shape->codes == CODES_TABLE ? (float)BYTE_ZERO
-                                                : (float)info->code_table[7];
+                                                : (float)largest;
     range[0] = -range[1];
 }
 
 static void measure_block(row_writer *w, const unpacked_block *block, int values) {
     const block_info *info = w->info;
     float scale = scale_value(info->scale_format, block->scale), range[2];
+    scale /= (float)(1 << info->scale_shift);
     float min_scale = info->has_mins ? scale_value(info->scale_format, block->min_scale) : 0;
     float largest = fabsf(min_scale), largest_group = 1;
     double squares = 0;
@@ -279,20 +307,27 @@ static void measure_block(row_writer *w, const unpacked_block *block, int values
 static void pack_blocks(row_writer *w, const uint8_t *from) {
     const block_info *info = w->info;
     size_t bytes = (size_t)scale_bytes(info->scale_format);
+    bool has_records = w->shape->codes == CODES_BOOK;
     for (int64_t column = 0; column < w->columns; column += info->block_values) {
         int values = (int)min64(info->block_values, w->columns - column);
         unpacked_block block;
-        block_unpack(info, from, &block);
+        record records[BLOCK_MAX_VALUES / CUDA_CHUNK];
+        if (has_records)
+            records_from_block(info, w->shape->book.form, from, &block, records);
+        else
+            block_unpack(info, from, &block);
         from += info->block_bytes;
         if ((info->codes_are_e4m3 && has_e4m3_nan(block.codes, values)) ||
             (info->groups_are_e4m3 &&
              has_e4m3_nan(block.group_scales, values / info->group_values)))
             block.scale = float_bits(NAN);
         measure_block(w, &block, values);
-        memcpy(scale_of(w, column, false), &block.scale, bytes);
+        for (int at = 0; at < values; at += scale_columns(w->shape))
+            memcpy(scale_of(w, column + at, false), &block.scale, bytes);
         if (has_min_scale(info)) memcpy(scale_of(w, column, true), &block.min_scale, bytes);
         for (int at = 0; at < values; at += CUDA_CHUNK) {
             int group = at / info->group_values;
+            if (has_records) put_record(w, column + at, &records[at / CUDA_CHUNK]);
             pack_codes(w, column + at, block.codes + at);
             pack_groups(w, column + at, block.group_scales + group, block.group_mins + group);
         }
@@ -313,8 +348,9 @@ static void rescale(uint8_t *stored, scale_format format, double factor) {
 
 static void put_scales_in_units(const row_writer *w, double stretch) {
     scale_format format = w->info->scale_format;
-    for (int64_t column = 0; column < w->columns; column += w->info->block_values) {
-        rescale(scale_of(w, column, false), format, stretch * lift_of(w->shape));
+    double factor = stretch * lift_of(w->shape) / (1 << w->info->scale_shift);
+    for (int64_t column = 0; column < w->columns; column += scale_columns(w->shape)) {
+        rescale(scale_of(w, column, false), format, factor);
         if (has_min_scale(w->info))
             rescale(scale_of(w, column, true), format, -stretch * (1 << CUDA_MIN_LIFT));
     }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/cuda/load/records.h"
 #include "backends/cuda/load/repack.h"
 #include "base/common.h"
 #include "base/error.h"
@@ -150,9 +151,26 @@ static void store_strips(weight_store *store, const stack *s, stored_part *store
             stored->reach[side].length = fmaxf(stored->reach[side].length, store->longest[i][side]);
 }
 
+/* Resident matrices of a type share one. It stays on the device even for one that is conveyed. */
+static const uint8_t *store_codebook(weight_store *store, block_type type, cuda_codebook book) {
+    for (int32_t i = 0; i < store->resident_count; i++)
+        if (store->residents[i].first->type == type)
+            return store->residents[i].stored.part.matrix.book.entries;
+    uint8_t *entries = place(store, (size_t)book.bytes);
+    store->staging_bytes = max64((int64_t)store->staging_bytes, book.bytes);
+    if (!entries) return NULL;
+    records_write_codebook(block_info_of(type), &book, store->staging);
+    cuda_upload(store->device, entries, store->staging, (size_t)book.bytes);
+    cuda_wait(store->device, NULL);
+    return entries;
+}
+
 static stored_part store_anew(weight_store *store, stack s) {
     bool is_gated = s.roles[0] != s.roles[1];
     stored_part stored = {.part.matrix = repack_shape(member_of(&s, 0, 0), is_gated)};
+    cuda_matrix *m = &stored.part.matrix;
+    if (m->codes == CODES_BOOK)
+        m->book.entries = store_codebook(store, member_of(&s, 0, 0)->type, m->book);
     store_strips(store, &s, &stored);
     for (int side = 0; side <= is_gated; side++) store_biases(store, &s, side, &stored);
     if (is_gated) return stored;
