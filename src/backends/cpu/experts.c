@@ -204,6 +204,8 @@ void experts_run(const workspace *w, const experts_call *call) {
     job.runs = min64(call->matrices[0].panels, divide_up(2 * tasks, job.bundle_count));
     thread_pool_run(w->pool, job.bundle_count * job.runs, run_gates, &job);
     workspace_for_rows(w, call->tokens * call->op->chosen, job.inner_width, prepare_inner, &job);
+    /* Few tokens wait on memory, which is read faster in long stretches. */
+    if (call->tokens < EXPAND_TOKENS) tasks = 2 * (int64_t)w->threads;
     job.runs = min64(down_of(call, 0)->panels, tasks);
     thread_pool_run(w->pool, job.runs, run_downs, &job);
 }
