@@ -64,6 +64,11 @@ static double set_gguf_yarn(conversion *c, const noted_rotary *r) {
         if (beta)
             conversion_set(c, YARN_BETAS[i].gguf, conversion_real(json_object_get_double(beta)));
     }
+    double strength = json_get_number(r->scaling, "mscale_all_dim", 0);
+    if (c->notes.rotary_defaults.yarn_sharpens_scores && strength > 0) {
+        conversion_set(c, "rope.scaling.yarn_log_multiplier", conversion_real(strength / 10));
+        return 1;
+    }
     if (!c->notes.rotary_defaults.has_yarn_multiplier || r->op.magnitude != 1)
         return yarn_gain(factor);
     conversion_set(c, "rope.scaling.yarn_log_multiplier", conversion_real(1));
@@ -172,6 +177,11 @@ static void put_yarn(conversion *c, const noted_rotary *r, json_object *group) {
     for (int i = 0; i < 2; i++) {
         const json_object *beta = conversion_stated(c, YARN_BETAS[i].gguf);
         if (beta) put_real(c, group, YARN_BETAS[i].hugging_face, json_object_get_double(beta));
+    }
+    double tenth = json_object_get_double(conversion_stated(c, "rope.scaling.yarn_log_multiplier"));
+    if (c->notes.rotary_defaults.yarn_sharpens_scores && tenth > 0) {
+        put_real(c, group, "mscale", 10 * tenth);
+        put_real(c, group, "mscale_all_dim", 10 * tenth);
     }
     if (c->notes.rotary_defaults.has_unrounded_range)
         json_put(&c->failed, group, "truncate", json_object_new_boolean(false));

@@ -32,6 +32,7 @@ typedef struct layers {
     int32_t other_count;  /* in `is_other` */
     attention_op usual;   /* a full layer's, if there is one */
     attention_op sliding; /* a sliding layer's, if there is one */
+    latent_op latent;     /* if its attention is of that kind */
 } layers;
 
 static bool survey_layers(conversion *c, layers *all) {
@@ -47,6 +48,7 @@ static bool survey_layers(conversion *c, layers *all) {
             all->is_other[o->layer] = true;
             all->other_count++;
         }
+        if (o->kind == OP_LATENT_ATTENTION) all->latent = o->latent;
         if (o->kind != OP_ATTENTION) continue;
         all->kv_heads[o->layer] = o->attention.kv_heads;
         *(o->attention.window ? &all->sliding : &all->usual) = o->attention;
@@ -113,11 +115,19 @@ static void set_gguf_windows(conversion *c, const layers *all) {
                        c->plan->window);
 }
 
+/* GGUF's usual keys describe the cache: one head, whose values are most of its keys. */
+static void set_gguf_latent(conversion *c, const latent_op *latent) {
+    set_count(c, "attention.head_count_kv", 1);
+    set_count(c, "attention.key_length", latent->latent_size + latent->rotary_size);
+    set_count(c, "attention.value_length", latent->latent_size);
+}
+
 static void set_gguf_layers(conversion *c, const layers *all) {
     set_by_layer(c, "attention.head_count_kv", all->kv_heads, all->count);
     if (json_get(c->notes.gguf, "feed_forward_length") &&
         !json_get(c->notes.gguf, "expert_shared_feed_forward_length"))
         set_by_layer(c, "feed_forward_length", all->ffn_widths, all->count);
+    if (all->latent.heads) set_gguf_latent(c, &all->latent);
     set_gguf_windows(c, all);
     if (c->plan->is_recurrent && period_of(all))
         set_count(c, "full_attention_interval", period_of(all));
@@ -171,6 +181,13 @@ static void set_model_type(conversion *c) {
     conversion_set(c, "model_type", json_object_new_string(type));
 }
 
+static void set_hugging_face_latent(conversion *c, const latent_op *latent) {
+    conversion_unset(c, "head_dim");
+    set_count(c, "num_key_value_heads", latent->heads);
+    if (json_get_integer(c->model.settings, "q_lora_rank", 0) == 0) /* null, not its default */
+        c->failed |= json_object_object_add(c->model.settings, "q_lora_rank", NULL) != 0;
+}
+
 static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_noted(c, c->notes.hugging_face);
     conversion_unset(c, "is_causal");
@@ -182,6 +199,7 @@ static void respell_for_hugging_face(conversion *c, const layers *all) {
     set_count(c, "max_position_embeddings", min64(context, c->traits.context));
     set_count(c, "head_dim", all->sliding.head_size);
     set_count(c, "num_key_value_heads", all->sliding.kv_heads);
+    if (all->latent.heads) set_hugging_face_latent(c, &all->latent);
 
     conversion_unset(c, "sliding_window");
     if (c->plan->window)

@@ -121,8 +121,27 @@ static shuffle shuffle_value_heads(const conversion *c, const noted_tensor *note
     return s;
 }
 
+/* In latent attention, only the end of each query head and of the cached row turns. GGUF has those
+ * pairs side by side, and so do nearly all folders. */
+static const int32_t *latent_order(conversion *c, const noted_tensor *noted,
+                                   const latent_op *latent, int64_t count) {
+    bool is_query = is_part(noted, "attn_q") || is_part(noted, "attn_q_b");
+    if (!c->target->has_gguf_names || find_op(c, noted->layer, OP_ROTARY)->rotary.adjacent_pairs ||
+        !(is_query || is_part(noted, "attn_kv_a_mqa")))
+        return NULL;
+    int64_t period = is_query ? count / latent->heads : count;
+    const int32_t *first =
+        order_of(c, (shuffle){period - latent->rotary_size, 2, latent->rotary_size / 2, 1}, period);
+    int32_t *order = first ? allocate(c, count, sizeof *order) : NULL;
+    for (int64_t row = 0; order && row < count; row++)
+        order[row] = (int32_t)(row - row % period + first[row % period]);
+    return order;
+}
+
 /* Along the outermost dimension, or the innermost for ssm_out. */
 static const int32_t *new_order(conversion *c, const noted_tensor *noted, int64_t count) {
+    const op *latent = find_op(c, noted->layer, OP_LATENT_ATTENTION);
+    if (latent) return latent_order(c, noted, &latent->latent, count);
     bool is_turned = is_part(noted, "attn_q") || is_part(noted, "attn_k");
     return order_of(c, is_turned ? shuffle_pairs(c, noted) : shuffle_value_heads(c, noted), count);
 }
@@ -329,6 +348,54 @@ static bool belongs_to_experts(const noted_tensor *noted, const op *o) {
     return false;
 }
 
+/* ---- The heads' matrices in latent attention, which are also taken from the plan ---- */
+
+static void add_head_stack(conversion *c, const op *o, const char *part) {
+    const head_linear_op *linear = &o->head_linear;
+    tensor_shape shape = {3, {linear->heads, linear->matrices->rows, linear->matrices->columns}};
+    add(c, expert_name(c, o, part, ".weight").text, shape, linear->matrices, linear->heads);
+}
+
+/* For each head, the rows that make its key and then those of its value, cut into equal runs. */
+static void add_keys_and_values(conversion *c, const op *keys, const op *values) {
+    int64_t key_rows = keys->head_linear.matrices->columns, run = key_rows;
+    int64_t each = key_rows + values->head_linear.matrices->rows;
+    int64_t rows = keys->head_linear.heads * each;
+    while (key_rows % run || each % run) run--;
+    weight *parts = allocate(c, rows / run, sizeof *parts);
+    if (!parts) return;
+    for (int64_t row = 0; row < rows; row += run) {
+        int64_t head = row / each, at = row % each;
+        weight key = weight_transpose(&keys->head_linear.matrices[head]);
+        if (key.transposes) key.type = TYPE_F32; /* or it would be rounded twice */
+        parts[row / run] = at < key_rows ? weight_pick_rows(key, at, run, 1)
+                                         : weight_pick_rows(values->head_linear.matrices[head],
+                                                            at - key_rows, run, 1);
+    }
+    tensor_label name;
+    snprintf(name.text, sizeof name.text, "model.layers.%d.self_attn.kv_b_proj.weight",
+             keys->layer);
+    output_tensor *t =
+        add(c, name.text, (tensor_shape){2, {rows, parts->columns}}, parts, (int32_t)(rows / run));
+    if (t) t->type = values->head_linear.matrices->type;
+}
+
+static void add_head_matrices(conversion *c, int32_t layer) {
+    const op *attention = find_op(c, layer, OP_LATENT_ATTENTION);
+    if (!attention) return;
+    const op *keys = &c->plan->ops[attention->inputs[0]], *values = attention + 1;
+    if (!c->target->has_gguf_names) {
+        add_keys_and_values(c, keys, values);
+        return;
+    }
+    add_head_stack(c, keys, "attn_k_b");
+    add_head_stack(c, values, "attn_v_b");
+}
+
+static bool is_head_matrix(const noted_tensor *noted) {
+    return is_part(noted, "attn_k_b") || is_part(noted, "attn_v_b") || is_part(noted, "attn_kv_b");
+}
+
 /* ---- The whole model ---- */
 
 static const noted_tensor *noted_end(const conversion *c) {
@@ -360,9 +427,10 @@ static void respell_tensors(conversion *c) {
             layer = noted->layer;
             experts = find_op(c, layer, OP_EXPERTS);
             if (experts) add_experts(c, experts);
+            add_head_matrices(c, layer);
         }
         if (!target_name(c, noted->name) || noted->stored.name == table->name ||
-            belongs_to_experts(noted, experts))
+            belongs_to_experts(noted, experts) || is_head_matrix(noted))
             continue;
         if (noted->floats)
             add_noted_floats(c, noted);

@@ -62,7 +62,7 @@ int32_t decoder_count(decoder *d, const char *hugging_face, const char *gguf); /
 /* Reads the shape of the heads again, for a layer that has its own. */
 void decoder_read_heads(decoder *d, setting kv_heads, setting head_size);
 int32_t decoder_ffn_width(decoder *d); /* of the current layer */
-/* GGUF counts the layers that predict further tokens among the model's own, at the end. */
+/* Those that predict further tokens follow the model's own, and GGUF counts them among those. */
 void decoder_skip_prediction_layers(decoder *d);
 
 /* The three ways in which families say where windows are. In the first, every layer has one. */

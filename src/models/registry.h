@@ -31,5 +31,11 @@
     FAMILY("gemma4", "gemma4", gemma4_build)                          \
     FAMILY("gemma4_unified", NULL, gemma4_unified_build)              \
     FAMILY("muse_glimmer", "muse-glimmer", muse_glimmer_build)        \
+    FAMILY("deepseek_v3", "deepseek2", deepseek_v3_build)             \
+    FAMILY("deepseek_v2", NULL, deepseek_v2_build)                    \
+    FAMILY("kimi_k2", NULL, deepseek_v3_build)                        \
+    FAMILY("kimi_k25", NULL, deepseek_v3_build)                       \
+    FAMILY("glm4_moe_lite", NULL, glm4_moe_lite_build)                \
+    FAMILY("glm4_moe", "glm4moe", glm4_moe_build)                     \
     FAMILY("gpt_oss", "gpt-oss", gpt_oss_build)                       \
     FAMILY("phi3", "phi3", phi3_build)

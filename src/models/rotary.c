@@ -85,7 +85,9 @@ static double yarn_magnitude(const rotary_reader *r, double factor) {
                        ? yarn_gain(factor, strength) / yarn_gain(factor, overall)
                        : yarn_gain(factor, 1);
     setting multiplier = grouped(r, (names){NULL, "rope.scaling.yarn_log_multiplier"});
-    if (json_object_get_double(multiplier.value) != 0) {
+    if (json_object_get_double(multiplier.value) != 0 && r->family.yarn_sharpens_scores) {
+        usual = 1;
+    } else if (json_object_get_double(multiplier.value) != 0) {
         if (!r->family.has_yarn_multiplier) loader_refuse(r->l, multiplier, "this form of YaRN");
         usual /= yarn_gain(factor, loader_positive(r->l, multiplier, REQUIRED));
     }
@@ -301,4 +303,16 @@ rotary_op rotary_read(loader *l, rotary_defaults family, bool is_sliding, int32_
     const char *type = is_scaled ? loader_text(l, scaling_type(&r), "default") : "default";
     if (l->notes) l->notes->rotaries[is_sliding] = (noted_rotary){r.scaling, type, r.base, rotary};
     return rotary;
+}
+
+double rotary_score_gain(loader *l, rotary_defaults family) {
+    rotary_reader r = {.l = l, .family = family};
+    find_settings(&r);
+    setting stated = grouped(&r, (names){"mscale_all_dim", "rope.scaling.yarn_log_multiplier"});
+    if (json_object_get_double(stated.value) == 0 ||
+        strcmp(loader_text(l, scaling_type(&r), "default"), "default") == 0)
+        return 1;
+    double strength = loader_positive(l, stated, REQUIRED) * (l->is_gguf ? 10 : 1);
+    double gain = yarn_gain(scaling_factor(&r, REQUIRED), strength);
+    return gain * gain;
 }

@@ -151,12 +151,17 @@ int32_t decoder_ffn_width(decoder *d) {
 
 void decoder_skip_prediction_layers(decoder *d) {
     loader *l = d->loader;
-    setting extra = loader_setting(l, (names){NULL, "nextn_predict_layers"});
+    setting extra = loader_setting(l, (names){"num_nextn_predict_layers", "nextn_predict_layers"});
+    if (!extra.value) extra = loader_setting(l, (names){"num_mtp_layers", NULL});
+    extra.name = (names){0}; /* not noted, as a converted model lacks them */
     int32_t count = loader_count_or_zero(l, extra);
-    if (count >= d->traits->layers || count > 64) loader_reject(l, extra, "a few of the layers");
-    for (; count > 0 && l->status == LATHE_OK; count--) {
+    if (count > 64 || (l->is_gguf && count >= d->traits->layers))
+        loader_reject(l, extra, "a few of the layers");
+    if (l->status != LATHE_OK) return;
+    if (l->is_gguf) d->traits->layers -= count;
+    for (int32_t layer = d->traits->layers; count > 0; count--, layer++) {
         char prefix[32];
-        snprintf(prefix, sizeof prefix, "blk.%d.", --d->traits->layers);
+        snprintf(prefix, sizeof prefix, "%s.%d.", l->is_gguf ? "blk" : "model.layers", layer);
         loader_skip(l, prefix);
     }
 }
