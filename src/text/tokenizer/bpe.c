@@ -146,6 +146,8 @@ void bpe_free(bpe_model *model) {
 
 /* ---- Encoding a word ---- */
 
+enum { BPE_WINDOW = 1024 }; /* letters that are merged at a time, if that gives the same */
+
 /* The word is a linked list of these. One that has merged into its left neighbour has NO_TOKEN. */
 typedef struct symbol {
     lathe_token token;
@@ -189,8 +191,10 @@ static void propose_merge(const bpe_model *model, symbol *symbols, int32_t at,
     if (left->merge) heap_push(heap, (uint64_t)left->merge->rank << 32 | (uint32_t)at);
 }
 
-static void merge_symbols(const bpe_model *model, symbol *symbols, int32_t count,
-                          candidate_heap *heap) {
+static void merge_symbols(const bpe_model *model, const lathe_token *letters, int32_t count,
+                          symbol *symbols, candidate_heap *heap) {
+    for (int32_t at = 0; at < count; at++)
+        symbols[at] = (symbol){letters[at], at - 1, at + 1 < count ? at + 1 : -1, NULL};
     for (int32_t at = 0; at < count; at++) propose_merge(model, symbols, at, heap);
     while (heap->count > 0) {
         uint64_t best = heap_pop(heap);
@@ -213,9 +217,9 @@ static bool has_byte_tokens(const bpe_model *model, const char *bytes, size_t le
     return true;
 }
 
-/* Gives each character a symbol, or each of its bytes, and returns their number. */
-static int32_t first_symbols(const bpe_model *model, const char *word, size_t length,
-                             symbol *symbols) {
+/* Gives each character a token, or each of its bytes, and returns their number. */
+static int32_t first_letters(const bpe_model *model, const char *word, size_t length,
+                             lathe_token *letters) {
     int32_t count = 0;
     for (const char *at = word; at < word + length; at += utf8_length(*at)) {
         size_t size = utf8_length(*at);
@@ -223,18 +227,14 @@ static int32_t first_symbols(const bpe_model *model, const char *word, size_t le
         lathe_token token = character < BPE_DIRECT_CHARACTERS ? model->character_tokens[character]
                                                               : find_plain(model->words, at, size);
         if (token != NO_TOKEN) {
-            symbols[count++].token = token;
+            letters[count++] = token;
         } else if (has_byte_tokens(model, at, size)) {
             for (size_t i = 0; i < size; i++)
-                symbols[count++].token = model->byte_tokens[(uint8_t)at[i]];
+                letters[count++] = model->byte_tokens[(uint8_t)at[i]];
         } else if (model->unknown != NO_TOKEN) {
-            if (!model->fuse_unknown || count == 0 || symbols[count - 1].token != model->unknown)
-                symbols[count++].token = model->unknown;
+            if (!model->fuse_unknown || count == 0 || letters[count - 1] != model->unknown)
+                letters[count++] = model->unknown;
         }
-    }
-    for (int32_t i = 0; i < count; i++) {
-        symbols[i].previous = i - 1;
-        symbols[i].next = i + 1 < count ? i + 1 : -1;
     }
     return count;
 }
@@ -242,6 +242,33 @@ static int32_t first_symbols(const bpe_model *model, const char *word, size_t le
 static void *reserve(buffer *scratch, size_t bytes) {
     if (scratch->length < bytes) buffer_extend(scratch, bytes - scratch->length);
     return scratch->failed ? NULL : scratch->data;
+}
+
+/* A long word is merged in overlapping windows, so that the heap stays in the cache. Each window
+ * starts on the last token that the one before gave for certain, which is clear of its end.
+ *
+ * Tokens are the word's if no merge would join two neighbours left to themselves. So the result
+ * is exact when each window finds that first token again. Otherwise this returns false. */
+static bool merge_in_windows(const bpe_model *model, const lathe_token *letters, int32_t count,
+                             int32_t window, symbol *symbols, candidate_heap *heap,
+                             buffer *tokens) {
+    for (int32_t start = 0, first_end = 0;;) {
+        int32_t size = (int32_t)min64(window, count - start), at = 0;
+        merge_symbols(model, letters + start, size, symbols, heap);
+        if (start > 0 && symbols->next != first_end) return false;
+        bool is_last = start + size == count;
+        int32_t certain = size - size / 8;
+        for (; at >= 0; at = symbols[at].next) {
+            int32_t next = symbols[at].next;
+            if (!is_last && (next < 0 || symbols[next].next < 0 || symbols[next].next > certain))
+                break;
+            buffer_append(tokens, &symbols[at].token, sizeof(lathe_token));
+        }
+        if (is_last) return true;
+        if (at == 0) return false;
+        start += at;
+        first_end = symbols[at].next - at;
+    }
 }
 
 lathe_status bpe_encode(const bpe_model *model, const char *word, size_t length,
@@ -253,19 +280,24 @@ lathe_status bpe_encode(const bpe_model *model, const char *word, size_t length,
     }
     if (length == 0) return LATHE_OK;
     if (length > INT32_MAX) return FAIL_MEMORY(error);
-    symbol *symbols = reserve(&scratch->symbols, length * sizeof *symbols);
-    /* Each merge takes one candidate and proposes at most two. */
-    candidate_heap heap = {reserve(&scratch->candidates, 2 * length * sizeof *heap.entries), 0};
-    if (!symbols || !heap.entries) return FAIL_MEMORY(error);
-
-    int32_t count = first_symbols(model, word, length, symbols);
-    merge_symbols(model, symbols, count, &heap);
-    for (int32_t at = count > 0 ? 0 : -1; at >= 0; at = symbols[at].next)
-        buffer_append(tokens, &symbols[at].token, sizeof(lathe_token));
+    lathe_token *letters = reserve(&scratch->letters, length * sizeof *letters);
+    if (!letters) return FAIL_MEMORY(error);
+    int32_t count = first_letters(model, word, length, letters);
+    size_t tokens_before = tokens->length;
+    for (int64_t window = BPE_WINDOW; count > 0; window *= 8) {
+        size_t size = (size_t)min64(window, count);
+        symbol *symbols = reserve(&scratch->symbols, size * sizeof *symbols);
+        /* Each merge takes one candidate and proposes at most two. */
+        candidate_heap heap = {reserve(&scratch->candidates, 2 * size * sizeof *heap.entries), 0};
+        if (!symbols || !heap.entries) return FAIL_MEMORY(error);
+        if (merge_in_windows(model, letters, count, (int32_t)size, symbols, &heap, tokens)) break;
+        buffer_truncate(tokens, tokens_before);
+    }
     return LATHE_OK;
 }
 
 void bpe_scratch_free(bpe_scratch *scratch) {
+    buffer_free(&scratch->letters);
     buffer_free(&scratch->symbols);
     buffer_free(&scratch->candidates);
 }

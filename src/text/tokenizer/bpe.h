@@ -38,7 +38,7 @@ bpe_merge *bpe_sorted_merges(const bpe_model *model, size_t *count);
 
 /* Working memory, kept from word to word. Starts as {0}. */
 typedef struct bpe_scratch {
-    buffer symbols, candidates;
+    buffer letters, symbols, candidates;
 } bpe_scratch;
 void bpe_scratch_free(bpe_scratch *scratch);
 

@@ -1,7 +1,9 @@
 """Token ids against `tokenizers`, `sentencepiece` and llama.cpp's reference files."""
 
 import io
+import itertools
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -232,6 +234,20 @@ def test_long_runs_of_one_character(tmp_path, name, character):
     reference = byte_level_tokenizer(name) if is_bytes else sentencepiece_style("first")
     ours = LatheTokenizer(write_folder(tmp_path, reference))
     assert_same_ids(ours, reference, [character * 130_000])
+
+
+@pytest.mark.parametrize("order", ["shuffled", "from the end"])
+def test_a_long_word_is_merged_as_a_whole(tmp_path, order):
+    """Where later pairs merge first, the word's last letter decides how its first ones pair."""
+    letters = [chr(0x4E00 + i) for i in range(3000)]
+    merges = list(itertools.pairwise(letters))[::-1]
+    if order == "shuffled":
+        random.Random(0).shuffle(merges)
+    words = letters + ["".join(pair) for pair in merges]
+    reference = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, merges))
+    reference.decoder = decoders.Fuse()
+    ours = LatheTokenizer(write_folder(tmp_path, reference))
+    assert_same_ids(ours, reference, ["".join(letters[:end]) * 2 for end in (1025, 2999, 3000)])
 
 
 def test_threads_share_a_tokenizer(tmp_path):
