@@ -38,6 +38,10 @@ json_object *conversion_real(double value);
 /* ---- Tensors, in tensors.c. Each starts with the type of its source. ---- */
 
 void conversion_build_tensors(conversion *c);
+/* `parts` must last as long as the output model. The result is valid until the next tensor is
+ * added, and NULL after a failure. */
+output_tensor *conversion_add_tensor(conversion *c, const char *name, tensor_shape shape,
+                                     const weight *parts, int32_t part_count);
 /* Adds a tensor whose values the caller fills in; NULL after a failure. */
 float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape);
 
@@ -59,6 +63,12 @@ lathe_status conversion_find_mix(conversion *c, lathe_error *error);
 /* Chooses each tensor's type, says what was stored in place of what, and names it in the settings.
  */
 void conversion_choose_types(conversion *c);
+
+/* ---- N-gram embeddings, in ngrams.c ---- */
+
+void conversion_add_ngram_tensors(conversion *c, const op *o);
+/* After the stop ids have been set. */
+void conversion_finish_ngram_settings(conversion *c);
 
 /* ---- In nesting.c ---- */
 

@@ -71,6 +71,7 @@ static lathe_status build_model(conversion *c, const char *output_path, lathe_er
     if (!c->failed) name_after_output(c, output_path);
     if (!c->failed) conversion_choose_types(c);
     if (!c->failed) TRY(conversion_build_usage(c, error));
+    if (!c->failed) conversion_finish_ngram_settings(c);
     if (!c->failed) conversion_nest(c);
     return c->failed ? FAIL_MEMORY(error) : LATHE_OK;
 }

@@ -54,16 +54,22 @@ static value_type item_type(const json_object *list) {
     return type == VALUE_TYPE_COUNT ? VALUE_I32 : type;
 }
 
-static void put_value(buffer *header, json_object *value, value_type type) {
+/* The lists that llama.cpp reads only as unsigned 64-bit numbers. */
+static bool is_hash_constant(const char *key) {
+    return strstr(key, ".ple.layer_multipliers") || strstr(key, ".ple.head_");
+}
+
+static void put_value(buffer *header, const char *key, json_object *value, value_type type) {
     if (type == VALUE_STRING) {
         put_string(header, json_object_get_string_len(value) ? json_object_get_string(value) : "",
                    (size_t)json_object_get_string_len(value));
     } else if (type == VALUE_ARRAY) {
         value_type items = item_type(value);
+        if ((items == VALUE_I32 || items == VALUE_I64) && is_hash_constant(key)) items = VALUE_U64;
         put_integer(header, items, 4);
         put_integer(header, json_length(value), 8);
         for (size_t i = 0; i < json_length(value); i++)
-            put_value(header, json_object_array_get_idx(value, i), items);
+            put_value(header, key, json_object_array_get_idx(value, i), items);
     } else if (type == VALUE_F32) {
         float real = (float)json_object_get_double(value);
         buffer_append(header, &real, sizeof real);
@@ -89,7 +95,7 @@ static void put_settings(buffer *header, const json_object *settings) {
         if (type == VALUE_TYPE_COUNT) continue;
         put_string(header, member.key, strlen(member.key));
         put_integer(header, type, 4);
-        put_value(header, member.val, type);
+        put_value(header, member.key, member.val, type);
     }
 }
 

@@ -85,7 +85,7 @@ static lathe_status report(output *out, uint64_t more_bytes, lathe_error *error)
 }
 
 lathe_status output_write_tensor(output *out, const output_tensor *t, lathe_error *error) {
-    for (int64_t row = 0; row < t->parts->rows * t->part_count;) {
+    for (int64_t row = 0; row < output_tensor_rows(t);) {
         recoded_rows made;
         TRY(recoder_run(out->recoder, t, row, &made, error));
         TRY(output_write(out, made.bytes, made.length, error));

@@ -16,7 +16,7 @@ const output_tensor *output_model_tied_table(const output_model *model) {
 }
 
 uint64_t output_tensor_bytes(const output_tensor *t) {
-    uint64_t rows = (uint64_t)t->parts->rows * (uint64_t)t->part_count;
+    uint64_t rows = (uint64_t)output_tensor_rows(t);
     uint64_t columns = (uint64_t)t->parts->columns;
     if (t->arrangement == ARRANGE_MXFP4_CODES) return rows * columns / 2;
     if (t->arrangement == ARRANGE_MXFP4_EXPONENTS) return rows * columns / MXFP4_BLOCK_VALUES;

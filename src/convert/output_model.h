@@ -22,9 +22,11 @@ typedef struct output_tensor {
     block_type type;                /* as it will be stored */
     arrangement arrangement;
     bool is_vector;   /* gains, biases and the like, which stay in floats */
+    bool holds_int64; /* each in the place of two floats, whose bits are copied */
     bool moves_codes; /* `type` is not its source's, but takes the same codes and scales */
 
-    /* Its rows are those of these matrices, which are alike in shape, one after another. */
+    /* Its rows are those of these matrices, which are alike in shape, one after another. The last
+     * may be shorter. */
     const weight *parts; /* [part_count] */
     int32_t part_count;
     bool pairs_alternate;        /* parts 0 and 1 give a row in turn, then parts 2 and 3... */
@@ -49,6 +51,10 @@ static inline size_t output_tensor_count(const output_model *model) {
 
 static inline output_tensor *output_tensor_at(const output_model *model, size_t index) {
     return (output_tensor *)model->tensors.data + index;
+}
+
+static inline int64_t output_tensor_rows(const output_tensor *t) {
+    return t->parts->rows * (t->part_count - 1) + t->parts[t->part_count - 1].rows;
 }
 
 output_tensor *output_model_find_tensor(const output_model *model, const char *name); /* or NULL */

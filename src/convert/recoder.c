@@ -192,8 +192,9 @@ lathe_status recoder_run(recoder *r, const output_tensor *t, int64_t first, reco
     int64_t columns = t->parts->columns;
     run job = {.tensor = t,
                .first = first,
-               .rows = matrix_rows(t) - first % matrix_rows(t),
-               .row_bytes = output_tensor_bytes(t) / (uint64_t)(t->parts->rows * t->part_count),
+               .rows =
+                   min64(matrix_rows(t) - first % matrix_rows(t), output_tensor_rows(t) - first),
+               .row_bytes = output_tensor_bytes(t) / (uint64_t)output_tensor_rows(t),
                .float_bytes = (size_t)round_up(columns, BLOCK_MAX_VALUES) * sizeof(float)};
     if (t->arrangement != ARRANGE_COLUMNS)
         job.rows = min64(job.rows, round_up(divide_up(RUN_VALUES, columns), TASK_ROWS));

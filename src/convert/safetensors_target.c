@@ -6,8 +6,8 @@
 #include "convert/target.h"
 
 /* Tensors follow one another with no gaps, so the widest types go first, and all stay aligned. */
-static const size_t VALUE_BYTES[] = {4, 2, 1};
-enum { WIDTH_COUNT = 3 };
+static const size_t VALUE_BYTES[] = {8, 4, 2, 1};
+enum { WIDTH_COUNT = 4 };
 
 static block_type stored_type(block_type wanted, int64_t columns, bool is_portable) {
     (void)columns, (void)is_portable;
@@ -15,6 +15,7 @@ static block_type stored_type(block_type wanted, int64_t columns, bool is_portab
 }
 
 static size_t value_bytes(const output_tensor *t) {
+    if (t->holds_int64) return sizeof(int64_t);
     return t->type == TYPE_MXFP4 ? 1 : block_row_bytes(t->type, 1);
 }
 
@@ -27,7 +28,9 @@ static void put_header(buffer *header, const output_model *model) {
             const output_tensor *t = output_tensor_at(model, i);
             if (value_bytes(t) != VALUE_BYTES[width]) continue;
             buffer_printf(header, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[", t->name,
-                          value_bytes(t) == 1 ? "U8" : block_info_of(t->type)->name);
+                          t->holds_int64        ? "I64"
+                          : value_bytes(t) == 1 ? "U8"
+                                                : block_info_of(t->type)->name);
             for (int axis = 0; axis < t->rank; axis++)
                 buffer_printf(header, "%s%" PRId64, axis ? "," : "", t->shape[axis]);
             uint64_t end = offset + output_tensor_bytes(t);

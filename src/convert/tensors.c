@@ -18,10 +18,8 @@ static const char *target_name(const conversion *c, names name) {
     return c->target->has_gguf_names ? name.gguf : name.hugging_face;
 }
 
-/* `parts` must last as long as the output model. The result is valid until the next tensor is
- * added. */
-static output_tensor *add(conversion *c, const char *name, tensor_shape shape, const weight *parts,
-                          int32_t part_count) {
+output_tensor *conversion_add_tensor(conversion *c, const char *name, tensor_shape shape,
+                                     const weight *parts, int32_t part_count) {
     output_tensor *t = parts ? buffer_extend(&c->model.tensors, sizeof *t) : NULL;
     if (!t) {
         c->failed = true;
@@ -35,7 +33,7 @@ static output_tensor *add(conversion *c, const char *name, tensor_shape shape, c
 }
 
 static output_tensor *add_matrix(conversion *c, const char *name, const weight *w) {
-    return add(c, name, (tensor_shape){2, {w->rows, w->columns}}, w, 1);
+    return conversion_add_tensor(c, name, (tensor_shape){2, {w->rows, w->columns}}, w, 1);
 }
 
 static weight weight_of_shape(tensor_shape shape) {
@@ -51,7 +49,7 @@ float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape
     float *values = allocate(c, w->rows * w->columns, sizeof *values);
     w->type = TYPE_F32;
     w->data = (const uint8_t *)values;
-    output_tensor *t = values ? add(c, name, shape, w, 1) : NULL;
+    output_tensor *t = values ? conversion_add_tensor(c, name, shape, w, 1) : NULL;
     if (!t) return NULL;
     t->is_vector = true;
     return values;
@@ -163,6 +161,7 @@ static void add_joined_matrices(conversion *c, const noted_tensor pair[2]) {
     const weight *first = &pair[0].stored, *second = &pair[1].stored;
     const op *o = is_part(pair, "attn_qkv") ? find_op(c, pair->layer, OP_DELTA_RULE) : NULL;
     int64_t rows = first->rows + second->rows, run = o ? o->delta_rule.key_size : first->rows;
+    while (!o && (first->rows % run || second->rows % run)) run--;
     while (o && (o->delta_rule.key_size % run || o->delta_rule.value_size % run)) run--;
     weight *parts = allocate(c, rows / run, sizeof *parts);
     for (int64_t row = 0; parts && row < rows; row += run) {
@@ -171,8 +170,8 @@ static void add_joined_matrices(conversion *c, const noted_tensor pair[2]) {
                                  ? weight_pick_rows(*first, row, run, 1)
                                  : weight_pick_rows(*second, row - first->rows, run, 1);
     }
-    add(c, target_name(c, pair->name), (tensor_shape){2, {rows, first->columns}}, parts,
-        (int32_t)(rows / run));
+    conversion_add_tensor(c, target_name(c, pair->name), (tensor_shape){2, {rows, first->columns}},
+                          parts, (int32_t)(rows / run));
 }
 
 static float respell_value(const conversion *c, const noted_tensor *noted, float value) {
@@ -257,7 +256,8 @@ static output_tensor *add_stack(conversion *c, const op *o, expert_stack stack,
         parts[i] =
             *matrix_in_role(&o->experts.experts[i / stack.roles], stack.first + i % stack.roles);
     tensor_shape shape = {3, {o->experts.count, stack.roles * parts->rows, parts->columns}};
-    return add(c, expert_name(c, o, stack.part, ending).text, shape, parts, count);
+    return conversion_add_tensor(c, expert_name(c, o, stack.part, ending).text, shape, parts,
+                                 count);
 }
 
 /* Two roles alternate. */
@@ -353,7 +353,8 @@ static bool belongs_to_experts(const noted_tensor *noted, const op *o) {
 static void add_head_stack(conversion *c, const op *o, const char *part) {
     const head_linear_op *linear = &o->head_linear;
     tensor_shape shape = {3, {linear->heads, linear->matrices->rows, linear->matrices->columns}};
-    add(c, expert_name(c, o, part, ".weight").text, shape, linear->matrices, linear->heads);
+    conversion_add_tensor(c, expert_name(c, o, part, ".weight").text, shape, linear->matrices,
+                          linear->heads);
 }
 
 /* For each head, the rows that make its key and then those of its value, cut into equal runs. */
@@ -375,8 +376,8 @@ static void add_keys_and_values(conversion *c, const op *keys, const op *values)
     tensor_label name;
     snprintf(name.text, sizeof name.text, "model.layers.%d.self_attn.kv_b_proj.weight",
              keys->layer);
-    output_tensor *t =
-        add(c, name.text, (tensor_shape){2, {rows, parts->columns}}, parts, (int32_t)(rows / run));
+    output_tensor *t = conversion_add_tensor(
+        c, name.text, (tensor_shape){2, {rows, parts->columns}}, parts, (int32_t)(rows / run));
     if (t) t->type = values->head_linear.matrices->type;
 }
 
@@ -427,6 +428,8 @@ static void respell_tensors(conversion *c) {
             layer = noted->layer;
             experts = find_op(c, layer, OP_EXPERTS);
             if (experts) add_experts(c, experts);
+            const op *ngrams = find_op(c, layer, OP_NGRAMS);
+            if (ngrams) conversion_add_ngram_tensors(c, ngrams);
             add_head_matrices(c, layer);
         }
         if (!target_name(c, noted->name) || noted->stored.name == table->name ||
@@ -453,7 +456,7 @@ static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
     w->type = stored->type;
     w->data = stored->data;
     w->packing = stored->packing;
-    output_tensor *t = add(c, stored->name, shape, w, 1);
+    output_tensor *t = conversion_add_tensor(c, stored->name, shape, w, 1);
     if (t) t->is_vector = is_vector;
 }
 

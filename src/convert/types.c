@@ -96,6 +96,7 @@ static block_type wanted_in_gguf(mixer *m, const output_tensor *t) {
     if (!m->c->mix) return stored;
     bool is_text = strncmp(t->name, "blk.", strlen("blk.")) == 0 || is_table(t) || is_head(t);
     if (is_float(m->c->mix->usual)) return m->c->mix->usual;
+    if (has_part(t, ".indexer.")) return stored; /* it is small, and decides what is seen */
     /* MXFP4 is what gpt-oss was trained in, and smaller than any of the mixes. */
     return !is_text || stored == TYPE_MXFP4 ? stored : mixed_type(m, t);
 }
@@ -119,6 +120,7 @@ static block_type folder_type(const conversion *c) {
 }
 
 static block_type wanted_in_folder(const conversion *c, const output_tensor *t) {
+    if (t->holds_int64) return TYPE_F32;
     if (c->mix) return c->mix->usual;
     return t->is_vector && holds_exactly(folder_type(c), t->parts) ? folder_type(c) : t->type;
 }

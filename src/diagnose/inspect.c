@@ -155,12 +155,22 @@ static void add_design(report *r, json_object *root, const plan *p) {
             if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));
 }
 
+static uint64_t bytes_left_in_file(const plan *p) {
+    uint64_t bytes = 0;
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++)
+        for (int32_t i = 0; o->kind == OP_NGRAMS && i < o->ngrams.shard_count; i++)
+            bytes += weight_bytes(&o->ngrams.shards[i]);
+    return bytes;
+}
+
 static void add_memory(report *r, json_object *root, const model_spec *spec) {
     int64_t per_token = (int64_t)model_spec_kv_bytes_per_token(spec);
     report_integer(r, root, "kv_bytes_per_token", per_token);
     int64_t whole = (int64_t)model_spec_sequence_bytes(spec, model_spec_context(spec));
     report_integer(r, root, "sequence_bytes", whole - per_token * model_spec_context(spec));
-    report_integer(r, root, "memory_bytes", (int64_t)model_spec_weight_bytes(spec) + whole);
+    report_integer(r, root, "memory_bytes",
+                   (int64_t)(model_spec_weight_bytes(spec) - bytes_left_in_file(spec->plan)) +
+                       whole);
 }
 
 static void add_usage(report *r, json_object *root, const model_traits *traits) {

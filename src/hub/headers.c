@@ -101,7 +101,12 @@ static uint8_t filler_for(const char *name) {
     return name_ends_with(name, "global_scale") ? 0x3f : 0; /* a divisor of about 0.75 */
 }
 
-/* compressed-tensors keeps a packed matrix's true shape in a tensor. */
+/* compressed-tensors keeps a packed matrix's true shape in a tensor, and an n-gram embedding the
+ * places of its heads in its table. */
+static bool is_setting(const char *name) {
+    return name_ends_with(name, "_shape") || strstr(name, ".ngram_heads_");
+}
+
 static void walk_safetensors(walk *w, buffer *spans) {
     uint64_t length = take_number(w, 8);
     const char *text = (const char *)take(w, length, 1);
@@ -112,7 +117,7 @@ static void walk_safetensors(walk *w, buffer *spans) {
         json_object_object_foreach(header, name, entry) {
             const json_object *offsets = json_get_array(entry, "data_offsets");
             uint8_t filler = filler_for(name);
-            if (json_length(offsets) != 2 || !(filler || name_ends_with(name, "_shape"))) continue;
+            if (json_length(offsets) != 2 || !(filler || is_setting(name))) continue;
             header_span span = {json_object_get_uint64(json_object_array_get_idx(offsets, 0)),
                                 json_object_get_uint64(json_object_array_get_idx(offsets, 1)),
                                 filler};

@@ -95,15 +95,20 @@ value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_
     return linear_within(d, x, (fused_place){0}, part, rows, columns, bias);
 }
 
-value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
-    float *gains = decoder_vector(d, part, ".weight", group);
+const float *decoder_gains(decoder *d, names part, int32_t count) {
+    float *gains = decoder_vector(d, part, ".weight", count);
     float offset = d->loader->is_gguf || d->gains_have_offset ? 0 : d->gain_offset;
-    for (int32_t i = 0; gains && i < group; i++) gains[i] += offset;
+    for (int32_t i = 0; gains && i < count; i++) gains[i] += offset;
     noted_tensor *noted = notes_last_tensor(d->loader);
     if (noted) {
         noted->is_gain = true;
         noted->added = offset;
     }
+    return gains;
+}
+
+value_id decoder_norm(decoder *d, value_id x, names part, int32_t group) {
+    const float *gains = decoder_gains(d, part, group);
     return plan_norm(&d->loader->builder, x, (norm_op){gains, group, d->epsilon});
 }
 

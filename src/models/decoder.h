@@ -14,6 +14,7 @@ typedef struct layer_pattern {
     int32_t leading;        /* the first so many layers, */
     int32_t period;         /* and the last of every so many */
     const char *other_type; /* config.json's word for the others */
+    const char *full_type;  /* another word for a full layer; or NULL */
 } layer_pattern;
 
 typedef struct decoder {
@@ -116,6 +117,8 @@ typedef enum bias_rule { BIAS_NONE, BIAS_OPTIONAL, BIAS_REQUIRED } bias_rule;
 
 value_id decoder_linear(decoder *d, value_id x, names part, int64_t rows, int64_t columns,
                         bias_rule bias);
+/* A norm's, as they are used. */
+const float *decoder_gains(decoder *d, names part, int32_t count);
 /* Over each `group` columns. */
 value_id decoder_norm(decoder *d, value_id x, names part, int32_t group);
 

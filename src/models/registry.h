@@ -26,6 +26,7 @@
     FAMILY("qwen3_next", "qwen3next", qwen3_next_build)               \
     FAMILY("qwen3_5", "qwen35", qwen3_5_build)                        \
     FAMILY("qwen3_5_moe", "qwen35moe", qwen3_5_moe_build)             \
+    FAMILY("qwen4_exp", "qwen4exp", qwen4_exp_build)                  \
     FAMILY("gemma2", "gemma2", gemma2_build)                          \
     FAMILY("gemma3", "gemma3", gemma3_build)                          \
     FAMILY("gemma4", "gemma4", gemma4_build)                          \

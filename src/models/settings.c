@@ -219,6 +219,7 @@ static bool is_full_layer(decoder *d, int32_t layer) {
     if (l->is_gguf) return !json_object_get_boolean(type.value);
     const char *name = loader_text(l, type, "");
     if (strcmp(name, "full_attention") == 0) return true;
+    if (pattern->full_type && strcmp(name, pattern->full_type) == 0) return true;
     if (strcmp(name, pattern->other_type) != 0) loader_refuse(l, type, "that kind of layer");
     return false;
 }

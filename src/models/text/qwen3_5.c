@@ -1,6 +1,8 @@
 /* Qwen3-Next, Qwen3.5 and Qwen3.6. Most layers are recurrent (Gated DeltaNet); the others have
  * attention whose output is gated. The feed-forward is dense, or routed experts beside a gated
  * shared one. */
+#include "models/text/qwen3_5.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -11,7 +13,7 @@
 static const activation sigmoid_gate = {.kind = ACTIVATION_SIGMOID};
 
 /* One matrix gives each head's query and, after it, that head's gate. */
-static value_id gated_attention(decoder *d, value_id x) {
+value_id qwen3_5_gated_attention(decoder *d, value_id x, qwen3_5_attender *attend) {
     plan_builder *builder = &d->loader->builder;
     int32_t size = d->attention.head_size;
     value_id both = decoder_to_heads(d, x, QUERY_NAMES, 2 * d->attention.heads, BIAS_OPTIONAL);
@@ -19,7 +21,8 @@ static value_id gated_attention(decoder *d, value_id x) {
     p.k = decoder_to_heads(d, x, KEY_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
     p.v = decoder_to_heads(d, x, VALUE_NAMES, d->attention.kv_heads, BIAS_OPTIONAL);
     p.q = plan_slice(builder, both, (slice_op){0, size, 2 * size, NULL});
-    x = decoder_attend(d, decoder_norm_heads(d, p));
+    p = decoder_norm_heads(d, p);
+    x = attend ? attend(d, x, p) : decoder_attend(d, p);
     value_id gate = plan_slice(builder, both, (slice_op){size, size, 2 * size, NULL});
     return decoder_from_heads(d, plan_gate(builder, gate, x, sigmoid_gate), BIAS_OPTIONAL);
 }
@@ -117,7 +120,7 @@ static void project_a_and_b(decoder *d, value_id x, const delta_rule_op *rule, d
     in->b = project_within(d, x, place, (names){"linear_attn.in_proj_b", "ssm_beta"}, heads);
 }
 
-static value_id delta_net(decoder *d, value_id x) {
+value_id qwen3_5_delta_net(decoder *d, value_id x, activation output_gate) {
     plan_builder *builder = &d->loader->builder;
     delta_rule_op rule = read_delta_rule(d);
     if (builder->failed) return x;
@@ -133,18 +136,19 @@ static value_id delta_net(decoder *d, value_id x) {
     const float *gains =
         decoder_vector(d, (names){"linear_attn.norm", "ssm_norm"}, ".weight", rule.value_size);
     x = plan_norm(builder, x, (norm_op){gains, rule.value_size, d->epsilon});
-    x = plan_gate(builder, in.gate, x, d->activation);
+    x = plan_gate(builder, in.gate, x, output_gate);
     return decoder_linear(d, x, (names){"linear_attn.out_proj", "ssm_out"}, d->traits->width,
                           in.value_width, BIAS_NONE);
 }
 
 static value_id mix_tokens(decoder *d, value_id x) {
-    return d->is_full_layer ? gated_attention(d, x) : delta_net(d, x);
+    return d->is_full_layer ? qwen3_5_gated_attention(d, x, NULL)
+                            : qwen3_5_delta_net(d, x, d->activation);
 }
 
 /* ---- Experts ---- */
 
-static value_id mixture(decoder *d, value_id x) {
+value_id qwen3_5_mixture(decoder *d, value_id x) {
     plan_builder *builder = &d->loader->builder;
     int32_t ffn_width = decoder_count(d, "moe_intermediate_size", "expert_feed_forward_length");
     int32_t shared_width =
@@ -156,7 +160,7 @@ static value_id mixture(decoder *d, value_id x) {
     value_id shared = decoder_gated_ffn(d, x, (names){"mlp.shared_expert", "_shexp"}, shared_width);
     shared = plan_gate(builder, gate, shared, sigmoid_gate);
     experts_op experts = experts_op_of(&set);
-    if (is_next(d)) {
+    if (strcmp(d->traits->family, "qwen3_5_moe") != 0) { /* which always does */
         names renormalise = {"norm_topk_prob", "expert_weights_norm"};
         experts.renormalise = loader_flag(d->loader, loader_setting(d->loader, renormalise), true);
     }
@@ -180,7 +184,7 @@ static const char next_defaults[] = "{" DEFAULTS ", 'num_experts_per_tok': 10}";
 static const char usual_defaults[] =
     "{" DEFAULTS ", 'num_experts_per_tok': 8, 'mrope_section': [11, 11, 10]}";
 
-static void read_settings(decoder *d, const char *model_type) {
+void qwen3_5_read_settings(decoder *d, const char *model_type, const char *defaults) {
     loader *l = d->loader;
     d->gain_offset = 1;
     d->gains_have_offset = has_turned_filters(l->source);
@@ -189,7 +193,7 @@ static void read_settings(decoder *d, const char *model_type) {
     /* Its three rotary axes are for images. In text they have one position, and act as one. */
     d->rotary_defaults.may_be_partial = true;
     d->has_query_gates = true;
-    decoder_read_settings(d, is_next(d) ? next_defaults : usual_defaults);
+    decoder_read_settings(d, defaults);
     decoder_skip_prediction_layers(d);
     names interval = {"full_attention_interval", "full_attention_interval"};
     d->pattern = (layer_pattern){
@@ -199,6 +203,11 @@ static void read_settings(decoder *d, const char *model_type) {
 
     setting is_gated = loader_setting(l, (names){"attn_output_gate", NULL});
     if (!loader_flag(l, is_gated, true)) loader_refuse(l, is_gated, "this family without its gate");
+}
+
+static void read_settings(decoder *d, const char *model_type) {
+    loader *l = d->loader;
+    qwen3_5_read_settings(d, model_type, is_next(d) ? next_defaults : usual_defaults);
     setting gate = loader_setting(l, (names){"output_gate_type", NULL});
     const char *function = loader_text(l, gate, "silu");
     if (strcmp(function, "silu") != 0 && strcmp(function, "swish") != 0)
@@ -208,7 +217,7 @@ static void read_settings(decoder *d, const char *model_type) {
 void qwen3_next_build(decoder *d) {
     read_settings(d, "qwen3_next");
     if (d->loader->notes) d->loader->notes->groups_value_heads = true;
-    decoder_build(d, mix_tokens, mixture);
+    decoder_build(d, mix_tokens, qwen3_5_mixture);
 }
 
 void qwen3_5_build(decoder *d) {
@@ -219,5 +228,5 @@ void qwen3_5_build(decoder *d) {
 void qwen3_5_moe_build(decoder *d) {
     read_settings(d, "qwen3_5_moe_text");
     notes_experts(d->loader, EXPERTS_FUSED);
-    decoder_build(d, mix_tokens, mixture);
+    decoder_build(d, mix_tokens, qwen3_5_mixture);
 }
