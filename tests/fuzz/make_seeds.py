@@ -331,6 +331,9 @@ REPLIES = [
         f"to=functions.f json<|message|>{ARGUMENTS}"
     ),
     f'[TOOL_CALLS][{{"name": "f", "arguments": {ARGUMENTS}, "id": "a1"}}]',
+    f'<|tool_call|>[{{"name": "f", "arguments": {ARGUMENTS}}}]',
+    "<|tool_call_start|>[f(s='a\\'\"', u=None, a={'b': [True]}), f2('=' = 1)]<|tool_call_end|>",
+    f'<TOOLCALL>[{{"name": "f", "arguments": {ARGUMENTS}}}]</TOOLCALL>',
 ]
 
 
@@ -352,7 +355,7 @@ SLIPS = [
 
 def reply_seeds():
     for index, reply in [*enumerate(REPLIES), *SLIPS]:
-        yield from (f"{index}{settings}{reply}" for settings in "@ABDHP")
+        yield from (f"{index:c}{settings}{reply}" for settings in "@ABDHP")
 
 
 def all_seeds(scratch, with_families):

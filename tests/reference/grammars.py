@@ -22,6 +22,7 @@ class Style(c.Structure):
         (c.c_bool, "is_arguments"),
         (c.c_bool, "prefers_object"),
         (c.c_char_p, "quote before_key after_key after_value"),
+        (c.c_bool, "is_python"),
     )
 
 

@@ -23,7 +23,8 @@ typedef struct part_record {
     uint32_t content; /* the text, the schema's JSON, or `count` grammar_parts */
     uint32_t count;
     count_range times;
-    uint32_t is_arguments, prefers_object, name, quote, before_key, after_key, after_value;
+    uint32_t is_arguments, is_python, prefers_object, name, quote, before_key, after_key,
+        after_value;
 } part_record;
 
 void grammar_builder_free(grammar_builder *builder) {
@@ -101,6 +102,7 @@ grammar_part grammar_value(grammar_builder *builder, json_object *schema,
     part_record record = {.kind = PART_VALUE, .content = add_string(builder, text)};
     if (!style) return add_part(builder, record);
     record.is_arguments = style->is_arguments;
+    record.is_python = style->is_python;
     record.prefers_object = style->prefers_object;
     record.name = add_string(builder, style->name);
     record.quote = add_string(builder, style->quote);
@@ -142,7 +144,7 @@ static rule_id translate_regex(compiler *c, const char *pattern) {
     if (!text)
         workspace_fail(c->w, "the regular expression cannot be enforced: %s",
                        c->w->failure.message);
-    rule_id made = rule_text(c, text->language, text->length, false);
+    rule_id made = rule_text(c, text->language, text->length, UNESCAPED);
     if (made == RULE_NOTHING) workspace_fail(c->w, "the regular expression matches no text");
     return made;
 }
@@ -154,8 +156,8 @@ static rule_id translate_record(const translation *t, const part_record *record)
     case PART_TEXT: return rule_word(c, compiler_text(c, text));
     case PART_MARKUP: return rule_word(c, compiler_markup(c, text));
     case PART_UNTIL:
-        if (!text) return rule_text(c, compiler_any_text(c), ANY_COUNT, false);
-        return SEQUENCE(c, rule_text(c, compiler_text_before(c, text), ANY_COUNT, false),
+        if (!text) return rule_text(c, compiler_any_text(c), ANY_COUNT, UNESCAPED);
+        return SEQUENCE(c, rule_text(c, compiler_text_before(c, text), ANY_COUNT, UNESCAPED),
                         rule_word(c, compiler_markup(c, text)));
     case PART_REGEX: return translate_regex(c, text);
     case PART_SPACE: return rule_space(c);
@@ -163,6 +165,7 @@ static rule_id translate_record(const translation *t, const part_record *record)
         return value_compile(c, text,
                              &(grammar_style){.name = string_at(t, record->name),
                                               .is_arguments = record->is_arguments,
+                                              .is_python = record->is_python,
                                               .prefers_object = record->prefers_object,
                                               .quote = string_at(t, record->quote),
                                               .before_key = string_at(t, record->before_key),

@@ -193,13 +193,13 @@ rule_id rule_words(compiler *c, span_list words) {
 
 rule_id rule_word(compiler *c, span word) { return rule_words(c, (span_list){&word, 1, 1}); }
 
-rule_id rule_text(compiler *c, const automaton *language, count_range length, bool is_escaped) {
+rule_id rule_text(compiler *c, const automaton *language, count_range length, escaping how) {
     if (length.min > length.max) return RULE_NOTHING;
     uint64_t key[] = {language->digest[0], language->digest[1], (uint64_t)length.min,
-                      (uint64_t)length.max, is_escaped};
+                      (uint64_t)length.max, how};
     rule_id *id = find_rule(c, RULE_TEXT, (span){(const char *)key, sizeof key});
     if (*id != RULE_NOTHING) return *id;
-    text_rule text = text_rule_make(c->w, language, length, is_escaped);
+    text_rule text = text_rule_make(c->w, language, length, how);
     if (!text_can_finish(&text, STATE_START, 0)) return RULE_NOTHING;
     *id = add_rule(
         c, (rule){RULE_TEXT, .may_be_empty = text_is_complete(&text, TEXT_START), .text = text});
@@ -208,7 +208,7 @@ rule_id rule_text(compiler *c, const automaton *language, count_range length, bo
 
 /* Enough for any usual layout, and too little for a model to get lost in. */
 rule_id rule_space(compiler *c) {
-    return rule_text(c, compiler_regex(c, "( |\r?\n[ \t]{0,64})?"), ANY_COUNT, false);
+    return rule_text(c, compiler_regex(c, "( |\r?\n[ \t]{0,64})?"), ANY_COUNT, UNESCAPED);
 }
 
 static rule_id add_parent(compiler *c, rule parent) {

@@ -61,7 +61,7 @@ span span_join(workspace *w, span a, span b);
 
 rule_id rule_words(compiler *c, span_list words);
 rule_id rule_word(compiler *c, span word);
-rule_id rule_text(compiler *c, const automaton *language, count_range length, bool is_escaped);
+rule_id rule_text(compiler *c, const automaton *language, count_range length, escaping how);
 rule_id rule_space(compiler *c);
 rule_id rule_sequence(compiler *c, const rule_id *children, size_t count);
 rule_id rule_choice(compiler *c, const rule_id *children, size_t count);

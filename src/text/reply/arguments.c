@@ -131,6 +131,54 @@ static size_t read_marked(arguments_reader *r, span text, buffer *json) {
     return 1;
 }
 
+/* ---- A call in Python ---- */
+
+static size_t read_python_string(arguments_reader *r, span text, buffer *json) {
+    char byte = text.data[0];
+    if (r->place == AFTER_BACKSLASH) {
+        buffer_printf(json, "%s%c", byte == '\'' ? "" : "\\", byte);
+        r->place = IN_STRING;
+    } else if (byte == '\\') {
+        r->place = AFTER_BACKSLASH;
+    } else if (byte == r->quote) {
+        buffer_append_string(json, "\"");
+        r->place = BETWEEN_VALUES;
+    } else {
+        append_escaped(json, (span){text.data, 1});
+    }
+    return 1;
+}
+
+static size_t read_keyword(arguments_reader *r, span text, buffer *json) {
+    if (markup_is_space(text.data[0])) return 1;
+    bool is_bare = !strchr("\"')", text.data[0]);
+    const char *end = is_bare ? memchr(text.data, '=', text.length) : NULL;
+    if (!is_bare || end) r->place = BETWEEN_VALUES;
+    if (!end) return 0;
+    append_key(json, (span){text.data, (size_t)(end - text.data)});
+    return (size_t)(end - text.data) + 1;
+}
+
+static size_t read_python(arguments_reader *r, span text, buffer *json) {
+    static const char PYTHON[] = "()='TF", JSON[] = "{}:\"tf";
+    if (r->place == IN_KEY) return read_keyword(r, text, json);
+    if (r->place != BETWEEN_VALUES) return read_python_string(r, text, json);
+    match none = markup_match(r->markup, "None", text);
+    if (none.kind == MATCH_WHOLE) buffer_append_string(json, "null");
+    if (none.kind != MATCH_NONE) return none.end;
+    const char *other = memchr(PYTHON, text.data[0], sizeof PYTHON - 1);
+    const char *byte = other ? &JSON[other - PYTHON] : text.data;
+    markup_append_text(json, (span){byte, 1});
+    follow_brackets(r, *byte);
+    if (*byte == '"') {
+        r->quote = text.data[0];
+        r->place = IN_STRING;
+    } else if (r->brackets.length == 1 && (*byte == '{' || *byte == ',')) {
+        r->place = IN_KEY;
+    }
+    return 1;
+}
+
 /* ---- Tagged parameters ---- */
 
 static size_t read_tag(arguments_reader *r, span text, buffer *json) {
@@ -225,9 +273,10 @@ size_t arguments_read(arguments_reader *reader, span text, buffer *json) {
         arguments_place before = reader->place;
         span rest = span_from(text, used);
         size_t written = json->length;
-        size_t step = reader->style->before_key ? read_tagged(reader, rest, json)
-                      : reader->style->quote    ? read_marked(reader, rest, json)
-                                                : read_json(reader, rest, json);
+        size_t step = reader->style->before_key  ? read_tagged(reader, rest, json)
+                      : reader->style->quote     ? read_marked(reader, rest, json)
+                      : reader->style->is_python ? read_python(reader, rest, json)
+                                                 : read_json(reader, rest, json);
         if (reader->as_json && json->length > written)
             buffer_append(&reader->unmatched, json->data + written, json->length - written);
         if (step == 0 && reader->place == before) break;

@@ -20,6 +20,7 @@ typedef struct arguments_reader {
     json_object *parameters; /* the function's schema */
     arguments_place place;
     buffer brackets; /* those that are open */
+    char quote;      /* of the Python string in hand */
     buffer key;
     unsigned types; /* that the parameter `key` may have */
     bool has_members;

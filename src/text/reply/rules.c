@@ -128,8 +128,9 @@ match reply_rules_match_name(const reply_rules *rules, const char *lead, span te
     match before = markup_match(&rules->language->markup, lead, text);
     if (before.kind != MATCH_WHOLE) return before;
     size_t end = before.end;
+    bool is_python = rules->language->format.calls->arguments.is_python;
     while (end < text.length && chat_is_name_byte(text.data[end]) &&
-           !markup_is_control(text.data[end]))
+           !markup_is_control(text.data[end]) && !(is_python && text.data[end] == '('))
         end++;
     span name = {text.data + before.end, end - before.end};
     match_kind kind = name.length > CHAT_MAX_NAME_BYTES ? MATCH_NONE
@@ -177,6 +178,11 @@ static lathe_status read_functions(reply_rules *rules, const lathe_request *requ
         reply_function function = {json_get_string(declared, "name", ""),
                                    json_get(declared, "parameters"),
                                    json_get_bool(declared, "strict", false)};
+        if (format->arguments.is_python && strchr(function.name, '('))
+            return FAIL(error, LATHE_ERROR_ARGUMENT,
+                        "tools: this model writes its calls in Python, so the name \"%.100s\" may "
+                        "not hold a \"(\"",
+                        function.name);
         if (!request->tool_name || strcmp(request->tool_name, function.name) == 0)
             rules->functions[rules->function_count++] = function;
     }

@@ -6,8 +6,8 @@
 #include "text/utf8.h"
 
 text_rule text_rule_make(workspace *w, const automaton *language, count_range length,
-                         bool is_escaped) {
-    text_rule rule = {language, length, is_escaped, language->shortest};
+                         escaping how) {
+    text_rule rule = {language, length, how, language->shortest};
     if (length.min == 0) return rule;
     size_t states = language->state_count, classes = language->letters.class_count;
     size_t cells = ((size_t)length.min + 1) * states;
@@ -110,6 +110,7 @@ static bool slash_may_be_escaped(const text_rule *rule, const text_cursor *at) {
 static bool any_may_be_escaped(const text_rule *rule, const text_cursor *at) {
     for (const char *meaning = SHORT_MEANINGS; *meaning; meaning++)
         if (may_come(rule, at, *meaning)) return true;
+    if (rule->escaping != AS_JSON && may_come(rule, at, '\'')) return true;
     return slash_may_be_escaped(rule, at) || any_may_be_coded(rule, at, 0, LAST_CHARACTER);
 }
 
@@ -146,6 +147,7 @@ bool text_take_part(const text_rule *rule, text_cursor *at, uint8_t byte) {
     case AFTER_BACKSLASH: {
         const char *escape = memchr(SHORT_ESCAPES, byte, sizeof SHORT_ESCAPES - 1);
         if (escape) return text_take_character(rule, at, SHORT_MEANINGS[escape - SHORT_ESCAPES]);
+        if (byte == '\'') return rule->escaping != AS_JSON && text_take_character(rule, at, byte);
         if (byte == '/')
             return slash_may_be_escaped(rule, at) && text_take_character(rule, at, '/');
         at->phase = IN_FIRST_UNIT;

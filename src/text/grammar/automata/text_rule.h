@@ -10,17 +10,21 @@ typedef struct count_range {
     int32_t min, max; /* max may be UNLIMITED */
 } count_range;
 
+/* Python's strings have JSON's escapes and \', and need one only for their own quote. */
+typedef enum escaping { UNESCAPED, AS_JSON, AS_PYTHON_DOUBLE, AS_PYTHON_SINGLE } escaping;
+
+static inline char escaping_quote(escaping how) { return how == AS_PYTHON_SINGLE ? '\'' : '"'; }
+
 typedef struct text_rule {
     const automaton *language;
     count_range length;
-    bool is_escaped; /* as inside a JSON string */
+    escaping escaping;
     /* [length.min + 1][state_count]: the shortest way to an end of at least so many characters */
     const int32_t *shortest;
 } text_rule;
 
 /* Its table goes in the workspace's kept memory. */
-text_rule text_rule_make(workspace *w, const automaton *language, count_range length,
-                         bool is_escaped);
+text_rule text_rule_make(workspace *w, const automaton *language, count_range length, escaping how);
 
 /* Has no padding, so it may be compared as bytes. */
 typedef struct text_cursor {
@@ -63,8 +67,9 @@ bool text_take_part(const text_rule *rule, text_cursor *at, uint8_t byte);
 
 /* After false, the cursor is of no use. */
 static inline bool text_take_byte(const text_rule *rule, text_cursor *at, uint8_t byte) {
-    if (at->phase != 0 || byte >= 0x80 || (rule->is_escaped && byte == '\\'))
+    if (at->phase != 0 || byte >= 0x80 || (rule->escaping && byte == '\\'))
         return text_take_part(rule, at, byte);
-    if (rule->is_escaped && (byte < ' ' || byte == '"')) return false;
+    if (rule->escaping && byte == escaping_quote(rule->escaping)) return false;
+    if (rule->escaping == AS_JSON && byte < ' ') return false;
     return text_take_character(rule, at, byte);
 }

@@ -333,7 +333,8 @@ static void add_text_literals(const text_rule *text, text_cursor at, literal_byt
     for (uint32_t i = a->first_literal[at.state]; i < a->first_literal[at.state + 1]; i++) {
         uint8_t bytes[4];
         utf8proc_encode_char(a->literals[i], bytes);
-        byte_set_add(&next->bytes, text->is_escaped && bytes[0] == '"' ? '\\' : bytes[0]);
+        bool is_quote = text->escaping && bytes[0] == escaping_quote(text->escaping);
+        byte_set_add(&next->bytes, is_quote ? '\\' : bytes[0]);
     }
 }
 

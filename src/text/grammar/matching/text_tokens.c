@@ -139,7 +139,7 @@ typedef struct text_key {
     byte_set follow;
     text_cursor at;     /* with no count */
     int32_t owed, room; /* the characters that must still come, and that may */
-    uint32_t is_escaped;
+    uint32_t escaping;
 } text_key;
 
 text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, text_cursor at,
@@ -153,7 +153,7 @@ text_tokens *text_tokens_find(const grammar *compiled, const text_rule *text, te
         .at = {.state = at.state, .phase = at.phase, .left = at.left, .partial = at.partial},
         .owed = (int32_t)max64(text->length.min - at.count, 0),
         .room = text_has_room(text, at, longest) ? UNLIMITED : text->length.max - at.count,
-        .is_escaped = text->is_escaped,
+        .escaping = text->escaping,
     };
     /* With one live state, a debt that no token can pay is like any other. */
     if (language->state_count == STATE_START + 1 && key.owed > longest) key.owed = longest;

@@ -8,7 +8,7 @@ typedef LIST(text_form) text_form_list;
 typedef struct object_writer {
     writer *out;
     schema_reader *r;
-    bool is_tagged, has_bare_keys;
+    bool is_tagged, is_call, has_bare_keys; /* a call is Python's, in round brackets */
     object_form form;
     text_form_list names; /* a member's name has one of these forms */
 } object_writer;
@@ -18,15 +18,15 @@ static rule_id write_member(const object_writer *o, rule_id key, condition_list 
     writer *out = o->out;
     compiler *c = out->c;
     if (!o->is_tagged)
-        return SEQUENCE(c, key, rule_word(c, span_of(":")), out->space, write_value(out, value));
+        return SEQUENCE(c, key, rule_word(c, span_of(o->is_call ? "=" : ":")), out->space,
+                        write_value(out, value));
     return SEQUENCE(c, key, rule_word(c, compiler_markup(c, out->style->after_key)),
                     write_bare_value(out, value),
                     rule_word(c, compiler_markup(c, out->style->after_value)));
 }
 
 static span key_opening(const object_writer *o) {
-    if (o->is_tagged) return compiler_markup(o->out->c, o->out->style->before_key);
-    return span_of(o->has_bare_keys ? "" : "\"");
+    return o->is_tagged ? compiler_markup(o->out->c, o->out->style->before_key) : span_of("");
 }
 
 /* Whether a reader of bare keys could take some of this name for a value, or for the object's end.
@@ -42,12 +42,23 @@ static bool needs_marks(span name) {
     return false;
 }
 
-static span write_key(const object_writer *o, span name) {
-    workspace *w = o->r->w;
-    if (!o->has_bare_keys) return write_json_string(w, name);
-    if (o->is_tagged || !needs_marks(name)) return span_join(w, key_opening(o), name);
-    span mark = compiler_markup(o->out->c, o->out->style->quote);
-    return span_join(w, span_join(w, mark, name), mark);
+/* The same, in a call. */
+static bool needs_quotes(span name) {
+    return name.length == 0 || (uint8_t)name.bytes[0] <= ' ' || strchr("\"')", name.bytes[0]) ||
+           memchr(name.bytes, '=', name.length);
+}
+
+static rule_id write_key(const object_writer *o, span name) {
+    compiler *c = o->out->c;
+    if (!o->has_bare_keys || (o->is_call && needs_quotes(name))) {
+        span_list words = {0};
+        write_quoted_words(o->out, name, &words);
+        return rule_words(c, words);
+    }
+    if (o->is_tagged || o->is_call || !needs_marks(name))
+        return rule_word(c, span_join(c->w, key_opening(o), name));
+    span mark = compiler_markup(c, o->out->style->quote);
+    return rule_word(c, span_join(c->w, span_join(c->w, mark, name), mark));
 }
 
 static rule_id write_named_member(const object_writer *o, const member_form *member) {
@@ -55,7 +66,7 @@ static rule_id write_named_member(const object_writer *o, const member_form *mem
     for (uint32_t i = 0; i < o->names.count && !is_allowed; i++)
         is_allowed = text_form_has(o->r->w, &o->names.items[i], member->name);
     if (!is_allowed) return RULE_NOTHING;
-    return write_member(o, rule_word(o->out->c, write_key(o, member->name)), member->value);
+    return write_member(o, write_key(o, member->name), member->value);
 }
 
 /* ---- Members that the schema does not name ---- */
@@ -99,18 +110,18 @@ static region_list divide_names(const object_writer *o) {
 static rule_id write_free_key(const object_writer *o, const automaton *names) {
     compiler *c = o->out->c;
     /* A bare key has nothing that a reader could take for its end. */
-    if (o->has_bare_keys)
-        names = compiler_intersect(c, names, compiler_regex(c, "(?! )[^\\x00-\\x1f:,{}<>]+"));
+    const char *bare = o->is_call ? "[^\\x00-\\x20=,()'\"]+" : "(?! )[^\\x00-\\x1f:,{}<>]+";
+    if (o->has_bare_keys) names = compiler_intersect(c, names, compiler_regex(c, bare));
     id_list ways = {0};
     for (uint32_t i = 0; i < o->names.count; i++) {
         text_form form = o->names.items[i];
         if (form.is_listed) continue; /* those are named members by now */
+        const automaton *language = compiler_intersect(c, names, form.language);
         LIST_ADD(c->w, ways,
-                 rule_text(c, compiler_intersect(c, names, form.language), form.length,
-                           !o->has_bare_keys));
+                 o->has_bare_keys ? rule_text(c, language, form.length, UNESCAPED)
+                                  : write_quoted_text(o->out, language, form.length));
     }
-    return SEQUENCE(c, rule_word(c, key_opening(o)), rule_choice(c, ways.items, ways.count),
-                    rule_word(c, span_of(o->has_bare_keys ? "" : "\"")));
+    return SEQUENCE(c, rule_word(c, key_opening(o)), rule_choice(c, ways.items, ways.count));
 }
 
 static rule_id write_other_member(const object_writer *o) {
@@ -151,12 +162,14 @@ static void read_names(object_writer *o) {
     }
 }
 
-rule_id write_object(writer *out, const shape *s, bool is_tagged) {
+rule_id write_object(writer *out, const shape *s, bool is_outer) {
     compiler *c = out->c;
+    bool is_tagged = is_outer && !out->style->is_python;
     object_writer o = {.out = out,
                        .r = &out->reader,
                        .is_tagged = is_tagged,
-                       .has_bare_keys = is_tagged || out->style->quote,
+                       .is_call = is_outer && !is_tagged,
+                       .has_bare_keys = is_outer || out->style->quote,
                        .form = form_of_object(&out->reader, s)};
     read_names(&o);
     id_list children = {0};
@@ -177,5 +190,5 @@ rule_id write_object(writer *out, const shape *s, bool is_tagged) {
     rule_id content = rule_members(c, children, members, o.form.count);
     bool may_be_empty = required == 0 && o.form.count.min == 0;
     if (is_tagged) return may_be_empty ? CHOICE(c, RULE_EMPTY, content) : content;
-    return write_brackets(out, "{}", content, may_be_empty);
+    return write_brackets(out, o.is_call ? "()" : "{}", content, may_be_empty);
 }

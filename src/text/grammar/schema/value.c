@@ -9,12 +9,13 @@
 
 /* ---- Strings, numbers and the three words ---- */
 
-span write_json_string(workspace *w, span text) {
-    static const char SPECIAL[] = "\"\\\b\f\n\r\t", LETTERS[] = "\"\\bfnrt";
+static span write_string(workspace *w, span text, char quote) {
+    const char SPECIAL[] = {quote, '\\', '\b', '\f', '\n', '\r', '\t'},
+               LETTERS[] = {quote, '\\', 'b', 'f', 'n', 'r', 't'};
     char *start = workspace_allocate(w, 6 * text.length + 3, 1), *end = start;
-    *end++ = '"';
+    *end++ = quote;
     for (const char *at = text.bytes; at < text.bytes + text.length; at++) {
-        const char *special = memchr(SPECIAL, *at, sizeof SPECIAL - 1);
+        const char *special = memchr(SPECIAL, *at, sizeof SPECIAL);
         if (special)
             end += sprintf(end, "\\%c", LETTERS[special - SPECIAL]);
         else if ((uint8_t)*at < ' ')
@@ -22,33 +23,58 @@ span write_json_string(workspace *w, span text) {
         else
             *end++ = *at;
     }
-    *end++ = '"';
+    *end++ = quote;
     return (span){start, (size_t)(end - start)};
+}
+
+void write_quoted_words(writer *out, span text, span_list *words) {
+    workspace *w = out->c->w;
+    LIST_ADD(w, *words, write_string(w, text, '"'));
+    if (out->style->is_python) LIST_ADD(w, *words, write_string(w, text, '\''));
+}
+
+static rule_id write_text_as(compiler *c, const automaton *language, count_range length,
+                             escaping how) {
+    rule_id quote = rule_word(c, span_of(how == AS_PYTHON_SINGLE ? "'" : "\""));
+    return SEQUENCE(c, quote, rule_text(c, language, length, how), quote);
+}
+
+rule_id write_quoted_text(writer *out, const automaton *language, count_range length) {
+    compiler *c = out->c;
+    if (!out->style->is_python) return write_text_as(c, language, length, AS_JSON);
+    return CHOICE(c, write_text_as(c, language, length, AS_PYTHON_DOUBLE),
+                  write_text_as(c, language, length, AS_PYTHON_SINGLE));
 }
 
 /* The ways to write a value. Fixed spellings are kept apart, as one rule reads any number. */
 typedef struct spellings {
     span_list words;
     id_list rules;
+    bool has_one_each; /* no value may be spelled in two ways */
 } spellings;
 
 static void add_strings(writer *out, const shape *s, bool is_bare, spellings *ways) {
     compiler *c = out->c;
     text_form form = form_of_string(&out->reader, s);
     const char *ending = is_bare ? out->style->after_value : out->style->quote;
-    span quote = is_bare ? span_of("") : ending ? compiler_markup(c, ending) : span_of("\"");
+    span quote = is_bare || !ending ? span_of("") : compiler_markup(c, ending);
     const automaton *fitting = ending ? compiler_text_before(c, ending) : compiler_any_text(c);
     for (uint32_t i = 0; i < form.words.count; i++) {
         span word = form.words.items[i];
-        if (!ending)
-            LIST_ADD(c->w, ways->words, write_json_string(c->w, word));
+        if (!ending && ways->has_one_each)
+            LIST_ADD(c->w, ways->words, write_string(c->w, word, '"'));
+        else if (!ending)
+            write_quoted_words(out, word, &ways->words);
         else if (automaton_matches(fitting, word))
             LIST_ADD(c->w, ways->words, span_join(c->w, span_join(c->w, quote, word), quote));
     }
     if (form.is_listed) return;
+    const automaton *language = compiler_intersect(c, form.language, fitting);
     rule_id text =
-        rule_text(c, compiler_intersect(c, form.language, fitting), form.length, !ending);
-    LIST_ADD(c->w, ways->rules, SEQUENCE(c, rule_word(c, quote), text, rule_word(c, quote)));
+        ending ? SEQUENCE(c, rule_word(c, quote), rule_text(c, language, form.length, UNESCAPED),
+                          rule_word(c, quote))
+               : write_quoted_text(out, language, form.length);
+    LIST_ADD(c->w, ways->rules, text);
 }
 
 static void add_numbers(writer *out, const shape *s, spellings *ways) {
@@ -56,7 +82,7 @@ static void add_numbers(writer *out, const shape *s, spellings *ways) {
     for (uint32_t i = 0; i < form.words.count; i++)
         LIST_ADD(out->c->w, ways->words, form.words.items[i]);
     if (!form.is_listed)
-        LIST_ADD(out->c->w, ways->rules, rule_text(out->c, form.language, form.length, false));
+        LIST_ADD(out->c->w, ways->rules, rule_text(out->c, form.language, form.length, UNESCAPED));
 }
 
 static void add_scalars(writer *out, const shape *s, bool is_bare, spellings *ways) {
@@ -68,7 +94,8 @@ static void add_scalars(writer *out, const shape *s, bool is_bare, spellings *wa
     for (size_t i = 0; i < COUNT_OF(WORDS); i++) {
         if (!(s->types & WORDS[i].type)) continue;
         LIST_ADD(out->c->w, ways->words, span_of(WORDS[i].json));
-        if (is_bare) LIST_ADD(out->c->w, ways->words, span_of(WORDS[i].python));
+        if (is_bare || (out->style->is_python && !ways->has_one_each))
+            LIST_ADD(out->c->w, ways->words, span_of(WORDS[i].python));
     }
     if (s->types & TYPE_STRING) add_strings(out, s, is_bare, ways);
     if (s->types & TYPE_NUMBER) add_numbers(out, s, ways);
@@ -90,7 +117,7 @@ rule_id write_brackets(writer *out, const char *brackets, rule_id content, bool 
 static rule_id write_distinct_items(writer *out, const shape *s, array_form form) {
     compiler *c = out->c;
     shape_list items = shapes_of(&out->reader, form_of_item(&out->reader, s, 0));
-    spellings ways = {0};
+    spellings ways = {.has_one_each = true};
     for (uint32_t i = 0; i < items.count; i++) {
         if (items.items[i].types & (TYPE_ARRAY | TYPE_OBJECT)) return RULE_NOTHING;
         add_scalars(out, &items.items[i], false, &ways);
@@ -176,7 +203,7 @@ rule_id write_value(writer *out, condition_list conditions) {
     return out->values.items[id].promise;
 }
 
-static rule_id write_tagged_object(writer *out, condition_list conditions) {
+static rule_id write_outer_object(writer *out, condition_list conditions) {
     shape_list shapes = shapes_of(&out->reader, conditions);
     id_list ways = {0};
     for (uint32_t i = 0; i < shapes.count; i++)
@@ -219,7 +246,8 @@ static void write_schema(void *argument) {
     LIST_ADD(c->w, whole, schema_reader_start(&out.reader, c, c->schema, a->rigour));
     if (a->tries_object || a->style->is_arguments || a->style->before_key)
         LIST_ADD(c->w, whole, condition_of_types(&out.reader, TYPE_OBJECT));
-    a->made = a->style->before_key ? write_tagged_object(&out, whole) : write_value(&out, whole);
+    a->made = a->style->before_key || a->style->is_python ? write_outer_object(&out, whole)
+                                                          : write_value(&out, whole);
     for (uint32_t i = 0; i < out.values.count; i++) {
         owed_value owed = out.values.items[i];
         rule_fulfil(c, owed.promise, ways_to_write(&out, owed.conditions, false));
@@ -241,7 +269,7 @@ static void write_preferred(void *argument) {
 /* Made once for each style, however many functions fall back on it. */
 static rule_id write_any_arguments(compiler *c, const grammar_style *style) {
     const char *marks[] = {style->quote, style->before_key, style->after_key, style->after_value};
-    span key = span_of("");
+    span key = span_of(style->is_python ? "(" : "{");
     for (size_t i = 0; i < COUNT_OF(marks); i++)
         key =
             span_join(c->w, key, marks[i] ? (span){marks[i], strlen(marks[i]) + 1} : (span){"", 1});

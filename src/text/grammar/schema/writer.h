@@ -25,6 +25,10 @@ rule_id write_value(writer *out, condition_list conditions);
 rule_id write_bare_value(writer *out, condition_list conditions);
 /* `content`, which is not empty, between two brackets; or with `may_be_empty`, nothing. */
 rule_id write_brackets(writer *out, const char *brackets, rule_id content, bool may_be_empty);
-span write_json_string(workspace *w, span text);
+/* Adds each spelling of a string in quotes. */
+void write_quoted_words(writer *out, span text, span_list *words);
+/* Any string of that language and length, in quotes. */
+rule_id write_quoted_text(writer *out, const automaton *language, count_range length);
 
-rule_id write_object(writer *out, const shape *s, bool is_tagged);
+/* `is_outer` for the arguments themselves, in a style that writes them unlike other objects. */
+rule_id write_object(writer *out, const shape *s, bool is_outer);
