@@ -14,12 +14,12 @@ typedef struct task {
     /* The input: a conversation, or prompts, or nothing at all to load the model. */
     const char *input_field; /* its name in the dialect, for problems */
     chat_input chat;
-    json_object *history; /* token ids that come before the conversation */
-    buffer prompts;       /* json_object *[]: each a string or an array of token ids */
-    const char *suffix;   /* the text after the reply, for fill-in-the-middle */
-    bool names_files;     /* that prompt starts with a project's name, and these of its files: */
+    json_object *history;      /* token ids that come before the conversation */
+    buffer prompts;            /* json_object *[]: each a string or an array of token ids */
+    const char *suffix;        /* the text after the reply, for fill-in-the-middle */
     json_object *infill_files; /* [{"filename", "text"}], or NULL */
     json_object *bare_prompt;  /* takes the conversation's place, if the model has no template */
+    bool names_files;          /* the prompt starts with a project's name, and those files */
     bool unframed;             /* add no BOS or EOS to a prompt */
     bool only_tokenizes;       /* the model will not run, so the input may have any length */
     bool truncate; /* cut an input, or drop a conversation's old turns, instead of failing */
