@@ -36,7 +36,7 @@ static const struct {
     [MIN_P] = {'m', {"minp"}, {SAMPLING_MIN_P}, 1},
     [XTC] = {'x', {"xtc"}, {SAMPLING_XTC_PROBABILITY}, 1},
     [TEMPERATURE] = {'t', {"temperature", "temp"}, {SAMPLING_TEMPERATURE}, 1},
-    [INFILL] = {'i', {"infill"}},
+    [INFILL] = {'i', {"infill"}, .key_count = 0},
 };
 
 /* Of the tokens that llama.cpp's "infill" sampler leaves, none is under half as likely as the best.
