@@ -25,7 +25,7 @@ PER_LINE = 12
 def packed_entries(name: str) -> list[int]:
     """A value's level is its rank among those that the codebook uses."""
     kind = CODEBOOKS[name]
-    kind.init_grid()
+    kind.init_grid()  # type: ignore[no-untyped-call]
     grid = np.asarray(kind.grid)[0, 0]
     levels = np.searchsorted(np.unique(grid), grid)
     shifts = np.arange(0, 16, 16 // grid.shape[1])

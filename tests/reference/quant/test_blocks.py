@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 import pytest
 from conftest import BUILD
+from stream_types import STREAM_TYPES, decode_streams
 
 # In the order of block_type.
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 TYPES += ["MXFP4", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"]
 TYPES += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
-STREAM_TYPES = {"Q1_0": [-1, 1], "Q2_0": [-1, 0, 1, 2]}  # what their codes stand for
 
 
 @pytest.fixture(scope="module")
@@ -41,14 +41,9 @@ def test_random_bytes(decode, kind):
 
 @pytest.mark.parametrize("kind", STREAM_TYPES)
 def test_types_that_the_released_package_lacks(decode, kind):
-    """As dequantize_row_q1_0 and dequantize_row_q2_0 in llama.cpp's ggml-quants.c."""
-    levels = np.array(STREAM_TYPES[kind], np.float32)
-    bits, random = len(levels) // 2, np.random.default_rng(0)
-    scales = random.normal(size=(256, 1)).astype(np.float16)
-    codes = random.integers(256, size=(256, 16), dtype=np.uint8)
-    fields = codes[..., None] >> np.arange(0, 8, bits) & (len(levels) - 1)
-    expected = scales * levels[fields.reshape(256, -1)]
-    data = np.concatenate([scales.view(np.uint8), codes], -1)
+    data = np.random.default_rng(0).integers(256, size=(256, 18), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        expected = decode_streams(data, kind)
     np.testing.assert_array_equal(decode(kind, *expected.shape, data), expected)
 
 
