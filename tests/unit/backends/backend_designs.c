@@ -232,6 +232,11 @@ static void experts_that_do_not_fit_stay_mapped(void **state) {
     expect_the_same_bits_when_mapped(d->small);
     for (size_t i = 0; i < COUNT_OF(d->variants); i++)
         if (d->variants[i].experts) expect_the_same_bits_when_mapped(d->variants[i]);
+    if (d != &ROUTED) return;
+    random_shape low_bit = d->variants[0];
+    memcpy(low_bit.types, (block_type[]){TYPE_IQ1_M, TYPE_IQ3_S, TYPE_TQ1_0},
+           sizeof(block_type[3]));
+    expect_the_same_bits_when_mapped(low_bit);
 }
 
 /* ---- Routing ---- */
