@@ -465,6 +465,17 @@ static void bits_do_not_depend_on_batch_chunks_or_threads(void **state) {
     };
     for (size_t i = 0; i < 2 * COUNT_OF(shapes); i += suite_is_short() ? 3 : 1)
         suite_expect_invariant_bits(shapes[i / 2], i % 2 ? KV_Q8 : KV_F16);
+    /* Between them, each kind of tile that the low-bit types share. */
+    random_shape low_bit = {256,
+                            256,
+                            67,
+                            1,
+                            4,
+                            2,
+                            64,
+                            {TYPE_IQ1_M, TYPE_IQ2_XS, TYPE_IQ3_XXS, TYPE_TQ1_0},
+                            .type_count = 4};
+    suite_expect_invariant_bits(low_bit, KV_F16);
 }
 
 static void bits_do_not_depend_on_the_rest_of_a_small_step(void **state) {
