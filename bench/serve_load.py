@@ -107,7 +107,7 @@ def is_healthy(port: int) -> bool:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[int]:
+def running(command: list[str], poll_seconds: float = 0.1) -> Iterator[int]:
     """Starts a server, warms it up, and gives its port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -122,7 +122,7 @@ def running(command: list[str]) -> Iterator[int]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
+                time.sleep(poll_seconds)
             stream(port, "/v1/completions", {"prompt": "Hi", "max_tokens": 2})
             yield port
         finally:

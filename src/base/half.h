@@ -28,9 +28,9 @@ static inline uint16_t bf16_from_float(float value) {
 static inline float float_from_f16(uint16_t bits) {
     uint32_t sign = (uint32_t)(bits & 0x8000) << 16;
     uint32_t rest = (uint32_t)(bits & 0x7fff) << 13;
-    if (rest >= 0x7c00U << 13) return float_from_bits(sign | 0x7f800000U | rest);
+    uint32_t not_finite = (int32_t)rest >= 0x7c00 << 13 ? 0x7f800000U : 0;
     /* Scaling moves the exponent to its new bias, and normalises subnormals on the way. */
-    return float_from_bits(sign | float_bits(float_from_bits(rest) * 0x1p112F));
+    return float_from_bits(sign | not_finite | float_bits(float_from_bits(rest) * 0x1p112F));
 }
 
 /* Four bits of exponent and three of mantissa, with no infinity. In an f16's low exponent bits and

@@ -49,7 +49,12 @@ static float extreme_of(const float *x) {
 }
 
 static void encode_q8_0(const float *restrict x, uint8_t *restrict out) {
-    float scale = fabsf(extreme_of(x)) / 127, inverse = inverse_of(scale);
+    int32_t peak = 0; /* as bits, which the compiler compares a vector at a time */
+    for (int i = 0; i < 32; i++) {
+        int32_t bits = (int32_t)(float_bits(x[i]) & 0x7fffffff);
+        peak = bits > peak ? bits : peak;
+    }
+    float scale = float_from_bits((uint32_t)peak) / 127, inverse = inverse_of(scale);
     store_u16(out, f16_from_float(scale));
     /* Halves go away from zero. The float just below 0.5 keeps the sum from rounding up early. */
     for (int i = 0; i < 32; i++)

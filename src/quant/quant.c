@@ -97,14 +97,19 @@ static void decode_bf16(const uint8_t *restrict source, float *restrict out, int
     for (; at < values; at++) out[at] = float_from_bf16(half_at(source, at));
 }
 
+static void decode_f16(const uint8_t *restrict source, float *restrict out, int64_t values) {
+    int64_t at = 0;
+    for (; at + DECODE_RUN <= values; at += DECODE_RUN)
+        for (int i = 0; i < DECODE_RUN; i++) out[at + i] = float_from_f16(half_at(source, at + i));
+    for (; at < values; at++) out[at] = float_from_f16(half_at(source, at));
+}
+
 void block_decode(block_type type, const void *source, float *out, int64_t values) {
     const block_info *info = block_info_of(type);
     const uint8_t *bytes = source;
     switch (type) {
     case TYPE_F32: memcpy(out, bytes, (size_t)values * sizeof *out); break;
-    case TYPE_F16:
-        for (int64_t i = 0; i < values; i++) out[i] = float_from_f16(half_at(bytes, i));
-        break;
+    case TYPE_F16: decode_f16(bytes, out, values); break;
     case TYPE_BF16: decode_bf16(bytes, out, values); break;
     default:
         for (int64_t at = 0; at < values; at += info->block_values, bytes += info->block_bytes)

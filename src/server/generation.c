@@ -411,6 +411,7 @@ static bool build_prompt(generation *g, size_t index) {
         if (!prompt_length(built)) return refuse_length(g, field, "over ", context);
     } else {
         if (task_is_chat(t) && !prompt_write_chat(built, t, g->model, files, p)) return false;
+        if (t->only_renders) return true;
         if (!t->only_tokenizes && !t->truncate && prompt_is_far_too_long(built, t, g->model, input))
             return refuse_length(g, field, "over ", context);
         bool is_built = task_is_chat(t) ? prompt_from_messages(built, t, g->model, p)

@@ -22,6 +22,7 @@ typedef struct task {
     bool names_files;          /* the prompt starts with a project's name, and those files */
     bool unframed;             /* add no BOS or EOS to a prompt */
     bool only_tokenizes;       /* the model will not run, so the input may have any length */
+    bool only_renders;         /* nor is its chat tokenized */
     bool truncate; /* cut an input, or drop a conversation's old turns, instead of failing */
     int most_prompt_tokens; /* to drop turns for, if less than the context allows; or 0 */
     /* The client wants a prompt of more tokens than this shortened, so one is refused. */

@@ -64,12 +64,24 @@ void tokens_detokenize(exchange *x) {
     generation_run(x, &t, respond_text);
 }
 
+static void respond_rendered(generation *g) {
+    char *text;
+    size_t length;
+    lathe_error error;
+    if (lathe_chat_text(g->tokenizer, g->prompts->chat.data, &text, &length, &error) != LATHE_OK) {
+        task_fail(g->task, "messages", &error, &g->x->problem);
+        return;
+    }
+    json_write(&g->x->out, "{'prompt':%.*s}", (int)length, text);
+    lathe_free(text);
+}
+
 /* llama-server's /apply-template: the prompt of a chat, as text. */
 void tokens_apply_template(exchange *x) {
     task t = task_begin(&x->body, "messages");
     openai_read_chat(&t, &x->body);
-    t.only_tokenizes = true;
-    generation_run(x, &t, respond_text);
+    t.only_tokenizes = t.only_renders = true;
+    generation_run(x, &t, respond_rendered);
 }
 
 void tokens_write_description(const generation *g, const char *absent) {
