@@ -39,6 +39,9 @@ typedef struct partial {
 typedef struct latent_scratch {
     float_strip queries[MAX_LATENT_SIZE / STRIP_COLUMNS][TILE_QUERIES];
     float_strip rotary_queries[TILE_QUERIES], scores[TILE_QUERIES], rotary_scores[TILE_QUERIES];
+    /* The same, rounded for a cache of int16. */
+    short_strip short_queries[MAX_LATENT_SIZE / STRIP_COLUMNS][TILE_QUERIES];
+    short_strip short_rotary_queries[TILE_QUERIES], shares[TILE_QUERIES];
     partial running[TILE_QUERIES], next[TILE_QUERIES];
     _Alignas(64) uint8_t band[sizeof(uint16_t) * SPAN * BAND]; /* [position][column] */
 } latent_scratch;
@@ -53,12 +56,13 @@ typedef struct latent_job {
 
 /* ---- Memory ---- */
 
-layer_cache latent_describe_cache(const latent_op *shape, kv_type type) {
-    layer_cache cache = {.element = type == KV_Q8 ? ELEMENT_INT8 : ELEMENT_F16,
+layer_cache latent_describe_cache(const latent_op *shape, kv_type type,
+                                  const cpu_kernels *kernels) {
+    layer_cache cache = {.element = cache_describe(shape->latent_size, type, kernels).element,
                          .value_columns = (int)round_up(shape->latent_size, BAND)};
     cache.head_size = cache.value_columns + shape->rotary_size;
     cache.scales_offset = element_bytes(cache.element) * KV_BLOCK_TOKENS * cache.head_size;
-    size_t scale_bytes = type == KV_Q8 ? sizeof(float) * 2 * KV_BLOCK_TOKENS : 0;
+    size_t scale_bytes = cache.element != ELEMENT_F16 ? sizeof(float) * 2 * KV_BLOCK_TOKENS : 0;
     cache.head_bytes = (size_t)round_up((int64_t)(cache.scales_offset + scale_bytes), 64);
     return cache;
 }
@@ -74,6 +78,30 @@ size_t latent_shared_bytes(const latent_op *shape, int threads, const runner_opt
            min64(tasks * TILE_QUERIES * (int64_t)sizeof(partial), MAX_PARTIALS_BYTES);
 }
 
+/* A latent, or a rotary key, into that slot's columns from `first` on. Returns its scale. */
+static float cache_part(const latent_job *job, const float *x, int size, int first, uint8_t *block,
+                        int slot) {
+    const layer_cache *cache = job->call.cache;
+    const cpu_kernels *kernels = job->workspace->kernels;
+    int64_t at = (int64_t)first * KV_BLOCK_TOKENS + slot;
+    if (cache->element == ELEMENT_INT8)
+        return cache_quantise(x, size, (int8_t *)block + at, KV_BLOCK_TOKENS);
+    uint16_t codes[MAX_LATENT_SIZE];
+    if (cache->element == ELEMENT_F16) {
+        kernels->round_to_f16(x, size, codes);
+        for (int64_t i = 0; i < size; i++) ((uint16_t *)block)[at + i * KV_BLOCK_TOKENS] = codes[i];
+        return 1;
+    }
+    /* A latent is both a key and a value. */
+    short_limits limits =
+        first ? KEY_LIMITS : (short_limits){KEY_LIMITS.length, .peak = VALUE_LIMITS.peak};
+    float scale = kernels->round_to_shorts(limits, x, size, (int16_t *)codes);
+    uint8_t *to = block + cache_key_offset(cache, kernels->panel_rows, slot, first);
+    for (int i = 0; i < size; i += 2, to += 4 * (size_t)kernels->panel_rows)
+        memcpy(to, codes + i, 4);
+    return scale;
+}
+
 static void cache_row(void *context, int64_t row, int thread) {
     (void)thread;
     const latent_job *job = context;
@@ -82,32 +110,25 @@ static void cache_row(void *context, int64_t row, int thread) {
     uint8_t *block =
         cache_head(call->cache, place.sequence->blocks[place.position / KV_BLOCK_TOKENS], 0);
     int slot = place.position % KV_BLOCK_TOKENS;
-    const int sizes[] = {call->shape->latent_size, call->shape->rotary_size};
-    const float *const parts[] = {call->latents, call->rotary_keys};
-    size_t bytes = element_bytes(call->cache->element);
-    for (int64_t i = 0; i < 2; i++) {
-        uint8_t *first = block + bytes * (i * call->cache->value_columns * KV_BLOCK_TOKENS + slot);
-        if (call->cache->element == ELEMENT_INT8) {
-            ((float *)(block + call->cache->scales_offset))[i * KV_BLOCK_TOKENS + slot] =
-                cache_quantise(parts[i] + row * sizes[i], sizes[i], (int8_t *)first,
-                               KV_BLOCK_TOKENS);
-            continue;
-        }
-        uint16_t rounded[MAX_LATENT_SIZE];
-        job->workspace->kernels->round_to_f16(parts[i] + row * sizes[i], sizes[i], rounded);
-        for (int64_t c = 0; c < sizes[i]; c++)
-            ((uint16_t *)first)[c * KV_BLOCK_TOKENS] = rounded[c];
-    }
+    int size = call->shape->latent_size, rotary_size = call->shape->rotary_size;
+    float scale = cache_part(job, call->latents + row * size, size, 0, block, slot);
+    float rotary_scale = cache_part(job, call->rotary_keys + row * rotary_size, rotary_size,
+                                    call->cache->value_columns, block, slot);
+    if (call->cache->element == ELEMENT_F16) return;
+    float *scales = (float *)(block + call->cache->scales_offset);
+    scales[slot] = scale;
+    scales[KV_BLOCK_TOKENS + slot] = rotary_scale;
 }
 
 /* ---- Transposing ---- */
 
 typedef uint8_t line __attribute__((vector_size(16)));
+typedef uint16_t halves __attribute__((vector_size(16)));
 
 #ifdef __clang__
 #define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define PICK(a, b, ...) __builtin_shuffle(a, b, (line){__VA_ARGS__})
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
 /* Interleaves the elements, of one byte or two, of a and b. */
@@ -151,6 +172,24 @@ static void transpose_band(const uint8_t *from, size_t bytes, uint8_t *to) {
         }
 }
 
+/* The same for int16, whose columns lie in pairs, as its slots then must: from [pair of columns]
+ * [slot][2] to [pair of slots][column][2], for a square that is a panel wide. */
+static void transpose_pairs(const uint8_t *from, size_t rows, uint8_t *to) {
+    size_t stride = 4 * rows;
+    for (size_t column = 0; column < rows; column += 4)
+        for (size_t slot = 0; slot < rows; slot += 4) {
+            halves a, b;
+            memcpy(&a, from + column / 2 * stride + 4 * slot, sizeof a);
+            memcpy(&b, from + (column / 2 + 1) * stride + 4 * slot, sizeof b);
+            a = PICK(a, a, 0, 2, 1, 3, 4, 6, 5, 7);
+            b = PICK(b, b, 0, 2, 1, 3, 4, 6, 5, 7);
+            halves low = PICK(a, b, 0, 1, 2, 3, 8, 9, 10, 11);
+            halves high = PICK(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+            memcpy(to + slot / 2 * stride + 4 * column, &low, sizeof low);
+            memcpy(to + (slot / 2 + 1) * stride + 4 * column, &high, sizeof high);
+        }
+}
+
 /* ---- One span ---- */
 
 static const row_place *place_of(const latent_job *job, const tile *t, int query) {
@@ -162,17 +201,25 @@ static int visible_count(const latent_job *job, const tile *t, int query, int sp
     return (int)min64(SPAN, place_of(job, t, query)->position + 1 - span * SPAN);
 }
 
-static void load_queries(const latent_job *job, const tile *t, latent_scratch *scratch) {
-    const latent_op *shape = job->call.shape;
+static void load_strip(const latent_job *job, const float *q, int columns, float_strip *floats,
+                       short_strip *shorts) {
     const cpu_kernels *kernels = job->workspace->kernels;
-    scale_op scale = {.factor = shape->scale};
+    float scale = job->call.shape->scale;
+    if (job->call.cache->element == ELEMENT_INT16)
+        shorts->scale = scale * kernels->round_to_shorts(KEY_LIMITS, q, columns, shorts->codes);
+    else
+        kernels->scale((scale_op){.factor = scale}, q, columns, floats->values);
+}
+
+static void load_queries(const latent_job *job, const tile *t, latent_scratch *scratch) {
+    int size = job->call.shape->latent_size, rotary_size = job->call.shape->rotary_size;
     for (int64_t i = 0, query = t->first_query; i < t->queries; i++, query++) {
-        for (int first = 0; first < shape->latent_size; first += STRIP_COLUMNS)
-            kernels->scale(scale, job->call.q + query * shape->latent_size + first,
-                           min64(STRIP_COLUMNS, shape->latent_size - first),
-                           scratch->queries[first / STRIP_COLUMNS][i].values);
-        kernels->scale(scale, job->call.rotary_q + query * shape->rotary_size, shape->rotary_size,
-                       scratch->rotary_queries[i].values);
+        for (int strip = 0, first = 0; first < size; strip++, first += STRIP_COLUMNS)
+            load_strip(job, job->call.q + query * size + first,
+                       (int)min64(STRIP_COLUMNS, size - first), &scratch->queries[strip][i],
+                       &scratch->short_queries[strip][i]);
+        load_strip(job, job->call.rotary_q + query * rotary_size, rotary_size,
+                   &scratch->rotary_queries[i], &scratch->short_rotary_queries[i]);
     }
 }
 
@@ -193,6 +240,8 @@ static span_view view_span(const latent_job *job, const tile *t, int span) {
     return view;
 }
 
+/* ---- Its two products in floats ---- */
+
 /* Adds the products of `queries` and that many of block b's columns, from `first` on. */
 static void score_columns(const latent_job *job, const span_view *view, int b, int first,
                           int columns, const float_strip *queries, float_strip *scores) {
@@ -212,7 +261,7 @@ static void score_columns(const latent_job *job, const span_view *view, int b, i
         });
 }
 
-static void score_span(const latent_job *job, const span_view *view, latent_scratch *scratch) {
+static void score_floats(const latent_job *job, const span_view *view, latent_scratch *scratch) {
     const latent_op *shape = job->call.shape;
     bool has_scales = job->call.cache->element == ELEMENT_INT8;
     float_strip *rotary_scores = has_scales ? scratch->rotary_scores : scratch->scores;
@@ -244,8 +293,8 @@ static void apply_scales(const layer_cache *cache, const span_view *view, float 
     }
 }
 
-static void weigh_latents(const latent_job *job, const span_view *view, latent_scratch *scratch,
-                          partial *out) {
+static void weigh_floats(const latent_job *job, const span_view *view, latent_scratch *scratch,
+                         partial *out) {
     const layer_cache *cache = job->call.cache;
     const cpu_kernels *kernels = job->workspace->kernels;
     size_t bytes = element_bytes(cache->element), square = bytes * BAND * KV_BLOCK_TOKENS;
@@ -270,11 +319,73 @@ static void weigh_latents(const latent_job *job, const span_view *view, latent_s
     }
 }
 
+/* ---- And in int16 ---- */
+
+static void score_shorts(const latent_job *job, const span_view *view, latent_scratch *scratch) {
+    const layer_cache *cache = job->call.cache;
+    const cpu_kernels *kernels = job->workspace->kernels;
+    int size = job->call.shape->latent_size, strips = (int)divide_up(size, STRIP_COLUMNS);
+    for (int strip = 0; strip <= strips; strip++) {
+        bool is_rotary = strip == strips;
+        int first = is_rotary ? cache->value_columns : strip * STRIP_COLUMNS;
+        int columns =
+            is_rotary ? job->call.shape->rotary_size : (int)min64(STRIP_COLUMNS, size - first);
+        for (int at = 0; at < view->block_count * KV_BLOCK_TOKENS; at += kernels->panel_rows) {
+            int b = at / KV_BLOCK_TOKENS, slot = at % KV_BLOCK_TOKENS;
+            size_t offset = cache_key_offset(cache, kernels->panel_rows, slot, first);
+            const float *scales = (const float *)(view->blocks[b] + cache->scales_offset);
+            kernels->multiply_shorts(&(short_product){
+                .pieces = &(short_piece){view->blocks[b] + offset,
+                                         .ahead.from = view->blocks[b + 1] + offset},
+                .piece_count = 1,
+                .pairs = (int)divide_up(columns, 2),
+                .row_scales = &scales[is_rotary * KV_BLOCK_TOKENS + slot],
+                .x = is_rotary ? scratch->short_rotary_queries : scratch->short_queries[strip],
+                .tokens = view->queries,
+                .sums = scratch->scores->values + at,
+                .sums_stride = STRIP_FLOATS,
+                .adds = strip > 0,
+            });
+        }
+    }
+}
+
+static void weigh_shorts(const latent_job *job, const span_view *view, latent_scratch *scratch,
+                         partial *out) {
+    const layer_cache *cache = job->call.cache;
+    const cpu_kernels *kernels = job->workspace->kernels;
+    int rows = kernels->panel_rows, padded = view->block_count * KV_BLOCK_TOKENS;
+    _Alignas(64) float factors[SPAN] = {0}; /* later slots' scales may not be finite */
+    for (int at = 0; at < view->positions; at += KV_BLOCK_TOKENS)
+        memcpy(factors + at, view->blocks[at / KV_BLOCK_TOKENS] + cache->scales_offset,
+               sizeof(float) * min64(KV_BLOCK_TOKENS, view->positions - at));
+    for (int i = 0; i < view->queries; i++)
+        kernels->round_shares(scratch->scores[i].values, factors, padded, &scratch->shares[i]);
+    for (int column = 0; column < cache->value_columns; column += rows) {
+        for (int at = 0; at < padded; at += rows)
+            transpose_pairs(view->blocks[at / KV_BLOCK_TOKENS] +
+                                cache_key_offset(cache, rows, at % KV_BLOCK_TOKENS, column),
+                            rows, scratch->band + sizeof(int16_t) * at * rows);
+        kernels->multiply_shorts(&(short_product){
+            .pieces = &(short_piece){scratch->band, .ahead.from = scratch->band},
+            .piece_count = 1,
+            .pairs = padded / 2,
+            .x = scratch->shares,
+            .tokens = view->queries,
+            .sums = out->sums + column,
+            .sums_stride = sizeof *out / sizeof(float),
+        });
+    }
+}
+
+/* ---- Tiles ---- */
+
 static void attend_span(const latent_job *job, const tile *t, int span, latent_scratch *scratch,
                         partial *out) {
     span_view view = view_span(job, t, span);
     int padded = view.block_count * KV_BLOCK_TOKENS;
-    score_span(job, &view, scratch);
+    bool is_short = job->call.cache->element == ELEMENT_INT16;
+    (is_short ? score_shorts : score_floats)(job, &view, scratch);
     for (int i = 0; i < t->queries; i++) {
         int end = visible_count(job, t, i, span);
         if (end <= 0) continue; /* fold_span skips it too */
@@ -284,10 +395,8 @@ static void attend_span(const latent_job *job, const tile *t, int span, latent_s
         out[i].total = job->workspace->kernels->exponentiate(scores, padded, &out[i].peak);
         apply_scales(job->call.cache, &view, scores, NULL);
     }
-    weigh_latents(job, &view, scratch, out);
+    (is_short ? weigh_shorts : weigh_floats)(job, &view, scratch, out);
 }
-
-/* ---- Tiles ---- */
 
 static void fold_span(const latent_job *job, const tile *t, int span, const partial *next,
                       partial *running) {

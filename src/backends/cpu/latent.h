@@ -1,7 +1,8 @@
 /* Latent attention over the paged cache.
  *
- * A layer's part of a block is [column][position], the latent's columns and then the rotary key's.
- * In 8 bits it ends with a float scale for each latent, and then one for each rotary key. */
+ * A layer's part of a block has the latent's columns and then the rotary key's.
+ * It is laid out as cache.h's keys, and one of integers ends with a float scale for each latent,
+ * and then one for each rotary key. */
 #pragma once
 
 #include "backends/cpu/cache.h"
@@ -21,7 +22,7 @@ typedef struct latent_call {
 } latent_call;
 
 /* As cache_describe, for one head that has no values. */
-layer_cache latent_describe_cache(const latent_op *shape, kv_type type);
+layer_cache latent_describe_cache(const latent_op *shape, kv_type type, const cpu_kernels *kernels);
 size_t latent_scratch_bytes(void);
 size_t latent_shared_bytes(const latent_op *shape, int threads, const runner_options *options);
 

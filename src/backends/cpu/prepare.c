@@ -95,7 +95,7 @@ static lathe_status describe_op(runner *r, value_id index, kv_type cache_type, l
     else if (o->kind == OP_ATTENTION)
         prepared->cache = cache_describe(o->attention.head_size, cache_type, kernels);
     if (o->kind == OP_LATENT_ATTENTION)
-        prepared->cache = latent_describe_cache(&o->latent, cache_type);
+        prepared->cache = latent_describe_cache(&o->latent, cache_type, kernels);
     r->block_bytes[kept.kind] += prepared->cache.head_bytes * kept.kv_heads;
     if (kept.state_floats) {
         prepared->state_offset = r->block_bytes[CACHE_STATE];
