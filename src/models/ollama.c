@@ -122,10 +122,18 @@ static void adapt_qwen3_5(loader *l) {
     if (most) replace(l, key, json_object_new_int64(most));
 }
 
+/* A head's own sizes are under the usual keys, whatever the others say. */
+static void adapt_glm4_moe_lite(loader *l) {
+    rename_architecture(l, "deepseek2");
+    drop_setting(l, "attention.key_length_mla");
+    drop_setting(l, "attention.value_length_mla");
+}
+
 void ollama_adapt(loader *l) {
     l->aliases = usual_aliases;
     if (is(l, "gptoss")) adapt_gpt_oss(l);
     if (is(l, "gemma3")) adapt_gemma3(l);
+    if (is(l, "glm4moelite")) adapt_glm4_moe_lite(l);
     if (is(l, "mistral3")) adapt_mistral3(l);
     if (is(l, "qwen25vl")) rename_architecture(l, "qwen2vl");
     if (is(l, "qwen35") || is(l, "qwen35moe") || is(l, "qwen3next")) adapt_qwen3_5(l);
