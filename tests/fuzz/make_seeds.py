@@ -199,6 +199,17 @@ def gguf_seeds(scratch):
         finish_gguf(writer)
         yield gguf_header(scratch / "model.gguf")
 
+    writer = gguf.GGUFWriter(scratch / "model.gguf", "gemma4")
+    for name, number in [("ffn_down_exps", 40), ("ffn_up_exps", 43)]:  # NVFP4 and F8_E4M3
+        size = 2 * 3 * (36 if number == 40 else 64)
+        for ending, shape, kind in [("weight", (2, 3, 64), number), ("scale", (2,), 0)]:
+            writer.add_tensor_info(f"blk.0.{name}.{ending}", shape, np.float32, size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    yield (scratch / "model.gguf").read_bytes()
+
 
 def header_seeds(scratch):
     yield from (seed.replace(b"output_norm", b"rope_factor") for seed in gguf_seeds(scratch))
