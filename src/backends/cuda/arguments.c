@@ -51,23 +51,25 @@ static bool takes_experts(const experts_op *experts, lathe_error *reason) {
     return false;
 }
 
-static bool lacks_kernel(const op *o) {
-    if (o->kind == OP_GATED_FFN || o->kind == OP_EXPERTS) {
-        const gated_ffn_op *ffn = o->kind == OP_EXPERTS ? o->experts.experts : &o->gated_ffn;
-        return !ffn_has_gate(ffn) || ffn->activation.kind >= ACTIVATION_IDENTITY;
-    }
-    if (o->kind == OP_CONVOLUTION) return o->convolution.bias || o->convolution.is_linear;
-    return o->kind == OP_GATE && o->gate.activation.kind >= ACTIVATION_IDENTITY;
+/* cuda_activation cannot state relu squared, and gives half of a plain product. */
+static bool takes_activation(activation_kind kind, activation_kind made_up_for,
+                             lathe_error *reason) {
+    if (kind == made_up_for || (kind != ACTIVATION_IDENTITY && kind != ACTIVATION_RELU_SQUARED))
+        return true;
+    error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for its activation");
+    return false;
+}
+
+static bool takes_ffn(const gated_ffn_op *ffn, lathe_error *reason) {
+    return takes_activation(ffn->activation.kind,
+                            ffn_has_gate(ffn) ? ACTIVATION_SILU : ACTIVATION_RELU_SQUARED, reason);
 }
 
 bool arguments_support(const op *o, lathe_error *reason) {
-    if (lacks_kernel(o)) {
-        error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for this form of it");
-        return false;
-    }
     switch (o->kind) {
     case OP_ATTENTION: return takes_attention(&o->attention, reason);
-    case OP_EXPERTS: return takes_experts(&o->experts, reason);
+    case OP_EXPERTS:
+        return takes_ffn(o->experts.experts, reason) && takes_experts(&o->experts, reason);
     case OP_DELTA_RULE:
         return takes_count("columns in a recurrent key", o->delta_rule.key_size, CUDA_MAX_KEY_SIZE,
                            reason);
@@ -75,22 +77,24 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_LATENT_ATTENTION:
         error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for latent attention");
         break;
+    case OP_SCAN:
+        return takes_count("numbers in a column's state", o->scan.state_size, CUDA_MAX_KEY_SIZE,
+                           reason);
+    case OP_GATED_FFN: return takes_ffn(&o->gated_ffn, reason);
+    case OP_GATE: return takes_activation(o->gate.activation.kind, ACTIVATION_IDENTITY, reason);
     case OP_EMBED:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
-    case OP_GATED_FFN:
     case OP_ADD:
     case OP_SELECT:
     case OP_SCALE:
-    case OP_GATE:
     case OP_SLICE:
     case OP_STREAMS: return true;
     case OP_CONVOLUTION: return takes_count("rows between two taps", o->convolution.gap, 0, reason);
     case OP_NGRAMS:
         error_set(reason, LATHE_ERROR_UNSUPPORTED, "its table stays in the file");
         break;
-    case OP_SCAN: break;
     case OP_ROWS:
     case OP_CONCAT: break;
     }
@@ -118,7 +122,7 @@ static cuda_activation activation_of(activation a) {
     switch (a.kind) {
     case ACTIVATION_GELU: return (cuda_activation){INFINITY, 0, gelu, gelu * 0.044715F, false};
     case ACTIVATION_CLAMPED: return (cuda_activation){a.limit, 1, steepness * a.slope, 0, false};
-    case ACTIVATION_IDENTITY:
+    case ACTIVATION_IDENTITY: return (cuda_activation){INFINITY, 0, 0, 0, false}; /* halved */
     case ACTIVATION_RELU_SQUARED:
     case ACTIVATION_SILU:
     case ACTIVATION_SIGMOID: break;
@@ -169,6 +173,19 @@ static cuda_product bind_linears(resident_plan *r, const task *t) {
     return product;
 }
 
+static feed_forward bind_ungated_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_t count,
+                                      int64_t rows, int64_t slots) {
+    int32_t inner = (int32_t)ffns->up.rows;
+    feed_forward f = {.gate = bind_ffn_product(r, ffns, count, FFN_UP, FFN_UP)};
+    f.inner.values = f.gate.parts[0].out =
+        working_scratch(&r->work, SCRATCH_GATES, rows * inner, sizeof(float));
+    f.inner.activation = activation_of(ffns->activation);
+    f.inner.is_relu_squared = ffns->activation.kind == ACTIVATION_RELU_SQUARED;
+    f.widen.output = working_scratch_operand(&r->work, SCRATCH_ACTIVATED, slots, inner);
+    f.narrow = bind_ffn_product(r, ffns, count, FFN_DOWN, FFN_DOWN);
+    return f;
+}
+
 /* Of `count` feed-forwards. The inner values have that many rows as floats, and `slots` as an
  * operand. The caller says where `narrow` writes. */
 static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_t count,
@@ -176,6 +193,7 @@ static feed_forward bind_ffns(resident_plan *r, const gated_ffn_op *ffns, int32_
     int32_t inner = (int32_t)ffns->up.rows;
     bool is_apart = ffns->gate.type != ffns->up.type;
     feed_forward f = {0};
+    if (!ffn_has_gate(ffns)) return bind_ungated_ffns(r, ffns, count, rows, slots);
     if (is_apart) f.gate = bind_ffn_product(r, ffns, count, FFN_GATE, FFN_GATE);
     f.widen = bind_ffn_product(r, ffns, count, is_apart ? FFN_UP : FFN_GATE, FFN_UP);
     if (is_apart) {
@@ -280,6 +298,9 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
     case OP_GATE:
         rowwise->gate = gate_view(r, o->inputs[0]);
         rowwise->activation = activation_of(o->gate.activation);
+        if (o->gate.activation.kind != ACTIVATION_IDENTITY) break;
+        rowwise->scales = true; /* fusion has left this stage free */
+        rowwise->factor = 2;
         break;
     case OP_NORM:
         rowwise->gains = vector(r, o->norm.gains, o->norm.group);
@@ -428,7 +449,9 @@ static void bind_convolution(resident_plan *r, const task *t, task_arguments *ar
         .out = resident_rows(r, t->last),
         .width = o->width,
         .taps = o->convolution.taps,
+        .is_linear = o->convolution.is_linear,
     };
+    arguments->convolution.bias = vector(r, o->convolution.bias, o->width);
     arguments->convolution.recurrence.states =
         claim_cache(r, o, CACHE_STATE, op_state_floats(o) * sizeof(float));
     r->packet.tile_rows[CACHE_STATE] = CUDA_RUN_TOKENS;
@@ -458,6 +481,29 @@ static void bind_delta_rule(resident_plan *r, const task *t, task_arguments *arg
     int64_t floats = rule->value_heads * round_up(rule->value_size, CUDA_FRAGMENT) *
                      round_up(rule->key_size, CUDA_FRAGMENT);
     rule->recurrence.states = claim_cache(r, t->core, CACHE_STATE, floats * sizeof(float));
+    r->packet.tile_rows[CACHE_STATE] = CUDA_RUN_TOKENS;
+}
+
+static void bind_scan(resident_plan *r, const task *t, task_arguments *arguments) {
+    const op *o = t->core;
+    cuda_scan *scan = &arguments->scan;
+    *scan = (cuda_scan){
+        .xbc = resident_rows(r, o->inputs[0]),
+        .dt = resident_rows(r, o->inputs[1]),
+        .z = resident_rows(r, o->inputs[2]),
+        .out = resident_rows(r, t->last),
+        .heads = o->scan.heads,
+        .head_size = o->scan.head_size,
+        .groups = o->scan.groups,
+        .state_size = o->scan.state_size,
+        .norm_group = o->scan.norm_group,
+        .epsilon = o->scan.epsilon,
+    };
+    scan->decay_rates = vector(r, o->scan.decay_rates, scan->heads);
+    scan->step_biases = vector(r, o->scan.step_biases, scan->heads);
+    scan->skips = vector(r, o->scan.skips, scan->heads);
+    scan->gains = vector(r, o->scan.gains, o->width);
+    scan->recurrence.states = claim_cache(r, o, CACHE_STATE, op_state_floats(o) * sizeof(float));
     r->packet.tile_rows[CACHE_STATE] = CUDA_RUN_TOKENS;
 }
 
@@ -497,7 +543,7 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_NGRAMS: break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
-    case OP_SCAN: break;
+    case OP_SCAN: bind_scan(r, t, arguments); break;
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION: break;
     case OP_NORM:

@@ -15,6 +15,15 @@ static cuda_operand group_by_expert(cuda_device *device, cuda_grouping *grouping
     return *gathered;
 }
 
+static void activate(cuda_device *device, feed_forward *f, bool is_routed) {
+    cuda_operand *output = &f->widen.output;
+    output->parts = 1;
+    f->inner.output = *output;
+    f->inner.sharers = is_routed && !output->tile ? f->widen.router.chosen : 1;
+    f->inner.slot_visits = is_routed && output->tile ? f->grouping.groups.slot_visits : NULL;
+    cuda_activate(device, &f->inner);
+}
+
 void feed_forward_queue(conveyor *weights, feed_forward *f, cuda_operand input,
                         const cuda_split_space *split) {
     bool is_routed = f->widen.role != ROLE_DENSE;
@@ -24,7 +33,10 @@ void feed_forward_queue(conveyor *weights, feed_forward *f, cuda_operand input,
     f->widen.output.rows = input.rows * (is_routed && !input.tile ? f->widen.router.chosen : 1);
     f->widen.output.tile = input.tile;
     if (f->gate.part_count) conveyor_multiply(weights, &f->gate, split);
-    conveyor_multiply(weights, &f->widen, split);
+    if (f->widen.part_count)
+        conveyor_multiply(weights, &f->widen, split);
+    else
+        activate(weights->device, f, is_routed);
     f->narrow.input = f->widen.output;
     conveyor_multiply(weights, &f->narrow, split);
 }

@@ -1,12 +1,16 @@
-/* A gated feed-forward, dense or of routed experts: two products, and what lies between them. */
+/* A feed-forward, dense or of routed experts: two products, and what lies between them. */
 #pragma once
 
 #include "backends/cuda/conveyor.h"
+#include "backends/cuda/kernels.h"
 
 /* The products' input, and all that the last does with its output, are the caller's to set. */
 typedef struct feed_forward {
     cuda_product gate; /* has no parts, unless the gate's type is not the up matrix's */
     cuda_product widen, narrow;
+    /* Without a gate, `gate` multiplies by the up matrix, `widen` has no parts, and this makes
+     * its output. */
+    cuda_inner inner;
     cuda_grouping grouping; /* with experts */
 } feed_forward;
 

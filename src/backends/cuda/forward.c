@@ -172,7 +172,10 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         describe_runs(packet, &a->delta_rule.recurrence);
         cuda_run_delta_rule(device, &a->delta_rule);
         break;
-    case OP_SCAN: break;
+    case OP_SCAN:
+        describe_runs(packet, &a->scan.recurrence);
+        cuda_run_scan(device, &a->scan);
+        break;
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION: break;
     case OP_NORM:

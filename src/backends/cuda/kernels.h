@@ -111,6 +111,18 @@ bool cuda_run_in_lines(cuda_device *device, const cuda_rowwise *rowwise);
 /* Writes an operand, in one part, from values[rows][width]. */
 void cuda_stage(cuda_device *device, const float *values, const cuda_operand *operand);
 
+/* What lies between the products of a feed-forward without a gate. */
+typedef struct cuda_inner {
+    const float *values;        /* [tokens or visits][output.width] */
+    const int32_t *slot_visits; /* of experts in tiles; or NULL */
+    int32_t sharers;            /* neighbouring rows with one stretch: few tokens' visits; or 1 */
+    cuda_activation activation; /* with an x of 1 */
+    bool is_relu_squared;       /* instead, as that form cannot state it */
+    cuda_operand output;        /* in one part */
+} cuda_inner;
+
+void cuda_activate(cuda_device *device, const cuda_inner *inner);
+
 typedef struct cuda_turn {
     const float *frequencies;      /* [pairs] */
     const float *long_frequencies; /* the same, for rows that are long; or NULL */
@@ -224,6 +236,8 @@ typedef struct cuda_convolution {
     const float *filters; /* [taps][width] */
     float *out;
     int32_t width, taps;
+    const float *bias; /* [width], or NULL */
+    bool is_linear;
 } cuda_convolution;
 
 void cuda_convolve(cuda_device *device, const cuda_convolution *convolution);
@@ -242,6 +256,18 @@ typedef struct cuda_delta_rule {
 /* 0 if keys of this size always go token by token. */
 size_t cuda_summary_bytes(int32_t key_size);
 void cuda_run_delta_rule(cuda_device *device, const cuda_delta_rule *rule);
+
+/* As scan_op. A state is [heads][head_size][state_size], the last at most CUDA_MAX_KEY_SIZE. */
+typedef struct cuda_scan {
+    cuda_recurrence recurrence;
+    const float *xbc, *dt, *z;
+    const float *decay_rates, *step_biases, *skips, *gains;
+    float *out;
+    int32_t heads, head_size, groups, state_size, norm_group;
+    float epsilon;
+} cuda_scan;
+
+void cuda_run_scan(cuda_device *device, const cuda_scan *scan);
 
 /* ---- Sampling ---- */
 

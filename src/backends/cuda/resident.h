@@ -32,6 +32,7 @@ typedef struct task_arguments {
         cuda_attention attention;
         cuda_convolution convolution;
         cuda_delta_rule delta_rule;
+        cuda_scan scan;
         struct {
             feed_forward feed_forward;
             cuda_rowwise rowwise;

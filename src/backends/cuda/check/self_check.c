@@ -22,6 +22,7 @@ typedef enum check_kind {
     CHECK_HEADS,
     CHECK_WIDE_HEADS,
     CHECK_RECURRENT,
+    CHECK_SCAN,
     CHECK_KINDS
 } check_kind;
 
@@ -58,6 +59,12 @@ static const self_check CHECKS[CHECK_KINDS] = {
         .layers = 1, .heads = 1, .kv_heads = 1, .head_size = 32, .taps = 4, .key_heads = 1,
         .value_heads = 2, .key_size = 128, .value_size = 32, .types = {TYPE_F16}, .type_count = 1},
         {STEPS}},
+    [CHECK_SCAN] = {"scans, short convolutions and feed-forwards without a gate", {
+        .design = DESIGN_SCAN, .width = 32, .ffn_width = 32, .vocabulary = VOCABULARY,
+        .layers = 1, .heads = 1, .kv_heads = 1, .head_size = 32, .taps = 4, .key_heads = 1,
+        .value_heads = 2, .key_size = 128, .value_size = 8, .experts = 2, .chosen = 2,
+        .expert_width = 32, .types = {TYPE_F16}, .type_count = 1},
+        {STEPS}},
 };
 /* clang-format on */
 
@@ -68,7 +75,10 @@ static bool needs(const op *o, check_kind kind) {
     case CHECK_NARROW_HEADS: return attention->head_size > 0 && attention->head_size <= 64;
     case CHECK_HEADS: return attention->head_size > 64 && attention->head_size <= 128;
     case CHECK_WIDE_HEADS: return attention->head_size > 128;
-    case CHECK_RECURRENT: return op_state_floats(o) > 0;
+    case CHECK_RECURRENT: return o->kind == OP_DELTA_RULE;
+    case CHECK_SCAN:
+        return o->kind == OP_SCAN || (o->kind == OP_CONVOLUTION && o->convolution.is_linear) ||
+               (o->kind == OP_GATED_FFN && !ffn_has_gate(&o->gated_ffn));
     case CHECK_DENSE:
     case CHECK_KINDS: break;
     }

@@ -34,7 +34,9 @@ struct sequence_column {
     }
 };
 
-/* The one thread that reads a state's column also writes it. */
+/* The one thread that reads a state's column also writes it. The usual kind has SiLU and no
+ * bias. */
+template <bool IsUsual>
 __device__ __forceinline__ void convolve(const cuda_convolution &job, const cuda_tile run,
                                          int wanted) {
     int column = lesser(wanted, job.width - 1);
@@ -46,6 +48,7 @@ __device__ __forceinline__ void convolve(const cuda_convolution &job, const cuda
         int tap = i - (CUDA_MAX_TAPS - job.taps);
         filter[i] = tap >= 0 ? job.filters[tap * job.width + column] : 0.0F;
     }
+    float bias = !IsUsual && job.bias ? job.bias[column] : 0.0F;
     if (first == 0 && mine.sequence.state_from >= 0)
         for (int i = 1; i < job.taps; i++) prefetch_to_l2(mine.state(mine.sequence.state_from, -i));
     wait_for_earlier_kernels();
@@ -71,18 +74,22 @@ __device__ __forceinline__ void convolve(const cuda_convolution &job, const cuda
                 sum += filter[i] * past[i];
                 past[i] = i + 1 < PAST ? past[i + 1] : fresh[t];
             }
-            if (start + t < end) job.out[mine.at(start + t)] = sum * sigmoid(sum);
+            if (!IsUsual) sum += bias;
+            if (start + t < end)
+                job.out[mine.at(start + t)] = !IsUsual && job.is_linear ? sum : sum * sigmoid(sum);
         }
     }
 }
 
 /* The tasks are [run][columns]. */
+template <bool IsUsual>
 __global__ void __launch_bounds__(MOST_THREADS, 2)
     convolution_kernel(const __grid_constant__ cuda_convolution job) {
     let_next_kernel_start();
     int spans = pieces_in(job.width, blockDim.x);
     for (int task = blockIdx.x; task < job.recurrence.run_count * spans; task += gridDim.x)
-        convolve(job, job.recurrence.runs[task / spans], task % spans * blockDim.x + threadIdx.x);
+        convolve<IsUsual>(job, job.recurrence.runs[task / spans],
+                          task % spans * blockDim.x + threadIdx.x);
     wait_for_earlier_kernels();
 }
 
@@ -91,7 +98,9 @@ __global__ void __launch_bounds__(MOST_THREADS, 2)
 void cuda_convolve(cuda_device *device, const cuda_convolution *convolution) {
     const cuda_recurrence &recurrence = convolution->recurrence;
     int threads = threads_for(convolution->width, 1, MOST_THREADS);
-    launch_tasks(device, "convolving", convolution_kernel, recurrence.row_count,
+    bool is_usual = !convolution->bias && !convolution->is_linear;
+    auto kernel = is_usual ? convolution_kernel<true> : convolution_kernel<false>;
+    launch_tasks(device, "convolving", kernel, recurrence.row_count,
                  recurrence.run_count * pieces_in(convolution->width, threads), threads, 0,
                  *convolution);
 }

@@ -11,7 +11,7 @@
  * for every run at once, and a second walks through the runs with matrix products alone. */
 #include <mma.h>
 
-#include "backends/cuda/kernels/mma.cuh"
+#include "backends/cuda/kernels/recurrent.cuh"
 
 namespace {
 
@@ -53,7 +53,7 @@ struct head_view {
     }
     __device__ float log_decay(int row) const {
         float x = job.a[(size_t)row * job.value_heads + head] + job.step_biases[head];
-        return job.decay_rates[head] * (x > 20.0F ? x : log1pf(expf(x)));
+        return job.decay_rates[head] * softplus(x);
     }
     /* The numbers of a state that make one column of the output. */
     __device__ float *state(int id, int column) const {
@@ -62,24 +62,6 @@ struct head_view {
     }
     __device__ float output_scale() const { return 1.0F / sqrtf((float)job.key_size); }
 };
-
-/* A lane's share of a query or key: every 32nd number, and zeros past the end. */
-template <int Each>
-__device__ __forceinline__ void read_share(const float *from, int size, float (&out)[Each]) {
-#pragma unroll
-    for (int i = 0; i < Each; i++) {
-        int at = i * WARP + threadIdx.x % WARP;
-        out[i] = at < size ? from[at] : 0.0F;
-    }
-}
-
-template <int Each>
-__device__ __forceinline__ float lane_dot(const float (&a)[Each], const float (&b)[Each]) {
-    float sum = 0.0F;
-#pragma unroll
-    for (int i = 0; i < Each; i++) sum += a[i] * b[i];
-    return sum;
-}
 
 template <int Each>
 __device__ __forceinline__ float warp_dot(const float (&a)[Each], const float (&b)[Each]) {
@@ -95,21 +77,6 @@ template <int Each> __device__ __forceinline__ void to_unit_length(float (&share
 }
 
 /* ---- Token by token ---- */
-
-constexpr int STEP_COLUMNS = 4, STEP_WARPS = 16;
-
-/* Over the warp. Each lane gets the sum for column `lane % 4`. */
-__device__ __forceinline__ float add_each_column(const float (&terms)[STEP_COLUMNS]) {
-    auto add_pair = [](float even, float odd, int distance) {
-        bool is_odd = threadIdx.x & distance;
-        return (is_odd ? odd : even) + __shfl_xor_sync(WHOLE_WARP, is_odd ? even : odd, distance);
-    };
-    float sum = add_pair(add_pair(terms[0], terms[1], 1), add_pair(terms[2], terms[3], 1), 2);
-#pragma unroll
-    for (int distance = STEP_COLUMNS; distance < WARP; distance *= 2)
-        sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-    return sum;
-}
 
 /* A warp's tasks are [sequence][head][columns]. */
 __host__ __device__ inline int count_step_tasks(const cuda_delta_rule &job) {

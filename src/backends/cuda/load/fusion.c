@@ -89,6 +89,13 @@ static int stage_of(const op *o) {
     return NOT_ROWWISE;
 }
 
+/* A plain product takes the last stage too, to double what its gate gives. */
+static bool comes_before(const op *earlier, const op *later) {
+    bool is_product =
+        earlier->kind == OP_GATE && earlier->gate.activation.kind == ACTIVATION_IDENTITY;
+    return !is_product && stage_of(earlier) < stage_of(later);
+}
+
 int fusion_main_input(const fused_plan *fused, const op *o) {
     return o->kind == OP_GATE || (o->kind == OP_ADD && fused->values[o->inputs[1]].is_absorbed);
 }
@@ -98,10 +105,9 @@ static const op *absorb_chain(fused_plan *fused, const op *o) {
     const op *ops = fused->plan->ops;
     for (;;) {
         if (o->kind == OP_GATE) absorb(fused, o->inputs[0], ops[o->inputs[0]].kind == OP_SLICE);
-        if (o->kind == OP_ADD)
-            absorb(fused, o->inputs[1], stage_of(&ops[o->inputs[1]]) < stage_of(o));
+        if (o->kind == OP_ADD) absorb(fused, o->inputs[1], comes_before(&ops[o->inputs[1]], o));
         value_id x = o->inputs[fusion_main_input(fused, o)];
-        if (!absorb(fused, x, stage_of(&ops[x]) < stage_of(o))) return o;
+        if (!absorb(fused, x, comes_before(&ops[x], o))) return o;
         o = &ops[x];
     }
 }
