@@ -23,6 +23,10 @@ static const char *escape_of_line_break(const char *character, size_t length) {
     return *character == '\n' ? "\\n" : NULL;
 }
 
+static bool is_plain(unsigned char byte) {
+    return byte >= ' ' && byte < 0x80 && byte != '"' && byte != '\\';
+}
+
 static void write_string(buffer *out, const char *text, size_t length) {
     if (!text) {
         buffer_append_string(out, "null");
@@ -30,6 +34,10 @@ static void write_string(buffer *out, const char *text, size_t length) {
     }
     buffer_append_string(out, "\"");
     for (size_t at = 0; at < length;) {
+        size_t start = at;
+        while (at < length && is_plain((unsigned char)text[at])) at++;
+        buffer_append(out, text + start, at - start);
+        if (at == length) break;
         unsigned char byte = (unsigned char)text[at];
         size_t size = json_character_length(text + at, length - at);
         const char *escape = size ? escape_of_line_break(text + at, size) : "\\ufffd";
