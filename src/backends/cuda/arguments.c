@@ -83,6 +83,8 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_GATED_FFN: return takes_ffn(&o->gated_ffn, reason);
     case OP_GATE: return takes_activation(o->gate.activation.kind, ACTIVATION_IDENTITY, reason);
     case OP_EMBED:
+    case OP_ROWS:
+    case OP_CONCAT:
     case OP_NORM:
     case OP_LINEAR:
     case OP_ROTARY:
@@ -95,8 +97,6 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_NGRAMS:
         error_set(reason, LATHE_ERROR_UNSUPPORTED, "its table stays in the file");
         break;
-    case OP_ROWS:
-    case OP_CONCAT: break;
     }
     return false;
 }
@@ -109,6 +109,12 @@ static const op *op_of(const resident_plan *r, value_id value) { return &r->plan
 static const op *absorbed(const resident_plan *r, value_id value, op_kind kind) {
     const op *o = op_of(r, value);
     return r->cut->fused.values[value].is_absorbed && o->kind == kind ? o : NULL;
+}
+
+/* The store knows a matrix by its address, so a draft head names the model's through this op. */
+static const op *owner_of(const resident_plan *r, const op *o) {
+    const op *owner = op_of(r, plan_weight_owner(r->plan, (value_id)(o - r->plan->ops)));
+    return o->kind == OP_LINEAR && owner->linear.bias != o->linear.bias ? o : owner;
 }
 
 static const float *vector(resident_plan *r, const float *values, int64_t length) {
@@ -163,7 +169,8 @@ static cuda_product bind_ffn_product(resident_plan *r, const gated_ffn_op *ffns,
 static cuda_product bind_linears(resident_plan *r, const task *t) {
     cuda_product product = {0};
     for (value_id value = t->first; value <= t->last; value++) {
-        const linear_op *linear = &(value == t->last ? t->core : op_of(r, value))->linear;
+        const linear_op *linear =
+            &owner_of(r, value == t->last ? t->core : op_of(r, value))->linear;
         stored_part stored = weight_store_matrix(&r->weights, &linear->matrix, linear->bias);
         stored.part.out = resident_rows(r, value);
         product.parts[product.part_count++] = stored.part;
@@ -347,6 +354,15 @@ static void bind_rowwise(resident_plan *r, const task *t, task_arguments *argume
     }
 }
 
+static cuda_concat bind_concat(resident_plan *r, const task *t) {
+    cuda_concat concat = {.out = resident_rows(r, t->last), .width = t->core->width};
+    for (int32_t i = 0; i < t->core->input_count; i++) {
+        concat.parts[i] = resident_rows(r, t->core->inputs[i]);
+        concat.widths[i] = op_of(r, t->core->inputs[i])->width;
+    }
+    return concat;
+}
+
 static cuda_turn bind_turn(resident_plan *r, const rotary_op *rotary) {
     int32_t pairs = (rotary->head_size - rotary->kept_columns) / 2;
     return (cuda_turn){vector(r, rotary->frequencies, pairs),
@@ -359,6 +375,7 @@ static cuda_rotation bind_rotation(resident_plan *r, const task *t) {
                            .out = resident_rows(r, t->last),
                            .turn = bind_turn(r, &t->core->rotary),
                            .head_size = t->core->rotary.head_size,
+                           .shift = t->core->rotary.shift,
                            .width = t->core->width};
 }
 
@@ -528,11 +545,14 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
                       task_arguments *arguments) {
     int32_t rows = working_rows(&r->work, t);
     arguments->addend = addend_of(r, op_of(r, t->last));
+    uint64_t stored = r->weights.used, unread = r->unread_bytes;
     switch (t->core->kind) {
     case OP_EMBED:
         arguments->embedding = (cuda_embedding){
             .last_samples = r->samples, .out = resident_rows(r, t->last), .width = t->core->width};
         break;
+    case OP_ROWS: break; /* they are in place before the pass starts */
+    case OP_CONCAT: arguments->concat = bind_concat(r, t); break;
     case OP_LINEAR: arguments->product = bind_linears(r, t); break;
     case OP_GATED_FFN:
         arguments->feed_forward = bind_ffns(r, &t->core->gated_ffn, 1, rows, rows);
@@ -553,9 +573,8 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_GATE:
     case OP_SLICE:
     case OP_EXPERTS: bind_rowwise(r, t, arguments); break;
-    case OP_ROWS:
-    case OP_CONCAT: break;
     }
+    if (t->first > r->plan->logits) r->unread_bytes = unread + r->weights.used - stored;
 }
 
 static void start_afresh(resident_plan *r, const runner_options *options) {
@@ -588,5 +607,6 @@ void arguments_bind(resident_plan *r, plan_cut *cut, const runner_options *optio
         if (tasks[i].core) bind_task(r, &tasks[i], options, &r->cut->arguments[i]);
     for (int32_t i = 0; i < r->cut->fused.task_count; i++)
         if (tasks[i].core && tasks[i].core->kind == OP_EMBED)
-            bind_table(r, &tasks[i].core->embed.table, &r->cut->arguments[i].embedding);
+            bind_table(r, &owner_of(r, tasks[i].core)->embed.table,
+                       &r->cut->arguments[i].embedding);
 }

@@ -14,6 +14,11 @@ enum {
      * in each, so this is half of the reserve. The least recently used make room for new ones. */
     MOST_RECORDED_LAYERS = 1280,
     DRAFT_SHAPES = CUDA_FEW_ROWS - 1, /* one sequence's token with 1, 2... draft tokens after it */
+    /* Shapes are those; the same, keeping every state; a head's, by rows; then decoding, by rows.
+     */
+    KEEPING_SHAPE = DRAFT_SHAPES,
+    HEAD_SHAPE = 2 * DRAFT_SHAPES,
+    DECODING_SHAPE = HEAD_SHAPE + CUDA_FEW_ROWS,
     SELF_CHECK_BYTES = 256 << 20,
 };
 
@@ -29,7 +34,7 @@ typedef struct recording {
 
 struct runner {
     resident_plan resident;
-    recording *shapes; /* [shape_count]: those with draft tokens, then decoding by batch size */
+    recording *shapes; /* [shape_count] */
     int32_t shape_count, most_recorded;
     int64_t steps;
     /* [shape_count][task_count], at the first task of each run on the GPU. One that could not be
@@ -57,7 +62,7 @@ static void free_runner(runner *r) {
 
 static int32_t count_shapes(const runner_options *options) {
     if (options->no_graphs || cuda_is_switched_off("LATHE_CUDA_GRAPHS")) return 0;
-    return DRAFT_SHAPES + options->max_sequences;
+    return DECODING_SHAPE + options->max_sequences;
 }
 
 static int32_t count_kept_shapes(const plan *p) {
@@ -105,11 +110,15 @@ static lathe_status prepare_unchecked(const plan *p, const runner_options *optio
 /* Steps of one shape have the same counts, and so the same launches. -1 for one without graphs. */
 static int32_t shape_of(const runner *r, const step *s) {
     if (s->trace || s->output_count != s->token_count) return -1;
-    int32_t shape = -1;
-    if (s->sequence_count == s->token_count)
-        shape = DRAFT_SHAPES + s->token_count - 1;
-    else if (s->sequence_count == 1 && s->token_count <= DRAFT_SHAPES + 1)
-        shape = s->token_count - 2;
+    int32_t shape = -1, drafts = s->token_count - 1, kept = s->sequences->kept_count;
+    bool is_decoding = s->sequence_count == s->token_count;
+    if (s->pass == PASS_DRAFT) {
+        if (is_decoding && s->token_count <= CUDA_FEW_ROWS) shape = HEAD_SHAPE + s->token_count - 1;
+    } else if (is_decoding) {
+        shape = DECODING_SHAPE + s->token_count - 1;
+    } else if (s->sequence_count == 1 && drafts <= DRAFT_SHAPES && (kept == 0 || kept == drafts)) {
+        shape = (kept ? KEEPING_SHAPE : 0) + drafts - 1;
+    }
     return shape < r->shape_count ? shape : -1;
 }
 
@@ -160,25 +169,37 @@ static step with_known_tokens(runner *r, step s) {
 
 /* Steps that only decode, with draft tokens or without, are never worth the wait for weights. */
 static bool is_conveyed(const resident_plan *resident, const step *s) {
+    if (s->pass != PASS_MODEL) return false;
     if (!resident->conveys_from || s->token_count < resident->conveys_from) return false;
     for (int32_t i = 0; i < s->sequence_count; i++)
         if (s->sequences[i].token_count > CUDA_FEW_ROWS) return true;
     return false;
 }
 
+/* A head that is asked for nothing is done once it has filled its cache. */
+static task_range tasks_for(const fused_plan *fused, const step *s) {
+    task_range range = fusion_tasks_of(fused, s->pass);
+    if (s->pass == PASS_MODEL || s->output_count > 0 || s->trace) return range;
+    value_id last = fused->plan->draft.select;
+    while (!op_reads_sequence(&fused->plan->ops[last])) last--;
+    range.end = fused->values[last].task + 1;
+    return range;
+}
+
 static lathe_status run_forward(runner *r, const step *s, lathe_error *error) {
     resident_plan *resident = &r->resident;
-    resident->cut = is_conveyed(resident, s) ? &resident->conveyed : &resident->usual;
+    forward_bring_rows(resident, s,
+                       is_conveyed(resident, s) ? &resident->conveyed : &resident->usual);
     if (resident->cut == &resident->conveyed) conveyor_begin_step(&resident->conveyor);
     const task *tasks = resident->cut->fused.tasks;
     step for_host = resident->host_runner ? with_known_tokens(r, *s) : *s;
     int32_t shape = shape_of(r, s);
     if (shape >= 0 && r->shapes[shape].seen && !r->shapes[shape].recorded) make_room_for_graphs(r);
-    for (int32_t first = 0, end = 0; first < resident->cut->fused.task_count; first = ++end) {
-        while (end < resident->cut->fused.task_count && tasks[end].core) end++;
+    task_range range = tasks_for(&resident->cut->fused, s);
+    for (int32_t first = range.first, end = first; first < range.end; first = ++end) {
+        while (end < range.end && tasks[end].core) end++;
         if (end > first) TRY(run_on_gpu(r, s, first, end, error));
-        if (end < resident->cut->fused.task_count)
-            TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
+        if (end < range.end) TRY(forward_run_on_host(resident, &for_host, &tasks[end], error));
     }
     if (shape >= 0)
         r->shapes[shape] =

@@ -132,16 +132,14 @@ static void attend(resident_plan *r, const task *t, cuda_attention attention) {
     note_output(r, t, &attention.output);
 }
 
-static void describe_runs(const step_packet *packet, cuda_recurrence *recurrence) {
-    recurrence->sequences = packet->sequences;
-    recurrence->row_count = packet->row_count;
-    recurrence->sequence_count = packet->sequence_count;
-    recurrence->long_sequences = packet->long_sequences;
-    recurrence->runs = packet->tiles[CACHE_STATE];
-    recurrence->run_count = packet->tile_counts[CACHE_STATE];
+static void describe_runs(const step_packet *packet, int32_t round, cuda_recurrence *recurrence) {
+    float *states = recurrence->states;
+    *recurrence = packet->rounds[round];
+    recurrence->states = states;
 }
 
-static void launch_task(resident_plan *r, const task *t, task_arguments *a, int32_t count) {
+static void launch_task(resident_plan *r, const task *t, task_arguments *a, int32_t count,
+                        int32_t round) {
     cuda_device *device = &r->device;
     const step_packet *packet = &r->packet;
     switch (t->core->kind) {
@@ -149,6 +147,11 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         a->embedding.rows = packet->rows;
         a->embedding.count = count;
         cuda_embed(device, &a->embedding);
+        break;
+    case OP_ROWS: break;
+    case OP_CONCAT:
+        a->concat.count = count;
+        cuda_concatenate(device, &a->concat);
         break;
     case OP_LINEAR: multiply(r, t, a); break;
     case OP_GATED_FFN: feed_forward_to_value(r, t, a); break;
@@ -165,15 +168,15 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         break;
     case OP_NGRAMS: break;
     case OP_CONVOLUTION:
-        describe_runs(packet, &a->convolution.recurrence);
+        describe_runs(packet, round, &a->convolution.recurrence);
         cuda_convolve(device, &a->convolution);
         break;
     case OP_DELTA_RULE:
-        describe_runs(packet, &a->delta_rule.recurrence);
+        describe_runs(packet, round, &a->delta_rule.recurrence);
         cuda_run_delta_rule(device, &a->delta_rule);
         break;
     case OP_SCAN:
-        describe_runs(packet, &a->scan.recurrence);
+        describe_runs(packet, round, &a->scan.recurrence);
         cuda_run_scan(device, &a->scan);
         break;
     case OP_HEAD_LINEAR:
@@ -184,8 +187,6 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE: work_on_rows(r, t, a->rowwise, count); break;
-    case OP_ROWS:
-    case OP_CONCAT: break;
     }
 }
 
@@ -208,12 +209,28 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
         int32_t count = t->is_selected ? s->output_count : s->token_count;
         if (count == 0) break;
         for (value_id value = t->first; value <= t->last; value++) begin_operands(r, value, count);
-        launch_task(r, t, &r->cut->arguments[i], count);
+        int32_t rounds = op_state_floats(t->core) ? r->packet.round_count : 1;
+        for (int32_t round = 0; round < rounds; round++)
+            launch_task(r, t, &r->cut->arguments[i], count, round);
         for (value_id value = t->first; value <= t->last; value++) stage_other_operands(r, value);
         for (value_id value = t->first; s->trace && value <= t->last; value++)
             TRY(trace(r, s, value, count, error));
     }
     return LATHE_OK;
+}
+
+void forward_bring_rows(resident_plan *r, const step *s, plan_cut *cut) {
+    value_id first = plan_pass_of(r->plan, s->pass).first;
+    bool takes_rows = r->plan->ops[first].kind == OP_ROWS;
+    const float *features = takes_rows && !s->rows ? resident_rows(r, r->plan->features) : NULL;
+    r->cut = cut;
+    if (!takes_rows) return;
+    float *rows = resident_rows(r, first);
+    size_t bytes = value_bytes(r, first, s->token_count);
+    if (s->rows)
+        cuda_upload(&r->device, rows, s->rows, bytes);
+    else if (rows != features)
+        cuda_copy(&r->device, rows, features, bytes);
 }
 
 /* ---- On the host ---- */
@@ -256,12 +273,14 @@ static void fetch_row(resident_plan *r, value_id value, int64_t row, float *out)
 
 void forward_queue_outputs(resident_plan *r, const step *s, cuda_result *results) {
     const plan *p = r->plan;
+    plan_pass pass = plan_pass_of(p, s->pass);
     step_packet *packet = &r->packet;
-    cuda_sample(&r->device, &(cuda_sampling){resident_rows(r, p->logits), packet->requests,
+    cuda_sample(&r->device, &(cuda_sampling){resident_rows(r, pass.logits), packet->requests,
                                              packet->lists, results, r->samples, r->stretches,
                                              packet->vocabulary, s->output_count, packet->next});
     for (int32_t i = 0; i < s->output_count; i++) {
-        fetch_row(r, p->logits, i, s->outputs[i].logits);
-        fetch_row(r, p->hidden, i, s->outputs[i].hidden);
+        fetch_row(r, pass.logits, i, s->outputs[i].logits);
+        fetch_row(r, pass.hidden, i, s->outputs[i].hidden);
+        fetch_row(r, p->features, step_feature_row(p, s->outputs, i), s->outputs[i].features);
     }
 }

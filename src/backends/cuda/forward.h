@@ -3,6 +3,9 @@
 
 #include "backends/cuda/resident.h"
 
+/* Moves to the cut that the step will use, and puts the rows that it brings in place. This comes
+ * before any graph, as they may lie anywhere. */
+void forward_bring_rows(resident_plan *r, const step *s, plan_cut *cut);
 /* Queues a run of the GPU's tasks, for the step in r->packet. If `s` has a trace, this waits for
  * the device at each value, and so cannot be recorded. */
 lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32_t end,

@@ -123,6 +123,15 @@ typedef struct cuda_inner {
 
 void cuda_activate(cuda_device *device, const cuda_inner *inner);
 
+typedef struct cuda_concat {
+    const float *parts[3]; /* each [count][its width]; the last may have none */
+    int32_t widths[3];
+    float *out; /* [count][width] */
+    int32_t width, count;
+} cuda_concat;
+
+void cuda_concatenate(cuda_device *device, const cuda_concat *concat);
+
 typedef struct cuda_turn {
     const float *frequencies;      /* [pairs] */
     const float *long_frequencies; /* the same, for rows that are long; or NULL */
@@ -138,6 +147,7 @@ typedef struct cuda_rotation {
     const cuda_row *rows;
     cuda_turn turn;
     int32_t head_size, width, count;
+    int32_t shift; /* as in rotary_op */
 } cuda_rotation;
 
 void cuda_rotate(cuda_device *device, const cuda_rotation *rotation);

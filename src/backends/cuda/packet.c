@@ -18,9 +18,10 @@ step_packet packet_for(const plan *p, const runner_options *options) {
     for (value_id value = 0; value < p->op_count; value++)
         routers += p->ops[value].kind == OP_EXPERTS;
     size_t rows = routers * sizeof(int32_t) +
-                  options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile)) +
+                  options->max_tokens * (sizeof(cuda_row) + CACHE_KIND_COUNT * sizeof(cuda_tile) +
+                                         (p->is_recurrent ? sizeof(cuda_sequence) : 0)) +
                   options->max_outputs * sizeof(int32_t) +
-                  options->max_sequences * (sizeof(cuda_sequence) + block_ids * sizeof(int32_t));
+                  options->max_sequences * block_ids * sizeof(int32_t);
     size_t requests = options->max_outputs * (sizeof(cuda_request) + mask_bytes(vocabulary)) +
                       adjustments * sizeof(cuda_adjustment) + _Alignof(cuda_request);
     return (step_packet){.capacity = 2 * rows + requests,
@@ -72,35 +73,68 @@ static int32_t add_blocks(step_packet *packet, cache_kind kind, const step_seque
     return add_list(packet, blocks + first, (end - first) * sizeof *blocks) - (int32_t)first;
 }
 
+/* Returns the place after its last. */
+static cuda_tile *cut_into_tiles(const step_sequence *sequence, int32_t first_row, int32_t size,
+                                 cuda_tile tile, cuda_tile *next) {
+    for (int32_t i = 0; i < sequence->token_count; i += size) {
+        tile.first_row = first_row + i;
+        tile.row_count = (int32_t)min64(size, sequence->token_count - i);
+        tile.position = sequence->position + i;
+        *next++ = tile;
+    }
+    return next;
+}
+
 static void write_tiles(step_packet *packet, cache_kind kind, const step *s) {
     cuda_tile *next = on_host(packet, packet->tiles[kind]);
-    int32_t size = tile_rows(packet, kind);
     for (int32_t n = 0, row = 0; n < s->sequence_count; row += s->sequences[n++].token_count) {
-        const step_sequence *sequence = &s->sequences[n];
-        cuda_tile tile = {.sequence = n};
-        if (kind != CACHE_STATE) tile.blocks_at = add_blocks(packet, kind, sequence);
-        for (int32_t i = 0; i < sequence->token_count; i += size) {
-            tile.first_row = row + i;
-            tile.row_count = (int32_t)min64(size, sequence->token_count - i);
-            tile.position = sequence->position + i;
-            *next++ = tile;
-        }
+        cuda_tile tile = {.blocks_at = add_blocks(packet, kind, &s->sequences[n])};
+        next = cut_into_tiles(&s->sequences[n], row, tile_rows(packet, kind), tile, next);
     }
 }
 
-static void write_sequences(step_packet *packet, const step *s) {
+/* Has no sequences if the step has no such round. */
+static cuda_recurrence write_round(step_packet *packet, const step *s, int32_t index) {
+    cuda_recurrence round = {.row_count = s->token_count};
+    for (int32_t n = 0; n < s->sequence_count; n++)
+        round.sequence_count += s->sequences[n].kept_count >= index;
+    round.sequences = take(packet, round.sequence_count * sizeof *round.sequences);
+    round.runs = take(packet, 0);
+    cuda_sequence *sequences = on_host(packet, round.sequences);
+    for (int32_t n = 0, row = 0, count = 0, long_runs = 0; n < s->sequence_count;
+         row += s->sequences[n++].token_count) {
+        if (s->sequences[n].kept_count < index) continue;
+        step_sequence piece = step_sequence_piece(&s->sequences[n], index);
+        int32_t first_row = row + piece.position - s->sequences[n].position;
+        int32_t runs = count_tiles(packet, CACHE_STATE, &piece);
+        bool is_long = piece.token_count >= CUDA_LONG_SEQUENCE;
+        sequences[count] =
+            (cuda_sequence){first_row, piece.token_count,
+                            piece.position ? packet_slot_of(packet, piece.state_from) : -1,
+                            packet_slot_of(packet, piece.state_to), is_long ? long_runs : -1};
+        cut_into_tiles(&piece, first_row, tile_rows(packet, CACHE_STATE),
+                       (cuda_tile){.sequence = count++},
+                       on_host(packet, take(packet, runs * sizeof(cuda_tile))));
+        round.run_count += runs;
+        round.long_sequences += is_long;
+        if (is_long) long_runs += runs;
+    }
+    return round;
+}
+
+static void write_rounds(step_packet *packet, const step *s) {
+    packet->round_count = 0;
+    if (!packet->tile_rows[CACHE_STATE] || s->pass != PASS_MODEL) return;
+    for (int32_t i = 0; i < PACKET_MAX_ROUNDS; i++, packet->round_count++) {
+        packet->rounds[i] = write_round(packet, s, i);
+        if (packet->rounds[i].sequence_count == 0) return;
+    }
+}
+
+static void write_places(step_packet *packet, const step *s) {
     cuda_row *rows = on_host(packet, packet->rows);
-    cuda_sequence *sequences = on_host(packet, packet->sequences);
-    packet->long_sequences = 0;
-    for (int32_t n = 0, row = 0, long_runs = 0; n < s->sequence_count; n++) {
+    for (int32_t n = 0, row = 0; n < s->sequence_count; n++) {
         const step_sequence *sequence = &s->sequences[n];
-        bool is_long = sequence->token_count >= CUDA_LONG_SEQUENCE;
-        sequences[n] =
-            (cuda_sequence){row, sequence->token_count,
-                            sequence->position ? packet_slot_of(packet, sequence->state_from) : -1,
-                            packet_slot_of(packet, sequence->state_to), is_long ? long_runs : -1};
-        packet->long_sequences += is_long;
-        if (is_long) long_runs += count_tiles(packet, CACHE_STATE, sequence);
         for (int32_t i = 0; i < sequence->token_count; i++, row++) {
             int32_t position = sequence->position + i, block = position / KV_BLOCK_TOKENS;
             rows[row] = (cuda_row){.token = s->tokens[row],
@@ -121,19 +155,19 @@ void packet_write_rows(step_packet *packet, const step *s) {
     packet->sequence_count = s->sequence_count;
     packet->picks = take(packet, s->output_count * sizeof *packet->picks);
     packet->rows = take(packet, s->token_count * sizeof *packet->rows);
-    packet->sequences = take(packet, s->sequence_count * sizeof *packet->sequences);
-    for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++) {
+    for (cache_kind kind = 0; kind < CACHE_STATE; kind++) {
         packet->tile_counts[kind] = 0;
         for (int32_t n = 0; n < s->sequence_count; n++)
             packet->tile_counts[kind] += count_tiles(packet, kind, &s->sequences[n]);
         packet->tiles[kind] = take(packet, packet->tile_counts[kind] * sizeof(cuda_tile));
     }
+    write_rounds(packet, s);
     packet->lists = take(packet, 0);
 
     int32_t *picks = on_host(packet, packet->picks);
     for (int32_t i = 0; i < s->output_count; i++) picks[i] = s->outputs[i].row;
-    write_sequences(packet, s);
-    for (cache_kind kind = 0; kind < CACHE_KIND_COUNT; kind++)
+    write_places(packet, s);
+    for (cache_kind kind = 0; kind < CACHE_STATE; kind++)
         if (packet->tile_rows[kind]) write_tiles(packet, kind, s);
 }
 

@@ -6,6 +6,9 @@
 #include "backends/cuda/kernels.h"
 #include "plan/backend.h"
 
+/* Recurrent ops run once for each round, over that piece of each sequence which has so many. */
+enum { PACKET_MAX_ROUNDS = 1 + KV_BLOCK_TOKENS };
+
 typedef struct step_packet {
     uint8_t *host;   /* pinned */
     uint8_t *device; /* where the kernels read it */
@@ -18,12 +21,13 @@ typedef struct step_packet {
 
     /* Of the latest step. The pointers are into `device`; up to `lists`, they depend on the counts
      * alone. */
-    int32_t row_count, output_count, sequence_count, long_sequences;
+    int32_t row_count, output_count, sequence_count;
     int32_t tile_counts[CACHE_KIND_COUNT];
-    const int32_t *picks;           /* [output_count]: the row of each */
-    const cuda_row *rows;           /* [row_count] */
-    const cuda_sequence *sequences; /* [sequence_count] */
-    const cuda_tile *tiles[CACHE_KIND_COUNT];
+    const int32_t *picks;                      /* [output_count]: the row of each */
+    const cuda_row *rows;                      /* [row_count] */
+    const cuda_tile *tiles[CACHE_KIND_COUNT];  /* of attention */
+    cuda_recurrence rounds[PACKET_MAX_ROUNDS]; /* without their states */
+    int32_t round_count;
     int32_t *lists;               /* block ids, adjustments and masks */
     const cuda_request *requests; /* [output_count] */
     cuda_handover next;

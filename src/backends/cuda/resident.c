@@ -88,7 +88,7 @@ lathe_status resident_load(resident_plan *r, const plan *p, const runner_options
     r->plan = p;
     TRY(cuda_open(&r->device, error));
     TRY(open_parts(r, options, error));
-    *info = (runner_info){.threads = 1, .exact_tokens = CUDA_FEW_ROWS};
+    *info = (runner_info){.threads = 1, .exact_tokens = CUDA_FEW_ROWS, .keeps_states = true};
     snprintf(info->device, sizeof info->device, "cuda (%s)", r->device.name);
     TRY(fitting_choose(r, options, info, error));
     TRY(prepare_host(r, options, info, error));

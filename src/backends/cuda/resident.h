@@ -29,6 +29,7 @@ typedef struct task_arguments {
         cuda_product product;
         cuda_rotation rotation;
         cuda_streams streams;
+        cuda_concat concat;
         cuda_attention attention;
         cuda_convolution convolution;
         cuda_delta_rule delta_rule;

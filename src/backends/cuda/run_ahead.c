@@ -51,8 +51,9 @@ void run_ahead_foresee(run_ahead *h, step_packet *packet, const step *s) {
 bool run_ahead_claim(run_ahead *h, step_packet *packet, const step *s, const cuda_result *results) {
     size_t length = h->length;
     h->length = 0;
-    if (length == 0 || s->trace || s->token_count != h->step.token_count ||
-        s->sequence_count != h->step.sequence_count || s->output_count != h->step.output_count)
+    if (length == 0 || s->trace || s->pass != PASS_MODEL || s->rows ||
+        s->token_count != h->step.token_count || s->sequence_count != h->step.sequence_count ||
+        s->output_count != h->step.output_count)
         return false;
     for (int32_t i = 0; i < s->token_count; i++)
         if (s->tokens[i] != h->tokens[i] && s->tokens[i] != results[i].token) return false;

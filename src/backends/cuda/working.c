@@ -71,8 +71,8 @@ static bool scales_in_place(const fused_plan *fused, int32_t task_index) {
 }
 
 /* The last task that may use the scratch which shares the logits' memory. */
-static int32_t last_layer_task(const fused_plan *fused) {
-    const task *t = &fused->tasks[fused->task_count - 1];
+static int32_t last_layer_task(const fused_plan *fused, pass_kind pass) {
+    const task *t = &fused->tasks[fusion_tasks_of(fused, pass).end - 1];
     while (t->is_selected &&
            (!t->core || (t->core->kind != OP_GATED_FFN && t->core->kind != OP_EXPERTS)))
         t--;
@@ -97,8 +97,10 @@ void working_forget(working_memory *work) {
 
 void working_place_values(working_memory *work, fused_plan *fused) {
     for (int32_t i = 0; i < work->buffer_count; i++) work->buffers[i].busy_until = -1;
-    work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused);
+    work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused, PASS_MODEL);
     for (value_id value = 0; value < fused->plan->op_count; value++) {
+        if (value == fused->plan->logits + 1)
+            work->buffers[SCRATCH_LOGITS].busy_until = last_layer_task(fused, PASS_DRAFT);
         value_facts *facts = &fused->values[value];
         if (facts->is_absorbed || (facts->on_host && fused->last_tasks[value] < 0)) continue;
         int32_t operands = 0;

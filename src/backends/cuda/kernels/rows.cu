@@ -128,7 +128,7 @@ __global__ void rotate_kernel(const __grid_constant__ cuda_rotation job) {
                 const float *frequencies = turn.long_frequencies && place.is_long
                                                ? turn.long_frequencies
                                                : turn.frequencies;
-                sincosf((float)place.position * frequencies[pair], &sine, &cosine);
+                sincosf((float)(place.position + job.shift) * frequencies[pair], &sine, &cosine);
                 x = (x * cosine + partner * sine) * turn.magnitude;
             }
             job.out[at] = x;

@@ -13,6 +13,10 @@ static bool is_dense_product(const op *o) {
     return o->kind == OP_LINEAR || o->kind == OP_GATED_FFN;
 }
 
+static bool is_read_by_caller(const plan *p, value_id value) {
+    return value == p->hidden || value == p->logits || p->last_reads[value] == READ_BY_CALLER;
+}
+
 static void count_readers(fused_plan *fused, const bool *on_host) {
     const plan *p = fused->plan;
     for (value_id value = 0; value < p->op_count; value++) {
@@ -20,7 +24,7 @@ static void count_readers(fused_plan *fused, const bool *on_host) {
         fused->values[value] = (value_facts){.on_host = on_host[value],
                                              .first_host_reader = -1,
                                              .first_operand = -1,
-                                             .readers = value == p->hidden || value == p->logits};
+                                             .readers = is_read_by_caller(p, value)};
         for (int32_t i = 0; i < o->input_count; i++) {
             value_facts *input = &fused->values[o->inputs[i]];
             input->readers++;
@@ -53,7 +57,9 @@ static void absorb_head_work(fused_plan *fused, const op *attention) {
     int32_t size = attention->attention.head_size;
     for (int32_t i = 0; i < attention->input_count; i++) {
         value_id x = attention->inputs[i];
-        if (absorb(fused, x, ops[x].kind == OP_ROTARY && ops[x].rotary.head_size == size))
+        if (absorb(fused, x,
+                   ops[x].kind == OP_ROTARY && ops[x].rotary.head_size == size &&
+                       !ops[x].rotary.shift))
             x = ops[x].inputs[0];
         absorb(fused, x, ops[x].kind == OP_NORM && ops[x].norm.group == size);
     }
@@ -139,7 +145,7 @@ static void find_tasks(fused_plan *fused) {
         facts->is_absorbed |= is_norm_for_products(fused, value);
         if (facts->is_absorbed) continue;
         *--t = (task){value, value, facts->on_host ? NULL : absorb_inputs(fused, &p->ops[value]),
-                      value >= p->select};
+                      plan_is_selected(p, value)};
         while (value > 0 && joins(fused, t, value - 1)) t->first = --value;
     }
     fused->task_count = (int32_t)(end - t);
@@ -185,6 +191,12 @@ void fusion_cut(fused_plan *fused, const bool *on_host) {
     for (value_id value = 0; value < fused->plan->op_count; value++) fused->last_tasks[value] = -1;
     plan_find_lifetimes(fused->plan, task_that_reads, fused, fused->last_tasks);
     list_operands(fused);
+}
+
+task_range fusion_tasks_of(const fused_plan *fused, pass_kind kind) {
+    int32_t model_end = fused->values[fused->plan->logits].task + 1;
+    return kind == PASS_MODEL ? (task_range){0, model_end}
+                              : (task_range){model_end, fused->task_count};
 }
 
 void fusion_describe(const fused_plan *fused, value_id *kernel_of) {

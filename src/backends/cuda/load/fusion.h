@@ -39,6 +39,11 @@ lathe_status fusion_open(fused_plan *fused, const plan *p, lathe_error *error);
 void fusion_free(fused_plan *fused);
 /* May be called again for another placement. */
 void fusion_cut(fused_plan *fused, const bool *on_host /* [op_count] */);
+typedef struct task_range {
+    int32_t first, end;
+} task_range;
+
+task_range fusion_tasks_of(const fused_plan *fused, pass_kind kind);
 /* Leaves the entries of the host's ops alone. */
 void fusion_describe(const fused_plan *fused, value_id *kernel_of);
 

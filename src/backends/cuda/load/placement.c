@@ -49,9 +49,11 @@ void placement_mark(const plan *p, placement chosen, bool *on_host) {
         if (o->kind == OP_EMBED)
             leaves |= chosen.tables && placement_tied_head(p, &o->embed.table) < 0;
         if (o->kind == OP_EXPERTS) leaves |= expert_layers++ < chosen.expert_layers;
+        leaves &= value < p->select;
+        if (plan_weight_owner(p, value) != value) leaves = on_host[plan_weight_owner(p, value)];
         if (o->kind == OP_ATTENTION && o->attention.borrows_cache)
             leaves = on_host[plan_cache_writer(p, &o->attention)];
-        on_host[value] = (leaves && value < p->select) || !arguments_support(o, NULL);
+        on_host[value] = leaves || !arguments_support(o, NULL);
     }
 }
 

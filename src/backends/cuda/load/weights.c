@@ -181,7 +181,7 @@ static stored_part store_anew(weight_store *store, stack s) {
 
 static stored_part store_stack(weight_store *store, stack s) {
     resident_matrix made = {.first = member_of(&s, 0, 0), .keeps_remainders = s.keeps_remainders};
-    for (int32_t i = 0; store->conveyor && i < store->resident_count; i++) {
+    for (int32_t i = 0; i < store->resident_count; i++) {
         const resident_matrix *known = &store->residents[i];
         if (known->first == made.first && known->keeps_remainders == made.keeps_remainders)
             return known->stored;
