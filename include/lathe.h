@@ -54,7 +54,7 @@ typedef struct lathe_model_files {
     const char *path; /* a GGUF file (any part of a split one), an APR file or a folder */
     /* The parts of an Ollama Modelfile. The library obeys the first three... */
     const char *go_template; /* TEMPLATE, used wherever Ollama would prefer it to the file's own */
-    const char *renderer;    /* RENDERER; with one, the file's own template is used */
+    const char *renderer;    /* RENDERER; it comes before any template */
     const char *parser;      /* PARSER; with one and no renderer, `go_template` is used */
     /* ...and these are for the caller to put into its requests. */
     const char *system;     /* the system prompt for a chat that brings none */
@@ -62,6 +62,9 @@ typedef struct lathe_model_files {
     const char *messages;   /* a JSON list of {"role", "content"}, with which every chat opens */
     /* The path of a draft head that was published beside the model, such as an "mtp-" file. */
     const char *draft_head;
+    /* More paths, which like that one never come from the model's own file. */
+    const char *adapter; /* ADAPTER, a LoRA's file or folder: a model that has one is refused */
+    const char *draft;   /* DRAFT, used unless the options name one */
 } lathe_model_files;
 
 /* A copy of `given`, with the parts that come from its file. It all goes to one lathe_free. */

@@ -13,13 +13,18 @@ enum { EXIT_USAGE = 2 }; /* beside EXIT_SUCCESS and EXIT_FAILURE */
 /* argv[0] is the subcommand's name. Each returns the exit status. */
 int command_bench(int argc, char **argv);
 int command_convert(int argc, char **argv);
+int command_cp(int argc, char **argv);
+int command_create(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_list(int argc, char **argv);
 int command_perplexity(int argc, char **argv);
+int command_ps(int argc, char **argv);
 int command_pull(int argc, char **argv);
 int command_rm(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_serve(int argc, char **argv);
+int command_show(int argc, char **argv);
+int command_stop(int argc, char **argv);
 int command_template(int argc, char **argv);
 int command_tokenize(int argc, char **argv);
 int command_verify(int argc, char **argv);

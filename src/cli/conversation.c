@@ -136,24 +136,12 @@ static lathe_status append_message(json_object *messages, const char *role, cons
     return json_edit_set(message, "content", json_object_new_string(content), error);
 }
 
-static lathe_status append_examples(json_object *messages, const char *text, lathe_error *error) {
-    json_object *examples;
-    TRY(json_parse_text(text, strlen(text), &examples, error));
-    lathe_status status = LATHE_OK;
-    for (size_t i = 0; status == LATHE_OK && i < json_length(examples); i++)
-        status = json_edit_append(messages, json_object_get(json_object_array_get_idx(examples, i)),
-                                  error);
-    json_object_put(examples);
-    return status;
-}
-
 /* The system prompt, the history after its first `skipped` messages, and the new message. */
 static lathe_status fill_variables(const conversation *chat, size_t skipped, const char *message,
                                    json_object *variables, lathe_error *error) {
     json_object *messages = json_object_new_array();
     TRY(json_edit_set(variables, "messages", messages, error));
     if (chat->system) TRY(append_message(messages, "system", chat->system, error));
-    if (chat->examples) TRY(append_examples(messages, chat->examples, error));
     for (size_t i = skipped; i < json_object_array_length(chat->history); i++)
         TRY(json_edit_append(messages, json_object_get(json_object_array_get_idx(chat->history, i)),
                              error));
@@ -206,7 +194,7 @@ static lathe_status remember(conversation *chat, size_t skipped, const char *mes
     size_t count = json_object_array_length(chat->history);
     if (append_message(chat->history, "user", message, error) == LATHE_OK &&
         append_message(chat->history, "assistant", reply, error) == LATHE_OK) {
-        if (skipped) json_object_array_del_idx(chat->history, 0, skipped);
+        if (skipped) json_object_array_del_idx(chat->history, 0, skipped < count ? skipped : count);
         return LATHE_OK;
     }
     json_object_array_del_idx(chat->history, count,
@@ -215,6 +203,8 @@ static lathe_status remember(conversation *chat, size_t skipped, const char *mes
 }
 
 lathe_status conversation_answer(conversation *chat, const char *message, lathe_error *error) {
+    if (!chat->history && chat->examples)
+        TRY(json_parse_text(chat->examples, strlen(chat->examples), &chat->history, error));
     if (!chat->history) chat->history = json_object_new_array();
     if (!chat->history) return FAIL_MEMORY(error);
     size_t skipped;

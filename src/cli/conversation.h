@@ -10,7 +10,7 @@ typedef struct conversation {
     lathe_model *model;
     lathe_request request; /* the sampling settings; each reply supplies its own prompt */
     const char *system;    /* may be NULL */
-    const char *examples;  /* a JSON list of messages that open the chat, or NULL */
+    const char *examples;  /* a JSON list of messages that the history starts as, or NULL */
     bool think, no_think;  /* with neither, the template decides */
     const char *effort;    /* may be NULL */
     bool show_timings;

@@ -7,6 +7,7 @@
 
 #include "base/common.h"
 #include "cli/cli.h"
+#include "hub/create.h"
 #include "hub/hub.h"
 
 enum { BAR_WIDTH = 20 };
@@ -64,6 +65,12 @@ void progress_erase(progress_bar *bar) {
     bar->line_open = false;
 }
 
+static bool show_warning(progress_bar *bar, const hub_progress *progress) {
+    progress_erase(bar);
+    cli_note("warning: %s", progress->warning);
+    return true;
+}
+
 typedef struct pull_display {
     progress_bar bar;
     hub_stage stage;
@@ -72,11 +79,7 @@ typedef struct pull_display {
 static bool show_progress(void *context, const hub_progress *progress) {
     pull_display *shown = context;
     progress_bar *bar = &shown->bar;
-    if (progress->stage == HUB_STAGE_WARNING) {
-        progress_erase(bar);
-        cli_note("warning: %s", progress->warning);
-        return true;
-    }
+    if (progress->stage == HUB_STAGE_WARNING) return show_warning(bar, progress);
     bool new_stage = progress->stage != shown->stage;
     if (new_stage) {
         shown->stage = progress->stage;
@@ -108,4 +111,24 @@ lathe_status progress_pull(const char *name, bool force, lathe_error *error) {
 lathe_status progress_preview(const char *name, hub_preview *preview, lathe_error *error) {
     pull_display shown = {.bar = progress_start()};
     return hub_preview_open(name, show_progress, &shown, preview, error);
+}
+
+bool progress_report_creation(void *context, const hub_progress *progress) {
+    progress_bar *bar = context;
+    if (progress->stage == HUB_STAGE_WARNING) return show_warning(bar, progress);
+    bar->activity = "";
+    progress_show(bar, progress->file, progress->completed, progress->total);
+    return true;
+}
+
+lathe_status progress_create(const char *name, const hub_model *base, json_object *recipe,
+                             lathe_error *error) {
+    progress_bar bar = progress_start();
+    hub_listener listener = {progress_report_creation, &bar};
+    lathe_status status = hub_check_name(name, error);
+    if (status == LATHE_OK) status = hub_start_from(base, recipe, listener, error);
+    if (status == LATHE_OK) status = hub_create(name, recipe, listener, error);
+    if (status != LATHE_OK) hub_discard_imports(recipe);
+    progress_erase(&bar);
+    return status;
 }

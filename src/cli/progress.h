@@ -27,3 +27,8 @@ void progress_erase(progress_bar *bar);
 lathe_status progress_pull(const char *name, bool force, lathe_error *error);
 /* hub_preview_open, with its warnings on standard error. */
 lathe_status progress_preview(const char *name, hub_preview *preview, lathe_error *error);
+/* For a hub_listener of hub_create, whose context is a progress_bar. */
+bool progress_report_creation(void *bar, const hub_progress *progress);
+/* hub_create, with a bar, of a recipe that starts from `base`. */
+lathe_status progress_create(const char *name, const hub_model *base, json_object *recipe,
+                             lathe_error *error);

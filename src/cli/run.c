@@ -75,8 +75,16 @@ static const char *reasoning_option(const run_settings *settings) {
     return settings->reasoning_budget ? "--reasoning-budget" : NULL;
 }
 
+static lathe_status start_request(const chat_session *session, lathe_error *error) {
+    lathe_request *request = &session->chat->request;
+    lathe_request_init(session->chat->model, request, sizeof *request);
+    TRY(hub_apply_parameters(&session->model->stored, request, error));
+    apply_settings(session->flags, request);
+    return LATHE_OK;
+}
+
 /* A NULL `prompt` starts a chat. */
-static lathe_status talk(const cli_model *model, const run_settings *settings, const char *prompt,
+static lathe_status talk(cli_model *model, const run_settings *settings, const char *prompt,
                          lathe_error *error) {
     if (!settings->raw && !lathe_chat_template(lathe_model_tokenizer(model->loaded)))
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
@@ -96,13 +104,13 @@ static lathe_status talk(const cli_model *model, const run_settings *settings, c
         .effort = settings->effort,
         .show_timings = prompt || settings->verbose,
     };
-    lathe_request_init(chat.model, &chat.request, sizeof chat.request);
-    TRY(hub_apply_parameters(&model->stored, &chat.request, error));
-    apply_settings(settings, &chat.request);
-    lathe_status status = !prompt         ? terminal_chat(&chat, error)
+    chat_session session = {model, &chat, start_request, .flags = settings};
+    TRY(start_request(&session, error));
+    lathe_status status = !prompt         ? terminal_chat(&session, error)
                           : settings->raw ? conversation_continue(&chat, prompt, error)
                                           : conversation_answer(&chat, prompt, error);
     conversation_clear(&chat);
+    chat_session_free(&session);
     return status;
 }
 

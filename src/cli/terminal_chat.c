@@ -14,11 +14,7 @@
 #define PASTE_MODE_OFF "\033[?2004l"
 #define PASTE_START L"\033[200~"
 #define PASTE_END L"\033[201~"
-
-static const char HELP[] = "  \\ at a line's end  continue on the next line\n"
-                           "  /clear             forget the conversation\n"
-                           "  /bye or Ctrl-D     leave\n"
-                           "  Ctrl-C             stop the reply, or discard the line\n";
+#define QUOTES "\"\"\""
 
 static volatile sig_atomic_t interrupted;
 
@@ -63,6 +59,16 @@ static void configure(EditLine *editor, History *lines, buffer *message) {
     el_source(editor, NULL); /* the user's ~/.editrc */
 }
 
+/* As in Ollama, triple quotes that start a message or a system prompt last until a line ends so. */
+static bool is_in_quotes(const buffer *message) {
+    static const char command[] = "/set system ";
+    const char *text = message->length ? message->data : "";
+    if (strncmp(text, command, strlen(command)) == 0) text += strlen(command);
+    size_t length = strlen(text), width = strlen(QUOTES);
+    return strncmp(text, QUOTES, width) == 0 &&
+           (length < 2 * width || strcmp(text + length - width, QUOTES) != 0);
+}
+
 /* False at the end of input. Ctrl-C gives an empty message. */
 static bool read_message(EditLine *editor, buffer *message) {
     buffer_truncate(message, 0);
@@ -79,65 +85,51 @@ static bool read_message(EditLine *editor, buffer *message) {
         }
         size_t length = strlen(line);
         length -= length && line[length - 1] == '\n';
-        bool continues = length && line[length - 1] == '\\';
+        bool continues = !is_in_quotes(message) && length && line[length - 1] == '\\';
         buffer_append(message, line, length - continues);
-        if (!continues) return !message->failed;
+        if (!continues && !is_in_quotes(message)) return !message->failed;
         buffer_append_string(message, "\n");
     }
 }
 
-/* The word of a message such as "/clear", with any spaces around it; or else "". */
-typedef struct command_word {
-    char text[32];
-} command_word;
-
-static command_word find_command(const char *message) {
-    command_word word;
-    int end = 0;
-    if (sscanf(message, " /%31[a-zA-Z?] %n", word.text, &end) != 1 || message[end]) *word.text = 0;
-    return word;
-}
-
-static void take_turns(conversation *chat, EditLine *editor, History *lines, buffer *message) {
+static lathe_status take_turns(chat_session *session, EditLine *editor, History *lines,
+                               buffer *message, lathe_error *error) {
     while (read_message(editor, message) && !ferror(stdout)) {
-        const char *text = message->data;
+        char *text = message->data;
         if (!message->length || !text[strspn(text, " \t\n")]) continue;
         HistEvent event;
-        history(lines, &event, H_ENTER, text);
-        command_word found = find_command(text);
-        const char *word = found.text;
-        if (!strcmp(word, "bye") || !strcmp(word, "exit") || !strcmp(word, "quit")) return;
-        lathe_error error;
-        if (!strcmp(word, "clear")) {
-            conversation_clear(chat);
-            cli_note("cleared the conversation");
-        } else if (*word) {
-            if (strcmp(word, "help") != 0 && strcmp(word, "?") != 0)
-                cli_note("there is no command /%s", word);
-            fputs(HELP, stderr);
-        } else if (conversation_answer(chat, text, &error) != LATHE_OK) {
-            cli_fail(&error);
+        if (!session->forgets_lines) history(lines, &event, H_ENTER, text);
+        bool is_quoted = strncmp(text, QUOTES, strlen(QUOTES)) == 0;
+        if (is_quoted && !is_in_quotes(message)) {
+            buffer_truncate(message, message->length - strlen(QUOTES));
+            text += strlen(QUOTES);
         }
+        lathe_status status = !is_quoted && chat_is_command(text)
+                                  ? chat_run_command(session, text, error)
+                                  : conversation_answer(session->chat, text, error);
+        if (session->has_ended) return status;
+        if (status != LATHE_OK) cli_fail(error);
         fputc('\n', stderr);
     }
+    return message->failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
 
-lathe_status terminal_chat(conversation *chat, lathe_error *error) {
+lathe_status terminal_chat(chat_session *session, lathe_error *error) {
     /* Models read UTF-8, and in the "C" locale of a container libedit would drop it. */
     if (!setlocale(LC_CTYPE, "C.UTF-8")) setlocale(LC_CTYPE, "");
     /* Without SA_RESTART, so that Ctrl-C also ends the read of a line. */
     sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, NULL);
-    chat->interrupted = &interrupted;
+    session->chat->interrupted = &interrupted;
 
     EditLine *editor = el_init("lathe", stdin, stderr, stderr);
     History *lines = history_init();
     buffer message = {0};
-    if (editor && lines) {
+    lathe_status status = editor && lines ? LATHE_OK : FAIL_MEMORY(error);
+    if (status == LATHE_OK) {
         configure(editor, lines, &message);
         fputs("Type a message. /help lists the commands, and Ctrl-D leaves.\n", stderr);
-        take_turns(chat, editor, lines, &message);
+        status = take_turns(session, editor, lines, &message, error);
     }
-    lathe_status status = editor && lines && !message.failed ? LATHE_OK : FAIL_MEMORY(error);
     if (editor) el_end(editor);
     if (lines) history_end(lines);
     buffer_free(&message);

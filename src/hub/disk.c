@@ -112,3 +112,11 @@ lathe_status disk_walk(const char *folder, int depth, disk_visitor *visit, void 
     closedir(entries);
     return status;
 }
+
+void disk_hide_folder(char *message, const char *folder) {
+    for (char *at; (at = strstr(message, folder));) {
+        const char *rest = at + strlen(folder);
+        rest += strspn(rest, "/: ");
+        memmove(at, rest, strlen(rest) + 1);
+    }
+}

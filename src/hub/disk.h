@@ -23,6 +23,9 @@ void disk_describe_failure(lathe_error *error, const char *action, const char *p
 #define FAIL_DISK(error, action, path) \
     (disk_describe_failure((error), (action), (path)), LATHE_ERROR_IO)
 
+/* Cuts a folder of the store's, which means nothing to the user, from the paths in a message. */
+void disk_hide_folder(char *message, const char *folder);
+
 /* Appends a file to `contents`. LATHE_ERROR_NOT_FOUND if there is none. */
 lathe_status disk_read(const char *path, buffer *contents, lathe_error *error);
 bool disk_write_all(int file, const void *bytes, size_t length);

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "hub/model_parts.h"
 #include "hub/parameters.h"
 #include "hub/sources/ollama.h"
@@ -34,23 +35,41 @@ static lathe_status describe_model(const stored_model *found, hub_model *model,
     memcpy(model->stored_name, model->name, sizeof model->name);
     if (contents->may_lack_parts)
         parameters_note_unused(model, "any TEMPLATE or MESSAGE (pull it again to get them)");
-    lathe_model_files *files = store_model_files(contents, found->folder.text);
-    lathe_status status = files ? model_parts_take(model, files, true, error) : FAIL_MEMORY(error);
-    free(files);
-    return status;
+    return model_parts_take_stored(model, contents, found->folder.text, error);
+}
+
+lathe_status hub_check_name(const char *name, lathe_error *error) {
+    return name_parse(name, &(model_name){0}, error);
+}
+
+lathe_status hub_find_stored(const char *name, stored_model *found, lathe_error *error) {
+    model_name parsed;
+    TRY(name_parse(name, &parsed, error));
+    lathe_status status = find_stored(&parsed, found, error);
+    if (status != LATHE_ERROR_NOT_FOUND) return status;
+    return FAIL(error, status, "there is no stored model %s; see `lathe list`, or pull it", name);
 }
 
 lathe_status hub_find(const char *name, hub_model *model, lathe_error *error) {
     *model = (hub_model){0};
-    model_name parsed;
-    TRY(name_parse(name, &parsed, error));
     stored_model found = {0};
-    lathe_status status = find_stored(&parsed, &found, error);
+    lathe_status status = hub_find_stored(name, &found, error);
     if (status == LATHE_OK) status = describe_model(&found, model, error);
     manifest_free(&found.contents);
     if (status != LATHE_OK) hub_model_free(model);
-    if (status != LATHE_ERROR_NOT_FOUND) return status;
-    return FAIL(error, status, "there is no stored model %s; see `lathe list`, or pull it", name);
+    return status;
+}
+
+json_object *hub_inspect(const lathe_model_files *files, lathe_error *error) {
+    lathe_model_options options = {.size = sizeof options};
+    lathe_model_files weights = *files;
+    weights.adapter = NULL;
+    char *text;
+    if (lathe_inspect_files(&weights, &options, 0, &text, error) != LATHE_OK) return NULL;
+    json_object *report = NULL;
+    json_parse_text(text, strlen(text), &report, error);
+    lathe_free(text);
+    return report;
 }
 
 lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error *error) {
@@ -58,7 +77,7 @@ lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error
     if (access(name_or_path, F_OK) == 0) {
         disk_path copy = disk_format("%s", name_or_path);
         snprintf(model->name, sizeof model->name, "%s", basename(copy.text));
-        lathe_status status = model_parts_take(model, MODEL_FILES_AT(name_or_path), false, error);
+        lathe_status status = model_parts_take_path(model, name_or_path, error);
         if (status != LATHE_OK) hub_model_free(model);
         return status;
     }
@@ -77,6 +96,7 @@ void hub_model_free(hub_model *model) {
     for (size_t i = 0; i < model->stop_count; i++) free(model->stops[i]);
     free(model->stops);
     free(model->files);
+    free(model->license);
     *model = (hub_model){0};
 }
 

@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include <json-c/json.h>
 #include <time.h>
 
 #include "lathe.h"
@@ -20,12 +21,13 @@ typedef struct hub_model {
     char name[HUB_NAME_SIZE];        /* as hub_list spells it; for a path, the path's last part */
     char stored_name[HUB_NAME_SIZE]; /* the same, whatever alias replaces that; "" for a path */
     lathe_model_files *files;
+    char *license; /* or NULL */
     /* From files->parameters; otherwise NULL or 0. */
     char **stops; /* [stop_count], its "stop" */
     size_t stop_count;
     int32_t context;  /* its "num_ctx" */
     char unused[256]; /* the manifest's settings that have no effect here, by name; or "" */
-    /* Of the parts that a load obeys. Models with the same path and digest can share one load. */
+    /* Of the files, and the parts that a load obeys. Models with the same one can share a load. */
     char load_digest[HUB_DIGEST_SIZE];
 } hub_model;
 
@@ -37,6 +39,9 @@ lathe_status hub_find(const char *name, hub_model *model, lathe_error *error);
 lathe_status hub_resolve(const char *name_or_path, hub_model *model, lathe_error *error);
 /* Whether the text could only have been meant as a path, so that pulling it is pointless. */
 bool hub_looks_like_path(const char *text);
+lathe_status hub_check_name(const char *name, lathe_error *error);
+/* The report of lathe_inspect on the weights, or NULL. The caller releases it. */
+json_object *hub_inspect(const lathe_model_files *files, lathe_error *error);
 /* Frees the contents, and leaves them zero. */
 void hub_model_free(hub_model *model);
 

@@ -11,6 +11,8 @@
 enum { FILE_LIMIT = 4096 };
 #define FILE_SIZE_LIMIT ((int64_t)1 << 48) /* so that no sum of sizes overflows */
 
+static const char *const ROLE_NAMES[FILE_ROLES] = {"weights", "adapter", "draft"};
+
 /* Relative, with no empty or hidden part (so no ".."), and nothing that a terminal acts on. */
 static bool is_safe_path(const char *path) {
     for (const char *at = path;; at++) {
@@ -70,10 +72,12 @@ lathe_status manifest_write(const manifest *model, buffer *text, lathe_error *er
         write_string(text, ",\n  ", MODEL_PARTS[part].name);
         write_string(text, ": ", model->parts[part].data);
     }
+    if (model->license.data) write_string(text, ",\n  \"license\": ", model->license.data);
     buffer_append_string(text, ",\n  \"files\": [");
     for (size_t i = 0; i < manifest_file_count(model); i++) {
         const manifest_file *file = manifest_file_at(model, i);
         write_string(text, i ? ",\n    {\"name\": " : "\n    {\"name\": ", file->name);
+        if (file->role != FILE_WEIGHTS) write_string(text, ", \"role\": ", ROLE_NAMES[file->role]);
         buffer_printf(text, ", \"size\": %" PRIu64 ", \"digest\": \"%s\"}", file->size,
                       file->digest);
     }
@@ -88,6 +92,9 @@ static lathe_status read_members(const json_object *root, manifest *model, lathe
         if (text) buffer_append_string(&model->parts[part], text);
         if (model->parts[part].failed) return FAIL_MEMORY(error);
     }
+    const char *license = json_get_string(root, "license", NULL);
+    if (license) buffer_append_string(&model->license, license);
+    if (model->license.failed) return FAIL_MEMORY(error);
     model->may_lack_parts =
         name_has_host(&model->name, NAME_OLLAMA) && !json_get_bool(root, "has_every_part", false);
     const json_object *files = json_get_array(root, "files");
@@ -97,6 +104,9 @@ static lathe_status read_members(const json_object *root, manifest *model, lathe
         const char *name = json_get_string(file, "name", "");
         TRY(manifest_add_file(model, name, name, json_get_string(file, "digest", ""),
                               json_get_integer(file, "size", -1), error));
+        for (file_role role = 0; i && role < FILE_ROLES; role++)
+            if (!strcmp(json_get_string(file, "role", ""), ROLE_NAMES[role]))
+                manifest_last_file(model)->role = role;
     }
     return LATHE_OK;
 }
@@ -111,6 +121,7 @@ lathe_status manifest_read(const buffer *text, manifest *model, lathe_error *err
 
 void manifest_free(manifest *model) {
     buffer_free(&model->files);
+    buffer_free(&model->license);
     for (model_part part = 0; part < MODEL_PART_COUNT; part++) buffer_free(&model->parts[part]);
     *model = (manifest){0};
 }

@@ -7,7 +7,11 @@
 
 enum { MANIFEST_PATH_SIZE = 512 };
 
+/* What a file belongs to. A manifest lists the weights first, and each role's main file first. */
+typedef enum file_role { FILE_WEIGHTS, FILE_ADAPTER, FILE_DRAFT, FILE_ROLES } file_role;
+
 typedef struct manifest_file {
+    file_role role;
     char name[MANIFEST_PATH_SIZE];   /* within the model's folder, which it cannot leave */
     char remote[MANIFEST_PATH_SIZE]; /* its path on the hub; only during a pull */
     char digest[HUB_DIGEST_SIZE];
@@ -20,6 +24,7 @@ typedef struct manifest {
     buffer files; /* of manifest_file */
     /* From an Ollama manifest; `data` is NULL when absent. */
     buffer parts[MODEL_PART_COUNT];
+    buffer license;
     bool may_lack_parts; /* it was stored by a release that kept no template or messages */
 } manifest;
 
@@ -35,6 +40,9 @@ static inline manifest_file *manifest_file_at(const manifest *model, size_t inde
  * checked. */
 lathe_status manifest_add_file(manifest *model, const char *name, const char *remote,
                                const char *digest, int64_t size, lathe_error *error);
+static inline manifest_file *manifest_last_file(const manifest *model) {
+    return manifest_file_at(model, manifest_file_count(model) - 1);
+}
 uint64_t manifest_bytes(const manifest *model);
 
 /* To and from the JSON that lathe's store keeps. */

@@ -1,5 +1,6 @@
 #include "hub/model_parts.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -10,6 +11,7 @@
 #include "base/model_files.h"
 #include "hub/digest.h"
 #include "hub/parameters.h"
+#include "hub/store.h"
 
 /* The server finds a stored model for each request, and reading its header takes milliseconds. So
  * the hashes of paths whose files hold no parts, which is nearly all, are remembered. */
@@ -31,10 +33,16 @@ static lathe_status read_own_parts(const char *path, bool is_stored, lathe_model
     return LATHE_OK;
 }
 
-static lathe_status digest_load(hub_model *model, lathe_error *error) {
+/* Stored files go by their digests, so a model made FROM another shares its load. */
+static lathe_status digest_load(hub_model *model, const manifest *contents, lathe_error *error) {
     const char *obeyed[] = {model->files->go_template, model->files->renderer,
                             model->files->parser};
     buffer text = {0};
+    if (!contents) buffer_printf(&text, "%s\n", model->files->path);
+    for (size_t i = 0; contents && i < manifest_file_count(contents); i++) {
+        const manifest_file *file = manifest_file_at(contents, i);
+        buffer_printf(&text, "%d %s %s\n", file->role, file->digest, file->name);
+    }
     for (size_t i = 0; i < COUNT_OF(obeyed); i++)
         buffer_append(&text, obeyed[i] ? obeyed[i] : "", obeyed[i] ? strlen(obeyed[i]) + 1 : 1);
     bool made = !text.failed && digest_sha256(text.data, text.length, model->load_digest);
@@ -61,10 +69,11 @@ static lathe_status check_messages(const hub_model *model, lathe_error *error) {
                 model->name);
 }
 
-lathe_status model_parts_take(hub_model *model, const lathe_model_files *given, bool is_stored,
-                              lathe_error *error) {
+/* `contents` is NULL for a model that is not stored. */
+static lathe_status take(hub_model *model, const lathe_model_files *given, const manifest *contents,
+                         lathe_error *error) {
     lathe_model_files files = *given, *own = NULL;
-    TRY(read_own_parts(given->path, is_stored, &own, error));
+    TRY(read_own_parts(given->path, contents != NULL, &own, error));
     for (model_part part = 0; own && part < MODEL_PART_COUNT; part++)
         if (!model_files_get(&files, part))
             model_files_set(&files, part, model_files_get(own, part));
@@ -73,5 +82,19 @@ lathe_status model_parts_take(hub_model *model, const lathe_model_files *given, 
     if (!model->files) return FAIL_MEMORY(error);
     if (model->files->messages) TRY(check_messages(model, error));
     if (model->files->parameters) TRY(parameters_read(model, error));
-    return digest_load(model, error);
+    return digest_load(model, contents, error);
+}
+
+lathe_status model_parts_take_path(hub_model *model, const char *path, lathe_error *error) {
+    return take(model, MODEL_FILES_AT(path), NULL, error);
+}
+
+lathe_status model_parts_take_stored(hub_model *model, const manifest *contents, const char *folder,
+                                     lathe_error *error) {
+    if (contents->license.data && !(model->license = strdup(contents->license.data)))
+        return FAIL_MEMORY(error);
+    lathe_model_files *files = store_model_files(contents, folder);
+    lathe_status status = files ? take(model, files, contents, error) : FAIL_MEMORY(error);
+    free(files);
+    return status;
 }

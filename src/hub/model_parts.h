@@ -1,10 +1,11 @@
-/* From a path and a manifest's parts to a model's files. */
+/* Gathering the parts of a model's Modelfile, from its manifest and from its own file. */
 #pragma once
 
-#include "hub/hub.h"
+#include "hub/manifest.h"
 
-/* Sets model->files, with any parts that the file itself holds, and all that follows from them.
- * Nothing ever changes at a stored path. A file that cannot be read is left for its load to report.
- */
-lathe_status model_parts_take(hub_model *model, const lathe_model_files *given, bool is_stored,
-                              lathe_error *error);
+/* Each fills in all of `model` but its names, with any parts that the file itself holds. Nothing
+ * ever changes at a stored path. A file that cannot be read is left for its load to report. The
+ * caller frees `model` either way. */
+lathe_status model_parts_take_path(hub_model *model, const char *path, lathe_error *error);
+lathe_status model_parts_take_stored(hub_model *model, const manifest *contents, const char *folder,
+                                     lathe_error *error);

@@ -8,6 +8,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_edit.h"
 #include "base/sampling_settings.h"
 
 static bool is_used_number(const char *name) {
@@ -100,6 +101,25 @@ lathe_status parameters_read(hub_model *model, lathe_error *error) {
     if (status == LATHE_OK) status = read_stops(json_get_array(parameters, "stop"), model, error);
     json_object_put(parameters);
     return status;
+}
+
+void parameters_lay_over(buffer *text, json_object *given) {
+    json_object *merged = NULL;
+    bool is_whole =
+        !text->failed && (!text->data || json_parse_text(text->data, text->length, &merged, NULL) !=
+                                             LATHE_ERROR_MEMORY);
+    bool has_own = json_object_is_type(merged, json_type_object);
+    json_object_iter member;
+    json_object_object_foreachC(given, member) {
+        if (has_own && member.val)
+            is_whole &=
+                json_edit_set(merged, member.key, json_object_get(member.val), NULL) == LATHE_OK;
+    }
+    const char *json = json_object_to_json_string(has_own ? merged : given);
+    buffer_free(text);
+    if (json) buffer_append_string(text, json);
+    text->failed |= !json || !is_whole;
+    json_object_put(merged);
 }
 
 lathe_status hub_apply_parameters(const hub_model *model, lathe_request *request,

@@ -158,21 +158,12 @@ static lathe_status make_preview(previewer *p, lathe_error *error) {
 
 /* ---- The verdict ---- */
 
-/* The loader names files by their paths, which mean nothing to the user. */
-static void remove_folder_from(char *message, const char *folder) {
-    for (char *at; (at = strstr(message, folder));) {
-        const char *rest = at + strlen(folder);
-        rest += strspn(rest, "/: ");
-        memmove(at, rest, strlen(rest) + 1);
-    }
-}
-
 /* Whether the model is of a kind that runs. `verdict` may still blame this machine. */
 static bool can_run(const hub_preview *preview, lathe_error *verdict) {
     bool has_room;
     verdict->status = lathe_model_fits(preview->files, NULL, &has_room, verdict);
     if (verdict->status == LATHE_OK) return true;
-    remove_folder_from(verdict->message, preview->folder);
+    disk_hide_folder(verdict->message, preview->folder);
     return verdict->status == LATHE_ERROR_MEMORY || verdict->status == LATHE_ERROR_DEVICE;
 }
 

@@ -36,6 +36,10 @@ lathe_status store_home_of(const model_name *name, disk_path *home, lathe_error 
     return find_key("models", name, home, error);
 }
 
+lathe_status store_blobs_folder(disk_path *folder, lathe_error *error) {
+    return find_area("blobs", folder, error);
+}
+
 static disk_path version_folder(const char *home, const char *manifest_digest) {
     return disk_format("%s/%.12s", home, manifest_digest);
 }
@@ -52,11 +56,28 @@ lathe_status store_folder_of(const manifest *model, disk_path *folder, lathe_err
     return LATHE_OK;
 }
 
+/* Of the role's main file, or of its folder if that file holds its settings. "" if it has none. */
+static disk_path path_of(const manifest *model, const char *folder, file_role role) {
+    for (size_t i = 0; i < manifest_file_count(model); i++) {
+        const manifest_file *file = manifest_file_at(model, i);
+        if (file->role != role) continue;
+        disk_path path = disk_format("%s/%s", folder, file->name);
+        char *slash = strrchr(path.text, '/');
+        if (slash && (!strcmp(slash, "/config.json") || !strcmp(slash, "/adapter_config.json")))
+            *slash = '\0';
+        return path;
+    }
+    return (disk_path){""};
+}
+
 lathe_model_files *store_model_files(const manifest *model, const char *folder) {
-    const char *first = manifest_file_at(model, 0)->name;
-    disk_path path = disk_format("%s/%s", folder, first);
+    disk_path path = path_of(model, folder, FILE_WEIGHTS);
+    disk_path adapter = path_of(model, folder, FILE_ADAPTER),
+              draft = path_of(model, folder, FILE_DRAFT);
     lathe_model_files files = {.size = sizeof files,
-                               .path = strcmp(first, "config.json") == 0 ? folder : path.text};
+                               .path = path.text,
+                               .adapter = *adapter.text ? adapter.text : NULL,
+                               .draft = *draft.text ? draft.text : NULL};
     for (model_part part = 0; part < MODEL_PART_COUNT; part++)
         model_files_set(&files, part, model->parts[part].data);
     return model_files_copy(&files);
@@ -131,9 +152,9 @@ lathe_status store_lock(const model_name *name, int *lock, lathe_error *error) {
     /* Unlike POSIX's locks, flock also keeps out this process's other threads. */
     if (flock(*lock, LOCK_EX | LOCK_NB) == 0) return LATHE_OK;
     lathe_status status =
-        errno == EWOULDBLOCK
-            ? FAIL(error, LATHE_ERROR_BUSY, "%s is being pulled; stop that or wait", name->model)
-            : FAIL_DISK(error, "lock", path.text);
+        errno == EWOULDBLOCK ? FAIL(error, LATHE_ERROR_BUSY,
+                                    "%s is being pulled or created; stop that or wait", name->model)
+                             : FAIL_DISK(error, "lock", path.text);
     close(*lock);
     return status;
 }

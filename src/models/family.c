@@ -72,6 +72,10 @@ static lathe_status check_model_file(const loader *l, lathe_error *error) {
     if (strcmp(json_get_string(config, "general.type", ""), "adapter") == 0)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "this is an adapter, not a whole model; merge it into its base model first");
+    if (model_file_parts(l->source) && model_file_parts(l->source)->adapter)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the model has a LoRA adapter, which lathe does not apply; merge it into its "
+                    "base model first");
     return refuse_rotated_weights(config, error);
 }
 

@@ -5,6 +5,7 @@
 
 typedef enum http_status {
     STATUS_OK = 200,
+    STATUS_CREATED = 201,
     STATUS_NO_CONTENT = 204,
     STATUS_BAD_REQUEST = 400,
     STATUS_UNAUTHORIZED = 401,

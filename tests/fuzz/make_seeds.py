@@ -25,6 +25,7 @@ SOURCES = {
     "tokenizer": ["text/tokenizer/*.c"],
     "jinja": ["text/jinja/*.c"],
     "gotemplate": ["text/gotemplate/*.c"],
+    "modelfile": ["hub/modelfile.c"],
     "schema": ["text/grammar/*.c"],
     "reply": ["text/reply/*.c"],
     "request": ["server/*.c", "text/chat/*.c", "text/grammar/keywords.c"],
@@ -369,6 +370,12 @@ def reply_seeds():
         yield from (f"{index:c}{settings}{reply}" for settings in "@ABDHP")
 
 
+MODELFILES = [
+    'FROM a:b # c\r\nPARAMETER temperature .5\nparameter stop "x"\nSYSTEM """A "🦙"\nB""" # c\n',
+    'from "./a b"\nMESSAGE user "Hi" there\nTEMPLATE "{{ "a" }}\n"\nPARAMETER use_mmap 1\nLICENSE x',
+]
+
+
 def all_seeds(scratch, with_families):
     kinds = {
         "gguf": gguf_seeds(scratch),
@@ -378,6 +385,7 @@ def all_seeds(scratch, with_families):
         "tokenizer": tokenizer_seeds(),
         "jinja": jinja_seeds(),
         "gotemplate": go_template_seeds(),
+        "modelfile": [*MODELFILES, MODELFILES[0].encode("utf-16")],
         "schema": schema_seeds(),
         "reply": reply_seeds(),
         "request": Path(__file__).with_name("requests.txt").read_text().splitlines(),

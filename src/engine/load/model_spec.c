@@ -54,6 +54,7 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
     TRY(read_options(spec, options, error));
     double start = seconds_now();
     TRY(model_file_open_all(files, &spec->source, error));
+    if (!spec->options.draft) spec->options.draft = model_file_parts(spec->source)->draft;
     const char *path = files->path;
     lathe_status status =
         family_build_plan(spec->source, spec->options.context, &spec->plan, &spec->traits, error);

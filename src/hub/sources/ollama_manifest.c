@@ -54,31 +54,54 @@ static lathe_status read_json_blob(const json_object *entry, ollama_blobs blobs,
     return status;
 }
 
-static lathe_status add_weights(const json_object *layer, const char *digest, manifest *model,
-                                lathe_error *error) {
-    if (manifest_file_count(model))
-        return refuse_variant(model, "weights in several layers", "", error);
+static lathe_status add_file(const json_object *layer, const char *digest, file_role role,
+                             manifest *model, lathe_error *error) {
+    for (size_t i = 0; i < manifest_file_count(model); i++)
+        if (manifest_file_at(model, i)->role == role)
+            return refuse_variant(model, role == FILE_WEIGHTS ? "weights" : "adapters",
+                                  " in several layers", error);
     char name[80], remote[80];
     snprintf(name, sizeof name, "sha256-%s", digest);
     snprintf(remote, sizeof remote, "sha256:%s", digest);
-    return manifest_add_file(model, name, remote, digest, json_get_integer(layer, "size", -1),
-                             error);
+    TRY(manifest_add_file(model, name, remote, digest, json_get_integer(layer, "size", -1), error));
+    manifest_file added = *manifest_last_file(model);
+    added.role = role;
+    manifest_file *place =
+        role == FILE_WEIGHTS ? manifest_file_at(model, 0) : manifest_last_file(model);
+    *manifest_last_file(model) = *place;
+    *place = added;
+    return LATHE_OK;
 }
 
-/* Parts travel as C strings and in JSON, either of which would lose what is not plain text. */
+/* Texts travel as C strings and in JSON, either of which would lose what is not plain. */
+static bool is_plain(const buffer *text) {
+    int32_t character = 1;
+    for (utf8proc_ssize_t at = 0, length = (utf8proc_ssize_t)text->length;
+         character > 0 && at < length;)
+        at += utf8proc_iterate((const uint8_t *)text->data + at, length - at, &character);
+    return character > 0;
+}
+
+/* One that is missing or damaged does not keep a model from running. */
+static lathe_status add_license(const json_object *layer, ollama_blobs blobs, manifest *model,
+                                lathe_error *error) {
+    buffer text = {0};
+    lathe_status status = read_blob(layer, blobs, &text, error);
+    if (status == LATHE_OK && text.length && is_plain(&text))
+        buffer_printf(&model->license, "%s%s", model->license.length ? "\n" : "", text.data);
+    buffer_free(&text);
+    if (model->license.failed) return FAIL_MEMORY(error);
+    return status == LATHE_ERROR_MEMORY || status == LATHE_ERROR_CANCELLED ? status : LATHE_OK;
+}
+
 static lathe_status read_part(const json_object *layer, ollama_blobs blobs, model_part part,
                               manifest *model, lathe_error *error) {
     buffer *text = &model->parts[part];
     TRY(read_blob(layer, blobs, text, error));
-    int32_t character = 1;
-    for (utf8proc_ssize_t at = 0, length = (utf8proc_ssize_t)text->length; at < length;) {
-        at += utf8proc_iterate((const uint8_t *)text->data + at, length - at, &character);
-        if (character <= 0)
-            return FAIL(error, LATHE_ERROR_FORMAT,
-                        "the manifest's %s layer is not UTF-8 text; create the model again",
-                        MODEL_PARTS[part].name);
-    }
-    return LATHE_OK;
+    if (is_plain(text)) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_FORMAT,
+                "the manifest's %s layer is not UTF-8 text; create the model again",
+                MODEL_PARTS[part].name);
 }
 
 /* A layer is obeyed, or known to leave a text's answer as it is, or refused. */
@@ -92,11 +115,15 @@ static lathe_status read_layer(const json_object *layer, ollama_blobs blobs, man
                  {LAYER_TYPE "messages", PART_MESSAGES},
                  {LAYER_TYPE "template", PART_TEMPLATE},
                  {LAYER_TYPE "prompt", PART_TEMPLATE}};
-    static const char *const harmless[] = {LAYER_TYPE "license", LAYER_TYPE "projector",
-                                           LAYER_TYPE "draft", LAYER_TYPE "embed"};
+    static const char *const harmless[] = {LAYER_TYPE "projector", LAYER_TYPE "draft",
+                                           LAYER_TYPE "embed"};
     const char *type = json_get_string(layer, "mediaType", ""), *digest;
     TRY(read_digest(layer, &digest, error));
-    if (!strcmp(type, LAYER_TYPE "model")) return add_weights(layer, digest, model, error);
+    if (!strcmp(type, LAYER_TYPE "model"))
+        return add_file(layer, digest, FILE_WEIGHTS, model, error);
+    if (!strcmp(type, LAYER_TYPE "adapter"))
+        return add_file(layer, digest, FILE_ADAPTER, model, error);
+    if (!strcmp(type, LAYER_TYPE "license")) return add_license(layer, blobs, model, error);
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         if (!strcmp(type, parts[i].type))
             return read_part(layer, blobs, parts[i].part, model, error);
@@ -104,8 +131,6 @@ static lathe_status read_layer(const json_object *layer, ollama_blobs blobs, man
         if (!strcmp(type, harmless[i])) return LATHE_OK;
     if (!strcmp(type, LAYER_TYPE "tensor"))
         return refuse_variant(model, "a layer for each tensor", "", error);
-    if (!strcmp(type, LAYER_TYPE "adapter"))
-        return refuse_variant(model, "a LoRA adapter layer", "", error);
     return refuse_variant(model, "a layer of the unknown type ", type, error);
 }
 
@@ -125,7 +150,7 @@ static lathe_status check_config(const json_object *config, const manifest *mode
     const char *format = json_get_string(config, "model_format", "");
     if (*format && strcmp(format, "gguf") != 0)
         return refuse_variant(model, "the format ", format, error);
-    if (!manifest_file_count(model))
+    if (!manifest_file_count(model) || manifest_file_at(model, 0)->role != FILE_WEIGHTS)
         return refuse_variant(model, "no weights, as in a cloud model", "", error);
     return LATHE_OK;
 }

@@ -9,6 +9,8 @@ exchange_handler openai_chat, openai_completions, openai_embeddings, openai_mode
 exchange_handler responses_create, responses_count_tokens;
 exchange_handler ollama_chat, ollama_generate, ollama_embed, ollama_embeddings;
 exchange_handler ollama_tags, ollama_show, ollama_ps, ollama_pull, ollama_delete, ollama_version;
+exchange_handler ollama_create, ollama_copy, ollama_blob_keep, ollama_blob_exists;
+http_receiver ollama_blob_receive;
 exchange_handler anthropic_messages, anthropic_count_tokens;
 exchange_handler llama_server_completion, llama_server_infill, llama_server_embeddings;
 exchange_handler llama_server_props;

@@ -1,4 +1,6 @@
 /* Ollama's API: the routes that list, describe, fetch and remove models. */
+#include "server/api/ollama_models.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +8,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "hub/modelfile.h"
 #include "server/api/dialects.h"
 #include "server/json_writer.h"
 #include "server/models/model_pool.h"
@@ -49,7 +52,7 @@ static void start_listed(exchange *x, const hub_entry *entry) {
     catalog_model model;
     json_object *report = NULL;
     if (catalog_find(x->service->options, entry->name, &model, &(problem){0}))
-        report = catalog_inspect(model.source.files, NULL);
+        report = hub_inspect(model.source.files, NULL);
     catalog_model_free(&model);
     long long bytes = (long long)entry->bytes;
     json_write_comma(&x->out);
@@ -92,29 +95,23 @@ void ollama_ps(exchange *x) {
 
 /* ---- Describing ---- */
 
-/* As a Modelfile spells them: a line for each value. */
-static void write_parameters(buffer *out, const char *manifest_json) {
-    json_object *parameters = NULL;
-    if (manifest_json)
-        out->failed |= json_parse_text(manifest_json, strlen(manifest_json), &parameters, NULL) ==
-                       LATHE_ERROR_MEMORY;
-    buffer lines = {0};
-    json_object_iter member;
-    if (json_object_is_type(parameters, json_type_object)) {
-        json_object_object_foreachC(parameters, member) {
-            bool is_array = json_object_is_type(member.val, json_type_array);
-            for (size_t i = 0; i < (is_array ? json_length(member.val) : 1); i++) {
-                json_object *value =
-                    is_array ? json_object_array_get_idx(member.val, i) : member.val;
-                buffer_printf(&lines, "%s%-30s ", lines.length ? "\n" : "", member.key);
-                json_write_value(&lines, value);
-            }
-        }
-    }
-    json_write(out, ",'parameters':%.*s", (int)lines.length, lines.data);
-    out->failed |= lines.failed;
-    buffer_free(&lines);
-    json_object_put(parameters);
+/* FROM gives the model's name, as a client is told no path. */
+static void write_modelfile(buffer *out, const hub_model *model) {
+    const lathe_model_files *files = model->files;
+    buffer whole = {0}, parameters = {0};
+    modelfile_write(&whole, model, model->name);
+    modelfile_list_parameters(&parameters, files->parameters);
+    json_write(out, ",'modelfile':%s,'parameters':%s", whole.data,
+               parameters.length ? parameters.data : "");
+    out->failed |= whole.failed || parameters.failed;
+    buffer_free(&whole);
+    buffer_free(&parameters);
+    if (model->license) json_write(out, ",'license':%s", model->license);
+    if (files->renderer) json_write(out, ",'renderer':%s", files->renderer);
+    if (files->parser) json_write(out, ",'parser':%s", files->parser);
+    if (!files->messages) return;
+    json_write(out, ",'messages':");
+    json_write_text(out, files->messages, strlen(files->messages));
 }
 
 /* The file's own metadata, and for any format the GGUF keys that clients size prompts by. So the
@@ -203,14 +200,14 @@ void ollama_show(exchange *x) {
     catalog_model model;
     if (x->problem.status || !catalog_find(x->service->options, name, &model, &x->problem)) return;
     lathe_error error;
-    json_object *report = catalog_inspect(model.source.files, &error);
+    json_object *report = hub_inspect(model.source.files, &error);
     if (report) {
         json_write(&x->out, "{'modified_at':");
         json_write_time(&x->out, catalog_entry(x->service->options, model.source.name).modified);
         json_write(&x->out, ",'system':%s,",
                    model.source.files->system ? model.source.files->system : "");
         write_details(&x->out, report);
-        write_parameters(&x->out, model.source.files->parameters);
+        write_modelfile(&x->out, &model.source);
         write_model_info(&x->out, report, model_pool_context(x->service->pool, &model.source));
     }
     if (report && describe_template(x, &model, report, &error) == LATHE_OK)
@@ -252,26 +249,29 @@ static bool report_progress(void *context, const hub_progress *progress) {
     return exchange_flush(x);
 }
 
-static const char *require_name(fields *body) {
+const char *ollama_require_name(fields *body) {
     const char *name = read_name(body);
     if (!*name) field_fail(body, "model", "is required");
     return name;
 }
 
+bool ollama_pull_model(exchange *x, const char *name, bool stream) {
+    pull_report report = {.x = x, .stream = stream};
+    lathe_error error;
+    return hub_pull(name, false, report_progress, &report, &error) == LATHE_OK ||
+           problem_from_error(&x->problem, "model", &error);
+}
+
 void ollama_pull(exchange *x) {
-    const char *name = require_name(&x->body);
-    pull_report report = {.x = x, .stream = field_bool(&x->body, "stream", true)};
+    const char *name = ollama_require_name(&x->body);
+    bool stream = field_bool(&x->body, "stream", true);
     if (x->problem.status) return;
     fields_list_unread(&x->body);
-    lathe_error error;
-    if (hub_pull(name, false, report_progress, &report, &error) == LATHE_OK)
-        json_write(&x->out, "{'status':'success'}\n");
-    else
-        problem_from_error(&x->problem, "model", &error);
+    if (ollama_pull_model(x, name, stream)) json_write(&x->out, "{'status':'success'}\n");
 }
 
 void ollama_delete(exchange *x) {
-    const char *name = require_name(&x->body);
+    const char *name = ollama_require_name(&x->body);
     if (x->problem.status) return;
     fields_list_unread(&x->body);
     /* A name that is not found may still be an unfinished download. */

@@ -173,7 +173,7 @@ static enum MHD_Result scan_header(void *context, enum MHD_ValueKind kind, const
     return MHD_YES;
 }
 
-static void refuse_size(http_request *request) {
+void http_refuse_size(http_request *request) {
     problem_set(&request->problem, STATUS_TOO_LARGE, "body", "must be at most %d bytes",
                 LIMIT_BODY_BYTES);
 }
@@ -192,7 +192,6 @@ static bool check_head(connection *c) {
         problem_set(&request->problem, STATUS_BAD_REQUEST, "headers",
                     "must frame the body by one Content-Length, or by Transfer-Encoding: chunked");
     request->body_bytes = f.length ? strtoull(f.length, NULL, 10) : 0;
-    if (request->body_bytes > LIMIT_BODY_BYTES) refuse_size(request);
     return request->body_bytes || f.is_chunked || f.is_unclear;
 }
 
@@ -222,8 +221,13 @@ static void take_body(connection *c, const char *bytes, size_t length) {
     http_request *request = &c->request;
     c->since = c->transport->now;
     c->unread_since = 0;
+    if (request->upload.context) { /* only what follows a failure counts as thrown away */
+        request->upload.write(request->upload.context, bytes, length, &request->problem);
+        if (request->problem.status) http_upload_free(&request->upload);
+        return;
+    }
     c->received += length;
-    if (c->received > LIMIT_BODY_BYTES) refuse_size(request);
+    if (c->received > LIMIT_BODY_BYTES) http_refuse_size(request);
     if (!request->problem.status) buffer_append(&request->body, bytes, length);
     if (request->body.failed) problem_out_of_memory(&request->problem);
     if (request->problem.status) {
@@ -283,6 +287,7 @@ static void end_request(connection *c) {
     if (c->responder.ended) c->responder.ended(c->responder.context);
     if (c->response) MHD_destroy_response(c->response);
     free((char *)c->request.target);
+    http_upload_free(&c->request.upload);
     buffer_free(&c->request.body);
     buffer_free(&c->headers);
     c->request = (http_request){0};

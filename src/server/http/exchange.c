@@ -149,11 +149,12 @@ static void *run_handler(void *context) {
     exchange *x = &c->x;
     if (parse_body(c)) c->handler(x);
     json_object_put(x->body.object);
+    http_upload_free(&x->upload);
     exchange_conclude(x, c->dialect);
     if (x->problem.status >= STATUS_INTERNAL || *x->problem.logged)
         service_log(x->service->options, true, "%s failed: %s", x->path,
                     *x->problem.logged ? x->problem.logged : x->problem.message);
-    int status = x->problem.status ? x->problem.status : STATUS_OK;
+    int status = x->problem.status ? x->problem.status : x->success ? (int)x->success : STATUS_OK;
     metrics_count_reply(x->service->metrics, status);
     hand_over(c, status, true);
     return NULL;
@@ -168,6 +169,7 @@ static void channel_free(channel *c) {
     buffer_free(&c->sending);
     buffer_free(&c->outgoing);
     buffer_free(&c->x.ignored);
+    http_upload_free(&c->x.upload);
     free(c->path);
     free(c->model_query);
     free(c);
@@ -289,6 +291,8 @@ bool exchange_begin(service *s, http_request *request, const client *who, const 
         .changed = PTHREAD_COND_INITIALIZER,
     };
     request->body = (buffer){0};
+    c->x.upload = request->upload;
+    request->upload = (http_upload){0};
     c->x.path = c->path;
     const char *model = http_query(request, "model");
     c->x.model_query = c->model_query = strdup(model ? model : "");

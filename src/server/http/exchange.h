@@ -31,6 +31,8 @@ struct exchange {
     const char *model_query;  /* the URL's "?model=", or "" */
     const lathe_model *model; /* that the handler has taken from the pool, if any */
     fields body;
+    http_upload upload;
+    http_status success; /* of a reply that is not streamed, if not 200 */
     problem problem;
     buffer out;
     buffer ignored; /* names of fields that had no effect; the client gets them in a header */

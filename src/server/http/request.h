@@ -4,12 +4,28 @@
 #include "base/buffer.h"
 #include "server/problem.h"
 
+/* Takes a body of any size as it arrives, which is then not kept in memory. */
+typedef struct http_upload {
+    void (*write)(void *context, const char *bytes, size_t length, problem *p);
+    void (*free)(void *context);
+    void *context; /* NULL if there is no upload */
+} http_upload;
+
+/* Starts an upload to this path. False, with the problem set, for a refusal. */
+typedef bool http_receiver(const char *path, http_upload *upload, problem *p);
+
+static inline void http_upload_free(http_upload *upload) {
+    if (upload->context) upload->free(upload->context);
+    *upload = (http_upload){0};
+}
+
 typedef struct http_request {
     const char *method;
     const char *target;  /* as it was sent */
     const char *path;    /* of the target, decoded */
     uint64_t body_bytes; /* as announced, until the body is here */
     buffer body;         /* may be taken, once it is whole */
+    http_upload upload;  /* set before the body is read; may be taken, once that is whole */
     bool is_whole;
     bool is_late;    /* it began after the server was told to stop */
     problem problem; /* that the transport found, which the reply must tell */
@@ -27,6 +43,9 @@ const char *http_header(const http_request *request, const char *name);
 const char *http_query(const http_request *request, const char *name);
 /* The client's numeric address. */
 const char *http_peer(const http_request *request);
+
+/* Sets the request's problem: its body is over the limit. */
+void http_refuse_size(http_request *request);
 
 /* For the reply. Those of a dispatch that does not answer before the body are dropped. */
 void http_add_header(http_request *request, const char *name, const char *value);

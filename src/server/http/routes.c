@@ -36,6 +36,7 @@ typedef struct route {
     const char *path; /* a final '*' matches anything */
     exchange_handler *handler;
     const char *(*answer)(service *s, buffer *out);
+    http_receiver *receive; /* for a body that is a file */
 } route;
 
 static const route ROUTES[] = {
@@ -63,6 +64,11 @@ static const route ROUTES[] = {
     {"GET", .path = "/api/ps", .handler = ollama_ps},
     {"POST", .path = "/api/pull", .handler = ollama_pull, .manages_models = true},
     {"DELETE", .path = "/api/delete", .handler = ollama_delete, .manages_models = true},
+    {"POST", .path = "/api/create", .handler = ollama_create, .manages_models = true},
+    {"POST", .path = "/api/copy", .handler = ollama_copy, .manages_models = true},
+    {"POST", .path = "/api/blobs/*", .handler = ollama_blob_keep, .receive = ollama_blob_receive,
+     .manages_models = true},
+    {"GET", .path = "/api/blobs/*", .handler = ollama_blob_exists, .manages_models = true},
     {"GET", .path = "/api/version", .handler = ollama_version},
     {"GET", .path = "/tokenizer_info", .handler = tokens_describe},
     /* llama-server's. Without "/v1", its completions and embeddings have shapes of their own. */
@@ -81,12 +87,17 @@ static const route ROUTES[] = {
     {"POST", .path = "/responses/input_tokens", .handler = responses_count_tokens},
 };
 
-static const route *find_route(const char *path) {
+/* Of those with the request's path: the one with its method, or else the first. */
+static const route *find_route(const http_request *request) {
+    const route *found = NULL;
     for (const route *r = ROUTES; r < ROUTES + COUNT_OF(ROUTES); r++) {
         size_t length = strlen(r->path);
-        if (!strncmp(path, r->path, r->path[length - 1] == '*' ? length - 1 : length + 1)) return r;
+        if (strncmp(request->path, r->path, r->path[length - 1] == '*' ? length - 1 : length + 1) !=
+            0)
+            continue;
+        if (!found || http_method_is(request, r->method)) found = r;
     }
-    return NULL;
+    return found;
 }
 
 /* A client's address often has "/v1" or a slash once too often, or too seldom. */
@@ -128,9 +139,8 @@ static bool check_encoding(http_request *request, problem *p) {
     return true;
 }
 
-static bool check_capacity(const service *s, http_request *request, problem *p) {
-    if (s->exchange_count >= LIMIT_REQUESTS ||
-        s->body_bytes + request->body_bytes > LIMIT_ALL_BODY_BYTES)
+static bool check_capacity(const service *s, uint64_t body_bytes, problem *p) {
+    if (s->exchange_count >= LIMIT_REQUESTS || s->body_bytes + body_bytes > LIMIT_ALL_BODY_BYTES)
         return problem_set(p, STATUS_BUSY, NULL,
                            "the server is full, with %zu requests in progress; try again shortly",
                            s->exchange_count);
@@ -139,6 +149,9 @@ static bool check_capacity(const service *s, http_request *request, problem *p) 
 
 /* False, with the problem set, for a refusal. No check needs the body. */
 static bool serve(service *s, http_request *request, problem *p) {
+    const route *r = find_route(request);
+    bool is_upload = r && r->receive && http_method_is(request, r->method);
+    if (!is_upload && request->body_bytes > LIMIT_BODY_BYTES) http_refuse_size(request);
     if (!access_check_site(s, request, p) || p->status) return false;
     if (request->is_late) return exchange_refuse_at_shutdown(p);
     buffer out = {0};
@@ -148,7 +161,6 @@ static bool serve(service *s, http_request *request, problem *p) {
         return true;
     }
     if (page_answer(s, request)) return true;
-    const route *r = find_route(request->path);
     if (!r) return refuse_path(request, p);
     client who = {0};
     if (!r->needs_no_key && !access_admit(s, request, &who, p)) return false;
@@ -161,7 +173,10 @@ static bool serve(service *s, http_request *request, problem *p) {
         buffer_free(&out);
         return true;
     }
-    if (!check_encoding(request, p) || !check_capacity(s, request, p)) return false;
+    if (!check_encoding(request, p) || !check_capacity(s, is_upload ? 0 : request->body_bytes, p))
+        return false;
+    if (is_upload && !request->upload.context && !r->receive(request->path, &request->upload, p))
+        return false;
     return !request->is_whole ||
            exchange_begin(s, request, &who, dialect_of(request->path), r->handler) ||
            problem_set(p, STATUS_BUSY, NULL, "the server cannot start a thread; try again shortly");

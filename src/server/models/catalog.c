@@ -140,13 +140,3 @@ hub_entry catalog_entry(const server_options *options, const char *name) {
     free(entries);
     return found;
 }
-
-json_object *catalog_inspect(const lathe_model_files *files, lathe_error *error) {
-    lathe_model_options options = {.size = sizeof options};
-    char *text;
-    if (lathe_inspect_files(files, &options, 0, &text, error) != LATHE_OK) return NULL;
-    json_object *report = NULL;
-    json_parse_text(text, strlen(text), &report, error);
-    lathe_free(text);
-    return report;
-}

@@ -20,6 +20,3 @@ void catalog_model_free(catalog_model *model);
 bool catalog_list(const server_options *options, hub_entry **entries, size_t *count, problem *p);
 /* The listing's entry for one model; only its name if it is no longer listed. */
 hub_entry catalog_entry(const server_options *options, const char *name);
-
-/* The report of lathe_inspect, or NULL. The caller releases it. */
-json_object *catalog_inspect(const lathe_model_files *files, lathe_error *error);

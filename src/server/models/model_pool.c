@@ -12,7 +12,6 @@
 
 typedef struct resident {
     lathe_model *model; /* NULL in a free slot */
-    char *path;
     char load_digest[HUB_DIGEST_SIZE];
     int32_t context;          /* that was asked for; 0 for the model's own */
     char name[HUB_NAME_SIZE]; /* by which it was loaded */
@@ -55,8 +54,8 @@ static int32_t context_for(const model_pool *pool, const hub_model *source) {
 
 static resident *find(model_pool *pool, const hub_model *source) {
     for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
-        if (r->model && !r->is_stale && !strcmp(r->path, source->files->path) &&
-            !strcmp(r->load_digest, source->load_digest) && r->context == context_for(pool, source))
+        if (r->model && !r->is_stale && !strcmp(r->load_digest, source->load_digest) &&
+            r->context == context_for(pool, source))
             return r;
     return NULL;
 }
@@ -73,7 +72,6 @@ static void unload(model_pool *pool, resident *r) {
     pool->unloading++;
     pthread_mutex_unlock(&pool->lock);
     lathe_model_free(gone.model);
-    free(gone.path);
     service_log(pool->options, false, "unloaded %s", gone.name);
     pthread_mutex_lock(&pool->lock);
     pool->unloading--;
@@ -185,11 +183,9 @@ static void log_loaded(const server_options *options, const hub_model *source,
 static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *wanted,
                                         resident **loaded, lathe_error *error) {
     resident fresh = {
-        .path = strdup(wanted->source.files->path),
         .context = context_for(pool, &wanted->source),
         .keep_alive = pool->options->keep_alive_seconds,
     };
-    if (!fresh.path) return FAIL_MEMORY(error);
     memcpy(fresh.name, wanted->source.name, HUB_NAME_SIZE);
     memcpy(fresh.load_digest, wanted->source.load_digest, HUB_DIGEST_SIZE);
 
@@ -200,10 +196,7 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
     if (status == LATHE_OK) log_loaded(pool->options, &wanted->source, fresh.model);
     pthread_mutex_lock(&pool->lock);
 
-    if (status != LATHE_OK) {
-        free(fresh.path);
-        return status;
-    }
+    TRY(status);
     /* One of the same name is the version before an update, which nobody can ask for again. */
     for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
         if (r->model && !strcmp(r->name, fresh.name)) r->keep_alive = 0;
@@ -323,7 +316,7 @@ int32_t model_pool_context(model_pool *pool, const hub_model *source) {
     pthread_mutex_unlock(&pool->lock);
     if (!context) context = context_for(pool, source);
     if (context) return context;
-    json_object *report = catalog_inspect(source->files, NULL);
+    json_object *report = hub_inspect(source->files, NULL);
     context = (int32_t)json_get_integer(report, "context", 0);
     json_object_put(report);
     return context;
@@ -369,10 +362,8 @@ void model_pool_free(model_pool *pool) {
     pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
     pthread_join(pool->sweeper, NULL);
-    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++) {
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
         lathe_model_free(r->model);
-        free(r->path);
-    }
     pthread_cond_destroy(&pool->changed);
     pthread_mutex_destroy(&pool->lock);
     free(pool);
