@@ -60,11 +60,9 @@ typedef struct lathe_model_files {
     const char *system;     /* the system prompt for a chat that brings none */
     const char *parameters; /* a JSON object: "temperature", "stop", "num_ctx"... */
     const char *messages;   /* a JSON list of {"role", "content"}, with which every chat opens */
-    /* The path of a draft head that was published beside the model, such as an "mtp-" file. */
-    const char *draft_head;
-    /* More paths, which like that one never come from the model's own file. */
+    /* More paths, which never come from the model's own file. */
     const char *adapter; /* ADAPTER, a LoRA's file or folder: a model that has one is refused */
-    const char *draft;   /* DRAFT, used unless the options name one */
+    const char *draft;   /* DRAFT, or an "mtp-" file: used unless the options name a draft */
 } lathe_model_files;
 
 /* A copy of `given`, with the parts that come from its file. It all goes to one lathe_free. */

@@ -7,6 +7,11 @@
 
 #include "base/common.h"
 
+/* The head that a model's makers trained with it, by a name without its folder. */
+static inline bool is_own_head_file(const char *name) {
+    return strncasecmp(name, "mtp-", strlen("mtp-")) == 0;
+}
+
 /* A projector for images, an importance matrix or a draft head, by a name without its folder. Real
  * models have "mtp-" later in their names. */
 __attribute__((nonnull)) static inline bool is_companion_file(const char *name) {

@@ -16,8 +16,8 @@ const model_part_info MODEL_PARTS[MODEL_PART_COUNT] = {
 };
 
 _Static_assert(sizeof(lathe_model_files) ==
-                   sizeof(size_t) + (4 + MODEL_PART_COUNT) * sizeof(char *),
-               "each member but the four paths needs a line in MODEL_PARTS");
+                   sizeof(size_t) + (3 + MODEL_PART_COUNT) * sizeof(char *),
+               "each member but the three paths needs a line in MODEL_PARTS");
 
 const char *model_files_get(const lathe_model_files *files, model_part part) {
     return *(const char *const *)((const char *)files + MODEL_PARTS[part].offset);
@@ -37,8 +37,8 @@ static const char *place(char **next, const char *text) {
 }
 
 lathe_model_files *model_files_copy(const lathe_model_files *files) {
-    size_t bytes = sizeof *files + size_of(files->path) + size_of(files->draft_head) +
-                   size_of(files->adapter) + size_of(files->draft);
+    size_t bytes =
+        sizeof *files + size_of(files->path) + size_of(files->adapter) + size_of(files->draft);
     for (model_part part = 0; part < MODEL_PART_COUNT; part++)
         bytes += size_of(model_files_get(files, part));
     lathe_model_files *copy = malloc(bytes);
@@ -47,7 +47,6 @@ lathe_model_files *model_files_copy(const lathe_model_files *files) {
     *copy = (lathe_model_files){.size = sizeof *copy, .path = place(&next, files->path)};
     copy->adapter = place(&next, files->adapter);
     copy->draft = place(&next, files->draft);
-    copy->draft_head = place(&next, files->draft_head);
     for (model_part part = 0; part < MODEL_PART_COUNT; part++)
         model_files_set(copy, part, place(&next, model_files_get(files, part)));
     return copy;

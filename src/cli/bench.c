@@ -241,6 +241,7 @@ static lathe_status load_and_run(cli_model *model, char **operands, const void *
         largest = (int)max64(largest, settings->batches.items[i]);
     model->options.log = cli_log;
     model->options.no_lookup = true;
+    model->options.no_draft_head = true;
     model->options.no_graphs = settings->no_graphs;
     model->options.max_running = model->options.max_waiting = largest;
     /* With room for spare tokens and for each sequence's last, part-filled block. */

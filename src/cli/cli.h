@@ -70,7 +70,7 @@ typedef struct cli_model_flags {
     int64_t cpu_experts, cpu_layers; /* -1 if not given */
     /* Only for a command that `generates`. */
     const char *draft, *reply_format;
-    bool no_lookup;
+    bool no_lookup, no_draft_head;
     int64_t checkpoint_mb; /* -1 if not given */
 } cli_model_flags;
 

@@ -24,6 +24,7 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .log = cli_log,
         .reply_format = flags->reply_format,
         .no_lookup = flags->no_lookup,
+        .no_draft_head = flags->no_draft_head,
         .cpu_expert_layers = count_option(flags->cpu_experts),
         .cpu_layers = count_option(flags->cpu_layers),
     };

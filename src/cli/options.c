@@ -60,8 +60,10 @@ static void add_generation_options(option_table *table, cli_model_flags *flags) 
     const cli_option options[] = {
         {"reply-format", "NAME", "the markup of function calls, if the template does not show it",
          .text = &flags->reply_format},
-        {"draft", "MODEL", "a smaller model of the same family, to guess tokens with",
+        {"draft", "MODEL", "a draft head, or a smaller model of the family, to guess tokens with",
          .text = &flags->draft},
+        {"no-draft-head", NULL, "do not guess tokens with the head that comes with the model",
+         .flag = &flags->no_draft_head},
         {"no-lookup", NULL, "do not guess tokens by copying from the prompt",
          .flag = &flags->no_lookup},
         {"checkpoint-mb", "N", "memory for prefix reuse in sliding or recurrent layers; 0 for none",

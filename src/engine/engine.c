@@ -43,6 +43,7 @@ struct engine {
     speculation speculation;
     run_ahead ahead;
     executor executor;
+    head_drafter head;
     batch batch;
     mask_worker masks;
 };
@@ -244,6 +245,7 @@ static void rouse(void *context) {
 static void destroy(engine *e) {
     scheduler_free(&e->scheduler);
     executor_free(&e->executor);
+    head_drafter_free(&e->head);
     batch_free(&e->batch);
     mask_worker_free(&e->masks);
     pthread_cond_destroy(&e->changed);
@@ -262,15 +264,17 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     list_clear(&e->inbox);
     list_clear(&e->jobs);
     mask_worker_init(&e->masks, rouse, e);
-    speculation_init(&e->speculation, options->uses_lookup, options->drafter,
-                     options->exact_tokens);
     if (!scheduler_init(&e->scheduler, &options->limits) ||
         !executor_init(&e->executor, options->backend, options->runner, &options->limits,
                        options->model.vocabulary) ||
-        !batch_init(&e->batch, &e->executor, &options->limits, &options->model)) {
+        !head_drafter_init(&e->head, &e->executor, options->plan, &options->limits,
+                           options->step_clock) ||
+        !batch_init(&e->batch, &e->executor, &e->head, &options->limits, &options->model)) {
         destroy(e);
         return FAIL_MEMORY(error);
     }
+    speculation_init(&e->speculation, options->uses_lookup, options->drafter, &e->head,
+                     options->exact_tokens);
     if (options->memory.account) scheduler_resize(&e->scheduler, 0, NULL, NULL);
     int code = thread_start(&e->thread, run, e);
     if (code != 0) {

@@ -9,7 +9,8 @@ typedef struct engine engine;
 
 typedef struct engine_options {
     const backend *backend;
-    runner *runner; /* outlives the engine, and is used only by its thread */
+    runner *runner;   /* outlives the engine, and is used only by its thread */
+    const plan *plan; /* the runner's */
     double (*step_clock)(void);
     job_model model;
     scheduler_limits limits;

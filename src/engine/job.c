@@ -101,6 +101,7 @@ void job_free(job *j) {
         choice *c = &j->choices[i];
         sequence_free(&c->sequence);
         lookup_free(&c->drafting.lookup);
+        free(c->drafting.features);
         free(c->adjustments);
         host_sampler_free(c->sampler);
         reply_free(c->reply);

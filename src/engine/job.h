@@ -31,7 +31,9 @@ typedef struct drafting {
     acceptance draft_outcomes;
     int32_t drafted_at, draft_pause; /* tokens */
     int32_t drafted, accepted;       /* in the step in hand: by the draft model; of any source */
-    bool is_forced; /* those draft tokens are all that the constraint allows, so are not counted */
+    bool is_forced;  /* those draft tokens are all that the constraint allows, so are not counted */
+    float *features; /* for a draft head: the model's, at the position before `features_end` */
+    int32_t features_end;
 } drafting;
 
 typedef struct choice {

@@ -111,6 +111,8 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                               &model->language, error));
     log_context(spec, &model->info);
     log_checkpoints(spec, d);
+    if (plan_has_head(d->plan))
+        model_spec_log(spec, false, "a draft head guesses wherever that pays");
     if (d->info.mapped_bytes)
         model_spec_log(
             spec, true,
@@ -119,6 +121,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
             (double)d->info.mapped_bytes / 1e6);
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
+                              .plan = d->plan,
                               .step_clock = spec->step_clock,
                               .model = {.tokenizer = model->tokenizer,
                                         .vocabulary = spec->traits.vocabulary,
@@ -164,6 +167,7 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     lathe_status status = model_spec_open(&loaded->spec, files, options, error);
     const model_spec *spec = &loaded->spec;
     if (status == LATHE_OK) status = model_file_verify(spec->source, spec->options.threads, error);
+    if (status == LATHE_OK) status = model_spec_add_head(&loaded->spec, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
     /* Which also explains any other failure. */
     if (spec->source && model_file_require_unchanged(spec->source, error) != LATHE_OK)

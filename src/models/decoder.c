@@ -149,6 +149,7 @@ value_id decoder_rotate(decoder *d, value_id x) {
     if (rotary->head_size != d->attention.head_size)
         *rotary = rotary_read(d->loader, d->rotary_defaults, is_sliding, d->attention.head_size,
                               &d->traits->context);
+    rotary->shift = d->rotary_shift;
     return plan_rotary(&d->loader->builder, x, *rotary);
 }
 
@@ -264,15 +265,18 @@ value_id decoder_finish(decoder *d, value_id residual) {
     return decoder_finish_with(d, residual, usual_final_norm);
 }
 
-void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward) {
+value_id decoder_layer(decoder *d, value_id residual, layer_part *attention,
+                       layer_part *feed_forward) {
     plan_builder *builder = &d->loader->builder;
     int32_t width = d->traits->width;
+    value_id x = decoder_norm(d, residual, (names){"input_layernorm", "attn_norm"}, width);
+    residual = plan_add(builder, residual, attention(d, x));
+    x = decoder_norm(d, residual, d->ffn_norm, width);
+    return plan_add(builder, residual, feed_forward(d, x));
+}
+
+void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward) {
     value_id residual = decoder_embed(d);
-    while (decoder_next_layer(d)) {
-        value_id x = decoder_norm(d, residual, (names){"input_layernorm", "attn_norm"}, width);
-        residual = plan_add(builder, residual, attention(d, x));
-        x = decoder_norm(d, residual, d->ffn_norm, width);
-        residual = plan_add(builder, residual, feed_forward(d, x));
-    }
+    while (decoder_next_layer(d)) residual = decoder_layer(d, residual, attention, feed_forward);
     decoder_finish(d, residual);
 }

@@ -29,6 +29,7 @@ typedef struct decoder {
     names ffn_norm, epsilon_name;
     const char *table_name; /* of the embeddings, in Hugging Face's files */
     rotary_defaults rotary_defaults;
+    int32_t rotary_shift; /* as in rotary_op */
     bool has_query_gates; /* the queries' matrix has as many rows again */
 
     float epsilon;
@@ -49,6 +50,11 @@ typedef struct decoder {
 typedef void family_function(decoder *d);
 #define DECLARE_FAMILY(hugging_face, gguf, build) family_function build;
 FAMILIES(DECLARE_FAMILY)
+
+/* Adds every op, or fails the loader. Returns the final hidden state. */
+typedef value_id plan_writer(loader *l, void *context);
+/* Readies a loader that has its `source` and `error`, has `write` use it, and finishes the plan. */
+lathe_status family_write_plan(loader *l, plan_writer *write, void *context, plan **out);
 
 /* ---- Settings, in settings.c ---- */
 
@@ -80,7 +86,10 @@ bool decoder_next_layer(decoder *d);
 /* Takes a layer's normalised input to what joins the residual. */
 typedef value_id layer_part(decoder *d, value_id x);
 
-/* Adds every op of a model whose layers are these two parts, each behind a norm. */
+/* A layer of these two parts, each behind a norm. */
+value_id decoder_layer(decoder *d, value_id residual, layer_part *attention,
+                       layer_part *feed_forward);
+/* Adds every op of a model whose layers are all such. */
 void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward);
 
 /* Any other model begins with the first of these and ends with the second, which gives logits. */

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "models/decoder.h"
+#include "models/draft_head.h"
 #include "models/leftovers.h"
 #include "models/ollama.h"
 #include "models/usage.h"
@@ -138,12 +139,14 @@ static const tensor_alias folder_aliases[] = {
     {NULL, NULL},
 };
 
-/* Returns the final hidden state. */
-static value_id build(loader *l, model_traits *traits) {
-    if (l->is_gguf)
-        ollama_adapt(l);
-    else
-        l->aliases = folder_aliases;
+static value_id build(loader *l, void *context) {
+    model_traits *traits = context;
+    if (draft_head_is_whole_file(l->source)) {
+        loader_fail(l, LATHE_ERROR_UNSUPPORTED,
+                    "this is a draft head, not a whole model; name the model that it was made "
+                    "for, and give this as its draft");
+        return 0;
+    }
     const family *chosen = find_family(l);
     if (!chosen) return 0;
     skip_other_parts(l);
@@ -157,36 +160,42 @@ static value_id build(loader *l, model_traits *traits) {
     return d.hidden;
 }
 
-static lathe_status load(loader l, plan **out, model_traits *traits) {
-    const model_file *source = l.source;
-    lathe_error *error = l.error;
+lathe_status family_write_plan(loader *l, plan_writer *write, void *context, plan **out) {
+    const model_file *source = l->source;
+    lathe_error *error = l->error;
     *out = NULL;
-    l.is_gguf = model_file_format_of(source) == FORMAT_GGUF;
+    l->is_gguf = model_file_format_of(source) == FORMAT_GGUF;
     json_object *config = model_file_config(source);
-    const char *key = loader_name(&l, (names){"model_type", "general.architecture"});
-    l.architecture = json_get_string(config, key, NULL);
-    TRY(check_model_file(&l, error));
+    const char *key = loader_name(l, (names){"model_type", "general.architecture"});
+    l->architecture =
+        json_get_string(config, key, json_get_string(config, "speculators_model_type", NULL));
+    TRY(check_model_file(l, error));
 
     json_object *text_config = json_get_object(config, "text_config");
-    l.used = calloc(model_file_tensor_count(source) + 1, sizeof *l.used);
-    if (!l.used || json_object_deep_copy(text_config ? text_config : config, &l.settings, NULL))
-        loader_fail(&l, LATHE_ERROR_MEMORY, "out of memory");
-    notes_start(&l);
-    value_id hidden = l.status == LATHE_OK ? build(&l, traits) : 0;
-    free(l.used);
-    json_object_put(l.settings);
-    json_object_put(l.defaults);
-    if (l.status == LATHE_OK) return plan_finish(&l.builder, hidden, out, error);
-    plan_abandon(&l.builder);
-    return l.status;
+    if (!text_config) text_config = json_get_object(config, "transformer_layer_config");
+    l->used = calloc(model_file_tensor_count(source) + 1, sizeof *l->used);
+    if (!l->used || json_object_deep_copy(text_config ? text_config : config, &l->settings, NULL))
+        loader_fail(l, LATHE_ERROR_MEMORY, "out of memory");
+    notes_start(l);
+    if (!l->is_gguf) l->aliases = folder_aliases;
+    if (l->is_gguf && l->status == LATHE_OK) ollama_adapt(l);
+    value_id hidden = l->status == LATHE_OK ? write(l, context) : 0;
+    free(l->used);
+    json_object_put(l->settings);
+    json_object_put(l->defaults);
+    if (l->status == LATHE_OK) return plan_finish(&l->builder, hidden, out, error);
+    plan_abandon(&l->builder);
+    return l->status;
 }
 
 lathe_status family_build_plan(const model_file *source, int32_t context, plan **out,
                                model_traits *traits, lathe_error *error) {
-    return load((loader){.source = source, .context = context, .error = error}, out, traits);
+    return family_write_plan(&(loader){.source = source, .context = context, .error = error}, build,
+                             traits, out);
 }
 
 lathe_status family_build_noted_plan(const model_file *source, plan **out, model_traits *traits,
                                      model_notes *notes, lathe_error *error) {
-    return load((loader){.source = source, .notes = notes, .error = error}, out, traits);
+    return family_write_plan(&(loader){.source = source, .notes = notes, .error = error}, build,
+                             traits, out);
 }

@@ -116,4 +116,7 @@ typedef struct step {
      * next step is likely to run just those tokens, so a back end may start on it unasked. Until
      * that step is submitted, every state id still gives what this one left. */
     bool goes_on;
+    /* In a draft pass, if not 0: a back end may save time by taking the logits from this token on
+     * to be minus infinity. */
+    int32_t shortlist;
 } step;

@@ -302,11 +302,24 @@ static product product_for(const execution *e, value_id index, const packed_matr
     };
 }
 
+static void shorten_logits(const execution *e, product *logits, packed_matrix *leading) {
+    *leading = *logits->matrix;
+    int64_t width = leading->source->rows, panel_rows = leading->kernels->panel_rows;
+    leading->panels = min64(leading->panels, divide_up(e->step->shortlist, panel_rows));
+    logits->matrix = leading;
+    for (int64_t row = 0; row < e->rows; row++)
+        for (int64_t token = leading->panels * panel_rows; token < width; token++)
+            logits->out[row * width + token] = -INFINITY;
+}
+
 static void run_linears(const execution *e, value_id end) {
     product products[MAX_JOINED_PRODUCTS];
     int count = 0;
     for (value_id i = e->index; i < end && e->runner->plan->ops[i].kind == OP_LINEAR; i++)
         products[count++] = product_for(e, i, e->runner->ops[i].matrices);
+    packed_matrix leading;
+    if (e->step->shortlist && e->index + count - 1 == e->runner->plan->draft.logits)
+        shorten_logits(e, &products[count - 1], &leading);
     product_run(&e->runner->workspace, value_of(e, e->op->inputs[0]), e->rows, products, count);
 }
 

@@ -22,6 +22,7 @@ bool paged_cache_init(paged_cache *cache, const cache_sizes *sizes, int32_t max_
     *cache = (paged_cache){
         .window = sizes->window,
         .original_context = sizes->original_context,
+        .keeps_states = sizes->keeps_states,
         .unclaimed = sizes->window ? counts[CACHE_WINDOW] - max_tokens / KV_BLOCK_TOKENS : 0,
         .copies.items = calloc(most_copies, sizeof *cache->copies.items)};
     return cache->copies.items &&
@@ -204,7 +205,7 @@ bool paged_cache_attach(paged_cache *cache, sequence *s, int32_t spare) {
         return false;
 
     s->computed = start;
-    s->draft_state = NO_BLOCK;
+    s->spare_states = 0;
     sequence_add_branch_point(s, matched); /* where one request branched off, others will */
     s->block_count = resume_blocks(cache, &cache->full, s, s->blocks, 0);
     if (cache->window) {
@@ -241,24 +242,33 @@ bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t
     return true;
 }
 
+int32_t paged_cache_draft_room(const paged_cache *cache) {
+    if (!paged_cache_is_recurrent(cache) || !cache->keeps_states) return INT32_MAX;
+    return block_pool_available(&cache->states.pool) - cache->states.pool.kept;
+}
+
 bool paged_cache_reserve_drafts(paged_cache *cache, sequence *s, int32_t count, int32_t spare) {
-    bool needs_state = paged_cache_is_recurrent(cache);
-    if (needs_state && block_pool_available(&cache->states.pool) == 0) return false;
+    int32_t states = !paged_cache_is_recurrent(cache) ? 0 : cache->keeps_states ? count : 1;
+    if (block_pool_available(&cache->states.pool) < states) return false;
     if (!paged_cache_reserve(cache, s, count, spare)) return false;
-    if (needs_state) s->draft_state = block_cache_take(&cache->states);
+    s->turn_states[0] = s->recurrent_state;
+    while (s->spare_states < states)
+        s->turn_states[++s->spare_states] = block_cache_take(&cache->states);
     return true;
 }
 
-static void settle_draft_state(paged_cache *cache, sequence *s, bool is_right) {
-    if (s->draft_state == NO_BLOCK) return;
-    block_cache_discard(&cache->states, is_right ? s->recurrent_state : s->draft_state);
-    if (is_right) s->recurrent_state = s->draft_state;
-    s->draft_state = NO_BLOCK;
+/* Of the turn's states, the sequence goes on from the one at `index`. */
+static void settle_states(paged_cache *cache, sequence *s, int32_t index) {
+    if (s->spare_states == 0) return;
+    s->recurrent_state = s->turn_states[index];
+    for (int32_t i = 0; i <= s->spare_states; i++)
+        if (i != index) block_cache_discard(&cache->states, s->turn_states[i]);
+    s->spare_states = 0;
 }
 
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn) {
-    settle_draft_state(cache, s, whole_turn);
-    if (paged_cache_is_recurrent(cache) && !whole_turn) count = 0;
+    settle_states(cache, s, cache->keeps_states ? count - 1 : whole_turn);
+    if (paged_cache_reruns_misses(cache) && !whole_turn) count = 0;
     int32_t first = s->computed / KV_BLOCK_TOKENS;
     s->computed += count;
     for (int32_t i = first; s->group->publish && count > 0 && i * KV_BLOCK_TOKENS < s->computed;
@@ -272,7 +282,7 @@ void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool wh
 }
 
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {
-    settle_draft_state(cache, s, false);
+    settle_states(cache, s, 0);
     if (paged_cache_is_recurrent(cache)) {
         if (reusable && has_new_state(cache, s))
             keep_state(cache, s, s->recurrent_state);

@@ -12,11 +12,13 @@ typedef struct cache_sizes {
     int32_t counts[CACHE_KIND_COUNT]; /* 0 for a kind that the plan lacks, but for CACHE_FULL */
     int32_t kept_window_blocks, kept_states; /* the most that checkpoints may take of those */
     int32_t original_context;                /* the plan's */
+    bool keeps_states;                       /* as in runner_info */
 } cache_sizes;
 
 typedef struct paged_cache {
     block_cache full, windows, states;
     int32_t window, original_context;
+    bool keeps_states;
     int32_t unclaimed; /* window blocks */
     copy_list copies;
 } paged_cache;
@@ -31,6 +33,11 @@ void paged_cache_free(paged_cache *cache);
 
 static inline bool paged_cache_is_recurrent(const paged_cache *cache) {
     return cache->states.pool.count > 0;
+}
+
+/* Whether a rejected draft token spoils the one state that its turn leaves. */
+static inline bool paged_cache_reruns_misses(const paged_cache *cache) {
+    return paged_cache_is_recurrent(cache) && !cache->keeps_states;
 }
 
 /* Whether `more` tokens would take an attached sequence past LongRoPE's original context. Nothing
@@ -48,13 +55,15 @@ bool paged_cache_grow(paged_cache *cache, sequence *s);
 /* Gives it the blocks to run its last token and `count` more, unless that would take one of the
  * last `spare` full blocks, or outgrow its cache. */
 bool paged_cache_reserve(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
-/* The same for `count` draft tokens, which also need a state to run into. */
+/* The same for `count` draft tokens, which also need states to run into: one each if the runner
+ * keeps states, and otherwise one in all. */
 bool paged_cache_reserve_drafts(paged_cache *cache, sequence *s, int32_t count, int32_t spare);
+/* How many draft tokens have a state to run into, without evicting a checkpoint. */
+int32_t paged_cache_draft_room(const paged_cache *cache);
 /* Leaves it with just the window blocks that running the next `count` tokens needs. */
 void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);
-/* Records that `count` more of its tokens were run. Unless they were the `whole_turn`, a state has
- * gone on through rejected draft tokenes, so a recurrent sequence stays where it was, to run them
- * again. */
+/* Records that `count` more of its tokens were run. If they were not the `whole_turn` and the cache
+ * reruns misses, the sequence stays where it was. */
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn);
 /* Takes everything back. Unless `reusable`, what only this sequence held is forgotten. */
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable);

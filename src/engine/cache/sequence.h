@@ -33,8 +33,10 @@ typedef struct sequence {
     int32_t window_claim; /* the most that it can hold, beside those of a step's chunk */
     /* For recurrent ops. */
     int32_t recurrent_state; /* as it is after `computed` tokens */
-    int32_t draft_state;     /* where a turn with draft tokens leaves it; NO_BLOCK at other times */
-    int32_t saved_at;        /* the position of its latest checkpoint */
+    /* During a turn with draft tokens: that one, and then the `spare_states` that they run into. */
+    int32_t turn_states[1 + KV_BLOCK_TOKENS];
+    int32_t spare_states;
+    int32_t saved_at; /* the position of its latest checkpoint */
     /* Positions at which a later request is likely to branch off, so are worth a checkpoint. */
     int32_t branch_points[MAX_BRANCH_POINTS];
     int32_t branch_point_count;

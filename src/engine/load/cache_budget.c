@@ -11,7 +11,7 @@ enum {
     DEFAULT_CHECKPOINTS = 256,
     CHECKPOINTS_PER_SEQUENCE = 8,
     MOST_KEPT = 1 << 20, /* of either kind, however small they are */
-    DRAFT_STATES = 1,    /* beside the sequences' own, so that draft tokens can be taken back */
+    DRAFT_STATES = 4,    /* beside the sequences' own, so that draft tokens can be taken back */
 };
 
 /* A quarter is left to the rest of the machine. Tables that are only looked up stay in their file.

@@ -203,6 +203,7 @@ static lathe_status size_and_prepare(const opening *o, const device_class *class
     runner *prepared = NULL;
     TRY(chosen->prepare(spec->plan, &options, &prepared, &d->info, error));
     d->runner = prepared;
+    d->limits.cache.keeps_states = d->info.keeps_states;
     cache_budget_settle(spec, &d->info, &d->limits.cache);
     return LATHE_OK;
 }
@@ -252,11 +253,11 @@ static void release_weights(const plan *p) {
     }
 }
 
-static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
-                            lathe_error *error) {
+static lathe_status prepare_plan(const opening *o, const backend *chosen, const device_class *class,
+                                 lathe_error *error) {
     device *d = o->device;
     const model_spec *spec = o->spec;
-    *d = (device){.backend = chosen};
+    *d = (device){.backend = chosen, .plan = spec->plan};
     if (chosen->spare_memory) account_open(&d->gpu, &gpu_ledger, o->kind, chosen->spare_memory);
     d->gpu.assumed = o->gpu_taken;
     double start = seconds_now();
@@ -281,6 +282,28 @@ static lathe_status prepare(const opening *o, const backend *chosen, const devic
     adapt_to_placement(d, spec, spec->options.cpu_expert_layers || spec->options.cpu_layers);
     model_spec_log(spec, false, "prepared %.1f MB of weights on %s in %.2f s",
                    (double)d->info.weight_bytes / 1e6, d->info.device, seconds_now() - start);
+    return LATHE_OK;
+}
+
+/* A draft head is left out if the back end lacks it, or if only the model itself has room. */
+static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
+                            lathe_error *error) {
+    const plan *p = o->spec->plan;
+    if (!plan_has_head(p)) return prepare_plan(o, chosen, class, error);
+    lathe_error cause = {0};
+    bool is_taken = chosen->supports(&p->ops[p->draft.first], NULL);
+    lathe_status status = is_taken ? prepare_plan(o, chosen, class, &cause)
+                                   : FAIL(&cause, LATHE_ERROR_UNSUPPORTED,
+                                          "the %s back end runs no draft heads", chosen->name);
+    if (status == LATHE_OK) return LATHE_OK;
+    if (o->spec->head_was_named || (is_taken && status != LATHE_ERROR_MEMORY))
+        return FAIL(error, status, "%s", cause.message);
+    model_spec headless = *o->spec;
+    headless.plan = headless.headless_plan;
+    opening again = *o;
+    again.spec = &headless;
+    TRY(prepare_plan(&again, chosen, class, error));
+    model_spec_log(o->spec, is_taken, "running without the model's draft head: %s", cause.message);
     return LATHE_OK;
 }
 

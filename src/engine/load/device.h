@@ -10,6 +10,7 @@ enum { ASSURED_CONTEXT = 32768 };
 
 typedef struct device {
     const backend *backend;
+    const plan *plan; /* the spec's, with its draft head or without */
     runner *runner;
     runner_info info;
     scheduler_limits limits;

@@ -43,6 +43,7 @@ lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_
     quiet.log = NULL;
     model_spec spec, draft = {0};
     lathe_status status = model_spec_open(&spec, files, &quiet, error);
+    if (status == LATHE_OK) status = model_spec_add_head(&spec, error);
     if (status == LATHE_OK && spec.options.draft) status = drafter_open_spec(&draft, &spec, error);
     if (status == LATHE_OK) status = compare_loads(&spec, &draft, has_room, error);
     model_spec_close(&draft);

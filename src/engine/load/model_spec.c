@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "base/companions.h"
 #include "base/error.h"
 #include "base/message.h"
 #include "base/sized_struct.h"
+#include "models/draft_head.h"
 
 static lathe_status check_counts(const lathe_model_options *options, lathe_error *error) {
     const struct {
@@ -71,7 +73,46 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
     return LATHE_OK;
 }
 
+static lathe_status join_head(model_spec *spec, lathe_error *error) {
+    if (spec->head_source) TRY(model_file_verify(spec->head_source, spec->options.threads, error));
+    plan *joined = NULL;
+    TRY(draft_head_build_plan(spec->head_source ? spec->head_source : spec->source, spec->plan,
+                              &spec->traits, spec->options.context, &joined, error));
+    spec->headless_plan = spec->plan;
+    spec->plan = joined;
+    return LATHE_OK;
+}
+
+/* Whether the draft is a head, if perhaps one that lathe cannot use. If so, it is left open unless
+ * `cause` says why not. Anything else is for the drafter. */
+static bool open_head(model_spec *spec, const char *path, lathe_error *cause) {
+    const char *slash = strrchr(path, '/');
+    bool is_open = model_file_open(path, &spec->head_source, cause) == LATHE_OK;
+    if (is_own_head_file(slash ? slash + 1 : path)) return true;
+    if (is_open && draft_head_is_whole_file(spec->head_source)) return true;
+    model_file_free(spec->head_source);
+    spec->head_source = NULL;
+    return false;
+}
+
+lathe_status model_spec_add_head(model_spec *spec, lathe_error *error) {
+    const char *path = spec->options.draft;
+    lathe_error cause = {0};
+    if (path ? !open_head(spec, path, &cause) : !draft_head_is_in(spec->source)) return LATHE_OK;
+    spec->options.draft = NULL;
+    spec->head_was_named = path && path != model_file_parts(spec->source)->draft;
+    if (spec->options.no_draft_head && !spec->head_was_named) return LATHE_OK;
+    if ((!path || spec->head_source) && join_head(spec, &cause) == LATHE_OK) return LATHE_OK;
+    if (spec->head_was_named)
+        return FAIL(error, cause.status, "cannot use the draft head %s: %s", path, cause.message);
+    model_spec_log(spec, true, "running without the model's draft head, so slower: %s",
+                   cause.message);
+    return LATHE_OK;
+}
+
 void model_spec_close(model_spec *spec) {
+    plan_free(spec->headless_plan);
+    model_file_free(spec->head_source);
     plan_free(spec->plan);
     model_file_free(spec->source);
 }

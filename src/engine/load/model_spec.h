@@ -11,6 +11,10 @@ typedef struct model_spec {
     kv_type kv_type;
     model_file *source;
     plan *plan;
+    /* With a draft head, `plan` has that too, and this is the model's own. Otherwise NULL. */
+    plan *headless_plan;
+    model_file *head_source; /* NULL if the head is in `source` */
+    bool head_was_named;     /* as the draft, so it is not to be done without */
     model_traits traits;
     double (*step_clock)(void); /* seconds_now, unless the device is a simulated one */
 } model_spec;
@@ -18,6 +22,9 @@ typedef struct model_spec {
 /* `options` may be NULL. Call model_spec_close even if this fails. */
 lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
                              const lathe_model_options *options, lathe_error *error);
+/* Adds the head that options.draft names, and then clears that; or, with no draft, the one in the
+ * model's file. A head that came with the model and cannot be used only draws a warning. */
+lathe_status model_spec_add_head(model_spec *spec, lathe_error *error);
 void model_spec_close(model_spec *spec);
 
 /* The context that is wanted, before memory has its say. */

@@ -4,12 +4,15 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "base/error.h"
 
-bool batch_init(batch *b, executor *x, const scheduler_limits *limits, const job_model *model) {
+bool batch_init(batch *b, executor *x, head_drafter *head, const scheduler_limits *limits,
+                const job_model *model) {
     size_t outputs = (size_t)limits->max_outputs;
     size_t vocabulary = (size_t)model->vocabulary;
     int32_t mask_words = divide_up(model->vocabulary, 32);
     *b = (batch){.executor = x,
+                 .head = head,
                  .hidden = calloc(outputs * (size_t)model->width, sizeof *b->hidden),
                  .token_slots = calloc(vocabulary, sizeof *b->token_slots),
                  .masks = calloc(outputs * (size_t)mask_words, sizeof *b->masks),
@@ -40,6 +43,7 @@ static step_output ask(void *context, sequence *asker, int32_t position, int32_t
         scratch.adjustments = b->draft_adjustments + (int64_t)b->draft_count++ * model->vocabulary;
     step_output output = choice_ask(c, position, &scratch);
     if (output.sample && choice_is_masked(c)) output.sampling.allowed = mask_of(b, index);
+    if (output.sample) output.features = head_drafter_features(b->head, b->scheduler, index);
     return output;
 }
 
@@ -60,7 +64,9 @@ static void fill_masks(void *context, const scheduler *s) {
 
 lathe_status batch_run(batch *b, const scheduler *s, bool goes_on, lathe_error *error) {
     b->draft_count = 0;
-    return executor_run(b->executor, s, &(step_client){ask, fill_masks, b}, goes_on, error);
+    b->scheduler = s;
+    TRY(executor_run(b->executor, s, &(step_client){ask, fill_masks, b}, goes_on, error));
+    return head_drafter_follow(b->head, s, error);
 }
 
 /* Whether the draft token in this output's row is the token that the choice has just been given. */
@@ -84,7 +90,9 @@ static int32_t deliver_turn(const batch *b, const turn *t, int32_t output) {
             c->drafting.accepted++;
             c->job->accepted_tokens += !c->drafting.is_forced;
         }
-        choice_receive(c, position, &b->executor->outputs[output], &b->executor->results[output]);
+        const step_output *asked = &b->executor->outputs[output];
+        if (asked->features) head_drafter_remember(b->head, c, position, asked->features);
+        choice_receive(c, position, asked, &b->executor->results[output]);
     }
     return t->count + c->drafting.accepted;
 }

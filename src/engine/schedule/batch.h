@@ -7,16 +7,19 @@
 
 typedef struct batch {
     executor *executor;
-    float *hidden;        /* [max_outputs][width] */
-    int32_t *token_slots; /* [vocabulary] */
-    uint32_t *masks;      /* [max_outputs][mask_words] */
+    head_drafter *head;
+    const scheduler *scheduler; /* of the step in hand */
+    float *hidden;              /* [max_outputs][width] */
+    int32_t *token_slots;       /* [vocabulary] */
+    uint32_t *masks;            /* [max_outputs][mask_words] */
     int32_t mask_words;
     logit_adjustment *draft_adjustments; /* [MAX_STEP_DRAFT_TOKENS][vocabulary] */
     int32_t draft_count;
 } batch;
 
 /* Call batch_free even if this fails. */
-bool batch_init(batch *b, executor *x, const scheduler_limits *limits, const job_model *model);
+bool batch_init(batch *b, executor *x, head_drafter *head, const scheduler_limits *limits,
+                const job_model *model);
 void batch_free(batch *b);
 
 /* Runs the chosen turns. `goes_on` is as in plan/step.h. */

@@ -47,15 +47,16 @@ static void add_turn(executor *x, step *built, const turn *t, const step_client 
     for (const lathe_token *token = s->tokens + s->computed; token < s->tokens + turn_end(t);
          token++)
         x->tokens[built->token_count++] = *token < x->vocabulary ? *token : 0;
-    x->sequences[built->sequence_count++] = turn_as_step(t);
 }
 
 lathe_status executor_run(executor *x, const scheduler *s, const step_client *client, bool goes_on,
                           lathe_error *error) {
     step built = {
         .tokens = x->tokens, .sequences = x->sequences, .outputs = x->outputs, .goes_on = goes_on};
-    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {
         add_turn(x, &built, t, client);
+        x->sequences[built.sequence_count++] = turn_as_step(s, t);
+    }
     TRY(x->backend->submit(x->runner, &built, error));
     if (client->fill_masks) client->fill_masks(client->context, s);
     return x->backend->wait(x->runner, x->results, error);

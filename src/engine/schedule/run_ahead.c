@@ -20,7 +20,8 @@ bool run_ahead_decide(run_ahead *a, scheduler *s, const speculation *p) {
     a->is_yielding = false;
     /* What is lost after a lone reply keeps nobody waiting. */
     bool is_likely = a->steady_steps >= (s->turn_count == 1 ? 1 : STEADY_STEPS);
-    a->has_started = is_likely && !p->drafter && !p->held_back && scheduler_look_ahead(s);
+    a->has_started =
+        is_likely && !speculation_needs_device(p, s) && !p->held_back && scheduler_look_ahead(s);
     return a->has_started;
 }
 

@@ -312,15 +312,17 @@ void scheduler_advance(scheduler *s, const turn *done, int32_t kept) {
         advanced->reply_began = min64(advanced->reply_began, s->arrivals);
 }
 
-step_sequence turn_as_step(const turn *t) {
+step_sequence turn_as_step(const scheduler *chooser, const turn *t) {
     const sequence *s = t->sequence;
     return (step_sequence){.token_count = t->count + t->drafts,
                            .position = s->computed,
                            .blocks = s->blocks,
                            .window_blocks = s->window_blocks,
                            .state_from = s->recurrent_state,
-                           .state_to =
-                               s->draft_state == NO_BLOCK ? s->recurrent_state : s->draft_state,
+                           .state_to = s->spare_states ? s->turn_states[s->spare_states]
+                                                       : s->recurrent_state,
+                           .kept_states = s->turn_states,
+                           .kept_count = chooser->cache.keeps_states ? s->spare_states : 0,
                            .is_long = s->is_long};
 }
 

@@ -35,7 +35,6 @@ typedef struct turn {
 static inline int32_t turn_end(const turn *t) {
     return t->sequence->computed + t->count + t->drafts;
 }
-step_sequence turn_as_step(const turn *t);
 
 typedef struct scheduler {
     scheduler_limits limits;
@@ -47,6 +46,8 @@ typedef struct scheduler {
     turn *turns; /* [turn_count] */
     int32_t turn_count;
 } scheduler;
+
+step_sequence turn_as_step(const scheduler *chooser, const turn *t);
 
 /* Call scheduler_free even if this fails. */
 bool scheduler_init(scheduler *s, const scheduler_limits *limits);

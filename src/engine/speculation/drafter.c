@@ -1,6 +1,5 @@
 #include "engine/speculation/drafter.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,14 +25,8 @@ struct drafter {
     device device;
     scheduler scheduler;
     executor executor;
-    int32_t target_vocabulary;
-    double step_seconds;
+    draft_sampler sampler;
     slot slots[DRAFTER_MAX_REPLIES];
-
-    int32_t *token_slots;          /* [target_vocabulary] */
-    logit_adjustment *adjustments; /* [DRAFTER_MAX_REPLIES][target_vocabulary] */
-    uint32_t *masks; /* [DRAFTER_MAX_REPLIES][mask_words], for the larger vocabulary */
-    int32_t mask_words;
 };
 
 /* ---- Loading ---- */
@@ -90,13 +83,9 @@ lathe_status drafter_open_spec(model_spec *draft, const model_spec *target, lath
     return LATHE_OK;
 }
 
-static bool allocate(drafter *d) {
-    size_t vocabulary = (size_t)d->target_vocabulary;
-    d->token_slots = calloc(vocabulary, sizeof *d->token_slots);
-    d->adjustments = calloc(DRAFTER_MAX_REPLIES * vocabulary, sizeof *d->adjustments);
-    d->mask_words = divide_up(max64(d->target_vocabulary, d->spec.traits.vocabulary), 32);
-    d->masks = calloc(DRAFTER_MAX_REPLIES * (size_t)d->mask_words, sizeof *d->masks);
-    if (!d->token_slots || !d->adjustments || !d->masks) return false;
+static bool allocate(drafter *d, int32_t target_vocabulary) {
+    if (!draft_sampler_init(&d->sampler, d->spec.traits.vocabulary, target_vocabulary))
+        return false;
     size_t table_size = (size_t)divide_up(d->device.context, KV_BLOCK_TOKENS);
     for (slot *each = d->slots; each < d->slots + DRAFTER_MAX_REPLIES; each++) {
         sequence *s = &each->sequence;
@@ -116,8 +105,7 @@ static lathe_status load(drafter *d, const model_spec *target, const lathe_token
     TRY(model_file_verify(d->spec.source, target->options.threads, error));
     TRY(check_fit(&d->spec, tokenizer, error));
     TRY(device_open(&d->device, &d->spec, forced, error));
-    d->target_vocabulary = target->traits.vocabulary;
-    return allocate(d) ? LATHE_OK : FAIL_MEMORY(error);
+    return allocate(d, target->traits.vocabulary) ? LATHE_OK : FAIL_MEMORY(error);
 }
 
 lathe_status drafter_open(const model_spec *target, const lathe_tokenizer *target_tokenizer,
@@ -143,9 +131,7 @@ void drafter_free(drafter *d) {
         free(each->sequence.window_blocks);
     }
     executor_free(&d->executor);
-    free(d->token_slots);
-    free(d->adjustments);
-    free(d->masks);
+    draft_sampler_free(&d->sampler);
     scheduler_free(&d->scheduler);
     device_close(&d->device);
     model_spec_close(&d->spec);
@@ -154,33 +140,13 @@ void drafter_free(drafter *d) {
 
 int32_t drafter_capacity(const drafter *d) { return d->device.context; }
 
-double drafter_step_seconds(const drafter *d) { return d->step_seconds; }
+double drafter_step_seconds(const drafter *d) { return d->sampler.step_seconds; }
 
 /* ---- Drafting ---- */
 
-/* The mask for an order's next draft token, or NULL. */
-static const uint32_t *mask_for(drafter *d, const draft_order *order, int32_t index) {
-    choice *c = order->reply;
-    const lathe_token *made = c->sequence.tokens + c->sequence.token_count;
-    uint32_t *mask = d->masks + (int64_t)index * d->mask_words;
-    bool is_known = choice_is_masked(c) && choice_fit_drafts(c, made, order->made) == order->made;
-    return is_known && choice_mask(c, made, order->made, mask) ? mask : NULL;
-}
-
-/* Either model may have padded its vocabulary with ids that the other cannot take. */
 static step_output ask(void *context, sequence *asker, int32_t position, int32_t index) {
-    drafter *d = context;
-    const draft_order *order = ((const slot *)asker)->order;
-    logit_adjustment *adjustments = d->adjustments + (int64_t)index * d->target_vocabulary;
-    step_output output = {.sample = true,
-                          .sampling =
-                              choice_sampling(order->reply, position, d->token_slots, adjustments)};
-    int32_t kept = 0;
-    for (int32_t i = 0; i < output.sampling.adjustment_count; i++)
-        if (adjustments[i].token < d->spec.traits.vocabulary) adjustments[kept++] = adjustments[i];
-    output.sampling.adjustment_count = kept;
-    output.sampling.allowed = mask_for(d, order, index);
-    return output;
+    (void)position;
+    return draft_sampler_ask(&((drafter *)context)->sampler, ((const slot *)asker)->order, index);
 }
 
 static void take_results(drafter *d) {
@@ -191,10 +157,7 @@ static void take_results(drafter *d) {
         draft_order *order = ((slot *)advanced)->order;
         scheduler_advance(s, t, t->count);
         if (sequence_pending(advanced) > 0) continue;
-        if (!result->not_finite && result->token < d->target_vocabulary) {
-            advanced->tokens[advanced->token_count++] = result->token;
-            order->made++;
-        }
+        advanced->token_count += draft_sampler_take(&d->sampler, order, result);
         if (sequence_pending(advanced) == 0 || order->made == order->wanted)
             scheduler_remove(s, advanced, !result->not_finite);
         result++;
@@ -207,14 +170,6 @@ static bool is_typical(const scheduler *s) {
     return tokens <= TYPICAL_TURN * s->turn_count;
 }
 
-static void note_time(drafter *d, double seconds) {
-    /* A step that had much to catch up on is no guide to the others. */
-    if (!is_typical(&d->scheduler)) return;
-    double known = d->step_seconds;
-    d->step_seconds =
-        known > 0 && seconds > known / 2 ? known + (fmin(seconds, 2 * known) - known) / 8 : seconds;
-}
-
 static lathe_status run_step(drafter *d, lathe_error *error) {
     scheduler *s = &d->scheduler;
     double start = d->spec.step_clock();
@@ -224,7 +179,8 @@ static lathe_status run_step(drafter *d, lathe_error *error) {
     if (s->turn_count == 0) return LATHE_OK;
     TRY(executor_run(&d->executor, s, &(step_client){.ask = ask, .context = d}, false, error));
     take_results(d);
-    note_time(d, d->spec.step_clock() - start);
+    /* A step that had much to catch up on is no guide to the others. */
+    if (is_typical(s)) draft_sampler_note_time(&d->sampler, d->spec.step_clock() - start);
     return LATHE_OK;
 }
 

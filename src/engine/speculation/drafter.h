@@ -4,10 +4,8 @@
  * enter that cache, so there is nothing to take back. */
 #pragma once
 
-#include "engine/job.h"
 #include "engine/load/device.h"
-
-enum { DRAFTER_MAX_REPLIES = 8 };
+#include "engine/speculation/draft_order.h"
 
 typedef struct drafter drafter;
 
@@ -25,13 +23,5 @@ int32_t drafter_capacity(const drafter *d);
 /* Of one step that makes a draft token for each reply, as lately measured; 0 before any. */
 double drafter_step_seconds(const drafter *d);
 
-typedef struct draft_order {
-    choice *reply;
-    int32_t wanted; /* at least 1, with room for as many after the reply's tokens */
-    int32_t made;   /* 0 while the draft is still in prefill, a step's worth in each call */
-} draft_order;
-
-/* Writes the draft tokens after each reply's tokens. They are drawn with the reply's own settings,
- * masks and random numbers, so they agree with the model's about as often as the two distributions
- * do. */
+/* An order gets no tokens while the draft is still in prefill, a step's worth in each call. */
 lathe_status drafter_propose(drafter *d, draft_order *orders, int32_t count, lathe_error *error);

@@ -1,5 +1,7 @@
 #include "engine/speculation/speculation.h"
 
+#include <stdlib.h>
+
 #include "base/common.h"
 #include "base/error.h"
 
@@ -7,17 +9,23 @@ static const float DRAFT_PRIOR = 0.7F;
 /* A draft that does not pay is tried again after this many tokens, then after twice as many... */
 enum { FIRST_PAUSE = 16, LONGEST_PAUSE = 512 };
 
-void speculation_init(speculation *p, bool uses_lookup, drafter *d, int32_t exact_tokens) {
+void speculation_init(speculation *p, bool uses_lookup, drafter *d, head_drafter *head,
+                      int32_t exact_tokens) {
     *p = (speculation){.uses_lookup = uses_lookup, .drafter = d, .exact_tokens = exact_tokens};
+    if (head->model) p->head = head;
     step_meter_init(&p->meter);
 }
 
 bool speculation_adopt(const speculation *p, job *j) {
-    if (!p->uses_lookup || j->kind != JOB_GENERATE) return true;
-    for (choice *c = j->choices; c < j->choices + j->request->choices; c++)
-        if (!lookup_init(&c->drafting.lookup, c->sequence.tokens, c->sequence.token_count,
-                         j->length_limit))
+    if (j->kind != JOB_GENERATE) return true;
+    for (choice *c = j->choices; c < j->choices + j->request->choices; c++) {
+        drafting *g = &c->drafting;
+        if (p->head) g->features = malloc((size_t)p->head->width * sizeof *g->features);
+        if (p->head && !g->features) return false;
+        if (p->uses_lookup &&
+            !lookup_init(&g->lookup, c->sequence.tokens, c->sequence.token_count, j->length_limit))
             return false;
+    }
     return true;
 }
 
@@ -25,9 +33,10 @@ static bool is_past_prompt(const turn *t) {
     return (size_t)t->sequence->computed >= choice_of(t->sequence)->job->request->prompt_count;
 }
 
-static int32_t most_drafts_each(const speculation *p, int32_t replies) {
+static int32_t most_drafts_each(const speculation *p, const scheduler *s, int32_t replies) {
     int32_t in_all = p->exact_tokens ? p->exact_tokens - replies : MAX_STEP_DRAFT_TOKENS;
-    return (int32_t)min64(MAX_DRAFT_TOKENS, in_all / replies);
+    return (int32_t)min64(MAX_DRAFT_TOKENS,
+                          min64(in_all, paged_cache_draft_room(&s->cache)) / replies);
 }
 
 /* How many replies the step carries; 0 if it is too busy to speculate in. */
@@ -37,15 +46,16 @@ static int32_t count_replies(speculation *p, const scheduler *s) {
         if (!is_past_prompt(t)) step_meter_forget(&p->meter);
         if (!is_past_prompt(t) || sequence_pending(t->sequence) > 1) count = 0;
     }
-    return count && most_drafts_each(p, count) > 0 ? count : 0;
+    p->most_each = count ? most_drafts_each(p, s, count) : 0;
+    return p->most_each > 0 ? count : 0;
 }
 
 static draft_costs terms_for(const speculation *p, const scheduler *s, const choice *c) {
     /* The row of the last draft token must have room for the token that it gives. */
     int32_t room = c->job->length_limit - c->sequence.token_count - 1;
     return (draft_costs){.check_price = p->meter.check_prices[p->replies],
-                         .miss_reruns = paged_cache_is_recurrent(&s->cache),
-                         .limit = min64(most_drafts_each(p, p->replies), room)};
+                         .miss_reruns = paged_cache_reruns_misses(&s->cache),
+                         .limit = min64(p->most_each, room)};
 }
 
 static draft_length model_draft_length(const speculation *p, choice *c, draft_costs terms) {
@@ -53,7 +63,8 @@ static draft_length model_draft_length(const speculation *p, choice *c, draft_co
     float chances[MAX_DRAFT_TOKENS];
     for (int32_t i = 0; i < MAX_DRAFT_TOKENS; i++)
         chances[i] = acceptance_rate(&g->draft_outcomes, DRAFT_PRIOR);
-    terms.make_price = (float)(drafter_step_seconds(p->drafter) / p->meter.plain_seconds);
+    double seconds = p->head ? p->head->sampler.step_seconds : drafter_step_seconds(p->drafter);
+    terms.make_price = (float)(seconds / p->meter.plain_seconds);
     draft_length best = draft_length_best(chances, &terms);
     if (best.count > 0) {
         g->draft_pause = FIRST_PAUSE;
@@ -66,7 +77,8 @@ static draft_length model_draft_length(const speculation *p, choice *c, draft_co
 }
 
 static bool draft_has_room(const speculation *p, const scheduler *s) {
-    if (!p->drafter || p->replies > DRAFTER_MAX_REPLIES) return false;
+    if (p->replies > DRAFTER_MAX_REPLIES) return false;
+    if (!p->drafter) return p->head && !p->has_started;
     int64_t tokens = 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
         tokens += t->sequence->token_count + MAX_DRAFT_TOKENS;
@@ -112,7 +124,7 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
     p->has_started = has_started;
     p->held_back = false;
     if (p->replies) add_forced_runs(p, s);
-    if (!p->uses_lookup && !p->drafter) p->replies = 0;
+    if (!p->uses_lookup && !p->drafter && !p->head) p->replies = 0;
     if (!p->replies || !step_meter_is_ready(&p->meter, p->replies)) return LATHE_OK;
 
     bool may_draft = draft_has_room(p, s);
@@ -126,8 +138,12 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
         draft_costs terms = terms_for(p, s, c);
         if (p->uses_lookup) lookup_follow(l, c->sequence.tokens, c->sequence.token_count);
         draft_length copied = lookup_draft_length(l, &terms);
-        draft_length drafted = may_draft ? model_draft_length(p, c, terms) : (draft_length){0, 1};
-        if (drafted.count > 0 && drafted.speed >= copied.speed) {
+        bool can_draft = may_draft && !c->sampler && (!p->head || head_drafter_knows(c));
+        draft_length drafted = can_draft ? model_draft_length(p, c, terms) : (draft_length){0, 1};
+        /* A head writes to the reply's own blocks as it goes. */
+        if (drafted.count > 0 && drafted.speed >= copied.speed &&
+            (!p->head ||
+             paged_cache_reserve(&s->cache, t->sequence, drafted.count, s->running.count - 1))) {
             c->drafting.drafted_at = c->sequence.token_count;
             ordered_for[order_count] = t;
             orders[order_count++] = (draft_order){.reply = c, .wanted = drafted.count};
@@ -136,12 +152,19 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
             try_drafts(p, s, t, copied.count);
         }
     }
-    if (order_count > 0) TRY(drafter_propose(p->drafter, orders, order_count, error));
+    if (order_count > 0)
+        TRY(p->head ? head_drafter_propose(p->head, orders, order_count, error)
+                    : drafter_propose(p->drafter, orders, order_count, error));
     for (int32_t i = 0; i < order_count; i++) {
         orders[i].reply->drafting.drafted = orders[i].made;
         try_drafts(p, s, ordered_for[i], orders[i].made);
     }
     return LATHE_OK;
+}
+
+bool speculation_needs_device(const speculation *p, const scheduler *s) {
+    if (!p->head) return p->drafter != NULL;
+    return plan_head_has_cache(p->head->plan) || s->turn_count <= DRAFTER_MAX_REPLIES;
 }
 
 void speculation_review(speculation *p, const scheduler *s, double seconds) {

@@ -221,6 +221,9 @@ static uint64_t read_tensor(cursor *c, tensor *t) {
     if (!has_shape || tensor_matrix(t).columns % block_info_of(t->type)->block_values != 0)
         corrupt(c, "a tensor has an impossible shape");
     if (!t->unsupported_type) t->bytes = block_row_bytes(t->type, reader_value_count(t));
+    if (t->unsupported_type &&
+        strcmp(t->unsupported_type, "I64") == 0) /* EAGLE-3's list of tokens */
+        t->bytes = (size_t)reader_value_count(t) * sizeof(int64_t);
     return read_unsigned(c, 8);
 }
 

@@ -220,6 +220,36 @@ static lathe_status add_gguf_files(const json_object *tree, const gguf_set *set,
     return LATHE_OK;
 }
 
+/* The lower, the better: the model's own type, then Q8_0, which loses nothing, then the smallest.
+ */
+static int64_t rank_of_head(const json_object *entry, const gguf_set *head, const char *tag) {
+    const json_object *large = json_get_object(entry, "lfs");
+    if (has_tag(head, tag)) return -2;
+    return has_tag(head, "Q8_0") ? -1 : json_get_integer(large ? large : entry, "size", INT64_MAX);
+}
+
+static lathe_status add_draft_head(const json_object *tree, const char *tag, manifest *model,
+                                   lathe_error *error) {
+    const char *best = NULL;
+    int64_t best_rank = INT64_MAX;
+    for (size_t i = 0; i < json_length(tree); i++) {
+        gguf_set head = {.path = path_at(tree, i)};
+        size_t length = strlen(head.path);
+        if (!is_own_head_file(last_part(head.path)) || !name_ends_with(head.path, ".gguf") ||
+            strstr(head.path, "-of-0") || length >= sizeof head.stem)
+            continue;
+        memcpy(head.stem, head.path, length - strlen(".gguf"));
+        int64_t rank = rank_of_head(json_object_array_get_idx(tree, i), &head, tag);
+        if (rank >= best_rank) continue;
+        best = head.path;
+        best_rank = rank;
+    }
+    if (!best) return LATHE_OK;
+    TRY(add_file(tree, best, last_part(best), model, error));
+    manifest_file_at(model, manifest_file_count(model) - 1)->role = FILE_DRAFT;
+    return LATHE_OK;
+}
+
 lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
                                       lathe_error *error) {
     bool untagged = name_has_default_tag(&model->name), has_rival;
@@ -231,7 +261,8 @@ lathe_status hugging_face_choose_gguf(const json_object *tree, manifest *model,
         return refuse_tag(tree, &model->name, tag, error);
     }
     if (name_ends_with(set.path, ".apr")) return add_apr_files(tree, &set, model, error);
-    return add_gguf_files(tree, &set, model, error);
+    TRY(add_gguf_files(tree, &set, model, error));
+    return add_draft_head(tree, tag, model, error);
 }
 
 static bool comes_before(const manifest *a, const manifest *b, uint64_t wanted) {
@@ -241,6 +272,8 @@ static bool comes_before(const manifest *a, const manifest *b, uint64_t wanted) 
 
 lathe_status hugging_face_list_others(const json_object *tree, const manifest *chosen,
                                       buffer *manifests, lathe_error *error) {
+    const manifest_file *last = manifest_file_at(chosen, manifest_file_count(chosen) - 1);
+    uint64_t wanted = manifest_bytes(chosen) - (last->role == FILE_DRAFT ? last->size : 0);
     for (size_t i = 0; i < json_length(tree); i++) {
         gguf_set set;
         const char *path = path_at(tree, i), *tag = last_part(path);
@@ -257,8 +290,7 @@ lathe_status hugging_face_list_others(const json_object *tree, const manifest *c
         }
         manifest *list = (manifest *)manifests->data;
         size_t at = manifests->length / sizeof other - 1;
-        for (; at && comes_before(&other, &list[at - 1], manifest_bytes(chosen)); at--)
-            list[at] = list[at - 1];
+        for (; at && comes_before(&other, &list[at - 1], wanted); at--) list[at] = list[at - 1];
         list[at] = other;
     }
     return manifests->failed ? FAIL_MEMORY(error) : LATHE_OK;

@@ -3,10 +3,13 @@
  * their last layers read the keys and values of earlier ones. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/common.h"
 #include "base/json.h"
 #include "models/experts.h"
+#include "models/heads/head.h"
+#include "models/leftovers.h"
 #include "models/text/gemma.h"
 
 #define SHARED_DEFAULTS                                                                \
@@ -17,6 +20,7 @@
 
 typedef struct gemma4 {
     decoder *d;
+    bool is_assistant;
     int32_t first_borrower; /* the first layer without keys and values of its own */
     /* The last attention that has them, by whether it is full; -1 before the first. */
     value_id lenders[2];
@@ -86,7 +90,25 @@ static value_id own_attention(gemma4 *g, value_id x) {
     return g->lenders[d->is_full_layer] = decoder_attend(d, decoder_norm_heads(d, p));
 }
 
+static value_id turned_queries(decoder *d, value_id x) {
+    value_id q = decoder_to_heads(d, x, QUERY_NAMES, d->attention.heads, BIAS_OPTIONAL);
+    return decoder_rotate(d, decoder_norm(d, q, QUERY_NORM_NAMES, d->attention.head_size));
+}
+
+/* Its token is the one after the last in the model's cache, and so takes one place of a window. */
+static value_id assistant_attention(gemma4 *g, value_id x) {
+    decoder *d = g->d;
+    attention_op own = d->attention, lent = g->lender_shapes[d->is_full_layer];
+    head_check_size(d, "head size", own.head_size, lent.head_size);
+    head_check_size(d, "number of KV heads", own.kv_heads, lent.kv_heads);
+    head_check_size(d, "sliding window", own.window, lent.window);
+    if (own.window > 1) own.window--;
+    return plan_attention_to(&d->loader->builder, turned_queries(d, x),
+                             g->lenders[d->is_full_layer], own);
+}
+
 static value_id borrowed_attention(gemma4 *g, value_id x) {
+    if (g->is_assistant) return assistant_attention(g, x);
     decoder *d = g->d;
     loader *l = d->loader;
     value_id lender = g->lenders[d->is_full_layer];
@@ -98,9 +120,7 @@ static value_id borrowed_attention(gemma4 *g, value_id x) {
     names unread[] = {KEY_NAMES, VALUE_NAMES, KEY_NORM_NAMES};
     for (size_t i = 0; i < COUNT_OF(unread); i++)
         loader_skip(l, decoder_name(d, unread[i], ".").text);
-    value_id q = decoder_to_heads(d, x, QUERY_NAMES, d->attention.heads, BIAS_OPTIONAL);
-    q = decoder_rotate(d, decoder_norm(d, q, QUERY_NORM_NAMES, d->attention.head_size));
-    return plan_borrowed_attention(&l->builder, q, lender);
+    return plan_borrowed_attention(&l->builder, turned_queries(d, x), lender);
 }
 
 /* ---- Feed-forward ---- */
@@ -234,4 +254,60 @@ void gemma4_build(decoder *d) {
 
 void gemma4_unified_build(decoder *d) {
     build(d, "gemma4_unified_text", "{'sliding_window': 1024, " SHARED_DEFAULTS "}");
+}
+
+/* ---- The assistant: a draft head whose layers all read the model's last two caches ---- */
+
+static void find_lenders(gemma4 *g, const plan *model) {
+    for (value_id value = 0; value < model->select; value++) {
+        const op *o = &model->ops[value];
+        if (o->kind != OP_ATTENTION || o->attention.borrows_cache) continue;
+        g->lenders[!o->attention.window] = value;
+        g->lender_shapes[!o->attention.window] = o->attention;
+    }
+}
+
+static weight projection(decoder *d, names name, int64_t rows, int64_t columns) {
+    return loader_matrix(d->loader, loader_name(d->loader, name), rows, columns);
+}
+
+void gemma4_assistant_build(decoder *d, const head_base *base) {
+    loader *l = d->loader;
+    plan_builder *builder = &l->builder;
+    gemma4 g = {.d = d, .is_assistant = true};
+    d->prefix = l->is_gguf ? "" : "model.";
+    d->rotary_shift = 1;
+    gemma_read_settings(d, "{'sliding_window': 512, " SHARED_DEFAULTS "}");
+    int32_t outer = base->traits->width, width = d->traits->width;
+    setting stated = l->is_gguf
+                         ? loader_setting(l, (names){NULL, "embedding_length_out"})
+                         : loader_member(model_file_config(l->source), "backbone_hidden_size");
+    head_check_size(d, "width", loader_count(l, stated, outer), outer);
+    head_check_size(d, "vocabulary", d->traits->vocabulary, base->traits->vocabulary);
+    if (strncmp(base->traits->family, "gemma4", strlen("gemma4")) != 0)
+        loader_fail(l, LATHE_ERROR_ARGUMENT, "an assistant needs a Gemma 4 model, and this is %s",
+                    base->traits->family);
+    find_lenders(&g, base->plan);
+
+    value_id parts[2];
+    parts[1] = head_begin(d, base, -1, outer);
+    parts[0] = gemma_scale_embeddings(d, plan_embed(builder, base->table), &base->table, outer);
+    weight inward = projection(d, (names){"pre_projection.weight", "nextn.pre_projection.weight"},
+                               width, 2 * (int64_t)outer);
+    value_id x =
+        plan_linear(builder, plan_concat(builder, parts, 2), (linear_op){.matrix = inward});
+    while (decoder_next_layer(d)) x = layer(&g, x);
+    builder->layer = -1;
+    x = gemma_norm(d, plan_select(builder, x), "norm", "output_norm");
+    weight outward = projection(
+        d, (names){"post_projection.weight", "nextn.post_projection.weight"}, outer, width);
+    d->hidden = plan_linear(builder, x, (linear_op){.matrix = outward});
+    names output = {loader_has(l, "lm_head.weight") ? "lm_head.weight"
+                                                    : "model.embed_tokens.weight",
+                    "token_embd.weight"};
+    plan_linear(builder, x,
+                (linear_op){.matrix = projection(d, output, base->traits->vocabulary, width)});
+    /* The small sizes can shortlist tokens with these. All logits are computed instead. */
+    loader_skip(l, "masked_emb");
+    if (!builder->failed) leftovers_check(l, d->traits);
 }

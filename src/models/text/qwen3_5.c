@@ -8,6 +8,7 @@
 
 #include "models/delta_rows.h"
 #include "models/experts.h"
+#include "models/heads/head.h"
 #include "models/recurrent.h"
 
 static const activation sigmoid_gate = {.kind = ACTIVATION_SIGMOID};
@@ -229,4 +230,48 @@ void qwen3_5_moe_build(decoder *d) {
     read_settings(d, "qwen3_5_moe_text");
     notes_experts(d->loader, EXPERTS_FUSED);
     decoder_build(d, mix_tokens, qwen3_5_mixture);
+}
+
+/* ---- Multi-token prediction: one more layer of attention, between the model's own two ends ----
+ */
+
+static value_id join_token_and_state(decoder *d, const head_base *base, value_id state) {
+    plan_builder *builder = &d->loader->builder;
+    int32_t width = d->traits->width;
+    value_id parts[2];
+    parts[0] = decoder_norm(d, plan_embed(builder, base->table),
+                            (names){"pre_fc_norm_embedding", "nextn.enorm"}, width);
+    parts[1] = decoder_norm(d, state, (names){"pre_fc_norm_hidden", "nextn.hnorm"}, width);
+    return decoder_linear(d, plan_concat(builder, parts, 2), (names){"fc", "nextn.eh_proj"}, width,
+                          2 * (int64_t)width, BIAS_NONE);
+}
+
+void qwen3_5_head_build(decoder *d, const head_base *base) {
+    loader *l = d->loader;
+    plan_builder *builder = &l->builder;
+    const plan *model = base->plan;
+    read_settings(d, "");
+    int32_t width = d->traits->width;
+    head_check_size(d, "width", width, base->traits->width);
+    head_check_size(d, "number of layers", d->traits->layers, base->traits->layers);
+    if (builder->failed) return;
+    /* The model's last norm, but of every row. */
+    builder->layer = d->traits->layers - 1;
+    value_id features =
+        plan_norm(builder, model->ops[model->select].inputs[0], model->ops[model->hidden].norm);
+    value_id state = head_begin(d, base, features, width);
+
+    /* GGUF has all the head's tensors in the layer after the model's last. */
+    int32_t outside = l->is_gguf ? d->traits->layers : -1;
+    d->prefix = l->is_gguf ? "" : loader_has(l, "mtp.fc.weight") ? "mtp." : "model.mtp.";
+    builder->layer = outside;
+    value_id x = join_token_and_state(d, base, state);
+    builder->layer = l->is_gguf ? outside : 0;
+    bool is_dense = decoder_has(d, (names){"mlp.down_proj", "ffn_down"}, ".weight");
+    d->is_full_layer = true;
+    x = decoder_layer(d, x, mix_tokens, is_dense ? decoder_feed_forward : qwen3_5_mixture);
+    builder->layer = outside;
+    d->hidden =
+        decoder_norm(d, plan_select(builder, x), (names){"norm", "nextn.shared_head_norm"}, width);
+    plan_linear(builder, d->hidden, (linear_op){.matrix = base->output});
 }

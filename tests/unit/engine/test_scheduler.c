@@ -87,7 +87,7 @@ static void visit(cache_kind kind, const int32_t *table, int32_t p, bool is_new,
 static int32_t run_turn(const turn *t) {
     const client *c = (client *)t->sequence;
     const paged_cache *cache = &world.scheduler.cache;
-    step_sequence rows = turn_as_step(t);
+    step_sequence rows = turn_as_step(&world.scheduler, t);
     int32_t end = rows.position + rows.token_count;
     assert_false(c->sequence.group->paused);
     assert_in_range(t->count, 1, sequence_pending(&c->sequence));
