@@ -97,12 +97,39 @@ mx_array *gated_ffn_run(const runner *r, value_id value) {
 /* From this many choices in a step, they are sorted, so that each expert is read once. */
 enum { FEWEST_SORTED = 64 };
 
+static mx_array *best_first(mx_array *merits) {
+    return mx_unary(MX_ROW_ARGSORT, mx_unary(MX_NEGATE, merits));
+}
+
+/* As route_merits. */
+static mx_array *merits_of(const runner *r, value_id value, mx_array *logits) {
+    const experts_op *experts = &r->plan->ops[value].experts;
+    mx_array *merits = experts->sigmoid_scores ? mx_unary(MX_SIGMOID, logits) : logits;
+    if (experts->choice_biases) merits = mx_binary(MX_ADD, merits, r->ops[value].constants[1]);
+    if (!experts->groups) return merits;
+    int32_t size = experts->count / experts->groups, counted = experts->sigmoid_scores ? 2 : 1;
+    merits = mx_reshape(merits, SHAPE(-1, experts->groups, size));
+    mx_array *best = mx_slice(mx_unary(MX_ROW_SORT, merits), -1, size - counted, counted);
+    mx_array *ranks = mx_unary(MX_ROW_ARGSORT, best_first(mx_sum(best, 2)));
+    mx_array *is_out = mx_binary(MX_AT_LEAST, mx_reshape(ranks, SHAPE(-1, experts->groups, 1)),
+                                 mx_scalar(MX_U32, (float)experts->groups_chosen));
+    return mx_reshape(mx_where(is_out, mx_scalar(MX_F32, -INFINITY), merits),
+                      SHAPE(-1, experts->count));
+}
+
 /* [rows, chosen] */
 static mx_array *shares_of(const runner *r, value_id value, mx_array *logits, mx_array *chosen) {
     const experts_op *experts = &r->plan->ops[value].experts;
-    mx_array *shares = experts->renormalise
-                           ? mx_unary(MX_ROW_SOFTMAX, mx_take_columns(logits, chosen))
-                           : mx_take_columns(mx_unary(MX_ROW_SOFTMAX, logits), chosen);
+    mx_array *shares = NULL;
+    if (experts->sigmoid_scores) {
+        shares = mx_unary(MX_SIGMOID, mx_take_columns(logits, chosen));
+        if (experts->renormalise)
+            shares = mx_binary(MX_DIVIDE, shares, plus(mx_unary(MX_ROW_SUM, shares), 1e-20F));
+    } else if (experts->renormalise) {
+        shares = mx_unary(MX_ROW_SOFTMAX, mx_take_columns(logits, chosen));
+    } else {
+        shares = mx_take_columns(mx_unary(MX_ROW_SOFTMAX, logits), chosen);
+    }
     if (!experts->factors) return shares;
     return times(shares, mx_take_rows(r->ops[value].constants[0], chosen));
 }
@@ -113,7 +140,7 @@ mx_array *experts_run(const runner *r, value_id value) {
     const op *o = &r->plan->ops[value];
     int32_t each = o->experts.chosen, rows = r->row_count;
     mx_array *logits = mx_cast(input_of(r, value, 1), MX_F32);
-    mx_array *chosen = mx_slice(mx_unary(MX_ROW_ARGSORT, mx_unary(MX_NEGATE, logits)), -1, 0, each);
+    mx_array *chosen = mx_slice(best_first(merits_of(r, value, logits)), -1, 0, each);
     product p = first_product(r, value);
     p.is_sorted = rows * each >= FEWEST_SORTED;
     mx_array *order = NULL;

@@ -6,7 +6,6 @@
 #include "backends/mlx/self_check.h"
 #include "base/common.h"
 #include "base/error.h"
-#include "plan/routing.h"
 
 static void free_runner(runner *r) {
     if (!r) return;
@@ -95,16 +94,9 @@ static bool has_plain_scores(const attention_op *attention, lathe_error *reason)
     return !attention->cap && !attention->growth;
 }
 
-static bool has_plain_router(const experts_op *experts, lathe_error *reason) {
-    if (route_follows_logits(experts)) return true;
-    error_set(reason, LATHE_ERROR_UNSUPPORTED, "its router has sigmoid scores or groups");
-    return false;
-}
-
 static bool supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION: return !o->attention.indexer && has_plain_scores(&o->attention, reason);
-    case OP_EXPERTS: return has_plain_router(&o->experts, reason);
     case OP_HEAD_LINEAR:
     case OP_LATENT_ATTENTION:
         error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has no kernel for latent attention");
@@ -119,6 +111,7 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_EXPERTS:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
     case OP_CONVOLUTION: return !o->convolution.gap;

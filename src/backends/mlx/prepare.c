@@ -189,6 +189,9 @@ static bool prepare_constants(runner *r, value_id value) {
     case OP_EXPERTS:
         if (o->experts.factors)
             mx_hold(constant, mx_copy_of(MX_F32, SHAPE(o->experts.count), o->experts.factors));
+        if (o->experts.choice_biases)
+            mx_hold(constant + 1,
+                    mx_copy_of(MX_F32, SHAPE(o->experts.count), o->experts.choice_biases));
         break;
     case OP_SLICE:
         if (o->slice.order)
