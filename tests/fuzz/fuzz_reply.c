@@ -8,9 +8,10 @@
 enum { MOST_TOKENS = 400, DRAFTS = 3, TEXT_STOP = 256 };
 enum { REQUIRES_CALL = 1, FORBIDS_CALLS = 2, HAS_SCHEMA = 4, HAS_BUDGET = 8, SPELLS_BYTES = 16 };
 
-static const char *const FORMATS[] = {"qwen",     "qwen-xml", "glm",     "llama3",
-                                      "mistral",  "gemma4",   "harmony", "mistral-nemo",
-                                      "granite3", "lfm2",     "nemotron"};
+static const char *const FORMATS[] = {"qwen",     "qwen-xml",    "glm",     "glm4.5",
+                                      "deepseek", "deepseek-r1", "kimi",    "llama3",
+                                      "mistral",  "gemma4",      "harmony", "mistral-nemo",
+                                      "granite3", "lfm2",        "nemotron"};
 
 static const char CHAT[] =
     "{\"messages\": [], \"tools\": [{\"function\": {\"name\": \"f\", \"parameters\": "

@@ -93,11 +93,17 @@ def _cased_words(ending: str, digits: str) -> str:
     )
 
 
+def _kimi_words() -> str:
+    pattern = _cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}").replace("/", "")
+    return r"[\p{Han}]+|" + pattern.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+
+
 # As in each model's tokenizer.json, under its name in GGUF.
 PATTERNS = {
     "qwen2": _words(r"\p{L}", r"\p{N}", r"[^\s\p{L}\p{N}]"),
     "qwen35": _words(r"[\p{L}\p{M}]", r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]"),
     "llama-bpe": _words(r"\p{L}", r"\p{N}{1,3}", r"[^\s\p{L}\p{N}]"),
+    "kimi-k2": _kimi_words(),
     "tekken": _cased_words("", r"\p{N}"),
     "gpt-4o": _cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),
 }

@@ -31,6 +31,14 @@ static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &
 #define XML_END "</function>~</tool_call>"
 #define TAGGED_RESULTS "<tool_response></tool_response>"
 #define MISTRAL_RESULTS "[TOOL_RESULTS][TOOL_CONTENT][/TOOL_RESULTS]"
+#define DEEPSEEK_CALLS "<｜tool▁calls▁begin｜>"
+#define DEEPSEEK_CALL "~<｜tool▁call▁begin｜>"
+#define DEEPSEEK_CALL_END "~<｜tool▁call▁end｜>"
+#define DEEPSEEK_CALLS_END DEEPSEEK_CALL_END "~<｜tool▁calls▁end｜>"
+#define DEEPSEEK_RESULTS \
+    "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜><｜tool▁output▁end｜><｜tool▁outputs▁end｜>"
+#define R1_NAME DEEPSEEK_CALL "function<｜tool▁sep｜>"
+#define KIMI_NAME "~<|tool_call_begin|>~functions."
 #define HARMONY_BODY "( (<|constrain|>)json)<|message|>"
 
 /* The first whose signs a template holds is its format. */
@@ -91,6 +99,29 @@ static const call_format CALL_FORMATS[] = {
                    .after_key = "</arg_key><arg_value>",
                    .after_value = "</arg_value>"},
      .broken_close = ""},
+    {.name = "glm4.5",
+     .signs = {"<tool_call>", "</arg_key>\n<arg_value>"},
+     .results = TAGGED_RESULTS,
+     .forms = {{"<tool_call>", "", "\n", "</tool_call>~<tool_call>", "</tool_call>"}},
+     .arguments = {.before_key = "<arg_key>",
+                   .after_key = "</arg_key>\n<arg_value>",
+                   .after_value = "</arg_value>\n"},
+     .broken_close = "(</arg_value>)~"},
+    /* DeepSeek's own templates print calls, but never tell the model of any tools. */
+    {.name = "deepseek-r1",
+     .signs = {DEEPSEEK_CALLS, "if tools", "```json"},
+     .results = DEEPSEEK_RESULTS,
+     .forms = {{DEEPSEEK_CALLS, R1_NAME, "\n```json\n", "~```" DEEPSEEK_CALL_END R1_NAME,
+                "~```" DEEPSEEK_CALLS_END}}},
+    {.name = "deepseek",
+     .signs = {DEEPSEEK_CALLS, "if tools"},
+     .results = DEEPSEEK_RESULTS,
+     .forms = {{DEEPSEEK_CALLS, DEEPSEEK_CALL, "<｜tool▁sep｜>", DEEPSEEK_CALL_END DEEPSEEK_CALL,
+                DEEPSEEK_CALLS_END}}},
+    {.name = "kimi",
+     .signs = {"<|tool_calls_section_begin|>"},
+     .forms = {{"<|tool_calls_section_begin|>", KIMI_NAME, ":%~<|tool_call_argument_begin|>~",
+                "~<|tool_call_end|>" KIMI_NAME, "~<|tool_call_end|>~<|tool_calls_section_end|>"}}},
     {.name = "qwen",
      .signs = {"<tool_call>", "\"arguments\":"},
      .results = TAGGED_RESULTS,
@@ -103,8 +134,9 @@ static const call_format CALL_FORMATS[] = {
 };
 
 static bool shows_calls(const char *source, const call_format *format) {
-    return strstr(source, format->signs[0]) &&
-           (!format->signs[1] || strstr(source, format->signs[1]));
+    for (size_t i = 0; i < COUNT_OF(format->signs); i++)
+        if (format->signs[i] && !strstr(source, format->signs[i])) return false;
+    return true;
 }
 
 /* `source` may be NULL. */

@@ -33,7 +33,7 @@ typedef struct call_form {
 
 typedef struct call_format {
     const char *name;
-    const char *signs[2];              /* its templates hold both; the second may be NULL */
+    const char *signs[3];              /* its templates hold them all; the later may be NULL */
     call_form forms[FORMAT_MAX_FORMS]; /* the spellings that its models use */
     const char *results;               /* the markers around a tool's result, or NULL */
     grammar_style arguments;

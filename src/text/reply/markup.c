@@ -93,6 +93,9 @@ static match match_from(const markup *m, const char *pattern, span text, size_t 
         } else if (*pattern == '~' || *pattern == '#') {
             at += *pattern++ == '#' ? ID_LENGTH : markup_space(span_from(text, at));
             if (at >= text.length) return (match){.kind = MATCH_PARTIAL};
+        } else if (*pattern == '%') {
+            while (at < text.length && text.data[at] >= '0' && text.data[at] <= '9') at++;
+            pattern++;
         } else if (take_byte(m, &pattern) != text.data[at++]) {
             return (match){.kind = MATCH_NONE};
         }
@@ -123,7 +126,7 @@ static grammar_part describe_group(grammar_builder *builder, const char **patter
     grammar_part parts[MAX_PATTERN_PARTS];
     size_t count = 0;
     while (**pattern && **pattern != ')') {
-        size_t run = strcspn(*pattern, "~()#");
+        size_t run = strcspn(*pattern, "~()#%");
         char text[MAX_RUN_BYTES];
         assert(count < MAX_PATTERN_PARTS && run < sizeof text);
         snprintf(text, sizeof text, "%.*s", (int)run, *pattern);
@@ -131,6 +134,7 @@ static grammar_part describe_group(grammar_builder *builder, const char **patter
         *pattern += run ? run : 1;
         parts[count++] = run           ? grammar_markup(builder, text)
                          : sign == '~' ? grammar_space(builder)
+                         : sign == '%' ? grammar_regex(builder, "[0-9]{1,6}")
                          : sign == '#'
                              ? grammar_regex(builder, "[A-Za-z0-9]{9}")
                              : grammar_repeat(builder, describe_group(builder, pattern), 0, 1);

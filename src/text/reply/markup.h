@@ -3,9 +3,10 @@
  *     ~      any white space, or none
  *     (...)  is optional
  *     #      an id of nine letters and digits
+ *     %      a number
  *
  * The spelling of a control token stands for that token, and all else for itself. "Plain markup"
- * has none of the three signs.
+ * has none of these signs.
  *
  * In the text of a reply, each control token that the format uses is one byte that UTF-8 never
  * holds. So a model that spells such a token out, say in a file that it writes, ends nothing. */

@@ -133,10 +133,17 @@ match reply_rules_match_name(const reply_rules *rules, const char *lead, span te
            !markup_is_control(text.data[end]) && !(is_python && text.data[end] == '('))
         end++;
     span name = {text.data + before.end, end - before.end};
-    match_kind kind = name.length > CHAT_MAX_NAME_BYTES ? MATCH_NONE
-                      : end == text.length              ? MATCH_PARTIAL
-                      : reply_rules_find(rules, name)   ? MATCH_WHOLE
-                                                        : MATCH_NONE;
+    /* Kimi numbers each call, after a colon. */
+    bool is_numbered = *rules->language->format.calls->forms->middle == ':';
+    if (is_numbered && end < text.length) {
+        while (name.length > 0 && name.data[--name.length] != ':') continue;
+        end = before.end + name.length;
+    }
+    match_kind kind = name.length > CHAT_MAX_NAME_BYTES + (is_numbered ? sizeof ":999999" : 0)
+                          ? MATCH_NONE
+                      : end == text.length            ? MATCH_PARTIAL
+                      : reply_rules_find(rules, name) ? MATCH_WHOLE
+                                                      : MATCH_NONE;
     return (match){kind, before.end, end};
 }
 

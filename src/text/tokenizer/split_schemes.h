@@ -3,7 +3,7 @@
 
 #include "text/tokenizer/text_steps.h"
 
-enum { MAX_PATTERNS = 5 };
+enum { MAX_PATTERNS = 6 };
 enum { USES_NFC = 1, IGNORES_MERGES = 2, ADDS_BOS = 4 };
 
 typedef struct split_scheme {

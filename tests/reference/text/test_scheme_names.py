@@ -11,6 +11,7 @@ from text_support import SAMPLES, LatheTokenizer, byte_level_tokenizer, gguf_key
         ("llama", "f2llmv2", "qwen2"),
         ("llama", "falcon-h1", "llama-bpe"),
         ("llama", "midm-2.0", "llama-bpe"),
+        ("glm4moe", "glm4", "llama-bpe"),
         ("llama", "gigachat", "gpt-2"),
         ("llama", "a.x-4.0", "gpt-2"),
         ("llama", "kanana2", "gpt-4o"),
