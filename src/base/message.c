@@ -32,6 +32,10 @@ void message_format(char *line, size_t size, const char *format, va_list argumen
     char whole[LONGEST_WHOLE];
     vsnprintf(whole, sizeof whole, format, arguments);
     shorten(line, size, whole);
+    message_make_printable(line);
+}
+
+void message_make_printable(char *line) {
     utf8proc_uint8_t *at = (utf8proc_uint8_t *)line;
     while (*at) {
         utf8proc_int32_t character;

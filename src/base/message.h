@@ -15,3 +15,6 @@ typedef void log_callback(void *context, bool is_warning, const char *line);
 /* Gives such a line to `log`, which may be NULL. */
 void message_log(log_callback *log, void *context, bool is_warning, const char *format,
                  va_list arguments) __attribute__((format(printf, 4, 0)));
+
+/* Control characters and line breaks become spaces, and bytes that are not UTF-8 become "?". */
+void message_make_printable(char *line);

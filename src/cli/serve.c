@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "cli/cli.h"
+#include "server/log.h"
 #include "server/models/model_pool.h"
 #include "server/server.h"
 
@@ -13,9 +14,13 @@ typedef struct serve_flags {
     int64_t port, kv_tokens, max_running, max_waiting, max_loaded;
     double keep_alive;
     bool share_prefixes;
+    const char *log_format;
+    log_options log;
     cli_list api_keys, aliases, allowed_hosts, allowed_origins;
     cli_model_flags model;
 } serve_flags;
+
+static const char *const LOG_FORMATS[] = {"text", "json", NULL};
 
 static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *arguments) {
     const cli_option options[] = {
@@ -42,6 +47,12 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
          .integer = &flags->max_loaded, .minimum = 1, .maximum = MODEL_POOL_LIMIT},
         {"keep-alive", "SECONDS", "unload a stored model idle this long (default: 300; -1 never)",
          .number = &flags->keep_alive, .minimum = -1, .maximum = 1e9},
+        {"log-format", "F", "text, or json for JSON lines", .text = &flags->log_format,
+         .choices = LOG_FORMATS},
+        {"log-errors-only", NULL, "leave requests that succeed out of the log",
+         .flag = &flags->log.only_errors},
+        {"log-prompts", NULL, "put each request's body in the log",
+         .flag = &flags->log.shows_prompts},
         {0},
     };
     const cli_syntax syntax = {
@@ -82,10 +93,14 @@ static lathe_status serve(const serve_flags *flags, const hub_model *served, siz
         .served_count = served_count,
         .max_loaded = (int)flags->max_loaded,
         .keep_alive_seconds = flags->keep_alive,
+        .log = flags->log,
     };
+    options.log.is_json = flags->log_format && !strcasecmp(flags->log_format, "json");
     buffer chat_template = {0};
     hub_model draft = {0};
     lathe_status status = cli_model_options(&flags->model, &options.model, &chat_template, error);
+    options.model.log = log_message;
+    options.model.log_context = &options.log;
     options.model.kv_tokens = flags->kv_tokens;
     options.model.max_running = (int32_t)flags->max_running;
     options.model.max_waiting = (int32_t)flags->max_waiting;

@@ -178,9 +178,9 @@ static void count_usage(generation *g, running_prompt *from, const lathe_event *
 static void time_token(generation *g, reply *r) {
     metrics *m = g->x->service->metrics;
     double now = seconds_now();
-    if (!g->has_first_token) metrics_observe(m, TIMING_FIRST_TOKEN, now - g->x->arrived);
+    double *first = &g->x->work.first_token_seconds;
+    if (*first == 0) metrics_observe(m, TIMING_FIRST_TOKEN, *first = now - g->x->arrived);
     if (r->tokens.length) metrics_observe(m, TIMING_BETWEEN_TOKENS, now - r->last_token_time);
-    g->has_first_token = true;
     r->last_token_time = now;
 }
 
@@ -241,6 +241,7 @@ static void take_end(generation *g, running_prompt *from, const lathe_event *eve
     } else {
         if (event->error) problem_from_error(&g->x->problem, NULL, event->error);
         metrics_observe(m, TIMING_QUEUE, event->queue_seconds);
+        g->x->work.queue_seconds = fmax(g->x->work.queue_seconds, event->queue_seconds);
         if (++g->completed == g->prompt_count)
             metrics_observe(m, TIMING_REQUEST, seconds_now() - g->x->arrived);
     }
@@ -507,6 +508,14 @@ static void generation_free(generation *g) {
     catalog_model_free(&g->named);
 }
 
+static void note_work(const generation *g) {
+    request_work *work = &g->x->work;
+    snprintf(work->model, sizeof work->model, "%s", g->named.source.name);
+    work->usage = g->usage;
+    if (!g->reply_count || !g->replies->ended || g->task->embed) return;
+    work->finish = reply_was_cut(g->replies) ? "length" : "stop";
+}
+
 void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     generation g = {.x = x, .task = t, .created = time(NULL)};
     g.cache_owner = client_cache_owner(x->client, &x->body, x->service->options->share_prefixes);
@@ -516,6 +525,7 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
             build_prompts(&g))
             respond(&g);
     }
+    note_work(&g);
     generation_free(&g);
     task_free(t);
 }

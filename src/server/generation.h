@@ -7,13 +7,6 @@
 #include "server/prompt.h"
 #include "server/scores.h"
 
-/* Over the prompts that have started. */
-typedef struct usage {
-    long long prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, truncated_tokens;
-    long long truncated_items; /* messages or files that were left out */
-    double load_seconds, prompt_seconds, generation_seconds;
-} usage;
-
 /* One choice for one prompt. A dialect writes what it has not yet been shown of it: the news in a
  * stream, or else everything. */
 typedef struct reply {
@@ -74,7 +67,6 @@ struct generation {
     size_t submitted, completed, next_slot;
     generation_writer *writer; /* NULL unless it streams */
     void *writer_context;
-    bool has_first_token;
     lathe_error shortage; /* of a prompt that lacks room; else its status is LATHE_OK */
 };
 

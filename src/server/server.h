@@ -14,6 +14,11 @@ typedef struct string_list {
     size_t count;
 } string_list;
 
+typedef struct log_options {
+    bool is_json, only_errors; /* the second leaves out requests that succeed */
+    bool shows_prompts;
+} log_options;
+
 typedef struct server_options {
     const char *host;
     int port;             /* 0 takes any free one */
@@ -24,6 +29,7 @@ typedef struct server_options {
     size_t served_count;
     int max_loaded;            /* models in memory at once */
     double keep_alive_seconds; /* until an idle stored model is unloaded; negative for never */
+    log_options log;
     lathe_model_options model; /* its log takes the server's lines too */
 } server_options;
 

@@ -124,7 +124,7 @@ class Server(Endpoint):
 
     def listening_port(self):
         assert self.process.poll() is None, self.log()
-        found = re.search(r"listening on http://\S+:(\d+)\n", self.log())
+        found = re.search(r"listening on http://\S+:(\d+)[\n\"]", self.log())
         return found and found[1]
 
     def kill(self):

@@ -125,6 +125,9 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
 
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
+    const char *held = getenv("SCRIPT_HOLD_LOAD"); /* for as long as that file exists */
+    while (held && !stat(held, &(struct stat){0}))
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
     const char *room = getenv("SCRIPT_ROOM");
     if (room && loaded >= strtol(room, NULL, 10))
         return FAIL(error, LATHE_ERROR_MEMORY, "the scripted device is full");

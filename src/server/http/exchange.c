@@ -1,7 +1,9 @@
 #include "server/http/exchange.h"
 
+#include <netinet/in.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +26,7 @@ typedef struct channel {
     const dialect *dialect;
     exchange_handler *handler;
     char *path, *model_query;
+    char method[8], peer[INET6_ADDRSTRLEN];
     buffer received; /* the request's body, until it is parsed */
     pthread_t thread;
     atomic_bool has_news; /* for the loop */
@@ -148,14 +151,14 @@ static void *run_handler(void *context) {
     channel *c = context;
     exchange *x = &c->x;
     if (parse_body(c)) c->handler(x);
-    json_object_put(x->body.object);
     http_upload_free(&x->upload);
     exchange_conclude(x, c->dialect);
-    if (x->problem.status >= STATUS_INTERNAL || *x->problem.logged)
-        service_log(x->service->options, true, "%s failed: %s", x->path,
-                    *x->problem.logged ? x->problem.logged : x->problem.message);
     int status = x->problem.status ? x->problem.status : x->success ? (int)x->success : STATUS_OK;
     metrics_count_reply(x->service->metrics, status);
+    log_request(&x->service->options->log,
+                &(request_record){c->peer, c->method, x->path, status, seconds_now() - x->arrived,
+                                  &x->work, &x->problem, x->ignored.data, x->body.object});
+    json_object_put(x->body.object);
     hand_over(c, status, true);
     return NULL;
 }
@@ -294,6 +297,8 @@ bool exchange_begin(service *s, http_request *request, const client *who, const 
     c->x.upload = request->upload;
     request->upload = (http_upload){0};
     c->x.path = c->path;
+    snprintf(c->method, sizeof c->method, "%s", request->method);
+    snprintf(c->peer, sizeof c->peer, "%s", http_peer(request));
     const char *model = http_query(request, "model");
     c->x.model_query = c->model_query = strdup(model ? model : "");
     if (!c->path || !c->model_query || thread_start(&c->thread, run_handler, c)) {
@@ -311,6 +316,9 @@ void exchange_reply_now(service *s, http_request *request, int status, const cha
                         const buffer *content) {
     if (content->failed) status = STATUS_UNAVAILABLE;
     metrics_count_reply(s->metrics, status);
+    log_request(&s->options->log,
+                &(request_record){http_peer(request), request->method, request->path, status,
+                                  .problem = &request->problem});
     http_reply(request, status, type, content->failed ? &(buffer){0} : content);
 }
 

@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "server/http/client.h"
 #include "server/http/request.h"
+#include "server/log.h"
 #include "server/service.h"
 
 /* Told no character set, Python's requests reads any text/ type as Latin-1. */
@@ -35,10 +36,11 @@ struct exchange {
     http_status success; /* of a reply that is not streamed, if not 200 */
     problem problem;
     buffer out;
-    buffer ignored; /* names of fields that had no effect; the client gets them in a header */
-    double arrived; /* by seconds_now */
-    double flushed; /* when bytes were last streamed, or else the same */
-    bool streaming; /* exchange_flush has been called */
+    buffer ignored;    /* names of fields that had no effect; the client gets them in a header */
+    request_work work; /* for the log */
+    double arrived;    /* by seconds_now */
+    double flushed;    /* when bytes were last streamed, or else the same */
+    bool streaming;    /* exchange_flush has been called */
     bool has_told_problem; /* `out` already ends the stream with it */
 };
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from byte_models import write_model
 from conftest import BUILD
+from scripted import SCRIPTED_DEVICE
 from serving import (
     DIALECTS,
     PATIENCE,
@@ -247,28 +248,21 @@ def test_under_nohup_a_hangup_changes_nothing(model):
             server.call(COMPLETE, SHORT)
 
 
-def test_health_is_a_503_until_the_first_load_ends(model):
-    """The load cannot end while its log, a pipe, is full."""
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    with suppress(BlockingIOError):
-        while True:
-            os.write(writing, b"x")
-    os.set_blocking(writing, True)
+def test_health_is_a_503_until_the_first_load_ends(model, tmp_path):
+    (hold := tmp_path / "hold").touch()
+    env = os.environ | SCRIPTED_DEVICE | {"LATHE_API_KEY": "", "SCRIPT_HOLD_LOAD": hold}
     server = Endpoint(free_port())
-    command = [BUILD / "lathe", "serve", model, "--threads", "1", "--port", str(server.port)]
-    with subprocess.Popen(command, stderr=writing, env=os.environ | {"LATHE_API_KEY": ""}) as lathe:
+    command = [BUILD / "lathe", "serve", model, "--device", "cuda", "--port", str(server.port)]
+    with subprocess.Popen(command, env=env) as lathe:
         try:
             wait_until(lambda: not is_port_closed(server), "the port to open")
             early = server.send(COMPLETE, SHORT)
             assert "loading" in server.call("/health", status=503).text
-            os.read(reading, MIB)
+            hold.unlink()
             assert early.getresponse().status == 200
             wait_until(lambda: server.send("/health").getresponse().status == 200, "readiness")
         finally:
             lathe.kill()
-            os.close(reading)
-            os.close(writing)
 
 
 @slow_if_sanitized
