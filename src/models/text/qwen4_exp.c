@@ -12,7 +12,7 @@
 #include "plan/ngrams.h"
 #include "plan/step.h"
 
-enum { MAX_STREAMS = 64, MAX_STREAMS_WIDTH = 1 << 24 };
+enum { MAX_STREAMS = 64, MAX_STREAMS_WIDTH = 1 << 24, PUBLISHED_GROUP_SIZE = 4 };
 
 static const char defaults[] =
     "{'head_dim': 256, 'partial_rotary_factor': 0.25, 'linear_conv_kernel_dim': 4,"
@@ -115,7 +115,9 @@ static void read_groups(decoder *d, indexer *x) {
     names ratio = {"indexer_compress_ratio", "attention.compress_ratios"};
     setting size = loader_for_layer(l, loader_setting(l, ratio), l->builder.layer);
     size.name = (names){0}; /* GGUF's is a list */
-    x->group_size = loader_count(l, size, REQUIRED);
+    /* llama.cpp's converter writes zeros if transformers has renamed the layers' type. */
+    bool is_lost = l->is_gguf && json_is_number(size.value) && !json_object_get_boolean(size.value);
+    x->group_size = is_lost ? PUBLISHED_GROUP_SIZE : loader_count(l, size, REQUIRED);
     if (KV_BLOCK_TOKENS % x->group_size != 0)
         loader_refuse(l, size, "groups whose size does not divide 32");
     notes_count(l, (names){ratio.hugging_face, NULL}, x->group_size);
