@@ -23,8 +23,10 @@ static int32_t query_lines(const attention_op *a) {
 }
 
 static bool takes_attention(const attention_op *a, lathe_error *reason) {
-    if (a->indexer) {
-        error_set(reason, LATHE_ERROR_UNSUPPORTED, "it has an indexer");
+    if (a->indexer && a->indexer->head_size % 8 != 0) {
+        error_set(reason, LATHE_ERROR_UNSUPPORTED,
+                  "its indexer has heads of size %d, and CUDA takes multiples of 8",
+                  a->indexer->head_size);
         return false;
     }
     if (a->head_size % 8 == 0 && a->head_size <= CUDA_MAX_HEAD_SIZE &&
@@ -422,6 +424,38 @@ static cuda_heads bind_heads(resident_plan *r, value_id x) {
     return heads;
 }
 
+/* Makes room for its lines in the attention's slabs. */
+static cuda_indexer bind_indexer(resident_plan *r, const op *o, cuda_attention *attention) {
+    const indexer *x = o->attention.indexer;
+    int32_t lines = KV_BLOCK_TOKENS + KV_BLOCK_TOKENS / x->group_size;
+    cuda_indexer bound = {
+        .queries = resident_rows(r, o->inputs[3]),
+        .keys = resident_rows(r, o->inputs[4]),
+        .gains = vector(r, x->norm.gains, x->head_size),
+        .epsilon = x->norm.epsilon,
+        .heads = x->heads,
+        .head_size = x->head_size,
+        .group_size = x->group_size,
+        .most_groups = (int32_t)divide_up(attention->context, x->group_size),
+        .lines_offset = attention->cache.slab_bytes,
+        .lines_in_slab = (int32_t)divide_up(lines, attention->kv_heads),
+    };
+    bound.turn = bind_turn(r, &x->rotary);
+    bound.chosen = (int32_t)min64(x->chosen, bound.most_groups);
+    bound.spans = (int32_t)divide_up((int64_t)(bound.chosen + 1) * x->group_size, CUDA_SPARSE_SPAN);
+    attention->cache.slab_bytes += bound.lines_in_slab * x->head_size * (int32_t)sizeof(uint16_t);
+
+    int64_t rows = min64(r->work.max_tokens, CUDA_SPARSE_WAVE);
+    int64_t partials = (int64_t)attention->heads * bound.spans * (2 + attention->head_size);
+    bound.scores =
+        working_scratch(&r->work, SCRATCH_GATES,
+                        rows * (bound.most_groups + bound.chosen + partials), sizeof(float));
+    if (!bound.scores) return bound;
+    bound.partials = bound.scores + rows * bound.most_groups;
+    bound.choices = (int32_t *)(bound.partials + rows * partials);
+    return bound;
+}
+
 static void bind_attention(resident_plan *r, const task *t, const runner_options *options,
                            task_arguments *arguments) {
     const attention_op *a = &t->core->attention;
@@ -454,6 +488,7 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
         return;
     }
     for (int i = 1; i < 3; i++) attention->sources[i] = bind_heads(r, t->core->inputs[i]);
+    if (a->indexer) arguments->indexer = bind_indexer(r, t->core, attention);
     attention->cache.slabs = claim_cache(r, t->core, attention_cache_kind(a),
                                          (size_t)a->kv_heads * attention->cache.slab_bytes);
 }

@@ -115,13 +115,18 @@ static bool suits_attention(const resident_plan *r, value_id value) {
            (facts->linear_readers == facts->product_readers && !r->device.prefers_half_sums);
 }
 
-static void attend(resident_plan *r, const task *t, cuda_attention attention) {
+static void attend(resident_plan *r, const task *t, const task_arguments *a) {
+    cuda_attention attention = a->attention;
     cache_kind kind = attention_cache_kind(&t->core->attention);
     attention.rows = r->packet.rows;
     attention.row_count = r->packet.row_count;
     attention.tiles = r->packet.tiles[kind];
     attention.tile_count = r->packet.tile_counts[kind];
     attention.lists = r->packet.lists;
+    if (t->core->attention.indexer) {
+        cuda_attend_sparsely(&r->device, &attention, &a->indexer);
+        return;
+    }
     if (attention.row_count > CUDA_FEW_ROWS && r->packet.sequence_count < attention.row_count) {
         cuda_store_heads(&r->device, &attention);
         cuda_attend_prompts(&r->device, &attention, &r->split);
@@ -161,7 +166,7 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         a->rotation.count = count;
         cuda_rotate(device, &a->rotation);
         break;
-    case OP_ATTENTION: attend(r, t, a->attention); break;
+    case OP_ATTENTION: attend(r, t, a); break;
     case OP_STREAMS:
         a->streams.count = count;
         cuda_work_on_streams(device, &a->streams);

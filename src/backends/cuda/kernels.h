@@ -228,6 +228,28 @@ void cuda_attend_prompts(cuda_device *device, const cuda_attention *attention,
 void cuda_attend_tokens(cuda_device *device, cuda_attention *attention,
                         const cuda_split_space *split);
 
+enum { CUDA_SPARSE_SPAN = 256, CUDA_SPARSE_WAVE = 64 }; /* positions, and rows */
+
+/* As plan.h's indexer. A block's keys, and then its groups' keys, are f16 lines that are dealt out
+ * to the ends of its slabs. */
+typedef struct cuda_indexer {
+    const float *queries, *keys; /* [row_count][heads][head_size], [row_count][head_size] */
+    const float *gains;
+    float epsilon;
+    cuda_turn turn;
+    int32_t heads, head_size, group_size;
+    int32_t chosen, most_groups, spans; /* within the longest sequence */
+    int32_t lines_offset, lines_in_slab;
+    /* These are for the rows of one wave. */
+    float *scores;    /* [row][most_groups] */
+    int32_t *choices; /* [row][chosen] */
+    float *partials;  /* [row][attention's heads][spans][2 + its head_size] */
+} cuda_indexer;
+
+/* Also does the work of cuda_store_heads. */
+void cuda_attend_sparsely(cuda_device *device, const cuda_attention *attention,
+                          const cuda_indexer *indexer);
+
 /* ---- Recurrent ops ---- */
 
 /* What they share. */

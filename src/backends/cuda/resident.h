@@ -30,7 +30,10 @@ typedef struct task_arguments {
         cuda_rotation rotation;
         cuda_streams streams;
         cuda_concat concat;
-        cuda_attention attention;
+        struct {
+            cuda_attention attention;
+            cuda_indexer indexer;
+        };
         cuda_convolution convolution;
         cuda_delta_rule delta_rule;
         cuda_scan scan;

@@ -7,7 +7,7 @@
 #include "plan/backend.h"
 
 typedef enum scratch_kind {
-    SCRATCH_GATES,     /* that could not share a matrix with their ups */
+    SCRATCH_GATES,     /* that could not share a matrix with their ups; or an indexer's work */
     SCRATCH_ACTIVATED, /* the operand inside a feed-forward */
     /* Query lines; the experts' inputs, and then their outputs; or the delta rule's summaries. */
     SCRATCH_INNER,

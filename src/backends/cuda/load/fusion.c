@@ -55,7 +55,7 @@ static bool is_norm_for_products(const fused_plan *fused, value_id value) {
 static void absorb_head_work(fused_plan *fused, const op *attention) {
     const op *ops = fused->plan->ops;
     int32_t size = attention->attention.head_size;
-    for (int32_t i = 0; i < attention->input_count; i++) {
+    for (int32_t i = 0; i < attention->input_count && i < 3; i++) { /* not an indexer's */
         value_id x = attention->inputs[i];
         if (absorb(fused, x,
                    ops[x].kind == OP_ROTARY && ops[x].rotary.head_size == size &&
