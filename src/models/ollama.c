@@ -8,6 +8,9 @@
 static const tensor_alias usual_aliases[] = {
     {"ssm_dt.bias", "ssm_dt"},
     {"ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"},
+    {"token_embd_norm.weight", "output_norm.weight"}, /* LFM2's last norm */
+    {"ffn_latent_down.weight", "ffn_latent_in.weight"},
+    {"ffn_latent_up.weight", "ffn_latent_out.weight"},
     {NULL, NULL},
 };
 
@@ -129,6 +132,12 @@ static void adapt_glm4_moe_lite(loader *l) {
     drop_setting(l, "attention.value_length_mla");
 }
 
+/* Some files state config.json's width, from before it is adjusted. */
+static void adapt_lfm2(loader *l) {
+    drop_setting(l, "feed_forward_length");
+    supply_width(l, "feed_forward_length", ".ffn_down.weight");
+}
+
 void ollama_adapt(loader *l) {
     l->aliases = usual_aliases;
     if (is(l, "gptoss")) adapt_gpt_oss(l);
@@ -137,7 +146,9 @@ void ollama_adapt(loader *l) {
     if (is(l, "mistral3")) adapt_mistral3(l);
     if (is(l, "qwen25vl")) rename_architecture(l, "qwen2vl");
     if (is(l, "qwen35") || is(l, "qwen35moe") || is(l, "qwen3next")) adapt_qwen3_5(l);
+    if (is(l, "lfm2") && loader_has(l, "output_norm.weight")) adapt_lfm2(l);
     adapt_rotary(l);
+    supply_width(l, "moe_latent_size", ".ffn_latent_out.weight");
     supply_width(l, "expert_feed_forward_length", ".ffn_down_exps.weight");
     supply_width(l, "expert_shared_feed_forward_length", ".ffn_down_shexp.weight");
 }

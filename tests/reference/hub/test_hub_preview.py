@@ -100,7 +100,7 @@ def test_no_family_is_refused_for_its_missing_weights(lathe, hub, tmp_path):
     import gguf_files
     import tiny_models
 
-    for design in tiny_models.DESIGNS:
+    for design in [*tiny_models.DESIGNS, "granitemoehybrid-mamba", "nemotron_h-latent", "lfm2_moe"]:
         folder = tiny_models.save_model(tiny_models.make_model(design), tmp_path / design)
         check_same_report(lathe, hub, folder)
         check_same_report(lathe, hub, gguf_files.write_gguf(folder, tmp_path / "m.gguf", "Q8_0"))

@@ -11,7 +11,7 @@ import transformers
 from conftest import full
 from expert_ties import typical_error, without_near_ties
 from gguf_files import llama_cpp_logits, rewrite_gguf, write_gguf
-from library import LatheError, Model, log_softmax, relative_error
+from library import EVENT_TOKEN, LatheError, Model, log_softmax, relative_error
 from safetensors.torch import load_file, save_file
 from test_convert import EXACT, load_in_transformers
 from test_cuda import GREEDY, SHIM
@@ -27,6 +27,7 @@ from tiny_models import (
     randomise,
     rotary,
     save_model,
+    tokenizer,
     transformers_logits,
 )
 
@@ -82,6 +83,21 @@ def test_cached_decoding(tiny):
         reply, logprobs = zip(*model.generate(TOKENS[:10], 30), strict=True)
     expected = log_softmax(transformers_logits(tiny.oracle, [*TOKENS[:10], *reply]))
     assert np.abs(expected[np.arange(9, 39), reply] - logprobs).max() < 4 * TOLERANCE["reference"]
+
+
+@pytest.mark.parametrize("variant", ["lfm2", "nemotron_h"])
+def test_a_saved_state_gives_the_bits_of_a_fresh_start(variant, tmp_path):
+    text = tokenizer().encode(PROSE)
+    with Model(save_model(make_model(variant), tmp_path)) as model:
+        for length, least_reused in (200, 0), (240, 160):
+            request = model.request(text[:length], max_tokens=8, temperature=1, seed=1)
+            request.logprobs = request.ignore_stop_tokens = True
+            reply = []
+            for event in model.start("lathe_generate", request):
+                reply += [(event.token, event.logprob)] * (event.kind == EVENT_TOKEN)
+                reused = event.cached_tokens
+            assert reused >= least_reused
+            assert reply == list(model.generate(text[:length], 8))
 
 
 def test_mlx_runs_or_declines(tiny):
@@ -145,6 +161,26 @@ def test_nemotron_as_nvidia_publishes_it(tmp_path):
     edit_json(model.folder / "config.json", ["layers_block_type", "head_dim"], **older)
     assert "backbone.embeddings.weight" in load_file(model.folder / "model.safetensors")
     assert_runs(model, model.folder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "renamed"),
+    [
+        ("lfm2", {"token_embd_norm": "output_norm"}),
+        ("nemotron_h-latent", {"latent_down": "latent_in", "latent_up": "latent_out"}),
+    ],
+)
+def test_hybrids_under_ollamas_names(variant, renamed, tmp_path):
+    """As its llama/compat/llama-ollama-compat.cpp describes them."""
+
+    def rename(tensors):
+        for usual, other in renamed.items():
+            (name,) = (name for name in tensors if usual in name)
+            tensors[name.replace(usual, other)] = tensors.pop(name)
+
+    model = saved(make_model(variant), tmp_path)
+    usual = write_gguf(model.folder, tmp_path / "usual.gguf")
+    assert_runs(model, rewrite_gguf(usual, tmp_path / "ollama.gguf", rename))
 
 
 def test_lfm2_as_first_published(tmp_path):
