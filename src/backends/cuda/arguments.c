@@ -47,9 +47,10 @@ static bool takes_count(const char *what, int32_t count, int32_t most, lathe_err
 }
 
 static bool takes_experts(const experts_op *experts, lathe_error *reason) {
-    if (route_follows_logits(experts))
+    if (route_follows_logits(experts) || experts->renormalise)
         return takes_count("experts", experts->count, CUDA_MAX_EXPERTS, reason);
-    error_set(reason, LATHE_ERROR_UNSUPPORTED, "its router has sigmoid scores or groups");
+    error_set(reason, LATHE_ERROR_UNSUPPORTED,
+              "its router has sigmoid scores or groups, and its shares are not renormalised");
     return false;
 }
 
@@ -67,6 +68,13 @@ static bool takes_ffn(const gated_ffn_op *ffn, lathe_error *reason) {
                             ffn_has_gate(ffn) ? ACTIVATION_SILU : ACTIVATION_RELU_SQUARED, reason);
 }
 
+static bool takes_eights(const char *what, int32_t count, int32_t most, lathe_error *reason) {
+    if (count % 8 == 0 && count <= most) return true;
+    error_set(reason, LATHE_ERROR_UNSUPPORTED,
+              "it has %d columns in %s, and CUDA takes multiples of 8 up to %d", count, what, most);
+    return false;
+}
+
 bool arguments_support(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION: return takes_attention(&o->attention, reason);
@@ -76,9 +84,11 @@ bool arguments_support(const op *o, lathe_error *reason) {
         return takes_count("columns in a recurrent key", o->delta_rule.key_size, CUDA_MAX_KEY_SIZE,
                            reason);
     case OP_HEAD_LINEAR:
+        return takes_eights("a head", (int32_t)o->head_linear.matrices->columns, CUDA_MAX_HEAD_SIZE,
+                            reason);
     case OP_LATENT_ATTENTION:
-        error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for latent attention");
-        break;
+        return takes_eights("a latent", o->latent.latent_size, CUDA_MAX_LATENT_SIZE, reason) &&
+               takes_eights("a rotary key", o->latent.rotary_size, CUDA_MAX_ROTARY_SIZE, reason);
     case OP_SCAN:
         return takes_count("numbers in a column's state", o->scan.state_size, CUDA_MAX_KEY_SIZE,
                            reason);
@@ -237,6 +247,20 @@ static cuda_grouping bind_grouping(resident_plan *r, const task *t, int32_t visi
     };
 }
 
+/* Makes the router read what this leaves. */
+static cuda_choosing bind_choosing(resident_plan *r, const task *t, cuda_router *router) {
+    const experts_op *settings = &t->core->experts;
+    int64_t floats = (int64_t)working_rows(&r->work, t) * settings->count;
+    cuda_choosing choosing = {.router = *router,
+                              .biases = vector(r, settings->choice_biases, settings->count),
+                              .groups = settings->groups,
+                              .groups_chosen = settings->groups_chosen,
+                              .sigmoid_scores = settings->sigmoid_scores};
+    router->logits = choosing.out =
+        working_scratch(&r->work, SCRATCH_CHOICES, floats, sizeof(float));
+    return choosing;
+}
+
 static int32_t *router_flag_of(const resident_plan *r, const op *experts) {
     int32_t *flag = (int32_t *)r->packet.device;
     for (const op *o = r->plan->ops; flag && o < experts; o++) flag += o->kind == OP_EXPERTS;
@@ -260,6 +284,7 @@ static feed_forward bind_experts(resident_plan *r, const task *t) {
     feed_forward f = bind_ffns(r, settings->experts, count, visits, slots);
     r->unread_bytes += (r->weights.used - before) / count * (count - settings->chosen);
     f.grouping = bind_grouping(r, t, visits, slots / CUDA_SMALLEST_TILE, slots);
+    if (!route_follows_logits(settings)) f.choosing = bind_choosing(r, t, &f.grouping.router);
     int32_t *flag = router_flag_of(r, t->core);
     route_product(&f.gate, ROLE_TO_EXPERTS, &f.grouping, flag);
     route_product(&f.widen, ROLE_TO_EXPERTS, &f.grouping, flag);
@@ -407,6 +432,11 @@ static void *claim_cache(resident_plan *r, const op *o, cache_kind kind, size_t 
     return part->memory;
 }
 
+static void limit_tiles(resident_plan *r, cache_kind kind, int32_t most_rows) {
+    int32_t *tile_rows = &r->packet.tile_rows[kind];
+    if (*tile_rows == 0 || most_rows < *tile_rows) *tile_rows = most_rows;
+}
+
 static cuda_heads bind_heads(resident_plan *r, value_id x) {
     cuda_heads heads = {0};
     const op *rotary = absorbed(r, x, OP_ROTARY);
@@ -480,9 +510,7 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
         .out = resident_rows(r, t->last),
     };
     attention->sinks = vector(r, a->sinks, a->heads);
-    int32_t *tile_rows = &r->packet.tile_rows[attention_cache_kind(a)];
-    int32_t most_rows = query_lines(a) / (a->heads / a->kv_heads);
-    if (*tile_rows == 0 || most_rows < *tile_rows) *tile_rows = most_rows;
+    limit_tiles(r, attention_cache_kind(a), query_lines(a) / (a->heads / a->kv_heads));
     if (a->borrows_cache) {
         attention->cache.slabs = r->caches[plan_cache_writer(r->plan, a)].memory;
         return;
@@ -491,6 +519,38 @@ static void bind_attention(resident_plan *r, const task *t, const runner_options
     if (a->indexer) arguments->indexer = bind_indexer(r, t->core, attention);
     attention->cache.slabs = claim_cache(r, t->core, attention_cache_kind(a),
                                          (size_t)a->kv_heads * attention->cache.slab_bytes);
+}
+
+static cuda_head_linear bind_head_linear(resident_plan *r, const task *t) {
+    const head_linear_op *linear = &t->core->head_linear;
+    return (cuda_head_linear){.matrices = weight_store_heads(&r->weights, linear),
+                              .x = resident_rows(r, t->core->inputs[0]),
+                              .out = resident_rows(r, t->last),
+                              .heads = linear->heads,
+                              .rows = (int32_t)linear->matrices->rows,
+                              .columns = (int32_t)linear->matrices->columns};
+}
+
+static cuda_latent bind_latent(resident_plan *r, const task *t, kv_type type) {
+    const op *o = t->core;
+    int32_t width = op_cache_of(o).head_size;
+    int32_t row_bytes = type == KV_Q8 ? width + 2 * (int32_t)sizeof(float) : 2 * width;
+    int32_t slab_bytes = KV_BLOCK_TOKENS * row_bytes;
+    int64_t floats = cuda_latent_partial_floats(&r->device, o->latent.heads, o->latent.latent_size);
+    limit_tiles(r, CACHE_FULL, CUDA_LATENT_TILE_ROWS);
+    return (cuda_latent){
+        .q = resident_rows(r, o->inputs[0]),
+        .rotary_q = resident_rows(r, o->inputs[1]),
+        .latents = resident_rows(r, o->inputs[2]),
+        .rotary_keys = resident_rows(r, o->inputs[3]),
+        .cache = {claim_cache(r, o, CACHE_FULL, (size_t)slab_bytes), slab_bytes, type == KV_Q8},
+        .heads = o->latent.heads,
+        .latent_size = o->latent.latent_size,
+        .rotary_size = o->latent.rotary_size,
+        .scale = o->latent.scale,
+        .partials = working_scratch(&r->work, SCRATCH_INNER, floats, sizeof(float)),
+        .out = resident_rows(r, t->last),
+    };
 }
 
 static void bind_convolution(resident_plan *r, const task *t, task_arguments *arguments) {
@@ -599,8 +659,8 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;
     case OP_SCAN: bind_scan(r, t, arguments); break;
-    case OP_HEAD_LINEAR:
-    case OP_LATENT_ATTENTION: break;
+    case OP_HEAD_LINEAR: arguments->head_linear = bind_head_linear(r, t); break;
+    case OP_LATENT_ATTENTION: arguments->latent = bind_latent(r, t, options->kv_type); break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

@@ -28,6 +28,8 @@ void feed_forward_queue(conveyor *weights, feed_forward *f, cuda_operand input,
                         const cuda_split_space *split) {
     bool is_routed = f->widen.role != ROLE_DENSE;
     f->gate.tokens = f->widen.tokens = f->narrow.tokens = input.rows;
+    f->choosing.tokens = input.rows;
+    if (f->choosing.out) cuda_choose_experts(weights->device, &f->choosing);
     if (is_routed && input.tile) input = group_by_expert(weights->device, &f->grouping, input);
     f->gate.input = f->widen.input = input;
     f->widen.output.rows = input.rows * (is_routed && !input.tile ? f->widen.router.chosen : 1);

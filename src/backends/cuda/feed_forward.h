@@ -12,6 +12,7 @@ typedef struct feed_forward {
      * its output. */
     cuda_inner inner;
     cuda_grouping grouping; /* with experts */
+    cuda_choosing choosing; /* has no `out`, unless their router needs it */
 } feed_forward;
 
 /* With experts and many rows, `narrow` leaves a row for each visit, for the caller to mix. */

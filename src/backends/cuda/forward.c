@@ -137,6 +137,15 @@ static void attend(resident_plan *r, const task *t, const task_arguments *a) {
     note_output(r, t, &attention.output);
 }
 
+static void attend_latents(resident_plan *r, cuda_latent latent) {
+    latent.rows = r->packet.rows;
+    latent.row_count = r->packet.row_count;
+    latent.tiles = r->packet.tiles[CACHE_FULL];
+    latent.tile_count = r->packet.tile_counts[CACHE_FULL];
+    latent.lists = r->packet.lists;
+    cuda_attend_latents(&r->device, &latent);
+}
+
 static void describe_runs(const step_packet *packet, int32_t round, cuda_recurrence *recurrence) {
     float *states = recurrence->states;
     *recurrence = packet->rounds[round];
@@ -185,7 +194,10 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         cuda_run_scan(device, &a->scan);
         break;
     case OP_HEAD_LINEAR:
-    case OP_LATENT_ATTENTION: break;
+        a->head_linear.count = count;
+        cuda_multiply_heads(device, &a->head_linear);
+        break;
+    case OP_LATENT_ATTENTION: attend_latents(r, a->latent); break;
     case OP_NORM:
     case OP_ADD:
     case OP_SELECT:

@@ -131,6 +131,18 @@ CUDA_SHARED_CODE bool cuda_has_gate(const cuda_product *p) {
 /* Sets the `parts` of its output, if it writes that. */
 void cuda_multiply(cuda_device *device, cuda_product *product, const cuda_split_space *split);
 
+/* For a router that does not simply take the largest logits; its shares must be renormalised. */
+typedef struct cuda_choosing {
+    cuda_router router;
+    const float *biases; /* these four are as in experts_op */
+    int32_t groups, groups_chosen;
+    bool sigmoid_scores;
+    int32_t tokens;
+    float *out; /* logits with which a plain router gives the same experts and shares */
+} cuda_choosing;
+
+void cuda_choose_experts(cuda_device *device, const cuda_choosing *choosing);
+
 /* What comes before the products of experts in a larger step. */
 typedef struct cuda_grouping {
     cuda_router router;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/feed_forward.h"
+#include "backends/cuda/latent.h"
 #include "backends/cuda/load/weights.h"
 #include "backends/cuda/packet.h"
 #include "backends/cuda/working.h"
@@ -32,6 +33,8 @@ typedef struct task_arguments {
         cuda_concat concat;
         struct {
             cuda_attention attention;
+            cuda_head_linear head_linear;
+            cuda_latent latent;
             cuda_indexer indexer;
         };
         cuda_convolution convolution;

@@ -9,10 +9,12 @@
 typedef enum scratch_kind {
     SCRATCH_GATES,     /* that could not share a matrix with their ups; or an indexer's work */
     SCRATCH_ACTIVATED, /* the operand inside a feed-forward */
-    /* Query lines; the experts' inputs, and then their outputs; or the delta rule's summaries. */
+    /* Query lines or partial attention; the experts' inputs, and then their outputs; or the delta
+     * rule's summaries. */
     SCRATCH_INNER,
     /* Those above are done with before the output head runs, so they lie end to end in this one. */
     SCRATCH_LOGITS,
+    SCRATCH_CHOICES,
     SCRATCH_SHARES,
     SCRATCH_EXPERTS,
     SCRATCH_SLOT_VISITS,

@@ -69,6 +69,20 @@ static const design SCAN = {
      {.design = DESIGN_SCAN, SIZES(32, 32, 1), HEADS(1, 1, 32), STATES(2, 2, 256, 80),
       TYPES(TYPE_F16), .taps = MAX_CONVOLUTION_TAPS, .interleaved = true}}};
 
+#define LATENTS(count, size, latent, rotary) \
+    .heads = (count), .head_size = (size), .latent_size = (latent), .rotary_size = (rotary)
+#define GROUPS(best, count) .groups_chosen = (best), .groups = (count)
+
+static const design LATENT = {
+    {.design = DESIGN_LATENT, SIZES(32, 32, 2), LATENTS(3, 32, 32, 8), EXPERTS(2, 6, 32),
+     GROUPS(2, 3), TYPES(TYPE_F16), .sigmoid_scores = true, .adjacent_pairs = true},
+    {{.design = DESIGN_LATENT, SIZES(32, 32, 2), LATENTS(2, 32, 512, 64), EXPERTS(8, 256, 32),
+      GROUPS(4, 8), TYPES(TYPE_Q8_0, TYPE_Q5_0, TYPE_Q4_0), .sigmoid_scores = true},
+     {.design = DESIGN_LATENT, SIZES(40, 51, 2), LATENTS(20, 8, 40, 16), EXPERTS(3, 7, 27),
+      TYPES(TYPE_BF16, TYPE_F32), .sigmoid_scores = true},
+     {.design = DESIGN_LATENT, SIZES(32, 32, 2), LATENTS(1, 96, 288, 32), EXPERTS(2, 12, 32),
+      GROUPS(1, 4), TYPES(TYPE_FP8)}}};
+
 static const design CLAMPED = {
     {.design = DESIGN_CLAMPED, SIZES(32, 0, 2), HEADS(4, 1, 16), EXPERTS(2, 4, 32),
      TYPES(TYPE_MXFP4), .window = 20, .biases = true},
@@ -178,6 +192,9 @@ static void sizes_are_reported(void **state) {
             bytes[attention_cache_kind(a)] +=
                 sizeof(uint16_t) * KV_BLOCK_TOKENS * 2 * a->kv_heads * a->head_size;
     }
+    for (const op *o = t->plan->ops; o < t->plan->ops + t->plan->op_count; o++)
+        if (o->kind == OP_LATENT_ATTENTION)
+            bytes[CACHE_FULL] += sizeof(uint16_t) * KV_BLOCK_TOKENS * op_cache_of(o).head_size;
     assert_in_range(t->info.block_bytes, bytes[CACHE_FULL], 2 * bytes[CACHE_FULL]);
     assert_in_range(t->info.window_block_bytes, bytes[CACHE_WINDOW], 2 * bytes[CACHE_WINDOW]);
     assert_in_range(t->info.state_bytes, bytes[CACHE_STATE], 2 * bytes[CACHE_STATE]);
@@ -369,6 +386,40 @@ static void long_windows(void **state) {
     slide(shape, suite_is_full() ? 3000 : 500, KV_F16);
 }
 
+/* ---- Latents ---- */
+
+/* Long enough for a back end to split one query's work, in steps that end on either side of the
+ * places where it would. */
+static void latents_of_a_long_context(void **state) {
+    static const int32_t sizes[] = {97, 97, 58, 9, 1, 3, 97, 97, 70, 1};
+    random_shape shape = small_shape(state);
+    shape.layers = 1;
+    shape.experts = 0;
+    for (kv_type type = KV_F16; type <= KV_Q8; type++) {
+        trial *t = suite_open((trial_options){shape, type, .context = 600});
+        for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+            if (i % 2) trial_ask(t, trial_feed(t, 1, 1));
+            trial_advance(t, 0, sizes[i]);
+        }
+        trial_close(t);
+    }
+}
+
+static void sigmoid_scores_choose_within_groups(void **state) {
+    random_shape shape = small_shape(state);
+    shape.layers = 1;
+    shape.experts = 40;
+    shape.chosen = 5;
+    shape.sigmoid_scores = true;
+    for (shape.groups = 0; shape.groups <= 20; shape.groups += 10) {
+        shape.groups_chosen = shape.groups / 5 + (shape.groups > 0);
+        trial *t = suite_open((trial_options){.shape = shape});
+        trial_advance(t, 0, 17);
+        trial_advance(t, 0, 2);
+        trial_close(t);
+    }
+}
+
 /* ---- States ---- */
 
 enum { CHECKPOINT = TRIAL_SEQUENCES, SPARE, OTHER_SPARE };
@@ -428,6 +479,7 @@ void suite_add_designs(void) {
         CPU_CASE(experts_that_do_not_fit_stay_mapped),
     };
     static const backend_case routed[] = {BACKEND_CASE(the_lowest_expert_wins_a_tie),
+                                          BACKEND_CASE(sigmoid_scores_choose_within_groups),
                                           BACKEND_CASE(mxfp4_has_small_large_and_zero_blocks),
                                           BACKEND_CASE(mxfp4_weights_may_pass_16_bits),
                                           BACKEND_CASE(values_beyond_16_bits_survive)};
@@ -437,6 +489,7 @@ void suite_add_designs(void) {
     static const backend_case clamped[] = {BACKEND_CASE(windows_recycle_their_blocks),
                                            BACKEND_CASE(long_windows),
                                            BACKEND_CASE(scores_are_capped_and_grow)};
+    static const backend_case latent[] = {BACKEND_CASE(latents_of_a_long_context)};
     suite_add("routed", common, COUNT_OF(common), &ROUTED);
     suite_add("routed", routed, COUNT_OF(routed), &ROUTED);
     suite_add("beside", common, COUNT_OF(common), &BESIDE);
@@ -445,6 +498,8 @@ void suite_add_designs(void) {
     suite_add("hybrid", hybrid, COUNT_OF(hybrid), &HYBRID);
     suite_add("scan", common, COUNT_OF(common), &SCAN);
     suite_add("scan", hybrid, COUNT_OF(hybrid), &SCAN);
+    suite_add_but_for_mlx("latent", common, COUNT_OF(common), &LATENT);
+    suite_add_but_for_mlx("latent", latent, COUNT_OF(latent), &LATENT);
     suite_add("clamped", common, COUNT_OF(common), &CLAMPED);
     suite_add("clamped", clamped, COUNT_OF(clamped), &CLAMPED);
 }

@@ -19,9 +19,10 @@ typedef struct listed_case {
     char name[96];
     backend_case body;
     const void *state;
+    bool spares_mlx;
 } listed_case;
 
-static listed_case listed[128];
+static listed_case listed[256];
 static size_t listed_count;
 
 static const backend *tested; /* NULL if this machine lacks the target */
@@ -72,6 +73,13 @@ void suite_add(const char *group, const backend_case *cases, size_t count, const
         snprintf(next->name, sizeof next->name, "%s/%s", group, cases[i].name);
         listed_count += !only || strstr(next->name, only);
     }
+}
+
+void suite_add_but_for_mlx(const char *group, const backend_case *cases, size_t count,
+                           const void *state) {
+    size_t first = listed_count;
+    suite_add(group, cases, count, state);
+    while (first < listed_count) listed[first++].spares_mlx = true;
 }
 
 /* ---- Targets ---- */
@@ -133,7 +141,7 @@ static int run_cases(const char *target, bool is_cpu) {
     struct CMUnitTest tests[COUNT_OF(listed)] = {cmocka_unit_test(the_target_runs_here)};
     size_t count = !tested;
     for (const listed_case *c = listed; tested && c < listed + listed_count; c++)
-        if ((is_cpu || !c->body.cpu_only) && (suite_is_mlx() || !c->body.mlx_only))
+        if ((is_cpu || !c->body.cpu_only) && !(suite_is_mlx() ? c->spares_mlx : c->body.mlx_only))
             tests[count++] = (struct CMUnitTest){
                 .name = c->name, .test_func = c->body.run, .initial_state = (void *)c->state};
     return _cmocka_run_group_tests(target, tests, count, NULL, NULL);

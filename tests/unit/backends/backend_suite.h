@@ -30,6 +30,9 @@ typedef struct backend_case {
 
 /* Names them "group/name". Each gets `state` as *state. */
 void suite_add(const char *group, const backend_case *cases, size_t count, const void *state);
+/* For a design that MLX refuses. */
+void suite_add_but_for_mlx(const char *group, const backend_case *cases, size_t count,
+                           const void *state);
 void suite_add_designs(void);
 void suite_add_mlx(void);
 void suite_add_products(void);

@@ -23,6 +23,7 @@ typedef enum check_kind {
     CHECK_WIDE_HEADS,
     CHECK_RECURRENT,
     CHECK_SCAN,
+    CHECK_LATENT,
     CHECK_KINDS
 } check_kind;
 
@@ -65,6 +66,12 @@ static const self_check CHECKS[CHECK_KINDS] = {
         .value_heads = 2, .key_size = 128, .value_size = 8, .experts = 2, .chosen = 2,
         .expert_width = 32, .types = {TYPE_F16}, .type_count = 1},
         {STEPS}},
+    [CHECK_LATENT] = {"latent attention and sigmoid routers", {
+        .design = DESIGN_LATENT, .width = 32, .ffn_width = 32, .vocabulary = VOCABULARY,
+        .layers = 1, .heads = 2, .head_size = 32, .latent_size = 512, .rotary_size = 64,
+        .experts = 3, .chosen = 3, .expert_width = 32, .sigmoid_scores = true,
+        .types = {TYPE_F16}, .type_count = 1},
+        {ATTENTION_STEPS}},
 };
 /* clang-format on */
 
@@ -79,6 +86,9 @@ static bool needs(const op *o, check_kind kind) {
     case CHECK_SCAN:
         return o->kind == OP_SCAN || (o->kind == OP_CONVOLUTION && o->convolution.is_linear) ||
                (o->kind == OP_GATED_FFN && !ffn_has_gate(&o->gated_ffn));
+    case CHECK_LATENT:
+        return o->kind == OP_LATENT_ATTENTION ||
+               (o->kind == OP_EXPERTS && o->experts.sigmoid_scores);
     case CHECK_DENSE:
     case CHECK_KINDS: break;
     }

@@ -65,8 +65,8 @@ uint64_t placement_op_bytes(const op *o) {
 }
 
 static bool may_be_conveyed(const op *o) {
-    return o->kind != OP_EMBED && o->kind != OP_ATTENTION && op_state_floats(o) == 0 &&
-           arguments_support(o, NULL);
+    return o->kind != OP_EMBED && o->kind != OP_ATTENTION && o->kind != OP_LATENT_ATTENTION &&
+           o->kind != OP_HEAD_LINEAR && op_state_floats(o) == 0 && arguments_support(o, NULL);
 }
 
 bool placement_mark_conveyed(const plan *p, const bool *usual, int64_t bytes, bool *on_host) {

@@ -4,10 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/cuda/latent.h"
 #include "backends/cuda/load/records.h"
 #include "backends/cuda/load/repack.h"
 #include "base/common.h"
 #include "base/error.h"
+#include "quant/encode.h"
 
 enum { SECTOR = 32, LINE = 128, LARGE_BYTES = 64 << 10, BATCH_BYTES = 32 << 20 };
 /* The rows that are read together: a gated matrix mixes them among its strips. */
@@ -198,6 +200,48 @@ stored_part weight_store_matrix(weight_store *store, const weight *matrix, const
 stored_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
                               ffn_role side_0, ffn_role side_1) {
     return store_stack(store, (stack){.ffns = ffns, .roles = {side_0, side_1}, .count = count});
+}
+
+typedef struct head_packing {
+    const weight_store *store;
+    const weight *matrices;
+    int64_t stride; /* of a row, in halves */
+} head_packing;
+
+static void pack_head(void *context, int64_t head, int thread) {
+    const head_packing *p = context;
+    const weight *w = &p->matrices[head];
+    uint16_t *out = (uint16_t *)p->store->staging + head * w->rows * p->stride;
+    float values[CUDA_MAX_HEAD_SIZE] = {0};
+    row_run run = {0};
+    for (int64_t row = 0; row < w->rows; row++, out += p->stride) {
+        if (row % GROUP_ROWS == 0)
+            run = weight_rows(w, row, min64(GROUP_ROWS, w->rows - row),
+                              p->store->gathered + thread * p->store->gathered_bytes);
+        block_decode(w->type, run.data + row % GROUP_ROWS * run.stride, values, w->columns);
+        block_encode(TYPE_F16, values, NULL, out, p->stride);
+    }
+}
+
+const uint16_t *weight_store_heads(weight_store *store, const head_linear_op *linear) {
+    const weight *first = linear->matrices;
+    for (int32_t i = 0; store->conveyor && i < store->resident_count; i++)
+        if (store->residents[i].first == first)
+            return (const uint16_t *)store->residents[i].stored.part.matrix.strips;
+    head_packing p = {store, first, round_up(first->columns, CUDA_HEAD_STEP)};
+    int64_t bytes = linear->heads * first->rows * p.stride * (int64_t)sizeof(uint16_t);
+    store->staging_bytes = max64((int64_t)store->staging_bytes, bytes);
+    store->gathered_bytes =
+        max64((int64_t)store->gathered_bytes, GROUP_ROWS * (int64_t)weight_row_bytes(first));
+    uint8_t *halves = place(store, bytes);
+    if (store->residents && !store->conveyor)
+        store->residents[store->resident_count++] =
+            (resident_matrix){first, .stored.part.matrix.strips = halves};
+    if (!halves || store->device->failure) return NULL;
+    thread_pool_run(store->threads, linear->heads, pack_head, &p);
+    cuda_upload(store->device, halves, store->staging, bytes);
+    cuda_wait(store->device, NULL);
+    return (const uint16_t *)halves;
 }
 
 const uint8_t *weight_store_remainders(weight_store *store, const weight *table) {

@@ -47,6 +47,8 @@ typedef enum ffn_role { FFN_GATE, FFN_UP, FFN_DOWN } ffn_role;
 /* Those matrices of each feed-forward, stacked. Two roles make a gated matrix. */
 stored_part weight_store_ffns(weight_store *store, const gated_ffn_op *ffns, int32_t count,
                               ffn_role side_0, ffn_role side_1);
+/* For cuda_head_linear. */
+const uint16_t *weight_store_heads(weight_store *store, const head_linear_op *linear);
 /* For cuda_embedding. */
 const uint8_t *weight_store_remainders(weight_store *store, const weight *table);
 /* 1 for NULL. */
