@@ -39,10 +39,12 @@ FORMATS = {
     "glm4.5": (
         "",
         "<tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
-        "\n<tool_call>edit\n<arg_key>old</arg_key>\n<arg_value>a\n</arg_value>\n"
-        "<arg_key>count</arg_key>\n<arg_value>12</arg_value>\n</tool_call>\n"
-        "<tool_call>edit.all-2\n<arg_key>ratio</arg_key>\n<arg_value>2.5</arg_value>\n</tool_call>\n"
-        "<tool_call>now\n</tool_call>",
+        (
+            "\n<tool_call>edit\n<arg_key>old</arg_key>\n<arg_value>a\n</arg_value>\n"
+            "<arg_key>count</arg_key>\n<arg_value>12</arg_value>\n</tool_call>\n"
+            "<tool_call>edit.all-2\n<arg_key>ratio</arg_key>\n<arg_value>2.5</arg_value>\n</tool_call>\n"
+            "<tool_call>now\n</tool_call>"
+        ),
     ),
     "deepseek": ("", DEEPSEEK, deepseek_calls("%s<|tool_sep|>%s")),
     "deepseek-r1": (DEEPSEEK, "", deepseek_calls("function<|tool_sep|>%s\n```json\n%s\n```", "\n")),
