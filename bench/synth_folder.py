@@ -98,7 +98,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
 
 
 def main() -> None:
-    dense = [name for name, shape in SHAPES.items() if not shape.experts]
+    dense = [name for name, shape in SHAPES.items() if shape.arch in ("llama", "qwen2")]
     if len(sys.argv) != 4 or sys.argv[1] not in dense or sys.argv[2] not in METHODS:
         sys.exit(f"usage: synth_folder.py {{{'|'.join(dense)}}} {{{'|'.join(METHODS)}}} FOLDER")
     s, (quantised, settings), folder = SHAPES[sys.argv[1]], METHODS[sys.argv[2]], Path(sys.argv[3])
