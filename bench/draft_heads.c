@@ -61,6 +61,7 @@ int main(int argc, char **argv) {
         return 2;
     }
     draft_script.real = &cpu_backend;
+    draft_script.misses_off_shortlist = true;
     draft_script.acceptance = argument(argc, argv, 4, 0.7);
     lathe_model_options options = {.context = 1024, .max_running = 1, .no_draft_head = true};
     lathe_model *plain = draft_script_load(argv[1], options);

@@ -69,8 +69,8 @@ static void swap_tokens(const step *s, step_result *results) {
         const note *right = find_note(draw);
         if (!right) continue;
         if (s == &watched) draft_script.watch(depth, right->position, *s->tokens, watched_logits);
-        bool is_hit =
-            (double)(draw % 1000) < 1000 * draft_script.acceptance && right->token < s->shortlist;
+        bool is_hit = (double)(draw % 1000) < 1000 * draft_script.acceptance;
+        is_hit &= !draft_script.misses_off_shortlist || right->token < s->shortlist;
         results[i].token = is_hit ? right->token : right->token == 10 ? 11 : 10;
     }
     depth += s->output_count > 0;

@@ -9,8 +9,8 @@
 
 extern struct draft_script {
     const backend *real;
-    double
-        acceptance; /* of the tokens that are on the step's shortlist: the others are all missed */
+    double acceptance;
+    bool misses_off_shortlist; /* as a real head must, beside what `acceptance` has it miss */
     const lathe_token
         *text; /* if set, the model gives text[p] at each position p, as a trained one might */
     /* If set, every step of the model takes the same time and the head's take none, so that drafts

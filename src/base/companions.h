@@ -7,6 +7,9 @@
 
 #include "base/common.h"
 
+/* In the error from loading one by itself. `pull` knows by this that it is still worth having. */
+#define ONLY_A_DRAFT_HEAD "this is a draft head, not a whole model"
+
 /* The head that a model's makers trained with it, by a name without its folder. */
 static inline bool is_own_head_file(const char *name) {
     return strncasecmp(name, "mtp-", strlen("mtp-")) == 0;

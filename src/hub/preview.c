@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/common.h"
+#include "base/companions.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "hub/headers.h"
@@ -162,6 +163,8 @@ static lathe_status make_preview(previewer *p, lathe_error *error) {
 static bool can_run(const hub_preview *preview, lathe_error *verdict) {
     bool has_room;
     verdict->status = lathe_model_fits(preview->files, NULL, &has_room, verdict);
+    if (verdict->status != LATHE_OK && strstr(verdict->message, ONLY_A_DRAFT_HEAD))
+        verdict->status = LATHE_OK;
     if (verdict->status == LATHE_OK) return true;
     disk_hide_folder(verdict->message, preview->folder);
     return verdict->status == LATHE_ERROR_MEMORY || verdict->status == LATHE_ERROR_DEVICE;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/common.h"
+#include "base/companions.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "models/decoder.h"
@@ -143,8 +144,8 @@ static value_id build(loader *l, void *context) {
     model_traits *traits = context;
     if (draft_head_is_whole_file(l->source)) {
         loader_fail(l, LATHE_ERROR_UNSUPPORTED,
-                    "this is a draft head, not a whole model; name the model that it was made "
-                    "for, and give this as its draft");
+                    ONLY_A_DRAFT_HEAD
+                    "; name the model that it was made for, and give this as its draft");
         return 0;
     }
     const family *chosen = find_family(l);

@@ -98,7 +98,9 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
         "quant_config.json",       "added_tokens.json",
     };
     TRY(add_file(tree, "config.json", "config.json", model, error));
-    TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));
+    /* EAGLE's draft heads are published without one. */
+    if (hugging_face_entry(tree, "tokenizer.json") || !strcasestr(model->name.model, "eagle"))
+        TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));
     for (size_t i = 0; i < COUNT_OF(optional); i++)
         if (hugging_face_entry(tree, optional[i]))
             TRY(add_file(tree, optional[i], optional[i], model, error));

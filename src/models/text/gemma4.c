@@ -102,7 +102,8 @@ static value_id assistant_attention(gemma4 *g, value_id x) {
     head_check_size(d, "head size", own.head_size, lent.head_size);
     head_check_size(d, "number of KV heads", own.kv_heads, lent.kv_heads);
     head_check_size(d, "sliding window", own.window, lent.window);
-    if (own.window > 1) own.window--;
+    if (own.window == 1) loader_fail(d->loader, LATHE_ERROR_FORMAT, "its sliding window is empty");
+    if (own.window) own.window--;
     return plan_attention_to(&d->loader->builder, turned_queries(d, x),
                              g->lenders[d->is_full_layer], own);
 }

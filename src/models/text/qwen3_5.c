@@ -250,6 +250,9 @@ void qwen3_5_head_build(decoder *d, const head_base *base) {
     loader *l = d->loader;
     plan_builder *builder = &l->builder;
     const plan *model = base->plan;
+    if (strncmp(d->traits->family, "qwen3_5", strlen("qwen3_5")) != 0 && !is_next(d))
+        loader_fail(l, LATHE_ERROR_ARGUMENT,
+                    "it needs a Qwen3.5 or Qwen3-Next model, and this is %s", d->traits->family);
     read_settings(d, "");
     int32_t width = d->traits->width;
     head_check_size(d, "width", width, base->traits->width);

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from byte_models import WIDTH, start_model, tiny_weights
 from conftest import finish_gguf, one_line
 from serving import serve
@@ -146,6 +147,31 @@ def test_companions_are_not_the_model(lathe, hub, weights, tmp_path, other):
     for name, data in files.items():
         (tmp_path / "folder" / name).write_bytes(data)
     assert lathe("run", "acme/m", *GREEDY).stdout == lathe("run", "folder", *GREEDY).stdout
+
+
+@pytest.mark.parametrize(
+    ("types", "wanted"),
+    [("BF16 Q8_0 Q4_K_M", "Q4_K_M"), ("BF16 Q8_0 Q4_0", "Q8_0"), ("BF16 Q4_0", "Q4_0")],
+)
+def test_a_draft_head_comes_with_its_model(lathe, hub, weights, types, wanted):
+    heads = {
+        f"MTP/mtp-m-{kind}.gguf": kind.encode() * (9 - i) for i, kind in enumerate(types.split())
+    }
+    hub.publish("acme/m", heads | {"m-Q4_K_M.gguf": weights, "eagle3-m-Q4_K_M.gguf": b"another's"})
+    lathe("pull", "acme/m")
+    stored = {path.name for path in hub.store.rglob("*.gguf")}
+    assert stored == {"m-Q4_K_M.gguf", f"mtp-m-{wanted}.gguf"}
+    # This one is no head, as the load finds out.
+    assert f"mtp-m-{wanted}.gguf" in lathe("run", "acme/m", *GREEDY).stderr
+    assert "draft head" not in lathe("run", "acme/m", *GREEDY, "--no-draft-head").stderr
+
+
+def test_a_head_by_itself_can_be_pulled_but_not_run(lathe, hub):
+    config = json.dumps({"model_type": "llama", "draft_vocab_size": 8}).encode()
+    tensors = safetensors.numpy.save({"midlayer.hidden_norm.weight": np.ones(8, np.float32)})
+    hub.publish("acme/EAGLE3-m", {"config.json": config, "model.safetensors": tensors})
+    lathe("pull", "acme/EAGLE3-m")
+    assert "this is a draft head" in one_line(lathe("run", "acme/EAGLE3-m", *GREEDY, status=1))
 
 
 def test_a_stale_index(lathe, hub, tmp_path):

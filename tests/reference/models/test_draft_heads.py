@@ -102,7 +102,7 @@ def test_from_gguf(make, name, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "cpu_layers"),
-    [*((name, 0) for name in [*USUAL, "mtp-experts"]), ("mtp", 2), ("assistant", 2)],
+    [("mtp", 0), ("eagle3", 0), ("assistant", 0), ("mtp-experts", 2), ("assistant", 2)],
 )
 def test_on_cuda(make, name, cpu_layers):
     headed = make(name)
@@ -149,6 +149,8 @@ def test_the_wrong_head_is_refused(lathe, make, tmp_path):
     eagle, assistant = make("eagle3"), make("assistant")
     assert "needs a Gemma 4 model" in refusal(eagle.folder, assistant.head)
     assert "this is a draft head" in one_line(lathe("run", eagle.head, *GREEDY, status=1))
+    _, mtp_file = make("mtp-experts").write_gguf(tmp_path)
+    assert "needs a Qwen3.5 or Qwen3-Next model" in refusal(eagle.folder, mtp_file)
     head = shutil.copytree(eagle.head, tmp_path / "head")
     edit_json(head / "config.json", eagle_aux_hidden_state_layer_ids=[1, 2, 8])
     assert "it reads layer 8, and the model has 7" in refusal(eagle.folder, head)
