@@ -26,8 +26,8 @@ EXPORT_FLAGS := -Wl,-exported_symbols_list,mk/exports.list
 OWN_FOLDER := @loader_path
 endif
 
-CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash zlib
-COMMAND_PACKAGES := libcurl libcrypto libedit libmicrohttpd
+CORE_PACKAGES := json-c libpcre2-8 libutf8proc libxxhash libcrypto zlib
+COMMAND_PACKAGES := libcurl libedit libmicrohttpd
 package_flags = $(shell pkg-config $(1) $(2) 2>/dev/null)
 # Said after a compiler error, as that may be the reason.
 name_missing_packages = for package in $(CORE_PACKAGES) $(COMMAND_PACKAGES); do \

@@ -163,6 +163,10 @@ typedef struct lathe_model_options {
      * lie past the padding of older programs' structs, which may hold anything. */
     int64_t no_graphs;
     int64_t no_draft_head; /* if not 0, leave out the head that comes with the model */
+    /* A folder in which to keep prefixes for later loads, of this or any process. It holds what
+     * was prompted and replied, so is off if NULL. It is made if need be. */
+    const char *cache_dir;
+    int64_t cache_dir_bytes; /* the most that all models together keep there; 0 for 10 GB */
 } lathe_model_options;
 
 /* `path` is a GGUF file (any part of a split one), an APR file or a Hugging Face folder. */
@@ -213,6 +217,8 @@ typedef struct lathe_activity {
     int64_t window_blocks_in_use;            /* the same for sliding layers */
     int64_t checkpoint_bytes;                /* kept at this moment */
     int64_t drafted_tokens, accepted_tokens; /* since the load */
+    /* With a cache_dir, since the load. Errors are entries found damaged, and failed writes. */
+    int64_t disk_read_bytes, disk_written_bytes, disk_errors;
 } lathe_activity;
 void lathe_model_activity(const lathe_model *model, lathe_activity *activity);
 

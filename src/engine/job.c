@@ -66,12 +66,11 @@ job *job_create(const job_model *model, const job_order *order) {
         .kind = order->kind,
         .request = request_clone(request, model->traits),
         .rules = order->rules,
-        .group.root = prefix_owner_root(request->cache_owner),
+        .group.root = prefix_name_root((prefix_origin){.owner = request->cache_owner}),
         .group.batch = request->batch,
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
         .choices = calloc((size_t)request->choices, sizeof *j->choices),
-        .draft_root = prefix_owner_root(request->cache_owner),
         .unfinished = request->choices,
         .length_limit = request->max_tokens < 0 ? model->context : min64(wanted, model->context),
         .logits = order->logits,

@@ -61,8 +61,7 @@ typedef struct job {
     stop_set stops;
     lathe_stream *stream;
     sequence_group group;
-    choice *choices;        /* [request->choices] */
-    prefix_name draft_root; /* in the draft model's cache */
+    choice *choices; /* [request->choices] */
     int32_t unfinished;
     choice *slow_choice;       /* the latest one sent to the mask worker, or NULL */
     struct job *next_for_mask; /* in that worker's queue */

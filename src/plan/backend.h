@@ -6,7 +6,7 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 6 };
+enum { BACKEND_VERSION = 7 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -94,6 +94,13 @@ typedef struct backend {
     /* Copies one block or state, in every layer of its kind, before the next step runs. */
     lathe_status (*copy_block)(runner *r, cache_kind kind, int32_t from, int32_t to,
                                lathe_error *error);
+    /* Between steps: these copy one block or state out to the host, and back in. It has the size
+     * that runner_info gives its kind, and a layout that only the same build, device and options
+     * understand. A back end may lack both. */
+    lathe_status (*export_block)(runner *r, cache_kind kind, int32_t id, void *bytes,
+                                 lathe_error *error);
+    lathe_status (*import_block)(runner *r, cache_kind kind, int32_t id, const void *bytes,
+                                 lathe_error *error);
     /* Between steps, if there is a cache_step: leaves memory behind only the first `blocks` full
      * blocks, which are whole steps or all. Returns how many have it: fewer if the device refused.
      * Only a back end that draws on the budgets has this. */

@@ -160,6 +160,20 @@ static lathe_status cpu_copy_block(runner *r, cache_kind kind, int32_t from, int
     return LATHE_OK;
 }
 
+static lathe_status cpu_export_block(runner *r, cache_kind kind, int32_t id, void *bytes,
+                                     lathe_error *error) {
+    (void)error;
+    memcpy(bytes, r->caches[kind].data + id * r->block_bytes[kind], r->block_bytes[kind]);
+    return LATHE_OK;
+}
+
+static lathe_status cpu_import_block(runner *r, cache_kind kind, int32_t id, const void *bytes,
+                                     lathe_error *error) {
+    (void)error;
+    memcpy(r->caches[kind].data + id * r->block_bytes[kind], bytes, r->block_bytes[kind]);
+    return LATHE_OK;
+}
+
 /* The system commits a page when it is first written. */
 static int64_t cpu_resize_cache(runner *r, int64_t blocks) {
     const region *cache = &r->caches[CACHE_FULL];
@@ -179,6 +193,8 @@ const backend cpu_backend = {
     .submit = cpu_submit,
     .wait = cpu_wait,
     .copy_block = cpu_copy_block,
+    .export_block = cpu_export_block,
+    .import_block = cpu_import_block,
     .resize_cache = cpu_resize_cache,
     .describe_fusion = cpu_describe_fusion,
     .value_rows = cpu_value_rows,

@@ -22,7 +22,7 @@ void prefix_cache_free(prefix_cache *cache) {
 
 /* Only the first token is hashed, so that blocks which match in part share a bucket. */
 static int32_t *bucket_of(const prefix_cache *cache, prefix_name parent, lathe_token first) {
-    uint64_t hash = XXH3_64bits_withSeed(&first, sizeof first, parent);
+    uint64_t hash = XXH3_64bits_withSeed(parent.bytes, sizeof parent.bytes, (uint64_t)first);
     return &cache->buckets[hash % (uint64_t)cache->block_count];
 }
 
@@ -37,7 +37,8 @@ static prefix_match find(const prefix_cache *cache, prefix_key key, int32_t exce
     int32_t block = key.count > 0 ? *bucket_of(cache, key.parent, key.tokens[0]) : NO_BLOCK;
     for (; block != NO_BLOCK && best.length < key.count; block = cache->entries[block].next) {
         const prefix_entry *entry = &cache->entries[block];
-        if (entry->parent != key.parent || entry->is_long != key.is_long || block == except)
+        if (!prefix_name_equals(entry->parent, key.parent) || entry->is_long != key.is_long ||
+            block == except)
             continue;
         int32_t length =
             prefix_common_length(entry->tokens, key.tokens, min64(key.count, entry->count));
@@ -59,16 +60,15 @@ void prefix_cache_store(prefix_cache *cache, int32_t block, prefix_key key) {
     prefix_entry *entry = &cache->entries[block];
     if (entry->count == 0) {
         int32_t *bucket = bucket_of(cache, key.parent, key.tokens[0]);
-        *entry = (prefix_entry){.parent = key.parent,
-                                .name = ++cache->last_name,
-                                .previous = NO_BLOCK,
-                                .next = *bucket,
-                                .is_long = key.is_long};
+        *entry = (prefix_entry){
+            .parent = key.parent, .previous = NO_BLOCK, .next = *bucket, .is_long = key.is_long};
         if (*bucket != NO_BLOCK) cache->entries[*bucket].previous = block;
         *bucket = block;
     }
     memcpy(entry->tokens, key.tokens, (size_t)key.count * sizeof *key.tokens);
     entry->count = key.count;
+    if (key.count == KV_BLOCK_TOKENS)
+        entry->name = prefix_name_extend(key.parent, key.tokens, key.count, key.is_long);
 }
 
 void prefix_cache_forget(prefix_cache *cache, int32_t block) {

@@ -1,18 +1,14 @@
 /* Finds the blocks that already hold a prefix of some tokens.
  *
- * Listed blocks form a tree: each names the prefix that comes before it. A name is a serial number
- * and is never given twice, so a match confirmed on a block's own tokens is exact, with no chance
- * of a collision further up the chain. */
+ * Listed blocks form a tree: each names the prefix that comes before it. */
 #pragma once
 
 #include "engine/cache/block_pool.h"
+#include "engine/cache/prefix_name.h"
 #include "plan/step.h"
 
-typedef uint64_t prefix_name;
-enum { PREFIX_SHARED_ROOT = 0 }; /* the empty prefix, for all who share their work */
-
 typedef struct prefix_entry {
-    prefix_name parent, name;
+    prefix_name parent, name; /* it has a name of its own once it is full */
     int32_t count; /* of tokens whose keys and values the block holds; 0 if it is not listed */
     int32_t previous, next; /* in its bucket */
     bool in_checkpoint;     /* of a window block: worth keeping once it has slid out */
@@ -24,7 +20,7 @@ typedef struct prefix_cache {
     prefix_entry *entries; /* [block_count], by block id */
     int32_t *buckets;      /* [block_count], by a hash of the parent and the first token */
     int32_t block_count;
-    prefix_name last_name;
+    uint64_t private_roots;
 } prefix_cache;
 
 /* Up to a block's worth of tokens, and the prefix before them. */
@@ -44,11 +40,8 @@ bool prefix_cache_init(prefix_cache *cache, int32_t block_count);
 void prefix_cache_free(prefix_cache *cache);
 
 /* An empty prefix that nobody else can find. */
-static inline prefix_name prefix_cache_new_root(prefix_cache *cache) { return ++cache->last_name; }
-
-/* The empty prefix of one owner, the same in every cache. No serial number reaches the top bit. */
-static inline prefix_name prefix_owner_root(int64_t owner) {
-    return owner ? (prefix_name)owner | UINT64_C(1) << 63 : PREFIX_SHARED_ROOT;
+static inline prefix_name prefix_cache_new_root(prefix_cache *cache) {
+    return prefix_name_root((prefix_origin){.private_to = ++cache->private_roots});
 }
 
 /* How many leading tokens are equal, up to `limit`. */

@@ -145,7 +145,8 @@ void scheduler_resize(scheduler *s, int32_t blocks, block_mover *copy, void *con
  * asked for a checkpoint where the two part. */
 static bool leads(const scheduler *s, sequence *leader, const sequence *follower) {
     const sequence_group *group = leader->group;
-    if (group->paused || !group->publish || group->root != follower->group->root) return false;
+    if (group->paused || !group->publish || !prefix_name_equals(group->root, follower->group->root))
+        return false;
     if (leader->is_long != is_long_sequence(s->cache.original_context, follower->token_count))
         return false;
     int32_t limit = min64(leader->token_count - 1, follower->outputs_from);

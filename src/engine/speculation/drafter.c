@@ -186,10 +186,7 @@ static lathe_status run_step(drafter *d, lathe_error *error) {
 
 static void enter(drafter *d, slot *place, draft_order *order) {
     job *j = order->reply->job;
-    /* Names are the cache's own, so a private prefix needs a root in this cache too. */
-    if (j->request->no_prefix_reuse && j->draft_root == prefix_owner_root(j->request->cache_owner))
-        j->draft_root = prefix_cache_new_root(&d->scheduler.cache.full.prefixes);
-    place->group = (sequence_group){.root = j->draft_root, .publish = true};
+    place->group = (sequence_group){.root = j->group.root, .publish = true};
     place->order = order;
     order->made = 0;
     sequence *s = &place->sequence;
