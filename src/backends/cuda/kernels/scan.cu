@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int WARPS = 8, TOKENS_AT_ONCE = 4, MOST_THREADS = 512;
+constexpr int WARPS = 8, MOST_THREADS = 512;
 
 /* A warp's tasks are [sequence][head][columns]. */
 __host__ __device__ inline int count_tasks(const cuda_scan &job) {
@@ -14,6 +14,7 @@ __host__ __device__ inline int count_tasks(const cuda_scan &job) {
 template <int Each> struct scan_token { float b[Each], c[Each], x[STEP_COLUMNS], dt; };
 
 template <int Each> __device__ __forceinline__ void scan_columns(const cuda_scan &job, int task) {
+    constexpr int TOKENS_AT_ONCE = 16 / Each; /* what the registers hold */
     int pieces = pieces_in(job.head_size, STEP_COLUMNS), lane = threadIdx.x % WARP;
     int head = task / pieces % job.heads, in_head = task % pieces * STEP_COLUMNS;
     int first = head * job.head_size + in_head, columns = job.head_size - in_head;

@@ -13,7 +13,7 @@ typedef struct count_range {
 /* Python's strings have JSON's escapes and \', and need one only for their own quote. */
 typedef enum escaping { UNESCAPED, AS_JSON, AS_PYTHON_DOUBLE, AS_PYTHON_SINGLE } escaping;
 
-static inline char escaping_quote(escaping how) { return how == AS_PYTHON_SINGLE ? '\'' : '"'; }
+static inline uint8_t escaping_quote(escaping how) { return how == AS_PYTHON_SINGLE ? '\'' : '"'; }
 
 typedef struct text_rule {
     const automaton *language;
