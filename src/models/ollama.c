@@ -144,6 +144,7 @@ void ollama_adapt(loader *l) {
     if (is(l, "gemma3")) adapt_gemma3(l);
     if (is(l, "glm4moelite")) adapt_glm4_moe_lite(l);
     if (is(l, "mistral3")) adapt_mistral3(l);
+    if (is(l, "nemotron_h_omni")) rename_architecture(l, "nemotron_h");
     if (is(l, "qwen25vl")) rename_architecture(l, "qwen2vl");
     if (is(l, "qwen35") || is(l, "qwen35moe") || is(l, "qwen3next")) adapt_qwen3_5(l);
     if (is(l, "lfm2") && loader_has(l, "output_norm.weight")) adapt_lfm2(l);

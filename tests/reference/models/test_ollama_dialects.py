@@ -49,6 +49,17 @@ OLLAMA_FORMS = [
         {"ssm_dt.bias": "ssm_dt"},
         {"qwen3next.attention.head_count_kv": [0, 2, 0]},
     ),
+    ("lfm2", {}, {"token_embd_norm": "output_norm"}, {"lfm2.feed_forward_length": 12288}),
+    (
+        "nemotron_h-latent",
+        {},
+        {
+            "nemotron_h_moe": "nemotron_h_omni",
+            "latent_down": "latent_in",
+            "latent_up": "latent_out",
+        },
+        {"nemotron_h_omni.moe_latent_size": None},
+    ),
     (
         "ministral3",
         {},
