@@ -15,6 +15,7 @@
 
 #include <cmocka.h>
 
+#include "backends/cpu/cache.h"
 #include "backends/cpu/cpu.h"
 #include "base/common.h"
 #include "plan/random_weights.h"
@@ -207,7 +208,11 @@ static void tables_then_experts_then_layers_leave_a_shrinking_gpu(void **state) 
     assert_int_equal(random_plan_build(&shape, &p, &error), LATHE_OK);
     assert_int_equal(prepare_within(ROOMY + 4, p, BLOCKS, &info, &error), LATHE_OK);
     assert_string_equal(info.device, "cuda (host shim)");
-    uint64_t block_bytes = info.block_bytes;
+    uint64_t gpu_layer = info.block_bytes / LAYERS;
+    const cpu_kernels *kernels;
+    assert_int_equal(cpu_kernels_choose(&kernels, NULL), LATHE_OK);
+    uint64_t cpu_layer =
+        shape.kv_heads * cache_describe(shape.head_size, KV_F16, kernels).head_bytes;
     int moves = 0;
     for (int megabytes = ROOMY + 3; moves < 2 * LAYERS; megabytes--) {
         assert_int_equal(prepare_within(megabytes, p, BLOCKS, &info, &error), LATHE_OK);
@@ -218,6 +223,7 @@ static void tables_then_experts_then_layers_leave_a_shrinking_gpu(void **state) 
         assert_true(chosen.tables || chosen.expert_layers == 0);
         assert_true(chosen.expert_layers == LAYERS || chosen.layers == 0);
         assert_true(info.blocks >= BLOCKS);
+        uint64_t block_bytes = (LAYERS - chosen.layers) * gpu_layer + chosen.layers * cpu_layer;
         assert_in_range(info.block_bytes, block_bytes, block_bytes + 64);
     }
     /* A cache that no cut has room for is no reason to give up speed. */
