@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "convert/conversion.h"
 #include "models/delta_rows.h"
+#include "models/row_orders.h"
 
 static void *allocate(conversion *c, int64_t count, size_t item_bytes) {
     void *items = output_model_allocate(&c->model, (size_t)count * item_bytes);
@@ -55,93 +56,11 @@ float *conversion_add_floats(conversion *c, const char *name, tensor_shape shape
     return values;
 }
 
-/* ---- Orders of rows ---- */
-
-/* In each run of `down * across` items, each of `size` rows, the items are written along the rows
- * of a table and read down its columns. The first `kept` rows stay. */
-typedef struct shuffle {
-    int64_t kept, down, across, size;
-} shuffle;
-
 /* NULL if nothing moves. */
-static const int32_t *order_of(conversion *c, shuffle s, int64_t count) {
-    if (s.down <= 1 || s.across <= 1) return NULL;
-    int32_t *order = allocate(c, count, sizeof *order);
-    for (int64_t place = 0; order && place < count; place++) {
-        int64_t item = place < s.kept ? 0 : (place - s.kept) / s.size % (s.down * s.across);
-        int64_t from = item % s.down * s.across + item / s.down;
-        order[place] = (int32_t)(place + (from - item) * s.size);
-    }
-    return order;
-}
-
-static const op *find_op(const conversion *c, int32_t layer, op_kind kind) {
-    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++)
-        if (o->layer == layer && o->kind == kind) return o;
-    return NULL;
-}
-
-static bool is_part(const noted_tensor *noted, const char *part) {
-    const char *found = strstr(noted->name.gguf, part);
-    return found && found[-1] == '.' && (found[strlen(part)] == '.' || !found[strlen(part)]);
-}
-
-/* Llama's GGUF has the two columns of each rotary pair side by side. */
-static shuffle shuffle_pairs(const conversion *c, const noted_tensor *noted) {
-    const op *o = find_op(c, noted->layer, OP_ROTARY);
-    /* Even a layer that does not rotate. */
-    for (int32_t layer = 0; !o && layer < c->traits.layers; layer++)
-        o = find_op(c, layer, OP_ROTARY);
-    bool has_order = c->notes.rotary_defaults.adjacent_pairs;
-    bool was_adjacent = o ? o->rotary.adjacent_pairs : c->notes.is_gguf && has_order;
-    bool is_adjacent = c->target->has_gguf_names && has_order;
-    if (was_adjacent == is_adjacent) return (shuffle){0};
-    int64_t pairs = (o ? o->rotary.head_size : c->traits.head_size) / 2;
-    return is_adjacent ? (shuffle){0, 2, pairs, 1} : (shuffle){0, pairs, 2, 1};
-}
-
-/* GGUF has a recurrent layer's value heads in an order that cycles through the key heads. */
-static shuffle shuffle_value_heads(const conversion *c, const noted_tensor *noted) {
-    const op *o = find_op(c, noted->layer, OP_DELTA_RULE);
-    bool is_tiled = c->target->has_gguf_names && !c->notes.groups_value_heads;
-    if (!o || o->delta_rule.tiled_heads == is_tiled) return (shuffle){0};
-    const delta_rule_op *rule = &o->delta_rule;
-    int64_t sharers = rule->value_heads / rule->key_heads;
-    shuffle s = rule->tiled_heads ? (shuffle){0, sharers, rule->key_heads, rule->value_size}
-                                  : (shuffle){0, rule->key_heads, sharers, rule->value_size};
-    if (is_part(noted, "attn_qkv") || is_part(noted, "ssm_conv1d"))
-        s.kept = 2 * (int64_t)rule->key_heads * rule->key_size;
-    else if (is_part(noted, "ssm_a") || is_part(noted, "ssm_dt") || is_part(noted, "ssm_alpha") ||
-             is_part(noted, "ssm_beta"))
-        s.size = 1;
-    else if (!is_part(noted, "attn_gate") && !is_part(noted, "ssm_out"))
-        return (shuffle){0};
-    return s;
-}
-
-/* In latent attention, only the end of each query head and of the cached row turns. GGUF has those
- * pairs side by side, and so do nearly all folders. */
-static const int32_t *latent_order(conversion *c, const noted_tensor *noted,
-                                   const latent_op *latent, int64_t count) {
-    bool is_query = is_part(noted, "attn_q") || is_part(noted, "attn_q_b");
-    if (!c->target->has_gguf_names || find_op(c, noted->layer, OP_ROTARY)->rotary.adjacent_pairs ||
-        !(is_query || is_part(noted, "attn_kv_a_mqa")))
-        return NULL;
-    int64_t period = is_query ? count / latent->heads : count;
-    const int32_t *first =
-        order_of(c, (shuffle){period - latent->rotary_size, 2, latent->rotary_size / 2, 1}, period);
-    int32_t *order = first ? allocate(c, count, sizeof *order) : NULL;
-    for (int64_t row = 0; order && row < count; row++)
-        order[row] = (int32_t)(row - row % period + first[row % period]);
-    return order;
-}
-
-/* Along the outermost dimension, or the innermost for ssm_out. */
 static const int32_t *new_order(conversion *c, const noted_tensor *noted, int64_t count) {
-    const op *latent = find_op(c, noted->layer, OP_LATENT_ATTENTION);
-    if (latent) return latent_order(c, noted, &latent->latent, count);
-    bool is_turned = is_part(noted, "attn_q") || is_part(noted, "attn_k");
-    return order_of(c, is_turned ? shuffle_pairs(c, noted) : shuffle_value_heads(c, noted), count);
+    respelling to = {c->plan, &c->traits, &c->notes, c->target->has_gguf_names};
+    int32_t *order = allocate(c, count, sizeof *order);
+    return order && row_order_fill(&to, noted, count, order) ? order : NULL;
 }
 
 /* ---- Tensors that both formats have ---- */
@@ -149,7 +68,7 @@ static const int32_t *new_order(conversion *c, const noted_tensor *noted, int64_
 static void add_noted_matrix(conversion *c, const noted_tensor *noted) {
     const weight *w = &noted->stored;
     output_tensor *t = add_matrix(c, target_name(c, noted->name), w);
-    if (t && is_part(noted, "ssm_out"))
+    if (t && row_order_is_of_columns(noted))
         t->column_order = new_order(c, noted, w->columns);
     else if (t)
         t->row_order = new_order(c, noted, w->rows);
@@ -159,7 +78,8 @@ static void add_noted_matrix(conversion *c, const noted_tensor *noted) {
  * a recurrent layer. A tensor's parts are alike in shape, so both are cut into equal runs. */
 static void add_joined_matrices(conversion *c, const noted_tensor pair[2]) {
     const weight *first = &pair[0].stored, *second = &pair[1].stored;
-    const op *o = is_part(pair, "attn_qkv") ? find_op(c, pair->layer, OP_DELTA_RULE) : NULL;
+    const op *o =
+        noted_is_part(pair, "attn_qkv") ? layer_op(c->plan, pair->layer, OP_DELTA_RULE) : NULL;
     int64_t rows = first->rows + second->rows, run = o ? o->delta_rule.key_size : first->rows;
     while (!o && (first->rows % run || second->rows % run)) run--;
     while (o && (o->delta_rule.key_size % run || o->delta_rule.value_size % run)) run--;
@@ -177,7 +97,7 @@ static void add_joined_matrices(conversion *c, const noted_tensor pair[2]) {
 static float respell_value(const conversion *c, const noted_tensor *noted, float value) {
     bool to_gguf = c->target->has_gguf_names;
     if (noted->is_gain) return value + (noted->added - (to_gguf ? 0 : c->notes.gain_offset));
-    if (to_gguf == c->notes.is_gguf || !is_part(noted, "ssm_a")) return value;
+    if (to_gguf == c->notes.is_gguf || !noted_is_part(noted, "ssm_a")) return value;
     return to_gguf ? -expf(value) : logf(-value);
 }
 
@@ -382,7 +302,7 @@ static void add_keys_and_values(conversion *c, const op *keys, const op *values)
 }
 
 static void add_head_matrices(conversion *c, int32_t layer) {
-    const op *attention = find_op(c, layer, OP_LATENT_ATTENTION);
+    const op *attention = layer_op(c->plan, layer, OP_LATENT_ATTENTION);
     if (!attention) return;
     const op *keys = &c->plan->ops[attention->inputs[0]], *values = attention + 1;
     if (!c->target->has_gguf_names) {
@@ -394,7 +314,8 @@ static void add_head_matrices(conversion *c, int32_t layer) {
 }
 
 static bool is_head_matrix(const noted_tensor *noted) {
-    return is_part(noted, "attn_k_b") || is_part(noted, "attn_v_b") || is_part(noted, "attn_kv_b");
+    return noted_is_part(noted, "attn_k_b") || noted_is_part(noted, "attn_v_b") ||
+           noted_is_part(noted, "attn_kv_b");
 }
 
 /* ---- The whole model ---- */
@@ -426,9 +347,9 @@ static void respell_tensors(conversion *c) {
          noted < noted_end(c); noted++) {
         if (noted->layer != layer) {
             layer = noted->layer;
-            experts = find_op(c, layer, OP_EXPERTS);
+            experts = layer_op(c->plan, layer, OP_EXPERTS);
             if (experts) add_experts(c, experts);
-            const op *ngrams = find_op(c, layer, OP_NGRAMS);
+            const op *ngrams = layer_op(c->plan, layer, OP_NGRAMS);
             if (ngrams) conversion_add_ngram_tensors(c, ngrams);
             add_head_matrices(c, layer);
         }

@@ -73,7 +73,8 @@ static lathe_status check_model_file(const loader *l, lathe_error *error) {
                                : "the model's config.json lacks model_type");
     if (strcmp(json_get_string(config, "general.type", ""), "adapter") == 0)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "this is an adapter, not a whole model; merge it into its base model first");
+                    "this is an adapter, not a whole model; name its base model, and give this "
+                    "with --lora");
     if (model_file_parts(l->source) && model_file_parts(l->source)->adapter)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "the model has a LoRA adapter, which lathe does not apply; merge it into its "
@@ -82,7 +83,7 @@ static lathe_status check_model_file(const loader *l, lathe_error *error) {
 }
 
 /* Towers for images and sound, and layers that predict further tokens, play no part in text. */
-static void skip_other_parts(loader *l) {
+bool family_is_other_part(const char *name) {
     static const char *const parts[] = {
         "model.visual.",
         "model.vision_tower.",
@@ -99,9 +100,15 @@ static void skip_other_parts(loader *l) {
         "model.mm.",
     };
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        loader_skip(l, parts[i]);
-        loader_skip(l, parts[i] + strlen("model."));
+        const char *part = parts[i] + (strncmp(name, "model.", 6) == 0 ? 0 : strlen("model."));
+        if (strncmp(name, part, strlen(part)) == 0) return true;
     }
+    return false;
+}
+
+static void skip_other_parts(loader *l) {
+    for (size_t i = 0; i < model_file_tensor_count(l->source); i++)
+        l->used[i] |= family_is_other_part(model_file_tensor_at(l->source, i)->name);
 }
 
 static void finish_notes(const decoder *d, const family *chosen) {

@@ -35,3 +35,6 @@ lathe_status family_build_plan(const model_file *source, int32_t context, plan *
 struct model_notes;
 lathe_status family_build_noted_plan(const model_file *source, plan **out, model_traits *traits,
                                      struct model_notes *notes, lathe_error *error);
+
+/* Whether a tensor of this name plays no part in text, as those of a vision tower do not. */
+bool family_is_other_part(const char *name);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lathe.h"
-#include "plan/plan.h"
+#include "plan/adapter.h"
 
 /* Keys and values are cached in blocks of this many positions. One block id stands for the same
  * positions in every layer of its cache_kind, and one state id for a sequence's state in every
@@ -27,6 +27,7 @@ typedef struct step_sequence {
     int32_t kept_count;
     /* It takes LongRoPE's long frequencies, as all that is in its blocks did. */
     bool is_long;
+    const adapter *adapter; /* or NULL; likewise. Only for a back end that `runs_adapters` */
 } step_sequence;
 
 /* No op needs to know of kept states: a back end runs it over pieces 0 to kept_count in turn. Each
@@ -120,3 +121,17 @@ typedef struct step {
      * to be minus infinity. */
     int32_t shortlist;
 } step;
+
+/* The adapter of the step's token `index` or, if `is_selected`, of that output's token. */
+static inline const adapter *step_adapter_at(const step *s, bool is_selected, int32_t index) {
+    const step_sequence *sequence = s->sequences;
+    for (int32_t row = is_selected ? s->outputs[index].row : index; row >= sequence->token_count;)
+        row -= sequence++->token_count;
+    return sequence->adapter;
+}
+
+static inline bool step_has_adapters(const step *s) {
+    for (int32_t i = 0; s->pass == PASS_MODEL && i < s->sequence_count; i++)
+        if (s->sequences[i].adapter) return true;
+    return false;
+}

@@ -18,6 +18,7 @@ typedef struct execution {
     const op *op;
     int rows;
     bool rows_are_selected;
+    int adapted_count;       /* of the runner's `adapted`, for those rows */
     const rotary_op *turned; /* whose angles the runner's `turns` hold */
 } execution;
 
@@ -312,24 +313,55 @@ static void shorten_logits(const execution *e, product *logits, packed_matrix *l
             logits->out[row * width + token] = -INFINITY;
 }
 
+/* Those of one job's products that some adapter adds to. */
+typedef struct term_list {
+    low_rank_term terms[MAX_JOINED_PRODUCTS];
+    int count;
+} term_list;
+
+/* NULL if the step has no adapter for that matrix. */
+static const low_rank_term *add_term(const execution *e, term_list *list, value_id index,
+                                     int32_t matrix) {
+    low_rank_term *term = &list->terms[list->count];
+    *term = (low_rank_term){e->runner->adapted, e->adapted_count, index, matrix,
+                            e->runner->shrunk + list->count * low_rank_strips(e->rows)};
+    return low_rank_applies(term) ? &list->terms[list->count++] : NULL;
+}
+
+/* Leaves the list empty. */
+static void run_products(const execution *e, const float *x, const product *products, int count,
+                         term_list *list) {
+    low_rank_shrink(&e->runner->workspace, x, e->rows, list->terms, list->count);
+    product_run(&e->runner->workspace, x, e->rows, products, count);
+    list->count = 0;
+}
+
 static void run_linears(const execution *e, value_id end) {
     product products[MAX_JOINED_PRODUCTS];
+    term_list terms = {0};
     int count = 0;
-    for (value_id i = e->index; i < end && e->runner->plan->ops[i].kind == OP_LINEAR; i++)
-        products[count++] = product_for(e, i, e->runner->ops[i].matrices);
+    for (value_id i = e->index; i < end && e->runner->plan->ops[i].kind == OP_LINEAR; i++) {
+        products[count] = product_for(e, i, e->runner->ops[i].matrices);
+        products[count++].term = add_term(e, &terms, i, 0);
+    }
     packed_matrix leading;
     if (e->step->shortlist && e->index + count - 1 == e->runner->plan->draft.logits)
         shorten_logits(e, &products[count - 1], &leading);
-    product_run(&e->runner->workspace, value_of(e, e->op->inputs[0]), e->rows, products, count);
+    run_products(e, input_of(e, 0), products, count, &terms);
 }
 
 static void feed_forward(const execution *e) {
     const runner *r = e->runner;
     const packed_matrix *matrices = r->ops[e->index].matrices;
+    int last = r->ops[e->index].matrix_count - 1;
+    term_list terms = {0};
     product gated = product_of_gate(&e->op->gated_ffn, matrices, r->inner);
-    product_run(&r->workspace, value_of(e, e->op->inputs[0]), e->rows, &gated, 1);
-    product down = product_for(e, e->index, &matrices[r->ops[e->index].matrix_count - 1]);
-    product_run(&r->workspace, r->inner, e->rows, &down, 1);
+    gated.term = add_term(e, &terms, e->index, 0);
+    if (gated.up) gated.up_term = add_term(e, &terms, e->index, 1);
+    run_products(e, input_of(e, 0), &gated, 1, &terms);
+    product down = product_for(e, e->index, &matrices[last]);
+    down.term = add_term(e, &terms, e->index, last);
+    run_products(e, r->inner, &down, 1, &terms);
 }
 
 static void copy_selected_rows(const execution *e, value_id value, float *out) {
@@ -340,9 +372,18 @@ static void copy_selected_rows(const execution *e, value_id value, float *out) {
     }
 }
 
+static void find_adapted_runs(execution *e) {
+    e->adapted_count = 0;
+    if (!step_has_adapters(e->step)) return;
+    for (int32_t row = 0; row < e->rows; row++)
+        e->adapted_count = adapted_runs_add(e->runner->adapted, e->adapted_count, row,
+                                            step_adapter_at(e->step, e->rows_are_selected, row));
+}
+
 static void mark_selected(execution *e) {
     e->rows = e->step->output_count;
     e->rows_are_selected = true;
+    find_adapted_runs(e);
 }
 
 /* Once rows have met for the last time, those that nobody asked about can be dropped, which spares
@@ -418,6 +459,7 @@ static void run_kernels(execution *e, value_id first, value_id stop, bool may_dr
     const runner *r = e->runner;
     const step *s = e->step;
     place_rows(e->runner, s);
+    find_adapted_runs(e);
     for (value_id end = first; end < stop && e->rows;) {
         e->index = end;
         e->op = &r->plan->ops[e->index];

@@ -8,7 +8,7 @@
 #include "backends/cpu/low_bit.h"
 #include "backends/cpu/prefetch.h"
 #include "lathe.h"
-#include "plan/plan.h"
+#include "plan/adapter.h"
 
 /* sums[token][row] += strip * x[token], for one strip of a quantised panel. */
 typedef void quantised_kernel(const block_info *type, const uint8_t *strip, const read_ahead *ahead,
@@ -71,6 +71,17 @@ typedef struct scan_stretch {
     int64_t x_stride, out_stride; /* from token to token; the first also for `b` and `c` */
 } scan_stretch;
 
+/* out[token].values[first_out + k] = scale * a[k] . x[token], for LOW_RANK_STEP rows of A. */
+typedef struct shrinking {
+    const uint16_t *a;
+    int64_t a_stride;
+    const float *x; /* [tokens][columns] */
+    int columns, tokens;
+    float scale;
+    float_strip *out;
+    int first_out;
+} shrinking;
+
 enum { GATHERED_ROWS = 4, GATHERED_HEADS = 4, GATHERED_COLUMNS = 64 };
 
 /* Either half of attention, over keys that are rows at scattered addresses. Sizes are multiples of
@@ -107,6 +118,7 @@ typedef struct cpu_kernels {
     float (*dot)(const float *a, const float *b, int count);
     /* rows[tap] is the input that each tap weighs, or NULL for zeros. */
     void (*convolve)(const convolution_op *c, const float *const *rows, int64_t width, float *out);
+    void (*shrink)(const shrinking *s);
     void (*delta_rule)(const delta_step *s);
     void (*scan)(const scan_stretch *run);
     /* Replaces each score by exp(score - peak), where peak is the largest; returns their sum.

@@ -55,9 +55,11 @@ void product_run_panels(const product *p, const input_strips *x, panel_run run, 
     float *sums = (float *)scratch;
     scratch += product_scratch_bytes(x->tokens);
     strips_multiply(x, p->matrix, run, p->bias, scratch, sums);
+    if (p->term) low_rank_expand(p->term, kernels, run, x->tokens, sums);
     if (p->up) {
         run.next = p->after_up;
         strips_multiply(x, p->up, run, p->up_bias, scratch, sums + count);
+        if (p->up_term) low_rank_expand(p->up_term, kernels, run, x->tokens, sums + count);
         kernels->gate(p->activation, sums, sums + count, count, sums);
     } else if (p->is_activated) {
         kernels->gate(p->activation, sums, NULL, count, sums);

@@ -1,7 +1,7 @@
 /* Matrix products: activations are prepared once, then the threads share out the panels. */
 #pragma once
 
-#include "backends/cpu/strips.h"
+#include "backends/cpu/low_rank.h"
 
 enum { MAX_JOINED_PRODUCTS = 4 };
 
@@ -13,9 +13,10 @@ typedef struct product {
     const float *up_bias;
     bool is_activated; /* without `up`: the result is activation(matrix * x + bias, 1) */
     activation activation;
-    const float *residual;   /* [tokens][rows] to add, or NULL */
-    float *out;              /* [tokens][rows] */
-    const uint8_t *after_up; /* as a panel_run's `next` */
+    const float *residual;               /* [tokens][rows] to add, or NULL */
+    float *out;                          /* [tokens][rows] */
+    const uint8_t *after_up;             /* as a panel_run's `next` */
+    const low_rank_term *term, *up_term; /* what adapters add to each matrix; or NULL */
 } product;
 
 /* The first half of a feed-forward, whose matrices are in the order of op_weights. */

@@ -6,6 +6,7 @@
 #include "backends/cpu/experts.h"
 #include "backends/cpu/head_linear.h"
 #include "backends/cpu/latent.h"
+#include "backends/cpu/low_rank.h"
 #include "backends/cpu/recurrent.h"
 
 typedef struct prepared_op {
@@ -39,6 +40,8 @@ struct runner {
     uint8_t *values;
     float *inner;         /* the inside of a feed-forward, or a value on the move */
     float *turns;         /* [tokens][cosines, sines][turned columns / 2] */
+    float_strip *shrunk;  /* [MAX_JOINED_PRODUCTS][low_rank_strips] */
+    adapted_run *adapted; /* [tokens] at most */
     row_place *places;    /* [tokens] */
     lathe_token *tokens;  /* [tokens] */
     step_result *results; /* [outputs], kept for the next step's tokens */

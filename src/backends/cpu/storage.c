@@ -260,8 +260,11 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
     w->scratch_bytes += repacking;
     size_t scratch = w->threads * w->scratch_bytes;
     size_t places = aligned(rows * sizeof *r->places), tokens = aligned(rows * sizeof *r->tokens);
+    size_t shrunk = MAX_JOINED_PRODUCTS * low_rank_strips(rows) * sizeof *r->shrunk;
+    size_t adapted = aligned(rows * sizeof *r->adapted);
     size_t results = options->max_outputs * sizeof *r->results;
-    size_t total = scratch + w->shared_bytes + values + inner + turns + places + tokens + results;
+    size_t total = scratch + w->shared_bytes + values + inner + turns + places + tokens + shrunk +
+                   adapted + results;
     /* The system would grant the region, and then kill the process during a long prompt. */
     uint64_t available = memory_room(options->host_memory, MEMORY_FIXED);
     if (!can_take(options, available, total))
@@ -273,6 +276,8 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
     uint8_t *next = r->activations.data;
     r->places = take(&next, places);
     r->tokens = take(&next, tokens);
+    r->shrunk = take(&next, shrunk);
+    r->adapted = take(&next, adapted);
     r->turns = take(&next, turns);
     w->scratch = take(&next, scratch);
     w->shared = take(&next, w->shared_bytes);

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/half.h"
 #include "plan/reference/runner.h"
 
 /* Separate sums, so that the loop vectorises without reordering any of them. */
@@ -48,6 +49,33 @@ static void multiply(const runner *r, const weight *matrix, const float *bias, c
             out[i * matrix->rows + row] =
                 reference_dot(r->scratch, x + i * matrix->columns, matrix->columns) +
                 (bias ? bias[row] : 0);
+    }
+}
+
+/* An op in a step, whose sequences may have adapters for it. */
+typedef struct adapted_op {
+    const step *step;
+    value_id value;
+} adapted_op;
+
+static void add_low_rank(const low_rank *l, const uint16_t *halves, const float *x, float *out) {
+    for (int32_t k = 0; k < l->rank; k++) {
+        float sum = 0;
+        for (int32_t column = 0; column < l->columns; column++)
+            sum += float_from_f16(halves[low_rank_a_at(l, k, column)]) * x[column];
+        for (int32_t row = 0; row < l->rows; row++)
+            out[row] += float_from_f16(halves[low_rank_b_at(l, row, k)]) * (sum * l->scale);
+    }
+}
+
+/* Adds each row's adapter to its product by that matrix of the op. `o` is NULL for an expert. */
+static void adapt(const runner *r, const adapted_op *o, int32_t matrix, const float *x,
+                  int64_t count, float *out) {
+    for (int64_t i = 0; o && i < count; i++) {
+        const adapter *a =
+            step_adapter_at(o->step, plan_is_selected(r->plan, o->value), (int32_t)i);
+        const low_rank *l = adapter_pair(a, o->value, matrix);
+        if (l) add_low_rank(l, a->halves, x + i * l->columns, out + i * l->rows);
     }
 }
 
@@ -133,15 +161,18 @@ static void gate(const runner *r, const op *o, int64_t count, float *out) {
         out[i] = activate(&o->gate.activation, gates[i / columns_per_gate], x[i]);
 }
 
-static void feed_forward(const runner *r, const gated_ffn_op *ffn, const float *x, int64_t count,
-                         float *out) {
+static void feed_forward(const runner *r, const gated_ffn_op *ffn, const adapted_op *o,
+                         const float *x, int64_t count, float *out) {
     bool is_gated = ffn_has_gate(ffn);
     if (is_gated) multiply(r, &ffn->gate, ffn->gate_bias, x, count, r->gates);
     multiply(r, &ffn->up, ffn->up_bias, x, count, r->ups);
+    if (is_gated) adapt(r, o, 0, x, count, r->gates);
+    adapt(r, o, is_gated, x, count, r->ups);
     for (int64_t i = 0; i < count * ffn->up.rows; i++)
         r->ups[i] = is_gated ? activate(&ffn->activation, r->gates[i], r->ups[i])
                              : activate(&ffn->activation, r->ups[i], 1);
     multiply(r, &ffn->down, ffn->down_bias, r->ups, count, out);
+    adapt(r, o, is_gated + 1, r->ups, count, out);
 }
 
 /* Adds one expert's part to the rows that chose it. */
@@ -154,7 +185,7 @@ static void add_expert(const runner *r, const op *o, int32_t expert, int64_t cou
             memcpy(r->expert_inputs + taken++ * columns, x + row * columns,
                    (size_t)columns * sizeof *x);
     if (taken == 0) return;
-    feed_forward(r, ffn, r->expert_inputs, taken, r->expert_outputs);
+    feed_forward(r, ffn, NULL, r->expert_inputs, taken, r->expert_outputs);
     const float *part = r->expert_outputs;
     for (int64_t row = 0; row < count; row++, out += o->width) {
         int32_t rank = route_rank(&r->routes[row], expert);
@@ -187,12 +218,17 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
                (size_t)(count * o->width) * sizeof *out);
         break;
     case OP_NORM: normalise(&o->norm, x, count * o->width, out); break;
-    case OP_LINEAR: multiply(r, &o->linear.matrix, o->linear.bias, x, count, out); break;
+    case OP_LINEAR:
+        multiply(r, &o->linear.matrix, o->linear.bias, x, count, out);
+        adapt(r, &(adapted_op){s, value}, 0, x, count, out);
+        break;
     case OP_ROTARY: rotate(o, s, x, out); break;
     case OP_ATTENTION: reference_attend(r, s, value); break;
     case OP_HEAD_LINEAR: multiply_heads(r, &o->head_linear, x, count, out); break;
     case OP_LATENT_ATTENTION: reference_attend_latents(r, s, value); break;
-    case OP_GATED_FFN: feed_forward(r, &o->gated_ffn, x, count, out); break;
+    case OP_GATED_FFN:
+        feed_forward(r, &o->gated_ffn, &(adapted_op){s, value}, x, count, out);
+        break;
     case OP_ADD:
         for (int64_t i = 0; i < count * o->width; i++) out[i] = x[i] + rows_of(r, o->inputs[1])[i];
         break;

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/floats.h"
 #include "backends/cpu/kernels/gathered.h"
 #include "backends/cpu/kernels/low_bit.h"
+#include "backends/cpu/kernels/low_rank.h"
 #include "backends/cpu/kernels/quantised.h"
 #include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/rows.h"
@@ -64,6 +65,7 @@ const cpu_kernels KERNEL_TABLE = {
     .scale = scale_row,
     .dot = dot,
     .convolve = convolve,
+    .shrink = shrink,
     .delta_rule = delta_rule,
     .scan = scan_slab,
     .exponentiate = exponentiate,
