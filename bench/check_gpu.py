@@ -16,7 +16,7 @@ from pathlib import Path
 
 import gpu_speed
 import gpu_table
-from gpu_rig import FAMILIES, Rig, RunError, Settings, find_tool
+from gpu_rig import FAMILIES, VERIFIED_TYPES, Rig, RunError, Settings, find_tool
 
 SUITE = "tests/test_backends"
 SHORT: Settings = {"LATHE_TEST_SHORT": "1"}
@@ -34,6 +34,7 @@ SANITIZED_CASES: dict[str, Settings] = {
     "clamped/decoding": {},
     "products/activations": SHORT,
     "dense/every_weight_type": SHORT,
+    "products/codebooks": {},
 }
 
 
@@ -67,11 +68,12 @@ def check_family(rig: Rig, name: str, *command: object) -> None:
 
 
 def check_families(rig: Rig) -> None:
-    for name in rig.chosen(FAMILIES):
+    for name in rig.chosen([*FAMILIES, *VERIFIED_TYPES]):
         command = [*rig.ours("lathe"), *gpu_speed.verify_arguments(rig, rig.model(name))]
         check_family(rig, name, *command)
         if name == "llama":
             check_family(rig, f"{name} with an int8 cache", *command, "--kv-type", "q8")
+        if name in ("llama", "mixtral-iq2_xxs"):
             check_family(rig, f"{name} with a layer on the CPU", *command, "--cpu-layers", 1)
 
 
@@ -103,7 +105,8 @@ CHECKS: Stages = {
 }
 TIMINGS: Stages = {
     "bandwidth": gpu_speed.measure_bandwidth,
-    "table": gpu_table.print_table,
+    "table": lambda rig: gpu_table.print_table(rig, gpu_table.TABLE),
+    "types": lambda rig: gpu_table.print_table(rig, gpu_table.TYPES_TABLE),
     "memory": gpu_speed.check_memory,
     "serve": gpu_speed.compare_servers,
     "sweep": gpu_speed.sweep,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from synth_gguf import MODELS, Shape, title, write_file
+from synth_gguf import LOW_BIT_TYPES, MODELS, SHAPES, UNSCALED_DEVIATIONS, Shape, title, write_file
 
 # One of each family, with real head sizes.
 FAMILIES = {
@@ -28,7 +28,12 @@ TINY = {
     "tiny": Shape("qwen2", 1, 64, 2, 1, 32, 64, 288),
     "tiny-moe": Shape("qwen3moe", 1, 64, 2, 1, 32, 64, 288, 4, 2),
 }
-GENERATED = MODELS | {name: (shape, None) for name, shape in (FAMILIES | TINY).items()}
+# For each of these types, a small model to verify and a real shape to time.
+TYPES = {kind.name.lower(): kind for kind in [*LOW_BIT_TYPES, *UNSCALED_DEVIATIONS]}
+VERIFIED_TYPES = {f"mixtral-{name}": (FAMILIES["mixtral"], kind) for name, kind in TYPES.items()}
+TIMED_TYPES = {f"llama3-8b-{name}": (SHAPES["llama3-8b"], kind) for name, kind in TYPES.items()}
+LARGE = MODELS | TIMED_TYPES
+GENERATED = LARGE | VERIFIED_TYPES | {name: (s, None) for name, s in (FAMILIES | TINY).items()}
 SPARE_BYTES = 2**30  # that a new model leaves free, if deleting others can see to it
 INCONCLUSIVE = 3  # the exit status of `lathe verify` when it cannot judge the logits
 
@@ -142,8 +147,8 @@ class Rig:
 
     def model(self, name: str) -> Path:
         """Writes the file unless it is there, which may delete one that was returned before."""
-        if self.rehearsal and name in MODELS:
-            name = "tiny-moe" if MODELS[name][0].experts else "tiny"
+        if self.rehearsal and name in LARGE:
+            name = "tiny-moe" if LARGE[name][0].experts else "tiny"
         path = self.models / f"{name}.gguf"
         if not path.exists():
             self.models.mkdir(parents=True, exist_ok=True)
@@ -153,7 +158,7 @@ class Rig:
 
     def make_room(self, size: int) -> None:
         """The largest go first, as the small ones are used again and again."""
-        paths = [self.models / f"{name}.gguf" for name in MODELS]
+        paths = [self.models / f"{name}.gguf" for name in LARGE]
         for path in sorted(filter(is_generated, paths), key=lambda path: -path.stat().st_size):
             if shutil.disk_usage(self.models).free >= size + SPARE_BYTES:
                 return

@@ -31,7 +31,7 @@ ONE, EIGHT, MANY, DEEP = Work(), Work(8), Work(64), Work(depth=8192)
 PROMPT, LONG_PROMPT = Work(prompt=512), Work(prompt=4096)
 
 CPU_THREADS = 8  # of each engine, with experts on the CPU
-MEMORY_MODELS = ["llama3-8b", "qwen3-30b-a3b", "qwen2.5-1.5b"]
+MEMORY_MODELS = ["llama3-8b", "qwen3-30b-a3b", "qwen2.5-1.5b", "llama3-8b-iq2_xxs"]
 
 # For each name in LATHE_CUDA_TUNE, the values to try and the work that it bears on.
 TUNINGS = {

@@ -1,11 +1,11 @@
-"""The stage of check_gpu.py that holds lathe's rates to their targets, as ratios to llama.cpp's."""
+"""The stages of check_gpu.py that hold lathe's rates to their targets, as ratios to llama.cpp's."""
 
 import statistics
 import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpu_rig import Rig, RunError
+from gpu_rig import TIMED_TYPES, Rig, RunError
 from gpu_speed import (
     DEEP,
     EIGHT,
@@ -53,6 +53,8 @@ TABLE = [
     Group("llama3-8b", {DEEP: 1.65}),
     Group("qwen2.5-1.5b", {MANY: 4}),
 ]
+# No GPU has run these, so their target is only to match llama.cpp.
+TYPES_TABLE = [Group(model, {ONE: 1, PROMPT: 1, EIGHT: 1}) for model in TIMED_TYPES]
 HEADING = ["Model", "Work", "lathe, tokens/s", "GB/s read", "llama.cpp", "Ratio", "Target"]
 
 
@@ -97,14 +99,14 @@ def time_group(rig: Rig, group: Group, works: list[Work]) -> None:
             print_row(rig, group, work, rates, theirs[work])
 
 
-def print_table(rig: Rig) -> None:
-    kept = rig.chosen(group.row_name(work) for group in TABLE for work in group.targets)
+def print_table(rig: Rig, table: list[Group]) -> None:
+    kept = rig.chosen(group.row_name(work) for group in table for work in group.targets)
     if not rig.llama_cpp:
         rig.omit("llama.cpp, as no folder was given")
     print()
     print_cells(*HEADING)
     print_cells(*["---"] * len(HEADING))
-    for group in TABLE:
+    for group in table:
         works = [work for work in group.targets if group.row_name(work) in kept]
         if not works:
             continue

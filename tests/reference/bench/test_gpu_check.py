@@ -72,6 +72,14 @@ def test_rows_are_chosen_by_model_or_work_and_need_no_peer(tmp_path: Path) -> No
     assert "no name has nonsense" in rehearse(tmp_path, "table", "--only", "nonsense")
 
 
+def test_a_low_bit_type_is_verified_and_timed(tmp_path: Path) -> None:
+    output = rehearse(tmp_path, "verify", "types", "--only", "iq3_s")
+    assert "passed: verify mixtral-iq3_s" in output
+    kinds = {t.tensor_type.name for t in gguf.GGUFReader(tmp_path / "mixtral-iq3_s.gguf").tensors}
+    assert kinds == {"IQ3_S", "F32"}
+    assert [row[0] for row in rows_in(output)] == 3 * ["llama3-8b-iq3_s"]
+
+
 def test_lathes_rates_outlive_a_failing_peer(tmp_path: Path) -> None:
     for program in ("llama-bench", "llama-batched-bench"):
         write_program(tmp_path / program, "exit 1")
