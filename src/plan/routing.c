@@ -1,6 +1,7 @@
 #include "plan/routing.h"
 
 #include <math.h>
+#include <string.h>
 
 int32_t route_rank(const route *chosen, int32_t expert) {
     for (int32_t rank = 0; rank < chosen->count; rank++)
@@ -36,8 +37,9 @@ static void keep_best_groups(const experts_op *settings, float *merits) {
 
 const float *route_merits(const experts_op *settings, const float *logits, float *merits) {
     if (route_follows_logits(settings)) return logits;
-    for (int32_t expert = 0; expert < settings->count; expert++) {
-        merits[expert] = settings->sigmoid_scores ? sigmoid(logits[expert]) : logits[expert];
+    memcpy(merits, logits, settings->count * sizeof *merits);
+    for (int32_t expert = 0; settings->sigmoid_scores && expert < settings->count; expert++) {
+        merits[expert] = sigmoid(logits[expert]);
         if (settings->choice_biases) merits[expert] += settings->choice_biases[expert];
     }
     if (settings->groups) keep_best_groups(settings, merits);

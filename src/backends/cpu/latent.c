@@ -233,7 +233,7 @@ static span_view view_span(const latent_job *job, const tile *t, int span) {
     const row_place *last = place_of(job, t, t->queries - 1);
     span_view view = {t->queries, .positions = visible_count(job, t, t->queries - 1, span)};
     view.block_count = (int)divide_up(view.positions, KV_BLOCK_TOKENS);
-    for (int b = 0; b <= view.block_count; b++) {
+    for (int b = 0; b <= SPAN_BLOCKS; b++) {
         int64_t index = min64(span * SPAN_BLOCKS + b, last->position / KV_BLOCK_TOKENS);
         view.blocks[b] = cache_head(job->call.cache, last->sequence->blocks[index], 0);
     }

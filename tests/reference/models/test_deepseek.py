@@ -146,7 +146,7 @@ def write_gguf(model, path, form="split", prediction_layers=0):
     return path
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=[full(m) if m == "deepseek_v2" else m for m in MODELS])
 def tiny(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model = make(request.param, folder)
@@ -261,7 +261,7 @@ def test_other_ggufs(family, form, lathe, tmp_path):
     assert_converts_to_a_folder(lathe, model, path, tmp_path / "back")
 
 
-@pytest.mark.parametrize("form", ["split", "unsplit"])
+@pytest.mark.parametrize("form", [full("split"), "unsplit"])
 def test_quantised_by_llama_cpp(form, llama_cpp, lathe, tmp_path):
     model = make("deepseek_v3", tmp_path)
     path = quantise(llama_cpp, write_gguf(model, tmp_path / "model.gguf", form), "Q8_0")
@@ -302,6 +302,7 @@ def test_fp8_blocks_as_deepseek_publishes_them(lathe, tmp_path):
     assert error_on(model, tmp_path / "model.gguf", "reference") < TOLERANCE["cpu"]
 
 
+@pytest.mark.full
 def test_as_mlx_lm_saves_it(tmp_path):
     utils = pytest.importorskip("mlx_lm.utils")
     model = make("deepseek_v3", tmp_path, **rotary("default"))
@@ -313,7 +314,7 @@ def test_as_mlx_lm_saves_it(tmp_path):
     assert_runs(model, model.folder)
 
 
-@pytest.mark.parametrize("model_type", ["kimi_k2", "kimi_k25"])
+@pytest.mark.parametrize("model_type", [full("kimi_k2"), "kimi_k25"])
 def test_kimi_is_deepseek_v3_by_another_name(model_type, tmp_path):
     model = make("deepseek_v3", tmp_path)
     path = model.folder / "config.json"
