@@ -11,7 +11,7 @@ enum { REQUIRES_CALL = 1, FORBIDS_CALLS = 2, HAS_SCHEMA = 4, HAS_BUDGET = 8, SPE
 static const char *const FORMATS[] = {"qwen",     "qwen-xml",    "glm",     "glm4.5",
                                       "deepseek", "deepseek-r1", "kimi",    "llama3",
                                       "mistral",  "gemma4",      "harmony", "mistral-nemo",
-                                      "granite3", "lfm2",        "nemotron"};
+                                      "granite3", "muse",        "lfm2",    "nemotron"};
 
 static const char CHAT[] =
     "{\"messages\": [], \"tools\": [{\"function\": {\"name\": \"f\", \"parameters\": "

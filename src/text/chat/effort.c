@@ -36,6 +36,11 @@ lathe_status effort_fit(chat_rendering *rendering, lathe_error *error) {
     bool is_on = json_get_bool(variables, "enable_thinking", !word || strcmp(word, "none") != 0);
     if (word && !json_get(variables, "enable_thinking"))
         TRY(json_edit_set(variables, "enable_thinking", json_object_new_boolean(is_on), error));
+    /* Muse's name for the effort. */
+    if ((word || !is_on) && !json_get(variables, "reasoning_strength") &&
+        strstr(rendering->source, "reasoning_strength"))
+        TRY(json_edit_set(variables, "reasoning_strength",
+                          json_object_new_string(is_on && word ? word : "none"), error));
     if (!word && (is_on || strstr(rendering->source, "enable_thinking"))) return LATHE_OK;
 
     effort_level wanted = EFFORT_NONE;

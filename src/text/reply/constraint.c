@@ -34,9 +34,12 @@ static grammar_part describe_calls(grammar_builder *b, const reply_rules *rules,
     for (int f = 0; f < call_form_count(format); f++) {
         const call_form *form = &format->forms[f];
         grammar_part middle = markup_grammar(b, form->middle);
-        for (size_t i = 0; i < count; i++)
-            named[i] = GRAMMAR_SEQUENCE(b, grammar_text(b, rules->functions[i].name), middle,
-                                        arguments[i]);
+        for (size_t i = 0; i < count; i++) {
+            grammar_part name = grammar_text(b, rules->functions[i].name);
+            named[i] = form->echo ? GRAMMAR_SEQUENCE(b, name, middle, name,
+                                                     markup_grammar(b, form->echo), arguments[i])
+                                  : GRAMMAR_SEQUENCE(b, name, middle, arguments[i]);
+        }
         grammar_part call = grammar_choice(b, named, count), calls = call;
         if (form->between && !rules->only_one_call) {
             grammar_part next = GRAMMAR_SEQUENCE(b, markup_grammar(b, form->between), call);

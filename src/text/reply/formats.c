@@ -13,6 +13,13 @@ static const reasoning_format HARMONY_CHANNELS = {
     .next_message = "<|start|>assistant",
     .answer_header = "<|channel|>final( <|constrain|>json)<|message|>",
     .aside_header = "<|channel|>commentary<|message|>"};
+/* Only its end shows whether a message to the user was an aside. */
+static const reasoning_format MUSE_RECIPIENTS = {.open = " to=self<|message|>",
+                                                 .close = "<|eom|>",
+                                                 .forced_close = "<|eom|>",
+                                                 .next_message = "<|start|>assistant",
+                                                 .answer_header = "( to=user)<|message|>",
+                                                 .aside_header = " to=user<|message|>"};
 static const reasoning_format GEMMA_THOUGHT = {
     .open = "<|channel>thought", .close = "<channel|>", .forced_close = "\n<channel|>"};
 static const reasoning_format MISTRAL_THINK = {
@@ -20,8 +27,8 @@ static const reasoning_format MISTRAL_THINK = {
 const reasoning_format THINK_TAGS = {
     .open = "<think>", .close = "</think>", .forced_close = "\n</think>\n\n", .gap = 2};
 
-static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &GEMMA_THOUGHT,
-                                                            &MISTRAL_THINK, &THINK_TAGS, NULL};
+static const reasoning_format *const REASONING_FORMATS[] = {
+    &HARMONY_CHANNELS, &MUSE_RECIPIENTS, &GEMMA_THOUGHT, &MISTRAL_THINK, &THINK_TAGS, NULL};
 
 #define JSON_NAME "{~\"name\"~:~\""
 #define JSON_ARGUMENTS "\"~,~\"arguments\"~:~"
@@ -39,6 +46,7 @@ static const reasoning_format *const REASONING_FORMATS[] = {&HARMONY_CHANNELS, &
     "<｜tool▁outputs▁begin｜><｜tool▁output▁begin｜><｜tool▁output▁end｜><｜tool▁outputs▁end｜>"
 #define R1_NAME DEEPSEEK_CALL "function<｜tool▁sep｜>"
 #define KIMI_NAME "~<|tool_call_begin|>~functions."
+#define MUSE_END "</atem:invoke>~</atem:function_calls>"
 #define HARMONY_BODY "( (<|constrain|>)json)<|message|>"
 
 /* The first whose signs a template holds is its format. */
@@ -49,6 +57,15 @@ static const call_format CALL_FORMATS[] = {
                {NULL, "<|channel|>commentary to=functions.", HARMONY_BODY, NULL, ""},
                {NULL, "<|channel|>analysis to=functions.", HARMONY_BODY, NULL, ""}},
      .reasoning = &HARMONY_CHANNELS},
+    {.name = "muse",
+     .signs = {"<atem:invoke name="},
+     .forms = {{NULL, "to=", "<|message|><atem:function_calls>~<atem:invoke name=\"",
+                MUSE_END "<|eom|><|start|>assistant to=", MUSE_END, "\">\n"}},
+     .arguments = {.before_key = "<atem:parameter name=\"",
+                   .after_key = "\">",
+                   .after_value = "</atem:parameter>\n"},
+     .broken_close = "(</atem:parameter>~)",
+     .reasoning = &MUSE_RECIPIENTS},
     {.name = "gemma4",
      .signs = {"<|tool_call>call:"},
      .results = "<|tool_response><tool_response|>",
@@ -208,7 +225,7 @@ void reply_format_visit(reply_format format, pattern_visitor *visit, void *conte
     }
     for (int i = 0; i < call_form_count(format.calls); i++) {
         const call_form *f = &format.calls->forms[i];
-        const char *patterns[] = {f->opener, f->head, f->middle, f->between, f->tail};
+        const char *patterns[] = {f->opener, f->head, f->middle, f->between, f->tail, f->echo};
         visit_each(patterns, COUNT_OF(patterns), visit, context);
     }
     const reasoning_format *r = format.reasoning;

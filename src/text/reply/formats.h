@@ -14,8 +14,8 @@ typedef struct reasoning_format {
     const char
         *forced_close; /* plain markup: `close`, in the white space that the model is used to */
     int gap;           /* newlines between `close` and the answer */
-    /* Harmony: a reply is a run of messages. `next_message` follows each `close`; an answer, or an
-     * aside before a call, starts with a header. */
+    /* Harmony and Muse: a reply is a run of messages. `next_message` follows each `close`; an
+     * answer, or an aside before a call, starts with a header. */
     const char *next_message, *answer_header, *aside_header;
 } reasoning_format;
 
@@ -29,6 +29,7 @@ typedef struct call_form {
     const char *head, *middle;
     const char *between; /* NULL if a reply holds only one call */
     const char *tail;
+    const char *echo; /* if set, the name comes again after `middle`, and then this */
 } call_form;
 
 typedef struct call_format {

@@ -159,7 +159,8 @@ static void read_start(reply_parser *p, cursor *c) {
     bool may_yet = call.kind == MATCH_PARTIAL;
     if (call.kind == MATCH_WHOLE && open_calls(p, c->text, call))
         use(c, space + call.end);
-    else if (!p->has_reasoned && take(p, c, space, format->open, &may_yet))
+    else if (!p->has_reasoned &&
+             take(p, c, *format->open == ' ' ? 0 : space, format->open, &may_yet))
         p->place = IN_REASONING;
     else if (format && take(p, c, 0, format->aside_header, &may_yet))
         p->place = IN_ASIDE;
@@ -316,9 +317,14 @@ static void read_name(reply_parser *p, cursor *c) {
 }
 
 static void read_middle(reply_parser *p, cursor *c) {
-    match middle = markup_match(p->markup, p->form->middle, c->text);
+    const call_form *form = p->form;
+    match middle = form->echo ? reply_rules_match_name(p->rules, form->middle, c->text)
+                              : markup_match(p->markup, form->middle, c->text);
     if (middle.kind != MATCH_WHOLE) return;
-    use_in_call(p, c, middle.end);
+    match echo =
+        markup_match(p->markup, form->echo ? form->echo : "", span_from(c->text, middle.end));
+    if (echo.kind != MATCH_WHOLE) return;
+    use_in_call(p, c, middle.end + echo.end);
     p->place = IN_ARGUMENTS;
 }
 

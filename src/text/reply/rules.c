@@ -82,7 +82,8 @@ static int32_t budget_for(const reply_language *language, const lathe_request *r
     if (request->reasoning_budget) return request->reasoning_budget;
     for (size_t i = 0; i < COUNT_OF(EFFORT_BUDGETS); i++)
         if (strcmp(effort, EFFORT_BUDGETS[i].effort) == 0 &&
-            !(source && (strstr(source, "reasoning_effort") || strstr(source, ".ThinkLevel"))))
+            !(source && (strstr(source, "reasoning_effort") ||
+                         strstr(source, "reasoning_strength") || strstr(source, ".ThinkLevel"))))
             return EFFORT_BUDGETS[i].tokens;
     return REASONING_UNLIMITED;
 }
