@@ -37,6 +37,8 @@ void rounding_as_cached(const plan *p, value_id value, kv_type cache, float *row
         if (o->kind == OP_LATENT_ATTENTION && (o->inputs[2] == value || o->inputs[3] == value))
             round_head(row, p->ops[value].width, cache);
         if (o->kind != OP_ATTENTION || o->attention.borrows_cache) continue;
+        if (o->attention.indexer && o->inputs[4] == value)
+            round_head(row, o->attention.indexer->head_size, KV_F16);
         if (o->inputs[1] != value && o->inputs[2] != value) continue;
         for (int32_t head = 0; head < o->attention.kv_heads; head++)
             round_head(row + head * o->attention.head_size, o->attention.head_size, cache);

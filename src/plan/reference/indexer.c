@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/half.h"
 #include "plan/indexer.h"
 #include "plan/reference/runner.h"
 
@@ -35,6 +36,8 @@ static void pool(const runner *r, const attention_op *attention, const step_sequ
         for (int32_t i = 0; i < x->head_size; i++)
             sum[i] += key_at(r, attention, sequence, position)[i];
     indexer_pool(x, first, sequence->is_long, sum);
+    /* As every device does. Otherwise `verify` would see near ties fall the other way. */
+    for (int32_t i = 0; i < x->head_size; i++) sum[i] = float_from_f16(f16_from_float(sum[i]));
 }
 
 void reference_cache_index(const runner *r, const op *o, const step *s) {
