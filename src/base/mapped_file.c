@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -153,6 +154,25 @@ bool mapped_file_has_changed(const mapped_file *file) {
         now.tv_nsec != then.tv_nsec)
         listed->has_changed = true;
     return listed->has_changed;
+}
+
+bool mapped_file_version(const mapped_file *file, int64_t version[MAPPED_FILE_VERSION_SIZE]) {
+    enum { COARSEST_CLOCK_SECONDS = 2 };
+    struct stat facts = {0};
+    bool is_known = fstat(((const listed_file *)file)->descriptor, &facts) == 0;
+    /* Unlike the time of writing, no program can set this one. */
+#ifdef __APPLE__
+    struct timespec changed = facts.st_ctimespec;
+#else
+    struct timespec changed = facts.st_ctim;
+#endif
+    struct timespec written = time_of_writing(&facts);
+    const int64_t numbers[MAPPED_FILE_VERSION_SIZE] = {
+        (int64_t)facts.st_dev, (int64_t)facts.st_ino, facts.st_size,  written.tv_sec,
+        written.tv_nsec,       changed.tv_sec,        changed.tv_nsec};
+    memcpy(version, numbers, sizeof numbers);
+    return is_known && changed.tv_sec + COARSEST_CLOCK_SECONDS < time(NULL) &&
+           !mapped_file_has_changed(file);
 }
 
 bool mapped_file_holds(const void *bytes, size_t length) {

@@ -23,5 +23,10 @@ void mapped_file_free(mapped_file *file);
 /* Whether it has been written to since it was opened. Once true, it stays so. */
 bool mapped_file_has_changed(const mapped_file *file);
 
+enum { MAPPED_FILE_VERSION_SIZE = 7 };
+/* Numbers that stand for its contents, as they change with any write. False if it has changed since
+ * it was opened, or so lately that another write might get the same times. */
+bool mapped_file_version(const mapped_file *file, int64_t version[MAPPED_FILE_VERSION_SIZE]);
+
 /* Whether these bytes lie inside a file that is mapped now. */
 bool mapped_file_holds(const void *bytes, size_t length);

@@ -72,6 +72,8 @@ typedef struct cli_model_flags {
     const char *draft, *reply_format;
     bool no_lookup, no_draft_head;
     int64_t checkpoint_mb; /* -1 if not given */
+    const char *cache_dir;
+    int64_t cache_dir_mb;
 } cli_model_flags;
 
 typedef struct cli_syntax {

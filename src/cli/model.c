@@ -12,6 +12,8 @@ static int32_t count_option(int64_t flag) { return flag < 0 ? 0 : flag == 0 ? -1
 
 lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options *options,
                                buffer *chat_template, lathe_error *error) {
+    if (flags->cache_dir_mb && !flags->cache_dir)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "--cache-dir-mb needs a --cache-dir");
     if (flags->chat_template_path)
         TRY(cli_read_text(flags->chat_template_path, chat_template, error));
     *options = (lathe_model_options){
@@ -24,6 +26,8 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
         .log = cli_log,
         .reply_format = flags->reply_format,
         .no_lookup = flags->no_lookup,
+        .cache_dir = flags->cache_dir,
+        .cache_dir_bytes = flags->cache_dir_mb * 1000000,
         .no_draft_head = flags->no_draft_head,
         .cpu_expert_layers = count_option(flags->cpu_experts),
         .cpu_layers = count_option(flags->cpu_layers),

@@ -68,6 +68,10 @@ static void add_generation_options(option_table *table, cli_model_flags *flags) 
          .flag = &flags->no_lookup},
         {"checkpoint-mb", "N", "memory for prefix reuse in sliding or recurrent layers; 0 for none",
          .integer = &flags->checkpoint_mb, .maximum = 1e7},
+        {"cache-dir", "DIR", "keep cached prompts in this folder, for after a restart",
+         .text = &flags->cache_dir},
+        {"cache-dir-mb", "N", "the most to keep there (default: 10000)",
+         .integer = &flags->cache_dir_mb, .minimum = 1, .maximum = 1e9},
         {0},
     };
     add_options(table, options);

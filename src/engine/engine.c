@@ -40,6 +40,7 @@ struct engine {
     /* The thread's own. */
     job_list jobs;
     scheduler scheduler;
+    score_cache scores;
     speculation speculation;
     run_ahead ahead;
     executor executor;
@@ -72,10 +73,13 @@ static void adopt(engine *e, job *j) {
     bool has_checkpoints = sizes->kept_window_blocks > 0 || sizes->kept_states > 0;
     if (j->request->no_prefix_reuse)
         j->group.root = prefix_cache_new_root(&e->scheduler.cache.full.prefixes);
+    bool is_reusable = j->kind == JOB_GENERATE && !j->request->no_prefix_reuse;
+    if (is_reusable) job_share_scores(j, &e->scores, sizes->original_context);
     for (int32_t i = 0; i < j->request->choices; i++) {
         sequence *added = &j->choices[i].sequence;
-        if (has_checkpoints && j->kind == JOB_GENERATE && !j->request->no_prefix_reuse)
+        if (has_checkpoints && is_reusable)
             branch_points_foresee(added, e->options.model.tokenizer);
+        if (is_reusable) disk_cache_adopt(e->options.disk, added);
         scheduler_add(&e->scheduler, added);
     }
     if (!speculation_adopt(&e->speculation, j)) (void)FAIL_MEMORY(&j->error);
@@ -146,11 +150,12 @@ static void review_jobs(engine *e, bool cancel_all) {
         next = j->next;
         if (!job_is_over(j) && (cancel_all || stream_is_abandoned(j->stream)))
             error_set(&j->error, LATHE_ERROR_CANCELLED, "the request was cancelled");
+        bool has_all_scores = job_recall_scores(j);
         if (job_is_over(j) && mask_worker_recall(&e->masks, j)) {
             retire(e, j);
         } else {
-            j->group.paused =
-                job_is_over(j) || mask_worker_keeps(&e->masks, j) || stream_is_full(j->stream);
+            j->group.paused = job_is_over(j) || !has_all_scores ||
+                              mask_worker_keeps(&e->masks, j) || stream_is_full(j->stream);
             list_append(&e->jobs, j);
         }
     }
@@ -170,9 +175,12 @@ static int64_t mark_started(engine *e) {
     int64_t count = 0;
     for (sequence *s = e->scheduler.running.oldest; s; s = s->newer) {
         job *j = choice_of(s)->job;
+        if (!j->has_cached_count && !s->awaits_disk) {
+            j->cached_tokens = s->computed;
+            j->has_cached_count = true;
+        }
         if (j->started_at > 0) continue;
         j->started_at = seconds_now();
-        j->cached_tokens = s->computed;
         count++;
     }
     return count;
@@ -213,18 +221,21 @@ static void run_step(engine *e) {
 static void *run(void *argument) {
     engine *e = argument;
     for (bool stalled = true; collect(e, stalled);) {
+        disk_cache_serve(e->options.disk);
         do review_jobs(e, false);
         while (!share_memory(e));
         scheduler_choose(&e->scheduler);
         publish_load(e, mark_started(e));
-        stalled = e->scheduler.turn_count == 0;
+        bool has_turns = e->scheduler.turn_count > 0;
+        stalled = disk_cache_search(e->options.disk) && !has_turns;
         if (!copy_blocks(e))
             stalled = false; /* there are jobs to retire */
-        else if (!stalled)
+        else if (has_turns)
             run_step(e);
     }
     mask_worker_stop(&e->masks);
     review_jobs(e, true);
+    disk_cache_flush(e->options.disk);
     return NULL;
 }
 
@@ -243,7 +254,9 @@ static void rouse(void *context) {
 }
 
 static void destroy(engine *e) {
+    disk_cache_stop(e->options.disk);
     scheduler_free(&e->scheduler);
+    score_cache_free(&e->scores);
     executor_free(&e->executor);
     head_drafter_free(&e->head);
     batch_free(&e->batch);
@@ -265,6 +278,7 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     list_clear(&e->jobs);
     mask_worker_init(&e->masks, rouse, e);
     if (!scheduler_init(&e->scheduler, &options->limits) ||
+        !score_cache_init(&e->scores, options->model.context) ||
         !executor_init(&e->executor, options->backend, options->runner, &options->limits,
                        options->model.vocabulary) ||
         !head_drafter_init(&e->head, &e->executor, options->plan, &options->limits,
@@ -276,6 +290,11 @@ lathe_status engine_start(const engine_options *options, engine **out, lathe_err
     speculation_init(&e->speculation, options->uses_lookup, options->drafter, &e->head,
                      options->exact_tokens);
     if (options->memory.account) scheduler_resize(&e->scheduler, 0, NULL, NULL);
+    lathe_status status = disk_cache_start(options->disk, &e->scheduler, rouse, e, error);
+    if (status != LATHE_OK) {
+        destroy(e);
+        return status;
+    }
     int code = thread_start(&e->thread, run, e);
     if (code != 0) {
         destroy(e);
@@ -335,5 +354,6 @@ lathe_activity engine_load(engine *e) {
     lathe_activity load = e->load;
     load.waiting += e->inbox_sequences;
     pthread_mutex_unlock(&e->lock);
+    disk_cache_report(e->options.disk, &load);
     return load;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/cache/cache_share.h"
+#include "engine/cache/disk/disk_cache.h"
 #include "engine/speculation/speculation.h"
 #include "plan/backend.h"
 
@@ -18,6 +19,7 @@ typedef struct engine_options {
     bool runs_ahead;
     int32_t exact_tokens; /* as in runner_info */
     drafter *drafter;     /* or NULL; it outlives the engine too */
+    disk_cache *disk;     /* likewise */
     cache_share memory;
     const model_file *files; /* that the runner reads in its steps, or NULL */
     int32_t max_waiting;

@@ -286,6 +286,36 @@ static void end_if_full(choice *c) {
     end_reply(c, as_asked ? LATHE_FINISH_LENGTH : LATHE_FINISH_CONTEXT, NULL, -1);
 }
 
+/* ---- Scores ---- */
+
+static int32_t top_count_of(const job *j) {
+    return min64(j->request->top_logprobs, j->model->vocabulary);
+}
+
+void job_share_scores(job *j, score_cache *scores, int32_t original_context) {
+    if (!j->request->prompt_logprobs) return;
+    sequence *scored = &j->choices[0].sequence;
+    scored->scoring = 1 + top_count_of(j);
+    j->scores = scores;
+    j->scored = score_cursor_of(scored, top_count_of(j), original_context);
+}
+
+bool job_recall_scores(job *j) {
+    choice *c = &j->choices[0];
+    while (j->scores && c->sequence.state == SEQUENCE_WAITING && !j->error.status) {
+        if (stream_is_full(j->stream)) return false;
+        const token_score *score = score_cache_recall(j->scores, &j->scored);
+        if (!score) break;
+        c->sequence.outputs_from = j->scored.done;
+        emit(c, &(lathe_event){.kind = LATHE_EVENT_PROMPT_TOKEN,
+                               .token = c->sequence.tokens[j->scored.done],
+                               .logprob = score->logprob,
+                               .top = top_count_of(j) > 0 ? score->top : NULL,
+                               .top_count = top_count_of(j)});
+    }
+    return true;
+}
+
 /* ---- Rows ---- */
 
 sampling choice_sampling(const choice *c, int32_t position, int32_t *token_slots,
@@ -314,7 +344,7 @@ step_output choice_ask(choice *c, int32_t position, const row_scratch *scratch) 
         return (step_output){.logits = j->logits + (int64_t)(position - j->first_logits) *
                                                        j->model->vocabulary};
 
-    int32_t top_count = min64(request->top_logprobs, j->model->vocabulary);
+    int32_t top_count = top_count_of(j);
     if (position + 1 < c->sequence.token_count)
         return (step_output){.want_logprob = true,
                              .target = c->sequence.tokens[position + 1],
@@ -486,6 +516,7 @@ void choice_receive(choice *c, int32_t position, const step_output *output,
         if (is_last) finish(c);
     } else if (!is_last) {
         lathe_event event = token_event(LATHE_EVENT_PROMPT_TOKEN, output->target, output, result);
+        if (j->scores) score_cache_record(j->scores, &j->scored, result);
         emit(c, &event);
     } else if (output->sample) {
         step_result drawn = *result;

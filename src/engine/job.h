@@ -2,7 +2,7 @@
  * the results into events. After it is queued, only the engine's thread touches it. */
 #pragma once
 
-#include "engine/cache/sequence.h"
+#include "engine/cache/score_cache.h"
 #include "engine/speculation/lookup.h"
 #include "engine/stop_strings.h"
 #include "models/family.h"
@@ -71,8 +71,12 @@ typedef struct job {
     int32_t first_logits;
     float *embedding; /* [width]: the sum of the hidden states pooled so far */
 
+    score_cache *scores; /* if it scores its prompt, and may share the scores */
+    score_cursor scored;
+
     lathe_error error;
     int32_t cached_tokens;
+    bool has_cached_count;
     int64_t generated_tokens, reasoning_tokens, drafted_tokens, accepted_tokens;
     double queued_at, started_at, prompt_done_at; /* 0 until then */
 } job;
@@ -85,6 +89,12 @@ job *job_create(const job_model *model, const job_order *order);
 void job_free(job *j);
 /* Whether the token ends a reply. */
 bool job_stops_at(const job *j, lathe_token token);
+
+/* Has a job that scores its prompt use the cache, and add to it. Before it is scheduled. */
+void job_share_scores(job *j, score_cache *scores, int32_t original_context);
+/* While it waits: sends the scores that are known, so that their rows need not be run. False if
+ * there may be more once its stream has been read. */
+bool job_recall_scores(job *j);
 
 /* Scratch that all the rows of a step share. */
 typedef struct row_scratch {

@@ -119,6 +119,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
             "%.0f MB of experts do not fit in memory, and are read from the file at each "
             "use: expect slower replies",
             (double)d->info.mapped_bytes / 1e6);
+    TRY(disk_cache_bind(model->disk, spec, d, error));
     engine_options options = {.backend = d->backend,
                               .runner = d->runner,
                               .plan = d->plan,
@@ -133,6 +134,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                               .runs_ahead = d->info.runs_ahead,
                               .exact_tokens = d->info.exact_tokens,
                               .drafter = model->drafter,
+                              .disk = model->disk,
                               .memory = {.account = d->cache_account,
                                          .backend = d->backend,
                                          .runner = d->runner,
@@ -150,6 +152,7 @@ lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_erro
     const char *format_name = model->spec.options.reply_format;
     /* A mistyped name is refused before the long part of the load. */
     if (format_name) TRY(reply_format_override(&(reply_format){0}, format_name, error));
+    TRY(disk_cache_open(&model->spec, &model->disk, error));
     if (model->spec.options.draft)
         TRY(load_with_draft(model, forced, error));
     else
@@ -193,6 +196,7 @@ lathe_status lathe_model_load_files(const lathe_model_files *files,
 void lathe_model_free(lathe_model *model) {
     if (!model) return;
     engine_free(model->engine);
+    disk_cache_free(model->disk);
     drafter_free(model->drafter);
     device_close(&model->device);
     reply_language_free(model->language);

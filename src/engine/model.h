@@ -10,6 +10,7 @@ struct lathe_model {
     struct reply_language *language;
     device device;
     drafter *drafter; /* or NULL */
+    disk_cache *disk; /* or NULL */
     engine *engine;
     lathe_model_info info;
 };

@@ -95,6 +95,14 @@ bool model_file_reads_file(const model_file *source, const char *path) {
     return false;
 }
 
+size_t model_file_mapping_count(const model_file *source) {
+    return source->files.length / sizeof(mapped_file *);
+}
+
+const mapped_file *model_file_mapping_at(const model_file *source, size_t index) {
+    return ((mapped_file **)source->files.data)[index];
+}
+
 size_t model_file_tensor_count(const model_file *source) {
     return source->tensors.length / sizeof(tensor);
 }

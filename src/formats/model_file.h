@@ -68,6 +68,9 @@ const char *model_file_format_name(const model_file *source); /* "gguf", "safete
 bool model_file_has_gguf_tokenizer(const model_file *source);
 /* Whether the file holds some of its weights, under this name or another. */
 bool model_file_reads_file(const model_file *source, const char *path);
+/* The files that hold its weights. An entry may be NULL. */
+size_t model_file_mapping_count(const model_file *source);
+const struct mapped_file *model_file_mapping_at(const model_file *source, size_t index);
 size_t model_file_tensor_count(const model_file *source);
 const tensor *model_file_tensor_at(const model_file *source, size_t index); /* in order of name */
 const tensor *model_file_find_tensor(const model_file *source, const char *name); /* or NULL */

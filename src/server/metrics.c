@@ -36,6 +36,9 @@ static const description LOADS[] = {
     {"lathe:checkpoint_bytes", "gauge", "Memory of the windows and states kept for prefix reuse."},
     {"vllm:spec_decode_num_draft_tokens_total", "counter", "Tokens guessed."},
     {"vllm:spec_decode_num_accepted_tokens_total", "counter", "Guessed tokens that were right."},
+    {"lathe:disk_cache_read_bytes_total", "counter", "Bytes restored from the cache on disk."},
+    {"lathe:disk_cache_written_bytes_total", "counter", "Bytes saved to the cache on disk."},
+    {"lathe:disk_cache_errors_total", "counter", "Damaged entries found there, and failed writes."},
 };
 
 typedef struct histogram {
@@ -121,6 +124,9 @@ static void write_load(buffer *out, size_t which, const model_status *model) {
         (double)load->checkpoint_bytes,
         (double)load->drafted_tokens,
         (double)load->accepted_tokens,
+        (double)load->disk_read_bytes,
+        (double)load->disk_written_bytes,
+        (double)load->disk_errors,
     };
     start_sample(out, LOADS[which].name, model);
     buffer_printf(out, "} %.15g\n", values[which]);

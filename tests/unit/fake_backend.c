@@ -193,6 +193,30 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
     return LATHE_OK;
 }
 
+static size_t piece_bytes(cache_kind kind) {
+    const size_t sizes[] = {KV_BLOCK_TOKENS * sizeof(uint64_t), FAKE_WINDOW_BLOCK_BYTES,
+                            FAKE_STATE_BYTES};
+    return sizes[kind];
+}
+
+static lathe_status export_block(runner *r, cache_kind kind, int32_t id, void *bytes,
+                                 lathe_error *error) {
+    (void)error;
+    assert(!r->submitted);
+    memset(bytes, 0, piece_bytes(kind));
+    memcpy(bytes, block_of(r, kind, id), piece_bytes(CACHE_FULL));
+    return LATHE_OK;
+}
+
+static lathe_status import_block(runner *r, cache_kind kind, int32_t id, const void *bytes,
+                                 lathe_error *error) {
+    assert(!r->submitted);
+    memset(block_of(r, kind, id), 0, piece_bytes(CACHE_FULL));
+    if (fake.fail_imports) return FAIL(error, LATHE_ERROR_DEVICE, "the fake copy failed");
+    memcpy(block_of(r, kind, id), bytes, piece_bytes(CACHE_FULL));
+    return LATHE_OK;
+}
+
 static lathe_status prepare(const plan *p, const runner_options *options, runner **out,
                             runner_info *info, lathe_error *error) {
     (void)error;
@@ -229,4 +253,6 @@ const backend fake_backend = {.name = "fake",
                               .free = free_runner,
                               .submit = submit,
                               .wait = wait_for_step,
-                              .copy_block = copy_block};
+                              .copy_block = copy_block,
+                              .export_block = export_block,
+                              .import_block = import_block};

@@ -27,7 +27,7 @@ extern struct fake_controls {
     int slip_one_in;    /* if set, one row in this many ignores the script */
     int draft_error_one_in; /* if set, one of the draft's rows in this many differs from the model's
                              */
-    atomic_bool fail_copies, fail_draft;
+    atomic_bool fail_copies, fail_imports, fail_draft;
     atomic_long steps, tokens, copies; /* the draft's are not counted */
     atomic_long draft_tokens;
     atomic_long most_outputs;               /* in one step */

@@ -21,6 +21,10 @@ void branch_points_foresee(sequence *prompt, const lathe_tokenizer *tokenizer) {
     int32_t last = prompt->token_count - 1;
     sequence_add_branch_point(prompt, last); /* the same prompt again */
 
+    /* Another ending to score, of one token or a few. Its first is scored by the row before it. */
+    if (prompt->scoring) sequence_add_branch_point(prompt, last - 1);
+    if (prompt->scoring) sequence_add_branch_point(prompt, last - 1 - KV_BLOCK_TOKENS);
+
     /* The next turn, if the template rewrites this reply; and an edit of the last message. */
     int32_t reply = seam_before(prompt, tokenizer, last);
     sequence_add_branch_point(prompt, reply + 1);

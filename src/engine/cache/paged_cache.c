@@ -49,9 +49,8 @@ static prefix_key key_of(const paged_cache *cache, const sequence *s, int32_t in
 
 /* ---- Windows ---- */
 
-/* The first block that the token at `position` reads. */
 static int32_t window_start(const paged_cache *cache, int32_t position) {
-    return max64(position + 1 - cache->window, 0) / KV_BLOCK_TOKENS;
+    return window_first_block(cache->window, position);
 }
 
 static void release_window_block(paged_cache *cache, sequence *s, int32_t index, bool is_wanted) {
@@ -279,6 +278,12 @@ void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool wh
             s->window_blocks[i] = block_cache_publish(&cache->windows, s->window_blocks[i], key);
     }
     paged_cache_slide(cache, s, 0);
+}
+
+void paged_cache_rewind(paged_cache *cache, sequence *s) {
+    while (s->window_first < s->window_end)
+        release_window_block(cache, s, s->window_first++, false);
+    s->computed = s->window_first = s->window_end = 0;
 }
 
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable) {

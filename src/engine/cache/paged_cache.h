@@ -5,6 +5,7 @@
  * it, and the state exactly there. Checkpoints are kept at its branch points and where it ends. */
 #pragma once
 
+#include "base/common.h"
 #include "engine/cache/block_cache.h"
 
 typedef struct cache_sizes {
@@ -22,6 +23,11 @@ typedef struct paged_cache {
     int32_t unclaimed; /* window blocks */
     copy_list copies;
 } paged_cache;
+
+/* The first block that the token at `position` reads. */
+static inline int32_t window_first_block(int32_t window, int32_t position) {
+    return max64(position + 1 - window, 0) / KV_BLOCK_TOKENS;
+}
 
 /* The most window blocks that a sequence of this length holds, beside those of a step's chunk. */
 int32_t paged_cache_window_claim(int32_t window, int32_t token_count);
@@ -65,6 +71,8 @@ void paged_cache_slide(paged_cache *cache, sequence *s, int32_t count);
 /* Records that `count` more of its tokens were run. If they were not the `whole_turn` and the cache
  * reruns misses, the sequence stays where it was. */
 void paged_cache_advance(paged_cache *cache, sequence *s, int32_t count, bool whole_turn);
+/* Takes it back to position 0, with its full blocks. It must be detached before it runs again. */
+void paged_cache_rewind(paged_cache *cache, sequence *s);
 /* Takes everything back. Unless `reusable`, what only this sequence held is forgotten. */
 void paged_cache_detach(paged_cache *cache, sequence *s, bool reusable);
 

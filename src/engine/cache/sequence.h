@@ -42,7 +42,16 @@ typedef struct sequence {
     int32_t branch_point_count;
     int32_t first_message_end; /* one of the branch points, or 0 */
 
+    /* 0, unless it scores its prompt. Sequences with the same number can use each other's scores.
+     */
+    int32_t scoring;
+    /* For the cache on disk. */
+    bool uses_disk;
+    bool awaits_disk; /* it gets no turn until that has been searched */
+    struct disk_order *restoring;
+
     /* The scheduler's own. */
+    int32_t prompt_count;
     sequence_state state;
     int64_t arrival;
     int64_t reply_began; /* how many had arrived when its prompt was done; INT64_MAX until then */

@@ -7,6 +7,8 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "engine/cache/disk/disk_cache.h"
+#include "engine/cache/score_cache.h"
 #include "engine/load/cache_budget.h"
 #include "engine/load/plugin.h"
 #include "plan/reference.h"
@@ -214,12 +216,13 @@ static lathe_status attempt(const opening *o, const device_class *class, lathe_e
     account_close(host);
     account_open(host, &host_ledger, o->kind, memory_available);
     host->assumed = o->host_taken;
-    int64_t bytes =
-        HOST_BYTES_EACH_MODEL + (int64_t)HOST_BYTES_EACH_TOKEN * o->spec->traits.vocabulary;
+    int64_t bytes = HOST_BYTES_EACH_MODEL +
+                    (int64_t)HOST_BYTES_EACH_TOKEN * o->spec->traits.vocabulary +
+                    score_cache_bytes(model_spec_context(o->spec)) + disk_cache_memory(o->spec);
     if (!o->is_shared || memory_take(&host->source, bytes))
         return size_and_prepare(o, class, error);
     return FAIL(error, LATHE_ERROR_MEMORY,
-                "the tokenizer needs %.0f MB of memory and %.0f MB is available",
+                "the tokenizer and the engine need %.0f MB of memory and %.0f MB is available",
                 (double)bytes / 1e6, (double)memory_room(&host->source, MEMORY_FIXED) / 1e6);
 }
 

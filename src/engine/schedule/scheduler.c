@@ -62,17 +62,21 @@ static void move_to(scheduler *s, sequence *moved, sequence_state state) {
 void scheduler_add(scheduler *s, sequence *added) {
     added->arrival = s->arrivals++;
     added->reply_began = INT64_MAX;
+    added->prompt_count = added->token_count;
     move_to(s, added, SEQUENCE_WAITING);
 }
 
 void scheduler_remove(scheduler *s, sequence *removed, bool reusable) {
+    if (s->on_milestone)
+        s->on_milestone(s->milestone_context, removed,
+                        reusable && removed->state == SEQUENCE_RUNNING);
     if (removed->state == SEQUENCE_RUNNING) paged_cache_detach(&s->cache, removed, reusable);
     move_to(s, removed, SEQUENCE_IDLE);
 }
 
 /* ---- Who holds blocks ---- */
 
-static void requeue(scheduler *s, sequence *moved) {
+void scheduler_requeue(scheduler *s, sequence *moved) {
     paged_cache_detach(&s->cache, moved, true);
     move_to(s, moved, SEQUENCE_WAITING);
 }
@@ -81,12 +85,12 @@ static void requeue_outgrown(scheduler *s) {
     for (sequence *next = s->running.oldest; next;) {
         sequence *each = next;
         next = next->newer;
-        if (paged_cache_is_outgrown(&s->cache, each, 0)) requeue(s, each);
+        if (paged_cache_is_outgrown(&s->cache, each, 0)) scheduler_requeue(s, each);
     }
 }
 
 static void preempt(scheduler *s, sequence *victim) {
-    requeue(s, victim);
+    scheduler_requeue(s, victim);
     s->preemptions++;
 }
 
@@ -149,9 +153,12 @@ static bool leads(const scheduler *s, sequence *leader, const sequence *follower
         return false;
     if (leader->is_long != is_long_sequence(s->cache.original_context, follower->token_count))
         return false;
-    int32_t limit = min64(leader->token_count - 1, follower->outputs_from);
+    /* A row's score is of the token after it, which the two must then have in common too. */
+    int32_t ahead = follower->scoring && follower->scoring == leader->scoring;
+    int32_t limit = ahead ? min64(leader->prompt_count, follower->prompt_count) - 1
+                          : min64(leader->token_count - 1, follower->outputs_from);
     if (limit <= leader->computed) return false;
-    int32_t common = prefix_common_length(leader->tokens, follower->tokens, limit);
+    int32_t common = prefix_common_length(leader->tokens, follower->tokens, limit + ahead) - ahead;
     bool is_worth_waiting =
         common >= leader->computed + (group == follower->group ? 1 : KV_BLOCK_TOKENS);
     if (is_worth_waiting) sequence_add_branch_point(leader, common);
@@ -169,8 +176,17 @@ static bool try_admit(scheduler *s, sequence *admitted) {
     if (s->running.count == s->limits.max_sequences) return false;
     /* A spare block for each of the others, or their growth would soon throw this one out again. */
     if (!paged_cache_attach(&s->cache, admitted, s->running.count)) return false;
+    if (admitted->outputs_from - admitted->computed < KV_BLOCK_TOKENS && !admitted->restoring)
+        admitted->awaits_disk = false; /* it has too little to gain */
     move_to(s, admitted, SEQUENCE_RUNNING);
     return true;
+}
+
+static bool may_evict_unsaved(const scheduler *s, const sequence *candidate) {
+    const block_pool *pool = &s->cache.full.pool;
+    int64_t unsaved = min64(s->unsaved_blocks, pool->kept);
+    return unsaved > 0 && divide_up(candidate->token_count, KV_BLOCK_TOKENS) >
+                              block_pool_available(pool) - unsaved;
 }
 
 /* The victim's group is left with no fewer than the candidate's will have, so never takes the room
@@ -191,9 +207,11 @@ static int32_t admit_round(scheduler *s, int32_t share) {
         next = candidate->newer;
         const sequence_group *group = candidate->group;
         if (group->paused) continue;
-        if (group->running == share && !should_follow(s, candidate))
+        if (group->running == share && !should_follow(s, candidate)) {
+            if (may_evict_unsaved(s, candidate)) return INT32_MAX;
             while (!try_admit(s, candidate))
                 if (!make_room(s, candidate)) return INT32_MAX;
+        }
         if (group->running > share) next_share = min64(next_share, group->running);
     }
     return next_share;
@@ -249,17 +267,19 @@ static int64_t tokens_beside_replies(const scheduler *s, int32_t replies, int32_
     return max64(overtaken, 1) * s->limits.shared_chunk;
 }
 
+static bool sits_out(const sequence *s) { return s->group->paused || s->awaits_disk; }
+
 static void choose_turns(scheduler *s) {
     budget left = {s->limits.max_tokens, s->limits.max_outputs};
     int32_t count = 0;
     for (sequence *each = s->running.oldest; each; each = each->newer) {
-        if (each->group->paused || sequence_pending(each) > 1) continue;
+        if (sits_out(each) || sequence_pending(each) > 1) continue;
         s->turns[count] = (turn){.sequence = each};
         grant(s, &s->turns[count++], 1, &left);
     }
     int32_t replies = count;
     for (sequence *each = s->running.oldest; each; each = each->newer)
-        if (!each->group->paused && sequence_pending(each) > 1)
+        if (!sits_out(each) && sequence_pending(each) > 1)
             s->turns[count++] = (turn){.sequence = each};
     if (replies > 0) left.tokens = min64(left.tokens, tokens_beside_replies(s, replies, count));
     if (count > replies) share_among_prompts(s, s->turns + replies, count - replies, &left);
@@ -307,8 +327,11 @@ bool scheduler_look_ahead(scheduler *s) {
 
 void scheduler_advance(scheduler *s, const turn *done, int32_t kept) {
     sequence *advanced = done->sequence;
+    bool was_in_prompt = advanced->computed < advanced->prompt_count;
     advanced->outputs_from = max64(advanced->outputs_from, advanced->computed + kept);
     paged_cache_advance(&s->cache, advanced, kept, kept == done->count + done->drafts);
+    if (s->on_milestone && was_in_prompt && advanced->computed >= advanced->prompt_count)
+        s->on_milestone(s->milestone_context, advanced, true);
     if (sequence_pending(advanced) <= 1)
         advanced->reply_began = min64(advanced->reply_began, s->arrivals);
 }

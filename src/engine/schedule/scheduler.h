@@ -42,6 +42,14 @@ typedef struct scheduler {
     sequence_list waiting, running;
     int64_t arrivals, preemptions;
 
+    /* If set, told when a sequence has finished its prompt, and just before it is removed.
+     * `is_sound` says whether what it has computed may be reused. */
+    void (*on_milestone)(void *context, sequence *reached, bool is_sound);
+    void *milestone_context;
+    /* The newest kept blocks, up to this many, are on their way to the disk. No sequence is
+     * admitted at their cost. */
+    int64_t unsaved_blocks;
+
     /* What scheduler_choose chose, with cache.copies. */
     turn *turns; /* [turn_count] */
     int32_t turn_count;
@@ -56,6 +64,9 @@ void scheduler_free(scheduler *s);
 void scheduler_add(scheduler *s, sequence *added);
 /* Does nothing to an idle sequence. Unless `reusable`, what it computed is not offered again. */
 void scheduler_remove(scheduler *s, sequence *removed, bool reusable);
+
+/* Has a running sequence start again from whatever the cache holds at the next choice. */
+void scheduler_requeue(scheduler *s, sequence *moved);
 
 /* Between steps: confines the full blocks to ids below `blocks`. Kept blocks go first, the least
  * recently used before others, and then sequences. `copy` must move those that stay. */
