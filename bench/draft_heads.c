@@ -14,7 +14,7 @@
 #include "base/common.h"
 #include "scripted_drafts.h"
 
-enum { PROMPT_TOKENS = 64 };
+enum { PROMPT_TOKENS = 64, WARM_UP_TOKENS = 24 };
 
 static const char *path_at(int argc, char **argv, int index) {
     return index < argc && strcmp(argv[index], "-") != 0 ? argv[index] : NULL;
@@ -63,7 +63,8 @@ int main(int argc, char **argv) {
     draft_script.real = &cpu_backend;
     draft_script.misses_off_shortlist = true;
     draft_script.acceptance = argument(argc, argv, 4, 0.7);
-    lathe_model_options options = {.context = 1024, .max_running = 1, .no_draft_head = true};
+    lathe_model_options options = {
+        .context = 1024, .max_running = 1, .checkpoint_bytes = -1, .no_draft_head = true};
     lathe_model *plain = draft_script_load(argv[1], options);
     options.no_draft_head = false;
     options.draft = path_at(argc, argv, 2);
@@ -75,7 +76,8 @@ int main(int argc, char **argv) {
     FILE *file = text_path ? fopen(text_path, "r") : NULL;
     if (text_path) draft_script.text = text;
     bool is_same = true;
-    for (int round = 0; round < (int)argument(argc, argv, 6, 3); round++) {
+    /* Round 0 is short and not counted: it touches the memory of the caches and states. */
+    for (int round = 0; round <= (int)argument(argc, argv, 6, 3); round++) {
         for (int i = 0; i < PROMPT_TOKENS; i++) text[i] = (round + 7 * i) % 90;
         int32_t vocabulary = lathe_model_describe(plain)->vocabulary;
         if (text_path && !(file && read_text(file, text, PROMPT_TOKENS + tokens, vocabulary))) {
@@ -86,12 +88,17 @@ int main(int argc, char **argv) {
         lathe_request_init(plain, &request, sizeof request);
         request.prompt = text;
         request.prompt_count = PROMPT_TOKENS;
-        request.max_tokens = tokens;
+        request.max_tokens = round ? tokens : min64(tokens, WARM_UP_TOKENS);
         request.temperature = 0;
         request.seed = 1 + (uint64_t)round;
         draft_script_run(plain, request, &without);
         draft_script_run(headed, request, &with);
         is_same &= memcmp(with.tokens, without.tokens, sizeof with.tokens) == 0;
+        if (round == 0) {
+            memset(draft_script.seconds, 0, sizeof draft_script.seconds);
+            memset(draft_script.timed_steps, 0, sizeof draft_script.timed_steps);
+            continue;
+        }
         printf("%.1f tokens/s without, %.1f with: %.2fx; %lld of %lld draft tokens accepted\n",
                rate_of(&without), rate_of(&with), rate_of(&with) / rate_of(&without),
                (long long)with.end.accepted_tokens, (long long)with.end.drafted_tokens);

@@ -345,7 +345,7 @@ static void run_linears(const execution *e, value_id end) {
         products[count++].term = add_term(e, &terms, i, 0);
     }
     packed_matrix leading;
-    if (e->step->shortlist && e->index + count - 1 == e->runner->plan->draft.logits)
+    if (e->step->shortlist && count > 0 && e->index + count - 1 == e->runner->plan->draft.logits)
         shorten_logits(e, &products[count - 1], &leading);
     run_products(e, input_of(e, 0), products, count, &terms);
 }

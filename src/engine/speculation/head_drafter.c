@@ -104,9 +104,9 @@ static lathe_status draft_once(head_drafter *h, draft_order **open, int32_t *cou
     step_output outputs[DRAFTER_MAX_REPLIES];
     step_result results[DRAFTER_MAX_REPLIES];
     step s = {.rows = h->rows, .sequences = sequences, .outputs = outputs};
-    s.token_count = s.sequence_count = s.output_count = *count;
+    int32_t rows = s.token_count = s.sequence_count = s.output_count = *count;
     double start = h->step_clock();
-    for (int32_t i = 0; i < s.token_count; i++) {
+    for (int32_t i = 0; i < rows; i++) {
         const sequence *reply = &open[i]->reply->sequence;
         h->tokens[i] = reply->tokens[reply->token_count + open[i]->made - 1];
         s.shortlist = max64(s.shortlist, shortlist_length(reply->tokens, reply->token_count,
@@ -119,7 +119,7 @@ static lathe_status draft_once(head_drafter *h, draft_order **open, int32_t *cou
     TRY(run(h, &s, results, error));
     draft_sampler_note_time(&h->sampler, h->step_clock() - start);
     *count = 0;
-    for (int32_t i = 0; i < s.token_count; i++) {
+    for (int32_t i = 0; i < rows; i++) {
         draft_order *order = open[i];
         if (!draft_sampler_take(&h->sampler, order, &results[i]) || order->made == order->wanted ||
             job_stops_at(order->reply->job, results[i].token))
