@@ -12,8 +12,8 @@ XML = "<tool_call>\n<function=sky>\n<parameter=city>\nÅs\n</parameter>\n</funct
 JSON = '<tool_call>\n{"name": "sky", "arguments": {"city": "Ås"}}\n</tool_call>'
 GLM = "<tool_call>sky<arg_key>city</arg_key><arg_value>Ås</arg_value></tool_call>"
 LFM2 = '<|tool_call_start|>[sky(city="Ås")]<|tool_call_end|>'
-DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"  # noqa: RUF001
-SEP = "<｜tool▁sep｜>"  # noqa: RUF001
+DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+SEP = "<｜tool▁sep｜>"
 REPLIES = {
     "qwen3-coder": XML,
     "qwen3-vl-instruct": JSON,
