@@ -27,6 +27,9 @@ REPLIES = {
     "lfm2-thinking": "<think>Hm.</think>" + LFM2,
     "deepseek3.1": "Hm.</think>" + DEEPSEEK % f'sky{SEP}{{"city":"Ås"}}',
     "cogito": THOUGHT + DEEPSEEK % f'function{SEP}sky\n```json\n{{"city":"Ås"}}\n```',
+    "glimmer": " to=self<|message|>Hm.<|eom|><|start|>assistant to=sky<|message|>"
+    '<atem:function_calls>\n<atem:invoke name="sky">\n<atem:parameter name="city">Ås'
+    "</atem:parameter>\n</atem:invoke>\n</atem:function_calls>",
     "harmony": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     '<|channel|>commentary to=functions.sky <|constrain|>json<|message|>{"city":"Ås"}',
 }
