@@ -24,7 +24,8 @@ from engines import BATCH, PROMPT_TOKENS, Engine, Lathe, Peer, run
 BENCH = Path(__file__).absolute().parent
 DENSE = "qwen2.5-1.5b"
 SPARSE = ["qwen3-moe-small", "gemma4-moe-small", "qwen3.5-moe-small", "gpt-oss-small"]
-DEPTH = 4096
+DEPTH = 16384
+DEEP = f"{DENSE}-seventh"  # as a peer takes many minutes to fill the whole model to that depth
 US = "lathe"
 
 
@@ -151,7 +152,7 @@ def list_trials(options: argparse.Namespace) -> list[Trial]:
     engines = engines_for(lathe, options.llama_cpp, options.ik_llama_cpp)
     trials = [
         Trial(DENSE, path_of(DENSE), engines, is_thorough=True),
-        Trial(f"{DENSE} at depth {DEPTH:,}", path_of(DENSE), engines, DEPTH),
+        Trial(f"{DEEP} at depth {DEPTH:,}", path_of(DEEP), engines, DEPTH),
         *(Trial(name, path_of(name), engines) for name in SPARSE),
         *(Trial(path.stem, path, engines) for path in options.also),
     ]
