@@ -104,7 +104,9 @@ def test_from_gguf(make, name, tmp_path):
     ("name", "cpu_layers"),
     [("mtp", 0), ("eagle3", 0), ("assistant", 0), ("mtp-experts", 2), ("assistant", 2)],
 )
-def test_on_cuda(make, name, cpu_layers):
+def test_on_cuda(make, name, cpu_layers, monkeypatch):
+    # Otherwise each load times whether prompts should bring the CPU's layers over, and may differ.
+    monkeypatch.setenv("LATHE_CUDA_TUNE", "convey_from=16")
     headed = make(name)
     check(headed, (headed.folder, headed.head), SHIM, cpu_layers)
 
