@@ -61,7 +61,7 @@ typedef struct lathe_model_files {
     const char *parameters; /* a JSON object: "temperature", "stop", "num_ctx"... */
     const char *messages;   /* a JSON list of {"role", "content"}, with which every chat opens */
     /* More paths, which never come from the model's own file. */
-    const char *adapter; /* ADAPTER, a LoRA's file or folder: a model that has one is refused */
+    const char *adapter; /* ADAPTER, a LoRA: PEFT's folder, or a GGUF file */
     const char *draft;   /* DRAFT, or an "mtp-" file: used unless the options name a draft */
 } lathe_model_files;
 
@@ -175,6 +175,10 @@ lathe_status lathe_model_load(const char *path, const lathe_model_options *optio
 lathe_status lathe_model_load_files(const lathe_model_files *files,
                                     const lathe_model_options *options, lathe_model **model,
                                     lathe_error *error);
+/* `base` with the LoRA at `adapter`, in place of any of its own. The two share their weights, cache
+ * and batches, and `base` may be at work meanwhile. Free the result before `base`. */
+lathe_status lathe_model_adapt(lathe_model *base, const char *adapter, lathe_model **model,
+                               lathe_error *error);
 /* Free the model's streams first. */
 void lathe_model_free(lathe_model *model);
 const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model);

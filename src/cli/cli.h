@@ -68,6 +68,7 @@ typedef struct cli_model_flags {
     int64_t threads, context;
     int64_t memory_mb, gpu_memory_mb;
     int64_t cpu_experts, cpu_layers; /* -1 if not given */
+    cli_list loras;                  /* only for a command that `generates` or `adapts` */
     /* Only for a command that `generates`. */
     const char *draft, *reply_format;
     bool no_lookup, no_draft_head;
@@ -82,6 +83,7 @@ typedef struct cli_syntax {
     const cli_option *options;    /* may be NULL */
     cli_model_flags *model_flags; /* NULL for a command that loads no model */
     bool generates;               /* it also takes --draft and its kin */
+    bool adapts;                  /* it takes --lora, as one that generates does */
     bool previews; /* a name that is not stored is read from its hub, without its weights */
 } cli_syntax;
 
@@ -134,6 +136,9 @@ lathe_status cli_model_options(const cli_model_flags *flags, lathe_model_options
 /* Finds MODEL as the user typed it: a file, a folder or a stored name. With `pull`, a name that is
  * not stored is downloaded first, with a progress bar. */
 lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, lathe_error *error);
+
+/* Gives the model the adapter of a --lora. */
+lathe_status cli_add_adapter(hub_model *model, const char *path, lathe_error *error);
 
 /* Finds or pulls --draft, if given, and points options->draft into `draft`, which starts as {0}. */
 lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *options,

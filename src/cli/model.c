@@ -1,5 +1,6 @@
 /* From the MODEL argument and the shared flags to a loaded model. */
 #include "base/error.h"
+#include "base/model_files.h"
 #include "cli/cli.h"
 #include "cli/progress.h"
 
@@ -54,6 +55,20 @@ lathe_status cli_find_model(const char *argument, bool pull, hub_model *model, l
     return status;
 }
 
+lathe_status cli_add_adapter(hub_model *model, const char *path, lathe_error *error) {
+    if (model->files->adapter)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "--lora would give %s a second adapter, and a model takes one", model->name);
+    lathe_model_files files = *model->files;
+    files.adapter = path;
+    lathe_model_files *copy = model_files_copy(&files);
+    if (!copy) return FAIL_MEMORY(error);
+    free(model->files);
+    model->files = copy;
+    *model->stored_name = 0; /* the store's model of that name has no adapter */
+    return LATHE_OK;
+}
+
 lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *options,
                             hub_model *draft, lathe_error *error) {
     if (!flags->draft) return LATHE_OK;
@@ -66,6 +81,8 @@ lathe_status cli_find_draft(const cli_model_flags *flags, lathe_model_options *o
 lathe_status cli_model_find(cli_model *model, const char *argument, bool pull, lathe_error *error) {
     TRY(cli_model_options(&model->flags, &model->options, &model->chat_template, error));
     TRY(cli_find_model(argument, pull, &model->stored, error));
+    for (size_t i = 0; i < model->flags.loras.count; i++)
+        TRY(cli_add_adapter(&model->stored, model->flags.loras.items[i], error));
     model->options.log = log_warnings;
     if (!model->options.context) model->options.context = model->stored.context;
     return cli_find_draft(&model->flags, &model->options, &model->draft, error);

@@ -77,6 +77,14 @@ static void add_generation_options(option_table *table, cli_model_flags *flags) 
     add_options(table, options);
 }
 
+static void add_adapter_option(option_table *table, cli_model_flags *flags) {
+    const cli_option options[] = {
+        {"lora", "PATH", "a LoRA adapter: PEFT's folder, or a GGUF file", .list = &flags->loras},
+        {0},
+    };
+    add_options(table, options);
+}
+
 static void print_help(const char *command, const cli_syntax *syntax, const option_table *table) {
     printf("Usage: lathe %s %s%s[OPTION...]\n\n%s\n\nOptions:\n", command, syntax->operands,
            *syntax->operands ? " " : "", syntax->summary);
@@ -226,6 +234,8 @@ bool cli_parse(const cli_syntax *syntax, int argc, char **argv, cli_arguments *a
     if (syntax->model_flags) add_model_options(&table, syntax->model_flags);
     if (syntax->model_flags && syntax->generates)
         add_generation_options(&table, syntax->model_flags);
+    if (syntax->model_flags && (syntax->generates || syntax->adapts))
+        add_adapter_option(&table, syntax->model_flags);
     add_options(&table, (cli_option[]){{"help", NULL, "show this help", 'h', .flag = &help}, {0}});
 
     if (describer) {

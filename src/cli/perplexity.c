@@ -141,6 +141,7 @@ int command_perplexity(int argc, char **argv) {
         .summary = "Measures how well the model predicts the text in FILE (- for standard input).\n"
                    "Lower is better. The text is cut into windows that do not overlap.",
         .options = options,
+        .adapts = true,
     };
     return cli_model_command(syntax, argc, argv, read_and_measure, &settings);
 }

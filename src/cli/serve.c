@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "cli/cli.h"
@@ -59,6 +60,8 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
         .operands = "[MODEL...]",
         .summary =
             "Serves each MODEL, and every stored one, to OpenAI, Ollama and Anthropic clients.\n"
+            "Each --lora [NAME=]PATH serves the one MODEL with that adapter too, under its own "
+            "name.\n"
             "In a browser, the server's address is a chat page.",
         .options = options,
         .model_flags = &flags->model,
@@ -67,15 +70,37 @@ static bool parse(int argc, char **argv, serve_flags *flags, cli_arguments *argu
     return cli_parse(&syntax, argc, argv, arguments);
 }
 
-static lathe_status find_served(const cli_arguments *arguments, const cli_list *aliases,
+/* From NAME=PATH, or from a path, whose last part is then the name. */
+static lathe_status add_named_adapter(const char *lora, hub_model *model, lathe_error *error) {
+    size_t start = 0, end = strcspn(lora, "=");
+    const char *path = lora + end + 1;
+    if (!lora[end] || access(lora, F_OK) == 0) {
+        path = lora;
+        for (end = strlen(lora); end > 0 && lora[end - 1] == '/';) end--;
+        for (start = end; start > 0 && lora[start - 1] != '/';) start--;
+    }
+    if (end == start || end - start >= HUB_NAME_SIZE)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "--lora takes a name of 1 to %d bytes",
+                    HUB_NAME_SIZE - 1);
+    TRY(cli_add_adapter(model, path, error));
+    snprintf(model->name, HUB_NAME_SIZE, "%.*s", (int)(end - start), lora + start);
+    return LATHE_OK;
+}
+
+/* Each MODEL, and then the first with each adapter. */
+static lathe_status find_served(const cli_arguments *arguments, const serve_flags *flags,
                                 hub_model *served, lathe_error *error) {
-    for (size_t i = 0; i < (size_t)arguments->count; i++) {
-        TRY(cli_find_model(arguments->operands[i], true, &served[i], error));
+    const cli_list *aliases = &flags->aliases, *loras = &flags->model.loras;
+    size_t models = (size_t)arguments->count;
+    for (size_t i = 0; i < models + loras->count; i++) {
+        TRY(cli_find_model(arguments->operands[i < models ? i : 0], true, &served[i], error));
         if (i < aliases->count) snprintf(served[i].name, HUB_NAME_SIZE, "%s", aliases->items[i]);
+        if (i >= models) TRY(add_named_adapter(loras->items[i - models], &served[i], error));
         for (size_t earlier = 0; earlier < i; earlier++)
             if (!strcasecmp(served[earlier].name, served[i].name))
-                return FAIL(error, LATHE_ERROR_ARGUMENT,
-                            "two models are called %s; give each its own --alias", served[i].name);
+                return FAIL(error, LATHE_ERROR_ARGUMENT, "two models are called %s; %s",
+                            served[i].name,
+                            i < models ? "give each its own --alias" : "use --lora NAME=PATH");
     }
     return LATHE_OK;
 }
@@ -131,16 +156,19 @@ int command_serve(int argc, char **argv) {
     }
     if (flags.model.draft && arguments.count == 0)
         return cli_usage_error("serve", "--draft needs a MODEL to guess for");
+    if (flags.model.loras.count && arguments.count != 1)
+        return cli_usage_error("serve", "--lora needs exactly one MODEL to adapt");
     if (flags.aliases.count > (size_t)arguments.count)
         return cli_usage_error("serve", "each --alias needs a MODEL to name");
     for (size_t i = 0; i < flags.aliases.count; i++)
         if (!*flags.aliases.items[i] || strlen(flags.aliases.items[i]) >= HUB_NAME_SIZE)
             return cli_usage_error("serve", "--alias takes 1 to %d bytes", HUB_NAME_SIZE - 1);
 
-    hub_model served[MODEL_POOL_LIMIT] = {0};
+    hub_model served[MODEL_POOL_LIMIT + CLI_LIST_LIMIT] = {0};
+    size_t count = (size_t)arguments.count + flags.model.loras.count;
     lathe_error error;
-    lathe_status status = find_served(&arguments, &flags.aliases, served, &error);
-    if (status == LATHE_OK) status = serve(&flags, served, (size_t)arguments.count, &error);
-    for (int i = 0; i < arguments.count; i++) hub_model_free(&served[i]);
+    lathe_status status = find_served(&arguments, &flags, served, &error);
+    if (status == LATHE_OK) status = serve(&flags, served, count, &error);
+    for (size_t i = 0; i < count; i++) hub_model_free(&served[i]);
     return status == LATHE_OK ? EXIT_SUCCESS : cli_fail(&error);
 }

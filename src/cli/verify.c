@@ -91,6 +91,10 @@ static lathe_status verify(cli_model *model, char **operands, const void *contex
     (void)operands;
     const verify_settings *settings = context;
     const char *path = model->stored.files->path;
+    if (model->stored.files->adapter)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "%s has a LoRA adapter, which verify does not check; give its base model",
+                    model->stored.name);
     lathe_token *tokens = NULL;
     size_t count = 0;
     if (settings->prompt) TRY(tokenize_prompt(path, settings->prompt, &tokens, &count, error));

@@ -41,6 +41,10 @@ static lathe_status read_options(conversion *c, const char *output_path,
 
 static lathe_status read_model(conversion *c, const lathe_model_files *files, lathe_error *error) {
     TRY(model_file_open_all(files, &c->source, error));
+    if (model_file_parts(c->source)->adapter)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "the model has a LoRA adapter, which lathe does not merge; convert its base "
+                    "model, which takes the same adapter in any format");
     const char *path = files->path;
     lathe_status status =
         family_build_noted_plan(c->source, &c->plan, &c->traits, &c->notes, error);

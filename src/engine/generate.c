@@ -43,13 +43,19 @@ static lathe_status require_head(const lathe_model *model, lathe_error *error) {
     return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only embed");
 }
 
+static lathe_status submit(lathe_model *model, job_order *order, lathe_stream **stream,
+                           lathe_error *error) {
+    order->adapter = model->adapter;
+    return engine_submit(model->engine, order, stream, error);
+}
+
 static lathe_status submit_reply(lathe_model *model, job_order *order, lathe_stream **stream,
                                  lathe_error *error) {
     TRY(check_prompt(model, &order->request, error));
     TRY(request_check_sampling(&order->request, model->info.vocabulary, error));
     TRY(request_check_stop_tokens(&order->request, model->tokenizer, error));
     TRY(reply_rules_create(model->language, &order->request, &order->rules, error));
-    return engine_submit(model->engine, order, stream, error);
+    return submit(model, order, stream, error);
 }
 
 lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
@@ -84,7 +90,7 @@ lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe
     order.request.cache_owner = given.cache_owner;
     order.request.notify = given.notify;
     order.request.notify_context = given.notify_context;
-    return engine_submit(model->engine, &order, stream, error);
+    return submit(model, &order, stream, error);
 }
 
 lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,
@@ -102,7 +108,7 @@ lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t 
                        .logits = logits,
                        .first_logits = (int32_t)first};
     lathe_stream *stream = NULL;
-    TRY(engine_submit(model->engine, &order, &stream, error));
+    TRY(submit(model, &order, &stream, error));
     const lathe_error *failure = lathe_stream_next(stream, -1)->error; /* END is its only event */
     lathe_status status = failure ? failure->status : LATHE_OK;
     if (failure && error) *error = *failure;

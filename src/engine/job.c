@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "engine/dry.h"
 #include "engine/host_sampler.h"
+#include "engine/load/loaded_adapter.h"
 #include "engine/penalties.h"
 #include "engine/request.h"
 #include "engine/stream.h"
@@ -61,12 +62,16 @@ job *job_create(const job_model *model, const job_order *order) {
         reply_rules_free(order->rules);
         return NULL;
     }
+    prefix_origin origin = {.owner = request->cache_owner};
+    if (order->adapter) origin.adapter = order->adapter->digest;
     *j = (job){
         .model = model,
         .kind = order->kind,
         .request = request_clone(request, model->traits),
         .rules = order->rules,
-        .group.root = prefix_name_root((prefix_origin){.owner = request->cache_owner}),
+        .adapter = loaded_adapter_hold(order->adapter),
+        .group.root = prefix_name_root(origin),
+        .group.adapter = order->adapter ? &order->adapter->weights : NULL,
         .group.batch = request->batch,
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
@@ -110,6 +115,7 @@ void job_free(job *j) {
     stop_set_free(&j->stops);
     reply_rules_free(j->rules);
     token_filter_free(j->filter);
+    loaded_adapter_release(j->adapter);
     free(j->dry);
     free(j->choices);
     free(j->embedding);

@@ -23,6 +23,7 @@ typedef struct job_order {
     struct reply_rules *rules; /* JOB_GENERATE: NULL for plain text. job_create takes them over */
     float *logits;             /* JOB_LOGITS: [prompt_count - first_logits][vocabulary] */
     int32_t first_logits;
+    struct loaded_adapter *adapter; /* or NULL; the job becomes a holder */
 } job_order;
 
 /* What speculation remembers of a reply. */
@@ -55,9 +56,10 @@ typedef struct job {
     const job_model *model;
     job_kind kind;
     lathe_request *request;
-    struct reply_rules *rules;   /* or NULL */
-    struct token_filter *filter; /* or NULL */
-    struct dry_penalty *dry;     /* or NULL */
+    struct reply_rules *rules;      /* or NULL */
+    struct token_filter *filter;    /* or NULL */
+    struct dry_penalty *dry;        /* or NULL */
+    struct loaded_adapter *adapter; /* or NULL */
     stop_set stops;
     lathe_stream *stream;
     sequence_group group;

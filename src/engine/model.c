@@ -171,7 +171,12 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     const model_spec *spec = &loaded->spec;
     if (status == LATHE_OK) status = model_file_verify(spec->source, spec->options.threads, error);
     if (status == LATHE_OK) status = model_spec_add_head(&loaded->spec, error);
+    if (status == LATHE_OK && model_file_parts(spec->source)->adapter)
+        status = loaded_adapter_read(model_file_parts(spec->source)->adapter, spec, ACCOUNT_REAL,
+                                     &loaded->adapter, error);
     if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
+    if (status == LATHE_OK && loaded->adapter)
+        status = loaded_adapter_place(loaded->adapter, &loaded->device, error);
     /* Which also explains any other failure. */
     if (spec->source && model_file_require_unchanged(spec->source, error) != LATHE_OK)
         status = LATHE_ERROR_IO;
@@ -193,8 +198,31 @@ lathe_status lathe_model_load_files(const lathe_model_files *files,
     return model_load_on(NULL, files, options, model, error);
 }
 
-void lathe_model_free(lathe_model *model) {
-    if (!model) return;
+lathe_status lathe_model_adapt(lathe_model *base, const char *path, lathe_model **model,
+                               lathe_error *error) {
+    if (model) *model = NULL;
+    if (!base || !path || !model)
+        return FAIL(error, LATHE_ERROR_ARGUMENT, "base, adapter and model must not be NULL");
+    if (base->base) base = base->base;
+    lathe_model *adapted = malloc(sizeof *adapted);
+    if (!adapted) return FAIL_MEMORY(error);
+    *adapted = (lathe_model){.spec = base->spec,
+                             .tokenizer = base->tokenizer,
+                             .language = base->language,
+                             .engine = base->engine,
+                             .info = base->info,
+                             .base = base};
+    lathe_status status =
+        loaded_adapter_read(path, &base->spec, ACCOUNT_REAL, &adapted->adapter, error);
+    if (status == LATHE_OK) status = loaded_adapter_place(adapted->adapter, &base->device, error);
+    if (status == LATHE_OK)
+        *model = adapted;
+    else
+        lathe_model_free(adapted);
+    return status;
+}
+
+static void free_shared_parts(lathe_model *model) {
     engine_free(model->engine);
     disk_cache_free(model->disk);
     drafter_free(model->drafter);
@@ -202,12 +230,19 @@ void lathe_model_free(lathe_model *model) {
     reply_language_free(model->language);
     lathe_tokenizer_free(model->tokenizer);
     model_spec_close(&model->spec);
+}
+
+void lathe_model_free(lathe_model *model) {
+    if (!model) return;
+    if (!model->base) free_shared_parts(model);
+    loaded_adapter_release(model->adapter);
     free(model);
 }
 
 const lathe_tokenizer *lathe_model_tokenizer(const lathe_model *model) { return model->tokenizer; }
 
 bool lathe_model_is_stale(const lathe_model *model) {
+    if (model->base) model = model->base;
     return model->device.reads_files &&
            model_file_require_unchanged(model->spec.source, NULL) != LATHE_OK;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "engine/load/device.h"
+#include "engine/load/loaded_adapter.h"
 
 struct lathe_model {
     model_spec spec;
@@ -13,6 +13,9 @@ struct lathe_model {
     disk_cache *disk; /* or NULL */
     engine *engine;
     lathe_model_info info;
+    loaded_adapter *adapter; /* or NULL */
+    /* If set, this came from lathe_model_adapt. It owns only its adapter, and has no device. */
+    lathe_model *base;
 };
 
 /* The rest of loading, for a zeroed model whose spec has been opened. */

@@ -169,7 +169,8 @@ static lathe_status read_hugging_face(model_file *source, const listing *files, 
     lathe_error *reason = &source->weights_error;
     if (!source->config && has_file(files, "adapter_config.json"))
         error_set(reason, LATHE_ERROR_UNSUPPORTED,
-                  "%s holds an adapter, not a whole model; merge it into its base model first",
+                  "%s holds an adapter, not a whole model; name its base model, and give this with "
+                  "--lora",
                   files->folder);
     else if (read_weights(source, files, chosen, reason) == LATHE_OK &&
              reader_index_tensors(source, files->folder, reason) == LATHE_OK)

@@ -279,14 +279,12 @@ static lathe_status check_template(const creation *c, const lathe_model_files *f
 }
 
 static lathe_status check_model(const creation *c, const hub_model *model, lathe_error *error) {
-    lathe_model_files weights = *model->files;
-    weights.adapter = NULL;
     bool has_room; /* only a fault of the files counts: another machine's memory may do */
     lathe_status status = lathe_model_fits(
-        &weights, &(lathe_model_options){sizeof(lathe_model_options), .device = "cpu"}, &has_room,
-        error);
+        model->files, &(lathe_model_options){sizeof(lathe_model_options), .device = "cpu"},
+        &has_room, error);
     if (status != LATHE_OK && status != LATHE_ERROR_MEMORY) return status;
-    TRY(check_template(c, &weights, error));
+    TRY(check_template(c, model->files, error));
     if (!*model->unused) return LATHE_OK;
     return warn(c, disk_format("these parameters have no effect here: %s", model->unused).text,
                 error);

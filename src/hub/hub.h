@@ -27,7 +27,8 @@ typedef struct hub_model {
     size_t stop_count;
     int32_t context;  /* its "num_ctx" */
     char unused[256]; /* the manifest's settings that have no effect here, by name; or "" */
-    /* Of the files, and the parts that a load obeys. Models with the same one can share a load. */
+    /* Of the files and parts that a load obeys, but for the adapter. Models with the same one can
+     * share a load. */
     char load_digest[HUB_DIGEST_SIZE];
 } hub_model;
 

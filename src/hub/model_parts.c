@@ -41,7 +41,8 @@ static lathe_status digest_load(hub_model *model, const manifest *contents, lath
     if (!contents) buffer_printf(&text, "%s\n", model->files->path);
     for (size_t i = 0; contents && i < manifest_file_count(contents); i++) {
         const manifest_file *file = manifest_file_at(contents, i);
-        buffer_printf(&text, "%d %s %s\n", file->role, file->digest, file->name);
+        if (file->role != FILE_ADAPTER)
+            buffer_printf(&text, "%d %s %s\n", file->role, file->digest, file->name);
     }
     for (size_t i = 0; i < COUNT_OF(obeyed); i++)
         buffer_append(&text, obeyed[i] ? obeyed[i] : "", obeyed[i] ? strlen(obeyed[i]) + 1 : 1);

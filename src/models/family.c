@@ -75,10 +75,6 @@ static lathe_status check_model_file(const loader *l, lathe_error *error) {
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "this is an adapter, not a whole model; name its base model, and give this "
                     "with --lora");
-    if (model_file_parts(l->source) && model_file_parts(l->source)->adapter)
-        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
-                    "the model has a LoRA adapter, which lathe does not apply; merge it into its "
-                    "base model first");
     return refuse_rotated_weights(config, error);
 }
 

@@ -6,7 +6,7 @@
 #include "plan/step.h"
 
 /* A plug-in exports `const backend *lathe_backend(int version)`, NULL for another version. */
-enum { BACKEND_VERSION = 7 };
+enum { BACKEND_VERSION = 8 };
 
 /* KV_Q8 holds each head's key, and each head's value, as int8 with one float scale. */
 typedef enum kv_type { KV_F16, KV_Q8 } kv_type;
@@ -109,6 +109,13 @@ typedef struct backend {
     void (*describe_fusion)(const runner *r, value_id *kernel_of /* [op_count] */);
     /* Only a back end with memory of its own has this: the bytes free now, or 0 if unknown. */
     uint64_t (*spare_memory)(void);
+
+    bool runs_adapters; /* it obeys step_sequence.adapter */
+    /* If it also has memory of its own: makes the adapter's `device_halves`, drawing on `memory`,
+     * and frees them. Steps may be running meanwhile, but not another upload. */
+    lathe_status (*upload_adapter)(runner *r, adapter *a, memory_source *memory,
+                                   lathe_error *error);
+    void (*release_adapter)(adapter *a);
 
     /* Only a back end on the host has these two, through which another borrows it for some ops.
      * value_rows is where a value's [rows][width] floats lie while it is alive. run_ops

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/common.h"
 #include "base/error.h"
@@ -54,8 +55,11 @@ static void catch_signals(transport *t) {
 /* ---- Running ---- */
 
 static lathe_status load_served(service *s, lathe_error *error) {
-    for (size_t i = 0; i < s->options->served_count && i < (size_t)s->options->max_loaded; i++) {
-        catalog_model served = {.source = s->options->served[i], .is_served = true};
+    const hub_model *all = s->options->served;
+    for (size_t i = 0; i < s->options->served_count; i++) {
+        bool shares_first = !strcmp(all[i].load_digest, all->load_digest);
+        if (i >= (size_t)s->options->max_loaded && !shares_first) continue;
+        catalog_model served = {.source = all[i], .is_served = true};
         lathe_model *model;
         TRY(model_pool_acquire(s->pool, &served, NULL, NULL, &model, error));
         model_pool_release(s->pool, model, NAN);

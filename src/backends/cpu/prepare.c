@@ -197,6 +197,7 @@ const backend cpu_backend = {
     .import_block = cpu_import_block,
     .resize_cache = cpu_resize_cache,
     .describe_fusion = cpu_describe_fusion,
+    .runs_adapters = true,
     .value_rows = cpu_value_rows,
     .run_ops = cpu_run_ops,
 };

@@ -1,6 +1,7 @@
 /* The CUDA back end's entry points. */
 #include <stdlib.h>
 
+#include "backends/cuda/adapters.h"
 #include "backends/cuda/arguments.h"
 #include "backends/cuda/cache_memory.h"
 #include "backends/cuda/check/self_check.h"
@@ -109,7 +110,7 @@ static lathe_status prepare_unchecked(const plan *p, const runner_options *optio
 
 /* Steps of one shape have the same counts, and so the same launches. -1 for one without graphs. */
 static int32_t shape_of(const runner *r, const step *s) {
-    if (s->trace || s->output_count != s->token_count) return -1;
+    if (s->trace || s->output_count != s->token_count || step_has_adapters(s)) return -1;
     int32_t shape = -1, drafts = s->token_count - 1, kept = s->sequences->kept_count;
     bool is_decoding = s->sequence_count == s->token_count;
     if (s->pass == PASS_DRAFT) {
@@ -220,7 +221,8 @@ static lathe_status submit(runner *r, const step *s, lathe_error *error) {
  * step goes on, the GPU is left at work on the next. */
 static lathe_status sample_and_wait(runner *r, const step *s, lathe_error *error) {
     cuda_device *device = &r->resident.device;
-    bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace;
+    bool goes_on = s->goes_on && s->sequence_count <= r->ahead.max_sequences && !s->trace &&
+                   !step_has_adapters(s);
     if (s->output_count == 0) return cuda_wait(device, error);
     if (goes_on) run_ahead_foresee(&r->ahead, &r->resident.packet, s);
     lathe_status queued =
@@ -284,6 +286,11 @@ static void describe_fusion(const runner *r, value_id *kernel_of) {
     fusion_describe(&resident->usual.fused, kernel_of);
 }
 
+static lathe_status upload_adapter(runner *r, adapter *a, memory_source *memory,
+                                   lathe_error *error) {
+    return adapters_upload(&r->resident, a, memory, error);
+}
+
 static const backend cuda_backend;
 
 /* Ops that the GPU lacks go to the host, unless the caller wants nothing there. The warning names
@@ -338,6 +345,9 @@ static const backend cuda_backend = {
     .resize_cache = resize_cache,
     .describe_fusion = describe_fusion,
     .spare_memory = cuda_spare_memory,
+    .runs_adapters = true,
+    .upload_adapter = upload_adapter,
+    .release_adapter = adapters_release,
 };
 
 const backend *lathe_backend(int version);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "backends/cuda/adapters.h"
 #include "base/error.h"
 
 static size_t value_bytes(const resident_plan *r, value_id value, int32_t count) {
@@ -81,6 +82,26 @@ static void feed_forward_to_value(resident_plan *r, const task *t, const task_ar
     aim_product(r, t, a->addend, &f.narrow);
     feed_forward_queue(&r->conveyor, &f, input, &r->split);
     note_output(r, t, &f.narrow.output);
+}
+
+/* A dense product's value is whole only once the adapters are added, so its operands follow. */
+static void multiply_and_adapt(resident_plan *r, const step *s, const task *t,
+                               const task_arguments *a) {
+    const float *addend = a->addend >= 0 ? resident_rows(r, a->addend) : NULL;
+    cuda_operand input = take_input(r, t);
+    if (t->core->kind == OP_GATED_FFN) {
+        feed_forward f = a->feed_forward;
+        f.narrow.parts[0].out = resident_rows(r, t->last);
+        f.narrow.addend = addend;
+        adapters_feed_forward(r, s, t, &f, input);
+        return;
+    }
+    cuda_product product = a->product;
+    product.addend = addend;
+    product.input = input;
+    product.tokens = input.rows;
+    conveyor_multiply(&r->conveyor, &product, &r->split);
+    adapters_add_to_linears(r, s, t);
 }
 
 static void work_on_rows(resident_plan *r, const task *t, cuda_rowwise rowwise, int32_t count) {
@@ -227,8 +248,11 @@ lathe_status forward_queue(resident_plan *r, const step *s, int32_t first, int32
         if (count == 0) break;
         for (value_id value = t->first; value <= t->last; value++) begin_operands(r, value, count);
         int32_t rounds = op_state_floats(t->core) ? r->packet.round_count : 1;
-        for (int32_t round = 0; round < rounds; round++)
-            launch_task(r, t, &r->cut->arguments[i], count, round);
+        if (adapters_touch(r, s, t))
+            multiply_and_adapt(r, s, t, &r->cut->arguments[i]);
+        else
+            for (int32_t round = 0; round < rounds; round++)
+                launch_task(r, t, &r->cut->arguments[i], count, round);
         for (value_id value = t->first; value <= t->last; value++) stage_other_operands(r, value);
         for (value_id value = t->first; s->trace && value <= t->last; value++)
             TRY(trace(r, s, value, count, error));

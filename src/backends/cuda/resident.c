@@ -86,6 +86,7 @@ static lathe_status open_parts(resident_plan *r, const runner_options *options,
 lathe_status resident_load(resident_plan *r, const plan *p, const runner_options *options,
                            runner_info *info, lathe_error *error) {
     r->plan = p;
+    r->gpu_memory = options->gpu_memory;
     TRY(cuda_open(&r->device, error));
     TRY(open_parts(r, options, error));
     *info = (runner_info){.threads = 1, .exact_tokens = CUDA_FEW_ROWS, .keeps_states = true};
@@ -116,6 +117,7 @@ void resident_free(resident_plan *r) {
     weight_store_close(&r->weights);
     working_free(&r->work);
     cuda_release(r->weights.region);
+    cuda_release(r->adapter_scratch);
     cache_memory_free(r);
     cuda_release_pinned(r->packet.host);
     cuda_close(&r->device);

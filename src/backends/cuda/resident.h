@@ -75,6 +75,9 @@ typedef struct resident_plan {
     uint64_t block_bytes; /* of that cache's layers on the GPU */
     int32_t spare_states; /* after those that were asked for, to run ahead into */
 
+    float *adapter_scratch; /* NULL until an adapter is uploaded */
+    memory_source *gpu_memory;
+
     const backend *host;
     runner *host_runner; /* NULL if the GPU has every op */
     conveyor conveyor;

@@ -51,7 +51,7 @@ void run_ahead_foresee(run_ahead *h, step_packet *packet, const step *s) {
 bool run_ahead_claim(run_ahead *h, step_packet *packet, const step *s, const cuda_result *results) {
     size_t length = h->length;
     h->length = 0;
-    if (length == 0 || s->trace || s->pass != PASS_MODEL || s->rows ||
+    if (length == 0 || s->trace || s->pass != PASS_MODEL || s->rows || step_has_adapters(s) ||
         s->token_count != h->step.token_count || s->sequence_count != h->step.sequence_count ||
         s->output_count != h->step.output_count)
         return false;

@@ -6,9 +6,10 @@
 /* What the sequences of one request have in common. */
 typedef struct sequence_group {
     prefix_name root;
-    bool publish;    /* list its blocks in the prefix cache */
-    bool paused;     /* nobody is reading its output */
-    int64_t batch;   /* as in lathe_request */
+    const adapter *adapter; /* or NULL */
+    bool publish;           /* list its blocks in the prefix cache */
+    bool paused;            /* nobody is reading its output */
+    int64_t batch;          /* as in lathe_request */
     int32_t running; /* of its sequences, or its whole batch's, as the scheduler counts them */
 } sequence_group;
 

@@ -2,7 +2,7 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/sized_struct.h"
-#include "engine/load/device.h"
+#include "engine/load/loaded_adapter.h"
 #include "engine/speculation/drafter.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -32,6 +32,14 @@ static lathe_status compare_loads(const model_spec *spec, const model_spec *draf
     return LATHE_OK;
 }
 
+static lathe_status try_adapter(const model_spec *spec, lathe_error *error) {
+    const char *path = model_file_parts(spec->source)->adapter;
+    loaded_adapter *tried = NULL;
+    if (path) TRY(loaded_adapter_read(path, spec, ACCOUNT_TRIAL_ALONE, &tried, error));
+    loaded_adapter_release(tried);
+    return LATHE_OK;
+}
+
 lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_options *options,
                               bool *has_room, lathe_error *error) {
     if (!has_room) return FAIL(error, LATHE_ERROR_ARGUMENT, "has_room is NULL: pass its address");
@@ -45,6 +53,7 @@ lathe_status lathe_model_fits(const lathe_model_files *files, const lathe_model_
     lathe_status status = model_spec_open(&spec, files, &quiet, error);
     if (status == LATHE_OK) status = model_spec_add_head(&spec, error);
     if (status == LATHE_OK && spec.options.draft) status = drafter_open_spec(&draft, &spec, error);
+    if (status == LATHE_OK) status = try_adapter(&spec, error);
     if (status == LATHE_OK) status = compare_loads(&spec, &draft, has_room, error);
     model_spec_close(&draft);
     model_spec_close(&spec);

@@ -347,7 +347,8 @@ step_sequence turn_as_step(const scheduler *chooser, const turn *t) {
                                                        : s->recurrent_state,
                            .kept_states = s->turn_states,
                            .kept_count = chooser->cache.keeps_states ? s->spare_states : 0,
-                           .is_long = s->is_long};
+                           .is_long = s->is_long,
+                           .adapter = s->group->adapter};
 }
 
 /* ---- Invariants ---- */

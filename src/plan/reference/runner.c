@@ -223,6 +223,7 @@ static lathe_status prepare(const plan *p, const runner_options *options, runner
 const backend reference_backend = {
     .name = "reference",
     .supports = supports,
+    .runs_adapters = true,
     .prepare = prepare,
     .free = free_runner,
     .submit = submit,

@@ -8,10 +8,13 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "server/models/adapted_models.h"
 #include "server/service.h"
 
 typedef struct resident {
-    lathe_model *model; /* NULL in a free slot */
+    lathe_model *model; /* NULL in a free slot; never with an adapter */
+    adapted_model *adapted;
+    bool is_adapting; /* one at a time, so that none is read twice */
     char load_digest[HUB_DIGEST_SIZE];
     int32_t context;          /* that was asked for; 0 for the model's own */
     char name[HUB_NAME_SIZE]; /* by which it was loaded */
@@ -71,6 +74,7 @@ static void unload(model_pool *pool, resident *r) {
     *r = (resident){0};
     pool->unloading++;
     pthread_mutex_unlock(&pool->lock);
+    adapted_free_all(gone.adapted);
     lathe_model_free(gone.model);
     service_log(pool->options, false, "unloaded %s", gone.name);
     pthread_mutex_lock(&pool->lock);
@@ -190,9 +194,10 @@ static lathe_status load_into_free_slot(model_pool *pool, const catalog_model *w
     memcpy(fresh.load_digest, wanted->source.load_digest, HUB_DIGEST_SIZE);
 
     lathe_model_options options = options_for(pool, wanted);
+    lathe_model_files base = *wanted->source.files;
+    base.adapter = NULL;
     pthread_mutex_unlock(&pool->lock);
-    lathe_status status =
-        lathe_model_load_files(wanted->source.files, &options, &fresh.model, error);
+    lathe_status status = lathe_model_load_files(&base, &options, &fresh.model, error);
     if (status == LATHE_OK) log_loaded(pool->options, &wanted->source, fresh.model);
     pthread_mutex_lock(&pool->lock);
 
@@ -247,9 +252,61 @@ static lathe_status find_or_load(const waiter *w, const catalog_model *wanted, r
     return status;
 }
 
+static void free_idle_adapters(model_pool *pool, resident *r, int kept) {
+    adapted_model *idle = adapted_take_idle(&r->adapted, kept);
+    pthread_mutex_unlock(&pool->lock);
+    adapted_free_all(idle);
+    pthread_mutex_lock(&pool->lock);
+}
+
+/* Frees idle ones first, but for the latest `kept`. */
+static lathe_status load_adapter(model_pool *pool, resident *r, const hub_model *source, int kept,
+                                 lathe_model **model, lathe_error *error) {
+    free_idle_adapters(pool, r, kept);
+    pthread_mutex_unlock(&pool->lock);
+    lathe_status status = lathe_model_adapt(r->model, source->files->adapter, model, error);
+    if (status == LATHE_OK)
+        service_log(pool->options, false, "loaded the adapter of %s", source->name);
+    pthread_mutex_lock(&pool->lock);
+    return status;
+}
+
+/* The caller is one of the resident's users, so that it stays. */
+static lathe_status adapt(const waiter *w, resident *r, const hub_model *source, uint64_t version,
+                          lathe_model **model, lathe_error *error) {
+    while (!adapted_use(&r->adapted, version) && r->is_adapting) TRY(wait_turn(w, error));
+    if (!adapted_use(&r->adapted, version)) {
+        adapted_model *fresh = calloc(1, sizeof *fresh);
+        if (!fresh) return FAIL_MEMORY(error);
+        r->is_adapting = true;
+        lathe_status status =
+            load_adapter(w->pool, r, source, MOST_IDLE_ADAPTERS, &fresh->model, error);
+        if (status == LATHE_ERROR_MEMORY)
+            status = load_adapter(w->pool, r, source, 0, &fresh->model, error);
+        r->is_adapting = false;
+        pthread_cond_broadcast(&w->pool->changed);
+        if (status != LATHE_OK) {
+            free(fresh);
+            return status;
+        }
+        fresh->version = version;
+        fresh->next = r->adapted;
+        r->adapted = fresh;
+    }
+    r->adapted->users++;
+    *model = r->adapted->model;
+    return LATHE_OK;
+}
+
+static bool holds(const resident *r, const lathe_model *model) {
+    return r->model == model || adapted_holding(r->adapted, model);
+}
+
 lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
                                 bool (*is_wanted)(void *context), void *context,
                                 lathe_model **model, lathe_error *error) {
+    const char *adapter = wanted->source.files->adapter;
+    uint64_t version = adapter ? adapted_version_of(adapter) : 0;
     pthread_mutex_lock(&pool->lock);
     resident *r;
     waiter w = {pool, is_wanted, context, seconds_now()};
@@ -259,7 +316,11 @@ lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
         r->is_served |= wanted->is_served;
         r->users++;
         r->last_used = seconds_now();
-        *model = r->model;
+        if (adapter)
+            status = adapt(&w, r, &wanted->source, version, model, error);
+        else
+            *model = r->model;
+        if (status != LATHE_OK && --r->users == 0) pthread_cond_broadcast(&pool->changed);
     }
     pthread_mutex_unlock(&pool->lock);
     return status;
@@ -268,7 +329,8 @@ lathe_status model_pool_acquire(model_pool *pool, const catalog_model *wanted,
 void model_pool_release(model_pool *pool, const lathe_model *model, double keep_alive_seconds) {
     pthread_mutex_lock(&pool->lock);
     resident *r = pool->residents;
-    while (r->model != model) r++;
+    while (!holds(r, model)) r++;
+    if (r->model != model) adapted_holding(r->adapted, model)->users--;
     r->last_used = seconds_now();
     /* Many of Ollama's clients send a time with every request, whether or not their user chose it.
      */
@@ -282,7 +344,7 @@ bool model_pool_is_in_the_way(model_pool *pool, const lathe_model *model) {
     bool is_awaited = false;
     pthread_mutex_lock(&pool->lock);
     for (const resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
-        is_awaited |= r->model == model && r->leaving_since > 0;
+        is_awaited |= holds(r, model) && r->leaving_since > 0;
     pthread_mutex_unlock(&pool->lock);
     return is_awaited;
 }
@@ -362,8 +424,10 @@ void model_pool_free(model_pool *pool) {
     pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);
     pthread_join(pool->sweeper, NULL);
-    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++)
+    for (resident *r = pool->residents; r < pool->residents + MODEL_POOL_LIMIT; r++) {
+        adapted_free_all(r->adapted);
         lathe_model_free(r->model);
+    }
     pthread_cond_destroy(&pool->changed);
     pthread_mutex_destroy(&pool->lock);
     free(pool);

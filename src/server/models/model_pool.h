@@ -1,7 +1,7 @@
 /* The models in memory. One is loaded on first use, and unloaded when it has been idle for its
  * keep-alive time or when another needs the room. Names that share their files, template and a
- * context share a model. Any thread may call these; the pool's lock is never held across a load or
- * an unload. */
+ * context share a model, whatever their adapters. Any thread may call these; the pool's lock is
+ * never held across a load or an unload. */
 #pragma once
 
 #include "server/models/catalog.h"
