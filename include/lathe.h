@@ -396,6 +396,10 @@ typedef struct lathe_request {
     /* DRY counts no repetition across one of these. NULL: a newline, colon, quote or asterisk. */
     const char *const *dry_breakers;
     size_t dry_breaker_count;
+
+    /* For lathe_embed and lathe_rerank. The first two are as in lathe_input. */
+    size_t second_start, unpooled_count;
+    int64_t unit_length; /* if not 0, the embedding has it even if the model's recipe does not */
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);
@@ -413,6 +417,7 @@ typedef enum lathe_event_kind {
     LATHE_EVENT_CALL_START, /* `text` is the function's name */
     LATHE_EVENT_ARGUMENTS,  /* `text` is more of one JSON object */
     LATHE_EVENT_CALL_END,
+    LATHE_EVENT_SCORE, /* only from lathe_rerank */
 } lathe_event_kind;
 
 typedef enum lathe_finish {
@@ -440,7 +445,7 @@ typedef struct lathe_event {
     int32_t top_count;
     lathe_finish finish;      /* CHOICE_END */
     const char *stop_string;  /* CHOICE_END, when one matched */
-    const float *embedding;   /* EMBEDDING: [width], of unit length */
+    const float *embedding;   /* EMBEDDING: [width], of unit length if the recipe says so */
     const lathe_error *error; /* END: NULL on success */
     /* The request so far. */
     int64_t prompt_tokens, cached_tokens, generated_tokens;
@@ -448,6 +453,8 @@ typedef struct lathe_event {
     int64_t reasoning_tokens; /* of generated_tokens */
     int32_t call;             /* CALL_START, ARGUMENTS and CALL_END: from 0, within the choice */
     int64_t drafted_tokens, accepted_tokens; /* so far, in speculative decoding */
+    /* SCORE: the relevance as the model's makers report it, and the same before any sigmoid. */
+    float score, logit;
 } lathe_event;
 
 typedef struct lathe_stream lathe_stream;
@@ -457,8 +464,8 @@ typedef struct lathe_stream lathe_stream;
  * A stream that is not read pauses after a bounded number of events. */
 lathe_status lathe_generate(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                             lathe_error *error);
-/* Queues the request's prompt for one EMBEDDING event: the final hidden state, pooled as the model
- * asks. The sampling fields are not used. */
+/* Queues the request's prompt for one EMBEDDING event: the final hidden states, pooled as the
+ * model's recipe asks. The sampling fields are not used. */
 lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                          lathe_error *error);
 /* The next event, valid until the next call; NULL if none came within the time (negative: wait for
@@ -471,6 +478,59 @@ void lathe_stream_free(lathe_stream *stream);
  * logits[count - first][vocabulary]. Earlier positions come from the prefix cache if they can. */
 lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,
                           float *logits, lathe_error *error);
+
+/* ---- Embedding and reranking ---- */
+
+/* What a model is for, and how its makers meant it to be used. Set `size`, and the call fills in
+ * the rest. What it points to lasts as long as the model. */
+typedef struct lathe_recipe {
+    size_t size;
+    bool can_generate, can_embed, can_rerank; /* the calls of those names refuse otherwise */
+    bool is_encoder;                          /* it attends both ways, and keeps no cache */
+    bool normalises;                          /* its embeddings are of unit length */
+    const char *pooling;                      /* "last", "mean" or "first" */
+    int32_t longest_input;                    /* in tokens, with its prompt and frame */
+    /* Texts that go before an input, such as "query: " under the name "query". */
+    const char *const *prompt_names, *const *prompts;
+    size_t prompt_count;
+    const char *default_prompt_name; /* or NULL */
+} lathe_recipe;
+void lathe_model_recipe(const lathe_model *model, lathe_recipe *recipe);
+
+/* Tokens for lathe_embed or lathe_rerank. It all goes to one lathe_free. */
+typedef struct lathe_input {
+    const lathe_token *tokens;
+    size_t count;
+    size_t second_start;   /* of a pair: tokens from here on have type 1. 0 for a single text */
+    size_t unpooled_count; /* leading tokens that the pooling leaves out */
+    size_t cut_count;      /* tokens that were dropped to fit */
+} lathe_input;
+
+typedef struct lathe_input_options {
+    size_t size;
+    /* One of the recipe's. NULL for its default, if it has one; "" for no prompt. */
+    const char *prompt_name;
+    const char *prompt; /* a text of your own instead; for Qwen3-Reranker, the instruction */
+    int32_t max_tokens; /* 0 for the recipe's longest input; never more than the context */
+    bool truncate;      /* drop the end of a longer text. Otherwise: LATHE_ERROR_CONTEXT */
+    bool control;       /* as LATHE_TOKENIZE_CONTROL */
+} lathe_input_options;
+
+/* A text with its prompt and frame. `options` may be NULL. */
+lathe_status lathe_embed_input(const lathe_model *model, const char *text, size_t length,
+                               const lathe_input_options *options, lathe_input **input,
+                               lathe_error *error);
+/* A query and a document, as the reranker takes them. The longer one is cut first. */
+lathe_status lathe_rerank_input(const lathe_model *model, const char *query, size_t query_length,
+                                const char *document, size_t document_length,
+                                const lathe_input_options *options, lathe_input **input,
+                                lathe_error *error);
+/* Points the request's prompt at the input, and sets what goes with that. */
+void lathe_request_set_input(lathe_request *request, const lathe_input *input);
+/* Queues a pair for one SCORE event. As with lathe_embed, requests that wait together are packed
+ * into one step, so queue many before reading any. */
+lathe_status lathe_rerank(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                          lathe_error *error);
 
 #ifdef __cplusplus
 }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/sized_struct.h"
+#include "engine/input.h"
 #include "engine/model.h"
 #include "engine/request.h"
 #include "text/chat/chat.h"
@@ -91,6 +92,13 @@ lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe
     order.request.notify = given.notify;
     order.request.notify_context = given.notify_context;
     return submit(model, &order, stream, error);
+}
+
+lathe_status lathe_rerank(lathe_model *model, const lathe_request *request, lathe_stream **stream,
+                          lathe_error *error) {
+    lathe_request given;
+    TRY(read_request(model, request, stream, &given, error));
+    return input_require_reranker(model, error);
 }
 
 lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,

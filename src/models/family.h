@@ -10,11 +10,36 @@ typedef enum pooling { POOL_LAST, POOL_MEAN, POOL_FIRST } pooling;
 
 enum { MAX_SUPPRESSED_TOKENS = 256 };
 
+enum { MAX_PROMPTS = 64 };
+
+/* How a reranker takes a query and a document. */
+typedef enum pair_form {
+    PAIR_NONE,
+    PAIR_ONE_SEPARATOR,  /* [CLS] A [SEP] B [SEP] */
+    PAIR_TWO_SEPARATORS, /* <s> A </s> </s> B </s> */
+    PAIR_QUESTION,       /* Qwen3-Reranker's chat, whose answer is "yes" or "no" */
+} pair_form;
+
+/* What a model's makers say about embedding or scoring with it. The plan owns the texts. */
+typedef struct model_recipe {
+    pair_form pair;
+    bool keeps_length;     /* of an embedding, which otherwise becomes 1 */
+    bool skips_prompt;     /* when it pools */
+    bool lowers_case;      /* before the tokenizer does anything */
+    bool scores_by_logit;  /* and not by its sigmoid */
+    int32_t longest_input; /* or 0 for the context */
+    int32_t prompt_count;
+    const char *prompt_names[MAX_PROMPTS], *prompts[MAX_PROMPTS];
+    const char *default_prompt_name;
+} model_recipe;
+
 typedef struct model_traits {
     const char *family; /* static */
     int32_t vocabulary, width, layers, context;
     int32_t heads, kv_heads, head_size; /* of the first layer, where layers differ */
     enum pooling pooling;
+    model_recipe recipe;
+    bool is_encoder;
     bool lacks_head;         /* it was saved for embeddings alone, and its logits mean nothing */
     sampling_layer sampling; /* what the model's makers recommend */
     /* Never to be generated, such as the markers of an image. */

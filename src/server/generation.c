@@ -278,6 +278,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
         parts_append(&r->parts, PART_CALL, event->text, event->text_length);
         break;
     case LATHE_EVENT_CALL_END: parts_complete_call(&r->parts); break;
+    case LATHE_EVENT_SCORE: break;
     }
     if (r->parts.failed || score_list_failed(&r->scores) || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);
