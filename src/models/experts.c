@@ -20,7 +20,7 @@ expert_set experts_new(decoder *d, const char *chosen_key, int64_t ffn_width) {
         notes_count(l, (names){"n_routed_experts", NULL}, set.count);
     if (set.count > MAX_EXPERTS) loader_refuse(l, count, "more than 4096 experts");
     if (set.chosen > set.count) loader_reject(l, chosen, "no more than there are experts");
-    if (set.chosen > MAX_CHOSEN_EXPERTS) loader_refuse(l, chosen, "over 16 experts for a token");
+    if (set.chosen > MAX_CHOSEN_EXPERTS) loader_refuse(l, chosen, "over 32 experts for a token");
     if (l->builder.failed) return set;
     set.experts = plan_new_experts(&l->builder, set.count);
     for (int32_t e = 0; set.experts && e < set.count; e++)

@@ -173,7 +173,7 @@ typedef struct experts_op {
 } experts_op;
 
 enum { MAX_EXPERTS = 1 << 12, MAX_EXPERT_GROUPS = 32 }; /* far above any real model */
-enum { MAX_CHOSEN_EXPERTS = 16, MAX_CONVOLUTION_TAPS = 8 };
+enum { MAX_CHOSEN_EXPERTS = 32, MAX_CONVOLUTION_TAPS = 8 };
 
 /* Its state is the last convolution_history rows of its input. */
 typedef struct convolution_op {

@@ -11,7 +11,6 @@
 static_assert((int)CUDA_BLOCK_TOKENS == KV_BLOCK_TOKENS, "a slab is one block");
 static_assert((int)CUDA_TOP_LOGPROBS == MAX_TOP_LOGPROBS, "results have the same room");
 static_assert((int)CUDA_MAX_TAPS == MAX_CONVOLUTION_TAPS, "every convolution has a kernel");
-static_assert((int)CUDA_MAX_CHOSEN == MAX_CHOSEN_EXPERTS, "choices have the same room");
 
 enum { SPLIT_BLOCKS_EACH = 4, SPLIT_COUNTERS_EACH = 8 }; /* multiprocessor */
 
@@ -48,7 +47,8 @@ static bool takes_count(const char *what, int32_t count, int32_t most, lathe_err
 
 static bool takes_experts(const experts_op *experts, lathe_error *reason) {
     if (route_follows_logits(experts) || experts->renormalise)
-        return takes_count("experts", experts->count, CUDA_MAX_EXPERTS, reason);
+        return takes_count("experts", experts->count, CUDA_MAX_EXPERTS, reason) &&
+               takes_count("experts for a token", experts->chosen, CUDA_MAX_CHOSEN, reason);
     error_set(reason, LATHE_ERROR_UNSUPPORTED,
               "its router has sigmoid scores or groups, and its shares are not renormalised");
     return false;

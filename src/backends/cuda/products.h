@@ -15,7 +15,7 @@ enum {
     CUDA_LARGEST_TILE = 128,
     CUDA_MAX_PARTS = 4,
     CUDA_MAX_EXPERTS = 4096,
-    CUDA_MAX_CHOSEN = 16, /* MAX_CHOSEN_EXPERTS */
+    CUDA_MAX_CHOSEN = 16, /* experts for a token */
 };
 
 /* Room for kernels that split a sum over thread blocks, the last of which adds the parts up. */

@@ -223,7 +223,7 @@ def test_gguf_with_layers_that_predict_further_tokens(tmp_path):
 REFUSALS = {
     "qwen3_moe": [
         ({"num_experts_per_tok": 7}, "num_experts_per_tok = 7"),
-        ({"num_local_experts": 64, "num_experts_per_tok": 17}, "over 16 experts"),
+        ({"num_local_experts": 64, "num_experts_per_tok": 33}, "over 32 experts"),
         ({"num_local_experts": 7}, r"experts.6.gate_proj.weight is missing"),
     ],
     "gpt_oss": [

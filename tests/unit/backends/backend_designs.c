@@ -35,7 +35,7 @@ static const design ROUTED = {
      {.design = DESIGN_ROUTED, SIZES(40, 0, 1), HEADS(2, 2, 16), EXPERTS(1, 7, 43),
       TYPES(TYPE_BF16, TYPE_F32, TYPE_F16), .shares_over_all = true, .rearranged = true},
      {.design = DESIGN_ROUTED, SIZES(32, 0, 1), HEADS(2, 1, 16),
-      EXPERTS(MAX_CHOSEN_EXPERTS, 259, 32), TYPES(TYPE_Q4_0, TYPE_Q5_1), .shares_over_all = true}}};
+      EXPERTS(16, 259, 32), TYPES(TYPE_Q4_0, TYPE_Q5_1), .shares_over_all = true}}};
 
 static const design BESIDE = {
     {.design = DESIGN_BESIDE, SIZES(32, 32, 3), HEADS(2, 2, 16), EXPERTS(2, 4, 24),

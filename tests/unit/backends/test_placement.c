@@ -259,20 +259,25 @@ static void expect_help_from_the_host(const backend *b, trial_options options,
 }
 
 /* Experts beyond CUDA's limit, on the selected rows, whose value is the hidden state. */
-static void replace_with_many_experts(plan *p) {
-    enum { COUNT = 4097, SIZE = 32 };
+static void replace_with_experts(plan *p, int32_t count, int32_t chosen) {
+    enum { SIZE = 32 };
     random_maker m = {0};
     plan_builder *builder = &m.builder;
     weight table = random_matrix(&m, TYPE_F16, SUITE_VOCABULARY, SIZE, 1);
     value_id x = plan_select(builder, plan_embed(builder, table));
-    gated_ffn_op *all = plan_new_experts(builder, COUNT);
+    gated_ffn_op *all = plan_new_experts(builder, count);
     weight square = random_matrix(&m, TYPE_F16, SIZE, SIZE, 0.2F);
-    for (int i = 0; i < COUNT; i++) all[i] = (gated_ffn_op){square, square, .down = square};
-    linear_op router = {.matrix = random_matrix(&m, TYPE_F16, COUNT, SIZE, 0.2F)};
+    for (int i = 0; i < count; i++) all[i] = (gated_ffn_op){square, square, .down = square};
+    linear_op router = {.matrix = random_matrix(&m, TYPE_F16, count, SIZE, 0.2F)};
     x = plan_experts(builder, x, plan_linear(builder, x, router),
-                     (experts_op){all, COUNT, 2, .renormalise = true});
+                     (experts_op){all, count, chosen, .renormalise = true});
     plan_linear(builder, x, (linear_op){.matrix = table});
     suite_replace_plan(p, builder, x);
+}
+
+static void replace_with_many_experts(plan *p) { replace_with_experts(p, 4097, 2); }
+static void replace_with_many_chosen(plan *p) {
+    replace_with_experts(p, MAX_CHOSEN_EXPERTS, MAX_CHOSEN_EXPERTS);
 }
 
 static void the_host_takes_the_ops_that_the_gpu_lacks(void **state) {
@@ -290,6 +295,8 @@ static void the_host_takes_the_ops_that_the_gpu_lacks(void **state) {
     warning = "cannot run the experts op: it has 4097 experts";
     expect_help_from_the_host(&helped, options, warning);
     expect_help_from_the_host(&split, options, warning);
+    options.alter = replace_with_many_chosen;
+    expect_help_from_the_host(&helped, options, "it has 32 experts for a token");
 }
 
 static void an_op_that_neither_has_is_refused_by_name(void **state) {
