@@ -112,8 +112,15 @@ static void begin_calls(reply_parser *p, const call_form *form) {
 
 /* The token that completes an opener may bring more, which no call starts with. Then it is text. */
 static bool open_calls(reply_parser *p, span text, opening found) {
-    p->call_matcher = match_calls(p, span_from(text, found.start));
-    if (!p->call_matcher) return false;
+    grammar_matcher *matcher = match_calls(p, span_from(text, found.start));
+    if (!matcher) return false;
+    if (p->unfinished.length &&
+        !grammar_matcher_accept_markup(matcher, p->unfinished.data, p->unfinished.length)) {
+        p->failed |= grammar_matcher_is_out_of_memory(matcher);
+        grammar_matcher_free(matcher);
+        return false;
+    }
+    p->call_matcher = matcher;
     begin_calls(p, found.form);
     return true;
 }

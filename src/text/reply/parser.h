@@ -45,7 +45,8 @@ typedef struct reply_parser {
     const reply_rules *rules;
     const markup *markup;
     parser_place place;
-    buffer pending; /* text that is not yet used, in the form that markup.h describes */
+    buffer pending;  /* text that is not yet used, in the form that markup.h describes */
+    span unfinished; /* the start of a character, which the last token brought after that */
     bool has_reasoned, reasoning_has_text;
     int gap_left;
     /* Reasoning, or code that is not yet closed, from a call's opening on. It is a call if nothing

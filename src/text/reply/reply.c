@@ -68,7 +68,9 @@ lathe_status reply_push(reply *r, lathe_token token, lathe_error *error) {
 
     bool is_forced = is_closing(r), was_reasoning = parser->place == IN_REASONING;
     markup_decode(&language->markup, &r->decoder, token, &parser->pending);
+    parser->unfinished = (span){(const char *)r->decoder.pending, r->decoder.pending_count};
     reply_parser_advance(parser);
+    parser->unfinished.length = 0;
     r->forced += is_forced;
     r->reasoning_tokens += !is_forced && was_reasoning && parser->place == IN_REASONING;
     return follow_parser(r, error);

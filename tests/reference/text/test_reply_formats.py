@@ -52,10 +52,8 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "markup_tokens"),
-    [*((name, True) for name in FORMATS), ("glm4.5", False), ("kimi", False)],
-)
+@pytest.mark.parametrize("markup_tokens", [True, False])
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_turn_parses_however_it_is_cut(name, markup_tokens, tmp_path, monkeypatch):
     monkeypatch.setenv("LATHE_CUDA_PLUGIN", str(BUILD / "liblathe-scripted.so"))
     monkeypatch.setenv("SCRIPT_FILE", str(tmp_path / "script"))
