@@ -1,25 +1,10 @@
 /* lathe convert: writes a model in another format or type. */
-#include <signal.h>
 #include <stdio.h>
 
 #include "base/common.h"
 #include "cli/cli.h"
 #include "cli/progress.h"
-
-static volatile sig_atomic_t stop_signal;
-
-static void note_signal(int number) { stop_signal = number; }
-
-/* So that the library can clear away what it has written. A second signal ends the program. */
-static void catch_stop_signals(void) {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
-    const struct sigaction noting = {.sa_handler = note_signal, .sa_flags = SA_RESETHAND};
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        struct sigaction old;
-        sigaction(numbers[i], NULL, &old);
-        if (old.sa_handler != SIG_IGN) sigaction(numbers[i], &noting, NULL); /* as under nohup */
-    }
-}
+#include "cli/stop_signals.h"
 
 typedef struct display {
     const char *name;
@@ -31,7 +16,7 @@ static bool show_progress(void *context, uint64_t done, uint64_t total) {
     display *shown = context;
     shown->bytes = total;
     progress_show(&shown->bar, shown->name, done, total);
-    return !stop_signal;
+    return !stop_signal_has_come();
 }
 
 static void show_line(void *context, bool is_warning, const char *line) {
@@ -72,13 +57,13 @@ int command_convert(int argc, char **argv) {
     hub_model model;
     if (cli_find_model(arguments.operands[0], true, &model, &error) != LATHE_OK)
         return cli_fail(&error);
-    catch_stop_signals();
+    stop_signals_hold();
     double start = seconds_now();
     shown.bar = progress_start();
     lathe_status status = lathe_convert_files(model.files, shown.name, &options, &error);
     progress_erase(&shown.bar);
     hub_model_free(&model);
-    if (stop_signal && status != LATHE_OK) raise(stop_signal);
+    stop_signals_release(status != LATHE_OK);
     if (status == LATHE_ERROR_ARGUMENT) return cli_usage_error("convert", "%s", error.message);
     if (status != LATHE_OK) return cli_fail(&error);
     cli_note("wrote %s: %s of weights in %.1f s", shown.name,

@@ -140,6 +140,7 @@ static lathe_status inspect(cli_model *model, char **operands, const void *conte
     char *report;
     TRY(lathe_inspect_files(previewed ? previewed : model->stored.files, &model->options,
                             settings->plan ? LATHE_INSPECT_PLAN : 0, &report, error));
+    hub_preview_close(&model->preview); /* now, as a closed pipe would end the program */
     if (settings->json) {
         cli_write_string(stdout, report);
         putchar('\n');

@@ -7,6 +7,7 @@
 
 #include "base/common.h"
 #include "cli/cli.h"
+#include "cli/stop_signals.h"
 #include "hub/create.h"
 #include "hub/hub.h"
 
@@ -98,19 +99,25 @@ static bool show_progress(void *context, const hub_progress *progress) {
     } else if (progress->stage == HUB_STAGE_DOWNLOADING || progress->stage == HUB_STAGE_CHECKING) {
         progress_show(bar, progress->file, progress->completed, progress->total);
     }
-    return true;
+    return !stop_signal_has_come();
 }
 
 lathe_status progress_pull(const char *name, bool force, lathe_error *error) {
     pull_display shown = {.bar = progress_start()};
+    stop_signals_hold();
     lathe_status status = hub_pull(name, force, show_progress, &shown, error);
     progress_erase(&shown.bar);
+    stop_signals_release(true);
     return status;
 }
 
 lathe_status progress_preview(const char *name, hub_preview *preview, lathe_error *error) {
     pull_display shown = {.bar = progress_start()};
-    return hub_preview_open(name, show_progress, &shown, preview, error);
+    stop_signals_hold();
+    lathe_status status = hub_preview_open(name, show_progress, &shown, preview, error);
+    if (stop_signal_has_come()) hub_preview_close(preview);
+    stop_signals_release(true);
+    return status;
 }
 
 bool progress_report_creation(void *context, const hub_progress *progress) {

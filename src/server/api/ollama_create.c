@@ -129,13 +129,16 @@ void ollama_create(exchange *x) {
     read_recipe(&x->body);
     if (x->problem.status || !check_not_served(x, "model", name)) return;
     fields_list_unread(&x->body);
+    buffer warnings = {0};
     if (*from.text && is_missing(x, from.text)) {
         if (hub_looks_like_path(from.text))
             field_fail(&x->body, "from", "must name a model; send a file through /api/blobs");
-        if (x->problem.status || !ollama_pull_model(x, from.text, stream)) return;
+        else
+            ollama_pull_model(x, from.text, stream, &warnings);
     }
-    if (create(x, name, from.text, x->body.object, stream))
-        json_write(&x->out, "{'status':'success'}\n");
+    if (!x->problem.status && create(x, name, from.text, x->body.object, stream))
+        ollama_write_success(x, &warnings);
+    buffer_free(&warnings);
 }
 
 void ollama_copy(exchange *x) {

@@ -223,6 +223,7 @@ void ollama_show(exchange *x) {
 typedef struct pull_report {
     exchange *x;
     bool stream;
+    buffer *warnings;
     double last_sent;
 } pull_report;
 
@@ -231,6 +232,11 @@ static bool report_progress(void *context, const hub_progress *progress) {
     exchange *x = report->x;
     bool too_soon = seconds_now() - report->last_sent < PROGRESS_INTERVAL_SECONDS;
     bool is_news = progress->stage == HUB_STAGE_FILE_DONE || progress->stage == HUB_STAGE_WARNING;
+    if (!report->stream && progress->stage == HUB_STAGE_WARNING) {
+        service_log(x->service->options, true, "%s", progress->warning);
+        if (report->warnings->length) json_write(report->warnings, ",");
+        json_write(report->warnings, "%s", progress->warning);
+    }
     if (!report->stream || (too_soon && !is_news)) return exchange_is_wanted(x);
     report->last_sent = seconds_now();
     if (progress->stage == HUB_STAGE_MANIFEST) {
@@ -255,11 +261,18 @@ const char *ollama_require_name(fields *body) {
     return name;
 }
 
-bool ollama_pull_model(exchange *x, const char *name, bool stream) {
-    pull_report report = {.x = x, .stream = stream};
+bool ollama_pull_model(exchange *x, const char *name, bool stream, buffer *warnings) {
+    pull_report report = {.x = x, .stream = stream, .warnings = warnings};
     lathe_error error;
     return hub_pull(name, false, report_progress, &report, &error) == LATHE_OK ||
            problem_from_error(&x->problem, "model", &error);
+}
+
+void ollama_write_success(exchange *x, const buffer *warnings) {
+    json_write(&x->out, "{'status':'success'");
+    if (warnings->length && !warnings->failed)
+        buffer_printf(&x->out, ",\"warnings\":[%s]", warnings->data);
+    json_write(&x->out, "}\n");
 }
 
 void ollama_pull(exchange *x) {
@@ -267,7 +280,9 @@ void ollama_pull(exchange *x) {
     bool stream = field_bool(&x->body, "stream", true);
     if (x->problem.status) return;
     fields_list_unread(&x->body);
-    if (ollama_pull_model(x, name, stream)) json_write(&x->out, "{'status':'success'}\n");
+    buffer warnings = {0};
+    if (ollama_pull_model(x, name, stream, &warnings)) ollama_write_success(x, &warnings);
+    buffer_free(&warnings);
 }
 
 void ollama_delete(exchange *x) {

@@ -1,15 +1,18 @@
 """What a pull, and `inspect`, learn of a model from its headers alone."""
 
 import json
+import signal
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from byte_models import WIDTH, start_model, tiny_weights
 from conftest import finish_gguf, one_line
-from serving import serve
-from test_hub import GREEDY, hub, listed, model, weights
+from mock_hub import Handler
+from serving import PATIENCE, serve
+from test_hub import GREEDY, hub, listed, model, start_pull, wait_until, weights
 from tiny_folder import write_folder
 
 __all__ = ["hub", "model", "weights"]
@@ -101,7 +104,7 @@ def test_no_family_is_refused_for_its_missing_weights(lathe, hub, tmp_path):
     import gguf_files
     import tiny_models
 
-    for design in [*tiny_models.DESIGNS, "granitemoehybrid-mamba", "nemotron_h-latent", "lfm2_moe"]:
+    for design in [*tiny_models.DESIGNS, *tiny_models.RELATIVES]:
         folder = tiny_models.save_model(tiny_models.make_model(design), tmp_path / design)
         check_same_report(lathe, hub, folder)
         check_same_report(lathe, hub, gguf_files.write_gguf(folder, tmp_path / "m.gguf", "Q8_0"))
@@ -118,6 +121,35 @@ def test_no_quantisation_is_refused_for_its_missing_weights(lathe, hub, tmp_path
         check_same_report(lathe, hub, folder)
 
 
+@pytest.mark.full
+def test_no_gguf_type_is_refused_for_its_missing_weights(lathe, hub, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "bench")
+    import synth_gguf
+    from test_gguf_models import save_gguf, write_pair
+    from tiny_models import make_model
+
+    source = save_gguf(
+        make_model("qwen3_moe", hidden_size=256, head_dim=64, moe_intermediate_size=256), tmp_path
+    )
+    for kinds in synth_gguf.LOW_BIT_TYPES, synth_gguf.UNSCALED_DEVIATIONS:
+        check_same_report(lathe, hub, write_pair(synth_gguf, source, kinds)[0])
+
+
+@pytest.mark.full
+def test_latent_attention_and_residual_streams_are_not_refused(lathe, hub, tmp_path):
+    import test_deepseek as deepseek
+    import test_muse_and_qwen4 as newest
+
+    models = [deepseek.make(name, tmp_path / name) for name in deepseek.MODELS]
+    for model in models:
+        model.gguf = deepseek.write_gguf(model, model.folder.with_name("m.gguf"))
+    for make in newest.make_muse, newest.make_qwen4:
+        models.append(newest.in_both_formats(make(), tmp_path / make.__name__))
+    for model in models:
+        check_same_report(lathe, hub, model.folder)
+        check_same_report(lathe, hub, model.gguf)
+
+
 def test_a_model_too_large_for_memory_gets_a_warning(lathe, hub, weights):
     result = lathe("inspect", "acme/tiny", "--memory-mb", 1)
     assert "would not load on this machine" in result.stderr and "llama" in result.stdout
@@ -132,6 +164,19 @@ def test_the_server_refuses_and_warns_too(hub, weights):
         statuses = [event.status for event in server.ollama().pull("acme/tiny", stream=True)]
         assert sum(status.startswith("warning: ") for status in statuses) == 1
         assert statuses[-1] == "success"
+        hub.publish("acme/other", {"m.gguf": weights})
+        reply = server.send("/api/pull", {"model": "acme/other", "stream": False}).getresponse()
+        (warning,) = json.load(reply)["warnings"]
+        assert "acme/other would not load on this machine" in warning
+
+
+def test_ctrl_c_clears_the_preview_away(hub, weights, monkeypatch):
+    monkeypatch.setattr(Handler, "send_blob", lambda *_: hub.hang_up.wait(PATIENCE))
+    with start_pull("acme/tiny") as pull:
+        wait_until(lambda: any(hub.scratch.glob("*/*.gguf")), "the preview")
+        pull.send_signal(signal.SIGINT)
+        assert pull.wait(PATIENCE) == -signal.SIGINT
+    assert fetched_no_weights(hub)
 
 
 def test_a_pull_needs_no_temporary_folder(lathe, hub, weights):
