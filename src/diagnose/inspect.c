@@ -20,10 +20,16 @@ static int most_bytes_first(const void *a, const void *b) {
     return (difference > 0) - (difference < 0);
 }
 
+/* As the file's own tools call it. */
+static const char *stored_type_name(const model_file *source, block_type type) {
+    bool is_gguf = model_file_format_of(source) == FORMAT_GGUF;
+    return is_gguf && type == TYPE_FP8 ? "F8_E4M3" : block_info_of(type)->name;
+}
+
 static void count_types(const model_spec *spec, type_total totals[TYPE_COUNT]) {
     const model_file *source = spec->source;
     for (int type = 0; type < TYPE_COUNT; type++)
-        totals[type] = (type_total){.name = block_info_of(type)->name};
+        totals[type] = (type_total){.name = stored_type_name(source, type)};
     for (size_t i = 0; i < model_file_tensor_count(source); i++) {
         const tensor *t = model_file_tensor_at(source, i);
         if (t->unsupported_type) continue;
@@ -215,7 +221,8 @@ static void add_file(report *r, json_object *root, const model_file *source) {
     json_object *tensors = report_add(r, root, "tensors", json_object_new_array());
     for (size_t i = 0; i < model_file_tensor_count(source); i++) {
         const tensor *t = model_file_tensor_at(source, i);
-        const char *type = t->unsupported_type ? t->unsupported_type : block_info_of(t->type)->name;
+        const char *type =
+            t->unsupported_type ? t->unsupported_type : stored_type_name(source, t->type);
         add_tensor(r, tensors, t->name, type, t->shape, t->rank);
     }
 }

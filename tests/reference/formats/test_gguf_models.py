@@ -178,6 +178,9 @@ def test_types_with_a_tensor_of_scales(variant, width, first, synth, lathe, tmp_
     kinds = list(synth.UNSCALED_DEVIATIONS)
     path, floats = write_pair(synth, save_gguf(oracle, tmp_path), [kinds[first], kinds[1 - first]])
     assert_same_model(path, floats)
+    report = json.loads(lathe("inspect", path, "--json").stdout)
+    for rows in report["types"], report["tensors"]:
+        assert {row["type"] for row in rows} == {"F32", "F8_E4M3", "NVFP4"}
     lathe("convert", path, tmp_path / "wide.gguf", "--type", "f32", "--threads", 1)
     assert_same_model(tmp_path / "wide.gguf", floats)
 
