@@ -19,6 +19,7 @@
     FAMILY("lfm2_moe", "lfm2moe", lfm2_moe_build)                     \
     FAMILY("qwen2", "qwen2", qwen2_build)                             \
     FAMILY("qwen2_5_vl", "qwen2vl", qwen2_vl_build)                   \
+    FAMILY("qwen2_vl", NULL, qwen2_vl_build)                          \
     FAMILY("qwen3", "qwen3", qwen3_build)                             \
     FAMILY("qwen3_moe", "qwen3moe", qwen3_moe_build)                  \
     FAMILY("qwen3_vl", "qwen3vl", qwen3_vl_build)                     \
@@ -27,6 +28,7 @@
     FAMILY("qwen3_5", "qwen35", qwen3_5_build)                        \
     FAMILY("qwen3_5_moe", "qwen35moe", qwen3_5_moe_build)             \
     FAMILY("qwen4_exp", "qwen4exp", qwen4_exp_build)                  \
+    FAMILY("gemma", "gemma", gemma_build)                             \
     FAMILY("gemma2", "gemma2", gemma2_build)                          \
     FAMILY("gemma3", "gemma3", gemma3_build)                          \
     FAMILY("gemma4", "gemma4", gemma4_build)                          \

@@ -38,6 +38,7 @@ ARCHITECTURES = {
     "granitemoehybrid": Arch.GRANITE_MOE,
     "smollm3": Arch.SMOLLM3,
     "ministral3": Arch.MISTRAL3,
+    "gemma": Arch.GEMMA,
     "gemma2": Arch.GEMMA2,
     "qwen3_next": Arch.QWEN3NEXT,
     "nemotron_h": Arch.NEMOTRON_H,
@@ -48,7 +49,7 @@ ADJACENT_PAIRS = {Arch.LLAMA, Arch.GRANITE, Arch.GRANITE_MOE, Arch.SMOLLM3, Arch
 MAMBAS = {Arch.GRANITE_HYBRID, Arch.NEMOTRON_H, Arch.NEMOTRON_H_MOE}
 ADJACENT_PAIRS |= MAMBAS
 HYBRIDS = MAMBAS | {Arch.LFM2, Arch.LFM2MOE}
-GAINS_LESS_ONE = {Arch.GEMMA2, Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE, Arch.QWEN3NEXT}
+GAINS_LESS_ONE = {Arch.GEMMA, Arch.GEMMA2, Arch.GEMMA3, Arch.QWEN35, Arch.QWEN35MOE, Arch.QWEN3NEXT}
 # config.json's key, and the writer's method for it.
 PLAIN_SETTINGS = {
     "max_position_embeddings": "context_length",

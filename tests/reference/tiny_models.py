@@ -120,6 +120,7 @@ RELATIVES: dict[str, dict[str, Any]] = {
     "ministral3": SMALL
     | {"head_dim": 32, "max_position_embeddings": 512}
     | rotary("yarn", factor=32.0, original_max_position_embeddings=16),
+    "gemma": SMALL | {"head_dim": 64, "hidden_act": "gelu", "tie_word_embeddings": True},
     "gemma2": WINDOW
     | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
     | {"attn_implementation": "eager"},  # transformers' default leaves out the cap
@@ -188,9 +189,9 @@ def randomise(model: Any) -> Any:
         mean, spread = 0.0, parameter.shape[-1] ** -0.5 if is_matrix else 0.3
         if "norm" in name or name.endswith("scale"):
             adds_one = (
-                family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
-                and "linear_attn" not in name
-            )
+                family.split("_")[0] in ("gemma", "gemma2", "gemma3")
+                or family.startswith(("qwen3_5", "qwen3_next"))
+            ) and "linear_attn" not in name
             mean = 0 if adds_one else 1
         if name.endswith("A_log"):
             mean, spread = -2, 1  # so that some heads remember for long

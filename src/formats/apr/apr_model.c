@@ -275,10 +275,9 @@ static bool has_lost_llama3_scaling(const apr_reader *r, const char *name) {
 
 /* Any fault waits until the weights are asked for, since the tokenizer is of use without them. */
 static void check_settings(apr_reader *r, const char *name) {
-    static const char *const need_more[] = {"gemma3",    "gemma4",     "gpt_oss",   "gpt-oss",
-                                            "qwen3_5",   "qwen35",     "phi3",      "gemma2",
-                                            "granite",   "ministral3", "mistral3",  "qwen3_next",
-                                            "qwen3next", "lfm2",       "nemotron_h"};
+    static const char *const need_more[] = {
+        "gemma",      "gpt_oss",  "gpt-oss",    "qwen3_5",   "qwen35", "phi3",      "granite",
+        "ministral3", "mistral3", "qwen3_next", "qwen3next", "lfm2",   "nemotron_h"};
     lathe_error *reason = &r->source->weights_error;
     const char *missing = *name ? NULL : "architecture";
     for (int i = HIDDEN_SIZE; i <= FFN_WIDTH && !missing; i++)

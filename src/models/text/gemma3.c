@@ -1,6 +1,8 @@
-/* Gemma 2 and 3: a norm on both sides of each part of a layer. Gemma 2 has every other layer within
- * a window, and caps its attention scores. Gemma 3 has five of six, and normalises its heads. */
+/* Gemma 1 to 3. The first has Llama's layers; the others a norm on both sides of each part. Gemma 2
+ * has every other layer within a window, and caps its attention scores. Gemma 3 has five of six,
+ * and normalises its heads. */
 #include <math.h>
+#include <string.h>
 
 #include "base/half.h"
 #include "models/text/gemma.h"
@@ -77,6 +79,28 @@ static void build(decoder *d, bool norms_heads) {
         residual = plan_add(builder, residual, x);
     }
     gemma_finish(d, residual);
+}
+
+static value_id plain_attention(decoder *d, value_id x) {
+    x = decoder_attend(d, decoder_project(d, x, BIAS_OPTIONAL));
+    return decoder_from_heads(d, x, BIAS_OPTIONAL);
+}
+
+void gemma_build(decoder *d) {
+    loader *l = d->loader;
+    d->gain_offset = 1;
+    d->activation.kind = ACTIVATION_GELU;
+    decoder_read_settings(d, "{'head_dim': 256, 'tie_word_embeddings': true}");
+    /* Its published "gelu" means the usual approximation. */
+    setting named = loader_setting(l, (names){"hidden_act", NULL});
+    const char *function = loader_text(l, named, "gelu");
+    if (strcmp(function, "gelu") != 0 && strcmp(function, "gelu_pytorch_tanh") != 0)
+        loader_refuse(l, named, "that activation in this family");
+    value_id residual = decoder_embed(d);
+    residual = gemma_scale_embeddings(d, residual, &d->table, d->traits->width);
+    while (decoder_next_layer(d))
+        residual = decoder_layer(d, residual, plain_attention, decoder_feed_forward);
+    decoder_finish(d, residual);
 }
 
 void gemma2_build(decoder *d) {

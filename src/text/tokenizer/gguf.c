@@ -12,11 +12,18 @@
 
 /* ---- Tokens ---- */
 
+static bool is_spelled(string_view spelling, const char *text) {
+    return spelling.length == strlen(text) && memcmp(spelling.data, text, spelling.length) == 0;
+}
+
 static token_kind kind_of(int32_t type, string_view spelling) {
     if (type == GGUF_UNKNOWN || type == GGUF_CONTROL) return TOKEN_CONTROL;
     if (type == GGUF_UNUSED) return TOKEN_UNUSED;
     if (type == GGUF_BYTE) return TOKEN_BYTE;
     if (tokenizer_looks_like_control(spelling.data, spelling.length)) return TOKEN_CONTROL;
+    /* Early converters did not mark Gemma's. */
+    if (is_spelled(spelling, "<start_of_turn>") || is_spelled(spelling, "<end_of_turn>"))
+        return TOKEN_CONTROL;
     return type == GGUF_USER_DEFINED ? TOKEN_ADDED : TOKEN_NORMAL;
 }
 
@@ -33,9 +40,7 @@ static bool takes_spaces(const model_file *source, string_view spelling) {
         json_get_string(model_file_config(source), "general.architecture", "");
     if (strcmp(architecture, "phi3") != 0) return false;
     for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (spelling.length == strlen(others[i]) &&
-            memcmp(spelling.data, others[i], spelling.length) == 0)
-            return false;
+        if (is_spelled(spelling, others[i])) return false;
     return true;
 }
 
@@ -154,22 +159,30 @@ static bool is_of_family(json_object *config, const char *prefix) {
     return strncmp(name, prefix, strlen(prefix)) == 0;
 }
 
-static bool has_llama3_vocabulary(const model_file *source) {
-    enum { END_OF_TURN = 128009 };
-    static const char spelling[] = "<|eot_id|>";
+/* Of a vocabulary whose files are older than the key that names it. NULL if it is none of these. */
+static const char *scheme_by_vocabulary(const model_file *source) {
+    static const struct {
+        size_t token;
+        const char *spelling, *scheme;
+    } marks[] = {{128009, "<|eot_id|>", "llama-bpe"},
+                 {32013, "<｜begin▁of▁sentence｜>", "deepseek-coder"},
+                 {100000, "<｜begin▁of▁sentence｜>", "deepseek-llm"}};
     const metadata_array *tokens = model_file_array(source, KEY("tokens"));
-    if (!tokens || !tokens->strings || tokens->count <= END_OF_TURN) return false;
-    string_view found = tokens->strings[END_OF_TURN];
-    return found.length == strlen(spelling) && memcmp(found.data, spelling, found.length) == 0;
+    for (size_t i = 0; tokens && tokens->strings && i < COUNT_OF(marks); i++)
+        if (marks[i].token < tokens->count &&
+            is_spelled(tokens->strings[marks[i].token], marks[i].spelling))
+            return marks[i].scheme;
+    return NULL;
 }
 
 /* NULL if it is not known. */
 static const char *scheme_name(const model_file *source) {
     json_object *config = model_file_config(source);
     const char *name = json_get_string(config, KEY("pre"), "");
-    /* Llama 3's first files are older than the key, or were given "default" when it came. */
+    /* Some old files were given "default" when the key came. */
     bool is_unsaid = !*name || strcmp(name, "default") == 0;
-    if (is_unsaid && has_llama3_vocabulary(source)) return "llama-bpe";
+    const char *known = is_unsaid ? scheme_by_vocabulary(source) : NULL;
+    if (known) return known;
     /* Ollama's own engine knows the pattern by the architecture. */
     static const char *const implied[][2] = {{"gptoss", "gpt-4o"},     {"mistral3", "tekken"},
                                              {"nemotron_h", "tekken"}, {"qwen35", "qwen35"},

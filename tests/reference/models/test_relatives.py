@@ -33,7 +33,7 @@ from tiny_models import (
 
 LONG_FORMS = {"granite", "granitemoe", "granitemoehybrid-experts"}
 LONG_FORMS |= {"granitemoehybrid-mamba", "granitemoehybrid-mamba-experts", "lfm2_moe"}
-LONG_FORMS |= {"nemotron_h", "nemotron_h-latent"}
+LONG_FORMS |= {"nemotron_h", "nemotron_h-latent", "gemma"}
 NOT_ON_MLX = {"gemma2": "capped scores", "ministral3": "scores that grow"}
 
 
@@ -145,6 +145,7 @@ def test_to_apr(tiny, lathe, tmp_path):
         ("nemotron_h-experts", {"n_group": 3, "topk_group": 2, "norm_topk_prob": False}),
         ("lfm2_moe", {"conv_bias": True, "use_expert_bias": False, "routed_scaling_factor": 1.5}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0, 1]}),
+        ("gemma", {"attention_bias": True}),
         ("gemma2", {"attn_logit_softcapping": None, "query_pre_attn_scalar": 50}),
         ("qwen3_next", {"norm_topk_prob": False, "linear_value_head_dim": 48}),
     ],
@@ -152,6 +153,14 @@ def test_to_apr(tiny, lathe, tmp_path):
 def test_other_settings_under_transformers_5_names(variant, changes, tmp_path):
     model = saved(make_model(variant, **changes), tmp_path, save_original_format=False)
     assert_runs(model, model.folder)
+
+
+def test_as_many_experts_for_a_token_as_nemotron_3_super(tmp_path):
+    model = saved(
+        make_model("nemotron_h-latent", n_routed_experts=26, num_experts_per_tok=22), tmp_path
+    )
+    for device in "reference", "cpu", "mlx":
+        assert_runs(model, model.folder, device)
 
 
 def test_nemotron_as_nvidia_publishes_it(tmp_path):
@@ -194,6 +203,7 @@ def test_lfm2_as_first_published(tmp_path):
     ("variant", "changes", "message"),
     [
         ("nemotron_h", {"time_step_limit": [0.1, 2]}, "limits on Mamba's time step"),
+        ("gemma", {"hidden_act": "silu"}, "that activation"),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, "that activation"),
         ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, "of layer"),
         ("granitemoehybrid-mamba", {"mamba_n_groups": 3}, "8 Mamba heads in 3 groups"),
@@ -219,6 +229,7 @@ def test_ministral_runs_on_mlx_within_its_original_context(tmp_path):
 PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 PIXTRAL |= {"num_attention_heads": 2, "model_type": "pixtral"}
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+QWEN_TOWER |= {"embed_dim": 16}
 SECTIONS = {"hidden_size": 128, "intermediate_size": 64, "head_dim": 32}
 SECTIONS |= rotary("default", mrope_section=[6, 5, 5])
 FEW_EXPERTS = EXPERTS | {"num_experts": 3, "num_experts_per_tok": 2}  # and so few near ties
@@ -228,6 +239,7 @@ TOWERED = {
     "Ministral": ("mistral3", "ministral3", "ministral3", {}),
     # llama.cpp's build 9222 does not read this architecture's epsilon.
     "Qwen2.5-VL": ("qwen2_5_vl", "qwen2_5_vl_text", "qwen2", SECTIONS | {"rms_norm_eps": 1e-7}),
+    "Qwen2-VL": ("qwen2_vl", "qwen2_vl_text", "qwen2", SECTIONS | {"rms_norm_eps": 1e-7}),
     "Qwen3-VL": ("qwen3_vl", "qwen3_vl_text", "qwen3", SECTIONS),
     "Qwen3-VL-MoE": ("qwen3_vl_moe", "qwen3_vl_moe_text", "qwen3_moe", SECTIONS | FEW_EXPERTS),
 }
