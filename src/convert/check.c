@@ -67,6 +67,16 @@ static const char *compare_ops(const op *a, const op *b) {
         return a->scan.norm_group == b->scan.norm_group && a->scan.epsilon == b->scan.epsilon
                    ? NULL
                    : "norm";
+    case OP_LAYER_NORM: return a->layer_norm.epsilon == b->layer_norm.epsilon ? NULL : "norm";
+    case OP_POSITIONS:
+        return a->positions.position_count == b->positions.position_count ? NULL : "positions";
+    case OP_SPAN_ATTENTION:
+        if (a->span_attention.reach != b->span_attention.reach) return "window";
+        return are_near(a->span_attention.scale, b->span_attention.scale, 1e-5F) &&
+                       !a->span_attention.biases == !b->span_attention.biases
+                   ? NULL
+                   : "attention scores";
+    case OP_POOL: return a->pool.takes_first == b->pool.takes_first ? NULL : "pooling";
     case OP_EMBED:
     case OP_LINEAR:
     case OP_GATED_FFN:

@@ -15,6 +15,7 @@ typedef struct plan_builder {
     int32_t cache_count;
     int32_t window;
     bool is_recurrent;
+    bool rounds_matrices; /* set by the caller: those added next `may_be_rounded` */
     bool selected;
     bool failed;
     plan_pass model;   /* once a head's pass has begun */
@@ -65,6 +66,11 @@ value_id plan_convolution(plan_builder *builder, value_id x, convolution_op conv
 value_id plan_delta_rule(plan_builder *builder, value_id qkv, value_id a, value_id b,
                          delta_rule_op rule);
 value_id plan_scan(plan_builder *builder, value_id xbc, value_id dt, value_id z, scan_op scan);
+value_id plan_layer_norm(plan_builder *builder, value_id x, layer_norm_op norm);
+value_id plan_positions(plan_builder *builder, value_id x, positions_op tables);
+value_id plan_span_attention(plan_builder *builder, value_id q, value_id k, value_id v,
+                             span_attention_op attention);
+value_id plan_pool(plan_builder *builder, value_id x, pool_op pool);
 
 /* ---- A model with a draft head: a second plan, which the model's own must outlive ---- */
 

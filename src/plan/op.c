@@ -28,6 +28,10 @@ const char *op_kind_name(op_kind kind) {
     case OP_CONVOLUTION: return "convolution";
     case OP_DELTA_RULE: return "delta_rule";
     case OP_SCAN: return "scan";
+    case OP_LAYER_NORM: return "layer_norm";
+    case OP_POSITIONS: return "positions";
+    case OP_SPAN_ATTENTION: return "span_attention";
+    case OP_POOL: return "pool";
     }
     return "unknown";
 }
@@ -63,6 +67,10 @@ op_weights op_weights_of(const op *o, int32_t set) {
     case OP_CONCAT:
     case OP_STREAMS:
     case OP_CONVOLUTION:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
@@ -106,6 +114,10 @@ op_cache op_cache_of(const op *o) {
     case OP_STREAMS:
     case OP_SLICE:
     case OP_CONCAT:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_EXPERTS: break;
     }
     return (op_cache){0};
@@ -121,6 +133,9 @@ bool op_reads_sequence(const op *o) {
     case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_DELTA_RULE: return true;
     case OP_NORM:
     case OP_LINEAR:
@@ -133,6 +148,7 @@ bool op_reads_sequence(const op *o) {
     case OP_STREAMS:
     case OP_SLICE:
     case OP_CONCAT:
+    case OP_LAYER_NORM:
     case OP_EXPERTS: break;
     }
     return false;

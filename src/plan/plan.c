@@ -68,6 +68,12 @@ static void assert_width(const plan_builder *builder, value_id value, int64_t wi
 static value_id append(plan_builder *builder, op added) {
     value_id value = op_count(builder);
     added.layer = added.kind == OP_EMBED || builder->selected ? -1 : builder->layer;
+    if (builder->rounds_matrices && added.kind == OP_LINEAR)
+        added.linear.matrix.may_be_rounded = true;
+    if (builder->rounds_matrices && added.kind == OP_GATED_FFN) {
+        gated_ffn_op *ffn = &added.gated_ffn;
+        ffn->gate.may_be_rounded = ffn->up.may_be_rounded = ffn->down.may_be_rounded = true;
+    }
     buffer_append(&builder->ops, &added, sizeof added);
     builder->failed |= builder->ops.failed;
     return value;
@@ -208,6 +214,37 @@ value_id plan_add(plan_builder *builder, value_id a, value_id b) {
     assert_width(builder, b, width);
     return append(builder,
                   (op){.kind = OP_ADD, .width = width, .input_count = 2, .inputs = {a, b}});
+}
+
+value_id plan_layer_norm(plan_builder *builder, value_id x, layer_norm_op norm) {
+    op added = unary(OP_LAYER_NORM, x, width_of(builder, x));
+    added.layer_norm = norm;
+    return append(builder, added);
+}
+
+value_id plan_positions(plan_builder *builder, value_id x, positions_op tables) {
+    op added = unary(OP_POSITIONS, x, width_of(builder, x));
+    added.positions = tables;
+    return append(builder, added);
+}
+
+value_id plan_pool(plan_builder *builder, value_id x, pool_op pool) {
+    op added = unary(OP_POOL, x, width_of(builder, x));
+    added.pool = pool;
+    return append(builder, added);
+}
+
+value_id plan_span_attention(plan_builder *builder, value_id q, value_id k, value_id v,
+                             span_attention_op attention) {
+    assert(!builder->selected && attention.heads % attention.kv_heads == 0);
+    assert_width(builder, q, attention.heads * attention.head_size);
+    assert_width(builder, k, attention.kv_heads * attention.head_size);
+    assert_width(builder, v, attention.kv_heads * attention.head_size);
+    return append(builder, (op){.kind = OP_SPAN_ATTENTION,
+                                .width = attention.heads * attention.head_size,
+                                .input_count = 3,
+                                .inputs = {q, k, v},
+                                .span_attention = attention});
 }
 
 value_id plan_select(plan_builder *builder, value_id x) {

@@ -40,6 +40,11 @@ typedef enum op_kind {
     OP_LATENT_ATTENTION, /* all heads attend causally to the same cached rows */
     OP_STREAMS,          /* work on rows that hold several residual streams */
     OP_NGRAMS,           /* rows of a table, found by hashing the last few tokens; recurrent */
+    OP_LAYER_NORM,       /* (x - mean) / sqrt(variance + epsilon) * gains + biases */
+    OP_POSITIONS,        /* adds a learned row for each token's position, and one for its type */
+    /* These two need each of their sequences whole, in one step. */
+    OP_SPAN_ATTENTION, /* of inputs q, k, v: attends both ways within a sequence, with no cache */
+    OP_POOL, /* every row of a sequence becomes the mean of its rows, or the first of them */
 } op_kind;
 
 /* Where an op keeps what it remembers of a sequence. plan/step.h has their sizes. */
@@ -54,6 +59,7 @@ typedef enum activation_kind {
     ACTIVATION_CLAMPED,
     ACTIVATION_IDENTITY,     /* g * x */
     ACTIVATION_RELU_SQUARED, /* max(g, 0)^2 * x */
+    ACTIVATION_GELU_ERF,     /* g * (1 + erf(g / sqrt(2))) / 2 * x */
 } activation_kind;
 
 typedef struct activation {
@@ -257,6 +263,31 @@ typedef struct ngram_op {
     const int64_t *offsets, *sizes; /* [heads] */
 } ngram_op;
 
+typedef struct layer_norm_op {
+    const float *gains, *biases; /* [width]; the biases may be NULL */
+    float epsilon;
+} layer_norm_op;
+
+typedef struct positions_op {
+    const float *positions; /* [position_count][width], or NULL */
+    const float *types;     /* [type_count][width], or NULL. A pair's second text takes row 1 */
+    int32_t position_count, type_count;
+} positions_op;
+
+typedef struct span_attention_op {
+    int32_t heads, kv_heads, head_size;
+    float scale;   /* multiplies q . k */
+    int32_t reach; /* a query sees only keys that are at most this far away, on either side */
+    /* [heads][2 * longest - 1], or NULL: added to a score, by the key's position less the query's.
+     * No sequence is longer than `longest`. */
+    const float *biases;
+    int32_t longest;
+} span_attention_op;
+
+typedef struct pool_op {
+    bool takes_first;
+} pool_op;
+
 enum { OP_MAX_INPUTS = 5 };
 
 typedef struct op {
@@ -283,6 +314,10 @@ typedef struct op {
         scan_op scan;
         streams_op streams;
         ngram_op ngrams;
+        layer_norm_op layer_norm;
+        positions_op positions;
+        span_attention_op span_attention;
+        pool_op pool;
     };
 } op;
 

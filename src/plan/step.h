@@ -28,6 +28,7 @@ typedef struct step_sequence {
     /* It takes LongRoPE's long frequencies, as all that is in its blocks did. */
     bool is_long;
     const adapter *adapter; /* or NULL; likewise. Only for a back end that `runs_adapters` */
+    int32_t second_start, unpooled_count; /* as in lathe_input */
 } step_sequence;
 
 /* No op needs to know of kept states: a back end runs it over pieces 0 to kept_count in turn. Each

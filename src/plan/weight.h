@@ -14,6 +14,7 @@ typedef struct weight {
     matrix_packing packing;
     /* If set, its rows are this matrix's columns, decoded. `packing` then only picks rows. */
     const struct weight *transposes;
+    bool may_be_rounded; /* a back end may hold it in 16 bits, though it is F32 */
 } weight;
 
 static inline size_t weight_row_bytes(const weight *w) {

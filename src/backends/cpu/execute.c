@@ -4,8 +4,10 @@
 
 #include "backends/cpu/ngrams.h"
 #include "backends/cpu/runner.h"
+#include "backends/cpu/span_attention.h"
 #include "backends/cpu/sparse_attention.h"
 #include "backends/cpu/streams.h"
+#include "plan/encoder_ops.h"
 #include "plan/sampling.h"
 
 /* The embedding table stays in its file, and each lookup maps a run of pages around its row. */
@@ -64,6 +66,22 @@ static void norm_row(void *context, int64_t row, int thread) {
     for (int32_t at = 0; at < e->op->width; at += norm->group)
         e->runner->workspace.kernels->normalise(input_row(e, 0, row) + at, norm->gains, norm->group,
                                                 norm->epsilon, output_row(e, row) + at);
+}
+
+static void layer_norm_row(void *context, int64_t row, int thread) {
+    (void)thread;
+    const execution *e = context;
+    e->runner->workspace.kernels->normalise_layer(&e->op->layer_norm, input_row(e, 0, row),
+                                                  e->op->width, output_row(e, row));
+}
+
+static void work_on_text(void *context, int64_t index, int thread) {
+    (void)thread;
+    const execution *e = context;
+    int64_t row = 0;
+    for (int64_t i = 0; i < index; i++) row += e->step->sequences[i].token_count;
+    encoder_work_on_text(e->op, &e->step->sequences[index], input_row(e, 0, row),
+                         output_row(e, row));
 }
 
 static void add_row(void *context, int64_t row, int thread) {
@@ -193,6 +211,12 @@ static void attend(const execution *e) {
         sparse_attention_run(&e->runner->workspace, &call, input_of(e, 3), input_of(e, 4));
     else
         attention_run(&e->runner->workspace, &call);
+}
+
+static void attend_spans(const execution *e) {
+    span_attention_call call = {&e->op->span_attention, e->step,        input_of(e, 0),
+                                input_of(e, 1),         input_of(e, 2), value_of(e, e->index)};
+    span_attention_run(&e->runner->workspace, &call);
 }
 
 static void work_on_streams(const execution *e) {
@@ -417,6 +441,12 @@ static void run_kernel(execution *e, value_id end) {
     case OP_CONCAT: for_rows(e, concat_row); break;
     case OP_EXPERTS: run_experts(e); break;
     case OP_STREAMS: work_on_streams(e); break;
+    case OP_LAYER_NORM: for_rows(e, layer_norm_row); break;
+    case OP_SPAN_ATTENTION: attend_spans(e); break;
+    case OP_POSITIONS:
+    case OP_POOL:
+        thread_pool_run(e->runner->workspace.pool, e->step->sequence_count, work_on_text, e);
+        break;
     case OP_NGRAMS: embed_ngrams(e); break;
     case OP_CONVOLUTION:
     case OP_SCAN:

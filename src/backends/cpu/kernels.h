@@ -112,6 +112,7 @@ typedef struct cpu_kernels {
 
     void (*quantise[INPUT_FORM_COUNT])(const float *x, int chunks, quantised_strip *out);
     void (*normalise)(const float *x, const float *gains, int count, float epsilon, float *out);
+    void (*normalise_layer)(const layer_norm_op *norm, const float *x, int count, float *out);
     /* `x` is NULL for ones. */
     void (*gate)(activation how, const float *gates, const float *x, int64_t count, float *out);
     void (*scale)(scale_op how, const float *x, int64_t count, float *out);

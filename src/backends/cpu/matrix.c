@@ -53,7 +53,8 @@ lathe_status matrix_describe(const weight *source, const cpu_kernels *kernels, p
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "%s has %lld columns, and a matrix of %s needs a multiple of 32", source->name,
                     (long long)source->columns, type->name);
-    if (kernels->multiply_shorts && (source->type == TYPE_F16 || source->type == TYPE_BF16)) {
+    if (kernels->multiply_shorts && (source->type == TYPE_F16 || source->type == TYPE_BF16 ||
+                                     (source->type == TYPE_F32 && source->may_be_rounded))) {
         m.form = INPUT_SHORTS;
     } else if (!type->code_bits || type->codes_are_e4m3) {
         m.form = INPUT_FLOATS;

@@ -10,17 +10,20 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-static int32_t widest_head(const attention_op *a) {
+static int32_t widest_head(const op *o) {
+    if (o->kind == OP_SPAN_ATTENTION) return o->span_attention.head_size;
+    const attention_op *a = &o->attention;
     return (int32_t)max64(a->head_size, a->indexer ? a->indexer->head_size : 0);
 }
 
 static bool cpu_supports(const op *o, lathe_error *reason) {
     switch (o->kind) {
     case OP_ATTENTION:
-        if (widest_head(&o->attention) <= MAX_HEAD_SIZE) return true;
+    case OP_SPAN_ATTENTION:
+        if (widest_head(o) <= MAX_HEAD_SIZE) return true;
         error_set(reason, LATHE_ERROR_UNSUPPORTED,
                   "attention heads of %d columns are wider than the CPU's limit of %d",
-                  widest_head(&o->attention), MAX_HEAD_SIZE);
+                  widest_head(o), MAX_HEAD_SIZE);
         break;
     case OP_LATENT_ATTENTION:
         if (o->latent.latent_size <= MAX_LATENT_SIZE && o->latent.rotary_size <= MAX_ROTARY_SIZE)
@@ -47,6 +50,9 @@ static bool cpu_supports(const op *o, lathe_error *reason) {
     case OP_STREAMS:
     case OP_NGRAMS:
     case OP_CONVOLUTION:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_POOL:
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
     }

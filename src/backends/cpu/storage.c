@@ -4,6 +4,7 @@
 #include "backends/cpu/ngrams.h"
 #include "backends/cpu/reading.h"
 #include "backends/cpu/runner.h"
+#include "backends/cpu/span_attention.h"
 #include "backends/cpu/sparse_attention.h"
 #include "base/error.h"
 #include "base/memory.h"
@@ -216,6 +217,10 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
             grow(&w->shared_bytes,
                  attention_shared_bytes(&o->attention, &prepared->cache, w->threads, options));
             break;
+        case OP_SPAN_ATTENTION:
+            grow(&w->scratch_bytes,
+                 span_attention_scratch_bytes(&o->span_attention, w->kernels, rows));
+            break;
         case OP_NGRAMS:
             grow(&w->scratch_bytes, weight_row_bytes(o->ngrams.shards));
             grow(&w->shared_bytes, ngrams_shared_bytes(&o->ngrams, rows));
@@ -247,6 +252,9 @@ static lathe_status reserve_activations(runner *r, const runner_options *options
         case OP_GATE:
         case OP_SLICE:
         case OP_CONCAT:
+        case OP_LAYER_NORM:
+        case OP_POSITIONS:
+        case OP_POOL:
         case OP_SCAN:
         case OP_STREAMS:
         case OP_CONVOLUTION: break;

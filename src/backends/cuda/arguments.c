@@ -57,7 +57,8 @@ static bool takes_experts(const experts_op *experts, lathe_error *reason) {
 /* cuda_activation cannot state relu squared, and gives half of a plain product. */
 static bool takes_activation(activation_kind kind, activation_kind made_up_for,
                              lathe_error *reason) {
-    if (kind == made_up_for || (kind != ACTIVATION_IDENTITY && kind != ACTIVATION_RELU_SQUARED))
+    if (kind == made_up_for || (kind != ACTIVATION_IDENTITY && kind != ACTIVATION_RELU_SQUARED &&
+                                kind != ACTIVATION_GELU_ERF))
         return true;
     error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for its activation");
     return false;
@@ -106,6 +107,10 @@ bool arguments_support(const op *o, lathe_error *reason) {
     case OP_SLICE:
     case OP_STREAMS: return true;
     case OP_CONVOLUTION: return takes_count("rows between two taps", o->convolution.gap, 0, reason);
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL: error_set(reason, LATHE_ERROR_UNSUPPORTED, "CUDA has no kernel for it"); break;
     case OP_NGRAMS:
         error_set(reason, LATHE_ERROR_UNSUPPORTED, "its table stays in the file");
         break;
@@ -142,6 +147,7 @@ static cuda_activation activation_of(activation a) {
     case ACTIVATION_CLAMPED: return (cuda_activation){a.limit, 1, steepness * a.slope, 0, false};
     case ACTIVATION_IDENTITY: return (cuda_activation){INFINITY, 0, 0, 0, false}; /* halved */
     case ACTIVATION_RELU_SQUARED:
+    case ACTIVATION_GELU_ERF:
     case ACTIVATION_SILU:
     case ACTIVATION_SIGMOID: break;
     }
@@ -354,6 +360,10 @@ static void bind_stage(resident_plan *r, const op *o, task_arguments *arguments)
     case OP_SLICE:
     case OP_EXPERTS:
     case OP_STREAMS:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:
@@ -655,6 +665,10 @@ static void bind_task(resident_plan *r, const task *t, const runner_options *opt
     case OP_ROTARY: arguments->rotation = bind_rotation(r, t); break;
     case OP_ATTENTION: bind_attention(r, t, options, arguments); break;
     case OP_STREAMS: arguments->streams = bind_streams(r, t); break;
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_NGRAMS: break;
     case OP_CONVOLUTION: bind_convolution(r, t, arguments); break;
     case OP_DELTA_RULE: bind_delta_rule(r, t, arguments); break;

@@ -201,6 +201,10 @@ static void launch_task(resident_plan *r, const task *t, task_arguments *a, int3
         a->streams.count = count;
         cuda_work_on_streams(device, &a->streams);
         break;
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_NGRAMS: break;
     case OP_CONVOLUTION:
         describe_runs(packet, round, &a->convolution.recurrence);

@@ -61,6 +61,7 @@ mx_array *gate_run(activation how, mx_array *gate, mx_array *x, mx_type type) {
     case ACTIVATION_SIGMOID: return FUSED(sigmoid_gate, gate, x, like);
     case ACTIVATION_IDENTITY: return FUSED(identity_gate, gate, x, like);
     case ACTIVATION_RELU_SQUARED: return FUSED(relu_squared_gate, gate, x, like);
+    case ACTIVATION_GELU_ERF: return NULL; /* only encoders have it, and they are refused */
     case ACTIVATION_CLAMPED:
     default:
         return FUSED(clamped_gate, gate, x, like, mx_scalar(MX_F32, how.limit),

@@ -132,6 +132,10 @@ static mx_array *run_op(runner *r, value_id value) {
         return gate_run(o->gate.activation, input_of(r, value, 0), input_of(r, value, 1), MX_F32);
     case OP_SLICE: return slice(r, value);
     case OP_EXPERTS: return experts_run(r, value);
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_STREAMS:
     case OP_NGRAMS: break;
     case OP_CONVOLUTION: return convolution_run(r, value);

@@ -115,6 +115,10 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SCAN:
     case OP_DELTA_RULE: return true;
     case OP_CONVOLUTION: return !o->convolution.gap;
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_STREAMS:
     case OP_NGRAMS: break;
     case OP_ROWS:

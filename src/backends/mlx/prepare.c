@@ -115,6 +115,10 @@ static lathe_status load_matrices(loader *l, value_id value) {
     case OP_SCALE:
     case OP_GATE:
     case OP_SLICE:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_STREAMS:
     case OP_NGRAMS:
     case OP_CONVOLUTION:
@@ -168,6 +172,10 @@ static bool is_modest(const runner *r, const op *o) {
     case OP_CONCAT:
     case OP_SCALE:
     case OP_EXPERTS:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_STREAMS:
     case OP_NGRAMS:
     case OP_CONVOLUTION:
@@ -198,6 +206,10 @@ static bool prepare_constants(runner *r, value_id value) {
             mx_hold(constant, mx_copy_of(MX_I32, SHAPE(1, o->width), o->slice.order));
         break;
     case OP_ROTARY: prepare_rotary(&r->ops[value], &o->rotary); break;
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_STREAMS:
     case OP_NGRAMS: break;
     case OP_CONVOLUTION: convolution_prepare(r, value); break;

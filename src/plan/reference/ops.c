@@ -144,6 +144,7 @@ static float activate(const activation *a, float g, float x) {
     case ACTIVATION_SILU: return g / (1 + expf(-g)) * x;
     case ACTIVATION_GELU:
         return g * (1 + tanhf(sqrtf(2 / (float)M_PI) * (g + 0.044715F * g * g * g))) / 2 * x;
+    case ACTIVATION_GELU_ERF: return g * erfcf(-g * (float)M_SQRT1_2) / 2 * x;
     case ACTIVATION_SIGMOID: return x / (1 + expf(-g));
     case ACTIVATION_CLAMPED:
         g = clamp(g, -INFINITY, a->limit);
@@ -243,6 +244,10 @@ void reference_run_op(const runner *r, const step *s, value_id value, int64_t co
     case OP_CONCAT: concatenate(r, o, count, out); break;
     case OP_EXPERTS: mix_experts(r, o, count, out); break;
     case OP_STREAMS: reference_work_on_streams(r, value, count); break;
+    case OP_LAYER_NORM: reference_normalise_layer(r, value, count); break;
+    case OP_SPAN_ATTENTION: reference_attend_spans(r, s, value); break;
+    case OP_POSITIONS:
+    case OP_POOL: reference_work_on_texts(r, s, value); break;
     case OP_NGRAMS:
     case OP_CONVOLUTION:
     case OP_SCAN:

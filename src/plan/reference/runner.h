@@ -48,6 +48,9 @@ float reference_dot(const float *a, const float *b, int64_t length);
 void reference_run_op(const runner *r, const step *s, value_id value, int64_t count);
 void reference_attend(const runner *r, const step *s, value_id value);
 void reference_attend_latents(const runner *r, const step *s, value_id value);
+void reference_attend_spans(const runner *r, const step *s, value_id value);
+void reference_normalise_layer(const runner *r, value_id value, int64_t count);
+void reference_work_on_texts(const runner *r, const step *s, value_id value);
 void reference_recur(const runner *r, const step *s, value_id value);
 void reference_work_on_streams(const runner *r, value_id value, int64_t count);
 

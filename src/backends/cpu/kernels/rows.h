@@ -64,6 +64,28 @@ static void normalise(const float *x, const float *gains, int count, float epsil
     for (int i = whole; i < count; i++) out[i] = x[i] * factor * gains[i];
 }
 
+static void normalise_layer(const layer_norm_op *norm, const float *x, int count, float *out) {
+    int whole = count / LANES * LANES;
+    floats sums = whole < count ? load_some(x + whole, count - whole) : splat(0);
+    for (int i = 0; i < whole; i += LANES) sums += load_floats(x + i);
+    float mean = add_lanes(sums) / (float)count;
+    for (int i = 0; i < count; i++) out[i] = x[i] - mean;
+    normalise(out, norm->gains, count, norm->epsilon, out);
+    const float *biases = norm->biases;
+    for (int i = 0; biases && i < count; i++) out[i] += biases[i];
+}
+
+/* erfc(z) is a polynomial to the power -16, within 3e-7 (Abramowitz and Stegun, 7.1.28). */
+INLINE floats exact_gelu(floats g) {
+    static const float terms[] = {2.765672e-4F,   1.520143e-4F,   9.2705272e-3F,
+                                  4.22820123e-2F, 7.05230784e-2F, 1};
+    floats size = (floats)((words)g & 0x7fffffffU), z = size * (float)M_SQRT1_2;
+    floats power = splat(4.30638e-5F);
+    UNROLLED (int i = 0; i < 6; i++) power = multiply_add(power, z, splat(terms[i]));
+    UNROLLED (int i = 0; i < 4; i++) power *= power;
+    return multiply_add(size / power, splat(-0.5F), larger(splat(0), g));
+}
+
 INLINE floats times_sigmoid(floats x, floats of) { return x / (1.0F + exponential(-of)); }
 
 INLINE floats activate(activation how, floats g, floats x) {
@@ -71,6 +93,7 @@ INLINE floats activate(activation how, floats g, floats x) {
     case ACTIVATION_SILU: return times_sigmoid(g, g) * x;
     /* (1 + tanh(y)) / 2 is sigmoid(2y). */
     case ACTIVATION_GELU: return times_sigmoid(g, 1.59576912F * (g + 0.044715F * g * g * g)) * x;
+    case ACTIVATION_GELU_ERF: return exact_gelu(g) * x;
     case ACTIVATION_SIGMOID: return times_sigmoid(x, g);
     case ACTIVATION_IDENTITY: return g * x;
     case ACTIVATION_RELU_SQUARED: return larger(splat(0), g) * g * x;

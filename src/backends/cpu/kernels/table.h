@@ -61,6 +61,7 @@ const cpu_kernels KERNEL_TABLE = {
     .quantise[INPUT_STRIPS] = quantise_strip,
     .quantise[INPUT_INTERLEAVED] = quantise_interleaved,
     .normalise = normalise,
+    .normalise_layer = normalise_layer,
     .gate = gate,
     .scale = scale_row,
     .dot = dot,

@@ -89,6 +89,10 @@ static int stage_of(const op *o) {
     case OP_STREAMS:
     case OP_NGRAMS:
     case OP_CONVOLUTION:
+    case OP_LAYER_NORM:
+    case OP_POSITIONS:
+    case OP_SPAN_ATTENTION:
+    case OP_POOL:
     case OP_SCAN:
     case OP_DELTA_RULE: break;
     }
