@@ -375,6 +375,10 @@ static lathe_status open_with_room(verifier *v, device *d, const backend *forced
 
 lathe_status verify_tokens(model_spec *spec, const backend *forced, const lathe_token *tokens,
                            size_t count, char **json, lathe_error *error) {
+    if (spec->traits.is_encoder || spec->traits.recipe.pair)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "verify compares logits, which this model lacks; compare its results with "
+                    "those on the device \"reference\"");
     TRY(request_check_tokens("tokens", tokens, count, spec->traits.vocabulary,
                              model_spec_context(spec), error));
     verifier v = {.spec = spec,

@@ -41,7 +41,8 @@ static lathe_status check_prompt(const lathe_model *model, const lathe_request *
 
 static lathe_status require_head(const lathe_model *model, lathe_error *error) {
     if (!model->spec.traits.lacks_head) return LATHE_OK;
-    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only embed");
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "this model has no output head: it can only %s",
+                model->spec.traits.recipe.pair ? "rerank" : "embed");
 }
 
 static lathe_status submit(lathe_model *model, job_order *order, lathe_stream **stream,
@@ -80,25 +81,40 @@ static lathe_request without_reply(const lathe_token *tokens, size_t count) {
         .prompt = tokens, .prompt_count = count, .choices = 1, .repeat_penalty = 1};
 }
 
+/* A reranker's plan gives its score as an embedding of one float. */
+static lathe_status submit_input(lathe_model *model, const lathe_request *given,
+                                 lathe_stream **stream, lathe_error *error) {
+    TRY(check_prompt(model, given, error));
+    if (given->second_start > given->prompt_count || given->unpooled_count >= given->prompt_count)
+        return FAIL(error, LATHE_ERROR_ARGUMENT,
+                    "second_start and unpooled_count must lie within the prompt");
+    job_order order = {.kind = JOB_EMBED,
+                       .request = without_reply(given->prompt, given->prompt_count)};
+    order.request.no_prefix_reuse = given->no_prefix_reuse || model->spec.traits.is_encoder;
+    order.request.cache_owner = given->cache_owner;
+    order.request.batch = given->batch;
+    order.request.notify = given->notify;
+    order.request.notify_context = given->notify_context;
+    order.request.second_start = given->second_start;
+    order.request.unpooled_count = given->unpooled_count;
+    order.request.unit_length = given->unit_length;
+    return submit(model, &order, stream, error);
+}
+
 lathe_status lathe_embed(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                          lathe_error *error) {
     lathe_request given;
     TRY(read_request(model, request, stream, &given, error));
-    TRY(check_prompt(model, &given, error));
-    job_order order = {.kind = JOB_EMBED,
-                       .request = without_reply(given.prompt, given.prompt_count)};
-    order.request.no_prefix_reuse = given.no_prefix_reuse;
-    order.request.cache_owner = given.cache_owner;
-    order.request.notify = given.notify;
-    order.request.notify_context = given.notify_context;
-    return submit(model, &order, stream, error);
+    TRY(input_require_embedder(model, error));
+    return submit_input(model, &given, stream, error);
 }
 
 lathe_status lathe_rerank(lathe_model *model, const lathe_request *request, lathe_stream **stream,
                           lathe_error *error) {
     lathe_request given;
     TRY(read_request(model, request, stream, &given, error));
-    return input_require_reranker(model, error);
+    TRY(input_require_reranker(model, error));
+    return submit_input(model, &given, stream, error);
 }
 
 lathe_status lathe_logits(lathe_model *model, const lathe_token *tokens, size_t count, size_t first,

@@ -21,7 +21,7 @@ static int32_t longest_input(const lathe_model *model) {
 }
 
 lathe_status input_require_embedder(const lathe_model *model, lathe_error *error) {
-    if (!model->spec.traits.is_encoder || !recipe_of(model)->pair) return LATHE_OK;
+    if (!recipe_of(model)->pair) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                 "this model is a reranker, and gives no embeddings: choose an embedding model");
 }

@@ -19,15 +19,21 @@
 
 /* ---- Creating ---- */
 
+/* An encoder's plan does its own pooling, and gives the result in the last row. */
+static pooling pooling_on_host(const job *j) {
+    return j->model->traits->is_encoder ? POOL_LAST : j->model->traits->pooling;
+}
+
 static int32_t first_output(const job *j, int32_t choice_index, int32_t token_count) {
     if (j->kind == JOB_LOGITS) return j->first_logits;
-    if (j->kind == JOB_EMBED) return j->model->traits->pooling == POOL_MEAN ? 0 : token_count - 1;
+    if (j->kind == JOB_EMBED)
+        return pooling_on_host(j) == POOL_MEAN ? j->group.unpooled_count : token_count - 1;
     return j->request->prompt_logprobs && choice_index == 0 ? 0 : token_count - 1;
 }
 
 static bool choice_init(job *j, int32_t index, const lathe_token *prompt) {
     /* Attention is causal, so the first token's state does not depend on the others. */
-    bool first_only = j->kind == JOB_EMBED && j->model->traits->pooling == POOL_FIRST;
+    bool first_only = j->kind == JOB_EMBED && pooling_on_host(j) == POOL_FIRST;
     int32_t count = first_only ? 1 : (int32_t)j->request->prompt_count;
     int32_t adjustments = penalties_capacity(j->request, j->length_limit, j->model->vocabulary);
     choice *c = &j->choices[index];
@@ -73,6 +79,8 @@ job *job_create(const job_model *model, const job_order *order) {
         .group.root = prefix_name_root(origin),
         .group.adapter = order->adapter ? &order->adapter->weights : NULL,
         .group.batch = request->batch,
+        .group.second_start = (int32_t)request->second_start,
+        .group.unpooled_count = (int32_t)request->unpooled_count,
         /* Without prefix reuse, choices still share their prompt, under a root of their own. */
         .group.publish = !request->no_prefix_reuse || request->choices > 1,
         .choices = calloc((size_t)request->choices, sizeof *j->choices),
@@ -484,7 +492,12 @@ static bool allows_nothing(const job *j, const uint32_t *mask) {
     return true;
 }
 
-/* The sum has the mean's direction, which is all that survives scaling to unit length. */
+static void emit_score(const choice *c, float logit) {
+    float score = c->job->model->traits->recipe.scores_by_logit ? logit : 1 / (1 + expf(-logit));
+    emit(c, &(lathe_event){.kind = LATHE_EVENT_SCORE, .score = score, .logit = logit});
+}
+
+/* A decoder's embedding is always scaled to unit length, so the sum serves as its mean. */
 static void pool(choice *c, int32_t position, const float *hidden) {
     job *j = c->job;
     int32_t width = j->model->width;
@@ -497,7 +510,15 @@ static void pool(choice *c, int32_t position, const float *hidden) {
         fail_not_finite(j, position);
         return;
     }
-    double scale = squares > 0 ? 1 / sqrt(squares) : 0;
+    const model_recipe *recipe = &j->model->traits->recipe;
+    if (recipe->pair) {
+        emit_score(c, *j->embedding);
+        finish(c);
+        return;
+    }
+    double scale = recipe->keeps_length && !j->request->unit_length ? 1
+                   : squares > 0                                    ? 1 / sqrt(squares)
+                                                                    : 0;
     for (int32_t i = 0; i < width; i++) j->embedding[i] = (float)(j->embedding[i] * scale);
     emit(c, &(lathe_event){.kind = LATHE_EVENT_EMBEDDING, .embedding = j->embedding});
     finish(c);

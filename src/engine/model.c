@@ -59,7 +59,7 @@ static lathe_model_info describe(const model_traits *traits, const device *d) {
     return (lathe_model_info){.family = traits->family,
                               .device = d->info.device,
                               .vocabulary = traits->vocabulary,
-                              .width = traits->width,
+                              .width = traits->output_width,
                               .context = d->context,
                               .threads = d->info.threads,
                               .block_tokens = KV_BLOCK_TOKENS,
@@ -70,6 +70,7 @@ static lathe_model_info describe(const model_traits *traits, const device *d) {
 }
 
 static void log_context(const model_spec *spec, const lathe_model_info *info) {
+    if (spec->traits.is_encoder) return; /* it has no cache */
     model_spec_log(spec, false,
                    "context of %d tokens; shared cache of %" PRId64 " tokens, up to %.0f MB",
                    info->context, info->kv_tokens,
@@ -126,7 +127,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
                               .step_clock = spec->step_clock,
                               .model = {.tokenizer = model->tokenizer,
                                         .vocabulary = spec->traits.vocabulary,
-                                        .width = spec->traits.width,
+                                        .width = spec->traits.output_width,
                                         .context = d->context,
                                         .traits = &spec->traits},
                               .limits = d->limits,

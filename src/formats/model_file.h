@@ -49,6 +49,10 @@ lathe_status model_file_open_all(const lathe_model_files *files, model_file **ou
 /* A LoRA adapter: a GGUF file, or PEFT's folder or a file in it, whose adapter_config.json is then
  * the config. The caller frees `*out` either way. */
 lathe_status model_file_open_adapter(const char *path, model_file **out, lathe_error *error);
+/* The tensors of another safetensors file in the model's folder. The caller frees `*out` either
+ * way. */
+lathe_status model_file_open_beside(const model_file *source, const char *name, model_file **out,
+                                    lathe_error *error);
 const lathe_model_files *model_file_parts(const model_file *source);
 void model_file_free(model_file *source);
 /* Fails with the reason if a folder's weights are absent or unreadable; it then has no tensors. */

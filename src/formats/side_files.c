@@ -1,5 +1,6 @@
 /* The files that lie beside a model's weights, such as its settings and its tokenizer. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -58,4 +59,16 @@ lathe_status model_file_read_json(const model_file *source, const char *name, js
     }
     mapped_file_free(file);
     return status;
+}
+
+lathe_status model_file_open_beside(const model_file *source, const char *name, model_file **out,
+                                    lathe_error *error) {
+    char path[PATH_BYTES];
+    *out = calloc(1, sizeof **out);
+    if (!*out) return FAIL_MEMORY(error);
+    if (!source->folder) return FAIL(error, LATHE_ERROR_NOT_FOUND, "the model has no folder");
+    (*out)->format = FORMAT_HUGGING_FACE;
+    TRY(reader_join(source->folder, name, path, error));
+    TRY(safetensors_read(*out, path, error));
+    return reader_index_tensors(*out, path, error);
 }

@@ -5,28 +5,29 @@
 
 #include "base/common.h"
 #include "base/json.h"
+#include "models/recipe.h"
 
 /* ---- Tensors ---- */
 
-static tensor_name spell(const char *prefix, bool is_gguf, int32_t layer, const char *part,
+static tensor_name spell(const char *prefix, const char *layers, int32_t layer, const char *part,
                          const char *ending) {
     tensor_name name;
     if (layer < 0)
         snprintf(name.text, sizeof name.text, "%s%s%s", prefix, part, ending);
     else
-        snprintf(name.text, sizeof name.text, "%s%s.%d.%s%s", prefix, is_gguf ? "blk" : "layers",
-                 layer, part, ending);
+        snprintf(name.text, sizeof name.text, "%s%s.%d.%s%s", prefix, layers, layer, part, ending);
     return name;
 }
 
 tensor_name decoder_name(const decoder *d, names part, const char *ending) {
     loader *l = d->loader;
     int32_t layer = l->builder.layer;
-    tensor_name name = spell(d->prefix, l->is_gguf, layer, loader_name(l, part), ending);
+    tensor_name name =
+        spell(d->prefix, l->is_gguf ? "blk" : d->layers_name, layer, loader_name(l, part), ending);
     if (l->notes && part.hugging_face && part.gguf)
         notes_spelling(l, name.text,
-                       (names){spell("model.", false, layer, part.hugging_face, ending).text,
-                               spell("", true, layer, part.gguf, ending).text});
+                       (names){spell("model.", "layers", layer, part.hugging_face, ending).text,
+                               spell("", "blk", layer, part.gguf, ending).text});
     return name;
 }
 
@@ -44,8 +45,9 @@ float *decoder_vector(decoder *d, names part, const char *ending, int64_t length
 }
 
 void decoder_imply_vector(decoder *d, const char *gguf, const float *values, int64_t length) {
-    notes_implied_vector(d->loader, spell("", true, d->loader->builder.layer, gguf, ".weight").text,
-                         values, length);
+    notes_implied_vector(d->loader,
+                         spell("", "blk", d->loader->builder.layer, gguf, ".weight").text, values,
+                         length);
 }
 
 /* Conversion sees the piece that was just cut from a fused tensor as a tensor of its own. */
@@ -53,8 +55,8 @@ static void note_piece(decoder *d, names part, const char *ending, tensor_shape 
                        weight piece) {
     int32_t layer = d->loader->builder.layer;
     notes_piece(d->loader,
-                (names){spell("model.", false, layer, part.hugging_face, ending).text,
-                        spell("", true, layer, part.gguf, ending).text},
+                (names){spell("model.", "layers", layer, part.hugging_face, ending).text,
+                        spell("", "blk", layer, part.gguf, ending).text},
                 shape, piece);
 }
 
@@ -153,9 +155,24 @@ value_id decoder_rotate(decoder *d, value_id x) {
     return plan_rotary(&d->loader->builder, x, *rotary);
 }
 
+value_id decoder_attend_both_ways(decoder *d, projections p) {
+    const attention_op *a = &d->attention;
+    if (a->window == 1)
+        loader_fail(d->loader, LATHE_ERROR_FORMAT, "its window of one token is too narrow");
+    span_attention_op both = {a->heads,
+                              a->kv_heads,
+                              a->head_size,
+                              a->scale,
+                              .reach = a->window / 2,
+                              .biases = d->distance_biases,
+                              .longest = d->traits->context};
+    return plan_span_attention(&d->loader->builder, p.q, p.k, p.v, both);
+}
+
 value_id decoder_attend(decoder *d, projections p) {
     p.q = decoder_rotate(d, p.q);
     p.k = decoder_rotate(d, p.k);
+    if (d->traits->is_encoder) return decoder_attend_both_ways(d, p);
     return plan_attention(&d->loader->builder, p.q, p.k, p.v, d->attention);
 }
 
@@ -239,7 +256,7 @@ value_id decoder_embed(decoder *d) {
     return plan_embed(&l->builder, d->table);
 }
 
-static weight output_head(decoder *d) {
+weight decoder_output_head(decoder *d) {
     loader *l = d->loader;
     if (!loader_has(l, head_name(d))) {
         if (has_tied_head(l)) return d->table;
@@ -253,8 +270,13 @@ value_id decoder_finish_with(decoder *d, value_id residual, layer_part *final_no
     plan_builder *builder = &d->loader->builder;
     d->traits->context = (int32_t)min64(d->traits->context, d->context_limit);
     builder->layer = -1;
+    if (d->traits->is_encoder) {
+        recipe_finish_embedding(d, final_norm(d, residual));
+        return d->hidden;
+    }
     d->hidden = final_norm(d, plan_select(builder, residual));
-    return plan_linear(builder, d->hidden, (linear_op){.matrix = output_head(d)});
+    if (recipe_finish_causal_score(d)) return d->hidden;
+    return plan_linear(builder, d->hidden, (linear_op){.matrix = decoder_output_head(d)});
 }
 
 static value_id usual_final_norm(decoder *d, value_id x) {

@@ -15,6 +15,7 @@ typedef struct layer_pattern {
     int32_t period;         /* and the last of every so many */
     const char *other_type; /* config.json's word for the others */
     const char *full_type;  /* another word for a full layer; or NULL */
+    bool starts_full;       /* it is the first of every `period` that is full */
 } layer_pattern;
 
 typedef struct decoder {
@@ -27,7 +28,10 @@ typedef struct decoder {
     float gain_offset;      /* added to each gain in safetensors; GGUF holds the sum */
     bool gains_have_offset; /* already, in this folder */
     names ffn_norm, epsilon_name;
-    const char *table_name; /* of the embeddings, in Hugging Face's files */
+    const char *table_name;  /* of the embeddings, in Hugging Face's files */
+    const char *layers_name; /* likewise */
+    bool reads_own_activation;
+    const float *distance_biases; /* as in span_attention_op */
     rotary_defaults rotary_defaults;
     int32_t rotary_shift; /* as in rotary_op */
     bool has_query_gates; /* the queries' matrix has as many rows again */
@@ -95,7 +99,8 @@ void decoder_build(decoder *d, layer_part *attention, layer_part *feed_forward);
 /* Any other model begins with the first of these and ends with the second, which gives logits. */
 value_id decoder_embed(decoder *d);
 value_id decoder_finish(decoder *d, value_id residual);
-/* The same, with something else in the place of the usual final norm. */
+weight decoder_output_head(decoder *d);
+/* decoder_finish, with something else in the place of the usual final norm. */
 value_id decoder_finish_with(decoder *d, value_id residual, layer_part *final_norm);
 
 /* ---- Parts of the current layer, or of the model outside its layers ---- */
@@ -149,6 +154,8 @@ projections decoder_norm_heads(decoder *d, projections p);
 value_id decoder_rotate(decoder *d, value_id x);
 /* Rotates q and k, and attends. */
 value_id decoder_attend(decoder *d, projections p);
+/* For an encoder, whose window lies half on each side. */
+value_id decoder_attend_both_ways(decoder *d, projections p);
 /* From the heads back to the model's width. */
 value_id decoder_from_heads(decoder *d, value_id x, bias_rule bias);
 

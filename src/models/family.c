@@ -159,7 +159,7 @@ static value_id build(loader *l, void *context) {
     chosen->build(&d);
     if (!l->builder.failed) leftovers_check(l, traits);
     usage_read_sampling(l, traits);
-    usage_read_pooling(l, traits);
+    if (!traits->output_width) usage_read_pooling(l, traits); /* its plan ends with logits */
     if (l->notes) finish_notes(&d, chosen);
     return d.hidden;
 }

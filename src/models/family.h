@@ -40,6 +40,7 @@ typedef struct model_traits {
     enum pooling pooling;
     model_recipe recipe;
     bool is_encoder;
+    int32_t output_width;    /* of an embedding; 1 for a reranker's score */
     bool lacks_head;         /* it was saved for embeddings alone, and its logits mean nothing */
     sampling_layer sampling; /* what the model's makers recommend */
     /* Never to be generated, such as the markers of an image. */

@@ -31,6 +31,7 @@
     FAMILY("gemma", "gemma", gemma_build)                             \
     FAMILY("gemma2", "gemma2", gemma2_build)                          \
     FAMILY("gemma3", "gemma3", gemma3_build)                          \
+    FAMILY("gemma3", "gemma-embedding", gemma3_build)                 \
     FAMILY("gemma4", "gemma4", gemma4_build)                          \
     FAMILY("gemma4_unified", NULL, gemma4_unified_build)              \
     FAMILY("muse_glimmer", "muse-glimmer", muse_glimmer_build)        \
@@ -41,4 +42,10 @@
     FAMILY("glm4_moe_lite", NULL, glm4_moe_lite_build)                \
     FAMILY("glm4_moe", "glm4moe", glm4_moe_build)                     \
     FAMILY("gpt_oss", "gpt-oss", gpt_oss_build)                       \
-    FAMILY("phi3", "phi3", phi3_build)
+    FAMILY("phi3", "phi3", phi3_build)                                \
+    FAMILY("bert", "bert", bert_build)                                \
+    FAMILY("roberta", NULL, roberta_build)                            \
+    FAMILY("xlm-roberta", NULL, roberta_build)                        \
+    FAMILY("mpnet", "mpnet", mpnet_build)                             \
+    FAMILY("nomic_bert", "nomic-bert", nomic_bert_build)              \
+    FAMILY("modernbert", "modern-bert", modernbert_build)

@@ -17,6 +17,7 @@ decoder decoder_start(loader *l, model_traits *traits) {
                      .ffn_norm = {"post_attention_layernorm", "ffn_norm"},
                      .epsilon_name = {"rms_norm_eps", "attention.layer_norm_rms_epsilon"},
                      .table_name = "embed_tokens",
+                     .layers_name = "layers",
                      .pattern = {.period = 1},
                      .context_limit = MAX_CONTEXT};
 }
@@ -36,14 +37,16 @@ static void refuse_other_activations(decoder *d) {
         loader_refuse(l, named, "that activation in this family");
 }
 
-static void refuse_other_mathematics(loader *l) {
+static void refuse_both_directions(loader *l) {
     setting causal = loader_setting(l, (names){"is_causal", "attention.causal"});
     if (!loader_flag(l, causal, true)) loader_refuse(l, causal, "attention in both directions");
     setting both = loader_setting(l, (names){"use_bidirectional_attention", NULL});
     if (json_object_get_boolean(both.value) &&
         strcmp(json_object_get_string(both.value), "vision") != 0)
         loader_refuse(l, both, "attention in both directions");
+}
 
+static void refuse_other_mathematics(loader *l) {
     /* Each is off when absent, false or zero. */
     static const struct {
         names name;
@@ -127,7 +130,8 @@ void decoder_read_settings(decoder *d, const char *defaults) {
     loader *l = d->loader;
     model_traits *traits = d->traits;
     loader_set_defaults(l, defaults);
-    refuse_other_activations(d);
+    if (!d->reads_own_activation) refuse_other_activations(d);
+    if (!traits->is_encoder) refuse_both_directions(l);
     refuse_other_mathematics(l);
     refuse_other_layer_settings(l);
     traits->vocabulary = read_vocabulary(d);
@@ -214,7 +218,8 @@ static bool is_full_layer(decoder *d, int32_t layer) {
     loader *l = d->loader;
     const layer_pattern *pattern = &d->pattern;
     if (!pattern->list.value)
-        return layer < pattern->leading || (pattern->period && (layer + 1) % pattern->period == 0);
+        return layer < pattern->leading ||
+               (pattern->period && (layer + !pattern->starts_full) % pattern->period == 0);
     setting type = loader_for_layer(l, pattern->list, layer);
     if (l->is_gguf) return !json_object_get_boolean(type.value);
     const char *name = loader_text(l, type, "");

@@ -4,10 +4,9 @@
 
 #include "base/common.h"
 #include "base/json.h"
-#include "models/notes.h"
+#include "models/recipe.h"
 
-/* A file in the model's folder, or NULL. The caller releases it. */
-static json_object *read_json(loader *l, const char *name) {
+json_object *usage_read_json(loader *l, const char *name) {
     json_object *json = NULL;
     if (l->status == LATHE_OK) l->status = model_file_read_json(l->source, name, &json, l->error);
     return json;
@@ -59,7 +58,7 @@ static void read_suppressed_tokens(loader *l, const json_object *settings, model
 }
 
 void usage_read_sampling(loader *l, model_traits *traits) {
-    json_object *file = read_json(l, "generation_config.json");
+    json_object *file = usage_read_json(l, "generation_config.json");
     const json_object *settings = file ? file : model_file_config(l->source);
     for (sampling_key key = 0; key < SAMPLING_KEYS; key++)
         if (SAMPLING_SETTINGS[key].hugging_face) read_recommended(l, settings, key, traits);
@@ -108,7 +107,7 @@ static void read_pooling_file(loader *l, json_object *file, model_traits *traits
 
 /* sentence-transformers can put further layers after the pooling. */
 static void refuse_dense_modules(loader *l) {
-    json_object *modules = read_json(l, "modules.json");
+    json_object *modules = usage_read_json(l, "modules.json");
     for (size_t i = 0; i < json_length(modules); i++) {
         json_object *module = json_object_array_get_idx(modules, i);
         if (strstr(json_get_string(module, "type", ""), ".Dense"))
@@ -117,12 +116,19 @@ static void refuse_dense_modules(loader *l) {
     json_object_put(modules);
 }
 
+void usage_choose_pooling(loader *l, json_object *file, model_traits *traits) {
+    setting type = loader_setting(l, (names){NULL, "pooling_type"});
+    bool is_unstated = traits->is_encoder && json_object_get_int(type.value) == 0;
+    if (type.value && !is_unstated) choose_pooling(l, type, traits);
+    if (json_object_is_type(file, json_type_object)) read_pooling_file(l, file, traits);
+}
+
 void usage_read_pooling(loader *l, model_traits *traits) {
     traits->pooling = POOL_LAST;
-    setting type = loader_setting(l, (names){NULL, "pooling_type"});
-    if (type.value) choose_pooling(l, type, traits);
-    json_object *file = read_json(l, "1_Pooling/config.json");
-    if (json_object_is_type(file, json_type_object)) read_pooling_file(l, file, traits);
+    traits->output_width = traits->width;
+    json_object *file = usage_read_json(l, "1_Pooling/config.json");
+    usage_choose_pooling(l, file, traits);
+    recipe_read_prompts(l, &traits->recipe);
     json_object_put(file);
     refuse_dense_modules(l);
 }

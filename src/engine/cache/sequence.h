@@ -11,6 +11,7 @@ typedef struct sequence_group {
     bool paused;            /* nobody is reading its output */
     int64_t batch;          /* as in lathe_request */
     int32_t running; /* of its sequences, or its whole batch's, as the scheduler counts them */
+    int32_t second_start, unpooled_count; /* as in lathe_input */
 } sequence_group;
 
 typedef enum sequence_state { SEQUENCE_IDLE, SEQUENCE_WAITING, SEQUENCE_RUNNING } sequence_state;

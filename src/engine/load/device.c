@@ -92,6 +92,12 @@ static int64_t wanted_cache_tokens(const model_spec *spec, const device_class *c
 
 static scheduler_limits limits_for(const model_spec *spec, const device_class *class) {
     int32_t running = spec->options.max_running ? spec->options.max_running : class->max_running;
+    if (spec->traits.is_encoder)
+        return (scheduler_limits){
+            .max_sequences = running,
+            .max_tokens = max64(max64(class->step_tokens, 2 * running), model_spec_context(spec)),
+            .max_outputs = running + 1,
+            .packed_tokens = class->step_tokens};
     return (scheduler_limits){.max_sequences = running,
                               .max_tokens = max64(class->step_tokens, 2 * running),
                               .max_outputs = running + PROMPT_OUTPUTS,
@@ -338,6 +344,8 @@ static lathe_status prepare_plugin(const opening *o, const plugin_device *plugin
 
 static lathe_status prepare_best(const opening *o, lathe_error *error) {
     lathe_error cause = {0};
+    /* A GPU would hand most of an encoder's ops back. */
+    if (o->spec->traits.is_encoder) return prepare(o, &cpu_backend, &HOST, error);
     lathe_status status = prepare_plugin(o, BEST, &cause);
     if (status == LATHE_OK) return LATHE_OK;
     if (status != LATHE_ERROR_NOT_FOUND)

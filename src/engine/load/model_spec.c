@@ -64,6 +64,9 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
         if (error && !strstr(error->message, path)) error_prefix(error, "%s", path);
         return status;
     }
+    /* It has no positions past its own, and a server's one context is meant for its chat models. */
+    if (spec->traits.is_encoder && spec->options.context > spec->traits.context)
+        spec->options.context = spec->traits.context;
     if (spec->traits.leftover_count)
         model_spec_log(
             spec, true, "ignoring tensors that are no part of a %s model: %s (%d in all)",

@@ -289,6 +289,17 @@ static void choose_turns(scheduler *s) {
         if (s->turns[i].count > 0) s->turns[s->turn_count++] = s->turns[i];
 }
 
+/* The oldest sequence always runs. Later ones fill the room that it leaves. */
+static void pack_whole_turns(scheduler *s) {
+    int32_t room = s->limits.packed_tokens;
+    s->turn_count = 0;
+    for (sequence *each = s->running.oldest; each && room > 0; each = each->newer) {
+        if (sits_out(each) || (s->turn_count > 0 && each->token_count > room)) continue;
+        s->turns[s->turn_count++] = (turn){each, .count = each->token_count};
+        room -= each->token_count;
+    }
+}
+
 void scheduler_choose(scheduler *s) {
     s->cache.copies.count = 0;
     /* The last turns may have been chosen and never run. */
@@ -299,7 +310,7 @@ void scheduler_choose(scheduler *s) {
     for (sequence *each = s->running.oldest; each; each = each->newer)
         paged_cache_save_state(&s->cache, each);
     admit_waiting(s);
-    choose_turns(s);
+    (s->limits.packed_tokens ? pack_whole_turns : choose_turns)(s);
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
         paged_cache_slide(&s->cache, t->sequence, t->count);
 }
@@ -348,6 +359,8 @@ step_sequence turn_as_step(const scheduler *chooser, const turn *t) {
                            .kept_states = s->turn_states,
                            .kept_count = chooser->cache.keeps_states ? s->spare_states : 0,
                            .is_long = s->is_long,
+                           .second_start = s->group->second_start,
+                           .unpooled_count = s->group->unpooled_count,
                            .adapter = s->group->adapter};
 }
 

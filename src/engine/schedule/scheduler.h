@@ -14,6 +14,8 @@ typedef struct scheduler_limits {
     int32_t max_tokens;   /* in a step; more than max_sequences */
     int32_t max_outputs;  /* in a step; more than max_sequences */
     int32_t shared_chunk; /* prompt tokens in a step that also carries someone's reply */
+    /* If set, no sequence is ever cut, and a step takes several only up to this many tokens. */
+    int32_t packed_tokens;
     /* Room for one whole context. States: more than max_sequences. Window blocks: a context's
      * claim, and one for each KV_BLOCK_TOKENS of max_tokens. */
     cache_sizes cache;

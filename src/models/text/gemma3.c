@@ -46,7 +46,7 @@ void gemma_finish(decoder *d, value_id residual) {
     loader *l = d->loader;
     value_id logits = decoder_finish(d, residual);
     setting cap = loader_setting(l, (names){"final_logit_softcapping", "final_logit_softcapping"});
-    if (json_object_get_boolean(cap.value))
+    if (json_object_get_boolean(cap.value) && !d->traits->is_encoder)
         plan_scale(&l->builder, logits, (scale_op){1, (float)loader_positive(l, cap, REQUIRED)});
 }
 
@@ -116,7 +116,18 @@ void gemma2_build(decoder *d) {
     build(d, false);
 }
 
+/* EmbeddingGemma. Ollama's first files call it gemma3, and are known by their dense layers. */
+static bool attends_both_ways(const loader *l) {
+    if (l->is_gguf)
+        return strcmp(l->architecture, "gemma-embedding") == 0 || loader_has(l, "dense.0.weight");
+    const json_object *flag = loader_setting(l, (names){"use_bidirectional_attention", NULL}).value;
+    return json_object_is_type(flag, json_type_boolean) && json_object_get_boolean(flag);
+}
+
 void gemma3_build(decoder *d) {
+    d->traits->is_encoder = d->loader->builder.rounds_matrices = attends_both_ways(d->loader);
+    if (d->traits->is_encoder && d->loader->notes)
+        d->loader->notes->architecture.gguf = "gemma-embedding";
     d->gain_offset = 1;
     notes_text(d->loader, (names){"model_type", NULL}, "gemma3_text");
     gemma_read_settings(d, gemma3_defaults);
