@@ -23,6 +23,11 @@ typedef struct conversion {
     bool failed; /* an allocation for the output model did */
 } conversion;
 
+/* Whether its plan ends with a vector or a score, and not with logits. */
+static inline bool conversion_is_for_retrieval(const conversion *c) {
+    return c->traits.is_encoder || c->traits.recipe.pair;
+}
+
 /* ---- For every stage, in conversion.c ---- */
 
 void conversion_log(const conversion *c, bool is_warning, const char *format, ...)

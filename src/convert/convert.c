@@ -70,6 +70,10 @@ static void name_after_output(conversion *c, const char *output_path) {
 }
 
 static lathe_status build_model(conversion *c, const char *output_path, lathe_error *error) {
+    if (conversion_is_for_retrieval(c) && c->target != &gguf_target)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "an encoder or a reranker can be written only as GGUF; end the output's name "
+                    "with .gguf");
     conversion_build_tensors(c);
     if (!c->failed) conversion_build_settings(c);
     if (!c->failed) name_after_output(c, output_path);

@@ -135,6 +135,24 @@ static void set_gguf_layers(conversion *c, const layers *all) {
         list_other_layers(c, "attention.recurrent_layers", all);
 }
 
+/* llama.cpp needs these, though the tensors show them. */
+static void set_gguf_retrieval(conversion *c) {
+    if (c->traits.recipe.pair == PAIR_QUESTION) {
+        json_object *labels =
+            conversion_set(c, "classifier.output_labels", json_object_new_array());
+        json_push(&c->failed, labels, json_object_new_string("yes"));
+        json_push(&c->failed, labels, json_object_new_string("no"));
+    }
+    if (!c->traits.is_encoder) return;
+    conversion_set(c, "attention.causal", json_object_new_boolean(false));
+    set_count(c, "attention.key_length", c->traits.head_size);
+    set_count(c, "attention.value_length", c->traits.head_size);
+    for (const op *o = c->plan->ops; o < c->plan->ops + c->plan->op_count; o++)
+        if (o->kind == OP_POSITIONS && o->positions.types)
+            json_put(&c->failed, c->model.settings, "tokenizer.ggml.token_type_count",
+                     json_object_new_int(o->positions.type_count));
+}
+
 static void respell_for_gguf(conversion *c, const layers *all) {
     json_put(&c->failed, c->model.settings, "general.architecture",
              json_object_new_string(c->notes.architecture.gguf));
@@ -144,7 +162,9 @@ static void respell_for_gguf(conversion *c, const layers *all) {
     set_count(c, "vocab_size", c->traits.vocabulary);
     set_count(c, "attention.key_length", all->usual.head_size);
     set_count(c, "attention.value_length", all->usual.head_size);
-    if (!c->notes.lists_own_layers || !c->plan->is_recurrent) set_gguf_layers(c, all);
+    if (!c->traits.is_encoder && (!c->notes.lists_own_layers || !c->plan->is_recurrent))
+        set_gguf_layers(c, all);
+    set_gguf_retrieval(c);
     conversion_build_rotary(c);
 }
 

@@ -367,6 +367,21 @@ static void respell_tensors(conversion *c) {
         add_matrix(c, target_name(c, (names){"lm_head.weight", "output.weight"}), head);
 }
 
+/* The family has noted every tensor under GGUF's name, but for a decoder's row that scores. GGUF
+ * has a row for "yes" and one for "no", and only their difference counts. */
+static void respell_retrieval_tensors(conversion *c) {
+    for (const noted_tensor *noted = (const noted_tensor *)c->notes.tensors.data;
+         noted < noted_end(c); noted++)
+        if (noted->name.gguf) (noted->floats ? add_noted_floats : add_noted_matrix)(c, noted);
+    if (c->traits.is_encoder) return;
+    const weight *score = &c->plan->ops[c->plan->hidden].linear.matrix;
+    float *rows =
+        conversion_add_floats(c, "cls.output.weight", (tensor_shape){2, {2, score->columns}});
+    if (!rows) return;
+    memcpy(rows, score->data, weight_bytes(score));
+    memset(rows + score->columns, 0, weight_bytes(score));
+}
+
 static void copy_tensor(conversion *c, const tensor *stored, bool is_vector) {
     tensor_shape shape = {stored->rank, {0}};
     memcpy(shape.sizes, stored->shape, sizeof shape.sizes);
@@ -408,7 +423,8 @@ static size_t copy_tensors(conversion *c, bool keeps_unread) {
 void conversion_build_tensors(conversion *c) {
     bool keeps_names = c->notes.is_gguf && c->target->has_gguf_names;
     size_t left_out = copy_tensors(c, keeps_names);
-    if (!keeps_names) respell_tensors(c);
+    if (!keeps_names)
+        (conversion_is_for_retrieval(c) ? respell_retrieval_tensors : respell_tensors)(c);
     if (left_out)
         conversion_log(c, true,
                        "left out %zu tensor%s that lathe does not use for text, such as those for "

@@ -23,6 +23,7 @@ static const char *const COMPANION_FILES[] = {
     "generation_config.json",
     "modules.json",
     "1_Pooling/config.json",
+    "config_sentence_transformers.json",
 };
 
 static const struct {

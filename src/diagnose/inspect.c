@@ -132,6 +132,11 @@ static json_object *describe_part(report *r, const op *o) {
         report_integer(r, entry, "head_size", o->attention.head_size);
         report_integer(r, entry, "window", o->attention.window);
         report_add(r, entry, "borrows_cache", json_object_new_boolean(o->attention.borrows_cache));
+    } else if (o->kind == OP_SPAN_ATTENTION) {
+        report_integer(r, entry, "heads", o->span_attention.heads);
+        report_integer(r, entry, "kv_heads", o->span_attention.kv_heads);
+        report_integer(r, entry, "head_size", o->span_attention.head_size);
+        report_integer(r, entry, "reach", o->span_attention.reach);
     } else if (o->kind == OP_LATENT_ATTENTION) {
         report_integer(r, entry, "heads", o->latent.heads);
         report_integer(r, entry, "latent_size", o->latent.latent_size);
@@ -154,8 +159,8 @@ static json_object *describe_part(report *r, const op *o) {
 
 static void add_design(report *r, json_object *root, const plan *p) {
     json_object *parts = report_add(r, root, "design", json_object_new_array());
-    static const op_kind KINDS[] = {OP_ATTENTION, OP_LATENT_ATTENTION, OP_DELTA_RULE, OP_SCAN,
-                                    OP_EXPERTS};
+    static const op_kind KINDS[] = {OP_ATTENTION,  OP_SPAN_ATTENTION, OP_LATENT_ATTENTION,
+                                    OP_DELTA_RULE, OP_SCAN,           OP_EXPERTS};
     for (size_t i = 0; i < COUNT_OF(KINDS); i++)
         for (const op *o = p->ops; o < p->ops + p->op_count; o++)
             if (o->kind == KINDS[i]) tally_layer(r, parts, describe_part(r, o));

@@ -204,7 +204,7 @@ static void add_gguf_dense_layers(decoder *d) {
     loader *l = d->loader;
     bool is_ollamas = loader_has(l, "dense.0.weight");
     for (int32_t i = 0; i < MAX_DENSE_LAYERS; i++) {
-        char name[16], key[32];
+        char name[24], key[40];
         snprintf(name, sizeof name, "dense%c%d", is_ollamas ? '.' : '_',
                  is_ollamas ? i : FIRST_GGUF_DENSE + i);
         snprintf(key, sizeof key, "%s.weight", name);

@@ -87,15 +87,32 @@ static lathe_status add_shards(const json_object *tree, const json_object *index
     return LATHE_OK;
 }
 
+/* sentence-transformers keeps each module in a folder such as 2_Dense. */
+static bool is_module_file(const char *path) {
+    static const char *const endings[] = {"_Pooling/config.json", "_LogitScore/config.json",
+                                          "_Dense/config.json", "_Dense/model.safetensors"};
+    size_t digits = strspn(path, "0123456789");
+    for (size_t i = 0; digits > 0 && i < COUNT_OF(endings); i++)
+        if (strcmp(path + digits, endings[i]) == 0) return true;
+    return false;
+}
+
 lathe_status hugging_face_choose_folder(const json_object *tree, const json_object *index,
                                         manifest *model, lathe_error *error) {
     static const char *const optional[] = {
-        "generation_config.json",  "tokenizer_config.json",
-        "special_tokens_map.json", "chat_template.jinja",
-        "chat_template.json",      "modules.json",
-        "1_Pooling/config.json",   "additional_chat_templates/tool_use.jinja",
-        "hf_quant_config.json",    "quantize_config.json",
-        "quant_config.json",       "added_tokens.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "additional_chat_templates/tool_use.jinja",
+        "hf_quant_config.json",
+        "quantize_config.json",
+        "quant_config.json",
+        "added_tokens.json",
     };
     TRY(add_file(tree, "config.json", "config.json", model, error));
     /* EAGLE's draft heads are published without one. */
@@ -104,6 +121,9 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
     for (size_t i = 0; i < COUNT_OF(optional); i++)
         if (hugging_face_entry(tree, optional[i]))
             TRY(add_file(tree, optional[i], optional[i], model, error));
+    for (size_t i = 0; i < json_length(tree); i++)
+        if (is_module_file(path_at(tree, i)))
+            TRY(add_file(tree, path_at(tree, i), path_at(tree, i), model, error));
     if (index) return add_shards(tree, index, model, error);
     return add_file(tree, "model.safetensors", "model.safetensors", model, error);
 }

@@ -240,7 +240,6 @@ REFUSALS = {
     ],
     "gemma3_text": [
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),
-        ({"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
         ({"hidden_activation": "gelu"}, 'hidden_activation = "gelu"'),
     ],
     "gemma4_text-small": [
