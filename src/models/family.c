@@ -33,15 +33,10 @@ static const family *find_family(loader *l) {
         const char *name = loader_name(l, families[i].architecture);
         if (name && is_named(l->architecture, name)) return &families[i];
     }
-    buffer known = {0};
-    for (size_t i = 0; i < COUNT_OF(families); i++)
-        if (i == 0 || strcmp(families[i].architecture.hugging_face,
-                             families[i - 1].architecture.hugging_face) != 0)
-            buffer_printf(&known, "%s%s", i ? ", " : "", families[i].architecture.hugging_face);
     loader_fail(l, LATHE_ERROR_UNSUPPORTED,
-                "lathe does not run the model family \"%.80s\"; choose a model of one of these: %s",
-                l->architecture, known.failed ? "" : known.data);
-    buffer_free(&known);
+                "lathe does not run the model family \"%.80s\"; choose a model of a family that "
+                "docs/models.md lists, such as Llama, Qwen, Gemma or Mistral",
+                l->architecture);
     return NULL;
 }
 

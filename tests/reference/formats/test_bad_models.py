@@ -40,7 +40,7 @@ def refused(lathe):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "rwkv"}, 'family "rwkv".*llama, mistral, .*gpt_oss'),
+        ({"model_type": "rwkv"}, 'family "rwkv".*models.md lists'),
         ({"intermediate_size": 97}, r"gate_proj.weight has shape \[96, 64\].*\[97, 64\]"),
         ({"num_hidden_layers": 3}, "layer_types = .* an item for each layer"),
         ({"num_hidden_layers": 1024, "layer_types": None}, "layers.2.input_.* is missing"),

@@ -72,7 +72,7 @@ def test_an_unknown_family_is_not_tried_in_every_file(lathe, hub, weights):
 def test_a_folder_is_refused_in_the_loaders_words(lathe, hub, tmp_path, change):
     hub.publish("acme/m", write_folder(tmp_path / "folder", sharded=True, **change))
     reason = one_line(lathe("run", "folder", "Hi", status=1)).removeprefix("lathe: folder: ")
-    assert reason[:300] in one_line(lathe("pull", "acme/m", status=1))
+    assert reason in one_line(lathe("pull", "acme/m", status=1))
     assert fetched_no_weights(hub)
 
 
@@ -141,13 +141,13 @@ def test_latent_attention_and_residual_streams_are_not_refused(lathe, hub, tmp_p
     import test_muse_and_qwen4 as newest
 
     models = [deepseek.make(name, tmp_path / name) for name in deepseek.MODELS]
-    for model in models:
-        model.gguf = deepseek.write_gguf(model, model.folder.with_name("m.gguf"))
+    for tiny in models:
+        tiny.gguf = deepseek.write_gguf(tiny, tiny.folder.with_name("m.gguf"))
     for make in newest.make_muse, newest.make_qwen4:
         models.append(newest.in_both_formats(make(), tmp_path / make.__name__))
-    for model in models:
-        check_same_report(lathe, hub, model.folder)
-        check_same_report(lathe, hub, model.gguf)
+    for tiny in models:
+        check_same_report(lathe, hub, tiny.folder)
+        check_same_report(lathe, hub, tiny.gguf)
 
 
 def test_a_model_too_large_for_memory_gets_a_warning(lathe, hub, weights):
