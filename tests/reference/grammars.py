@@ -22,7 +22,7 @@ class Style(c.Structure):
         (c.c_bool, "is_arguments"),
         (c.c_bool, "prefers_object"),
         (c.c_char_p, "quote before_key after_key after_value"),
-        (c.c_bool, "is_python"),
+        (c.c_bool, "is_python is_strict"),
     )
 
 
@@ -101,6 +101,10 @@ class Vocabulary:
     def regex(self, pattern, drop_leading_space=False):
         builder = Builder()
         return self.compile(builder, builder.regex(pattern), drop_leading_space)
+
+    def gbnf(self, source):
+        builder = Builder()
+        return self.compile(builder, builder.gbnf(source))
 
 
 class Matcher:

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "text/grammar/gbnf/gbnf.h"
 #include "text/grammar/schema/value.h"
 
 typedef enum part_kind {
@@ -9,6 +10,7 @@ typedef enum part_kind {
     PART_MARKUP,
     PART_UNTIL,
     PART_REGEX,
+    PART_GBNF,
     PART_SPACE,
     PART_SEQUENCE,
     PART_CHOICE,
@@ -23,7 +25,7 @@ typedef struct part_record {
     uint32_t content; /* the text, the schema's JSON, or `count` grammar_parts */
     uint32_t count;
     count_range times;
-    uint32_t is_arguments, is_python, prefers_object, name, quote, before_key, after_key,
+    uint32_t is_arguments, is_strict, is_python, prefers_object, name, quote, before_key, after_key,
         after_value;
 } part_record;
 
@@ -77,6 +79,10 @@ grammar_part grammar_regex(grammar_builder *builder, const char *pattern) {
     return add_textual(builder, PART_REGEX, pattern);
 }
 
+grammar_part grammar_gbnf(grammar_builder *builder, const char *source) {
+    return add_textual(builder, PART_GBNF, source);
+}
+
 grammar_part grammar_space(grammar_builder *builder) {
     return add_part(builder, (part_record){.kind = PART_SPACE});
 }
@@ -102,6 +108,7 @@ grammar_part grammar_value(grammar_builder *builder, json_object *schema,
     part_record record = {.kind = PART_VALUE, .content = add_string(builder, text)};
     if (!style) return add_part(builder, record);
     record.is_arguments = style->is_arguments;
+    record.is_strict = style->is_strict;
     record.is_python = style->is_python;
     record.prefers_object = style->prefers_object;
     record.name = add_string(builder, style->name);
@@ -160,11 +167,13 @@ static rule_id translate_record(const translation *t, const part_record *record)
         return SEQUENCE(c, rule_text(c, compiler_text_before(c, text), ANY_COUNT, UNESCAPED),
                         rule_word(c, compiler_markup(c, text)));
     case PART_REGEX: return translate_regex(c, text);
+    case PART_GBNF: return gbnf_compile(c, text);
     case PART_SPACE: return rule_space(c);
     case PART_VALUE:
         return value_compile(c, text,
                              &(grammar_style){.name = string_at(t, record->name),
                                               .is_arguments = record->is_arguments,
+                                              .is_strict = record->is_strict,
                                               .is_python = record->is_python,
                                               .prefers_object = record->prefers_object,
                                               .quote = string_at(t, record->quote),

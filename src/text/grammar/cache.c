@@ -69,7 +69,7 @@ static void make_rules(void *argument) {
     compiler_settle(c);
     if (!c->rules.items[root].is_possible) workspace_fail(c->w, "no text meets the constraint");
     const rule *rules = workspace_keep(c->w, c->rules.items, c->rules.count, sizeof *rules);
-    job->rules = (rule_set){rules, c->rules.count, root};
+    job->rules = (rule_set){rules, c->rules.count, root, c->has_distinct_lists};
 }
 
 static void destroy_grammar(stored *object) {

@@ -263,7 +263,17 @@ rule_id rule_members(compiler *c, id_list children, members_rule members, count_
                               .times = times, .members = members});
 }
 
-rule_id rule_promise(compiler *c) { return add_rule(c, (rule){.kind = RULE_CHOICE}); }
+rule_id rule_distinct(compiler *c, rule_id space, rule_id item, count_range times) {
+    const rule_id children[] = {rule_word(c, span_of(",")), space, item};
+    times.min = (int32_t)max64(times.min, 1);
+    c->has_distinct_lists = true;
+    return add_parent(c, (rule){RULE_DISTINCT, .count = COUNT_OF(children), .children = children,
+                                .times = times});
+}
+
+rule_id rule_promise(compiler *c, bool may_be_empty) {
+    return add_rule(c, (rule){RULE_CHOICE, .may_be_empty = may_be_empty});
+}
 
 void rule_fulfil(compiler *c, rule_id promise, id_list children) {
     id_list_sort(&children);
@@ -276,6 +286,7 @@ void rule_fulfil(compiler *c, rule_id promise, id_list children) {
 
 static bool is_possible(const rule *rules, const rule *r) {
     if (r->kind == RULE_WORDS || r->kind == RULE_TEXT || r->may_be_empty) return true;
+    if (r->kind == RULE_DISTINCT) return rules[r->children[DISTINCT_ITEM]].is_possible;
     int64_t possible = 0, required = 0;
     for (uint32_t i = 0; i < r->count; i++) {
         bool is_required =

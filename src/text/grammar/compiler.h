@@ -26,6 +26,7 @@ typedef struct compiler {
     id_list any_arguments; /* [styles] */
     json_object *schema;   /* the latest one parsed, held here so that a failure cannot leak it */
     uint32_t settled;      /* rules below this know whether they are possible */
+    bool has_distinct_lists;
 } compiler;
 
 void compiler_start(compiler *c);
@@ -67,9 +68,10 @@ rule_id rule_sequence(compiler *c, const rule_id *children, size_t count);
 rule_id rule_choice(compiler *c, const rule_id *children, size_t count);
 rule_id rule_repeat(compiler *c, rule_id child, count_range times);
 rule_id rule_members(compiler *c, id_list children, members_rule members, count_range times);
+rule_id rule_distinct(compiler *c, rule_id space, rule_id item, count_range times);
 
-/* For recursion: a choice whose children come later, none of which may be empty. */
-rule_id rule_promise(compiler *c);
+/* For recursion: a choice whose children come later. */
+rule_id rule_promise(compiler *c, bool may_be_empty);
 void rule_fulfil(compiler *c, rule_id promise, id_list children);
 
 #define RULE_LIST(...) \

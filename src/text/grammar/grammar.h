@@ -33,6 +33,8 @@ grammar_part grammar_markup(grammar_builder *builder, const char *markup);
 grammar_part grammar_until(grammar_builder *builder, const char *markup);
 /* Text that the whole of `pattern` matches. */
 grammar_part grammar_regex(grammar_builder *builder, const char *pattern);
+/* Text that the rule "root" matches, in a grammar written as llama.cpp reads them. */
+grammar_part grammar_gbnf(grammar_builder *builder, const char *source);
 /* No white space, or a short run of it. */
 grammar_part grammar_space(grammar_builder *builder);
 
@@ -66,6 +68,7 @@ typedef struct grammar_style {
     /* A call in Python: the outer object is (KEY=VALUE, ...), with bare keys unless that would be
      * ambiguous. Strings take either quote, and True, False and None stand beside JSON's words. */
     bool is_python;
+    bool is_strict; /* of arguments: nothing is left out, if all can be enforced */
 } grammar_style;
 
 /* A value that `schema` accepts, with no white space around it. A NULL schema accepts any value;

@@ -9,17 +9,28 @@ typedef enum rule_kind {
     /* These read bytes. */
     RULE_WORDS, /* one of `words` */
     RULE_TEXT,
-    /* These call other rules. None can reach itself without reading a byte. */
+    /* These call other rules. RULE_MEMBERS cannot reach itself without reading a byte. */
     RULE_SEQUENCE,
     RULE_CHOICE,
     RULE_REPEAT,
     RULE_MEMBERS, /* one or more of `children`, each at most once, and any number of `extra` */
+    /* One or more items, no two of the same bytes. Its children are a comma, the white space after
+     * that, and an item, which is never empty and never starts with white space. */
+    RULE_DISTINCT,
 } rule_kind;
+
+enum { DISTINCT_COMMA, DISTINCT_SPACE, DISTINCT_ITEM };
+
+typedef enum member_order {
+    ORDER_OF_REQUIRED, /* each waits for the required ones before it, and extras for all */
+    ORDER_ANY,
+    ORDER_FIXED, /* and one that is passed over cannot come later */
+} member_order;
 
 typedef struct members_rule {
     const bool *is_required; /* [count]; no member matches the empty text */
     rule_id separator, extra;
-    bool in_any_order; /* otherwise each waits for the required ones before it, extras for all */
+    member_order order;
 } members_rule;
 
 typedef struct rule {
@@ -29,7 +40,7 @@ typedef struct rule {
     uint32_t count;          /* of words or children */
     const span *words;       /* sorted, and none of them empty */
     const rule_id *children; /* one, for RULE_REPEAT */
-    count_range times;       /* of RULE_REPEAT and RULE_MEMBERS */
+    count_range times;       /* of RULE_REPEAT, RULE_MEMBERS and RULE_DISTINCT */
     union {
         text_rule text;
         members_rule members;
@@ -40,4 +51,5 @@ typedef struct rule_set {
     const rule *rules; /* [count] */
     uint32_t count;
     rule_id root;
+    bool has_distinct_lists;
 } rule_set;

@@ -38,6 +38,19 @@ uint32_t token_trie_child(const token_trie *trie, uint32_t node, uint8_t byte) {
     return 0;
 }
 
+static lathe_token find_in(const token_trie *trie, span text) {
+    uint32_t node = 0;
+    for (size_t i = 0; i < text.length; i++)
+        if (!(node = token_trie_child(trie, node, (uint8_t)text.bytes[i]))) return -1;
+    uint32_t first = trie->nodes[node].first_token;
+    return first < trie->nodes[node + 1].first_token ? trie->tokens[first] : -1;
+}
+
+lathe_token token_index_find(const token_index *index, span spelling) {
+    lathe_token control = find_in(&index->spellings, spelling);
+    return control >= 0 ? control : find_in(&index->all, spelling);
+}
+
 span token_index_read_markup(const token_index *index, span *markup, char room[SPECIAL_BYTES]) {
     const token_trie *trie = &index->spellings;
     span read = {markup->bytes, 1};
@@ -130,6 +143,7 @@ static bool fill(token_index *index, spelled_token *list, char (*rooms)[SPECIAL_
         span text = token_index_bytes(index, token, rooms[token]);
         if (text.length > 0) list[count++] = token_spelled(text, token);
         if (tokenizer_is_stop(index->tokenizer, token)) mask_allow(index->stops, token);
+        if (memchr(text.bytes, ',', text.length)) mask_allow(index->with_commas, token);
         index->longest = (int32_t)max64(index->longest, (int64_t)text.length);
     }
     if (!token_trie_build(&index->all, list, count)) return false;
@@ -165,10 +179,12 @@ token_index *token_index_create(const lathe_tokenizer *tokenizer, int32_t token_
         .mask_words = words,
         .plain = calloc((PLAIN_MAX_CHARACTERS + 1) * words, sizeof *index->plain),
         .stops = calloc(words, sizeof *index->stops),
+        .with_commas = calloc(words, sizeof *index->with_commas),
     };
     spelled_token *list = malloc((size_t)token_count * sizeof *list);
     char(*rooms)[SPECIAL_BYTES] = malloc((size_t)token_count * sizeof *rooms);
-    bool is_built = index->plain && index->stops && list && rooms && fill(index, list, rooms);
+    bool is_built = index->plain && index->stops && index->with_commas && list && rooms &&
+                    fill(index, list, rooms);
     free(list);
     free(rooms);
     if (is_built) return index;
@@ -188,5 +204,6 @@ void token_index_free(token_index *index) {
     token_trie_free(&index->spellings);
     free(index->plain);
     free(index->stops);
+    free(index->with_commas);
     free(index);
 }

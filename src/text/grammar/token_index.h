@@ -66,12 +66,15 @@ typedef struct token_index {
     token_trie spellings; /* the special tokens, by how markup spells them */
     uint32_t *plain;      /* [PLAIN_MAX_CHARACTERS + 1][mask_words]: those no longer than the row */
     uint32_t *stops;      /* [mask_words] */
+    uint32_t *with_commas; /* [mask_words] */
 } token_index;
 
 /* NULL if out of memory. */
 token_index *token_index_create(const lathe_tokenizer *tokenizer, int32_t token_count);
 void token_index_free(token_index *index);
 
+/* The token that is spelled so, a control token if there is one; or -1. */
+lathe_token token_index_find(const token_index *index, span spelling);
 span token_index_text(const token_index *index, lathe_token token);
 /* What a grammar reads for the token, which may be put in `room`. Empty if no text can have it. */
 span token_index_bytes(const token_index *index, lathe_token token, char room[SPECIAL_BYTES]);

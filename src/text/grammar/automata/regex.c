@@ -34,8 +34,9 @@ typedef struct place {
 typedef struct graph {
     workspace *w;
     LIST(place) places;
-    key_table sets, guards, character_sets;
+    key_table sets, guards, calls, character_sets;
     id_list guard_places; /* [guards] */
+    id_list call_places;  /* [calls] */
     alphabet letters;
     id_list found, to_visit; /* stacks that nested calls share */
     uint32_t visit;
@@ -68,6 +69,18 @@ static uint32_t add_repeat(graph *g, const regex *r, uint32_t next) {
     return first;
 }
 
+/* A call that comes round again, with the same `next`, closes a loop. */
+static uint32_t add_call(graph *g, const regex *r, uint32_t next) {
+    uintptr_t key[] = {(uintptr_t)r, next};
+    uint32_t id = key_table_add(g->w, &g->calls, key, sizeof key);
+    if (id < g->call_places.count) return g->call_places.items[id];
+    uint32_t entry = add_fork(g, next, next);
+    LIST_ADD(g->w, g->call_places, entry);
+    uint32_t body = add_regex(g, r->children.items[0], next);
+    g->places.items[entry].next = g->places.items[entry].other = body;
+    return entry;
+}
+
 /* Gives the place where `r` begins; after it comes `next`. */
 static uint32_t add_regex(graph *g, const regex *r, uint32_t next) {
     workspace_spend(g->w, 2);
@@ -88,6 +101,7 @@ static uint32_t add_regex(graph *g, const regex *r, uint32_t next) {
             first = add_fork(g, first, add_regex(g, r->children.items[i], next));
         return first;
     case REGEX_REPEAT: return add_repeat(g, r, next);
+    case REGEX_CALL: return add_call(g, r, next);
     case REGEX_START: return add_place(g, (place){.kind = PLACE_START, .next = next});
     case REGEX_END:
         if (next == THE_END || next == ANYTHING) return THE_END;

@@ -14,6 +14,7 @@ typedef enum regex_kind {
     REGEX_NOT_AHEAD,
     REGEX_START,
     REGEX_END,
+    REGEX_CALL, /* its child, which may lead back to it, but only as the child's last step */
 } regex_kind;
 
 typedef struct regex {
@@ -23,6 +24,9 @@ typedef struct regex {
     int32_t min, max;
 } regex;
 
+regex *regex_new(workspace *w, regex_kind kind);
+/* The ranges may come in any order, and overlap. */
+regex *regex_of_set(workspace *w, character_set set, bool inverted);
 regex *regex_parse(workspace *w, span pattern);
 
 /* The texts that match as a whole or, with `anywhere`, in some part. */

@@ -40,9 +40,9 @@ static int compare_ranges(const void *a, const void *b) {
     return ((const character_range *)a)->first - ((const character_range *)b)->first;
 }
 
-static character_set merged(parser *p, character_set set) {
+static character_set merged(workspace *w, character_set set) {
     if (set.count < 2) return set;
-    workspace_spend(p->w, 16 * (int64_t)set.count);
+    workspace_spend(w, 16 * (int64_t)set.count);
     qsort(set.items, set.count, sizeof *set.items, compare_ranges);
     uint32_t last = 0;
     for (uint32_t i = 1; i < set.count; i++) {
@@ -56,17 +56,17 @@ static character_set merged(parser *p, character_set set) {
 }
 
 /* `ranges` are sorted, with no overlaps. */
-static void add_ranges(parser *p, character_set *set, const character_range *ranges, size_t count,
-                       bool inverted) {
+static void add_ranges(workspace *w, character_set *set, const character_range *ranges,
+                       size_t count, bool inverted) {
     int32_t gap = 0;
     for (size_t i = 0; i < count; i++) {
         if (!inverted)
-            LIST_ADD(p->w, *set, ranges[i]);
+            LIST_ADD(w, *set, ranges[i]);
         else if (ranges[i].first > gap)
-            LIST_ADD(p->w, *set, {gap, ranges[i].first - 1});
+            LIST_ADD(w, *set, {gap, ranges[i].first - 1});
         gap = ranges[i].last + 1;
     }
-    if (inverted && gap <= LAST_CHARACTER) LIST_ADD(p->w, *set, {gap, LAST_CHARACTER});
+    if (inverted && gap <= LAST_CHARACTER) LIST_ADD(w, *set, {gap, LAST_CHARACTER});
 }
 
 static void add_other_cases(parser *p, character_set *set) {
@@ -83,18 +83,22 @@ static void add_other_cases(parser *p, character_set *set) {
     }
 }
 
-static regex *new_regex(parser *p, regex_kind kind) {
-    regex *made = workspace_allocate(p->w, 1, sizeof *made);
+regex *regex_new(workspace *w, regex_kind kind) {
+    regex *made = workspace_allocate(w, 1, sizeof *made);
     made->kind = kind;
+    return made;
+}
+
+regex *regex_of_set(workspace *w, character_set set, bool inverted) {
+    set = merged(w, set);
+    regex *made = regex_new(w, REGEX_SET);
+    add_ranges(w, &made->set, set.items, set.count, inverted);
     return made;
 }
 
 static regex *set_regex(parser *p, character_set set, bool inverted) {
     if (p->ignores_case) add_other_cases(p, &set);
-    set = merged(p, set);
-    regex *made = new_regex(p, REGEX_SET);
-    add_ranges(p, &made->set, set.items, set.count, inverted);
-    return made;
+    return regex_of_set(p->w, set, inverted);
 }
 
 static void list_categories(parser *p) {
@@ -148,7 +152,7 @@ static void add_category(parser *p, character_set *set, bool inverted) {
     if (members.count == 0)
         workspace_fail(p->w, "\\p{%.*s} is not supported; general categories such as \\p{Lu} are",
                        (int)name.length, name.bytes);
-    add_ranges(p, set, members.items, members.count, inverted);
+    add_ranges(p->w, set, members.items, members.count, inverted);
 }
 
 /* ---- Escapes ---- */
@@ -192,11 +196,11 @@ static int32_t take_escape(parser *p, character_set *set) {
     int32_t c = take_character(p);
     switch (c) {
     case 'd':
-    case 'D': add_ranges(p, set, DIGITS, COUNT_OF(DIGITS), c == 'D'); return NOT_ONE_CHARACTER;
+    case 'D': add_ranges(p->w, set, DIGITS, COUNT_OF(DIGITS), c == 'D'); return NOT_ONE_CHARACTER;
     case 'w':
-    case 'W': add_ranges(p, set, WORD, COUNT_OF(WORD), c == 'W'); return NOT_ONE_CHARACTER;
+    case 'W': add_ranges(p->w, set, WORD, COUNT_OF(WORD), c == 'W'); return NOT_ONE_CHARACTER;
     case 's':
-    case 'S': add_ranges(p, set, SPACES, COUNT_OF(SPACES), c == 'S'); return NOT_ONE_CHARACTER;
+    case 'S': add_ranges(p->w, set, SPACES, COUNT_OF(SPACES), c == 'S'); return NOT_ONE_CHARACTER;
     case 'p':
     case 'P': add_category(p, set, c == 'P'); return NOT_ONE_CHARACTER;
     case 'b': return '\b';
@@ -251,9 +255,9 @@ static regex *parse_choice(parser *p);
 static regex *parse_group(parser *p) {
     regex *look = NULL;
     if (take(p, "?=")) {
-        look = new_regex(p, REGEX_AHEAD);
+        look = regex_new(p->w, REGEX_AHEAD);
     } else if (take(p, "?!")) {
-        look = new_regex(p, REGEX_NOT_AHEAD);
+        look = regex_new(p->w, REGEX_NOT_AHEAD);
     } else if (take(p, "?<=") || take(p, "?<!")) {
         workspace_fail(p->w, "lookbehind is not supported");
     } else if (take(p, "?P=")) {
@@ -277,13 +281,13 @@ static regex *parse_atom(parser *p) {
     static const character_range LINE_ENDS[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
     if (take(p, "(")) return parse_group(p);
     if (take(p, "[")) return parse_class(p);
-    if (take(p, "^") || take(p, "\\A")) return new_regex(p, REGEX_START);
-    if (take(p, "$") || take(p, "\\Z") || take(p, "\\z")) return new_regex(p, REGEX_END);
+    if (take(p, "^") || take(p, "\\A")) return regex_new(p->w, REGEX_START);
+    if (take(p, "$") || take(p, "\\Z") || take(p, "\\z")) return regex_new(p->w, REGEX_END);
     if (take(p, "\\b") || take(p, "\\B")) workspace_fail(p->w, "word boundaries are not supported");
     if (next_is_one_of(p, "*+?")) workspace_fail(p->w, "a %c has nothing to repeat", *p->at);
     character_set set = {0};
     if (take(p, ".")) {
-        add_ranges(p, &set, LINE_ENDS, p->dot_takes_all ? 0 : COUNT_OF(LINE_ENDS), false);
+        add_ranges(p->w, &set, LINE_ENDS, p->dot_takes_all ? 0 : COUNT_OF(LINE_ENDS), false);
         return set_regex(p, set, true);
     }
     int32_t character = take_member(p, &set);
@@ -322,7 +326,7 @@ static regex *parse_repeat(parser *p) {
     regex *atom = parse_atom(p);
     int32_t min, max;
     if (!take_quantifier(p, &min, &max)) return atom;
-    regex *repeat = new_regex(p, REGEX_REPEAT);
+    regex *repeat = regex_new(p->w, REGEX_REPEAT);
     repeat->min = min;
     repeat->max = max;
     LIST_ADD(p->w, repeat->children, atom);
@@ -333,9 +337,9 @@ static regex *parse_repeat(parser *p) {
 }
 
 static regex *parse_choice(parser *p) {
-    regex *choice = new_regex(p, REGEX_CHOICE);
+    regex *choice = regex_new(p->w, REGEX_CHOICE);
     do {
-        regex *sequence = new_regex(p, REGEX_SEQUENCE);
+        regex *sequence = regex_new(p->w, REGEX_SEQUENCE);
         while (p->at < p->end && !next_is_one_of(p, "|)"))
             LIST_ADD(p->w, sequence->children, parse_repeat(p));
         LIST_ADD(p->w, choice->children, sequence);

@@ -84,7 +84,7 @@ static bool may_come(const text_rule *rule, const text_cursor *at, int32_t chara
 }
 
 static breadth breadth_at(const text_rule *rule, const text_cursor *at) {
-    return rule->language->breadths[at->state];
+    return rule->escaping == AS_PLAIN_JSON ? BREADTH_CLASS : rule->language->breadths[at->state];
 }
 
 /* Whether some character from `first` to `last` may come next, as \uXXXX. */
@@ -110,7 +110,7 @@ static bool slash_may_be_escaped(const text_rule *rule, const text_cursor *at) {
 static bool any_may_be_escaped(const text_rule *rule, const text_cursor *at) {
     for (const char *meaning = SHORT_MEANINGS; *meaning; meaning++)
         if (may_come(rule, at, *meaning)) return true;
-    if (rule->escaping != AS_JSON && may_come(rule, at, '\'')) return true;
+    if (!escaping_is_json(rule->escaping) && may_come(rule, at, '\'')) return true;
     return slash_may_be_escaped(rule, at) || any_may_be_coded(rule, at, 0, LAST_CHARACTER);
 }
 
@@ -147,7 +147,8 @@ bool text_take_part(const text_rule *rule, text_cursor *at, uint8_t byte) {
     case AFTER_BACKSLASH: {
         const char *escape = memchr(SHORT_ESCAPES, byte, sizeof SHORT_ESCAPES - 1);
         if (escape) return text_take_character(rule, at, SHORT_MEANINGS[escape - SHORT_ESCAPES]);
-        if (byte == '\'') return rule->escaping != AS_JSON && text_take_character(rule, at, byte);
+        if (byte == '\'')
+            return !escaping_is_json(rule->escaping) && text_take_character(rule, at, byte);
         if (byte == '/')
             return slash_may_be_escaped(rule, at) && text_take_character(rule, at, '/');
         at->phase = IN_FIRST_UNIT;

@@ -10,8 +10,16 @@ typedef struct count_range {
     int32_t min, max; /* max may be UNLIMITED */
 } count_range;
 
-/* Python's strings have JSON's escapes and \', and need one only for their own quote. */
-typedef enum escaping { UNESCAPED, AS_JSON, AS_PYTHON_DOUBLE, AS_PYTHON_SINGLE } escaping;
+typedef enum escaping {
+    UNESCAPED,
+    AS_JSON,
+    AS_PLAIN_JSON, /* with only the escapes that JSON requires */
+    /* Python's strings have JSON's escapes and \', and need one only for their own quote. */
+    AS_PYTHON_DOUBLE,
+    AS_PYTHON_SINGLE,
+} escaping;
+
+static inline bool escaping_is_json(escaping how) { return how == AS_JSON || how == AS_PLAIN_JSON; }
 
 static inline uint8_t escaping_quote(escaping how) { return how == AS_PYTHON_SINGLE ? '\'' : '"'; }
 
@@ -70,6 +78,6 @@ static inline bool text_take_byte(const text_rule *rule, text_cursor *at, uint8_
     if (at->phase != 0 || byte >= 0x80 || (rule->escaping && byte == '\\'))
         return text_take_part(rule, at, byte);
     if (rule->escaping && byte == escaping_quote(rule->escaping)) return false;
-    if (rule->escaping == AS_JSON && byte < ' ') return false;
+    if (escaping_is_json(rule->escaping) && byte < ' ') return false;
     return text_take_character(rule, at, byte);
 }

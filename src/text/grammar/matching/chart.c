@@ -4,13 +4,16 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { ROOT_CALL = 0, NO_WAITER = INT32_MAX, MAX_ARRAY_BYTES = 128 << 20 };
+enum { ROOT_CALL = 0, NO_WAITER = INT32_MAX, NO_CALL = INT32_MAX, MAX_ARRAY_BYTES = 128 << 20 };
+/* Of rules that each begin with the next, which take the thread's stack. */
+enum { MAX_CALL_DEPTH = 2000 };
 /* A chart may always grow to this, so that ordinary replies outlast those that use up the room. */
 enum { SMALL_CHART_BYTES = 4 << 20 };
 
 typedef struct call {
     uint64_t completed_in; /* the latest step in which it was */
     uint32_t first_waiter; /* the list is whole once the step that made the call is over */
+    uint32_t next_completed;
 } call;
 
 typedef struct waiter {
@@ -68,10 +71,13 @@ static bool open_call(chart *c, rule_id id) {
     c->visits[id] = (rule_visit){c->step, start.call};
     if (r->kind == RULE_WORDS) start.words.end = r->count;
     if (r->kind == RULE_TEXT) start.text = TEXT_START;
-    if (r->kind == RULE_WORDS || r->kind == RULE_TEXT)
+    if (r->kind == RULE_WORDS || r->kind == RULE_TEXT) {
         add_thread(c, start);
-    else
+    } else {
+        c->is_overwhelmed |= ++c->depth > MAX_CALL_DEPTH;
         advance(c, start);
+        c->depth--;
+    }
     return true;
 }
 
@@ -92,7 +98,8 @@ static void call_rule(chart *c, rule_id id, item resumed) {
 /* ---- Members ----
  *
  * `position` is 1 while a separator is owed. `seen` has a bit for each member written or, where
- * there are too many for that, is the head of a list of them. */
+ * there are too many for that, is the head of a list of them. In a fixed order, it counts the
+ * members that are written or passed over. */
 
 enum { MEMBERS_IN_BITS = 64 };
 
@@ -101,6 +108,7 @@ typedef struct seen_link {
 } seen_link;
 
 static uint64_t seen_with(chart *c, const rule *r, uint64_t seen, uint32_t member) {
+    if (r->members.order == ORDER_FIXED) return member + 1;
     if (r->count <= MEMBERS_IN_BITS) return seen | 1ULL << member;
     seen_link *added = append(c, &c->seen_links, sizeof *added);
     if (added) *added = (seen_link){member, (uint32_t)seen};
@@ -110,7 +118,7 @@ static uint64_t seen_with(chart *c, const rule *r, uint64_t seen, uint32_t membe
 /* A bit for each member written, or NULL if out of memory. It outlasts the calls to the members,
  * since each reads a byte before it has members of its own. */
 static const uint64_t *seen_as_bits(chart *c, const rule *r, const uint64_t *seen) {
-    if (r->count <= MEMBERS_IN_BITS) return seen;
+    if (r->count <= MEMBERS_IN_BITS || r->members.order == ORDER_FIXED) return seen;
     size_t bytes = (r->count / 64 + 1) * sizeof(uint64_t);
     buffer_truncate(&c->seen_bits, 0);
     uint64_t *bits = (uint64_t *)buffer_extend(&c->seen_bits, bytes);
@@ -129,7 +137,9 @@ typedef struct members_left {
 } members_left;
 
 static bool is_open(const chart *c, const rule *r, const uint64_t *seen, uint32_t member) {
-    return !(seen[member / 64] >> member % 64 & 1) && rule_at(c, r->children[member])->is_possible;
+    bool is_past =
+        r->members.order == ORDER_FIXED ? member < *seen : seen[member / 64] >> member % 64 & 1;
+    return !is_past && rule_at(c, r->children[member])->is_possible;
 }
 
 /* Whether the count can end within bounds, after one more member that leaves so many. */
@@ -145,7 +155,7 @@ static uint32_t one_more(const rule *r, uint32_t count) {
 
 /* Calls each member that may come next or, with `only_ask`, says whether there is one. */
 static bool call_members(chart *c, const rule *r, item at, members_left left, bool only_ask) {
-    bool in_order = !r->members.in_any_order;
+    bool in_order = r->members.order != ORDER_ANY;
     item after = at;
     after.parent.position = 1;
     after.parent.count = one_more(r, at.parent.count);
@@ -163,6 +173,7 @@ static bool call_members(chart *c, const rule *r, item at, members_left left, bo
             call_rule(c, r->children[i], after);
         }
         if (in_order && is_required) break;
+        left.open -= r->members.order == ORDER_FIXED;
     }
     return false;
 }
@@ -183,6 +194,121 @@ static bool advance_members(chart *c, const rule *r, item at) {
     if (owes_separator && call_members(c, r, at, left, true))
         call_rule(c, r->members.separator, at);
     return owes_separator && left.required == 0 && at.parent.count >= (uint32_t)r->times.min;
+}
+
+/* ---- Distinct items ----
+ *
+ * `seen` is the head of a list of the items written. While one is under way, `position` is
+ * IN_ITEM plus its offset in the text. */
+
+enum { BEFORE_ITEM, AFTER_COMMA, IN_ITEM };
+
+typedef struct item_link {
+    uint32_t start, length, earlier; /* a link's index plus one, or 0 */
+} item_link;
+
+/* An item under way. It is noted afresh for each byte, so the latest come last. */
+typedef struct watch {
+    uint32_t start, end, earlier;
+} watch;
+
+static bool is_space(uint8_t byte) { return byte <= ' '; }
+
+/* Whether the watched text begins an earlier item. Adds the bytes that follow it in those items. */
+static bool match_earlier(chart *c, watch w, byte_set *next, bool *is_whole) {
+    const item_link *links = (const item_link *)c->item_links.data;
+    uint32_t length = w.end - w.start;
+    bool is_found = false;
+    for (uint32_t at = w.earlier; at > 0; at = links[at - 1].earlier) {
+        const item_link *link = &links[at - 1];
+        chart_spend(c, 1 + length / 64);
+        if (link->length < length ||
+            memcmp(c->text.data + link->start, c->text.data + w.start, length) != 0)
+            continue;
+        if (!next) return true;
+        is_found = true;
+        if (link->length == length)
+            *is_whole = true;
+        else
+            byte_set_add(next, (uint8_t)c->text.data[link->start + length]);
+    }
+    return is_found;
+}
+
+static size_t watch_count(const chart *c) { return c->watches.length / sizeof(watch); }
+static watch watch_at(const chart *c, size_t i) { return ((const watch *)c->watches.data)[i]; }
+
+static size_t first_live_watch(const chart *c) {
+    size_t first = watch_count(c);
+    while (first > 0 && watch_at(c, first - 1).end == c->text.length) first--;
+    return first;
+}
+
+static void add_watch(chart *c, watch w) {
+    watch *added = append(c, &c->watches, sizeof *added);
+    if (added) *added = w;
+}
+
+static void note_byte(chart *c, uint8_t byte) {
+    size_t first = first_live_watch(c), end = watch_count(c);
+    uint8_t *added = append(c, &c->text, 1);
+    if (!added) return;
+    *added = byte;
+    for (size_t i = first; i < end; i++) {
+        watch w = watch_at(c, i);
+        w.start += w.start == w.end && is_space(byte);
+        w.end++;
+        if (match_earlier(c, w, NULL, NULL)) add_watch(c, w);
+    }
+}
+
+bool chart_may_repeat(const chart *c) { return first_live_watch(c) < watch_count(c); }
+
+bool chart_is_before_item(const chart *c) {
+    for (size_t i = first_live_watch(c); i < watch_count(c); i++)
+        if (watch_at(c, i).start == c->text.length) return true;
+    return false;
+}
+
+byte_set chart_repeating_bytes(chart *c, bool *is_whole) {
+    byte_set bytes = {0};
+    *is_whole = false;
+    for (size_t i = first_live_watch(c); i < watch_count(c); i++)
+        match_earlier(c, watch_at(c, i), &bytes, is_whole);
+    for (int byte = 0; is_space((uint8_t)byte) && chart_is_before_item(c); byte++)
+        byte_set_add(&bytes, (uint8_t)byte);
+    return bytes;
+}
+
+/* Adds the item that has just ended to the list, unless it is there. */
+static bool note_item(chart *c, item *at) {
+    watch w = {at->parent.position - IN_ITEM, (uint32_t)c->text.length, (uint32_t)at->parent.seen};
+    bool is_repeated = false;
+    match_earlier(c, w, &(byte_set){0}, &is_repeated);
+    item_link *added = is_repeated ? NULL : append(c, &c->item_links, sizeof *added);
+    if (added) *added = (item_link){w.start, w.end - w.start, w.earlier};
+    at->parent.seen = c->item_links.length / sizeof *added;
+    return added != NULL;
+}
+
+static bool advance_distinct(chart *c, const rule *r, item at) {
+    uint32_t here = (uint32_t)c->text.length;
+    if (at.parent.position >= IN_ITEM) {
+        if (c->checks_repeats && !note_item(c, &at)) return false;
+        at.parent.count = one_more(r, at.parent.count);
+        at.parent.position = AFTER_COMMA;
+        if (at.parent.count < (uint32_t)r->times.max) call_rule(c, r->children[DISTINCT_COMMA], at);
+        return at.parent.count >= (uint32_t)r->times.min;
+    }
+    if (at.parent.position == AFTER_COMMA) {
+        if (c->checks_repeats) add_watch(c, (watch){here, here, (uint32_t)at.parent.seen});
+        at.parent.position = BEFORE_ITEM;
+        call_rule(c, r->children[DISTINCT_SPACE], at);
+        if (!rule_at(c, r->children[DISTINCT_SPACE])->may_be_empty) return false;
+    }
+    at.parent.position = IN_ITEM + here;
+    call_rule(c, r->children[DISTINCT_ITEM], at);
+    return false;
 }
 
 /* ---- Stepping ---- */
@@ -208,19 +334,34 @@ static bool advance(chart *c, item at) {
         if (count < (uint32_t)r->times.max) call_rule(c, r->children[0], at);
         return count >= (uint32_t)r->times.min;
     }
+    case RULE_DISTINCT: return advance_distinct(c, r, at);
     default: return advance_members(c, r, at);
     }
 }
 
-static void complete(chart *c, uint32_t index) {
-    if (call_at(c, index)->completed_in == c->step) return;
-    call_at(c, index)->completed_in = c->step;
+/* Puts the call at the head of `list`, unless it has been complete in this step already. */
+static void list_completed(chart *c, uint32_t index, uint32_t *list) {
+    call *done = call_at(c, index);
+    if (done->completed_in == c->step) return;
+    done->completed_in = c->step;
+    done->next_completed = *list;
+    *list = index;
     c->has_ended |= index == ROOT_CALL;
-    for (uint32_t i = call_at(c, index)->first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
-        chart_spend(c, 1);
-        if (c->is_overwhelmed) return;
-        item resumed = waiter_at(c, i)->resumed;
-        if (advance(c, resumed)) complete(c, resumed.call);
+}
+
+/* By a list, since a rule that ends with itself makes a chain of calls as long as the text. */
+static void complete(chart *c, uint32_t index) {
+    uint32_t list = NO_CALL;
+    list_completed(c, index, &list);
+    while (list != NO_CALL) {
+        call done = *call_at(c, list);
+        list = done.next_completed;
+        for (uint32_t i = done.first_waiter; i != NO_WAITER; i = waiter_at(c, i)->next) {
+            chart_spend(c, 1);
+            if (c->is_overwhelmed) return;
+            item resumed = waiter_at(c, i)->resumed;
+            if (advance(c, resumed)) list_completed(c, resumed.call, &list);
+        }
     }
 }
 
@@ -264,6 +405,7 @@ static void take_word_byte(chart *c, const span *words, item thread, uint8_t byt
 thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte) {
     uint32_t first = begin_step(c);
     chart_spend(c, set.count);
+    if (c->checks_repeats) note_byte(c, byte);
     for (uint32_t i = 0; i < set.count; i++) {
         item thread = chart_threads(c, set)[i];
         const rule *r = rule_at(c, thread.rule);
@@ -360,6 +502,7 @@ bool chart_start(chart *c, const rule_set *grammar, workspace_gate *gate, int64_
     *c = (chart){.grammar = grammar,
                  .gate = gate,
                  .visits = calloc(grammar->count, sizeof *c->visits),
+                 .checks_repeats = grammar->has_distinct_lists,
                  .work_left = work};
     if (!c->visits || !buffer_extend(&c->threads, 0)) return false;
     begin_step(c);
@@ -376,5 +519,8 @@ void chart_free(chart *c) {
     buffer_free(&c->waiters);
     buffer_free(&c->seen_links);
     buffer_free(&c->seen_bits);
+    buffer_free(&c->text);
+    buffer_free(&c->item_links);
+    buffer_free(&c->watches);
     free(c->visits);
 }

@@ -36,7 +36,12 @@ typedef struct chart {
     workspace_gate *gate; /* which counts the bytes of all a model's charts */
     size_t counted_bytes;
     buffer threads, calls, waiters, seen_links;
-    buffer seen_bits;          /* scratch, for one rule of members at a time */
+    buffer seen_bits; /* scratch, for one rule of members at a time */
+    /* For lists of distinct items: the bytes read, where each item lies in them, and the items
+     * under way that so far follow an earlier one. */
+    buffer text, item_links, watches;
+    bool checks_repeats;       /* without it, those three stand still and items may repeat */
+    int depth;                 /* of calls that are being opened */
     struct rule_visit *visits; /* [rules]: the latest call of each */
     uint64_t step;             /* counts every set ever made */
     int64_t work_left;         /* the user of the chart tops it up */
@@ -45,7 +50,7 @@ typedef struct chart {
 } chart;
 
 typedef struct chart_mark {
-    size_t threads, calls, waiters, seen_links;
+    size_t threads, calls, waiters, seen_links, text, item_links, watches;
 } chart_mark;
 
 typedef struct byte_set {
@@ -83,7 +88,7 @@ void chart_free(chart *c);
 
 static inline bool chart_is_out_of_memory(const chart *c) {
     return c->threads.failed || c->calls.failed || c->waiters.failed || c->seen_links.failed ||
-           c->seen_bits.failed;
+           c->seen_bits.failed || c->text.failed || c->item_links.failed || c->watches.failed;
 }
 
 static inline void chart_spend(chart *c, int64_t work) {
@@ -97,12 +102,20 @@ static inline item *chart_threads(const chart *c, thread_set set) {
 
 static inline bool thread_set_is_live(thread_set set) { return set.count > 0 || set.may_end; }
 
+/* With `checks_repeats`, `set` must be the latest: go back to it first. */
 thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte);
 /* What comes after a thread of this call, once it is complete. */
 thread_set chart_after_call(chart *c, uint32_t call);
 /* The threads of `set` that read words. */
 thread_set chart_word_threads(chart *c, thread_set set);
 byte_set chart_next_bytes(const chart *c, thread_set set);
+
+/* Whether, after the latest byte, an item of a distinct list is the start of an earlier one. */
+bool chart_may_repeat(const chart *c);
+/* Whether such an item has no bytes yet. */
+bool chart_is_before_item(const chart *c);
+/* The bytes after which that would still be so. `is_whole` if it is all of an earlier one. */
+byte_set chart_repeating_bytes(chart *c, bool *is_whole);
 
 /* Of the bytes that may come next, those that the grammar spells out. */
 typedef struct literal_bytes {
@@ -113,8 +126,9 @@ typedef struct literal_bytes {
 literal_bytes chart_literal_bytes(const chart *c, thread_set set);
 
 static inline chart_mark chart_here(const chart *c) {
-    return (chart_mark){c->threads.length, c->calls.length, c->waiters.length,
-                        c->seen_links.length};
+    return (chart_mark){c->threads.length,    c->calls.length, c->waiters.length,
+                        c->seen_links.length, c->text.length,  c->item_links.length,
+                        c->watches.length};
 }
 
 static inline void chart_go_back(chart *c, chart_mark mark) {
@@ -122,4 +136,7 @@ static inline void chart_go_back(chart *c, chart_mark mark) {
     c->calls.length = mark.calls;
     c->waiters.length = mark.waiters;
     c->seen_links.length = mark.seen_links;
+    c->text.length = mark.text;
+    c->item_links.length = mark.item_links;
+    c->watches.length = mark.watches;
 }

@@ -88,6 +88,7 @@ bool mask_fill(const grammar *compiled, chart *c, thread_set set, bool drops_spa
 
     chart_mark mark = chart_here(c);
     bool has_memory = true;
+    c->checks_repeats = false; /* a thread of text skips over bytes */
     for (uint32_t i = 0; i < set.count && has_memory && !c->is_overwhelmed; i++) {
         item thread = chart_threads(c, set)[i];
         if (compiled->rules.rules[thread.rule].kind != RULE_TEXT) continue;
@@ -99,5 +100,6 @@ bool mask_fill(const grammar *compiled, chart *c, thread_set set, bool drops_spa
     walk_beneath(&walk, 0, chart_word_threads(c, set));
     if (drops_space) drop_leading_space(&walk, set);
     chart_go_back(c, mark);
+    c->checks_repeats = compiled->rules.has_distinct_lists;
     return has_memory && !chart_is_out_of_memory(c);
 }

@@ -5,6 +5,7 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "text/grammar/matching/distinct.h"
 #include "text/grammar/matching/fragments.h"
 #include "text/grammar/matching/mask.h"
 
@@ -37,7 +38,7 @@ struct grammar_matcher {
     bool is_lost;        /* its very first step was overwhelmed */
     int64_t recent_work; /* of its costliest mask, fading with each later one */
     prepared_mask prepared;
-    buffer literals, trial_mask; /* scratch */
+    buffer literals, trial_mask, suspects; /* scratch */
 };
 
 grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_space) {
@@ -63,6 +64,7 @@ void grammar_matcher_free(grammar_matcher *matcher) {
     buffer_free(&matcher->prepared.words);
     buffer_free(&matcher->literals);
     buffer_free(&matcher->trial_mask);
+    buffer_free(&matcher->suspects);
     grammar_release(matcher->compiled);
     free(matcher);
 }
@@ -77,7 +79,7 @@ static void allow_work(grammar_matcher *matcher) {
 static thread_set take_bytes(chart *c, thread_set set, span bytes) {
     for (size_t i = 0; i < bytes.length && thread_set_is_live(set); i++)
         set = chart_take_byte(c, set, (uint8_t)bytes.bytes[i]);
-    return set;
+    return !c->checks_repeats || distinct_can_go_on(c, set) ? set : (thread_set){0};
 }
 
 /* Its set is not live if the token is refused. The caller sees to the chart's mark. */
@@ -150,8 +152,8 @@ static lathe_status check_mask(const grammar_matcher *matcher, const uint32_t *a
     if (chart_is_out_of_memory(&matcher->chart)) return FAIL_MEMORY(error);
     if (matcher->chart.is_overwhelmed)
         return FAIL(error, LATHE_ERROR_ARGUMENT,
-                    "the schema is too ambiguous to follow: too many of its unions' branches fit "
-                    "the same text");
+                    "the schema or grammar is too ambiguous to follow: too many of its branches "
+                    "fit the same text");
     if (matcher->now.set.may_end) return LATHE_OK;
     for (size_t i = 0; i < matcher->compiled->tokens->mask_words; i++)
         if (allowed[i]) return LATHE_OK;
@@ -174,6 +176,21 @@ static bool is_prepared(const grammar_matcher *matcher) {
     return prepared->is_ready && prepared->history_length == matcher->history.length;
 }
 
+/* Clears the tokens that lead only to an item that its list has already. False if out of memory. */
+static bool forbid_repeats(grammar_matcher *matcher, uint32_t *allowed) {
+    const token_index *tokens = matcher->compiled->tokens;
+    uint32_t *suspects = room_for_mask(matcher, &matcher->suspects);
+    if (!suspects) return false;
+    distinct_find_suspects(tokens, &matcher->chart, matcher->now.set, suspects);
+    for (size_t i = 0; i < tokens->mask_words && !matcher->chart.is_overwhelmed; i++)
+        for (uint32_t bits = suspects[i] & allowed[i]; bits; bits &= bits - 1) {
+            lathe_token token = (lathe_token)(32 * i) + __builtin_ctz(bits);
+            if (!thread_set_is_live(after_token(matcher, token).set)) mask_forbid(allowed, token);
+            chart_go_back(&matcher->chart, matcher->now.mark);
+        }
+    return true;
+}
+
 lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, lathe_error *error) {
     if (is_prepared(matcher)) {
         const prepared_mask *prepared = &matcher->prepared;
@@ -183,7 +200,8 @@ lathe_status grammar_matcher_mask(grammar_matcher *matcher, uint32_t *allowed, l
     }
     allow_work(matcher);
     if (!mask_fill(matcher->compiled, &matcher->chart, matcher->now.set, matcher->now.drops_space,
-                   allowed))
+                   allowed) ||
+        (matcher->chart.checks_repeats && !forbid_repeats(matcher, allowed)))
         return FAIL_MEMORY(error);
     matcher->recent_work =
         max64(WORK_FOR_TOKEN - matcher->chart.work_left, matcher->recent_work * 3 / 4);

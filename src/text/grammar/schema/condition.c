@@ -154,8 +154,15 @@ static condition *not_listed(schema_reader *r, const condition *listed) {
     return condition_of_list(r, CONDITION_ALL, each);
 }
 
+condition *condition_first_item_breaks(schema_reader *r, const condition *items) {
+    int32_t first = items->range.min;
+    return condition_of_pair(r, CONDITION_ALL,
+                             condition_of_count(r, TYPE_ARRAY, first + 1, UNLIMITED),
+                             condition_of_items(r, first, first, condition_not(r, items->child)));
+}
+
 /* What a value of the condition's own types must be, to break it. */
-static condition *way_to_break(schema_reader *r, const condition *kept) {
+static condition *way_to_break(schema_reader *r, condition *kept) {
     if (kept->child == r->always || kept->kind == CONDITION_DECLARED) return r->never;
     switch (kept->kind) {
     case CONDITION_LISTED: return not_listed(r, kept);
@@ -174,27 +181,22 @@ static condition *way_to_break(schema_reader *r, const condition *kept) {
         const automaton *rest = compiler_subtract(r->c, compiler_any_text(r->c), kept->language);
         return condition_new(r, (condition){CONDITION_PATTERN, TYPE_STRING, .language = rest});
     }
-    case CONDITION_ITEMS: {
-        int32_t first = kept->range.min;
-        if (kept->range.max != first && kept->child != r->never) break;
-        return condition_of_pair(
-            r, CONDITION_ALL, condition_of_count(r, TYPE_ARRAY, first + 1, UNLIMITED),
-            condition_of_items(r, first, first, condition_not(r, kept->child)));
-    }
+    case CONDITION_ITEMS:
+        if (kept->range.max != kept->range.min && kept->child != r->never) break;
+        return condition_first_item_breaks(r, kept);
     case CONDITION_PROPERTY:
         return condition_of_pair(
             r, CONDITION_ALL, condition_of_required(r, kept->name),
             condition_of_property(r, kept->name, condition_not(r, kept->child)));
     case CONDITION_REQUIRED: return condition_of_property(r, kept->name, r->never);
     case CONDITION_UNENFORCED: return condition_unenforced(r, kept->types, kept->reason);
+    case CONDITION_MULTIPLE: return condition_unenforced(r, kept->types, REASON_NEGATED);
     default: break;
     }
-    return condition_unenforced(r, kept->types,
-                                "it stands under \"not\", \"if\" or a \"oneOf\" whose branches "
-                                "overlap; \"anyOf\" has no such limit");
+    return condition_new(r, (condition){CONDITION_BREACH, kept->types, .child = kept});
 }
 
-static condition *negate(schema_reader *r, const condition *kept) {
+static condition *negate(schema_reader *r, condition *kept) {
     r->where = kept->where;
     r->keyword = kept->keyword;
     switch (kept->kind) {

@@ -38,7 +38,7 @@ typedef enum condition_kind {
     CONDITION_MAXIMUM,    /* `bound` */
     CONDITION_MULTIPLE,   /* of `json` */
     CONDITION_PATTERN,    /* `language` has it */
-    CONDITION_FORMAT,     /* the same, but the language lacks some valid strings */
+    CONDITION_FORMAT,     /* the same, but it lacks some valid strings; `json` names it */
     CONDITION_ITEMS,      /* those whose index is within `range` meet `child` */
     CONDITION_UNIQUE,     /* no two items are equal */
     CONDITION_PROPERTY,   /* the member `name`, if present, meets `child` */
@@ -46,6 +46,7 @@ typedef enum condition_kind {
     CONDITION_DECLARED,   /* always holds; it notes that the object lists its properties */
     CONDITION_KEYS,       /* members named in `language` (NULL: all), not in `json`, meet `child` */
     CONDITION_NAMES,      /* every member's name meets `child` */
+    CONDITION_BREACH,     /* it breaks `child`, in a way that depends on the rest of its shape */
     CONDITION_UNENFORCED, /* for `reason` */
 } condition_kind;
 
@@ -95,6 +96,7 @@ typedef struct schema_reader {
     uint32_t condition_count;
     const site *where; /* these two go into each new condition */
     const char *keyword;
+    const condition *narrowed; /* the first that could be broken in only some of the valid ways */
 } schema_reader;
 
 /* Gives the condition of the whole document. */
@@ -111,6 +113,8 @@ condition *condition_of_property(schema_reader *r, span name, condition *child);
 condition *condition_of_required(schema_reader *r, span name);
 condition *condition_unenforced(schema_reader *r, unsigned types, const char *reason);
 condition *condition_not(schema_reader *r, condition *negated);
+/* The first item that a CONDITION_ITEMS covers is there, and breaks it. */
+condition *condition_first_item_breaks(schema_reader *r, const condition *items);
 
 /* Gives an equivalent that is neither CONDITION_UNREAD nor CONDITION_NOT. */
 condition *condition_open(schema_reader *r, condition *closed);
@@ -118,6 +122,11 @@ condition *condition_open(schema_reader *r, condition *closed);
 span_list condition_words(schema_reader *r, const condition *listed);
 /* Fails, naming the keyword and its place. Short of RIGOUR_EXACT it does nothing. */
 void condition_refuse(schema_reader *r, const condition *culprit, const char *reason);
+
+/* Why a condition cannot be broken in every way. */
+#define REASON_NEGATED                                                                         \
+    "it stands under \"not\", \"if\" or a \"oneOf\" whose branches overlap; \"anyOf\" has no " \
+    "such limit"
 
 static inline span span_of_json(json_object *string) {
     return (span){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
@@ -129,3 +138,5 @@ condition_list keywords_read(schema_reader *r, json_object *schema);
 condition *reference_follow(schema_reader *r, const char *reference);
 /* formats.c: a pattern that matches as a whole, or NULL for an unknown format. */
 const char *format_pattern(const char *name);
+/* A character that every string of the format has, or 0. */
+char format_mark(const char *name);

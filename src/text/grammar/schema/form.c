@@ -137,16 +137,19 @@ condition_list form_of_item(schema_reader *r, const shape *s, int32_t index) {
 
 /* ---- Objects ---- */
 
+bool keys_cover(schema_reader *r, const condition *keys, span name) {
+    workspace_spend(r->w, 4 + (int64_t)name.length);
+    return !json_object_object_get_ex(keys->json, name.bytes, NULL) &&
+           (!keys->language || automaton_matches(keys->language, name));
+}
+
 member_form *object_form_member(schema_reader *r, object_form *form, span name) {
     uint32_t id = key_table_add(r->w, &form->member_names, name.bytes, name.length);
     if (id < form->members.count) return &form->members.items[id];
     member_form member = {.name = name};
     for (uint32_t i = 0; i < form->keys.count; i++) {
         const condition *keys = form->keys.items[i];
-        workspace_spend(r->w, 4 + (int64_t)name.length);
-        if (!json_object_object_get_ex(keys->json, name.bytes, NULL) &&
-            (!keys->language || automaton_matches(keys->language, name)))
-            LIST_ADD(r->w, member.value, keys->child);
+        if (keys_cover(r, keys, name)) LIST_ADD(r->w, member.value, keys->child);
     }
     LIST_ADD(r->w, form->members, member);
     return &form->members.items[id];

@@ -62,7 +62,15 @@
 
 #define JSON_POINTER "(/([^~]|~[01])*)?"
 #define BASE64(letter) "(" letter "{4})*(" letter "{2}==|" letter "{3}=)?"
-#define ANY_TEXT "[^]*"
+/* What every dialect reads alike: characters, classes, counts, alternatives and one level of
+ * groups. */
+#define REGEX_CHARACTER "([^\\\\^$.*+?()\\[\\]{}|]|\\\\[dDwWsSnrt\\\\^$.*+?()\\[\\]{}|/])"
+#define REGEX_CLASS "\\[\\^?([\\w .,:;/@+*#%=!?]|a-[fz]|A-[FZ]|[01]-9|\\\\[dws.\\\\-])+-?\\]"
+#define REGEX_COUNT "([*+?]|\\{(\\d{1,3},?|[01],[1-9]\\d?|\\d,[1-9]\\d)\\})?"
+#define REGEX_PIECE "(" REGEX_CHARACTER "|\\.|" REGEX_CLASS ")" REGEX_COUNT "|[|^$]"
+#define REGEX "(" REGEX_PIECE "|\\((\\?:)?(" REGEX_PIECE ")*\\)" REGEX_COUNT ")*"
+#define VARIABLES "\\w+\\*?(,\\w+\\*?)*"
+#define URI_TEMPLATE "([\\w.~!$&()*+,;=:@/?#-]|%" HEX HEX "|\\{[+#./;?&]?" VARIABLES "\\})*"
 
 const char *format_pattern(const char *name) {
     static const struct {
@@ -86,6 +94,8 @@ const char *format_pattern(const char *name) {
         {"uuid", UUID(HEX, HEX)},
         {"json-pointer", JSON_POINTER},
         {"relative-json-pointer", "(0|[1-9]\\d*)(#|" JSON_POINTER ")"},
+        {"regex", REGEX},
+        {"uri-template", URI_TEMPLATE},
         /* Pydantic's and OpenAPI's. */
         {"uuid1", UUID_OF("1")},
         {"uuid3", UUID_OF("3")},
@@ -98,13 +108,20 @@ const char *format_pattern(const char *name) {
         {"byte", BASE64("[A-Za-z0-9+/]")},
         {"base64", BASE64("[A-Za-z0-9+/]")},
         {"base64url", BASE64("[A-Za-z0-9_-]")},
-        {"binary", ANY_TEXT},
-        {"password", ANY_TEXT},
-        {"path", ANY_TEXT},
-        {"file-path", ANY_TEXT},
-        {"directory-path", ANY_TEXT},
     };
     for (size_t i = 0; i < COUNT_OF(FORMATS); i++)
         if (strcmp(FORMATS[i].name, name) == 0) return FORMATS[i].pattern;
     return NULL;
+}
+
+char format_mark(const char *name) {
+    static const struct {
+        const char *name;
+        char mark;
+    } MARKS[] = {{"date", '-'},      {"time", ':'}, {"date-time", ':'}, {"email", '@'},
+                 {"idn-email", '@'}, {"ipv4", '.'}, {"ipv6", ':'},      {"uri", ':'},
+                 {"iri", ':'},       {"url", ':'},  {"uuid", '-'}};
+    for (size_t i = 0; i < COUNT_OF(MARKS); i++)
+        if (strcmp(MARKS[i].name, name) == 0) return MARKS[i].mark;
+    return 0;
 }

@@ -222,12 +222,10 @@ static condition *read_format(reading k) {
     enum { MAX_HOSTNAME_LENGTH = 253 };
     if (!is_string(k.value)) return unenforced(k, "it must be a string");
     const char *name = json_object_get_string(k.value), *pattern = format_pattern(name);
-    /* Zod names formats of its own, and defines each by a pattern. Its "time" has no offset. */
-    if (has(k, "pattern") && (!pattern || strcmp(name, "time") == 0)) return k.r->always;
-    if (!pattern)
-        return unenforced(k, workspace_print(k.r->w, "\"%s\" is not a known format", name));
+    /* An unknown format is an annotation. Zod defines "time" by a pattern, with no offset. */
+    if (!pattern || (has(k, "pattern") && strcmp(name, "time") == 0)) return k.r->always;
     condition *format =
-        condition_new(k.r, (condition){CONDITION_FORMAT, TYPE_STRING,
+        condition_new(k.r, (condition){CONDITION_FORMAT, TYPE_STRING, .json = k.value,
                                        .language = compiler_regex(k.r->c, pattern)});
     if (!strstr(name, "hostname")) return format;
     return both(k, format, condition_of_count(k.r, TYPE_STRING, 0, MAX_HOSTNAME_LENGTH));
@@ -439,6 +437,8 @@ static bool is_in_table(const char *key) {
 /* Unknown keys are annotations, by the standard. But where nothing else asks for anything, they are
  * an example of the value, a wrapper round the schema or a slip. Returns the key to blame. */
 static const char *find_stray_key(const schema_reader *r, json_object *schema) {
+    /* Whoever names a draft is writing a schema, and means other keys for other readers. */
+    if (schema != r->root && json_get(r->root, "$schema")) return NULL;
     const char *stray = NULL, *stray_object = NULL, *definitions = NULL;
     bool is_annotated = false, is_typed = false;
     json_object_object_foreach(schema, key, value) {

@@ -1,4 +1,5 @@
 /* The rules for objects. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "text/grammar/schema/writer.h"
@@ -128,6 +129,7 @@ static rule_id write_other_member(const object_writer *o) {
     const object_form *form = &o->form;
     compiler *c = o->out->c;
     /* Others would be valid, but whoever lists properties and no more wants just those. */
+    if (o->out->is_canonical && form->members.count > 0) return RULE_NOTHING;
     if (form->is_declared && form->keys.count == 0 &&
         form->count.min <= (int64_t)form->members.count)
         return RULE_NOTHING;
@@ -162,6 +164,37 @@ static void read_names(object_writer *o) {
     }
 }
 
+typedef struct ranked_member {
+    uint32_t rank;
+    member_form member;
+} ranked_member;
+
+static int compare_ranks(const void *left, const void *right) {
+    const ranked_member *a = left, *b = right;
+    return (a->rank > b->rank) - (a->rank < b->rank);
+}
+
+/* One order serves every shape, or two branches of a union could write one value in two ways.
+ * Members of any name have no order, so there is at most one. */
+static void make_canonical(object_writer *o) {
+    object_form *form = &o->form;
+    uint32_t count = form->members.count;
+    ranked_member *ranked = workspace_allocate(o->r->w, count, sizeof *ranked);
+    for (uint32_t i = 0; i < count; i++) {
+        span name = form->members.items[i].name;
+        ranked[i].rank = key_table_add(o->r->w, &o->out->canonical_order, name.bytes, name.length);
+        ranked[i].member = form->members.items[i];
+    }
+    qsort(ranked, count, sizeof *ranked, compare_ranks);
+    for (uint32_t i = 0; i < count; i++) form->members.items[i] = ranked[i].member;
+    if (count == 0 && form->count.max > 1) form->count.max = 1;
+}
+
+static member_order order_of(const object_writer *o) {
+    if (o->out->is_canonical) return ORDER_FIXED;
+    return o->out->style->is_arguments || !o->form.is_declared ? ORDER_ANY : ORDER_OF_REQUIRED;
+}
+
 rule_id write_object(writer *out, const shape *s, bool is_outer) {
     compiler *c = out->c;
     bool is_tagged = is_outer && !out->style->is_python;
@@ -172,6 +205,7 @@ rule_id write_object(writer *out, const shape *s, bool is_outer) {
                        .has_bare_keys = is_outer || out->style->quote,
                        .form = form_of_object(&out->reader, s)};
     read_names(&o);
+    if (out->is_canonical) make_canonical(&o);
     id_list children = {0};
     bool *is_required = workspace_allocate(c->w, o.form.members.count, sizeof *is_required);
     int32_t required = 0;
@@ -183,7 +217,7 @@ rule_id write_object(writer *out, const shape *s, bool is_outer) {
     members_rule members = {.is_required = is_required,
                             .separator = is_tagged ? RULE_EMPTY : out->comma,
                             .extra = write_other_member(&o),
-                            .in_any_order = out->style->is_arguments || !o.form.is_declared};
+                            .order = order_of(&o)};
     if (members.extra != RULE_NOTHING && o.form.count.min > required + 1)
         condition_refuse(o.r, o.form.fewest,
                          "more than one member of any name would be needed, and names may repeat");

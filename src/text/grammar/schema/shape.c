@@ -14,6 +14,7 @@ typedef struct chain {
 typedef struct partial_shape {
     unsigned types;
     const chain *simple, *unions; /* newest first; the unions are still to be multiplied out */
+    const chain *breaches;        /* these wait until the rest is known */
     int nesting;
 } partial_shape;
 
@@ -48,6 +49,8 @@ static void add_condition(schema_reader *r, partial_shape *p, condition *added, 
         p->unions = chain_add(r->w, p->unions, added);
     } else if (added->kind == CONDITION_TYPES) {
         p->types &= added->types;
+    } else if (added->kind == CONDITION_BREACH) {
+        p->breaches = chain_add(r->w, p->breaches, added);
     } else if (added->types & p->types) {
         p->simple = chain_add(r->w, p->simple, added);
     }
@@ -198,11 +201,25 @@ static condition *outside(schema_reader *r, condition *branch, unsigned types) {
 
 /* ---- Multiplying out ---- */
 
+/* A breach is narrowed, so a rough shape, which must lose no value, does without it. */
+static void expand_breaches(expansion *e, partial_shape p) {
+    schema_reader *r = e->r;
+    shape s = finish(r->w, &p);
+    if (!p.breaches || e->is_rough || r->rigour != RIGOUR_EXACT) {
+        LIST_ADD(r->w, e->shapes, s);
+        return;
+    }
+    const condition *kept = p.breaches->head->child;
+    p.breaches = p.breaches->tail;
+    add_condition(r, &p, narrow_breach(r, kept, &s), ++p.nesting);
+    expand(e, p);
+}
+
 static void expand(expansion *e, partial_shape p) {
     schema_reader *r = e->r;
     if (!p.types) return;
     if (!p.unions) {
-        LIST_ADD(r->w, e->shapes, finish(r->w, &p));
+        expand_breaches(e, p);
         return;
     }
     const condition *split = p.unions->head;

@@ -13,6 +13,9 @@ typedef LIST(shape) shape_list;
 /* The shapes of the values that meet all the conditions. They may overlap, or have no value. */
 shape_list shapes_of(schema_reader *r, condition_list conditions);
 
+/* narrowing.c: a condition under which a value of the shape breaks `kept`. */
+condition *narrow_breach(schema_reader *r, const condition *kept, const shape *s);
+
 /* ---- form.c: what a shape asks of each type ---- */
 
 /* A string's characters, or a number's spelling. */
@@ -52,5 +55,7 @@ typedef struct object_form {
 } object_form;
 
 object_form form_of_object(schema_reader *r, const shape *s);
+/* Whether a CONDITION_KEYS applies to this name, which is zero-ended. */
+bool keys_cover(schema_reader *r, const condition *keys, span name);
 /* Finds the member, or adds it as optional. `name` is zero-ended. */
 member_form *object_form_member(schema_reader *r, object_form *form, span name);

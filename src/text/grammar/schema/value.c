@@ -30,7 +30,8 @@ static span write_string(workspace *w, span text, char quote) {
 void write_quoted_words(writer *out, span text, span_list *words) {
     workspace *w = out->c->w;
     LIST_ADD(w, *words, write_string(w, text, '"'));
-    if (out->style->is_python) LIST_ADD(w, *words, write_string(w, text, '\''));
+    if (out->style->is_python && !out->is_canonical)
+        LIST_ADD(w, *words, write_string(w, text, '\''));
 }
 
 static rule_id write_text_as(compiler *c, const automaton *language, count_range length,
@@ -41,6 +42,11 @@ static rule_id write_text_as(compiler *c, const automaton *language, count_range
 
 rule_id write_quoted_text(writer *out, const automaton *language, count_range length) {
     compiler *c = out->c;
+    if (out->is_canonical) {
+        /* The other control characters are written in hexadecimal, which has two cases. */
+        const automaton *plain = compiler_regex(c, "[^\\x00-\\x07\\x0b\\x0e-\\x1f]*");
+        return write_text_as(c, compiler_intersect(c, language, plain), length, AS_PLAIN_JSON);
+    }
     if (!out->style->is_python) return write_text_as(c, language, length, AS_JSON);
     return CHOICE(c, write_text_as(c, language, length, AS_PYTHON_DOUBLE),
                   write_text_as(c, language, length, AS_PYTHON_SINGLE));
@@ -81,8 +87,13 @@ static void add_numbers(writer *out, const shape *s, spellings *ways) {
     text_form form = form_of_number(&out->reader, s);
     for (uint32_t i = 0; i < form.words.count; i++)
         LIST_ADD(out->c->w, ways->words, form.words.items[i]);
-    if (!form.is_listed)
-        LIST_ADD(out->c->w, ways->rules, rule_text(out->c, form.language, form.length, UNESCAPED));
+    if (form.is_listed) return;
+    /* A fraction keeps to 15 digits, so that no two are read as the same double. */
+    const char *canonical = "0|-?[1-9]\\d*|-?(?=.{3,16}$)(0|[1-9]\\d*)\\.\\d*[1-9]";
+    if (out->is_canonical)
+        form.language =
+            compiler_intersect(out->c, form.language, compiler_regex(out->c, canonical));
+    LIST_ADD(out->c->w, ways->rules, rule_text(out->c, form.language, form.length, UNESCAPED));
 }
 
 static void add_scalars(writer *out, const shape *s, bool is_bare, spellings *ways) {
@@ -108,13 +119,13 @@ enum { MAX_DISTINCT_VALUES = 64 };
 rule_id write_brackets(writer *out, const char *brackets, rule_id content, bool may_be_empty) {
     compiler *c = out->c;
     rule_id inside =
-        CHOICE(c, SEQUENCE(c, content, out->space), may_be_empty ? RULE_EMPTY : RULE_NOTHING);
-    return SEQUENCE(c, rule_word(c, (span){brackets, 1}), out->space, inside,
+        CHOICE(c, SEQUENCE(c, content, out->padding), may_be_empty ? RULE_EMPTY : RULE_NOTHING);
+    return SEQUENCE(c, rule_word(c, (span){brackets, 1}), out->padding, inside,
                     rule_word(c, (span){brackets + 1, 1}));
 }
 
 /* One or more items, all different. RULE_NOTHING if their values are not a short list. */
-static rule_id write_distinct_items(writer *out, const shape *s, array_form form) {
+static rule_id write_listed_items(writer *out, const shape *s, array_form form) {
     compiler *c = out->c;
     shape_list items = shapes_of(&out->reader, form_of_item(&out->reader, s, 0));
     spellings ways = {.has_one_each = true};
@@ -130,8 +141,28 @@ static rule_id write_distinct_items(writer *out, const shape *s, array_form form
         LIST_ADD(c->w, values, rule_word(c, ways.words.items[i]));
     members_rule members = {.is_required = workspace_allocate(c->w, values.count, sizeof(bool)),
                             .separator = out->comma,
-                            .in_any_order = true};
+                            .order = ORDER_ANY};
     return rule_members(c, values, members, form.count);
+}
+
+static void set_canonical(writer *out, bool is_canonical) {
+    compiler *c = out->c;
+    out->is_canonical = is_canonical;
+    if (out->style->quote)
+        out->space = RULE_EMPTY;
+    else
+        out->space = is_canonical ? rule_word(c, span_of(" ")) : rule_space(c);
+    out->padding = is_canonical ? RULE_EMPTY : out->space;
+    out->comma = SEQUENCE(c, rule_word(c, span_of(",")), out->space);
+}
+
+/* One or more items of any values, which the matcher keeps apart. */
+static rule_id write_distinct_items(writer *out, const shape *s, count_range count) {
+    bool was_canonical = out->is_canonical;
+    out->is_canonical = true;
+    rule_id each = write_value(out, form_of_item(&out->reader, s, 0));
+    out->is_canonical = was_canonical;
+    return rule_distinct(out->c, out->space, each, count);
 }
 
 /* One or more items. */
@@ -141,9 +172,11 @@ static rule_id write_items(writer *out, const shape *s, array_form form) {
     count_range count = form.count;
     if (count.max == 0 || count.min > count.max) return RULE_NOTHING;
     if (form.unique && count.max > 1) {
-        rule_id distinct = write_distinct_items(out, s, form);
-        if (distinct != RULE_NOTHING) return distinct;
-        condition_refuse(r, form.unique, "it needs items from an \"enum\" of at most 64 values");
+        rule_id listed = write_listed_items(out, s, form);
+        if (listed != RULE_NOTHING) return listed;
+        if (form.tuple > 0) condition_refuse(r, form.unique, "the array is a tuple");
+        out->distinct = form.unique;
+        if (r->rigour == RIGOUR_EXACT) return write_distinct_items(out, s, count);
     }
     /* From the end: `rest` is what may come after the first `index` items. */
     int32_t index = (int32_t)min64(max64(form.tuple, 1), count.max);
@@ -163,12 +196,13 @@ static rule_id write_items(writer *out, const shape *s, array_form form) {
 static id_list ways_to_write(writer *out, condition_list conditions, bool is_bare) {
     workspace *w = out->c->w;
     shape_list shapes = shapes_of(&out->reader, conditions);
-    spellings ways = {0};
+    spellings ways = {.has_one_each = out->is_canonical};
     for (uint32_t i = 0; i < shapes.count; i++) {
         const shape *s = &shapes.items[i];
         add_scalars(out, s, is_bare, &ways);
         /* Gemma's template writes Python's word for null. */
-        if (s->types & TYPE_NULL && out->style->quote) LIST_ADD(w, ways.words, span_of("None"));
+        if (s->types & TYPE_NULL && out->style->quote && !out->is_canonical)
+            LIST_ADD(w, ways.words, span_of("None"));
         if (s->types & TYPE_OBJECT) LIST_ADD(w, ways.rules, write_object(out, s, false));
         if (!(s->types & TYPE_ARRAY)) continue;
         array_form form = form_of_array(s);
@@ -198,8 +232,10 @@ rule_id write_value(writer *out, condition_list conditions) {
         LIST_ADD(r->w, key, each->id);
     }
     id_list_sort(&key);
+    LIST_ADD(r->w, key, out->is_canonical);
     uint32_t id = key_table_add(r->w, &out->known, key.items, key.count * sizeof *key.items);
-    if (id == out->values.count) LIST_ADD(r->w, out->values, {rule_promise(out->c), distinct});
+    if (id == out->values.count)
+        LIST_ADD(r->w, out->values, {rule_promise(out->c, false), distinct, out->is_canonical});
     return out->values.items[id].promise;
 }
 
@@ -240,8 +276,8 @@ static void write_schema(void *argument) {
     attempt *a = argument;
     compiler *c = a->c;
     parse_schema(c, span_of(a->schema));
-    writer out = {.c = c, .style = a->style, .space = a->style->quote ? RULE_EMPTY : rule_space(c)};
-    out.comma = SEQUENCE(c, rule_word(c, span_of(",")), out.space);
+    writer out = {.c = c, .style = a->style};
+    set_canonical(&out, false);
     condition_list whole = {0};
     LIST_ADD(c->w, whole, schema_reader_start(&out.reader, c, c->schema, a->rigour));
     if (a->tries_object || a->style->is_arguments || a->style->before_key)
@@ -250,11 +286,15 @@ static void write_schema(void *argument) {
                                                           : write_value(&out, whole);
     for (uint32_t i = 0; i < out.values.count; i++) {
         owed_value owed = out.values.items[i];
+        if (owed.is_canonical != out.is_canonical) set_canonical(&out, owed.is_canonical);
         rule_fulfil(c, owed.promise, ways_to_write(&out, owed.conditions, false));
     }
     compiler_settle(c);
-    if (!c->rules.items[a->made].is_possible && !a->tries_object)
-        workspace_fail(c->w, "no value satisfies it");
+    if (c->rules.items[a->made].is_possible || a->tries_object) return;
+    if (out.reader.narrowed) condition_refuse(&out.reader, out.reader.narrowed, REASON_NEGATED);
+    if (out.distinct)
+        condition_refuse(&out.reader, out.distinct, "no item that can be compared fits");
+    workspace_fail(c->w, "no value satisfies it");
 }
 
 static void write_preferred(void *argument) {
@@ -285,8 +325,9 @@ static rule_id write_any_arguments(compiler *c, const grammar_style *style) {
 /* Each try leaves work for the functions that are still to come, and half is kept for outlines. */
 static rule_id write_arguments(attempt a) {
     workspace *w = a.c->w;
-    for (a.rigour = RIGOUR_LENIENT; a.rigour <= RIGOUR_OUTLINE; a.rigour++) {
-        int64_t reserve = WORK_FOR_GRAMMAR / (a.rigour == RIGOUR_LENIENT ? 2 : 8);
+    a.rigour = a.style->is_strict ? RIGOUR_EXACT : RIGOUR_LENIENT;
+    for (; a.rigour <= RIGOUR_OUTLINE; a.rigour++) {
+        int64_t reserve = WORK_FOR_GRAMMAR / (a.rigour == RIGOUR_OUTLINE ? 8 : 2);
         int64_t spare = (w->work_limit - w->work - reserve) / 3;
         if (spare > 0 && workspace_try(w, spare, write_schema, &a)) return a.made;
     }

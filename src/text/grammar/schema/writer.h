@@ -7,14 +7,20 @@
 typedef struct owed_value {
     rule_id promise;
     condition_list conditions;
+    bool is_canonical;
 } owed_value;
 
 typedef struct writer {
     schema_reader reader;
     compiler *c;
     const grammar_style *style;
-    rule_id space, comma;
-    key_table known; /* lists of conditions, numbered as in `values` */
+    /* Inside the items of a distinct list, each value has one spelling, so that bytes can be
+     * compared. The next three follow from that, and from the style. */
+    bool is_canonical;
+    rule_id padding, space, comma; /* inside brackets; after a comma or colon; a comma with that */
+    key_table canonical_order;     /* of members' names */
+    const condition *distinct;     /* the latest that asked for such a list */
+    key_table known;               /* lists of conditions, numbered as in `values` */
     LIST(owed_value) values;
 } writer;
 
