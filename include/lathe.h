@@ -400,6 +400,8 @@ typedef struct lathe_request {
     /* For lathe_embed and lathe_rerank. The first two are as in lathe_input. */
     size_t second_start, unpooled_count;
     int64_t unit_length; /* if not 0, the embedding has it even if the model's recipe does not */
+
+    const char *grammar; /* GBNF, with a rule named "root", in place of `schema` or `regex` */
 } lathe_request;
 
 void lathe_request_init(const lathe_model *model, lathe_request *request, size_t size);

@@ -55,7 +55,7 @@ static lathe_status refresh_request(chat_session *session, lathe_error *error) {
     TRY(session->start_request(session, error));
     if (session->changed.files) TRY(hub_apply_parameters(&session->changed, request, error));
     if (session->format == FORMAT_AS_FLAGS) return LATHE_OK;
-    request->regex = NULL;
+    request->regex = request->grammar = NULL;
     request->schema = session->format == FORMAT_JSON ? "{\"type\": \"object\"}" : NULL;
     return LATHE_OK;
 }

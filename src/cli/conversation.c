@@ -82,11 +82,13 @@ static const lathe_event *print_text(const conversation *chat, lathe_stream *str
 /* A script that asked for a form must not take half of it for the whole. */
 static lathe_status check_whole(const lathe_request *request, lathe_finish finish,
                                 lathe_error *error) {
-    if (!request->schema && !request->regex) return LATHE_OK;
+    if (!request->schema && !request->regex && !request->grammar) return LATHE_OK;
     if (finish != LATHE_FINISH_LENGTH && finish != LATHE_FINISH_CONTEXT) return LATHE_OK;
     return FAIL(error, LATHE_ERROR_CONTEXT,
                 "the reply was cut short, so may not match %s; raise %s",
-                request->schema ? "--schema" : "--regex",
+                request->schema  ? "--schema"
+                : request->regex ? "--regex"
+                                 : "--grammar",
                 finish == LATHE_FINISH_LENGTH ? "-n" : "--context");
 }
 

@@ -17,7 +17,7 @@
 /* A number left as NAN, or an integer left as UNSET, keeps the model's own setting. */
 typedef struct run_settings {
     cli_model_flags model;
-    const char *system, *effort, *schema, *regex;
+    const char *system, *effort, *schema, *regex, *grammar;
     bool raw, think, no_think, verbose;
     int64_t max_tokens, seed, reasoning_budget;
     struct {
@@ -40,6 +40,7 @@ static void apply_settings(const run_settings *settings, lathe_request *request)
     request->reasoning_budget = (int32_t)settings->reasoning_budget;
     request->schema = settings->schema;
     request->regex = settings->regex;
+    request->grammar = settings->grammar;
     if (settings->stops.count) {
         request->stops = settings->stops.items;
         request->stop_count = settings->stops.count;
@@ -145,13 +146,23 @@ static lathe_status read_schema(run_settings *settings, buffer *file, lathe_erro
     return status;
 }
 
+/* Puts the file's text in place of its name. */
+static lathe_status read_grammar(run_settings *settings, buffer *file, lathe_error *error) {
+    if (!settings->grammar) return LATHE_OK;
+    lathe_status status = cli_read_text(settings->grammar, file, error);
+    if (status != LATHE_OK) error_prefix(error, "--grammar");
+    settings->grammar = file->data ? file->data : "";
+    return status;
+}
+
 static int run(run_settings *settings, const char *name, const char *argument) {
     bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
     lathe_error error;
     cli_model model = {.flags = settings->model};
-    buffer prompt = {0}, schema_file = {0};
+    buffer prompt = {0}, format_file = {0};
     lathe_status status = check_texts(settings, &error);
-    if (status == LATHE_OK) status = read_schema(settings, &schema_file, &error);
+    if (status == LATHE_OK) status = read_schema(settings, &format_file, &error);
+    if (status == LATHE_OK) status = read_grammar(settings, &format_file, &error);
     if (status == LATHE_OK) status = cli_model_find(&model, name, true, &error);
     if (status == LATHE_OK) status = gather_prompt(argument, &prompt, &error);
     int exit_status = EXIT_SUCCESS;
@@ -164,7 +175,7 @@ static int run(run_settings *settings, const char *name, const char *argument) {
         if (status == LATHE_OK) status = talk(&model, settings, prompt.data, &error);
     }
     buffer_free(&prompt);
-    buffer_free(&schema_file);
+    buffer_free(&format_file);
     cli_model_free(&model);
     return status == LATHE_OK ? exit_status : cli_fail(&error);
 }
@@ -192,6 +203,8 @@ static bool parse_settings(int argc, char **argv, run_settings *settings,
          .text = &settings->schema},
         {"regex", "PATTERN", "make the whole answer match this regular expression",
          .text = &settings->regex},
+        {"grammar", "FILE", "make the whole answer match the GBNF grammar in this file",
+         .text = &settings->grammar},
         {"think", NULL, "ask a reasoning model to reason first", .flag = &settings->think},
         {"reasoning-effort", "LEVEL", "minimal, low, medium, high, xhigh or max",
          .text = &settings->effort, .choices = (const char *[]){"low", "medium", "high", NULL}},
@@ -235,6 +248,9 @@ static int check_usage(const run_settings *settings) {
         return cli_usage_error("run", "give --no-think or %s, not both", reasoning);
     if (settings->schema && settings->regex)
         return cli_usage_error("run", "give --schema or --regex, not both");
+    if (settings->grammar && (settings->schema || settings->regex))
+        return cli_usage_error("run", "give --grammar or %s, not both",
+                               settings->schema ? "--schema" : "--regex");
     return EXIT_SUCCESS;
 }
 

@@ -109,12 +109,13 @@ static lathe_status check_texts(const char *name, const char *const *texts, size
 
 lathe_status request_check_stop_tokens(const lathe_request *request,
                                        const lathe_tokenizer *tokenizer, lathe_error *error) {
-    for (size_t i = 0; (request->schema || request->regex) && i < request->stop_token_count; i++) {
+    bool is_constrained = request->schema || request->regex || request->grammar;
+    for (size_t i = 0; is_constrained && i < request->stop_token_count; i++) {
         lathe_token token = request->stop_tokens[i];
         if (!tokenizer_is_control(tokenizer, token) && !tokenizer_is_stop(tokenizer, token))
             return FAIL(error, LATHE_ERROR_ARGUMENT,
                         "stop_tokens[%zu] is text, and could cut short an answer that must match a "
-                        "schema or a regex; leave it out",
+                        "schema, regex or grammar; leave it out",
                         i);
     }
     return LATHE_OK;
@@ -167,7 +168,7 @@ lathe_request *request_clone(const lathe_request *request, const model_traits *t
     }
     *clone = *request;
     clone->prompt = NULL;
-    clone->chat = clone->tool_name = clone->schema = clone->regex = NULL;
+    clone->chat = clone->tool_name = clone->schema = clone->regex = clone->grammar = NULL;
     clone->stop_tokens = clone->allowed_tokens = NULL;
     clone->bad_words = clone->dry_breakers = NULL;
     clone->stops = stops;

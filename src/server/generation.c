@@ -70,6 +70,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     r.reasoning_budget = can_reason(g) ? t->chat.reasoning_budget : 0;
     r.schema = t->schema;
     r.regex = t->regex.data;
+    r.grammar = t->grammar;
     r.cache_owner = g->cache_owner;
     r.batch = g->prompt_count > 1 ? (intptr_t)g->x : 0;
     r.notify = exchange_notify;

@@ -50,6 +50,7 @@ bool task_fail(const task *t, const char *field, const lathe_error *error, probl
     if (blame_member(error, p)) return false;
     const char *const NAMES[][2] = {{"schema: ", t->format_field},
                                     {"regex: ", t->format_field},
+                                    {"grammar: ", t->format_field},
                                     {"tools: ", "tools"},
                                     {"tool_choice: ", "tool_choice"}};
     lathe_error cause = *error;
@@ -180,6 +181,12 @@ void task_read_regex(task *t, fields *f, const char *key) {
     if (*regex && admit_pattern(f, key, strlen(regex)) && claim_format(t, f, key))
         buffer_append_string(&t->regex, regex);
     if (t->regex.failed) problem_out_of_memory(f->problem);
+}
+
+void task_read_grammar(task *t, fields *f, const char *key) {
+    const char *grammar = field_string(f, key, "");
+    if (*grammar && admit_pattern(f, key, strlen(grammar)) && claim_format(t, f, key))
+        t->grammar = grammar;
 }
 
 void task_read_alternatives(task *t, fields *f, const char *key) {

@@ -32,6 +32,7 @@ typedef struct task {
     /* What the answer must match: at most one of the two, given in `format_field`. */
     const char *schema;
     buffer regex;
+    const char *grammar;
     char format_field[FIELD_NAME_SIZE];
 
     bool embed;
@@ -98,5 +99,6 @@ void task_set_schema(task *t, fields *f, const char *key, const char *schema);
 void task_read_schema(task *t, fields *f, const char *key);
 /* The regular expression at `key`, if there is one. */
 void task_read_regex(task *t, fields *f, const char *key);
+void task_read_grammar(task *t, fields *f, const char *key);
 /* An array of strings, of which the answer must be one. */
 void task_read_alternatives(task *t, fields *f, const char *key);

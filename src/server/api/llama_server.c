@@ -42,7 +42,7 @@ static task read_generation(fields *body, const char *input_field) {
         task_set_schema(&t, body, "json_schema", ANY_OBJECT_SCHEMA);
     else
         task_read_schema(&t, body, "json_schema");
-    field_refuse(body, "grammar", "grammars other than a JSON Schema or a regular expression");
+    task_read_grammar(&t, body, "grammar");
     task_read_regex(&t, body, "regex");
     extensions_read(&t, body);
     return t;

@@ -48,21 +48,20 @@ static void read_format(task *t, fields *body) {
     fields outputs = field_object(body, "structured_outputs");
     task_read_schema(t, &outputs, "json");
     task_read_regex(t, &outputs, "regex");
+    task_read_grammar(t, &outputs, "grammar");
     task_read_alternatives(t, &outputs, "choice");
     if (field_bool(&outputs, "json_object", false))
         task_set_schema(t, &outputs, "json_object", ANY_OBJECT_SCHEMA);
     task_read_schema(t, body, "guided_json");
     task_read_regex(t, body, "guided_regex");
+    task_read_grammar(t, body, "guided_grammar");
     task_read_alternatives(t, body, "guided_choice");
     task_read_schema(t, body, "json_schema");
     task_read_regex(t, body, "regex");
+    task_read_grammar(t, body, "grammar");
+    task_read_grammar(t, body, "ebnf");
 
-    const char *other = "grammars other than a JSON Schema or a regular expression";
-    field_refuse(&outputs, "grammar", other);
-    field_refuse(&outputs, "structural_tag", other);
-    field_refuse(body, "guided_grammar", other);
-    field_refuse(body, "grammar", other);
-    field_refuse(body, "ebnf", other);
+    field_refuse(&outputs, "structural_tag", "structural tags");
     field_refuse(&outputs, "whitespace_pattern", "a choice of white space in JSON");
     field_refuse(&outputs, "disable_any_whitespace", "a choice of white space in JSON");
     field_refuse(&outputs, "disable_additional_properties",

@@ -227,6 +227,7 @@ task responses_read_conversation(fields *body) {
     fields format = field_object(&text, "format");
     openai_read_format(&t, &format, &format);
     task_read_regex(&t, body, "regex");
+    task_read_grammar(&t, body, "grammar");
     read_compaction(&t, body);
 
     read_tools(&t.chat, body);

@@ -17,6 +17,7 @@ static grammar_part describe_arguments(grammar_builder *b, const reply_function 
     char name[128];
     snprintf(name, sizeof name, "the parameters of %.100s", function->name);
     style.name = name;
+    style.is_strict = function->is_strict;
     return grammar_value(b, function->parameters, &style);
 }
 
@@ -100,7 +101,9 @@ static bool means_object(json_object *schema) {
 static lathe_status describe_text(grammar_builder *b, const lathe_request *request,
                                   grammar_part *text, lathe_error *error) {
     if (!request->schema) {
-        *text = request->regex ? grammar_regex(b, request->regex) : grammar_until(b, NULL);
+        *text = request->regex     ? grammar_regex(b, request->regex)
+                : request->grammar ? grammar_gbnf(b, request->grammar)
+                                   : grammar_until(b, NULL);
         return LATHE_OK;
     }
     json_object *schema;
@@ -120,7 +123,7 @@ static lathe_status describe_text(grammar_builder *b, const lathe_request *reque
 typedef struct reply_parts {
     grammar_part text, calls;
     bool may_answer, may_call;
-    bool gap_is_exact; /* a regex may itself start with a newline */
+    bool gap_is_exact; /* a pattern may itself start with a newline */
 } reply_parts;
 
 /* An answer or calls, after a gap of `newlines`. */
@@ -173,7 +176,7 @@ static lathe_status compile_both(reply_rules *rules, const lathe_request *reques
     grammar_cache *cache = rules->language->grammars;
     reply_parts parts = {.may_answer = request->tool_choice != LATHE_TOOLS_REQUIRED,
                          .may_call = rules->function_count > 0,
-                         .gap_is_exact = request->regex != NULL};
+                         .gap_is_exact = request_has_pattern(request)};
     if (parts.may_call) {
         TRY(blame("tools", check_strict_functions(rules, scratch, error), error));
         TRY(blame("tools", compile_calls_as_json(rules, scratch, error), error));
@@ -183,9 +186,12 @@ static lathe_status compile_both(reply_rules *rules, const lathe_request *reques
     /* Headers are always constrained, so that no message goes to a recipient that nobody is. */
     bool has_headers = rules->reasoning && rules->reasoning->answer_header;
     if (parts.may_answer && !rules->has_fixed_answer && !has_headers) return LATHE_OK;
-    const char *field = request->schema ? "schema" : request->regex ? "regex" : "tools";
+    const char *field = request->schema    ? "schema"
+                        : request->regex   ? "regex"
+                        : request->grammar ? "grammar"
+                                           : "tools";
     TRY(blame(field, describe_text(b, request, &parts.text, error), error));
-    if (request->regex && request->stop_count > 0)
+    if (request_has_pattern(request) && request->stop_count > 0)
         TRY(blame(field, grammar_compile(cache, b, parts.text, &rules->answer, error), error));
     grammar_part whole = describe_reply(b, rules, &parts);
     return blame(field, grammar_compile(cache, b, whole, &rules->whole, error), error);

@@ -28,6 +28,8 @@ static lathe_status check_fields(const lathe_request *request, lathe_error *erro
         fault = "reasoning_budget is negative: give a number of tokens, or 0 for no limit";
     else if (request->schema && request->regex)
         fault = "give a response schema or a regex, not both";
+    else if (request->grammar && (request->schema || request->regex))
+        fault = "give a grammar by itself, with no response schema or regex";
     else if (!request->chat &&
              (request->reasoning_budget || request->tool_choice == LATHE_TOOLS_REQUIRED))
         fault = "a reasoning budget or a required call needs the conversation, in `chat`";
@@ -108,8 +110,8 @@ static lathe_status read_reasoning(reply_rules *rules, const lathe_request *requ
     buffer_free(&text);
     if (rules->opening != OPENS_IN_ANSWER) rules->reasoning = language->format.reasoning;
     rules->reasoning_budget = budget_for(language, request, variables);
-    /* The prompt may hold the gap already, and a regex is owed every byte. */
-    if (!(rules->opening == OPENS_AFTER_REASONING && request->regex))
+    /* The prompt may hold the gap already, and a pattern is owed every byte. */
+    if (!(rules->opening == OPENS_AFTER_REASONING && request_has_pattern(request)))
         rules->gap = language->format.reasoning->gap;
     return failed ? FAIL_MEMORY(error) : LATHE_OK;
 }
@@ -218,7 +220,7 @@ lathe_status reply_rules_create(const reply_language *language, const lathe_requ
     if (!rules) return FAIL_MEMORY(error);
     *rules = (reply_rules){.language = language,
                            .opening = OPENS_IN_ANSWER,
-                           .has_fixed_answer = request->schema || request->regex};
+                           .has_fixed_answer = request->schema || request_has_pattern(request)};
     lathe_status status = request->chat ? read_chat(rules, request, error) : LATHE_OK;
     if (status == LATHE_OK) status = constraint_compile(rules, request, error);
     bool is_plain = !rules->reasoning && !rules->whole && !rules->calls && !rules->banned_count;

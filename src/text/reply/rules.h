@@ -57,9 +57,9 @@ typedef struct reply_rules {
     lathe_token banned[FORMAT_MAX_FORMS];
     int banned_count;
 
-    bool has_fixed_answer; /* a schema or a regex, inside which markup is only text */
+    bool has_fixed_answer; /* a schema or a pattern, inside which markup is only text */
     grammar *whole;        /* the reply from its first token, or NULL if it is free until a call */
-    grammar *answer;       /* a regex by itself, if the request has stop strings; or NULL */
+    grammar *answer;       /* a pattern by itself, if the request has stop strings; or NULL */
     grammar *calls;        /* from the opening of the first call, or NULL without functions */
     /* A name, then its arguments as JSON. It tells 12 from "12" where strings have no quotes, and
      * an untagged call from an answer. */
@@ -76,3 +76,8 @@ void reply_rules_free(reply_rules *rules);
 const reply_function *reply_rules_find(const reply_rules *rules, span name);
 /* The pattern `lead`, then the name of such a function. The match starts and ends with the name. */
 match reply_rules_match_name(const reply_rules *rules, const char *lead, span text);
+
+/* A regex and a grammar both say what every byte of the answer may be. */
+static inline bool request_has_pattern(const lathe_request *request) {
+    return request->regex || request->grammar;
+}

@@ -106,7 +106,7 @@ def test_cache_prompt_says_whether_a_prefix_is_reused(server):
 
 
 def test_what_llama_server_obeys_and_lathe_cannot_is_refused(server):
-    for name, value in [("grammar", 'root ::= "a"'), ("dynatemp_range", 1), ("n_probs", 21)]:
+    for name, value in [("grammar", "root ::= !<[5]>"), ("dynatemp_range", 1), ("n_probs", 21)]:
         refusal = server.json("/completion", {"prompt": "a", name: value}, status=400)
         assert refusal["error"]["param"] == name
 
