@@ -9,7 +9,7 @@
 
 #include "cli/describe.h"
 
-enum { OPTION_LIMIT = 48, FIRST_LONG_CODE = 256 };
+enum { OPTION_LIMIT = 64, FIRST_LONG_CODE = 256 };
 
 typedef struct option_table {
     cli_option options[OPTION_LIMIT + 1]; /* [count], then one with no name */

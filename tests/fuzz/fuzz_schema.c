@@ -1,4 +1,4 @@
-/* One byte that picks a style, a schema or a pattern, a form feed, and the tokens to aim for. */
+/* One byte that picks a style, a schema, pattern or grammar, a form feed, and tokens to aim for. */
 #include <string.h>
 
 #include "base/common.h"
@@ -8,7 +8,7 @@
 
 enum { MOST_TOKENS = 48, CACHE_BYTES = 1 << 20 };
 
-/* One more than these is a pattern. */
+/* After these come a pattern and a grammar. */
 static const grammar_style STYLES[] = {
     {0},
     {.is_arguments = true},
@@ -55,14 +55,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         REQUIRE(!grammar_cache_create(tokenizer, FUZZ_MASK_WORDS * 32, CACHE_BYTES, &cache, NULL));
     }
     fuzz_input input = {data, size};
-    size_t style = (uint8_t)(fuzz_take_byte(&input) - '0') % (COUNT_OF(STYLES) + 1);
-    bool is_pattern = style == COUNT_OF(STYLES);
+    size_t style = (uint8_t)(fuzz_take_byte(&input) - '0') % (COUNT_OF(STYLES) + 2);
+    bool is_pattern = style == COUNT_OF(STYLES), is_grammar = style > COUNT_OF(STYLES);
     char *source = fuzz_take_text(&input);
     json_object *schema = NULL;
-    if (is_pattern || json_parse_text(source, strlen(source), &schema, NULL) == LATHE_OK) {
+    if (is_pattern || is_grammar ||
+        json_parse_text(source, strlen(source), &schema, NULL) == LATHE_OK) {
         grammar_builder builder = {0};
-        grammar_part root = is_pattern ? grammar_regex(&builder, source)
-                                       : grammar_value(&builder, schema, &STYLES[style]);
+        grammar_part root = is_pattern   ? grammar_regex(&builder, source)
+                            : is_grammar ? grammar_gbnf(&builder, source)
+                                         : grammar_value(&builder, schema, &STYLES[style]);
         lathe_error error;
         grammar *compiled;
         if (fuzz_succeeded(grammar_compile(cache, &builder, root, &compiled, &error), &error)) {

@@ -336,7 +336,7 @@ def test_json_mode_takes_only_an_object(stage):
 def test_a_keyword_that_cannot_be_enforced_is_named(stage, path, field, stream):
     for keyword, rule in [
         ("pattern", {"type": "string", "pattern": r"^(a+)\1$"}),
-        ("uniqueItems", {"type": "array", "uniqueItems": True}),
+        ("contains", {"type": "array", "contains": {"const": 1}}),
     ]:
         schema = {"type": "object", "properties": {"serial": rule}, "required": ["serial"]}
         error = stage.server.json(path, request(path, stream, schema=schema), status=400)["error"]

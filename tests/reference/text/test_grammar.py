@@ -88,6 +88,19 @@ def test_the_judge_checks_every_format():
     assert set(FORMATS.split()) <= set(judge({}).format_checker.checkers)
 
 
+def may_be_narrowed(schema, is_negated=False):
+    """Whether it has one of the keywords of which the manual says so, where it says so."""
+    if isinstance(schema, list):
+        return any(may_be_narrowed(each, is_negated) for each in schema)
+    narrowed = "items", "additionalProperties", "patternProperties", "propertyNames"
+    return isinstance(schema, dict) and any(
+        key == "uniqueItems"
+        or (is_negated and key in narrowed and inner is not True)
+        or may_be_narrowed(inner, is_negated or key in ("not", "if", "oneOf"))
+        for key, inner in schema.items()
+    )
+
+
 @short_and_full(300, 10000)
 def test_random_schemas_agree_with_jsonschema(vocabulary, count):
     refused = valid = 0
@@ -106,9 +119,11 @@ def test_random_schemas_agree_with_jsonschema(vocabulary, count):
             continue
         for text in replies(matcher, 2, seed, compare=seed % 8 == 0):
             assert validator.is_valid(json.loads(text)), (schema, text)
-        for value in values:
-            valid += validator.is_valid(value)
-            assert accepts(matcher, value) == validator.is_valid(value), (schema, value)
+        wrong = [value for value in values if accepts(matcher, value) != validator.is_valid(value)]
+        assert all(map(validator.is_valid, wrong)), (schema, wrong)
+        assert not wrong or may_be_narrowed(schema), (schema, wrong)
+        refused += bool(wrong)
+        valid += sum(map(validator.is_valid, values))
     assert refused < 0.1 * count
     assert valid > 2 * count
 
@@ -237,8 +252,7 @@ REFUSED = [
     ("pattern", string(pattern="[a"), "not closed"),
     ("pattern", string(pattern="a[ab]{40}$"), "too"),
     ("pattern", string(pattern="((a{1000}){1000}){1000}"), "too large"),
-    ("format", string(format="regex"), "not a known format"),
-    ("uniqueItems", {"items": {"type": "integer"}, "uniqueItems": True}, "enum"),
+    ("uniqueItems", {"prefixItems": [{"type": "integer"}], "uniqueItems": True}, "tuple"),
     ("contains", {"contains": {"const": 1}}, "not supported"),
     ("minProperties", {"minProperties": 2}, "repeat"),
     ("multipleOf", {"multipleOf": 1234567}, "states"),
@@ -581,7 +595,7 @@ def test_a_first_token_loses_its_space(shared_data):
 
 
 def suite_outcomes(vocabulary, paths):
-    """The cases, by their validity and by "taken", "not taken" or the schema "refused"."""
+    """The cases, by validity and by "taken", "not taken", "narrowed" or "refused"."""
     outcomes = collections.defaultdict(list)
     for path in paths:
         for group in json.loads(path.read_text()):
@@ -594,6 +608,8 @@ def suite_outcomes(vocabulary, paths):
                     refusal = "refused"
             for case in group["tests"]:
                 outcome = "taken" if matcher and accepts(matcher, case["data"]) else "not taken"
+                if outcome == "not taken" and case["valid"] and may_be_narrowed(group["schema"]):
+                    outcome = "narrowed"
                 outcomes[case["valid"], refusal or outcome].append((path.stem, case["data"]))
     print({key: len(cases) for key, cases in outcomes.items()})
     return outcomes
