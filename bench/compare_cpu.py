@@ -70,7 +70,8 @@ def prompt_work(model: Path) -> tuple[str, float]:
         used = counts["expert_used_count"].contents() / int(matrix.shape[2]) if is_experts else 1
         weights += matrix.n_elements * used
     is_quantised = any(gguf.GGML_QUANT_SIZES[t.tensor_type][0] > 1 for t in matrices)
-    return "int8" if is_quantised else "float", 2 * weights
+    is_16_bit = any(gguf.GGML_QUANT_SIZES[t.tensor_type] == (1, 2) for t in matrices)
+    return "int8" if is_quantised else "int16" if is_16_bit else "float", 2 * weights
 
 
 def run_trial(trial: Trial, rows: dict[str, Row]) -> None:
@@ -112,6 +113,7 @@ def measure_limits(build: str, threads: int) -> dict[str, float]:
         limits = json.loads(
             run("env", f"OMP_NUM_THREADS={threads}", "OMP_PROC_BIND=true", program).output
         )
+    limits["int16"] = limits["int8"] / 2  # the same instructions, on half as many values
     return {f"{build} {name}": limit for name, limit in limits.items()}
 
 
