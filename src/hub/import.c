@@ -96,5 +96,7 @@ lathe_status hub_start_from(const hub_model *model, json_object *recipe, hub_lis
     if (*model->stored_name)
         return json_edit_set(recipe, "from", json_object_new_string(model->stored_name), error);
     json_object_object_del(recipe, "from");
+    if (model->files->adapter)
+        TRY(hub_import(model->files->adapter, recipe, "adapters", listener, error));
     return hub_import(model->files->path, recipe, "files", listener, error);
 }

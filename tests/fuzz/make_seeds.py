@@ -27,6 +27,7 @@ SOURCES = {
     "gotemplate": ["text/gotemplate/*.c"],
     "disk": ["engine/cache/disk/store.c"],
     "modelfile": ["hub/modelfile.c"],
+    "adapter": ["models/lora*.c"],
     "schema": ["text/grammar/*.c"],
     "reply": ["text/reply/*.c"],
     "request": ["server/*.c", "text/chat/*.c", "text/grammar/keywords.c"],
@@ -377,6 +378,33 @@ MODELFILES = [
 ]
 
 
+def adapter_seeds(scratch):
+    import gguf
+    import numpy as np
+    from conftest import finish_gguf
+
+    config = {"peft_type": "LORA", "lora_alpha": 4, "use_rslora": True, "use_dora": False}
+    config |= {"alpha_pattern": {"^model.*(q|k)_proj": 2}, "init_lora_weights": "gaussian"}
+    header, end = {}, 0
+    for module in "model.layers.1.self_attn.q_proj", "model.layers.0.self_attn.o_proj":
+        for side, shape in ("A", [2, WIDTH]), ("B", [WIDTH, 2]):
+            entry = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + 4 * WIDTH]}
+            header[f"base_model.model.{module}.lora_{side}.weight"] = entry
+    weights = json.dumps(header) + "\n<<"
+    yield packed({"adapter_config.json": config, "adapter_model.safetensors": weights})
+
+    writer = gguf.GGUFWriter(scratch / "adapter.gguf", "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 8)
+    kind = gguf.GGMLQuantizationType.Q8_0
+    a = gguf.quantize(np.zeros((3, WIDTH), np.float32), kind)
+    writer.add_tensor("blk.0.attn_q.weight.lora_a", a, raw_dtype=kind)
+    writer.add_tensor("blk.0.attn_q.weight.lora_b", np.zeros((WIDTH, 3), np.float32))
+    finish_gguf(writer)
+    yield gguf_header(scratch / "adapter.gguf")
+
+
 def all_seeds(scratch, with_families):
     kinds = {
         "gguf": gguf_seeds(scratch),
@@ -388,6 +416,7 @@ def all_seeds(scratch, with_families):
         "gotemplate": go_template_seeds(),
         "disk": [b"\0\0\0", b"\0\1\7x", b"\1\0\0" + bytes(96), b"\2\0\0" + bytes(8) + b"\xff" * 8],
         "modelfile": [*MODELFILES, MODELFILES[0].encode("utf-16")],
+        "adapter": adapter_seeds(scratch),
         "schema": schema_seeds(),
         "reply": reply_seeds(),
         "request": Path(__file__).with_name("requests.txt").read_text().splitlines(),

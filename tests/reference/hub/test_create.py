@@ -1,7 +1,6 @@
 """Models of one's own: `lathe create`, `cp`, `show`, `ps` and `stop`, Ollama's routes for them, and
 the commands of a terminal chat."""
 
-import os
 import shutil
 import socket
 
@@ -174,16 +173,12 @@ def test_a_model_has_its_own_draft(lathe, create):
     assert "accepted" in drafted.stderr and "accepted" not in plain.stderr
 
 
-def test_an_adapter_is_kept_and_never_ignored(lathe, create, tmp_path):
+def test_an_adapter_is_checked_when_the_model_is_created(lathe, create, tmp_path):
     (tmp_path / "lora").mkdir()
     for name in "adapter_config.json", "adapter_model.safetensors":
         (tmp_path / "lora" / name).write_text("{}")
-    create("FROM base\nADAPTER ./lora")
-    lathe("cp", "m", "n")
-    folder = lathe("show", "n").stdout.split("Adapter\n")[1].strip()
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "lora"))
-    for command in ["run", "n", "Hi"], ["convert", "n", tmp_path / "out.gguf"]:
-        assert "adapter" in one_line(lathe(*command, status=1))
+    assert "cannot use the adapter" in create("FROM base\nADAPTER ./lora", status=1).stderr
+    lathe("show", "m", status=1)
 
 
 def test_a_template_may_be_jinja_and_one_that_goes_unused_is_told(lathe, create):

@@ -69,7 +69,7 @@ def test_ollama_models_run_in_place_with_their_manifest(store, weights):
         assert client.chat("pirate", own).message.content == plain
         assert loaded(server) == ["one"]  # the two names share their weights
 
-        with pytest.raises(ollama.ResponseError, match="adapted.*LoRA adapter"):
+        with pytest.raises(ollama.ResponseError, match="adapted.*cannot use the adapter"):
             client.chat("adapted", user("Hi"))
         with pytest.raises(ollama.ResponseError, match="damaged"):
             client.chat("damaged", user("Hi"))
