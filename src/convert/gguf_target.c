@@ -66,6 +66,7 @@ static void put_value(buffer *header, const char *key, json_object *value, value
     } else if (type == VALUE_ARRAY) {
         value_type items = item_type(value);
         if ((items == VALUE_I32 || items == VALUE_I64) && is_hash_constant(key)) items = VALUE_U64;
+        if (items == VALUE_I32 && strstr(key, ".precompiled_charsmap")) items = VALUE_U8;
         put_integer(header, items, 4);
         put_integer(header, json_length(value), 8);
         for (size_t i = 0; i < json_length(value); i++)
@@ -77,9 +78,9 @@ static void put_value(buffer *header, const char *key, json_object *value, value
         put_integer(header, json_object_get_uint64(value), 8);
     } else {
         put_integer(header, (uint64_t)json_object_get_int64(value),
-                    type == VALUE_BOOL  ? 1
-                    : type == VALUE_I64 ? 8
-                                        : 4);
+                    type == VALUE_BOOL || type == VALUE_U8 ? 1
+                    : type == VALUE_I64                    ? 8
+                                                           : 4);
     }
 }
 

@@ -14,6 +14,7 @@ static const char *const EXTRA_TOKEN_KEYS[] = {"additional_special_tokens", "ext
 
 typedef struct additions {
     json_object *vocabulary; /* spelling -> id, of the model in tokenizer.json */
+    json_object *pieces;     /* Unigram's list, until it is needed in `vocabulary` */
     json_object *added;      /* its list of added tokens */
     json_object *entries;    /* spelling -> entry of that list */
     json_object *specials; /* spelling -> the token as a setting gave it, in transformers' order */
@@ -38,12 +39,24 @@ static lathe_status index_tokens(additions *a, lathe_error *error) {
     json_object_iter member;
     json_object_object_foreachC(a->vocabulary, member)
         pass_id(a, json_object_get_int64(member.val));
+    pass_id(a, (int64_t)json_length(a->pieces) - 1);
     for (size_t i = 0; i < json_length(a->added); i++) {
         json_object *entry = json_object_array_get_idx(a->added, i);
         const char *text = json_get_string(entry, "content", NULL);
         if (text) TRY(json_edit_set(a->entries, text, json_object_get(entry), error));
         pass_id(a, id_of(entry));
     }
+    return LATHE_OK;
+}
+
+static lathe_status index_pieces(additions *a, lathe_error *error) {
+    for (size_t i = 0; i < json_length(a->pieces); i++) {
+        json_object *pair = json_object_array_get_idx(a->pieces, i);
+        const char *text =
+            json_length(pair) ? tokenizer_setting_text(json_object_array_get_idx(pair, 0)) : NULL;
+        if (text) TRY(json_edit_set(a->vocabulary, text, json_object_new_int64((int64_t)i), error));
+    }
+    a->pieces = NULL;
     return LATHE_OK;
 }
 
@@ -54,6 +67,7 @@ static lathe_status add_token(additions *a, const char *text, const json_object 
     if (!text || !*text) return LATHE_OK;
     json_object *entry = json_get(a->entries, text);
     if (!entry) {
+        TRY(index_pieces(a, error));
         int64_t id = json_get_integer(a->vocabulary, text, a->next_id);
         pass_id(a, id);
         entry = json_object_new_object();
@@ -193,7 +207,7 @@ json_object *tokenizer_named_setting(const tokenizer_files *files, named_token_k
 }
 
 static lathe_status merge(additions *a, const tokenizer_files *files, lathe_error *error) {
-    if (!a->entries || !a->specials || !a->listed) return FAIL_MEMORY(error);
+    if (!a->vocabulary || !a->entries || !a->specials || !a->listed) return FAIL_MEMORY(error);
     if (!a->added) {
         a->added = json_object_new_array();
         TRY(json_edit_set(files->tokenizer, "added_tokens", a->added, error));
@@ -213,15 +227,18 @@ static lathe_status merge(additions *a, const tokenizer_files *files, lathe_erro
 
 lathe_status tokenizer_merge_additions(const tokenizer_files *files, chat_templates *chat,
                                        lathe_error *error) {
-    json_object *ids = json_get_object(json_get(files->tokenizer, "model"), "vocab");
-    if (!ids) return LATHE_OK; /* reading tokenizer.json will say what is wrong */
-    additions a = {.vocabulary = ids,
+    json_object *model = json_get(files->tokenizer, "model");
+    json_object *ids = json_get_object(model, "vocab"), *pieces = json_get_array(model, "vocab");
+    if (!ids && !pieces) return LATHE_OK; /* reading tokenizer.json will say what is wrong */
+    additions a = {.vocabulary = ids ? json_object_get(ids) : json_object_new_object(),
+                   .pieces = pieces,
                    .chat = chat,
                    .added = json_get_array(files->tokenizer, "added_tokens"),
                    .entries = json_object_new_object(),
                    .specials = json_object_new_object(),
                    .listed = json_object_new_array()};
     lathe_status status = merge(&a, files, error);
+    json_object_put(a.vocabulary);
     json_object_put(a.entries);
     json_object_put(a.specials);
     json_object_put(a.listed);

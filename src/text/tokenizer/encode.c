@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "text/tokenizer/characters.h"
 #include "text/tokenizer/private.h"
 #include "text/utf8.h"
 
@@ -14,6 +15,7 @@ typedef struct encoder {
     pattern_scratch *patterns;
     size_t growth_left;
     bpe_scratch merging;
+    buffer paths;                                                         /* Unigram's */
     text_store normalized[TEXT_MAX_STEPS], pre_tokenized[TEXT_MAX_STEPS]; /* one for each step */
 } encoder;
 
@@ -26,6 +28,7 @@ static lathe_status encoder_start(encoder *state, size_t length) {
 static void encoder_free(encoder *state) {
     pattern_scratch_free(state->patterns);
     bpe_scratch_free(&state->merging);
+    buffer_free(&state->paths);
     for (int i = 0; i < TEXT_MAX_STEPS; i++) {
         text_store_free(&state->normalized[i]);
         text_store_free(&state->pre_tokenized[i]);
@@ -98,15 +101,40 @@ static lathe_status split_piece(encoder *state, int step, text_piece piece) {
     return pass_on(state, &split);
 }
 
-/* Takes a piece through the remaining steps and BPE. Recursion is one level for each split step. */
+static lathe_status split_words(encoder *state, int step, text_piece piece) {
+    splitter split = {.step = step, .piece = piece};
+    while (split.end < piece.length) {
+        unsigned traits = character_traits(utf8_character(piece.text + split.end));
+        if (traits & (CHARACTER_SPACE | CHARACTER_PUNCTUATION)) TRY(pass_on(state, &split));
+        split.end += utf8_length(piece.text[split.end]);
+        if (traits & CHARACTER_SPACE) split.start = split.end;
+        if (traits & CHARACTER_PUNCTUATION) TRY(pass_on(state, &split));
+    }
+    return pass_on(state, &split);
+}
+
+static lathe_status encode_word(encoder *state, text_piece word) {
+    const lathe_tokenizer *t = state->tokenizer;
+    if (t->kind == TOKENIZER_BPE)
+        return bpe_encode(&t->model, word.text, word.length, &state->merging, state->tokens,
+                          state->error);
+    if (t->kind == TOKENIZER_UNIGRAM)
+        return unigram_encode(&t->unigram, t->model.unknown, word.text, word.length, &state->paths,
+                              state->tokens, state->error);
+    wordpiece_encode(&t->words, t->longest_word, t->model.unknown, word.text, word.length,
+                     state->tokens);
+    return LATHE_OK;
+}
+
+/* Takes a piece through the remaining steps and the model. Each split step recurses once. */
 static lathe_status pre_tokenize(encoder *state, int first_step, text_piece piece) {
     const text_steps *list = &state->tokenizer->pre_tokenizer;
     for (int i = first_step; i < list->count; i++) {
         if (list->steps[i].kind == TEXT_STEP_SPLIT) return split_piece(state, i, piece);
+        if (list->steps[i].kind == TEXT_STEP_SPLIT_WORDS) return split_words(state, i, piece);
         TRY(rewrite(state, &list->steps[i], &piece, &state->pre_tokenized[i]));
     }
-    return bpe_encode(&state->tokenizer->model, piece.text, piece.length, &state->merging,
-                      state->tokens, state->error);
+    return encode_word(state, piece);
 }
 
 /* ---- Added tokens ---- */

@@ -65,10 +65,6 @@ static lathe_status read_templates(chat_templates *chat, const model_file *sourc
 static lathe_status read_files(lathe_tokenizer *tokenizer, const model_file *source,
                                tokenizer_files *files, lathe_error *error) {
     TRY(model_file_read_json(source, "tokenizer.json", &files->tokenizer, error));
-    if (!files->tokenizer)
-        return FAIL(error, LATHE_ERROR_NOT_FOUND,
-                    "there is no tokenizer.json; copy it from the model's repository, or write it "
-                    "with transformers' AutoTokenizer and save_pretrained");
     TRY(model_file_read_json(source, "tokenizer_config.json", &files->config, error));
     if (!json_get(files->config, "added_tokens_decoder")) { /* which took the place of these two */
         TRY(model_file_read_json(source, "special_tokens_map.json", &files->special_tokens, error));
@@ -77,10 +73,17 @@ static lathe_status read_files(lathe_tokenizer *tokenizer, const model_file *sou
     TRY(model_file_read_json(source, "generation_config.json", &files->generation, error));
     TRY(model_file_read_json(source, "chat_template.json", &files->template, error));
 
+    const char *name = files->tokenizer ? "tokenizer.json" : "vocab.txt";
+    if (!files->tokenizer) TRY(tokenizer_describe_vocab_txt(source, files, error));
+    if (!files->tokenizer)
+        return FAIL(error, LATHE_ERROR_NOT_FOUND,
+                    "there is no tokenizer.json; copy it from the model's repository, or write it "
+                    "with transformers' AutoTokenizer and save_pretrained");
+    TRY(tokenizer_merge_bert_settings(files, error));
     TRY(tokenizer_merge_additions(files, &tokenizer->chat, error));
     lathe_status status = tokenizer_read_json(tokenizer, files->tokenizer, error);
     if (status != LATHE_OK) {
-        error_prefix(error, "tokenizer.json");
+        error_prefix(error, "%s", name);
         return status;
     }
     TRY(read_named_tokens(tokenizer, files, error));

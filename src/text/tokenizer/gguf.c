@@ -44,6 +44,23 @@ static bool takes_spaces(const model_file *source, string_view spelling) {
     return true;
 }
 
+/* GGUF marks the pieces that start a word, where WordPiece marks the others. Ollama's files leave
+ * any [word] as it is. */
+static string_view respell_wordpiece(string_view spelling, token_kind kind,
+                                     char room[VOCABULARY_MAX_TOKEN_BYTES]) {
+    const size_t mark = sizeof SENTENCEPIECE_SPACE - 1, lead = sizeof WORDPIECE_INSIDE - 1;
+    if (kind == TOKEN_CONTROL || kind == TOKEN_UNUSED ||
+        lead + spelling.length > VOCABULARY_MAX_TOKEN_BYTES)
+        return spelling;
+    if (spelling.length > mark && memcmp(spelling.data, SENTENCEPIECE_SPACE, mark) == 0)
+        return (string_view){spelling.data + mark, spelling.length - mark};
+    if (spelling.length > 1 && spelling.data[0] == '[' && spelling.data[spelling.length - 1] == ']')
+        return spelling;
+    memcpy(room, WORDPIECE_INSIDE, sizeof WORDPIECE_INSIDE);
+    memcpy(room + lead, spelling.data, spelling.length);
+    return (string_view){room, lead + spelling.length};
+}
+
 static lathe_status read_tokens(lathe_tokenizer *tokenizer, const model_file *source,
                                 token_alphabet alphabet, lathe_error *error) {
     const metadata_array *spellings = model_file_array(source, KEY("tokens"));
@@ -64,11 +81,17 @@ static lathe_status read_tokens(lathe_tokenizer *tokenizer, const model_file *so
         string_view spelling = spellings->strings[token];
         token_kind kind = kind_of(types ? types->integers[token] : untyped, spelling);
         if (kind == TOKEN_NORMAL && alphabet == ALPHABET_SENTENCEPIECE) kind = TOKEN_BYTE;
+        char room[VOCABULARY_MAX_TOKEN_BYTES];
+        if (alphabet == ALPHABET_WORDPIECE) spelling = respell_wordpiece(spelling, kind, room);
         TRY(vocabulary_set(&tokenizer->words, token, spelling.data, spelling.length, kind, error));
         if ((kind != TOKEN_ADDED && kind != TOKEN_CONTROL) || token >= rows) continue;
         added_token entry = {.token = token, .is_control = kind == TOKEN_CONTROL};
         entry.strip_right = alphabet == ALPHABET_SENTENCEPIECE && takes_spaces(source, spelling);
-        TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length, error));
+        if (kind == TOKEN_ADDED && alphabet == ALPHABET_WORDPIECE)
+            TRY(tokenizer_add_normalized(tokenizer, entry, spelling.data, spelling.length, error));
+        else
+            TRY(added_tokens_add(&tokenizer->raw_tokens, entry, spelling.data, spelling.length,
+                                 error));
     }
     return LATHE_OK;
 }
@@ -83,18 +106,24 @@ static void set_frame(token_frame *frame, bool is_wanted, lathe_token token) {
     if (is_wanted && token != NO_TOKEN) *frame = (token_frame){{token}, 1};
 }
 
+/* What llama.cpp takes for each kind of model where the file is silent. */
+typedef struct usual_tokens {
+    lathe_token unknown, bos, eos;
+    bool adds_bos, adds_eos;
+} usual_tokens;
+
+static const usual_tokens SENTENCEPIECE_TOKENS = {0, 1, 2, true, false};
+
 static lathe_status read_named_tokens(lathe_tokenizer *tokenizer, json_object *config,
-                                      bool adds_bos, lathe_error *error) {
-    bool is_sentencepiece = tokenizer->words.alphabet == ALPHABET_SENTENCEPIECE;
-    lathe_token unknown =
-        named_token(tokenizer, config, KEY("unknown_token_id"), is_sentencepiece ? 0 : NO_TOKEN);
-    lathe_token bos =
-        named_token(tokenizer, config, KEY("bos_token_id"), is_sentencepiece ? 1 : NO_TOKEN);
-    lathe_token eos =
-        named_token(tokenizer, config, KEY("eos_token_id"), is_sentencepiece ? 2 : NO_TOKEN);
-    tokenizer->model.unknown = is_sentencepiece ? unknown : NO_TOKEN;
-    set_frame(&tokenizer->before, json_get_bool(config, KEY("add_bos_token"), adds_bos), bos);
-    set_frame(&tokenizer->after, json_get_bool(config, KEY("add_eos_token"), false), eos);
+                                      usual_tokens usual, lathe_error *error) {
+    lathe_token unknown = named_token(tokenizer, config, KEY("unknown_token_id"), usual.unknown);
+    lathe_token bos = named_token(tokenizer, config, KEY("bos_token_id"), usual.bos);
+    lathe_token eos = named_token(tokenizer, config, KEY("eos_token_id"), usual.eos);
+    if (unknown == NO_TOKEN && tokenizer->kind != TOKENIZER_BPE)
+        return FAIL(error, LATHE_ERROR_FORMAT, KEY("unknown_token_id") " names no token");
+    tokenizer->model.unknown = usual.unknown == NO_TOKEN ? NO_TOKEN : unknown;
+    set_frame(&tokenizer->before, json_get_bool(config, KEY("add_bos_token"), usual.adds_bos), bos);
+    set_frame(&tokenizer->after, json_get_bool(config, KEY("add_eos_token"), usual.adds_eos), eos);
     tokenizer_mark_stop(tokenizer, eos);
     tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eot_token_id"), NO_TOKEN));
     tokenizer_mark_stop(tokenizer, named_token(tokenizer, config, KEY("eom_token_id"), NO_TOKEN));
@@ -135,7 +164,7 @@ static void read_infill_markers(lathe_tokenizer *tokenizer, json_object *config)
         tokenizer->infill = markers;
 }
 
-/* ---- The three kinds of model ---- */
+/* ---- The kinds of model ---- */
 
 static lathe_status read_merges(lathe_tokenizer *tokenizer, const model_file *source,
                                 lathe_error *error) {
@@ -219,7 +248,18 @@ static lathe_status read_byte_level(lathe_tokenizer *tokenizer, const model_file
 
     TRY(read_tokens(tokenizer, source, ALPHABET_BYTE_LEVEL, error));
     TRY(read_merges(tokenizer, source, error));
-    return read_named_tokens(tokenizer, config, scheme->traits & ADDS_BOS, error);
+    usual_tokens usual = {NO_TOKEN, NO_TOKEN, NO_TOKEN, scheme->traits & ADDS_BOS, false};
+    return read_named_tokens(tokenizer, config, usual, error);
+}
+
+static lathe_status read_scored_tokens(lathe_tokenizer *tokenizer, const model_file *source,
+                                       const float **out, lathe_error *error) {
+    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
+    const metadata_array *scores = model_file_array(source, KEY("scores"));
+    if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
+        return fail_on_array(KEY("scores"), error);
+    *out = scores->floats;
+    return LATHE_OK;
 }
 
 static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const model_file *source,
@@ -233,13 +273,11 @@ static lathe_status read_sentencepiece(lathe_tokenizer *tokenizer, const model_f
                            SENTENCEPIECE_SPACE, error));
     TRY(text_steps_add_spaces(&tokenizer->normalizer, SENTENCEPIECE_SPACE, error));
 
-    TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
-    const metadata_array *scores = model_file_array(source, KEY("scores"));
-    if (!scores || !scores->floats || scores->count < (size_t)tokenizer->words.count)
-        return fail_on_array(KEY("scores"), error);
-    if (!tokenizer->is_surveyed) bpe_add_scored_merges(&tokenizer->model, scores->floats);
+    const float *scores;
+    TRY(read_scored_tokens(tokenizer, source, &scores, error));
+    if (!tokenizer->is_surveyed) bpe_add_scored_merges(&tokenizer->model, scores);
     tokenizer->model.fuse_unknown = true;
-    return read_named_tokens(tokenizer, config, true, error);
+    return read_named_tokens(tokenizer, config, SENTENCEPIECE_TOKENS, error);
 }
 
 /* SentencePiece's alphabet with a list of merges, over text that is not split. */
@@ -249,10 +287,72 @@ static lathe_status read_gemma4(lathe_tokenizer *tokenizer, const model_file *so
     TRY(read_tokens(tokenizer, source, ALPHABET_SENTENCEPIECE, error));
     TRY(read_merges(tokenizer, source, error));
     tokenizer->model.fuse_unknown = true;
-    TRY(read_named_tokens(tokenizer, model_file_config(source), true, error));
+    TRY(read_named_tokens(tokenizer, model_file_config(source), SENTENCEPIECE_TOKENS, error));
     /* The model needs BOS, although the first published files say not to add it. */
     set_frame(&tokenizer->before, true, vocabulary_find_string(&tokenizer->words, "<bos>"));
     return LATHE_OK;
+}
+
+static lathe_status read_wordpiece(lathe_tokenizer *tokenizer, const model_file *source,
+                                   lathe_error *error) {
+    json_object *config = model_file_config(source);
+    tokenizer->kind = TOKENIZER_WORDPIECE;
+    tokenizer->longest_word = WORDPIECE_USUAL_LONGEST_WORD;
+    tokenizer->has_leading_space = true;
+    bool lowers = json_get_bool(config, KEY("normalizer.lowercase"), true);
+    text_step step = {.kind = TEXT_STEP_BERT, .changes = BERT_CLEANS};
+    if (lowers) step.changes |= BERT_LOWERS_CASE;
+    if (json_get_bool(config, KEY("normalizer.strip_accents"), lowers))
+        step.changes |= BERT_STRIPS_ACCENTS;
+    if (!json_get_bool(config, GGUF_JOINS_CHINESE, false)) step.changes |= BERT_SPACES_CHINESE;
+    TRY(text_steps_add(&tokenizer->normalizer, step, NULL, error));
+    TRY(text_steps_add(&tokenizer->pre_tokenizer, (text_step){.kind = TEXT_STEP_SPLIT_WORDS}, NULL,
+                       error));
+    TRY(read_tokens(tokenizer, source, ALPHABET_WORDPIECE, error));
+    usual_tokens usual = {.unknown = 100,
+                          .bos = named_token(tokenizer, config, KEY("cls_token_id"), 101),
+                          .eos = named_token(tokenizer, config, KEY("seperator_token_id"), 102)};
+    TRY(read_named_tokens(tokenizer, config, usual, error));
+    /* Both are always added, whatever the flags say, and the end is the separator if there is one.
+     */
+    set_frame(&tokenizer->before, true, tokenizer_named_token(tokenizer, NAMED_BOS));
+    set_frame(&tokenizer->after, true, tokenizer_named_token(tokenizer, NAMED_EOS));
+    set_frame(&tokenizer->after, true, tokenizer_named_token(tokenizer, NAMED_SEPARATOR));
+    return LATHE_OK;
+}
+
+static lathe_status read_character_map(text_steps *steps, const model_file *source,
+                                       lathe_error *error) {
+    const metadata_array *array = model_file_array(source, KEY("precompiled_charsmap"));
+    if (!array || array->count == 0) return LATHE_OK;
+    if (!array->integers) return fail_on_array(KEY("precompiled_charsmap"), error);
+    buffer map = {0};
+    uint8_t *bytes = buffer_extend(&map, array->count);
+    for (size_t i = 0; bytes && i < array->count; i++) bytes[i] = (uint8_t)array->integers[i];
+    return text_steps_add_map(steps, map, error);
+}
+
+static lathe_status read_unigram(lathe_tokenizer *tokenizer, const model_file *source,
+                                 lathe_error *error) {
+    json_object *config = model_file_config(source);
+    tokenizer->kind = TOKENIZER_UNIGRAM;
+    tokenizer->has_leading_space = json_get_bool(config, KEY("add_space_prefix"), false);
+    TRY(read_character_map(&tokenizer->normalizer, source, error));
+    if (json_get_bool(config, KEY("remove_extra_whitespaces"), false)) {
+        if (tokenizer->has_leading_space && !json_get_bool(config, GGUF_KEEPS_END_SPACES, false))
+            TRY(text_steps_add_split(&tokenizer->pre_tokenizer, "\\s+", SPLIT_REMOVED, error));
+        else
+            TRY(text_steps_add_replacement(&tokenizer->normalizer, " {2,}", " ", error));
+    }
+    TRY(text_steps_add_metaspace(&tokenizer->pre_tokenizer,
+                                 tokenizer->has_leading_space ? "always" : "never", true, error));
+    const float *scores;
+    TRY(read_scored_tokens(tokenizer, source, &scores, error));
+    TRY(unigram_init(&tokenizer->unigram, &tokenizer->words, error));
+    for (lathe_token token = 0; token < tokenizer->words.count; token++)
+        if (tokenizer->words.entries[token].kind != TOKEN_UNUSED)
+            TRY(unigram_set_score(&tokenizer->unigram, token, scores[token], error));
+    return read_named_tokens(tokenizer, config, (usual_tokens){2, NO_TOKEN, 1, false, true}, error);
 }
 
 /* Ollama's files name SentencePiece's model, although their scores are not the merges' order. */
@@ -284,6 +384,10 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const model_file *s
         TRY(read_byte_level(tokenizer, source, error));
     else if (strcmp(model, "llama") == 0)
         TRY(read_sentencepiece(tokenizer, source, error));
+    else if (strcmp(model, "bert") == 0)
+        TRY(read_wordpiece(tokenizer, source, error));
+    else if (strcmp(model, "t5") == 0)
+        TRY(read_unigram(tokenizer, source, error));
     else if (strcmp(model, "none") == 0 || strcmp(model, "no_vocab") == 0)
         return FAIL(
             error, LATHE_ERROR_NOT_FOUND,
@@ -291,7 +395,7 @@ lathe_status tokenizer_read_gguf(lathe_tokenizer *tokenizer, const model_file *s
     else
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "the tokenizer model \"%.60s\" is not supported; lathe reads \"gpt2\", "
-                    "\"llama\" and \"gemma4\"",
+                    "\"llama\", \"gemma4\", \"bert\" and \"t5\"",
                     model);
     read_infill_markers(tokenizer, config);
     TRY(read_own_tokens(&tokenizer->chat, config, error));

@@ -1,4 +1,5 @@
 /* A tokenizer from tokenizer.json, the format of Hugging Face's `tokenizers`. */
+#include <openssl/evp.h>
 #include <string.h>
 
 #include "base/common.h"
@@ -39,10 +40,24 @@ static lathe_status read_pattern(json_object *part, pattern **out, lathe_error *
 
 /* ---- Normalisers ---- */
 
-static lathe_status add_removal(text_steps *steps, const char *regex, lathe_error *error) {
-    text_step step = {.kind = TEXT_STEP_REPLACE};
-    TRY(pattern_compile(regex, false, &step.matcher, error));
-    return text_steps_add(steps, step, "", error);
+static unsigned bert_changes(json_object *part) {
+    bool lowers = json_get_bool(part, "lowercase", true);
+    return (json_get_bool(part, "clean_text", true) ? BERT_CLEANS : 0) |
+           (json_get_bool(part, "handle_chinese_chars", true) ? BERT_SPACES_CHINESE : 0) |
+           (json_get_bool(part, "strip_accents", lowers) ? BERT_STRIPS_ACCENTS : 0) |
+           (lowers ? BERT_LOWERS_CASE : 0);
+}
+
+static lathe_status read_character_map(text_steps *steps, json_object *part, lathe_error *error) {
+    const char *base64 = json_get_string(part, "precompiled_charsmap", "");
+    size_t length = strlen(base64);
+    if (length == 0) return LATHE_OK;
+    buffer map = {0};
+    unsigned char *bytes = buffer_extend(&map, length);
+    int64_t size = bytes ? EVP_DecodeBlock(bytes, (const unsigned char *)base64, (int)length) : 0;
+    while (length > 0 && base64[--length] == '=') size--; /* which decodes to a zero byte */
+    buffer_truncate(&map, (size_t)max64(size, 0));
+    return text_steps_add_map(steps, map, error);
 }
 
 static lathe_status read_normalizer(lathe_tokenizer *tokenizer, json_object *part,
@@ -55,6 +70,12 @@ static lathe_status read_normalizer(lathe_tokenizer *tokenizer, json_object *par
             .kind = TEXT_STEP_UNICODE, .compose = compose, .compatibility = compatibility};
         return text_steps_add(steps, step, NULL, error);
     }
+    if (has_type(part, "BertNormalizer") || has_type(part, "Lowercase")) {
+        unsigned changes = has_type(part, "Lowercase") ? BERT_LOWERS_CASE : bert_changes(part);
+        return text_steps_add(steps, (text_step){.kind = TEXT_STEP_BERT, .changes = changes}, NULL,
+                              error);
+    }
+    if (has_type(part, "Precompiled")) return read_character_map(steps, part, error);
     if (has_type(part, "Prepend"))
         return text_steps_add(steps, (text_step){.kind = TEXT_STEP_PREPEND},
                               json_get_string(part, "prepend", ""), error);
@@ -64,9 +85,10 @@ static lathe_status read_normalizer(lathe_tokenizer *tokenizer, json_object *par
         return text_steps_add(steps, step, json_get_string(part, "content", ""), error);
     }
     if (!has_type(part, "Strip")) return refuse("normalizer", type_of(part), error);
-    if (json_get_bool(part, "strip_left", true)) TRY(add_removal(steps, "\\A\\s+", error));
+    if (json_get_bool(part, "strip_left", true))
+        TRY(text_steps_add_replacement(steps, "\\A\\s+", "", error));
     if (json_get_bool(part, "strip_right", true))
-        TRY(add_removal(steps, "(?<!\\s)\\s++\\z", error));
+        TRY(text_steps_add_replacement(steps, "(?<!\\s)\\s++\\z", "", error));
     return LATHE_OK;
 }
 
@@ -106,15 +128,8 @@ static lathe_status read_metaspace(text_steps *steps, json_object *part, lathe_e
     const char *replacement = json_get_string(part, "replacement", SENTENCEPIECE_SPACE);
     if (strcmp(replacement, SENTENCEPIECE_SPACE) != 0)
         return refuse("Metaspace replacement", replacement, error);
-    TRY(text_steps_add_spaces(steps, SENTENCEPIECE_SPACE, error));
-    const char *scheme = prepend_scheme(part);
-    text_step prefix = {.kind = TEXT_STEP_PREPEND,
-                        .only_if_missing = true,
-                        .only_first = strcmp(scheme, "first") == 0};
-    if (strcmp(scheme, "never") != 0)
-        TRY(text_steps_add(steps, prefix, SENTENCEPIECE_SPACE, error));
-    if (!json_get_bool(part, "split", true)) return LATHE_OK;
-    return text_steps_add_split(steps, SENTENCEPIECE_SPACE, SPLIT_MERGED_WITH_NEXT, error);
+    return text_steps_add_metaspace(steps, prepend_scheme(part), json_get_bool(part, "split", true),
+                                    error);
 }
 
 static lathe_status read_pre_tokenizer(lathe_tokenizer *tokenizer, json_object *part,
@@ -122,6 +137,8 @@ static lathe_status read_pre_tokenizer(lathe_tokenizer *tokenizer, json_object *
     text_steps *steps = &tokenizer->pre_tokenizer;
     if (has_type(part, "ByteLevel")) return read_byte_level(steps, part, error);
     if (has_type(part, "Metaspace")) return read_metaspace(steps, part, error);
+    if (has_type(part, "BertPreTokenizer"))
+        return text_steps_add(steps, (text_step){.kind = TEXT_STEP_SPLIT_WORDS}, NULL, error);
     if (has_type(part, "WhitespaceSplit"))
         return text_steps_add_split(steps, "\\s+", SPLIT_REMOVED, error);
     if (has_type(part, "Digits")) {
@@ -147,6 +164,8 @@ static lathe_status read_decoder(lathe_tokenizer *tokenizer, json_object *part,
         tokenizer->has_leading_space = json_get_integer(part, "start", 0) > 0;
     else if (has_type(part, "Metaspace"))
         tokenizer->has_leading_space = strcmp(prepend_scheme(part), "never") != 0;
+    else if (has_type(part, "WordPiece"))
+        tokenizer->has_leading_space = true;
     else if (!has_type(part, "ByteLevel") && !has_type(part, "Replace") &&
              !has_type(part, "ByteFallback") && !has_type(part, "Fuse"))
         return refuse("decoder", type_of(part), error);
@@ -166,9 +185,19 @@ static lathe_status add_to_frame(const vocabulary *words, token_frame *frame, js
     return LATHE_OK;
 }
 
+/* The item of a list of two, or NULL. */
+static json_object *half_of(json_object *pair, size_t index) {
+    return json_length(pair) == 2 ? json_object_array_get_idx(pair, index) : NULL;
+}
+
 static lathe_status read_post_processor(lathe_tokenizer *tokenizer, json_object *part,
                                         lathe_error *error) {
     if (has_type(part, "ByteLevel")) return LATHE_OK; /* it only adjusts offsets */
+    if (has_type(part, "BertProcessing") || has_type(part, "RobertaProcessing")) {
+        const vocabulary *words = &tokenizer->words;
+        TRY(add_to_frame(words, &tokenizer->before, half_of(json_get(part, "cls"), 1), error));
+        return add_to_frame(words, &tokenizer->after, half_of(json_get(part, "sep"), 1), error);
+    }
     if (!has_type(part, "TemplateProcessing"))
         return refuse("post-processor", type_of(part), error);
     json_object *items = json_get_array(part, "single");
@@ -202,10 +231,41 @@ static lathe_status cover_id(json_object *id, const char *spelling, size_t *coun
     return LATHE_OK;
 }
 
-static token_alphabet alphabet_of(const text_steps *pre_tokenizer) {
-    for (int i = 0; i < pre_tokenizer->count; i++)
-        if (pre_tokenizer->steps[i].kind == TEXT_STEP_SPELL_BYTES) return ALPHABET_BYTE_LEVEL;
-    return ALPHABET_SENTENCEPIECE;
+static token_alphabet alphabet_of(const lathe_tokenizer *tokenizer) {
+    if (tokenizer->kind == TOKENIZER_WORDPIECE) return ALPHABET_WORDPIECE;
+    bool spells_bytes = text_steps_find(&tokenizer->pre_tokenizer, TEXT_STEP_SPELL_BYTES);
+    return spells_bytes ? ALPHABET_BYTE_LEVEL : ALPHABET_SENTENCEPIECE;
+}
+
+/* `count` is that of the model's own tokens. */
+static lathe_status start_vocabulary(lathe_tokenizer *tokenizer, size_t count, json_object *added,
+                                     lathe_error *error) {
+    for (size_t i = 0; i < json_length(added); i++) {
+        json_object *token = json_object_array_get_idx(added, i);
+        TRY(cover_id(json_get(token, "id"), json_get_string(token, "content", ""), &count, error));
+    }
+    return vocabulary_init(&tokenizer->words, count, alphabet_of(tokenizer), error);
+}
+
+static lathe_status read_scored_vocabulary(lathe_tokenizer *tokenizer, json_object *model,
+                                           json_object *added, lathe_error *error) {
+    if (json_get_bool(model, "byte_fallback", false))
+        return refuse("Unigram option", "byte_fallback", error);
+    json_object *pieces = json_get_array(model, "vocab");
+    if (!pieces) return FAIL(error, LATHE_ERROR_FORMAT, "model.vocab is missing or not an array");
+    TRY(start_vocabulary(tokenizer, json_length(pieces), added, error));
+    TRY(unigram_init(&tokenizer->unigram, &tokenizer->words, error));
+    /* Backwards, as of two pieces with one spelling the later is found. */
+    for (lathe_token token = (lathe_token)json_length(pieces); token-- > 0;) {
+        json_object *pair = json_object_array_get_idx(pieces, (size_t)token);
+        json_object *text = half_of(pair, 0), *score = half_of(pair, 1);
+        if (!json_object_is_type(text, json_type_string) || !json_is_number(score))
+            return FAIL(error, LATHE_ERROR_FORMAT, "token %d is not a string and its score", token);
+        TRY(vocabulary_set(&tokenizer->words, token, json_object_get_string(text),
+                           (size_t)json_object_get_string_len(text), TOKEN_NORMAL, error));
+        TRY(unigram_set_score(&tokenizer->unigram, token, json_object_get_double(score), error));
+    }
+    return LATHE_OK;
 }
 
 static lathe_status read_vocabulary(lathe_tokenizer *tokenizer, json_object *model,
@@ -215,12 +275,8 @@ static lathe_status read_vocabulary(lathe_tokenizer *tokenizer, json_object *mod
     size_t count = 0;
     json_object_iter member;
     json_object_object_foreachC(ids, member) TRY(cover_id(member.val, member.key, &count, error));
-    for (size_t i = 0; i < json_length(added); i++) {
-        json_object *token = json_object_array_get_idx(added, i);
-        TRY(cover_id(json_get(token, "id"), json_get_string(token, "content", ""), &count, error));
-    }
+    TRY(start_vocabulary(tokenizer, count, added, error));
     vocabulary *words = &tokenizer->words;
-    TRY(vocabulary_init(words, count, alphabet_of(&tokenizer->pre_tokenizer), error));
     /* A spelling that names no byte falls back to a normal token. */
     token_kind kind = json_get_bool(model, "byte_fallback", false) ? TOKEN_BYTE : TOKEN_NORMAL;
     json_object_object_foreachC(ids, member) TRY(vocabulary_set(
@@ -249,8 +305,7 @@ static lathe_status read_merge(bpe_model *model, json_object *merge, lathe_error
     if (json_object_is_type(merge, json_type_string))
         return bpe_add_merge_line(model, json_object_get_string(merge),
                                   (size_t)json_object_get_string_len(merge), error);
-    json_object *left = json_length(merge) == 2 ? json_object_array_get_idx(merge, 0) : NULL;
-    json_object *right = left ? json_object_array_get_idx(merge, 1) : NULL;
+    json_object *left = half_of(merge, 0), *right = half_of(merge, 1);
     if (!json_object_is_type(left, json_type_string) ||
         !json_object_is_type(right, json_type_string))
         return FAIL(error, LATHE_ERROR_FORMAT, "a merge is neither a string nor a pair of strings");
@@ -270,11 +325,36 @@ static lathe_status read_merges(bpe_model *bpe, json_object *model, lathe_error 
     return LATHE_OK;
 }
 
-static lathe_status check_model(json_object *model, lathe_error *error) {
+static lathe_status read_model(lathe_tokenizer *tokenizer, json_object *model, lathe_error *error) {
+    if (tokenizer->kind == TOKENIZER_BPE) return read_merges(&tokenizer->model, model, error);
+    tokenizer->longest_word =
+        json_get_integer(model, "max_input_chars_per_word", WORDPIECE_USUAL_LONGEST_WORD);
+    const char *spelling = json_get_string(model, "unk_token", "");
+    int64_t unknown =
+        json_get_integer(model, "unk_id", vocabulary_find_string(&tokenizer->words, spelling));
+    if (!vocabulary_has(&tokenizer->words, unknown))
+        return FAIL(error, LATHE_ERROR_FORMAT, "the vocabulary has no token for unknown text");
+    tokenizer->model.unknown = (lathe_token)unknown;
+    return LATHE_OK;
+}
+
+/* Older files give no type. */
+static const char *model_type(json_object *model) {
+    if (*type_of(model)) return type_of(model);
+    if (json_get_array(model, "vocab")) return "Unigram";
+    return json_get(model, "max_input_chars_per_word") ? "WordPiece" : "BPE";
+}
+
+static lathe_status read_kind(json_object *model, tokenizer_kind *kind, lathe_error *error) {
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
     if (!model) return FAIL(error, LATHE_ERROR_FORMAT, "\"model\" is missing or not an object");
-    if (*type_of(model) && !has_type(model, "BPE"))
-        return refuse("tokenizer model", type_of(model), error);
+    const char *type = model_type(model);
+    const char *prefix = json_get_string(model, affixes[0], WORDPIECE_INSIDE);
+    if (strcmp(type, "Unigram") == 0) *kind = TOKENIZER_UNIGRAM;
+    if (strcmp(type, "WordPiece") == 0) *kind = TOKENIZER_WORDPIECE;
+    if (*kind != TOKENIZER_BPE)
+        return strcmp(prefix, WORDPIECE_INSIDE) == 0 ? LATHE_OK : refuse("prefix", prefix, error);
+    if (strcmp(type, "BPE") != 0) return refuse("tokenizer model", type, error);
     for (size_t i = 0; i < COUNT_OF(affixes); i++)
         if (*json_get_string(model, affixes[i], "")) return refuse("BPE option", affixes[i], error);
     if (json_get_number(model, "dropout", 0) > 0) return refuse("BPE option", "dropout", error);
@@ -285,15 +365,18 @@ lathe_status tokenizer_read_json(lathe_tokenizer *tokenizer, json_object *file,
                                  lathe_error *error) {
     json_object *model = json_get_object(file, "model");
     json_object *added = json_get_array(file, "added_tokens");
-    TRY(check_model(model, error));
+    TRY(read_kind(model, &tokenizer->kind, error));
     TRY(read_stage(tokenizer, json_get(file, "normalizer"), "normalizers", read_normalizer, error));
     TRY(read_stage(tokenizer, json_get(file, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer,
                    error));
     TRY(read_stage(tokenizer, json_get(file, "decoder"), "decoders", read_decoder, error));
-    TRY(read_vocabulary(tokenizer, model, added, error));
+    if (tokenizer->kind == TOKENIZER_UNIGRAM)
+        TRY(read_scored_vocabulary(tokenizer, model, added, error));
+    else
+        TRY(read_vocabulary(tokenizer, model, added, error));
     for (size_t i = 0; i < json_length(added); i++)
         TRY(read_added_token(tokenizer, json_object_array_get_idx(added, i), error));
-    TRY(read_merges(&tokenizer->model, model, error));
+    TRY(read_model(tokenizer, model, error));
     return read_stage(tokenizer, json_get(file, "post_processor"), "processors",
                       read_post_processor, error);
 }

@@ -1,6 +1,6 @@
 /* The inside of a tokenizer, shared by the files of this folder.
  *
- *     text -> raw added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> BPE
+ *     text -> raw added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> model
  *
  * Both file formats are read into this one pipeline. */
 #pragma once
@@ -9,6 +9,8 @@
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/unigram.h"
+#include "text/tokenizer/wordpiece.h"
 
 enum { FRAME_MAX_TOKENS = 8 };
 
@@ -23,13 +25,22 @@ typedef struct infill_markers {
     lathe_token prefix, suffix, middle;
 } infill_markers;
 
+typedef enum tokenizer_kind {
+    TOKENIZER_BPE,
+    TOKENIZER_WORDPIECE,
+    TOKENIZER_UNIGRAM
+} tokenizer_kind;
+
 struct lathe_tokenizer {
     vocabulary words;
     added_tokens raw_tokens;
     text_steps normalizer;
     added_tokens normalized_tokens;
     text_steps pre_tokenizer;
-    bpe_model model;
+    tokenizer_kind kind;
+    bpe_model model; /* its `unknown` serves every kind */
+    unigram_model unigram;
+    int64_t longest_word;      /* WordPiece's */
     token_frame before, after; /* BOS and EOS, where the model expects them */
     bool has_leading_space;    /* SentencePiece's, which decoding removes */
     bool ignores_modelfile;
@@ -60,6 +71,11 @@ typedef struct tokenizer_files {
  * `chat` of those with names of the model's own. */
 lathe_status tokenizer_merge_additions(const tokenizer_files *files, chat_templates *chat,
                                        lathe_error *error);
+/* Makes files->tokenizer from the folder's vocab.txt, if it has one. */
+lathe_status tokenizer_describe_vocab_txt(const model_file *source, tokenizer_files *files,
+                                          lathe_error *error);
+/* Puts "do_lower_case" and its kin into files->tokenizer, before that is read. */
+lathe_status tokenizer_merge_bert_settings(const tokenizer_files *files, lathe_error *error);
 /* "bos_token" or one of its kin, from the file whose word counts; or NULL. */
 json_object *tokenizer_named_setting(const tokenizer_files *files, named_token_kind name);
 /* A token is given as a string, or as an object with flags. NULL for anything else. */
@@ -103,3 +119,6 @@ lathe_status tokenizer_encode_infill(const lathe_tokenizer *tokenizer, const cha
 
 /* GGUF has no keys for a model's own named tokens. Each spelling goes under this and its name. */
 #define GGUF_OWN_TOKEN_PREFIX "lathe.named_token."
+/* Nor for these ways of `tokenizers`, each of which is a flag. */
+#define GGUF_KEEPS_END_SPACES "lathe.tokenizer.keeps_end_spaces"
+#define GGUF_JOINS_CHINESE "lathe.tokenizer.joins_chinese"

@@ -44,10 +44,10 @@
     "?|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" SPACES
 
 const split_scheme SPLIT_SCHEMES[] = {
-    {" gpt-2 phi-2 jais exaone4 mellum gigachat a.x-4.0 trillion granite-docling ",
+    {" gpt-2 phi-2 jais exaone4 mellum gigachat a.x-4.0 trillion granite-docling roberta-bpe ",
      0,
      {GPT2_PATTERN}},
-    {" mpt olmo ", USES_NFC, {GPT2_PATTERN}},
+    {" mpt olmo modern-bert ", USES_NFC, {GPT2_PATTERN}},
     {" smollm starcoder refact codeshell minerva-7b ", 0, {"\\p{N}", GPT2_PATTERN}},
     {" qwen2 deepseek-r1-qwen kormo f2llmv2 ", USES_NFC, {WORDS_PATTERN("\\p{N}")}},
     {" stablelm2 megrez hunyuan ", 0, {WORDS_PATTERN("\\p{N}")}},

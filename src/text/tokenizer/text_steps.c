@@ -7,6 +7,8 @@
 #include "base/common.h"
 #include "base/error.h"
 #include "text/jinja/jinja.h"
+#include "text/tokenizer/character_map.h"
+#include "text/tokenizer/characters.h"
 #include "text/tokenizer/vocabulary.h"
 #include "text/utf8.h"
 
@@ -14,6 +16,7 @@ lathe_status text_steps_add(text_steps *list, text_step step, const char *text,
                             lathe_error *error) {
     if (list->count == TEXT_MAX_STEPS) {
         pattern_free(step.matcher);
+        buffer_free(&step.map);
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "a normalizer or pre-tokenizer has more than %d steps", TEXT_MAX_STEPS);
     }
@@ -39,10 +42,40 @@ lathe_status text_steps_add_spaces(text_steps *list, const char *replacement, la
     return text_steps_add(list, step, replacement, error);
 }
 
+lathe_status text_steps_add_metaspace(text_steps *list, const char *scheme, bool splits,
+                                      lathe_error *error) {
+    TRY(text_steps_add_spaces(list, SENTENCEPIECE_SPACE, error));
+    text_step prefix = {.kind = TEXT_STEP_PREPEND,
+                        .only_if_missing = true,
+                        .only_first = strcmp(scheme, "first") == 0};
+    if (strcmp(scheme, "never") != 0) TRY(text_steps_add(list, prefix, SENTENCEPIECE_SPACE, error));
+    if (!splits) return LATHE_OK;
+    return text_steps_add_split(list, SENTENCEPIECE_SPACE, SPLIT_MERGED_WITH_NEXT, error);
+}
+
+lathe_status text_steps_add_replacement(text_steps *list, const char *regex,
+                                        const char *replacement, lathe_error *error) {
+    text_step step = {.kind = TEXT_STEP_REPLACE};
+    TRY(pattern_compile(regex, false, &step.matcher, error));
+    return text_steps_add(list, step, replacement, error);
+}
+
+lathe_status text_steps_add_map(text_steps *list, buffer map, lathe_error *error) {
+    TRY(text_steps_add(list, (text_step){.kind = TEXT_STEP_MAP, .map = map}, NULL, error));
+    return character_map_check(&map, error);
+}
+
+const text_step *text_steps_find(const text_steps *list, text_step_kind kind) {
+    for (int i = 0; i < list->count; i++)
+        if (list->steps[i].kind == kind) return &list->steps[i];
+    return NULL;
+}
+
 void text_steps_free(text_steps *list) {
     for (int i = 0; i < list->count; i++) {
         pattern_free(list->steps[i].matcher);
         free(list->steps[i].text);
+        buffer_free(&list->steps[i].map);
     }
 }
 
@@ -107,17 +140,19 @@ static void order_marks(int32_t *characters, size_t count, buffer *keys) {
     }
 }
 
+static void decompose(int32_t character, utf8proc_option_t options, buffer *characters) {
+    int32_t parts[MAX_DECOMPOSED];
+    ptrdiff_t count = utf8proc_decompose_char(character, parts, MAX_DECOMPOSED, options, NULL);
+    if (count > 0 && count <= MAX_DECOMPOSED)
+        buffer_append(characters, parts, (size_t)count * sizeof *parts);
+}
+
 static void store_normal_form(text_store *store, const text_step *step, text_piece piece) {
     utf8proc_option_t options = UTF8PROC_STABLE | (step->compatibility ? UTF8PROC_COMPAT : 0) |
                                 (step->compose ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
     buffer characters = {0}, keys = {0};
-    for (size_t at = 0; at < piece.length; at += utf8_length(piece.text[at])) {
-        int32_t parts[MAX_DECOMPOSED];
-        ptrdiff_t count = utf8proc_decompose_char(utf8_character(piece.text + at), parts,
-                                                  MAX_DECOMPOSED, options, NULL);
-        if (count > 0 && count <= MAX_DECOMPOSED)
-            buffer_append(&characters, parts, (size_t)count * sizeof *parts);
-    }
+    for (size_t at = 0; at < piece.length; at += utf8_length(piece.text[at]))
+        decompose(utf8_character(piece.text + at), options, &characters);
     size_t count = characters.length / sizeof(int32_t);
     order_marks((int32_t *)characters.data, count, &keys);
     if (characters.failed || keys.failed) {
@@ -149,6 +184,52 @@ static void normalize_unicode(text_store *store, const text_step *step, text_pie
         done = at;
     }
     store_unchanged(store, text_slice(piece, done, piece.length));
+}
+
+/* ---- BERT's normaliser ---- */
+
+typedef struct bert_writer {
+    unsigned changes;
+    buffer *text;
+    buffer decomposed, keys; /* characters that wait to be put in order, and room for that */
+} bert_writer;
+
+static void write_decomposed(bert_writer *w) {
+    int32_t *characters = (int32_t *)w->decomposed.data;
+    size_t count = w->decomposed.length / sizeof *characters;
+    if (count == 0) return;
+    order_marks(characters, count, &w->keys);
+    for (size_t i = 0; i < count; i++)
+        if (!(character_traits(characters[i]) & CHARACTER_ACCENT))
+            character_append(w->text, characters[i], w->changes & BERT_LOWERS_CASE);
+    buffer_truncate(&w->decomposed, 0);
+}
+
+static void write_character(bert_writer *w, int32_t character, unsigned traits) {
+    if ((w->changes & BERT_STRIPS_ACCENTS) && (traits & (CHARACTER_IN_NFD | CHARACTER_ACCENT))) {
+        decompose(character, UTF8PROC_DECOMPOSE, &w->decomposed);
+        return;
+    }
+    write_decomposed(w);
+    character_append(w->text, character, w->changes & BERT_LOWERS_CASE);
+}
+
+static void normalize_for_bert(buffer *text, unsigned changes, text_piece piece) {
+    bert_writer w = {.changes = changes, .text = text};
+    for (size_t at = 0; at < piece.length; at += utf8_length(piece.text[at])) {
+        int32_t character = utf8_character(piece.text + at);
+        unsigned traits = character_traits(character);
+        if ((changes & BERT_CLEANS) && (traits & CHARACTER_UNCLEAN)) continue;
+        bool is_space = (changes & BERT_CLEANS) && (traits & CHARACTER_SPACE);
+        bool stands_alone = (changes & BERT_SPACES_CHINESE) && (traits & CHARACTER_CHINESE);
+        if (is_space || stands_alone) write_character(&w, ' ', 0);
+        if (!is_space) write_character(&w, character, traits);
+        if (stands_alone) write_character(&w, ' ', 0);
+    }
+    write_decomposed(&w);
+    text->failed |= w.decomposed.failed || w.keys.failed;
+    buffer_free(&w.decomposed);
+    buffer_free(&w.keys);
 }
 
 /* ---- The other rewrites ---- */
@@ -195,7 +276,16 @@ lathe_status text_step_rewrite(const text_step *step, text_piece *piece, text_st
         vocabulary_spell_bytes(piece->text, piece->length, &store->text);
         inherit_origin(store, *piece);
         break;
-    case TEXT_STEP_SPLIT: return LATHE_OK;
+    case TEXT_STEP_BERT:
+        normalize_for_bert(&store->text, step->changes, *piece);
+        inherit_origin(store, *piece);
+        break;
+    case TEXT_STEP_MAP:
+        character_map_apply(&step->map, piece->text, piece->length, most_bytes, &store->text);
+        inherit_origin(store, *piece);
+        break;
+    case TEXT_STEP_SPLIT:
+    case TEXT_STEP_SPLIT_WORDS: return LATHE_OK;
     }
     if (store->text.failed || store->from_user.failed) return FAIL_MEMORY(error);
     if (store->text.length > TEXT_MAX_BYTES)

@@ -28,8 +28,15 @@ typedef enum text_step_kind {
     TEXT_STEP_PREPEND,     /* `text` goes in front */
     TEXT_STEP_REPLACE,     /* each match becomes `text` */
     TEXT_STEP_SPELL_BYTES, /* to the byte-level alphabet */
-    TEXT_STEP_SPLIT,       /* at each match; the only step that makes several pieces of one */
+    TEXT_STEP_BERT,        /* each of the `changes` */
+    TEXT_STEP_MAP,         /* through SentencePiece's character map */
+    /* Only these make several pieces of one. */
+    TEXT_STEP_SPLIT,       /* at each match */
+    TEXT_STEP_SPLIT_WORDS, /* at white space, which is dropped, and around punctuation */
 } text_step_kind;
+
+/* In the order in which they are made. */
+enum { BERT_CLEANS = 1, BERT_SPACES_CHINESE = 2, BERT_STRIPS_ACCENTS = 4, BERT_LOWERS_CASE = 8 };
 
 /* What becomes of the matches. */
 typedef enum split_behavior {
@@ -48,6 +55,8 @@ typedef struct text_step {
     bool only_first, only_if_missing; /* PREPEND */
     split_behavior behavior;          /* SPLIT */
     bool invert;                      /* SPLIT: what lies between the matches counts as matched */
+    unsigned changes;                 /* BERT */
+    buffer map;                       /* MAP */
 } text_step;
 
 /* Starts as {0}. */
@@ -56,12 +65,21 @@ typedef struct text_steps {
     int count;
 } text_steps;
 
-/* Takes over step.matcher, even on failure. `text` is copied to step.text; it may be NULL. */
+/* Takes over step.matcher and step.map, even on failure. `text` is copied; it may be NULL. */
 lathe_status text_steps_add(text_steps *list, text_step step, const char *text, lathe_error *error);
 lathe_status text_steps_add_split(text_steps *list, const char *regex, split_behavior behavior,
                                   lathe_error *error);
 /* Spaces become `replacement`. */
 lathe_status text_steps_add_spaces(text_steps *list, const char *replacement, lathe_error *error);
+/* Spaces become U+2581. `scheme` says where one is put in front: "always", "first" or "never". */
+lathe_status text_steps_add_metaspace(text_steps *list, const char *scheme, bool splits,
+                                      lathe_error *error);
+lathe_status text_steps_add_replacement(text_steps *list, const char *regex,
+                                        const char *replacement, lathe_error *error);
+/* Takes over `map`, and checks it. */
+lathe_status text_steps_add_map(text_steps *list, buffer map, lathe_error *error);
+/* The first step of this kind, or NULL. */
+const text_step *text_steps_find(const text_steps *list, text_step_kind kind);
 void text_steps_free(text_steps *list);
 
 /* Holds a rewritten piece. Starts as {0}. */

@@ -201,6 +201,7 @@ void lathe_tokenizer_free(lathe_tokenizer *tokenizer) {
     added_tokens_free(&tokenizer->normalized_tokens);
     text_steps_free(&tokenizer->pre_tokenizer);
     bpe_free(&tokenizer->model);
+    unigram_free(&tokenizer->unigram);
     chat_templates_free(&tokenizer->chat);
     free(tokenizer->turn_end);
     free(tokenizer);

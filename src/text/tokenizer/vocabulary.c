@@ -71,6 +71,16 @@ static size_t read_sentencepiece(const char *spelling, size_t length, char *byte
     return count;
 }
 
+/* A word follows a space, but for the marks that end a clause. */
+static size_t read_wordpiece(const char *spelling, size_t length, char *bytes) {
+    const size_t lead = sizeof WORDPIECE_INSIDE - 1;
+    bool is_inside = length >= lead && memcmp(spelling, WORDPIECE_INSIDE, lead) == 0;
+    size_t skipped = is_inside ? lead : 0, added = !is_inside && !strchr(".?!,", spelling[0]);
+    bytes[0] = ' ';
+    memcpy(bytes + added, spelling + skipped, length - skipped);
+    return added + length - skipped;
+}
+
 /* The byte that a spelling such as <0x0A> names, or -1. */
 static int named_byte(const char *spelling, size_t length) {
     if (length != 6 || memcmp(spelling, "<0x", 3) != 0 || spelling[5] != '>') return -1;
@@ -85,6 +95,7 @@ static size_t read_spelling(token_alphabet alphabet, token_kind kind, const char
         return 1;
     }
     if (kind == TOKEN_UNUSED) return 0;
+    if (alphabet == ALPHABET_WORDPIECE) return read_wordpiece(spelling, length, bytes);
     if (alphabet == ALPHABET_SENTENCEPIECE && kind != TOKEN_CONTROL)
         return read_sentencepiece(spelling, length, bytes);
     if (kind == TOKEN_NORMAL) return read_byte_level(spelling, length, bytes);
@@ -113,6 +124,12 @@ lathe_token vocabulary_find_string(const vocabulary *words, const char *spelling
     return vocabulary_find(words, spelling, strlen(spelling));
 }
 
+lathe_token vocabulary_find_text(const vocabulary *words, const char *spelling, size_t length) {
+    lathe_token token = vocabulary_find(words, spelling, length);
+    token_kind kind = token == NO_TOKEN ? TOKEN_UNUSED : words->entries[token].kind;
+    return kind == TOKEN_UNUSED || kind == TOKEN_CONTROL ? NO_TOKEN : token;
+}
+
 static uint32_t store_string(buffer *strings, const char *string, size_t length) {
     uint32_t offset = (uint32_t)strings->length;
     char *copy = buffer_extend(strings, length + 1);
@@ -138,9 +155,10 @@ lathe_status vocabulary_set(vocabulary *words, lathe_token token, const char *sp
     if (length == 0) return LATHE_OK;
     if (kind == TOKEN_BYTE && named_byte(spelling, length) < 0) kind = TOKEN_NORMAL;
 
-    char bytes[VOCABULARY_MAX_TOKEN_BYTES];
+    char bytes[VOCABULARY_MAX_TOKEN_BYTES + 1];
     size_t bytes_length = read_spelling(words->alphabet, kind, spelling, length, bytes);
     bool is_literal = bytes_length == length && memcmp(bytes, spelling, length) == 0;
+    if ((int32_t)length > words->longest_spelling) words->longest_spelling = (int32_t)length;
     entry->kind = kind;
     entry->spelling_length = (uint16_t)length;
     entry->bytes_length = (uint16_t)bytes_length;

@@ -18,9 +18,11 @@ typedef enum token_kind {
 typedef enum token_alphabet {
     ALPHABET_BYTE_LEVEL,    /* each byte as one printable character, as in GPT-2 */
     ALPHABET_SENTENCEPIECE, /* as text, with U+2581 for a space */
+    ALPHABET_WORDPIECE,     /* as text, with ## before any piece but a word's first */
 } token_alphabet;
 
 #define SENTENCEPIECE_SPACE "\xE2\x96\x81"
+#define WORDPIECE_INSIDE "##"
 
 typedef struct token_entry {
     uint32_t spelling, bytes; /* offsets in `strings`: as in the file, and as in a text */
@@ -32,9 +34,10 @@ typedef struct token_entry {
 typedef struct vocabulary {
     token_alphabet alphabet;
     int32_t count;
-    token_entry *entries; /* [count] */
-    buffer strings;       /* each ends with a zero byte */
-    lathe_token *slots;   /* [slot_mask + 1]: an open-addressed table of ids, by spelling */
+    int32_t longest_spelling; /* in bytes */
+    token_entry *entries;     /* [count] */
+    buffer strings;           /* each ends with a zero byte */
+    lathe_token *slots;       /* [slot_mask + 1]: an open-addressed table of ids, by spelling */
     size_t slot_mask;
 } vocabulary;
 
@@ -49,6 +52,8 @@ lathe_status vocabulary_set(vocabulary *words, lathe_token token, const char *sp
 /* Both give NO_TOKEN if there is none. */
 lathe_token vocabulary_find(const vocabulary *words, const char *spelling, size_t length);
 lathe_token vocabulary_find_string(const vocabulary *words, const char *spelling);
+/* The same, but never a token that text may not stand for: a control, or padding. */
+lathe_token vocabulary_find_text(const vocabulary *words, const char *spelling, size_t length);
 
 static inline bool vocabulary_has(const vocabulary *words, int64_t token) {
     return token >= 0 && token < words->count;

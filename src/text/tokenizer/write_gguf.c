@@ -30,12 +30,6 @@ static json_object *put(writer *w, const char *key, json_object *value) {
     return json_put(&w->failed, w->settings, key, value);
 }
 
-static bool has_step(const text_steps *steps, text_step_kind kind) {
-    for (int i = 0; i < steps->count; i++)
-        if (steps->steps[i].kind == kind) return true;
-    return false;
-}
-
 static lathe_status refuse(const char *what, lathe_error *error) {
     return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                 "GGUF's keys have no name for this tokenizer's %s; run the model as it is", what);
@@ -138,7 +132,7 @@ static int type_of(const writer *w, lathe_token token) {
     }
 }
 
-/* `scores` is NULL unless the model merges by them. */
+/* `scores` is NULL unless the model has them. */
 static void put_tokens(writer *w, const float *scores) {
     json_object *tokens = put(w, KEY("tokens"), json_object_new_array());
     json_object *types = put(w, KEY("token_type"), json_object_new_array());
@@ -151,6 +145,16 @@ static void put_tokens(writer *w, const float *scores) {
             spelling = vocabulary_spelling(w->words, token);
         else
             length = snprintf(padding, sizeof padding, "[PAD%d]", token);
+        /* GGUF marks the pieces that start a word, where WordPiece marks the others. */
+        char marked[sizeof SENTENCEPIECE_SPACE + VOCABULARY_MAX_TOKEN_BYTES];
+        if (w->words->alphabet == ALPHABET_WORDPIECE &&
+            (type == GGUF_NORMAL || type == GGUF_USER_DEFINED)) {
+            size_t lead =
+                strstr(spelling, WORDPIECE_INSIDE) == spelling ? strlen(WORDPIECE_INSIDE) : 0;
+            length = snprintf(marked, sizeof marked, "%s%s", lead ? "" : SENTENCEPIECE_SPACE,
+                              spelling + lead);
+            spelling = marked;
+        }
         /* Gemma's runs of spaces are reached by merging, which scores do only for normal tokens. */
         if (scores && type == GGUF_USER_DEFINED && strstr(spelling, SENTENCEPIECE_SPACE))
             type = GGUF_NORMAL;
@@ -194,8 +198,69 @@ static void put_scored_tokens(writer *w) {
     free(merges);
 }
 
+static void put_flag(writer *w, const char *key, bool value) {
+    put(w, key, json_object_new_boolean(value));
+}
+
+static bool is_only_step(const text_steps *steps, text_step_kind kind) {
+    return steps->count == 1 && steps->steps[0].kind == kind;
+}
+
+static lathe_status put_wordpiece(writer *w, lathe_error *error) {
+    const lathe_tokenizer *tokenizer = w->tokenizer;
+    unsigned changes = tokenizer->normalizer.steps[0].changes;
+    if (!is_only_step(&tokenizer->normalizer, TEXT_STEP_BERT) || !(changes & BERT_CLEANS))
+        return refuse("normalizer", error);
+    if (!is_only_step(&tokenizer->pre_tokenizer, TEXT_STEP_SPLIT_WORDS))
+        return refuse("pre-tokenizer", error);
+    put(w, KEY("model"), json_object_new_string("bert"));
+    put_flag(w, KEY("normalizer.lowercase"), changes & BERT_LOWERS_CASE);
+    put_flag(w, KEY("normalizer.strip_accents"), changes & BERT_STRIPS_ACCENTS);
+    if (!(changes & BERT_SPACES_CHINESE)) put_flag(w, GGUF_JOINS_CHINESE, true);
+    put_tokens(w, NULL);
+    return LATHE_OK;
+}
+
+static size_t count_tokens(writer *w, const char *text) {
+    buffer ids = {0};
+    text_piece piece = {.text = text, .length = strlen(text)};
+    w->failed |= tokenizer_encode(w->tokenizer, piece, 0, &ids, NULL) == LATHE_ERROR_MEMORY;
+    size_t count = ids.length / sizeof(lathe_token);
+    buffer_free(&ids);
+    return count;
+}
+
+static lathe_status put_unigram(writer *w, lathe_error *error) {
+    const lathe_tokenizer *tokenizer = w->tokenizer;
+    if (text_steps_find(&tokenizer->normalizer, TEXT_STEP_UNICODE))
+        return refuse("normalizer", error);
+    put(w, KEY("model"), json_object_new_string("t5"));
+    put_flag(w, KEY("add_space_prefix"),
+             text_steps_find(&tokenizer->pre_tokenizer, TEXT_STEP_PREPEND));
+    /* Files spell the rules for spaces in many ways, so they are known by what they do. */
+    bool removes_spaces = count_tokens(w, "a   a") == count_tokens(w, "a a");
+    put_flag(w, KEY("remove_extra_whitespaces"), removes_spaces);
+    if (removes_spaces && count_tokens(w, "a ") > count_tokens(w, "a"))
+        put_flag(w, GGUF_KEEPS_END_SPACES, true);
+    const text_step *step = text_steps_find(&tokenizer->normalizer, TEXT_STEP_MAP);
+    json_object *bytes = step ? put(w, KEY("precompiled_charsmap"), json_object_new_array()) : NULL;
+    for (size_t i = 0; bytes && i < step->map.length; i++)
+        json_push(&w->failed, bytes, json_object_new_int((uint8_t)step->map.data[i]));
+    float *scores = calloc((size_t)w->rows, sizeof *scores);
+    if (!scores) return FAIL_MEMORY(error);
+    for (lathe_token token = 0; token < min64(w->rows, w->words->count); token++)
+        scores[token] = (float)tokenizer->unigram.scores[token];
+    put_tokens(w, scores);
+    free(scores);
+    return LATHE_OK;
+}
+
 static lathe_status put_model(writer *w, lathe_error *error) {
     const lathe_tokenizer *tokenizer = w->tokenizer;
+    if (tokenizer->kind == TOKENIZER_WORDPIECE) return put_wordpiece(w, error);
+    if (text_steps_find(&tokenizer->normalizer, TEXT_STEP_BERT)) return refuse("normalizer", error);
+    if (tokenizer->kind == TOKENIZER_UNIGRAM) return put_unigram(w, error);
+    if (text_steps_find(&tokenizer->normalizer, TEXT_STEP_MAP)) return refuse("normalizer", error);
     if (w->words->alphabet == ALPHABET_BYTE_LEVEL) {
         put(w, KEY("model"), json_object_new_string("gpt2"));
         pattern_scratch *scratch = pattern_scratch_new();
@@ -203,9 +268,10 @@ static lathe_status put_model(writer *w, lathe_error *error) {
         pattern_scratch_free(scratch);
         TRY(status);
     } else {
-        if (has_step(&tokenizer->normalizer, TEXT_STEP_UNICODE)) return refuse("normalizer", error);
-        bool adds_space = has_step(&tokenizer->normalizer, TEXT_STEP_PREPEND) ||
-                          has_step(&tokenizer->pre_tokenizer, TEXT_STEP_PREPEND);
+        if (text_steps_find(&tokenizer->normalizer, TEXT_STEP_UNICODE))
+            return refuse("normalizer", error);
+        bool adds_space = text_steps_find(&tokenizer->normalizer, TEXT_STEP_PREPEND) ||
+                          text_steps_find(&tokenizer->pre_tokenizer, TEXT_STEP_PREPEND);
         const char *architecture = json_get_string(w->settings, "general.architecture", "");
         bool lists_merges = !adds_space && strcmp(architecture, "gemma4") == 0;
         put(w, KEY("model"), json_object_new_string(lists_merges ? "gemma4" : "llama"));
@@ -253,7 +319,10 @@ static void put_roles(writer *w) {
     put_stops(w, tokenizer->after.count ? tokenizer->after.tokens[0] : eos);
     put_id(w, KEY("unknown_token_id"), unknown == NO_TOKEN ? tokenizer->model.unknown : unknown);
     put_id(w, KEY("padding_token_id"), tokenizer_named_token(tokenizer, NAMED_PADDING));
-    put_id(w, KEY("seperator_token_id"), tokenizer_named_token(tokenizer, NAMED_SEPARATOR));
+    bool ends_with_separator = tokenizer->kind == TOKENIZER_WORDPIECE && tokenizer->after.count;
+    put_id(w, KEY("seperator_token_id"),
+           ends_with_separator ? tokenizer->after.tokens[0]
+                               : tokenizer_named_token(tokenizer, NAMED_SEPARATOR));
     put_id(w, KEY("mask_token_id"), tokenizer_named_token(tokenizer, NAMED_MASK));
     put(w, KEY("add_bos_token"), json_object_new_boolean(tokenizer->before.count > 0));
     put(w, KEY("add_eos_token"), json_object_new_boolean(tokenizer->after.count > 0));

@@ -318,7 +318,7 @@ def test_any_ids_decode_as_in_the_reference(tmp_path):
     ("key", "value", "message"),
     [
         ("model", None, '"model" is missing'),
-        ("model.type", "Unigram", '"Unigram" is not supported'),
+        ("model.type", "WordLevel", '"WordLevel" is not supported'),
         ("model.end_of_word_suffix", "</w>", "end_of_word_suffix"),
         ("model.vocab", [], "model.vocab"),
         ("model.vocab", {"a": -1}, 'the id of "a"'),
@@ -329,12 +329,12 @@ def test_any_ids_decode_as_in_the_reference(tmp_path):
         ("model.merges", [["a", 1]], "a merge is neither"),
         ("model.merges", ["a nosuch"], "the vocabulary lacks"),
         ("added_tokens", [{"content": "x"}], 'the id of "x"'),
-        ("normalizer", {"type": "Precompiled"}, 'normalizer "Precompiled"'),
+        ("normalizer", {"type": "Nmt"}, 'normalizer "Nmt"'),
         ("pre_tokenizer", {"type": "UnicodeScripts"}, 'pre-tokenizer "UnicodeScripts"'),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "(a"}}, "parenthesis"),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "[a&&b]"}}, "classes"),
         ("decoder", {"type": "CTC"}, 'decoder "CTC"'),
-        ("post_processor", {"type": "BertProcessing"}, 'post-processor "BertProcessing"'),
+        ("post_processor", {"type": "Other"}, 'post-processor "Other"'),
     ],
 )
 def test_bad_tokenizer_json(tmp_path, key, value, message):
@@ -350,7 +350,7 @@ def test_bad_tokenizer_json(tmp_path, key, value, message):
     [
         ({"pre": "qwen"}, 'pre-tokenizer "qwen" is not supported'),
         ({"pre": None}, "tokenizer.ggml.pre is missing"),
-        ({"model": "bert"}, '"bert" is not supported'),
+        ({"model": "rwkv"}, '"rwkv" is not supported'),
         ({"model": None}, "no tokenizer"),
         ({"model": "llama"}, "tokenizer.ggml.scores"),
         ({"tokens": [1, 2]}, "tokenizer.ggml.tokens"),
