@@ -283,7 +283,7 @@ static lathe_status pack_with(const binding *b, const pair_source *s, float *val
 
 static lathe_status pack(const binding *b, const pair_source *s) {
     size_t longest = (size_t)max64(s->rows, s->matrix->columns);
-    float *values = malloc((longest + 1) * (s->a->shape[0] + 1) * sizeof *values);
+    float *values = calloc((longest + 1) * (s->a->shape[0] + 1), sizeof *values);
     int32_t *places = calloc(2 * longest, sizeof *places);
     lathe_status status =
         values && places ? pack_with(b, s, values, places) : FAIL_MEMORY(b->error);
