@@ -8,8 +8,9 @@ enum {
 
 int adapted_runs_add(adapted_run *runs, int count, int32_t row, const adapter *a) {
     if (!a) return count;
-    adapted_run *last = count ? &runs[count - 1] : NULL;
-    if (last && last->adapter == a && last->first + last->count == row && last->count < LONGEST_RUN)
+    adapted_run *last = &runs[count ? count - 1 : 0];
+    if (count && last->adapter == a && last->first + last->count == row &&
+        last->count < LONGEST_RUN)
         last->count++;
     else
         runs[count++] = (adapted_run){a, row, 1};
