@@ -15,11 +15,13 @@ int command_bench(int argc, char **argv);
 int command_convert(int argc, char **argv);
 int command_cp(int argc, char **argv);
 int command_create(int argc, char **argv);
+int command_embed(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_list(int argc, char **argv);
 int command_perplexity(int argc, char **argv);
 int command_ps(int argc, char **argv);
 int command_pull(int argc, char **argv);
+int command_rerank(int argc, char **argv);
 int command_rm(int argc, char **argv);
 int command_run(int argc, char **argv);
 int command_serve(int argc, char **argv);
@@ -85,6 +87,7 @@ typedef struct cli_syntax {
     bool generates;               /* it also takes --draft and its kin */
     bool adapts;                  /* it takes --lora, as one that generates does */
     bool previews; /* a name that is not stored is read from its hub, without its weights */
+    bool pulls;    /* or is downloaded */
 } cli_syntax;
 
 typedef struct cli_arguments {
@@ -125,6 +128,9 @@ lathe_status cli_read_bytes(const char *path, buffer *bytes, lathe_error *error)
 const char *cli_skip_mark(const char *text);
 /* Fails, naming `name`, unless the text is UTF-8 with no zero byte. */
 lathe_status cli_check_text(const char *name, const char *text, size_t length, lathe_error *error);
+/* The same, for a part of a file that starts on this line. */
+lathe_status cli_check_text_from(const char *name, size_t line, const char *text, size_t length,
+                                 lathe_error *error);
 
 /* ---- Models ---- */
 

@@ -35,7 +35,11 @@ lathe_status cli_read_bytes(const char *path, buffer *bytes, lathe_error *error)
 }
 
 lathe_status cli_check_text(const char *name, const char *text, size_t length, lathe_error *error) {
-    size_t line = 1;
+    return cli_check_text_from(name, 1, text, length, error);
+}
+
+lathe_status cli_check_text_from(const char *name, size_t line, const char *text, size_t length,
+                                 lathe_error *error) {
     for (size_t at = 0; at < length;) {
         utf8proc_int32_t character;
         utf8proc_ssize_t width = utf8proc_iterate((const utf8proc_uint8_t *)text + at,

@@ -9,6 +9,8 @@
 const cli_command CLI_COMMANDS[] = {
     {"run", command_run, "Answer a prompt, or chat"},
     {"serve", command_serve, "Serve a chat page and the OpenAI, Ollama and Anthropic APIs"},
+    {"embed", command_embed, "Turn texts into vectors"},
+    {"rerank", command_rerank, "Score texts as answers to a query"},
     {"pull", command_pull, "Download a model"},
     {"list", command_list, "List the stored models"},
     {"rm", command_rm, "Remove a stored model"},

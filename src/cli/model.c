@@ -116,7 +116,7 @@ int cli_model_command(cli_syntax syntax, int argc, char **argv, cli_model_job *j
     if (!cli_parse(&syntax, argc, argv, &arguments)) return arguments.exit_status;
     lathe_error error;
     const char *name = arguments.operands[0];
-    lathe_status status = cli_model_find(&model, name, false, &error);
+    lathe_status status = cli_model_find(&model, name, syntax.pulls, &error);
     bool has_options = model.options.size != 0;
     if (status == LATHE_ERROR_NOT_FOUND && syntax.previews && has_options &&
         !hub_looks_like_path(name))

@@ -61,6 +61,16 @@ void progress_show(progress_bar *bar, const char *name, uint64_t done, uint64_t 
     bar->last_drawn = seconds_now();
 }
 
+void progress_show_count(progress_bar *bar, const char *name, uint64_t done, uint64_t total) {
+    if (total) {
+        progress_show(bar, name, done, total);
+    } else if (bar->on_terminal && seconds_now() - bar->last_drawn > 0.1) {
+        fprintf(stderr, "\r%s\033[K", name);
+        bar->line_open = true;
+        bar->last_drawn = seconds_now();
+    }
+}
+
 void progress_erase(progress_bar *bar) {
     if (bar->line_open) fputs("\r\033[K", stderr);
     bar->line_open = false;

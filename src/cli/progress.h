@@ -21,6 +21,8 @@ typedef struct progress_bar {
 
 progress_bar progress_start(void);
 void progress_show(progress_bar *bar, const char *name, uint64_t done, uint64_t total);
+/* The same, but with only `name` where the total is 0, as it is for a pipe. */
+void progress_show_count(progress_bar *bar, const char *name, uint64_t done, uint64_t total);
 void progress_erase(progress_bar *bar);
 
 /* hub_pull, with a bar when standard error is a terminal and a line for each file otherwise. */

@@ -7,9 +7,11 @@
 
 #include "base/common.h"
 #include "base/error.h"
+#include "base/vectors.h"
 #include "server/infill_files.h"
 #include "server/metrics.h"
 #include "server/models/model_pool.h"
+#include "server/recipe_inputs.h"
 #include "server/truncation.h"
 
 /* More events than this at once are left to the handler, so that no request holds up the loop. */
@@ -45,6 +47,7 @@ static lathe_request request_for(const generation *g, const prompt *input) {
     if (t->stop_count) r.stops = t->stops, r.stop_count = t->stop_count;
     r.prompt = prompt_tokens(input);
     r.prompt_count = prompt_length(input);
+    if (input->input) lathe_request_set_input(&r, input->input);
     r.choices = t->choices;
     r.biases = (const lathe_logit_bias *)t->biases.data;
     r.bias_count = t->biases.length / sizeof *r.biases;
@@ -120,6 +123,7 @@ static lathe_status submit(generation *g, running_prompt *slot, lathe_error *err
     if (g->x->problem.status) return FAIL_MEMORY(error);
     slot->lacks_room = false;
     slot->submitted_at = seconds_now();
+    if (g->task->query) return lathe_rerank(g->model, &request, &slot->stream, error);
     return (g->task->embed ? lathe_embed : lathe_generate)(g->model, &request, &slot->stream,
                                                            error);
 }
@@ -128,7 +132,7 @@ static lathe_status submit(generation *g, running_prompt *slot, lathe_error *err
 static bool submit_again(generation *g) {
     lathe_error error = g->shortage;
     g->shortage.status = LATHE_OK;
-    for (running_prompt *each = g->running; each < g->running + GENERATION_WINDOW; each++)
+    for (running_prompt *each = g->running; each < g->running + g->window; each++)
         if (each->lacks_room && (!model_pool_unload_idle(g->x->service->pool, each->submitted_at) ||
                                  submit(g, each, &error) != LATHE_OK))
             return problem_from_error(&g->x->problem, NULL, &error);
@@ -137,7 +141,7 @@ static bool submit_again(generation *g) {
 
 static bool fill_window(generation *g) {
     if (g->shortage.status && !submit_again(g)) return false;
-    int64_t slots = max64(GENERATION_WINDOW / g->task->choices, 1);
+    int64_t slots = max64(g->window / g->task->choices, 1);
     for (int i = 0; i < slots && g->submitted < g->prompt_count; i++) {
         if (g->running[i].stream) continue;
         g->running[i] = (running_prompt){.index = g->submitted};
@@ -226,12 +230,14 @@ static void take_choice_end(const generation *g, reply *r, const lathe_event *ev
 
 static void take_embedding(const generation *g, reply *r, const float *values) {
     int count = g->task->dimensions ? g->task->dimensions : lathe_model_describe(g->model)->width;
-    float *kept = buffer_extend(&r->embedding, (size_t)count * sizeof *kept);
-    if (!kept) return;
-    double squares = 0;
-    for (int i = 0; i < count; i++) squares += (double)values[i] * values[i];
-    double scale = squares > 0 ? 1 / sqrt(squares) : 0;
-    for (int i = 0; i < count; i++) kept[i] = (float)(values[i] * scale);
+    buffer_append(&r->embedding, values, (size_t)count * sizeof *values);
+    if (!r->embedding.failed && (g->task->dimensions || !g->task->keeps_length))
+        vector_normalise((float *)r->embedding.data, count);
+}
+
+static void name_input(const generation *g, size_t index, char field[FIELD_NAME_SIZE]) {
+    snprintf(field, FIELD_NAME_SIZE, g->prompt_count > 1 ? "%s[%zu]" : "%s", g->task->input_field,
+             index);
 }
 
 static void take_end(generation *g, running_prompt *from, const lathe_event *event) {
@@ -240,7 +246,10 @@ static void take_end(generation *g, running_prompt *from, const lathe_event *eve
         from->lacks_room = true;
         g->shortage = *event->error;
     } else {
-        if (event->error) problem_from_error(&g->x->problem, NULL, event->error);
+        char field[FIELD_NAME_SIZE];
+        name_input(g, from->index, field);
+        if (event->error)
+            problem_from_error(&g->x->problem, g->task->embed ? field : NULL, event->error);
         metrics_observe(m, TIMING_QUEUE, event->queue_seconds);
         g->x->work.queue_seconds = fmax(g->x->work.queue_seconds, event->queue_seconds);
         if (++g->completed == g->prompt_count)
@@ -279,7 +288,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
         parts_append(&r->parts, PART_CALL, event->text, event->text_length);
         break;
     case LATHE_EVENT_CALL_END: parts_complete_call(&r->parts); break;
-    case LATHE_EVENT_SCORE: break;
+    case LATHE_EVENT_SCORE: r->score = event->score, r->logit = event->logit; break;
     }
     if (r->parts.failed || score_list_failed(&r->scores) || r->tokens.failed || r->embedding.failed)
         problem_out_of_memory(&g->x->problem);
@@ -289,7 +298,7 @@ static reply *take_event(generation *g, running_prompt *from, const lathe_event 
 
 /* Looks at each stream in turn, so that a fast one cannot starve the others. */
 static const lathe_event *poll_streams(generation *g, running_prompt **from) {
-    size_t slots = (size_t)min64((int64_t)g->prompt_count, GENERATION_WINDOW);
+    size_t slots = (size_t)min64((int64_t)g->prompt_count, g->window);
     for (size_t i = 0; i < slots; i++) {
         *from = &g->running[g->next_slot++ % slots];
         const lathe_event *event = (*from)->stream ? lathe_stream_next((*from)->stream, 0) : NULL;
@@ -373,6 +382,27 @@ static bool acquire_model(generation *g) {
     return true;
 }
 
+static bool check_purpose(generation *g) {
+    const task *t = g->task;
+    lathe_recipe recipe = {.size = sizeof recipe};
+    lathe_model_recipe(g->model, &recipe);
+    g->window = recipe.is_encoder ? ENCODER_WINDOW : GENERATION_WINDOW;
+    bool only_loads = !t->query && !task_is_chat(t) && !task_prompt_count(t);
+    if (only_loads || t->only_tokenizes ||
+        (t->query   ? recipe.can_rerank
+         : t->embed ? recipe.can_embed
+                    : recipe.can_generate))
+        return true;
+    return problem_set(
+        &g->x->problem, STATUS_BAD_REQUEST, "model", "%s cannot %s: it is %s", g->named.source.name,
+        t->query   ? "rerank"
+        : t->embed ? "embed"
+                   : "chat or complete text",
+        recipe.can_rerank     ? "a reranker, for /v1/rerank"
+        : recipe.can_generate ? "a language model, with no head that scores a document"
+                              : "an embedding model, for /v1/embeddings or /api/embed");
+}
+
 static bool check_against_model(generation *g) {
     const task *t = g->task;
     const lathe_model_info *info = lathe_model_describe(g->model);
@@ -405,7 +435,12 @@ static bool build_prompt(generation *g, size_t index) {
     json_object *input = task_is_chat(t) ? NULL : task_prompts(t)[index];
     size_t context = (size_t)lathe_model_describe(g->model)->context;
     char field[FIELD_NAME_SIZE];
-    snprintf(field, sizeof field, g->prompt_count > 1 ? "%s[%zu]" : "%s", t->input_field, index);
+    name_input(g, index, field);
+    if (recipe_inputs_apply(t, g->model, input)) {
+        if (!recipe_inputs_build(built, t, g->model, input, field, p)) return false;
+        g->usage.truncated_tokens += (long long)built->input->cut_count;
+        return true;
+    }
 
     const lathe_model_files *files = g->named.source.files;
     long long *dropped = &g->usage.truncated_items;
@@ -468,6 +503,7 @@ static bool build_prompts(generation *g) {
 
     if (t->chat.reasoning_field[0] && !can_reason(g))
         field_ignore(&g->x->body, t->chat.reasoning_field);
+    if (t->embed) recipe_inputs_prepare(g->prompts, t, g->model);
     size_t tokens = 0;
     for (size_t i = 0; i < count; i++) {
         if (!build_prompt(g, i)) return false;
@@ -491,11 +527,12 @@ static bool choose_id(generation *g) {
 }
 
 static void generation_free(generation *g) {
-    for (int i = 0; i < GENERATION_WINDOW; i++) lathe_stream_free(g->running[i].stream);
+    for (int i = 0; i < g->window; i++) lathe_stream_free(g->running[i].stream);
     if (g->model) model_pool_release(g->x->service->pool, g->model, g->task->keep_alive_seconds);
     for (size_t i = 0; i < g->prompt_count; i++) {
         buffer_free(&g->prompts[i].tokens);
         buffer_free(&g->prompts[i].chat);
+        lathe_free(g->prompts[i].input);
         score_list_free(&g->prompt_scores[i]);
     }
     for (size_t i = 0; i < g->reply_count; i++) {
@@ -523,8 +560,8 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     g.cache_owner = client_cache_owner(x->client, &x->body, x->service->options->share_prefixes);
     if (!x->problem.status) {
         fields_list_unread(&x->body);
-        if (choose_id(&g) && acquire_model(&g) && check_against_model(&g) && settle_input(&g, t) &&
-            build_prompts(&g))
+        if (choose_id(&g) && acquire_model(&g) && check_purpose(&g) && check_against_model(&g) &&
+            settle_input(&g, t) && build_prompts(&g))
             respond(&g);
     }
     note_work(&g);

@@ -12,8 +12,9 @@
 typedef struct reply {
     int index; /* the prompt's index times the task's choices, plus the choice */
     part_list parts;
-    score_list scores; /* not yet shown, if the task asks for them */
-    buffer embedding;  /* float[], of unit length */
+    score_list scores;  /* not yet shown, if the task asks for them */
+    buffer embedding;   /* float[] */
+    float score, logit; /* of a document */
 
     buffer tokens; /* lathe_token[]: all that were generated */
     size_t shown_token_bytes;
@@ -30,8 +31,8 @@ typedef struct reply {
 } reply;
 
 /* A large batch enters the engine this many replies at a time, or else one prompt at a time, so
- * that it does not fill the queue. */
-enum { GENERATION_WINDOW = 32 };
+ * that it does not fill the queue. An encoder's inputs soon leave it, and a step packs many. */
+enum { GENERATION_WINDOW = 32, ENCODER_WINDOW = 128 };
 
 typedef struct running_prompt {
     lathe_stream *stream; /* NULL in a free slot */
@@ -63,7 +64,8 @@ struct generation {
 
     /* Private. */
     int64_t cache_owner;
-    running_prompt running[GENERATION_WINDOW];
+    running_prompt running[ENCODER_WINDOW];
+    int window; /* of those, the slots in use */
     size_t submitted, completed, next_slot;
     generation_writer *writer; /* NULL unless it streams */
     void *writer_context;

@@ -4,9 +4,10 @@
 #include "server/task.h"
 
 typedef struct prompt {
-    buffer tokens;     /* lathe_token[] */
-    json_object *text; /* the string that they came from, if they came from one */
-    buffer chat;       /* or the conversation, as lathe_chat_prompt's variables */
+    buffer tokens;      /* lathe_token[] */
+    json_object *text;  /* the string that they came from, if they came from one */
+    buffer chat;        /* or the conversation, as lathe_chat_prompt's variables */
+    lathe_input *input; /* takes the place of all those, where the model's recipe is followed */
 } prompt;
 
 static inline size_t prompt_length(const prompt *p) {

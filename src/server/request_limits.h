@@ -21,6 +21,7 @@ enum {
     LIMIT_PROMPT_SCORES = 1 << 21, /* the same, times the log-probabilities given for each */
     LIMIT_COUNTED_BYTES = 1 << 20, /* of a prompt far too long, for an exact count of its tokens */
     LIMIT_PATTERN_BYTES = 1 << 20, /* of a regular expression, or of all the choices of an answer */
+    LIMIT_REPEATED_BYTES = 64 << 20, /* of a query and an instruction, times the texts */
     LIMIT_FUNCTIONS = 1024,
     LIMIT_CONTEXT_EDITS = 16,
     LIMIT_STOPS = 64,

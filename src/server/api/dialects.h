@@ -6,6 +6,7 @@
 extern const dialect OPENAI_DIALECT, OLLAMA_DIALECT, ANTHROPIC_DIALECT;
 
 exchange_handler openai_chat, openai_completions, openai_embeddings, openai_models, openai_model;
+exchange_handler rerank_documents;
 exchange_handler responses_create, responses_count_tokens;
 exchange_handler ollama_chat, ollama_generate, ollama_embed, ollama_embeddings;
 exchange_handler ollama_tags, ollama_show, ollama_ps, ollama_pull, ollama_delete, ollama_version;

@@ -173,9 +173,33 @@ void extensions_read(task *t, fields *f) {
                                                                      : LATHE_CONTROL_TEXT_ALL;
 }
 
+void extensions_read_recipe(task *t, fields *body) {
+    t->prompt_name = field_string(body, "prompt_name", NULL);
+    t->instruction = field_string(body, "instruction", NULL);
+    int kept = field_count(body, "truncate_prompt_tokens", -1, INT32_MAX, 0); /* vLLM's */
+    t->truncate = field_bool(body, "truncate", t->truncate || kept);
+    t->most_input_tokens = kept > 0 ? kept : 0;
+    field_choice(body, "truncation_side", "right");
+    field_choice(body, "truncation_direction", "right, Right");
+    size_t count = task_prompt_count(t), repeated = (size_t)json_object_get_string_len(t->query);
+    if (t->instruction) repeated += strlen(t->instruction);
+    if (repeated * count > LIMIT_REPEATED_BYTES)
+        field_fail(body, t->query ? "query" : "instruction",
+                   "would be repeated for %zu texts, and the limit is %d bytes in all; send fewer",
+                   count, LIMIT_REPEATED_BYTES);
+    bool is_bare = t->unframed;
+    for (size_t i = 0; i < count; i++) is_bare |= json_length(task_prompts(t)[i]) > 0;
+    if (is_bare && (t->prompt_name || t->instruction || t->most_input_tokens))
+        field_fail(body,
+                   t->prompt_name   ? "prompt_name"
+                   : t->instruction ? "instruction"
+                                    : "truncate_prompt_tokens",
+                   "cannot be used with token ids, or without special tokens");
+}
+
 void extensions_read_embedding(task *t, fields *body) {
     t->unframed = !field_bool(body, "add_special_tokens", true);
-    field_refuse(body, "truncate_prompt_tokens", "cutting a prompt");
+    extensions_read_recipe(t, body);
     field_choice(body, "embed_dtype", "float32");
     field_choice(body, "endianness", "native, little");
     const char *unscaled = "embeddings that are not of unit length";

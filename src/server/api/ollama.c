@@ -300,7 +300,8 @@ static task read_embedding(fields *body, const char *input_field) {
 
 void ollama_embed(exchange *x) {
     task t = read_embedding(&x->body, "input");
-    t.truncate = field_bool(&x->body, "truncate", true);
+    t.truncate = true;
+    extensions_read_recipe(&t, &x->body);
     generation_run(x, &t, respond_embeddings);
 }
 
@@ -316,5 +317,6 @@ void ollama_embeddings(exchange *x) {
     field_of_type(&x->body, "prompt", json_type_string);
     field_refuse(&x->body, "truncate", "cutting here, only in /api/embed");
     task t = read_embedding(&x->body, "prompt");
+    t.keeps_length = true;
     generation_run(x, &t, respond_one_embedding);
 }
