@@ -149,9 +149,9 @@ static void add_dense(decoder *d, loader *from, const char *name, int32_t index,
     tensor_shape shapes[] = {{2, {rows, columns}}, {1, {rows}}};
     const float *values[2] = {NULL, NULL};
     for (int i = 0; i < 1 + loader_has(from, read_as[1]); i++) {
-        notes_spelling(from, read_as[i], (names){"", kept_as[i]});
         values[i] = loader_floats(from, read_as[i], shapes[i]);
         noted_tensor *noted = notes_last_tensor(from);
+        if (noted) noted->name.gguf = keep_text(from, kept_as[i]);
         if (noted && from != l)
             noted->stored = (weight){"", TYPE_F32, i ? 1 : rows, i ? rows : columns,
                                      .data = (const uint8_t *)values[i]};
@@ -188,10 +188,6 @@ static void add_dense_module(decoder *d, const json_object *module, int32_t inde
     if (used && l->status == LATHE_OK) {
         loader own = *l;
         own.source = weights, own.used = used;
-        if (l->notes) { /* every module's file has the same names */
-            json_object_object_del(l->notes->spellings, "linear.weight");
-            json_object_object_del(l->notes->spellings, "linear.bias");
-        }
         add_dense(d, &own, "linear", index, has_tanh);
         l->builder = own.builder, l->status = own.status;
     }
