@@ -326,6 +326,14 @@ def schema_seeds():
         yield f'{index % 4}{json.dumps(schema)}\f{{"a":[1,"b"],"":-2.5e1}}"}}]}}'
     for pattern in [r"(?:a|é){2,5}[^\d\s]+?\.", r"^(?=.*1)(?!b)\w*$", r"\p{L}\x41\u00e9[a-c-]{3,}"]:
         yield f"4{pattern}\faé1ab.."
+    for items in [{}, {"type": "integer", "maximum": 2}, {"properties": {"a": {"enum": [1, 2]}}}]:
+        yield "0" + json.dumps({"uniqueItems": True, "items": items}) + '\f[1,1,{"a": 1},{"a": 1}]'
+    for grammar in [
+        'root ::= (text | "(" root ")")* # a comment\ntext ::= [^()\\x00-\\u001f]+ | "é"{2,5}',
+        'root ::= root "+" a_b | a_b\na_b ::= [0-9] a_b? | . |',
+        "root ::= <[97-99,101]> !<|im_start|>* <|im_start|>",
+    ]:
+        yield f"5{grammar}\fa(1+2)é"
 
 
 ARGUMENTS = r'{"n": 12, "s": "a\n\u00e9", "a": [true, {"b": null}]}'

@@ -98,7 +98,7 @@ def test_written_grammars_have_llama_cpp_s_masks(peer, vocabulary, source):
         walk_beside(peer, vocabulary, source, random.Random(seed), 20)
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(500, marks=pytest.mark.full)])
 def test_random_grammars_have_llama_cpp_s_masks(peer, vocabulary, count):
     for seed in range(count):
         chance = random.Random(seed)

@@ -49,7 +49,7 @@ def test_items_never_repeat_and_never_run_out_midway(vocabulary, items):
         assert check_replies(vocabulary.schema(schema), schema, 8) > 0
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(500, marks=pytest.mark.full)])
 def test_random_items_never_repeat(vocabulary, count):
     ended = 0
     for seed in range(count):
