@@ -28,8 +28,9 @@ INLINE void permute_entries(const uint8_t *first_bytes, const uint8_t *second_by
         pieces[i] = (low[i] & each_byte(0x80)) | tops[i];
     }
     words wanted = {0};
+    size_t entries = (size_t)1 << bits;
 #pragma GCC unroll 1
-    for (size_t at = 0; at < (size_t)1 << bits; at += 256, wanted += each_byte(1))
+    for (size_t at = 0; at < entries; at += 256, wanted += each_byte(1))
         UNROLLED (size_t top_bit = 0; top_bit <= 0x80; top_bit += 0x80)
             UNROLLED (int i = 0; i < count; i++) {
                 __mmask64 chosen = _mm512_cmpeq_epi8_mask((__m512i)pieces[i],
