@@ -269,6 +269,43 @@ static lathe_status copy_block(runner *r, cache_kind kind, int32_t from, int32_t
     return cuda_status(&resident->device, error);
 }
 
+static uint8_t *part_of_block(const resident_plan *resident, const cache_part *part, int32_t id) {
+    int32_t slot = part->kind == CACHE_STATE ? packet_slot_of(&resident->packet, id) : id;
+    return part->memory + slot * part->bytes;
+}
+
+/* The bytes are each op's part in turn, and then those of the ops on the CPU. */
+static lathe_status export_block(runner *r, cache_kind kind, int32_t id, void *bytes,
+                                 lathe_error *error) {
+    resident_plan *resident = &r->resident;
+    uint8_t *next = bytes;
+    for (value_id value = 0; value < resident->plan->op_count; value++) {
+        const cache_part *part = &resident->caches[value];
+        if (part->kind != kind || !part->bytes) continue;
+        cuda_download(&resident->device, next, part_of_block(resident, part, id), part->bytes);
+        next += part->bytes;
+    }
+    TRY(cuda_wait(&resident->device, error));
+    if (!resident->host_runner) return LATHE_OK;
+    return resident->host->export_block(resident->host_runner, kind, id, next, error);
+}
+
+static lathe_status import_block(runner *r, cache_kind kind, int32_t id, const void *bytes,
+                                 lathe_error *error) {
+    resident_plan *resident = &r->resident;
+    r->ahead.length = 0; /* it may have read what this replaces */
+    const uint8_t *next = bytes;
+    for (value_id value = 0; value < resident->plan->op_count; value++) {
+        const cache_part *part = &resident->caches[value];
+        if (part->kind != kind || !part->bytes) continue;
+        cuda_upload(&resident->device, part_of_block(resident, part, id), next, part->bytes);
+        next += part->bytes;
+    }
+    TRY(cuda_wait(&resident->device, error));
+    if (!resident->host_runner) return LATHE_OK;
+    return resident->host->import_block(resident->host_runner, kind, id, next, error);
+}
+
 static int64_t resize_cache(runner *r, int64_t blocks) {
     const cache_growth *growth = &r->resident.growth;
     if (divide_up(blocks, growth->step) < growth->steps) {
@@ -342,6 +379,8 @@ static const backend cuda_backend = {
     .submit = submit,
     .wait = wait_for_step,
     .copy_block = copy_block,
+    .export_block = export_block,
+    .import_block = import_block,
     .resize_cache = resize_cache,
     .describe_fusion = describe_fusion,
     .spare_memory = cuda_spare_memory,

@@ -4,14 +4,17 @@ import importlib
 import os
 import platform
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from byte_models import write_model
-from conftest import one_line
+from conftest import BUILD, full, one_line
 from serving import serve, wait_until
 
+SHIM = {"LATHE_CUDA_PLUGIN": BUILD / "liblathe-cuda-shim.so"}
 CPU = ("--device", "cpu")
+CUDA = ("--device", "cuda", "--context", 512, "--max-running", 2)
 DESIGNS = ["gemma4_text-small", "qwen3_5_text", "nemotron_h", "lfm2"]
 
 
@@ -42,11 +45,11 @@ def tiny(design, folder):
 
 def check_restart(folder, *command, length=200):
     prompt = text(1, length)
-    with serve(*command, "--cache-dir", folder) as server:
+    with serve(*command, "--cache-dir", folder, env=SHIM) as server:
         cached, computed = ask(server, prompt)
         assert cached == 0
         _, from_memory = ask(server, prompt)
-    with serve(*command, "--cache-dir", folder) as server:
+    with serve(*command, "--cache-dir", folder, env=SHIM) as server:
         cached, restored = ask(server, prompt)
         assert cached >= length - 32 and server.metric("lathe:disk_cache_errors_total") == 0
     return computed, from_memory, restored
@@ -66,6 +69,19 @@ def test_every_kind_of_cache_comes_back_to_the_bit(design, kv_type, tmp_path):
     path = tiny(design, tmp_path / "model")
     computed, _, restored = check_restart(tmp_path, path, *CPU, "--kv-type", kv_type)
     assert restored == computed
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no shim")
+@pytest.mark.parametrize(
+    ("design", "on_cpu"), [(None, 0), full("qwen3_5_text", 0), full("gemma4_text-dense", 1)]
+)
+def test_a_gpus_cache_comes_back(design, on_cpu, model, tmp_path):
+    path = tiny(design, tmp_path / "model") if design else model
+    # One token past whole blocks, so that memory and the disk resume at the same place.
+    _, from_memory, restored = check_restart(
+        tmp_path, path, *CUDA, "--cpu-layers", on_cpu, length=65
+    )
+    assert restored == from_memory
 
 
 def test_other_weights_or_settings_find_nothing(model, tmp_path):
