@@ -155,6 +155,16 @@ static lathe_status read_grammar(run_settings *settings, buffer *file, lathe_err
     return status;
 }
 
+static lathe_status require_generator(const lathe_model *model, const char *name,
+                                      lathe_error *error) {
+    lathe_recipe recipe = {.size = sizeof recipe};
+    lathe_model_recipe(model, &recipe);
+    if (recipe.can_generate) return LATHE_OK;
+    return FAIL(error, LATHE_ERROR_UNSUPPORTED, "%.200s is %s, and writes no text; use `lathe %s`",
+                name, recipe.can_rerank ? "a reranker" : "an embedding model",
+                recipe.can_rerank ? "rerank" : "embed");
+}
+
 static int run(run_settings *settings, const char *name, const char *argument) {
     bool is_chat = !argument && !settings->raw && isatty(STDIN_FILENO);
     lathe_error error;
@@ -172,6 +182,7 @@ static int run(run_settings *settings, const char *name, const char *argument) {
         if (settings->verbose) model.options.log = cli_log;
         model.options.max_running = 1;
         status = cli_model_load(&model, &error);
+        if (status == LATHE_OK) status = require_generator(model.loaded, name, &error);
         if (status == LATHE_OK) status = talk(&model, settings, prompt.data, &error);
     }
     buffer_free(&prompt);

@@ -16,6 +16,7 @@ static const char *const COMPANION_FILES[] = {
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
@@ -68,9 +69,13 @@ static void copy_array(conversion *c, const char *key) {
 }
 
 static void copy_gguf_arrays(conversion *c) {
-    static const char *const keys[] = {
-        "tokenizer.ggml.tokens", "tokenizer.ggml.token_type",    "tokenizer.ggml.scores",
-        "tokenizer.ggml.merges", "tokenizer.ggml.eos_token_ids", "tokenizer.ggml.suppress_tokens"};
+    static const char *const keys[] = {"tokenizer.ggml.tokens",
+                                       "tokenizer.ggml.token_type",
+                                       "tokenizer.ggml.scores",
+                                       "tokenizer.ggml.merges",
+                                       "tokenizer.ggml.eos_token_ids",
+                                       "tokenizer.ggml.suppress_tokens",
+                                       "tokenizer.ggml.precompiled_charsmap"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) copy_array(c, keys[i]);
 }
 

@@ -199,6 +199,11 @@ static void add_usage(report *r, json_object *root, const model_traits *traits) 
             report_number(r, settings, each->name, value);
     }
     report_string(r, root, "pooling", POOLING_NAMES[traits->pooling]);
+    bool only_embeds = traits->is_encoder || traits->lacks_head;
+    report_string(r, root, "purpose",
+                  traits->recipe.pair != PAIR_NONE ? "rerank"
+                  : only_embeds                    ? "embedding"
+                                                   : "completion");
 }
 
 /* A model whose tokenizer cannot be read is still worth describing. */

@@ -1,6 +1,7 @@
 """Writes each fuzz target's first inputs to FOLDER/NAME/, and its words to FOLDER/NAME.dict."""
 
 import argparse
+import base64
 import json
 import math
 import random
@@ -178,7 +179,13 @@ def gguf_seeds(scratch):
     import numpy as np
     from conftest import finish_gguf
 
-    for model, kind in [("gpt2", "Q8_0"), ("llama", "F16"), ("gemma4", "Q4_0")]:
+    for model, kind in [
+        ("gpt2", "Q8_0"),
+        ("llama", "F16"),
+        ("gemma4", "Q4_0"),
+        ("bert", "F16"),
+        ("t5", "F16"),
+    ]:
         writer = gguf.GGUFWriter(scratch / "model.gguf", "llama")
         writer.add_block_count(1)
         writer.add_head_count(2)
@@ -192,6 +199,7 @@ def gguf_seeds(scratch):
         writer.add_token_types([2, 3, 4, 6] + [1] * (len(VOCABULARY) - 4))
         writer.add_token_scores([-float(i) for i in VOCABULARY.values()])
         writer.add_token_merges(MERGES)
+        writer.add_unk_token_id(0)
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(1)
         writer.add_chat_template(TEMPLATE)
@@ -299,6 +307,23 @@ def tokenizer_seeds():
             named = {"pad_token": {"content": "<pad>", "lstrip": True}}
             files["special_tokens_map.json"] = named | {"additional_special_tokens": ["12"]}
         yield "ab b, <think> 12é<s>\n" + packed(files)
+    text = "Ab b, é中\u0301 12<s>\n"
+    yield text + packed(
+        {"vocab.txt": "[UNK]\n[CLS]\n[SEP]\na\n##b\n,\n", "tokenizer_config.json": {}}
+    )
+    # A trie of two units, "A" and its leaf, which points to "a".
+    units = [0x40 << 10, 3 << 10 | 1 << 8 | ord("A"), 1 << 31]
+    charsmap = base64.b64encode(struct.pack("<4I", 12, *units) + b"a\0").decode()
+    pieces = [[piece, -float(i)] for i, piece in enumerate(["<unk>", "<s>", "▁", "a", "b", "▁ab"])]
+    unigram = {
+        "normalizer": steps(
+            "normalizers", {"type": "Precompiled", "precompiled_charsmap": charsmap}, "Lowercase"
+        ),
+        "pre_tokenizer": steps("pretokenizers", "WhitespaceSplit", "Metaspace"),
+        "post_processor": {"type": "RobertaProcessing", "cls": ["<s>", 1], "sep": ["<s>", 1]},
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": pieces},
+    }
+    yield text + packed({"tokenizer.json": unigram, "tokenizer_config.json": {"mask_token": "b"}})
 
 
 def jinja_seeds():

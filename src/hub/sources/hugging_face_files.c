@@ -115,9 +115,12 @@ lathe_status hugging_face_choose_folder(const json_object *tree, const json_obje
         "added_tokens.json",
     };
     TRY(add_file(tree, "config.json", "config.json", model, error));
-    /* EAGLE's draft heads are published without one. */
-    if (hugging_face_entry(tree, "tokenizer.json") || !strcasestr(model->name.model, "eagle"))
-        TRY(add_file(tree, "tokenizer.json", "tokenizer.json", model, error));
+    /* An early BERT has only its vocabulary, and EAGLE's draft heads have nothing. */
+    bool has_only_vocabulary =
+        !hugging_face_entry(tree, "tokenizer.json") && hugging_face_entry(tree, "vocab.txt");
+    const char *tokenizer = has_only_vocabulary ? "vocab.txt" : "tokenizer.json";
+    if (hugging_face_entry(tree, tokenizer) || !strcasestr(model->name.model, "eagle"))
+        TRY(add_file(tree, tokenizer, tokenizer, model, error));
     for (size_t i = 0; i < COUNT_OF(optional); i++)
         if (hugging_face_entry(tree, optional[i]))
             TRY(add_file(tree, optional[i], optional[i], model, error));

@@ -163,8 +163,9 @@ static void write_abilities(buffer *out, const json_object *report,
     out->failed |= inserting == LATHE_ERROR_MEMORY;
     lathe_free(tokens);
     json_write(out, ",'template':%s,'capabilities':", source ? source : "");
-    if (is_for_embeddings(report)) {
-        json_write(out, "['embedding']");
+    const char *purpose = json_get_string(report, "purpose", "completion");
+    if (is_for_embeddings(report) || strcmp(purpose, "completion") != 0) {
+        json_write(out, "[%s]", strcmp(purpose, "rerank") == 0 ? purpose : "embedding");
         return;
     }
     unsigned abilities = lathe_chat_abilities(tokenizer);

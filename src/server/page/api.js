@@ -44,9 +44,24 @@ async function request(path, options) {
   throw new Error(error?.message ?? error ?? `The server answered with status ${response.status}.`);
 }
 
+const purposes = new Map(); // by a model's name and date: whether it chats
+
+// One that cannot be described is offered, so that choosing it tells why.
+async function canChat({ id, created }) {
+  const key = `${id} ${created}`;
+  if (!purposes.has(key)) {
+    const shown = await request("api/show", { method: "POST", body: JSON.stringify({ model: id }) })
+      .then((response) => response.json())
+      .catch(() => ({}));
+    purposes.set(key, shown.capabilities?.includes("completion") ?? true);
+  }
+  return purposes.get(key);
+}
+
 export async function listModels() {
   const { data } = await (await request("v1/models")).json();
-  return data.map((model) => model.id);
+  const chats = await Promise.all(data.map(canChat));
+  return data.filter((_, index) => chats[index]).map((model) => model.id);
 }
 
 // Yields a reply's events. Ollama's dialect is the one whose last event has the server's timings.

@@ -7,7 +7,7 @@ import { scrollToEnd, showMessages } from "./transcript.js";
 
 const LOAD_INTERVAL_MS = 2000;
 const NO_MODELS =
-  "The server has no models. Get one with “lathe pull NAME”, or name one after “lathe serve”.";
+  "The server has no models to chat with. Get one with “lathe pull NAME”, or name one after “lathe serve”.";
 const prompt = byId("prompt");
 const picker = byId("model");
 

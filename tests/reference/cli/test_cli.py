@@ -30,6 +30,8 @@ COMMANDS = [
     "convert",
     "tokenize",
     "template",
+    "embed",
+    "rerank",
     "perplexity",
     "verify",
     "bench",
