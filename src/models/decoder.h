@@ -27,10 +27,10 @@ typedef struct decoder {
     activation activation;
     float gain_offset;      /* added to each gain in safetensors; GGUF holds the sum */
     bool gains_have_offset; /* already, in this folder */
-    names ffn_norm, epsilon_name;
-    const char *table_name;  /* of the embeddings, in Hugging Face's files */
-    const char *layers_name; /* likewise */
     bool reads_own_activation;
+    names ffn_norm, epsilon_name;
+    const char *table_name;       /* of the embeddings, in Hugging Face's files */
+    const char *layers_name;      /* likewise */
     const float *distance_biases; /* as in span_attention_op */
     rotary_defaults rotary_defaults;
     int32_t rotary_shift; /* as in rotary_op */
