@@ -229,8 +229,7 @@ static int32_t first_letters(const bpe_model *model, const char *word, size_t le
         if (token != NO_TOKEN) {
             letters[count++] = token;
         } else if (has_byte_tokens(model, at, size)) {
-            for (size_t i = 0; i < size; i++)
-                letters[count++] = model->byte_tokens[(uint8_t)at[i]];
+            for (size_t i = 0; i < size; i++) letters[count++] = model->byte_tokens[(uint8_t)at[i]];
         } else if (model->unknown != NO_TOKEN) {
             if (!model->fuse_unknown || count == 0 || letters[count - 1] != model->unknown)
                 letters[count++] = model->unknown;

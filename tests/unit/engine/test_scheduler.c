@@ -26,7 +26,7 @@ static struct {
     int64_t accepted_drafts, rejected_drafts;
 } world;
 
-static const scheduler_limits ROOMY = {8, 512, 72, 64, {.counts = {MAX_BLOCKS}}};
+static const scheduler_limits ROOMY = {8, 512, 72, 64, .cache.counts = {MAX_BLOCKS}};
 
 static void begin(scheduler_limits limits, uint64_t seed) {
     scheduler_free(&world.scheduler);
@@ -190,11 +190,8 @@ static int32_t begin_at_random(uint64_t seed, bool slides, bool is_recurrent) {
     int32_t slots = 1 + (int32_t)(seed % 7);
     int32_t blocks = 1 + (int32_t)(seed % 23);
     int32_t context = min64(blocks, 6) * KV_BLOCK_TOKENS;
-    scheduler_limits limits = {slots,
-                               slots + 1 + (int32_t)(seed % 97),
-                               slots + 5 + (int32_t)(seed % 3) * 20,
-                               24,
-                               {.counts = {blocks}}};
+    scheduler_limits limits = {slots, slots + 1 + (int32_t)(seed % 97),
+                               slots + 5 + (int32_t)(seed % 3) * 20, 24, .cache.counts = {blocks}};
     cache_sizes *cache = &limits.cache;
     if (slides) {
         cache->window = 1 + (int32_t)(seed * 31 % 101);
@@ -296,7 +293,7 @@ static void a_long_prompt_holds_nobody_up(void **state) {
 
 static void short_prompts_do_not_starve_a_long_one(void **state) {
     (void)state;
-    begin((scheduler_limits){8, 64, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    begin((scheduler_limits){8, 64, 72, 64, .cache.counts = {MAX_BLOCKS}}, 0);
     client *long_prompt = submit_text(0, 0, 640, 1);
     for (uint64_t round = 0; round < 40; round++) {
         for (int i = 1; i < 8; i++)
@@ -335,7 +332,7 @@ static void the_shortest_prompt_goes_first_after_a_quarter_for_the_oldest(void *
 
 static void a_burst_of_prompts_keeps_its_large_steps(void **state) {
     (void)state;
-    begin((scheduler_limits){CLIENTS, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    begin((scheduler_limits){CLIENTS, 512, 72, 64, .cache.counts = {MAX_BLOCKS}}, 0);
     for (int i = 0; i < 10; i++) submit_text(i, (uint64_t)i, 512, 50);
     assert_int_equal(run_step(), 512);
     assert_int_equal(run_step(), 512);
@@ -356,8 +353,8 @@ static void a_burst_does_not_slow_a_reply_that_is_flowing(void **state) {
 /* Whether it is slots or blocks that they have taken. */
 static void a_newcomer_does_not_wait_for_many_choices(void **state) {
     (void)state;
-    const scheduler_limits tight[] = {{4, 512, 72, 64, {.counts = {MAX_BLOCKS}}},
-                                      {CLIENTS, 512, 72, 64, {.counts = {8}}}};
+    const scheduler_limits tight[] = {{4, 512, 72, 64, .cache.counts = {MAX_BLOCKS}},
+                                      {CLIENTS, 512, 72, 64, .cache.counts = {8}}};
     for (size_t i = 0; i < COUNT_OF(tight); i++) {
         begin(tight[i], 0);
         sequence_group many;
@@ -375,7 +372,7 @@ static void a_newcomer_does_not_wait_for_many_choices(void **state) {
 
 static void a_newcomer_does_not_wait_for_a_batch(void **state) {
     (void)state;
-    begin((scheduler_limits){4, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    begin((scheduler_limits){4, 512, 72, 64, .cache.counts = {MAX_BLOCKS}}, 0);
     for (client *c = world.clients; c < world.clients + 10; c++) {
         rig_fill(c->tokens, 10, (uint64_t)(c - world.clients));
         c->group = (sequence_group){.publish = true, .batch = 7};
@@ -394,7 +391,7 @@ static void a_newcomer_does_not_wait_for_a_batch(void **state) {
 
 static void requests_with_many_choices_share_the_slots_equally(void **state) {
     (void)state;
-    begin((scheduler_limits){5, 512, 72, 64, {.counts = {MAX_BLOCKS}}}, 0);
+    begin((scheduler_limits){5, 512, 72, 64, .cache.counts = {MAX_BLOCKS}}, 0);
     sequence_group first, second;
     submit_choices(&first, 0, 6, 10, 100);
     for (int round = 0; round < 5; round++) run_step();
@@ -445,7 +442,7 @@ static void no_step_is_foreseen_across_the_original_context(void **state) {
 
 static void the_least_recently_used_prefix_goes_first(void **state) {
     (void)state;
-    begin((scheduler_limits){8, 512, 72, 64, {.counts = {6}}}, 0);
+    begin((scheduler_limits){8, 512, 72, 64, .cache.counts = {6}}, 0);
     const struct {
         uint64_t text;
         int32_t computed;
