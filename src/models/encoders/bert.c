@@ -178,11 +178,10 @@ static void build(decoder *d, const char *task_prefix, const bert_names *n, pair
     finish(d, x, form);
 }
 
-/* GGUF calls RoBERTa "bert" too. Only BERT itself has WordPiece. */
+/* GGUF calls RoBERTa "bert" too. It tells a pair's texts apart by separators, and has one type. */
 void bert_build(decoder *d) {
-    const char *tokenizer =
-        json_get_string(model_file_config(d->loader->source), "tokenizer.ggml.model", "bert");
-    bool is_roberta = strcmp(tokenizer, "t5") == 0 || strcmp(tokenizer, "gpt2") == 0;
+    const tensor *types = loader_find(d->loader, "token_types.weight");
+    bool is_roberta = types && tensor_row_count(types) == 1;
     build(d, "bert.", &BERT, is_roberta ? PAIR_TWO_SEPARATORS : PAIR_ONE_SEPARATOR);
 }
 
