@@ -1,5 +1,4 @@
 /* A tokenizer as the files of a Hugging Face folder. */
-#include <openssl/evp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,20 +31,7 @@ static void put_text(writer *w, json_object *object, const char *key, const char
     if (text) json_put(&w->failed, object, key, json_object_new_string(text));
 }
 
-static void put_flag(writer *w, json_object *object, const char *key, bool value) {
-    json_put(&w->failed, object, key, json_object_new_boolean(value));
-}
-
 /* ---- The stages around the model ---- */
-
-static void push_character_map(writer *w, json_object *list, const buffer *map) {
-    unsigned char *base64 = malloc((map->length + 2) / 3 * 4 + 1);
-    if (base64) EVP_EncodeBlock(base64, (const unsigned char *)map->data, (int)map->length);
-    w->failed |= !base64;
-    put_text(w, push_json(w, list, "{'type': 'Precompiled'}"), "precompiled_charsmap",
-             (const char *)base64);
-    free(base64);
-}
 
 static void push_step(writer *w, json_object *list, const text_step *step) {
     json_object *part = NULL;
@@ -56,21 +42,12 @@ static void push_step(writer *w, json_object *list, const text_step *step) {
         put_text(w, push_json(w, list, "{'type': 'Prepend'}"), "prepend", step->text);
         break;
     case TEXT_STEP_REPLACE:
-        part = push_json(w, list, "{'type': 'Replace'}");
-        put_text(w, put_json(w, part, "pattern", "{}"),
-                 w->tokenizer->kind == TOKENIZER_UNIGRAM ? "Regex" : "String",
-                 pattern_source(step->matcher));
+        part = push_json(w, list, "{'type': 'Replace', 'pattern': {'String': ' '}}");
         put_text(w, part, "content", step->text);
         break;
     case TEXT_STEP_BERT:
-        part = push_json(w, list, "{'type': 'BertNormalizer'}");
-        put_flag(w, part, "clean_text", step->changes & BERT_CLEANS);
-        put_flag(w, part, "handle_chinese_chars", step->changes & BERT_SPACES_CHINESE);
-        put_flag(w, part, "strip_accents", step->changes & BERT_STRIPS_ACCENTS);
-        put_flag(w, part, "lowercase", step->changes & BERT_LOWERS_CASE);
-        break;
-    case TEXT_STEP_MAP: push_character_map(w, list, &step->map); break;
-    case TEXT_STEP_SPLIT_WORDS: push_json(w, list, "{'type': 'BertPreTokenizer'}"); break;
+    case TEXT_STEP_MAP:
+    case TEXT_STEP_SPLIT_WORDS: break; /* no BPE from GGUF has these */
     case TEXT_STEP_SPLIT:
         part = push_json(w, list, "{'type': 'Split', 'behavior': 'Isolated', 'invert': false}");
         put_text(w, put_json(w, part, "pattern", "{}"), "Regex", pattern_source(step->matcher));
@@ -88,22 +65,7 @@ static void put_stage(writer *w, json_object *file, const char *key, const char 
     for (int i = 0; i < steps->count; i++) push_step(w, list, &steps->steps[i]);
 }
 
-/* Unigram's pre-tokenizer, whose steps have no names of their own. */
-static void put_metaspace(writer *w, json_object *file) {
-    json_object *stage = put_json(w, file, "pre_tokenizer", "{'type': 'Sequence'}");
-    json_object *list = put_json(w, stage, "pretokenizers", "[]");
-    if (w->tokenizer->pre_tokenizer.steps[0].kind == TEXT_STEP_SPLIT)
-        push_json(w, list, "{'type': 'WhitespaceSplit'}");
-    json_object *part = push_json(
-        w, list, "{'type': 'Metaspace', 'replacement': '" SENTENCEPIECE_SPACE "', 'split': true}");
-    put_text(w, part, "prepend_scheme", w->tokenizer->has_leading_space ? "always" : "never");
-}
-
 static void put_decoder(writer *w, json_object *file) {
-    if (w->words->alphabet == ALPHABET_WORDPIECE) {
-        put_json(w, file, "decoder", "{'type': 'WordPiece', 'prefix': '##', 'cleanup': true}");
-        return;
-    }
     if (w->words->alphabet == ALPHABET_BYTE_LEVEL) {
         put_json(w, file, "decoder", BYTE_LEVEL);
         return;
@@ -128,22 +90,6 @@ static void push_frame(writer *w, json_object *list, json_object *specials,
                   json_object_new_int(frame->tokens[i]));
         json_push(&w->failed, put_json(w, special, "tokens", "[]"),
                   json_object_new_string(spelling));
-    }
-}
-
-/* An encoder's pair is [CLS] A [SEP] B [SEP], with a type for each text, or <s>A</s></s>B</s>. */
-static void put_encoder_frame(writer *w, json_object *file) {
-    const lathe_token ends[] = {w->tokenizer->before.tokens[0], w->tokenizer->after.tokens[0]};
-    bool is_bert = strcmp(vocabulary_spelling(w->words, ends[1]), "</s>") != 0;
-    json_object *part = put_json(
-        w, file, "post_processor",
-        is_bert
-            ? "{'type': 'BertProcessing'}"
-            : "{'type': 'RobertaProcessing', 'trim_offsets': false, 'add_prefix_space': false}");
-    for (int i = 0; i < 2; i++) {
-        json_object *pair = put_json(w, part, i ? "sep" : "cls", "[]");
-        json_push(&w->failed, pair, json_object_new_string(vocabulary_spelling(w->words, ends[i])));
-        json_push(&w->failed, pair, json_object_new_int(ends[i]));
     }
 }
 
@@ -173,22 +119,19 @@ static bool is_listed(const writer *w, lathe_token token) {
            utf8_valid_length(spelling, entry->spelling_length) == entry->spelling_length;
 }
 
-/* `ids` is NULL for Unigram. */
 static void put_tokens(writer *w, json_object *ids, json_object *added) {
     for (lathe_token token = 0; token < w->words->count && !w->failed; token++) {
         if (!is_listed(w, token)) continue;
         const char *spelling = vocabulary_spelling(w->words, token);
         token_kind kind = w->words->entries[token].kind;
-        if (ids) json_put(&w->failed, ids, spelling, json_object_new_int(token));
+        json_put(&w->failed, ids, spelling, json_object_new_int(token));
         if (kind != TOKEN_ADDED && kind != TOKEN_CONTROL) continue;
         json_object *item = push_json(w, added, "{}");
         json_put(&w->failed, item, "id", json_object_new_int(token));
         put_text(w, item, "content", spelling);
-        static const char *const flags[] = {"single_word", "lstrip"};
+        static const char *const flags[] = {"single_word", "lstrip", "normalized"};
         for (size_t i = 0; i < COUNT_OF(flags); i++)
             json_put(&w->failed, item, flags[i], json_object_new_boolean(false));
-        put_flag(w, item, "normalized",
-                 kind == TOKEN_ADDED && w->tokenizer->kind == TOKENIZER_WORDPIECE);
         const added_token *entry =
             added_tokens_get(&w->tokenizer->raw_tokens, spelling, strlen(spelling));
         json_put(&w->failed, item, "rstrip", json_object_new_boolean(entry && entry->strip_right));
@@ -212,32 +155,15 @@ static void put_merges(writer *w, json_object *list) {
     free(merges);
 }
 
-static void put_wordpiece(writer *w, json_object *file, json_object *added) {
-    json_object *model =
-        put_json(w, file, "model", "{'type': 'WordPiece', 'continuing_subword_prefix': '##'}");
-    put_text(w, model, "unk_token", vocabulary_spelling(w->words, w->tokenizer->model.unknown));
-    json_put(&w->failed, model, "max_input_chars_per_word",
-             json_object_new_int64(w->tokenizer->longest_word));
-    put_tokens(w, put_json(w, model, "vocab", "{}"), added);
-}
-
-/* A token's id is its place in the list, so one that cannot be listed leaves an empty piece. */
-static void put_unigram(writer *w, json_object *file, json_object *added) {
-    json_object *model = put_json(w, file, "model", "{'type': 'Unigram'}");
-    json_put(&w->failed, model, "unk_id", json_object_new_int(w->tokenizer->model.unknown));
-    json_object *pieces = put_json(w, model, "vocab", "[]");
-    for (lathe_token token = 0; token < w->words->count && !w->failed; token++) {
-        json_object *pair = json_push(&w->failed, pieces, json_object_new_array_ext(2));
-        const char *spelling = is_listed(w, token) ? vocabulary_spelling(w->words, token) : "";
-        json_push(&w->failed, pair, json_object_new_string(spelling));
-        json_push(&w->failed, pair, json_object_new_double(w->tokenizer->unigram.scores[token]));
-    }
-    put_tokens(w, NULL, added);
-}
-
-static void put_bpe(writer *w, json_object *file, json_object *added) {
+static void put_pipeline(writer *w, json_object *file) {
+    const lathe_tokenizer *tokenizer = w->tokenizer;
+    json_object *added = put_json(w, file, "added_tokens", "[]");
+    put_stage(w, file, "normalizer", "normalizers", &tokenizer->normalizer);
+    put_stage(w, file, "pre_tokenizer", "pretokenizers", &tokenizer->pre_tokenizer);
+    put_post_processor(w, file);
+    put_decoder(w, file);
     json_object *model = put_json(w, file, "model", "{'type': 'BPE'}");
-    const bpe_model *bpe = &w->tokenizer->model;
+    const bpe_model *bpe = &tokenizer->model;
     if (bpe->unknown != NO_TOKEN)
         put_text(w, model, "unk_token", vocabulary_spelling(w->words, bpe->unknown));
     json_put(&w->failed, model, "fuse_unk", json_object_new_boolean(bpe->fuse_unknown));
@@ -248,30 +174,13 @@ static void put_bpe(writer *w, json_object *file, json_object *added) {
     put_merges(w, put_json(w, model, "merges", "[]"));
 }
 
-static void put_pipeline(writer *w, json_object *file) {
-    const lathe_tokenizer *tokenizer = w->tokenizer;
-    json_object *added = put_json(w, file, "added_tokens", "[]");
-    put_stage(w, file, "normalizer", "normalizers", &tokenizer->normalizer);
-    if (tokenizer->kind == TOKENIZER_UNIGRAM)
-        put_metaspace(w, file);
-    else
-        put_stage(w, file, "pre_tokenizer", "pretokenizers", &tokenizer->pre_tokenizer);
-    if (tokenizer->kind != TOKENIZER_BPE && tokenizer->before.count && tokenizer->after.count)
-        put_encoder_frame(w, file);
-    else
-        put_post_processor(w, file);
-    put_decoder(w, file);
-    switch (tokenizer->kind) {
-    case TOKENIZER_BPE: put_bpe(w, file, added); break;
-    case TOKENIZER_WORDPIECE: put_wordpiece(w, file, added); break;
-    case TOKENIZER_UNIGRAM: put_unigram(w, file, added); break;
-    }
-}
-
 /* ---- The files ---- */
 
 lathe_status tokenizer_write_folder(const lathe_tokenizer *tokenizer, json_object *files,
                                     lathe_error *error) {
+    if (tokenizer->kind != TOKENIZER_BPE)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "a WordPiece or Unigram tokenizer from GGUF can be written only as GGUF");
     writer w = {tokenizer, &tokenizer->words, false};
     const chat_templates *chat = &tokenizer->chat;
     put_pipeline(&w, put_json(&w, files, "tokenizer.json",

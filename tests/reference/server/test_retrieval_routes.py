@@ -166,10 +166,7 @@ def test_a_tokenizer_survives_conversion(lathe, tmp_path, name):
     reference.no_padding()
     reference.no_truncation()
     expected = [reference.encode(text).ids for text in samples]
-    for output in [tmp_path / "a.gguf", tmp_path / "b.gguf", tmp_path / "folder"]:
+    for output in [tmp_path / "a.gguf", tmp_path / "b.gguf"]:
         assert "other ids" not in lathe("convert", source, output, "--type", "f16").stderr
         ours, source = LatheTokenizer(output), output
         assert [ours.encode(text, FRAME) for text in samples] == expected
-    written = Tokenizer.from_file(f"{source}/tokenizer.json")
-    assert [written.encode(text).ids for text in samples] == expected
-    assert written.encode("a", "b").ids == reference.encode("a", "b").ids

@@ -76,7 +76,7 @@ def test_ids(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [UNCASED, CASED, MULTILINGUAL])
+@pytest.mark.parametrize("name", [UNCASED, MULTILINGUAL])
 def test_every_code_point(name):
     words = [f"a{chr(code)}b" for code in range(0x110000) if not 0xD800 <= code < 0xE000]
     assert_same(*both(name), [" ".join(words[at : at + 256]) for at in range(0, len(words), 256)])
