@@ -100,8 +100,10 @@ def main() -> None:
             command += ["--lora", f"{seed}={path}"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             try:
-                lines = server.stderr or []
-                found = next(filter(None, (re.search(r"on (http://\S+)", x) for x in lines)))
+                assert server.stderr
+                found = next(
+                    filter(None, (re.search(r"on (http://\S+)", x) for x in server.stderr))
+                )
                 url = f"{found[1]}/v1/completions"
                 time_batch(url, [str(i) for i in range(BATCH)], 1, 1)
                 print_table(url, options.rounds)

@@ -1,7 +1,9 @@
 /* Requests that score their prompts share prefixes, on the fake back end. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/common.h"
+#include "engine/stream.h"
 #include "engine_rig.h"
 
 enum { CONTEXT = 600, ENDINGS = 4, LONGEST = 9000, MOST_TOP = 3 };
@@ -101,9 +103,10 @@ static void other_owners_and_longer_lists_are_scored_afresh(void **state) {
 }
 
 static void more_scores_than_a_stream_holds_are_all_reused(void **state) {
-    lathe_model *model = load(state, LONGEST);
-    check(model, scoring(model, 0, LONGEST - 10, 1), NULL);
-    assert_int_equal(check(model, scoring(model, 1, LONGEST - 10, 1), NULL), LONGEST - 11);
+    int32_t length = getenv("LATHE_TEST_FULL") ? LONGEST : 2 * STREAM_MAX_UNREAD + 100;
+    lathe_model *model = load(state, length);
+    check(model, scoring(model, 0, length - 10, 1), NULL);
+    assert_int_equal(check(model, scoring(model, 1, length - 10, 1), NULL), length - 11);
     rig_free(model);
 }
 
