@@ -33,7 +33,7 @@ def passages(count: int) -> list[str]:
     return [" ".join(words[start : start + chance.randint(10, 180)]) for start in starts]
 
 
-class LastStates(torch.nn.Module):
+class LastStates(torch.nn.Module):  # type: ignore[misc]  # torch is not read
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

@@ -425,7 +425,8 @@ void conversion_build_tensors(conversion *c) {
     size_t left_out = copy_tensors(c, keeps_names);
     if (!keeps_names)
         (conversion_is_for_retrieval(c) ? respell_retrieval_tensors : respell_tensors)(c);
-    if (left_out)
+    /* An encoder leaves out only its heads for pretraining. */
+    if (left_out && !c->traits.is_encoder)
         conversion_log(c, true,
                        "left out %zu tensor%s that lathe does not use for text, such as those for "
                        "images or sound",
