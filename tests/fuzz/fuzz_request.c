@@ -9,12 +9,16 @@
 
 enum { PATIENCE = 200 };
 
+static bool is_reranker; /* the model is loaded as one for the route that needs it */
+
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses this name */
 __typeof__(lathe_model_load_files) __wrap_lathe_model_load_files;
 lathe_status __wrap_lathe_model_load_files(const lathe_model_files *files,
                                            const lathe_model_options *options, lathe_model **model,
                                            lathe_error *error) {
-    return model_load_on(&fake_backend, files, options, model, error);
+    lathe_status status = model_load_on(&fake_backend, files, options, model, error);
+    if (status == LATHE_OK && is_reranker) (*model)->spec.traits.recipe.pair = PAIR_QUESTION;
+    return status;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -34,6 +38,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         REQUIRE(atexit(in_process_stop) == 0);
         has_started = true;
     }
+    bool reranks = size > strlen("/rerank") && memcmp(data, "/rerank", strlen("/rerank")) == 0;
+    if (reranks != is_reranker) in_process_unload();
+    is_reranker = reranks;
     answer got = in_process_call((const char *)data, size, PATIENCE);
     if (!got.status) return 0;
     /* The fake back end's own failures are the only ones that are not the client's. */

@@ -326,6 +326,13 @@ def tokenizer_seeds():
     yield text + packed({"tokenizer.json": unigram, "tokenizer_config.json": {"mask_token": "b"}})
 
 
+def request_seeds():
+    yield from Path(__file__).with_name("requests.txt").read_text().splitlines()
+    # Those must succeed on a model that cannot rerank.
+    yield '/rerank {"query":"a","documents":["b",{"text":"c"},""],"top_n":2,"instruction":"d"}'
+    yield '/rerank {"query":"a","texts":["b"],"raw_scores":true,"truncate":true,"return_text":true}'
+
+
 def jinja_seeds():
     for line in (REFERENCE / "text/jinja_snippets.txt").read_text().splitlines():
         yield line.removeprefix("!").translate(str.maketrans("⏎␍⇥", "\n\r\t"))
@@ -452,7 +459,7 @@ def all_seeds(scratch, with_families):
         "adapter": adapter_seeds(scratch),
         "schema": schema_seeds(),
         "reply": reply_seeds(),
-        "request": Path(__file__).with_name("requests.txt").read_text().splitlines(),
+        "request": request_seeds(),
     }
     yield from ((name, seed) for name, seeds in kinds.items() for seed in seeds)
     if with_families:

@@ -20,6 +20,7 @@ static const struct {
     {"/v1/chat/completions", &OPENAI_DIALECT, openai_chat},
     {"/v1/completions", &OPENAI_DIALECT, openai_completions},
     {"/v1/embeddings", &OPENAI_DIALECT, openai_embeddings},
+    {"/rerank", &OPENAI_DIALECT, rerank_documents},
     {"/v1/responses", &OPENAI_DIALECT, responses_create},
     {"/v1/responses/input_tokens", &OPENAI_DIALECT, responses_count_tokens},
     {"/v1/messages", &ANTHROPIC_DIALECT, anthropic_messages},
