@@ -186,7 +186,10 @@ step_output *trial_ask(trial *t, int32_t row) {
 
 /* ---- Comparing ---- */
 
-static bool is_followed(const trial *t) { return t->shape.design != DESIGN_DENSE; }
+/* Rounding may change a close choice of experts, so the reference takes the same logits. */
+static bool is_followed(const trial *t) {
+    return t->shape.design != DESIGN_DENSE || t->shape.experts;
+}
 
 static size_t bytes_of(const trial *t, value_id value, int32_t count) {
     return sizeof(float) * count * t->plan->ops[value].width;
