@@ -307,9 +307,9 @@ INLINE void multiply_many_tokens(low_bit_format f, const low_bit_strip *s, const
                                                                             sums);
 }
 
-INLINE void multiply_low_bit(block_type id, const block_info *type, const uint8_t *bytes,
-                             const read_ahead *ahead, int chunks, const quantised_strip *x,
-                             int tokens, float *sums) {
+FOR_EACH_TYPE void multiply_low_bit(block_type id, const block_info *type, const uint8_t *bytes,
+                                    const read_ahead *ahead, int chunks, const quantised_strip *x,
+                                    int tokens, float *sums) {
     low_bit_format f = low_bit_format_of(id);
     const low_bit_tables *tables = &low_bit_tables_by_type[id - TYPE_IQ1_S];
     low_bit_strip s;

@@ -221,9 +221,10 @@ INLINE void expand_chunk(strip_format format, open_strip strip, int c, words out
 #endif
 }
 
-INLINE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits, const block_info *type,
-                           const uint8_t *bytes, const read_ahead *ahead, int chunks,
-                           const quantised_strip *x, int tokens, float *sums) {
+FOR_EACH_TYPE void multiply_strip(quantised_kernel *kernel, scaling kind, int bits,
+                                  const block_info *type, const uint8_t *bytes,
+                                  const read_ahead *ahead, int chunks, const quantised_strip *x,
+                                  int tokens, float *sums) {
     strip_format packed = {kind, bits, false};
     size_t lines = (size_t)chunk_lines(packed);
     strip_scales scales;

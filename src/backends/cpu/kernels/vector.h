@@ -19,10 +19,13 @@
  */
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) /* or compiling takes minutes */
+#define FOR_EACH_TYPE static __attribute__((noinline))
 #define UNROLLED for
 #elif defined(__clang__)
+#define FOR_EACH_TYPE INLINE
 #define UNROLLED _Pragma("clang loop unroll(full)") for
 #else
+#define FOR_EACH_TYPE INLINE
 #define UNROLLED _Pragma("GCC unroll 16") for
 #endif
 #define UNUSED __attribute__((unused))
