@@ -95,6 +95,11 @@ static lathe_status load(runner *r, const plan *p, const runner_options *options
 
 static lathe_status prepare_unchecked(const plan *p, const runner_options *options, runner **out,
                                       runner_info *info, lathe_error *error) {
+    /* The host would be handed most ops of every layer. */
+    for (const op *o = p->ops; o < p->ops + p->op_count; o++)
+        if (o->kind == OP_SPAN_ATTENTION)
+            return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                        "it has no kernel for an encoder's span_attention; use auto or cpu");
     *out = NULL;
     runner *r = calloc(1, sizeof *r);
     if (!r) return FAIL_MEMORY(error);
