@@ -386,9 +386,12 @@ typedef struct lathe_request {
     char reserved[5]; /* zero; as padding it could hold anything, and no later field could use it */
 
     /* Rarer samplers, as llama.cpp defines them. At a temperature of 0 only DRY has an effect. */
-    float typical_p;                      /* 0 and 1 are off */
-    float xtc_probability, xtc_threshold; /* a probability of 0 is off */
-    int32_t mirostat; /* 1 or 2, in place of top_k, top_p, min_p and the two above; 0 is off */
+    float typical_p;                         /* 0 and 1 are off */
+    float xtc_probability, xtc_threshold;    /* a probability of 0 is off */
+    float top_n_sigma;                       /* 0 or less is off */
+    float dynatemp_range, dynatemp_exponent; /* a range of 0 or less is off */
+    int32_t min_keep; /* the fewest tokens that typical_p, top_p, min_p and XTC leave */
+    int32_t mirostat; /* 1 or 2, in place of top_k, top_p, min_p and those above; 0 is off */
     float mirostat_tau, mirostat_eta;
     float dry_multiplier, dry_base; /* a multiplier of 0 is off; a base under 1 is the default */
     int32_t dry_allowed_length;

@@ -56,6 +56,22 @@ const sampling_setting SAMPLING_SETTINGS[SAMPLING_KEYS] = {
         FIELD(xtc_threshold), .minimum = 0, .maximum = 1,
         EVERYWHERE(0.1), .json_name = "xtc_threshold",
         .option = "xtc-threshold", "P", "the probability that makes a top choice"},
+    [SAMPLING_TOP_N_SIGMA] = {
+        FIELD(top_n_sigma), .minimum = -1000, .maximum = 1000,
+        EVERYWHERE(0), .json_name = "top_n_sigma",
+        .option = "top-n-sigma", "X", "keep logits within X deviations of the best; 0 for all"},
+    [SAMPLING_DYNATEMP_RANGE] = {
+        FIELD(dynatemp_range), .minimum = -1000, .maximum = 1000,
+        EVERYWHERE(0), .json_name = "dynatemp_range",
+        .option = "dynatemp-range", "X", "how far entropy moves the temperature either way"},
+    [SAMPLING_DYNATEMP_EXPONENT] = {
+        FIELD(dynatemp_exponent), .minimum = 0, .maximum = 1000,
+        EVERYWHERE(1), .json_name = "dynatemp_exponent",
+        .option = "dynatemp-exponent", "X", "the power of the entropy that does so"},
+    [SAMPLING_MIN_KEEP] = {
+        FIELD(min_keep), .is_integer = true, .minimum = 0, .maximum = INT32_MAX,
+        EVERYWHERE(0), .json_name = "min_keep",
+        .option = "min-keep", "N", "the fewest tokens that the cuts after top-k leave"},
     [SAMPLING_MIROSTAT] = {
         FIELD(mirostat), .is_integer = true, .minimum = 0, .maximum = 2,
         EVERYWHERE(0), .json_name = "mirostat",
@@ -94,7 +110,9 @@ bool sampling_accepts(sampling_key key, double value) {
 void sampling_layer_set(sampling_layer *layer, sampling_key key, double value) {
     if (isnan(value)) return;
     layer->states[key] = true;
-    layer->values[key] = key == SAMPLING_TOP_K ? fmax(value, 0) : value;
+    bool is_off_if_negative =
+        key == SAMPLING_TOP_K || key == SAMPLING_TOP_N_SIGMA || key == SAMPLING_DYNATEMP_RANGE;
+    layer->values[key] = is_off_if_negative ? fmax(value, 0) : value;
 }
 
 void sampling_layer_assume_window(sampling_layer *layer) {

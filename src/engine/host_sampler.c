@@ -1,5 +1,6 @@
 #include "engine/host_sampler.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -123,9 +124,26 @@ static int32_t select_lowest(host_sampler *h, double target, bool by_weight) {
     return taken;
 }
 
-static int32_t select_likeliest(host_sampler *h, double target, bool by_weight) {
+static void key_by_score(host_sampler *h) {
     for (int32_t i = 0; i < h->count; i++) h->candidates[i].key = -h->candidates[i].score;
-    return select_lowest(h, target, by_weight);
+}
+
+static int32_t select_likeliest(host_sampler *h, double count) {
+    key_by_score(h);
+    return select_lowest(h, count, false);
+}
+
+/* Keeps those of lowest key that have `share` of the weight, or else `min_keep` of them. */
+static void keep_share(host_sampler *h, float share) {
+    int32_t kept = select_lowest(h, share * total_weight(h), true);
+    h->count = kept < h->request->min_keep ? select_lowest(h, h->request->min_keep, false) : kept;
+}
+
+static int32_t count_weights(const host_sampler *h, float least, float most) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < h->count; i++)
+        count += h->candidates[i].weight >= least && h->candidates[i].weight <= most;
+    return count;
 }
 
 static const candidate *draw(const host_sampler *h, uint64_t bits) {
@@ -140,9 +158,35 @@ static const candidate *draw(const host_sampler *h, uint64_t bits) {
     return winner;
 }
 
-/* ---- Typical sampling (Meister et al., 2022), and XTC ---- */
+/* ---- Cuts ---- */
 
-/* Keeps the tokens whose surprise is nearest to the entropy. The total weight cancels out. */
+/* Top-n-sigma (Tang et al., 2024): keeps the scores within so many deviations of the best. */
+static void keep_near_best(host_sampler *h, float deviations) {
+    double mean = 0, squares = 0, best = -INFINITY;
+    for (int32_t i = 0; i < h->count; i++) {
+        mean += h->candidates[i].score;
+        if (h->candidates[i].score > best) best = h->candidates[i].score;
+    }
+    mean /= h->count;
+    for (int32_t i = 0; i < h->count; i++)
+        squares += (h->candidates[i].score - mean) * (h->candidates[i].score - mean);
+    double least = best - deviations * sqrt(squares / h->count);
+    int32_t kept = 0;
+    for (int32_t i = 0; i < h->count; i++)
+        if (!(h->candidates[i].score < least)) h->candidates[kept++] = h->candidates[i];
+    h->count = kept;
+}
+
+static void keep_likely(host_sampler *h, float min_p) {
+    float least = min_p * largest_weight(h);
+    if (count_weights(h, least, 1) < h->request->min_keep)
+        h->count = select_likeliest(h, h->request->min_keep);
+    else
+        keep_weights(h, least, 1);
+}
+
+/* Typical sampling (Meister et al., 2022): keeps the tokens whose surprise is nearest to the
+ * entropy. The total weight cancels out. */
 static void keep_typical(host_sampler *h, float share) {
     double total = total_weight(h), mean = 0;
     for (candidate *each = h->candidates; each < h->candidates + h->count; each++) {
@@ -151,7 +195,7 @@ static void keep_typical(host_sampler *h, float share) {
     }
     for (int32_t i = 0; i < h->count; i++)
         h->candidates[i].key = fabsf(h->candidates[i].key - (float)mean);
-    h->count = select_lowest(h, share * total, true);
+    keep_share(h, share);
 }
 
 /* Of the tokens that are at least as probable as `threshold`, only the least likely stays. */
@@ -160,22 +204,44 @@ static void exclude_top_choices(host_sampler *h, float threshold) {
     for (int32_t i = 0; i < h->count; i++)
         if (h->candidates[i].weight >= least)
             last_choice = fminf(last_choice, h->candidates[i].weight);
-    keep_weights(h, 0, last_choice);
+    if (count_weights(h, 0, last_choice) >= h->request->min_keep) keep_weights(h, 0, last_choice);
+}
+
+/* A dynamic one rises with the candidates' entropy, as a share of the most that it could be. */
+static void apply_temperature(host_sampler *h) {
+    const lathe_request *request = h->request;
+    double temperature = request->temperature, range = request->dynatemp_range;
+    if (range > 0 && h->count > 1) {
+        double most_entropy = log(h->count), entropy = 0;
+        weigh(h, 1);
+        double total = total_weight(h), lowest = fmax(temperature - range, 0);
+        for (int32_t i = 0; i < h->count; i++)
+            entropy -= h->candidates[i].weight / total * log(h->candidates[i].weight / total);
+        temperature = lowest + (temperature + range - lowest) *
+                                   pow(entropy / most_entropy, request->dynatemp_exponent);
+    }
+    weigh(h, fmaxf((float)temperature, FLT_MIN));
 }
 
 static lathe_token draw_truncated(host_sampler *h, const sampling *settings) {
     const lathe_request *request = h->request;
-    if (settings->top_k > 0) h->count = select_likeliest(h, settings->top_k, false);
-    weigh(h, settings->temperature_last ? 1 : settings->temperature);
+    if (request->top_n_sigma > 0) keep_near_best(h, request->top_n_sigma);
+    if (settings->top_k > 0) h->count = select_likeliest(h, settings->top_k);
+    if (settings->temperature_last)
+        weigh(h, 1);
+    else
+        apply_temperature(h);
     if (request->typical_p < 1) keep_typical(h, request->typical_p);
-    if (settings->top_p < 1)
-        h->count = select_likeliest(h, settings->top_p * total_weight(h), true);
-    if (settings->min_p > 0) keep_weights(h, settings->min_p * largest_weight(h), 1);
+    if (settings->top_p < 1) {
+        key_by_score(h);
+        keep_share(h, settings->top_p);
+    }
+    if (settings->min_p > 0) keep_likely(h, settings->min_p);
     /* The noise of a token that does not exist is independent of the others'. */
     if (request->xtc_threshold <= 0.5F &&
         sampling_uniform(settings->draw, h->vocabulary) < request->xtc_probability)
         exclude_top_choices(h, request->xtc_threshold);
-    if (settings->temperature_last) weigh(h, settings->temperature);
+    if (settings->temperature_last) apply_temperature(h);
     return draw(h, settings->draw)->token;
 }
 
@@ -188,7 +254,7 @@ static int compare_keys(const void *a, const void *b) {
 
 /* Fits Zipf's law to the likeliest tokens, and gives the top-k that would bound the surprise. */
 static double mirostat_top_k(host_sampler *h) {
-    int32_t fitted = select_likeliest(h, MIROSTAT_FITTED_TOKENS, false);
+    int32_t fitted = select_likeliest(h, MIROSTAT_FITTED_TOKENS);
     qsort(h->candidates, (size_t)fitted, sizeof *h->candidates, compare_keys);
     double products = 0, squares = 0;
     for (int32_t i = 1; i < min64(fitted, MIROSTAT_FITTED_TOKENS); i++) {
@@ -205,7 +271,7 @@ static double mirostat_top_k(host_sampler *h) {
 static lathe_token draw_by_mirostat(host_sampler *h, const sampling *settings) {
     weigh(h, settings->temperature);
     if (h->request->mirostat == 1)
-        h->count = select_likeliest(h, mirostat_top_k(h), false);
+        h->count = select_likeliest(h, mirostat_top_k(h));
     else
         keep_weights(h, (float)fmin(exp2(-h->most_surprise) * total_weight(h), 1), 1);
     const candidate *chosen = draw(h, settings->draw);

@@ -521,6 +521,23 @@ static bool settle_input(generation *g, task *t) {
     return !t->prompts.failed || problem_out_of_memory(&g->x->problem);
 }
 
+static bool settle_biases(generation *g, task *t) {
+    const text_bias *all = (const text_bias *)t->text_biases.data;
+    for (size_t i = 0; i < t->text_biases.length / sizeof *all; i++) {
+        lathe_token *tokens;
+        size_t count;
+        lathe_error error;
+        if (lathe_tokenize(g->tokenizer, all[i].text, strlen(all[i].text), 0, &tokens, &count,
+                           &error) != LATHE_OK)
+            return problem_from_error(&g->x->problem, "logit_bias", &error);
+        for (size_t k = 0; k < count; k++)
+            buffer_append(&t->biases, &(lathe_logit_bias){tokens[k], all[i].bias},
+                          sizeof(lathe_logit_bias));
+        lathe_free(tokens);
+    }
+    return !t->biases.failed || problem_out_of_memory(&g->x->problem);
+}
+
 static bool choose_id(generation *g) {
     return random_id(g->id) ||
            problem_set(&g->x->problem, STATUS_INTERNAL, NULL, "there are no random numbers");
@@ -561,7 +578,7 @@ void generation_run(exchange *x, task *t, void (*respond)(generation *g)) {
     if (!x->problem.status) {
         fields_list_unread(&x->body);
         if (choose_id(&g) && acquire_model(&g) && check_purpose(&g) && check_against_model(&g) &&
-            settle_input(&g, t) && build_prompts(&g))
+            settle_input(&g, t) && settle_biases(&g, t) && build_prompts(&g))
             respond(&g);
     }
     note_work(&g);

@@ -5,17 +5,15 @@
 #include "base/common.h"
 #include "server/chat_variables.h"
 
-static bool append_ids(prompt *out, const lathe_model *model, json_object *ids, const char *field,
-                       problem *p) {
+static bool append_id(prompt *out, const lathe_model *model, json_object *ids, size_t index,
+                      const char *field, problem *p) {
     int32_t vocabulary = lathe_model_describe(model)->vocabulary;
-    for (size_t i = 0; i < json_length(ids); i++) {
-        json_object *id = json_object_array_get_idx(ids, i);
-        lathe_token token = json_object_is_type(id, json_type_int) ? json_object_get_int(id) : -1;
-        if (token < 0 || token >= vocabulary)
-            return problem_set(p, STATUS_BAD_REQUEST, field,
-                               "item %zu is not a token id from 0 to %d", i, vocabulary - 1);
-        buffer_append(&out->tokens, &token, sizeof token);
-    }
+    json_object *id = json_object_array_get_idx(ids, index);
+    lathe_token token = json_object_is_type(id, json_type_int) ? json_object_get_int(id) : -1;
+    if (token < 0 || token >= vocabulary)
+        return problem_set(p, STATUS_BAD_REQUEST, field, "item %zu is not a token id from 0 to %d",
+                           index, vocabulary - 1);
+    buffer_append(&out->tokens, &token, sizeof token);
     return !out->tokens.failed || problem_out_of_memory(p);
 }
 
@@ -54,13 +52,8 @@ void prompt_truncate(prompt *cut, const lathe_model *model, size_t length) {
     buffer_truncate(&cut->tokens, length * sizeof *tokens);
 }
 
-bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
-                       problem *p) {
-    if (json_object_is_type(input, json_type_array)) {
-        if (t->suffix) return problem_set(p, STATUS_BAD_REQUEST, "suffix", "needs a text prompt");
-        return append_ids(out, model, input, t->input_field, p);
-    }
-    out->text = input;
+static bool append_text(prompt *out, const task *t, const lathe_model *model, json_object *input,
+                        bool is_framed, problem *p) {
     const lathe_tokenizer *tokenizer = lathe_model_tokenizer(model);
     const char *text = json_object_get_string(input);
     size_t length = (size_t)json_object_get_string_len(input), count;
@@ -68,7 +61,7 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
         return problem_set(p, STATUS_BAD_REQUEST, t->input_field,
                            "must not hold a zero character when there is a suffix");
     unsigned frame = t->embed || t->only_tokenizes ? LATHE_TOKENIZE_FRAME : LATHE_TOKENIZE_START;
-    unsigned flags = LATHE_TOKENIZE_CONTROL | (t->unframed ? 0 : frame);
+    unsigned flags = (t->controls_are_text ? 0 : LATHE_TOKENIZE_CONTROL) | (is_framed ? frame : 0);
     lathe_token *tokens;
     lathe_error error;
     lathe_status status =
@@ -78,6 +71,23 @@ bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, jso
         return problem_from_error(p, t->suffix && !t->names_files ? "suffix" : t->input_field,
                                   &error);
     return append_tokens(out, tokens, 0, count, p);
+}
+
+bool prompt_from_input(prompt *out, const task *t, const lathe_model *model, json_object *input,
+                       problem *p) {
+    if (!json_object_is_type(input, json_type_array)) {
+        out->text = input;
+        return append_text(out, t, model, input, !t->unframed, p);
+    }
+    if (t->suffix) return problem_set(p, STATUS_BAD_REQUEST, "suffix", "needs a text prompt");
+    for (size_t i = 0; i < json_length(input); i++) {
+        json_object *item = json_object_array_get_idx(input, i);
+        bool is_added = t->mixes_tokens && json_object_is_type(item, json_type_string)
+                            ? append_text(out, t, model, item, i == 0 && !t->unframed, p)
+                            : append_id(out, model, input, i, t->input_field, p);
+        if (!is_added) return false;
+    }
+    return true;
 }
 
 /* ---- Conversations ---- */
@@ -105,7 +115,9 @@ bool prompt_from_messages(prompt *out, const task *t, const lathe_model *model, 
     if (begun && begun->parts.length && *t->format_field)
         return problem_set(p, STATUS_BAD_REQUEST, t->format_field,
                            "cannot be enforced on a reply that the last message has begun");
-    return append_ids(out, model, t->history, "context", p) && append_turns(out, t, tokenizer, p);
+    for (size_t i = 0; i < json_length(t->history); i++)
+        if (!append_id(out, model, t->history, i, "context", p)) return false;
+    return append_turns(out, t, tokenizer, p);
 }
 
 /* ---- Refusing early ---- */
@@ -169,6 +181,8 @@ static void count_chat(rough_count *count, const chat_input *chat, const buffer 
 }
 
 static void count_input(rough_count *count, json_object *input, const char *suffix) {
+    for (size_t i = 0; i < json_length(input); i++)
+        count_input(count, json_object_array_get_idx(input, i), NULL);
     size_t length = (size_t)json_object_get_string_len(input); /* 0 for token ids */
     size_t suffix_length = suffix ? strlen(suffix) : 0;
     if (length + suffix_length <= LIMIT_COUNTED_BYTES) return;

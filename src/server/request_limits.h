@@ -24,6 +24,8 @@ enum {
     LIMIT_REPEATED_BYTES = 64 << 20, /* of a query and an instruction, times the texts */
     LIMIT_FUNCTIONS = 1024,
     LIMIT_CONTEXT_EDITS = 16,
+    LIMIT_BIAS_TEXTS = 4096,
+    LIMIT_BIAS_TEXT_BYTES = 256,
     LIMIT_STOPS = 64,
     LIMIT_STOP_BYTES = 1024,
     LIMIT_TOP_LOGPROBS = 20,

@@ -21,6 +21,7 @@ void task_free(task *t) {
     buffer_free(&t->regex);
     buffer_free(&t->prompts);
     buffer_free(&t->biases);
+    buffer_free(&t->text_biases);
     buffer_free(&t->stop_tokens);
     buffer_free(&t->allowed_tokens);
     buffer_free(&t->bad_words);
@@ -68,6 +69,8 @@ void task_read_prompts(task *t, fields *body) {
     json_object *input = field_any(body, t->input_field);
     size_t length = json_length(input);
     bool is_batch = length && !json_is_number(json_object_array_get_idx(input, 0));
+    for (size_t i = 0; t->mixes_tokens && is_batch && i < length; i++)
+        is_batch = !json_is_number(json_object_array_get_idx(input, i));
     size_t count = is_batch ? length : 1;
     if (count * (size_t)t->choices > LIMIT_REPLIES)
         field_fail(body, t->input_field, "asks for %zu replies, and the limit is %d a request",

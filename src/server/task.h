@@ -7,6 +7,12 @@
 #include "server/line_limits.h"
 #include "server/request_limits.h"
 
+/* For each token of a text. */
+typedef struct text_bias {
+    const char *text;
+    float bias;
+} text_bias;
+
 typedef struct task {
     const char *model;         /* NULL for the only one */
     double keep_alive_seconds; /* as for model_pool_release */
@@ -20,6 +26,8 @@ typedef struct task {
     json_object *infill_files; /* [{"filename", "text"}], or NULL */
     json_object *bare_prompt;  /* takes the conversation's place, if the model has no template */
     bool names_files;          /* the prompt starts with a project's name, and those files */
+    bool mixes_tokens;         /* a prompt's array may hold texts between its token ids */
+    bool controls_are_text;    /* the spelling of a control token in a prompt */
     bool unframed;             /* add no BOS or EOS to a prompt */
     bool only_tokenizes;       /* the model will not run, so the input may have any length */
     bool only_renders;         /* nor is its chat tokenized */
@@ -51,7 +59,8 @@ typedef struct task {
     bool temperature_last;
     bool has_seed;
     uint64_t seed;
-    buffer biases; /* lathe_logit_bias[] */
+    buffer biases;      /* lathe_logit_bias[] */
+    buffer text_biases; /* text_bias[], until there is a tokenizer */
     const char *stops[LIMIT_STOPS];
     size_t stop_count;
     buffer stop_tokens, allowed_tokens; /* lathe_token[] */

@@ -54,10 +54,7 @@ static const struct {
     double lowest, highest;
     const char *feature;
 } DIALS[] = {
-    {"top_n_sigma", -INFINITY, 0, "top-n-sigma sampling"},
-    {"dynatemp_range", -INFINITY, 0, "dynamic temperature"},
     {"adaptive_target", -INFINITY, -0x1p-149, "adaptive sampling"},
-    {"min_keep", -INFINITY, 1, "a least number of candidates"},
     {"t_max_predict_ms", -INFINITY, 0, "a time limit"},
 };
 
@@ -86,22 +83,43 @@ static void refuse_unsupported(fields *f, sampling_defaults api) {
 
 /* ---- Obeyed ---- */
 
-/* llama-server's form: [[token, bias]], in which a bias of false bans the token. */
+static void add_bias(task *t, fields *f, lathe_token token, double bias) {
+    buffer_append(&t->biases, &(lathe_logit_bias){token, (float)bias}, sizeof(lathe_logit_bias));
+    if (t->biases.failed) problem_out_of_memory(f->problem);
+}
+
+static void add_text_bias(task *t, fields *f, const char *text, double bias) {
+    if (strlen(text) > LIMIT_BIAS_TEXT_BYTES ||
+        t->text_biases.length == LIMIT_BIAS_TEXTS * sizeof(text_bias))
+        field_fail(f, "logit_bias", "is limited to %d texts, of %d bytes each", LIMIT_BIAS_TEXTS,
+                   LIMIT_BIAS_TEXT_BYTES);
+    buffer_append(&t->text_biases, &(text_bias){text, (float)bias}, sizeof(text_bias));
+    if (t->text_biases.failed) problem_out_of_memory(f->problem);
+}
+
+/* llama-server's, for which false bans the token. NAN if it is no bias. */
+static double bias_of(json_object *value) {
+    if (json_is_number(value)) return json_object_get_double(value);
+    bool is_ban = json_object_is_type(value, json_type_boolean) && !json_object_get_boolean(value);
+    return is_ban ? -INFINITY : NAN;
+}
+
+/* llama-server's form: [[token or text, bias]]. */
 static void read_bias_pairs(task *t, fields *f, json_object *pairs) {
     for (size_t i = 0; i < json_length(pairs) && !f->problem->status; i++) {
         json_object *pair = json_object_array_get_idx(pairs, i);
         json_object *id = json_length(pair) == 2 ? json_object_array_get_idx(pair, 0) : NULL;
-        json_object *bias = id ? json_object_array_get_idx(pair, 1) : NULL;
-        bool is_ban =
-            json_object_is_type(bias, json_type_boolean) && !json_object_get_boolean(bias);
-        if (!json_object_is_type(id, json_type_int) || json_object_get_int(id) < 0 ||
-            !(is_ban || json_is_number(bias)))
-            field_fail(f, "logit_bias", "item %zu must be a token id, and a number or false", i);
-        lathe_logit_bias added = {json_object_get_int(id),
-                                  is_ban ? -INFINITY : (float)json_object_get_double(bias)};
-        buffer_append(&t->biases, &added, sizeof added);
+        double bias = bias_of(id ? json_object_array_get_idx(pair, 1) : NULL);
+        bool is_text = json_object_is_type(id, json_type_string);
+        bool is_id = json_object_is_type(id, json_type_int) && json_object_get_int(id) >= 0;
+        if (isnan(bias) || !(is_text || is_id))
+            field_fail(f, "logit_bias",
+                       "item %zu must be a token id or a text, and a number or false", i);
+        else if (is_text)
+            add_text_bias(t, f, json_object_get_string(id), bias);
+        else
+            add_bias(t, f, json_object_get_int(id), bias);
     }
-    if (t->biases.failed) problem_out_of_memory(f->problem);
 }
 
 static void read_logit_bias(task *t, fields *f) {
@@ -110,20 +128,29 @@ static void read_logit_bias(task *t, fields *f) {
         read_bias_pairs(t, f, field_any(f, "logit_bias"));
         return;
     }
+    /* Open WebUI sends its setting as it was typed, and Ollama passes over it. */
+    if (t->api == DEFAULTS_OLLAMA && json_get_string(f->object, "logit_bias", NULL)) {
+        field_ignore(f, "logit_bias");
+        return;
+    }
     fields biases = field_object(f, "logit_bias");
     if (!biases.object) return;
+    bool is_lenient = t->api == DEFAULTS_LLAMA_SERVER;
     json_object_iter member;
     json_object_object_foreachC(biases.object, member) {
+        if (f->problem->status) return;
         char *end;
         long token = strtol(member.key, &end, 10);
-        double bias = field_number(&biases, member.key, -100, 100);
-        if (end == member.key || *end || token < 0 || token > INT32_MAX)
+        double bias = is_lenient ? bias_of(member.val) : NAN;
+        if (isnan(bias)) bias = field_number(&biases, member.key, -100, 100);
+        bool is_text = end == member.key || *end;
+        if (is_text ? !is_lenient : token < 0 || token > INT32_MAX)
             field_fail(f, "logit_bias", "the key \"%.40s\" is not a token id", member.key);
+        else if (!isnan(bias) && is_text)
+            add_text_bias(t, f, member.key, bias);
         else if (!isnan(bias))
-            buffer_append(&t->biases, &(lathe_logit_bias){(lathe_token)token, (float)bias},
-                          sizeof(lathe_logit_bias));
+            add_bias(t, f, (lathe_token)token, bias);
     }
-    if (t->biases.failed) problem_out_of_memory(f->problem);
 }
 
 static void read_token_ids(fields *f, const char *key, buffer *tokens) {

@@ -206,6 +206,7 @@ static void run(exchange *x, task *t) {
 
 void llama_server_completion(exchange *x) {
     task t = read_generation(&x->body, "prompt");
+    t.mixes_tokens = true;
     task_read_prompts(&t, &x->body);
     run(x, &t);
 }
@@ -255,7 +256,7 @@ static void respond_embeddings(generation *g) {
 
 void llama_server_embeddings(exchange *x) {
     task t = task_begin(&x->body, field_any(&x->body, "input") ? "input" : "content");
-    t.embed = true;
+    t.embed = t.mixes_tokens = true;
     task_read_prompts(&t, &x->body);
     extensions_read_embedding(&t, &x->body);
     generation_run(x, &t, respond_embeddings);

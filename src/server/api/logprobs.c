@@ -35,6 +35,15 @@ static void write_token(const generation *g, lathe_token token) {
     json_write(out, "'");
 }
 
+void logprobs_write_piece(const generation *g, lathe_token token) {
+    size_t length;
+    const char *bytes = bytes_of(g, token, &length);
+    if (is_utf8(bytes, length))
+        write_token(g, token);
+    else
+        json_write_bytes(&g->x->out, bytes, length);
+}
+
 /* Leaves the object open. */
 static void start_entry(const generation *g, lathe_logprob entry) {
     buffer *out = &g->x->out;

@@ -8,6 +8,7 @@
 typedef enum sampler {
     PENALTIES,
     DRY,
+    TOP_N_SIGMA,
     TOP_K,
     TYPICAL,
     TOP_P,
@@ -30,12 +31,16 @@ static const struct {
                    {SAMPLING_REPEAT_PENALTY, SAMPLING_PRESENCE_PENALTY, SAMPLING_FREQUENCY_PENALTY},
                    3},
     [DRY] = {'d', {"dry"}, {SAMPLING_DRY_MULTIPLIER}, 1},
+    [TOP_N_SIGMA] = {'s', {"topnsigma"}, {SAMPLING_TOP_N_SIGMA}, 1},
     [TOP_K] = {'k', {"topk"}, {SAMPLING_TOP_K}, 1},
     [TYPICAL] = {'y', {"typp", "typ", "typicalp"}, {SAMPLING_TYPICAL_P}, 1},
     [TOP_P] = {'p', {"topp", "nucleus"}, {SAMPLING_TOP_P}, 1},
     [MIN_P] = {'m', {"minp"}, {SAMPLING_MIN_P}, 1},
     [XTC] = {'x', {"xtc"}, {SAMPLING_XTC_PROBABILITY}, 1},
-    [TEMPERATURE] = {'t', {"temperature", "temp"}, {SAMPLING_TEMPERATURE}, 1},
+    [TEMPERATURE] = {'t',
+                     {"temperature", "temp"},
+                     {SAMPLING_TEMPERATURE, SAMPLING_DYNATEMP_RANGE},
+                     2},
     [INFILL] = {'i', {"infill"}, .key_count = 0},
 };
 
@@ -78,7 +83,10 @@ static bool is_on(const task *t, sampler which) {
 }
 
 /* Whether it makes no difference which of the two runs first. */
-static bool commute(sampler a, sampler b) { return a == TOP_K && (b == MIN_P || b == TEMPERATURE); }
+static bool commute(const task *t, sampler a, sampler b) {
+    if (b != TEMPERATURE) return a == TOP_K && b == MIN_P;
+    return (a == TOP_N_SIGMA || a == TOP_K) && t->sampling.values[SAMPLING_DYNATEMP_RANGE] == 0;
+}
 
 /* places[s] counts from 1, and is 0 for a sampler that has no effect. */
 static bool follow_order(task *t, const size_t places[SAMPLER_COUNT]) {
@@ -86,7 +94,7 @@ static bool follow_order(task *t, const size_t places[SAMPLER_COUNT]) {
     for (sampler a = 0; a < TEMPERATURE; a++) {
         if (!places[a]) continue;
         for (sampler b = a + 1; b <= TEMPERATURE; b++) {
-            if (!places[b] || commute(a, b)) continue;
+            if (!places[b] || commute(t, a, b)) continue;
             bool is_reversed = places[b] < places[a];
             if (b == TEMPERATURE && a > TOP_K)
                 *(is_reversed ? &cuts_after : &cuts_before) = true;
@@ -118,7 +126,7 @@ void sampler_order_read(task *t, fields *f) {
     }
     if (!follow_order(t, places))
         field_fail(f, "samplers",
-                   "those that are on must come in the order penalties, dry, top_k, typ_p, top_p, "
-                   "min_p, xtc, with temperature before or after the last four");
+                   "those that are on must come in the order penalties, dry, top_n_sigma, top_k, "
+                   "typ_p, top_p, min_p, xtc, with temperature before or after the last four");
     if (places[INFILL]) sampling_layer_set(&t->sampling, SAMPLING_MIN_P, INFILL_MIN_P);
 }

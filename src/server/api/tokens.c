@@ -4,6 +4,7 @@
 
 #include "base/common.h"
 #include "server/api/dialects.h"
+#include "server/api/logprobs.h"
 #include "server/api/openai_request.h"
 #include "server/json_writer.h"
 
@@ -14,11 +15,28 @@ static void read_one_input(task *t, fields *body, json_type type) {
     if (t->prompts.failed) problem_out_of_memory(body->problem);
 }
 
+static void write_pieces(generation *g) {
+    buffer *out = &g->x->out;
+    if (prompt_length(g->prompts) > LIMIT_ECHOED)
+        field_fail(&g->x->body, "with_pieces", "is limited to %d tokens", LIMIT_ECHOED);
+    json_write(out, "[");
+    for (size_t i = 0; i < prompt_length(g->prompts) && !g->x->problem.status; i++) {
+        json_write_comma(out);
+        json_write(out, "{'id':%d,'piece':", prompt_tokens(g->prompts)[i]);
+        logprobs_write_piece(g, prompt_tokens(g->prompts)[i]);
+        json_write(out, "}");
+    }
+    json_write(out, "]");
+}
+
 static void respond_tokens(generation *g) {
     json_write(&g->x->out,
                "{'count':%lld,'max_model_len':%d,'tokens':", (long long)prompt_length(g->prompts),
                lathe_model_describe(g->model)->context);
-    json_write_tokens(&g->x->out, &g->prompts->tokens);
+    if (json_get_bool(g->x->body.object, "with_pieces", false))
+        write_pieces(g);
+    else
+        json_write_tokens(&g->x->out, &g->prompts->tokens);
     json_write(&g->x->out, "}");
 }
 
@@ -31,11 +49,14 @@ void tokens_tokenize(exchange *x) {
     } else if (field_any(body, "content")) {
         t.input_field = "content";
         t.unframed = !field_bool(body, "add_special", false);
-        read_one_input(&t, body, json_type_string);
+        t.controls_are_text = !field_bool(body, "parse_special", true);
+        t.mixes_tokens = json_get_array(body->object, "content") != NULL;
+        read_one_input(&t, body, t.mixes_tokens ? json_type_array : json_type_string);
     } else {
         t.unframed = !field_bool(body, "add_special_tokens", true);
         read_one_input(&t, body, json_type_string);
     }
+    field_bool(body, "with_pieces", false);
     t.only_tokenizes = true;
     generation_run(x, &t, respond_tokens);
 }

@@ -1,4 +1,4 @@
-"""Typical sampling, XTC, Mirostat and DRY, held to llama.cpp's own samplers in libllama.
+"""The rarer samplers, held to llama.cpp's own samplers in libllama.
 
 llama.cpp says which tokens are left at each position, and with what logits. A plain request that
 is confined to those, with the same seed, must then draw the very token that the sampler drew."""
@@ -15,7 +15,8 @@ from serving import serve
 
 PROMPT = list(b"the cat sat; the cat ran: the cat s; the cat sat; the ca")
 LENGTH = 24
-FLOAT, KEEP_ONE, SEED = c.c_float, c.c_size_t(1), c.c_uint32(1)
+FLOAT, SEED = c.c_float, c.c_uint32(1)
+KEEP_ONE, KEEP_FIVE = c.c_size_t(1), c.c_size_t(5)
 
 
 @pytest.fixture(scope="module")
@@ -68,15 +69,42 @@ ALL = {"top_k": 30, "typical_p": 0.6, "top_p": 0.9, "min_p": 0.1, "xtc_probabili
         (ALL, [TEMPERATURE, *CUTS, XTC]),
         (ALL | {"samplers": "edskypmxt"}, [*CUTS, XTC]),
         (ALL | {"samplers": ["Top-K", "xtc", "temp"]}, [CUTS[0], XTC]),
+        ({"top_n_sigma": 1}, [("top_n_sigma", FLOAT(1))]),
+        (  # not typical, for which llama.cpp's entropy is NaN after top-n-sigma
+            ALL | {"top_n_sigma": 2, "typical_p": 1},
+            [("top_n_sigma", FLOAT(2)), TEMPERATURE, CUTS[0], *CUTS[2:], XTC],
+        ),
+        ({"top_p": 0.05, "min_keep": 5}, [TEMPERATURE, ("top_p", FLOAT(0.05), KEEP_FIVE)]),
+        ({"min_p": 0.9, "min_keep": 5}, [TEMPERATURE, ("min_p", FLOAT(0.9), KEEP_FIVE)]),
+        (
+            {"top_k": 6, "xtc_probability": 1, "min_keep": 5},
+            [("top_k", 6), TEMPERATURE, (*XTC[:3], KEEP_FIVE, SEED)],
+        ),
     ],
-    ids=["typical", "xtc", "temperature first", "temperature last", "only some"],
+    ids=[
+        *["typical", "xtc", "temperature first", "temperature last", "only some", "sigma"],
+        *["sigma first", "top-p keeps five", "min-p keeps five", "xtc keeps five"],
+    ],
 )
 def test_truncations_leave_llama_cpps_tokens(server, path, peer, settings, chain):
     # The model's other logits are all equal, and llama.cpp splits ties.
     untied = {"temperature": 1.5, "allowed_token_ids": list(range(32, 127))}
     for token, before, logits in positions(server, path, **untied, **settings):
-        left = list(peer.apply(chain, logits, among=slice(32, 127)))
+        left = peer.apply(chain, logits, among=slice(32, 127))
+        left = [each for each, logit in left.items() if logit > -math.inf]
         assert [token] == draw(server, before, 1, temperature=1.5, allowed_token_ids=left)
+
+
+@pytest.mark.parametrize(("spread", "exponent"), [(1.2, 1), (4, 3)])
+def test_dynamic_temperature_is_llama_cpps(server, path, peer, spread, exponent):
+    settings = {"dynatemp_range": spread, "dynatemp_exponent": exponent, "top_k": 20}
+    untied = {"temperature": 1.5, "allowed_token_ids": list(range(32, 127))}
+    chain = [("top_k", 20), ("temp_ext", FLOAT(1.5), FLOAT(spread), FLOAT(exponent))]
+    for token, before, logits in positions(server, path, **untied, **settings):
+        left = peer.apply(chain, logits, among=slice(32, 127))
+        best = max(left, key=left.get)
+        fixed = {"temperature": float(logits[best]) / left[best], "allowed_token_ids": list(left)}
+        assert [token] == draw(server, before, 1, **fixed)
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -295,10 +295,7 @@ NEUTRAL_AND_NOT = [
     ("return_token_ids", False, True),
     ("chat_template", "", "{{ 1 }}"),
     ("repetition_detection", None, {"max_pattern_size": 3}),
-    ("top_n_sigma", -1, 1),
-    ("dynatemp_range", 0, 0.5),
     ("adaptive_target", -1, 0),
-    ("min_keep", 1, 5),
     ("t_max_predict_ms", -1, 100),
     ("lora", [], [{"id": 0, "scale": 1}]),
     ("reasoning_format", "auto", "none"),
@@ -307,6 +304,8 @@ NEUTRAL_AND_NOT = [
 # The same, for fields that lathe obeys, with a value that is wrong.
 NEUTRAL_AND_WRONG = [
     ("mirostat", 0, 3),
+    ("top_n_sigma", -1, "1"),
+    ("min_keep", 1, 0.5),
     ("xtc_probability", 0.0, 1.5),
     ("stop_token_ids", [], [len(VOCABULARY)]),
     ("stop_token_ids", None, ["1"]),
@@ -331,7 +330,8 @@ def test_a_field_is_refused_by_name_unless_it_asks_for_nothing(server, path):
 
 
 def test_options_that_ollama_passes_over_are_named(server):
-    options = {name: value for name, _, value in NEUTRAL_AND_NOT} | {"tfs_z": 0.9}
+    options = {"logit_bias": "5:2, 6:-100", "tfs_z": 0.9}  # as Open WebUI sends them
+    options |= {name: value for name, _, value in NEUTRAL_AND_NOT}
     response = server.call(OLLAMA, body_for(OLLAMA, "script", **options))
     assert json.loads(response.text)["message"]["content"] == SCRIPT_TEXT
     assert response.headers["X-Ignored-Fields"] == ", ".join(f"options.{name}" for name in options)

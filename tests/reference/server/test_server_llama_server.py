@@ -31,10 +31,10 @@ LLAMA_VIM = {
 SILLY_TAVERN = json.loads(r"""{
     "prompt": "Hi", "stream": true, "max_new_tokens": 50, "max_tokens": 50, "n_predict": 50,
     "temperature": 0.7, "top_p": 0.5, "top_k": 40, "min_p": 0, "typical_p": 0.9, "typical": 0.9,
-    "top_a": 0.2, "tfs": 1, "tfs_z": 0.9, "top_n_sigma": 0, "min_keep": 0, "seed": -1,
+    "top_a": 0.2, "tfs": 1, "tfs_z": 0.9, "top_n_sigma": 1, "min_keep": 2, "seed": -1,
     "repetition_penalty": 1.2, "repeat_penalty": 1.2, "repeat_last_n": 0, "mirostat": 0,
     "dry_multiplier": 0.8, "dry_penalty_last_n": 0, "dry_sequence_breakers": ["\n", ":"],
-    "xtc_probability": 0.5, "xtc_threshold": 0.1, "dynatemp_range": 0, "grammar": "",
+    "xtc_probability": 0.5, "xtc_threshold": 0.1, "dynatemp_range": 0.2, "grammar": "",
     "logit_bias": [[5, false], [6, 2]], "skip_special_tokens": true, "truncation_length": 8192,
     "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc",
                  "temperature"]}""")
@@ -105,8 +105,45 @@ def test_cache_prompt_says_whether_a_prefix_is_reused(server):
     assert counts[:2] == [0, 0] and counts[2] >= 96
 
 
+def test_a_prompt_may_mix_texts_and_token_ids(server):
+    def prompts(given):
+        replies = server.json("/completion", {"prompt": given, "n_predict": 1, "n_cmpl": 2})
+        return [each["prompt"] for each in replies[::2]]
+
+    assert prompts(["H", 105, "!", 33]) == prompts([72, "i!!"]) == ["Hi!!"]
+    assert prompts(["a", [98, "c"]]) == ["a", "bc"]
+    refusal = server.json("/completion", {"prompt": ["a", 2**20]}, status=400)
+    assert refusal["error"]["message"].startswith("prompt: item 1 is not a token id")
+
+
+def test_tokenize_takes_llama_servers_options(server):
+    mixed = {"content": ["aé", TURN_END], "with_pieces": True}
+    assert server.json("/tokenize", mixed)["tokens"] == [
+        {"id": 97, "piece": "a"},
+        {"id": 0xC3, "piece": [0xC3]},
+        {"id": 0xA9, "piece": [0xA9]},
+        {"id": TURN_END, "piece": "<|im_end|>"},
+    ]
+    spelled = {"content": "<|im_end|>", "parse_special": False}
+    assert server.json("/tokenize", spelled)["tokens"] == list(b"<|im_end|>")
+
+
+def test_a_bias_of_a_text_is_that_of_each_of_its_tokens(server):
+    def reply(biases):
+        body = {"prompt": "Hi", "n_predict": 30, "seed": 1, "logit_bias": biases, "min_p": 0}
+        return server.json("/completion", body | {"temperature": 500, "top_k": 3})["content"]
+
+    expected = reply([[ord(letter), 1000] for letter in "xyz"])
+    assert set(expected) == set("xyz")
+    assert reply([["xyz", 1000]]) == reply({"xy": 1000, str(ord("z")): 1000}) == expected
+    assert reply({"wxyz": 1000, "w": False}) == expected
+    for biases in [[["a" * 257, 1]], [["a", 1]] * 4097]:
+        refusal = server.json("/completion", {"prompt": "a", "logit_bias": biases}, status=400)
+        assert refusal["error"]["param"] == "logit_bias"
+
+
 def test_what_llama_server_obeys_and_lathe_cannot_is_refused(server):
-    for name, value in [("grammar", "root ::= !<[5]>"), ("dynatemp_range", 1), ("n_probs", 21)]:
+    for name, value in [("grammar", "root ::= !<[5]>"), ("adaptive_target", 1), ("n_probs", 21)]:
         refusal = server.json("/completion", {"prompt": "a", name: value}, status=400)
         assert refusal["error"]["param"] == name
 
