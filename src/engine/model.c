@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/sized_struct.h"
 #include "base/thread.h"
+#include "text/chat/written_tools.h"
 #include "text/reply/rules.h"
 
 enum { DEFAULT_MAX_WAITING = 1024 };
@@ -108,6 +109,7 @@ static lathe_status start(lathe_model *model, lathe_error *error) {
     const model_spec *spec = &model->spec;
     device *d = &model->device;
     model->info = describe(&spec->traits, d);
+    written_tools_note_format(model->tokenizer, spec->options.reply_format);
     TRY(reply_language_create(model->tokenizer, spec->traits.vocabulary, spec->options.reply_format,
                               &model->language, error));
     log_context(spec, &model->info);

@@ -420,6 +420,11 @@ lathe_status chat_fit_calls(chat_rendering *rendering, const template_capabiliti
                             json_object **conversation, lathe_error *error) {
     if (!needs_written_tools(rendering, capabilities, *conversation))
         return fit_to(rendering, capabilities, conversation, error);
+    if (rendering->chat && rendering->chat->has_other_calls)
+        return FAIL(error, LATHE_ERROR_UNSUPPORTED,
+                    "tools: this model's chat template has no place for tools, so lathe would ask "
+                    "for calls in the qwen format; leave out --reply-format, or give a template "
+                    "in that other format with --chat-template FILE");
     TRY(fit_to(rendering, &(template_capabilities){0}, conversation, error));
     json_object *written = json_object_new_array();
     if (!written) return FAIL_MEMORY(error);

@@ -43,6 +43,7 @@ typedef struct chat_templates {
     int own_token_count;
     struct learned_format *learned; /* the markup that a Go template shows, or NULL */
     const char *parsed_format; /* the reply format that a Modelfile implies, by name, or NULL */
+    bool has_other_calls;      /* the user named a format other than that of written_tools.h */
     char *reply_opener;        /* what ends a chat prompt, or NULL if not known */
 } chat_templates;
 

@@ -6,6 +6,11 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "base/json_edit.h"
+#include "text/tokenizer/private.h"
+
+void written_tools_note_format(lathe_tokenizer *tokenizer, const char *name) {
+    tokenizer->chat.has_other_calls = name && strcmp(name, "qwen") != 0;
+}
 
 static bool has_role(json_object *message, const char *role) {
     return strcmp(json_get_string(message, "role", ""), role) == 0;

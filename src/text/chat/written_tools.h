@@ -10,3 +10,5 @@
  * arguments are an object. `tools` may be NULL. */
 lathe_status written_tools_rewrite(json_object *tools, json_object *messages, json_object *out,
                                    lathe_error *error);
+/* Replies will be read in the format of this name, or for NULL in the template's. */
+void written_tools_note_format(lathe_tokenizer *tokenizer, const char *name);

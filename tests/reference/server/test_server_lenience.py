@@ -6,7 +6,7 @@ import json
 import pytest
 from byte_models import CHATML, write_model
 from scripted import CALLING_TEMPLATE, QWEN_TOKENS, staged
-from serving import read_events, user
+from serving import read_events, serve, user
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 PARAMETERS = {"type": "object", "properties": {"q": {"type": "string"}}, "required": ["q"]}
@@ -188,3 +188,11 @@ def test_tools_are_written_into_a_template_that_has_no_place_for_them(stage):
         f"<|im_start|>user\nGo<|im_end|>\n<|im_start|>assistant\n{written}\n{written}<|im_end|>\n"
         f"<|im_start|>user\n{told}<|im_end|>\n<|im_start|>assistant\nOk"
     )
+
+
+def test_calls_are_not_asked_for_in_one_format_and_read_in_another(tmp_path):
+    with serve(write_model(tmp_path / "m", template=CHATML), "--reply-format", "llama3") as server:
+        body = {"messages": user("Go"), "max_tokens": 1}
+        server.json(CHAT, body)
+        refusal = server.json(CHAT, body | {"tools": TOOLS}, status=400)
+    assert "leave out --reply-format" in refusal["error"]["message"]
