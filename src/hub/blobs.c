@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/free_space.h"
 #include "hub/digest.h"
 #include "hub/sources/ollama.h"
 
@@ -70,6 +71,8 @@ disk_path blob_find(const char *digest) {
     search_stores(&search);
     if (*search.path.text) return search.path;
     disk_path waiting = waiting_path(digest);
+    /* A client that is told of it does not send it, so the next upload must not clear it away. */
+    utimensat(AT_FDCWD, waiting.text, NULL, 0);
     return access(waiting.text, F_OK) == 0 ? waiting : search.path;
 }
 
@@ -130,6 +133,8 @@ lathe_status blob_writer_add(blob_writer *writer, const void *bytes, size_t leng
     if (disk_write_all(writer->file, bytes, length)) return LATHE_OK;
     return FAIL_DISK(error, "write", writer->partial.text);
 }
+
+double blob_writer_room(const blob_writer *writer) { return free_space_to_spare(writer->file); }
 
 static lathe_status move_to(const blob_writer *writer, const char *target, lathe_error *error) {
     if (fsync(writer->file) == 0 && rename(writer->partial.text, target) == 0) return LATHE_OK;

@@ -8,7 +8,7 @@
 /* The digits of "sha256:..." or "sha256-...", or NULL if the text is neither. */
 const char *blob_digits(const char *text);
 
-/* Its path, or "". */
+/* Its path, or "". One that waits starts its day again. */
 disk_path blob_find(const char *digest);
 /* Whether this very file is a blob already. */
 bool blob_identify(const char *path, char digest[HUB_DIGEST_SIZE]);
@@ -21,6 +21,8 @@ typedef struct blob_writer blob_writer;
 lathe_status blob_writer_open(blob_writer **writer, lathe_error *error);
 lathe_status blob_writer_add(blob_writer *writer, const void *bytes, size_t length,
                              lathe_error *error);
+/* The bytes that its disk can spare. */
+double blob_writer_room(const blob_writer *writer);
 /* Keeps what was added as a blob, if it has this digest. */
 lathe_status blob_writer_keep(blob_writer *writer, const char *expected, lathe_error *error);
 /* Removes what was not kept. */

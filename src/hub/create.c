@@ -174,6 +174,7 @@ static lathe_status add_texts(creation *c, const manifest *base, lathe_error *er
 
 static lathe_status describe(creation *c, stored_model *base, lathe_error *error) {
     TRY(check_types(c->recipe, error));
+    TRY(parameters_check_ranges(json_get(c->recipe, "parameters"), error));
     const char *from = json_get_string(c->recipe, "from", "");
     if (!*from == !gives_files(c, FILE_WEIGHTS))
         return FAIL(error, LATHE_ERROR_ARGUMENT, "give either from or files");

@@ -12,6 +12,7 @@
 #include "base/json.h"
 #include "base/json_edit.h"
 #include "base/sampling_settings.h"
+#include "hub/parameters.h"
 
 #define BLANKS " \t"
 #define TRIPLE "\"\"\""
@@ -103,12 +104,8 @@ lathe_status modelfile_set_parameter(json_object *parameters, const char *typed,
     if (kind == SWITCH) return set_switch(parameters, name, text, error);
     json_object *value;
     TRY(read_number(name, text, kind == WHOLE, &value, error));
-    if (!value || !sampling || kind == WHOLE ||
-        sampling_accepts(key, json_object_get_double(value)))
-        return json_edit_set(parameters, name, value, error);
-    json_object_put(value);
-    return FAIL(error, LATHE_ERROR_ARGUMENT, "%s is %.60s, but must be from %g to %g", name, text,
-                sampling->minimum, sampling->maximum);
+    TRY(json_edit_set(parameters, name, value, error));
+    return parameters_check_ranges(parameters, error);
 }
 
 /* ---- From bytes to UTF-8 whose lines end in "\n" ---- */

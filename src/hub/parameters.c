@@ -46,6 +46,17 @@ static lathe_status check_parameter(hub_model *model, const char *name, json_obj
     return LATHE_OK;
 }
 
+lathe_status parameters_check_ranges(const json_object *parameters, lathe_error *error) {
+    for (sampling_key key = 0; key < SAMPLING_KEYS; key++) {
+        const sampling_setting *each = &SAMPLING_SETTINGS[key];
+        double value = json_get_number(parameters, each->json_name, NAN);
+        if (!each->is_integer && !isnan(value) && !sampling_accepts(key, value))
+            return FAIL(error, LATHE_ERROR_ARGUMENT, "%s is %.9g, but must be from %g to %g",
+                        each->json_name, value, each->minimum, each->maximum);
+    }
+    return LATHE_OK;
+}
+
 /* As in Ollama, 5.0 is 5. */
 static int32_t get_count(const json_object *parameters, const char *key, int32_t otherwise) {
     return (int32_t)fmin(fmax(json_get_number(parameters, key, otherwise), -1), INT32_MAX);

@@ -22,27 +22,34 @@ static const char *digest_in(const char *path, problem *p) {
     return digits;
 }
 
+static bool check_room(const blob_writer *writer, uint64_t bytes, problem *p) {
+    return (double)bytes <= blob_writer_room(writer) ||
+           problem_set(p, STATUS_TOO_LARGE, "body",
+                       "would fill the server's disk; free some space there, or set LATHE_HOME to "
+                       "a folder on a larger disk");
+}
+
 static void write_upload(void *writer, const char *bytes, size_t length, problem *p) {
     lathe_error error;
-    if (blob_writer_add(writer, bytes, length, &error) != LATHE_OK)
+    if (check_room(writer, length, p) && blob_writer_add(writer, bytes, length, &error) != LATHE_OK)
         problem_from_error(p, NULL, &error);
 }
 
 static void free_upload(void *writer) { blob_writer_free(writer); }
 
-bool ollama_blob_receive(const char *path, http_upload *upload, problem *p) {
+bool ollama_blob_receive(const char *path, uint64_t bytes, http_upload *upload, problem *p) {
     if (!digest_in(path, p)) return false;
     blob_writer *writer;
     lathe_error error;
     if (blob_writer_open(&writer, &error) != LATHE_OK) return problem_from_error(p, NULL, &error);
-    *upload = (http_upload){write_upload, free_upload, writer};
-    return true;
+    *upload = (http_upload){write_upload, free_upload, .context = writer};
+    return check_room(writer, bytes, p);
 }
 
 void ollama_blob_keep(exchange *x) {
     const char *digest = digest_in(x->path, &x->problem);
     lathe_error error;
-    if (!digest) return;
+    if (!digest || !http_upload_finish(&x->upload, &x->problem)) return;
     if (blob_writer_keep(x->upload.context, digest, &error) == LATHE_OK)
         x->success = STATUS_CREATED;
     else

@@ -222,7 +222,7 @@ static void take_body(connection *c, const char *bytes, size_t length) {
     c->since = c->transport->now;
     c->unread_since = 0;
     if (request->upload.context) { /* only what follows a failure counts as thrown away */
-        request->upload.write(request->upload.context, bytes, length, &request->problem);
+        http_upload_add(&request->upload, c->transport, bytes, length, &request->problem);
         if (request->problem.status) http_upload_free(&request->upload);
         return;
     }
@@ -266,6 +266,9 @@ static enum MHD_Result on_progress(void *unused, struct MHD_Connection *library,
         if (check_head(c)) dispatch(c);
         c->was_refused_early = c->status != 0;
         enter(c, c->was_refused_early ? PHASE_REPLY : PHASE_BODY);
+    } else if (*length && http_upload_is_behind(&c->request.upload)) {
+        c->transport->has_held_upload = true;
+        suspend(c); /* the library offers these bytes again */
     } else if (*length) {
         take_body(c, bytes, *length);
         *length = 0;

@@ -50,6 +50,7 @@ struct transport {
     size_t count, most;    /* connections, on both lists */
     size_t arriving_bytes; /* of all bodies that are not yet whole */
     bool has_resumed;      /* a connection, since the library last ran */
+    bool has_held_upload;  /* suspended, until its disk catches up */
     bool is_draining;
 
     int listener; /* -1 once it is closed */

@@ -2,22 +2,12 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "server/http/upload.h"
 #include "server/problem.h"
 
-/* Takes a body of any size as it arrives, which is then not kept in memory. */
-typedef struct http_upload {
-    void (*write)(void *context, const char *bytes, size_t length, problem *p);
-    void (*free)(void *context);
-    void *context; /* NULL if there is no upload */
-} http_upload;
-
-/* Starts an upload to this path. False, with the problem set, for a refusal. */
-typedef bool http_receiver(const char *path, http_upload *upload, problem *p);
-
-static inline void http_upload_free(http_upload *upload) {
-    if (upload->context) upload->free(upload->context);
-    *upload = (http_upload){0};
-}
+/* Starts an upload to this path, of so many bytes or more. False, with the problem set, for a
+ * refusal. */
+typedef bool http_receiver(const char *path, uint64_t bytes, http_upload *upload, problem *p);
 
 typedef struct http_request {
     const char *method;

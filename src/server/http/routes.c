@@ -178,7 +178,8 @@ static bool serve(service *s, http_request *request, problem *p) {
     }
     if (!check_encoding(request, p) || !check_capacity(s, is_upload ? 0 : request->body_bytes, p))
         return false;
-    if (is_upload && !request->upload.context && !r->receive(request->path, &request->upload, p))
+    if (is_upload && !request->upload.context &&
+        !r->receive(request->path, request->body_bytes, &request->upload, p))
         return false;
     return !request->is_whole ||
            exchange_begin(s, request, &who, dialect_of(request->path), r->handler) ||

@@ -209,7 +209,21 @@ void transport_wait(transport *t) {
     if (t->polled[POLLED_LISTENER].revents) accept_waiting(t);
 }
 
+static void resume_uploads(transport *t) {
+    t->has_held_upload = false;
+    connection *c;
+    LIST_FOREACH(c, &t->open, link) {
+        if (c->phase != PHASE_BODY || !c->is_suspended) continue;
+        c->since = t->now; /* it is not the client that has stalled */
+        if (http_upload_is_behind(&c->request.upload))
+            t->has_held_upload = true;
+        else
+            http_resume(&c->request);
+    }
+}
+
 void transport_run(transport *t) {
+    if (t->has_held_upload) resume_uploads(t);
     if (t->now >= t->next_sweep) sweep(t);
     /* A stream's bytes are fetched in one pass and written in the next. */
     for (int pass = 0; pass < 2 && (!pass || has_work(t)); pass++) {

@@ -1,8 +1,13 @@
 """Models of one's own: `lathe create`, `cp`, `show`, `ps` and `stop`, Ollama's routes for them, and
 the commands of a terminal chat."""
 
+import os
+import random
+import re
 import shutil
 import socket
+import time
+from pathlib import Path
 
 import gguf
 import pytest
@@ -248,6 +253,7 @@ def test_no_request_makes_the_server_read_a_path(server, weights, tmp_path):
         {"from": "base", "system": 1},
         {"from": "base", "messages": [{"role": "user"}]},
         {"from": "base", "parameters": {"stop": "x"}},
+        {"from": "base", "parameters": {"top_p": 1.5}},
         {"from": "base", "model": "../m"},
         {},
     ]:
@@ -264,10 +270,38 @@ def test_no_request_makes_the_server_read_a_path(server, weights, tmp_path):
 def test_an_upload_that_is_cut_short_leaves_nothing(server, tmp_path):
     with socket.create_connection(("127.0.0.1", server.port)) as link:
         head = f"POST /api/blobs/sha256:{sha256(b'')} HTTP/1.1\r\nHost: localhost\r\n"
-        link.sendall(f"{head}Content-Length: {1 << 40}\r\n\r\nsome".encode())
+        link.sendall(f"{head}Content-Length: {1 << 20}\r\n\r\nsome".encode())
         wait_until(lambda: stored_files(tmp_path), "the upload to begin")
     wait_until(lambda: not stored_files(tmp_path), "the upload to be removed")
     server.call(f"/api/blobs/sha256:{sha256(b'')}", b"", 201)
+
+
+def test_an_upload_that_would_fill_the_disk_is_refused_at_once(server, tmp_path):
+    announced = {"Content-Length": str(shutil.disk_usage(tmp_path).total)}
+    refusal = server.json(f"/api/blobs/sha256:{sha256(b'')}", b"some", 413, headers=announced)
+    assert "would fill the server's disk" in refusal["error"]
+    wait_until(lambda: not stored_files(tmp_path), "the upload to be removed")
+
+
+def test_the_loop_leaves_writing_an_upload_to_another_thread(server, tmp_path):
+    content = random.Random(1).randbytes(24 << 20)
+    server.call(f"/api/blobs/sha256:{sha256(content)}", content, 201)
+    assert [path.read_bytes() == content for path in stored_files(tmp_path)] == [True]
+    counts = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/io")
+    if not counts.exists():
+        pytest.skip("the system does not count what each thread writes")
+    assert int(re.search(r"wchar: (\d+)", counts.read_text())[1]) < 1 << 20
+
+
+def test_an_old_blob_is_cleared_away_unless_a_client_was_just_told_of_it(server, tmp_path):
+    told, forgotten, new = (f"/api/blobs/sha256:{sha256(each)}" for each in [b"a", b"b", b"c"])
+    server.call(told, b"a", 201)
+    server.call(forgotten, b"b", 201)
+    for path in stored_files(tmp_path):
+        os.utime(path, (time.time() - 25 * 3600,) * 2)
+    server.call(told, method="HEAD")
+    server.call(new, b"c", 201)
+    assert sorted(path.read_bytes() for path in stored_files(tmp_path)) == [b"a", b"c"]
 
 
 def test_only_those_who_may_pull_may_create(lathe, store, weights, tmp_path):

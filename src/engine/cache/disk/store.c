@@ -8,13 +8,13 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include "base/buffer.h"
 #include "base/common.h"
 #include "base/error.h"
+#include "base/free_space.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -27,8 +27,6 @@ static const char USAGE[] = "usage";
 static const char INCOMING[] = "incoming";
 
 enum { NAME_LENGTH = 2 * sizeof(prefix_name), DISK_BLOCK = 4096, BILLION = 1000000000 };
-/* Other programs are left this much of the disk, or one part in so many if that is less. */
-enum { KEPT_FREE_BYTES = 1 << 30, KEPT_FREE_PARTS = 20 };
 /* A process that was stopped while it held the lock must not stop this one. */
 static const double LOCK_SECONDS = 2;
 
@@ -97,12 +95,8 @@ static int64_t list_entries(const disk_store *store, buffer *entries) {
     return entries->failed ? -1 : total;
 }
 
-/* How many more bytes the disk can spare. Negative if it is fuller than it should be. */
 static int64_t spare_bytes(const disk_store *store) {
-    struct statvfs disk;
-    if (fstatvfs(store->folder, &disk) != 0 || disk.f_blocks == 0) return store->limit;
-    double unit = (double)disk.f_frsize, part = unit * (double)disk.f_blocks / KEPT_FREE_PARTS;
-    double spare = unit * (double)disk.f_bavail - (part < KEPT_FREE_BYTES ? part : KEPT_FREE_BYTES);
+    double spare = free_space_to_spare(store->folder);
     return spare < (double)store->limit ? (int64_t)spare : store->limit;
 }
 
