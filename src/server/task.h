@@ -43,13 +43,13 @@ typedef struct task {
     const char *grammar;
     char format_field[FIELD_NAME_SIZE];
 
-    bool embed;        /* or, with a query, score */
-    int dimensions;    /* of an embedding; 0 for all */
-    bool keeps_length; /* an embedding has unit length only if the model's recipe gives it that */
     const char *prompt_name, *instruction; /* the model's prompt to use, or one of the client's */
-    int most_input_tokens;                 /* 0 for the model's own limit */
     json_object *query;                    /* a string, which each prompt is to answer */
+    int most_input_tokens;                 /* 0 for the model's own limit */
+    int dimensions;                        /* of an embedding; 0 for all */
     int top_n;                             /* 0 for all */
+    bool embed;                            /* or, with a query, score */
+    bool keeps_length; /* an embedding has unit length only if the model's recipe gives it that */
     bool returns_documents, raw_scores;
 
     double max_tokens; /* negative for no limit; NAN for the model's own */
