@@ -56,8 +56,6 @@ typedef struct task {
     int choices;
     sampling_defaults api;
     sampling_layer defaults, sampling; /* under the model's own settings, and over them */
-    bool temperature_last;
-    bool has_seed;
     uint64_t seed;
     buffer biases;      /* lathe_logit_bias[] */
     buffer text_biases; /* text_bias[], until there is a tokenizer */
@@ -66,6 +64,7 @@ typedef struct task {
     buffer stop_tokens, allowed_tokens; /* lathe_token[] */
     buffer bad_words, dry_breakers;     /* const char *[] */
     int min_tokens;
+    bool temperature_last, has_seed;
     line_limits lines;
     bool ignore_stop_tokens, include_stop, no_prefix_reuse;
     lathe_control_text control_text;
@@ -75,9 +74,8 @@ typedef struct task {
     bool echo;                            /* each reply starts with its prompt */
     bool repeats_prompts, returns_tokens; /* beside each reply */
     bool logprobs;
-    int top_logprobs;
     bool prompt_logprobs; /* in a list of their own, as vLLM gives them */
-    int top_prompt_logprobs;
+    int top_logprobs, top_prompt_logprobs;
 } task;
 
 /* The defaults, and the body's "model". */

@@ -45,17 +45,15 @@ static void *write_waiting(void *context) {
     return NULL;
 }
 
-static bool start_queue(http_upload *upload, transport *t, problem *p) {
+/* NULL if memory or threads ran out. */
+static upload_queue *start_queue(const http_upload *upload, transport *t) {
     upload_queue *q = malloc(sizeof *q);
-    if (!q) return problem_out_of_memory(p);
+    if (!q) return NULL;
     *q = (upload_queue){*upload, t, .lock = PTHREAD_MUTEX_INITIALIZER,
                         .changed = PTHREAD_COND_INITIALIZER};
-    if (thread_start(&q->thread, write_waiting, q) == 0) {
-        upload->queue = q;
-        return true;
-    }
+    if (thread_start(&q->thread, write_waiting, q) == 0) return q;
     free(q);
-    return problem_set(p, STATUS_BUSY, NULL, "the server cannot start a thread; try again shortly");
+    return NULL;
 }
 
 bool http_upload_is_behind(const http_upload *upload) {
@@ -69,8 +67,12 @@ bool http_upload_is_behind(const http_upload *upload) {
 
 void http_upload_add(http_upload *upload, transport *t, const char *bytes, size_t length,
                      problem *p) {
-    if (!upload->queue && !start_queue(upload, t, p)) return;
+    if (!upload->queue) upload->queue = start_queue(upload, t);
     upload_queue *q = upload->queue;
+    if (!q) {
+        problem_set(p, STATUS_BUSY, NULL, "the server cannot start a thread; try again shortly");
+        return;
+    }
     pthread_mutex_lock(&q->lock);
     buffer_append(&q->waiting, bytes, length);
     if (q->problem.status) *p = q->problem;
