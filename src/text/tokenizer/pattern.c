@@ -25,9 +25,26 @@ struct pattern_scratch {
 /* Unicode's White_Space. PCRE2's \s also takes U+180E, and older releases lack the property. */
 #define WHITE_SPACE "\\t-\\r\\x{85}\\p{Z}"
 
-/* False for the set operations that PCRE2 would misread as literal characters. */
+/* The script alone. From 10.40, PCRE2's \p{Han} also takes the punctuation that goes with it. */
+#define HAN_SCRIPT (PCRE2_MAJOR > 10 || PCRE2_MINOR >= 40 ? "\\p{sc:Han}" : "\\p{Han}")
+
+/* The first bracket or && that is not escaped, or else the end. */
+static const char *next_class_mark(const char *at) {
+    for (; *at && *at != '[' && *at != ']' && strncmp(at, "&&", 2) != 0; at++)
+        at += at[0] == '\\' && at[1];
+    return at;
+}
+
+/* Whether the class that opens here is [A&&[B]]. */
+static bool is_intersection(const char *at) {
+    at = next_class_mark(at + 1);
+    return strncmp(at, "&&[", 3) == 0 && strncmp(next_class_mark(at + 3), "]]", 2) == 0;
+}
+
+/* [A&&[B]] becomes (?:(?=[A])[B]). False for the other set operations, which PCRE2 would misread as
+ * literal characters. */
 static bool translate(const char *source, buffer *out) {
-    bool in_class = false;
+    bool in_class = false, intersects = false;
     buffer_append_string(out, "");
     for (const char *at = source; *at; at++) {
         if (at[0] == '\\' && at[1]) {
@@ -36,8 +53,19 @@ static bool translate(const char *source, buffer *out) {
                 buffer_append_string(out, in_class ? WHITE_SPACE : "[" WHITE_SPACE "]");
             else if (*at == 'S' && !in_class)
                 buffer_append_string(out, "[^" WHITE_SPACE "]");
+            else if (strncmp(at, "p{Han}", 6) == 0)
+                buffer_append_string(out, HAN_SCRIPT), at += 5;
             else
                 buffer_append(out, at - 1, 2);
+            continue;
+        }
+        if (!in_class && at[0] == '[' && at[1] != '^' && is_intersection(at)) {
+            buffer_append_string(out, "(?:(?=");
+            intersects = true;
+        } else if (intersects && (at[0] == ']' || strncmp(at, "&&", 2) == 0)) {
+            in_class = intersects = *at != ']';
+            buffer_append_string(out, intersects ? "])[" : "])");
+            at += intersects ? 2 : 1;
             continue;
         }
         if (in_class && (at[0] == '[' || (at[0] == '&' && at[1] == '&'))) return false;
