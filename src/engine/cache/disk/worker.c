@@ -173,18 +173,31 @@ static outcome restore_piece(disk_worker *w, piece p) {
     return RESTORED;
 }
 
+/* Reading removes the damaged ones among the pieces that were still to come, so one save replaces
+ * them all. Otherwise each would spoil a request of its own. */
+static outcome remove_damaged(disk_worker *w, const disk_order *order, int32_t blocks,
+                              int32_t position) {
+    if (!deliver_tray(w)) return UNWANTED;
+    int32_t count = checkpoint_pieces(&w->layout->sizes, position, order->pieces);
+    for (int32_t i = blocks - position / KV_BLOCK_TOKENS; i < count; i++) {
+        piece p = i < 0 ? (piece){CACHE_FULL, ++blocks * KV_BLOCK_TOKENS} : order->pieces[i];
+        disk_store_read(w->layout->store, name_of(w, p), w->memory, size_of(w, p));
+    }
+    return DAMAGED;
+}
+
 static outcome try_restoring(disk_worker *w, const disk_order *order, int32_t *blocks) {
     int32_t position = find_position(w, order, *blocks);
     if (position <= order->known) return UNWANTED;
-    for (; *blocks < position / KV_BLOCK_TOKENS; ++*blocks) {
-        outcome read = restore_piece(w, (piece){CACHE_FULL, (*blocks + 1) * KV_BLOCK_TOKENS});
-        if (read != RESTORED) return read;
+    outcome read = RESTORED;
+    while (*blocks < position / KV_BLOCK_TOKENS && read == RESTORED) {
+        read = restore_piece(w, (piece){CACHE_FULL, (*blocks + 1) * KV_BLOCK_TOKENS});
+        *blocks += read == RESTORED;
     }
     int32_t count = checkpoint_pieces(&w->layout->sizes, position, order->pieces);
-    outcome read = RESTORED;
     for (int32_t i = 0; i < count && read == RESTORED; i++)
         read = restore_piece(w, order->pieces[i]);
-    return read;
+    return read == DAMAGED ? remove_damaged(w, order, *blocks, position) : read;
 }
 
 static void restore(disk_worker *w, const disk_order *order) {
