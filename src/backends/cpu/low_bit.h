@@ -64,7 +64,8 @@ static inline int signs_word(low_bit_format f) { return groups_word(f) + 32 / f.
 static inline int end_word(low_bit_format f) { return signs_word(f) + 8 / f.sign_values; }
 
 static inline int low_bit_blocks(low_bit_format f, int chunks) {
-    return f.coding == CODING_ENTRIES ? 1 : (int)divide_up(chunks * CHUNK_COLUMNS, f.group_values);
+    if (f.coding == CODING_ENTRIES) return 1;
+    return (int)divide_up(chunks * CHUNK_COLUMNS, max64(f.group_values, CHUNK_COLUMNS));
 }
 
 static inline int low_bit_words(low_bit_format f, int chunks) {

@@ -120,7 +120,7 @@ static bool supports(const op *o, lathe_error *reason) {
     case OP_SPAN_ATTENTION:
     case OP_POOL:
     case OP_STREAMS:
-    case OP_NGRAMS: break;
+    case OP_NGRAMS:
     case OP_ROWS:
     case OP_CONCAT: break;
     }
