@@ -77,7 +77,7 @@ def test_a_model_that_can_never_fit_unloads_nothing(tmp_path):
 
 
 def test_models_that_do_not_fit_together_take_turns(hungry):
-    with serve(*hungry, "--memory-mb", 40, "--device", "cpu") as server:
+    with serve(*hungry, "--memory-mb", 47, "--device", "cpu") as server:
         for name in "aba":
             server.complete([30] * 250, model=name, max_tokens=2)
             assert loaded(server) == [name]
@@ -88,7 +88,7 @@ def test_a_long_prompt_takes_an_idle_models_memory_but_not_a_busy_ones(tmp_path)
     long = save_model(make_model("llama", max_position_embeddings=100_000), tmp_path / "long")
     sizes = {"intermediate_size": 8192, "max_position_embeddings": 16384}
     large = save_model(make_model("llama", **sizes), tmp_path / "large")
-    with serve(long, large, "--memory-mb", 230, "--device", "cpu") as server:
+    with serve(long, large, "--memory-mb", 265, "--device", "cpu") as server:
         assert "context of 100000 tokens" in server.log() and loaded(server) == ["large", "long"]
         endless = {"model": "large", "prompt": "Hi", "max_tokens": 16000, "ignore_eos": True}
         busy = server.send("/v1/completions", endless)
