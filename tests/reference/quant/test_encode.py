@@ -24,7 +24,8 @@ def blocks_for(kind, x):
 def encode(tmp_path_factory):
     """Gives the bytes, having checked whether they hold every value."""
     path = tmp_path_factory.mktemp("encode") / "encode.so"
-    sources = [f"src/quant/{name}.c" for name in ["quant", "unpack", "encode", "encode_search"]]
+    names = ["quant", "unpack", "codebook", "codebook_tables", "encode", "encode_search"]
+    sources = [f"src/quant/{name}.c" for name in names]
     flags = ["-std=c11", "-D_GNU_SOURCE", "-ffp-contract=off", "-shared", "-fPIC", "-Isrc"]
     flags += ["-fsanitize=undefined,float-cast-overflow", "-fsanitize-undefined-trap-on-error"]
     subprocess.run(["cc", *flags, *sources, "-o", path, "-lm"], cwd=ROOT, check=True)
