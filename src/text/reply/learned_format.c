@@ -165,7 +165,7 @@ static void learn_calls(learned_format *f, const char *answer, const char *calls
     if (!w.is_sound) return;
     f->calls = (call_format){.name = "template",
                              .forms = {{*f->opener.text ? f->opener.text : NULL, f->head.text,
-                                        f->middle.text, f->between.text, f->tail.text}}};
+                                        f->middle.text, f->between.text, f->tail.text, NULL}}};
     f->format.calls = &f->calls;
 }
 

@@ -171,10 +171,10 @@ static lathe_status read_functions(reply_rules *rules, const lathe_request *requ
                     "tool_choice: a call is required, but no tools are declared");
     if (count > 0 && request->tool_choice == LATHE_TOOLS_NONE) ban_openers(rules, format);
     if (count == 0 || request->tool_choice == LATHE_TOOLS_NONE) return LATHE_OK;
-    bool is_known = format != NULL;
+    bool is_known = true;
     if (rules->language->calls_are_assumed)
         TRY(chat_templates_drop_tools(&rules->language->tokenizer->chat, &is_known, error));
-    if (!is_known)
+    if (!format || !is_known)
         return FAIL(error, LATHE_ERROR_UNSUPPORTED,
                     "tools: lathe cannot tell from the chat template how this "
                     "model writes a call; name the markup with --reply-format");

@@ -61,7 +61,7 @@ const split_scheme SPLIT_SCHEMES[] = {
     {" kimi-k2 ", IGNORES_MERGES, {KIMI_PATTERN}},
     {" deepseek-llm ",
      0,
-     {"[\\r\\n]", DEEPSEEK_V2_WORD, DEEPSEEK_V2_SIGNS, "\\s+$", DEEPSEEK_CODER_CJK, "\\p{N}+"}},
+     {"[\\r\\n]", (DEEPSEEK_V2_WORD), DEEPSEEK_V2_SIGNS, "\\s+$", DEEPSEEK_CODER_CJK, "\\p{N}+"}},
     {" tekken pixtral ", IGNORES_MERGES | ADDS_BOS, {CASED_WORDS_PATTERN("", "\\p{N}")}},
     {" gpt-4o llama4 kanana2 ", 0, {CASED_WORDS_PATTERN(CONTRACTION "?", "\\p{N}{1,3}")}},
     {" deepseek-v3 hunyuan-dense ", 0, {"\\p{N}{1,3}", DEEPSEEK_V3_CJK, DEEPSEEK_V3_PATTERN}},
