@@ -134,7 +134,9 @@ lathe_token grammar_matcher_forced_token(grammar_matcher *matcher);
 bool grammar_matcher_is_slow(const grammar_matcher *matcher);
 void grammar_matcher_prepare(grammar_matcher *matcher);
 
-/* False, with nothing changed, if the mask would not allow the token. Needs no mask first. */
+/* False, with nothing changed, if the mask would not allow the token. Needs no mask first. A token
+ * that is too ambiguous to follow is taken: the next mask is then slow, and fails with that cause.
+ */
 bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token);
 /* Takes text that was written before the constraint began, as markup. It counts as one token. */
 bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup, size_t length);

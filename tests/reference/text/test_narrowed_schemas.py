@@ -10,6 +10,7 @@ from grammars import Vocabulary
 from library import LatheError
 
 FLAG, DIGIT = {"type": "boolean"}, {"type": "integer", "minimum": 4, "maximum": 8}
+INDENT = "\n" + " " * 50
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +126,29 @@ def test_patterns_and_templates_as_formats(vocabulary, name, value):
     matcher = vocabulary.schema(string(format=name))
     assert matcher.matches(json.dumps(value))
     assert check_replies(matcher, string(format=name), 40, compare=False) > 0
+
+
+@pytest.fixture(scope="module")
+def indents(tmp_path_factory):
+    """Its last token is a long run of white space."""
+    return Vocabulary(write_model(tmp_path_factory.mktemp("models") / "m", added=[INDENT]))
+
+
+def test_a_long_token_is_taken_where_much_may_follow_each_byte(indents):
+    matcher = indents.schema({"anyOf": [closed(k={"const": n}) for n in range(1000)]})
+    indent = indents.texts.index(INDENT.encode())
+    assert matcher.accept_markup("{") and indent in matcher.allowed()
+    assert matcher.accept(indent) and ord('"') in matcher.allowed()
+    assert matcher.matches('"k":7}')
+
+
+def test_a_token_too_ambiguous_to_follow_fails_the_next_mask(indents):
+    rules = "".join(f'a{n} ::= s ("k{n}" | "(" root)\n' for n in range(1000))
+    branches = "|".join(f"a{n}" for n in range(1000))
+    matcher = indents.gbnf(f'root ::= "{{" s ({branches})\ns ::= [ \\n]*\n{rules}')
+    assert matcher.accept_markup("{") and matcher.accept(indents.texts.index(INDENT.encode()))
+    assert matcher.is_slow() and not matcher.accept(ord("k"))
+    with pytest.raises(LatheError, match="too ambiguous"):
+        matcher.allowed()
+    matcher.roll_back(1)
+    assert matcher.matches("k7")

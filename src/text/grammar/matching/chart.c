@@ -434,6 +434,58 @@ thread_set chart_word_threads(chart *c, thread_set set) {
     return end_step(c, first);
 }
 
+/* ---- Several bytes ----
+ *
+ * A text such as white space may end after each byte, and each end opens all that can follow it. A
+ * mask does that once. So where it proves costly, ends that the next byte rules out are skipped. */
+
+enum { WORK_WORTH_SEQUELS = 1 << 16 };
+
+/* The bytes that may come after a call of text. */
+typedef struct sequel {
+    uint32_t call;
+    byte_set bytes;
+} sequel;
+
+static void find_sequels(chart *c, thread_set set) {
+    chart_mark mark = chart_here(c);
+    bool checks_repeats = c->checks_repeats;
+    c->checks_repeats = false; /* where the text will end is not known */
+    for (uint32_t i = 0; i < set.count && !c->is_overwhelmed; i++) {
+        item thread = chart_threads(c, set)[i];
+        if (rule_at(c, thread.rule)->kind != RULE_TEXT) continue;
+        sequel found = {thread.call, chart_next_bytes(c, chart_after_call(c, thread.call))};
+        buffer_append(&c->sequels, &found, sizeof found);
+        chart_go_back(c, mark);
+    }
+    c->checks_repeats = checks_repeats;
+}
+
+/* For the coming step, which `later` will follow. */
+static void skip_useless_ends(chart *c, uint8_t later) {
+    const sequel *sequels = (const sequel *)c->sequels.data;
+    for (size_t i = 0; i < c->sequels.length / sizeof *sequels; i++)
+        if (!byte_set_has(&sequels[i].bytes, later))
+            call_at(c, sequels[i].call)->completed_in = c->step + 1;
+}
+
+thread_set chart_take_bytes(chart *c, thread_set set, span bytes) {
+    thread_set first = set;
+    int64_t costly_below = c->work_left - WORK_WORTH_SEQUELS;
+    bool has_sequels = false;
+    for (size_t i = 0; i < bytes.length && thread_set_is_live(set); i++) {
+        bool is_last = i + 1 == bytes.length;
+        if (!is_last && !has_sequels && c->work_left < costly_below) {
+            buffer_truncate(&c->sequels, 0);
+            find_sequels(c, first);
+            has_sequels = true;
+        }
+        if (!is_last && has_sequels) skip_useless_ends(c, (uint8_t)bytes.bytes[i + 1]);
+        set = chart_take_byte(c, set, (uint8_t)bytes.bytes[i]);
+    }
+    return set;
+}
+
 /* ---- What may come next ---- */
 
 static void add_word_bytes(const span *words, item thread, byte_set *bytes) {
@@ -519,6 +571,7 @@ void chart_free(chart *c) {
     buffer_free(&c->waiters);
     buffer_free(&c->seen_links);
     buffer_free(&c->seen_bits);
+    buffer_free(&c->sequels);
     buffer_free(&c->text);
     buffer_free(&c->item_links);
     buffer_free(&c->watches);

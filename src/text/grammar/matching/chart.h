@@ -37,6 +37,7 @@ typedef struct chart {
     size_t counted_bytes;
     buffer threads, calls, waiters, seen_links;
     buffer seen_bits; /* scratch, for one rule of members at a time */
+    buffer sequels;   /* scratch, for chart_take_bytes */
     /* For lists of distinct items: the bytes read, where each item lies in them, and the items
      * under way that so far follow an earlier one. */
     buffer text, item_links, watches;
@@ -88,7 +89,8 @@ void chart_free(chart *c);
 
 static inline bool chart_is_out_of_memory(const chart *c) {
     return c->threads.failed || c->calls.failed || c->waiters.failed || c->seen_links.failed ||
-           c->seen_bits.failed || c->text.failed || c->item_links.failed || c->watches.failed;
+           c->seen_bits.failed || c->text.failed || c->item_links.failed || c->watches.failed ||
+           c->sequels.failed;
 }
 
 static inline void chart_spend(chart *c, int64_t work) {
@@ -104,6 +106,8 @@ static inline bool thread_set_is_live(thread_set set) { return set.count > 0 || 
 
 /* With `checks_repeats`, `set` must be the latest: go back to it first. */
 thread_set chart_take_byte(chart *c, thread_set set, uint8_t byte);
+/* The same for each byte in turn, at about the cost that a mask has for them. */
+thread_set chart_take_bytes(chart *c, thread_set set, span bytes);
 /* What comes after a thread of this call, once it is complete. */
 thread_set chart_after_call(chart *c, uint32_t call);
 /* The threads of `set` that read words. */

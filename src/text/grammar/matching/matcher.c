@@ -19,6 +19,7 @@ typedef struct position {
     thread_set set;
     chart_mark mark;
     bool drops_space;
+    bool is_lost; /* the step to it was overwhelmed, so every mask is an error */
 } position;
 
 /* A mask that was made before it was asked for. */
@@ -35,7 +36,6 @@ struct grammar_matcher {
     chart chart;
     position now;
     buffer history;      /* position: the one before each accepted token */
-    bool is_lost;        /* its very first step was overwhelmed */
     int64_t recent_work; /* of its costliest mask, fading with each later one */
     prepared_mask prepared;
     buffer literals, trial_mask, suspects; /* scratch */
@@ -53,7 +53,7 @@ grammar_matcher *grammar_matcher_create(grammar *compiled, bool drop_leading_spa
     }
     matcher->now.mark = chart_here(&matcher->chart);
     matcher->now.drops_space = drop_leading_space;
-    matcher->is_lost = matcher->chart.is_overwhelmed;
+    matcher->now.is_lost = matcher->chart.is_overwhelmed;
     return matcher;
 }
 
@@ -73,12 +73,11 @@ void grammar_matcher_free(grammar_matcher *matcher) {
 
 static void allow_work(grammar_matcher *matcher) {
     matcher->chart.work_left = WORK_FOR_TOKEN;
-    matcher->chart.is_overwhelmed = matcher->is_lost;
+    matcher->chart.is_overwhelmed = matcher->now.is_lost;
 }
 
 static thread_set take_bytes(chart *c, thread_set set, span bytes) {
-    for (size_t i = 0; i < bytes.length && thread_set_is_live(set); i++)
-        set = chart_take_byte(c, set, (uint8_t)bytes.bytes[i]);
+    set = chart_take_bytes(c, set, bytes);
     return !c->checks_repeats || distinct_can_go_on(c, set) ? set : (thread_set){0};
 }
 
@@ -99,7 +98,8 @@ static position after_token(grammar_matcher *matcher, lathe_token token) {
 
 static bool move_to(grammar_matcher *matcher, position next) {
     chart *c = &matcher->chart;
-    bool is_good = thread_set_is_live(next.set) && !c->is_overwhelmed && !chart_is_out_of_memory(c);
+    bool is_good = (next.is_lost || (thread_set_is_live(next.set) && !c->is_overwhelmed)) &&
+                   !chart_is_out_of_memory(c);
     if (is_good) buffer_append(&matcher->history, &matcher->now, sizeof matcher->now);
     if (!is_good || matcher->history.failed) {
         chart_go_back(c, matcher->now.mark);
@@ -111,12 +111,19 @@ static bool move_to(grammar_matcher *matcher, position next) {
 }
 
 bool grammar_matcher_accept(grammar_matcher *matcher, lathe_token token) {
+    if (matcher->now.is_lost) return false;
     allow_work(matcher);
-    return move_to(matcher, after_token(matcher, token));
+    position next = after_token(matcher, token);
+    if (matcher->chart
+            .is_overwhelmed) { /* yet a mask, which takes short cuts, may have allowed it */
+        chart_go_back(&matcher->chart, matcher->now.mark);
+        next = (position){.is_lost = true};
+    }
+    return move_to(matcher, next);
 }
 
 bool grammar_matcher_accept_markup(grammar_matcher *matcher, const char *markup, size_t length) {
-    if (length > 0 && memchr(markup, SPECIAL_MARK, length)) return false;
+    if (matcher->now.is_lost || (length > 0 && memchr(markup, SPECIAL_MARK, length))) return false;
     allow_work(matcher);
     position next = matcher->now;
     char room[SPECIAL_BYTES];
@@ -259,7 +266,8 @@ lathe_token grammar_matcher_forced_token(grammar_matcher *matcher) {
 bool grammar_matcher_is_slow(const grammar_matcher *matcher) {
     thread_set set = matcher->now.set;
     if (is_prepared(matcher)) return false;
-    if (matcher->recent_work > SLOW_WORK || set.count > QUICK_THREADS) return true;
+    if (matcher->now.is_lost || matcher->recent_work > SLOW_WORK || set.count > QUICK_THREADS)
+        return true;
     const item *threads = chart_threads(&matcher->chart, set);
     int texts = 0;
     for (uint32_t i = 0; i < set.count; i++)
