@@ -54,7 +54,7 @@ static size_t bytes_like(const runner *r, const packed_matrix *like) {
 static const packed_matrix *typical_matrix(const runner *r) {
     const packed_matrix *typical = NULL;
     size_t most = 0;
-    for (const prepared_op *o = r->ops; o < r->ops + r->plan->op_count - 1; o++) {
+    for (const prepared_op *o = r->ops; o < r->ops + r->plan->logits; o++) {
         if (!o->matrix_count || !o->matrices->data) continue;
         size_t bytes = o->matrix_count * o->matrices->panels * o->matrices->panel_bytes;
         if (bytes > most) typical = o->matrices, most = bytes;
