@@ -5,11 +5,12 @@ $(BUILD)/obj/tests/scripted/draft_rig.o $(TIDY)/tests/scripted/draft_rig.c.passe
 
 $(BUILD)/bench/draft_heads: $(BUILD)/obj/bench/draft_heads.o $(SCRIPTED_DRAFTS)
 $(BUILD)/tests/draft_rig: $(BUILD)/obj/tests/scripted/draft_rig.o $(SCRIPTED_DRAFTS)
-$(BUILD)/bench/draft_heads $(BUILD)/tests/draft_rig:
+$(BUILD)/tests/head_rig: $(BUILD)/obj/tests/scripted/head_rig.o $(BUILD)/liblathe.a
+$(BUILD)/bench/draft_heads $(BUILD)/tests/draft_rig $(BUILD)/tests/head_rig:
 	@mkdir -p $(@D)
 	@$(CC) $(LDFLAGS) $(SANITIZE_FLAGS) -o $@ $^ $(CORE_LIBS)
 
-test-programs: $(BUILD)/tests/draft_rig
+test-programs: $(BUILD)/tests/draft_rig $(BUILD)/tests/head_rig
 
 .PHONY: bench-draft-heads
 bench-draft-heads: export LATHE_BENCH_MODEL := $(value MODEL)

@@ -160,7 +160,23 @@ lathe_status model_prepare(lathe_model *model, const backend *forced, lathe_erro
         TRY(load_with_draft(model, forced, error));
     else
         TRY(load_tokenizer_and_device(model, forced, error));
+    if (model->device.plan != model->spec.plan) model_spec_drop_head(&model->spec);
     return start(model, error);
+}
+
+/* An adapter is read before the cache takes what memory is left. It is bound to the places of a
+ * plan's ops, so is read again if the device then does without the draft head. */
+static lathe_status prepare_with_adapter(lathe_model *model, const char *path,
+                                         const backend *forced, lathe_error *error) {
+    const model_spec *spec = &model->spec;
+    bool had_head = plan_has_head(spec->plan);
+    TRY(loaded_adapter_read(path, spec, ACCOUNT_REAL, &model->adapter, error));
+    TRY(model_prepare(model, forced, error));
+    if (had_head && !plan_has_head(spec->plan)) {
+        loaded_adapter_release(model->adapter);
+        TRY(loaded_adapter_read(path, spec, ACCOUNT_REAL, &model->adapter, error));
+    }
+    return loaded_adapter_place(model->adapter, &model->device, error);
 }
 
 lathe_status model_load_on(const backend *forced, const lathe_model_files *files,
@@ -174,12 +190,11 @@ lathe_status model_load_on(const backend *forced, const lathe_model_files *files
     const model_spec *spec = &loaded->spec;
     if (status == LATHE_OK) status = model_file_verify(spec->source, spec->options.threads, error);
     if (status == LATHE_OK) status = model_spec_add_head(&loaded->spec, error);
-    if (status == LATHE_OK && model_file_parts(spec->source)->adapter)
-        status = loaded_adapter_read(model_file_parts(spec->source)->adapter, spec, ACCOUNT_REAL,
-                                     &loaded->adapter, error);
-    if (status == LATHE_OK) status = model_prepare(loaded, forced, error);
-    if (status == LATHE_OK && loaded->adapter)
-        status = loaded_adapter_place(loaded->adapter, &loaded->device, error);
+    if (status == LATHE_OK) {
+        const char *path = model_file_parts(spec->source)->adapter;
+        status = path ? prepare_with_adapter(loaded, path, forced, error)
+                      : model_prepare(loaded, forced, error);
+    }
     /* Which also explains any other failure. */
     if (spec->source && model_file_require_unchanged(spec->source, error) != LATHE_OK)
         status = LATHE_ERROR_IO;

@@ -219,10 +219,12 @@ class Eagle3(torch.nn.Module):
         return x + layer.mlp(layer.post_attention_layernorm(x))
 
 
-def with_eagle3(variant: str, root: Path, *, is_speculators: bool = False) -> Headed:
+def with_eagle3(
+    variant: str, root: Path, *, is_speculators: bool = False, **changes: object
+) -> Headed:
     """As its authors publish it; or as the speculators library does, with every option on."""
     sizes = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}
-    model = make_model(variant, num_hidden_layers=7, **sizes)
+    model = make_model(variant, num_hidden_layers=7, **sizes, **changes)
     config = make_config("llama", num_hidden_layers=1, draft_vocab_size=200, **sizes)
     config._attn_implementation = "eager"
     head = randomise(Eagle3(config, is_speculators))

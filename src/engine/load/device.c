@@ -294,19 +294,45 @@ static lathe_status prepare_plan(const opening *o, const backend *chosen, const 
     return LATHE_OK;
 }
 
-/* A draft head is left out if the back end lacks it, or if only the model itself has room. */
+/* By a trial: whether all of this plan's weights would be in the device's own memory. */
+static bool fits_whole(const opening *o, plan *tried, const backend *chosen,
+                       const device_class *class, lathe_error *error) {
+    model_spec quiet = *o->spec;
+    quiet.plan = tried;
+    quiet.options.log = NULL;
+    device d;
+    opening trial = *o;
+    trial.device = &d;
+    trial.spec = &quiet;
+    if (trial.kind == ACCOUNT_REAL) trial.kind = ACCOUNT_TRIAL;
+    if (prepare_plan(&trial, chosen, class, error) != LATHE_OK) return false;
+    device_close(&d);
+    return !d.info.mapped_bytes && !d.info.placement.expert_layers && !d.info.placement.layers;
+}
+
+static lathe_status prepare_with_head(const opening *o, const backend *chosen,
+                                      const device_class *class, lathe_error *error) {
+    const model_spec *spec = o->spec;
+    lathe_error cause = {.status = LATHE_ERROR_MEMORY,
+                         .message = "there is room only for the model itself"};
+    if (!spec->head_was_named && !fits_whole(o, spec->plan, chosen, class, &cause) &&
+        fits_whole(o, spec->headless_plan, chosen, class, NULL))
+        return FAIL(error, cause.status, "%s", cause.message);
+    return prepare_plan(o, chosen, class, error);
+}
+
+/* A draft head that nobody named is left out if it would stop the model or crowd its weights. */
 static lathe_status prepare(const opening *o, const backend *chosen, const device_class *class,
                             lathe_error *error) {
     const plan *p = o->spec->plan;
     if (!plan_has_head(p)) return prepare_plan(o, chosen, class, error);
     lathe_error cause = {0};
     bool is_taken = chosen->supports(&p->ops[p->draft.first], NULL);
-    lathe_status status = is_taken ? prepare_plan(o, chosen, class, &cause)
+    lathe_status status = is_taken ? prepare_with_head(o, chosen, class, &cause)
                                    : FAIL(&cause, LATHE_ERROR_UNSUPPORTED,
                                           "the %s back end runs no draft heads", chosen->name);
     if (status == LATHE_OK) return LATHE_OK;
-    if (o->spec->head_was_named || (is_taken && status != LATHE_ERROR_MEMORY))
-        return FAIL(error, status, "%s", cause.message);
+    if (o->spec->head_was_named) return FAIL(error, status, "%s", cause.message);
     model_spec headless = *o->spec;
     headless.plan = headless.headless_plan;
     opening again = *o;

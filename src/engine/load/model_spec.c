@@ -113,6 +113,14 @@ lathe_status model_spec_add_head(model_spec *spec, lathe_error *error) {
     return LATHE_OK;
 }
 
+void model_spec_drop_head(model_spec *spec) {
+    plan_free(spec->plan);
+    spec->plan = spec->headless_plan;
+    spec->headless_plan = NULL;
+    model_file_free(spec->head_source);
+    spec->head_source = NULL;
+}
+
 void model_spec_close(model_spec *spec) {
     plan_free(spec->headless_plan);
     model_file_free(spec->head_source);

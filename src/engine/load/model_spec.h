@@ -25,6 +25,8 @@ lathe_status model_spec_open(model_spec *spec, const lathe_model_files *files,
 /* Adds the head that options.draft names, and then clears that; or, with no draft, the one in the
  * model's file. A head that came with the model and cannot be used only draws a warning. */
 lathe_status model_spec_add_head(model_spec *spec, lathe_error *error);
+/* For a device that has done without the head. */
+void model_spec_drop_head(model_spec *spec);
 void model_spec_close(model_spec *spec);
 
 /* The context that is wanted, before memory has its say. */

@@ -66,9 +66,17 @@ static lathe_status run(const head_drafter *h, step *s, step_result *results, la
     return h->model->backend->wait(h->model->runner, results, error);
 }
 
+/* A step of more replies than it drafts for leaves a gap in its cache, which can only make later
+ * draft tokens less likely to be right. Prompts leave none, as other requests share them. */
+bool head_drafter_rests(const scheduler *s) {
+    for (const turn *t = s->turns; t < s->turns + s->turn_count; t++)
+        if (sequence_pending(t->sequence) > 1) return false;
+    return s->turn_count > DRAFTER_MAX_REPLIES;
+}
+
 /* What the model drew is the next token of every row that will be kept, rejections included. */
 lathe_status head_drafter_follow(head_drafter *h, const scheduler *s, lathe_error *error) {
-    if (!h->model || !plan_head_has_cache(h->plan)) return LATHE_OK;
+    if (!h->model || !plan_head_has_cache(h->plan) || head_drafter_rests(s)) return LATHE_OK;
     step same_rows = {.sequences = h->model->sequences, .sequence_count = s->turn_count};
     int32_t output = 0;
     for (const turn *t = s->turns; t < s->turns + s->turn_count; t++) {

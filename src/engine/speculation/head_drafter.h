@@ -37,6 +37,8 @@ static inline bool head_drafter_knows(const choice *c) {
     return c->drafting.features_end == c->sequence.computed;
 }
 
+/* Whether the step is too busy for the head to take any part in. */
+bool head_drafter_rests(const scheduler *s);
 /* Straight after each of the model's steps, before any turn is advanced: fills the head's cache. */
 lathe_status head_drafter_follow(head_drafter *h, const scheduler *s, lathe_error *error);
 /* Each reply must be known, and have the blocks for its draft tokens. */

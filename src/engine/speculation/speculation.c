@@ -156,15 +156,15 @@ lathe_status speculation_extend(speculation *p, scheduler *s, bool has_started,
         TRY(p->head ? head_drafter_propose(p->head, orders, order_count, error)
                     : drafter_propose(p->drafter, orders, order_count, error));
     for (int32_t i = 0; i < order_count; i++) {
-        orders[i].reply->drafting.drafted = orders[i].made;
+        /* To make none is a miss, or a head whose numbers are damaged would be asked for ever. */
+        orders[i].reply->drafting.drafted = max64(orders[i].made, 1);
         try_drafts(p, s, ordered_for[i], orders[i].made);
     }
     return LATHE_OK;
 }
 
 bool speculation_needs_device(const speculation *p, const scheduler *s) {
-    if (!p->head) return p->drafter != NULL;
-    return plan_head_has_cache(p->head->plan) || s->turn_count <= DRAFTER_MAX_REPLIES;
+    return p->head ? !head_drafter_rests(s) : p->drafter != NULL;
 }
 
 void speculation_review(speculation *p, const scheduler *s, double seconds) {

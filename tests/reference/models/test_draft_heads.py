@@ -9,11 +9,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from conftest import BUILD, full, one_line
 from library import relative_error
 from safetensors.torch import load_file, save_file
 from tiny_heads import with_assistant, with_eagle3, with_mtp
-from tiny_models import edit_json
+from tiny_models import FULL, edit_json
 
 HEADS = {
     "mtp": functools.partial(with_mtp, "qwen3_5_text"),
@@ -111,6 +112,14 @@ def test_on_cuda(make, name, cpu_layers, monkeypatch):
     check(headed, (headed.folder, headed.head), SHIM, cpu_layers)
 
 
+@pytest.mark.parametrize(
+    ("variant", "kind"), [("granitemoehybrid-mamba", "mamba"), ("lfm2", "conv")]
+)
+def test_other_states_take_drafts_back(variant, kind, tmp_path):
+    headed = with_eagle3(variant, tmp_path, layer_types=[kind, kind, FULL] * 2 + [kind])
+    check(headed, (headed.folder, headed.head), "cpu")
+
+
 def test_the_models_matrices_are_not_stored_again(make):
     headed = make("mtp")
     plain, drafted = run_rig(headed.folder, None, "cpu")
@@ -142,6 +151,38 @@ def test_a_damaged_head_is_done_without(lathe, make, tmp_path):
     result = lathe("run", folder, *GREEDY)
     assert "without the model's draft head" in result.stderr and "mtp.norm.weight" in result.stderr
     assert result.stdout == lathe("run", make("mtp").folder, *GREEDY).stdout
+
+
+def run_beside(folder, trouble, choices=1, adapter=None):
+    command = [BUILD / "tests/head_rig", folder, adapter or "-", trouble, str(choices)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("trouble", ["none", "memory", "unsupported", "crowding"])
+def test_a_head_gives_way_to_the_model_and_its_adapter(make, tmp_path, trouble):
+    """The output matrix has another place in a plan with a head."""
+    folder, config = make("mtp").folder, make("mtp").model.config
+    shapes = {"A": (4, config.hidden_size), "B": (config.vocab_size, 4)}
+    generator = torch.Generator().manual_seed(0)
+    pair = {
+        f"base_model.model.lm_head.lora_{side}.weight": torch.randn(shape, generator=generator) / 8
+        for side, shape in shapes.items()
+    }
+    save_file(pair, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["lm_head"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    found, plain = (run_beside(folder, each, adapter=tmp_path) for each in (trouble, "unwanted"))
+    assert found["logprobs"] == plain["logprobs"] != run_beside(folder, "unwanted")["logprobs"]
+    assert (found["head_steps"] > 0) == (trouble == "none")
+
+
+def test_a_head_rests_while_many_replies_run(make):
+    busy, plain = (run_beside(make("mtp").folder, each, 9) for each in ("none", "unwanted"))
+    assert busy["logprobs"] == plain["logprobs"]
+    assert 0 < busy["head_steps"] <= 2  # for the prompt
+    assert busy["steps_ahead"] == plain["steps_ahead"] > 0
 
 
 def test_the_wrong_head_is_refused(lathe, make, tmp_path):

@@ -25,6 +25,7 @@ from tiny_models import (
     SIZES,
     WINDOW,
     edit_json,
+    make_model,
     randomise,
     rotary,
     save_model,
@@ -395,6 +396,22 @@ def test_qwen4_gives_the_same_bits_however_it_is_run(qwen4):
         in_turn = [list(sampled(model, prompt)) for prompt in prompts]
         assert [[step[:2] for step in steps] for steps in in_turn] == alone
         assert in_turn[-1][-1][2] > 600
+
+
+def test_qwen4_takes_draft_tokens_back(qwen4, tmp_path):
+    """Its draft is another model, whose tokens agree only where the random numbers decide."""
+    other = save_model(make_model("llama", num_hidden_layers=1), tmp_path / "draft")
+
+    def reply(**options):
+        with Model(qwen4.gguf, no_lookup=True, **options) as model:
+            request = model.request([5, 9, 40], max_tokens=90, temperature=1, seed=1, logprobs=True)
+            request.ignore_stop_tokens = True
+            stream = model.start("lathe_generate", request)
+            events = [(e.token, e.logprob, e.drafted_tokens - e.accepted_tokens) for e in stream]
+        return [event[:2] for event in events], events[-1][2]
+
+    drafted, rejected = reply(draft=bytes(other))
+    assert rejected > 0 and drafted == reply()[0]
 
 
 def test_qwen4_quantised_with_an_8_bit_cache(qwen4, lathe, tmp_path):
