@@ -57,6 +57,10 @@ typedef struct grammar_style {
      */
     bool is_arguments;
     bool prefers_object; /* the value is one, unless none satisfies the schema */
+    /* A call in Python: the outer object is (KEY=VALUE, ...), with bare keys unless that would be
+     * ambiguous. Strings take either quote, and True, False and None stand beside JSON's words. */
+    bool is_python;
+    bool is_strict; /* of arguments: nothing is left out, if all can be enforced */
     /* Gemma 4: strings stand unescaped between two of these, and keys are bare, unless that
      * would be ambiguous. */
     const char *quote;
@@ -65,10 +69,6 @@ typedef struct grammar_style {
      * where a string VALUE is unquoted, unescaped and ends at the first `after_value`, and any
      * other is JSON, or Python's True, False or None. Give all three or none. */
     const char *before_key, *after_key, *after_value;
-    /* A call in Python: the outer object is (KEY=VALUE, ...), with bare keys unless that would be
-     * ambiguous. Strings take either quote, and True, False and None stand beside JSON's words. */
-    bool is_python;
-    bool is_strict; /* of arguments: nothing is left out, if all can be enforced */
 } grammar_style;
 
 /* A value that `schema` accepts, with no white space around it. A NULL schema accepts any value;
