@@ -246,6 +246,7 @@ enum { LATHE_INSPECT_PLAN = 1 }; /* also prepare the model, and list its ops as 
  *    "memory_bytes",             the weights and the cache of one full context
  *    "sampling": {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"},
  *    "pooling": "last", "mean" or "first",
+ *    "purpose": "completion", "embedding" or "rerank",
  *    "has_chat_template": true,
  *    "metadata": {...},          config.json, or the GGUF keys but for the tokenizer's arrays
  *    "tensors": [{"name", "type", "shape": [outermost first]}]}

@@ -47,6 +47,11 @@ TYPED_PYTHON_FILES = $(filter-out tests/%,$(call files_named,*.py))
 # compile its imports afresh, which takes longer than most stages' tests.
 unexport PYTHONDONTWRITEBYTECODE
 
+# With no GPU to run them on, compiling the kernels for every card would be a quarter of the time.
+ifeq ($(origin CUDA_ARCH)$(wildcard /dev/nvidiactl /dev/dxg),file)
+test: export CUDA_ARCH := 90
+endif
+
 # Downloads and builds overlap. tools/run_tests.py then runs every check and counts the results.
 # -o, as make would come back to a goal that waits for test-packages only after starting all others.
 test test-full: %: %-packages
@@ -75,12 +80,13 @@ check-clang-format:
 	@$(CLANG_FORMAT) --dry-run --Werror $(FORMATTED_FILES)
 
 # The path analyser takes nine tenths of clang-tidy's time, so only the long form lets it go as deep
-# as it would.
+# as it would, or through the tests.
 TIDY_DEPTH := $(if $(LATHE_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=25000)
+$(TIDY)/tests/%.passed: TIDY_SKIPPED := $(if $(LATHE_TEST_FULL),,'--checks=-clang-analyzer-*')
 check-clang-tidy: $(C_SOURCES:%=$(TIDY)/%.passed)
 $(TIDY)/%.passed: % $(C_HEADERS) .clang-tidy
 	@mkdir -p $(@D)
-	@$(CLANG_TIDY) --quiet $< -- $(C_FLAGS) $(call instruction_flags,$<) $(TIDY_FLAGS) \
+	@$(CLANG_TIDY) --quiet $(TIDY_SKIPPED) $< -- $(C_FLAGS) $(call instruction_flags,$<) $(TIDY_FLAGS) \
 		$(TIDY_DEPTH) -Werror -fno-caret-diagnostics
 	@touch $@
 

@@ -33,7 +33,11 @@ ASAN_TESTS = [
     *LOADS_LIBRARY,
 ]
 TSAN_TESTS = ["test_server*.py"]
-SANITIZED_ONLY_IF_FULL = {"test_replies.py"}
+# Those of the server here are about what a dialect says, and add no new use of threads.
+SANITIZED_ONLY_IF_FULL = {"test_replies.py"} | {
+    f"test_server_{name}.py"
+    for name in ("calls", "clients", "fields", "history", "lenience", "long_chats", "text")
+}
 NEEDS_ASAN = {"test_fuzz.py"}
 NEEDS_TORCH = {"test_server_numbers.py"}
 TSAN_ONLY_IF_FULL = {"test_checkpoints", "test_jinja", "test_scale", "test_speculation"}
@@ -170,7 +174,9 @@ def unit_stages(build: str, full: bool) -> Iterator[Stage]:
             yield str(program), partial(run_unit_tests, each, *form, str(program))
     on_mlx = ["env", *([] if full else ["LATHE_TEST_SHORT=1"]), f"{build}/tests/test_backends"]
     yield "test_backends on MLX", partial(run_unit_tests, build, *on_mlx, "mlx")
-    for test, *arguments in (["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]):
+    # i8mm's kernels are NEON's, but for steps of many tokens.
+    on_arm64 = [["test_backends", "neon", "i8mm"], ["test_cpu_extremes"]]
+    for test, *arguments in on_arm64 if full else [["test_backends", "i8mm"]]:
         yield f"{test} on ARM64", partial(run_on_arm64, f"{build}-arm64", test, *arguments)
 
 

@@ -19,10 +19,8 @@ BOOL_RESULTS = """grammar_matcher_accept grammar_matcher_accept_markup grammar_m
 class Style(c.Structure):
     _fields_ = fields(
         (c.c_char_p, "name"),
-        (c.c_bool, "is_arguments"),
-        (c.c_bool, "prefers_object"),
+        (c.c_bool, "is_arguments prefers_object is_python is_strict"),
         (c.c_char_p, "quote before_key after_key after_value"),
-        (c.c_bool, "is_python is_strict"),
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 from conftest import BUILD
 
 # Hopper, 90, is the shim's default, so the unit tests already run the whole suite as that.
-CAPABILITIES = ["75", "86", "89", "120"]
+CAPABILITIES = ["75", "86", "120"]
 # Parts of the names of quick cases. They reach each product's kernels, attention and each design.
 QUICK_CASES = ["products/", "dense/mixed_types", "options_and_awkward_sizes"]
 
@@ -35,7 +35,7 @@ def test_quick_cases(capability, only):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", ["75", "86", "120"])
+@pytest.mark.parametrize("capability", CAPABILITIES)
 def test_the_whole_suite(capability):
     """8.9 has the kernels, the shared memory and the sums of 8.6."""
     check_suite(capability, "", os.environ)
