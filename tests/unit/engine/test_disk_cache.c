@@ -150,8 +150,11 @@ static void damaged_entries_are_never_used_and_are_replaced(void **state) {
         shortened += ask_afresh(state, options, 200) < resumed_at(state, 199);
     }
     assert_true(shortened > 2);
+    /* No state is saved within this many tokens of the one resumed from, so that one may stay. */
+    enum { CLOSEST_SAVES = 32 };
+    int64_t healed = *state == &plain ? resumed_at(state, 199) : 199 - CLOSEST_SAVES + 1;
     int tries = 0;
-    while (ask_afresh(state, options, 200) < resumed_at(state, 199)) assert_true(++tries < 10);
+    while (ask_afresh(state, options, 200) < healed) assert_true(++tries < 10);
 }
 
 static void the_oldest_entries_make_room(void **state) {
